@@ -1,0 +1,76 @@
+//! The `ringfeed` command. It is public only so that the binary can call it.
+
+/// Writes a line to stderr. A closed terminal must not keep a run from writing its checkpoint.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($text)*);
+    }};
+}
+
+mod bench;
+mod predict;
+mod prepare;
+mod progress;
+mod train;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+use crate::error::{Attempt, ErrorKind, Result};
+
+/// Keeps a training loop fed, and never loses the run
+#[derive(Parser)]
+#[command(name = "ringfeed", version, max_term_width = 110)]
+enum Command {
+    /// Train a multi-layer perceptron
+    #[command(allow_negative_numbers = true)]
+    Train(Box<train::Arguments>),
+    /// Write a trained run's predictions as CSV
+    Predict(predict::Arguments),
+    /// Measure how fast batches arrive, and recommend a setting
+    Bench(bench::Arguments),
+}
+
+/// Runs the command and returns its exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Command::try_parse_from(arguments) {
+        Ok(Command::Train(arguments)) => train::run(&arguments),
+        Ok(Command::Predict(arguments)) => predict::run(&arguments).map(|()| 0),
+        Ok(Command::Bench(arguments)) => bench::run(&arguments).map(|()| 0),
+        Err(usage) => {
+            let _ = usage.print();
+            Ok(usage.exit_code() as u8)
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        say!("error: {error}");
+        if error.kind() == ErrorKind::Invalid { 2 } else { 1 }
+    })
+}
+
+/// A reader that has had enough, such as `head`, is no failure.
+fn written_to_stdout(outcome: io::Result<()>) -> Result<()> {
+    match outcome {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.cannot("write to standard output"),
+    }
+}
+
+fn print(result: impl std::fmt::Display) -> Result<()> {
+    written_to_stdout(writeln!(io::stdout(), "{result}"))
+}
+
+/// A path as one word of a shell command.
+fn quoted(path: &std::path::Path) -> String {
+    // A leading hyphen would make it a flag.
+    let path = if path.to_string_lossy().starts_with('-') {
+        std::path::Path::new(".").join(path)
+    } else {
+        path.to_owned()
+    };
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).map_or_else(|_| text.to_string(), String::from)
+}

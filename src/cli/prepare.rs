@@ -1,0 +1,113 @@
+//! From settings to data sets and a model.
+
+use std::sync::Arc;
+
+use crate::data::Dataset;
+use crate::data::files::{self, Encoding, Examples, Hints, Purpose, Table, Target, hold_out};
+use crate::error::{Error, Result};
+use crate::model::Mlp;
+use crate::run::config::{Config, ScheduleName};
+
+/// The data of a run, split and scaled.
+pub(super) struct Prepared {
+    pub encoding: Arc<Encoding>,
+    pub train: Examples,
+    pub validation: Option<Examples>,
+    pub test: Option<Examples>,
+}
+
+/// Reads the data, and records in `config` the defaults that it used.
+pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
+    if config.test_labels.is_some() && config.test.is_none() {
+        return Err(Error::invalid("--test-labels needs --test"));
+    }
+    let hints = Hints::new(config.label_column.clone(), config.ignore_columns.clone().unwrap_or_default());
+    let mut tables =
+        files::open(config.data.as_deref(), config.labels.as_deref(), &hints, Purpose::Training)?;
+    if let Some(path) = &config.test {
+        let hints = hints.like(&tables.main);
+        tables.test =
+            Some(files::open(Some(path), config.test_labels.as_deref(), &hints, Purpose::Testing)?.main);
+    }
+    tables.all().try_for_each(Table::check_values)?;
+
+    let (seed, mut rows) = (*config.seed.get_or_insert(0), (0..tables.main.rows()).collect());
+    let mut split = |own: &Option<Table>, setting: &mut Option<f64>, default, flag| match own {
+        Some(_) => Ok(None),
+        None => match *setting.get_or_insert(default) {
+            0.0 => Ok(None),
+            share if (0.0..1.0).contains(&share) => hold_out(&mut rows, share, seed).map(Some),
+            share => Err(Error::invalid(format_args!("{flag} must be at least 0 and below 1, not {share}"))),
+        },
+    };
+    let test_rows = split(&tables.test, &mut config.test_fraction, 0.2, "--test-fraction")?;
+    let mut unrecorded = None;
+    let (setting, default) = match config.schedule {
+        Some(ScheduleName::Plateau) => (&mut config.validation_fraction, 0.1),
+        // Left unset, a copy of the file that switches to a plateau schedule gets that default.
+        _ if config.validation_fraction.is_none() => (&mut unrecorded, 0.0),
+        _ => (&mut config.validation_fraction, 0.0),
+    };
+    let validation_rows = split(&tables.validation, setting, default, "--validation-fraction")?;
+
+    let encoding =
+        Arc::new(Encoding::fit(&tables.main, &rows, *config.task.get_or_insert_default(), &hints)?);
+    let all = Examples::new(&Arc::new(tables.main), &encoding)?;
+    let part = |own: Option<Table>, rows: Option<Vec<usize>>| {
+        own.map(|table| Examples::new(&Arc::new(table), &encoding))
+            .or(rows.map(|rows| Ok(all.only(rows))))
+            .transpose()
+    };
+    let (validation, test) = (part(tables.validation, validation_rows)?, part(tables.test, test_rows)?);
+    let train = if rows.len() == all.len() { all } else { all.only(rows) };
+    Ok(Prepared { encoding, train, validation, test })
+}
+
+impl Prepared {
+    /// Says what was found, so that a wrong guess about a file is seen at once.
+    pub fn announce(&self) {
+        let sizes = [
+            ("training", Some(&self.train)),
+            ("validation", self.validation.as_ref()),
+            ("test", self.test.as_ref()),
+        ];
+        let sizes: Vec<_> =
+            sizes.iter().filter_map(|(name, data)| Some(format!("{} {name}", (*data)?.len()))).collect();
+        let column =
+            self.encoding.label_column().map(|name| format!(" in column {name}")).unwrap_or_default();
+        let task = match &self.encoding.target {
+            Target::Classes(classes) => format!("{} classes{column}", classes.len()),
+            Target::Targets(_) => format!("regression on {} target(s){column}", self.encoding.outputs()),
+        };
+        say!("{} samples; {} features; {task}", sizes.join(", "), self.encoding.inputs);
+        if let Target::Classes(classes) = &self.encoding.target {
+            let mut seen = std::collections::HashMap::new();
+            if let Some((one, other)) =
+                classes.iter().find_map(|class| Some((seen.insert(class.to_lowercase(), class)?, class)))
+            {
+                say!(
+                    "warning: `{one}` and `{other}` differ only in letter case, and are trained as two classes"
+                );
+            }
+        }
+    }
+}
+
+/// The network for this data. Its metadata carries the encoding.
+pub(super) fn network(encoding: &Encoding, hidden: &[usize]) -> Result<Mlp> {
+    let mut model = match encoding.target {
+        Target::Classes(_) => Mlp::classifier(encoding.inputs, hidden, encoding.outputs())?,
+        Target::Targets(_) => Mlp::regressor(encoding.inputs, hidden, encoding.outputs())?,
+    };
+    model.annotations =
+        serde_json::to_value(encoding).and_then(serde_json::from_value).map_err(Error::invalid)?;
+    Ok(model)
+}
+
+/// A score in words. A regression's loss is in units of the targets' variance.
+pub(super) fn describe(name: &str, score: crate::Score) -> String {
+    match score.accuracy {
+        Some(accuracy) => format!("{name} accuracy {accuracy:.4}"),
+        None => format!("{name} loss {:.4}", score.loss),
+    }
+}

@@ -1,0 +1,261 @@
+//! What loaders and streams share: keeping the workers busy, delivering in order, and the policy
+//! for bad samples.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Delivery, LoaderBuilder, LoaderState};
+use crate::error::{BoxError, Error, ErrorKind, Result, catch_panic, with_causes};
+use crate::pool::{Dispatcher, Fatality, Outcome};
+use crate::process::{Supervisor, Verdict};
+use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
+use crate::tensor::{Batch, Origin, Placement};
+
+/// The start of a job's input. A stream's items follow it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Request {
+    /// `epoch × batches an epoch + number`.
+    pub key: u64,
+    /// Samples that are known to kill their worker.
+    pub avoid: Vec<u64>,
+}
+
+/// What a worker says about the batch that it built.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Note {
+    pub rows: usize,
+    pub capacity: usize,
+    /// The samples that it left out. The batch counts only if the skip budget covers them.
+    pub failures: Vec<Error>,
+}
+
+/// Runs user code for one sample, and words its failure to follow the sample's name.
+pub(super) fn attempt(code: impl FnOnce() -> Result<(), BoxError>) -> Result<(), String> {
+    let returned = catch_panic(code).map_err(|message| format!("panicked: {message}"))?;
+    returned.map_err(|cause| format!("failed: {}", with_causes(&*cause)))
+}
+
+pub(super) fn name_of(noun: &str, index: u64, label: Option<String>) -> String {
+    format!("{noun} {index}{}", label.map(|label| format!(" ({label})")).unwrap_or_default())
+}
+
+/// A warning must be seen even by a program that has not set up tracing.
+fn warn(message: &str) {
+    if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>()) {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "ringfeed: {message}");
+    } else {
+        tracing::warn!("{message}");
+    }
+}
+
+/// Appends the rest of the job with this key to its input. Returns false if there is no such job.
+pub(super) type Source<'a> = dyn FnMut(u64, &mut Vec<u8>) -> Result<bool> + 'a;
+
+/// The parts of a feed that depend on what it feeds from.
+pub(super) struct Shape {
+    pub state: LoaderState,
+    pub placement: Placement,
+    /// `u64::MAX` for a stream.
+    pub batches: u64,
+    pub noun: &'static str,
+}
+
+pub(super) struct Feed {
+    /// `None` with no workers, and in a learner, whose owner has the supervisor.
+    supervisor: Option<Supervisor>,
+    dispatcher: Dispatcher,
+    lineage: Lineage,
+    placement: Arc<Placement>,
+    pub state: LoaderState,
+    pub batches: u64,
+    noun: &'static str,
+    delivery: Delivery,
+    budget: usize,
+    /// No job with this key or a higher one has been submitted.
+    submitted: u64,
+    /// The input of the next job, if submitting it has failed.
+    input: Vec<u8>,
+    /// How the source ended. It is not asked again after that.
+    end: Option<Result<()>>,
+}
+
+impl Feed {
+    pub fn new(
+        options: &LoaderBuilder,
+        shape: Shape,
+        dispatcher: Dispatcher,
+        supervisor: Option<Supervisor>,
+    ) -> Self {
+        let Shape { state, placement, batches, noun } = shape;
+        Self {
+            supervisor,
+            dispatcher,
+            lineage: Lineage::here(),
+            placement: Arc::new(placement),
+            submitted: state.epoch * batches,
+            state,
+            batches,
+            noun,
+            delivery: options.delivery,
+            budget: options.skip_budget(),
+            input: Vec::new(),
+            end: None,
+        }
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.dispatcher.seat().board().restarts()
+    }
+
+    fn check_process(&self) -> Result<()> {
+        let problem = "this loader belongs to the process that opened it; open another after forking";
+        self.lineage.is_here().then_some(()).ok_or_else(|| Error::new(ErrorKind::Process, problem))
+    }
+
+    /// Moves to the start of `epoch`.
+    pub fn seek(&mut self, epoch: u64) -> Result<()> {
+        self.check_process()?;
+        if (self.state.epoch, self.state.next) != (epoch, 0) {
+            let mut state = LoaderState::new(self.state.sampler);
+            (state.epoch, state.skipped) = (epoch, self.state.skipped.clone());
+            state.check(&state.sampler, self.batches)?;
+            self.dispatcher.clear();
+            self.input.clear();
+            (self.state, self.submitted) = (state, epoch * self.batches);
+        }
+        Ok(())
+    }
+
+    /// The next batch, or `None` after the source's last job.
+    ///
+    /// The inner error takes a batch's place, and the feed moves on. The outer one says that no
+    /// batch can be had, and leaves the feed where it was.
+    pub fn next(&mut self, source: &mut Source<'_>) -> Result<Option<Result<Batch>>> {
+        self.check_process()?;
+        loop {
+            while let Some(notice) = self.supervisor.as_mut().and_then(Supervisor::notice) {
+                warn(&notice);
+            }
+            if let Some(batch) = self.poll()? {
+                if !self.dispatcher.is_inline() {
+                    // If this fails, it fails again when its batch is due.
+                    let _ = self.submit(source);
+                }
+                return Ok(Some(batch));
+            }
+            // Submitting one job at a time keeps a slow source from delaying a finished batch.
+            match self.submit(source) {
+                Ok(true) => {}
+                Ok(false) if self.dispatcher.is_empty() => {
+                    self.dispatcher.dismiss();
+                    return Ok(None);
+                }
+                Err(error) if self.dispatcher.is_empty() => return Err(error),
+                _ => self.wait()?,
+            }
+        }
+    }
+
+    /// Submits the next job if there is room. Returns whether it did.
+    fn submit(&mut self, source: &mut Source<'_>) -> Result<bool> {
+        if let Some(end) = &self.end {
+            return end.clone().map(|()| false);
+        }
+        if !self.dispatcher.has_room() {
+            return Ok(false);
+        }
+        let start = self.state.epoch * self.batches;
+        let key = start + self.state.first_due(self.submitted.saturating_sub(start));
+        if self.input.is_empty() {
+            let mut input = Vec::new();
+            encode(&Request { key, avoid: Vec::new() }, &mut input)?;
+            match source(key, &mut input) {
+                Ok(true) => self.input = input,
+                ended => {
+                    self.end = Some(ended.clone().map(drop));
+                    return ended;
+                }
+            }
+        }
+        self.dispatcher.submit(key, &mut self.input)?;
+        self.submitted = key + 1;
+        Ok(true)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        if self.dispatcher.seat().should_stop() {
+            return Err(Error::new(ErrorKind::Process, "the run is stopping"));
+        }
+        if !self.dispatcher.wait()
+            && let Some(supervisor) = &self.supervisor
+        {
+            supervisor.check()?;
+            supervisor.nudge();
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Option<Result<Batch>>> {
+        let start = self.state.epoch * self.batches;
+        let first = start + self.state.first_due(0);
+        let end = if self.delivery == Delivery::Ordered { first + 1 } else { start + self.batches };
+        let Some((key, input, outcome)) = self.dispatcher.take(first..end)? else { return Ok(None) };
+        let origin = Origin { epoch: self.state.epoch, number: key - start };
+        let batch = match outcome {
+            Outcome::Done { bytes, note } => self.unpack(bytes, note, origin),
+            Outcome::Failed(error) => Err(error),
+            Outcome::Fatal(fatality) => match self.retry_without_culprit(fatality, origin, &input) {
+                Ok(()) => return Ok(None),
+                Err(error) => Err(error),
+            },
+        };
+        self.state.mark_delivered(origin.number, self.batches);
+        Ok(Some(batch))
+    }
+
+    fn unpack(&mut self, bytes: Lease, note: usize, origin: Origin) -> Result<Batch> {
+        let Note { rows, capacity, failures } = decode(&bytes[note..])?;
+        failures.into_iter().try_for_each(|failure| self.skip(failure))?;
+        if capacity != self.placement.capacity {
+            self.placement = Arc::new(Placement::new(self.placement.layout.clone(), capacity));
+        }
+        Ok(Batch::new(bytes, Arc::clone(&self.placement), rows, origin))
+    }
+
+    fn retry_without_culprit(&mut self, fatality: Fatality, origin: Origin, input: &[u8]) -> Result<()> {
+        let Fatality { lane, verdict, death, label } = fatality;
+        let place =
+            death.item.map_or(format!("batch {}", origin.number), |item| name_of(self.noun, item, label));
+        let story = verdict.explain(&format!("prefetch-{lane}"), &death, &format!(" on {place}"));
+        let (Verdict::Guilty(_), Some(culprit)) = (verdict, death.item) else {
+            return Err(Error::new(ErrorKind::Process, story));
+        };
+        self.skip(Error::in_sample(culprit, story))?;
+        let (mut request, items) = decode_prefix::<Request>(input)?;
+        request.avoid.push(culprit);
+        let mut input = Vec::new();
+        encode(&request, &mut input)?;
+        input.extend_from_slice(items);
+        self.dispatcher.submit(request.key, &mut input)
+    }
+
+    /// Charges a bad sample to the budget, or returns its error.
+    fn skip(&mut self, failure: Error) -> Result<()> {
+        let (Some(index), budget) = (failure.sample(), self.budget) else { return Err(failure) };
+        let remedy = match self.state.skipped.len() {
+            _ if budget == 0 => "set `on_error` to `OnError::Skip` to go on without it".to_owned(),
+            _ if self.state.skipped.contains(&index) => return Ok(()),
+            spent if spent >= budget => {
+                format!("{spent} others were skipped already, which is the whole budget")
+            }
+            _ => {
+                warn(&format!("{failure}; skipping it"));
+                self.state.skipped.insert(index);
+                return Ok(());
+            }
+        };
+        Err(Error::in_sample(index, format_args!("{failure}; {remedy}")))
+    }
+}

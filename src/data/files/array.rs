@@ -1,0 +1,185 @@
+//! An array of numbers in whatever type, byte order and axis order it was saved in.
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::input::Bytes;
+
+/// The most values in one row.
+pub(super) const MAX_WIDTH: usize = 1 << 24;
+
+/// How one number is stored. The sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Number {
+    Bool,
+    Unsigned(usize),
+    Signed(usize),
+    Float(usize),
+}
+
+impl Number {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Bool => 1,
+            Self::Unsigned(size) | Self::Signed(size) | Self::Float(size) => size,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Header {
+    pub number: Number,
+    pub is_big_endian: bool,
+    /// The first axis varies fastest.
+    pub is_fortran: bool,
+    /// Rows first.
+    pub shape: Vec<usize>,
+}
+
+impl Header {
+    pub fn native(number: Number, shape: Vec<usize>) -> Self {
+        Self { number, is_big_endian: cfg!(target_endian = "big"), is_fortran: false, shape }
+    }
+
+    /// The bytes of data that it calls for.
+    pub fn data_len(&self) -> Result<usize, String> {
+        let Some((&rows, row)) = self.shape.split_first() else {
+            return Err("it holds one number, not an array".into());
+        };
+        if self.shape.contains(&0) {
+            return Err(format!("the array is empty: its shape is {:?}", self.shape));
+        }
+        let width = row
+            .iter()
+            .try_fold(1usize, |width, &extent| width.checked_mul(extent))
+            .filter(|&width| width <= MAX_WIDTH);
+        let width =
+            width.ok_or_else(|| format!("rows of shape {row:?} exceed the limit of {MAX_WIDTH} values"))?;
+        let len = rows.checked_mul(width * self.number.size()).filter(|&len| len < 1 << 56);
+        len.ok_or_else(|| format!("the shape {:?} is impossibly large", self.shape))
+    }
+}
+
+/// Rows of equally many numbers. Any further axes are flattened in C order.
+#[derive(Clone)]
+pub(super) struct Array {
+    header: Header,
+    bytes: Bytes,
+    /// In Fortran order, how many elements after a row's first each of its values lies.
+    offsets: Vec<usize>,
+}
+
+impl Array {
+    /// `bytes` must have the header's `data_len`.
+    pub fn new(header: Header, bytes: Bytes) -> Self {
+        let mut offsets = Vec::new();
+        if header.is_fortran {
+            let mut stride = header.shape[0];
+            offsets.push(0);
+            for &extent in &header.shape[1..] {
+                offsets = offsets
+                    .iter()
+                    .flat_map(|&start| (0..extent).map(move |at| start + at * stride))
+                    .collect();
+                stride *= extent;
+            }
+        }
+        Self { header, bytes, offsets }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.header.shape[0]
+    }
+
+    pub fn width(&self) -> usize {
+        self.header.shape[1..].iter().product()
+    }
+
+    pub fn number(&self) -> Number {
+        self.header.number
+    }
+
+    /// A row of `u8` as it lies in memory, if it does.
+    pub fn byte_row(&self, row: usize) -> Option<&[u8]> {
+        let is_plain = self.header.number == Number::Unsigned(1) && !self.header.is_fortran;
+        is_plain.then(|| &self.bytes[row * self.width()..][..self.width()])
+    }
+
+    /// Fills `out` with `row`'s values from `column` on.
+    pub fn read(&self, row: usize, column: usize, out: &mut [f64]) {
+        macro_rules! convert {
+            ($type:ty) => {
+                self.convert(row, column, out, |bytes| <$type>::from_le_bytes(bytes) as f64)
+            };
+        }
+        match self.header.number {
+            Number::Bool => self.convert(row, column, out, |[byte]| f64::from(byte != 0)),
+            Number::Unsigned(1) => convert!(u8),
+            Number::Unsigned(2) => convert!(u16),
+            Number::Unsigned(4) => convert!(u32),
+            Number::Unsigned(_) => convert!(u64),
+            Number::Signed(1) => convert!(i8),
+            Number::Signed(2) => convert!(i16),
+            Number::Signed(4) => convert!(i32),
+            Number::Signed(_) => convert!(i64),
+            Number::Float(2) => {
+                self.convert(row, column, out, |bytes| half::f16::from_le_bytes(bytes).to_f64())
+            }
+            Number::Float(4) => convert!(f32),
+            Number::Float(8) => convert!(f64),
+            Number::Float(_) => self.convert(row, column, out, long_double),
+        }
+    }
+
+    fn convert<const SIZE: usize>(
+        &self,
+        row: usize,
+        column: usize,
+        out: &mut [f64],
+        value: impl Fn([u8; SIZE]) -> f64,
+    ) {
+        let cells = self.bytes.as_chunks::<SIZE>().0;
+        let swapped = |mut cell: [u8; SIZE]| {
+            cell.reverse();
+            value(cell)
+        };
+        if self.header.is_fortran {
+            for (out, offset) in out.iter_mut().zip(&self.offsets[column..]) {
+                *out = if self.header.is_big_endian {
+                    swapped(cells[row + offset])
+                } else {
+                    value(cells[row + offset])
+                };
+            }
+        } else {
+            let pairs = out.iter_mut().zip(&cells[row * self.width() + column..]);
+            match self.header.is_big_endian {
+                true => pairs.for_each(|(out, &cell)| *out = swapped(cell)),
+                false => pairs.for_each(|(out, &cell)| *out = value(cell)),
+            }
+        }
+    }
+
+    /// Checkpoints store the result, so what is hashed must never change.
+    pub fn hash_into(&self, hasher: &mut Xxh3) {
+        let kind = match self.header.number {
+            Number::Bool => b'b',
+            Number::Unsigned(_) => b'u',
+            Number::Signed(_) => b'i',
+            Number::Float(_) => b'f',
+        };
+        hasher.update(&[kind, self.header.is_big_endian.into(), self.header.is_fortran.into()]);
+        hasher.update(&self.bytes);
+    }
+}
+
+/// NumPy's `longdouble`, which is whatever the C compiler's is: x87's 80 bits, or IEEE's 128.
+fn long_double(bytes: [u8; 16]) -> f64 {
+    let bits = u128::from_le_bytes(bytes);
+    let (head, fraction) = if cfg!(target_arch = "x86_64") {
+        ((bits >> 64) as u16, bits as u64)
+    } else {
+        ((bits >> 112) as u16, 1 << 63 | (bits << 16 >> 65) as u64)
+    };
+    let magnitude = fraction as f64 / 2f64.powi(63) * 2f64.powi(i32::from(head & 0x7fff) - 16383);
+    if head >> 15 == 0 { magnitude } else { -magnitude }
+}

@@ -1,0 +1,271 @@
+//! CSV and TSV files: which column is what, and the values in them.
+
+use std::collections::HashMap;
+
+use super::Hints;
+use super::array::{Array, Header, Number};
+use super::cells::{Notation, is_missing};
+use super::dialect::{Dialect, Rows};
+use super::input::{Bytes, Input};
+use super::names::is_label_name;
+use super::table::{Names, Table, Values};
+use crate::error::Result;
+use crate::shm::check_memory;
+
+/// Memory is claimed in steps of at least this many values.
+const GROWTH: usize = 1 << 20;
+
+/// Whether a file is expected to hold the labels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Labels {
+    Required,
+    IfPresent,
+    Elsewhere,
+}
+
+struct Sheet<'a> {
+    input: &'a Input,
+    dialect: Dialect,
+    /// The columns by their header in lower case. Several may share one.
+    by_name: HashMap<String, Vec<usize>>,
+}
+
+impl<'a> Sheet<'a> {
+    fn open(input: &'a Input, hints: &Hints) -> Result<Self> {
+        let dialect = Dialect::of(input, hints.label_column.as_deref())?;
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for (column, name) in dialect.header.iter().flatten().enumerate() {
+            by_name.entry(name.to_lowercase()).or_default().push(column);
+        }
+        Ok(Self { input, dialect, by_name })
+    }
+
+    fn name(&self, column: usize) -> Option<&str> {
+        self.dialect.header.as_ref().map(|header| header[column].as_str())
+    }
+
+    fn describe(&self, column: usize) -> String {
+        self.name(column)
+            .filter(|name| !name.is_empty())
+            .map_or(format!("column {}", column + 1), |name| format!("column `{name}`"))
+    }
+
+    fn listing(&self) -> String {
+        match self.dialect.header.as_deref() {
+            Some([first @ .., last]) if first.len() > 12 => {
+                format!("the columns are {}, ..., {last}", first[..10].join(", "))
+            }
+            Some(header) => format!("the columns are {}", header.join(", ")),
+            None => format!(
+                "there is no header, so the columns are `first`, `last`, or 1 to {}",
+                self.dialect.width
+            ),
+        }
+    }
+
+    /// The column with this header, preferring the same letter case.
+    fn named(&self, name: &str) -> Result<Option<usize>> {
+        let found = self.by_name.get(&name.trim().to_lowercase()).map_or(&[][..], Vec::as_slice);
+        let exact: Vec<_> = found.iter().copied().filter(|&column| self.name(column) == Some(name)).collect();
+        match if exact.is_empty() { found } else { &exact } {
+            [] => Ok(None),
+            &[column] => Ok(Some(column)),
+            _ => Err(self.input.error(format_args!("several columns are named `{name}`; rename them"))),
+        }
+    }
+
+    /// The column with this header or, failing that, this place.
+    fn select(&self, selector: &str) -> Result<Option<usize>> {
+        let width = self.dialect.width;
+        Ok(self.named(selector)?.or(match selector {
+            "first" => self.columns().next(),
+            "last" => Some(width - 1),
+            _ => selector
+                .parse::<usize>()
+                .ok()
+                .filter(|place| (1..=width).contains(place))
+                .map(|place| place - 1),
+        }))
+    }
+
+    /// All but the margins of a spreadsheet, and the row numbers that pandas and R write first.
+    fn columns(&self) -> impl Iterator<Item = usize> {
+        (0..self.dialect.width).filter(|&column| match self.name(column) {
+            Some("" | "Unnamed: 0") if column == 0 => false,
+            None | Some("") => !self.dialect.is_blank[column],
+            Some(_) => true,
+        })
+    }
+
+    fn label_column(&self, hints: &Hints, candidates: &[usize], labels: Labels) -> Result<Option<usize>> {
+        if let Some(selector) = &hints.label_column {
+            let found = self.select(selector)?;
+            if found.is_none() && labels == Labels::Required {
+                return Err(self
+                    .input
+                    .error(format_args!("there is no label column `{selector}`; {}", self.listing())));
+            }
+            return Ok(found);
+        }
+        let named: Vec<_> =
+            candidates.iter().filter(|&&column| self.name(column).is_some_and(is_label_name)).collect();
+        let textual: Vec<_> = candidates.iter().filter(|&&column| !self.dialect.is_numeric[column]).collect();
+        // Beside a column of text, a numeric `y` is more likely a coordinate than the label.
+        let is_coordinate = |column| self.name(column).is_some_and(|name| name.eq_ignore_ascii_case("y"));
+        let named: Vec<_> = match named.iter().filter(|&&&column| !is_coordinate(column)).collect::<Vec<_>>()
+        {
+            others if others.is_empty() && textual.len() != 1 => named.iter().collect(),
+            others => others,
+        };
+        match (named.as_slice(), textual.as_slice(), candidates) {
+            (&[&&column], ..) | ([], &[&column], _) | ([], _, &[column]) => Ok(Some(column)),
+            _ if labels == Labels::IfPresent => Ok(None),
+            _ => Err(self.input.error(format_args!(
+                "say which column holds the labels with --label-column; {}",
+                self.listing()
+            ))),
+        }
+    }
+
+    /// The features' columns in the order that the model needs, and the label's.
+    fn choose(&self, hints: &Hints, labels: Labels) -> Result<(Vec<usize>, Option<usize>)> {
+        let mut features: Vec<_> = self.columns().collect();
+        if hints.width == Some(features.len())
+            && (hints.columns.is_none() || self.dialect.header.is_none())
+            && labels != Labels::Required
+        {
+            return Ok((features, None));
+        }
+        for selector in &hints.ignore_columns {
+            match self.select(selector)? {
+                Some(ignored) => features.retain(|&column| column != ignored),
+                None if hints.width.is_some() => {}
+                None => {
+                    return Err(self.input.error(format_args!(
+                        "there is no column `{selector}` to ignore; {}",
+                        self.listing()
+                    )));
+                }
+            }
+        }
+        let label =
+            if labels == Labels::Elsewhere { None } else { self.label_column(hints, &features, labels)? };
+        features.retain(|&column| Some(column) != label);
+        let names = || features.iter().filter_map(|&column| self.name(column));
+        if let Some(wanted) =
+            hints.columns.as_ref().filter(|wanted| self.dialect.header.is_some() && !names().eq(*wanted))
+        {
+            let missing = |name| {
+                self.input
+                    .error(format_args!("the training data's column `{name}` is missing; {}", self.listing()))
+            };
+            features = wanted
+                .iter()
+                .map(|name| self.named(name)?.ok_or_else(|| missing(name)))
+                .collect::<Result<_>>()?;
+        }
+        Ok((features, label))
+    }
+
+    /// Reads every row's `features`, in that order, and its label.
+    fn read(&self, features: &[usize], label: Option<usize>) -> Result<(Vec<f32>, Option<Values>)> {
+        let Dialect { separator, width, ref header, preamble, ref is_blank, .. } = self.dialect;
+        let mut places = vec![None; width];
+        features.iter().enumerate().for_each(|(place, &column)| places[column] = Some(place));
+        let (mut values, mut names, mut notation) =
+            (Vec::<f32>::new(), Names::default(), Notation::default());
+        notation.is_continental = separator == b';';
+
+        let (mut rows, mut count) = (Rows::new(self.input, separator), 0);
+        (0..preamble).try_for_each(|_| rows.advance().map(drop))?;
+        while rows.advance()? {
+            let line = rows.line();
+            let refuse =
+                |problem: &dyn std::fmt::Display| self.input.error(format_args!("line {line}: {problem}"));
+            let is_comment = rows.cells().next().is_some_and(|cell| cell.starts_with('#'))
+                && (places[0].is_some() || rows.cells().count() < width);
+            // Files that were joined end to end repeat their header.
+            if is_comment || header.as_ref().is_some_and(|header| rows.cells().take(width).eq(header)) {
+                continue;
+            }
+            if values.capacity() - values.len() < features.len() {
+                let more = (values.len() / 4).max(GROWTH).max(features.len());
+                check_memory(more * size_of::<f32>(), "its rows", "save it as a .npy file")
+                    .map_err(|cause| refuse(&cause))?;
+                values.reserve_exact(more);
+            }
+            let (start, mut found) = (values.len(), 0);
+            values.resize(start + features.len(), 0.0);
+            for (column, cell) in rows.cells().enumerate() {
+                found += usize::from(column < width || !cell.is_empty());
+                if let Some(&Some(place)) = places.get(column) {
+                    let value = notation
+                        .parse(cell, line)
+                        .map(|value| value as f32)
+                        .filter(|value| value.is_finite());
+                    values[start + place] = value.ok_or_else(|| refuse(&self.complaint(column, cell)))?;
+                } else if Some(column) == label {
+                    names.push(cell, line);
+                } else if column < width
+                    && is_blank[column]
+                    && !cell.is_empty()
+                    && self.name(column).is_none_or(str::is_empty)
+                {
+                    return Err(refuse(&format_args!(
+                        "{} has `{cell}`, but is empty in the first rows",
+                        self.describe(column)
+                    )));
+                }
+            }
+            if found != width {
+                return Err(refuse(&format_args!("there are {found} fields, where other rows have {width}")));
+            }
+            count += 1;
+        }
+        if count == 0 {
+            return Err(self.input.error("the file has no rows of numbers"));
+        }
+        notation.check().map_err(|problem| self.input.error(problem))?;
+        let labels = label.map(|_| names.finish("line", Some(notation))).transpose();
+        Ok((values, labels.map_err(|problem| self.input.error(problem))?))
+    }
+
+    fn complaint(&self, column: usize, cell: &str) -> String {
+        let (name, shown): (_, String) = (self.describe(column), cell.chars().take(40).collect());
+        match is_missing(cell) {
+            true => format!(
+                "{name} has no value (`{shown}`); fill it in, remove the row, or use --ignore-columns"
+            ),
+            false => format!(
+                "{name} has `{shown}`, which is not a plain finite number; correct it, or use --ignore-columns"
+            ),
+        }
+    }
+}
+
+pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result<Table> {
+    let sheet = Sheet::open(input, hints)?;
+    let (features, label) = sheet.choose(hints, labels)?;
+    if features.is_empty() {
+        return Err(input.error("no column of features was found; fields must be separated by commas, semicolons, tabs, bars or spaces"));
+    }
+    let (values, labels) = sheet.read(&features, label)?;
+    let header = Header::native(Number::Float(4), vec![values.len() / features.len(), features.len()]);
+    Ok(Table {
+        source: input.path.clone(),
+        features: Array::new(header, Bytes::of(values)),
+        labels,
+        columns: features.iter().map(|&column| sheet.name(column).map(String::from)).collect(),
+        label_column: label.map(|column| sheet.name(column).map_or((column + 1).to_string(), String::from)),
+    })
+}
+
+/// A file that holds only the labels, or them and an id.
+pub(super) fn read_labels(input: &Input, hints: &Hints) -> Result<Values> {
+    let sheet = Sheet::open(input, hints)?;
+    let label = match sheet.columns().collect::<Vec<_>>().as_slice() {
+        &[only] => Some(only),
+        columns => sheet.label_column(hints, columns, Labels::Required)?,
+    };
+    sheet.read(&[], label)?.1.ok_or_else(|| input.error("the file has no labels"))
+}

@@ -1,0 +1,199 @@
+//! How a table's values become a model's inputs and targets. It is worked out from the training
+//! data and stored with the model, so a change to these types needs a migration.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::array::{Array, Number};
+use super::table::Values;
+use super::{Hints, Table};
+use crate::error::Result;
+
+const MAX_CLASSES: usize = 100_000;
+/// Up to this many different whole numbers are classes. More are, too, if they number the classes
+/// consecutively from 0 or 1.
+const FEW_CLASSES: usize = 30;
+
+/// What the model predicts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Task {
+    /// Names, one-hot rows and whole numbers that look like class numbers are classes
+    #[default]
+    Auto,
+    /// A class, by cross-entropy
+    Classification,
+    /// One or more numbers, by mean squared error
+    Regression,
+}
+
+/// Each column's mean and standard deviation. A constant column's is taken as 1.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Standard {
+    pub mean: Vec<f64>,
+    pub std: Vec<f64>,
+}
+
+impl Standard {
+    fn of(array: &Array, rows: &[usize]) -> Self {
+        let (mut mean, mut squares) = (vec![0.0; array.width()], vec![0.0; array.width()]);
+        let mut values = mean.clone();
+        // Welford's method, which a large offset does not disturb.
+        for (count, &row) in (1..).zip(rows) {
+            array.read(row, 0, &mut values);
+            let share = 1.0 / count as f64;
+            for ((mean, squares), value) in mean.iter_mut().zip(&mut squares).zip(&values) {
+                let step = value - *mean;
+                *mean += step * share;
+                *squares += step * (value - *mean);
+            }
+        }
+        let std = squares
+            .iter()
+            .map(|squares| if *squares > 0.0 { (squares / rows.len() as f64).sqrt() } else { 1.0 });
+        Self { mean, std: std.collect() }
+    }
+
+    fn has_width(&self, width: usize) -> bool {
+        self.mean.len() == width && self.std.len() == width
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Scaling {
+    DivideBy(f32),
+    Standardize(Standard),
+}
+
+/// What the model's outputs stand for.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// One logit for each of these.
+    Classes(Vec<String>),
+    /// Standardised numbers: the prediction is `output × std + mean`.
+    Targets(Standard),
+}
+
+/// The way from a table to a model and back.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Encoding {
+    pub inputs: usize,
+    pub(super) scaling: Scaling,
+    #[serde(flatten)]
+    pub target: Target,
+    columns: Option<Vec<String>>,
+    label_column: Option<String>,
+    ignore_columns: Vec<String>,
+}
+
+impl Encoding {
+    /// Takes the scaling from `rows` of `table`, and the classes from all of it.
+    pub fn fit(table: &Table, rows: &[usize], task: Task, hints: &Hints) -> Result<Self> {
+        let scaling = match table.features.number() {
+            Number::Unsigned(1) => Scaling::DivideBy(255.0),
+            _ => Scaling::Standardize(Standard::of(&table.features, rows)),
+        };
+        let labels = table.labels.as_ref().ok_or_else(|| table.error("there are no labels"))?;
+        Ok(Self {
+            inputs: table.width(),
+            scaling,
+            target: fit_target(labels, rows, task).map_err(|problem| table.error(problem))?,
+            columns: table.columns.clone(),
+            label_column: table.label_column.clone(),
+            ignore_columns: hints.ignore_columns.clone(),
+        })
+    }
+
+    /// For reading more data like the training data.
+    pub fn hints(&self) -> Hints {
+        let hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
+        Hints { columns: self.columns.clone(), width: Some(self.inputs), ..hints }
+    }
+
+    /// What selected the labels in a text table.
+    pub fn label_column(&self) -> Option<&str> {
+        self.label_column.as_deref()
+    }
+
+    /// The width of the model's last layer.
+    pub fn outputs(&self) -> usize {
+        match &self.target {
+            Target::Classes(classes) => classes.len(),
+            Target::Targets(standard) => standard.mean.len(),
+        }
+    }
+
+    /// False for a stored encoding whose parts do not fit together.
+    pub fn is_consistent(&self) -> bool {
+        !matches!(&self.scaling, Scaling::Standardize(standard) if !standard.has_width(self.inputs))
+            && !matches!(&self.target, Target::Targets(standard) if !standard.has_width(self.outputs()))
+    }
+}
+
+/// A row's label as a number: the value itself, or the place of the 1 in a one-hot row.
+pub(super) fn class_number(row: &[f64]) -> Option<f64> {
+    match row {
+        // Adding zero turns -0 into 0.
+        &[value] => Some(value + 0.0),
+        _ if row.iter().filter(|&&value| value != 0.0).count() == 1 => {
+            row.iter().position(|&value| value == 1.0).map(|at| at as f64)
+        }
+        _ => None,
+    }
+}
+
+/// The different labels in rising order, unless they cannot be classes.
+fn distinct_numbers(labels: &Array) -> Option<Vec<f64>> {
+    let (mut seen, mut row) = (HashSet::new(), vec![0.0; labels.width()]);
+    for index in 0..labels.rows() {
+        labels.read(index, 0, &mut row);
+        seen.insert(class_number(&row).filter(|_| seen.len() <= MAX_CLASSES)?.to_bits());
+    }
+    let mut numbers: Vec<_> = seen.into_iter().map(f64::from_bits).collect();
+    numbers.sort_by(f64::total_cmp);
+    Some(numbers)
+}
+
+fn fit_target(labels: &Values, rows: &[usize], task: Task) -> Result<Target, String> {
+    let classes = match labels {
+        Values::Names { names, .. } if task == Task::Regression => {
+            return Err(format!("regression needs numbers, but there are labels such as `{}`", names[0]));
+        }
+        Values::Names { names, .. } => {
+            let mut classes = names.clone();
+            classes.sort();
+            classes
+        }
+        Values::Numbers(array) => {
+            let looks_like_classes = |numbers: &Vec<f64>| {
+                let is_consecutive = (0.0..=1.0).contains(&numbers[0])
+                    && numbers[numbers.len() - 1] - numbers[0] < numbers.len() as f64;
+                let is_whole = numbers.iter().all(|number| number.fract() == 0.0);
+                array.width() > 1 || is_whole && (numbers.len() <= FEW_CLASSES || is_consecutive)
+            };
+            let numbers = (task != Task::Regression).then(|| distinct_numbers(array)).flatten();
+            match numbers.filter(|numbers| task == Task::Classification || looks_like_classes(numbers)) {
+                Some(numbers) => numbers.iter().map(f64::to_string).collect(),
+                None if task == Task::Classification => {
+                    return Err(format!(
+                        "classification needs one label a row, or one-hot rows, in at most {MAX_CLASSES} classes"
+                    ));
+                }
+                None => return Ok(Target::Targets(Standard::of(array, rows))),
+            }
+        }
+    };
+    match classes.len() {
+        1 => Err(format!(
+            "every label is `{}`, so there is nothing to learn; is it the right column?",
+            classes[0]
+        )),
+        count if count > MAX_CLASSES => {
+            Err(format!("{count} classes exceed the limit of {MAX_CLASSES}; is it the right column?"))
+        }
+        _ => Ok(Target::Classes(classes)),
+    }
+}

@@ -1,0 +1,139 @@
+//! A file's bytes: mapped where possible, and otherwise decompressed or read into memory once.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::{Deref, Range};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use flate2::bufread::MultiGzDecoder;
+
+use crate::error::{Error, Result};
+use crate::shm::{check_memory, map_file};
+
+/// Part of a mapping or a buffer. Forked workers share it without a copy.
+#[derive(Clone)]
+pub(super) struct Bytes {
+    whole: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    pub fn new(whole: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..whole.as_ref().len(), whole: Arc::new(whole) }
+    }
+
+    /// Owns numbers without copying them.
+    pub fn of<T: bytemuck::Pod + Send + Sync>(values: Vec<T>) -> Self {
+        struct Values<T>(Vec<T>);
+        impl<T: bytemuck::Pod> AsRef<[u8]> for Values<T> {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(&self.0)
+            }
+        }
+        Self::new(Values(values))
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &(*self.whole).as_ref()[self.range.clone()]
+    }
+}
+
+/// What a file's first bytes say it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Format {
+    Npy,
+    Npz,
+    Idx,
+    Text,
+}
+
+pub(super) struct Input {
+    pub path: PathBuf,
+    pub bytes: Bytes,
+}
+
+impl Input {
+    pub fn open(path: &Path) -> Result<Self> {
+        let read = || -> io::Result<Bytes> {
+            let mut file = File::open(path)?;
+            if file.metadata()?.is_file() {
+                return map_file(&file).map(Bytes::new);
+            }
+            // A pipe, as in `ringfeed predict RUN <(...)`.
+            let mut bytes = Vec::new();
+            while file.by_ref().take(64 << 20).read_to_end(&mut bytes)? > 0 {
+                check_memory(bytes.len(), "piped data", "give a file instead").map_err(io::Error::other)?;
+            }
+            Ok(Bytes::new(bytes))
+        };
+        Ok(Self { path: path.to_owned(), bytes: read().map_err(|cause| Error::in_file(path, cause))? })
+    }
+
+    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::in_file(&self.path, problem)
+    }
+
+    fn is_gzip(&self) -> bool {
+        self.bytes.starts_with(&[0x1f, 0x8b])
+    }
+
+    /// The contents from their start, decompressed if need be.
+    pub fn reader(&self) -> Box<dyn Read + '_> {
+        if self.is_gzip() { Box::new(MultiGzDecoder::new(&*self.bytes)) } else { Box::new(&*self.bytes) }
+    }
+
+    pub fn format(&self) -> Result<Format> {
+        let mut start = Vec::new();
+        self.reader().take(6).read_to_end(&mut start).map_err(|cause| self.error(cause))?;
+        match start.as_slice() {
+            [] => Err(self.error("the file is empty")),
+            b"\x93NUMPY" => Ok(Format::Npy),
+            [b'P', b'K', 3 | 5, 4 | 6, ..] => Ok(Format::Npz),
+            [0, 0, 8..=14, 1..=255, ..] => Ok(Format::Idx),
+            _ => Ok(Format::Text),
+        }
+    }
+
+    /// The `len` bytes that follow a header of `header` bytes and end the file.
+    pub fn body(&self, header: usize, len: usize) -> Result<Bytes, String> {
+        if self.is_gzip() {
+            let mut reader = self.reader();
+            io::copy(&mut reader.by_ref().take(header as u64), &mut io::sink())
+                .map_err(|cause| cause.to_string())?;
+            return read_body(reader, len);
+        }
+        check_length(self.bytes.len() - header, len)?;
+        Ok(Bytes { whole: Arc::clone(&self.bytes.whole), range: header..header + len })
+    }
+}
+
+/// Reads the `len` bytes that end a compressed stream.
+pub(super) fn read_body(reader: impl Read, len: usize) -> Result<Bytes, String> {
+    check_memory(len, "its contents", "save it as an uncompressed .npy file")
+        .map_err(|cause| cause.to_string())?;
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len + 1).map_err(|cause| cause.to_string())?;
+    // Asking for one byte more reaches the end, where the decompressor verifies its checksum.
+    reader
+        .take(len as u64 + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|cause| format!("the file is damaged ({cause})"))?;
+    check_length(bytes.len(), len).map(|()| Bytes::new(bytes))
+}
+
+fn check_length(found: usize, declared: usize) -> Result<(), String> {
+    match found.cmp(&declared) {
+        std::cmp::Ordering::Less => {
+            Err(format!("the file is cut short: it declares {declared} bytes of data and has {found}"))
+        }
+        std::cmp::Ordering::Greater => {
+            Err(format!("the file has more than the {declared} bytes of data that it declares"))
+        }
+        std::cmp::Ordering::Equal => Ok(()),
+    }
+}

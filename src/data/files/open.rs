@@ -1,0 +1,196 @@
+//! Turns the path that a user gave into tables.
+
+use std::path::{Path, PathBuf};
+
+use super::delimited::{self, Labels};
+use super::input::{Bytes, Format, Input};
+use super::names::{self, Pair, Split};
+use super::table::{Table, Values};
+use super::{idx, npy};
+use crate::error::{Error, Result};
+
+const DIGITS: &[u8] = include_bytes!("digits/digits.csv.gz");
+const NAMING: &str = "name them like x_train, y_train, x_test and y_test, or give the files one by one";
+
+/// What is known about a text table's columns.
+#[derive(Clone, Default)]
+pub struct Hints {
+    /// A header, `first`, `last`, or a place from 1.
+    pub label_column: Option<String>,
+    /// Likewise.
+    pub ignore_columns: Vec<String>,
+    /// The training data's features, by name and by number.
+    pub(super) columns: Option<Vec<String>>,
+    pub(super) width: Option<usize>,
+}
+
+impl Hints {
+    /// What the user said about the training data.
+    pub fn new(label_column: Option<String>, ignore_columns: Vec<String>) -> Self {
+        Self { label_column, ignore_columns, ..Self::default() }
+    }
+
+    /// These hints, for reading more data like `table`.
+    pub fn like(&self, table: &Table) -> Self {
+        let label_column = table.label_column.clone().or(self.label_column.clone());
+        Self { label_column, columns: table.columns.clone(), width: Some(table.width()), ..self.clone() }
+    }
+}
+
+/// What the data is wanted for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// All splits, with labels.
+    Training,
+    /// The test split if there are several, with labels.
+    Testing,
+    /// The same, with or without labels.
+    Predicting,
+}
+
+/// The table asked for and, for training, any others that came with it.
+pub struct Tables {
+    pub main: Table,
+    pub validation: Option<Table>,
+    pub test: Option<Table>,
+}
+
+impl Tables {
+    /// Those that are there.
+    pub fn all(&self) -> impl Iterator<Item = &Table> {
+        [Some(&self.main), self.validation.as_ref(), self.test.as_ref()].into_iter().flatten()
+    }
+}
+
+/// Reads a file or a folder, or with no path the built-in digits. `labels` is a separate file.
+pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Tables> {
+    let alone = |main| Tables { main, validation: None, test: None };
+    let Some(path) = path else {
+        let digits = Input { path: "the built-in digits".into(), bytes: Bytes::new(DIGITS) };
+        return read_file(&digits, labels, &Hints::new(Some("last".into()), Vec::new()), purpose).map(alone);
+    };
+    let tables = if path.is_dir() {
+        let (folder, files) = list_folder(path)?;
+        read_splits(path, &files, (hints, purpose), &mut |Pair { features, labels: own }, hints| {
+            let own = own.map(|name| folder.join(name));
+            read_file(&Input::open(&folder.join(features))?, own.as_deref(), hints, purpose)
+        })?
+    } else {
+        let input = Input::open(path)?;
+        match input.format()? {
+            Format::Npz => read_archive(&input, hints, purpose)?,
+            _ => {
+                return read_file(&input, labels, hints, purpose)
+                    .map(alone)
+                    .and_then(|tables| labelled(tables, purpose));
+            }
+        }
+    };
+    labelled(Tables { main: attach_labels(tables.main, labels, hints)?, ..tables }, purpose)
+}
+
+fn labelled(tables: Tables, purpose: Purpose) -> Result<Tables> {
+    let unlabelled = tables.all().find(|table| !table.has_labels());
+    match (unlabelled, purpose) {
+        (Some(table), Purpose::Training) => {
+            Err(table.error("there are no labels; give their file with --labels"))
+        }
+        (Some(table), Purpose::Testing) => {
+            Err(table.error("there are no labels; give their file with --test-labels"))
+        }
+        _ => Ok(tables),
+    }
+}
+
+fn read_splits(
+    source: &Path,
+    names: &[String],
+    (hints, purpose): (&Hints, Purpose),
+    read: &mut dyn FnMut(Pair<'_>, &Hints) -> Result<Table>,
+) -> Result<Tables> {
+    let mut load = |split, hints: &Hints| {
+        let pair = names::find(names, split)
+            .map_err(|problem| Error::in_file(source, format_args!("{problem}; {NAMING}")))?;
+        pair.map(|pair| read(pair, hints)).transpose()
+    };
+    let test = if purpose == Purpose::Training { None } else { load(Split::Test, hints)? };
+    let main = test.map_or_else(|| load(Split::Train, hints), |test| Ok(Some(test)))?;
+    let main = main.ok_or_else(|| {
+        Error::in_file(source, format_args!("none of {} is training data; {NAMING}", names.join(", ")))
+    })?;
+    let hints = hints.like(&main);
+    let mut more = |split| if purpose == Purpose::Training { load(split, &hints) } else { Ok(None) };
+    Ok(Tables { validation: more(Split::Validation)?, test: more(Split::Test)?, main })
+}
+
+fn read_archive(input: &Input, hints: &Hints, purpose: Purpose) -> Result<Tables> {
+    let mut archive = npy::Archive::open(input)?;
+    read_splits(&input.path, &archive.names()?, (hints, purpose), &mut |Pair { features, labels }, _| {
+        let source = PathBuf::from(format!("{} (array `{features}`)", input.path.display()));
+        let table = Table::new(&source, archive.read(features)?)?;
+        match labels {
+            Some(name) => table.with_labels(archive.read(name)?, format_args!("array `{name}`")),
+            None => Ok(table),
+        }
+    })
+}
+
+/// The data files of a folder, or of its `raw` subfolder, where torchvision puts them.
+fn list_folder(path: &Path) -> Result<(PathBuf, Vec<String>)> {
+    let folder = Some(path.join("raw")).filter(|raw| raw.is_dir()).unwrap_or_else(|| path.to_owned());
+    let entries = folder.read_dir().map_err(|cause| Error::in_file(&folder, cause))?.flatten();
+    let mut files: Vec<_> = entries
+        .filter(|entry| entry.path().is_file())
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
+    files.retain(|name| {
+        let name = name.to_lowercase();
+        let name = name.trim_end_matches(".gz");
+        let is_data = [".npy", ".csv", ".tsv", ".idx", "ubyte"].iter().any(|ending| name.ends_with(ending));
+        is_data && !name.starts_with(['.', '~'])
+    });
+    files.sort();
+    // A file that was unpacked beside its archive follows the archive's name without `.gz`.
+    let key = |name: &String| name.to_lowercase().trim_end_matches(".gz").replace(".idx", "-idx");
+    files.sort_by_key(|name| (key(name), name.len()));
+    files.dedup_by_key(|name| key(name));
+    if files.is_empty() {
+        return Err(Error::in_file(&folder, "the folder holds no IDX, .npy, CSV or TSV files"));
+    }
+    Ok((folder, files))
+}
+
+fn read_file(input: &Input, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Table> {
+    let table = match input.format()? {
+        Format::Text if labels.is_some() => delimited::read_table(input, hints, Labels::Elsewhere)?,
+        Format::Text if purpose == Purpose::Predicting => {
+            delimited::read_table(input, hints, Labels::IfPresent)?
+        }
+        Format::Text => delimited::read_table(input, hints, Labels::Required)?,
+        _ => Table::new(&input.path, read_values(input, hints)?)?,
+    };
+    attach_labels(table, labels, hints)
+}
+
+fn attach_labels(table: Table, labels: Option<&Path>, hints: &Hints) -> Result<Table> {
+    match labels {
+        Some(path) => table.with_labels(read_values(&Input::open(path)?, hints)?, path.display()),
+        None => Ok(table),
+    }
+}
+
+/// A file that holds one array, or labels.
+fn read_values(input: &Input, hints: &Hints) -> Result<Values> {
+    match input.format()? {
+        Format::Npy => npy::read(input),
+        Format::Idx => idx::read(input).map(Values::Numbers),
+        Format::Text => delimited::read_labels(input, hints),
+        Format::Npz => {
+            let mut archive = npy::Archive::open(input)?;
+            let names = archive.names()?;
+            let unclear =
+                || input.error(format_args!("cannot tell which of {} holds the labels", names.join(", ")));
+            archive.read(names::find_labels(&names).ok_or_else(unclear)?)
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! What senders, the logger and the owner share.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+use ipc_channel::ipc::{self, IpcReceiver, IpcSender};
+use serde::{Deserialize, Serialize};
+
+use super::metrics::{Metrics, MetricsFiles};
+use super::writer::Writer;
+use crate::error::{Attempt, Result};
+use crate::process::{Board, Seat};
+use crate::shm::{Ring, Segment, Snapshot};
+
+const RING_BYTES: usize = 256 << 10;
+/// Each sender's ring is followed by its count of dropped lines.
+const SENDER_BYTES: usize = Ring::<Record>::footprint(RING_BYTES) + 128;
+/// ipc-channel's `send` blocks once a few hundred messages are unread.
+const MAX_UNANSWERED: u64 = 64;
+const FLUSH_SLICE: Duration = Duration::from_millis(20);
+/// A flush gives up on a stuck logger after this many slices, so that it cannot hold up a checkpoint.
+const FLUSH_SLICES: u32 = 250;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Record {
+    Line(String),
+    Metrics(Metrics),
+}
+
+/// How far the logger has got.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Commit {
+    pub positions: Vec<u64>,
+    pub lengths: [u64; 2],
+    /// A restarted learner sends its last steps again. Those up to this one are dropped.
+    pub last_step: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Command {
+    /// Write everything sent so far, wait for the disk, and reply with this number.
+    Flush(u64),
+}
+
+/// Made by the owner before the supervisor is forked, and inherited by every process.
+pub struct Hub {
+    pub(super) folder: PathBuf,
+    /// The senders' names, by seat.
+    pub(super) names: Vec<String>,
+    pub(super) board: Board,
+    /// The logger's seat.
+    pub(super) logger: usize,
+    pub(super) segment: Arc<Segment>,
+    pub(super) commit: Snapshot<Commit>,
+    commands: (IpcSender<Command>, IpcReceiver<Command>),
+    replies: (IpcSender<u64>, IpcReceiver<u64>),
+    answered: Cell<u64>,
+}
+
+impl Hub {
+    /// Prepares to log into `folder`, dropping any metrics there that are later than `last_step`.
+    pub fn create(
+        folder: &Path,
+        board: &Board,
+        names: Vec<String>,
+        logger: usize,
+        last_step: u64,
+    ) -> Result<Self> {
+        let (lengths, last_step) = MetricsFiles::rewind(folder, last_step)?;
+        let commit = Snapshot::create(64 + 10 * names.len(), 0)?;
+        commit.publish(&Commit { positions: vec![0; names.len()], lengths, last_step }, &[])?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            board: board.clone(),
+            logger,
+            segment: Arc::new(Segment::create("log", names.len() * SENDER_BYTES + 8)?),
+            names,
+            commit,
+            commands: ipc::channel().cannot("open a channel to the logger")?,
+            replies: ipc::channel().cannot("open a channel from the logger")?,
+            answered: Cell::new(0),
+        })
+    }
+
+    pub(super) fn ring(&self, seat: usize) -> Ring<Record> {
+        Ring::at(&self.segment, seat * SENDER_BYTES, RING_BYTES)
+    }
+
+    /// The offset of a sender's count of dropped lines.
+    pub(super) fn dropped(seat: usize) -> usize {
+        seat * SENDER_BYTES + Ring::<Record>::footprint(RING_BYTES)
+    }
+
+    /// The commands sent. ipc-channel has nothing that a sleeper could wait on, so this stands in.
+    fn sent(&self) -> &AtomicU64 {
+        self.segment.get(self.names.len() * SENDER_BYTES)
+    }
+
+    /// The logger's body: writes until its stop event, and then what is left.
+    pub fn serve(&self, seat: &Seat) -> Result<()> {
+        let mut writer = Writer::open(self)?;
+        loop {
+            // Both are read before draining, so that what was sent before them is written.
+            let (sent, is_last) = (self.sent().load(Acquire), seat.should_stop());
+            let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
+            writer.drain()?;
+            if flush.is_some() || is_last {
+                writer.sync()?;
+            }
+            if let Some(Command::Flush(number)) = flush {
+                self.replies.0.send(number).cannot("answer the owner")?;
+            }
+            if is_last {
+                return Ok(());
+            }
+            seat.progress();
+            seat.wait(|| self.sent().load(Acquire) != sent || writer.is_filling());
+        }
+    }
+
+    /// Whether the logger is running or will be replaced.
+    pub fn has_logger(&self) -> bool {
+        !self.board.has_ended(self.logger)
+    }
+
+    /// Waits until all that any process has sent is on the disk. Returns false if the logger is
+    /// stuck, or as soon as `is_served` does. Only the owner may call this.
+    pub fn flush(&self, is_served: &dyn Fn() -> bool) -> Result<bool> {
+        let wanted = self.sent().load(Acquire) + 1;
+        let mut asked_at = None;
+        for _ in 0..FLUSH_SLICES {
+            // A logger that died may have taken the command with it.
+            let (restarts, number) = (self.board.restarts(), self.sent().load(Acquire) + 1);
+            if asked_at != Some(restarts) && number - self.answered.get() <= MAX_UNANSWERED {
+                self.commands.0.send(Command::Flush(number)).cannot("reach the logger")?;
+                self.sent().store(number, Release);
+                self.board.ring(self.logger);
+                asked_at = Some(restarts);
+            }
+            match self.replies.1.try_recv_timeout(FLUSH_SLICE) {
+                Ok(number) => self.answered.set(number),
+                // A timeout, or a signal. The channel never reports the logger's death.
+                Err(_) if is_served() => {}
+                Err(_) => break,
+            }
+            if self.answered.get() >= wanted {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Writes whatever the logger left, in this process. The logger must be gone for good.
+    pub fn drain_here(&self) -> Result<()> {
+        let mut writer = Writer::open(self)?;
+        writer.drain()?;
+        writer.sync()
+    }
+}

@@ -1,0 +1,154 @@
+//! `metrics.jsonl`, and the TensorBoard events that mirror it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{EVENTS_FILE, tensorboard};
+use crate::error::{Attempt, Result};
+
+/// One JSON object a line, with `version`, `step`, `time` and the step's values.
+pub const METRICS_FILE: &str = "metrics.jsonl";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Metrics {
+    pub step: u64,
+    /// Seconds since 1970.
+    pub time: f64,
+    pub values: Vec<(String, f64)>,
+}
+
+impl Metrics {
+    fn to_json(&self) -> Value {
+        let number =
+            |value: f64| if value == value as i64 as f64 { Value::from(value as i64) } else { value.into() };
+        let mut object = Map::new();
+        object.extend([("step".into(), self.step.into()), ("time".into(), self.time.into())]);
+        object.extend(self.values.iter().map(|(name, value)| (name.clone(), number(*value))));
+        object.insert("version".into(), VERSION.into());
+        object.into()
+    }
+
+    fn from_json(line: &[u8]) -> Option<Self> {
+        let mut object: Map<String, Value> = serde_json::from_slice(line).ok()?;
+        object.shift_remove("version");
+        let (step, time) = (object.shift_remove("step")?.as_u64()?, object.shift_remove("time")?.as_f64()?);
+        let values = object.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
+        Some(Self { step, time, values: values.collect() })
+    }
+}
+
+/// A file that only grows, in whole records.
+struct Journal {
+    path: PathBuf,
+    file: File,
+    len: u64,
+    pending: Vec<u8>,
+    is_synced: bool,
+}
+
+impl Journal {
+    /// Drops whatever follows the first `len` bytes.
+    fn open(path: PathBuf, len: u64) -> Result<Self> {
+        let file = File::options().create(true).append(true).open(&path).writing(&path)?;
+        let found = file.metadata().writing(&path)?.len();
+        if found > len {
+            file.set_len(len).writing(&path)?;
+        }
+        Ok(Self { path, file, len: len.min(found), pending: Vec::new(), is_synced: false })
+    }
+
+    fn write(&mut self) -> Result<u64> {
+        // On a full disk, half a record would make the file unreadable.
+        self.file
+            .write_all(&self.pending)
+            .inspect_err(|_| drop(self.file.set_len(self.len)))
+            .writing(&self.path)?;
+        self.len += self.pending.len() as u64;
+        self.is_synced &= self.pending.is_empty();
+        self.pending.clear();
+        Ok(self.len)
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.is_synced, true) {
+            self.file.sync_data().writing(&self.path)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct MetricsFiles {
+    lines: Journal,
+    events: Journal,
+}
+
+impl MetricsFiles {
+    pub fn open(folder: &Path, [lines, events]: [u64; 2]) -> Result<Self> {
+        let lines = Journal::open(folder.join(METRICS_FILE), lines)?;
+        Ok(Self { lines, events: Journal::open(folder.join(EVENTS_FILE), events)? })
+    }
+
+    /// Cuts off the steps after `last_step` and any unfinished line, and writes the events anew
+    /// from what is left. Returns the files' lengths and the last step that they hold.
+    pub fn rewind(folder: &Path, last_step: u64) -> Result<([u64; 2], Option<u64>)> {
+        let Self { lines, mut events } = Self::open(folder, [u64::MAX, 0])?;
+        tensorboard::start(&mut events.pending);
+        let unreadable = format!("read {}", lines.path.display());
+        let mut reader = BufReader::new(File::open(&lines.path).cannot(&unreadable)?);
+        let (mut kept, mut last_kept, mut line) = (0, None, Vec::new());
+        while reader.read_until(b'\n', &mut line).cannot(&unreadable)? > 0 && line.ends_with(b"\n") {
+            if let Some(metrics) = Metrics::from_json(&line) {
+                if metrics.step > last_step {
+                    break;
+                }
+                last_kept = Some(metrics.step);
+                tensorboard::add(&metrics, &mut events.pending);
+            }
+            if events.pending.len() > 1 << 20 {
+                events.write()?;
+            }
+            kept += line.len() as u64;
+            line.clear();
+        }
+        Ok(([Journal::open(lines.path, kept)?.len, events.write()?], last_kept))
+    }
+
+    pub fn add(&mut self, metrics: &Metrics) {
+        self.lines.pending.extend(format!("{}\n", metrics.to_json()).bytes());
+        tensorboard::add(metrics, &mut self.events.pending);
+    }
+
+    /// Writes what was added, and returns the files' lengths.
+    pub fn write(&mut self) -> Result<[u64; 2]> {
+        Ok([self.lines.write()?, self.events.write()?])
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        self.lines.sync()?;
+        self.events.sync()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rewinding_keeps_earlier_steps_and_foreign_lines_but_no_torn_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(METRICS_FILE);
+        let line = |step| format!("{{\"step\":{step},\"time\":1.5,\"loss\":0.25}}\n");
+        let head = format!("{}\n# a note\n{}", line(1), line(2));
+        for (tail, last_step) in [(line(3), 2), (line(3).trim_end().to_owned(), 9)] {
+            std::fs::write(&path, format!("{head}{tail}")).unwrap();
+            let (lengths, last) = MetricsFiles::rewind(folder.path(), last_step).unwrap();
+            assert_eq!(std::fs::read_to_string(&path).unwrap(), head);
+            assert_eq!((lengths[0], last), (head.len() as u64, Some(2)));
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The logger process and its files.
+//!
+//! Each process sends on a ring of its own, so its records keep their order. The logger releases
+//! a record only after writing it, and commits its place in every ring together with the lengths
+//! of the metrics files. A replacement cuts the files back to those lengths and reads on from
+//! those places, so a killed logger neither loses nor repeats a metric. It may repeat text lines.
+
+mod hub;
+mod machine;
+mod metrics;
+mod sender;
+mod tensorboard;
+mod text;
+mod writer;
+
+pub use hub::Hub;
+pub use machine::machine_facts;
+pub use metrics::METRICS_FILE;
+pub use sender::Sender;
+pub use tensorboard::EVENTS_FILE;
+pub use text::LOGS_FOLDER;

@@ -1,0 +1,102 @@
+//! A process's way to the logger. Sending is a copy into shared memory, with no system call.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use tracing::Dispatch;
+use tracing::dispatcher::DefaultGuard;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+use super::Hub;
+use super::hub::Record;
+use super::metrics::Metrics;
+use crate::error::Result;
+use crate::process::{Board, OWNER, Seat};
+use crate::shm::{Lineage, Producer, Segment};
+
+/// Longer lines are cut.
+const MAX_LINE: usize = 16 << 10;
+
+struct Link {
+    /// Locked only against this process's own threads.
+    ring: Mutex<Producer<Record>>,
+    lineage: Lineage,
+    segment: Arc<Segment>,
+    dropped: usize,
+    board: Board,
+    logger: usize,
+}
+
+impl Link {
+    fn try_send(&self, record: &Record) -> Result<bool> {
+        let mut ring = self.ring.lock().unwrap_or_else(PoisonError::into_inner);
+        let sent = ring.try_push(record)?;
+        // Otherwise the logger comes by after its nap, which spares the sender the wake-up.
+        if ring.is_filling() {
+            self.board.ring(self.logger);
+        }
+        Ok(sent)
+    }
+}
+
+/// tracing's formatter writes each event with one call.
+impl io::Write for &Link {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // A helper forked by this process must not become the ring's second producer.
+        if self.lineage.is_here() {
+            let text = String::from_utf8_lossy(&line[..line.len().min(MAX_LINE)]);
+            if self.try_send(&Record::Line(text.trim_end().to_owned())) != Ok(true) {
+                self.segment.get::<AtomicU64>(self.dropped).fetch_add(1, Relaxed);
+            }
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// While this lives, the thread's tracing events and spans, from `INFO` up, go to the logger.
+pub struct Sender {
+    link: Arc<Link>,
+    _subscription: DefaultGuard,
+}
+
+impl Sender {
+    /// Connects the process in `seat`.
+    pub fn connect(hub: &Hub, seat: usize) -> Self {
+        let link = Arc::new(Link {
+            ring: Mutex::new(hub.ring(seat).producer()),
+            lineage: Lineage::here(),
+            segment: Arc::clone(&hub.segment),
+            dropped: Hub::dropped(seat),
+            board: hub.board.clone(),
+            logger: hub.logger,
+        });
+        let format = tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE).with_target(false);
+        let dispatch = Dispatch::new(format.with_writer(Arc::clone(&link)).finish());
+        if seat != OWNER {
+            // Covers threads that the worker starts. It can be set once, and the program may have.
+            let _ = tracing::dispatcher::set_global_default(dispatch.clone());
+        }
+        Self { link, _subscription: tracing::dispatcher::set_default(&dispatch) }
+    }
+
+    /// Sends one step's metrics. Unlike a line, they wait for room; returns false if the stop
+    /// event came first.
+    pub fn metrics(&self, seat: &Seat, step: u64, values: Vec<(String, f64)>) -> Result<bool> {
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0;
+        let record = Record::Metrics(Metrics { step, time, values });
+        while !self.link.try_send(&record)? {
+            if seat.should_stop() {
+                return Ok(false);
+            }
+            seat.wait_at_most(Duration::from_millis(10), || false);
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,254 @@
+//! The multi-layer perceptron.
+
+use std::ops::Range;
+
+use ndarray::{Array2, ArrayD, arr1};
+use rand::RngExt;
+use serde_json::json;
+
+use super::loss::{cross_entropy, squared_error};
+use super::product::{Finish, Matrix, Multiplier};
+use super::{Model, Score};
+use crate::data::{Purpose, random_stream};
+use crate::error::{BoxError, Error, Result};
+use crate::shm::check_memory;
+use crate::tensor::Batch;
+
+const MAX_WIDTH: usize = 1 << 24;
+const MAX_LAYERS: usize = 1000;
+
+#[derive(Clone, Copy, Debug)]
+enum Task {
+    Classification,
+    Regression,
+}
+
+#[derive(Clone)]
+struct Layer {
+    inputs: usize,
+    outputs: usize,
+    /// Where its parameters start: the weights as `[inputs, outputs]`, then the biases.
+    start: usize,
+    /// The batch's outputs and, during the backward pass, the gradient at them.
+    values: Vec<f32>,
+}
+
+impl Layer {
+    fn weights(&self) -> Range<usize> {
+        self.start..self.start + self.inputs * self.outputs
+    }
+
+    fn biases(&self) -> Range<usize> {
+        self.weights().end..self.weights().end + self.outputs
+    }
+}
+
+/// Dense layers with ReLU between them.
+///
+/// It reads the `f32` field `x`, of any shape, and the field `y`: an `i64` class for a classifier,
+/// `f32` targets for a regressor. It exports `layers.N.weight` as `[out, in]` and `layers.N.bias`.
+/// After the first batch of a given size, a step allocates nothing.
+#[derive(Clone)]
+pub struct Mlp {
+    layers: Vec<Layer>,
+    task: Task,
+    multiplier: Multiplier,
+    /// The gradient at the previous layer's outputs, while those are still needed.
+    upstream: Vec<f32>,
+    /// More entries for `metadata`.
+    pub(crate) annotations: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Mlp {
+    /// A network trained on softmax cross-entropy.
+    pub fn classifier(inputs: usize, hidden: &[usize], classes: usize) -> Result<Self> {
+        Self::new(&[&[inputs], hidden, &[classes]].concat(), Task::Classification)
+    }
+
+    /// A network trained on mean squared error.
+    pub fn regressor(inputs: usize, hidden: &[usize], outputs: usize) -> Result<Self> {
+        Self::new(&[&[inputs], hidden, &[outputs]].concat(), Task::Regression)
+    }
+
+    fn new(widths: &[usize], task: Task) -> Result<Self> {
+        if let Some(width) = widths.iter().find(|width| !(1..=MAX_WIDTH).contains(width)) {
+            return Err(Error::invalid(format_args!("a layer needs 1 to {MAX_WIDTH} units, not {width}")));
+        }
+        if widths.len() > MAX_LAYERS {
+            return Err(Error::invalid(format_args!("a network can have at most {MAX_LAYERS} layers")));
+        }
+        let mut layers: Vec<Layer> = Vec::new();
+        for pair in widths.windows(2) {
+            let start = layers.last().map_or(0, |layer| layer.biases().end);
+            layers.push(Layer { inputs: pair[0], outputs: pair[1], start, values: Vec::new() });
+        }
+        Ok(Self {
+            layers,
+            task,
+            multiplier: Multiplier::new(),
+            upstream: Vec::new(),
+            annotations: Default::default(),
+        })
+    }
+
+    /// The outputs for `inputs`, which holds one row after another: logits, for a classifier.
+    pub fn forward(&mut self, parameters: &[f32], inputs: &[f32]) -> Result<&mut [f32]> {
+        let (width, count) = (self.layers[0].inputs, self.parameter_count());
+        if parameters.len() != count {
+            return Err(Error::invalid(format_args!(
+                "the model has {count} parameters, not {}",
+                parameters.len()
+            )));
+        }
+        if !inputs.len().is_multiple_of(width) {
+            return Err(Error::invalid(format_args!("{} inputs do not make rows of {width}", inputs.len())));
+        }
+        let rows = inputs.len() / width;
+        self.make_room(rows)?;
+        let last = self.layers.len() - 1;
+        for index in 0..=last {
+            let (before, rest) = self.layers.split_at_mut(index);
+            let layer = &mut rest[0];
+            let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
+            let (weights, biases) =
+                (Matrix::new(&parameters[layer.weights()], layer.outputs), &parameters[layer.biases()]);
+            let finish = if index == last { Finish::Bias(biases) } else { Finish::BiasRelu(biases) };
+            self.multiplier.multiply(inputs, weights, finish, &mut layer.values);
+        }
+        Ok(&mut self.layers[last].values)
+    }
+
+    fn make_room(&mut self, rows: usize) -> Result<()> {
+        let widest = self.layers.iter().map(|layer| layer.outputs).max().unwrap_or(0);
+        if rows * widest > self.upstream.len() {
+            let units = widest + self.layers.iter().map(|layer| layer.outputs).sum::<usize>();
+            check_memory(rows * units * size_of::<f32>(), "the model's activations", "lower the batch size")?;
+            self.upstream.resize(rows * widest, 0.0);
+        }
+        self.layers.iter_mut().for_each(|layer| layer.values.resize(rows * layer.outputs, 0.0));
+        Ok(())
+    }
+
+    /// Expects the loss's gradient in the last layer's values.
+    fn backward(&mut self, parameters: &[f32], inputs: &[f32], gradient: &mut [f32]) {
+        for index in (0..self.layers.len()).rev() {
+            let (before, rest) = self.layers.split_at_mut(index);
+            let layer = &rest[0];
+            let errors = Matrix::new(&layer.values, layer.outputs);
+            let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
+            self.multiplier.multiply(
+                inputs.transposed(),
+                errors,
+                Finish::Plain,
+                &mut gradient[layer.weights()],
+            );
+
+            let biases = &mut gradient[layer.biases()];
+            biases.fill(0.0);
+            for row in layer.values.chunks_exact(layer.outputs) {
+                biases.iter_mut().zip(row).for_each(|(sum, error)| *sum += error);
+            }
+
+            if let Some(previous) = before.last_mut() {
+                let weights = Matrix::new(&parameters[layer.weights()], layer.outputs).transposed();
+                let upstream = &mut self.upstream[..previous.values.len()];
+                self.multiplier.multiply(errors, weights, Finish::Gate(&previous.values), upstream);
+                previous.values.copy_from_slice(upstream);
+            }
+        }
+    }
+
+    /// The inverse of `export`.
+    #[cfg(feature = "cli")]
+    pub(crate) fn import(&self, tensor: impl Fn(&str, &[usize]) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
+        let mut parameters = Vec::new();
+        for (index, &Layer { inputs, outputs, .. }) in self.layers.iter().enumerate() {
+            let weights = tensor(&format!("layers.{index}.weight"), &[outputs, inputs])?;
+            parameters.extend((0..inputs * outputs).map(|at| weights[at % outputs * inputs + at / outputs]));
+            parameters.extend(tensor(&format!("layers.{index}.bias"), &[outputs])?);
+        }
+        Ok(parameters)
+    }
+
+    fn widths(&self) -> Vec<usize> {
+        [self.layers[0].inputs].into_iter().chain(self.layers.iter().map(|layer| layer.outputs)).collect()
+    }
+}
+
+/// Field `name` of `batch`, which must have `width` values for each sample.
+fn field<'a, T: crate::Element>(batch: &'a Batch, name: &str, width: usize) -> Result<&'a [T], BoxError> {
+    match batch.slice(name)? {
+        values if values.len() == batch.len() * width => Ok(values),
+        values => Err(format!(
+            "the model needs {width} values of `{name}` a sample, not {}",
+            values.len() / batch.len()
+        )
+        .into()),
+    }
+}
+
+impl Model for Mlp {
+    fn parameter_count(&self) -> usize {
+        self.layers.last().map_or(0, |layer| layer.biases().end)
+    }
+
+    /// Uniform within `±1/√inputs`, as in PyTorch's `Linear`.
+    fn initialize(&self, seed: u64, parameters: &mut [f32]) {
+        for (index, layer) in self.layers.iter().enumerate() {
+            let mut random = random_stream(Purpose::Weights, seed, 0, index as u64);
+            let bound = (layer.inputs as f32).sqrt().recip();
+            parameters[layer.start..layer.biases().end]
+                .fill_with(|| (2.0 * random.random::<f32>() - 1.0) * bound);
+        }
+    }
+
+    fn gradient(
+        &mut self,
+        parameters: &[f32],
+        batch: &Batch,
+        gradient: &mut [f32],
+    ) -> Result<Score, BoxError> {
+        let score = self.evaluate(parameters, batch)?;
+        self.backward(parameters, batch.slice("x")?, gradient);
+        Ok(score)
+    }
+
+    fn evaluate(&mut self, parameters: &[f32], batch: &Batch) -> Result<Score, BoxError> {
+        let task = self.task;
+        let outputs = self.forward(parameters, field(batch, "x", self.layers[0].inputs)?)?;
+        match task {
+            Task::Classification => cross_entropy(outputs, field(batch, "y", 1)?),
+            Task::Regression => Ok(squared_error(outputs, field(batch, "y", outputs.len() / batch.len())?)),
+        }
+    }
+
+    fn export(&self, parameters: &[f32]) -> Vec<(String, ArrayD<f32>)> {
+        let tensors = self.layers.iter().enumerate().flat_map(|(index, layer)| {
+            let stored = &parameters[layer.weights()];
+            let weights = Array2::from_shape_fn((layer.outputs, layer.inputs), |(to, from)| {
+                stored[from * layer.outputs + to]
+            });
+            [
+                (format!("layers.{index}.weight"), weights.into_dyn()),
+                (format!("layers.{index}.bias"), arr1(&parameters[layer.biases()]).into_dyn()),
+            ]
+        });
+        tensors.collect()
+    }
+
+    fn metadata(&self) -> serde_json::Value {
+        let task = match self.task {
+            Task::Classification => "classification",
+            Task::Regression => "regression",
+        };
+        let mut metadata = json!({"kind": "mlp", "task": task, "widths": self.widths()});
+        self.annotations.iter().for_each(|(key, value)| metadata[key] = value.clone());
+        metadata
+    }
+}
+
+impl std::fmt::Debug for Mlp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Mlp").field("task", &self.task).field("widths", &self.widths()).finish()
+    }
+}

@@ -1,0 +1,192 @@
+//! Update rules. They compute what PyTorch's classes of the same names do by default.
+
+use pulp::Arch;
+
+use super::flush;
+use crate::error::{Error, Result};
+
+const ADAM_DECAYS: (f64, f64) = (0.9, 0.999);
+const RMSPROP_DECAY: f64 = 0.99;
+const EPSILON: f32 = 1e-8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Rule {
+    Sgd,
+    Adam,
+    RmsProp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Momentum {
+    None,
+    Classic(f32),
+    Nesterov(f32),
+}
+
+/// How gradients change the parameters.
+///
+/// ```
+/// let optimizer = ringfeed::Optimizer::sgd(0.05).nesterov(0.9).weight_decay(1e-4).clip_norm(1.0);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Optimizer {
+    rule: Rule,
+    pub(crate) rate: f64,
+    momentum: Momentum,
+    weight_decay: f32,
+    clip_norm: Option<f64>,
+}
+
+impl Optimizer {
+    fn new(rule: Rule, rate: f64) -> Self {
+        Self { rule, rate, momentum: Momentum::None, weight_decay: 0.0, clip_norm: None }
+    }
+
+    /// Stochastic gradient descent with this learning rate.
+    pub fn sgd(rate: f64) -> Self {
+        Self::new(Rule::Sgd, rate)
+    }
+
+    /// Adam with β = (0.9, 0.999) and ε = 10⁻⁸.
+    pub fn adam(rate: f64) -> Self {
+        Self::new(Rule::Adam, rate)
+    }
+
+    /// RMSProp with α = 0.99 and ε = 10⁻⁸.
+    pub fn rmsprop(rate: f64) -> Self {
+        Self::new(Rule::RmsProp, rate)
+    }
+
+    /// Gives SGD momentum.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum: Momentum::Classic(momentum as f32), ..self }
+    }
+
+    /// Gives SGD Nesterov momentum.
+    pub fn nesterov(self, momentum: f64) -> Self {
+        Self { momentum: Momentum::Nesterov(momentum as f32), ..self }
+    }
+
+    /// Adds this multiple of the parameters to the gradient, after any clipping.
+    pub fn weight_decay(self, decay: f64) -> Self {
+        Self { weight_decay: decay as f32, ..self }
+    }
+
+    /// Scales the gradient down whenever its Euclidean norm exceeds `limit`.
+    pub fn clip_norm(self, limit: f64) -> Self {
+        Self { clip_norm: Some(limit), ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let is_positive = |value: f64| value > 0.0 && value.is_finite();
+        Err(Error::invalid(match self.momentum {
+            _ if !is_positive(self.rate) => "the learning rate must be a positive number",
+            _ if !(0.0..f32::INFINITY).contains(&self.weight_decay) => {
+                "the weight decay must be zero or more"
+            }
+            _ if !self.clip_norm.is_none_or(is_positive) => {
+                "the gradient norm limit must be a positive number"
+            }
+            Momentum::Classic(_) | Momentum::Nesterov(_) if self.rule != Rule::Sgd => {
+                "only SGD takes a momentum"
+            }
+            Momentum::Classic(share) | Momentum::Nesterov(share) if !(0.0..1.0).contains(&share) => {
+                "the momentum must be at least 0 and below 1"
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    /// Says what the state means. It is stored in checkpoints.
+    pub(crate) fn name(&self) -> &'static str {
+        match self.rule {
+            Rule::Sgd => "sgd",
+            Rule::Adam => "adam",
+            Rule::RmsProp => "rmsprop",
+        }
+    }
+
+    /// The numbers that it keeps for each parameter. They start at zero.
+    pub(crate) fn state_width(&self) -> usize {
+        if self.rule == Rule::Adam { 2 } else { 1 }
+    }
+
+    /// Takes step number `step`, from 1, at learning rate `rate`.
+    pub(crate) fn apply(
+        &self,
+        step: u64,
+        rate: f64,
+        parameters: &mut [f32],
+        state: &mut [f32],
+        gradient: &[f32],
+    ) {
+        Arch::new().dispatch(
+            #[inline(always)]
+            || self.apply_inlined(step, rate, parameters, state, gradient),
+        );
+    }
+
+    #[inline(always)]
+    fn apply_inlined(
+        &self,
+        step: u64,
+        rate: f64,
+        parameters: &mut [f32],
+        state: &mut [f32],
+        gradient: &[f32],
+    ) {
+        let scale = match self.clip_norm {
+            Some(limit) => (limit / (norm(gradient) + 1e-6)).min(1.0) as f32,
+            None => 1.0,
+        };
+        let decay = self.weight_decay;
+        let (first, second) = state.split_at_mut(parameters.len());
+        let cells = parameters.iter_mut().zip(gradient).zip(first);
+        match self.rule {
+            Rule::Sgd => {
+                // The update is `own × gradient + carried × velocity`.
+                let (momentum, own, carried) = match self.momentum {
+                    Momentum::None => (0.0, 1.0, 0.0),
+                    Momentum::Classic(momentum) => (momentum, 0.0, 1.0),
+                    Momentum::Nesterov(momentum) => (momentum, 1.0, momentum),
+                };
+                for ((parameter, slope), velocity) in cells {
+                    let slope = scale * slope + decay * *parameter;
+                    *velocity = flush(momentum * *velocity + slope);
+                    *parameter = flush(*parameter - rate as f32 * (own * slope + carried * *velocity));
+                }
+            }
+            Rule::RmsProp => {
+                let (keep, take) = (RMSPROP_DECAY as f32, (1.0 - RMSPROP_DECAY) as f32);
+                for ((parameter, slope), square) in cells {
+                    let slope = scale * slope + decay * *parameter;
+                    *square = flush(keep * *square + take * slope * slope);
+                    *parameter = flush(*parameter - rate as f32 * slope / (square.sqrt() + EPSILON));
+                }
+            }
+            Rule::Adam => {
+                let (fast, slow) = ADAM_DECAYS;
+                let rate = (rate / (1.0 - fast.powf(step as f64))) as f32;
+                let correction = (1.0 - slow.powf(step as f64)).sqrt().recip() as f32;
+                for (((parameter, slope), mean), square) in cells.zip(second) {
+                    let slope = scale * slope + decay * *parameter;
+                    *mean = flush(fast as f32 * *mean + (1.0 - fast) as f32 * slope);
+                    *square = flush(slow as f32 * *square + (1.0 - slow) as f32 * slope * slope);
+                    *parameter = flush(*parameter - rate * *mean / (square.sqrt() * correction + EPSILON));
+                }
+            }
+        }
+    }
+}
+
+/// Summed in a fixed number of strands, so that the width of the vectors does not change it.
+#[inline(always)]
+fn norm(values: &[f32]) -> f64 {
+    let mut strands = [0.0; 16];
+    let (whole, rest) = values.as_chunks::<16>();
+    for chunk in whole {
+        strands.iter_mut().zip(chunk).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
+    }
+    rest.iter().map(|&value| f64::from(value).powi(2)).chain(strands).sum::<f64>().sqrt()
+}

@@ -1,0 +1,262 @@
+//! The ledger of a pool's jobs.
+//!
+//! A job gets its slot when it is submitted and keeps it through every retry, so the oldest job
+//! never waits for memory that younger ones hold, and ordered delivery cannot deadlock.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::lanes::{Order, Report, Status};
+use super::slots::Slots;
+use super::worker::perform;
+use super::{Lanes, Work};
+use crate::error::{Error, Result};
+use crate::process::{Death, Seat, Strikes, Verdict};
+use crate::shm::{Consumer, Lease, Producer};
+
+/// How a job ended.
+pub enum Outcome {
+    /// The worker's output, followed from `note` on by its note.
+    Done { bytes: Lease, note: usize },
+    /// It kept killing its workers.
+    Fatal(Fatality),
+    /// It could not be run.
+    Failed(Error),
+}
+
+/// The last of the deaths that a job caused.
+pub struct Fatality {
+    pub lane: usize,
+    pub verdict: Verdict,
+    pub death: Death,
+    /// The name of the item that the worker was on.
+    pub label: Option<String>,
+}
+
+enum State {
+    /// No lane had room for it.
+    Unassigned,
+    Assigned {
+        lane: usize,
+        ticket: u64,
+    },
+    Done {
+        body: usize,
+        note: usize,
+    },
+    Fatal(Box<Fatality>),
+    Failed(Error),
+}
+
+struct Job {
+    key: u64,
+    /// Kept here because the output overwrites it in the slot.
+    input: Vec<u8>,
+    slot: usize,
+    strikes: Strikes,
+    state: State,
+}
+
+struct Lane {
+    orders: Producer<Order>,
+    reports: Consumer<Report>,
+    /// The jobs assigned to it.
+    load: usize,
+}
+
+/// The consumer's side of a pool. Nothing in it blocks for longer than one nap.
+pub struct Dispatcher {
+    shared: Lanes,
+    seat: Seat,
+    lanes: Vec<Lane>,
+    /// Does the work in this process when there are no workers.
+    inline: Option<Box<dyn Work + Send>>,
+    jobs: VecDeque<Job>,
+    slots: Slots,
+    window: usize,
+}
+
+impl Dispatcher {
+    /// Takes over `shared`, voiding the orders of any dispatcher before it. At most `window` jobs
+    /// are under way, in slots that start with `slot_size` bytes.
+    pub fn new(shared: &Lanes, seat: Seat, window: usize, slot_size: usize) -> Self {
+        shared.withdraw_all();
+        let lane =
+            |n| Lane { orders: shared.orders(n).producer(), reports: shared.reports(n).consumer(), load: 0 };
+        Self {
+            shared: shared.clone(),
+            seat,
+            lanes: (0..shared.shape.workers).map(lane).collect(),
+            inline: None,
+            jobs: VecDeque::with_capacity(window),
+            slots: Slots::new(shared.shape.slots, window, slot_size),
+            window,
+        }
+    }
+
+    /// Makes a pool with no lanes do each job as it is submitted.
+    pub fn work_inline(&mut self, work: Box<dyn Work + Send>) {
+        self.inline = Some(work);
+    }
+
+    /// The consumer's seat.
+    pub fn seat(&self) -> &Seat {
+        &self.seat
+    }
+
+    /// Whether another job may be submitted.
+    pub fn has_room(&self) -> bool {
+        self.jobs.len() < self.window
+    }
+
+    /// Whether every submitted job has been taken.
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Whether jobs are done at once, in this process.
+    pub fn is_inline(&self) -> bool {
+        self.inline.is_some()
+    }
+
+    /// Adds a job, taking `input` unless it fails. Jobs with lower keys are taken first.
+    pub fn submit(&mut self, key: u64, input: &mut Vec<u8>) -> Result<()> {
+        assert!(self.has_room());
+        self.collect()?;
+        let slot = self.slots.reserve(self.lightest_lane().unwrap_or(0))?;
+        let input = std::mem::take(input);
+        let index = self.jobs.partition_point(|job| job.key <= key);
+        self.jobs
+            .insert(index, Job { key, input, slot, strikes: Strikes::default(), state: State::Unassigned });
+        self.assign(index);
+        Ok(())
+    }
+
+    /// Removes the first finished job whose key is in `keys`, and returns its key and input too.
+    pub fn take(&mut self, keys: Range<u64>) -> Result<Option<(u64, Vec<u8>, Outcome)>> {
+        self.collect()?;
+        let is_over = |job: &Job| !matches!(job.state, State::Unassigned | State::Assigned { .. });
+        let index = self.jobs.iter().position(|job| keys.contains(&job.key) && is_over(job));
+        let Some(Job { key, input, slot, state, .. }) = index.and_then(|index| self.jobs.remove(index))
+        else {
+            return Ok(None);
+        };
+        self.slots.free(slot);
+        let outcome = match state {
+            State::Done { body, note } => match self.slots.lease(slot, body + note) {
+                Ok(bytes) => Outcome::Done { bytes, note: body },
+                Err(error) => Outcome::Failed(error),
+            },
+            State::Fatal(fatality) => Outcome::Fatal(*fatality),
+            State::Failed(error) => Outcome::Failed(error),
+            State::Unassigned | State::Assigned { .. } => unreachable!("the job is over"),
+        };
+        Ok(Some((key, input, outcome)))
+    }
+
+    /// Waits once for a report or the stop event. After false, check that the workers are alive.
+    pub fn wait(&mut self) -> bool {
+        self.rebalance(2);
+        let woken = self.seat.wait(|| self.lanes.iter().any(|lane| lane.reports.is_ready()));
+        if !woken {
+            // A worker that has not started its only order in a whole nap is stuck.
+            self.rebalance(1);
+        }
+        woken
+    }
+
+    /// Forgets every job.
+    pub fn clear(&mut self) {
+        self.shared.withdraw_all();
+        self.jobs.clear();
+        self.slots.retire_all();
+        self.lanes.iter_mut().for_each(|lane| lane.load = 0);
+    }
+
+    /// Sends every worker a poison pill. No job may be under way, since none could be retried.
+    pub fn dismiss(&mut self) {
+        assert!(self.is_empty());
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            // A worker whose ring is full is stuck, and is left to the stop event.
+            let _ = lane.orders.try_push(&Order::Pill);
+            self.seat.board().ring(1 + index);
+        }
+    }
+
+    fn lightest_lane(&self) -> Option<usize> {
+        let open = self.lanes.iter().enumerate().filter(|(_, lane)| !lane.orders.is_filling());
+        open.min_by_key(|(_, lane)| lane.load).map(|(index, _)| index)
+    }
+
+    fn assign(&mut self, index: usize) {
+        self.jobs[index].state = self.try_assign(index).unwrap_or_else(State::Failed);
+    }
+
+    fn try_assign(&mut self, index: usize) -> Result<State> {
+        let lane = self.lightest_lane();
+        let job = &self.jobs[index];
+        let slot = self.slots.get(job.slot);
+        if let Some(work) = &mut self.inline {
+            let (body, note) = perform(&mut **work, &job.input, slot, &mut Vec::new(), &mut |_| true)?;
+            return Ok(State::Done { body, note });
+        }
+        let Some(lane) = lane else { return Ok(State::Unassigned) };
+        slot.bytes_mut(job.input.len())?.copy_from_slice(&job.input);
+        let ticket = self.shared.offer(job.slot);
+        let order = Order::Job { ticket, slot: job.slot, address: slot.address(), input: job.input.len() };
+        if !self.lanes[lane].orders.try_push(&order)? {
+            return Ok(State::Unassigned);
+        }
+        self.lanes[lane].load += 1;
+        self.seat.board().ring(1 + lane);
+        Ok(State::Assigned { lane, ticket })
+    }
+
+    /// Enters the workers' reports in the ledger.
+    fn collect(&mut self) -> Result<()> {
+        for lane in 0..self.lanes.len() {
+            while let Some(Report { ticket, status }) = self.lanes[lane].reports.try_pop()? {
+                let is_its_job =
+                    |job: &Job| matches!(job.state, State::Assigned { ticket: own, .. } if own == ticket);
+                // Other tickets are void, or were reported just before their worker died.
+                if let Some(index) = self.jobs.iter().position(is_its_job) {
+                    self.lanes[lane].load -= 1;
+                    self.settle(index, lane, status);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, index: usize, lane: usize, status: Status) {
+        let job = &mut self.jobs[index];
+        job.state = match status {
+            Status::Done { body, note } => State::Done { body, note },
+            Status::Broken(error) => State::Failed(error),
+            Status::Died { death, label } => match job.strikes.add(&death) {
+                Verdict::Retry => return self.assign(index),
+                verdict => State::Fatal(Box::new(Fatality { lane, verdict, death, label })),
+            },
+        };
+    }
+
+    /// Gives idle workers the unstarted orders of lanes that have at least `backlog` jobs.
+    fn rebalance(&mut self, backlog: usize) {
+        for index in 0..self.jobs.len() {
+            let job = &self.jobs[index];
+            match job.state {
+                State::Unassigned => self.assign(index),
+                State::Assigned { lane, ticket } if self.lanes[lane].load >= backlog => {
+                    let has_idle_lane =
+                        self.lightest_lane().is_some_and(|lightest| self.lanes[lightest].load == 0);
+                    if has_idle_lane && self.shared.withdraw(job.slot, ticket) {
+                        // Lowering the load only afterwards keeps the job from going straight back.
+                        self.assign(index);
+                        self.lanes[lane].load -= 1;
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}

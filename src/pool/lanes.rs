@@ -1,0 +1,133 @@
+//! The shared memory between a dispatcher and its workers, and the messages in it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::process::Death;
+use crate::shm::{Address, Ring, Segment};
+
+const ORDER_BYTES: usize = 16 << 10;
+const REPORT_BYTES: usize = 16 << 10;
+const LANE_BYTES: usize = Ring::<Order>::footprint(ORDER_BYTES) + Ring::<Report>::footprint(REPORT_BYTES);
+/// Each shared word has its own cache line.
+const WORD_BYTES: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    Job {
+        ticket: u64,
+        slot: usize,
+        address: Address,
+        input: usize,
+    },
+    /// Ends the worker once the orders before it are done.
+    Pill,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Report {
+    pub ticket: u64,
+    pub status: Status,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Status {
+    /// The slot holds `body` bytes of output, followed by `note` bytes about it.
+    Done { body: usize, note: usize },
+    /// The worker died during the job. Its replacement reports this, with the item's name.
+    Died { death: Death, label: Option<String> },
+    /// The worker could not use the slot.
+    Broken(Error),
+}
+
+/// What a worker finds when it goes to start an order.
+pub(super) enum Claim {
+    Won,
+    /// An earlier occupant of the lane started it, and died.
+    Abandoned,
+    Withdrawn,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Shape {
+    /// Lane `n` is served by the worker in seat `1 + n`.
+    pub workers: usize,
+    pub slots: usize,
+    /// The dispatcher's seat.
+    pub consumer: usize,
+}
+
+/// What [`Lanes::attach`] needs.
+#[derive(Serialize, Deserialize)]
+pub struct LanesAddress(Address, Shape);
+
+/// The rings of all workers. It outlives any of them, and the dispatcher too.
+///
+/// Each slot has a *claim word*: `2 × ticket` while its order waits, one more once a worker has
+/// started it, and 0 when it is withdrawn. Starting and withdrawing race on that word, so an order
+/// is never worked on twice at once.
+#[derive(Clone)]
+pub struct Lanes {
+    segment: Arc<Segment>,
+    pub(super) shape: Shape,
+}
+
+impl Lanes {
+    /// Makes lanes for `workers` workers, which share at most `slots` slots.
+    pub fn create(workers: usize, slots: usize, consumer: usize) -> Result<Self> {
+        let segment = Segment::create("lanes", workers * LANE_BYTES + (1 + slots) * WORD_BYTES)?;
+        Ok(Self { segment: Arc::new(segment), shape: Shape { workers, slots, consumer } })
+    }
+
+    /// For a supervisor that does not inherit the mapping.
+    pub fn address(&self) -> LanesAddress {
+        LanesAddress(self.segment.address(), self.shape)
+    }
+
+    /// Maps another process's lanes.
+    pub fn attach(LanesAddress(address, shape): LanesAddress) -> Result<Self> {
+        Ok(Self { segment: Arc::new(Segment::attach(address)?), shape })
+    }
+
+    pub(super) fn orders(&self, lane: usize) -> Ring<Order> {
+        Ring::at(&self.segment, lane * LANE_BYTES, ORDER_BYTES)
+    }
+
+    pub(super) fn reports(&self, lane: usize) -> Ring<Report> {
+        Ring::at(&self.segment, lane * LANE_BYTES + Ring::<Order>::footprint(ORDER_BYTES), REPORT_BYTES)
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        self.segment.get(self.shape.workers * LANE_BYTES + index * WORD_BYTES)
+    }
+
+    /// Opens a claim on `slot` and returns its ticket, which no earlier dispatcher has used.
+    pub(super) fn offer(&self, slot: usize) -> u64 {
+        let ticket = self.word(0).load(Relaxed) + 1;
+        self.word(0).store(ticket, Relaxed);
+        self.word(1 + slot).store(2 * ticket, Release);
+        ticket
+    }
+
+    pub(super) fn claim(&self, slot: usize, ticket: u64) -> Claim {
+        match self.word(1 + slot).compare_exchange(2 * ticket, 2 * ticket + 1, AcqRel, Acquire) {
+            Ok(_) => Claim::Won,
+            Err(found) if found == 2 * ticket + 1 => Claim::Abandoned,
+            Err(_) => Claim::Withdrawn,
+        }
+    }
+
+    /// Takes an order back. Fails if a worker has started it.
+    pub(super) fn withdraw(&self, slot: usize, ticket: u64) -> bool {
+        self.word(1 + slot).compare_exchange(2 * ticket, 0, AcqRel, Acquire).is_ok()
+    }
+
+    /// Voids every order. Workers finish those that they have started, to no effect.
+    pub(super) fn withdraw_all(&self) {
+        (0..self.shape.slots).for_each(|slot| self.word(1 + slot).store(0, Release));
+    }
+}

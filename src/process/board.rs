@@ -1,0 +1,225 @@
+//! The status board: one entry for each process of a run, in memory that all of them map.
+//!
+//! Outsiders find it as `/dev/shm/ringfeed.board.PID.N`. If that cannot be made, the run goes on
+//! with an unnamed one.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, sweep};
+
+/// The owner's seat. Workers follow, from 1, in the order of their roles.
+pub const OWNER: usize = 0;
+
+const VERSION: u32 = 1;
+const NOTICE_BYTES: usize = 16 << 10;
+const NOTE_BYTES: usize = 2048;
+
+/// What a worker is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Role {
+    /// As `ps` shows it after `rf:`.
+    pub name: String,
+    /// What it calls its items in messages, such as "sample".
+    pub noun: String,
+    /// How long it may spend on one item before it is killed and replaced.
+    pub deadline: Option<Duration>,
+}
+
+impl Role {
+    /// A role with the given name, word for an item, and deadline.
+    pub fn new(name: impl Into<String>, noun: &str, deadline: Option<Duration>) -> Self {
+        Self { name: name.into(), noun: noun.to_owned(), deadline }
+    }
+
+    /// " on sample 7", or nothing.
+    pub(super) fn place(&self, item: Option<u64>) -> String {
+        item.map(|item| format!(" on {} {item}", self.noun)).unwrap_or_default()
+    }
+}
+
+/// A value that one process leaves for another, which reads it after the writer is done or dead.
+#[repr(C)]
+pub(super) struct Note {
+    len: AtomicU32,
+    bytes: [AtomicU8; NOTE_BYTES],
+}
+
+impl Note {
+    /// Returns false, leaving the note empty, if `value` does not fit.
+    pub fn write<T: Serialize>(&self, value: &T) -> bool {
+        self.clear();
+        let mut bytes = Vec::new();
+        let fits = encode(value, &mut bytes).is_ok() && bytes.len() <= NOTE_BYTES;
+        if fits {
+            self.bytes.iter().zip(&bytes).for_each(|(cell, &byte)| cell.store(byte, Relaxed));
+            self.len.store(bytes.len() as u32, Release);
+        }
+        fits
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
+        let cells = self.bytes.get(..self.len.load(Acquire) as usize).filter(|cells| !cells.is_empty())?;
+        decode(&cells.iter().map(|cell| cell.load(Relaxed)).collect::<Vec<_>>()).ok()
+    }
+
+    pub fn clear(&self) {
+        self.len.store(0, Release);
+    }
+}
+
+/// The start of `text`, short enough for a note.
+pub(super) fn clipped(text: &str) -> &str {
+    &text[..text.floor_char_boundary(NOTE_BYTES - 64)]
+}
+
+#[repr(C, align(128))]
+struct Header {
+    version: AtomicU32,
+    seats: AtomicU32,
+    /// 1 + the first seat that failed for good, or 0.
+    failed: AtomicU32,
+    restarts: AtomicU64,
+}
+
+/// What the occupant of a seat writes at every item, on cache lines that nobody else writes.
+#[repr(C, align(128))]
+pub(super) struct Activity {
+    /// Changes at every item and at every wait.
+    pub beat: AtomicU64,
+    /// 1 + the current item, or 0.
+    pub item: AtomicU64,
+    /// Changes whenever work is done that a replacement would not have to repeat.
+    pub progress: AtomicU64,
+    /// 1 while it waits for a peer.
+    pub waiting: AtomicU32,
+}
+
+#[repr(C)]
+pub(super) struct Entry {
+    pub bell: Bell,
+    pub activity: Activity,
+    /// The stop event: 1 once the owner wants this worker to end.
+    pub stop: AtomicU32,
+    /// 1 once the worker's body has returned `Ok`.
+    pub finished: AtomicU32,
+    /// 1 once the worker has been reaped and will not be replaced.
+    pub ended: AtomicU32,
+    /// The live worker's process id, or 0.
+    pub pid: AtomicU32,
+    /// Its start time, which tells it from a later process with the same id.
+    pub started: AtomicU64,
+    /// The message of a panic that ended the worker.
+    pub panic: Note,
+    /// The `Death` of the seat's previous occupant.
+    pub death: Note,
+    /// The `Error` that ended the seat for good.
+    pub failure: Note,
+}
+
+// SAFETY: only atomics and padding.
+unsafe impl Shared for Header {}
+// SAFETY: only atomics and padding.
+unsafe impl Shared for Entry {}
+
+/// A handle on the board. Clones share one mapping.
+#[derive(Clone)]
+pub struct Board {
+    segment: Arc<Segment>,
+    _name: Option<Arc<Held>>,
+    crowded: bool,
+}
+
+impl Board {
+    /// Makes a board for `workers` workers, of which and the owner `busy` compute at once.
+    pub fn create(workers: usize, busy: usize) -> Result<Self> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        sweep();
+        let len = Self::entry_offset(workers + 1);
+        let name = format!("board.{}.{}", std::process::id(), SERIAL.fetch_add(1, Relaxed));
+        let held = Held::create(&name, len).ok().flatten();
+        let segment = held.as_ref().map_or_else(|| Segment::create("board", len), Held::segment)?;
+        let board =
+            Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > super::cores() };
+        board.header().seats.store(workers as u32 + 1, Relaxed);
+        board.header().version.store(VERSION, Release);
+        Ok(board)
+    }
+
+    /// What `attach` needs.
+    pub(super) fn address(&self) -> (Address, bool) {
+        (self.segment.address(), self.crowded)
+    }
+
+    pub(super) fn attach((address, crowded): (Address, bool)) -> Result<Self> {
+        Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None, crowded })
+    }
+
+    fn entry_offset(seat: usize) -> usize {
+        size_of::<Header>() + Ring::<String>::footprint(NOTICE_BYTES) + seat * size_of::<Entry>()
+    }
+
+    fn header(&self) -> &Header {
+        self.segment.get(0)
+    }
+
+    pub(super) fn entry(&self, seat: usize) -> &Entry {
+        self.segment.get(Self::entry_offset(seat))
+    }
+
+    /// The supervisor's warnings for the owner.
+    pub(super) fn notices(&self) -> Ring<String> {
+        Ring::at(&self.segment, size_of::<Header>(), NOTICE_BYTES)
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    /// The workers' seats.
+    pub fn workers(&self) -> std::ops::Range<usize> {
+        1..self.header().seats.load(Relaxed) as usize
+    }
+
+    /// Wakes the occupant of `seat` if it sleeps.
+    pub fn ring(&self, seat: usize) {
+        self.entry(seat).bell.ring();
+    }
+
+    /// Whether the worker in `seat` is gone for good.
+    pub fn has_ended(&self, seat: usize) -> bool {
+        self.entry(seat).ended.load(Acquire) != 0
+    }
+
+    /// How many workers have been replaced.
+    pub fn restarts(&self) -> u64 {
+        self.header().restarts.load(Relaxed)
+    }
+
+    pub(super) fn count_restart(&self) {
+        self.header().restarts.fetch_add(1, Relaxed);
+    }
+
+    /// Records that `seat` cannot go on. The run's error is the first one recorded.
+    pub(super) fn fail(&self, seat: usize, error: &Error) {
+        let note = &self.entry(seat).failure;
+        if !note.write(error) {
+            note.write(&Error::new(error.kind(), clipped(&error.to_string())));
+        }
+        let _ = self.header().failed.compare_exchange(0, seat as u32 + 1, Release, Relaxed);
+        self.ring(OWNER);
+    }
+
+    /// The error that ends the run, if there is one.
+    pub fn failure(&self) -> Option<Error> {
+        let seat = self.header().failed.load(Acquire).checked_sub(1)?;
+        let error = self.entry(seat as usize).failure.read();
+        Some(error.unwrap_or_else(|| Error::new(ErrorKind::Process, "a worker failed and left no message")))
+    }
+}

@@ -1,0 +1,90 @@
+//! What a forked process does before and after its real work.
+
+use std::ffi::{CString, c_int};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{Pid, getpid, getppid};
+
+use super::board::clipped;
+use super::tree::{for_each_child, kill_tree};
+use super::{Body, Role, Seat};
+use crate::error::catch_panic;
+
+/// Terminals and Slurm send these to every process of a job. The owner decides what they mean.
+const OWNERS_SIGNALS: [c_int; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
+
+/// The process that the handlers below were installed in.
+static SELF: AtomicI32 = AtomicI32::new(0);
+
+/// Plain `sigaction`, because signal-hook believes that its inherited handlers are still set.
+pub(super) fn set_handler(signal: c_int, handler: libc::sighandler_t) {
+    // SAFETY: a zeroed `sigaction` is valid, and every handler passed here is async-signal-safe.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = handler;
+        action.sa_flags = libc::SA_RESTART;
+        libc::sigaction(signal, &action, std::ptr::null_mut());
+    }
+}
+
+/// Ignores the signal, but not in a worker's helpers, as `SIG_IGN` would: they must stay killable.
+extern "C" fn leave_to_owner(signal: c_int) {
+    if getpid().as_raw() != SELF.load(Relaxed) {
+        set_handler(signal, libc::SIG_DFL);
+        // SAFETY: async-signal-safe.
+        unsafe { libc::raise(signal) };
+    }
+}
+
+extern "C" fn die_with_helpers(_: c_int) {
+    for_each_child(getpid(), &mut kill_tree);
+    let _ = killpg(getpid(), Signal::SIGKILL);
+    // SAFETY: async-signal-safe. It is reached only if the worker has left its own group.
+    unsafe { libc::raise(libc::SIGKILL) };
+}
+
+/// Sets the name that `ps` shows, and makes orphans further down become this process's children.
+pub(super) fn take_name(name: &str) {
+    let _ = prctl::set_name(&CString::new(format!("rf:{name}")).unwrap_or_default());
+    let _ = prctl::set_child_subreaper(true);
+}
+
+/// The life of a worker, which starts with all signals blocked. Returns its exit status.
+pub(super) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &mut Body<'_>) -> i32 {
+    take_name(&role.name);
+    SELF.store(getpid().as_raw(), Relaxed);
+    for signal in OWNERS_SIGNALS {
+        set_handler(signal, leave_to_owner as *const () as _);
+    }
+    // Its group is in the terminal's background, where these would suspend it for good.
+    for signal in [libc::SIGTTOU, libc::SIGTTIN, libc::SIGPIPE] {
+        set_handler(signal, libc::SIG_IGN);
+    }
+    // A handler instead of SIGKILL, so that helpers die too while the owner is busy elsewhere.
+    let orphaned = libc::SIGRTMAX() - 1;
+    set_handler(orphaned, die_with_helpers as *const () as _);
+    // SAFETY: sets a flag on this process.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, orphaned as libc::c_ulong) };
+    if getppid() != supervisor || SigSet::empty().thread_set_mask().is_err() {
+        return 1;
+    }
+
+    let entry = seat.board().entry(seat.index());
+    match catch_panic(|| body(seat)) {
+        Ok(Ok(())) => {
+            entry.finished.store(1, Release);
+            0
+        }
+        Ok(Err(error)) => {
+            seat.board().fail(seat.index(), &error);
+            1
+        }
+        Err(message) => {
+            entry.panic.write(&clipped(&message));
+            101
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Why a worker died, and when to stop trying again.
+
+use std::fmt;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+/// Deaths of a worker's own making, in a row on one item, that convict the item.
+const FAULTS: u32 = 3;
+/// Deaths of any kind without progress. The OOM killer looks like a kill from outside, so even
+/// those cannot be retried for ever.
+const DEATHS: u32 = 25;
+
+/// How a worker ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    Signal(i32),
+    Exit(i32),
+    Panic(String),
+    /// It spent this long on one item, and the supervisor killed it.
+    Deadline(Duration),
+    /// Somebody suspended it until its deadline passed.
+    Suspended,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Signal(number) => match Signal::try_from(*number) {
+                Ok(signal) => write!(f, "died of {signal}"),
+                Err(_) => write!(f, "died of signal {number}"),
+            },
+            Self::Exit(status) => write!(f, "exited with status {status}"),
+            Self::Panic(message) => write!(f, "panicked ({message})"),
+            Self::Deadline(limit) => write!(f, "passed its deadline of {limit:?}"),
+            Self::Suspended => write!(f, "was suspended past its deadline"),
+        }
+    }
+}
+
+/// A worker's end, and the item that it had on the status board then.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Death {
+    pub cause: Cause,
+    pub item: Option<u64>,
+}
+
+impl Death {
+    /// A death that left no record.
+    pub fn unexplained() -> Self {
+        Self { cause: Cause::Signal(libc::SIGKILL), item: None }
+    }
+
+    fn is_from_outside(&self) -> bool {
+        matches!(self.cause, Cause::Signal(libc::SIGKILL) | Cause::Suspended)
+    }
+}
+
+/// What to do after a death.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Retry,
+    /// The same item failed this often in a row, by the worker's own fault.
+    Guilty(u32),
+    /// There were this many deaths without progress, but no item is proven to be the cause.
+    Hopeless(u32),
+}
+
+impl Verdict {
+    /// The sentence for an error message: `worker` `cause` so many times `place`.
+    pub fn explain(self, worker: &str, death: &Death, place: &str) -> String {
+        let cause = &death.cause;
+        match self {
+            Self::Retry => format!("{worker} {cause}{place}"),
+            Self::Guilty(times) => format!("{worker} {cause} {times} times{place}"),
+            Self::Hopeless(times) => format!(
+                "{worker} {cause}{place}, the last of {times} deaths without progress; \
+                 if nobody is killing it, the machine is probably out of memory"
+            ),
+        }
+    }
+}
+
+/// The restart budget: the deaths since the last progress.
+#[derive(Default)]
+pub struct Strikes {
+    deaths: u32,
+    faults: u32,
+    suspect: Option<u64>,
+}
+
+impl Strikes {
+    /// Counts `death`.
+    pub fn add(&mut self, death: &Death) -> Verdict {
+        self.deaths += 1;
+        if !death.is_from_outside() {
+            self.faults = if self.suspect == death.item { self.faults + 1 } else { 1 };
+            self.suspect = death.item;
+        }
+        match *self {
+            Self { faults: FAULTS.., .. } => Verdict::Guilty(self.faults),
+            Self { deaths: DEATHS.., .. } => Verdict::Hopeless(self.deaths),
+            _ => Verdict::Retry,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(deaths: impl IntoIterator<Item = (i32, u64)>) -> Verdict {
+        let mut strikes = Strikes::default();
+        let deaths =
+            deaths.into_iter().map(|(signal, item)| Death { cause: Cause::Signal(signal), item: Some(item) });
+        deaths
+            .map(|death| strikes.add(&death))
+            .find(|verdict| *verdict != Verdict::Retry)
+            .unwrap_or(Verdict::Retry)
+    }
+
+    #[test]
+    fn only_repeated_faults_on_one_item_convict_it() {
+        let (crash, kill) = (libc::SIGSEGV, libc::SIGKILL);
+        assert_eq!(verdict([(crash, 7), (kill, 2), (crash, 7), (crash, 7)]), Verdict::Guilty(3));
+        assert_eq!(verdict([(crash, 7), (crash, 7), (crash, 8), (crash, 7)]), Verdict::Retry);
+        assert_eq!(verdict([(kill, 7); 24]), Verdict::Retry);
+        assert_eq!(verdict([(kill, 7); 99]), Verdict::Hopeless(25));
+        assert_eq!(verdict((0..99).map(|item| (crash, item))), Verdict::Hopeless(25));
+    }
+}

@@ -1,0 +1,52 @@
+//! The supervisor and the processes under it.
+//!
+//! # Who ends whom
+//!
+//! The *owner* is the user's program. Its child, the supervisor, forks every worker. Each of the
+//! three leads its own process group, so one signal to a group never takes out two levels.
+//!
+//! - A worker dies: the supervisor kills its group and any other helpers, then forks a new one.
+//! - The owner dies: the supervisor sees its pidfd, kills every descendant and exits.
+//! - The supervisor dies: the kernel signals each worker, which kills its helpers and itself. The
+//!   owner sees the supervisor's pidfd at its next wait, and kills whatever is left.
+//! - A normal stop: the owner sets a worker's stop event, or sends it a poison pill. A worker
+//!   that is still there [`GRACE`] after its stop event is killed. The supervisor exits after
+//!   the last worker.
+#![allow(unsafe_code)]
+
+mod board;
+mod child;
+mod death;
+mod fork;
+mod launch;
+mod oversee;
+mod seat;
+mod signals;
+mod supervisor;
+mod tree;
+
+use std::time::Duration;
+
+pub use board::{Board, OWNER, Role};
+pub use death::{Death, Strikes, Verdict};
+#[cfg(feature = "cli")]
+pub use fork::Helper;
+pub use fork::check_single_threaded;
+pub use launch::{Entry, Function};
+pub use seat::Seat;
+pub use signals::Signals;
+pub use supervisor::Supervisor;
+
+/// How long a worker may take to finish its item after its stop event.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// What every worker of a supervisor runs. The seat says which worker it is.
+pub type Body<'a> = Box<dyn FnMut(&Seat) -> crate::Result<()> + 'a>;
+
+/// The cores that this program may count on: its affinity mask and cgroup quota, shared among the
+/// ranks that a launcher such as `torchrun` has put on the machine.
+pub fn cores() -> usize {
+    let ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|ranks| ranks.parse().ok());
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    allowed.checked_div(ranks.unwrap_or(1)).unwrap_or(allowed).max(1)
+}

@@ -1,0 +1,291 @@
+//! The supervisor's loop. It has one thread and runs no user code, so it can always fork again
+//! from clean state, and it never blocks on anything but `poll`.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getpid, getppid};
+
+use super::death::Cause;
+use super::fork::fork;
+use super::seat::NAP;
+use super::tree::{Stat, for_each_child, kill_tree};
+use super::{Board, Body, Death, GRACE, OWNER, Role, Seat, Strikes, Verdict, child};
+use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::shm::{Producer, sweep};
+
+/// A worker that is this long on one item is reported, and again each time that the wait doubles.
+const STALL: Duration = Duration::from_secs(30);
+
+struct Worker {
+    role: Role,
+    seat: usize,
+    pid: Option<Pid>,
+    strikes: Strikes,
+    progress: u64,
+    beat: u64,
+    /// How long its beat has not changed. Like `stopping`, this leaves out time spent suspended.
+    quiet: Duration,
+    next_warning: Duration,
+    stopping: Duration,
+    /// Why the supervisor killed it.
+    sentence: Option<Cause>,
+}
+
+struct Overseer<'a> {
+    board: Board,
+    body: Body<'a>,
+    workers: Vec<Worker>,
+    notices: Producer<String>,
+    owner: Pid,
+    owner_fd: OwnedFd,
+    /// SIGCHLD, and the SIGCONT with which the owner asks for a look at the stop events.
+    signals: SignalFd,
+    paused: bool,
+}
+
+/// Supervises until every worker has ended or the owner dies. The caller is the owner's child,
+/// has one thread and has blocked all signals. Returns the exit status.
+pub(super) fn oversee(board: &Board, roles: Vec<Role>, owner: Pid, body: Body<'_>) -> i32 {
+    child::take_name("supervisor");
+    // If the owner ignored SIGCHLD, the kernel would discard the workers' exit statuses.
+    child::set_handler(libc::SIGCHLD, libc::SIG_DFL);
+    let outcome = Overseer::new(board, roles, owner, body).and_then(|mut overseer| {
+        let outcome = overseer.run();
+        overseer.signal_all(Signal::SIGKILL);
+        // The body is the owner's value: its destructors are not ours to run.
+        std::mem::forget(overseer);
+        outcome
+    });
+    kill_remaining_children();
+    if getppid() != owner {
+        sweep();
+    }
+    outcome.inspect_err(|error| board.fail(OWNER, error)).map_or(1, |()| 0)
+}
+
+impl<'a> Overseer<'a> {
+    fn new(board: &Board, roles: Vec<Role>, owner: Pid, body: Body<'a>) -> Result<Self> {
+        let wakers = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGCONT]);
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let workers = roles.into_iter().zip(board.workers()).map(|(role, seat)| Worker {
+            role,
+            seat,
+            pid: None,
+            strikes: Strikes::default(),
+            progress: 0,
+            beat: 0,
+            quiet: Duration::ZERO,
+            next_warning: STALL,
+            stopping: Duration::ZERO,
+            sentence: None,
+        });
+        Ok(Self {
+            board: board.clone(),
+            body,
+            workers: workers.collect(),
+            notices: board.notices().producer(),
+            owner,
+            owner_fd: super::supervisor::pidfd(owner)?,
+            signals: SignalFd::with_flags(&wakers, flags).cannot("watch signals")?,
+            paused: false,
+        })
+    }
+
+    fn run(&mut self) -> Result<()> {
+        (0..self.workers.len()).try_for_each(|index| self.spawn(index))?;
+        let shortest = self.workers.iter().filter_map(|worker| worker.role.deadline).min();
+        let tick = shortest.map_or(NAP, |deadline| (deadline / 4).clamp(Duration::from_millis(5), NAP));
+        let mut last_look = Instant::now();
+        // The parent check covers an owner that died before its pidfd was opened.
+        while self.workers.iter().any(|worker| worker.pid.is_some()) && getppid() == self.owner {
+            let mut sources =
+                [&self.owner_fd.as_fd(), &self.signals.as_fd()].map(|fd| PollFd::new(*fd, PollFlags::POLLIN));
+            let _ = poll(&mut sources, PollTimeout::try_from(tick).unwrap_or(PollTimeout::ZERO));
+            while let Ok(Some(_)) = self.signals.read_signal() {}
+            while let Some((pid, cause)) = peek_dead_child() {
+                self.bury(pid, cause)?;
+            }
+            // A longer gap means that this process was itself suspended, frozen or starved.
+            let elapsed = std::mem::replace(&mut last_look, Instant::now()).elapsed().min(2 * tick);
+            self.follow_owner();
+            if !self.paused {
+                (0..self.workers.len()).for_each(|index| self.inspect(index, elapsed));
+            }
+        }
+        Ok(())
+    }
+
+    fn spawn(&mut self, index: usize) -> Result<()> {
+        let Self { board, body, workers, owner_fd, signals, .. } = self;
+        let worker = &mut workers[index];
+        let entry = board.entry(worker.seat);
+        entry.activity.item.store(0, Relaxed);
+        entry.activity.waiting.store(0, Relaxed);
+        entry.panic.clear();
+        let supervisor = getpid();
+        let life = || {
+            for fd in [owner_fd.as_raw_fd(), signals.as_raw_fd()] {
+                // SAFETY: the child never returns to the values that own these.
+                unsafe { libc::close(fd) };
+            }
+            child::run(&worker.role, &Seat::new(board, worker.seat), supervisor, body)
+        };
+        // SAFETY: the supervisor has one thread.
+        let pid = unsafe { fork(life) }?;
+        entry.started.store(Stat::of(pid).map_or(0, |stat| stat.started), Relaxed);
+        entry.pid.store(pid.as_raw() as u32, Release);
+        (worker.pid, worker.quiet, worker.next_warning) = (Some(pid), Duration::ZERO, STALL);
+        if self.paused {
+            let _ = killpg(pid, Signal::SIGSTOP);
+        }
+        Ok(())
+    }
+
+    /// Reaps a dead child and, if it was a worker, replaces it or ends its seat.
+    fn bury(&mut self, pid: Pid, cause: Cause) -> Result<()> {
+        let Some(index) = self.workers.iter().position(|worker| worker.pid == Some(pid)) else {
+            reap(pid);
+            return Ok(());
+        };
+        // The zombie keeps the group's id from being reused until after this.
+        let _ = killpg(pid, Signal::SIGKILL);
+        let seat = self.workers[index].seat;
+        self.board.entry(seat).pid.store(0, Release);
+        self.workers[index].pid = None;
+        reap(pid);
+
+        if self.should_replace(index, cause) {
+            self.spawn(index)?;
+            // Live workers adopt their own orphans, so any stranger here was the dead one's helper.
+            let is_stranger = |pid| self.workers.iter().all(|worker| worker.pid != Some(pid));
+            for_each_child(getpid(), &mut |pid| {
+                if is_stranger(pid) {
+                    kill_tree(pid);
+                }
+            });
+        } else {
+            self.board.entry(seat).ended.store(1, Release);
+            self.board.ring(OWNER);
+        }
+        Ok(())
+    }
+
+    fn should_replace(&mut self, index: usize, cause: Cause) -> bool {
+        let worker = &mut self.workers[index];
+        let entry = self.board.entry(worker.seat);
+        let is_over = entry.finished.load(Acquire) != 0 || entry.stop.load(Acquire) != 0;
+        if is_over || entry.failure.read::<Error>().is_some() {
+            return false;
+        }
+        let cause = worker.sentence.take().or(entry.panic.read().map(Cause::Panic)).unwrap_or(cause);
+        let death = Death { cause, item: entry.activity.item.load(Relaxed).checked_sub(1) };
+        let progress = entry.activity.progress.load(Relaxed);
+        if std::mem::replace(&mut worker.progress, progress) != progress {
+            worker.strikes = Strikes::default();
+        }
+        let verdict = worker.strikes.add(&death);
+        let story = verdict.explain(&worker.role.name, &death, &worker.role.place(death.item));
+        if verdict != Verdict::Retry {
+            self.board.fail(worker.seat, &Error::new(ErrorKind::Process, story));
+            return false;
+        }
+        entry.death.write(&death);
+        self.board.count_restart();
+        self.notify(format!("{story} and was replaced"));
+        true
+    }
+
+    /// Enforces a worker's grace period and deadline, and reports a stall.
+    fn inspect(&mut self, index: usize, elapsed: Duration) {
+        let worker = &mut self.workers[index];
+        let Some(pid) = worker.pid else { return };
+        let entry = self.board.entry(worker.seat);
+        let beat = entry.activity.beat.load(Relaxed);
+        worker.quiet += elapsed;
+        if std::mem::replace(&mut worker.beat, beat) != beat {
+            (worker.quiet, worker.next_warning) = (Duration::ZERO, STALL);
+        }
+        let place = || worker.role.place(entry.activity.item.load(Relaxed).checked_sub(1));
+        // A healthy waiter beats once a nap.
+        let slack = if entry.activity.waiting.load(Relaxed) != 0 { 4 * NAP } else { Duration::ZERO };
+
+        let mut notice = None;
+        if entry.stop.load(Acquire) != 0 {
+            worker.stopping += elapsed;
+            let _ = killpg(pid, if worker.stopping > GRACE { Signal::SIGKILL } else { Signal::SIGCONT });
+        } else if let Some(deadline) =
+            worker.role.deadline.filter(|&limit| worker.quiet > limit.saturating_add(slack))
+        {
+            let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
+            worker.sentence.get_or_insert(if is_suspended {
+                Cause::Suspended
+            } else {
+                Cause::Deadline(deadline)
+            });
+            let _ = kill(pid, Signal::SIGKILL);
+        } else if worker.quiet > worker.next_warning {
+            let seconds = worker.quiet.as_secs();
+            notice = Some(format!(
+                "{} (process {pid}) has been stuck{} for {seconds} s",
+                worker.role.name,
+                place()
+            ));
+            worker.next_warning *= 2;
+        }
+        notice.into_iter().for_each(|notice| self.notify(notice));
+    }
+
+    /// Ctrl+Z reaches only the owner's group, so the workers are suspended and continued with it.
+    fn follow_owner(&mut self) {
+        let paused = Stat::of(self.owner).is_some_and(|stat| stat.is_suspended());
+        if std::mem::replace(&mut self.paused, paused) != paused {
+            self.signal_all(if paused { Signal::SIGSTOP } else { Signal::SIGCONT });
+        }
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        for pid in self.workers.iter().filter_map(|worker| worker.pid) {
+            let _ = killpg(pid, signal);
+        }
+    }
+
+    /// An owner that is not listening loses notices, never time.
+    fn notify(&mut self, notice: String) {
+        let _ = self.notices.try_push(&notice);
+        self.board.ring(OWNER);
+    }
+}
+
+/// A child that has died, left unreaped. nix's `waitid` fails on real-time signals.
+fn peek_dead_child() -> Option<(Pid, Cause)> {
+    // SAFETY: a zeroed `siginfo_t` is valid, and `waitid` fills in the fields that are read.
+    let (pid, code, status) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        (info.si_pid(), info.si_code, info.si_status())
+    };
+    let cause = if code == libc::CLD_EXITED { Cause::Exit(status) } else { Cause::Signal(status) };
+    (pid != 0).then_some((Pid::from_raw(pid), cause))
+}
+
+fn reap(pid: Pid) {
+    let _ = nix::sys::wait::waitpid(pid, None);
+}
+
+/// Each death hands the next generation to this subreaper, so this ends with no descendant left.
+fn kill_remaining_children() {
+    use rustix::process::{WaitOptions, wait};
+    while let Ok(reaped) = wait(WaitOptions::NOHANG) {
+        if reaped.is_none() {
+            for_each_child(getpid(), &mut |pid| {
+                let _ = kill(pid, Signal::SIGKILL);
+            });
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! A process's own entry on the status board.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use super::board::Entry;
+use super::{Board, Death};
+use crate::shm::Waiter;
+
+/// The longest sleep. It bounds the delay when a peer dies between publishing and ringing, and
+/// it keeps a healthy waiter's beat going.
+pub(super) const NAP: Duration = Duration::from_millis(250);
+
+/// Where a process says what it is doing, waits, and learns that it should stop.
+pub struct Seat {
+    board: Board,
+    index: usize,
+    waiter: Waiter,
+}
+
+/// Only the occupant writes these counters, so they need no atomic addition.
+fn bump(counter: &AtomicU64) {
+    counter.store(counter.load(Relaxed) + 1, Relaxed);
+}
+
+impl Seat {
+    /// Takes seat `index`.
+    pub fn new(board: &Board, index: usize) -> Self {
+        Self { board: board.clone(), index, waiter: Waiter::new(board.is_crowded()) }
+    }
+
+    fn entry(&self) -> &Entry {
+        self.board.entry(self.index)
+    }
+
+    /// The seat's number.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The board that the seat is on.
+    pub fn board(&self) -> &Board {
+        &self.board
+    }
+
+    /// Starts the deadline anew. A crash or a stall from now on is put down to `item`.
+    pub fn begin(&self, item: Option<u64>) {
+        let activity = &self.entry().activity;
+        activity.item.store(item.map_or(0, |item| item.wrapping_add(1)), Relaxed);
+        bump(&activity.beat);
+    }
+
+    /// Says that lasting work was done, which refills the restart budget.
+    pub fn progress(&self) {
+        bump(&self.entry().activity.progress);
+    }
+
+    /// Whether the stop event is set.
+    pub fn should_stop(&self) -> bool {
+        self.entry().stop.load(Acquire) != 0
+    }
+
+    /// How the seat's previous occupant died.
+    pub fn predecessor(&self) -> Option<Death> {
+        self.entry().death.read()
+    }
+
+    /// Waits once, briefly, for `ready` or the stop event. Returns whether either holds.
+    pub fn wait(&self, ready: impl FnMut() -> bool) -> bool {
+        self.wait_at_most(NAP, ready)
+    }
+
+    /// Like `wait`, for a caller that has something else to do after `limit`.
+    pub fn wait_at_most(&self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
+        let Entry { activity, bell, stop, .. } = self.entry();
+        activity.waiting.store(1, Relaxed);
+        bump(&activity.beat);
+        let done = self.waiter.wait(bell, limit.min(NAP), || ready() || stop.load(Acquire) != 0);
+        bump(&activity.beat);
+        activity.waiting.store(0, Relaxed);
+        done
+    }
+}

@@ -1,0 +1,189 @@
+//! The settings of `ringfeed train`. One struct is both its flags and its `config.toml`.
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::data::files::Task;
+use crate::error::{Error, Result};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerName {
+    Adam,
+    Sgd,
+    Rmsprop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ScheduleName {
+    Constant,
+    Cosine,
+    Plateau,
+}
+
+/// The widths of the hidden layers. As a flag, `none` gives a linear model.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Widths(pub Vec<usize>);
+
+impl std::str::FromStr for Widths {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let widths =
+            text.split([',', ' ']).filter(|width| !width.is_empty() && !text.eq_ignore_ascii_case("none"));
+        widths
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
+            .map_err(|_| "expected widths such as 256,128, or `none`")
+    }
+}
+
+/// Every field is optional, so that flags can be laid over a file, and that over a stored run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[arg(skip)]
+    version: Option<u32>,
+
+    /// A folder of IDX, .npy or CSV files, or one such file, or an .npz [default: built-in digits]
+    pub data: Option<PathBuf>,
+    /// The labels, if DATA does not hold them
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    pub labels: Option<PathBuf>,
+    /// The CSV column with the labels: a header, `first`, `last`, or a place from 1
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    pub label_column: Option<String>,
+    /// CSV columns that are not features, such as an id
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Data")]
+    pub ignore_columns: Option<Vec<String>>,
+    /// The test data, if DATA does not hold it
+    #[arg(long, value_name = "DATA", help_heading = "Data")]
+    pub test: Option<PathBuf>,
+    /// The test labels, if the test data does not hold them
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    pub test_labels: Option<PathBuf>,
+    /// The share of rows held out when there is no test data [default: 0.2]
+    #[arg(long, value_name = "SHARE", help_heading = "Data")]
+    pub test_fraction: Option<f64>,
+    /// The share of training rows held out for validation [default: 0, or 0.1 with a plateau schedule]
+    #[arg(long, value_name = "SHARE", help_heading = "Data")]
+    pub validation_fraction: Option<f64>,
+
+    /// What to predict [default: auto]
+    #[arg(long, ignore_case = true, help_heading = "Model")]
+    pub task: Option<Task>,
+    /// The hidden layers, or `none` [default: 256,128,100]
+    #[arg(long, value_name = "WIDTHS", help_heading = "Model")]
+    pub hidden: Option<Widths>,
+
+    /// The update rule [default: adam]
+    #[arg(long, ignore_case = true, help_heading = "Training")]
+    pub optimizer: Option<OptimizerName>,
+    /// The learning rate [default: 0.001, or 0.05 for sgd]
+    #[arg(long, value_name = "X", help_heading = "Training")]
+    pub lr: Option<f64>,
+    /// The momentum of sgd [default: 0]
+    #[arg(long, value_name = "X", help_heading = "Training")]
+    pub momentum: Option<f64>,
+    /// Make that momentum Nesterov's
+    #[arg(long, num_args = 0, default_missing_value = "true", help_heading = "Training")]
+    pub nesterov: Option<bool>,
+    /// The L2 penalty [default: 0]
+    #[arg(long, value_name = "X", help_heading = "Training")]
+    pub weight_decay: Option<f64>,
+    /// Scale the gradient down to at most this norm
+    #[arg(long, value_name = "X", help_heading = "Training")]
+    pub clip_norm: Option<f64>,
+    /// How the learning rate changes [default: constant]
+    #[arg(long, ignore_case = true, help_heading = "Training")]
+    pub schedule: Option<ScheduleName>,
+    /// The epochs without a better validation loss that a plateau schedule bears [default: 2]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub plateau_patience: Option<u32>,
+    /// What it then multiplies the rate by [default: 0.5]
+    #[arg(long, value_name = "X", help_heading = "Training")]
+    pub plateau_factor: Option<f64>,
+    /// The samples in a step [default: 256, or less for under 4,096 rows]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub batch_size: Option<u32>,
+    /// The passes over the data [default: 20]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    pub epochs: Option<u32>,
+    /// Decides the split, the starting weights and the order [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64), help_heading = "Training")]
+    pub seed: Option<u64>,
+
+    /// The run's folder [default: a new one under runs/]
+    #[arg(long, value_name = "DIR", help_heading = "Run")]
+    pub out: Option<PathBuf>,
+    /// The prefetcher processes; 0 reads in the learner [default: cores - 1, from 1 to 8]
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub workers: Option<u32>,
+    /// The time between checkpoints [default: 60]
+    #[arg(long, value_name = "SECONDS", help_heading = "Run")]
+    pub checkpoint_every: Option<f64>,
+    /// The steps between lines of metrics [default: 10]
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub log_every: Option<u32>,
+    /// Replace a process that spends this long on one sample or step; 0 never does [default: 300]
+    #[arg(long, value_name = "SECONDS", help_heading = "Run")]
+    pub deadline: Option<f64>,
+}
+
+impl Config {
+    /// Reads a file. Its relative paths start at its own folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        use std::io::Read;
+        let mut text = String::new();
+        let read = std::fs::File::open(path).and_then(|file| {
+            encoding_rs_io::DecodeReaderBytesBuilder::new()
+                .strip_bom(true)
+                .build(file.take(1 << 20))
+                .read_to_string(&mut text)
+        });
+        read.map_err(|cause| Error::in_file(path, cause))?;
+        let version = text.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
+        if let Some(version) = version.filter(|&version| version > VERSION.into()) {
+            return Err(Error::in_file(path, format_args!("format {version} needs a newer ringfeed")));
+        }
+        let config: Self =
+            toml::from_str(&text).map_err(|cause| Error::in_file(path, cause.to_string().trim_end()))?;
+        config.anchored(path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Makes the data's paths absolute, so that the run can be resumed from anywhere.
+    pub fn anchored(mut self, folder: &Path) -> Result<Self> {
+        for path in
+            [&mut self.data, &mut self.labels, &mut self.test, &mut self.test_labels].into_iter().flatten()
+        {
+            *path = std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?;
+        }
+        self.out = self.out.map(|out| folder.join(out));
+        Ok(self)
+    }
+
+    /// The keys that are set.
+    pub fn to_table(&self) -> Result<toml::Table> {
+        toml::Table::try_from(self)
+            .map_err(|cause| Error::invalid(format_args!("cannot record the settings: {cause}")))
+    }
+
+    /// These settings, with `base`'s wherever these say nothing.
+    pub fn over(&self, base: &Self) -> Result<Self> {
+        let mut table = base.to_table()?;
+        table.extend(self.to_table()?);
+        table.try_into().map_err(Error::invalid)
+    }
+
+    /// The text of `config.toml`. It leaves the folder out, so that it can start another run.
+    pub fn to_text(&self) -> Result<String> {
+        toml::to_string(&Self { version: Some(VERSION), out: None, ..self.clone() }).map_err(Error::invalid)
+    }
+}

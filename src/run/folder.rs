@@ -1,0 +1,110 @@
+//! Taking a run's folder, and writing files into it so that a crash leaves the old or the new.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::error::{Attempt, Error, Result};
+use crate::log::{EVENTS_FILE, LOGS_FOLDER, METRICS_FILE};
+
+pub(crate) const CONFIG_FILE: &str = "config.toml";
+pub(crate) const MODEL_FILE: &str = "model.safetensors";
+pub(crate) const MACHINE_FILE: &str = "machine.json";
+pub(super) const CHECKPOINTS_FOLDER: &str = "checkpoints";
+const RUN_FILES: [&str; 7] =
+    [MODEL_FILE, METRICS_FILE, CHECKPOINTS_FOLDER, EVENTS_FILE, LOGS_FOLDER, MACHINE_FILE, CONFIG_FILE];
+/// The processes of a run that was just killed take a moment to let go of the lock.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+
+/// What to do about a run that is already in the folder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// Refuse to touch it.
+    #[default]
+    New,
+    /// Continue from its last checkpoint, or start from the beginning if there is no run yet.
+    Resume,
+    /// Delete its files, and only those.
+    Overwrite,
+}
+
+/// A folder that this run alone may write to, until its last process is gone.
+pub(crate) struct RunFolder {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl RunFolder {
+    pub fn open(path: &Path, start: Start) -> Result<Self> {
+        let refuse_existing = || match RUN_FILES.iter().find(|name| path.join(name).exists()) {
+            Some(name) if start == Start::New => Err(Error::in_file(
+                path,
+                format_args!(
+                    "a run is already here (it has {name}); resume it, overwrite it, or choose another folder"
+                ),
+            )),
+            _ => Ok(()),
+        };
+        refuse_existing()?;
+        fs::create_dir_all(path).cannot(format_args!("create {}", path.display()))?;
+        let folder = Self { path: path.to_owned(), _lock: lock(path)? };
+        // Another run may have come and gone while this one waited for the lock.
+        refuse_existing()?;
+        let has_results = [MODEL_FILE, METRICS_FILE].iter().any(|name| path.join(name).exists());
+        if start == Start::Overwrite {
+            folder.clear().cannot(format_args!("clear {}", path.display()))?;
+        } else if has_results && super::checkpoint::list(path).is_empty() {
+            return Err(Error::in_file(path, "cannot resume: the run's checkpoints are gone"));
+        }
+        Ok(folder)
+    }
+
+    fn clear(&self) -> io::Result<()> {
+        let mut files: Vec<_> =
+            RUN_FILES.iter().map(|name| self.path.join(name)).filter(|file| file.is_file()).collect();
+        for (folder, prefix) in [(CHECKPOINTS_FOLDER, "step-"), (LOGS_FOLDER, "ringfeed_")] {
+            let entries = fs::read_dir(self.path.join(folder)).into_iter().flatten().flatten();
+            let own =
+                entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+            files.extend(own.map(|entry| entry.path()));
+        }
+        files.iter().try_for_each(fs::remove_file)
+    }
+
+    pub fn write_text(&self, name: &str, text: &str) -> Result<()> {
+        write_atomically(&self.path.join(name), |file| file.write_all(text.as_bytes()))
+    }
+}
+
+fn lock(folder: &Path) -> Result<File> {
+    let path = folder.join(".lock");
+    let file = File::options().create(true).append(true).open(&path).writing(&path)?;
+    for _ in 0..100 {
+        // Some cluster file systems have no locks, and a run must work there too.
+        if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Ok(file);
+        }
+        std::thread::sleep(LOCK_PATIENCE / 100);
+    }
+    Err(Error::in_file(folder, "another run is using this folder"))
+}
+
+/// Lets `write` fill a temporary file, and gives it `path` once it is on the disk.
+pub(crate) fn write_atomically(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    // One name for all files of the folder, so that what a killed run leaves is replaced.
+    let partial = folder.join(".ringfeed-partial");
+    let attempt = || {
+        let mut file = BufWriter::new(File::create(&partial)?);
+        write(&mut file)?;
+        file.into_inner()?.sync_all()?;
+        fs::rename(&partial, path)?;
+        File::open(folder)?.sync_all()
+    };
+    attempt().inspect_err(|_| drop(fs::remove_file(&partial))).writing(path)
+}

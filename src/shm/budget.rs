@@ -1,0 +1,76 @@
+//! How much memory is left. Shared memory counts against the memory cgroup, and running out of it
+//! summons the OOM killer, so large allocations are checked first.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Left for the rest of the program, and for slots that are handed out but not yet written.
+const RESERVE: u64 = 32 << 20;
+
+/// Refuses if `needed` more bytes would not fit. The message names `what` and the `remedy`.
+pub fn check_memory(needed: usize, what: &str, remedy: &str) -> Result<()> {
+    let machine = entry(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
+    let groups = cgroup_dirs().into_iter().filter_map(|dir| headroom(&dir));
+    match groups.chain(machine).min().map(|free| free.saturating_sub(RESERVE)) {
+        Some(free) if needed as u64 > free => Err(Error::new(
+            ErrorKind::Memory,
+            format_args!(
+                "not enough memory for {what}: {needed} bytes are needed and {free} are free; {remedy}"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// This process's memory cgroup and its ancestors, in both versions of the hierarchy. Inside a container
+/// only some of these folders exist.
+fn cgroup_dirs() -> Vec<PathBuf> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let mut dirs = Vec::new();
+    for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
+        if controllers.is_empty() || controllers.split(',').any(|name| name == "memory") {
+            let root = Path::new("/sys/fs/cgroup").join(controllers);
+            dirs.extend(Path::new(group).ancestors().map(|group| root.join(group)));
+        }
+    }
+    dirs
+}
+
+/// A cgroup's limit, less what it uses and cannot reclaim.
+fn headroom(dir: &Path) -> Option<u64> {
+    let number = |name| std::fs::read_to_string(dir.join(name)).ok()?.trim().parse::<u64>().ok();
+    let versions =
+        [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")];
+    versions.into_iter().find_map(|(limit, usage, prefix)| {
+        let limit = number(limit)?;
+        let stat = |key| entry(&dir.join("memory.stat"), &format!("{prefix}{key}")).unwrap_or(0);
+        let pinned = number(usage)?.saturating_sub(stat("active_file") + stat("inactive_file"));
+        Some(limit.saturating_sub(pinned))
+    })
+}
+
+/// The number after `key` in a file of `key value` lines.
+fn entry(file: &Path, key: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    text.split_whitespace().skip_while(|word| *word != key).nth(1)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headroom_counts_the_page_cache_as_free_in_both_cgroup_versions() {
+        let headroom_of = |files: &[(&str, &str)]| {
+            let dir = tempfile::tempdir().unwrap();
+            files.iter().for_each(|(name, text)| std::fs::write(dir.path().join(name), text).unwrap());
+            headroom(dir.path())
+        };
+        let stat = ("memory.stat", "active_file 30\ninactive_file 20\ntotal_active_file 100\n");
+        assert_eq!(headroom_of(&[("memory.max", "1000\n"), ("memory.current", "700\n"), stat]), Some(350));
+        assert_eq!(headroom_of(&[("memory.max", "max\n"), ("memory.current", "700\n"), stat]), None);
+        let version_1 = [("memory.limit_in_bytes", "1000\n"), ("memory.usage_in_bytes", "700\n"), stat];
+        assert_eq!(headroom_of(&version_1), Some(400));
+    }
+}

@@ -1,0 +1,132 @@
+//! What happens to shared memory when the process forks, whoever forks it.
+//!
+//! A child gets none of the parent's registered descriptors and none of its idle slots, so it pins
+//! no memory of another run. It does keep the batches that were held at the fork, and the parent
+//! never reuses those slots: see [`Forks`].
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+
+/// Something that a forked child must let go of.
+pub(super) trait Uninherited: Send + Sync {
+    /// Runs in the child, which has only the forking thread: it must not block on a lock.
+    fn disinherit(&self);
+}
+
+type Registry = Vec<Weak<dyn Uninherited>>;
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Vec::new());
+/// Odd while a fork is under way.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+static DEPTH: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// Keeps the registry locked across a fork, so that the child's copy is consistent.
+    static FORKING: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    FORKING.set(Some(lock(&REGISTRY)));
+    FORKS.fetch_add(1, SeqCst);
+}
+
+extern "C" fn in_parent() {
+    FORKS.fetch_add(1, SeqCst);
+    FORKING.take();
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, SeqCst);
+    DEPTH.fetch_add(1, Relaxed);
+    if let Some(mut registry) = FORKING.take() {
+        registry.drain(..).filter_map(|entry| entry.upgrade()).for_each(|entry| entry.disinherit());
+    }
+}
+
+fn watch_forks() {
+    static INSTALL: Once = Once::new();
+    // SAFETY: the handlers are plain functions that live as long as the process.
+    INSTALL.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+    });
+}
+
+pub(super) fn register<T: Uninherited + 'static>(value: T) -> Arc<T> {
+    watch_forks();
+    let value = Arc::new(value);
+    let mut registry = lock(&REGISTRY);
+    if registry.len() == registry.capacity() {
+        registry.retain(|entry| entry.strong_count() > 0);
+    }
+    registry.push(Arc::downgrade(&value) as Weak<dyn Uninherited>);
+    value
+}
+
+/// A moment in the process's history of forks.
+#[derive(Clone, Copy)]
+pub(super) struct Forks(u64);
+
+impl Forks {
+    pub(super) fn now() -> Self {
+        Self(FORKS.load(SeqCst))
+    }
+
+    /// Whether any fork overlapped the time since this moment.
+    pub(super) fn any_since(self) -> bool {
+        self.0 % 2 == 1 || FORKS.load(SeqCst) != self.0
+    }
+}
+
+/// Tells the process that made a value from a forked copy of it, without a system call.
+#[derive(Clone, Copy)]
+pub struct Lineage(u64);
+
+impl Lineage {
+    /// Marks the calling process.
+    pub fn here() -> Self {
+        watch_forks();
+        Self(DEPTH.load(Relaxed))
+    }
+
+    /// False in any process forked since `here`.
+    pub fn is_here(self) -> bool {
+        self.0 == DEPTH.load(Relaxed)
+    }
+}
+
+struct OpenFile(Mutex<Option<File>>);
+
+impl Uninherited for OpenFile {
+    fn disinherit(&self) {
+        if let Ok(mut file) = self.0.try_lock() {
+            file.take();
+        }
+    }
+}
+
+/// A descriptor that is closed in every forked child.
+pub struct Descriptor(Arc<OpenFile>);
+
+impl Descriptor {
+    /// Takes over `file`.
+    pub fn new(file: impl Into<File>) -> Self {
+        Self(register(OpenFile(Mutex::new(Some(file.into())))))
+    }
+
+    /// Uses the descriptor. Fails once it is closed, and so in a forked child.
+    pub fn with<T>(&self, action: impl FnOnce(&File) -> std::io::Result<T>) -> std::io::Result<T> {
+        action(lock(&self.0.0).as_ref().ok_or(rustix::io::Errno::BADF)?)
+    }
+
+    /// Closes the descriptor now.
+    pub fn close(&self) {
+        lock(&self.0.0).take();
+    }
+}

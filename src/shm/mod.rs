@@ -1,0 +1,36 @@
+//! Shared memory: segments, rings, slots, bells and snapshots. All the pointer code is here.
+//!
+//! Nothing in this module takes a lock that another process could need, so any process may die
+//! at any instruction without blocking the rest.
+#![allow(unsafe_code)]
+
+mod budget;
+mod codec;
+mod fork;
+mod named;
+mod protocol;
+mod ring;
+mod segment;
+mod slot;
+mod snapshot;
+mod sync;
+mod waiter;
+
+pub use budget::check_memory;
+pub use codec::{decode, decode_prefix, encode};
+pub use fork::{Descriptor, Lineage};
+pub use named::{Held, sweep};
+pub use protocol::Bell;
+pub use ring::{Consumer, Producer, Ring};
+pub use segment::{Address, Segment, Shared};
+pub use slot::{Lease, Slot, SlotWriter};
+pub use snapshot::Snapshot;
+pub use waiter::Waiter;
+
+/// Maps a file for reading. Truncating the file afterwards kills the reading process with SIGBUS,
+/// which the supervisor reports against the sample that was being read.
+#[cfg(feature = "cli")]
+pub fn map_file(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
+    // SAFETY: the map is only read as plain numbers, for which any bytes are valid.
+    unsafe { memmap2::Mmap::map(file) }
+}

@@ -1,0 +1,115 @@
+//! The three lock-free protocols, apart from the memory that they guard.
+//!
+//! `tests/loom.rs` compiles this very file against loom's atomics, so it imports only from
+//! `super::sync`. All three start from zeroed memory, and each changes state with a single store,
+//! so a process that dies midway leaves either the old state or the new one.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use super::sync::{AtomicU32, AtomicU64, fence, futex_wait, futex_wake_all};
+
+/// Two cache lines, because processors prefetch lines in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Alone<T>(T);
+
+/// The positions of a ring with one producer and one consumer.
+///
+/// Positions only grow, and `released <= published <= released + capacity`.
+#[derive(Default)]
+#[repr(C)]
+pub struct Cursors {
+    published: Alone<AtomicU64>,
+    released: Alone<AtomicU64>,
+}
+
+impl Cursors {
+    /// Everything before the result may be read. Pairs with `publish`.
+    pub fn published(&self) -> u64 {
+        self.published.0.load(Acquire)
+    }
+
+    /// Everything before the result may be overwritten. Pairs with `release`.
+    pub fn released(&self) -> u64 {
+        self.released.0.load(Acquire)
+    }
+
+    /// The producer hands over all that it wrote before `position`.
+    pub fn publish(&self, position: u64) {
+        self.published.0.store(position, Release);
+    }
+
+    /// The consumer gives back all that it read before `position`.
+    pub fn release(&self, position: u64) {
+        self.released.0.store(position, Release);
+    }
+}
+
+/// Wakes processes that sleep on a condition, with a system call only when one does sleep.
+///
+/// The low bit says that someone is about to sleep; the other bits count the wake-ups. A sleeper
+/// that dies costs one needless wake-up. A ringer that dies costs one bounded sleep.
+#[derive(Default)]
+#[repr(C)]
+pub struct Bell(Alone<AtomicU32>);
+
+const SLEEPER: u32 = 1;
+
+impl Bell {
+    /// Call this after making a sleeper's condition true.
+    pub fn ring(&self) {
+        let word = &self.0.0;
+        // Pairs with the fence in `sleep_unless`: either we see the sleeper, or it sees our change.
+        fence(SeqCst);
+        let seen = word.load(Relaxed);
+        // Whoever wins the exchange does the waking.
+        if seen & SLEEPER != 0 && word.compare_exchange(seen, seen.wrapping_add(1), Relaxed, Relaxed).is_ok()
+        {
+            futex_wake_all(word);
+        }
+    }
+
+    /// Sleeps until the bell rings, a signal arrives or `limit` passes, unless `ready` holds.
+    pub fn sleep_unless(&self, ready: impl FnOnce() -> bool, limit: Duration) {
+        let word = &self.0.0;
+        let announced = word.fetch_or(SLEEPER, Relaxed) | SLEEPER;
+        fence(SeqCst);
+        if !ready() {
+            futex_wait(word, announced, limit);
+        }
+    }
+}
+
+/// Versions of a value that one writer keeps in two buffers: version `v` is in buffer `v % 2`.
+///
+/// The writer never touches the buffer of the committed version, so that version survives its
+/// death. Buffers must be accessed with atomics, because a slow reader can overlap a later write.
+#[derive(Default)]
+#[repr(C)]
+pub struct Versions {
+    /// 0 until something is committed.
+    committed: AtomicU64,
+    /// `committed` or `committed + 1`.
+    begun: AtomicU64,
+}
+
+impl Versions {
+    /// Lets `fill` write the spare buffer, then commits it with one store.
+    pub fn write(&self, fill: impl FnOnce(usize)) {
+        let version = self.committed.load(Relaxed) + 1;
+        self.begun.store(version, Relaxed);
+        // Pairs with the fence in `try_read`: a reader that sees any new word also sees `begun`.
+        fence(Release);
+        fill((version % 2) as usize);
+        self.committed.store(version, Release);
+    }
+
+    /// Lets `copy` read the newest buffer. Returns its version, or `None` if the copy may be torn.
+    pub fn try_read(&self, copy: impl FnOnce(usize)) -> Option<u64> {
+        let version = self.committed.load(Acquire);
+        copy((version % 2) as usize);
+        fence(Acquire);
+        (self.begun.load(Relaxed) <= version + 1).then_some(version)
+    }
+}

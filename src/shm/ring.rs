@@ -1,0 +1,234 @@
+//! The ring: an ordered queue of small messages from one process to one other.
+//!
+//! - A message becomes visible whole, with one store, or not at all.
+//! - A message stays in the ring until it is released, so a consumer's replacement reads again
+//!   whatever its predecessor had not finished with.
+//! - Neither end ever blocks; callers wait on a `Bell`.
+//! - An end may be opened again only after the process that held it has been reaped.
+//!
+//! Tensors do not travel in the ring itself: a message names the `Slot` that holds them.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::protocol::Cursors;
+use super::{Segment, decode, encode};
+use crate::error::{Error, Result};
+
+/// Each message is preceded by its length.
+const PREFIX: usize = size_of::<u32>();
+
+/// The place of a ring of `T` in a segment.
+pub struct Ring<T> {
+    segment: Arc<Segment>,
+    offset: usize,
+    /// A power of two, in bytes.
+    capacity: usize,
+    message: PhantomData<fn(T) -> T>,
+}
+
+impl<T> Ring<T> {
+    /// The bytes that a ring of this capacity takes in its segment.
+    pub const fn footprint(capacity: usize) -> usize {
+        size_of::<Cursors>() + capacity
+    }
+
+    /// The ring at `offset`. Zeroed memory is an empty ring.
+    pub fn at(segment: &Arc<Segment>, offset: usize, capacity: usize) -> Self {
+        assert!(capacity.is_power_of_two() && offset + Self::footprint(capacity) <= segment.size());
+        Self { segment: Arc::clone(segment), offset, capacity, message: PhantomData }
+    }
+
+    /// Opens the writing end.
+    pub fn producer(self) -> Producer<T> {
+        let (published, released) = (self.cursors().published(), self.cursors().released());
+        Producer { ring: self, published, released, scratch: Vec::new() }
+    }
+
+    /// Opens the reading end, at the first message that was not released.
+    pub fn consumer(self) -> Consumer<T> {
+        let position = self.cursors().released();
+        Consumer { ring: self, position, scratch: Vec::new() }
+    }
+
+    fn cursors(&self) -> &Cursors {
+        self.segment.get(self.offset)
+    }
+
+    /// The at most two stretches of memory that hold `len <= capacity` bytes from `position` on,
+    /// each with its place in those bytes.
+    fn stretches(&self, position: u64, len: usize) -> [(*mut u8, std::ops::Range<usize>); 2] {
+        assert!(len <= self.capacity);
+        let data = self.segment.as_ptr().wrapping_add(self.offset + size_of::<Cursors>());
+        let start = position as usize & (self.capacity - 1);
+        let first = len.min(self.capacity - start);
+        [(data.wrapping_add(start), 0..first), (data, first..len)]
+    }
+
+    fn write(&self, position: u64, bytes: &[u8]) {
+        for (memory, part) in self.stretches(position, bytes.len()) {
+            // SAFETY: inside the ring, and in the part that the cursors give to the producer.
+            unsafe { memory.copy_from_nonoverlapping(bytes[part.clone()].as_ptr(), part.len()) };
+        }
+    }
+
+    fn read(&self, position: u64, bytes: &mut [u8]) {
+        for (memory, part) in self.stretches(position, bytes.len()) {
+            // SAFETY: inside the ring, and in the part that the cursors give to the consumer.
+            unsafe { memory.copy_to_nonoverlapping(bytes[part.clone()].as_mut_ptr(), part.len()) };
+        }
+    }
+}
+
+/// The writing end of a ring.
+pub struct Producer<T> {
+    ring: Ring<T>,
+    published: u64,
+    /// At most the consumer's cursor. It is read again only when the ring looks full.
+    released: u64,
+    scratch: Vec<u8>,
+}
+
+impl<T: Serialize> Producer<T> {
+    /// Publishes `message`, or returns false if there is no room for it now.
+    pub fn try_push(&mut self, message: &T) -> Result<bool> {
+        encode(message, &mut self.scratch)?;
+        let (len, capacity) = (self.scratch.len(), self.ring.capacity);
+        if PREFIX + len > capacity {
+            return Err(Error::invalid(format_args!(
+                "a message of {len} bytes exceeds the ring's {capacity}"
+            )));
+        }
+        let end = self.published + (PREFIX + len) as u64;
+        if end - self.released > capacity as u64 {
+            self.released = self.ring.cursors().released();
+            if end - self.released > capacity as u64 {
+                return Ok(false);
+            }
+        }
+        self.ring.write(self.published, &(len as u32).to_ne_bytes());
+        self.ring.write(self.published + PREFIX as u64, &self.scratch);
+        self.ring.cursors().publish(end);
+        self.published = end;
+        Ok(true)
+    }
+
+    /// Whether more than half of the ring is taken.
+    pub fn is_filling(&self) -> bool {
+        self.published - self.ring.cursors().released() > self.ring.capacity as u64 / 2
+    }
+}
+
+/// The reading end of a ring.
+pub struct Consumer<T> {
+    ring: Ring<T>,
+    /// From the released cursor up to the published one.
+    position: u64,
+    scratch: Vec<u8>,
+}
+
+impl<T: DeserializeOwned> Consumer<T> {
+    /// Whether `try_read` would return a message.
+    pub fn is_ready(&self) -> bool {
+        self.published() != self.position
+    }
+
+    /// Reads the next message, which stays in the ring until `release`.
+    pub fn try_read(&mut self) -> Result<Option<T>> {
+        if !self.is_ready() {
+            return Ok(None);
+        }
+        let mut prefix = [0; PREFIX];
+        self.ring.read(self.position, &mut prefix);
+        let len = u32::from_ne_bytes(prefix) as usize;
+        self.scratch.resize(len.min(self.ring.capacity), 0);
+        self.ring.read(self.position + PREFIX as u64, &mut self.scratch);
+        self.position += (PREFIX + len) as u64;
+        decode(&self.scratch).map(Some)
+    }
+
+    /// Gives back the room of everything read so far.
+    pub fn release(&self) {
+        self.ring.cursors().release(self.position);
+    }
+
+    /// Reads and releases the next message.
+    pub fn try_pop(&mut self) -> Result<Option<T>> {
+        Ok(self.try_read()?.inspect(|_| self.release()))
+    }
+
+    /// Whether more than half of the ring waits to be read.
+    pub fn is_filling(&self) -> bool {
+        self.published() - self.position > self.ring.capacity as u64 / 2
+    }
+
+    /// Where the next message starts.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Where the last published message ends.
+    pub fn published(&self) -> u64 {
+        self.ring.cursors().published()
+    }
+
+    /// Releases everything before `position`, which a predecessor's `position` returned.
+    pub fn skip_to(&mut self, position: u64) {
+        self.position = self.position.max(position);
+        self.release();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn segment() -> Arc<Segment> {
+        Arc::new(Segment::create("test", Ring::<()>::footprint(128)).unwrap())
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn a_ring_behaves_as_a_queue_whose_ends_can_be_reopened(
+            actions in prop::collection::vec((0..5u8, prop::collection::vec(any::<u8>(), 0..60)), 0..200),
+        ) {
+            let segment = segment();
+            let ring = || Ring::<Vec<u8>>::at(&segment, 0, 128);
+            let (mut producer, mut consumer) = (ring().producer(), ring().consumer());
+            let (mut unreleased, mut read) = (VecDeque::<Vec<u8>>::new(), 0);
+            for (action, message) in actions {
+                match action {
+                    0 | 1 => {
+                        let used: usize = unreleased.iter().chain([&message]).map(|m| PREFIX + 1 + m.len()).sum();
+                        prop_assert_eq!(producer.try_push(&message).unwrap(), used <= 128);
+                        unreleased.extend((used <= 128).then_some(message));
+                    }
+                    2 => {
+                        prop_assert_eq!(consumer.try_read().unwrap(), unreleased.get(read).cloned());
+                        read = unreleased.len().min(read + 1);
+                    }
+                    3 => {
+                        consumer.release();
+                        unreleased.drain(..std::mem::take(&mut read));
+                    }
+                    _ => (producer, consumer, read) = (ring().producer(), ring().consumer(), 0),
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_message_that_can_never_fit_is_an_error() {
+        let mut producer = Ring::at(&segment(), 0, 128).producer();
+        assert!(producer.try_push(&vec![0u8; 200]).unwrap_err().to_string().contains("exceeds"));
+    }
+}

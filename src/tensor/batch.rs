@@ -1,0 +1,108 @@
+//! A delivered batch.
+
+use std::sync::Arc;
+
+use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn};
+
+use super::layout::{cast, cast_mut};
+use super::{Element, Layout, Placement};
+use crate::error::{Error, Result};
+use crate::shm::Lease;
+
+/// Which batch of which epoch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub epoch: u64,
+    pub number: u64,
+}
+
+/// Samples stacked along a new first axis, in the memory where a worker built them.
+///
+/// A batch is its holder's: it is writable, never changes by itself, can move to another thread,
+/// and outlives its loader. Dropping it hands the memory back for reuse.
+pub struct Batch {
+    bytes: Lease,
+    placement: Arc<Placement>,
+    rows: usize,
+    origin: Origin,
+}
+
+impl Batch {
+    pub(crate) fn new(bytes: Lease, placement: Arc<Placement>, rows: usize, origin: Origin) -> Self {
+        Self { bytes, placement, rows, origin }
+    }
+
+    /// The number of samples.
+    pub fn len(&self) -> usize {
+        self.rows
+    }
+
+    /// Whether there are no samples. Loaders never deliver such a batch.
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
+    /// The epoch that the batch belongs to, from 0. Always 0 for a stream.
+    pub fn epoch(&self) -> u64 {
+        self.origin.epoch
+    }
+
+    /// The batch's place in its epoch or stream, from 0.
+    pub fn number(&self) -> u64 {
+        self.origin.number
+    }
+
+    /// For each row, its index in the data set, or the position of the stream item that gave it.
+    pub fn indices(&self) -> &[u64] {
+        bytemuck::cast_slice(&self.bytes[Placement::index_range(0..self.rows)])
+    }
+
+    /// The fields of each sample.
+    pub fn layout(&self) -> &Layout {
+        &self.placement.layout
+    }
+
+    /// Field `name` of all samples, in row-major order. Fails if it does not hold `T`.
+    pub fn slice<T: Element>(&self, name: &str) -> Result<&[T]> {
+        cast(&self.bytes[self.placement.field_range(self.layout().find::<T>(name)?, 0..self.rows)])
+    }
+
+    /// Like [`slice`](Self::slice), for changing the batch in place.
+    pub fn slice_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
+        let range = self.placement.field_range(self.layout().find::<T>(name)?, 0..self.rows);
+        cast_mut(&mut self.bytes[range])
+    }
+
+    /// Field `name` as an array of shape `[len, ...]`. Fails if it does not hold `T`.
+    pub fn view<T: Element>(&self, name: &str) -> Result<ArrayViewD<'_, T>> {
+        ArrayViewD::from_shape(self.shape::<T>(name)?, self.slice(name)?).map_err(Error::invalid)
+    }
+
+    /// Like [`view`](Self::view), for changing the batch in place.
+    pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
+        ArrayViewMutD::from_shape(self.shape::<T>(name)?, self.slice_mut(name)?).map_err(Error::invalid)
+    }
+
+    /// Each field's bytes.
+    #[cfg(feature = "cli")]
+    pub(crate) fn field_bytes(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.layout().fields.len())
+            .map(|field| &self.bytes[self.placement.field_range(field, 0..self.rows)])
+    }
+
+    fn shape<T: Element>(&self, name: &str) -> Result<IxDyn> {
+        let field = &self.layout().fields[self.layout().find::<T>(name)?];
+        Ok(IxDyn(&[&[self.rows], field.shape.as_slice()].concat()))
+    }
+}
+
+impl std::fmt::Debug for Batch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Batch")
+            .field("epoch", &self.epoch())
+            .field("number", &self.number())
+            .field("len", &self.rows)
+            .field("layout", self.layout())
+            .finish()
+    }
+}

@@ -1,0 +1,15 @@
+//! Element types, batch layouts, and ndarray views tied to the memory's lease.
+
+mod batch;
+mod dtype;
+mod layout;
+mod sample;
+mod shared;
+
+pub use batch::Batch;
+pub(crate) use batch::Origin;
+pub use dtype::{DType, Element};
+pub use layout::Layout;
+pub(crate) use layout::Placement;
+pub use sample::Sample;
+pub use shared::SharedTensor;

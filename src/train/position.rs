@@ -1,0 +1,144 @@
+//! Everything about a run, other than its numbers, that must survive a crash.
+//!
+//! These types are stored in checkpoints as JSON, so a change to them needs a migration.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::LoaderState;
+use crate::error::{Error, Result};
+use crate::model::{Plateau, Score};
+
+/// A running mean of scores.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Tally {
+    samples: u64,
+    loss: f64,
+    correct: Option<f64>,
+}
+
+impl Tally {
+    pub fn add(&mut self, score: Score, samples: usize) {
+        self.samples += samples as u64;
+        self.loss += score.loss * samples as f64;
+        self.correct = score.accuracy.map(|accuracy| self.correct.unwrap_or(0.0) + accuracy * samples as f64);
+    }
+
+    pub fn mean(&self) -> Option<Score> {
+        let samples = self.samples as f64;
+        let accuracy = self.correct.map(|correct| correct / samples);
+        (self.samples > 0).then(|| Score { loss: self.loss / samples, accuracy })
+    }
+}
+
+/// The learner's seconds in each phase. Together they are the whole training loop.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Phases {
+    pub data: f64,
+    pub gradient: f64,
+    pub update: f64,
+    pub evaluation: f64,
+    /// Logging, and publishing snapshots.
+    pub bookkeeping: f64,
+}
+
+impl Phases {
+    pub fn named(&self) -> [(&'static str, f64); 5] {
+        [
+            ("data", self.data),
+            ("gradient", self.gradient),
+            ("update", self.update),
+            ("evaluation", self.evaluation),
+            ("bookkeeping", self.bookkeeping),
+        ]
+    }
+
+    pub fn total(&self) -> f64 {
+        self.named().iter().map(|(_, seconds)| seconds).sum()
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Position {
+    /// The updates applied.
+    pub step: u64,
+    pub samples: u64,
+    pub loader: LoaderState,
+    /// This step's metrics, with the evaluation if it ended an epoch, have not been sent yet.
+    pub owes_metrics: bool,
+    /// The learning rate of the last step.
+    pub rate: f64,
+    pub plateau: Plateau,
+    /// The training score since the last metrics, and the one in them.
+    pub recent: Tally,
+    pub train: Option<Score>,
+    /// The scores after the last whole epoch.
+    pub validation: Option<Score>,
+    pub test: Option<Score>,
+    pub seconds: Phases,
+}
+
+impl Position {
+    pub fn new(loader: LoaderState) -> Self {
+        Self {
+            step: 0,
+            samples: 0,
+            loader,
+            owes_metrics: false,
+            rate: 0.0,
+            plateau: Plateau::default(),
+            recent: Tally::default(),
+            train: None,
+            validation: None,
+            test: None,
+            seconds: Phases::default(),
+        }
+    }
+
+    /// The last step whose metrics will not be sent again.
+    pub fn logged_step(&self) -> u64 {
+        self.step - u64::from(self.owes_metrics)
+    }
+
+    pub fn is_finished(&self, epochs: u64) -> bool {
+        self.loader.epoch() >= epochs && !self.owes_metrics
+    }
+}
+
+/// What must be the same for a checkpoint to be continued.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    /// The training, validation and test data: length, layout and fingerprint.
+    pub(super) data: [Option<String>; 3],
+    pub model: serde_json::Value,
+    pub parameters: usize,
+    pub(super) optimizer: String,
+}
+
+impl Identity {
+    pub(super) fn check(&self, now: &Self) -> Result<()> {
+        for ((name, then), now) in ["training", "validation", "test"].iter().zip(&self.data).zip(&now.data) {
+            if then != now {
+                let [then, now] = [then, now].map(|data| data.as_deref().unwrap_or("none"));
+                let problem = format_args!("the {name} data has changed: it was {then}, and is now {now}");
+                return Err(Error::invalid(format_args!("{problem}; restore it, or start a new run")));
+            }
+        }
+        if (&self.model, self.parameters) != (&now.model, now.parameters) {
+            return Err(Error::invalid("the model has changed; start a new run"));
+        }
+        if self.optimizer != now.optimizer {
+            return Err(Error::invalid(format_args!(
+                "the optimiser was {}, not {}",
+                self.optimizer, now.optimizer
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The state in a checkpoint.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub identity: Identity,
+    pub(super) position: Position,
+}

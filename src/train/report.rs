@@ -1,0 +1,82 @@
+//! What a trainer tells its caller.
+
+use std::path::Path;
+
+use super::position::Position;
+use crate::model::Score;
+
+/// Something that happened during a run.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Where the run stands. It comes at the start, and then up to ten times a second.
+    Progress(&'a Progress),
+    /// A process was replaced or is stuck, or a damaged checkpoint was passed over.
+    Warning(&'a str),
+    /// This checkpoint is on the disk.
+    Checkpoint(&'a Path),
+}
+
+/// Where a run stands. The figures cover the whole run, including what preceded a resume.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The updates applied.
+    pub steps: u64,
+    /// The updates in all epochs.
+    pub total_steps: u64,
+    /// The epochs completed.
+    pub epochs: u64,
+    /// The mean over the last logged steps.
+    pub train: Option<Score>,
+    /// After the last whole epoch.
+    pub validation: Option<Score>,
+    /// After the last whole epoch.
+    pub test: Option<Score>,
+    /// The time in the training loop, with its waiting, logging and evaluation.
+    pub seconds: f64,
+    /// Training samples over that time.
+    pub samples_per_second: f64,
+    /// The share of that time in which the learner waited for data.
+    pub data_wait: f64,
+}
+
+impl Progress {
+    pub(super) fn at(position: &Position, total_steps: u64) -> Self {
+        let seconds = position.seconds.total();
+        let per_second = |amount: f64| if seconds > 0.0 { amount / seconds } else { 0.0 };
+        Self {
+            steps: position.step,
+            total_steps,
+            epochs: position.loader.epoch(),
+            train: position.train,
+            validation: position.validation,
+            test: position.test,
+            seconds,
+            samples_per_second: per_second(position.samples as f64),
+            data_wait: per_second(position.seconds.data),
+        }
+    }
+}
+
+/// Why a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// All epochs are done, and `model.safetensors` is written.
+    Finished,
+    /// The signal with this number stopped it, and a checkpoint is written.
+    Interrupted(i32),
+}
+
+/// The end of a run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Why it ended.
+    pub status: Status,
+    /// Where it stood then.
+    pub progress: Progress,
+    /// The processes replaced since it was started or resumed.
+    pub restarts: u64,
+}
