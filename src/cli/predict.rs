@@ -151,7 +151,7 @@ impl Predictor {
     fn predict(&mut self, batch: &crate::Batch) -> Result<Vec<Vec<String>>> {
         let width = self.encoding.outputs();
         let rows =
-            self.model.forward(&self.parameters, batch.slice("x")?)?.chunks_exact_mut(width).enumerate();
+            self.model.predict(&self.parameters, batch)?.chunks_exact_mut(width).enumerate();
         let records = rows.map(|(row, outputs)| match &self.encoding.target {
             Target::Classes(classes) => {
                 let (best, _) = softmax(outputs);

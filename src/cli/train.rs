@@ -156,9 +156,8 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     if !deadline.is_zero() {
         trainer = trainer.deadline(deadline);
     }
-    if let Some(workers) = config.workers {
-        trainer = trainer.workers(workers as usize);
-    }
+    trainer = config.workers.map(|workers| workers as usize).into_iter().fold(trainer, Trainer::workers);
+    trainer = config.threads.map(|threads| threads as usize).into_iter().fold(trainer, Trainer::threads);
     trainer = validation.into_iter().fold(trainer, Trainer::validation);
     trainer = test.into_iter().fold(trainer, Trainer::test);
     trainer.config = Some(config.to_text()?);

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use ndarray::{Array2, ArrayD, arr1};
+use pulp::{Arch, Simd, WithSimd};
 use rand::RngExt;
 use serde_json::json;
 
 use super::loss::{cross_entropy, squared_error};
-use super::product::{Finish, Matrix, Multiplier};
+use super::parallel::{Divisible, threads};
+use super::product::{Finish, Matrix, correlate, multiply};
 use super::{Model, Score};
 use crate::data::{Purpose, random_stream};
 use crate::error::{BoxError, Error, Result};
 use crate::shm::check_memory;
-use crate::tensor::Batch;
+use crate::tensor::{Batch, DType, Element};
 
 const MAX_WIDTH: usize = 1 << 24;
 const MAX_LAYERS: usize = 1000;
@@ -45,14 +47,16 @@ impl Layer {
 
 /// Dense layers with ReLU between them.
 ///
-/// It reads the `f32` field `x`, of any shape, and the field `y`: an `i64` class for a classifier,
-/// `f32` targets for a regressor. It exports `layers.N.weight` as `[out, in]` and `layers.N.bias`.
+/// It reads the field `x`, of any shape: `f32`, or `u8`, which it divides by 255. The field `y` is
+/// an `i64` class for a classifier, or `f32` targets for a regressor.
+/// It exports `layers.N.weight` as `[out, in]` and `layers.N.bias`.
 /// After the first batch of a given size, a step allocates nothing.
 #[derive(Clone)]
 pub struct Mlp {
     layers: Vec<Layer>,
     task: Task,
-    multiplier: Multiplier,
+    /// A batch of `u8` inputs, divided by 255.
+    scaled: Vec<f32>,
     /// The gradient at the previous layer's outputs, while those are still needed.
     upstream: Vec<f32>,
     /// More entries for `metadata`.
@@ -85,26 +89,27 @@ impl Mlp {
         Ok(Self {
             layers,
             task,
-            multiplier: Multiplier::new(),
+            scaled: Vec::new(),
             upstream: Vec::new(),
             annotations: Default::default(),
         })
     }
 
-    /// The outputs for `inputs`, which holds one row after another: logits, for a classifier.
-    pub fn forward(&mut self, parameters: &[f32], inputs: &[f32]) -> Result<&mut [f32]> {
+    /// The outputs for a batch, one row after another: logits, for a classifier. It needs no `y`.
+    pub fn predict(&mut self, parameters: &[f32], batch: &Batch) -> Result<&mut [f32]> {
         let (width, count) = (self.layers[0].inputs, self.parameter_count());
         if parameters.len() != count {
-            return Err(Error::invalid(format_args!(
-                "the model has {count} parameters, not {}",
-                parameters.len()
-            )));
+            return Err(Error::invalid(format_args!("the model has {count} parameters, not {}", parameters.len())));
         }
-        if !inputs.len().is_multiple_of(width) {
-            return Err(Error::invalid(format_args!("{} inputs do not make rows of {width}", inputs.len())));
-        }
-        let rows = inputs.len() / width;
-        self.make_room(rows)?;
+        self.make_room(batch.len())?;
+        let inputs = if has_bytes(batch) {
+            let bytes = field(batch, "x", width)?;
+            self.scaled.resize(bytes.len(), 0.0);
+            Scale(bytes, &mut self.scaled).run_in(threads().min(bytes.len() >> 16));
+            &self.scaled
+        } else {
+            field(batch, "x", width)?
+        };
         let last = self.layers.len() - 1;
         for index in 0..=last {
             let (before, rest) = self.layers.split_at_mut(index);
@@ -113,7 +118,7 @@ impl Mlp {
             let (weights, biases) =
                 (Matrix::new(&parameters[layer.weights()], layer.outputs), &parameters[layer.biases()]);
             let finish = if index == last { Finish::Bias(biases) } else { Finish::BiasRelu(biases) };
-            self.multiplier.multiply(inputs, weights, finish, &mut layer.values);
+            multiply(inputs, weights, finish, &mut layer.values);
         }
         Ok(&mut self.layers[last].values)
     }
@@ -136,12 +141,7 @@ impl Mlp {
             let layer = &rest[0];
             let errors = Matrix::new(&layer.values, layer.outputs);
             let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
-            self.multiplier.multiply(
-                inputs.transposed(),
-                errors,
-                Finish::Plain,
-                &mut gradient[layer.weights()],
-            );
+            correlate(inputs, errors, &mut gradient[layer.weights()]);
 
             let biases = &mut gradient[layer.biases()];
             biases.fill(0.0);
@@ -152,7 +152,7 @@ impl Mlp {
             if let Some(previous) = before.last_mut() {
                 let weights = Matrix::new(&parameters[layer.weights()], layer.outputs).transposed();
                 let upstream = &mut self.upstream[..previous.values.len()];
-                self.multiplier.multiply(errors, weights, Finish::Gate(&previous.values), upstream);
+                multiply(errors, weights, Finish::Gate(&previous.values), upstream);
                 previous.values.copy_from_slice(upstream);
             }
         }
@@ -176,14 +176,42 @@ impl Mlp {
 }
 
 /// Field `name` of `batch`, which must have `width` values for each sample.
-fn field<'a, T: crate::Element>(batch: &'a Batch, name: &str, width: usize) -> Result<&'a [T], BoxError> {
-    match batch.slice(name)? {
-        values if values.len() == batch.len() * width => Ok(values),
-        values => Err(format!(
-            "the model needs {width} values of `{name}` a sample, not {}",
-            values.len() / batch.len()
-        )
-        .into()),
+fn field<'a, T: Element>(batch: &'a Batch, name: &str, width: usize) -> Result<&'a [T]> {
+    let values = batch.slice(name)?;
+    match values.len() / batch.len() {
+        found if found == width => Ok(values),
+        found => Err(Error::invalid(format_args!("the model needs {width} values of `{name}` a sample, not {found}"))),
+    }
+}
+
+fn has_bytes(batch: &Batch) -> bool {
+    batch.layout().fields().any(|(name, dtype, _)| (name, dtype) == ("x", DType::U8))
+}
+
+/// Divides bytes by 255.
+struct Scale<'a>(&'a [u8], &'a mut [f32]);
+
+impl WithSimd for Scale<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        self.1.iter_mut().zip(self.0).for_each(|(value, &byte)| *value = f32::from(byte) / 255.0);
+    }
+}
+
+impl Divisible for Scale<'_> {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn split_at(self, at: usize) -> (Self, Self) {
+        let (bytes, values) = (self.0.split_at(at), self.1.split_at_mut(at));
+        (Self(bytes.0, values.0), Self(bytes.1, values.1))
+    }
+
+    fn run(self) {
+        Arch::new().dispatch(self);
     }
 }
 
@@ -202,20 +230,17 @@ impl Model for Mlp {
         }
     }
 
-    fn gradient(
-        &mut self,
-        parameters: &[f32],
-        batch: &Batch,
-        gradient: &mut [f32],
-    ) -> Result<Score, BoxError> {
+    fn gradient(&mut self, parameters: &[f32], batch: &Batch, gradient: &mut [f32]) -> Result<Score, BoxError> {
         let score = self.evaluate(parameters, batch)?;
-        self.backward(parameters, batch.slice("x")?, gradient);
+        let scaled = std::mem::take(&mut self.scaled);
+        self.backward(parameters, if has_bytes(batch) { &scaled } else { batch.slice("x")? }, gradient);
+        self.scaled = scaled;
         Ok(score)
     }
 
     fn evaluate(&mut self, parameters: &[f32], batch: &Batch) -> Result<Score, BoxError> {
         let task = self.task;
-        let outputs = self.forward(parameters, field(batch, "x", self.layers[0].inputs)?)?;
+        let outputs = self.predict(parameters, batch)?;
         match task {
             Task::Classification => cross_entropy(outputs, field(batch, "y", 1)?),
             Task::Regression => Ok(squared_error(outputs, field(batch, "y", outputs.len() / batch.len())?)),

@@ -3,6 +3,7 @@
 mod loss;
 mod mlp;
 mod optimizer;
+mod parallel;
 mod product;
 mod schedule;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use loss::softmax;
 pub use mlp::Mlp;
 pub use optimizer::Optimizer;
+pub(crate) use parallel::use_threads;
 pub(crate) use product::vector_instructions;
 pub(crate) use schedule::Plateau;
 pub use schedule::Schedule;

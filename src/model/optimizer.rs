@@ -1,13 +1,16 @@
 //! Update rules. They compute what PyTorch's classes of the same names do by default.
 
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
 use super::flush;
+use super::parallel::{Divisible, threads};
 use crate::error::{Error, Result};
 
 const ADAM_DECAYS: (f64, f64) = (0.9, 0.999);
 const RMSPROP_DECAY: f64 = 0.99;
 const EPSILON: f32 = 1e-8;
+/// The fewest parameters that are worth another thread.
+const MIN_SHARE: usize = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Rule {
@@ -121,32 +124,58 @@ impl Optimizer {
         state: &mut [f32],
         gradient: &[f32],
     ) {
-        Arch::new().dispatch(
-            #[inline(always)]
-            || self.apply_inlined(step, rate, parameters, state, gradient),
-        );
+        let scale = self.clip_norm.map_or(1.0, |limit| (limit / (norm(gradient) + 1e-6)).min(1.0) as f32);
+        let (first, second) = state.split_at_mut(parameters.len());
+        let update = Update { optimizer: self, step, rate, scale, parameters, first, second, gradient };
+        update.run_in(threads().min(gradient.len() / MIN_SHARE));
+    }
+}
+
+struct Update<'a> {
+    optimizer: &'a Optimizer,
+    step: u64,
+    rate: f64,
+    /// What clipping multiplies the gradient by.
+    scale: f32,
+    parameters: &'a mut [f32],
+    first: &'a mut [f32],
+    /// Empty except for Adam.
+    second: &'a mut [f32],
+    gradient: &'a [f32],
+}
+
+impl Divisible for Update<'_> {
+    fn len(&self) -> usize {
+        self.gradient.len()
     }
 
+    fn split_at(self, at: usize) -> (Self, Self) {
+        let (parameters, first) = (self.parameters.split_at_mut(at), self.first.split_at_mut(at));
+        let (second, gradient) = (self.second.split_at_mut(at.min(self.second.len())), self.gradient.split_at(at));
+        (
+            Self { parameters: parameters.0, first: first.0, second: second.0, gradient: gradient.0, ..self },
+            Self { parameters: parameters.1, first: first.1, second: second.1, gradient: gradient.1, ..self },
+        )
+    }
+
+    fn run(self) {
+        Arch::new().dispatch(self);
+    }
+}
+
+impl WithSimd for Update<'_> {
+    type Output = ();
+
+    /// The compiler vectorises these loops with the instructions that are enabled here.
     #[inline(always)]
-    fn apply_inlined(
-        &self,
-        step: u64,
-        rate: f64,
-        parameters: &mut [f32],
-        state: &mut [f32],
-        gradient: &[f32],
-    ) {
-        let scale = match self.clip_norm {
-            Some(limit) => (limit / (norm(gradient) + 1e-6)).min(1.0) as f32,
-            None => 1.0,
-        };
-        let decay = self.weight_decay;
-        let (first, second) = state.split_at_mut(parameters.len());
+    fn with_simd<S: Simd>(self, _: S) {
+        let Self { optimizer, step, rate, scale, parameters, first, second, gradient } = self;
+        let decay = optimizer.weight_decay;
         let cells = parameters.iter_mut().zip(gradient).zip(first);
-        match self.rule {
+        match optimizer.rule {
             Rule::Sgd => {
                 // The update is `own × gradient + carried × velocity`.
-                let (momentum, own, carried) = match self.momentum {
+                let (momentum, own, carried) = match optimizer.momentum {
                     Momentum::None => (0.0, 1.0, 0.0),
                     Momentum::Classic(momentum) => (momentum, 0.0, 1.0),
                     Momentum::Nesterov(momentum) => (momentum, 1.0, momentum),
@@ -180,8 +209,7 @@ impl Optimizer {
     }
 }
 
-/// Summed in a fixed number of strands, so that the width of the vectors does not change it.
-#[inline(always)]
+/// Summed in a fixed number of strands, which the compiler can turn into vectors.
 fn norm(values: &[f32]) -> f64 {
     let mut strands = [0.0; 16];
     let (whole, rest) = values.as_chunks::<16>();

@@ -126,6 +126,9 @@ pub struct Config {
     /// The prefetcher processes; 0 reads in the learner [default: cores - 1, from 1 to 8]
     #[arg(long, value_name = "N", help_heading = "Run")]
     pub workers: Option<u32>,
+    /// The learner's threads; they do not change the result [default: cores, up to 4]
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub threads: Option<u32>,
     /// The time between checkpoints [default: 60]
     #[arg(long, value_name = "SECONDS", help_heading = "Run")]
     pub checkpoint_every: Option<f64>,

@@ -33,7 +33,7 @@ pub struct Progress {
     pub validation: Option<Score>,
     /// After the last whole epoch.
     pub test: Option<Score>,
-    /// The time in the training loop, with its waiting, logging and evaluation.
+    /// The time in the training loop, with its waiting and logging but without evaluation.
     pub seconds: f64,
     /// Training samples over that time.
     pub samples_per_second: f64,
@@ -43,7 +43,7 @@ pub struct Progress {
 
 impl Progress {
     pub(super) fn at(position: &Position, total_steps: u64) -> Self {
-        let seconds = position.seconds.total();
+        let seconds = position.seconds.total() - position.seconds.evaluation;
         let per_second = |amount: f64| if seconds > 0.0 { amount / seconds } else { 0.0 };
         Self {
             steps: position.step,

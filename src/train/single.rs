@@ -7,7 +7,7 @@ use super::trainer::{BoxedDataset, Recipe};
 use crate::data::Loader;
 use crate::error::{BoxError, Error, ErrorKind, Result, with_causes};
 use crate::log::Sender;
-use crate::model::{Model, Score};
+use crate::model::{Model, Score, use_threads};
 use crate::pool::Lanes;
 use crate::process::Seat;
 use crate::shm::Snapshot;
@@ -48,6 +48,7 @@ pub(super) fn learn(
     model: &mut dyn Model,
     (train, validation, test): (BoxedDataset, Option<BoxedDataset>, Option<BoxedDataset>),
 ) -> Result<()> {
+    use_threads(recipe.threads)?;
     let count = model.parameter_count();
     let mut values = vec![0.0; count * (1 + recipe.optimizer.state_width())];
     let position = post.snapshot.read(&mut values)?.expect("the owner publishes before it forks");

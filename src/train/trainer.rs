@@ -11,11 +11,12 @@ use crate::data::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::error::{Error, Result};
 use crate::log::{Hub, Sender, machine_facts};
 use crate::model::{Model, Optimizer, Schedule, vector_instructions};
-use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, check_single_threaded};
+use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, check_single_threaded, cores};
 use crate::run::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder, Start};
 use crate::shm::{Snapshot, check_memory};
 
 const MAX_EPOCHS: u64 = 1_000_000_000;
+const MAX_THREADS: usize = 256;
 const THREADS_REMEDY: &str = "train before the program starts threads";
 
 pub(super) type BoxedDataset = Box<dyn Dataset + Send>;
@@ -27,6 +28,7 @@ pub(super) struct Recipe {
     pub schedule: Schedule,
     pub epochs: u64,
     pub log_every: u64,
+    pub threads: usize,
 }
 
 /// Trains a [`Model`] under a supervisor, with prefetchers, a learner and a logger.
@@ -60,7 +62,7 @@ impl<'a, M: Model> Trainer<'a, M> {
             train: Box::new(data),
             validation: None,
             test: None,
-            recipe: Recipe { loader, optimizer, schedule: Schedule::constant(), epochs: 1, log_every: 10 },
+            recipe: Recipe { loader, optimizer, schedule: Schedule::constant(), epochs: 1, log_every: 10, threads: cores().min(4) },
             seed: 0,
             deadline: None,
             checkpoint_every: Duration::from_secs(60),
@@ -120,6 +122,13 @@ impl<'a, M: Model> Trainer<'a, M> {
         self.with_loader(|loader| loader.workers(workers))
     }
 
+    /// The learner's threads, from 1 to 256. They form the rayon pool that the model runs in, and
+    /// do not change [`Mlp`](crate::Mlp)'s results. Default: the cores, up to 4.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.recipe.threads = threads;
+        self
+    }
+
     /// What to do about a bad sample: see [`OnError`].
     pub fn on_error(self, policy: OnError) -> Self {
         self.with_loader(|loader| loader.on_error(policy))
@@ -168,7 +177,7 @@ impl<'a, M: Model> Trainer<'a, M> {
         let mut roles = self.recipe.loader.roles("sample");
         let (learner, logger) = (roles.len() + 1, roles.len() + 2);
         roles.extend([Role::new("learner-0", "step", self.deadline), Role::new("logger", "", self.deadline)]);
-        let board = Board::create(roles.len(), learner)?;
+        let board = Board::create(roles.len(), learner - 1 + self.recipe.threads)?;
         let lanes = self.recipe.loader.lanes(learner)?;
         let names =
             ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
@@ -207,11 +216,14 @@ impl<'a, M: Model> Trainer<'a, M> {
     }
 
     fn validate(&self) -> Result<()> {
-        let Recipe { loader, optimizer, schedule, epochs, log_every } = &self.recipe;
+        let Recipe { loader, optimizer, schedule, epochs, log_every, threads } = &self.recipe;
         optimizer.validate()?;
         schedule.validate(self.validation.is_some())?;
         if *epochs > MAX_EPOCHS {
             return Err(Error::invalid(format_args!("there can be at most {MAX_EPOCHS} epochs")));
+        }
+        if !(1..=MAX_THREADS).contains(threads) {
+            return Err(Error::invalid(format_args!("the learner needs 1 to {MAX_THREADS} threads")));
         }
         if *log_every == 0 {
             return Err(Error::invalid("the steps between lines of metrics must be at least 1"));

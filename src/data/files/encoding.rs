@@ -63,7 +63,8 @@ impl Standard {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Scaling {
-    DivideBy(f32),
+    #[serde(rename = "divide_by_255")]
+    DivideBy255,
     Standardize(Standard),
 }
 
@@ -93,7 +94,7 @@ impl Encoding {
     /// Takes the scaling from `rows` of `table`, and the classes from all of it.
     pub fn fit(table: &Table, rows: &[usize], task: Task, hints: &Hints) -> Result<Self> {
         let scaling = match table.features.number() {
-            Number::Unsigned(1) => Scaling::DivideBy(255.0),
+            Number::Unsigned(1) => Scaling::DivideBy255,
             _ => Scaling::Standardize(Standard::of(&table.features, rows)),
         };
         let labels = table.labels.as_ref().ok_or_else(|| table.error("there are no labels"))?;

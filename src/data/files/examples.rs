@@ -176,7 +176,11 @@ impl Dataset for Examples {
 
     fn layout(&self) -> Layout {
         let Encoded { table, encoding, .. } = &*self.whole;
-        let layout = Layout::new().field::<f32>("x", &[encoding.inputs]);
+        let layout = match (&encoding.scaling, table.features.byte_row(0)) {
+            // A quarter of the bytes to move, and the model divides them as it reads them.
+            (Scaling::DivideBy255, Some(_)) => Layout::new().field::<u8>("x", &[encoding.inputs]),
+            _ => Layout::new().field::<f32>("x", &[encoding.inputs]),
+        };
         match encoding.target {
             _ if !table.has_labels() => layout,
             Target::Classes(_) => layout.field::<i64>("y", &[]),
@@ -186,16 +190,12 @@ impl Dataset for Examples {
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
         let (Encoded { table, encoding, classes, .. }, row) = (&*self.whole, self.row(index));
-        let inputs = sample.slice_mut::<f32>("x")?;
         match (&encoding.scaling, table.features.byte_row(row)) {
-            (&Scaling::DivideBy(divisor), Some(bytes)) => pulp::Arch::new().dispatch(
-                #[inline(always)]
-                || inputs.iter_mut().zip(bytes).for_each(|(input, &byte)| *input = f32::from(byte) / divisor),
-            ),
-            (&Scaling::DivideBy(divisor), None) => {
-                convert(&table.features, row, inputs, |_, value| value as f32 / divisor)
+            (Scaling::DivideBy255, Some(bytes)) => sample.set("x", bytes)?,
+            (Scaling::DivideBy255, None) => {
+                convert(&table.features, row, sample.slice_mut("x")?, |_, value| value as f32 / 255.0);
             }
-            (Scaling::Standardize(standard), _) => standardize(&table.features, row, inputs, standard),
+            (Scaling::Standardize(standard), _) => standardize(&table.features, row, sample.slice_mut("x")?, standard),
         }
         match (&table.labels, &encoding.target) {
             (Some(Values::Numbers(targets)), Target::Targets(standard)) => {
