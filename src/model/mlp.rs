@@ -220,13 +220,13 @@ impl Model for Mlp {
         self.layers.last().map_or(0, |layer| layer.biases().end)
     }
 
-    /// Uniform within `±1/√inputs`, as in PyTorch's `Linear`.
+    /// Glorot's uniform weights, within `±√(6 / (inputs + outputs))`, and zero biases.
     fn initialize(&self, seed: u64, parameters: &mut [f32]) {
         for (index, layer) in self.layers.iter().enumerate() {
             let mut random = random_stream(Purpose::Weights, seed, 0, index as u64);
-            let bound = (layer.inputs as f32).sqrt().recip();
-            parameters[layer.start..layer.biases().end]
-                .fill_with(|| (2.0 * random.random::<f32>() - 1.0) * bound);
+            let bound = (6.0 / (layer.inputs + layer.outputs) as f32).sqrt();
+            parameters[layer.weights()].fill_with(|| (2.0 * random.random::<f32>() - 1.0) * bound);
+            parameters[layer.biases()].fill(0.0);
         }
     }
 

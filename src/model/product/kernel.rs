@@ -41,10 +41,11 @@ impl WithSimd for Kernel<'_> {
                 // Eight sums in flight keep two four-cycle multiply-add units busy. More spread a
                 // row's fixed costs further, and 13 leave just enough of 16 registers.
                 let cost = |vectors: usize| match vectors * S::F32_LANES {
-                    panel @ ..=PANEL => columns.len().div_ceil(panel) * (vectors + 2),
+                    panel @ ..=PANEL => columns.len().div_ceil(panel) * (vectors.max(7) + 2),
                     _ => usize::MAX,
                 };
-                match [8, 11, 13].into_iter().min_by_key(|&vectors| cost(vectors)) {
+                match [2, 8, 11, 13].into_iter().min_by_key(|&vectors| cost(vectors)) {
+                    Some(2) => self.block::<S, 2>(simd, rows.clone(), columns),
                     Some(11) => self.block::<S, 11>(simd, rows.clone(), columns),
                     Some(13) => self.block::<S, 13>(simd, rows.clone(), columns),
                     _ => self.block::<S, 8>(simd, rows.clone(), columns),

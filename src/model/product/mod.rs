@@ -28,7 +28,7 @@ const LINE: usize = 16;
 /// The most columns of the right operand that are worked on at once. They fill 32 kB.
 const PANEL: usize = 128;
 /// The fewest multiply-adds that are worth another thread.
-const MIN_SHARE: usize = 1 << 20;
+const MIN_SHARE: usize = 1 << 19;
 
 /// The name of the instructions in use.
 pub(crate) fn vector_instructions() -> &'static str {
@@ -165,7 +165,8 @@ impl Divisible for Product<'_> {
 
 /// Overwrites the row-major `out` with `left × right`.
 pub(super) fn multiply(left: Matrix<'_>, right: Matrix<'_>, finish: Finish<'_>, out: &mut [f32]) {
-    let sharers = threads().min(out.len() * left.shape.1 / MIN_SHARE);
+    // A narrow product takes as long as one that fills its panel.
+    let sharers = threads().min(left.shape.0 * left.shape.1 * right.shape.1.max(PANEL / 2) / MIN_SHARE);
     let product = Product { left, right, finish, out };
     // No more pieces than the cache blocks call for, since each packs the other operand again.
     let pieces = if sharers < 2 { 1 } else { product.len().div_ceil(BLOCK).next_multiple_of(sharers) };
