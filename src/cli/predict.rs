@@ -14,6 +14,7 @@ use crate::data::{Dataset, Loader};
 use crate::error::{Attempt, Error, Result};
 use crate::model::{Mlp, Model, softmax};
 use crate::run::{Checkpoint, MODEL_FILE, TensorFile, write_atomically};
+use crate::tensor::Batch;
 use crate::train::Saved;
 
 #[derive(clap::Args)]
@@ -148,10 +149,9 @@ impl Predictor {
         csv.flush()
     }
 
-    fn predict(&mut self, batch: &crate::Batch) -> Result<Vec<Vec<String>>> {
+    fn predict(&mut self, batch: &Batch) -> Result<Vec<Vec<String>>> {
         let width = self.encoding.outputs();
-        let rows =
-            self.model.predict(&self.parameters, batch)?.chunks_exact_mut(width).enumerate();
+        let rows = self.model.predict(&self.parameters, batch)?.chunks_exact_mut(width).enumerate();
         let records = rows.map(|(row, outputs)| match &self.encoding.target {
             Target::Classes(classes) => {
                 let (best, _) = softmax(outputs);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::data::Dataset;
 use crate::data::files::{self, Encoding, Examples, Hints, Purpose, Table, Target, hold_out};
 use crate::error::{Error, Result};
-use crate::model::Mlp;
+use crate::model::{Mlp, Score};
 use crate::run::config::{Config, ScheduleName};
 
 /// The data of a run, split and scaled.
@@ -105,7 +105,7 @@ pub(super) fn network(encoding: &Encoding, hidden: &[usize]) -> Result<Mlp> {
 }
 
 /// A score in words. A regression's loss is in units of the targets' variance.
-pub(super) fn describe(name: &str, score: crate::Score) -> String {
+pub(super) fn describe(name: &str, score: Score) -> String {
     match score.accuracy {
         Some(accuracy) => format!("{name} accuracy {accuracy:.4}"),
         None => format!("{name} loss {:.4}", score.loss),

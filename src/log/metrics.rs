@@ -1,11 +1,12 @@
 //! `metrics.jsonl`, and the TensorBoard events that mirror it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{EVENTS_FILE, tensorboard};
 use crate::error::{Attempt, Result};
@@ -22,22 +23,29 @@ pub(super) struct Metrics {
     pub values: Vec<(String, f64)>,
 }
 
+/// A line of the file.
+#[derive(Serialize, Deserialize)]
+struct Line {
+    step: u64,
+    time: f64,
+    #[serde(flatten)]
+    values: BTreeMap<String, Value>,
+    #[serde(default)]
+    version: u32,
+}
+
 impl Metrics {
-    fn to_json(&self) -> Value {
+    fn to_json(&self) -> Vec<u8> {
         let number =
             |value: f64| if value == value as i64 as f64 { Value::from(value as i64) } else { value.into() };
-        let mut object = Map::new();
-        object.extend([("step".into(), self.step.into()), ("time".into(), self.time.into())]);
-        object.extend(self.values.iter().map(|(name, value)| (name.clone(), number(*value))));
-        object.insert("version".into(), VERSION.into());
-        object.into()
+        let values = self.values.iter().map(|(name, value)| (name.clone(), number(*value))).collect();
+        let line = Line { step: self.step, time: self.time, values, version: VERSION };
+        serde_json::to_vec(&line).expect("its keys are strings")
     }
 
     fn from_json(line: &[u8]) -> Option<Self> {
-        let mut object: Map<String, Value> = serde_json::from_slice(line).ok()?;
-        object.shift_remove("version");
-        let (step, time) = (object.shift_remove("step")?.as_u64()?, object.shift_remove("time")?.as_f64()?);
-        let values = object.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
+        let Line { step, time, values, .. } = serde_json::from_slice(line).ok()?;
+        let values = values.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
         Some(Self { step, time, values: values.collect() })
     }
 }
@@ -119,7 +127,7 @@ impl MetricsFiles {
     }
 
     pub fn add(&mut self, metrics: &Metrics) {
-        self.lines.pending.extend(format!("{}\n", metrics.to_json()).bytes());
+        self.lines.pending.extend(metrics.to_json().into_iter().chain(*b"\n"));
         tensorboard::add(metrics, &mut self.events.pending);
     }
 

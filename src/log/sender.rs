@@ -77,7 +77,8 @@ impl Sender {
             board: hub.board.clone(),
             logger: hub.logger,
         });
-        let format = tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE).with_target(false);
+        let format =
+            tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE).with_target(false).with_ansi(false);
         let dispatch = Dispatch::new(format.with_writer(Arc::clone(&link)).finish());
         if seat != OWNER {
             // Covers threads that the worker starts. It can be set once, and the program may have.

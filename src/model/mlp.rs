@@ -86,20 +86,17 @@ impl Mlp {
             let start = layers.last().map_or(0, |layer| layer.biases().end);
             layers.push(Layer { inputs: pair[0], outputs: pair[1], start, values: Vec::new() });
         }
-        Ok(Self {
-            layers,
-            task,
-            scaled: Vec::new(),
-            upstream: Vec::new(),
-            annotations: Default::default(),
-        })
+        Ok(Self { layers, task, scaled: Vec::new(), upstream: Vec::new(), annotations: Default::default() })
     }
 
     /// The outputs for a batch, one row after another: logits, for a classifier. It needs no `y`.
     pub fn predict(&mut self, parameters: &[f32], batch: &Batch) -> Result<&mut [f32]> {
         let (width, count) = (self.layers[0].inputs, self.parameter_count());
         if parameters.len() != count {
-            return Err(Error::invalid(format_args!("the model has {count} parameters, not {}", parameters.len())));
+            return Err(Error::invalid(format_args!(
+                "the model has {count} parameters, not {}",
+                parameters.len()
+            )));
         }
         self.make_room(batch.len())?;
         let inputs = if has_bytes(batch) {
@@ -180,7 +177,9 @@ fn field<'a, T: Element>(batch: &'a Batch, name: &str, width: usize) -> Result<&
     let values = batch.slice(name)?;
     match values.len() / batch.len() {
         found if found == width => Ok(values),
-        found => Err(Error::invalid(format_args!("the model needs {width} values of `{name}` a sample, not {found}"))),
+        found => Err(Error::invalid(format_args!(
+            "the model needs {width} values of `{name}` a sample, not {found}"
+        ))),
     }
 }
 
@@ -230,7 +229,12 @@ impl Model for Mlp {
         }
     }
 
-    fn gradient(&mut self, parameters: &[f32], batch: &Batch, gradient: &mut [f32]) -> Result<Score, BoxError> {
+    fn gradient(
+        &mut self,
+        parameters: &[f32],
+        batch: &Batch,
+        gradient: &mut [f32],
+    ) -> Result<Score, BoxError> {
         let score = self.evaluate(parameters, batch)?;
         let scaled = std::mem::take(&mut self.scaled);
         self.backward(parameters, if has_bytes(batch) { &scaled } else { batch.slice("x")? }, gradient);

@@ -151,7 +151,8 @@ impl Divisible for Update<'_> {
 
     fn split_at(self, at: usize) -> (Self, Self) {
         let (parameters, first) = (self.parameters.split_at_mut(at), self.first.split_at_mut(at));
-        let (second, gradient) = (self.second.split_at_mut(at.min(self.second.len())), self.gradient.split_at(at));
+        let (second, gradient) =
+            (self.second.split_at_mut(at.min(self.second.len())), self.gradient.split_at(at));
         (
             Self { parameters: parameters.0, first: first.0, second: second.0, gradient: gradient.0, ..self },
             Self { parameters: parameters.1, first: first.1, second: second.1, gradient: gradient.1, ..self },

@@ -16,8 +16,9 @@ use crate::error::catch_panic;
 /// Terminals and Slurm send these to every process of a job. The owner decides what they mean.
 const OWNERS_SIGNALS: [c_int; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
 
-/// The process that the handlers below were installed in.
+/// The process that the handlers below were installed in, and its parent then.
 static SELF: AtomicI32 = AtomicI32::new(0);
+static SUPERVISOR: AtomicI32 = AtomicI32::new(0);
 
 /// Plain `sigaction`, because signal-hook believes that its inherited handlers are still set.
 pub(super) fn set_handler(signal: c_int, handler: libc::sighandler_t) {
@@ -39,7 +40,10 @@ extern "C" fn leave_to_owner(signal: c_int) {
     }
 }
 
-extern "C" fn die_with_helpers(_: c_int) {
+extern "C" fn die_if_orphaned(_: c_int) {
+    if getpid().as_raw() != SELF.load(Relaxed) || getppid().as_raw() == SUPERVISOR.load(Relaxed) {
+        return;
+    }
     for_each_child(getpid(), &mut kill_tree);
     let _ = killpg(getpid(), Signal::SIGKILL);
     // SAFETY: async-signal-safe. It is reached only if the worker has left its own group.
@@ -63,11 +67,11 @@ pub(super) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &mut Body<'_>
     for signal in [libc::SIGTTOU, libc::SIGTTIN, libc::SIGPIPE] {
         set_handler(signal, libc::SIG_IGN);
     }
-    // A handler instead of SIGKILL, so that helpers die too while the owner is busy elsewhere.
-    let orphaned = libc::SIGRTMAX() - 1;
-    set_handler(orphaned, die_with_helpers as *const () as _);
-    // SAFETY: sets a flag on this process.
-    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, orphaned as libc::c_ulong) };
+    // Not SIGKILL, so that helpers die too while the owner is busy elsewhere. SIGCONT, because no
+    // other signal gets a handler run in a suspended process.
+    SUPERVISOR.store(supervisor.as_raw(), Relaxed);
+    set_handler(libc::SIGCONT, die_if_orphaned as *const () as _);
+    let _ = prctl::set_pdeathsig(Signal::SIGCONT);
     if getppid() != supervisor || SigSet::empty().thread_set_mask().is_err() {
         return 1;
     }

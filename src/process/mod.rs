@@ -41,7 +41,7 @@ pub use supervisor::Supervisor;
 const GRACE: Duration = Duration::from_secs(5);
 
 /// What every worker of a supervisor runs. The seat says which worker it is.
-pub type Body<'a> = Box<dyn FnMut(&Seat) -> crate::Result<()> + 'a>;
+pub type Body<'a> = Box<dyn FnMut(&Seat) -> crate::error::Result<()> + 'a>;
 
 /// The cores that this program may count on: its affinity mask and cgroup quota, shared among the
 /// ranks that a launcher such as `torchrun` has put on the machine.

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::TensorFile;
 use super::folder::CHECKPOINTS_FOLDER;
@@ -16,15 +15,16 @@ const KEPT: usize = 3;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
-    state: Value,
+    /// JSON, kept as text so that the checksum does not depend on how numbers are printed.
+    state: String,
     /// The length of the one tensor, `values`.
     count: usize,
     /// CRC-32C of the state's JSON followed by the values.
     checksum: u32,
 }
 
-fn checksum(state: &Value, values: &[f32]) -> u32 {
-    crc32c::crc32c_append(crc32c::crc32c(state.to_string().as_bytes()), bytemuck::cast_slice(values))
+fn checksum(state: &str, values: &[f32]) -> u32 {
+    crc32c::crc32c_append(crc32c::crc32c(state.as_bytes()), bytemuck::cast_slice(values))
 }
 
 /// All that a run needs to go on: a state, and the parameters followed by the optimiser's numbers.
@@ -54,7 +54,7 @@ impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
         let checkpoints = folder.join(CHECKPOINTS_FOLDER);
         fs::create_dir_all(&checkpoints).writing(&checkpoints)?;
         let path = checkpoints.join(format!("step-{step:09}.safetensors"));
-        let state = serde_json::to_value(state).writing(&path)?;
+        let state = serde_json::to_string(state).writing(&path)?;
         let header = Header { checksum: checksum(&state, values), state, count: values.len() };
         TensorFile::write(&path, &header, &[("values", &[values.len()], values)])?;
         // Later steps can only be damaged files that a resume passed over.
@@ -90,7 +90,7 @@ impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
         if checksum(&header.state, &values) != header.checksum {
             return Err(damaged(path, "its checksum is wrong"));
         }
-        let state = serde_json::from_value(header.state).map_err(|cause| damaged(path, cause))?;
+        let state = serde_json::from_str(&header.state).map_err(|cause| damaged(path, cause))?;
         Ok(Self { state, values })
     }
 }

@@ -168,7 +168,7 @@ impl<'a> Sheet<'a> {
     }
 
     /// Reads every row's `features`, in that order, and its label.
-    fn read(&self, features: &[usize], label: Option<usize>) -> Result<(Vec<f32>, Option<Values>)> {
+    fn read(&self, features: &[usize], label: Option<usize>) -> Result<(Vec<f32>, Option<Result<Values>>)> {
         let Dialect { separator, width, ref header, preamble, ref is_blank, .. } = self.dialect;
         let mut places = vec![None; width];
         features.iter().enumerate().for_each(|(place, &column)| places[column] = Some(place));
@@ -226,8 +226,10 @@ impl<'a> Sheet<'a> {
             return Err(self.input.error("the file has no rows of numbers"));
         }
         notation.check().map_err(|problem| self.input.error(problem))?;
-        let labels = label.map(|_| names.finish("line", Some(notation))).transpose();
-        Ok((values, labels.map_err(|problem| self.input.error(problem))?))
+        Ok((
+            values,
+            label.map(|_| names.finish("line", Some(notation)).map_err(|problem| self.input.error(problem))),
+        ))
     }
 
     fn complaint(&self, column: usize, cell: &str) -> String {
@@ -247,9 +249,11 @@ pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result
     let sheet = Sheet::open(input, hints)?;
     let (features, label) = sheet.choose(hints, labels)?;
     if features.is_empty() {
-        return Err(input.error("no column of features was found; fields must be separated by commas, semicolons, tabs, bars or spaces"));
+        return Err(input.error("no rows of numbers with features were found; fields must be separated by commas, semicolons, tabs, bars or spaces"));
     }
-    let (values, labels) = sheet.read(&features, label)?;
+    let (values, found) = sheet.read(&features, label)?;
+    // Rows that are to be predicted often have an empty or partial label column.
+    let labels = found.filter(|found| found.is_ok() || labels == Labels::Required).transpose()?;
     let header = Header::native(Number::Float(4), vec![values.len() / features.len(), features.len()]);
     Ok(Table {
         source: input.path.clone(),
@@ -267,5 +271,5 @@ pub(super) fn read_labels(input: &Input, hints: &Hints) -> Result<Values> {
         &[only] => Some(only),
         columns => sheet.label_column(hints, columns, Labels::Required)?,
     };
-    sheet.read(&[], label)?.1.ok_or_else(|| input.error("the file has no labels"))
+    sheet.read(&[], label)?.1.ok_or_else(|| input.error("the file has no labels"))?
 }

@@ -195,7 +195,9 @@ impl Dataset for Examples {
             (Scaling::DivideBy255, None) => {
                 convert(&table.features, row, sample.slice_mut("x")?, |_, value| value as f32 / 255.0);
             }
-            (Scaling::Standardize(standard), _) => standardize(&table.features, row, sample.slice_mut("x")?, standard),
+            (Scaling::Standardize(standard), _) => {
+                standardize(&table.features, row, sample.slice_mut("x")?, standard)
+            }
         }
         match (&table.labels, &encoding.target) {
             (Some(Values::Numbers(targets)), Target::Targets(standard)) => {

@@ -113,7 +113,9 @@ impl Kernel<'_> {
             let cells = self.out[place.clone()].iter_mut().zip(sums);
             match self.finish {
                 Finish::Plain | Finish::Transpose => cells.for_each(|(out, sum)| *out = *sum),
-                Finish::Bias(bias) => cells.zip(&bias[columns.clone()]).for_each(|((out, sum), bias)| *out = sum + bias),
+                Finish::Bias(bias) => {
+                    cells.zip(&bias[columns.clone()]).for_each(|((out, sum), bias)| *out = sum + bias)
+                }
                 Finish::BiasRelu(bias) => {
                     for ((out, sum), bias) in cells.zip(&bias[columns.clone()]) {
                         // Not `max`, which would hide a NaN.

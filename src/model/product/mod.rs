@@ -144,7 +144,8 @@ impl Divisible for Product<'_> {
         let cut = at * (self.out.len() / self.len());
         let Self { left, right, finish, out } = self;
         let (out, rest) = out.split_at_mut(cut);
-        let (mut first, mut second) = (Self { left, right, finish, out }, Self { left, right, finish, out: rest });
+        let (mut first, mut second) =
+            (Self { left, right, finish, out }, Self { left, right, finish, out: rest });
         if let Finish::Transpose = finish {
             let (before, after) = right.transposed().split_rows(at);
             (first.right, second.right) = (before.transposed(), after.transposed());

@@ -22,7 +22,13 @@ fn copy_padded(from: &[f32], to: &mut [f32]) {
 }
 
 #[inline(always)]
-pub(super) fn left(matrix: Matrix<'_>, rows: Range<usize>, terms: Range<usize>, packed: &mut [Line], masks: &mut [u64]) {
+pub(super) fn left(
+    matrix: Matrix<'_>,
+    rows: Range<usize>,
+    terms: Range<usize>,
+    packed: &mut [Line],
+    masks: &mut [u64],
+) {
     for ((row, packed), mask) in rows.zip(cast_slice_mut(packed).as_chunks_mut::<DEPTH>().0).zip(masks) {
         copy_padded(matrix.stored(row, terms.clone()), packed);
         let mut halves = [0u32; 2];
@@ -54,7 +60,9 @@ pub(super) fn transposed_left<S: Simd>(
         for (half, lines) in halves.iter_mut().zip(lines[..terms.len()].chunks(32)) {
             let half = cast_slice_mut::<_, S::u32s>(std::slice::from_mut(half));
             for line in lines.iter().rev() {
-                for (bits, &values) in half.iter_mut().zip(cast_slice::<_, S::f32s>(std::slice::from_ref(line))) {
+                for (bits, &values) in
+                    half.iter_mut().zip(cast_slice::<_, S::f32s>(std::slice::from_ref(line)))
+                {
                     let bit = simd.select_u32s(simd.equal_f32s(values, zero), none, one);
                     *bits = simd.or_u32s(simd.add_u32s(*bits, *bits), bit);
                 }
@@ -67,7 +75,13 @@ pub(super) fn transposed_left<S: Simd>(
 }
 
 #[inline(always)]
-pub(super) fn right(matrix: Matrix<'_>, terms: Range<usize>, columns: Range<usize>, panel: &mut [f32], width: usize) {
+pub(super) fn right(
+    matrix: Matrix<'_>,
+    terms: Range<usize>,
+    columns: Range<usize>,
+    panel: &mut [f32],
+    width: usize,
+) {
     if matrix.is_transposed {
         panel[..DEPTH * width].fill(0.0);
         for (lane, column) in columns.enumerate() {
