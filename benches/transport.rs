@@ -15,7 +15,8 @@ use ringfeed::{BoxError, Dataset, Layout, Loader, Sample};
 const PREFETCH: usize = 3;
 /// The loader uses one more than it prefetches: the batch that is being read.
 const SLOTS: usize = PREFETCH + 1;
-const ROUNDS: usize = 7;
+/// Many short rounds, so that a change in the machine's mood reaches every method alike.
+const ROUNDS: usize = 31;
 
 #[derive(Clone, Copy)]
 struct Workload {
@@ -33,9 +34,9 @@ impl Workload {
         batch.chunks_exact_mut(self.width).enumerate().for_each(|(index, sample)| write(index, sample));
     }
 
-    /// Calls `receive` for 0.3 s to warm up, then for a second, and returns GB/s.
+    /// Calls `receive` for 50 ms to warm up, then for 200 ms, and returns GB/s.
     fn measure(self, mut receive: impl FnMut()) -> f64 {
-        let [_, speed] = [300, 1000].map(|milliseconds| {
+        let [_, speed] = [50, 200].map(|milliseconds| {
             let (started, mut batches) = (Instant::now(), 0);
             while batches <= SLOTS || started.elapsed() < Duration::from_millis(milliseconds) {
                 receive();

@@ -31,16 +31,21 @@ pub enum ErrorKind {
 
 /// Says what failed, on which item, and what to do about it.
 #[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
-pub struct Error {
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+/// Boxed, so that a `Result` on the path of every sample fits in registers.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
     kind: ErrorKind,
     message: String,
     sample: Option<u64>,
 }
 
 impl Error {
+    #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), sample: None }
+        Self(Box::new(Details { kind, message: message.to_string(), sample: None }))
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {
@@ -52,24 +57,24 @@ impl Error {
     }
 
     pub(crate) fn in_sample(index: u64, message: impl Display) -> Self {
-        Self { sample: Some(index), ..Self::new(ErrorKind::Sample, message) }
+        Self(Box::new(Details { kind: ErrorKind::Sample, message: message.to_string(), sample: Some(index) }))
     }
 
     /// The broad class of the error.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The index of the sample, or the position of the stream item, that failed.
     pub fn sample(&self) -> Option<u64> {
-        self.sample
+        self.0.sample
     }
 }
 
 // `main() -> Result<()>` and `unwrap` print this form, so it has to read well too.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?}: {}", self.kind, self.message)
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
     }
 }
 
@@ -89,6 +94,7 @@ impl<T, E: Display> Attempt<T> for Result<T, E> {
 }
 
 /// Runs user code and turns a panic into its message.
+#[inline]
 pub(crate) fn catch_panic<T>(code: impl FnOnce() -> T) -> Result<T, String> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(code)).map_err(|payload| {
         let literal = payload.downcast_ref::<&str>().copied();

@@ -6,6 +6,7 @@ use super::feed::{Note, Request, attempt, name_of};
 use super::sampler::Sampler;
 use crate::error::{BoxError, Error, Result};
 use crate::pool::{Output, Work};
+use crate::process::Beacon;
 use crate::shm::{decode, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -84,20 +85,65 @@ impl<D: Dataset> Gather<D> {
         Self { dataset, sampler, rank, budget, placement, indices: Vec::new() }
     }
 
-    fn read(&self, index: u64, row: usize, seed: &dyn Fn() -> u64, bytes: &mut [u8]) -> Result<()> {
-        let read = || {
+    /// Reads sample `index` into `row`, and words a failure to follow the sample's name.
+    #[inline(always)]
+    fn read(&self, index: u64, row: usize, draft: &mut Draft<'_>) -> Result<(), String> {
+        let (epoch, first_row) = (draft.epoch, draft.first_row);
+        let seed =
+            || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + row as u64));
+        attempt(|| {
             let mut written = 0;
-            let mut sample = Sample::new(&self.placement, bytes, (row, index), seed, &mut written);
+            let mut sample = Sample::new(&self.placement, draft.bytes, (row, index), &seed, &mut written);
             self.dataset.read(index as usize, &mut sample)?;
             Ok(Sample::check_complete(&self.placement, written)?)
-        };
-        attempt(read).map_err(|problem| {
-            Error::in_sample(
-                index,
-                format_args!("{} {problem}", name_of("sample", index, self.describe(index))),
-            )
         })
     }
+
+    /// Fills `row` with the first readable substitute for sample `index`, which has `problem` or
+    /// is to be avoided. Returns false if the batch is not worth finishing.
+    #[cold]
+    fn substitute(
+        &self,
+        mut index: u64,
+        mut problem: Option<String>,
+        row: usize,
+        draft: &mut Draft<'_>,
+    ) -> Result<bool> {
+        let position = self.sampler.position(self.rank, draft.first_row + row as u64);
+        let mut substitutes = self.sampler.substitutes(draft.epoch, position);
+        loop {
+            if let Some(problem) = problem {
+                let name = name_of("sample", index, self.describe(index));
+                draft.failures.push(Error::in_sample(index, format_args!("{name} {problem}")));
+                draft.avoid.push(index);
+            }
+            if draft.failures.len() > self.budget {
+                return Ok(false);
+            }
+            index = substitutes.find(|other| !draft.avoid.contains(other)).ok_or_else(|| {
+                let first = draft.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
+                Error::in_sample(index, format_args!("no sample of the data set can be read{first}"))
+            })?;
+            if !draft.beacon.begin(Some(index)) {
+                return Ok(false);
+            }
+            problem = self.read(index, row, draft).err();
+            if problem.is_none() {
+                return Ok(true);
+            }
+        }
+    }
+}
+
+/// A batch that is being built.
+struct Draft<'a> {
+    bytes: &'a mut [u8],
+    beacon: Beacon<'a>,
+    epoch: u64,
+    /// The rank's own number for the batch's first sample.
+    first_row: u64,
+    avoid: Vec<u64>,
+    failures: Vec<Error>,
 }
 
 impl<D: Dataset> Work for Gather<D> {
@@ -106,42 +152,32 @@ impl<D: Dataset> Work for Gather<D> {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        begin: &mut dyn FnMut(u64) -> bool,
+        beacon: Beacon<'_>,
     ) -> Result<usize> {
-        let Request { key, mut avoid } = decode(input)?;
+        let Request { key, avoid } = decode(input)?;
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
         self.sampler.fill(self.rank, epoch, number, &mut self.indices);
-        let bytes = output.bytes_mut(self.placement.size())?;
-        let mut made = Note { rows: 0, capacity: self.placement.capacity, failures: Vec::new() };
+        let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
+        let mut draft = Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() };
 
-        'rows: for (&index, row) in self.indices.iter().zip(self.sampler.rows(number)) {
-            let position = self.sampler.position(self.rank, row);
-            let seed = || self.sampler.sample_seed(epoch, position);
-            let (mut index, mut substitutes) = (index, None);
-            loop {
-                if !avoid.contains(&index) {
-                    if !begin(index) {
-                        return Ok(0);
-                    }
-                    match self.read(index, made.rows, &seed, bytes) {
-                        Ok(()) => break,
-                        Err(error) => made.failures.push(error),
-                    }
-                    avoid.push(index);
-                    if made.failures.len() > self.budget {
-                        break 'rows;
-                    }
-                }
-                let next =
-                    substitutes.get_or_insert_with(|| self.sampler.substitutes(epoch, position)).next();
-                index = next.ok_or_else(|| {
-                    let first = made.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
-                    Error::in_sample(index, format_args!("no sample of the data set can be read{first}"))
-                })?;
+        for (row, &index) in self.indices.iter().enumerate() {
+            let problem = if !draft.avoid.is_empty() && draft.avoid.contains(&index) {
+                None
+            } else if !beacon.begin(Some(index)) {
+                break;
+            } else if let Err(problem) = self.read(index, row, &mut draft) {
+                Some(problem)
+            } else {
+                continue;
+            };
+            if !self.substitute(index, problem, row, &mut draft)? {
+                break;
             }
-            made.rows += 1;
         }
-        encode(&made, note)?;
+        encode(
+            &Note { rows: self.indices.len(), capacity: self.placement.capacity, failures: draft.failures },
+            note,
+        )?;
         Ok(self.placement.size())
     }
 

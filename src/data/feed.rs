@@ -31,6 +31,7 @@ pub(super) struct Note {
 }
 
 /// Runs user code for one sample, and words its failure to follow the sample's name.
+#[inline]
 pub(super) fn attempt(code: impl FnOnce() -> Result<(), BoxError>) -> Result<(), String> {
     let returned = catch_panic(code).map_err(|message| format!("panicked: {message}"))?;
     returned.map_err(|cause| format!("failed: {}", with_causes(&*cause)))

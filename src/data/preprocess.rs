@@ -7,6 +7,7 @@ use super::feed::{Note, Request, attempt};
 use super::sampler::Sampler;
 use crate::error::{BoxError, Error, Result};
 use crate::pool::{Output, Work};
+use crate::process::Beacon;
 use crate::shm::{decode, decode_prefix, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -70,7 +71,7 @@ impl<P: Preprocess> Work for Expand<P> {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        begin: &mut dyn FnMut(u64) -> bool,
+        beacon: Beacon<'_>,
     ) -> Result<usize> {
         let (Request { key, avoid }, items) = decode_prefix(input)?;
         let (mut rows, mut failures) = (0, Vec::new());
@@ -79,7 +80,7 @@ impl<P: Preprocess> Work for Expand<P> {
             if avoid.contains(&position) {
                 continue;
             }
-            if !begin(position) {
+            if !beacon.begin(Some(position)) {
                 return Ok(0);
             }
             let seed = &|| self.sampler.sample_seed(0, position);

@@ -42,22 +42,39 @@ impl Permutation {
         Self { len, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
     }
 
-    pub fn get(&self, mut value: u64) -> u64 {
+    pub fn get(&self, value: u64) -> u64 {
+        let mut values = [value];
+        self.apply(&mut values);
+        values[0]
+    }
+
+    /// Replaces each value with its image.
+    fn apply(&self, values: &mut [u64]) {
+        // The rounds of one value depend on each other, so several values go through side by side.
+        for group in values.chunks_mut(4) {
+            let mut lanes = [0; 4];
+            lanes.iter_mut().zip(&*group).for_each(|(lane, value)| *lane = *value);
+            group.iter_mut().zip(self.encipher(lanes)).for_each(|(value, lane)| *value = lane);
+        }
+        for value in values {
+            while *value >= self.len {
+                [*value] = self.encipher([*value]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn encipher<const LANES: usize>(&self, values: [u64; LANES]) -> [u64; LANES] {
         let scramble = |half: u64, key: u64, bits: u32| {
             let mixed = (half ^ key).wrapping_mul(0x9E37_79B9_7F4A_7C15);
             (mixed ^ (mixed >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93) >> (64 - bits)
         };
-        loop {
-            let (mut high, mut low) = (value >> self.low_bits, value & ((1 << self.low_bits) - 1));
-            for [first, second] in self.keys {
-                high ^= scramble(low, first, self.high_bits);
-                low ^= scramble(high, second, self.low_bits);
-            }
-            value = high << self.low_bits | low;
-            if value < self.len {
-                return value;
-            }
+        let mut halves = values.map(|value| (value >> self.low_bits, value & ((1 << self.low_bits) - 1)));
+        for [first, second] in self.keys {
+            halves.iter_mut().for_each(|(high, low)| *high ^= scramble(*low, first, self.high_bits));
+            halves.iter_mut().for_each(|(high, low)| *low ^= scramble(*high, second, self.low_bits));
         }
+        halves.map(|(high, low)| high << self.low_bits | low)
     }
 }
 
@@ -103,7 +120,7 @@ impl Sampler {
         );
         if self.shuffle {
             let order = Permutation::new(self.len, random_stream(Purpose::Shuffle, self.seed, epoch, 0));
-            indices.iter_mut().for_each(|index| *index = order.get(*index));
+            order.apply(indices);
         }
     }
 

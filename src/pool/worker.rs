@@ -3,7 +3,7 @@
 use super::Lanes;
 use super::lanes::{Claim, Order, Report, Status};
 use crate::error::Result;
-use crate::process::{Death, Seat};
+use crate::process::{Beacon, Death, Seat};
 use crate::shm::{Address, Slot, SlotWriter};
 
 /// Memory that a job writes its output to.
@@ -27,14 +27,14 @@ impl Output for Slot {
 /// What a pool's workers do. The same input must give the same output, however often it is run.
 pub trait Work {
     /// Does one job: writes its output, puts anything to be said about it in `note`, and returns
-    /// the output's length. It calls `begin` before each item, and may give up, returning any
+    /// the output's length. It calls `beacon.begin` before each item, and may give up, returning any
     /// length, once that returns false.
     fn run(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        begin: &mut dyn FnMut(u64) -> bool,
+        beacon: Beacon<'_>,
     ) -> Result<usize>;
 
     /// A name for `item` in messages, such as its file.
@@ -49,10 +49,10 @@ pub(super) fn perform(
     input: &[u8],
     output: &mut dyn Output,
     note: &mut Vec<u8>,
-    begin: &mut dyn FnMut(u64) -> bool,
+    beacon: Beacon<'_>,
 ) -> Result<(usize, usize)> {
     note.clear();
-    let body = work.run(input, output, note, begin)?;
+    let body = work.run(input, output, note, beacon)?;
     output.bytes_mut(body + note.len())?[body..].copy_from_slice(note);
     Ok((body, note.len()))
 }
@@ -112,11 +112,7 @@ impl Worker<'_> {
         };
         self.input.clear();
         self.input.extend_from_slice(writer.bytes_mut(input)?);
-        let mut begin = |item| {
-            self.seat.begin(Some(item));
-            !self.seat.should_stop()
-        };
-        let (body, note) = perform(self.work, &self.input, writer, &mut self.note, &mut begin)?;
+        let (body, note) = perform(self.work, &self.input, writer, &mut self.note, self.seat.beacon())?;
         Ok(Status::Done { body, note })
     }
 

@@ -33,7 +33,7 @@ pub use death::{Death, Strikes, Verdict};
 pub use fork::Helper;
 pub use fork::check_single_threaded;
 pub use launch::{Entry, Function};
-pub use seat::Seat;
+pub use seat::{Beacon, Seat};
 pub use signals::Signals;
 pub use supervisor::Supervisor;
 

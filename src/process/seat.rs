@@ -20,8 +20,26 @@ pub struct Seat {
 }
 
 /// Only the occupant writes these counters, so they need no atomic addition.
+#[inline]
 fn bump(counter: &AtomicU64) {
     counter.store(counter.load(Relaxed) + 1, Relaxed);
+}
+
+/// Tells the supervisor which item is being worked on. The default tells nobody.
+#[derive(Clone, Copy, Default)]
+pub struct Beacon<'a>(Option<&'a Entry>);
+
+impl Beacon<'_> {
+    /// Starts the deadline anew, and puts a crash or a stall from now on down to `item`.
+    /// Returns false if the stop event is set.
+    #[inline]
+    pub fn begin(self, item: Option<u64>) -> bool {
+        self.0.is_none_or(|Entry { activity, stop, .. }| {
+            activity.item.store(item.map_or(0, |item| item.wrapping_add(1)), Relaxed);
+            bump(&activity.beat);
+            stop.load(Acquire) == 0
+        })
+    }
 }
 
 impl Seat {
@@ -44,11 +62,14 @@ impl Seat {
         &self.board
     }
 
-    /// Starts the deadline anew. A crash or a stall from now on is put down to `item`.
+    /// For a loop over items, which should not look its entry up each time.
+    pub fn beacon(&self) -> Beacon<'_> {
+        Beacon(Some(self.entry()))
+    }
+
+    /// See [`Beacon::begin`].
     pub fn begin(&self, item: Option<u64>) {
-        let activity = &self.entry().activity;
-        activity.item.store(item.map_or(0, |item| item.wrapping_add(1)), Relaxed);
-        bump(&activity.beat);
+        self.beacon().begin(item);
     }
 
     /// Says that lasting work was done, which refills the restart budget.

@@ -81,14 +81,18 @@ impl Layout {
     }
 
     /// The position of field `name`, which must hold `T`.
+    #[inline]
     pub(super) fn find<T: Element>(&self, name: &str) -> Result<usize> {
-        let Some(index) = self.fields.iter().position(|field| field.name == name) else {
-            let names: Vec<_> = self.fields().map(|(name, ..)| name).collect();
-            return Err(Error::invalid(format_args!("there is no field `{name}`, only {names:?}")));
-        };
-        match self.fields[index].dtype {
-            dtype if dtype == T::DTYPE => Ok(index),
-            dtype => Err(Error::invalid(format_args!("field `{name}` holds {dtype}, not {}", T::DTYPE))),
+        let found = self.fields.iter().position(|field| field.name == name && field.dtype == T::DTYPE);
+        found.ok_or_else(|| self.mismatch(name, T::DTYPE))
+    }
+
+    #[cold]
+    fn mismatch(&self, name: &str, wanted: DType) -> Error {
+        let names: Vec<_> = self.fields().map(|(name, ..)| name).collect();
+        match self.fields.iter().find(|field| field.name == name) {
+            Some(field) => Error::invalid(format_args!("field `{name}` holds {}, not {wanted}", field.dtype)),
+            None => Error::invalid(format_args!("there is no field `{name}`, only {names:?}")),
         }
     }
 }
@@ -121,11 +125,13 @@ impl Placement {
         self.size
     }
 
+    #[inline]
     pub(super) fn field_range(&self, field: usize, rows: Range<usize>) -> Range<usize> {
         let (start, stride) = self.columns[field];
         start + rows.start * stride..start + rows.end * stride
     }
 
+    #[inline]
     pub(super) fn index_range(rows: Range<usize>) -> Range<usize> {
         rows.start * size_of::<u64>()..rows.end * size_of::<u64>()
     }
@@ -143,6 +149,7 @@ pub(super) fn cast<T: Element>(bytes: &[u8]) -> Result<&[T]> {
     bytemuck::try_cast_slice(bytes).map_err(Error::invalid)
 }
 
+#[inline]
 pub(super) fn cast_mut<T: Element>(bytes: &mut [u8]) -> Result<&mut [T]> {
     bytemuck::try_cast_slice_mut(bytes).map_err(Error::invalid)
 }

@@ -20,6 +20,7 @@ pub struct Sample<'a> {
 
 impl<'a> Sample<'a> {
     /// `written` must outlive the sample, for `check_complete`.
+    #[inline]
     pub(crate) fn new(
         placement: &'a Placement,
         bytes: &'a mut [u8],
@@ -33,6 +34,7 @@ impl<'a> Sample<'a> {
     }
 
     /// Fails if a field was never asked for, since it would hold an earlier batch's values.
+    #[inline]
     pub(crate) fn check_complete(placement: &Placement, written: u64) -> Result<()> {
         match placement.layout.fields.get(written.trailing_ones() as usize) {
             Some(field) => Err(Error::invalid(format_args!("field `{}` was not written", field.name))),
@@ -41,6 +43,7 @@ impl<'a> Sample<'a> {
     }
 
     /// Copies `values` into field `name`, which must have exactly that many elements.
+    #[inline]
     pub fn set<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
         let field = self.slice_mut(name)?;
         if field.len() != values.len() {
@@ -52,6 +55,7 @@ impl<'a> Sample<'a> {
     }
 
     /// Field `name` in row-major order, to be filled in place.
+    #[inline]
     pub fn slice_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
         let field = self.placement.layout.find::<T>(name)?;
         *self.written |= 1 << field;

@@ -18,7 +18,9 @@ COMMAND = os.environ.get("RINGFEED", str(ROOT / "target" / "debug" / "ringfeed")
 
 
 def ringfeed(*arguments, status=0, **options):
-    done = subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    done = subprocess.run(
+        [COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
     assert done.returncode == status, done.stderr
     assert "panicked" not in done.stderr
     return done
@@ -69,11 +71,18 @@ def history(folder="run"):
     """The metrics without their timings, after checking them against TensorBoard's reader."""
     lines = metrics(folder)
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
-    assert set(events.Tags()["scalars"]) == {key for line in lines for key in line} - {"step", "time", "version"}
+    assert set(events.Tags()["scalars"]) == {key for line in lines for key in line} - {
+        "step",
+        "time",
+        "version",
+    }
     for tag in events.Tags()["scalars"]:
         expected = [(line["step"], np.float32(line[tag])) for line in lines if tag in line]
         assert [(event.step, event.value) for event in events.Scalars(tag)] == expected
-    return [{key: value for key, value in line.items() if not key.startswith(("time", "seconds"))} for line in lines]
+    return [
+        {key: value for key, value in line.items() if not key.startswith(("time", "seconds"))}
+        for line in lines
+    ]
 
 
 def checkpoints(folder="run"):
@@ -117,7 +126,11 @@ class Run:
     def wait_for_step(self, step):
         def is_there():
             assert self.owner.poll() is None, self.errors.read_text()
-            lines = (self.folder / "metrics.jsonl").read_text().split("\n")[:-1] if "rf:logger" in self.processes() else []
+            lines = (
+                (self.folder / "metrics.jsonl").read_text().split("\n")[:-1]
+                if "rf:logger" in self.processes()
+                else []
+            )
             return lines and json.loads(lines[-1])["step"] >= step
 
         eventually(is_there)

@@ -54,7 +54,9 @@ def test_chaos_changes_nothing(start):
 
     def is_enough():
         kills = sum(count for victim, count in tally.items() if victim.startswith("rf:"))
-        return kills >= KILLS and all(tally[name] for name in [*ENDINGS, "rf:prefetch", "rf:learner", "rf:logger"])
+        return kills >= KILLS and all(
+            tally[name] for name in [*ENDINGS, "rf:prefetch", "rf:learner", "rf:logger"]
+        )
 
     while not is_enough():
         status = None

@@ -37,7 +37,9 @@ def test_npy_of_any_dtype_order_and_endianness(kind):
     expected = from_arrays(x.reshape(60, 12).astype(float), Y)
     for endianness in "<>":
         for order in "CF":
-            assert from_arrays(x.astype(endianness + kind, order=order), Y.astype(endianness + kind)) == expected
+            assert (
+                from_arrays(x.astype(endianness + kind, order=order), Y.astype(endianness + kind)) == expected
+            )
 
 
 def test_bytes_are_divided_by_255_and_all_else_is_standardised():
@@ -55,7 +57,11 @@ def test_labels_as_numbers_names_columns_or_one_hot_rows():
         assert from_arrays(X, labels) == expected
     assert from_arrays(X, np.array(["ant", "bee", "żuk"])[Y]) == expected
     assert metadata()["classes"] == ["ant", "bee", "żuk"]
-    for text in ["\n".join(map(str, Y)), "label\n" + "\n".join("abc"[y] for y in Y), "id,Class\n" + "".join(f"{n},{y}\n" for n, y in enumerate(Y))]:
+    for text in [
+        "\n".join(map(str, Y)),
+        "label\n" + "\n".join("abc"[y] for y in Y),
+        "id,Class\n" + "".join(f"{n},{y}\n" for n, y in enumerate(Y)),
+    ]:
         Path("y.txt").write_text(text)
         assert trained("x.npy", "--labels", "y.txt") == expected
 
@@ -74,7 +80,10 @@ def test_measurements_are_regressed_unless_the_task_is_given():
 
 def idx(array):
     code = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}[array.dtype.str[1:]]
-    return struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape) + array.astype(array.dtype.newbyteorder(">")).tobytes()
+    return (
+        struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape)
+        + array.astype(array.dtype.newbyteorder(">")).tobytes()
+    )
 
 
 def test_train_and_test_pairs_are_found_in_archives_and_folders():
@@ -83,7 +92,11 @@ def test_train_and_test_pairs_are_found_in_archives_and_folders():
         np.save(name, part)
     expected = trained("a.npy", "--labels", "b.npy", "--test", "c.npy", "--test-labels", "d.npy")
 
-    for names in ["x_train y_train x_test y_test", "train_images train_labels TEST_images TEST_labels", "trainX trainY testX testY"]:
+    for names in [
+        "x_train y_train x_test y_test",
+        "train_images train_labels TEST_images TEST_labels",
+        "trainX trainY testX testY",
+    ]:
         arrays = dict(zip(names.split(), parts, strict=True))
         np.savez_compressed("all.npz", **arrays)
         assert trained("all.npz") == expected
@@ -92,7 +105,12 @@ def test_train_and_test_pairs_are_found_in_archives_and_folders():
             np.save(f"{names}/{name}", part)
         assert trained(names) == expected
 
-    names = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
+    names = [
+        "train-images-idx3-ubyte",
+        "train-labels-idx1-ubyte",
+        "t10k-images-idx3-ubyte",
+        "t10k-labels-idx1-ubyte",
+    ]
     for folder, endings in [("plain", [""]), ("packed", [".gz"]), ("MNIST/raw", ["", ".gz"])]:
         Path(folder).mkdir(parents=True)
         Path(folder, "._train-images-idx3-ubyte").write_text("a Mac was here")
@@ -122,7 +140,9 @@ SAME_AS_CLEAN = {
     "aligned with spaces": table(ROWS, "   "),
     "spaces after commas": table([[f'"{name}"' for name in HEADER], *ROWS], ", "),
     "semicolons and decimal commas": table([HEADER, *ROWS], ";").replace(".", ","),
-    "quoted decimal commas": table([[f'"{cell}"' for cell in row] for row in [HEADER, *ROWS]]).replace(".", ","),
+    "quoted decimal commas": table([[f'"{cell}"' for cell in row] for row in [HEADER, *ROWS]]).replace(
+        ".", ","
+    ),
     "Windows": "\ufeff" + table([HEADER, *ROWS], end="\r\n"),
     "old Mac": table([HEADER, *ROWS], end="\r"),
     "UTF-16": table([HEADER, *ROWS], "\t").encode("utf-16"),
@@ -154,7 +174,10 @@ def test_columns_are_chosen_by_name_or_place_and_matched_by_name():
     Path("ids.csv").write_text(table([["Id", *HEADER], *([f"n{n}", *row] for n, row in enumerate(ROWS))]))
     Path("turned.csv").write_text(table(row[::-1] for row in [HEADER, *ROWS]).upper())
     for column in ["SPECIES", "last", "6"]:
-        assert trained("ids.csv", "--ignore-columns", "id", "--label-column", column, "--test", "turned.csv") == expected
+        assert (
+            trained("ids.csv", "--ignore-columns", "id", "--label-column", column, "--test", "turned.csv")
+            == expected
+        )
 
 
 def with_cell(row, column, cell, end="\n"):
@@ -231,11 +254,16 @@ def test_damaged_files_never_crash_the_command():
         damaged = bytearray(original)
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(min(len(damaged), chance.choice([20, 130, 9999])))
-            damaged[at : at + chance.randint(0, 2)] = chance.choice([b"", b"\0", b"\xff", b"9" * 12, b",", b'"', b"\n", b"#"])
+            damaged[at : at + chance.randint(0, 2)] = chance.choice(
+                [b"", b"\0", b"\xff", b"9" * 12, b",", b'"', b"\n", b"#"]
+            )
         Path("damaged").write_bytes(damaged)
         command = [COMMAND, "train", "damaged", "--labels", "y.npy", "--epochs", "0", "--hidden", "none"]
         done = subprocess.run(command, capture_output=True, timeout=60)
-        assert done.returncode == 0 or (done.returncode == 2 and b"damaged" in done.stderr), (damaged, done.stderr)
+        assert done.returncode == 0 or (done.returncode == 2 and b"damaged" in done.stderr), (
+            damaged,
+            done.stderr,
+        )
         assert b"panicked" not in done.stderr
         statuses.append(done.returncode)
     assert statuses.count(2) > 100

@@ -24,12 +24,18 @@ def write_csv(path, rows):
 def test_classes_come_back_by_name_whatever_form_the_rows_have():
     x, y = datasets.load_iris(return_X_y=True)
     names = np.array(["=SUM(A1)", "a, b", "plain"])
-    write_csv("iris.csv", [[*"abcd", "kind"], *([*row, names[label]] for row, label in zip(x, y, strict=True))])
+    write_csv(
+        "iris.csv", [[*"abcd", "kind"], *([*row, names[label]] for row, label in zip(x, y, strict=True))]
+    )
     train("iris.csv")
     logits = forward(x)
     rows = predictions("run", "iris.csv")
-    assert [row["prediction"] for row in rows] == [["'=SUM(A1)", "a, b", "plain"][best] for best in logits.argmax(axis=1)]
-    np.testing.assert_allclose([float(row["probability"]) for row in rows], np.exp(logits).max(1) / np.exp(logits).sum(1), atol=1e-5)
+    assert [row["prediction"] for row in rows] == [
+        ["'=SUM(A1)", "a, b", "plain"][best] for best in logits.argmax(axis=1)
+    ]
+    np.testing.assert_allclose(
+        [float(row["probability"]) for row in rows], np.exp(logits).max(1) / np.exp(logits).sum(1), atol=1e-5
+    )
 
     write_csv("turned.csv", [["id", *"DCBA"], *([n, *row[::-1]] for n, row in enumerate(x))])
     write_csv("bare.csv", x)
@@ -55,7 +61,9 @@ def test_regression_comes_back_in_the_targets_own_units():
     np.testing.assert_allclose(found, forward(x[350:])[:, 0] * targets["std"] + targets["mean"], rtol=1e-5)
     error = np.sqrt(np.mean((found - y[350:]) ** 2))
     assert error < 0.75 * y.std()
-    assert json.loads(ringfeed("predict", "run", "data.npz", "--out", "p.csv", "--json").stdout)["rmse"] == pytest.approx(error)
+    assert json.loads(ringfeed("predict", "run", "data.npz", "--out", "p.csv", "--json").stdout)[
+        "rmse"
+    ] == pytest.approx(error)
 
 
 def test_an_unfinished_run_predicts_from_its_checkpoint():
@@ -85,7 +93,9 @@ def test_a_run_of_format_1_still_predicts_and_resumes():
     stored = list(csv.DictReader(Path("run/predictions.csv").read_text().splitlines()))
     found = predictions("run", "run/data.csv")
     assert [row["prediction"] for row in found] == [row["prediction"] for row in stored]
-    assert [float(row["probability"]) for row in found] == pytest.approx([float(row["probability"]) for row in stored], abs=1e-5)
+    assert [float(row["probability"]) for row in found] == pytest.approx(
+        [float(row["probability"]) for row in stored], abs=1e-5
+    )
 
     before = history()
     train("--resume", "--epochs", 5)

@@ -27,14 +27,25 @@ def assert_resumes_as_if_undisturbed(folder="run"):
 def test_a_signal_to_every_process_stops_the_run_with_all_its_steps_saved(start, number):
     run = start(*ENDLESS, out="my run").wait_for_step(30)
     processes = run.processes()
-    assert sorted(processes) == ["rf:learner-0", "rf:logger", "rf:prefetch-0", "rf:prefetch-1", "rf:supervisor"]
+    assert sorted(processes) == [
+        "rf:learner-0",
+        "rf:logger",
+        "rf:prefetch-0",
+        "rf:prefetch-1",
+        "rf:supervisor",
+    ]
     for pid in [*processes.values(), run.owner.pid]:
         run.send(pid, number)
     summary = run.finish(status=128 + number)
     assert (summary["status"], summary["restarts"]) == ("interrupted", 0)
     assert checkpoints("my run")[-1].name == f"step-{summary['steps']:09}.safetensors"
     assert not any(map(is_alive, processes.values()))
-    assert shlex.split(run.errors.read_text().split("resume with: ")[1])[1:] == ["train", "--resume", "--out", "my run"]
+    assert shlex.split(run.errors.read_text().split("resume with: ")[1])[1:] == [
+        "train",
+        "--resume",
+        "--out",
+        "my run",
+    ]
     assert_resumes_as_if_undisturbed("my run")
 
 

@@ -12,7 +12,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import COMMAND, ROOT, checkpoints, forward, history, metadata, metrics, model_bytes, refusal, ringfeed, train, weights
+from harness import (
+    COMMAND,
+    ROOT,
+    checkpoints,
+    forward,
+    history,
+    metadata,
+    metrics,
+    model_bytes,
+    refusal,
+    ringfeed,
+    train,
+    weights,
+)
 from safetensors.numpy import load_file
 from sklearn import datasets
 
@@ -27,7 +40,9 @@ def test_the_first_command_trains_the_digits():
     folder = Path("runs/digits-1")
     assert json.loads((folder / "machine.json").read_text())["usable_cores"] >= 1
     assert [line["epoch"] for line in history(folder) if "test_accuracy" in line] == list(range(1, 21))
-    assert all(metrics(folder)[-1][f"seconds/{phase}"] > 0 for phase in ["data", "gradient", "update", "evaluation"])
+    assert all(
+        metrics(folder)[-1][f"seconds/{phase}"] > 0 for phase in ["data", "gradient", "update", "evaluation"]
+    )
     shapes = {name: tensor.shape for name, tensor in weights(folder).items()}
     assert (len(shapes), shapes["layers.0.weight"], shapes["layers.3.bias"]) == (8, (256, 64), (10,))
 
@@ -41,17 +56,25 @@ def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     environment = {**os.environ, "TERM": "xterm"}
-    subprocess.run([COMMAND, "train", "--epochs", "2"], stderr=theirs, env=environment, check=True, timeout=60)
+    subprocess.run(
+        [COMMAND, "train", "--epochs", "2"], stderr=theirs, env=environment, check=True, timeout=60
+    )
     assert re.search(r"epoch 2/2 \[=+\] 100%", os.read(ours, 1 << 16).decode())
 
 
 def test_fashion_mnist_reaches_its_published_accuracy(fashion):
-    summary = train(fashion, "--hidden", "256,128,100", "--optimizer", "adam", "--batch-size", 256, "--epochs", 30)
+    summary = train(
+        fashion, "--hidden", "256,128,100", "--optimizer", "adam", "--batch-size", 256, "--epochs", 30
+    )
     assert (summary["status"], summary["steps"], summary["restarts"]) == ("finished", 30 * 235, 0)
     assert max(line.get("test_accuracy", 0) for line in metrics()) >= 0.8833
 
-    images = np.frombuffer(gzip.decompress((fashion / "t10k-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16)
-    labels = np.frombuffer(gzip.decompress((fashion / "t10k-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
+    images = np.frombuffer(
+        gzip.decompress((fashion / "t10k-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16
+    )
+    labels = np.frombuffer(
+        gzip.decompress((fashion / "t10k-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8
+    )
     accuracy = np.mean(forward(images.reshape(-1, 784)).argmax(axis=1) == labels)
     assert accuracy == pytest.approx(summary["test_accuracy"], abs=2e-4)
 
@@ -83,8 +106,16 @@ def standardised(array):
     ("flags", "rule", "settings"),
     [
         ("--optimizer sgd --lr 0.1", "SGD", {"lr": 0.1}),
-        ("--optimizer sgd --momentum 0.9 --weight-decay 0.01", "SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}),
-        ("--optimizer sgd --momentum 0.8 --nesterov --clip-norm 0.3", "SGD", {"lr": 0.05, "momentum": 0.8, "nesterov": True}),
+        (
+            "--optimizer sgd --momentum 0.9 --weight-decay 0.01",
+            "SGD",
+            {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01},
+        ),
+        (
+            "--optimizer sgd --momentum 0.8 --nesterov --clip-norm 0.3",
+            "SGD",
+            {"lr": 0.05, "momentum": 0.8, "nesterov": True},
+        ),
         ("--optimizer adam --lr 0.01 --schedule cosine", "Adam", {"lr": 0.01}),
         ("--optimizer adam --weight-decay 0.1 --clip-norm 0.3", "Adam", {"lr": 0.001, "weight_decay": 0.1}),
         ("--optimizer rmsprop --weight-decay 0.01", "RMSprop", {"lr": 0.001, "weight_decay": 0.01}),
@@ -122,7 +153,18 @@ def test_full_batch_training_equals_pytorchs(task, flags, rule, settings):
 
 
 def test_a_plateau_schedule_follows_the_validation_loss_as_pytorchs_does():
-    train("--schedule", "plateau", "--plateau-patience", 1, "--plateau-factor", 0.3, "--lr", 0.01, "--hidden", 32)
+    train(
+        "--schedule",
+        "plateau",
+        "--plateau-patience",
+        1,
+        "--plateau-factor",
+        0.3,
+        "--lr",
+        0.01,
+        "--hidden",
+        32,
+    )
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.01)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.3, patience=1, eps=0)
     for line in metrics():
@@ -150,7 +192,9 @@ def test_a_recorded_configuration_repeats_the_run_from_anywhere():
     ringfeed("train", "--config", "../run/config.toml", "--out", "again", cwd="elsewhere")
     assert model_bytes("elsewhere/again") == model_bytes()
 
-    Path("elsewhere/mine.toml").write_text('\ufeffdata = "../iris.npz"\r\nhidden = [7]\r\nlr = 1\r\nepochs = 9\r\n')
+    Path("elsewhere/mine.toml").write_text(
+        '\ufeffdata = "../iris.npz"\r\nhidden = [7]\r\nlr = 1\r\nepochs = 9\r\n'
+    )
     assert train("--config", "elsewhere/mine.toml", "--epochs", 2, out="mixed")["epochs"] == 2
     assert metadata("mixed")["widths"] == [4, 7, 3]
 
@@ -195,7 +239,9 @@ def test_bad_flags_are_refused_and_leave_no_run(flags, words):
 
 
 def test_a_model_larger_than_memory_is_refused_before_it_is_allocated():
-    assert "not enough memory for the model" in ringfeed("train", "--hidden", "9000000,9000000", status=1).stderr
+    assert (
+        "not enough memory for the model" in ringfeed("train", "--hidden", "9000000,9000000", status=1).stderr
+    )
 
 
 def test_an_existing_run_is_replaced_only_when_asked():

@@ -1,0 +1,34 @@
+"""What the Python benchmarks share."""
+
+import gzip
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+TARGET = Path(__file__).parents[1] / "target"
+COMMAND = str(TARGET / "release" / "ringfeed")
+FASHION = TARGET / "fashion-mnist"
+
+
+def fashion_mnist() -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.uint8]]:
+    """The training images, flattened, and their labels."""
+
+    def read(name: str, header: int) -> npt.NDArray[np.uint8]:
+        return np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=header).copy()
+
+    return read("train-images-idx3-ubyte.gz", 16).reshape(-1, 784), read("train-labels-idx1-ubyte.gz", 8)
+
+
+def train_command(folder: str, *arguments: object) -> list[str]:
+    """The benchmarks' training job: three hidden layers, Adam, batches of 256."""
+    recipe = ["--hidden", "256,128,100", "--optimizer", "adam", "--batch-size", "256"]
+    return [COMMAND, "train", *map(str, arguments), *recipe, "--out", folder, "--overwrite", "--json"]
+
+
+def summary(command: list[str]) -> dict[str, float]:
+    """Runs the command to its end."""
+    figures: dict[str, float] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return figures
