@@ -11,8 +11,8 @@ from common import FASHION, fashion_mnist, summary, train_command
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-ROUNDS = 7
-EPOCHS = 5
+ROUNDS = 5
+EPOCHS = 30
 
 
 def pytorch(batches: Callable[[], Iterable[tuple[Tensor, Tensor]]], epochs: int, threads: int) -> float:
@@ -45,15 +45,15 @@ def main() -> None:
             rows = order[start : start + 256]
             yield x.index_select(0, rows), y.index_select(0, rows)
 
-    def ringfeed(*flags: object) -> float:
+    def ringfeed(epochs: int, *flags: object) -> float:
         with tempfile.TemporaryDirectory() as folder:
-            return summary(train_command(folder, FASHION, "--epochs", EPOCHS, *flags))["samples_per_second"]
+            return summary(train_command(folder, FASHION, "--epochs", epochs, *flags))["samples_per_second"]
 
     peer = f"PyTorch, tensors in memory, {cores} threads"
     methods: dict[str, Callable[[], float]] = {
-        "`ringfeed train`": ringfeed,
+        "`ringfeed train`": lambda: ringfeed(EPOCHS),
         peer: lambda: pytorch(in_memory, EPOCHS, cores),
-        "`ringfeed train --threads 1`": lambda: ringfeed("--threads", 1),
+        "`ringfeed train --threads 1`": lambda: ringfeed(5, "--threads", 1),
         "PyTorch, tensors in memory, one thread": lambda: pytorch(in_memory, 2, 1),
         "PyTorch through its DataLoader": lambda: pytorch(lambda: loader, 1, cores),
     }

@@ -98,9 +98,9 @@ impl Drop for Producer {
     }
 }
 
-fn loader(workload: Workload) -> f64 {
+fn loader<const SHUFFLE: bool>(workload: Workload) -> f64 {
     let options =
-        Loader::builder().batch_size(workload.batch_size).shuffle(true).workers(1).prefetch(PREFETCH);
+        Loader::builder().batch_size(workload.batch_size).shuffle(SHUFFLE).workers(1).prefetch(PREFETCH);
     let mut loader = options.open(workload).unwrap();
     let mut batches = loader.epoch();
     workload
@@ -174,24 +174,31 @@ fn idle_share(workload: Workload) -> f64 {
 
 fn main() {
     let small = Workload { width: 784, batch_size: 256 };
-    println!("GB/s, median of {ROUNDS} interleaved rounds\n");
+    let methods = [
+        ("Loader", loader::<false> as fn(Workload) -> f64),
+        ("Loader, shuffling too", loader::<true>),
+        ("Bare ring", bare_ring),
+        ("ipc-channel", ipc_channel),
+    ];
+    println!("Medians of {ROUNDS} interleaved rounds\n");
     println!(
-        "| Batch | Loader | Bare ring | ipc-channel | Loader / ring | Loader / ipc-channel |\n|---|---|---|---|---|---|"
+        "| Batch | Method | GB/s | Against the bare ring | Against ipc-channel |\n|---|---|---|---|---|"
     );
     for workload in [small, Workload { width: 3 * 224 * 224, batch_size: 64 }] {
-        let rounds: Vec<_> =
-            (0..ROUNDS).map(|_| [loader, bare_ring, ipc_channel].map(|method| method(workload))).collect();
-        let [ours, bare, ipc] = [0, 1, 2].map(|method| {
+        let rounds: Vec<_> = (0..ROUNDS).map(|_| methods.map(|(_, method)| method(workload))).collect();
+        let medians @ [.., bare, ipc] = [0, 1, 2, 3].map(|method| {
             let mut speeds: Vec<_> = rounds.iter().map(|round| round[method]).collect();
             speeds.sort_by(f64::total_cmp);
             speeds[ROUNDS / 2]
         });
         let size = (workload.values() * size_of::<f32>()) as f64 / 1e6;
-        println!(
-            "| {size:.1} MB | {ours:.1} | {bare:.1} | {ipc:.2} | {:.0}% | {:.1}× |",
-            100.0 * ours / bare,
-            ours / ipc
-        );
+        for ((name, _), speed) in methods.into_iter().zip(medians) {
+            println!(
+                "| {size:.1} MB | {name} | {speed:.1} | {:.0}% | {:.1}× |",
+                100.0 * speed / bare,
+                speed / ipc
+            );
+        }
     }
     println!("\nAn idle loader with two workers uses {:.2}% of a core.", 100.0 * idle_share(small));
 }

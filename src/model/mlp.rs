@@ -8,7 +8,7 @@ use rand::RngExt;
 use serde_json::json;
 
 use super::loss::{cross_entropy, squared_error};
-use super::parallel::{Divisible, threads};
+use super::parallel::{Divisible, both, threads};
 use super::product::{Finish, Matrix, correlate, multiply};
 use super::{Model, Score};
 use crate::data::{Purpose, random_stream};
@@ -17,7 +17,7 @@ use crate::shm::check_memory;
 use crate::tensor::{Batch, DType, Element};
 
 const MAX_WIDTH: usize = 1 << 24;
-const MAX_LAYERS: usize = 1000;
+const MAX_LAYERS: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
 enum Task {
@@ -25,17 +25,24 @@ enum Task {
     Regression,
 }
 
-#[derive(Clone)]
-struct Layer {
+#[derive(Clone, Copy)]
+struct Shape {
     inputs: usize,
     outputs: usize,
     /// Where its parameters start: the weights as `[inputs, outputs]`, then the biases.
     start: usize,
-    /// The batch's outputs and, during the backward pass, the gradient at them.
-    values: Vec<f32>,
 }
 
-impl Layer {
+#[derive(Clone)]
+struct Layer {
+    shape: Shape,
+    /// The batch's outputs. The last layer's become the loss's gradient.
+    values: Vec<f32>,
+    /// The gradient at the outputs, before the ReLU.
+    errors: Vec<f32>,
+}
+
+impl Shape {
     fn weights(&self) -> Range<usize> {
         self.start..self.start + self.inputs * self.outputs
     }
@@ -57,8 +64,6 @@ pub struct Mlp {
     task: Task,
     /// A batch of `u8` inputs, divided by 255.
     scaled: Vec<f32>,
-    /// The gradient at the previous layer's outputs, while those are still needed.
-    upstream: Vec<f32>,
     /// More entries for `metadata`.
     pub(crate) annotations: serde_json::Map<String, serde_json::Value>,
 }
@@ -83,15 +88,19 @@ impl Mlp {
         }
         let mut layers: Vec<Layer> = Vec::new();
         for pair in widths.windows(2) {
-            let start = layers.last().map_or(0, |layer| layer.biases().end);
-            layers.push(Layer { inputs: pair[0], outputs: pair[1], start, values: Vec::new() });
+            let start = layers.last().map_or(0, |layer| layer.shape.biases().end);
+            layers.push(Layer {
+                shape: Shape { inputs: pair[0], outputs: pair[1], start },
+                values: Vec::new(),
+                errors: Vec::new(),
+            });
         }
-        Ok(Self { layers, task, scaled: Vec::new(), upstream: Vec::new(), annotations: Default::default() })
+        Ok(Self { layers, task, scaled: Vec::new(), annotations: Default::default() })
     }
 
     /// The outputs for a batch, one row after another: logits, for a classifier. It needs no `y`.
     pub fn predict(&mut self, parameters: &[f32], batch: &Batch) -> Result<&mut [f32]> {
-        let (width, count) = (self.layers[0].inputs, self.parameter_count());
+        let (width, count) = (self.layers[0].shape.inputs, self.parameter_count());
         if parameters.len() != count {
             return Err(Error::invalid(format_args!(
                 "the model has {count} parameters, not {}",
@@ -110,56 +119,32 @@ impl Mlp {
         let last = self.layers.len() - 1;
         for index in 0..=last {
             let (before, rest) = self.layers.split_at_mut(index);
-            let layer = &mut rest[0];
+            let Layer { shape: layer, values, .. } = &mut rest[0];
             let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
             let (weights, biases) =
                 (Matrix::new(&parameters[layer.weights()], layer.outputs), &parameters[layer.biases()]);
             let finish = if index == last { Finish::Bias(biases) } else { Finish::BiasRelu(biases) };
-            multiply(inputs, weights, finish, &mut layer.values);
+            multiply(inputs, weights, finish, values);
         }
         Ok(&mut self.layers[last].values)
     }
 
     fn make_room(&mut self, rows: usize) -> Result<()> {
-        let widest = self.layers.iter().map(|layer| layer.outputs).max().unwrap_or(0);
-        if rows * widest > self.upstream.len() {
-            let units = widest + self.layers.iter().map(|layer| layer.outputs).sum::<usize>();
+        if rows * self.layers[0].shape.outputs > self.layers[0].values.capacity() {
+            let units: usize = self.layers.iter().map(|layer| layer.shape.inputs + layer.shape.outputs).sum();
             check_memory(rows * units * size_of::<f32>(), "the model's activations", "lower the batch size")?;
-            self.upstream.resize(rows * widest, 0.0);
         }
-        self.layers.iter_mut().for_each(|layer| layer.values.resize(rows * layer.outputs, 0.0));
+        for Layer { shape, values, errors } in &mut self.layers {
+            [values, errors].into_iter().for_each(|buffer| buffer.resize(rows * shape.outputs, 0.0));
+        }
         Ok(())
-    }
-
-    /// Expects the loss's gradient in the last layer's values.
-    fn backward(&mut self, parameters: &[f32], inputs: &[f32], gradient: &mut [f32]) {
-        for index in (0..self.layers.len()).rev() {
-            let (before, rest) = self.layers.split_at_mut(index);
-            let layer = &rest[0];
-            let errors = Matrix::new(&layer.values, layer.outputs);
-            let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
-            correlate(inputs, errors, &mut gradient[layer.weights()]);
-
-            let biases = &mut gradient[layer.biases()];
-            biases.fill(0.0);
-            for row in layer.values.chunks_exact(layer.outputs) {
-                biases.iter_mut().zip(row).for_each(|(sum, error)| *sum += error);
-            }
-
-            if let Some(previous) = before.last_mut() {
-                let weights = Matrix::new(&parameters[layer.weights()], layer.outputs).transposed();
-                let upstream = &mut self.upstream[..previous.values.len()];
-                multiply(errors, weights, Finish::Gate(&previous.values), upstream);
-                previous.values.copy_from_slice(upstream);
-            }
-        }
     }
 
     /// The inverse of `export`.
     #[cfg(feature = "cli")]
     pub(crate) fn import(&self, tensor: impl Fn(&str, &[usize]) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
         let mut parameters = Vec::new();
-        for (index, &Layer { inputs, outputs, .. }) in self.layers.iter().enumerate() {
+        for (index, Shape { inputs, outputs, .. }) in self.shapes().enumerate() {
             let weights = tensor(&format!("layers.{index}.weight"), &[outputs, inputs])?;
             parameters.extend((0..inputs * outputs).map(|at| weights[at % outputs * inputs + at / outputs]));
             parameters.extend(tensor(&format!("layers.{index}.bias"), &[outputs])?);
@@ -167,9 +152,47 @@ impl Mlp {
         Ok(parameters)
     }
 
-    fn widths(&self) -> Vec<usize> {
-        [self.layers[0].inputs].into_iter().chain(self.layers.iter().map(|layer| layer.outputs)).collect()
+    fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.layers.iter().map(|layer| layer.shape)
     }
+
+    fn widths(&self) -> Vec<usize> {
+        [self.layers[0].shape.inputs]
+            .into_iter()
+            .chain(self.layers.iter().map(|layer| layer.shape.outputs))
+            .collect()
+    }
+}
+
+/// Writes the gradient of `layer`, given the `errors` at its outputs, and of all those `before` it.
+fn backward(
+    layer: Shape,
+    errors: &[f32],
+    before: &mut [Layer],
+    inputs: &[f32],
+    parameters: &[f32],
+    gradient: &mut [f32],
+) {
+    let (earlier, own) = gradient[..layer.biases().end].split_at_mut(layer.start);
+    let (weights, biases) = own.split_at_mut(layer.weights().len());
+    let matrix = Matrix::new(errors, layer.outputs);
+    let mut own_gradient = |inputs| {
+        correlate(Matrix::new(inputs, layer.inputs), matrix, weights);
+        biases.fill(0.0);
+        for row in errors.chunks_exact(layer.outputs) {
+            biases.iter_mut().zip(row).for_each(|(sum, error)| *sum += error);
+        }
+    };
+    let Some((Layer { shape, values, errors: upstream }, before)) = before.split_last_mut() else {
+        return own_gradient(inputs);
+    };
+    let pass_back = || {
+        let weights = Matrix::new(&parameters[layer.weights()], layer.outputs).transposed();
+        multiply(matrix, weights, Finish::Gate(values), upstream);
+        backward(*shape, upstream, before, inputs, parameters, earlier);
+    };
+    // The two are independent, so either fills the gaps in which a thread would wait for another.
+    both(pass_back, || own_gradient(values));
 }
 
 /// Field `name` of `batch`, which must have `width` values for each sample.
@@ -216,12 +239,12 @@ impl Divisible for Scale<'_> {
 
 impl Model for Mlp {
     fn parameter_count(&self) -> usize {
-        self.layers.last().map_or(0, |layer| layer.biases().end)
+        self.layers.last().map_or(0, |layer| layer.shape.biases().end)
     }
 
     /// Glorot's uniform weights, within `±√(6 / (inputs + outputs))`, and zero biases.
     fn initialize(&self, seed: u64, parameters: &mut [f32]) {
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, layer) in self.shapes().enumerate() {
             let mut random = random_stream(Purpose::Weights, seed, 0, index as u64);
             let bound = (6.0 / (layer.inputs + layer.outputs) as f32).sqrt();
             parameters[layer.weights()].fill_with(|| (2.0 * random.random::<f32>() - 1.0) * bound);
@@ -236,9 +259,9 @@ impl Model for Mlp {
         gradient: &mut [f32],
     ) -> Result<Score, BoxError> {
         let score = self.evaluate(parameters, batch)?;
-        let scaled = std::mem::take(&mut self.scaled);
-        self.backward(parameters, if has_bytes(batch) { &scaled } else { batch.slice("x")? }, gradient);
-        self.scaled = scaled;
+        let inputs = if has_bytes(batch) { &self.scaled } else { batch.slice("x")? };
+        let (last, before) = self.layers.split_last_mut().expect("there is at least one layer");
+        backward(last.shape, &last.values, before, inputs, parameters, gradient);
         Ok(score)
     }
 
@@ -252,7 +275,7 @@ impl Model for Mlp {
     }
 
     fn export(&self, parameters: &[f32]) -> Vec<(String, ArrayD<f32>)> {
-        let tensors = self.layers.iter().enumerate().flat_map(|(index, layer)| {
+        let tensors = self.shapes().enumerate().flat_map(|(index, layer)| {
             let stored = &parameters[layer.weights()];
             let weights = Array2::from_shape_fn((layer.outputs, layer.inputs), |(to, from)| {
                 stored[from * layer.outputs + to]

@@ -20,6 +20,16 @@ pub(super) fn threads() -> usize {
     rayon_core::current_thread_index().map_or(1, |_| rayon_core::current_num_threads())
 }
 
+/// Runs both, at the same time if there is a thread to spare.
+pub(super) fn both(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
+    if threads() > 1 {
+        rayon_core::join(first, second);
+    } else {
+        first();
+        second();
+    }
+}
+
 /// Work whose outputs can be computed apart.
 pub(super) trait Divisible: Send + Sized {
     /// The number of places at which it can be cut, plus one.
@@ -37,6 +47,6 @@ pub(super) trait Divisible: Send + Sized {
             return self.run();
         }
         let (first, second) = self.split_at(at);
-        rayon_core::join(|| first.run_in(pieces / 2), || second.run_in(pieces - pieces / 2));
+        both(|| first.run_in(pieces / 2), || second.run_in(pieces - pieces / 2));
     }
 }

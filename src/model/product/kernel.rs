@@ -112,7 +112,8 @@ impl Kernel<'_> {
             let place = row * width + columns.start..row * width + columns.end;
             let cells = self.out[place.clone()].iter_mut().zip(sums);
             match self.finish {
-                Finish::Plain | Finish::Transpose => cells.for_each(|(out, sum)| *out = *sum),
+                // Adding zero keeps the compiler from calling `memcpy` for so few values.
+                Finish::Plain | Finish::Transpose => cells.for_each(|(out, sum)| *out = sum + 0.0),
                 Finish::Bias(bias) => {
                     cells.zip(&bias[columns.clone()]).for_each(|((out, sum), bias)| *out = sum + bias)
                 }

@@ -9,16 +9,19 @@ use pulp::Simd;
 
 use super::{DEPTH, LINE, Line, Matrix};
 
-/// Copies `from` to the start of `to` and zeroes the rest.
+/// Copies `from` to the start of `to`. Whatever stays in the rest reaches only unused sums.
 #[inline(always)]
-fn copy_padded(from: &[f32], to: &mut [f32]) {
-    if from.len() == to.len() {
-        // Adding zero changes no product, and keeps the compiler from calling `memcpy`.
-        to.iter_mut().zip(from).for_each(|(to, from)| *to = from + 0.0);
-    } else {
-        to.fill(0.0);
-        to[..from.len()].copy_from_slice(from);
+fn copy(from: &[f32], to: &mut [f32]) {
+    // Adding zero changes no product, and keeps the compiler from calling `memcpy`.
+    let each = |from: &[f32], to: &mut [f32]| to.iter_mut().zip(from).for_each(|(to, from)| *to = from + 0.0);
+    if let Some(whole) = from.get(..to.len()) {
+        // Here the length is known at compile time.
+        return each(whole, to);
     }
+    let ((lines, rest), to) = (from.as_chunks::<8>(), &mut to[..from.len()]);
+    let (to_lines, to_rest) = to.as_chunks_mut::<8>();
+    lines.iter().zip(to_lines).for_each(|(from, to)| *to = from.map(|value| value + 0.0));
+    each(rest, to_rest);
 }
 
 #[inline(always)]
@@ -30,14 +33,14 @@ pub(super) fn left(
     masks: &mut [u64],
 ) {
     for ((row, packed), mask) in rows.zip(cast_slice_mut(packed).as_chunks_mut::<DEPTH>().0).zip(masks) {
-        copy_padded(matrix.stored(row, terms.clone()), packed);
+        copy(matrix.stored(row, terms.clone()), packed);
         let mut halves = [0u32; 2];
         for (half, values) in halves.iter_mut().zip(packed.as_chunks::<32>().0) {
             for (bit, &value) in values.iter().enumerate() {
                 *half |= u32::from(value != 0.0) << bit;
             }
         }
-        *mask = u64::from(halves[0]) | u64::from(halves[1]) << 32;
+        *mask = (u64::from(halves[0]) | u64::from(halves[1]) << 32) & u64::MAX >> (DEPTH - terms.len());
     }
 }
 
@@ -52,7 +55,7 @@ pub(super) fn transposed_left<S: Simd>(
     let groups = packed.chunks_exact_mut(DEPTH).zip(masks.as_chunks_mut::<LINE>().0);
     for (first, (lines, masks)) in rows.clone().step_by(LINE).zip(groups) {
         for (line, term) in lines.iter_mut().zip(terms.clone()) {
-            copy_padded(matrix.stored(term, first..rows.end.min(first + LINE)), &mut line.0);
+            copy(matrix.stored(term, first..rows.end.min(first + LINE)), &mut line.0);
         }
         // Each lane gathers its row's mask, 32 bits at a time.
         let mut halves = [Line([0.0; LINE]); 2];
@@ -83,7 +86,6 @@ pub(super) fn right(
     width: usize,
 ) {
     if matrix.is_transposed {
-        panel[..DEPTH * width].fill(0.0);
         for (lane, column) in columns.enumerate() {
             for (row, &value) in panel.chunks_exact_mut(width).zip(matrix.stored(column, terms.clone())) {
                 row[lane] = value;
@@ -91,7 +93,7 @@ pub(super) fn right(
         }
     } else {
         for (row, term) in panel.chunks_exact_mut(width).zip(terms) {
-            copy_padded(matrix.stored(term, columns.clone()), row);
+            copy(matrix.stored(term, columns.clone()), row);
         }
     }
 }
