@@ -200,6 +200,12 @@ impl LoaderBuilder {
         let placement = Placement::new(layout, capacity);
         let state = self.state.clone().unwrap_or_else(|| LoaderState::new(sampler));
         state.check(&sampler, batches)?;
+        // A worker gives up on a batch once it has more failures than the budget.
+        let (skipped, budget) = (state.skipped.len(), self.skip_budget());
+        require(
+            budget == 0 || skipped <= budget,
+            &format_args!("the state has skipped {skipped} samples, more than the budget of {budget}"),
+        )?;
         Ok(Shape { state, placement, batches, noun })
     }
 

@@ -93,7 +93,7 @@ impl<D: Dataset> Gather<D> {
             || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + row as u64));
         attempt(|| {
             let mut written = 0;
-            let mut sample = Sample::new(&self.placement, draft.bytes, (row, index), &seed, &mut written);
+            let mut sample = Sample::new(&self.placement, draft.bytes, row, &seed, &mut written);
             self.dataset.read(index as usize, &mut sample)?;
             Ok(Sample::check_complete(&self.placement, written)?)
         })
@@ -127,6 +127,7 @@ impl<D: Dataset> Gather<D> {
             if !draft.beacon.begin(Some(index)) {
                 return Ok(false);
             }
+            Placement::write_indices(draft.bytes, row, &[index]);
             problem = self.read(index, row, draft).err();
             if problem.is_none() {
                 return Ok(true);
@@ -158,6 +159,7 @@ impl<D: Dataset> Work for Gather<D> {
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
         self.sampler.fill(self.rank, epoch, number, &mut self.indices);
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
+        Placement::write_indices(bytes, 0, &self.indices);
         let mut draft = Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() };
 
         for (row, &index) in self.indices.iter().enumerate() {

@@ -139,6 +139,8 @@ impl Feed {
             while let Some(notice) = self.supervisor.as_mut().and_then(Supervisor::notice) {
                 warn(&notice);
             }
+            // With first-ready delivery, the other workers could hide a lost one for ever.
+            self.dispatcher.seat().board().failure().map_or(Ok(()), Err)?;
             if let Some(batch) = self.poll()? {
                 if !self.dispatcher.is_inline() {
                     // If this fails, it fails again when its batch is due.
@@ -202,7 +204,7 @@ impl Feed {
         let start = self.state.epoch * self.batches;
         let first = start + self.state.first_due(0);
         let end = if self.delivery == Delivery::Ordered { first + 1 } else { start + self.batches };
-        let Some((key, input, outcome)) = self.dispatcher.take(first..end)? else { return Ok(None) };
+        let Some((key, mut input, outcome)) = self.dispatcher.take(first..end)? else { return Ok(None) };
         let origin = Origin { epoch: self.state.epoch, number: key - start };
         let batch = match outcome {
             Outcome::Done { bytes, note } => self.unpack(bytes, note, origin),
@@ -212,6 +214,11 @@ impl Feed {
                 Err(error) => Err(error),
             },
         };
+        if let Some(error) = batch.as_ref().err().filter(|error| error.sample().is_none()) {
+            // No sample is to blame, so the batch is still owed.
+            self.dispatcher.submit(key, &mut input)?;
+            return Err(error.clone());
+        }
         self.state.mark_delivered(origin.number, self.batches);
         Ok(Some(batch))
     }

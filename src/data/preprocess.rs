@@ -45,8 +45,9 @@ impl Emitter<'_> {
             *self.placement = larger;
         }
         let bytes = self.output.bytes_mut(self.placement.size())?;
+        Placement::write_indices(bytes, self.rows, &[self.position]);
         self.rows += 1;
-        Ok(Sample::new(self.placement, bytes, (self.rows - 1, self.position), self.seed, &mut self.written))
+        Ok(Sample::new(self.placement, bytes, self.rows - 1, self.seed, &mut self.written))
     }
 
     /// A seed for this item's random choices. It depends only on the stream's seed and the item's

@@ -11,7 +11,7 @@ use super::slots::Slots;
 use super::worker::perform;
 use super::{Lanes, Work};
 use crate::error::{Error, Result};
-use crate::process::{Beacon, Death, Seat, Strikes, Verdict};
+use crate::process::{Death, Seat, Strikes, Verdict};
 use crate::shm::{Consumer, Lease, Producer};
 
 /// How a job ended.
@@ -197,7 +197,7 @@ impl Dispatcher {
         let job = &self.jobs[index];
         let slot = self.slots.get(job.slot);
         if let Some(work) = &mut self.inline {
-            let (body, note) = perform(&mut **work, &job.input, slot, &mut Vec::new(), Beacon::default())?;
+            let (body, note) = perform(&mut **work, &job.input, slot, &mut Vec::new(), self.seat.pulse())?;
             return Ok(State::Done { body, note });
         }
         let Some(lane) = lane else { return Ok(State::Unassigned) };

@@ -6,6 +6,9 @@ use crate::shm::{Lease, Slot, check_memory};
 /// While the consumer hoards, results up to this size are copied out. Each retired slot would
 /// cost a page and one of the 65,530 mappings that a process gets.
 const SMALL: usize = 64 << 10;
+/// Memory is checked once for this many bytes of such copies.
+const COPY_CREDIT: usize = 8 << 20;
+const REMEDY: &str = "hold fewer batches at once, or lower the batch size";
 
 struct Place {
     slot: Slot,
@@ -24,12 +27,13 @@ pub(super) struct Slots {
     /// The size of new slots: the largest that any has needed.
     size: usize,
     leases: u64,
+    copy_credit: usize,
 }
 
 impl Slots {
     pub fn new(limit: usize, window: usize, size: usize) -> Self {
         assert!(window < limit);
-        Self { places: Vec::new(), limit, spare: limit - window, size, leases: 0 }
+        Self { places: Vec::new(), limit, spare: limit - window, size, leases: 0, copy_credit: 0 }
     }
 
     /// Reserves a slot, which always succeeds while memory lasts and fewer than `limit` are reserved.
@@ -52,7 +56,9 @@ impl Slots {
     }
 
     fn renew(&mut self, index: usize) -> Result<usize> {
-        check_memory(self.size, "another batch", "hold fewer batches at once, or lower the batch size")?;
+        // Slots that are being filled for the first time may have no pages yet.
+        let unfilled = self.places.iter().filter(|place| place.reserved && place.leased_at == 0).count();
+        check_memory(self.size * (1 + unfilled), "another batch", REMEDY)?;
         let place = Place { slot: Slot::create(self.size)?, reserved: false, leased_at: 0, lane: None };
         match self.places.get_mut(index) {
             Some(old) => *old = place,
@@ -74,6 +80,13 @@ impl Slots {
     pub fn lease(&mut self, index: usize, len: usize) -> Result<Lease> {
         let is_hoarding = || self.places.iter().filter(|place| place.slot.is_leased()).count() >= self.spare;
         let should_copy = len <= SMALL && is_hoarding();
+        if should_copy {
+            if self.copy_credit < len {
+                check_memory(COPY_CREDIT, "more batches", REMEDY)?;
+                self.copy_credit = COPY_CREDIT;
+            }
+            self.copy_credit -= len;
+        }
         self.leases += 1;
         self.size = self.size.max(len);
         let place = &mut self.places[index];

@@ -212,6 +212,11 @@ impl Board {
         if !note.write(error) {
             note.write(&Error::new(error.kind(), clipped(&error.to_string())));
         }
+        self.raise(seat);
+    }
+
+    /// Points the owner to the failure that `seat` has recorded.
+    pub(super) fn raise(&self, seat: usize) {
         let _ = self.header().failed.compare_exchange(0, seat as u32 + 1, Release, Relaxed);
         self.ring(OWNER);
     }

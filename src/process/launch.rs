@@ -4,20 +4,25 @@
 //! environment and becomes the supervisor before `main`, so the program needs no set-up call.
 
 use std::ffi::c_void;
+use std::io::Write;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpid, getppid};
 use serde::{Deserialize, Serialize};
 
 use super::fork::{check_single_threaded, exit};
-use super::oversee::oversee;
+use super::oversee::{STALL, oversee};
+use super::supervisor::pidfd;
+use super::tree::{for_each_child, kill_tree};
 use super::{Board, Body, OWNER, Role};
 use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
-use crate::shm::{Address, Segment, decode, encode};
+use crate::shm::{Address, Segment, decode, encode, sweep};
 
 const VARIABLE: &str = "RINGFEED_SUPERVISOR";
 
@@ -85,7 +90,7 @@ pub(super) fn launch(
     entry: Entry,
     argument: &impl Serialize,
 ) -> Result<(Pid, Segment)> {
-    let (owner, entry) = (nix::unistd::getpid().as_raw(), offset_of(entry as *const ())?);
+    let (owner, entry) = (getpid().as_raw(), offset_of(entry as *const ())?);
     let mut plan = Plan { owner, board: board.address(), roles, entry, argument: Vec::new() };
     encode(argument, &mut plan.argument)?;
     let mut bytes = Vec::new();
@@ -124,6 +129,36 @@ extern "C" fn constructor() {
     }))
 }
 
+/// Runs user code that may take long, while a thread does the watching that the loop does later.
+fn while_owner_lives<T>(board: &Board, owner: Pid, code: impl FnOnce() -> T) -> Result<T> {
+    let (owner_fd, (done, working)) = (pidfd(owner)?, std::io::pipe().cannot("open a pipe")?);
+    let watch = || {
+        let mut sources = [done.as_fd(), owner_fd.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut waited = 0;
+        while getppid() == owner && sources[0].any() != Some(true) {
+            if poll(&mut sources, STALL.as_millis() as u16) == Ok(0) {
+                waited += STALL.as_secs();
+                let _ = board
+                    .notices()
+                    .producer()
+                    .try_push(&format!("the supervisor has been opening the data for {waited} s"));
+            }
+        }
+        if getppid() != owner {
+            for_each_child(getpid(), &mut kill_tree);
+            sweep();
+            exit(1);
+        }
+    };
+    Ok(std::thread::scope(|scope| {
+        scope.spawn(watch);
+        let made = code();
+        // A helper that the code forked may hold the pipe open, so closing it would not do.
+        let _ = (&working).write_all(b"!");
+        made
+    }))
+}
+
 fn supervise(address: Address) -> Result<i32> {
     let segment = Segment::attach(address)?;
     let bytes: Vec<_> =
@@ -137,7 +172,8 @@ fn supervise(address: Address) -> Result<i32> {
         unsafe { std::env::remove_var(VARIABLE) };
         // SAFETY: the offset came from an `Entry` in this same executable.
         let entry = unsafe { std::mem::transmute::<*const (), Entry>(address_at(entry)) };
-        let body = catch_panic(|| entry(&argument)).map_err(|message| {
+        let body = while_owner_lives(&board, Pid::from_raw(owner), || catch_panic(|| entry(&argument)))?
+            .map_err(|message| {
             Error::new(ErrorKind::Process, format_args!("the supervisor panicked: {message}"))
         })??;
         check_single_threaded("the function that opens the data must not leave threads running")?;

@@ -19,7 +19,7 @@ use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Producer, sweep};
 
 /// A worker that is this long on one item is reported, and again each time that the wait doubles.
-const STALL: Duration = Duration::from_secs(30);
+pub(super) const STALL: Duration = Duration::from_secs(30);
 
 struct Worker {
     role: Role,
@@ -178,8 +178,12 @@ impl<'a> Overseer<'a> {
     fn should_replace(&mut self, index: usize, cause: Cause) -> bool {
         let worker = &mut self.workers[index];
         let entry = self.board.entry(worker.seat);
-        let is_over = entry.finished.load(Acquire) != 0 || entry.stop.load(Acquire) != 0;
-        if is_over || entry.failure.read::<Error>().is_some() {
+        if entry.failure.read::<Error>().is_some() {
+            // It may have been killed between leaving the note and raising the alarm.
+            self.board.raise(worker.seat);
+            return false;
+        }
+        if entry.finished.load(Acquire) != 0 || entry.stop.load(Acquire) != 0 {
             return false;
         }
         let cause = worker.sentence.take().or(entry.panic.read().map(Cause::Panic)).unwrap_or(cause);
@@ -205,14 +209,14 @@ impl<'a> Overseer<'a> {
         let worker = &mut self.workers[index];
         let Some(pid) = worker.pid else { return };
         let entry = self.board.entry(worker.seat);
+        // A healthy waiter beats once a nap.
+        let slack = if entry.activity.waiting.load(Acquire) != 0 { 4 * NAP } else { Duration::ZERO };
         let beat = entry.activity.beat.load(Relaxed);
         worker.quiet += elapsed;
         if std::mem::replace(&mut worker.beat, beat) != beat {
             (worker.quiet, worker.next_warning) = (Duration::ZERO, STALL);
         }
         let place = || worker.role.place(entry.activity.item.load(Relaxed).checked_sub(1));
-        // A healthy waiter beats once a nap.
-        let slack = if entry.activity.waiting.load(Relaxed) != 0 { 4 * NAP } else { Duration::ZERO };
 
         let mut notice = None;
         if entry.stop.load(Acquire) != 0 {

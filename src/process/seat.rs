@@ -1,7 +1,7 @@
 //! A process's own entry on the status board.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::board::Entry;
@@ -25,20 +25,22 @@ fn bump(counter: &AtomicU64) {
     counter.store(counter.load(Relaxed) + 1, Relaxed);
 }
 
-/// Tells the supervisor which item is being worked on. The default tells nobody.
-#[derive(Clone, Copy, Default)]
-pub struct Beacon<'a>(Option<&'a Entry>);
+/// Tells the supervisor which item is being worked on.
+#[derive(Clone, Copy)]
+pub struct Beacon<'a> {
+    item: &'a AtomicU64,
+    beat: &'a AtomicU64,
+    stop: &'a AtomicU32,
+}
 
 impl Beacon<'_> {
     /// Starts the deadline anew, and puts a crash or a stall from now on down to `item`.
     /// Returns false if the stop event is set.
     #[inline]
     pub fn begin(self, item: Option<u64>) -> bool {
-        self.0.is_none_or(|Entry { activity, stop, .. }| {
-            activity.item.store(item.map_or(0, |item| item.wrapping_add(1)), Relaxed);
-            bump(&activity.beat);
-            stop.load(Acquire) == 0
-        })
+        self.item.store(item.map_or(0, |item| item.wrapping_add(1)), Relaxed);
+        bump(self.beat);
+        self.stop.load(Acquire) == 0
     }
 }
 
@@ -64,7 +66,15 @@ impl Seat {
 
     /// For a loop over items, which should not look its entry up each time.
     pub fn beacon(&self) -> Beacon<'_> {
-        Beacon(Some(self.entry()))
+        let Entry { activity, stop, .. } = self.entry();
+        Beacon { item: &activity.item, beat: &activity.beat, stop }
+    }
+
+    /// A beacon for parts of the current item: it only starts the deadline anew.
+    pub fn pulse(&self) -> Beacon<'_> {
+        static UNREAD: AtomicU64 = AtomicU64::new(0);
+        static NEVER: AtomicU32 = AtomicU32::new(0);
+        Beacon { item: &UNREAD, stop: &NEVER, ..self.beacon() }
     }
 
     /// See [`Beacon::begin`].
@@ -99,7 +109,8 @@ impl Seat {
         bump(&activity.beat);
         let done = self.waiter.wait(bell, limit.min(NAP), || ready() || stop.load(Acquire) != 0);
         bump(&activity.beat);
-        activity.waiting.store(0, Relaxed);
+        // Pairs with the supervisor's load: once the wait is seen to be over, so is its last beat.
+        activity.waiting.store(0, Release);
         done
     }
 }

@@ -174,6 +174,10 @@ impl Deref for Lease {
 
 impl DerefMut for Lease {
     fn deref_mut(&mut self) -> &mut [u8] {
+        if matches!(&self.backing, Backing::Slot(_, since) if since.any_since()) {
+            // The other side of the fork may be reading this memory.
+            *self = Self::copy_of(self);
+        }
         let start = match &mut self.backing {
             Backing::Slot(memory, _) => memory.segment.as_ptr(),
             Backing::Heap(lines) => lines.as_mut_ptr().cast(),

@@ -136,6 +136,11 @@ impl Placement {
         rows.start * size_of::<u64>()..rows.end * size_of::<u64>()
     }
 
+    /// Records which samples the rows from `row` on hold.
+    pub fn write_indices(bytes: &mut [u8], row: usize, indices: &[u64]) {
+        bytes[Self::index_range(row..row + indices.len())].copy_from_slice(bytemuck::cast_slice(indices));
+    }
+
     /// Moves `rows` samples in `bytes` from where `smaller` puts them to where `self` does.
     pub fn spread_from(&self, smaller: &Self, rows: usize, bytes: &mut [u8]) {
         for field in (0..self.columns.len()).rev() {

@@ -24,11 +24,10 @@ impl<'a> Sample<'a> {
     pub(crate) fn new(
         placement: &'a Placement,
         bytes: &'a mut [u8],
-        (row, index): (usize, u64),
+        row: usize,
         seed: &'a dyn Fn() -> u64,
         written: &'a mut u64,
     ) -> Self {
-        bytes[Placement::index_range(row..row + 1)].copy_from_slice(&index.to_ne_bytes());
         *written = 0;
         Self { placement, bytes, row, seed, written }
     }

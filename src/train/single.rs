@@ -54,7 +54,9 @@ pub(super) fn learn(
     let position = post.snapshot.read(&mut values)?.expect("the owner publishes before it forks");
     let train = recipe.loader.clone().resume(position.loader.clone()).attach(train, post.lanes, post.seat)?;
     let in_order = recipe.loader.clone().shuffle(false).workers(0);
-    let [validation, test] = [validation, test].map(|data| data.map(|data| in_order.open(data)).transpose());
+    let [validation, test] = [validation, test].map(|data| {
+        data.map(|data| in_order.attach(data, &in_order.lanes(post.seat.index())?, post.seat)).transpose()
+    });
     let now = Instant::now();
     let mut learner = Learner {
         post,
@@ -186,8 +188,10 @@ fn evaluate(
     seat: &Seat,
     step: u64,
 ) -> Result<Option<Score>> {
-    let mut tally = Tally::default();
-    for batch in data.into_iter().flat_map(Loader::epoch).take_while(|_| !seat.should_stop()) {
+    let (mut tally, Some(data)) = (Tally::default(), data) else { return Ok(None) };
+    // The samples' seeds must not depend on how many evaluations this learner has lived through.
+    data.set_epoch(0)?;
+    for batch in data.epoch().take_while(|_| !seat.should_stop()) {
         let batch = batch?;
         seat.begin(Some(step));
         tally.add(checked(model.evaluate(parameters, &batch), step)?, batch.len());

@@ -99,8 +99,13 @@ tests! {
 
     fn a_sample_that_is_always_killed_ends_in_an_error_and_not_in_a_loop() {
         let data = with_bad_sample(|| raise(Signal::SIGKILL).unwrap());
-        let error = only_error(options().on_error(OnError::Skip(5)).open(data).unwrap()).to_string();
-        assert!(error.contains("sample 237") && error.contains("out of memory"), "{error}");
+        let mut loader = options().on_error(OnError::Skip(5)).open(data).unwrap();
+        let (good, bad): (Vec<_>, Vec<_>) = loader.epoch().partition(Result::is_ok);
+        let is_clear = |error: &Error| error.to_string().contains("sample 237") && error.to_string().contains("out of memory");
+        assert!(matches!(&bad[..], [Err(error)] if is_clear(error)), "{bad:?}");
+        // The sample is not proven bad, so its batch is still to come.
+        let mut resumed = options().resume(loader.state()).open(numbers(300)).unwrap();
+        assert_eq!(all_rows(good.into_iter().chain(resumed.epoch())), undisturbed(300));
     }
 
     fn a_skipped_sample_gets_the_same_substitute_however_it_failed() {
@@ -120,6 +125,9 @@ tests! {
         let every_tenth = || hooked(50, |index| if index % 10 == 0 { Err("bad".into()) } else { Ok(()) });
         let mut enough = options().on_error(OnError::Skip(5)).open(every_tenth()).unwrap();
         (0..3).for_each(|_| assert_eq!(all_rows(enough.epoch()).concat().len(), 50));
+
+        let lowered = options().on_error(OnError::Skip(4)).resume(enough.state()).open(every_tenth());
+        assert!(lowered.unwrap_err().to_string().contains("skipped 5 samples, more than the budget of 4"));
 
         let mut short = options().on_error(OnError::Skip(4)).open(every_tenth()).unwrap();
         let error = short.epoch().find_map(Result::err).unwrap();

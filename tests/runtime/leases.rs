@@ -89,6 +89,21 @@ tests! {
         succeeds(child);
     }
 
+    fn after_a_fork_each_side_changes_only_its_own_batch() {
+        let (mut batch, steps) = (wide_loader(1).epoch().next().unwrap().unwrap(), Counter::new());
+        let child = fork(|| {
+            batch.slice_mut::<u32>("value").unwrap()[0] = 5;
+            steps.bump();
+            steps.wait_for(2);
+            assert_eq!(batch.slice::<u32>("value").unwrap()[..2], [5, 0]);
+        });
+        steps.wait_for(1);
+        batch.slice_mut::<u32>("value").unwrap()[1] = 6;
+        steps.bump();
+        assert_eq!(batch.slice::<u32>("value").unwrap()[..2], [0, 6]);
+        succeeds(child);
+    }
+
     fn a_forked_child_can_neither_use_nor_end_the_loader() {
         let mut loader = Some(wide_loader(100));
         let held = loader.as_mut().unwrap().epoch().next().unwrap().unwrap();

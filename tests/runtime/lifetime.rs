@@ -75,6 +75,20 @@ tests! {
         assert!(!has_board(owner) && !has_board(getpid()));
     }
 
+    fn killing_the_owner_ends_a_supervisor_that_is_still_opening_the_data() {
+        let stuck_elsewhere = |owner| {
+            if owner != std::process::id() {
+                Command::new("sleep").arg("300").status()?;
+            }
+            Ok(numbers(1))
+        };
+        let owner = fork(|| drop(Loader::builder().open_with(stuck_elsewhere, std::process::id()).unwrap().epoch().next()));
+        eventually("the helper runs", || helpers_of(owner).len() == 1);
+        let processes: Vec<_> = descendants(owner).into_iter().map(|(pid, _)| pid).collect();
+        kill(owner, Signal::SIGKILL).unwrap();
+        assert_gone_soon(&processes);
+    }
+
     fn the_supervisors_death_is_an_error_and_the_state_resumes() {
         let options = Loader::builder().batch_size(4).workers(2);
         let mut loader = options.open(numbers(400)).unwrap();

@@ -33,8 +33,9 @@ impl<F: FnMut(u64)> Model for Mean<F> {
         Ok(Score::new(gradient[0].powi(2).into()))
     }
 
-    fn evaluate(&mut self, _: &[f32], _: &Batch) -> Result<Score, BoxError> {
-        Err("not meant to be evaluated".into())
+    /// The score shows the samples' seeds.
+    fn evaluate(&mut self, _: &[f32], batch: &Batch) -> Result<Score, BoxError> {
+        Ok(Score::new(*batch.slice::<u64>("seed")?.get(1).ok_or("one sample is too few")? as f64))
     }
 }
 
@@ -95,6 +96,20 @@ tests! {
         }
     }
 
+    fn evaluation_draws_the_same_seeds_after_a_restart() {
+        let test_score = |deed: fn()| {
+            let summary = trainer(numbers(100), once_at(90, deed)).test(numbers(4)).run(tempfile::tempdir().unwrap().path(), Start::New);
+            summary.unwrap().progress.test.unwrap()
+        };
+        assert_eq!(test_score(crash), test_score(|| ()));
+    }
+
+    fn the_deadline_is_for_one_sample_even_where_the_learner_reads_them() {
+        let slow = hooked(40, |_| Ok(()).inspect(|()| std::thread::sleep(Duration::from_millis(50))));
+        let trainer = trainer(numbers(100), |_| ()).epochs(1).batch_size(40).test(slow).deadline(Duration::from_secs(1));
+        assert_eq!(trainer.run(tempfile::tempdir().unwrap().path(), Start::New).unwrap().status, Status::Finished);
+    }
+
     fn a_step_that_always_crashes_ends_the_run_resumably() {
         let folder = tempfile::tempdir().unwrap();
         let error = trainer(numbers(100), |step| if step == 60 { crash() }).run(&folder, Start::New).unwrap_err();
@@ -111,8 +126,8 @@ tests! {
         let summary = trainer(bad(), |_| ()).on_error(OnError::Skip(1)).run(&folder, Start::Resume).unwrap();
         assert!(summary.status == Status::Finished && log_of(folder.path()).contains("no such file; skipping it"));
 
-        let error = trainer(numbers(100), |_| ()).test(numbers(4)).run(&folder, Start::Overwrite).unwrap_err();
-        assert_eq!(error.to_string(), "the model failed at step 25: not meant to be evaluated");
+        let error = trainer(numbers(100), |_| ()).test(numbers(1)).run(&folder, Start::Overwrite).unwrap_err();
+        assert_eq!(error.to_string(), "the model failed at step 25: one sample is too few");
     }
 
     fn an_interrupt_needs_no_batch_from_a_stuck_prefetcher() {
