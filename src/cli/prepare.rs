@@ -52,6 +52,7 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
 
     let encoding =
         Arc::new(Encoding::fit(&tables.main, &rows, *config.task.get_or_insert_default(), &hints)?);
+    encoding.doubts(&tables.main).iter().for_each(|doubt| say!("warning: {doubt}"));
     let all = Examples::new(&Arc::new(tables.main), &encoding)?;
     let part = |own: Option<Table>, rows: Option<Vec<usize>>| {
         own.map(|table| Examples::new(&Arc::new(table), &encoding))
@@ -80,16 +81,6 @@ impl Prepared {
             Target::Targets(_) => format!("regression on {} target(s){column}", self.encoding.outputs()),
         };
         say!("{} samples; {} features; {task}", sizes.join(", "), self.encoding.inputs);
-        if let Target::Classes(classes) = &self.encoding.target {
-            let mut seen = std::collections::HashMap::new();
-            if let Some((one, other)) =
-                classes.iter().find_map(|class| Some((seen.insert(class.to_lowercase(), class)?, class)))
-            {
-                say!(
-                    "warning: `{one}` and `{other}` differ only in letter case, and are trained as two classes"
-                );
-            }
-        }
     }
 }
 

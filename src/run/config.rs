@@ -13,8 +13,11 @@ const VERSION: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum OptimizerName {
+    #[serde(alias = "Adam", alias = "ADAM")]
     Adam,
+    #[serde(alias = "SGD")]
     Sgd,
+    #[serde(alias = "RMSProp", alias = "RMSprop")]
     Rmsprop,
 }
 

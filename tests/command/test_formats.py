@@ -59,6 +59,7 @@ def test_labels_as_numbers_names_columns_or_one_hot_rows():
     assert metadata()["classes"] == ["ant", "bee", "żuk"]
     for text in [
         "\n".join(map(str, Y)),
+        "Kinds, as of 2024\n\nlabel,\n" + "".join(f"kind {'abc'[y]},\n" for y in Y),
         "label\n" + "\n".join("abc"[y] for y in Y),
         "id,Class\n" + "".join(f"{n},{y}\n" for n, y in enumerate(Y)),
     ]:
@@ -157,6 +158,7 @@ SAME_AS_CLEAN = {
     "pandas index": table([["", *HEADER], *([str(n), *row] for n, row in enumerate(ROWS))]),
     "pandas column numbers": table([list("01234"), *ROWS]),
     "label first, in capitals": table([["LABEL", *HEADER[:4]], *([row[4], *row[:4]] for row in ROWS)]),
+    "a label in capitals": CLEAN.replace("setosa", "SETOSA", 2),
     "two files joined": table([HEADER, *ROWS[:80], HEADER, *ROWS[80:]]),
 }
 
@@ -191,6 +193,7 @@ BAD_TEXT = {
     "line 103: column `petal length` has no value": with_cell(100, 2, "", end="\r\n"),
     "line 8: column `sepal length` has no value (`NaN`)": with_cell(5, 0, "NaN"),
     "line 8: column `sepal length` has `1e99`": with_cell(5, 0, "1e99"),
+    "line 3: column `sepal length` has `#DIV/0!`": with_cell(0, 0, "#DIV/0!"),
     "line 9: the label is missing": with_cell(6, 4, ""),
     "line 9: there are 6 fields": with_cell(6, 4, "setosa,7"),
     "line 152: there are 2 fields": CLEAN + "5.1,3",
@@ -211,6 +214,11 @@ def test_bad_text_is_refused_with_its_place(words):
     Path("bad.csv").write_bytes(content.encode() if isinstance(content, str) else content)
     message = refusal("train", "bad.csv")
     assert "bad.csv" in message and words in message, message
+
+
+def test_a_likely_slip_in_a_label_is_pointed_out():
+    Path("iris.csv").write_text(with_cell(6, 4, "setosa."))
+    assert 'the label "setosa." occurs only once' in ringfeed("train", "iris.csv", "--epochs", 1).stderr
 
 
 def test_bad_arrays_are_refused_with_the_reason():

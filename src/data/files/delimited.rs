@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Hints;
 use super::array::{Array, Header, Number};
 use super::cells::{Notation, is_missing};
-use super::dialect::{Dialect, Rows};
+use super::dialect::{Dialect, Rows, is_comment};
 use super::input::{Bytes, Input};
 use super::names::is_label_name;
 use super::table::{Names, Table, Values};
@@ -182,10 +182,11 @@ impl<'a> Sheet<'a> {
             let line = rows.line();
             let refuse =
                 |problem: &dyn std::fmt::Display| self.input.error(format_args!("line {line}: {problem}"));
-            let is_comment = rows.cells().next().is_some_and(|cell| cell.starts_with('#'))
-                && (places[0].is_some() || rows.cells().count() < width);
+            let is_remark = rows.cells().next().is_some_and(|first| {
+                first.starts_with('#') && is_comment(first, rows.cells().count(), width)
+            });
             // Files that were joined end to end repeat their header.
-            if is_comment || header.as_ref().is_some_and(|header| rows.cells().take(width).eq(header)) {
+            if is_remark || header.as_ref().is_some_and(|header| rows.cells().take(width).eq(header)) {
                 continue;
             }
             if values.capacity() - values.len() < features.len() {

@@ -136,6 +136,11 @@ fn head(input: &Input, separator: u8) -> Result<Vec<Row>> {
     Ok(head)
 }
 
+/// Whether a row of `cells` cells that starts with `first` is a remark. `#N/A` starts none.
+pub(super) fn is_comment(first: &str, cells: usize, width: usize) -> bool {
+    first.starts_with("# ") || first.starts_with('#') && (cells < width || first == "#")
+}
+
 fn numbers_in(row: &Row) -> usize {
     row.iter().filter(|cell| number(cell).is_some()).count()
 }
@@ -145,8 +150,18 @@ impl Dialect {
     pub fn of(input: &Input, label: Option<&str>) -> Result<Self> {
         let heads =
             SEPARATORS.iter().rev().filter_map(|&separator| Some((separator, head(input, separator).ok()?)));
-        // The right separator is the one that sets the most numbers free.
-        let best = heads.max_by_key(|(_, head)| head.iter().map(numbers_in).sum::<usize>());
+        let is_label = |cell: &String| {
+            is_label_name(cell) || label.is_some_and(|label| label.eq_ignore_ascii_case(cell))
+        };
+        // The right separator is the one that sets the most numbers free, or else the label's name.
+        let best = heads.max_by_key(|(separator, head)| {
+            let numbers: usize = head.iter().map(numbers_in).sum();
+            // A number in a title must not split the names below it at their spaces.
+            (
+                numbers * usize::from(*separator != b' ' || 2 * numbers >= head.len()),
+                head.iter().flatten().any(is_label),
+            )
+        });
         let (separator, head) = best.map_or_else(|| head(input, b',').map(|head| (b',', head)), Ok)?;
 
         // Later rows are the likeliest to be data. Comments are not.
@@ -164,14 +179,11 @@ impl Dialect {
             .collect();
         let is_blank = (0..width).map(|at| column(at).all(str::is_empty)).collect();
         let mut dialect = Self { separator, width, header: None, preamble: 0, is_numeric, is_blank };
-        dialect.find_header(&head, label);
+        dialect.find_header(&head, &is_label);
         Ok(dialect)
     }
 
-    fn find_header(&mut self, head: &[Row], label: Option<&str>) {
-        let is_label = |cell: &String| {
-            is_label_name(cell) || label.is_some_and(|label| label.eq_ignore_ascii_case(cell))
-        };
+    fn find_header(&mut self, head: &[Row], is_label: &dyn Fn(&String) -> bool) {
         let is_text_only = !self.is_numeric.contains(&true);
         let is_data = |row: &Row| {
             let numeric = || {
@@ -189,9 +201,12 @@ impl Dialect {
                 && has_numbers
                 && !counts_up
                 && !row.iter().any(is_label)
-                && !row[0].starts_with('#')
+                && !is_comment(&row[0], row.len(), self.width)
         };
-        self.preamble = head.iter().position(is_data).unwrap_or(head.len());
+        // Among names alone, nothing but the label's name tells a title from data.
+        let named = head.iter().take(10).position(|row| is_text_only && row.iter().any(is_label));
+        self.preamble =
+            named.map_or_else(|| head.iter().position(is_data).unwrap_or(head.len()), |header| header + 1);
         let distinct = |row: &&Row| row.iter().filter(|cell| !is_missing(cell)).collect::<HashSet<_>>().len();
         let unmarked = |row: &Row| {
             let mut row = row.clone();

@@ -1,6 +1,7 @@
 //! How a table's values become a model's inputs and targets. It is worked out from the training
 //! data and stored with the model, so a change to these types needs a migration.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
@@ -108,6 +109,26 @@ impl Encoding {
         })
     }
 
+    /// What looks like a slip among the names of `table`, to which this was fitted.
+    pub fn doubts(&self, table: &Table) -> Vec<String> {
+        let (Some(Values::Names { names, codes }), Target::Classes(classes)) = (&table.labels, &self.target)
+        else {
+            return Vec::new();
+        };
+        let doubts = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
+            match classes.binary_search(name) {
+                Err(_) => Some(format!(
+                    "the label {name:?} is joined with a class that differs only in letter case"
+                )),
+                Ok(_) if count == 1 && codes.len() >= 10 * classes.len() => {
+                    Some(format!("the label {name:?} occurs only once; is it a typo?"))
+                }
+                Ok(_) => None,
+            }
+        });
+        doubts.take(5).collect()
+    }
+
     /// For reading more data like the training data.
     pub fn hints(&self) -> Hints {
         let hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
@@ -158,16 +179,34 @@ fn distinct_numbers(labels: &Array) -> Option<Vec<f64>> {
     Some(numbers)
 }
 
+fn counts(names: &[String], codes: &[u32]) -> Vec<usize> {
+    let mut counts = vec![0; names.len()];
+    codes.iter().for_each(|&code| counts[code as usize] += 1);
+    counts
+}
+
+/// The names in order. Of words that differ only in letter case, the commonest stands for all;
+/// single letters stay apart, since `a` and `A` are different classes of handwriting.
+fn class_names(names: &[String], codes: &[u32]) -> Vec<String> {
+    let key = |name: &String| if name.chars().count() > 1 { name.to_lowercase() } else { name.clone() };
+    let mut ranked: Vec<_> = names
+        .iter()
+        .zip(counts(names, codes))
+        .map(|(name, count)| (key(name), Reverse(count), name))
+        .collect();
+    ranked.sort();
+    ranked.dedup_by(|later, earlier| later.0 == earlier.0);
+    let mut classes: Vec<_> = ranked.into_iter().map(|(.., name)| name.clone()).collect();
+    classes.sort();
+    classes
+}
+
 fn fit_target(labels: &Values, rows: &[usize], task: Task) -> Result<Target, String> {
     let classes = match labels {
         Values::Names { names, .. } if task == Task::Regression => {
             return Err(format!("regression needs numbers, but there are labels such as `{}`", names[0]));
         }
-        Values::Names { names, .. } => {
-            let mut classes = names.clone();
-            classes.sort();
-            classes
-        }
+        Values::Names { names, codes } => class_names(names, codes),
         Values::Numbers(array) => {
             let looks_like_classes = |numbers: &Vec<f64>| {
                 let is_consecutive = (0.0..=1.0).contains(&numbers[0])
