@@ -286,17 +286,15 @@ pub(super) trait Kind<S> {
     fn prepare(options: &LoaderBuilder, source: S) -> Result<(Shape, Self::Work)>;
 }
 
+type Maker<A, S> = Function<A, Result<S, BoxError>>;
+
 fn opened<S>(made: Result<S, BoxError>) -> Result<S> {
     made.map_err(|cause| Error::invalid(format_args!("cannot open the data: {}", with_causes(&*cause))))
 }
 
 fn relaunched<A: DeserializeOwned, S, K: Kind<S>>(bytes: &[u8]) -> Result<Body<'static>> {
-    let (options, lanes, make, argument): (
-        LoaderBuilder,
-        LanesAddress,
-        Function<A, Result<S, BoxError>>,
-        &[u8],
-    ) = decode(bytes)?;
+    let (options, lanes, make, argument) =
+        decode::<(LoaderBuilder, LanesAddress, Maker<A, S>, &[u8])>(bytes)?;
     let lanes = Lanes::attach(lanes)?;
     let (_, mut work) = K::prepare(&options, opened(make.call(decode(argument)?))?)?;
     Ok(Box::new(move |seat| serve(&lanes, seat, &mut work)))

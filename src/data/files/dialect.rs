@@ -154,13 +154,10 @@ impl Dialect {
             is_label_name(cell) || label.is_some_and(|label| label.eq_ignore_ascii_case(cell))
         };
         // The right separator is the one that sets the most numbers free, or else the label's name.
-        let best = heads.max_by_key(|(separator, head)| {
+        let best = heads.max_by_key(|(_, head)| {
             let numbers: usize = head.iter().map(numbers_in).sum();
-            // A number in a title must not split the names below it at their spaces.
-            (
-                numbers * usize::from(*separator != b' ' || 2 * numbers >= head.len()),
-                head.iter().flatten().any(is_label),
-            )
+            // A stray number in a title says nothing about a file of names.
+            (numbers * usize::from(4 * numbers >= head.len()), head.iter().flatten().any(is_label))
         });
         let (separator, head) = best.map_or_else(|| head(input, b',').map(|head| (b',', head)), Ok)?;
 
@@ -216,7 +213,11 @@ impl Dialect {
             row
         };
         let above: Vec<_> = head[..self.preamble].iter().map(unmarked).collect();
-        self.header = above.iter().filter(|row| row.len() >= self.width).max_by_key(distinct).cloned();
+        self.header = above[named.unwrap_or(0)..]
+            .iter()
+            .filter(|row| row.len() >= self.width)
+            .max_by_key(distinct)
+            .cloned();
         if let Some(header) = &self.header {
             // Whatever follows the header must be data, or be reported.
             self.preamble = 1 + above.iter().rposition(|row| row == header).unwrap_or(0);
