@@ -82,7 +82,7 @@ def megabytes(*arguments: object) -> tuple[float, float]:
 def main() -> None:
     times = sorted(milliseconds_to_stop(0.3 + 0.037 * attempt) for attempt in range(21))
     print(
-        f"Ctrl+C to exit: median {statistics.median(times):.0f} ms, longest of {len(times)} {times[-1]:.0f} ms"
+        f"Ctrl+C to exit, {len(times)} times: median {statistics.median(times):.0f} ms, worst {times[-1]:.0f}"
     )
     print(f"An idle run uses {100 * idle_share():.2f}% of a core.\n")
 
@@ -96,9 +96,8 @@ def main() -> None:
             np.save(f"{folder}/y.npy", np.tile(labels, copies))
             median, peak = megabytes(folder, "--epochs", epochs, "--workers", workers)
         data = copies * (images.nbytes + labels.nbytes) / 1e6
-        print(
-            f"| {data:.0f} MB | {epochs} | {workers} | {median:.1f} MB | {peak:.1f} MB | {peak - data:.1f} MB |"
-        )
+        sizes = " | ".join(f"{size:.1f} MB" for size in (median, peak, peak - data))
+        print(f"| {data:.0f} MB | {epochs} | {workers} | {sizes} |")
 
 
 if __name__ == "__main__":

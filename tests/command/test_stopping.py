@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import signal
-
 from pathlib import Path
 
 import numpy as np
