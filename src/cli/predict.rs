@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::prepare::network;
+use super::prepare::{network, warn_of_scale};
 use super::{print, written_to_stdout};
 use crate::data::files::{self, Encoding, Examples, Purpose, Target};
 use crate::data::{Dataset, Loader};
@@ -85,6 +85,7 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
     }
     let table = files::open(Some(data), labels.as_deref(), &encoding.hints(), Purpose::Predicting)?.main;
     table.check_values()?;
+    warn_of_scale(encoding, &table);
     let mut table = Arc::new(table);
     Examples::new(&table, encoding).or_else(|problem| {
         // Labels that merely came with the data must not stand in the way of predicting.

@@ -52,6 +52,7 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
 
     let encoding =
         Arc::new(Encoding::fit(&tables.main, &rows, *config.task.get_or_insert_default(), &hints)?);
+    tables.test.iter().for_each(|test| warn_of_scale(&encoding, test));
     encoding.doubts(&tables.main).iter().for_each(|doubt| say!("warning: {doubt}"));
     let all = Examples::new(&Arc::new(tables.main), &encoding)?;
     let part = |own: Option<Table>, rows: Option<Vec<usize>>| {
@@ -81,6 +82,15 @@ impl Prepared {
             Target::Targets(_) => format!("regression on {} target(s){column}", self.encoding.outputs()),
         };
         say!("{} samples; {} features; {task}", sizes.join(", "), self.encoding.inputs);
+    }
+}
+
+pub(super) fn warn_of_scale(encoding: &Encoding, table: &Table) {
+    if encoding.finds_prescaled(table) {
+        let source = table.source.display();
+        say!(
+            "warning: {source}: the training data's values run from 0 to 255, and these look scaled down already"
+        );
     }
 }
 

@@ -99,7 +99,7 @@ fn settings(arguments: &Arguments) -> Result<Config> {
             }
         }
         config = config.over(&stored)?;
-    } else if config.to_table()?.is_empty() && !folder.is_dir() {
+    } else if config.data.is_none() && !folder.is_dir() {
         return Err(Error::in_file(&folder, "there is no run to resume"));
     } else {
         // A job script can then pass --resume on its first start too.

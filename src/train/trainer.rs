@@ -261,7 +261,14 @@ impl<'a, M: Model> Trainer<'a, M> {
         if let Some(Checkpoint { state, .. }) = &found {
             let refused = |cause| Error::in_file(&folder.path, format_args!("cannot resume: {cause}"));
             state.identity.check(&identity).map_err(refused)?;
-            self.recipe.loader.clone().resume(state.position.loader.clone()).plan(&self.train)?;
+            let (_, batches) =
+                self.recipe.loader.clone().resume(state.position.loader.clone()).plan(&self.train)?;
+            let (begun, epochs) = (state.position.step.div_ceil(batches), self.recipe.epochs);
+            if begun > epochs {
+                return Err(refused(Error::invalid(format_args!(
+                    "the run has reached epoch {begun}, which is past {epochs}"
+                ))));
+            }
         }
         self.config.iter().try_for_each(|text| folder.write_text(CONFIG_FILE, text))?;
         folder.write_text(MACHINE_FILE, &format!("{:#}\n", machine_facts(vector_instructions())))?;

@@ -60,6 +60,7 @@ def test_chaos_changes_nothing(start):
 
     while not is_enough():
         status = None
+        os.mkdir("run")
         while status != 0:
             machine = ["--workers", chance.randint(0, 3), "--threads", chance.randint(1, 2)]
             run = start(*RECIPE.split(), *machine, "--checkpoint-every", 0.05, "--resume")

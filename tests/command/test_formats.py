@@ -194,6 +194,7 @@ BAD_TEXT = {
     "line 8: column `sepal length` has no value (`NaN`)": with_cell(5, 0, "NaN"),
     "line 8: column `sepal length` has `1e99`": with_cell(5, 0, "1e99"),
     "line 3: column `sepal length` has `#DIV/0!`": with_cell(0, 0, "#DIV/0!"),
+    "line 2: column `size` has `big`": "size,label\nbig,0\n2,1\n3,0\n4,1\n",
     "line 9: the label is missing": with_cell(6, 4, ""),
     "line 9: there are 6 fields": with_cell(6, 4, "setosa,7"),
     "line 152: there are 2 fields": CLEAN + "5.1,3",
@@ -216,9 +217,43 @@ def test_bad_text_is_refused_with_its_place(words):
     assert "bad.csv" in message and words in message, message
 
 
-def test_a_likely_slip_in_a_label_is_pointed_out():
-    Path("iris.csv").write_text(with_cell(6, 4, "setosa."))
-    assert 'the label "setosa." occurs only once' in ringfeed("train", "iris.csv", "--epochs", 1).stderr
+def test_likely_slips_are_pointed_out():
+    for text, words in [
+        (with_cell(6, 4, "setosa."), 'the label "setosa." occurs only once'),
+        (with_cell(6, 4, "NA"), 'the label "NA" may mean a missing value'),
+        (CLEAN.replace("sepal length", "Id"), "column `Id` is used as a feature"),
+    ]:
+        Path("iris.csv").write_text(text)
+        assert words in ringfeed("train", "iris.csv", "--epochs", 1).stderr
+
+
+def test_no_row_of_data_is_taken_for_a_header():
+    Path("places.csv").write_text(
+        table([str(label), *row[:4]] for row, label in zip(ROWS, IRIS.target, strict=True))
+    )
+    assert trained("places.csv", "--label-column", 1) == from_arrays(IRIS.data.astype("f4"), IRIS.target)
+    assert "no label column `0`" in refusal("train", "places.csv", "--label-column", 0)
+
+    answers = np.array(["y", "n"])[IRIS.target % 2]
+    rows = [[*row[:4], answer] for row, answer in zip(ROWS, answers, strict=True)]
+    for header in [[HEADER], []]:
+        Path("answers.csv").write_text(table([*header, *rows]))
+        assert trained("answers.csv") == from_arrays(IRIS.data.astype("f4"), answers)
+
+
+def test_labels_in_their_own_file_must_line_up_with_the_rows():
+    Path("x.csv").write_text(
+        table([["Id", *HEADER[:4]], *([str(n), *row[:4]] for n, row in enumerate(ROWS))])
+    )
+    flags = ["x.csv", "--ignore-columns", "id", "--labels", "y.csv"]
+    labelled = [[str(n), row[4]] for n, row in enumerate(ROWS)]
+    for rows in [[["id", "kind"], *labelled], [row[4:] for row in [HEADER, *ROWS]]]:
+        Path("y.csv").write_text(table(rows))
+        assert trained(*flags) == from_arrays(IRIS.data.astype("f4"), IRIS.target)
+    Path("y.csv").write_text(table([["id", "kind"], *sorted(labelled)]))
+    assert "sort both files alike" in refusal("train", *flags)
+    Path("y.csv").write_text(table([str(label)] for label in [0, *IRIS.target]))
+    assert "if the first line is a header" in refusal("train", *flags)
 
 
 def test_bad_arrays_are_refused_with_the_reason():

@@ -66,6 +66,23 @@ def test_regression_comes_back_in_the_targets_own_units():
     ] == pytest.approx(error)
 
 
+def test_columns_that_pandas_numbered_predict_without_their_label():
+    x, y = datasets.load_iris(return_X_y=True)
+    write_csv("all.csv", [range(5), *([*row, label] for row, label in zip(x, y, strict=True))])
+    write_csv("features.csv", [range(4), *x])
+    train("all.csv", "--label-column", "last", "--epochs", 1)
+    assert predictions("run", "features.csv") == predictions("run", "all.csv")
+
+
+def test_pixels_that_were_already_scaled_get_a_warning():
+    x, y = datasets.load_digits(return_X_y=True)
+    np.savez("bytes.npz", (15 * x).astype("u1"), y)
+    train("bytes.npz", "--epochs", 1)
+    for factor in [15, 1 / 16]:
+        np.save("x.npy", factor * x)
+        assert ("scaled down already" in ringfeed("predict", "run", "x.npy").stderr) == (factor < 1)
+
+
 def test_an_unfinished_run_predicts_from_its_checkpoint():
     np.save("x.npy", datasets.load_digits().data)
     train("--epochs", 1)

@@ -104,7 +104,14 @@ def test_a_resume_refuses_changed_data_and_settings_and_changes_nothing():
     np.savez("iris.npz", x, y)
     train("iris.npz", "--epochs", 2)
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
-    for flags in ["--hidden 5", "--seed 1", "--batch-size 3", "--optimizer sgd", "--task regression"]:
+    for flags in [
+        "--hidden 5",
+        "--seed 1",
+        "--batch-size 3",
+        "--optimizer sgd",
+        "--task regression",
+        "--epochs 1",
+    ]:
         assert "cannot resume" in refusal("train", "--resume", "--out", "run", *flags.split())
     for changed in [(x, np.roll(y, 1)), (x + (np.arange(600).reshape(x.shape) == 311), y), (x[1:], y[1:])]:
         np.savez("iris.npz", *changed)

@@ -230,7 +230,7 @@ def test_a_bad_configuration_is_an_error_with_its_line(text, words):
         ("--threads 0", "threads"),
         ("--log-every 0", "metrics"),
         ("--resume", "no run"),
-        ("--resume --out typo", "no run to resume"),
+        ("--resume --out typo --epochs 3", "no run to resume"),
     ],
 )
 def test_bad_flags_are_refused_and_leave_no_run(flags, words):

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
+use xxhash_rust::xxh3::Xxh3;
+
 use super::Hints;
 use super::array::{Array, Header, Number};
 use super::cells::{Notation, is_missing};
 use super::dialect::{Dialect, Rows, is_comment};
 use super::input::{Bytes, Input};
 use super::names::is_label_name;
-use super::table::{Names, Table, Values};
+use super::table::{Ids, Names, Table, Values};
 use crate::error::Result;
 use crate::shm::check_memory;
 
@@ -21,6 +23,12 @@ pub(super) enum Labels {
     Required,
     IfPresent,
     Elsewhere,
+}
+
+struct Contents {
+    values: Vec<f32>,
+    labels: Option<Result<Values>>,
+    ids: Option<Ids>,
 }
 
 struct Sheet<'a> {
@@ -164,16 +172,19 @@ impl<'a> Sheet<'a> {
                 .map(|name| self.named(name)?.ok_or_else(|| missing(name)))
                 .collect::<Result<_>>()?;
         }
+        // A label that is named by a number, and absent, was taken for the feature in that place.
+        let label = label.filter(|column| !features.contains(column));
         Ok((features, label))
     }
 
     /// Reads every row's `features`, in that order, and its label.
-    fn read(&self, features: &[usize], label: Option<usize>) -> Result<(Vec<f32>, Option<Result<Values>>)> {
+    fn read(&self, features: &[usize], label: Option<usize>) -> Result<Contents> {
         let Dialect { separator, width, ref header, preamble, ref is_blank, .. } = self.dialect;
         let mut places = vec![None; width];
         features.iter().enumerate().for_each(|(place, &column)| places[column] = Some(place));
         let (mut values, mut names, mut notation) =
             (Vec::<f32>::new(), Names::default(), Notation::default());
+        let mut ids = Xxh3::new();
         notation.is_continental = separator == b';';
 
         let (mut rows, mut count) = (Rows::new(self.input, separator), 0);
@@ -221,16 +232,21 @@ impl<'a> Sheet<'a> {
             if found != width {
                 return Err(refuse(&format_args!("there are {found} fields, where other rows have {width}")));
             }
+            rows.cells().take(1).flat_map(|id| [id, "\n"]).for_each(|text| ids.update(text.as_bytes()));
             count += 1;
         }
         if count == 0 {
             return Err(self.input.error("the file has no rows of numbers"));
         }
         notation.check().map_err(|problem| self.input.error(problem))?;
-        Ok((
+        let labels =
+            label.map(|_| names.finish("line", Some(notation)).map_err(|problem| self.input.error(problem)));
+        let name = self.name(0).filter(|_| label != Some(0));
+        Ok(Contents {
             values,
-            label.map(|_| names.finish("line", Some(notation)).map_err(|problem| self.input.error(problem))),
-        ))
+            labels,
+            ids: name.map(|name| Ids { name: name.to_lowercase(), hash: ids.digest() }),
+        })
     }
 
     fn complaint(&self, column: usize, cell: &str) -> String {
@@ -252,7 +268,7 @@ pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result
     if features.is_empty() {
         return Err(input.error("no rows of numbers with features were found; fields must be separated by commas, semicolons, tabs, bars or spaces"));
     }
-    let (values, found) = sheet.read(&features, label)?;
+    let Contents { values, labels: found, ids } = sheet.read(&features, label)?;
     // Rows that are to be predicted often have an empty or partial label column.
     let labels = found.filter(|found| found.is_ok() || labels == Labels::Required).transpose()?;
     let header = Header::native(Number::Float(4), vec![values.len() / features.len(), features.len()]);
@@ -260,17 +276,43 @@ pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result
         source: input.path.clone(),
         features: Array::new(header, Bytes::of(values)),
         labels,
+        ids,
         columns: features.iter().map(|&column| sheet.name(column).map(String::from)).collect(),
         label_column: label.map(|column| sheet.name(column).map_or((column + 1).to_string(), String::from)),
     })
 }
 
-/// A file that holds only the labels, or them and an id.
-pub(super) fn read_labels(input: &Input, hints: &Hints) -> Result<Values> {
-    let sheet = Sheet::open(input, hints)?;
+/// The labels for `table`, from a file that holds only those, or those and an id.
+pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result<Values> {
+    let mut sheet = Sheet::open(input, hints)?;
     let label = match sheet.columns().collect::<Vec<_>>().as_slice() {
         &[only] => Some(only),
         columns => sheet.label_column(hints, columns, Labels::Required)?,
     };
-    sheet.read(&[], label)?.1.ok_or_else(|| input.error("the file has no labels"))?
+    let mut contents = sheet.read(&[], label)?;
+    if let Some(Ok(found)) = &contents.labels
+        && sheet.dialect.header.is_none()
+        && found.rows() == table.rows() + 1
+    {
+        // One name too many, and the first never comes again: that is a header.
+        if !matches!(found, Values::Names { codes, .. } if !codes[1..].contains(&0)) {
+            let problem = format_args!("there is one label more than the {} rows of features", table.rows());
+            return Err(
+                input.error(format_args!("{problem}; if the first line is a header, make it `label`"))
+            );
+        }
+        sheet.dialect.preamble += 1;
+        contents = sheet.read(&[], label)?;
+    }
+    if let (Some(ours), Some(theirs)) = (&contents.ids, &table.ids)
+        && ours.name == theirs.name
+        && ours.hash != theirs.hash
+    {
+        let problem =
+            format_args!("its column `{}` differs from that of {}", ours.name, table.source.display());
+        return Err(
+            input.error(format_args!("{problem}; labels go with rows by position, so sort both files alike"))
+        );
+    }
+    contents.labels.ok_or_else(|| input.error("the file has no labels"))?
 }

@@ -141,6 +141,10 @@ pub(super) fn is_comment(first: &str, cells: usize, width: usize) -> bool {
     first.starts_with("# ") || first.starts_with('#') && (cells < width || first == "#")
 }
 
+fn is_word(cell: &str) -> bool {
+    number(cell).is_none() && !is_missing(cell)
+}
+
 fn numbers_in(row: &Row) -> usize {
     row.iter().filter(|cell| number(cell).is_some()).count()
 }
@@ -148,6 +152,8 @@ fn numbers_in(row: &Row) -> usize {
 impl Dialect {
     /// `label` is the name that the label column is expected to have.
     pub fn of(input: &Input, label: Option<&str>) -> Result<Self> {
+        // A number may be a column's place, and stand in any row.
+        let label = label.filter(|label| is_word(label));
         let heads =
             SEPARATORS.iter().rev().filter_map(|&separator| Some((separator, head(input, separator).ok()?)));
         let is_label = |cell: &String| {
@@ -186,25 +192,27 @@ impl Dialect {
             let numeric = || {
                 row.iter().zip(&self.is_numeric).filter(|(_, is_numeric)| **is_numeric).map(|(cell, _)| cell)
             };
-            let words = numeric().filter(|cell| number(cell).is_none() && !is_missing(cell)).count();
+            let words = numeric().filter(|cell| is_word(cell)).count();
             // pandas names columns 0, 1, 2 and so on.
             let numbers =
                 || numeric().skip_while(|cell| cell.is_empty()).map_while(|cell| cell.parse::<usize>().ok());
+            let enough = if row.iter().any(is_label) { 2 } else { 4 };
             let counts_up =
-                numbers().count() >= 4 && numbers().zip(0..).all(|(number, place)| number == place);
-            let has_numbers =
-                is_text_only || 2 * words < numeric().count() && numeric().any(|cell| number(cell).is_some());
-            2 * row.len() > self.width
-                && has_numbers
-                && !counts_up
-                && !row.iter().any(is_label)
-                && !is_comment(&row[0], row.len(), self.width)
+                numbers().count() >= enough && numbers().zip(0..).all(|(number, place)| number == place);
+            let has_numbers = 2 * words < numeric().count() && numeric().any(|cell| number(cell).is_some());
+            // In a column of text, "y" or "target" may well be a class.
+            let is_header = counts_up || numeric().any(is_label);
+            let is_remark = 2 * row.len() <= self.width || is_comment(&row[0], row.len(), self.width);
+            (has_numbers || is_text_only) && !is_header && !is_remark
         };
         // Among names alone, nothing but the label's name tells a title from data.
-        let named = head.iter().take(10).position(|row| is_text_only && row.iter().any(is_label));
+        let is_unique = |cell: &String| head.iter().flatten().filter(|other| *other == cell).count() == 1;
+        let names_labels =
+            |row: &Row| is_text_only && row.iter().any(|cell| is_label(cell) && is_unique(cell));
+        let named = head.iter().take(10).position(names_labels);
         self.preamble =
             named.map_or_else(|| head.iter().position(is_data).unwrap_or(head.len()), |header| header + 1);
-        let distinct = |row: &&Row| row.iter().filter(|cell| !is_missing(cell)).collect::<HashSet<_>>().len();
+        let distinct = |row: &&Row| row.iter().filter(|cell| is_word(cell)).collect::<HashSet<_>>().len();
         let unmarked = |row: &Row| {
             let mut row = row.clone();
             // `numpy.savetxt` writes its header as a comment.

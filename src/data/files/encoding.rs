@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::array::{Array, Number};
+use super::cells::is_missing;
 use super::table::Values;
 use super::{Hints, Table};
 use crate::error::Result;
@@ -109,24 +110,38 @@ impl Encoding {
         })
     }
 
-    /// What looks like a slip among the names of `table`, to which this was fitted.
+    /// What is probably a mistake in the training data, though it may be meant.
     pub fn doubts(&self, table: &Table) -> Vec<String> {
-        let (Some(Values::Names { names, codes }), Target::Classes(classes)) = (&table.labels, &self.target)
-        else {
-            return Vec::new();
-        };
-        let doubts = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
-            match classes.binary_search(name) {
-                Err(_) => Some(format!(
-                    "the label {name:?} is joined with a class that differs only in letter case"
-                )),
-                Ok(_) if count == 1 && codes.len() >= 10 * classes.len() => {
-                    Some(format!("the label {name:?} occurs only once; is it a typo?"))
-                }
-                Ok(_) => None,
-            }
-        });
-        doubts.take(5).collect()
+        let is_id =
+            |name: &&String| ["id", "index", "row_id"].iter().any(|known| name.eq_ignore_ascii_case(known));
+        let ids = table.columns.iter().flatten().filter(is_id);
+        let mut doubts: Vec<_> = ids
+            .map(|name| format!("column `{name}` is used as a feature; --ignore-columns leaves it out"))
+            .collect();
+        if let (Some(Values::Names { names, codes }), Target::Classes(classes)) =
+            (&table.labels, &self.target)
+        {
+            let slips = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
+                let doubt = match classes.binary_search(name) {
+                    Err(_) => "is joined with a class that differs only in letter case",
+                    Ok(_) if is_missing(name) => "may mean a missing value, but is taken as a class",
+                    Ok(_) if count == 1 && codes.len() >= 10 * classes.len() => {
+                        "occurs only once; is it a typo?"
+                    }
+                    Ok(_) => return None,
+                };
+                Some(format!("the label {name:?} {doubt}"))
+            });
+            doubts.extend(slips.take(5));
+        }
+        doubts
+    }
+
+    /// Whether `table` seems to have been divided by 255 once before.
+    pub fn finds_prescaled(&self, table: &Table) -> bool {
+        let first_rows = Vec::from_iter(0..table.rows().min(100));
+        matches!((&self.scaling, table.features.number()), (Scaling::DivideBy255, Number::Float(_)))
+            && Standard::of(&table.features, &first_rows).mean.iter().all(|mean| *mean <= 1.0)
     }
 
     /// For reading more data like the training data.

@@ -120,7 +120,12 @@ fn read_splits(
     })?;
     let hints = hints.like(&main);
     let mut more = |split| if purpose == Purpose::Training { load(split, &hints) } else { Ok(None) };
-    Ok(Tables { validation: more(Split::Validation)?, test: more(Split::Test)?, main })
+    // A competition's test file has no labels.
+    let without = |cause| {
+        Error::invalid(format_args!("{cause}\nto train without it, give only {}", main.source.display()))
+    };
+    let test = more(Split::Test).map_err(|cause| if source.is_dir() { without(cause) } else { cause })?;
+    Ok(Tables { validation: more(Split::Validation)?, test, main })
 }
 
 fn read_archive(input: &Input, hints: &Hints, purpose: Purpose) -> Result<Tables> {
@@ -167,24 +172,25 @@ fn read_file(input: &Input, labels: Option<&Path>, hints: &Hints, purpose: Purpo
             delimited::read_table(input, hints, Labels::IfPresent)?
         }
         Format::Text => delimited::read_table(input, hints, Labels::Required)?,
-        _ => Table::new(&input.path, read_values(input, hints)?)?,
+        format => Table::new(&input.path, read_array(input, format)?)?,
     };
     attach_labels(table, labels, hints)
 }
 
 fn attach_labels(table: Table, labels: Option<&Path>, hints: &Hints) -> Result<Table> {
-    match labels {
-        Some(path) => table.with_labels(read_values(&Input::open(path)?, hints)?, path.display()),
-        None => Ok(table),
-    }
+    let Some(path) = labels else { return Ok(table) };
+    let input = Input::open(path)?;
+    let labels = match input.format()? {
+        Format::Text => delimited::read_labels(&input, hints, &table)?,
+        format => read_array(&input, format)?,
+    };
+    table.with_labels(labels, path.display())
 }
 
-/// A file that holds one array, or labels.
-fn read_values(input: &Input, hints: &Hints) -> Result<Values> {
-    match input.format()? {
-        Format::Npy => npy::read(input),
+/// A binary file's one array or, of an archive, its labels.
+fn read_array(input: &Input, format: Format) -> Result<Values> {
+    match format {
         Format::Idx => idx::read(input).map(Values::Numbers),
-        Format::Text => delimited::read_labels(input, hints),
         Format::Npz => {
             let mut archive = npy::Archive::open(input)?;
             let names = archive.names()?;
@@ -192,5 +198,6 @@ fn read_values(input: &Input, hints: &Hints) -> Result<Values> {
                 || input.error(format_args!("cannot tell which of {} holds the labels", names.join(", ")));
             archive.read(names::find_labels(&names).ok_or_else(unclear)?)
         }
+        _ => npy::read(input),
     }
 }

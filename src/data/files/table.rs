@@ -82,12 +82,19 @@ impl Names {
     }
 }
 
+/// A text table's first column, by which two files can be seen to list the same rows.
+pub(super) struct Ids {
+    pub name: String,
+    pub hash: u64,
+}
+
 /// Rows of features, with or without labels.
 pub struct Table {
     /// Where the features came from, for messages.
     pub source: PathBuf,
     pub(super) features: Array,
     pub(super) labels: Option<Values>,
+    pub(super) ids: Option<Ids>,
     /// The features' names, if they came from a file with a header.
     pub(super) columns: Option<Vec<String>>,
     /// What selects the label column in such a file.
@@ -99,7 +106,14 @@ impl Table {
         let Values::Numbers(features) = features else {
             return Err(Error::in_file(source, "it holds names, where features must be numbers"));
         };
-        Ok(Self { source: source.to_owned(), features, labels: None, columns: None, label_column: None })
+        Ok(Self {
+            source: source.to_owned(),
+            features,
+            labels: None,
+            ids: None,
+            columns: None,
+            label_column: None,
+        })
     }
 
     /// `origin` names the labels in a message.
