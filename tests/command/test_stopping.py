@@ -1,6 +1,7 @@
 """Signals, checkpoints and resuming."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -139,3 +140,13 @@ def test_a_damaged_checkpoint_is_passed_over_but_a_run_never_starts_again_unaske
     shutil.rmtree(run / "checkpoints")
     assert "checkpoints are gone" in refusal("train", "--resume")
     assert (model_bytes(run), history(run)) == expected
+
+
+def test_without_a_deadline_a_stall_is_reported_with_the_process_and_the_time(start):
+    run = start(*ENDLESS, "--deadline", 0).wait_for_step(1)
+    learner = run.processes()["rf:learner-0"]
+    run.send(learner, signal.SIGSTOP)
+    stall = rf"learner-0 \(process {learner}\) has been stuck on step \d+ for 30 s"
+    eventually(lambda: re.search(stall, run.errors.read_text()), limit=90)
+    run.owner.terminate()
+    assert run.finish(status=143)["restarts"] == 0
