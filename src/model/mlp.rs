@@ -17,7 +17,8 @@ use crate::shm::check_memory;
 use crate::tensor::{Batch, DType, Element};
 
 const MAX_WIDTH: usize = 1 << 24;
-const MAX_LAYERS: usize = 200;
+/// The backward pass recurses through the layers.
+const MAX_HIDDEN: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
 enum Task {
@@ -83,8 +84,10 @@ impl Mlp {
         if let Some(width) = widths.iter().find(|width| !(1..=MAX_WIDTH).contains(width)) {
             return Err(Error::invalid(format_args!("a layer needs 1 to {MAX_WIDTH} units, not {width}")));
         }
-        if widths.len() > MAX_LAYERS {
-            return Err(Error::invalid(format_args!("a network can have at most {MAX_LAYERS} layers")));
+        if widths.len() > MAX_HIDDEN + 2 {
+            return Err(Error::invalid(format_args!(
+                "a network can have at most {MAX_HIDDEN} hidden layers"
+            )));
         }
         let mut layers: Vec<Layer> = Vec::new();
         for pair in widths.windows(2) {

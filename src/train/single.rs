@@ -208,6 +208,7 @@ fn checked(score: Result<Score, BoxError>, step: u64) -> Result<Score> {
 }
 
 fn diverged(subject: &str, step: u64) -> Error {
-    let remedy = "the last good checkpoint is kept; lower the learning rate or clip the gradient, and start a new run if the loss had long been rising";
+    let remedy = "the last good checkpoint is kept; lower the learning rate or clip the gradient, \
+                  and start a new run if the loss had long been rising";
     Error::new(ErrorKind::Model, format_args!("{subject} not finite at step {step}; {remedy}"))
 }

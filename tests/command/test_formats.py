@@ -159,6 +159,7 @@ SAME_AS_CLEAN = {
     "pandas column numbers": table([list("01234"), *ROWS]),
     "label first, in capitals": table([["LABEL", *HEADER[:4]], *([row[4], *row[:4]] for row in ROWS)]),
     "a label in capitals": CLEAN.replace("setosa", "SETOSA", 2),
+    "a coordinate named y": table([["x", "y", "z", "w", "kind"], *ROWS]),
     "two files joined": table([HEADER, *ROWS[:80], HEADER, *ROWS[80:]]),
 }
 

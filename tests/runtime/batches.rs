@@ -14,11 +14,12 @@ fn indices(batches: &[Rows]) -> Vec<u64> {
     batches.concat().into_iter().map(|(index, _)| index).collect()
 }
 
-tests! {
+tests!(
     fn without_shuffling_the_samples_come_in_order() {
         let mut loader = Loader::builder().batch_size(4).workers(2).open(numbers(10)).unwrap();
         let batches: Vec<_> = loader.epoch().map(Result::unwrap).collect();
-        let shapes: Vec<_> = batches.iter().map(|batch| batch.view::<u32>("value").unwrap().shape().to_vec()).collect();
+        let shapes: Vec<_> =
+            batches.iter().map(|batch| batch.view::<u32>("value").unwrap().shape().to_vec()).collect();
         assert_eq!(shapes, [[4, 2, 3], [4, 2, 3], [2, 2, 3]]);
         assert_eq!(indices(&batches.iter().map(rows).collect::<Vec<_>>()), Vec::from_iter(0..10));
         assert_eq!((batches[2].epoch(), batches[2].number(), loader.state().epoch()), (0, 2, 1));
@@ -56,9 +57,14 @@ tests! {
         let rest = all_rows(loader.epoch());
         assert!(state.len() < 200 && rest.len() == 8, "{state}");
 
-        let unread = hooked(101, move |index| if behind.contains(&(index as u64)) { Err("read again".into()) } else { Ok(()) });
+        let unread =
+            hooked(
+                101,
+                move |index| if behind.contains(&(index as u64)) { Err("read again".into()) } else { Ok(()) },
+            );
         for (workers, data) in [(0, unread), (3, numbers(101))] {
-            let mut resumed = shuffled().workers(workers).resume(serde_json::from_str(&state).unwrap()).open(data).unwrap();
+            let mut resumed =
+                shuffled().workers(workers).resume(serde_json::from_str(&state).unwrap()).open(data).unwrap();
             assert_eq!(all_rows(resumed.epoch()), rest);
         }
         let error = shuffled().batch_size(9).resume(loader.state()).open(numbers(101)).unwrap_err();
@@ -67,7 +73,8 @@ tests! {
 
     fn a_state_of_format_1_still_gives_the_same_samples_and_seeds() {
         let state = serde_json::from_str(include_str!("../fixtures/loader-state-v1.json")).unwrap();
-        let expected: Vec<Rows> = serde_json::from_str(include_str!("../fixtures/loader-rows-v1.json")).unwrap();
+        let expected: Vec<Rows> =
+            serde_json::from_str(include_str!("../fixtures/loader-rows-v1.json")).unwrap();
         assert_eq!(all_rows(shuffled().resume(state).open(numbers(20)).unwrap().epoch()), expected);
     }
 
@@ -104,7 +111,17 @@ tests! {
     fn batches_of_77_mb_need_no_room_in_dev_shm() {
         if mount_private("/dev/shm".as_ref(), 64) {
             let large = || Numbers { width: 3 * 224 * 224, ..numbers(3 * 128) };
-            let batches = |workers| all_rows(Loader::builder().batch_size(128).workers(workers).prefetch(1).open(large()).unwrap().epoch());
+            let batches = |workers| {
+                all_rows(
+                    Loader::builder()
+                        .batch_size(128)
+                        .workers(workers)
+                        .prefetch(1)
+                        .open(large())
+                        .unwrap()
+                        .epoch(),
+                )
+            };
             assert_eq!(indices(&batches(2)), Vec::from_iter(0..3 * 128));
             // With no room at all, even for the status board.
             assert!(std::fs::write("/dev/shm/filler", vec![1; 65 << 20]).is_err());
@@ -118,13 +135,21 @@ tests! {
         assert!(refusal(Loader::builder().shard(2, 2), numbers(5)).contains("rank 2"));
         assert!(refusal(Loader::builder().shard(0, 0), numbers(5)).contains("world size 0"));
         assert!(refusal(Loader::builder().workers(100_000), numbers(5)).contains("at most 256"));
-        assert!(refusal(Loader::builder().batch_size(6).drop_last(true), numbers(5)).contains("no full batch"));
+        assert!(
+            refusal(Loader::builder().batch_size(6).drop_last(true), numbers(5)).contains("no full batch")
+        );
         assert!(refusal(Loader::builder(), numbers(0)).contains("empty"));
-        assert!(refusal(Loader::builder(), Numbers { width: usize::MAX / 2, ..numbers(5) }).contains("too large"));
+        assert!(
+            refusal(Loader::builder(), Numbers { width: usize::MAX / 2, ..numbers(5) }).contains("too large")
+        );
 
-        let error = Loader::builder().batch_size(1000).open(Numbers { width: 1 << 32, ..numbers(1000) }).unwrap_err();
+        let error =
+            Loader::builder().batch_size(1000).open(Numbers { width: 1 << 32, ..numbers(1000) }).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Memory);
-        assert!(["are needed", "are free", "batch size"].iter().all(|part| error.to_string().contains(part)), "{error}");
+        assert!(
+            ["are needed", "are free", "batch size"].iter().all(|part| error.to_string().contains(part)),
+            "{error}"
+        );
     }
 
     fn a_sample_that_does_not_match_its_layout_is_an_error() {
@@ -150,6 +175,9 @@ tests! {
         let mut loader = Loader::builder().open(Careless).unwrap();
         let expected = ["`x` was not written", "holds f32, not u8", "no field `z`", "has 2 elements, not 1"];
         let errors: Vec<_> = loader.epoch().map(|batch| batch.unwrap_err().to_string()).collect();
-        assert!(errors.len() == 4 && errors.iter().zip(expected).all(|(error, part)| error.contains(part)), "{errors:?}");
+        assert!(
+            errors.len() == 4 && errors.iter().zip(expected).all(|(error, part)| error.contains(part)),
+            "{errors:?}"
+        );
     }
-}
+);

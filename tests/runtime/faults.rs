@@ -42,18 +42,27 @@ fn assert_blames_237(error: &Error, words: &str) {
     );
 }
 
-tests! {
+tests!(
     fn an_error_or_a_panic_reaches_the_consumer_with_its_index() {
         for workers in [0, 2] {
             let failing = hooked(300, |index| if index == 237 { Err("no such file".into()) } else { Ok(()) });
-            assert_blames_237(&only_error(options().workers(workers).open(failing).unwrap()), "failed: no such file");
+            assert_blames_237(
+                &only_error(options().workers(workers).open(failing).unwrap()),
+                "failed: no such file",
+            );
             let panicking = with_bad_sample(|| std::panic::resume_unwind(Box::new("out of bounds")));
-            assert_blames_237(&only_error(options().workers(workers).open(panicking).unwrap()), "panicked: out of bounds");
+            assert_blames_237(
+                &only_error(options().workers(workers).open(panicking).unwrap()),
+                "panicked: out of bounds",
+            );
         }
     }
 
     fn a_sample_that_always_crashes_is_named_after_three_tries() {
-        assert_blames_237(&only_error(options().open(with_bad_sample(crash)).unwrap()), "died of SIGSEGV 3 times");
+        assert_blames_237(
+            &only_error(options().open(with_bad_sample(crash)).unwrap()),
+            "died of SIGSEGV 3 times",
+        );
         let exiting = with_bad_sample(|| std::process::exit(0));
         assert_blames_237(&only_error(options().open(exiting).unwrap()), "exited with status 0 3 times");
     }
@@ -65,14 +74,19 @@ tests! {
 
     fn a_sample_that_hangs_once_costs_nothing() {
         let tries = Counter::new();
-        let data = with_bad_sample(move || if tries.bump() == 0 { hang() });
+        let data = with_bad_sample(move || {
+            if tries.bump() == 0 {
+                hang()
+            }
+        });
         let mut loader = options().deadline(Duration::from_millis(500)).open(data).unwrap();
         assert_eq!(all_rows(loader.epoch()), undisturbed(300));
         assert!(loader.restarts() >= 1);
     }
 
     fn a_worker_that_somebody_suspended_is_replaced() {
-        let mut loader = options().workers(1).deadline(Duration::from_millis(500)).open(numbers(300)).unwrap();
+        let mut loader =
+            options().workers(1).deadline(Duration::from_millis(500)).open(numbers(300)).unwrap();
         kill(find(getpid(), "rf:prefetch-0"), Signal::SIGSTOP).unwrap();
         assert_eq!(all_rows(loader.epoch()), undisturbed(300));
         assert!(loader.restarts() >= 1);
@@ -91,7 +105,11 @@ tests! {
 
     fn kills_in_the_middle_of_a_sample_do_not_get_it_skipped() {
         let tries = Counter::new();
-        let data = with_bad_sample(move || if tries.bump() < 20 { raise(Signal::SIGKILL).unwrap() });
+        let data = with_bad_sample(move || {
+            if tries.bump() < 20 {
+                raise(Signal::SIGKILL).unwrap()
+            }
+        });
         let mut loader = options().on_error(OnError::Skip(5)).open(data).unwrap();
         assert_eq!(all_rows(loader.epoch()), undisturbed(300));
         assert_eq!((loader.restarts(), loader.state().skipped().len()), (20, 0));
@@ -101,7 +119,9 @@ tests! {
         let data = with_bad_sample(|| raise(Signal::SIGKILL).unwrap());
         let mut loader = options().on_error(OnError::Skip(5)).open(data).unwrap();
         let (good, bad): (Vec<_>, Vec<_>) = loader.epoch().partition(Result::is_ok);
-        let is_clear = |error: &Error| error.to_string().contains("sample 237") && error.to_string().contains("out of memory");
+        let is_clear = |error: &Error| {
+            error.to_string().contains("sample 237") && error.to_string().contains("out of memory")
+        };
         assert!(matches!(&bad[..], [Err(error)] if is_clear(error)), "{bad:?}");
         // The sample is not proven bad, so its batch is still to come.
         let mut resumed = options().resume(loader.state()).open(numbers(300)).unwrap();
@@ -117,7 +137,8 @@ tests! {
         };
         let skipping = epoch(0, hooked(300, |index| if index == 237 { Err("bad".into()) } else { Ok(()) }));
         assert_eq!(epoch(3, with_bad_sample(crash)), skipping);
-        let changed: Vec<_> = undisturbed(300).concat().into_iter().zip(&skipping).filter(|(was, is)| was != *is).collect();
+        let changed: Vec<_> =
+            undisturbed(300).concat().into_iter().zip(&skipping).filter(|(was, is)| was != *is).collect();
         assert!(skipping.len() == 300 && matches!(changed[..], [((237, _), _)]), "{changed:?}");
     }
 
@@ -133,7 +154,16 @@ tests! {
         let error = short.epoch().find_map(Result::err).unwrap();
         assert!(error.to_string().contains("4 others were skipped already"), "{error}");
 
-        let mut hopeless = options().on_error(OnError::Skip(100)).open(hooked(5, |_| Err("bad".into()))).unwrap();
-        assert!(hopeless.epoch().next().unwrap().unwrap_err().to_string().contains("no sample of the data set can be read"));
+        let mut hopeless =
+            options().on_error(OnError::Skip(100)).open(hooked(5, |_| Err("bad".into()))).unwrap();
+        assert!(
+            hopeless
+                .epoch()
+                .next()
+                .unwrap()
+                .unwrap_err()
+                .to_string()
+                .contains("no sample of the data set can be read")
+        );
     }
-}
+);

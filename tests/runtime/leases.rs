@@ -29,7 +29,7 @@ fn limit(resource: Resource, value: u64) {
     setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).unwrap();
 }
 
-tests! {
+tests!(
     fn thousands_of_held_batches_need_few_descriptors_and_outlive_the_loader() {
         limit(Resource::Nofile, 64);
         let held: Vec<_> = wide_loader(2000).epoch().map(Result::unwrap).collect();
@@ -41,15 +41,21 @@ tests! {
     }
 
     fn more_small_batches_can_be_held_than_a_process_has_mappings() {
-        let held: Vec<_> = Loader::builder().open(numbers(70_000)).unwrap().epoch().map(Result::unwrap).collect();
+        let held: Vec<_> =
+            Loader::builder().open(numbers(70_000)).unwrap().epoch().map(Result::unwrap).collect();
         assert_in_order(&held);
         assert!(held.len() == 70_000 && mapped_slots(getpid()) < 50);
     }
 
     fn holding_more_than_memory_allows_is_an_error_that_can_be_recovered_from() {
-        let mut loader = Loader::builder().batch_size(8).workers(1).open(Numbers { width: 1 << 20, ..numbers(8 * 40) }).unwrap();
+        let mut loader = Loader::builder()
+            .batch_size(8)
+            .workers(1)
+            .open(Numbers { width: 1 << 20, ..numbers(8 * 40) })
+            .unwrap();
         loader.epoch().next().unwrap().unwrap();
-        let pages: u64 = std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').next().unwrap().parse().unwrap();
+        let pages: u64 =
+            std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').next().unwrap().parse().unwrap();
         limit(Resource::As, pages * 4096 + (300 << 20));
         let (held, errors): (Vec<_>, Vec<_>) = loader.epoch().partition(Result::is_ok);
         assert!(matches!(&errors[..], [Err(error)] if error.kind() == ErrorKind::Memory), "{errors:?}");
@@ -109,7 +115,15 @@ tests! {
         let held = loader.as_mut().unwrap().epoch().next().unwrap().unwrap();
         succeeds(fork(|| {
             let mut loader = loader.take().unwrap();
-            assert!(loader.epoch().next().unwrap().unwrap_err().to_string().contains("open another after forking"));
+            assert!(
+                loader
+                    .epoch()
+                    .next()
+                    .unwrap()
+                    .unwrap_err()
+                    .to_string()
+                    .contains("open another after forking")
+            );
         }));
         let rest = loader.unwrap().epoch().map(Result::unwrap).collect::<Vec<_>>();
         assert_in_order(&[held].into_iter().chain(rest).collect::<Vec<_>>());
@@ -122,9 +136,12 @@ tests! {
         drop(first);
         find(getpid(), "rf:prefetch-1");
         for (pid, _) in descendants(getpid()) {
-            let files = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().flat_map(|fd| fd.path().read_link());
+            let files = std::fs::read_dir(format!("/proc/{pid}/fd"))
+                .unwrap()
+                .flatten()
+                .flat_map(|fd| fd.path().read_link());
             assert_eq!(files.filter(|file| file.to_string_lossy().contains("memfd:ringfeed")).count(), 0);
             assert_eq!(mapped_slots(pid), 0);
         }
     }
-}
+);

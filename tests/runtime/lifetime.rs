@@ -51,7 +51,7 @@ fn has_board(owner: Pid) -> bool {
     std::path::Path::new(&format!("/dev/shm/ringfeed.board.{owner}.0")).exists()
 }
 
-tests! {
+tests!(
     fn killing_the_owner_and_its_group_leaves_nothing() {
         let (owner, processes) = stuck_program();
         assert!(processes.len() == 9 && has_board(owner));
@@ -82,7 +82,9 @@ tests! {
             }
             Ok(numbers(1))
         };
-        let owner = fork(|| drop(Loader::builder().open_with(stuck_elsewhere, std::process::id()).unwrap().epoch().next()));
+        let owner = fork(|| {
+            drop(Loader::builder().open_with(stuck_elsewhere, std::process::id()).unwrap().epoch().next())
+        });
         eventually("the helper runs", || helpers_of(owner).len() == 1);
         let processes: Vec<_> = descendants(owner).into_iter().map(|(pid, _)| pid).collect();
         kill(owner, Signal::SIGKILL).unwrap();
@@ -134,7 +136,8 @@ tests! {
         let mut loader = Loader::builder().batch_size(4).workers(2).open(numbers(400)).unwrap();
         find(getpid(), "rf:prefetch-1");
         for (pid, _) in descendants(getpid()) {
-            for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2] {
+            for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2]
+            {
                 kill(pid, signal).unwrap();
             }
         }
@@ -149,7 +152,8 @@ tests! {
                 go.wait_for(1);
                 Ok(())
             });
-            let mut loader = Loader::builder().workers(1).deadline(Duration::from_secs(3)).open(patient).unwrap();
+            let mut loader =
+                Loader::builder().workers(1).deadline(Duration::from_secs(3)).open(patient).unwrap();
             assert_eq!((all_rows(loader.epoch()).len(), loader.restarts()), (1, 0));
         });
         started.wait_for(1);
@@ -159,4 +163,4 @@ tests! {
         kill(owner, Signal::SIGCONT).unwrap();
         succeeds(owner);
     }
-}
+);

@@ -4,7 +4,7 @@
 //! test runs in a process of its own, and fails if it hangs or leaves any process behind.
 #![allow(unsafe_code)]
 
-/// Defines test functions, and `TESTS`, which lists them.
+/// Defines test functions, and `TESTS`, which lists them. In parentheses, rustfmt formats them.
 macro_rules! tests {
     ($(fn $name:ident() $body:block)*) => {
         pub const TESTS: &[(&str, fn())] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];

@@ -24,7 +24,7 @@ fn sevens(name: &str, before: impl FnOnce()) -> SharedTensor<i32> {
         .unwrap()
 }
 
-tests! {
+tests!(
     fn racing_programs_fill_a_tensor_once_and_the_last_one_removes_it() {
         let (name, fills, holders) = (name(), Counter::new(), Counter::new());
         let program = || {
@@ -50,7 +50,12 @@ tests! {
         succeeds(fork(|| assert_eq!(tensor.take().unwrap().as_slice(), [7; 300])));
         assert_eq!(SharedTensor::<i32>::open(&name).unwrap().as_slice(), [7; 300]);
         assert!(SharedTensor::<f32>::open(&name).unwrap_err().to_string().contains("holds i32, not f32"));
-        assert!(SharedTensor::<i32>::open_or_create(&name, &[3], |_| Ok(())).unwrap_err().to_string().contains("[100, 3]"));
+        assert!(
+            SharedTensor::<i32>::open_or_create(&name, &[3], |_| Ok(()))
+                .unwrap_err()
+                .to_string()
+                .contains("[100, 3]")
+        );
     }
 
     fn a_creator_that_is_killed_midway_is_replaced() {
@@ -75,4 +80,4 @@ tests! {
             assert!(error.kind() == ErrorKind::Memory && !exists("large"), "{error}");
         }
     }
-}
+);

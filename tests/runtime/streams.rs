@@ -53,7 +53,7 @@ fn options() -> LoaderBuilder {
     Loader::builder().batch_size(3).workers(2)
 }
 
-tests! {
+tests!(
     fn an_item_gives_any_number_of_samples_and_the_end_dismisses_the_workers() {
         for (workers, batch_size) in [(0, 3), (1, 1), (3, 7)] {
             let mut stream = options().workers(workers).batch_size(batch_size).stream(0..100, PLAIN).unwrap();
@@ -67,7 +67,8 @@ tests! {
 
     fn an_endless_stream_is_drawn_only_as_far_as_the_queue_reaches() {
         let drawn = Cell::new(0);
-        let stream = options().prefetch(2).stream((0..).inspect(|_| drawn.set(drawn.get() + 1)), PLAIN).unwrap();
+        let stream =
+            options().prefetch(2).stream((0..).inspect(|_| drawn.set(drawn.get() + 1)), PLAIN).unwrap();
         for (taken, batch) in (1..=200).zip(stream) {
             assert_eq!(batch.unwrap().number() + 1, taken);
             assert!(drawn.get() <= 3 * (taken + 2 * 2));
@@ -81,10 +82,20 @@ tests! {
 
     fn a_bad_item_is_named_or_skipped_with_all_its_samples() {
         let failing = || Repeat(|item| if item == 13 { Err("bad".into()) } else { Ok(()) });
-        let crashing = || Repeat(|item| Ok(()).inspect(|()| if item == 13 { crash() }));
+        let crashing = || {
+            Repeat(|item| {
+                Ok(()).inspect(|()| {
+                    if item == 13 {
+                        crash()
+                    }
+                })
+            })
+        };
         for make in [failing, crashing] {
             let errors: Vec<_> = options().stream(0..30, make()).unwrap().filter_map(Result::err).collect();
-            assert!(matches!(&errors[..], [error] if error.sample() == Some(13) && error.to_string().contains("item 13")));
+            assert!(
+                matches!(&errors[..], [error] if error.sample() == Some(13) && error.to_string().contains("item 13"))
+            );
             let skipping = options().on_error(OnError::Skip(1)).stream(0..30, make()).unwrap();
             assert_eq!(samples(skipping), expected((0..30).filter(|&item| item != 13)));
         }
@@ -93,7 +104,9 @@ tests! {
     fn a_sharded_stream_resumes_where_it_stopped() {
         let mut stream = options().shard(1, 2).stream(0..100, PLAIN).unwrap();
         let mut seen = samples(stream.by_ref().take(4));
-        seen.extend(samples(options().shard(1, 2).workers(1).resume(stream.state()).stream(0..100, PLAIN).unwrap()));
+        seen.extend(samples(
+            options().shard(1, 2).workers(1).resume(stream.state()).stream(0..100, PLAIN).unwrap(),
+        ));
         assert_eq!(seen, expected((1..100).step_by(2)));
     }
-}
+);

@@ -79,7 +79,7 @@ fn once_at(step: u64, deed: impl Fn()) -> impl FnMut(u64) {
     }
 }
 
-tests! {
+tests!(
     fn a_learner_that_crashes_panics_or_hangs_once_costs_nothing() {
         let deeds: [(fn(), _); 3] = [
             (crash, "learner-0 died of SIGSEGV on step 60"),
@@ -89,7 +89,11 @@ tests! {
         for (deed, story) in deeds {
             let (folder, mut warnings) = (tempfile::tempdir().unwrap(), String::new());
             let trainer = trainer(numbers(100), once_at(60, deed)).deadline(Duration::from_secs(2));
-            let trainer = trainer.on_event(|event| if let Event::Warning(text) = event { warnings += text });
+            let trainer = trainer.on_event(|event| {
+                if let Event::Warning(text) = event {
+                    warnings += text
+                }
+            });
             assert!(trainer.run(&folder, Start::New).unwrap().restarts >= 1);
             assert!(warnings.contains(story) && log_of(folder.path()).contains(story), "{warnings}");
             assert_eq!(results(folder.path()), undisturbed());
@@ -98,7 +102,9 @@ tests! {
 
     fn evaluation_draws_the_same_seeds_after_a_restart() {
         let test_score = |deed: fn()| {
-            let summary = trainer(numbers(100), once_at(90, deed)).test(numbers(4)).run(tempfile::tempdir().unwrap().path(), Start::New);
+            let summary = trainer(numbers(100), once_at(90, deed))
+                .test(numbers(4))
+                .run(tempfile::tempdir().unwrap().path(), Start::New);
             summary.unwrap().progress.test.unwrap()
         };
         assert_eq!(test_score(crash), test_score(|| ()));
@@ -106,13 +112,26 @@ tests! {
 
     fn the_deadline_is_for_one_sample_even_where_the_learner_reads_them() {
         let slow = hooked(40, |_| Ok(()).inspect(|()| std::thread::sleep(Duration::from_millis(50))));
-        let trainer = trainer(numbers(100), |_| ()).epochs(1).batch_size(40).test(slow).deadline(Duration::from_secs(1));
-        assert_eq!(trainer.run(tempfile::tempdir().unwrap().path(), Start::New).unwrap().status, Status::Finished);
+        let trainer = trainer(numbers(100), |_| ())
+            .epochs(1)
+            .batch_size(40)
+            .test(slow)
+            .deadline(Duration::from_secs(1));
+        assert_eq!(
+            trainer.run(tempfile::tempdir().unwrap().path(), Start::New).unwrap().status,
+            Status::Finished
+        );
     }
 
     fn a_step_that_always_crashes_ends_the_run_resumably() {
         let folder = tempfile::tempdir().unwrap();
-        let error = trainer(numbers(100), |step| if step == 60 { crash() }).run(&folder, Start::New).unwrap_err();
+        let error = trainer(numbers(100), |step| {
+            if step == 60 {
+                crash()
+            }
+        })
+        .run(&folder, Start::New)
+        .unwrap_err();
         assert_eq!(error.to_string(), "learner-0 died of SIGSEGV 3 times on step 60");
         trainer(numbers(100), |_| ()).run(&folder, Start::Resume).unwrap();
         assert_eq!(results(folder.path()), undisturbed());
@@ -124,9 +143,12 @@ tests! {
         let error = trainer(bad(), |_| ()).run(&folder, Start::New).unwrap_err();
         assert_eq!((error.kind(), error.sample()), (ErrorKind::Sample, Some(37)));
         let summary = trainer(bad(), |_| ()).on_error(OnError::Skip(1)).run(&folder, Start::Resume).unwrap();
-        assert!(summary.status == Status::Finished && log_of(folder.path()).contains("no such file; skipping it"));
+        assert!(
+            summary.status == Status::Finished && log_of(folder.path()).contains("no such file; skipping it")
+        );
 
-        let error = trainer(numbers(100), |_| ()).test(numbers(1)).run(&folder, Start::Overwrite).unwrap_err();
+        let error =
+            trainer(numbers(100), |_| ()).test(numbers(1)).run(&folder, Start::Overwrite).unwrap_err();
         assert_eq!(error.to_string(), "the model failed at step 25: one sample is too few");
     }
 
@@ -140,7 +162,11 @@ tests! {
             }
             Ok(())
         });
-        let interrupted = trainer(stuck, |_| ()).on_event(|event| if let Event::Checkpoint(_) = event { saved.bump(); });
+        let interrupted = trainer(stuck, |_| ()).on_event(|event| {
+            if let Event::Checkpoint(_) = event {
+                saved.bump();
+            }
+        });
         assert_eq!(interrupted.run(&folder, Start::New).unwrap().status, Status::Interrupted(libc::SIGINT));
         trainer(numbers(100), |_| ()).run(&folder, Start::Resume).unwrap();
         assert_eq!(results(folder.path()), undisturbed());
@@ -180,11 +206,15 @@ tests! {
         let log = log_of(folder.path());
         let numbers_after = |sender: &str, marker: &str, end: char| {
             let lines = log.lines().filter(|line| line.starts_with(sender));
-            Vec::from_iter(lines.filter_map(|line| line.split_once(marker)?.1.split(end).next()?.parse::<u64>().ok()))
+            Vec::from_iter(
+                lines.filter_map(|line| line.split_once(marker)?.1.split(end).next()?.parse::<u64>().ok()),
+            )
         };
         assert_eq!(numbers_after("prefetch-0", "INFO read ", '\n'), Vec::from_iter(0..reads.get()));
         assert_eq!(numbers_after("learner-0", "WARN forward{step=", '}'), Vec::from_iter(1..=100));
-        assert!(log.contains("two\n\tlines") && log.lines().last().unwrap().contains("time per phase: data "));
+        assert!(
+            log.contains("two\n\tlines") && log.lines().last().unwrap().contains("time per phase: data ")
+        );
     }
 
     fn a_stopped_logger_slows_no_sender_and_its_dropped_lines_are_counted() {
@@ -198,7 +228,10 @@ tests! {
         });
         assert_eq!(trainer(numbers(100), flood).run(&folder, Start::New).unwrap().restarts, 1);
         let log = log_of(folder.path());
-        let counts = log.lines().filter(|line| line.contains("lines were dropped")).map(|line| line.split_whitespace().nth(1));
+        let counts = log
+            .lines()
+            .filter(|line| line.contains("lines were dropped"))
+            .map(|line| line.split_whitespace().nth(1));
         let dropped: usize = counts.map(|count| count.unwrap().parse::<usize>().unwrap()).sum();
         // The epoch's own last line may have found the ring full too.
         assert!(dropped > 0 && (20_000..=20_001).contains(&(dropped + log.matches("INFO flood").count())));
@@ -214,12 +247,14 @@ tests! {
             let (folder, filler) = (disk.path().join("run"), disk.path().join("filler"));
             let fill = once_at(30, || assert!(std::fs::write(&filler, vec![0; 2 << 20]).is_err()));
             let error = trainer(numbers(100), fill).run(&folder, Start::New).unwrap_err();
-            let is_clear = error.to_string().contains("No space left") && error.to_string().contains(folder.to_str().unwrap());
+            let is_clear = error.to_string().contains("No space left")
+                && error.to_string().contains(folder.to_str().unwrap());
             assert!(error.kind() == ErrorKind::Io && is_clear, "{error}");
             std::fs::remove_file(&filler).unwrap();
-            let resumed = trainer(numbers(100), |_| ()).on_event(|event| assert!(!matches!(event, Event::Warning(_))));
+            let resumed =
+                trainer(numbers(100), |_| ()).on_event(|event| assert!(!matches!(event, Event::Warning(_))));
             resumed.run(&folder, Start::Resume).unwrap();
             assert_eq!(results(&folder), undisturbed());
         }));
     }
-}
+);

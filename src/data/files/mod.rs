@@ -2,6 +2,7 @@
 
 mod array;
 mod cells;
+mod columns;
 mod delimited;
 mod dialect;
 mod encoding;

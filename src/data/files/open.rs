@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::delimited::{self, Labels};
+use super::columns::Labels;
 use super::input::{Bytes, Format, Input};
 use super::names::{self, Pair, Split};
 use super::table::{Table, Values};
-use super::{idx, npy};
+use super::{delimited, idx, npy};
 use crate::error::{Error, Result};
 
 const DIGITS: &[u8] = include_bytes!("digits/digits.csv.gz");
