@@ -11,6 +11,7 @@ use super::{print, quoted};
 use crate::data::Dataset;
 use crate::error::{Attempt, Error, Result};
 use crate::model::{Mlp, Optimizer, Schedule};
+use crate::process::Signals;
 use crate::run::config::{Config, OptimizerName, ScheduleName, Widths};
 use crate::run::{CONFIG_FILE, Start};
 use crate::train::{Status, Summary, Trainer};
@@ -50,6 +51,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         Arguments { overwrite: true, .. } => Start::Overwrite,
         _ => Start::New,
     };
+    // From here to the exit, so that a late signal cannot cost the summary or the way to resume.
+    std::mem::forget(Signals::listen()?);
     let outcome = trainer.run(&folder, start);
     display.close();
 

@@ -15,7 +15,8 @@ use crate::error::{Attempt, Result};
 /// `timeout` and some launchers deliver one interrupt twice. Fingers are slower than this.
 const ECHO: Duration = Duration::from_millis(50);
 
-static LISTENING: AtomicBool = AtomicBool::new(false);
+/// How many `Signals` are alive.
+static LISTENERS: AtomicU64 = AtomicU64::new(0);
 static CHECKPOINT: AtomicBool = AtomicBool::new(false);
 /// The first signal that asked for a stop, or 0.
 static STOP: AtomicI32 = AtomicI32::new(0);
@@ -29,9 +30,11 @@ impl Signals {
     /// Starts listening.
     pub fn listen() -> Result<Self> {
         static INSTALLED: OnceLock<Result<()>> = OnceLock::new();
-        STOP.store(0, SeqCst);
-        CHECKPOINT.store(false, SeqCst);
-        LISTENING.store(true, SeqCst);
+        if LISTENERS.load(SeqCst) == 0 {
+            STOP.store(0, SeqCst);
+            CHECKPOINT.store(false, SeqCst);
+        }
+        LISTENERS.fetch_add(1, SeqCst);
         let signals = Self(());
         INSTALLED
             .get_or_init(|| [SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2].into_iter().try_for_each(install))
@@ -52,7 +55,7 @@ impl Signals {
 
 impl Drop for Signals {
     fn drop(&mut self) {
-        LISTENING.store(false, SeqCst);
+        LISTENERS.fetch_sub(1, SeqCst);
     }
 }
 
@@ -69,7 +72,7 @@ fn install(signal: c_int) -> Result<()> {
         return Ok(());
     }
     let handler = move || {
-        if LISTENING.load(SeqCst) {
+        if LISTENERS.load(SeqCst) > 0 {
             record(signal);
         } else if previous == libc::SIG_DFL {
             let _ = low_level::emulate_default_handler(signal);

@@ -67,6 +67,12 @@ def metrics(folder="run"):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def last_logged(folder="run"):
+    """The last whole line of the metrics, which may be in the middle of being written."""
+    lines = Path(folder, "metrics.jsonl").read_text().split("\n")[:-1]
+    return json.loads(lines[-1]) if lines else {"step": 0}
+
+
 def history(folder="run"):
     """The metrics without their timings, after checking them against TensorBoard's reader."""
     lines = metrics(folder)
@@ -126,12 +132,7 @@ class Run:
     def wait_for_step(self, step):
         def is_there():
             assert self.owner.poll() is None, self.errors.read_text()
-            lines = (
-                (self.folder / "metrics.jsonl").read_text().split("\n")[:-1]
-                if "rf:logger" in self.processes()
-                else []
-            )
-            return lines and json.loads(lines[-1])["step"] >= step
+            return "rf:logger" in self.processes() and last_logged(self.folder)["step"] >= step
 
         eventually(is_there)
         return self

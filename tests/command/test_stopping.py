@@ -9,14 +9,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import checkpoints, eventually, history, is_alive, metrics, model_bytes, refusal, ringfeed, train
+from harness import (
+    checkpoints,
+    eventually,
+    history,
+    is_alive,
+    last_logged,
+    model_bytes,
+    refusal,
+    ringfeed,
+    train,
+)
 from sklearn import datasets
 
 ENDLESS = ["--hidden", 16, "--epochs", 1_000_000, "--workers", 2, "--log-every", 1]
 
 
 def assert_resumes_as_if_undisturbed(folder="run"):
-    epochs = metrics(folder)[-1]["epoch"] + 2
+    epochs = last_logged(folder)["epoch"] + 2
     train("--resume", "--epochs", epochs, "--workers", 1, out=folder)
     train(*ENDLESS[:2], "--epochs", epochs, "--log-every", 1, out="straight")
     assert model_bytes(folder) == model_bytes("straight")
