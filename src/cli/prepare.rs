@@ -41,14 +41,13 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
         },
     };
     let test_rows = split(&tables.test, &mut config.test_fraction, 0.2, "--test-fraction")?;
-    let mut unrecorded = None;
-    let (setting, default) = match config.schedule {
-        Some(ScheduleName::Plateau) => (&mut config.validation_fraction, 0.1),
-        // Left unset, a copy of the file that switches to a plateau schedule gets that default.
-        _ if config.validation_fraction.is_none() => (&mut unrecorded, 0.0),
-        _ => (&mut config.validation_fraction, 0.0),
+    // Without a plateau schedule the default of 0 is not recorded, so that a copy of the file that
+    // switches to one gets that schedule's default.
+    let is_recorded = config.schedule == Some(ScheduleName::Plateau) || config.validation_fraction.is_some();
+    let validation_rows = match is_recorded {
+        true => split(&tables.validation, &mut config.validation_fraction, 0.1, "--validation-fraction")?,
+        false => None,
     };
-    let validation_rows = split(&tables.validation, setting, default, "--validation-fraction")?;
 
     let encoding =
         Arc::new(Encoding::fit(&tables.main, &rows, *config.task.get_or_insert_default(), &hints)?);
