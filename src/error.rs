@@ -78,6 +78,11 @@ impl std::fmt::Debug for Error {
     }
 }
 
+/// An error of the Python binding's own, since [`Error`] has no public constructor.
+pub fn failure(kind: ErrorKind, message: impl Display) -> Error {
+    Error::new(kind, message)
+}
+
 /// Turns a system error into an [`Error`] that names what was being attempted.
 pub(crate) trait Attempt<T>: Sized {
     fn cannot(self, action: impl Display) -> Result<T>;

@@ -8,6 +8,9 @@
 //! Any of ringfeed's processes may be killed at any moment. A worker's work is done again, with
 //! the same result, and when the program itself dies nothing is left running.
 
+// Some parts have no user but the Python binding.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+
 #[cfg(not(target_os = "linux"))]
 compile_error!("ringfeed runs on Linux only");
 
@@ -47,11 +50,22 @@ pub use run::Start;
 pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor};
 pub use train::{Event, Progress, Status, Summary, Trainer};
 
-/// The bare ring, for this repository's own crates. It has no compatibility promise.
+/// The runtime's parts, for this repository's own crates. They have no compatibility promise.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::shm::{Bell, Ring, Segment, Waiter};
+    pub use crate::error::failure;
+    pub use crate::log::{
+        Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
+    };
+    pub use crate::pool::{Dispatcher, Fatality, Lanes, LanesAddress, Outcome, Output, Work, serve};
+    pub use crate::process::{
+        Beacon, Board, Body, Cause, LAST_WORDS, OWNER, Role, Seat, Supervisor, UNNAMED, Verdict, cores,
+    };
+    pub use crate::run::lock;
+    pub use crate::shm::{
+        Address, Bell, Descriptor, Lease, Lineage, Producer, Ring, Segment, Waiter, decode, encode,
+    };
 }
 
 #[cfg(test)]

@@ -113,7 +113,7 @@ impl<D: Dataset> Gather<D> {
         let mut substitutes = self.sampler.substitutes(draft.epoch, position);
         loop {
             if let Some(problem) = problem {
-                let name = name_of("sample", index, self.describe(index));
+                let name = name_of("sample", index, self.describe(Some(index)));
                 draft.failures.push(Error::in_sample(index, format_args!("{name} {problem}")));
                 draft.avoid.push(index);
             }
@@ -183,7 +183,7 @@ impl<D: Dataset> Work for Gather<D> {
         Ok(self.placement.size())
     }
 
-    fn describe(&self, index: u64) -> Option<String> {
-        self.dataset.describe(index as usize)
+    fn describe(&self, index: Option<u64>) -> Option<String> {
+        self.dataset.describe(index? as usize)
     }
 }

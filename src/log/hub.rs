@@ -10,25 +10,32 @@ use std::time::Duration;
 use ipc_channel::ipc::{self, IpcReceiver, IpcSender};
 use serde::{Deserialize, Serialize};
 
+use super::Exhibit;
 use super::metrics::{Metrics, MetricsFiles};
 use super::writer::Writer;
 use crate::error::{Attempt, Result};
 use crate::process::{Board, Seat};
 use crate::shm::{Ring, Segment, Snapshot};
 
-const RING_BYTES: usize = 256 << 10;
-/// Each sender's ring is followed by its count of dropped lines.
-const SENDER_BYTES: usize = Ring::<Record>::footprint(RING_BYTES) + 128;
+/// A run logs only numbers and lines.
+const RUN_RING_BYTES: usize = 256 << 10;
+/// The ring of a program that logs images too.
+pub const PROGRAM_RING_BYTES: usize = 32 << 20;
 /// ipc-channel's `send` blocks once a few hundred messages are unread.
 const MAX_UNANSWERED: u64 = 64;
 const FLUSH_SLICE: Duration = Duration::from_millis(20);
 /// A flush gives up on a stuck logger after this many slices, so that it cannot hold up a checkpoint.
 const FLUSH_SLICES: u32 = 250;
 
+/// What a sender sends.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Record {
+pub enum Record {
+    /// For the text log.
     Line(String),
+    /// For `metrics.jsonl` and TensorBoard.
     Metrics(Metrics),
+    /// For TensorBoard alone.
+    Exhibit(Exhibit),
 }
 
 /// How far the logger has got.
@@ -36,14 +43,36 @@ pub(super) enum Record {
 pub(super) struct Commit {
     pub positions: Vec<u64>,
     pub lengths: [u64; 2],
-    /// A restarted learner sends its last steps again. Those up to this one are dropped.
-    pub last_step: Option<u64>,
+    pub steps: Steps,
+}
+
+/// Which steps' metrics are written.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) enum Steps {
+    #[default]
+    All,
+    /// Only later ones, because a restarted learner sends its last steps again.
+    After(Option<u64>),
+}
+
+impl Steps {
+    pub fn admit(&mut self, step: u64) -> bool {
+        match self {
+            Self::All => true,
+            Self::After(last) => std::mem::replace(last, Some(step).max(*last)) < Some(step),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 enum Command {
     /// Write everything sent so far, wait for the disk, and reply with this number.
     Flush(u64),
+}
+
+/// Each sender's ring is followed by its count of dropped lines.
+fn sender_bytes(ring_bytes: usize) -> usize {
+    Ring::<Record>::footprint(ring_bytes) + 128
 }
 
 /// Made by the owner before the supervisor is forked, and inherited by every process.
@@ -55,6 +84,7 @@ pub struct Hub {
     /// The logger's seat.
     pub(super) logger: usize,
     pub(super) segment: Arc<Segment>,
+    ring_bytes: usize,
     pub(super) commit: Snapshot<Commit>,
     commands: (IpcSender<Command>, IpcReceiver<Command>),
     replies: (IpcSender<u64>, IpcReceiver<u64>),
@@ -71,13 +101,33 @@ impl Hub {
         last_step: u64,
     ) -> Result<Self> {
         let (lengths, last_step) = MetricsFiles::rewind(folder, last_step)?;
+        let start = Commit { positions: vec![0; names.len()], lengths, steps: Steps::After(last_step) };
+        Self::new(folder, board, names, logger, RUN_RING_BYTES, &start)
+    }
+
+    /// Prepares for the owner alone to add to the files in `folder`, at any steps. The logger is
+    /// the board's only worker.
+    pub fn append(folder: &Path, board: &Board) -> Result<Self> {
+        let start = Commit { positions: vec![0], lengths: MetricsFiles::mend(folder)?, steps: Steps::All };
+        Self::new(folder, board, vec!["owner".to_owned()], 1, PROGRAM_RING_BYTES, &start)
+    }
+
+    fn new(
+        folder: &Path,
+        board: &Board,
+        names: Vec<String>,
+        logger: usize,
+        ring_bytes: usize,
+        start: &Commit,
+    ) -> Result<Self> {
         let commit = Snapshot::create(64 + 10 * names.len(), 0)?;
-        commit.publish(&Commit { positions: vec![0; names.len()], lengths, last_step }, &[])?;
+        commit.publish(start, &[])?;
         Ok(Self {
             folder: folder.to_owned(),
             board: board.clone(),
             logger,
-            segment: Arc::new(Segment::create("log", names.len() * SENDER_BYTES + 8)?),
+            segment: Arc::new(Segment::create("log", names.len() * sender_bytes(ring_bytes) + 8)?),
+            ring_bytes,
             names,
             commit,
             commands: ipc::channel().cannot("open a channel to the logger")?,
@@ -86,18 +136,19 @@ impl Hub {
         })
     }
 
-    pub(super) fn ring(&self, seat: usize) -> Ring<Record> {
-        Ring::at(&self.segment, seat * SENDER_BYTES, RING_BYTES)
+    /// The ring on which `seat` sends.
+    pub fn ring(&self, seat: usize) -> Ring<Record> {
+        Ring::at(&self.segment, seat * sender_bytes(self.ring_bytes), self.ring_bytes)
     }
 
     /// The offset of a sender's count of dropped lines.
-    pub(super) fn dropped(seat: usize) -> usize {
-        seat * SENDER_BYTES + Ring::<Record>::footprint(RING_BYTES)
+    pub(super) fn dropped(&self, seat: usize) -> usize {
+        seat * sender_bytes(self.ring_bytes) + Ring::<Record>::footprint(self.ring_bytes)
     }
 
     /// The commands sent. ipc-channel has nothing that a sleeper could wait on, so this stands in.
     fn sent(&self) -> &AtomicU64 {
-        self.segment.get(self.names.len() * SENDER_BYTES)
+        self.segment.get(self.names.len() * sender_bytes(self.ring_bytes))
     }
 
     /// The logger's body: writes until its stop event, and then what is left.

@@ -8,18 +8,24 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EVENTS_FILE, tensorboard};
+use super::{EVENTS_FILE, Exhibit, tensorboard};
 use crate::error::{Attempt, Result};
 
 /// One JSON object a line, with `version`, `step`, `time` and the step's values.
 pub const METRICS_FILE: &str = "metrics.jsonl";
 const VERSION: u32 = 1;
 
+/// The keys that every line has, and that no value can therefore be called.
+pub const RESERVED_NAMES: [&str; 3] = ["step", "time", "version"];
+
+/// Numbers that belong to one step.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Metrics {
+pub struct Metrics {
+    /// Their place on the horizontal axis.
     pub step: u64,
     /// Seconds since 1970.
     pub time: f64,
+    /// Each with its name.
     pub values: Vec<(String, f64)>,
 }
 
@@ -90,6 +96,16 @@ impl Journal {
     }
 }
 
+/// The length of the file up to its last line break.
+fn whole_lines(mut file: BufReader<File>, _len: u64) -> std::io::Result<u64> {
+    let (mut whole, mut line) = (0, Vec::new());
+    while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        whole += line.len() as u64;
+        line.clear();
+    }
+    Ok(whole)
+}
+
 pub(super) struct MetricsFiles {
     lines: Journal,
     events: Journal,
@@ -124,6 +140,25 @@ impl MetricsFiles {
             line.clear();
         }
         Ok(([Journal::open(lines.path, kept)?.len, events.write()?], last_kept))
+    }
+
+    /// Cuts off an unfinished line or event, and returns the files' lengths.
+    pub fn mend(folder: &Path) -> Result<[u64; 2]> {
+        let Self { lines, events } = Self::open(folder, [u64::MAX; 2])?;
+        let whole = |journal: Journal, measure: fn(BufReader<File>, u64) -> std::io::Result<u64>| {
+            let len = File::open(&journal.path).and_then(|file| measure(BufReader::new(file), journal.len));
+            let len = len.cannot(format_args!("read {}", journal.path.display()))?;
+            Journal::open(journal.path, len)
+        };
+        let (lines, mut events) = (whole(lines, whole_lines)?, whole(events, tensorboard::whole_frames)?);
+        if events.len == 0 {
+            tensorboard::start(&mut events.pending);
+        }
+        Ok([lines.len, events.write()?])
+    }
+
+    pub fn show(&mut self, exhibit: Exhibit) -> Result<()> {
+        tensorboard::show(exhibit, &mut self.events.pending)
     }
 
     pub fn add(&mut self, metrics: &Metrics) {

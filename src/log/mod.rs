@@ -5,6 +5,7 @@
 //! of the metrics files. A replacement cuts the files back to those lengths and reads on from
 //! those places, so a killed logger neither loses nor repeats a metric. It may repeat text lines.
 
+mod exhibit;
 mod hub;
 mod machine;
 mod metrics;
@@ -13,9 +14,18 @@ mod tensorboard;
 mod text;
 mod writer;
 
+pub use exhibit::{Content, Exhibit};
+pub use exhibit::{Histogram, Picture};
 pub use hub::Hub;
+pub use hub::{PROGRAM_RING_BYTES, Record};
 pub use machine::machine_facts;
 pub use metrics::METRICS_FILE;
+pub use metrics::{Metrics, RESERVED_NAMES};
 pub use sender::Sender;
 pub use tensorboard::EVENTS_FILE;
 pub use text::LOGS_FOLDER;
+
+/// Seconds since 1970, to the millisecond.
+pub fn now() -> f64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0
+}

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tracing::Dispatch;
 use tracing::dispatcher::DefaultGuard;
@@ -73,7 +73,7 @@ impl Sender {
             ring: Mutex::new(hub.ring(seat).producer()),
             lineage: Lineage::here(),
             segment: Arc::clone(&hub.segment),
-            dropped: Hub::dropped(seat),
+            dropped: hub.dropped(seat),
             board: hub.board.clone(),
             logger: hub.logger,
         });
@@ -90,8 +90,7 @@ impl Sender {
     /// Sends one step's metrics. Unlike a line, they wait for room; returns false if the stop
     /// event came first.
     pub fn metrics(&self, seat: &Seat, step: u64, values: Vec<(String, f64)>) -> Result<bool> {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1000.0;
-        let record = Record::Metrics(Metrics { step, time, values });
+        let record = Record::Metrics(Metrics { step, time: super::now(), values });
         while !self.link.try_send(&record)? {
             if seat.should_stop() {
                 return Ok(false);

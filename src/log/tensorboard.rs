@@ -1,13 +1,18 @@
 //! TensorBoard's event files: `Event` protocol buffers in TFRecord frames.
 
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+
 use prost::Message;
 
+use super::exhibit::{Content, Exhibit, Histogram};
 use super::metrics::Metrics;
+use crate::error::Result;
 
 /// TensorBoard reads any file with "tfevents" in its name.
 pub const EVENTS_FILE: &str = "events.out.tfevents.ringfeed";
 
-// The fields of TensorBoard's event.proto and summary.proto that scalars need.
+// The fields of TensorBoard's event.proto and summary.proto that are used.
 
 #[derive(Message)]
 struct Event {
@@ -33,6 +38,48 @@ struct Value {
     tag: String,
     #[prost(float, optional, tag = "2")]
     simple_value: Option<f32>,
+    #[prost(message, optional, tag = "4")]
+    image: Option<Image>,
+    #[prost(message, optional, tag = "5")]
+    histo: Option<Histogram>,
+    #[prost(message, optional, tag = "8")]
+    tensor: Option<Tensor>,
+    #[prost(message, optional, tag = "9")]
+    metadata: Option<Metadata>,
+}
+
+#[derive(Message)]
+struct Image {
+    #[prost(uint32, tag = "1")]
+    height: u32,
+    #[prost(uint32, tag = "2")]
+    width: u32,
+    #[prost(uint32, tag = "3")]
+    colorspace: u32,
+    #[prost(bytes, tag = "4")]
+    encoded_image_string: Vec<u8>,
+}
+
+const STRING_DTYPE: i32 = 7;
+
+#[derive(Message)]
+struct Tensor {
+    #[prost(int32, tag = "1")]
+    dtype: i32,
+    #[prost(string, repeated, tag = "8")]
+    string_val: Vec<String>,
+}
+
+#[derive(Message)]
+struct Metadata {
+    #[prost(message, required, tag = "1")]
+    plugin_data: Plugin,
+}
+
+#[derive(Message)]
+struct Plugin {
+    #[prost(string, tag = "1")]
+    plugin_name: String,
 }
 
 fn frame(event: &Event, file: &mut Vec<u8>) {
@@ -48,11 +95,49 @@ pub(super) fn start(file: &mut Vec<u8>) {
     frame(&Event { file_version: Some("brain.Event:2".to_owned()), ..Event::default() }, file);
 }
 
+/// The length of the whole frames at the start of a file of `len` bytes.
+pub(super) fn whole_frames(mut file: BufReader<File>, len: u64) -> io::Result<u64> {
+    let (mut whole, mut prefix) = (0, [0; 8]);
+    while len - whole >= 16 {
+        file.read_exact(&mut prefix)?;
+        // Two checksums come with the body.
+        let rest = u64::from_le_bytes(prefix).saturating_add(8);
+        if rest > len - whole - 8 {
+            break;
+        }
+        file.seek_relative(rest as i64)?;
+        whole += 8 + rest;
+    }
+    Ok(whole)
+}
+
+fn summarise(step: u64, time: f64, value: Vec<Value>, file: &mut Vec<u8>) {
+    let summary = Some(Summary { value });
+    frame(&Event { wall_time: time, step: step as i64, file_version: None, summary }, file);
+}
+
 pub(super) fn add(metrics: &Metrics, file: &mut Vec<u8>) {
-    let value = metrics
-        .values
-        .iter()
-        .map(|(name, value)| Value { tag: name.clone(), simple_value: Some(*value as f32) });
-    let summary = Some(Summary { value: value.collect() });
-    frame(&Event { wall_time: metrics.time, step: metrics.step as i64, file_version: None, summary }, file);
+    let scalar = |(name, value): &(String, f64)| Value {
+        tag: name.clone(),
+        simple_value: Some(*value as f32),
+        ..Value::default()
+    };
+    summarise(metrics.step, metrics.time, metrics.values.iter().map(scalar).collect(), file);
+}
+
+pub(super) fn show(Exhibit { step, time, name, content }: Exhibit, file: &mut Vec<u8>) -> Result<()> {
+    let mut value = Value { tag: name, ..Value::default() };
+    match content {
+        Content::Text(text) => {
+            value.tensor = Some(Tensor { dtype: STRING_DTYPE, string_val: vec![text] });
+            value.metadata = Some(Metadata { plugin_data: Plugin { plugin_name: "text".to_owned() } });
+        }
+        Content::Image(picture) => {
+            let [height, width, colorspace] = picture.shape;
+            value.image = Some(Image { height, width, colorspace, encoded_image_string: picture.to_png()? });
+        }
+        Content::Histogram(histogram) => value.histo = Some(histogram),
+    }
+    summarise(step, time, vec![value], file);
+    Ok(())
 }

@@ -3,10 +3,10 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Hub;
-use super::hub::{Commit, Record};
+use super::hub::{Commit, Record, Steps};
 use super::metrics::MetricsFiles;
 use super::text::TextLog;
+use super::{Content, Hub};
 use crate::error::Result;
 use crate::shm::Consumer;
 
@@ -15,17 +15,17 @@ pub(super) struct Writer<'a> {
     rings: Vec<Consumer<Record>>,
     metrics: MetricsFiles,
     text: TextLog,
-    last_step: Option<u64>,
+    steps: Steps,
 }
 
 impl<'a> Writer<'a> {
     /// Goes on from the last commit.
     pub fn open(hub: &'a Hub) -> Result<Self> {
-        let Commit { positions, lengths, last_step } = hub.commit.read(&mut [])?.unwrap_or_default();
+        let Commit { positions, lengths, steps } = hub.commit.read(&mut [])?.unwrap_or_default();
         let mut rings: Vec<_> = (0..hub.names.len()).map(|seat| hub.ring(seat).consumer()).collect();
         rings.iter_mut().zip(positions).for_each(|(ring, position)| ring.skip_to(position));
         let (metrics, text) = (MetricsFiles::open(&hub.folder, lengths)?, TextLog::open(&hub.folder)?);
-        Ok(Self { hub, rings, metrics, text, last_step })
+        Ok(Self { hub, rings, metrics, text, steps })
     }
 
     pub fn is_filling(&self) -> bool {
@@ -39,14 +39,19 @@ impl<'a> Writer<'a> {
             while ring.position() < end {
                 match ring.try_read()? {
                     Some(Record::Line(line)) => self.text.add(name, &line),
-                    Some(Record::Metrics(metrics)) if Some(metrics.step) > self.last_step => {
-                        self.last_step = Some(metrics.step);
-                        self.metrics.add(&metrics);
+                    Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
+                        self.metrics.add(&metrics)
+                    }
+                    Some(Record::Exhibit(exhibit)) => {
+                        if let Content::Text(text) = &exhibit.content {
+                            self.text.add(name, &format!("step {}, {}: {text}", exhibit.step, exhibit.name));
+                        }
+                        self.metrics.show(exhibit)?;
                     }
                     _ => {}
                 }
             }
-            let dropped = self.hub.segment.get::<AtomicU64>(Hub::dropped(seat)).swap(0, Relaxed);
+            let dropped = self.hub.segment.get::<AtomicU64>(self.hub.dropped(seat)).swap(0, Relaxed);
             if dropped > 0 {
                 self.text.add(name, &format!("{dropped} lines were dropped because the logger was behind"));
             }
@@ -54,7 +59,7 @@ impl<'a> Writer<'a> {
         let lengths = self.metrics.write()?;
         self.text.write()?;
         let positions = self.rings.iter().map(Consumer::position).collect();
-        self.hub.commit.publish(&Commit { positions, lengths, last_step: self.last_step }, &[])?;
+        self.hub.commit.publish(&Commit { positions, lengths, steps: self.steps }, &[])?;
         self.rings.iter().for_each(Consumer::release);
         Ok(())
     }

@@ -16,8 +16,13 @@ use crate::shm::{Consumer, Lease, Producer};
 
 /// How a job ended.
 pub enum Outcome {
-    /// The worker's output, followed from `note` on by its note.
-    Done { bytes: Lease, note: usize },
+    /// It ran to its end.
+    Done {
+        /// The worker's output, and then its note.
+        bytes: Lease,
+        /// Where the note starts.
+        note: usize,
+    },
     /// It kept killing its workers.
     Fatal(Fatality),
     /// It could not be run.
@@ -26,10 +31,13 @@ pub enum Outcome {
 
 /// The last of the deaths that a job caused.
 pub struct Fatality {
+    /// The worker that died last.
     pub lane: usize,
+    /// Why the job is given up.
     pub verdict: Verdict,
+    /// How that worker died.
     pub death: Death,
-    /// The name of the item that the worker was on.
+    /// What [`Work::describe`] said about it.
     pub label: Option<String>,
 }
 
@@ -53,6 +61,8 @@ struct Job {
     /// Kept here because the output overwrites it in the slot.
     input: Vec<u8>,
     slot: usize,
+    /// The only lane that may run it.
+    pin: Option<usize>,
     strikes: Strikes,
     state: State,
 }
@@ -114,6 +124,11 @@ impl Dispatcher {
         self.jobs.is_empty()
     }
 
+    /// The keys of the jobs that have not been taken, in order.
+    pub fn keys(&self) -> impl Iterator<Item = u64> {
+        self.jobs.iter().map(|job| job.key)
+    }
+
     /// Whether jobs are done at once, in this process.
     pub fn is_inline(&self) -> bool {
         self.inline.is_some()
@@ -121,13 +136,17 @@ impl Dispatcher {
 
     /// Adds a job, taking `input` unless it fails. Jobs with lower keys are taken first.
     pub fn submit(&mut self, key: u64, input: &mut Vec<u8>) -> Result<()> {
+        self.submit_to(None, key, input)
+    }
+
+    /// Like `submit`, for a job that only the worker of lane `pin` may run, retries included.
+    pub fn submit_to(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
         assert!(self.has_room());
         self.collect()?;
-        let slot = self.slots.reserve(self.lightest_lane().unwrap_or(0))?;
-        let input = std::mem::take(input);
+        let slot = self.slots.reserve(pin.or_else(|| self.lightest_lane()).unwrap_or(0))?;
+        let (input, strikes) = (std::mem::take(input), Strikes::default());
         let index = self.jobs.partition_point(|job| job.key <= key);
-        self.jobs
-            .insert(index, Job { key, input, slot, strikes: Strikes::default(), state: State::Unassigned });
+        self.jobs.insert(index, Job { key, input, slot, pin, strikes, state: State::Unassigned });
         self.assign(index);
         Ok(())
     }
@@ -193,8 +212,8 @@ impl Dispatcher {
     }
 
     fn try_assign(&mut self, index: usize) -> Result<State> {
-        let lane = self.lightest_lane();
         let job = &self.jobs[index];
+        let lane = job.pin.or_else(|| self.lightest_lane());
         let slot = self.slots.get(job.slot);
         if let Some(work) = &mut self.inline {
             let (body, note) = perform(&mut **work, &job.input, slot, &mut Vec::new(), self.seat.pulse())?;
@@ -246,7 +265,7 @@ impl Dispatcher {
             let job = &self.jobs[index];
             match job.state {
                 State::Unassigned => self.assign(index),
-                State::Assigned { lane, ticket } if self.lanes[lane].load >= backlog => {
+                State::Assigned { lane, ticket } if job.pin.is_none() && self.lanes[lane].load >= backlog => {
                     let has_idle_lane =
                         self.lightest_lane().is_some_and(|lightest| self.lanes[lightest].load == 0);
                     if has_idle_lane && self.shared.withdraw(job.slot, ticket) {

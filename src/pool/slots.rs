@@ -56,6 +56,7 @@ impl Slots {
     }
 
     fn renew(&mut self, index: usize) -> Result<usize> {
+        self.places.iter().for_each(|place| place.slot.trim());
         // Slots that are being filled for the first time may have no pages yet.
         let unfilled = self.places.iter().filter(|place| place.reserved && place.leased_at == 0).count();
         check_memory(self.size * (1 + unfilled), "another batch", REMEDY)?;

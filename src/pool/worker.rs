@@ -6,6 +6,9 @@ use crate::error::Result;
 use crate::process::{Beacon, Death, Seat};
 use crate::shm::{Address, Slot, SlotWriter};
 
+/// In characters. Even at four bytes each, a label fits in a report.
+const MAX_LABEL: usize = 3000;
+
 /// Memory that a job writes its output to.
 pub trait Output {
     /// The first `len` bytes. Asking for more later keeps what was written.
@@ -37,8 +40,8 @@ pub trait Work {
         beacon: Beacon<'_>,
     ) -> Result<usize>;
 
-    /// A name for `item` in messages, such as its file.
-    fn describe(&self, _item: u64) -> Option<String> {
+    /// What to add to a message about a death on `item`, such as the name of its file.
+    fn describe(&self, _item: Option<u64>) -> Option<String> {
         None
     }
 }
@@ -118,7 +121,7 @@ impl Worker<'_> {
 
     fn obituary(&self) -> Status {
         let death = self.seat.predecessor().unwrap_or_else(Death::unexplained);
-        let label = death.item.and_then(|item| self.work.describe(item));
-        Status::Died { death, label: label.map(|label| label.chars().take(1000).collect()) }
+        let label = self.work.describe(death.item);
+        Status::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()) }
     }
 }

@@ -17,6 +17,9 @@ use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, swe
 /// The owner's seat. Workers follow, from 1, in the order of their roles.
 pub const OWNER: usize = 0;
 
+/// Items from this number up mean something only to the code that set them, so no notice shows them.
+pub const UNNAMED: u64 = 1 << 62;
+
 const VERSION: u32 = 1;
 const NOTICE_BYTES: usize = 16 << 10;
 const NOTE_BYTES: usize = 2048;
@@ -40,7 +43,9 @@ impl Role {
 
     /// " on sample 7", or nothing.
     pub(super) fn place(&self, item: Option<u64>) -> String {
-        item.map(|item| format!(" on {} {item}", self.noun)).unwrap_or_default()
+        item.filter(|&item| item < UNNAMED)
+            .map(|item| format!(" on {} {item}", self.noun))
+            .unwrap_or_default()
     }
 }
 
@@ -153,12 +158,18 @@ impl Board {
     }
 
     /// What `attach` needs.
-    pub(super) fn address(&self) -> (Address, bool) {
+    pub fn address(&self) -> (Address, bool) {
         (self.segment.address(), self.crowded)
     }
 
-    pub(super) fn attach((address, crowded): (Address, bool)) -> Result<Self> {
+    /// Maps another process's board.
+    pub fn attach((address, crowded): (Address, bool)) -> Result<Self> {
         Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None, crowded })
+    }
+
+    /// A handle that does not keep the board's name in `/dev/shm`.
+    pub fn unnamed(&self) -> Self {
+        Self { _name: None, ..self.clone() }
     }
 
     fn entry_offset(seat: usize) -> usize {
@@ -190,6 +201,11 @@ impl Board {
     /// Wakes the occupant of `seat` if it sleeps.
     pub fn ring(&self, seat: usize) {
         self.entry(seat).bell.ring();
+    }
+
+    /// The process id of the live worker in `seat`.
+    pub fn pid(&self, seat: usize) -> Option<u32> {
+        Some(self.entry(seat).pid.load(Acquire)).filter(|&pid| pid != 0)
     }
 
     /// Whether the worker in `seat` is gone for good.

@@ -15,8 +15,11 @@ const DEATHS: u32 = 25;
 /// How a worker ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
+    /// A signal with this number killed it.
     Signal(i32),
+    /// It exited with this status.
     Exit(i32),
+    /// It panicked with this message.
     Panic(String),
     /// It spent this long on one item, and the supervisor killed it.
     Deadline(Duration),
@@ -60,6 +63,7 @@ impl Death {
 /// What to do after a death.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
+    /// Nothing is proven yet.
     Retry,
     /// The same item failed this often in a row, by the worker's own fault.
     Guilty(u32),

@@ -180,7 +180,7 @@ fn supervise(address: Address) -> Result<i32> {
         Ok(body)
     };
     Ok(match prepare() {
-        Ok(body) => oversee(&board, roles, Pid::from_raw(owner), body),
+        Ok(body) => oversee(&board, roles, Pid::from_raw(owner), Pid::from_raw(owner), body),
         Err(error) => {
             board.fail(OWNER, &error);
             1

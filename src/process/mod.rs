@@ -27,8 +27,8 @@ mod tree;
 
 use std::time::Duration;
 
-pub use board::{Board, OWNER, Role};
-pub use death::{Death, Strikes, Verdict};
+pub use board::{Board, OWNER, Role, UNNAMED};
+pub use death::{Cause, Death, Strikes, Verdict};
 #[cfg(feature = "cli")]
 pub use fork::Helper;
 pub use fork::check_single_threaded;
@@ -39,6 +39,10 @@ pub use supervisor::Supervisor;
 
 /// How long a worker may take to finish its item after its stop event.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// Sent to a worker that has passed its deadline, a moment before SIGKILL. A worker that can say
+/// where it is stuck handles it; any other dies of it. It is a real-time signal, so it dumps no core.
+pub const LAST_WORDS: i32 = 60;
 
 /// What every worker of a supervisor runs. The seat says which worker it is.
 pub type Body<'a> = Box<dyn FnMut(&Seat) -> crate::error::Result<()> + 'a>;

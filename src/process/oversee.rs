@@ -14,7 +14,7 @@ use super::death::Cause;
 use super::fork::fork;
 use super::seat::NAP;
 use super::tree::{Stat, for_each_child, kill_tree};
-use super::{Board, Body, Death, GRACE, OWNER, Role, Seat, Strikes, Verdict, child};
+use super::{Board, Body, Death, GRACE, LAST_WORDS, OWNER, Role, Seat, Strikes, Verdict, child};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Producer, sweep};
 
@@ -42,19 +42,21 @@ struct Overseer<'a> {
     workers: Vec<Worker>,
     notices: Producer<String>,
     owner: Pid,
+    /// The owner, or its relay.
+    parent: Pid,
     owner_fd: OwnedFd,
     /// SIGCHLD, and the SIGCONT with which the owner asks for a look at the stop events.
     signals: SignalFd,
     paused: bool,
 }
 
-/// Supervises until every worker has ended or the owner dies. The caller is the owner's child,
-/// has one thread and has blocked all signals. Returns the exit status.
-pub(super) fn oversee(board: &Board, roles: Vec<Role>, owner: Pid, body: Body<'_>) -> i32 {
+/// Supervises until every worker has ended or the owner dies. The caller is the child of
+/// `parent`, has one thread and has blocked all signals. Returns the exit status.
+pub(super) fn oversee(board: &Board, roles: Vec<Role>, owner: Pid, parent: Pid, body: Body<'_>) -> i32 {
     child::take_name("supervisor");
     // If the owner ignored SIGCHLD, the kernel would discard the workers' exit statuses.
     child::set_handler(libc::SIGCHLD, libc::SIG_DFL);
-    let outcome = Overseer::new(board, roles, owner, body).and_then(|mut overseer| {
+    let outcome = Overseer::new(board, roles, owner, parent, body).and_then(|mut overseer| {
         let outcome = overseer.run();
         overseer.signal_all(Signal::SIGKILL);
         // The body is the owner's value: its destructors are not ours to run.
@@ -62,14 +64,14 @@ pub(super) fn oversee(board: &Board, roles: Vec<Role>, owner: Pid, body: Body<'_
         outcome
     });
     kill_remaining_children();
-    if getppid() != owner {
+    if Stat::of(owner).is_none_or(|stat| stat.is_dead()) || getppid() != parent {
         sweep();
     }
     outcome.inspect_err(|error| board.fail(OWNER, error)).map_or(1, |()| 0)
 }
 
 impl<'a> Overseer<'a> {
-    fn new(board: &Board, roles: Vec<Role>, owner: Pid, body: Body<'a>) -> Result<Self> {
+    fn new(board: &Board, roles: Vec<Role>, owner: Pid, parent: Pid, body: Body<'a>) -> Result<Self> {
         let wakers = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGCONT]);
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let workers = roles.into_iter().zip(board.workers()).map(|(role, seat)| Worker {
@@ -90,6 +92,7 @@ impl<'a> Overseer<'a> {
             workers: workers.collect(),
             notices: board.notices().producer(),
             owner,
+            parent,
             owner_fd: super::supervisor::pidfd(owner)?,
             signals: SignalFd::with_flags(&wakers, flags).cannot("watch signals")?,
             paused: false,
@@ -102,10 +105,13 @@ impl<'a> Overseer<'a> {
         let tick = shortest.map_or(NAP, |deadline| (deadline / 4).clamp(Duration::from_millis(5), NAP));
         let mut last_look = Instant::now();
         // The parent check covers an owner that died before its pidfd was opened.
-        while self.workers.iter().any(|worker| worker.pid.is_some()) && getppid() == self.owner {
+        while self.workers.iter().any(|worker| worker.pid.is_some()) && getppid() == self.parent {
             let mut sources =
                 [&self.owner_fd.as_fd(), &self.signals.as_fd()].map(|fd| PollFd::new(*fd, PollFlags::POLLIN));
             let _ = poll(&mut sources, PollTimeout::try_from(tick).unwrap_or(PollTimeout::ZERO));
+            if sources[0].any() == Some(true) {
+                break;
+            }
             while let Ok(Some(_)) = self.signals.read_signal() {}
             while let Some((pid, cause)) = peek_dead_child() {
                 self.bury(pid, cause)?;
@@ -219,19 +225,18 @@ impl<'a> Overseer<'a> {
         let place = || worker.role.place(entry.activity.item.load(Relaxed).checked_sub(1));
 
         let mut notice = None;
-        if entry.stop.load(Acquire) != 0 {
+        if worker.sentence.is_some() {
+            let _ = kill(pid, Signal::SIGKILL);
+        } else if entry.stop.load(Acquire) != 0 {
             worker.stopping += elapsed;
             let _ = killpg(pid, if worker.stopping > GRACE { Signal::SIGKILL } else { Signal::SIGCONT });
         } else if let Some(deadline) =
             worker.role.deadline.filter(|&limit| worker.quiet > limit.saturating_add(slack))
         {
             let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
-            worker.sentence.get_or_insert(if is_suspended {
-                Cause::Suspended
-            } else {
-                Cause::Deadline(deadline)
-            });
-            let _ = kill(pid, Signal::SIGKILL);
+            worker.sentence = Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
+            // SAFETY: only sends a signal, which nix has no name for.
+            unsafe { libc::kill(pid.as_raw(), LAST_WORDS) };
         } else if worker.quiet > worker.next_warning {
             let seconds = worker.quiet.as_secs();
             notice = Some(format!(

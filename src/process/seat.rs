@@ -33,7 +33,13 @@ pub struct Beacon<'a> {
     stop: &'a AtomicU32,
 }
 
-impl Beacon<'_> {
+impl<'a> Beacon<'a> {
+    /// The beacon of `seat`, for its occupant.
+    pub fn of(board: &'a Board, seat: usize) -> Self {
+        let Entry { activity, stop, .. } = board.entry(seat);
+        Self { item: &activity.item, beat: &activity.beat, stop }
+    }
+
     /// Starts the deadline anew, and puts a crash or a stall from now on down to `item`.
     /// Returns false if the stop event is set.
     #[inline]
@@ -66,8 +72,7 @@ impl Seat {
 
     /// For a loop over items, which should not look its entry up each time.
     pub fn beacon(&self) -> Beacon<'_> {
-        let Entry { activity, stop, .. } = self.entry();
-        Beacon { item: &activity.item, beat: &activity.beat, stop }
+        Beacon::of(&self.board, self.index)
     }
 
     /// A beacon for parts of the current item: it only starts the deadline anew.

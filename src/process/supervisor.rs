@@ -1,5 +1,6 @@
 //! The owner's handle on its supervisor.
 
+use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -10,7 +11,7 @@ use nix::unistd::{Pid, getpid};
 use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid};
 use serde::Serialize;
 
-use super::fork::{check_single_threaded, fork};
+use super::fork::{check_single_threaded, exit, fork};
 use super::oversee::oversee;
 use super::tree::Stat;
 use super::{Board, Body, Entry, GRACE, Role, launch};
@@ -32,6 +33,8 @@ pub struct Supervisor {
     process: Descriptor,
     notices: Consumer<String>,
     lineage: Lineage,
+    /// Whether `process` is this handle's to reap.
+    is_child: bool,
     /// What a launched supervisor reads as it starts.
     _plan: Option<Segment>,
 }
@@ -41,10 +44,43 @@ impl Supervisor {
     /// with `remedy` in the message.
     pub fn fork(board: &Board, roles: Vec<Role>, body: Body<'_>, remedy: &str) -> Result<Self> {
         check_single_threaded(remedy)?;
-        let owner = getpid();
         // SAFETY: checked above.
-        let pid = unsafe { fork(|| oversee(board, roles, owner, body)) }?;
+        unsafe { Self::fork_unchecked(board, roles, body) }
+    }
+
+    /// Like `fork`, whatever threads the program has.
+    ///
+    /// # Safety
+    ///
+    /// `body` must need no lock that another thread could be holding. The supervisor itself needs
+    /// only the allocator, which the C library keeps usable across a fork.
+    pub unsafe fn fork_unchecked(board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Self> {
+        let owner = getpid();
+        // SAFETY: passed on to the caller.
+        let pid = unsafe { fork(|| oversee(board, roles, owner, owner, body)) }?;
         Self::adopt(board, pid, None)
+    }
+
+    /// Forks a supervisor on behalf of another process, `owner`, and exits when it does. The caller
+    /// is then a *relay*: the owner watches it in the supervisor's place, with [`Self::relayed`].
+    ///
+    /// # Safety
+    ///
+    /// As for `fork_unchecked`.
+    pub unsafe fn relay(board: &Board, roles: Vec<Role>, owner: u32, body: Body<'_>) -> Result<Infallible> {
+        let (owner, relay) = (Pid::from_raw(owner as i32), getpid());
+        // SAFETY: passed on to the caller.
+        let pid = unsafe { fork(|| oversee(board, roles, owner, relay, body)) }?;
+        let _ = nix::sys::prctl::set_name(c"rf:relay");
+        while nix::sys::wait::waitpid(pid, None) == Err(nix::Error::EINTR) {}
+        exit(0)
+    }
+
+    /// The handle on a supervisor that process `relay` forks. Whoever started the relay reaps it.
+    pub fn relayed(board: &Board, relay: u32) -> Result<Self> {
+        let mut supervisor = Self::adopt(board, Pid::from_raw(relay as i32), None)?;
+        supervisor.is_child = false;
+        Ok(supervisor)
     }
 
     /// Starts the supervisor from a fresh copy of this program, which is safe with any threads.
@@ -64,6 +100,7 @@ impl Supervisor {
             process: Descriptor::new(process),
             notices: board.notices().consumer(),
             lineage: Lineage::here(),
+            is_child: true,
             _plan: plan,
         })
     }
@@ -109,7 +146,8 @@ impl Supervisor {
         let _ = self.process.with(|process| Ok(pidfd_send_signal(process, signal)?));
     }
 
-    fn has_exited(&self, patience: Duration) -> bool {
+    /// Waits for the supervisor to exit, for at most `patience` or until a signal arrives.
+    pub fn has_exited(&self, patience: Duration) -> bool {
         let timeout = patience.as_millis() as u16;
         let polled = self.process.with(|process| {
             Ok(poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1))
@@ -148,9 +186,11 @@ impl Drop for Supervisor {
         if !(0..slices).any(|_| self.has_exited(SLICE)) {
             self.signal(rustix::process::Signal::KILL);
         }
+        let options = if self.is_child { WaitIdOptions::empty() } else { WaitIdOptions::NOWAIT }
+            | WaitIdOptions::EXITED;
         // This fails harmlessly if the program reaps its own children.
         let _ = self.process.with(|process| {
-            Ok(rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), WaitIdOptions::EXITED))?)
+            Ok(rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), options))?)
         });
         self.kill_orphans();
     }

@@ -78,7 +78,8 @@ impl RunFolder {
     }
 }
 
-fn lock(folder: &Path) -> Result<File> {
+/// Takes `folder` for as long as the result stays open.
+pub fn lock(folder: &Path) -> Result<File> {
     let path = folder.join(".lock");
     let file = File::options().create(true).append(true).open(&path).writing(&path)?;
     for _ in 0..100 {

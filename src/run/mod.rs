@@ -7,6 +7,6 @@ mod folder;
 mod tensors;
 
 pub(crate) use checkpoint::Checkpoint;
-pub use folder::Start;
 pub(crate) use folder::{CONFIG_FILE, MACHINE_FILE, MODEL_FILE, RunFolder, write_atomically};
+pub use folder::{Start, lock};
 pub(crate) use tensors::TensorFile;

@@ -1,17 +1,20 @@
 //! What happens to shared memory when the process forks, whoever forks it.
 //!
 //! A child gets none of the parent's registered descriptors and none of its idle slots, so it pins
-//! no memory of another run. It does keep the batches that were held at the fork, and the parent
-//! never reuses those slots: see [`Forks`].
+//! no memory of another run. It does keep the batches that were held at the fork, whose slots
+//! are detached first, so that neither side can change the other's.
 
 use std::cell::RefCell;
 use std::fs::File;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 /// Something that a forked child must let go of.
 pub(super) trait Uninherited: Send + Sync {
+    /// Runs in the parent.
+    fn before_fork(&self) {}
+
     /// Runs in the child, which has only the forking thread: it must not block on a lock.
     fn disinherit(&self);
 }
@@ -19,8 +22,6 @@ pub(super) trait Uninherited: Send + Sync {
 type Registry = Vec<Weak<dyn Uninherited>>;
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Vec::new());
-/// Odd while a fork is under way.
-static FORKS: AtomicU64 = AtomicU64::new(0);
 static DEPTH: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -28,22 +29,21 @@ thread_local! {
     static FORKING: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before_fork() {
-    FORKING.set(Some(lock(&REGISTRY)));
-    FORKS.fetch_add(1, SeqCst);
+    let registry = lock(&REGISTRY);
+    registry.iter().filter_map(Weak::upgrade).for_each(|entry| entry.before_fork());
+    FORKING.set(Some(registry));
 }
 
 extern "C" fn in_parent() {
-    FORKS.fetch_add(1, SeqCst);
     FORKING.take();
 }
 
 extern "C" fn in_child() {
-    FORKS.fetch_add(1, SeqCst);
     DEPTH.fetch_add(1, Relaxed);
     if let Some(mut registry) = FORKING.take() {
         registry.drain(..).filter_map(|entry| entry.upgrade()).for_each(|entry| entry.disinherit());
@@ -67,21 +67,6 @@ pub(super) fn register<T: Uninherited + 'static>(value: T) -> Arc<T> {
     }
     registry.push(Arc::downgrade(&value) as Weak<dyn Uninherited>);
     value
-}
-
-/// A moment in the process's history of forks.
-#[derive(Clone, Copy)]
-pub(super) struct Forks(u64);
-
-impl Forks {
-    pub(super) fn now() -> Self {
-        Self(FORKS.load(SeqCst))
-    }
-
-    /// Whether any fork overlapped the time since this moment.
-    pub(super) fn any_since(self) -> bool {
-        self.0 % 2 == 1 || FORKS.load(SeqCst) != self.0
-    }
 }
 
 /// Tells the process that made a value from a forked copy of it, without a system call.

@@ -2,33 +2,73 @@
 //!
 //! Each slot is a memfd of its own, made by the consumer. At any moment one party may touch it:
 //! the [`Slot`] while it is idle, one worker's [`SlotWriter`] between an order and its report, or
-//! a [`Lease`]. The rings' release stores order those turns. Dropping a leased `Slot` retires it:
-//! the descriptor closes, and the memory lives exactly as long as someone maps it.
+//! a [`Lease`]. The rings' release stores order those turns.
+//!
+//! A leased slot is *detached* when its `Slot` is dropped or the process forks: it is never filled
+//! again, its mapping becomes copy-on-write like any private memory, and it lives exactly as long
+//! as someone maps it.
 
-use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::{Arc, Mutex};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use super::fork::{Forks, Uninherited, register};
+use super::fork::{Uninherited, lock, register};
 use super::{Address, Segment, check_memory};
 use crate::error::{Attempt, Result};
 
 const IDLE: u8 = 0;
 const LEASED: u8 = 1;
-/// Given back after a fork. The child may still read it, so it must never be filled again.
-const SPENT: u8 = 2;
+const DETACHED: u8 = 2;
+/// Detached, and given back.
+const SPENT: u8 = 3;
 
 struct Memory {
     segment: Segment,
     state: AtomicU8,
+    /// Parts that the current lease will not read again.
+    unused: Mutex<Vec<Range<usize>>>,
+}
+
+impl Memory {
+    /// Gives the unused parts back to the system.
+    fn trim(&self) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        for part in lock(&self.unused).drain(..) {
+            let _ = self
+                .segment
+                .file
+                .with(|file| Ok(fallocate(file, flags, part.start as u64, part.len() as u64)?));
+        }
+    }
+
+    fn detach(&self) {
+        if self.state.compare_exchange(LEASED, DETACHED, SeqCst, SeqCst).is_ok() {
+            self.trim();
+            let (start, size) = (self.segment.as_ptr().cast(), self.segment.size());
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: replaces this slot's own mapping with one of the same bytes. Nothing writes
+            // to the file any more, so the holder sees no change.
+            let _ = self.segment.file.with(|file| Ok(unsafe { mmap(start, size, access, flags, file, 0) }?));
+        }
+    }
+
+    fn is_held(&self) -> bool {
+        matches!(self.state.load(Acquire), LEASED | DETACHED)
+    }
 }
 
 impl Uninherited for Memory {
+    fn before_fork(&self) {
+        self.detach();
+    }
+
     fn disinherit(&self) {
-        if self.state.load(SeqCst) != LEASED {
+        if !self.is_held() {
             let (start, flags) = (self.segment.as_ptr().cast(), MapFlags::PRIVATE | MapFlags::FIXED);
             // SAFETY: the range is this slot's own mapping, which nothing in the child borrows.
             // Covering it instead of unmapping it keeps the range ours until it is dropped.
@@ -47,7 +87,7 @@ impl Slot {
     }
 
     fn new(segment: Segment) -> Self {
-        Self(register(Memory { segment, state: AtomicU8::new(IDLE) }))
+        Self(register(Memory { segment, state: AtomicU8::new(IDLE), unused: Mutex::default() }))
     }
 
     /// What a worker needs to open the slot.
@@ -62,7 +102,14 @@ impl Slot {
 
     /// Whether a lease on it is alive. Pairs with the store in `Lease::drop`.
     pub fn is_leased(&self) -> bool {
-        self.0.state.load(Acquire) == LEASED
+        self.0.is_held()
+    }
+
+    /// Frees the pages that its lease has no more use for.
+    pub fn trim(&self) {
+        if self.is_leased() {
+            self.0.trim();
+        }
     }
 
     /// Whether it may be filled again.
@@ -83,14 +130,17 @@ impl Slot {
     /// Hands the first `len` bytes to a holder. The slot is idle again once the lease is dropped.
     pub fn lease(&mut self, len: usize) -> Result<Lease> {
         self.bytes_mut(len)?;
-        let since = Forks::now();
+        let mut unused = lock(&self.0.unused);
+        unused.clear();
+        unused.push(len..self.size());
         self.0.state.store(LEASED, SeqCst);
-        Ok(Lease { backing: Backing::Slot(Arc::clone(&self.0), since), len })
+        Ok(Lease { backing: Backing::Slot(Arc::clone(&self.0)), len })
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
+        self.0.detach();
         self.0.segment.file.close();
     }
 }
@@ -139,7 +189,7 @@ impl SlotWriter {
 struct Line([u8; 64]);
 
 enum Backing {
-    Slot(Arc<Memory>, Forks),
+    Slot(Arc<Memory>),
     Heap(Vec<Line>),
 }
 
@@ -157,6 +207,28 @@ impl Lease {
         lease.copy_from_slice(bytes);
         lease
     }
+
+    /// Where the bytes start, for a holder that lends parts of them out. `None` for a private copy.
+    pub fn in_slot(&self) -> Option<*mut u8> {
+        match &self.backing {
+            Backing::Slot(memory) => Some(memory.segment.as_ptr()),
+            Backing::Heap(_) => None,
+        }
+    }
+
+    /// Allows the memory of `part` to be freed while the rest is still held.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may borrow `part` from now on: it can turn to zeros at any moment.
+    pub unsafe fn abandon(&self, part: Range<usize>) {
+        if let Backing::Slot(memory) = &self.backing
+            // A forked child may still use what the parent has finished with.
+            && memory.state.load(SeqCst) == LEASED
+        {
+            lock(&memory.unused).push(part);
+        }
+    }
 }
 
 impl Deref for Lease {
@@ -164,7 +236,7 @@ impl Deref for Lease {
 
     fn deref(&self) -> &[u8] {
         let start = match &self.backing {
-            Backing::Slot(memory, _) => memory.segment.as_ptr().cast_const(),
+            Backing::Slot(memory) => memory.segment.as_ptr().cast_const(),
             Backing::Heap(lines) => lines.as_ptr().cast(),
         };
         // SAFETY: `len` bytes are there, and nothing else uses a leased slot.
@@ -174,12 +246,8 @@ impl Deref for Lease {
 
 impl DerefMut for Lease {
     fn deref_mut(&mut self) -> &mut [u8] {
-        if matches!(&self.backing, Backing::Slot(_, since) if since.any_since()) {
-            // The other side of the fork may be reading this memory.
-            *self = Self::copy_of(self);
-        }
         let start = match &mut self.backing {
-            Backing::Slot(memory, _) => memory.segment.as_ptr(),
+            Backing::Slot(memory) => memory.segment.as_ptr(),
             Backing::Heap(lines) => lines.as_mut_ptr().cast(),
         };
         // SAFETY: as in `deref`, and the lease is borrowed exclusively.
@@ -189,8 +257,10 @@ impl DerefMut for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Backing::Slot(memory, since) = &self.backing {
-            memory.state.store(if since.any_since() { SPENT } else { IDLE }, SeqCst);
+        if let Backing::Slot(memory) = &self.backing
+            && memory.state.compare_exchange(LEASED, IDLE, SeqCst, SeqCst).is_err()
+        {
+            memory.state.store(SPENT, SeqCst);
         }
     }
 }

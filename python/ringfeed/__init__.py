@@ -1,0 +1,36 @@
+"""ringfeed keeps a training loop fed on one Linux machine, and never loses the run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ._native import VERSION
+
+__version__ = VERSION
+__all__ = ["DataLoader", "LoaderStats", "Logger", "SharedList", "get_worker_info", "patch_accelerate"]
+
+if TYPE_CHECKING:
+    from ._accelerate import patch_accelerate
+    from ._backend import get_worker_info
+    from ._loader import DataLoader
+    from ._logger import Logger
+    from ._shared_list import SharedList
+    from ._stats import LoaderStats
+else:
+    # Importing NumPy or torch starts threads, and the `ringfeed` command must fork without any.
+    _HOMES = {
+        "DataLoader": "._loader",
+        "LoaderStats": "._stats",
+        "Logger": "._logger",
+        "SharedList": "._shared_list",
+        "get_worker_info": "._backend",
+        "patch_accelerate": "._accelerate",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ringfeed' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

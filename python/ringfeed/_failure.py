@@ -1,0 +1,128 @@
+"""An exception on its way from a worker to the trainer, and the wording of a worker's death."""
+
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._native import Fatality
+from ._pickling import Arrays, dumps, loads
+
+Pickled = tuple[bytes, Arrays]
+
+
+def name_of(index: Any) -> str:
+    """`sample 237`, whether the index is a Python, NumPy or torch integer, or anything else."""
+    with suppress(TypeError, AttributeError, RuntimeError):
+        index = index.__index__()
+    return f"sample {index!r}"
+
+
+def name_of_batch(number: int, indices: list[Any]) -> str:
+    shown = ", ".join(name_of(index).removeprefix("sample ") for index in indices[:8])
+    return f"batch {number} (samples {shown}{', ...' if len(indices) > 8 else ''})"
+
+
+class _Text(str):
+    """Keeps a KeyError, which shows its argument's `repr`, readable."""
+
+    __repr__ = str.__str__
+
+
+@dataclass
+class Failure:
+    """What user code raised, and where. It can always be pickled."""
+
+    place: str
+    error: Exception
+    # Set once it has come from a worker.
+    stack: str = ""
+    message: str = field(default="")
+
+    def __post_init__(self) -> None:
+        self.message = self.message or _message(self.error)
+
+    def __str__(self) -> str:
+        return f"{self.place} raised {type(self.error).__name__}: {self.message}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        whole, fields = _pickled(self.error), _pickled(vars(self.error))
+        kinds = [_pickled(kind) for kind in type(self.error).__mro__ if issubclass(kind, Exception)]
+        stack = "".join(traceback.format_exception(self.error))
+        return _arrive, (self.place, self.message, stack, whole, kinds, fields)
+
+    def exception(self, remark: str = "") -> Exception:
+        """The exception, of its own type, saying where it was raised."""
+        error = self.error
+        if isinstance(error, StopIteration):
+            # It would end the trainer's loop as if the data had run out.
+            error = RuntimeError()
+            error.__cause__ = self.error
+        details = "".join(
+            f"\n\n{part}" for part in (remark, self.stack and f"In the worker:\n{self.stack}") if part
+        )
+        text = _Text(f"{self.place}: {self.message or type(self.error).__name__}{details}")
+        with suppress(AttributeError):
+            if isinstance(error, OSError) and error.strerror:
+                error.strerror = f"{self.place}: {error.strerror.removeprefix(f'{self.place}: ')}"
+            elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
+                error.reason = f"{error.reason.removesuffix(f' in {self.place}')} in {self.place}"
+            elif isinstance(error, ImportError | SyntaxError):
+                error.msg = text
+            elif type(error).__str__ in (
+                BaseException.__str__,
+                KeyError.__str__,
+                OSError.__str__,
+                NameError.__str__,
+            ):
+                error.args = (text,)
+        if text not in _message(error):
+            error.add_note(f"Raised on {self.place}{details}")
+        return error
+
+
+def _message(error: Exception) -> str:
+    with suppress(Exception):
+        return str(error)
+    return ""
+
+
+def _pickled(value: Any) -> Pickled | None:
+    with suppress(Exception):
+        return dumps(value)
+    return None
+
+
+def _unpickled(pickled: Pickled | None) -> Any:
+    with suppress(Exception):
+        return pickled and loads(*pickled)
+    return None
+
+
+def _arrive(
+    place: str,
+    message: str,
+    stack: str,
+    whole: Pickled | None,
+    kinds: list[Pickled | None],
+    fields: Pickled | None,
+) -> Failure:
+    error = _unpickled(whole)
+    # An exception whose constructor takes other arguments than its `args` does not survive pickling.
+    for kind in map(_unpickled, kinds if error is None else ()):
+        with suppress(Exception):
+            error = kind.__new__(kind, message)
+            error.args = (message,)
+            vars(error).update(_unpickled(fields) or {})
+            str(error)
+            break
+    return Failure(place, error, stack, message)
+
+
+def story_of(fatality: Fatality, place: str, timeout: float) -> str:
+    story = fatality.story.replace("{place}", f" on {place}")
+    return f"DataLoader timed out after {timeout} seconds: {story}" if fatality.is_timeout else story
+
+
+def error_of(fatality: Fatality, story: str) -> RuntimeError:
+    return RuntimeError(story + (f"\n\nIn the worker:\n{fatality.stack}" if fatality.stack else ""))

@@ -1,0 +1,95 @@
+"""What the ways of getting batches have in common.
+
+A KeyboardInterrupt can come between almost any two steps of Python, and a signal handler can take a
+`state_dict()` there. So `peek` may be cut short and repeated anywhere, and only `commit` moves the
+position. CPython handles signals at calls and at jumps back, so `commit` has neither between its stores.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ._backend import backend
+from ._failure import Failure
+from ._ledger import Ledger
+from ._native import Parcel, collate
+from ._pickling import loads
+from ._recipe import Recipe
+
+END = object()
+"""What `peek` returns after the last batch."""
+OMITTED = object()
+"""What `peek` returns for a batch that has no samples."""
+
+
+@dataclass
+class Raise:
+    """What `peek` returns for an error that takes a batch's place."""
+
+    error: Exception
+
+
+class Feed(Protocol):
+    def peek(self) -> Any: ...
+    def commit(self) -> None: ...
+
+
+@dataclass
+class Terms:
+    """The trainer's side of the loader's options."""
+
+    recipe: Recipe
+    ledger: Ledger
+    budget: int
+    prefetch: int
+    in_order: bool
+    pins: bool
+
+    def __post_init__(self) -> None:
+        self.is_default = backend.is_default(self.recipe.collate_fn)
+
+    def verdict(self, findings: tuple[Any, ...], name: Callable[[int], str]) -> Any:
+        """What takes the place of the batch that `findings` are about, or None if it stands."""
+        (seconds, position), skipped, failure, is_empty = findings
+        if seconds > self.ledger.meter.slow_enough:
+            self.ledger.meter.record_slow(name(position), seconds)
+        if skipped and (error := self.ledger.excuse(skipped, self.budget)):
+            return Raise(error)
+        if failure:
+            return Raise(failure.exception())
+        return OMITTED if is_empty else None
+
+    def collate(self, samples: Any, place: Callable[[], str]) -> Any:
+        """Makes a batch in the trainer."""
+        try:
+            if self.is_default and type(samples) is list:
+                batch = collate(samples, backend.TENSOR, self.recipe.collate_fn, backend.wrap)
+            else:
+                batch = self.recipe.collate_fn(samples)
+            return backend.pin(batch) if self.pins else batch
+        except Exception as error:
+            return Raise(Failure(place(), error).exception())
+
+
+class Opener:
+    """Turns parcels into batches. It pins the next one on a thread, while the trainer computes."""
+
+    def __init__(self, pins: bool) -> None:
+        self._thread = backend.pinning_thread() if pins else None
+        self._ahead: tuple[Parcel, Future[Any]] | None = None
+
+    def open(self, parcel: Parcel, following: object) -> Any:
+        if self._thread is None:
+            return self._open(parcel)
+        batch = self._ahead[1].result() if self._ahead and self._ahead[0] is parcel else self._open(parcel)
+        is_there = isinstance(following, Parcel)
+        self._ahead = (following, self._thread.submit(self._open, following)) if is_there else None  # type: ignore[assignment, arg-type]
+        return batch
+
+    def _open(self, parcel: Parcel) -> Any:
+        try:
+            batch = parcel.open(backend.wrap, loads)
+            return batch if self._thread is None else backend.pin(batch)
+        except Exception as error:
+            return Raise(error)

@@ -1,0 +1,159 @@
+"""The trainer's side of an epoch over a map-style data set."""
+
+import pickle
+from typing import Any
+
+from ._backend import backend
+from ._failure import Failure, error_of, name_of, name_of_batch, story_of
+from ._feed import END, Opener, Raise, Terms
+from ._fetch import Care, Fetcher, Findings
+from ._ledger import over_budget
+from ._native import UNNAMED, Fatality, Parcel
+from ._order import Order
+from ._recipe import Seeds
+from ._workers import Ready, Workers
+
+
+class _MapFeed:
+    def __init__(self, terms: Terms, order: Order) -> None:
+        self._terms, self._order = terms, order
+        self._number = -1
+        """The batch that `peek` last returned."""
+
+    def _indices(self, index: Any) -> list[Any]:
+        return list(index) if self._terms.recipe.is_batched else [index]
+
+    def _name(self, position: int = -1) -> str:
+        """Of a sample of the current batch, or of all of it."""
+        indices = self._indices(self._order.waiting[self._number][0])
+        return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices)
+
+    def _spare(self, number: int) -> list[Any]:
+        before = self._order.waiting[number][1]
+        return self._indices(before)[:1] if self._terms.recipe.skips and number else []
+
+
+class LocalMapFeed(_MapFeed):
+    """With no workers."""
+
+    def __init__(self, terms: Terms, order: Order) -> None:
+        super().__init__(terms, order)
+        self._fetcher = Fetcher(terms.recipe, None)
+
+    def peek(self) -> Any:
+        if not self._order.waiting and not self._order.pull():
+            return END
+        self._number = number = next(iter(self._order.waiting))
+        findings = Findings()
+        samples = self._fetcher.fetch(
+            number, self._order.waiting[number][0], Care(self._spare(number)), findings
+        )
+        return self._terms.verdict(findings.pack(), self._name) or self._terms.collate(samples, self._name)
+
+    def commit(self) -> None:
+        del self._order.waiting[self._number]
+
+
+class WorkerMapFeed(_MapFeed):
+    def __init__(self, terms: Terms, order: Order, workers: Workers, seeds: Seeds) -> None:
+        super().__init__(terms, order)
+        self._workers, self._offset, self._time = workers, seeds.offset, (seeds.round, seeds.epoch)
+        self._window = terms.prefetch * terms.recipe.workers
+        self._opener = Opener(terms.pins)
+        self._ready: Ready = {}
+        self._cares: dict[int, Care] = {}
+        self._sent = next(iter(order.waiting), order.pulled)
+        """Every waiting batch below this number has been submitted."""
+        workers.pool.clear()
+        self._fill(self._window)
+
+    def _fill(self, target: int) -> None:
+        order = self._order
+        while self._sent < order.pulled or (len(order.waiting) < target and order.pull()):
+            if self._sent in order.waiting:
+                self._submit(self._sent)
+            self._sent += 1
+
+    def _care(self, number: int) -> Care:
+        if number in self._cares:
+            return self._cares[number]
+        spare, skipped = self._spare(number), self._terms.ledger.skipped
+        if not any(skipped.values()):
+            return Care(spare)
+        indices = self._indices(self._order.waiting[number][0]) + spare
+        return Care(
+            spare, [position for position, index in enumerate(indices) if skipped.get(name_of(index))]
+        )
+
+    def _submit(self, number: int) -> None:
+        terms = self._terms
+        care = self._care(number) if terms.recipe.skips or self._cares else None
+        job = pickle.dumps((self._time, number + self._offset, self._order.waiting[number][0], care))
+        # In turn, as in torch: a data set may keep a generator of its own in each worker.
+        lane = (number + self._offset) % terms.recipe.workers if terms.in_order else None
+        self._workers.pool.submit(number, lane, job)
+
+    def peek(self) -> Any:
+        # Torch takes one more batch from the sampler for each that it delivers.
+        self._fill(self._window + 1)
+        ready, waiting, in_order = self._ready, self._order.waiting, self._terms.in_order
+        if not waiting:
+            return END
+        first = next(iter(waiting))
+        while True:
+            self._workers.collect(ready, first not in ready if in_order else not ready)
+            self._number = number = first if in_order or not ready else min(ready)
+            if number in ready:
+                outcome = ready[number]
+                if type(outcome) is Parcel:
+                    return self._unpack(outcome)
+                if error := self._recover(outcome):  # type: ignore[arg-type]
+                    return Raise(error)
+
+    def commit(self) -> None:
+        del self._order.waiting[self._number], self._ready[self._number]
+
+    def _unpack(self, parcel: Parcel) -> Any:
+        findings = pickle.loads(parcel.note)
+        if type(findings) is Failure:
+            return Raise(findings.exception())
+        verdict = self._terms.verdict(findings, self._name)
+        return verdict or self._opener.open(parcel, self._ready.get(self._number + 1))
+
+    def _retry(self, care: Care) -> None:
+        self._cares[self._number] = care
+        self._submit(self._number)
+        del self._ready[self._number]
+
+    def _recover(self, outcome: Fatality | Exception) -> Exception | None:
+        """Submits the current batch again, or returns the error that takes its place."""
+        terms, care = self._terms, self._care(self._number)
+        if isinstance(outcome, Exception):
+            # No sample is to blame, so the batch is still owed.
+            self._retry(care)
+            raise outcome
+        indices, item = self._indices(self._order.waiting[self._number][0]) + care.spare, outcome.item
+        place = self._name() if item is None else name_of(item if item < UNNAMED else indices[item - UNNAMED])
+        story = story_of(outcome, place, self._workers.timeout)
+        if not outcome.is_guilty:
+            self._retry(care)
+            raise error_of(outcome, story)
+        if item is None:
+            if care.is_probing or not (
+                terms.recipe.is_batched and backend.fetches_batches(terms.recipe.dataset)
+            ):
+                return error_of(outcome, story)
+            self._retry(care._replace(is_probing=True))
+            return None
+        if not terms.recipe.skips:
+            return error_of(outcome, f'{story}; pass on_error="skip" to go on without it')
+        avoid = {
+            *care.avoid,
+            *(position for position, index in enumerate(indices) if name_of(index) == place),
+        }
+        if len(avoid) == len(care.avoid):
+            return error_of(outcome, story)
+        if not terms.ledger.skip(place, story, terms.budget, is_fatal=True):
+            return error_of(outcome, f"{story}; {over_budget(terms.budget)}")
+        self._retry(care._replace(avoid=sorted(avoid)))
+        return None

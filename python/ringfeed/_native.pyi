@@ -1,0 +1,154 @@
+from collections.abc import Callable
+from os import PathLike
+from typing import Any, Self, final
+
+import numpy as np
+import numpy.typing as npt
+
+__all__ = [
+    "LAST_WORDS",
+    "UNNAMED",
+    "VERSION",
+    "Draft",
+    "Fatality",
+    "Logger",
+    "Parcel",
+    "Pool",
+    "Station",
+    "Stopped",
+    "collate",
+    "command",
+    "cores",
+    "fetch",
+    "relay",
+]
+
+VERSION: str
+LAST_WORDS: int
+"""The signal that a worker gets just before it is killed for passing its deadline."""
+UNNAMED: int
+"""An item of `UNNAMED + n` is the sample at position `n` of its batch, whose index is no plain number."""
+
+def cores() -> int:
+    """The cores that this rank may count on."""
+
+def collate(
+    samples: list[Any], tensor: type | None, fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None
+) -> Any:
+    """`Draft.collate` and `Parcel.open` in one, with no slot in between."""
+
+def command(arguments: list[str]) -> int:
+    """Runs the `ringfeed` command, and returns its exit status."""
+
+def fetch(dataset: Any, indices: list[Any], samples: list[Any], station: Station | None) -> tuple[float, int]:
+    """Appends the samples that `samples` still lacks. Returns the slowest one's seconds and position."""
+
+def relay(plan: bytes, life: Callable[[Station], None]) -> None:
+    """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""
+
+class Stopped(BaseException):
+    """Ends a worker's job, because the pool is closing."""
+
+@final
+class Draft:
+    """A batch that is ready to be written to a slot."""
+
+    @staticmethod
+    def of(batch: Any, dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]]) -> Draft: ...
+    @staticmethod
+    def collate(
+        samples: list[Any],
+        tensor: type | None,
+        fallback: Callable[[Any], Any],
+        dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
+    ) -> Draft:
+        """The draft of `fallback(samples)`, where `fallback` is `default_collate`."""
+
+    def digest(self, before: int) -> int:
+        """A hash of the contents, chained to the one before."""
+
+@final
+class Parcel:
+    """A batch as it arrives."""
+
+    @property
+    def note(self) -> bytes: ...
+    def open(
+        self, wrap: Callable[[Any], Any] | None, loads: Callable[[bytes, list[npt.NDArray[Any]]], Any]
+    ) -> Any:
+        """Builds the batch. `wrap` turns the arrays that `Draft.collate` stacked into tensors."""
+
+@final
+class Fatality:
+    """A job that kept killing its workers."""
+
+    @property
+    def story(self) -> str:
+        """A sentence with `{place}` in it."""
+
+    @property
+    def item(self) -> int | None: ...
+    @property
+    def is_guilty(self) -> bool:
+        """False if the kills may have come from outside."""
+
+    @property
+    def is_timeout(self) -> bool: ...
+    @property
+    def stack(self) -> str | None: ...
+
+@final
+class Station:
+    """A worker's side of a pool."""
+
+    @property
+    def lane(self) -> int: ...
+    def begin(self, item: int | None) -> None:
+        """Starts the deadline anew, and puts a crash from now on down to `item`. May raise `Stopped`."""
+
+    def serve(self, work: Callable[[bytes], tuple[Draft, bytes]], last_words: str | None) -> None:
+        """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `Fatality.stack`."""
+
+@final
+class Pool:
+    """A supervisor, its workers and a dispatcher. At most `window` jobs may be uncollected."""
+
+    def __new__(cls, workers: int, window: int, timeout: float) -> Self: ...
+    def fork(self, life: Callable[[Station], None]) -> None:
+        """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
+
+    def plan(self) -> bytes:
+        """What `relay` needs."""
+
+    def adopt(self, relay: int) -> None:
+        """Watches the process that calls `relay`."""
+
+    def submit(self, key: int, lane: int | None, job: bytes) -> None:
+        """Adds a job for one worker, or for any. Does nothing if `key` is under way already."""
+
+    def keys(self) -> list[int]:
+        """The jobs that have not been collected."""
+
+    def collect(self, ready: dict[int, Parcel | Fatality | Exception], should_wait: bool) -> str | None:
+        """Moves finished jobs to `ready`, after at most one short wait. Returns any warning."""
+
+    def clear(self) -> None:
+        """Forgets every job."""
+
+    def is_usable(self) -> bool: ...
+    def pids(self) -> list[int | None]: ...
+    def restarts(self) -> int: ...
+    def close(self) -> None: ...
+
+@final
+class Logger:
+    def __new__(cls, folder: str | PathLike[str]) -> Self: ...
+    def scalars(self, values: list[tuple[str, float]], step: int) -> None: ...
+    def text(self, name: str, text: str, step: int) -> None: ...
+    def image(self, name: str, pixels: npt.NDArray[np.uint8], step: int) -> None: ...
+    def histogram(self, name: str, values: npt.NDArray[np.floating[Any]], step: int) -> None: ...
+    def flush(self) -> bool:
+        """Returns false if the logger has not answered for some seconds."""
+
+    def notice(self) -> str | None: ...
+    def finish(self) -> None: ...

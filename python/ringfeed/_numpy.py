@@ -1,0 +1,189 @@
+"""Stands in for torch where it is not installed. Batches are then NumPy arrays."""
+
+import multiprocessing
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator as IteratorOf
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, TypeVar
+from warnings import warn
+
+import numpy as np
+
+T_co = TypeVar("T_co", covariant=True)
+
+Iterator = object
+TENSOR: type | None = None
+wrap: Callable[[Any], Any] | None = None
+GENERATORS: dict[str, Any] = {}
+GENERATOR_TYPES: tuple[type, ...] = ()
+
+
+def default_collate(samples: Sequence[Any]) -> Any:
+    """Gives the structure that torch's function of this name does."""
+    first = samples[0]
+    if isinstance(first, str | bytes):
+        return samples
+    if isinstance(first, np.ndarray):
+        return np.stack(samples)
+    if isinstance(first, np.generic | int | float):
+        return np.array(samples)
+    if isinstance(first, Mapping):
+        return {key: default_collate([sample[key] for sample in samples]) for key in first}
+    if not isinstance(first, Sequence):
+        raise TypeError(f"cannot collate a {type(first).__name__}; pass a collate_fn")
+    if any(len(sample) != len(first) for sample in samples):
+        raise RuntimeError("the samples of a batch must have equal lengths; pass a collate_fn to pad them")
+    columns = [default_collate(column) for column in zip(*samples, strict=True)]
+    return type(first)(*columns) if hasattr(first, "_fields") else columns
+
+
+def _unchanged(sample: Any) -> Any:
+    return sample
+
+
+@dataclass
+class _Indices:
+    dataset: Any
+    shuffle: bool
+    generator: np.random.Generator | None
+
+    def __iter__(self) -> IteratorOf[int]:
+        if self.shuffle:
+            yield from np.random.default_rng(draw_seed(self.generator)).permutation(len(self)).tolist()
+        else:
+            yield from range(len(self))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+@dataclass
+class _Batches:
+    sampler: Any
+    batch_size: int
+    drop_last: bool
+
+    def __iter__(self) -> IteratorOf[list[Any]]:
+        indices = iter(self.sampler)
+        while len(batch := list(islice(indices, self.batch_size))) >= self._least():
+            yield batch
+
+    def __len__(self) -> int:
+        return (len(self.sampler) + self.batch_size - self._least()) // self.batch_size
+
+    def _least(self) -> int:
+        return self.batch_size if self.drop_last else 1
+
+
+class Loader(Generic[T_co]):
+    """Checks and keeps the arguments, as torch's loader does."""
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        _check(is_iterable(dataset), **options)
+        vars(self).update(options)
+        self.dataset, self._iterator = dataset, None
+        size, batches, context = (
+            options["batch_size"],
+            options["batch_sampler"],
+            options["multiprocessing_context"],
+        )
+        self.sampler: Iterable[Any] | None = options["sampler"]
+        if self.sampler is None:
+            self.sampler = _Indices(dataset, bool(options["shuffle"]), options["generator"])
+        if batches is not None:
+            self.batch_size = None
+        elif size is not None:
+            batches = _Batches(self.sampler, size, options["drop_last"])
+        self.batch_sampler = batches
+        self.collate_fn = options["collate_fn"] or (_unchanged if batches is None else default_collate)
+        self.multiprocessing_context = (
+            multiprocessing.get_context(context) if isinstance(context, str) else context
+        )
+        if options["num_workers"] and options["prefetch_factor"] is None:
+            self.prefetch_factor = 2
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def __len__(self) -> int:
+        return len(self._index_sampler)
+
+
+def _check(is_stream: bool, **options: Any) -> None:
+    given = {name for name, value in options.items() if value is not None and value is not False}
+    size, workers = options["batch_size"], options["num_workers"]
+    problems = {
+        "num_workers, timeout and prefetch_factor should be non-negative": any(
+            (options[name] or 0) < 0 for name in ("num_workers", "timeout", "prefetch_factor")
+        ),
+        "batch_size should be a positive integer or None": size is not None
+        and (type(size) is not int or size < 1),
+        "prefetch_factor, persistent_workers and multiprocessing_context need num_workers > 0": not workers
+        and given & {"prefetch_factor", "persistent_workers", "multiprocessing_context"},
+        "an iterable data set takes no shuffle, sampler or batch_sampler": is_stream
+        and given & {"shuffle", "sampler", "batch_sampler"},
+        "sampler is mutually exclusive with shuffle": given >= {"sampler", "shuffle"},
+        "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last": "batch_sampler"
+        in given
+        and (size != 1 or given & {"shuffle", "sampler", "drop_last"}),
+        "batch_size=None is mutually exclusive with drop_last": size is None and "drop_last" in given,
+        "without torch, generator must be a numpy.random.Generator": "generator" in given
+        and not isinstance(options["generator"], np.random.Generator),
+    }
+    for problem, is_there in problems.items():
+        if is_there:
+            raise ValueError(problem)
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_worker_info: WorkerInfo | None = None
+
+
+def worker_info() -> WorkerInfo | None:
+    return _worker_info
+
+
+def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
+    global _worker_info
+    random.seed(base_seed + lane)
+    np.random.seed(np.random.SeedSequence([base_seed, lane]).generate_state(4))
+    _worker_info = WorkerInfo(lane, workers, base_seed + lane, dataset)
+
+
+def is_iterable(dataset: Any) -> bool:
+    return hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
+
+
+def fetches_batches(dataset: Any) -> bool:
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def draw_seed(generator: np.random.Generator | None) -> int:
+    return int(np.random.randint(2**62) if generator is None else generator.integers(2**62))
+
+
+def is_default(collate_fn: Any) -> bool:
+    return collate_fn is default_collate
+
+
+def can_pin(loader: Any) -> bool:
+    if loader.pin_memory:
+        warn("'pin_memory' is true but torch is not installed, so nothing is pinned", stacklevel=2)
+    return False
+
+
+def _absent(*_: Any) -> None:
+    """Without torch there are no process groups and no DataPipes."""
+
+
+rank_and_world = draw_pipe_seed = seed_pipe = shard_pipe = _absent

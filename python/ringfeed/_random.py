@@ -1,0 +1,89 @@
+"""Saving, restoring and seeding the random generators of Python, NumPy and torch."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from ._backend import backend
+
+States = dict[str, Any]
+
+GLOBAL: dict[str, Any] = {"random": random, "numpy": np.random, **backend.GENERATORS}
+_TYPES = (random.Random, np.random.RandomState, np.random.Generator, *backend.GENERATOR_TYPES)
+_TORCH = GLOBAL.get("torch")
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, _TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def capture(generators: Mapping[str, Any] = GLOBAL) -> States:
+    """Their states, as lists, dicts, numbers and strings."""
+    return {name: _state(generator) for name, generator in generators.items()}
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, backend.GENERATOR_TYPES):
+        return generator.get_state().numpy().tobytes().hex()  # type: ignore[attr-defined]
+    if isinstance(generator, np.random.Generator):
+        return _plain(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        version, words, spare = generator.getstate()
+        return [version, list(words), spare]
+    return _plain(generator.get_state(legacy=False))
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def restore(states: States, generators: Mapping[str, Any] = GLOBAL) -> None:
+    for name in states.keys() & generators.keys():
+        generator, state = generators[name], states[name]
+        if isinstance(state, str) and backend.wrap:
+            generator.set_state(backend.wrap(np.frombuffer(bytearray.fromhex(state), np.uint8)))
+        elif isinstance(state, list):
+            generator.setstate((state[0], tuple(state[1]), state[2]))
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            generator.set_state(state)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Puts the global generators back afterwards."""
+    states = capture()
+    try:
+        yield
+    finally:
+        restore(states)
+
+
+def mix(*parts: object) -> int:
+    """A 63-bit seed that is the same in every process and version."""
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_batch(key: int, number: int) -> None:
+    """Seeds the global generators. It runs for every batch, so it leaves out torch's devices."""
+    seed = (key + number * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
+    random.seed(seed)
+    # NumPy and torch would give one and the same stream for the same 32 bits.
+    np.random.seed(seed >> 32)
+    if _TORCH is not None:
+        _TORCH.manual_seed(seed)
+
+
+def seed_round(states: States, number: int) -> None:
+    """Seeds each global generator from its own earlier state, so that those that were equal stay so."""
+    random.seed(mix(states["random"], number))
+    np.random.seed(mix(states["numpy"], number) >> 31)
+    if _TORCH is not None:
+        _TORCH.manual_seed(mix(states["torch"], number))

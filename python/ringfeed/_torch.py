@@ -1,0 +1,149 @@
+"""All that the loader needs to know about torch, including every use of its private names."""
+
+import random
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed
+from torch.utils.data import DataLoader as Loader
+from torch.utils.data import (
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    Subset,
+    default_collate,
+    graph_settings,
+)
+from torch.utils.data import get_worker_info as worker_info
+from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
+from torch.utils.data.dataloader import _share_dist_seed
+
+__all__ = ["Iterator", "Loader", "default_collate", "worker_info"]
+
+TENSOR: type | None = torch.Tensor
+wrap: Callable[[Any], Any] | None = torch.from_numpy
+GENERATORS: dict[str, Any] = {"torch": torch.default_generator}
+GENERATOR_TYPES: tuple[type, ...] = (torch.Generator,)
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def fetches_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that is more than a loop, which would hide the sample at fault."""
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return True
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def draw_seed(generator: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def rank_and_world() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def draw_pipe_seed(dataset: Any, generator: Any) -> int | None:
+    """The seed that all workers of all ranks shuffle a DataPipe with."""
+    if not isinstance(dataset, IterDataPipe):
+        return None
+    group = torch.distributed.new_group(backend="gloo") if rank_and_world() else None
+    seed = int(_share_dist_seed(generator, group))
+    if group is not None:
+        torch.distributed.destroy_process_group(group)
+    return seed
+
+
+def seed_pipe(dataset: Any, seed: int | None) -> None:
+    if seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        graph_settings.apply_sharding(dataset, shards, shard)
+
+
+def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
+    """Makes this process what torch's own worker would be."""
+    # More threads would hang, if the trainer had used its OpenMP pool before the fork.
+    torch.set_num_threads(1)
+    random.seed(base_seed + lane)
+    torch.manual_seed(base_seed + lane)
+    np.random.seed(worker._generate_state(base_seed, lane))
+    worker._worker_info = worker.WorkerInfo(
+        id=lane, num_workers=workers, seed=base_seed + lane, dataset=dataset
+    )
+    # Collators that see worker info allocate in /dev/shm with this, for a queue that is not used here.
+    private = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))
+    torch.UntypedStorage._new_shared = private  # type: ignore[assignment, method-assign]
+
+
+def is_default(collate_fn: Any) -> bool:
+    """Whether it is `default_collate`, with no handler registered for the types that Rust collates."""
+    known = (torch.Tensor, np.ndarray, np.generic, bool, int, float, dict, list, tuple)
+    return collate_fn is default_collate and not any(
+        getattr(handler, "__module__", None) != collate.__name__
+        and any(issubclass(kind, key) or np.generic in getattr(key, "__mro__", ()) for kind in known)
+        for key, handler in collate.default_collate_fn_map.items()
+    )
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    """Pickles a tensor in plain memory as an array."""
+    kind = type(tensor)
+    is_plain = (
+        tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    )
+    is_own = kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or hasattr(tensor, "__tensor_flatten__")
+    if not is_plain or is_own or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return NotImplemented
+    if kind is torch.Tensor:
+        try:
+            return torch.from_numpy, (tensor.numpy(),)
+        except (TypeError, RuntimeError):
+            pass
+    with torch._C.DisableTorchFunctionSubclass():
+        data = tensor.detach().resolve_conj().resolve_neg()
+        array = data.view(_SAME_SIZE.get(data.element_size(), data.dtype)).numpy()
+    return _tensor, (array, tensor.dtype, kind, tensor.requires_grad, vars(tensor))
+
+
+def _tensor(array: Any, dtype: torch.dtype, kind: Any, requires_grad: bool, state: dict[str, Any]) -> Any:
+    tensor = torch.Tensor._make_subclass(kind, torch.from_numpy(array).view(dtype), requires_grad)
+    vars(tensor).update(state)
+    return tensor
+
+
+def can_pin(loader: Any) -> bool:
+    if loader.pin_memory and loader.pin_memory_device:
+        warnings.warn("pin_memory_device is deprecated; the current accelerator is used", stacklevel=2)
+    if loader.pin_memory and not torch.accelerator.is_available():
+        warnings.warn("'pin_memory' is true but no accelerator is found, so nothing is pinned", stacklevel=2)
+        return False
+    return bool(loader.pin_memory)
+
+
+def pin(batch: Any) -> Any:
+    """Copies to torch's own pinned memory, which it does not reuse before a non-blocking copy is over."""
+    return pin_memory.pin_memory(batch)
+
+
+def pinning_thread() -> ThreadPoolExecutor:
+    def prepare(device: int) -> None:
+        torch.set_num_threads(1)
+        torch.accelerator.set_device_index(device)
+
+    return ThreadPoolExecutor(1, "ringfeed-pin", prepare, (torch.accelerator.current_device_index(),))

@@ -1,0 +1,200 @@
+"""The life of a worker process."""
+
+import faulthandler
+import gc
+import mmap
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing import util
+from multiprocessing.context import ForkProcess
+from typing import Any
+
+from . import _random
+from ._backend import backend
+from ._failure import Failure, name_of_batch
+from ._fetch import NO_CARE, Fetcher, Findings
+from ._native import LAST_WORDS, Draft, Station, Stopped
+from ._pickling import dumps
+from ._recipe import Launch, Mark, Recipe
+from ._stream import Stream
+
+Work = Callable[[bytes], tuple[Draft, bytes]]
+
+
+class Life:
+    """Made just before the supervisor is forked, so all workers and their replacements share it."""
+
+    def __init__(self, workers: int, launch: Callable[[], Launch]) -> None:
+        self._launch = launch
+        # Where each worker's Python stack goes as it dies.
+        self._stacks = [os.memfd_create("ringfeed-stack") for _ in range(workers)]
+        # 0 until worker 0 has run `worker_init_fn`; then 1, or 2 + what that has seeded.
+        self._root = memoryview(mmap.mmap(-1, 8)).cast("Q")
+
+    def close(self) -> None:
+        for stack in self._stacks:
+            os.close(stack)
+
+    def __call__(self, station: Station) -> None:
+        # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
+        gc.freeze()
+        # This renews the queues, locks and proxies that a data set holds, as multiprocessing does.
+        process = ForkProcess(
+            target=self._serve, args=(station,), name=f"prefetch-{station.lane}", daemon=False
+        )
+        status = process._bootstrap()  # type: ignore[attr-defined]
+        util._exit_function()  # type: ignore[attr-defined]
+        if status:
+            os._exit(status)
+
+    def _serve(self, station: Station) -> None:
+        last_words = self._watch_stack(station.lane)
+        try:
+            work = self._prepare(station)
+        except Stopped:
+            return
+        except Exception as error:
+            work = _refusal(Failure(f"the start of worker {station.lane}", error))
+
+        def guarded(job: bytes) -> tuple[Draft, bytes]:
+            try:
+                return work(job)
+            except Stopped:
+                raise
+            except SystemExit as ending:
+                os._exit(ending.code if isinstance(ending.code, int) else 1)
+            except BaseException:
+                traceback.print_exc()
+                sys.stderr.flush()
+                os._exit(1)
+
+        station.serve(guarded, last_words)
+
+    def _watch_stack(self, lane: int) -> str | None:
+        """Returns the stack that the worker before this one left."""
+        file = self._stacks[lane]
+        lines = os.pread(file, 1 << 16, 0).decode(errors="replace").splitlines()
+        os.ftruncate(file, 0)
+        os.lseek(file, 0, os.SEEK_SET)
+        faulthandler.enable(file, all_threads=False)
+        faulthandler.register(LAST_WORDS, file, all_threads=False, chain=True)
+        # Below this file's first frame lies only the trainer's stack as it was at the fork.
+        end = next((number for number, line in enumerate(lines) if __file__ in line), len(lines))
+        return "\n".join(line for line in lines[:end] if line.startswith(("Stack", "  File"))) or None
+
+    def _prepare(self, station: Station) -> Work:
+        try:
+            launch = self._launch()
+            recipe, lane = launch.recipe, station.lane
+            backend.enter_worker(lane, recipe.workers, launch.seeds.base, recipe.dataset)
+            recipe.shard(lane)
+            self._initialise(recipe, station)
+        finally:
+            if station.lane == 0 and not self._root[0]:
+                self._root[0] = 1
+        if recipe.is_iterable:
+            return _StreamWork(launch, station)
+        while recipe.worker_init_fn and not self._root[0]:
+            station.begin(None)
+            time.sleep(0.0005)
+        return _MapWork(launch, station, self._root[0] - 2 if self._root[0] > 1 else None)
+
+    def _initialise(self, recipe: Recipe, station: Station) -> None:
+        """Runs `worker_init_fn`. What it seeds in worker 0 decides the draws of all workers."""
+        if recipe.worker_init_fn:
+            before = _random.capture()
+            recipe.worker_init_fn(station.lane)
+            seeded = [state for name, state in _random.capture().items() if state != before[name]]
+            if seeded and station.lane == 0 and not self._root[0]:
+                self._root[0] = 2 + _random.mix(seeded)
+
+
+class _Drafter:
+    def __init__(self, recipe: Recipe, station: Station) -> None:
+        self._collate_fn, self._station = recipe.collate_fn, station
+        self._is_default = backend.is_default(recipe.collate_fn)
+        self.nothing = Draft.of(None, dumps)
+
+    def draft(self, samples: Any, findings: Findings, place: Callable[[], str]) -> Draft:
+        if findings.failure or findings.is_empty:
+            return self.nothing
+        self._station.begin(None)
+        try:
+            if self._is_default and type(samples) is list:
+                return Draft.collate(samples, backend.TENSOR, self._collate_fn, dumps)
+            return Draft.of(self._collate_fn(samples), dumps)
+        except Exception as error:
+            findings.failure = Failure(place(), error)
+            return self.nothing
+
+
+def _refusal(failure: Failure) -> Work:
+    """Answers every job with `failure`, in place of a note."""
+    answer = Draft.of(None, dumps), pickle.dumps(failure)
+    return lambda _: answer
+
+
+class _MapWork:
+    def __init__(self, launch: Launch, station: Station, root: int | None) -> None:
+        self._recipe, self._base, self._root = launch.recipe, launch.seeds.base, root
+        self._fetcher, self._drafter = Fetcher(launch.recipe, station), _Drafter(launch.recipe, station)
+        self._time, self._key = (-1, -1), 0
+
+    def __call__(self, job: bytes) -> tuple[Draft, bytes]:
+        when, number, index, care = pickle.loads(job)
+        if when != self._time:
+            # A `worker_init_fn` may seed with constants, and then only the epoch's number differs.
+            origin = (self._base, when[0]) if self._root is None else (self._root, when[1])
+            self._time, self._key = when, _random.mix(*origin, self._recipe.rank)
+        _random.seed_batch(self._key, number)
+        findings = Findings()
+        samples = self._fetcher.fetch(number, index, care or NO_CARE, findings)
+        draft = self._drafter.draft(
+            samples,
+            findings,
+            lambda: name_of_batch(number, list(index) if self._recipe.is_batched else [index]),
+        )
+        return draft, pickle.dumps(findings.pack())
+
+
+class _StreamWork:
+    """Answers each job with the next batch. A job says only where a new worker has to catch up to."""
+
+    def __init__(self, launch: Launch, station: Station) -> None:
+        self._launch, self._station, self._drafter = launch, station, _Drafter(launch.recipe, station)
+        self._seeded = _random.capture()
+        self._round = -1
+        self._stream: Stream
+        self._digest: int | None = 0
+
+    def __call__(self, job: bytes) -> tuple[Draft, bytes]:
+        number, pipe_seed, delivered = pickle.loads(job)
+        try:
+            if number != self._round:
+                self._begin(number, pipe_seed)
+            while self._stream.batches < delivered:
+                self._advance(Findings())
+            before, findings = self._digest, Findings()
+            draft = self._advance(findings)
+            return draft, pickle.dumps((before, self._stream.mark(self._digest), findings.pack()))
+        except Exception as error:
+            return _refusal(Failure(f"the iterable of worker {self._station.lane}", error))(job)
+
+    def _begin(self, number: int, pipe_seed: int | None) -> None:
+        recipe, seeds, origins = self._launch
+        origin = origins[self._station.lane] if number == seeds.round else Mark()
+        # A replacement could not reach a later round's random state without replaying the earlier ones.
+        if number:
+            _random.seed_round(self._seeded, number)
+        backend.seed_pipe(recipe.dataset, pipe_seed)
+        self._stream, self._digest = Stream(recipe, self._station, origin), origin.digest
+        self._round = number
+
+    def _advance(self, findings: Findings) -> Draft:
+        draft = self._drafter.draft(self._stream.fetch(findings), findings, self._stream.place)
+        self._digest = draft.digest(self._digest or 0)
+        return draft

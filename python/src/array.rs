@@ -1,0 +1,131 @@
+//! NumPy arrays as bytes, and bytes as NumPy arrays.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_ORDER, NpyTypes, get_type_object};
+use numpy::{PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use serde::{Deserialize, Serialize};
+
+pub type Array<'py> = Bound<'py, PyUntypedArray>;
+
+/// A type of number that both NumPy and torch have.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Number {
+    /// NumPy's type number.
+    code: c_int,
+    pub size: usize,
+}
+
+impl Number {
+    pub fn of(dtype: &Bound<'_, PyArrayDescr>) -> Option<Self> {
+        let is_shared =
+            b"?bBhHiIlLqefdFD".contains(&dtype.char()) && dtype.is_native_byteorder() != Some(false);
+        is_shared.then(|| Self { code: dtype.num(), size: dtype.itemsize() })
+    }
+
+    /// The type of a NumPy scalar such as `np.int64(3)`.
+    pub fn of_scalar(value: &Bound<'_, PyAny>) -> Option<Self> {
+        let py = value.py();
+        // SAFETY: the descriptor is asked for only once the value is known to be a NumPy scalar,
+        // and is a new reference.
+        let dtype = unsafe {
+            let scalar = get_type_object(py, NpyTypes::PyGenericArrType_Type);
+            (pyo3::ffi::PyObject_TypeCheck(value.as_ptr(), scalar) != 0).then_some(())?;
+            let dtype = PY_ARRAY_API.PyArray_DescrFromScalar(py, value.as_ptr());
+            Bound::from_owned_ptr_or_err(py, dtype.cast()).ok()?.cast_into_unchecked::<PyArrayDescr>()
+        };
+        Self::of(&dtype).filter(|_| value.get_type().is(dtype.typeobj()))
+    }
+
+    /// Appends the bytes of `value`.
+    ///
+    /// # Safety
+    ///
+    /// `value` must be of the Python type for which `of_scalar` returned `self`.
+    pub unsafe fn append(self, value: &Bound<'_, PyAny>, bytes: &mut Vec<u8>) {
+        let mut room = [0u8; 16];
+        // SAFETY: the largest of these numbers has 16 bytes.
+        unsafe { PY_ARRAY_API.PyArray_ScalarAsCtype(value.py(), value.as_ptr(), room.as_mut_ptr().cast()) };
+        bytes.extend_from_slice(&room[..self.size]);
+    }
+
+    /// An array of its own memory, all of which `fill` must write.
+    pub fn filled<'py>(
+        self,
+        py: Python<'py>,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
+    ) -> PyResult<Array<'py>> {
+        // SAFETY: NumPy allocates this many bytes, and nothing else knows of them yet.
+        unsafe {
+            let array = self.array(py, shape, null_mut())?;
+            fill(std::slice::from_raw_parts_mut(data(&array), array.len() * self.size))?;
+            Ok(array)
+        }
+    }
+
+    /// An array over `start`, which keeps `owner` alive.
+    ///
+    /// # Safety
+    ///
+    /// The memory must be large enough, writable, and used by nothing else while `owner` lives.
+    pub unsafe fn view<'py>(
+        self,
+        owner: Bound<'py, PyAny>,
+        shape: &[usize],
+        start: *mut u8,
+    ) -> PyResult<Array<'py>> {
+        let py = owner.py();
+        // SAFETY: passed on to the caller. A new array has no base yet, so setting it cannot fail.
+        unsafe {
+            let array = self.array(py, shape, start)?;
+            PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_array_ptr(), owner.into_ptr());
+            Ok(array)
+        }
+    }
+
+    unsafe fn array<'py>(self, py: Python<'py>, shape: &[usize], start: *mut u8) -> PyResult<Array<'py>> {
+        // Without memory, any flag would ask for Fortran order.
+        let flags = if start.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
+        // SAFETY: NumPy takes over the descriptor and only reads the shape. `start` is the caller's.
+        unsafe {
+            let array = PY_ARRAY_API.PyArray_NewFromDescr(
+                py,
+                get_type_object(py, NpyTypes::PyArray_Type),
+                PY_ARRAY_API.PyArray_DescrFromType(py, self.code),
+                shape.len() as c_int,
+                shape.as_ptr().cast_mut().cast(),
+                null_mut(),
+                start.cast(),
+                flags,
+                null_mut(),
+            );
+            Ok(Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked())
+        }
+    }
+}
+
+fn data(array: &Array<'_>) -> *mut u8 {
+    // SAFETY: it is an array.
+    unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
+}
+
+/// Shows `read` the elements in C order. It must run no Python code, which could change them.
+pub fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
+    let py = array.py();
+    if !array.is_c_contiguous() {
+        // SAFETY: returns a new reference to an array, or sets an error.
+        let copy = unsafe {
+            let copy = PY_ARRAY_API.PyArray_NewCopy(py, array.as_array_ptr(), NPY_ORDER::NPY_CORDER);
+            Bound::from_owned_ptr_or_err(py, copy)?.cast_into_unchecked()
+        };
+        return with_bytes(&copy, read);
+    }
+    Ok(match array.len() * array.dtype().itemsize() {
+        0 => read(&[]),
+        // SAFETY: a contiguous array's elements, which the interpreter lock keeps in place.
+        len => read(unsafe { std::slice::from_raw_parts(data(array), len) }),
+    })
+}

@@ -1,0 +1,60 @@
+//! `ringfeed._native`: the runtime, for the Python package. `_native.pyi` documents each name.
+//!
+//! Python supplies the callables and decides what a job means. This crate forks, dispatches, and
+//! moves arrays in and out of slots.
+
+mod array;
+mod collate;
+mod draft;
+mod logger;
+mod parcel;
+mod pool;
+mod station;
+mod structure;
+
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use ringfeed::{Error, ErrorKind};
+
+fn raised(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error.kind() {
+        ErrorKind::Invalid => PyValueError::new_err(message),
+        ErrorKind::Memory => PyMemoryError::new_err(message),
+        ErrorKind::Io => PyOSError::new_err(message),
+        _ => PyRuntimeError::new_err(message),
+    }
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        draft::{Draft, collate},
+        logger::Logger,
+        parcel::Parcel,
+        pool::{Fatality, Pool, relay},
+        station::{Station, Stopped, fetch},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const LAST_WORDS: i32 = ringfeed::internals::LAST_WORDS;
+    #[pymodule_export]
+    const UNNAMED: u64 = ringfeed::internals::UNNAMED;
+
+    #[pyfunction]
+    fn cores() -> usize {
+        ringfeed::internals::cores()
+    }
+
+    #[pyfunction]
+    fn command(arguments: Vec<OsString>) -> u8 {
+        ringfeed::cli::main(arguments)
+    }
+}

@@ -1,0 +1,226 @@
+//! The trainer's side of a pool.
+//!
+//! No method runs a Python signal handler. Each wait is one nap, after which Python runs them
+//! between two calls, when its own books are in order.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use ringfeed::Error;
+use ringfeed::internals::{
+    self, Address, Board, Cause, Dispatcher, Lanes, LanesAddress, Lineage, OWNER, Outcome, Role, Seat,
+    Supervisor, Verdict, decode, encode,
+};
+
+use crate::parcel::Parcel;
+use crate::{raised, station};
+
+/// How many batches the trainer can hold before one of their slots has to be replaced.
+const SPARE_SLOTS: usize = 16;
+/// How long closing waits for a worker that is in the middle of a sample.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// What a relay needs to start the supervisor.
+type Plan = ((Address, bool), LanesAddress, Vec<Role>, u32);
+
+struct Running {
+    dispatcher: Dispatcher,
+    supervisor: Option<Supervisor>,
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Pool {
+    board: Board,
+    lanes: Lanes,
+    roles: Vec<Role>,
+    lineage: Lineage,
+    running: Mutex<Option<Running>>,
+}
+
+#[pyclass(frozen, get_all, module = "ringfeed._native")]
+pub struct Fatality {
+    story: String,
+    item: Option<u64>,
+    is_guilty: bool,
+    is_timeout: bool,
+    stack: Option<String>,
+}
+
+impl From<internals::Fatality> for Fatality {
+    fn from(internals::Fatality { lane, verdict, death, label }: internals::Fatality) -> Self {
+        Self {
+            story: verdict.explain(&format!("prefetch-{lane}"), &death, "{place}"),
+            item: death.item,
+            is_guilty: matches!(verdict, Verdict::Guilty(_)),
+            is_timeout: matches!(death.cause, Cause::Deadline(_)),
+            stack: label,
+        }
+    }
+}
+
+impl Pool {
+    fn lock(&self) -> MutexGuard<'_, Option<Running>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `action` must not need the interpreter, whose lock another thread may hold while it waits here.
+    fn with<T>(&self, action: impl FnOnce(&mut Running) -> Result<T, Error>) -> PyResult<T> {
+        if !self.lineage.is_here() {
+            return Err(PyRuntimeError::new_err("this iterator belongs to the process that made it"));
+        }
+        let outcome = self.lock().as_mut().map(action);
+        outcome.ok_or_else(|| PyRuntimeError::new_err("the loader's workers were closed"))?.map_err(raised)
+    }
+
+    fn supervise(&self, supervisor: Result<Supervisor, Error>) -> PyResult<()> {
+        self.with(|running| supervisor.map(|supervisor| running.supervisor = Some(supervisor)))
+    }
+}
+
+impl Running {
+    fn take_all(&mut self, outcomes: &mut Vec<(u64, Outcome)>) -> Result<(), Error> {
+        while let Some((key, _, outcome)) = self.dispatcher.take(0..u64::MAX)? {
+            outcomes.push((key, outcome));
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<(), Error> {
+        if !self.dispatcher.wait()
+            && let Some(supervisor) = &self.supervisor
+        {
+            supervisor.check()?;
+            supervisor.nudge();
+        }
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl Pool {
+    #[new]
+    fn new(workers: usize, window: usize, timeout: f64) -> PyResult<Self> {
+        let deadline = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
+        let board = Board::create(workers, workers + 1).map_err(raised)?;
+        let lanes = Lanes::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
+        let dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), window, 0);
+        Ok(Self {
+            board: board.unnamed(),
+            lanes,
+            roles: (0..workers)
+                .map(|lane| Role::new(format!("prefetch-{lane}"), "sample", deadline))
+                .collect(),
+            lineage: Lineage::here(),
+            running: Mutex::new(Some(Running { dispatcher, supervisor: None })),
+        })
+    }
+
+    fn fork(&self, life: &Bound<'_, PyAny>) -> PyResult<()> {
+        let body = station::body(self.lanes.clone(), life);
+        // SAFETY: as in `os.fork`. Python renews its own locks in each worker. Those of other
+        // libraries are the user's risk, which `multiprocessing_context="spawn"` avoids.
+        self.supervise(unsafe {
+            pyo3::ffi::PyOS_BeforeFork();
+            let supervisor = Supervisor::fork_unchecked(&self.board, self.roles.clone(), body);
+            pyo3::ffi::PyOS_AfterFork_Parent();
+            supervisor
+        })
+    }
+
+    fn plan(&self) -> PyResult<Vec<u8>> {
+        let plan: Plan = (self.board.address(), self.lanes.address(), self.roles.clone(), std::process::id());
+        let mut bytes = Vec::new();
+        encode(&plan, &mut bytes).map_err(raised).map(|()| bytes)
+    }
+
+    fn adopt(&self, relay: u32) -> PyResult<()> {
+        self.supervise(Supervisor::relayed(&self.board, relay))
+    }
+
+    fn submit(&self, key: u64, lane: Option<usize>, job: &[u8]) -> PyResult<()> {
+        self.with(|Running { dispatcher, .. }| {
+            let is_known = dispatcher.keys().any(|known| known == key);
+            if is_known { Ok(()) } else { dispatcher.submit_to(lane, key, &mut job.to_vec()) }
+        })
+    }
+
+    fn keys(&self) -> PyResult<Vec<u64>> {
+        self.with(|running| Ok(running.dispatcher.keys().collect()))
+    }
+
+    fn collect(&self, ready: &Bound<'_, PyDict>, should_wait: bool) -> PyResult<Option<String>> {
+        let (py, mut outcomes) = (ready.py(), Vec::new());
+        let mut taken = self.with(|running| running.take_all(&mut outcomes));
+        if should_wait && outcomes.is_empty() && taken.is_ok() {
+            taken = py.detach(|| {
+                self.with(|running| running.wait().and_then(|()| running.take_all(&mut outcomes)))
+            });
+        }
+        for (key, outcome) in outcomes {
+            match outcome {
+                Outcome::Done { bytes, note } => ready.set_item(key, Parcel::new(py, bytes, note)?),
+                Outcome::Fatal(fatality) => ready.set_item(key, Fatality::from(fatality)),
+                Outcome::Failed(error) => ready.set_item(key, raised(error).into_value(py)),
+            }?;
+        }
+        taken?;
+        self.with(|running| {
+            let notice = running.supervisor.as_mut().and_then(Supervisor::notice);
+            // With first-ready delivery, the other workers could hide a lost one for ever.
+            self.board.failure().filter(|_| notice.is_none()).map_or(Ok(notice), Err)
+        })
+    }
+
+    fn clear(&self) -> PyResult<()> {
+        self.with(|Running { dispatcher, .. }| {
+            // Clearing retires the slots, which the next epoch could use otherwise.
+            if !dispatcher.is_empty() {
+                dispatcher.clear();
+            }
+            Ok(())
+        })
+    }
+
+    fn is_usable(&self) -> bool {
+        self.with(|running| running.supervisor.as_ref().map_or(Ok(()), Supervisor::check)).is_ok()
+    }
+
+    fn pids(&self) -> Vec<Option<u32>> {
+        self.board.workers().map(|seat| self.board.pid(seat)).collect()
+    }
+
+    fn restarts(&self) -> u64 {
+        self.board.restarts()
+    }
+
+    fn close(&self, py: Python<'_>) {
+        if self.lineage.is_here() {
+            py.detach(|| {
+                let Some(supervisor) = self.lock().take().and_then(|running| running.supervisor) else {
+                    return;
+                };
+                supervisor.stop(self.board.workers());
+                if !supervisor.has_exited(PATIENCE) {
+                    // The worker gets its whole grace period, but an interrupt must not wait for that.
+                    let _ = std::thread::Builder::new().spawn(move || drop(supervisor));
+                }
+            });
+        }
+    }
+}
+
+#[pyfunction]
+pub fn relay(plan: &[u8], life: &Bound<'_, PyAny>) -> PyResult<()> {
+    let (board, lanes, roles, owner): Plan = decode(plan).map_err(raised)?;
+    let (board, lanes) = (Board::attach(board).map_err(raised)?, Lanes::attach(lanes).map_err(raised)?);
+    // SAFETY: as in `Pool::fork`. The relay returns to Python only if it cannot fork.
+    unsafe {
+        pyo3::ffi::PyOS_BeforeFork();
+        let Err(error) = Supervisor::relay(&board, roles, owner, station::body(lanes, life));
+        pyo3::ffi::PyOS_AfterFork_Parent();
+        Err(raised(error))
+    }
+}

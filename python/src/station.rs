@@ -1,0 +1,111 @@
+//! A worker's side of a pool.
+
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+use ringfeed::internals::{Beacon, Board, Body, Lanes, Output, Seat, UNNAMED, Work, encode, failure, serve};
+use ringfeed::{Error, ErrorKind};
+use serde_bytes::Bytes;
+
+use crate::draft::Draft;
+use crate::raised;
+
+pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Station {
+    board: Board,
+    lanes: Lanes,
+    #[pyo3(get)]
+    lane: usize,
+}
+
+fn broken(error: PyErr) -> Error {
+    failure(ErrorKind::Process, format_args!("a worker failed: {error}"))
+}
+
+/// What each worker runs: `life`, with its station.
+///
+/// The interpreter is told of one fork that spans two. It is prepared in the process that forks the
+/// supervisor, stays untouched in the supervisor, and is revived in each worker. So no Python code,
+/// not even a fork hook that starts a thread, ever runs in the supervisor.
+pub fn body<'a>(lanes: Lanes, life: &'a Bound<'_, PyAny>) -> Body<'a> {
+    Box::new(move |seat| {
+        // SAFETY: this is the thread that called `PyOS_BeforeFork`, and it still holds the interpreter.
+        unsafe { pyo3::ffi::PyOS_AfterFork_Child() };
+        let station = Station { board: seat.board().clone(), lanes: lanes.clone(), lane: seat.index() - 1 };
+        life.call1((station,)).map(drop).map_err(broken)
+    })
+}
+
+#[pymethods]
+impl Station {
+    fn begin(&self, item: Option<u64>) -> PyResult<()> {
+        Beacon::of(&self.board, 1 + self.lane).begin(item).then_some(()).ok_or_else(|| Stopped::new_err(()))
+    }
+
+    fn serve(&self, py: Python<'_>, work: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
+        let mut work = Callable { work, last_words };
+        // The data set's own threads go on while this one waits.
+        py.detach(|| serve(&self.lanes, &Seat::new(&self.board, 1 + self.lane), &mut work)).map_err(raised)
+    }
+}
+
+struct Callable {
+    work: Py<PyAny>,
+    /// The Python stack of the seat's previous occupant as it died.
+    last_words: Option<String>,
+}
+
+impl Work for Callable {
+    fn run(
+        &mut self,
+        input: &[u8],
+        output: &mut dyn Output,
+        note: &mut Vec<u8>,
+        _: Beacon<'_>,
+    ) -> Result<usize, Error> {
+        Python::attach(|py| {
+            let result = match self.work.bind(py).call1((PyBytes::new(py, input),)) {
+                Err(error) if error.is_instance_of::<Stopped>(py) => return Ok(0),
+                result => result.map_err(broken)?,
+            };
+            let (draft, remark): (Bound<'_, Draft>, Bound<'_, PyBytes>) = result.extract().map_err(broken)?;
+            let draft = draft.get();
+            let pickle = draft.pickle.as_ref().map(|pickle| Bytes::new(pickle.as_bytes(py)));
+            encode(&(&draft.nodes, &draft.fields, pickle, Bytes::new(remark.as_bytes())), note)?;
+            draft.write(py, output.bytes_mut(draft.len())?).map_err(broken)?;
+            Ok(draft.len())
+        })
+    }
+
+    fn describe(&self, _item: Option<u64>) -> Option<String> {
+        self.last_words.clone()
+    }
+}
+
+/// The loop over a batch's indices. It is here because it runs for every sample.
+#[pyfunction]
+pub fn fetch(
+    dataset: &Bound<'_, PyAny>,
+    indices: &Bound<'_, PyList>,
+    samples: &Bound<'_, PyList>,
+    station: Option<&Station>,
+) -> PyResult<(f64, usize)> {
+    let (mut slowest, mut started) = ((Duration::ZERO, 0), Instant::now());
+    for (position, index) in indices.iter().enumerate().skip(samples.len()) {
+        if let Some(station) = station {
+            let number =
+                index.is_exact_instance_of::<pyo3::types::PyInt>().then(|| index.extract::<u64>().ok());
+            station.begin(
+                number.flatten().filter(|&number| number < UNNAMED).or(Some(UNNAMED + position as u64)),
+            )?;
+        }
+        samples.append(dataset.get_item(index)?)?;
+        let before = std::mem::replace(&mut started, Instant::now());
+        slowest = slowest.max((started - before, position));
+    }
+    Ok((slowest.0.as_secs_f64(), slowest.1))
+}
