@@ -68,14 +68,11 @@ class Failure:
             elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
                 error.reason = f"{error.reason.removesuffix(f' in {self.place}')} in {self.place}"
             elif isinstance(error, ImportError | SyntaxError):
-                error.msg = text
-            elif type(error).__str__ in (
-                BaseException.__str__,
-                KeyError.__str__,
-                OSError.__str__,
-                NameError.__str__,
-            ):
-                error.args = (text,)
+                error.msg = "".join(text)
+            else:
+                arguments, error.args = error.args, (text,)
+                if _message(error) != text:
+                    error.args = arguments
         if text not in _message(error):
             error.add_note(f"Raised on {self.place}{details}")
         return error

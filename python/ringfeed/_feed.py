@@ -83,8 +83,9 @@ class Opener:
         if self._thread is None:
             return self._open(parcel)
         batch = self._ahead[1].result() if self._ahead and self._ahead[0] is parcel else self._open(parcel)
-        is_there = isinstance(following, Parcel)
-        self._ahead = (following, self._thread.submit(self._open, following)) if is_there else None  # type: ignore[assignment, arg-type]
+        self._ahead = (
+            (following, self._thread.submit(self._open, following)) if isinstance(following, Parcel) else None
+        )
         return batch
 
     def _open(self, parcel: Parcel) -> Any:

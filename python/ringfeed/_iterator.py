@@ -69,7 +69,7 @@ class BatchIterator(backend.Iterator):
         self._promised = getattr(loader, "_IterableDataset_len_called", None)
         # A resume waits for the first `next`, because only then is the sampler's epoch certain.
         if self._terms.ledger.pending is None:
-            self._begin(self._epoch and self._epoch.seeds)
+            self._begin(self._epoch.seeds if self._epoch else None)
 
     def is_usable(self) -> bool:
         return self._workers is None or self._workers.pool.is_usable()
@@ -100,7 +100,11 @@ class BatchIterator(backend.Iterator):
                 feed.commit()
             elif type(batch) is Raise:
                 feed.commit()
-                raise batch.error
+                try:
+                    raise batch.error
+                finally:
+                    # The traceback refers to this frame, and a cycle would keep the workers alive.
+                    del batch
             else:
                 self._num_yielded += 1
                 if self._promised is not None and self._num_yielded > self._promised:
@@ -125,7 +129,7 @@ class BatchIterator(backend.Iterator):
             self._resume(ledger.pending)
             ledger.pending = None
         elif self._feed is None or self._epoch is None:
-            self._begin(self._epoch and self._epoch.seeds)
+            self._begin(self._epoch.seeds if self._epoch else None)
         elif self._samplers.epoch() != self._sampler_epoch and self._terms.recipe.workers:
             # Lightning calls `set_epoch` after `iter`, when the first batches have been asked for.
             epoch = max(self._epoch.seeds.epoch, self._samplers.epoch() or 0)
@@ -137,20 +141,19 @@ class BatchIterator(backend.Iterator):
         """Begins a new epoch. `last` is of the one before, if its workers would still be there."""
         recipe, ledger, samplers = self._terms.recipe, self._terms.ledger, self._samplers
         epoch = max(ledger.next_epoch, samplers.epoch() or 0)
-        progress: Order | Marks
+        pipe_seed = backend.draw_pipe_seed(recipe.dataset, self._generator)
+        order = None if recipe.is_iterable else Order(samplers)
         if self._persists and last:
             seeds = Seeds(last.base, last.round + 1, epoch)
         else:
-            pipe_seed = backend.draw_pipe_seed(recipe.dataset, self._generator)
-            # With workers torch starts the sampler twice, and one that is no generator draws each time.
-            order = None if recipe.is_iterable else Order(samplers)
             seeds = Seeds(backend.draw_seed(self._generator), 0, epoch)
             if ledger.first_seed in (None, seeds.base):
                 # The program has set its seed back, so it wants the same draws again.
                 ledger.first_seed, seeds = seeds.base, seeds._replace(epoch=samplers.epoch() or 0)
-        if recipe.workers:
-            pipe_seed = backend.draw_pipe_seed(recipe.dataset, self._generator)
-            order = None if recipe.is_iterable else Order(samplers)
+            if recipe.workers:
+                # Torch does both a second time as it starts workers, and either may draw.
+                backend.draw_pipe_seed(recipe.dataset, self._generator)
+                order = order and Order(samplers)
         progress = order or Marks(marks or [Mark()] * max(1, recipe.workers), 0, pipe_seed)
         self._run(self._anchor(seeds) if self._anchor else seeds, progress)
 
@@ -183,7 +186,7 @@ class BatchIterator(backend.Iterator):
                 _random.restore(recorded["global"])
             self._begin(seeds, marks)
             assert self._epoch
-            if isinstance(order := self._epoch.progress, Order) and not order.pulled:
+            if isinstance(order := self._epoch.progress, Order) and not order.cursor.pulled:
                 order.pull()
 
     def _run(self, seeds: Seeds, progress: Order | Marks) -> None:
@@ -196,7 +199,7 @@ class BatchIterator(backend.Iterator):
                 else LocalStreamFeed(terms, progress)
             )
         elif isinstance(progress, Order):
-            workers = self._hire(seeds, [], len(progress.waiting))
+            workers = self._hire(seeds, [], len(progress.cursor.waiting))
             feed = WorkerMapFeed(terms, progress, workers, seeds)
         else:
             feed = WorkerStreamFeed(terms, progress, self._hire(seeds, progress.origins(), 0), seeds.round)

@@ -132,7 +132,7 @@ class DataLoader(backend.Loader[T_co]):
             "iterable": is_iterable,
             "len(dataset)": len(self.dataset)
             if not is_iterable and hasattr(self.dataset, "__len__")
-            else None,  # type: ignore[arg-type]
+            else None,
             "batch_size": batch_size if isinstance(batch_size, int) else None,
             "num_workers": self.num_workers if is_iterable else None,
         }

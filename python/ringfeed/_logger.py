@@ -54,7 +54,7 @@ class Logger:
         """Logs the distribution of the finite values of an array or a tensor."""
         array = _array(values)
         kind = np.float32 if array.dtype == np.float32 else np.float64
-        self._logger.histogram(name, np.require(array, kind, "CA").reshape(-1), _step(step))
+        self._logger.histogram(name, np.require(array, kind, ["C", "A"]).reshape(-1), _step(step))
 
     def flush(self) -> None:
         """Returns once all that was logged is on the disk."""

@@ -25,11 +25,11 @@ class _MapFeed:
 
     def _name(self, position: int = -1) -> str:
         """Of a sample of the current batch, or of all of it."""
-        indices = self._indices(self._order.waiting[self._number][0])
+        indices = self._indices(self._order.cursor.waiting[self._number][0])
         return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices)
 
     def _spare(self, number: int) -> list[Any]:
-        before = self._order.waiting[number][1]
+        before = self._order.cursor.waiting[number][1]
         return self._indices(before)[:1] if self._terms.recipe.skips and number else []
 
 
@@ -41,17 +41,18 @@ class LocalMapFeed(_MapFeed):
         self._fetcher = Fetcher(terms.recipe, None)
 
     def peek(self) -> Any:
-        if not self._order.waiting and not self._order.pull():
-            return END
-        self._number = number = next(iter(self._order.waiting))
+        while not self._order.cursor.waiting:
+            if not self._order.pull():
+                return END
+        self._number = number = next(iter(self._order.cursor.waiting))
         findings = Findings()
         samples = self._fetcher.fetch(
-            number, self._order.waiting[number][0], Care(self._spare(number)), findings
+            number, self._order.cursor.waiting[number][0], Care(self._spare(number)), findings
         )
         return self._terms.verdict(findings.pack(), self._name) or self._terms.collate(samples, self._name)
 
     def commit(self) -> None:
-        del self._order.waiting[self._number]
+        del self._order.cursor.waiting[self._number]
 
 
 class WorkerMapFeed(_MapFeed):
@@ -62,17 +63,21 @@ class WorkerMapFeed(_MapFeed):
         self._opener = Opener(terms.pins)
         self._ready: Ready = {}
         self._cares: dict[int, Care] = {}
-        self._sent = next(iter(order.waiting), order.pulled)
+        self._sent = next(iter(order.cursor.waiting), order.cursor.pulled)
         """Every waiting batch below this number has been submitted."""
         workers.pool.clear()
         self._fill(self._window)
 
     def _fill(self, target: int) -> None:
         order = self._order
-        while self._sent < order.pulled or (len(order.waiting) < target and order.pull()):
-            if self._sent in order.waiting:
-                self._submit(self._sent)
-            self._sent += 1
+        while True:
+            cursor = order.cursor
+            if self._sent < cursor.pulled:
+                if self._sent in cursor.waiting:
+                    self._submit(self._sent)
+                self._sent += 1
+            elif len(cursor.waiting) >= target or not order.pull():
+                return
 
     def _care(self, number: int) -> Care:
         if number in self._cares:
@@ -80,7 +85,7 @@ class WorkerMapFeed(_MapFeed):
         spare, skipped = self._spare(number), self._terms.ledger.skipped
         if not any(skipped.values()):
             return Care(spare)
-        indices = self._indices(self._order.waiting[number][0]) + spare
+        indices = self._indices(self._order.cursor.waiting[number][0]) + spare
         return Care(
             spare, [position for position, index in enumerate(indices) if skipped.get(name_of(index))]
         )
@@ -88,7 +93,7 @@ class WorkerMapFeed(_MapFeed):
     def _submit(self, number: int) -> None:
         terms = self._terms
         care = self._care(number) if terms.recipe.skips or self._cares else None
-        job = pickle.dumps((self._time, number + self._offset, self._order.waiting[number][0], care))
+        job = pickle.dumps((self._time, number + self._offset, self._order.cursor.waiting[number][0], care))
         # In turn, as in torch: a data set may keep a generator of its own in each worker.
         lane = (number + self._offset) % terms.recipe.workers if terms.in_order else None
         self._workers.pool.submit(number, lane, job)
@@ -96,7 +101,7 @@ class WorkerMapFeed(_MapFeed):
     def peek(self) -> Any:
         # Torch takes one more batch from the sampler for each that it delivers.
         self._fill(self._window + 1)
-        ready, waiting, in_order = self._ready, self._order.waiting, self._terms.in_order
+        ready, waiting, in_order = self._ready, self._order.cursor.waiting, self._terms.in_order
         if not waiting:
             return END
         first = next(iter(waiting))
@@ -107,11 +112,11 @@ class WorkerMapFeed(_MapFeed):
                 outcome = ready[number]
                 if type(outcome) is Parcel:
                     return self._unpack(outcome)
-                if error := self._recover(outcome):  # type: ignore[arg-type]
+                if error := self._recover(outcome):
                     return Raise(error)
 
     def commit(self) -> None:
-        del self._order.waiting[self._number], self._ready[self._number]
+        del self._order.cursor.waiting[self._number], self._ready[self._number]
 
     def _unpack(self, parcel: Parcel) -> Any:
         findings = pickle.loads(parcel.note)
@@ -132,7 +137,7 @@ class WorkerMapFeed(_MapFeed):
             # No sample is to blame, so the batch is still owed.
             self._retry(care)
             raise outcome
-        indices, item = self._indices(self._order.waiting[self._number][0]) + care.spare, outcome.item
+        indices, item = self._indices(self._order.cursor.waiting[self._number][0]) + care.spare, outcome.item
         place = self._name() if item is None else name_of(item if item < UNNAMED else indices[item - UNNAMED])
         story = story_of(outcome, place, self._workers.timeout)
         if not outcome.is_guilty:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 from . import _random
@@ -55,90 +56,95 @@ class Samplers:
                     sampler.set_epoch(epoch)
 
 
+class _Cursor:
+    """One run through the sampler."""
+
+    def __init__(self, sampler: Any) -> None:
+        # A `for` over the iterator itself would call its `__iter__` again, which restarts some. A call of
+        # `next` would let a signal in before its result is stored.
+        self.iterator: Iterator[Any] | None = map(next, repeat(iter(sampler)))
+        self.waiting: dict[int, tuple[Any, Any]] = {}
+        """By number: the indices of each undelivered batch, and those of the one before."""
+        self.pulled, self.has_ended = 0, False
+        self.last: Any = None
+
+    def pull(self) -> bool:
+        try:
+            for index in self.iterator or ():
+                # A sampler may go on to change the list that it gave.
+                index = index[:] if index.__class__ is list else index
+                self.waiting[self.pulled], self.last = (index, self.last), index
+                self.pulled += 1
+                return True
+        except Exception:
+            raise
+        except BaseException:
+            # An interrupt inside a generator ends it, which would cut the epoch short.
+            self.iterator = None
+            raise
+        self.has_ended = True
+        return False
+
+    def check(self) -> int:
+        return zlib.crc32(repr(self.last).encode())
+
+
 class Order:
     """The batches that the sampler has given, and which of them the trainer has yet to get."""
 
     def __init__(self, samplers: Samplers, *, state: dict[str, Any] | None = None) -> None:
         self._samplers = samplers
-        self.waiting: dict[int, tuple[Any, Any]] = {}
-        """By number: the indices of the batch, and those of the one before."""
-        self.pulled = 0
-        self._last: Any = None
-        self._iterator: Iterator[Any] | None = None
         if state is None:
             self.epoch, self._opened = samplers.epoch(), samplers.capture()
             self._started: States | None = None
-            self._iterator = iter(samplers.sampler)
+            self.cursor = _Cursor(samplers.sampler)
         else:
             self.epoch, self._opened, self._started = state["epoch"], state["opened"], state["started"]
             self._replay(state)
 
     def pull(self) -> bool:
-        """Asks the sampler for one more batch. Returns whether there was one."""
-        if self._iterator is None:
+        """Gets further with the sampler, and may replace `cursor`. Returns false at its end."""
+        if self.cursor.iterator is None:
             self._replay(self.state())
+            return True
         if self._started is None:
             self._started = self._samplers.capture()
-        try:
-            return self._pull()
-        except Exception:
-            raise
-        except BaseException:
-            # An interrupt inside a generator ends it, which would cut the epoch short.
-            self._iterator = None
-            raise
-
-    def _pull(self) -> bool:
-        for index in self._iterator or ():
-            # A sampler may go on to change the list that it gave.
-            index = index[:] if index.__class__ is list else index
-            self.waiting[self.pulled], self._last = (index, self._last), index
-            self.pulled += 1
-            return True
-        return False
+        return self.cursor.pull()
 
     def state(self) -> dict[str, Any]:
+        """`opened` and `started` are the random states at the sampler's `iter` and at its first `next`."""
         return {
             "epoch": self.epoch,
             "opened": self._opened,
             "started": self._started or self._samplers.capture(),
-            "pulled": self.pulled,
-            "waiting": list(self.waiting),
-            "check": _check(self._last),
+            "pulled": self.cursor.pulled,
+            "has_ended": self.cursor.has_ended,
+            "waiting": list(self.cursor.waiting),
+            "check": self.cursor.check(),
         }
 
     def delivered(self) -> int:
-        return self.pulled - len(self.waiting)
+        return self.cursor.pulled - len(self.cursor.waiting)
 
     def _replay(self, state: dict[str, Any]) -> None:
         """Repeats the sampler's draws from the recorded random states, leaving the trainer's as they are."""
-        twin = Order.__new__(Order)
-        twin.waiting, twin.pulled, twin._last = {}, 0, None
         due, live = set(state["waiting"]), _random.capture()
         self._samplers.set_epoch(state["epoch"])
         with _random.unobserved():
             self._samplers.restore(state["opened"])
-            twin._iterator = iter(self._samplers.sampler)
+            cursor = _Cursor(self._samplers.sampler)
             self._samplers.restore(state["started"])
-            while twin.pulled < state["pulled"] and twin._pull():
-                if twin.pulled - 1 not in due:
-                    del twin.waiting[twin.pulled - 1]
-            is_same = twin.pulled == state["pulled"] and state["check"] in (None, _check(twin._last))
-            # The first batch's draws were still to come. They are the trainer's own if it has its state back.
-            if not state["pulled"] and live != state["started"]["global"]:
-                twin._pull()
-        self.waiting, self.pulled, self._last, self._iterator = (
-            twin.waiting,
-            twin.pulled,
-            twin._last,
-            twin._iterator,
-        )
+            while cursor.pulled < state["pulled"] and cursor.pull():
+                if cursor.pulled - 1 not in due:
+                    del cursor.waiting[cursor.pulled - 1]
+            is_same = cursor.pulled == state["pulled"] and state["check"] in (None, cursor.check())
+            # A sampler may draw as it ends. Its first draws, if they were still to come, are left to a
+            # trainer that has restored its generators.
+            if state["has_ended"] or (not state["pulled"] and live != state["started"]["global"]):
+                cursor.pull()
+        self.cursor = cursor
         if not is_same:
             warn(
                 "the sampler gives other indices than before, so the rest of this epoch may repeat or miss "
                 "samples; make its order depend only on its epoch, or on a generator among its attributes"
             )
-
-
-def _check(index: Any) -> int:
-    return zlib.crc32(repr(index).encode())

@@ -1,7 +1,6 @@
 """Runs through an iterable data set, in a worker or in the trainer."""
 
 import pickle
-from collections.abc import Iterator
 from time import perf_counter
 from types import GeneratorType
 from typing import Any
@@ -29,9 +28,9 @@ class Stream:
         saved = pickle.loads(origin.snapshot) if origin.snapshot else {}
         if "dataset" in saved:
             recipe.dataset.load_state_dict(saved["dataset"])
-        self._iterator: Iterator[Any] = iter(recipe.dataset)
+        self._iterator: Any = iter(recipe.dataset)
         if "iterator" in saved:
-            self._iterator.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
+            self._iterator.load_state_dict(saved["iterator"])
         if station and "random" in saved:
             _random.restore(saved["random"])
         holders = {"dataset": recipe.dataset, "iterator": self._iterator}
@@ -52,7 +51,8 @@ class Stream:
 
     def fetch(self, findings: Findings) -> Any:
         """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `findings`."""
-        recipe, station, samples = self._recipe, self._station, []
+        recipe, station = self._recipe, self._station
+        samples: list[Any] = []
         size, started = recipe.batch_size or 1, perf_counter()
         while len(samples) < size and not self.has_ended and not findings.failure:
             if station:

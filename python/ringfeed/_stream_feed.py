@@ -32,7 +32,7 @@ class Marks:
             if not is_own_rank:
                 # Lightning gives every rank the state of rank 0, of which only the count holds for all.
                 return Mark(saved["batches"], None)
-            return Mark(**saved | {"snapshot": saved["snapshot"] and pickle.dumps(saved["snapshot"])})
+            return Mark(**saved)._replace(snapshot=saved["snapshot"] and pickle.dumps(saved["snapshot"]))
 
         marks = cls(list(map(mark, state["marks"])), state["turn"], state["pipe_seed"])
         marks.random = state["random"]
@@ -56,7 +56,7 @@ class Marks:
 
     def carried_over(self) -> list[Mark]:
         """The next epoch's marks, for data sets that live on from one epoch to the next."""
-        states = [pickle.loads(mark.snapshot) if mark.snapshot else {} for mark in self.marks]
+        states: list[State] = [pickle.loads(mark.snapshot) if mark.snapshot else {} for mark in self.marks]
         return [
             Mark(snapshot=pickle.dumps({"dataset": state["dataset"]}) if "dataset" in state else None)
             for state in states

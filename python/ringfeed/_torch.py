@@ -103,7 +103,7 @@ def is_default(collate_fn: Any) -> bool:
 
 def reduce_tensor(tensor: Any) -> Any:
     """Pickles a tensor in plain memory as an array."""
-    kind = type(tensor)
+    kind: Any = type(tensor)
     is_plain = (
         tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     )

@@ -1,0 +1,70 @@
+"""Fits, resumes from three kinds of checkpoint, and predicts."""
+
+import lightning
+import torch
+from support import ours
+
+import ringfeed
+
+from .record import SAMPLES, Points, save_weights, write
+
+BATCHES = SAMPLES // 2 // 4
+
+
+class Line(lightning.LightningModule):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.layer = name, torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        assert self.trainer.train_dataloader.max_skipped == 7
+        write(self.name, batch)
+        return torch.nn.functional.mse_loss(self.layer(batch["x"]), batch["y"])
+
+    def predict_step(self, batch):
+        write(self.name, batch)
+
+    def predict_dataloader(self):
+        return ringfeed.DataLoader(Points(), batch_size=4, num_workers=2, persistent_workers=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["random"] = torch.get_rng_state()
+
+    def on_load_checkpoint(self, checkpoint):
+        torch.set_rng_state(checkpoint["random"])
+
+    def on_train_batch_end(self, *_):
+        self.trainer.save_checkpoint(f"{self.name}-{self.global_step}.ckpt")
+
+    def on_train_epoch_end(self):
+        self.trainer.save_checkpoint(f"{self.name}-end{self.current_epoch}.ckpt")
+
+
+def trainer(devices=2):
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    return lightning.Trainer(accelerator="cpu", devices=devices, max_epochs=3, **quiet)
+
+
+def fit(name, checkpoint=None, devices=2, **options):
+    lightning.seed_everything(0, workers=devices > 1)
+    model = Line(name)
+    loader = ringfeed.DataLoader(
+        Points(), 8 // devices, shuffle=True, num_workers=2, max_skipped=7, **options
+    )
+    (fitter := trainer(devices)).fit(model, loader, ckpt_path=checkpoint)
+    save_weights(name, model)
+    assert fitter.train_dataloader.stats().batches and not ours()
+
+
+if __name__ == "__main__":
+    for name, persistent in (("fresh", False), ("persistent", True)):
+        fit(name, persistent_workers=persistent)
+        for moment, file in (("middle", BATCHES + 2), ("last", 2 * BATCHES), ("end", "end1")):
+            fit(f"{name}-{moment}", f"{name}-{file}.ckpt", persistent_workers=persistent)
+    trainer().predict(Line("predict"))
+    assert not ours()

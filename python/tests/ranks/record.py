@@ -1,0 +1,42 @@
+"""A data set that shows where its samples were made, and a record of each rank's steps."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+SAMPLES = 48
+
+
+class Points(torch.utils.data.Dataset):
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        noise = torch.rand((), dtype=torch.float64).item()
+        x = torch.tensor([index / SAMPLES, noise])
+        role = Path("/proc/self/comm").read_text().strip()
+        return {"x": x, "y": x.sum(0, keepdim=True), "index": index, "noise": noise, "lane": lane_of(role)}
+
+
+def lane_of(role):
+    """A number, because Accelerate and the Trainer pass on only tensors."""
+    return int(role.removeprefix("rf:prefetch-"))
+
+
+def write(name, batch):
+    step = {key: batch[key].tolist() for key in ("index", "noise", "lane")}
+    with open(f"{name}.rank{os.environ.get('RANK', 0)}", "a") as file:
+        print(json.dumps(step), file=file)
+
+
+def read(name):
+    return [
+        list(map(json.loads, file.read_text().splitlines())) for file in sorted(Path().glob(f"{name}.rank*"))
+    ]
+
+
+def save_weights(name, model):
+    if os.environ.get("RANK", "0") == "0":
+        torch.save(list(model.state_dict().values()), f"{name}.pt")

@@ -1,0 +1,125 @@
+"""Data sets, comparisons and processes that the tests share."""
+
+import contextlib
+import ctypes
+import os
+import random
+import resource
+import subprocess
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+HERE = Path(__file__).parent
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}
+
+
+class Made:
+    """A map-style data set from a function."""
+
+    def __init__(self, length, make):
+        self.length, self.make = length, make
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+def draws(index):
+    return index, random.random(), np.random.rand(), torch.rand(()).item()
+
+
+class Shards(IterableDataset):
+    """Worker `w` gives `lengths[w]` samples."""
+
+    def __init__(self, lengths, make=draws):
+        self.lengths, self.make = lengths, make
+
+    def __iter__(self):
+        lane = info.id if (info := get_worker_info()) else 0
+        return (self.make(1000 * lane + position) for position in range(self.lengths[lane]))
+
+
+def segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def first_time(name):
+    """True once, in whichever process asks first."""
+    with contextlib.suppress(FileExistsError):
+        Path(str(name)).touch(exist_ok=False)
+        return True
+    return False
+
+
+def role():
+    return Path("/proc/self/comm").read_text().strip()
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        assert ours.requires_grad == theirs.requires_grad
+    elif isinstance(theirs, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(theirs, Mapping):
+        assert list(ours) == list(theirs)
+        assert_same(list(ours.values()), list(theirs.values()))
+    elif isinstance(theirs, Sequence) and not isinstance(theirs, str | bytes):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert ours == theirs
+
+
+def rows(batches):
+    """Batches of tuples of numbers, as lists."""
+    return [[field.tolist() for field in batch] for batch in batches]
+
+
+def ours(pid=None):
+    """The live processes of ringfeed below `pid`."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.name().startswith("rf:") and child.status() != psutil.STATUS_ZOMBIE:
+                found.append(child)
+    return found
+
+
+def named(name, pid=None):
+    return next((process for process in ours(pid) if process.name() == name), None)
+
+
+def script(source):
+    prelude = "import os, signal, sys, time\nimport numpy as np, torch, ringfeed\nfrom support import *\n"
+    Path("script.py").write_text(prelude + textwrap.dedent(source))
+    return [sys.executable, "-u", "script.py"]
+
+
+def run(command, **options):
+    options = {"env": ENVIRONMENT} | options
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def started(source):
+    """A script in the background, in a process group of its own as a shell would put it."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(script(source), text=True, env=ENVIRONMENT, process_group=0, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

@@ -1,0 +1,263 @@
+"""Workers that are killed, and samples that are bad."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+import traceback
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from harness import eventually
+from support import Made, Shards, draws, first_time, named, ours, rows, segfault
+from torch.utils import data
+
+import ringfeed
+
+
+def seeded(dataset, *arguments, **options):
+    return ringfeed.DataLoader(dataset, *arguments, generator=torch.Generator().manual_seed(0), **options)
+
+
+def failing(action, bad=(237,), make=int):
+    def sample_code(index):
+        if index in bad:
+            action()
+        return make(index)
+
+    return sample_code
+
+
+def die_once():
+    if first_time("died"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang():
+    time.sleep(600)
+
+
+def fail():
+    raise KeyError("no label")
+
+
+class Together(Made):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("kind", [lambda make: Made(400, make), lambda make: Shards([300, 100], make)])
+def test_a_killed_worker_costs_one_warning_and_leaves_the_stream_unchanged(kind):
+    expected = rows(seeded(kind(draws), 8, num_workers=2))
+    loader = seeded(kind(failing(die_once, make=draws)), 8, num_workers=2)
+    with pytest.warns(RuntimeWarning, match="prefetch-. died of SIGKILL on sample 237") as caught:
+        assert rows(loader) == expected
+    assert len(caught) == loader.stats().restarts == 1
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"in_order": False}], ids=str)
+@pytest.mark.parametrize("dataset", [Made(600, draws), Shards([300, 120, 180])], ids=["map", "iterable"])
+def test_many_kills_at_any_moment_change_nothing(dataset, options):
+    def epochs(chance):
+        loader, seen = seeded(dataset, 4, num_workers=3, **options), []
+        for _ in range(2):
+            for batch in loader:
+                seen += rows([batch])
+                for worker in loader.stats().workers if chance.random() < 0.1 and chance is killer else ():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(worker.pid, signal.SIGKILL if chance.random() < 0.6 else 0)
+        return seen if loader.in_order else sorted(seen), loader.stats().restarts
+
+    killer = random.Random(1)
+    (calm, _), (disturbed, restarts) = epochs(random.Random(1)), epochs(killer)
+    assert disturbed == calm and restarts > 10
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_an_iterable_that_replays_differently_is_an_error():
+    dataset = Shards([300], failing(die_once, make=lambda _: os.urandom(4)))
+    batches = iter(ringfeed.DataLoader(dataset, 8, num_workers=1))
+    with pytest.raises(RuntimeError, match="digest mismatch"):
+        list(batches)
+    with pytest.raises(RuntimeError, match="digest mismatch"):
+        next(batches)
+
+
+DATASETS = {
+    "map": lambda make: Made(300, make),
+    "subset": lambda make: data.Subset(Made(300, make), range(300)),
+    "getitems": lambda make: Together(300, make),
+    "iterable": lambda make: Shards([300, 0], make),
+}
+FAULTS = {
+    "crash": (segfault, RuntimeError, "died of SIGSEGV 3 times on sample 237"),
+    "hang": (hang, RuntimeError, "timed out after 1 seconds.* on sample 237"),
+    "raise": (fail, KeyError, "sample 237.*no label"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("kind", DATASETS)
+def test_a_bad_sample_is_named_with_the_workers_stack(kind, fault):
+    action, error, message = FAULTS[fault]
+    timeout = 1 if action is hang else 0
+    batches, seen = (
+        iter(ringfeed.DataLoader(DATASETS[kind](failing(action)), 8, num_workers=2, timeout=timeout)),
+        [],
+    )
+    with pytest.raises(error, match=message) as caught:
+        for batch in batches:
+            seen += batch.tolist()
+    assert "in sample_code" in str(caught.value) and seen == list(range(232))
+    if kind != "iterable":
+        assert torch.cat(list(batches)).tolist() == list(range(240, 300))
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_keys_collators_and_exits_are_named_too():
+    keyed = Made(2, failing(segfault, bad=["dog"], make=str))
+    with pytest.raises(RuntimeError, match="SIGSEGV 3 times on sample 'dog'"):
+        list(ringfeed.DataLoader(keyed, 2, sampler=["cat", "dog"], num_workers=1))
+    with pytest.raises(RuntimeError, match="exited with status 3 3 times on sample 237"):
+        list(ringfeed.DataLoader(Made(300, failing(lambda: exit(3))), sampler=np.array([237]), num_workers=1))
+    with pytest.raises(RuntimeError, match=r"SIGSEGV 3 times on batch 0 \(samples 0, 1\)"):
+        list(
+            ringfeed.DataLoader(range(2), 2, num_workers=1, collate_fn=lambda _: segfault(), on_error="skip")
+        )
+    with pytest.raises(TypeError, match=r"batch 0 \(samples 0\).*cannot pickle 'generator'"):
+        list(ringfeed.DataLoader([0], num_workers=1, collate_fn=lambda samples: (n for n in samples)))
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_a_sample_that_is_always_killed_is_named_but_never_skipped():
+    dataset = Made(300, failing(lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    with pytest.raises(RuntimeError, match=r"SIGKILL on sample 237.*out of memory"):
+        list(ringfeed.DataLoader(dataset, 8, num_workers=1, on_error="skip"))
+
+
+class Picky(Exception):
+    def __init__(self, path, code):
+        super().__init__(f"{path} gave {code}")
+        self.code = code
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_exceptions_keep_their_type_and_attributes(workers):
+    class Local(ValueError):
+        pass
+
+    def throw(error):
+        raise error
+
+    cases = [
+        (lambda: open("missing.jpg"), FileNotFoundError, {"errno": 2, "filename": "missing.jpg"}),  # noqa: SIM115
+        (lambda: b"\xff".decode(), UnicodeDecodeError, {"start": 0}),
+        (lambda: json.loads("{"), json.JSONDecodeError, {"pos": 1}),
+        (lambda: __import__("absent"), ModuleNotFoundError, {"name": "absent"}),
+        (lambda: None.shape, AttributeError, {}),
+        (lambda: throw(Picky("a.jpg", 404)), Picky, {"code": 404}),
+        (lambda: throw(Local(lambda: "unpicklable")), Local, {}),
+        (lambda: throw(AssertionError()), AssertionError, {}),
+        (lambda: next(iter([])), RuntimeError, {}),
+    ]
+    for action, kind, attributes in cases:
+        with pytest.raises(kind) as caught:
+            list(ringfeed.DataLoader(Made(300, failing(action)), sampler=[237], num_workers=workers))
+        assert caught.type is kind and "sample 237" in str(caught.value)
+        assert {name: getattr(caught.value, name) for name in attributes} == attributes
+        assert "in sample_code" in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(subprocess.CalledProcessError, match="sample 237"):
+        dataset = Made(300, failing(lambda: subprocess.run("false", check=True)))
+        list(ringfeed.DataLoader(dataset, sampler=[237], num_workers=workers))
+
+
+@pytest.mark.parametrize("kind", ["map", "getitems"])
+@pytest.mark.parametrize(
+    ("action", "options"),
+    [
+        (fail, {}),
+        (fail, {"num_workers": 2}),
+        (segfault, {"num_workers": 2}),
+        (hang, {"num_workers": 2, "timeout": 0.5}),
+    ],
+)
+def test_skipped_samples_are_replaced_from_their_batch_or_the_one_before(kind, action, options):
+    bad = (3, 6, 7, 8) if action is not hang else (3,)
+    loader = ringfeed.DataLoader(
+        DATASETS[kind](failing(action, bad)), 3, sampler=range(11), on_error="skip", **options
+    )
+    with pytest.warns(RuntimeWarning) as caught:
+        epochs = [[batch.tolist() for batch in loader] for _ in range(2)]
+    # The spare of batch 2 is sample 3, which is bad too.
+    assert epochs == [[[0, 1, 2], [4, 4, 5], *([[6, 7, 8]] if action is hang else []), [9, 10]]] * 2
+    assert sum("skipping" in str(warning.message) for warning in caught) == len(bad)
+    assert sorted(loader.stats().skipped) == [f"sample {index}" for index in bad]
+    assert loader.stats().restarts <= 6 * len(bad)
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+@pytest.mark.parametrize("action", [fail, segfault])
+def test_skipping_keeps_the_number_of_batches_and_stops_at_its_budget(action):
+    dataset = Made(10, failing(action, (2, 5, 7)))
+    batches = iter(ringfeed.DataLoader(dataset, None, num_workers=2, on_error="skip", max_skipped=2))
+    assert [next(batches) for _ in range(7)] == [0, 1, 1, 3, 4, 4, 6]
+    with pytest.raises((KeyError, RuntimeError), match=r"(?s)sample 7.*max_skipped"):
+        next(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterator_skips_a_bad_sample_but_a_generator_cannot(workers):
+    class Mapped(data.IterableDataset):
+        def __iter__(self):
+            return map(failing(fail, [1]), range(5))
+
+    with pytest.warns(RuntimeWarning, match="sample 1"):
+        batches = ringfeed.DataLoader(Mapped(), 2, num_workers=workers, on_error="skip")
+        assert [batch.tolist() for batch in batches] == [[0, 2], [3, 4]]
+    with pytest.raises(KeyError, match="sample 1"):
+        list(ringfeed.DataLoader(Shards([5], failing(fail, [1])), 2, num_workers=workers, on_error="skip"))
+
+
+def test_a_long_stall_warns_without_a_timeout():
+    batches = iter(ringfeed.DataLoader(Made(300, failing(hang)), sampler=[237], num_workers=1))
+    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="stuck on sample 237"):
+        next(batches)
+
+
+def test_a_killed_supervisor_is_an_error_and_the_state_resumes():
+    loader = ringfeed.DataLoader(range(50), None, num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    seen = [next(batches)]
+    named("rf:supervisor").kill()
+    eventually(lambda: not ours())
+    with pytest.raises(RuntimeError, match="supervisor was killed"):
+        for batch in batches:
+            seen.append(batch)
+    loader.load_state_dict(loader.state_dict())
+    assert seen + list(loader) == list(range(50))
+
+
+def test_stats_tell_slow_data_from_a_slow_model():
+    slow = Made(40, lambda index: time.sleep(0.5 if index == 17 else 0.01) or index)
+    loader = ringfeed.DataLoader(slow, 2, num_workers=2, persistent_workers=True)
+    assert loader.stats().bottleneck == "unknown"
+    list(loader)
+    stats = loader.stats()
+    assert (stats.bottleneck, stats.batches, stats.slowest[0].name) == ("data", 20, "sample 17")
+    assert stats.slowest[0].seconds >= 0.5 and stats.wait_p50 <= stats.wait_p90 <= stats.wait_p99
+    for worker in stats.workers:
+        assert psutil.Process(worker.pid).name().startswith("rf:prefetch") and 0 < worker.private < worker.rss
+    assert len(stats.workers) == 2 and "sample 17" in str(stats)
+
+    loader = ringfeed.DataLoader(range(10), num_workers=1)
+    for _ in loader:
+        time.sleep(0.2)
+    assert loader.stats().bottleneck == "model" and loader.stats().workers[0].rss > 0

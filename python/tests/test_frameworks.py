@@ -1,0 +1,75 @@
+"""Two ranks on gloo. The programs are in `ranks/`, and each leaves a record of every step of every rank."""
+
+import sys
+
+import pytest
+import torch
+from ranks.record import SAMPLES, read
+from support import HERE, assert_same, run
+
+BATCHES = SAMPLES // 2 // 4
+
+
+def torchrun(program, *arguments, restarts=0):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+    return run([*launcher, "--max-restarts", restarts, "-m", f"ranks.{program}", *arguments])
+
+
+def assert_whole_epochs(name, epochs):
+    """ringfeed's workers made every batch, each epoch saw each sample once, and no two epochs are alike."""
+    ranks = read(name)
+    assert {lane for steps in ranks for step in steps for lane in step["lane"]} == {0, 1}
+    assert [len(steps) for steps in ranks] == [epochs * BATCHES] * 2
+    orders = [
+        [index for steps in ranks for step in steps[epoch * BATCHES :][:BATCHES] for index in step["index"]]
+        for epoch in range(epochs)
+    ]
+    assert all(sorted(order) == list(range(SAMPLES)) for order in orders)
+    assert len(set(map(tuple, orders))) == epochs
+    noise = [value for steps in ranks for step in steps for value in step["noise"]]
+    assert len(set(noise)) == len(noise)
+
+
+def assert_resumes(name, whole, done):
+    """The run that resumed after `done` steps had the same samples and draws, and the same result."""
+    assert read(name) == [steps[done:] for steps in read(whole)], name
+    assert_same(torch.load(f"{name}.pt"), torch.load(f"{whole}.pt"))
+
+
+def test_the_torchrun_example_resumes_after_a_rank_is_killed():
+    torchrun("plain", HERE.parents[1] / "examples", "calm", 0)
+    assert_whole_epochs("calm-0", 3)
+    torchrun("plain", HERE.parents[1] / "examples", "killed", 13, restarts=1)
+    assert_resumes("killed-1", "calm-0", 10)
+
+
+def test_lightning_fits_resumes_and_predicts():
+    torchrun("in_lightning")
+    for workers in ("fresh", "persistent"):
+        assert_whole_epochs(workers, 3)
+        assert_resumes(f"{workers}-middle", workers, BATCHES + 2)
+        assert_resumes(f"{workers}-last", workers, 2 * BATCHES)
+    assert_resumes("fresh-end", "fresh", 2 * BATCHES)
+    # Lightning passes no state then, so new persistent workers have another seed.
+    for resumed, whole in zip(read("persistent-end"), read("persistent"), strict=True):
+        assert [step["index"] for step in resumed] == [step["index"] for step in whole[2 * BATCHES :]]
+    assert_whole_epochs("predict", 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_on_one_device_loses_no_epoch_after_a_last_batch():
+    from ranks.in_lightning import fit
+
+    options = {"devices": 1, "generator": torch.Generator()}
+    fit("whole", **options)
+    fit("resumed", checkpoint=f"whole-{2 * BATCHES}.ckpt", **options)
+    assert_resumes("resumed", "whole", 2 * BATCHES)
+
+
+def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
+    torchrun("in_accelerate")
+    for name in ("stateful", "skipping", "trainer"):
+        assert_whole_epochs(name, 3)
+        assert_resumes(f"{name}-middle", name, BATCHES + 2)
+        assert_resumes(f"{name}-last", name, 2 * BATCHES)
+    assert_whole_epochs("iterable", 1)

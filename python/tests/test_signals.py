@@ -1,0 +1,141 @@
+"""Real signals to a real trainer."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from harness import eventually, is_alive
+from support import Made, Shards, draws, ours, rows, started
+
+import ringfeed
+
+
+def signal_everyone(trainer, number):
+    for process in [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]:
+        process.send_signal(number)
+
+
+def test_ctrl_c_interrupts_a_wait_once_and_iteration_goes_on():
+    source = """
+        def sample(index):
+            while index == 3 and not os.path.exists("go"):
+                open("stuck", "w").close()
+                time.sleep(0.01)
+            return index
+
+        loader = ringfeed.DataLoader(Made(8, sample), None, num_workers=2)
+        batches = iter(loader)
+        seen = [next(batches) for _ in range(3)]
+        try:
+            print("waiting")
+            next(batches)
+        except KeyboardInterrupt:
+            open("go", "w").close()
+        print(seen + list(batches), loader.stats().restarts)
+    """
+    with started(source) as trainer:
+        assert trainer.stdout.readline() == "waiting\n"
+        eventually(Path("stuck").exists)
+        signal_everyone(trainer, signal.SIGINT)
+        assert trainer.communicate(timeout=60) == (f"{list(range(8))} 0\n", "")
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Made(24, draws), {"shuffle": True, "num_workers": 2}),
+        (Made(24, lambda index: (index,)), {"shuffle": True}),
+        (Shards([10, 14]), {"num_workers": 2}),
+    ],
+    ids=["map", "no workers", "iterable"],
+)
+def test_an_interrupt_at_any_call_loses_no_batch_and_a_state_taken_there_is_exact(dataset, options):
+    def make():
+        return ringfeed.DataLoader(dataset, 2, generator=torch.Generator().manual_seed(0), **options)
+
+    def interrupt(frame, event, _):
+        """Python handles signals as functions start, and as calls to C return."""
+        nonlocal countdown
+        if event in ("call", "c_return") and os.getpid() == trainer and (countdown := countdown - 1) == 0:
+            states.append((len(seen), loader.state_dict()))
+            raise KeyboardInterrupt
+
+    expected, trainer, states = rows(make()), os.getpid(), []
+    for first in range(1, 300, 7):
+        loader, seen = make(), []
+        batches = iter(loader)
+        for attempt in range(1000):
+            countdown = first + attempt % 7 if attempt % 2 == 0 else -1
+            sys.setprofile(interrupt)
+            try:
+                batch = batches.__next__()
+                countdown = -1
+                seen.append(batch)
+            except KeyboardInterrupt:
+                pass
+            except StopIteration:
+                countdown = -1
+                break
+            finally:
+                sys.setprofile(None)
+        assert rows(seen) == expected
+    assert len(states) > 30
+    for count, state in states[::5]:
+        if not state["finished"]:
+            (loader := make()).load_state_dict(state)
+            assert rows(loader) == expected[count:]
+
+
+def test_sigterm_to_every_process_runs_the_trainers_handler_once_while_batches_keep_coming():
+    source = """
+        states = []
+        def handle(*_):
+            print("handled")
+            states.append(loader.state_dict())
+
+        signal.signal(signal.SIGTERM, handle)
+        loader = ringfeed.DataLoader(Made(10**9, lambda index: index), None, num_workers=2)
+        after = 0
+        for expected, batch in enumerate(loader):
+            assert batch == expected
+            if batch == 10:
+                print("running")
+            if (after := after + len(states)) == 1000:
+                break
+        print(loader.stats().restarts)
+    """
+    with started(source) as trainer:
+        assert trainer.stdout.readline() == "running\n"
+        signal_everyone(trainer, signal.SIGTERM)
+        assert (trainer.stdout.read(), trainer.stderr.read()) == ("handled\n0\n", "")
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_outlives_the_trainer_even_in_native_code(context, number):
+    source = f"""
+        def stuck(index):
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            os.write(1, b"stuck\\n")
+            # Holds the interpreter lock, and goes back to sleep after any signal.
+            lock = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.PyDLL(None).pthread_mutex_lock(lock)
+
+        if __name__ == "__main__":
+            logger = ringfeed.Logger("logs")
+            list(ringfeed.DataLoader(Made(9, stuck), num_workers=2, multiprocessing_context="{context}"))
+    """
+    with started(source) as trainer:
+        assert [trainer.stdout.readline() for _ in range(2)] == ["stuck\n"] * 2
+        family = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
+        assert len(ours(trainer.pid)) >= 5
+        trainer.send_signal(number)
+        assert trainer.wait(60) == -number
+        eventually(lambda: not any(map(is_alive, family)), limit=10)
+        assert not list(Path("/dev/shm").glob(f"ringfeed.board.{trainer.pid}.*"))
+        assert trainer.stderr.read().count("KeyboardInterrupt") == (number == signal.SIGINT)
