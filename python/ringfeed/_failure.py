@@ -1,5 +1,6 @@
 """An exception on its way from a worker to the trainer, and the wording of a worker's death."""
 
+import re
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,9 +19,16 @@ def name_of(index: Any) -> str:
     return f"sample {index!r}"
 
 
-def name_of_batch(number: int, indices: list[Any]) -> str:
+def name_of_batch(number: int, indices: list[Any], error: Exception | None = None) -> str:
     shown = ", ".join(name_of(index).removeprefix("sample ") for index in indices[:8])
-    return f"batch {number} (samples {shown}{', ...' if len(indices) > 8 else ''})"
+    # Torch says which entry of the batch does not fit the first.
+    entry = re.search(r" at entry (\d+)$", _message(error)) if error else None
+    misfit = (
+        "".join(f"; entry {entry[1]} is {name_of(index)}" for index in indices[int(entry[1]) :][:1])
+        if entry
+        else ""
+    )
+    return f"batch {number} (samples {shown}{', ...' if len(indices) > 8 else ''}{misfit})"
 
 
 class _Text(str):

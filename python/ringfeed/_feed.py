@@ -60,7 +60,7 @@ class Terms:
             return Raise(failure.exception())
         return OMITTED if is_empty else None
 
-    def collate(self, samples: Any, place: Callable[[], str]) -> Any:
+    def collate(self, samples: Any, place: Callable[[Exception], str]) -> Any:
         """Makes a batch in the trainer."""
         try:
             if self.is_default and type(samples) is list:
@@ -69,7 +69,7 @@ class Terms:
                 batch = self.recipe.collate_fn(samples)
             return backend.pin(batch) if self.pins else batch
         except Exception as error:
-            return Raise(Failure(place(), error).exception())
+            return Raise(Failure(place(error), error).exception())
 
 
 class Opener:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
@@ -75,7 +74,12 @@ class BatchIterator(backend.Iterator):
         return self._workers is None or self._workers.pool.is_usable()
 
     def _shutdown_workers(self) -> None:
-        workers, self._workers, self._feed, self._is_new = self._workers, None, None, False
+        self._drop_workers()
+        # A loaded state is still to be resumed.
+        self._is_new = self._terms.ledger.pending is not None
+
+    def _drop_workers(self) -> None:
+        workers, self._workers, self._feed = self._workers, None, None
         if workers:
             workers.close()
 
@@ -111,16 +115,19 @@ class BatchIterator(backend.Iterator):
                     warnings.warn(
                         f"the iterable data set is longer than its len() of {self._promised}", stacklevel=2
                     )
-                self._terms.ledger.meter.record(asked, perf_counter())
+                ledger = self._terms.ledger
+                ledger.meter.record(asked, perf_counter())
                 feed.commit()
+                # Another iterator of the loader may have begun an epoch in between.
+                ledger.epoch = self._epoch
                 return batch
         raise StopIteration
 
     def _finish(self) -> None:
         assert self._epoch
-        self._epoch.is_finished, self._feed = True, None
+        self._epoch.is_finished, self._feed, self._terms.ledger.epoch = True, None, self._epoch
         if not self._persists:
-            self._shutdown_workers()
+            self._drop_workers()
 
     def _settle(self) -> None:
         """Runs before an epoch's first batch."""
@@ -145,11 +152,15 @@ class BatchIterator(backend.Iterator):
         order = None if recipe.is_iterable else Order(samplers)
         if self._persists and last:
             seeds = Seeds(last.base, last.round + 1, epoch)
+            if marks is None and self._epoch and isinstance(self._epoch.progress, Marks):
+                marks = self._epoch.progress.carried_over()
         else:
             seeds = Seeds(backend.draw_seed(self._generator), 0, epoch)
             if ledger.first_seed in (None, seeds.base):
                 # The program has set its seed back, so it wants the same draws again.
                 ledger.first_seed, seeds = seeds.base, seeds._replace(epoch=samplers.epoch() or 0)
+            elif not self._persists:
+                seeds = seeds._replace(echo=ledger.first_root)
             if recipe.workers:
                 # Torch does both a second time as it starts workers, and either may draw.
                 backend.draw_pipe_seed(recipe.dataset, self._generator)
@@ -159,6 +170,8 @@ class BatchIterator(backend.Iterator):
 
     def _resume(self, pending: Pending) -> None:
         state, samplers, recipe = pending.state, self._samplers, self._terms.recipe
+        self._drop_workers()
+        self._epoch = None
         seeds = state["seeds"] and Seeds(**state["seeds"])
         self._terms.ledger.next_epoch = seeds.epoch + 1 if seeds else 0
         is_own_rank, asked_for = state["rank"] == recipe.rank, samplers.epoch()
@@ -179,11 +192,11 @@ class BatchIterator(backend.Iterator):
         recorded = state["random"]
         if recorded:
             samplers.restore_own(recorded)
-        # A trainer that has restored or seeded its generators knows best. Any other gets the recorded order.
-        borrows = recorded and recorded["global"] != pending.random == _random.capture()
-        with _random.unobserved() if borrows else nullcontext():
-            if borrows:
-                _random.restore(recorded["global"])
+        # A generator that the trainer has set since the load is left alone. Others give the recorded draws.
+        untouched = [name for name, now in _random.capture().items() if now == pending.random[name]]
+        with _random.borrowed(
+            {name: recorded["global"][name] for name in untouched if recorded and name in recorded["global"]}
+        ):
             self._begin(seeds, marks)
             assert self._epoch
             if isinstance(order := self._epoch.progress, Order) and not order.cursor.pulled:
@@ -199,18 +212,18 @@ class BatchIterator(backend.Iterator):
                 else LocalStreamFeed(terms, progress)
             )
         elif isinstance(progress, Order):
-            workers = self._hire(seeds, [], len(progress.cursor.waiting))
+            workers = self._hire(seeds, len(progress.cursor.waiting))
             feed = WorkerMapFeed(terms, progress, workers, seeds)
         else:
-            feed = WorkerStreamFeed(terms, progress, self._hire(seeds, progress.origins(), 0), seeds.round)
+            feed = WorkerStreamFeed(terms, progress, self._hire(seeds, 0), seeds.round)
         self._sampler_epoch = self._samplers.epoch()
         self._epoch = Epoch(seeds, progress, recipe.rank)
         self._feed, terms.ledger.epoch, terms.ledger.next_epoch = feed, self._epoch, seeds.epoch + 1
 
-    def _hire(self, seeds: Seeds, origins: list[Mark], backlog: int) -> Workers:
+    def _hire(self, seeds: Seeds, backlog: int) -> Workers:
         if self._workers is None or self._workers.seeds.base != seeds.base:
             terms = self._terms
             window = max((terms.prefetch + 1) * terms.recipe.workers, backlog)
-            launch = Launch(terms.recipe, seeds, origins)
+            launch = Launch(terms.recipe, seeds)
             self._workers = Workers(launch, self._context, window, self._timeout, terms.ledger.meter)
         return self._workers

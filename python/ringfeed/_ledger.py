@@ -47,6 +47,8 @@ class Ledger:
         self.pending: Pending | None = None
         self.next_epoch = 0
         self.first_seed: int | None = None
+        self.first_root: int | None = None
+        """What `worker_init_fn` seeded for the first batch."""
         self.skipped: dict[str, bool] = {}
         """The names of skipped samples, each with whether it kills its worker."""
         self.meter = Meter()
@@ -78,6 +80,7 @@ class Ledger:
             "rank": epoch and epoch.rank,
             "seeds": epoch and epoch.seeds._asdict(),
             "first_seed": self.first_seed,
+            "first_root": self.first_root,
             "skipped": dict(self.skipped),
             "finished": is_finished,
             "delivered": epoch.progress.delivered() if epoch else 0,
@@ -88,7 +91,7 @@ class Ledger:
             "random": samplers.capture() if is_finished else None,
         }
 
-    def load(self, state: State, samplers: Samplers, shape: State, last_batch: int | None) -> None:
+    def load(self, state: State, samplers: Samplers, shape: State, last_batch: float | None) -> None:
         """A state that has delivered `last_batch` batches counts as a finished epoch's."""
         version = state.get("version") if isinstance(state, dict) else None
         if not isinstance(version, int) or "first_seed" not in state:
@@ -101,8 +104,11 @@ class Ledger:
                     f"cannot resume in the middle of an epoch: the state was saved with "
                     f"{name}={state['shape'][name]}, and this loader has {name}={value}"
                 )
-        samplers.set_epoch(state["sampler_epoch"])
-        self.first_seed, self.skipped = state["first_seed"], dict(state["skipped"])
+        # After a finished epoch, the program may have set the next one already.
+        if not state["finished"] or (samplers.epoch() or 0) < (state["sampler_epoch"] or 0):
+            samplers.set_epoch(state["sampler_epoch"])
+        self.first_seed, self.first_root = state["first_seed"], state["first_root"]
+        self.skipped = dict(state["skipped"])
         self.pending = Pending(
             dict(state), state["finished"] or state["delivered"] == last_batch, _random.capture()
         )

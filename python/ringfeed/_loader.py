@@ -58,8 +58,8 @@ class DataLoader(backend.Loader[T_co]):
             raise ValueError(f'num_workers should be a number or "auto", but got {num_workers!r}')
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error should be "raise" or "skip", but got {on_error!r}')
-        if max_skipped < 0:
-            raise ValueError("max_skipped option should be non-negative")
+        if max_skipped is None or max_skipped < 0:
+            raise ValueError(f"max_skipped should be a non-negative number, but got {max_skipped!r}")
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -107,22 +107,19 @@ class DataLoader(backend.Loader[T_co]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iteration go on from `state`."""
-        last_batch = None
+        last_batch, caller = None, sys._getframe(1)
         # Lightning never asks past an epoch's last batch, and takes what follows for the next epoch.
-        if sys._getframe(1).f_globals.get("__name__", "").endswith(".utilities.combined_loader"):
-            with suppress(TypeError):
-                last_batch = len(self)
+        if caller.f_globals.get("__name__", "").endswith(".utilities.combined_loader"):
+            with suppress(AttributeError, KeyError, TypeError, ValueError):
+                combined = caller.f_locals["self"]
+                last_batch = combined.limits[combined.flattened.index(self)]
         self._ledger.load(state, Samplers(self._index_sampler, self.generator), self._shape(), last_batch)
-        self._end_workers()
+        if isinstance(self._iterator, BatchIterator):
+            self._iterator._shutdown_workers()
 
     def stats(self) -> LoaderStats:
         """Says whether the data or the model is the bottleneck, and where time and memory go."""
         return self._ledger.meter.stats(self._ledger.skipped)
-
-    def _end_workers(self) -> None:
-        iterator, self._iterator = self._iterator, None
-        if isinstance(iterator, BatchIterator):
-            iterator._shutdown_workers()
 
     def _shape(self) -> State:
         """What a position in an epoch depends on."""

@@ -76,8 +76,8 @@ class Logger:
 
 
 def _step(step: SupportsIndex) -> int:
-    if not 0 <= (number := operator.index(step)) < 2**63:
-        raise ValueError(f"a step cannot be negative or beyond 64 bits, but got {number}")
+    if not hasattr(step, "__index__") or not 0 <= (number := operator.index(step)) < 2**63:
+        raise ValueError(f"a step must be an integer that is not negative, but got {step!r}")
     return number
 
 
@@ -90,7 +90,9 @@ def _array(value: Any) -> npt.NDArray[Any]:
         value = value.detach().cpu()
         # NumPy has no bfloat16.
         value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
-    return np.asarray(value)
+    if (array := np.asarray(value)).dtype.kind not in "biuf":
+        raise TypeError(f"expected an array or a tensor of real numbers, but got {type(value).__name__}")
+    return array
 
 
 def _channels_last(name: str, pixels: npt.NDArray[Any], layout: str | None) -> npt.NDArray[Any]:

@@ -10,6 +10,7 @@ from ._fetch import Care, Fetcher, Findings
 from ._ledger import over_budget
 from ._native import UNNAMED, Fatality, Parcel
 from ._order import Order
+from ._pickling import Parted
 from ._recipe import Seeds
 from ._workers import Ready, Workers
 
@@ -23,14 +24,21 @@ class _MapFeed:
     def _indices(self, index: Any) -> list[Any]:
         return list(index) if self._terms.recipe.is_batched else [index]
 
-    def _name(self, position: int = -1) -> str:
+    def _name(self, position: int = -1, error: Exception | None = None) -> str:
         """Of a sample of the current batch, or of all of it."""
         indices = self._indices(self._order.cursor.waiting[self._number][0])
-        return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices)
+        return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices, error)
 
     def _spare(self, number: int) -> list[Any]:
-        before = self._order.cursor.waiting[number][1]
-        return self._indices(before)[:1] if self._terms.recipe.skips and number else []
+        """The first index of the batch before or, for the first batch, of the second."""
+        order = self._order
+        if not self._terms.recipe.skips:
+            return []
+        if number:
+            return self._indices(order.cursor.waiting[number][1])[:1]
+        while order.cursor.pulled < 2 and order.pull():
+            pass
+        return self._indices(order.cursor.waiting[1][0])[:1] if 1 in order.cursor.waiting else []
 
 
 class LocalMapFeed(_MapFeed):
@@ -49,7 +57,9 @@ class LocalMapFeed(_MapFeed):
         samples = self._fetcher.fetch(
             number, self._order.cursor.waiting[number][0], Care(self._spare(number)), findings
         )
-        return self._terms.verdict(findings.pack(), self._name) or self._terms.collate(samples, self._name)
+        return self._terms.verdict(findings.pack(), self._name) or self._terms.collate(
+            samples, lambda error: self._name(-1, error)
+        )
 
     def commit(self) -> None:
         del self._order.cursor.waiting[self._number]
@@ -58,7 +68,11 @@ class LocalMapFeed(_MapFeed):
 class WorkerMapFeed(_MapFeed):
     def __init__(self, terms: Terms, order: Order, workers: Workers, seeds: Seeds) -> None:
         super().__init__(terms, order)
-        self._workers, self._offset, self._time = workers, seeds.offset, (seeds.round, seeds.epoch)
+        self._workers, self._offset, self._time = (
+            workers,
+            seeds.offset,
+            (seeds.round, seeds.epoch, seeds.echo),
+        )
         self._window = terms.prefetch * terms.recipe.workers
         self._opener = Opener(terms.pins)
         self._ready: Ready = {}
@@ -93,10 +107,14 @@ class WorkerMapFeed(_MapFeed):
     def _submit(self, number: int) -> None:
         terms = self._terms
         care = self._care(number) if terms.recipe.skips or self._cares else None
-        job = pickle.dumps((self._time, number + self._offset, self._order.cursor.waiting[number][0], care))
+        index = self._order.cursor.waiting[number][0]
+        job: object = (self._time, number + self._offset, index, care)
+        is_plain = type(index[0] if type(index) is list and index else index) is int
+        # Plain pickling would send the whole tensor that an index is a view of.
+        job = job if is_plain else Parted(job)
         # In turn, as in torch: a data set may keep a generator of its own in each worker.
         lane = (number + self._offset) % terms.recipe.workers if terms.in_order else None
-        self._workers.pool.submit(number, lane, job)
+        self._workers.pool.submit(number, lane, pickle.dumps(job))
 
     def peek(self) -> Any:
         # Torch takes one more batch from the sampler for each that it delivers.
@@ -119,9 +137,12 @@ class WorkerMapFeed(_MapFeed):
         del self._order.cursor.waiting[self._number], self._ready[self._number]
 
     def _unpack(self, parcel: Parcel) -> Any:
-        findings = pickle.loads(parcel.note)
-        if type(findings) is Failure:
-            return Raise(findings.exception())
+        note = pickle.loads(parcel.note)
+        if type(note) is Failure:
+            return Raise(note.exception())
+        findings, root = note
+        if root is not None and self._terms.ledger.first_root is None:
+            self._terms.ledger.first_root = root
         verdict = self._terms.verdict(findings, self._name)
         return verdict or self._opener.open(parcel, self._ready.get(self._number + 1))
 

@@ -72,7 +72,10 @@ class _Cursor:
         try:
             for index in self.iterator or ():
                 # A sampler may go on to change the list that it gave.
-                index = index[:] if index.__class__ is list else index
+                if index.__class__ is list:
+                    index = index[:]
+                elif isinstance(index, Iterator):
+                    index = list(index)
                 self.waiting[self.pulled], self.last = (index, self.last), index
                 self.pulled += 1
                 return True
@@ -128,7 +131,7 @@ class Order:
 
     def _replay(self, state: dict[str, Any]) -> None:
         """Repeats the sampler's draws from the recorded random states, leaving the trainer's as they are."""
-        due, live = set(state["waiting"]), _random.capture()
+        due = set(state["waiting"])
         self._samplers.set_epoch(state["epoch"])
         with _random.unobserved():
             self._samplers.restore(state["opened"])
@@ -138,9 +141,11 @@ class Order:
                 if cursor.pulled - 1 not in due:
                     del cursor.waiting[cursor.pulled - 1]
             is_same = cursor.pulled == state["pulled"] and state["check"] in (None, cursor.check())
-            # A sampler may draw as it ends. Its first draws, if they were still to come, are left to a
-            # trainer that has restored its generators.
-            if state["has_ended"] or (not state["pulled"] and live != state["started"]["global"]):
+            if state["has_ended"]:
+                # A sampler may draw as it ends.
+                cursor.pull()
+        if not cursor.pulled:
+            with _random.borrowed(state["started"]["global"]):
                 cursor.pull()
         self.cursor = cursor
         if not is_same:

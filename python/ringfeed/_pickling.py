@@ -2,14 +2,13 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-
-from ._backend import backend
 
 Arrays = list[npt.NDArray[Any]]
 
@@ -29,10 +28,17 @@ class _Pickler(pickle.Pickler):
             if value.dtype not in _NUMBERS or value.dtype.char == "Q":
                 # Protocol 5 would keep a read-only array so.
                 return value.__reduce__()
+            if not value.flags.c_contiguous:
+                # A layout such as channels-last is kept.
+                axes = np.argsort(value.strides)[::-1]
+                if (stored := value.transpose(axes)).flags.c_contiguous:
+                    return np.transpose, (stored, np.argsort(axes).tolist())
             self.arrays.append(value)
             return np.asarray, (_PLACE,)
-        if backend.TENSOR and isinstance(value, backend.TENSOR):
-            return backend.reduce_tensor(value)
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            from ._torch import reduce_tensor
+
+            return reduce_tensor(value)
         if isinstance(value, type) and not _is_importable(value):
             return _find_class, (value.__module__, value.__qualname__, id(value))
         return NotImplemented
@@ -80,3 +86,13 @@ def dumps(value: Any) -> tuple[bytes, Arrays]:
 
 def loads(data: bytes, arrays: Arrays) -> Any:
     return pickle.loads(data, buffers=arrays)
+
+
+class Parted:
+    """Inside a plain pickle, it stands for `value` as `dumps` pickles it."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, dumps(self._value)

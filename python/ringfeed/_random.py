@@ -66,6 +66,17 @@ def unobserved() -> Iterator[None]:
         restore(states)
 
 
+@contextmanager
+def borrowed(states: States) -> Iterator[None]:
+    """Sets the global generators to `states` for a while. Those that are there already keep their draws."""
+    live = capture()
+    restore(states)
+    try:
+        yield
+    finally:
+        restore({name: state for name, state in live.items() if states.get(name, state) != state})
+
+
 def mix(*parts: object) -> int:
     """A 63-bit seed that is the same in every process and version."""
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

@@ -17,6 +17,8 @@ class Seeds(NamedTuple):
     epoch: int
     offset: int = 0
     """The batches of this epoch that a framework has cut off the sampler's start."""
+    echo: int | None = None
+    """What a `worker_init_fn` seeded in the loader's first epoch."""
 
 
 class Mark(NamedTuple):
@@ -59,5 +61,3 @@ class Launch(NamedTuple):
 
     recipe: Recipe
     seeds: Seeds
-    origins: list[Mark]
-    """Where each worker's iterable starts in the round of `seeds`."""

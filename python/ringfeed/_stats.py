@@ -50,6 +50,8 @@ class LoaderStats:
     skipped: tuple[str, ...]
 
     def __str__(self) -> str:
+        if not self.batches:
+            return "no batch has been delivered yet"
         waits = ", ".join(f"p{at} {getattr(self, f'wait_p{at}') * 1000:.2f} ms" for at in (50, 90, 99))
         lines = [
             f"bottleneck: {self.bottleneck} (the loop waits for data {self.wait_fraction:.0%} of the time)",

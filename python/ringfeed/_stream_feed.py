@@ -2,6 +2,8 @@
 
 import pickle
 from collections.abc import Callable
+from copy import copy
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from ._ledger import State
 from ._native import Fatality, Parcel
 from ._recipe import Mark
 from ._stream import Stream
-from ._workers import Ready, Workers
+from ._workers import Ready, Workers, warn
 
 
 class Marks:
@@ -56,7 +58,9 @@ class Marks:
 
     def carried_over(self) -> list[Mark]:
         """The next epoch's marks, for data sets that live on from one epoch to the next."""
-        states: list[State] = [pickle.loads(mark.snapshot) if mark.snapshot else {} for mark in self.marks]
+        states: list[State] = [
+            pickle.loads(mark.snapshot) if mark.snapshot and mark.has_ended else {} for mark in self.marks
+        ]
         return [
             Mark(snapshot=pickle.dumps({"dataset": state["dataset"]}) if "dataset" in state else None)
             for state in states
@@ -67,44 +71,57 @@ class LocalStreamFeed:
     """With no workers."""
 
     def __init__(self, terms: Terms, marks: Marks) -> None:
-        self._terms, self._marks = terms, marks
-        self._peeked: list[Any] = []
+        self._terms = terms
         backend.seed_pipe(terms.recipe.dataset, marks.pipe_seed)
         (mark,), (origin,) = marks.marks, marks.origins()
         if mark.batches > origin.batches:
-            with _random.unobserved():
-                _random.restore(marks.random or {})
-                stream = Stream(terms.recipe, None, origin)
-                while stream.batches < mark.batches:
-                    stream.fetch(Findings())
+            self._stream = stream = self._replay(mark.batches, marks.random or {})
         else:
             marks.random = _random.capture()
-            stream = Stream(terms.recipe, None, origin)
-        self._stream = stream
-        # The data set is at hand, so it is asked for its state only when that is wanted.
-        held, peeked = marks.marks, self._peeked
+            self._stream = stream = Stream(terms.recipe, None, origin)
+        self._findings: list[Findings] = []
+        """It has an entry from the start of a batch until its commit."""
+        self._batch: list[Any] = []
+        held, findings = marks.marks, self._findings
 
         def refresh() -> None:
-            # In the middle of a batch, its own state is ahead of the trainer; a count is not.
-            held[0] = Mark(peeked[0], None) if peeked else stream.mark(None)
+            # In the middle of a batch, the data set's own state is ahead of the trainer; a count is not.
+            held[0] = Mark(stream.batches, None) if findings else stream.mark(None)
 
+        # The data set is at hand, so it is asked for its state only when that is wanted.
         marks.refresh = refresh
 
+    def _replay(self, batches: int, states: _random.States) -> Stream:
+        with _random.unobserved():
+            _random.restore(states)
+            stream = Stream(self._terms.recipe, None, Mark())
+            opened = _random.capture()
+            while stream.batches < batches:
+                stream.fill(Findings())
+                stream.advance()
+            has_drawn = _random.capture() != opened
+        if has_drawn:
+            warn(
+                "the iterable draws from the trainer's global generators, so if its order depends on "
+                "that, the rest of this epoch may repeat or miss samples; give it workers or its own generator"
+            )
+        return stream
+
     def peek(self) -> Any:
-        stream, peeked = self._stream, self._peeked
-        if len(peeked) < 2:
+        stream = self._stream
+        if not self._findings:
             if stream.has_ended:
                 return END
-            peeked[:] = [stream.batches]
-            findings = Findings()
-            samples = stream.fetch(findings)
-            peeked.append(
-                self._terms.verdict(findings.pack(), name_of) or self._terms.collate(samples, stream.place)
-            )
-        return peeked[1]
+            self._findings.append(Findings())
+        if not self._batch:
+            samples = stream.fill(self._findings[0])
+            verdict = self._terms.verdict(self._findings[0].pack(), name_of)
+            self._batch.append(verdict or self._terms.collate(samples, lambda _: stream.place()))
+        return self._batch[0]
 
     def commit(self) -> None:
-        del self._peeked[:]
+        self._stream.advance()
+        del self._findings[:], self._batch[:]
 
 
 class _Arrival(NamedTuple):
@@ -112,6 +129,11 @@ class _Arrival(NamedTuple):
     before: int | None
     mark: Mark
     findings: tuple[Any, ...]
+
+
+def _exception(note: bytes) -> Exception:
+    failure: Failure = pickle.loads(note)
+    return failure.exception()
 
 
 class WorkerStreamFeed:
@@ -128,7 +150,9 @@ class WorkerStreamFeed:
         self._opener, self._serial = Opener(terms.pins), count()
         self._ready: Ready = {}
         self._arrived: list[dict[int, _Arrival]] = [{} for _ in marks.marks]
-        self._errors: dict[int, Exception] = {}
+        self._errors: dict[int, Callable[[], Exception]] = {}
+        """Each makes a new exception, since a kept one's traceback would keep the workers alive."""
+        self._origins = marks.origins()
         self._peeked: tuple[int, Mark]
         workers.pool.clear()
         self._fill()
@@ -138,13 +162,11 @@ class WorkerStreamFeed:
         asked = [key % self._lanes for key in self._workers.pool.keys()]  # noqa: SIM118
         for lane, mark in enumerate(self._marks.marks):
             if not mark.has_ended and lane not in self._errors:
-                arrived, job = (
-                    self._arrived[lane],
-                    pickle.dumps((self._round, self._marks.pipe_seed, mark.batches)),
-                )
-                for _ in range(
-                    self._terms.prefetch + (lane == self._marks.turn) - asked.count(lane) - len(arrived)
-                ):
+                room = self._terms.prefetch + (lane == self._marks.turn) - len(self._arrived[lane])
+                for _ in range(room - asked.count(lane)):
+                    job = pickle.dumps(
+                        (self._round, self._marks.pipe_seed, *self._origins[lane], mark.batches)
+                    )
                     self._workers.pool.submit(next(self._serial) * self._lanes + lane, lane, job)
 
     def _sort(self) -> None:
@@ -152,15 +174,15 @@ class WorkerStreamFeed:
         for key, outcome in list(self._ready.items()):
             lane = key % self._lanes
             if isinstance(outcome, Exception):
-                self._errors.setdefault(lane, outcome)
+                self._errors.setdefault(lane, partial(copy, outcome))
             elif isinstance(outcome, Fatality):
                 place = "a batch" if outcome.item is None else name_of(outcome.item)
                 error = error_of(
                     outcome, story_of(outcome, f"{place} of worker {lane}", self._workers.timeout)
                 )
-                self._errors.setdefault(lane, error)
+                self._errors.setdefault(lane, partial(copy, error))
             elif type(note := pickle.loads(outcome.note)) is Failure:
-                self._errors.setdefault(lane, note.exception())
+                self._errors.setdefault(lane, partial(_exception, outcome.note))
             elif (arrival := _Arrival(outcome, *note)).mark.batches > self._marks.marks[lane].batches:
                 self._arrived[lane].setdefault(arrival.mark.batches - 1, arrival)
             del self._ready[key]
@@ -179,7 +201,7 @@ class WorkerStreamFeed:
                     return self._unpack(lane, arrival, lanes[(lanes.index(lane) + 1) % len(lanes)])
                 if lane in self._errors:
                     # The rest of this worker's data cannot be had, and going on would hide that.
-                    raise self._errors[lane]
+                    raise self._errors[lane]()
             should_wait = True
 
     def commit(self) -> None:

@@ -119,7 +119,7 @@ class _Drafter:
         self._is_default = backend.is_default(recipe.collate_fn)
         self.nothing = Draft.of(None, dumps)
 
-    def draft(self, samples: Any, findings: Findings, place: Callable[[], str]) -> Draft:
+    def draft(self, samples: Any, findings: Findings, place: Callable[[Exception], str]) -> Draft:
         if findings.failure or findings.is_empty:
             return self.nothing
         self._station.begin(None)
@@ -128,7 +128,7 @@ class _Drafter:
                 return Draft.collate(samples, backend.TENSOR, self._collate_fn, dumps)
             return Draft.of(self._collate_fn(samples), dumps)
         except Exception as error:
-            findings.failure = Failure(place(), error)
+            findings.failure = Failure(place(error), error)
             return self.nothing
 
 
@@ -142,23 +142,25 @@ class _MapWork:
     def __init__(self, launch: Launch, station: Station, root: int | None) -> None:
         self._recipe, self._base, self._root = launch.recipe, launch.seeds.base, root
         self._fetcher, self._drafter = Fetcher(launch.recipe, station), _Drafter(launch.recipe, station)
-        self._time, self._key = (-1, -1), 0
+        self._time, self._key = (), 0
 
     def __call__(self, job: bytes) -> tuple[Draft, bytes]:
         when, number, index, care = pickle.loads(job)
         if when != self._time:
-            # A `worker_init_fn` may seed with constants, and then only the epoch's number differs.
-            origin = (self._base, when[0]) if self._root is None else (self._root, when[1])
-            self._time, self._key = when, _random.mix(*origin, self._recipe.rank)
+            round_number, epoch, echo = when
+            # A `worker_init_fn` that seeds with constants gives the same root in every epoch.
+            salt = epoch if echo is not None and echo == self._root else 0
+            root = self._base if self._root is None else self._root
+            self._time, self._key = when, _random.mix(root, round_number, salt, self._recipe.rank)
         _random.seed_batch(self._key, number)
         findings = Findings()
         samples = self._fetcher.fetch(number, index, care or NO_CARE, findings)
         draft = self._drafter.draft(
             samples,
             findings,
-            lambda: name_of_batch(number, list(index) if self._recipe.is_batched else [index]),
+            lambda error: name_of_batch(number, list(index) if self._recipe.is_batched else [index], error),
         )
-        return draft, pickle.dumps(findings.pack())
+        return draft, pickle.dumps((findings.pack(), self._root))
 
 
 class _StreamWork:
@@ -172,10 +174,11 @@ class _StreamWork:
         self._digest: int | None = 0
 
     def __call__(self, job: bytes) -> tuple[Draft, bytes]:
-        number, pipe_seed, delivered = pickle.loads(job)
+        number, pipe_seed, *origin, delivered = pickle.loads(job)
         try:
             if number != self._round:
-                self._begin(number, pipe_seed)
+                # A worker that has lived through the last round has the data set's state already.
+                self._begin(number, pipe_seed, Mark(*origin) if self._round < 0 else Mark())
             while self._stream.batches < delivered:
                 self._advance(Findings())
             before, findings = self._digest, Findings()
@@ -184,9 +187,8 @@ class _StreamWork:
         except Exception as error:
             return _refusal(Failure(f"the iterable of worker {self._station.lane}", error))(job)
 
-    def _begin(self, number: int, pipe_seed: int | None) -> None:
-        recipe, seeds, origins = self._launch
-        origin = origins[self._station.lane] if number == seeds.round else Mark()
+    def _begin(self, number: int, pipe_seed: int | None, origin: Mark) -> None:
+        recipe = self._launch.recipe
         # A replacement could not reach a later round's random state without replaying the earlier ones.
         if number:
             _random.seed_round(self._seeded, number)
@@ -195,6 +197,7 @@ class _StreamWork:
         self._round = number
 
     def _advance(self, findings: Findings) -> Draft:
-        draft = self._drafter.draft(self._stream.fetch(findings), findings, self._stream.place)
+        draft = self._drafter.draft(self._stream.fill(findings), findings, lambda _: self._stream.place())
+        self._stream.advance()
         self._digest = draft.digest(self._digest or 0)
         return draft

@@ -22,7 +22,8 @@ _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"ringfeed: {message}", RuntimeWarning, stacklevel=2)
+    """Each event is shown, even if Python has shown the same words before."""
+    warnings.warn_explicit(f"ringfeed: {message}", RuntimeWarning, "<ringfeed>", 0, module="ringfeed")
 
 
 class Workers:

@@ -122,12 +122,15 @@ impl Pool {
         let body = station::body(self.lanes.clone(), life);
         // SAFETY: as in `os.fork`. Python renews its own locks in each worker. Those of other
         // libraries are the user's risk, which `multiprocessing_context="spawn"` avoids.
-        self.supervise(unsafe {
+        let (supervisor, signalled) = unsafe {
             pyo3::ffi::PyOS_BeforeFork();
             let supervisor = Supervisor::fork_unchecked(&self.board, self.roles.clone(), body);
+            // A fork takes long enough for a Ctrl+C, which would be raised in a fork hook and ignored.
+            let signalled = life.py().check_signals();
             pyo3::ffi::PyOS_AfterFork_Parent();
-            supervisor
-        })
+            (supervisor, signalled)
+        };
+        self.supervise(supervisor).and(signalled)
     }
 
     fn plan(&self) -> PyResult<Vec<u8>> {

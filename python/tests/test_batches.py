@@ -127,6 +127,12 @@ def test_a_custom_batch_arrives_whole_with_its_arrays_in_the_slot():
         assert all(array.flags.writeable for array in odd[:5])
 
 
+def test_a_custom_batch_keeps_its_memory_format():
+    images = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    (batch,) = ringfeed.DataLoader([0], num_workers=1, collate_fn=lambda _: images)
+    assert batch.stride() == images.stride() and torch.equal(batch, images)
+
+
 def wide(index):
     return np.full(50_000, index, np.float32), np.full(30_000, index, np.int32), index
 

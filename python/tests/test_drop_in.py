@@ -69,6 +69,7 @@ CASES = {
     "endless sampler": lambda: {"batch_size": 2, "sampler": Endless()},
     "tensor indices": lambda: {"batch_size": 2, "sampler": torch.arange(9)},
     "batch sampler": lambda: {"batch_sampler": [[3], (1, 2), range(5), np.array([4, 9])]},
+    "tensor batches": lambda: {"batch_sampler": torch.arange(9).split(4)},
     "empty": lambda: {"dataset": [], "batch_size": 2},
     "string keys": lambda: {"dataset": {"a": 1.5, "b": 2.5}, "sampler": ["b", "a", "b"], "batch_size": 2},
     "collate_fn": lambda: {
@@ -192,6 +193,11 @@ def test_out_of_order_delivery_passes_a_stuck_batch():
     assert sorted(itertools.islice(batches, 19)) == list(range(1, 20))
     Path("go").touch()
     assert list(batches) == [0]
+
+
+def test_with_no_workers_a_batch_of_indices_may_be_a_generator():
+    batches = ringfeed.DataLoader(range(9), batch_sampler=[(index for index in (4, 2))])
+    assert [batch.tolist() for batch in batches] == [[4, 2]]
 
 
 def test_two_iterators_of_one_loader_are_independent():

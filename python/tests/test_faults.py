@@ -126,12 +126,14 @@ def test_keys_collators_and_exits_are_named_too():
     keyed = Made(2, failing(segfault, bad=["dog"], make=str))
     with pytest.raises(RuntimeError, match="SIGSEGV 3 times on sample 'dog'"):
         list(ringfeed.DataLoader(keyed, 2, sampler=["cat", "dog"], num_workers=1))
-    with pytest.raises(RuntimeError, match="exited with status 3 3 times on sample 237"):
+    with pytest.raises(RuntimeError, match=r"exited \(status 3\) 3 times on sample 237"):
         list(ringfeed.DataLoader(Made(300, failing(lambda: exit(3))), sampler=np.array([237]), num_workers=1))
     with pytest.raises(RuntimeError, match=r"SIGSEGV 3 times on batch 0 \(samples 0, 1\)"):
         list(
             ringfeed.DataLoader(range(2), 2, num_workers=1, collate_fn=lambda _: segfault(), on_error="skip")
         )
+    with pytest.raises(RuntimeError, match="entry 13 is sample 237"):
+        list(ringfeed.DataLoader(Made(300, lambda index: np.zeros(1 + (index == 237))), 16, num_workers=1))
     with pytest.raises(TypeError, match=r"batch 0 \(samples 0\).*cannot pickle 'generator'"):
         list(ringfeed.DataLoader([0], num_workers=1, collate_fn=lambda samples: (n for n in samples)))
 
@@ -206,9 +208,9 @@ def test_skipped_samples_are_replaced_from_their_batch_or_the_one_before(kind, a
 @pytest.mark.filterwarnings("ignore:ringfeed")
 @pytest.mark.parametrize("action", [fail, segfault])
 def test_skipping_keeps_the_number_of_batches_and_stops_at_its_budget(action):
-    dataset = Made(10, failing(action, (2, 5, 7)))
+    dataset = Made(10, failing(action, (0, 5, 7)))
     batches = iter(ringfeed.DataLoader(dataset, None, num_workers=2, on_error="skip", max_skipped=2))
-    assert [next(batches) for _ in range(7)] == [0, 1, 1, 3, 4, 4, 6]
+    assert [next(batches) for _ in range(7)] == [1, 1, 2, 3, 4, 4, 6]
     with pytest.raises((KeyError, RuntimeError), match=r"(?s)sample 7.*max_skipped"):
         next(batches)
 

@@ -57,13 +57,14 @@ def test_lightning_fits_resumes_and_predicts():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_on_one_device_loses_no_epoch_after_a_last_batch():
+@pytest.mark.parametrize("batches", [BATCHES, BATCHES - 2])
+def test_lightning_on_one_device_loses_no_epoch_after_a_last_batch(batches):
     from ranks.in_lightning import fit
 
-    options = {"devices": 1, "generator": torch.Generator()}
+    options = {"devices": 1, "limit": batches, "generator": torch.Generator()}
     fit("whole", **options)
-    fit("resumed", checkpoint=f"whole-{2 * BATCHES}.ckpt", **options)
-    assert_resumes("resumed", "whole", 2 * BATCHES)
+    fit("resumed", checkpoint=f"whole-{2 * batches}.ckpt", **options)
+    assert_resumes("resumed", "whole", 2 * batches)
 
 
 def test_accelerate_and_the_trainer_use_ringfeed_and_resume():

@@ -3,7 +3,9 @@
 import io
 import itertools
 import json
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -203,6 +205,7 @@ class Counted(data.IterableDataset):
         self.position, self.floor = int(state["position"]), 0
 
 
+@pytest.mark.filterwarnings("ignore:ringfeed. the iterable draws")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", [Shards, Counted])
 def test_an_iterable_resumes_through_its_own_state_or_by_replaying(kind, workers):
@@ -216,6 +219,106 @@ def test_an_iterable_resumes_through_its_own_state_or_by_replaying(kind, workers
         assert [batch[fields] for batch in rows(resumed)] == [batch[fields] for batch in expected[count:]]
     with pytest.raises(ValueError, match="num_workers"):
         ringfeed.DataLoader(kind([9, 4, 1]), 2, num_workers=3).load_state_dict(states[0])
+
+
+class Seasons(data.IterableDataset):
+    """It counts its own epochs, and a loaded position holds for one iteration."""
+
+    def __init__(self):
+        self.epoch = self.position = self.start = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        self.epoch += not self.position
+        while self.position < 4:
+            self.position += 1
+            yield 10 * self.epoch + self.position
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "position": self.position}
+
+    def load_state_dict(self, state):
+        self.epoch, self.start = state["epoch"], state["position"]
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_an_iterables_own_state_carries_into_the_next_epoch_after_a_resume_or_a_kill(options):
+    loader, resumed = (ringfeed.DataLoader(Seasons(), None, **options) for _ in range(2))
+    assert list(loader) == [11, 12, 13, 14]
+    resumed.load_state_dict(loader.state_dict())
+    for worker in loader.stats().workers:
+        os.kill(worker.pid, signal.SIGKILL)
+    assert list(loader) == list(resumed) == [21, 22, 23, 24]
+
+
+def test_an_iterable_whose_state_dict_cannot_be_used_is_replayed():
+    class Demanding(Shards):
+        def state_dict(self, samples): ...
+        def load_state_dict(self, state): ...
+
+    loader = ringfeed.DataLoader(Demanding([5], int), None, num_workers=1)
+    assert list(itertools.islice(loader, 2)) == [0, 1]
+    loader.load_state_dict(loader.state_dict())
+    assert list(loader) == [2, 3, 4]
+
+
+def test_replaying_an_iterable_that_shares_the_trainers_generators_warns():
+    loader = ringfeed.DataLoader(Shards([5]))
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(RuntimeWarning, match="global generators"):
+        list(loader)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("dataset", [range(9), Shards([9], int)], ids=["map", "iterable"])
+def test_a_state_can_be_loaded_after_iter(dataset, persistent):
+    seed_all(0)
+    loader = ringfeed.DataLoader(dataset, None, num_workers=1, persistent_workers=persistent)
+    next(iter(loader))
+    state = loader.state_dict()
+    seed_all(0)
+    batches = iter(loader)
+    loader.load_state_dict(state)
+    assert list(batches) == list(range(1, 9))
+
+
+def test_a_look_at_one_batch_inside_the_loop_does_not_move_the_state():
+    loader = ringfeed.DataLoader(range(9), None)
+    for index in loader:
+        if index == 2:
+            next(iter(loader))
+        if index == 5:
+            state = loader.state_dict()
+    loader.load_state_dict(state)
+    assert list(loader) == [6, 7, 8]
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_restoring_torchs_generator_alone_at_an_epochs_end_is_exact(has_state):
+    def make():
+        return ringfeed.DataLoader(
+            DRAWS, 4, True, num_workers=1, worker_init_fn=lambda _: seed_all(torch.initial_seed() % 2**32)
+        )
+
+    list(loader := make())
+    generator, state, expected = torch.get_rng_state(), loader.state_dict(), epochs(loader, 3)
+    seed_all(7)
+    torch.set_rng_state(generator)
+    resumed = make()
+    if has_state:
+        resumed.load_state_dict(state)
+    assert epochs(resumed, 3) == expected
+
+
+def test_a_finished_state_leaves_a_later_epoch_of_the_sampler_as_it_is():
+    loader = ringfeed.DataLoader(DRAWS, sampler=data.DistributedSampler(DRAWS, 1, 0))
+    list(loader)
+    state = loader.state_dict()
+    loader.sampler.set_epoch(1)
+    loader.load_state_dict(state)
+    assert [batch[0].item() for batch in loader] == list(loader.sampler) and loader.sampler.epoch == 1
 
 
 def test_a_state_that_does_not_fit_is_refused_or_warned_of():

@@ -50,8 +50,9 @@ def test_ctrl_c_interrupts_a_wait_once_and_iteration_goes_on():
         (Made(24, draws), {"shuffle": True, "num_workers": 2}),
         (Made(24, lambda index: (index,)), {"shuffle": True}),
         (Shards([10, 14]), {"num_workers": 2}),
+        (Shards([23], lambda index: (index,)), {}),
     ],
-    ids=["map", "no workers", "iterable"],
+    ids=["map", "no workers", "iterable", "iterable, no workers"],
 )
 def test_an_interrupt_at_any_call_loses_no_batch_and_a_state_taken_there_is_exact(dataset, options):
     def make():
@@ -88,6 +89,23 @@ def test_an_interrupt_at_any_call_loses_no_batch_and_a_state_taken_there_is_exac
         if not state["finished"]:
             (loader := make()).load_state_dict(state)
             assert rows(loader) == expected[count:]
+
+
+def test_a_ctrl_c_during_the_fork_is_not_swallowed():
+    source = """
+        libc = ctypes.CDLL(None)
+        # Holds the trainer inside `fork` until a signal is pending, as a large process's page tables would.
+        libc.__register_atfork(None, libc.getchar, None, None)
+        loader = ringfeed.DataLoader(range(3), None, num_workers=1)
+        try:
+            iter(loader)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with started(source) as trainer:
+        eventually(lambda: ours(trainer.pid))
+        trainer.send_signal(signal.SIGINT)
+        assert trainer.communicate("\n", timeout=60) == ("interrupted\n", "")
 
 
 def test_sigterm_to_every_process_runs_the_trainers_handler_once_while_batches_keep_coming():

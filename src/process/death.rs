@@ -34,7 +34,7 @@ impl fmt::Display for Cause {
                 Ok(signal) => write!(f, "died of {signal}"),
                 Err(_) => write!(f, "died of signal {number}"),
             },
-            Self::Exit(status) => write!(f, "exited with status {status}"),
+            Self::Exit(status) => write!(f, "exited (status {status})"),
             Self::Panic(message) => write!(f, "panicked ({message})"),
             Self::Deadline(limit) => write!(f, "passed its deadline of {limit:?}"),
             Self::Suspended => write!(f, "was suspended past its deadline"),

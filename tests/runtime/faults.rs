@@ -64,7 +64,7 @@ tests!(
             "died of SIGSEGV 3 times",
         );
         let exiting = with_bad_sample(|| std::process::exit(0));
-        assert_blames_237(&only_error(options().open(exiting).unwrap()), "exited with status 0 3 times");
+        assert_blames_237(&only_error(options().open(exiting).unwrap()), "exited (status 0) 3 times");
     }
 
     fn a_sample_that_always_hangs_is_named_after_its_deadlines() {

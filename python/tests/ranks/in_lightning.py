@@ -43,20 +43,22 @@ class Line(lightning.LightningModule):
         self.trainer.save_checkpoint(f"{self.name}-end{self.current_epoch}.ckpt")
 
 
-def trainer(devices=2):
+def trainer(devices=2, limit=None):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    return lightning.Trainer(accelerator="cpu", devices=devices, max_epochs=3, **quiet)
+    return lightning.Trainer(
+        accelerator="cpu", devices=devices, max_epochs=3, limit_train_batches=limit, **quiet
+    )
 
 
-def fit(name, checkpoint=None, devices=2, **options):
+def fit(name, checkpoint=None, devices=2, limit=None, **options):
     lightning.seed_everything(0, workers=devices > 1)
     model = Line(name)
     loader = ringfeed.DataLoader(
         Points(), 8 // devices, shuffle=True, num_workers=2, max_skipped=7, **options
     )
-    (fitter := trainer(devices)).fit(model, loader, ckpt_path=checkpoint)
+    (fitter := trainer(devices, limit)).fit(model, loader, ckpt_path=checkpoint)
     save_weights(name, model)
     assert fitter.train_dataloader.stats().batches and not ours()
 
