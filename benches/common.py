@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import statistics
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -32,3 +35,14 @@ def summary(command: list[str]) -> dict[str, float]:
     """Runs the command to its end."""
     figures: dict[str, float] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return figures
+
+
+def medians(measures: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The methods take turns, and the first turn only warms up."""
+    figures: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(1 + rounds):
+        for name, measure in measures.items():
+            figures[name].append(measure())
+            # Lets workers finish what they had been given.
+            time.sleep(0.2)
+    return {name: statistics.median(values[1:]) for name, values in figures.items()}

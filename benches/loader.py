@@ -1,7 +1,6 @@
 """`ringfeed.DataLoader` beside PyTorch's, on the same data sets and with the same consumer."""
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from common import fashion_mnist
+from common import fashion_mnist, medians
 from torch.utils.data import DataLoader, Dataset
 
 import ringfeed
@@ -96,17 +95,6 @@ def first_batch(make: Callable[[], Iterable[Any]]) -> float:
     batches: Iterator[Any] = iter(make())
     read(next(batches))
     return 1000 * (time.perf_counter() - started)
-
-
-def medians(measures: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The methods take turns, and the first turn only warms up."""
-    figures: dict[str, list[float]] = {name: [] for name in measures}
-    for _ in range(1 + rounds):
-        for name, measure in measures.items():
-            figures[name].append(measure())
-            # Lets the workers of a loader that was cut short finish what they had prefetched.
-            time.sleep(0.2)
-    return {name: statistics.median(values[1:]) for name, values in figures.items()}
 
 
 def compare(name: str, samples: str, rounds: int) -> None:

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Model,
     /// The operating system refused something, such as a write to a full disk.
     Io,
+    /// An environment failed, panicked or lost its worker. See [`Error::environment`].
+    Environment,
 }
 
 /// Says what failed, on which item, and what to do about it.
@@ -39,13 +41,14 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    sample: Option<u64>,
+    /// The sample or the environment.
+    item: Option<u64>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), sample: None }))
+        Self(Box::new(Details { kind, message: message.to_string(), item: None }))
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {
@@ -57,7 +60,15 @@ impl Error {
     }
 
     pub(crate) fn in_sample(index: u64, message: impl Display) -> Self {
-        Self(Box::new(Details { kind: ErrorKind::Sample, message: message.to_string(), sample: Some(index) }))
+        Self(Box::new(Details { kind: ErrorKind::Sample, message: message.to_string(), item: Some(index) }))
+    }
+
+    pub(crate) fn in_environment(index: usize, message: impl Display) -> Self {
+        Self(Box::new(Details {
+            kind: ErrorKind::Environment,
+            message: message.to_string(),
+            item: Some(index as u64),
+        }))
     }
 
     /// The broad class of the error.
@@ -67,7 +78,12 @@ impl Error {
 
     /// The index of the sample, or the position of the stream item, that failed.
     pub fn sample(&self) -> Option<u64> {
-        self.0.sample
+        self.0.item.filter(|_| self.0.kind == ErrorKind::Sample)
+    }
+
+    /// The index of the environment that failed.
+    pub fn environment(&self) -> Option<usize> {
+        self.0.item.filter(|_| self.0.kind == ErrorKind::Environment).map(|index| index as usize)
     }
 }
 
@@ -106,6 +122,13 @@ pub(crate) fn catch_panic<T>(code: impl FnOnce() -> T) -> Result<T, String> {
         let formatted = payload.downcast_ref::<String>().map(String::as_str);
         literal.or(formatted).unwrap_or("no message").to_owned()
     })
+}
+
+/// Runs user code for one sample or environment, and words its failure to follow that one's name.
+#[inline]
+pub(crate) fn attempt<T>(code: impl FnOnce() -> Result<T, BoxError>) -> Result<T, String> {
+    let returned = catch_panic(code).map_err(|message| format!("panicked: {message}"))?;
+    returned.map_err(|cause| format!("failed: {}", with_causes(&*cause)))
 }
 
 /// An error's message followed by those of its causes.

@@ -2,6 +2,7 @@
 //!
 //! - A [`Loader`] builds batches of a [`Dataset`] in worker processes, straight into shared memory.
 //!   A [`Stream`] does the same for the items of an iterator.
+//! - An [`EnvPool`] steps reinforcement-learning environments in worker processes.
 //! - A [`Trainer`] runs a whole supervised job for any [`Model`], with logs and checkpoints.
 //! - A [`SharedTensor`] gives unrelated programs one copy of an array.
 //!
@@ -29,11 +30,16 @@ mod pool;
 
 mod data;
 
+mod env;
+
 mod model;
 
 mod run;
 
 mod train;
+
+#[cfg(feature = "cli")]
+mod rl;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -44,16 +50,22 @@ pub use ndarray;
 pub use data::{
     Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, OnError, Preprocess, Stream,
 };
+pub use env::{
+    Actions, Classic, End, Env, EnvPool, EnvPoolBuilder, EnvSpec, Game, Quota, Rollout, Step, Steps,
+};
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use model::{Mlp, Model, Optimizer, Schedule, Score};
-pub use run::Start;
+pub use run::{Start, Status};
 pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor};
-pub use train::{Event, Progress, Status, Summary, Trainer};
+pub use train::{Event, Progress, Summary, Trainer};
 
 /// The runtime's parts, for this repository's own crates. They have no compatibility promise.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::env::{
+        Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
+    };
     pub use crate::error::failure;
     pub use crate::log::{
         Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
@@ -62,6 +74,8 @@ pub mod internals {
     pub use crate::process::{
         Beacon, Board, Body, Cause, LAST_WORDS, OWNER, Role, Seat, Supervisor, UNNAMED, Verdict, cores,
     };
+    #[cfg(feature = "cli")]
+    pub use crate::rl::{Foreign, Make, advantages, v_trace};
     pub use crate::run::lock;
     pub use crate::shm::{
         Address, Bell, Descriptor, Lease, Lineage, Producer, Ring, Segment, Waiter, decode, encode,

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 /// Each may use only those before it.
-const ORDER: [&str; 11] =
-    ["error", "shm", "tensor", "process", "log", "pool", "data", "model", "run", "train", "cli"];
+const ORDER: [&str; 13] =
+    ["error", "shm", "tensor", "process", "log", "pool", "data", "env", "model", "run", "train", "rl", "cli"];
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match path.read_dir() {

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING
 from ._native import VERSION
 
 __version__ = VERSION
+# `VectorEnv` and `sb3` need other packages, so `import *` leaves them out.
 __all__ = ["DataLoader", "LoaderStats", "Logger", "SharedList", "get_worker_info", "patch_accelerate"]
 
 if TYPE_CHECKING:
+    from . import sb3 as sb3
     from ._accelerate import patch_accelerate
     from ._backend import get_worker_info
     from ._loader import DataLoader
     from ._logger import Logger
     from ._shared_list import SharedList
     from ._stats import LoaderStats
+    from ._vector_env import VectorEnv as VectorEnv
 else:
     # Importing NumPy or torch starts threads, and the `ringfeed` command must fork without any.
     _HOMES = {
@@ -22,11 +25,14 @@ else:
         "LoaderStats": "._stats",
         "Logger": "._logger",
         "SharedList": "._shared_list",
+        "VectorEnv": "._vector_env",
         "get_worker_info": "._backend",
         "patch_accelerate": "._accelerate",
     }
 
     def __getattr__(name: str) -> object:
+        if name == "sb3":
+            return import_module(".sb3", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'ringfeed' has no attribute {name!r}")
         globals()[name] = getattr(import_module(_HOMES[name], __name__), name)

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from . import _random
 from ._failure import Failure
+from ._life import warn
 from ._order import Samplers
 from ._recipe import Seeds
 from ._stats import Meter
-from ._workers import warn
 
 VERSION = 1
 State = dict[str, Any]

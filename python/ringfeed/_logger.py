@@ -2,7 +2,6 @@
 
 import operator
 import os
-import warnings
 from collections.abc import Mapping
 from multiprocessing import util
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
@@ -11,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
+from ._life import warn
 
 
 class Logger:
@@ -62,7 +62,7 @@ class Logger:
         while not is_done:
             is_done = self._logger.flush()
             while notice := self._logger.notice():
-                warnings.warn(f"ringfeed: {notice}", RuntimeWarning, stacklevel=2)
+                warn(notice)
 
     def finish(self) -> None:
         """Writes what is left, and ends the process. It also happens at exit."""

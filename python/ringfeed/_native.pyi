@@ -10,17 +10,20 @@ __all__ = [
     "UNNAMED",
     "VERSION",
     "Draft",
+    "Envs",
     "Fatality",
     "Logger",
     "Parcel",
     "Pool",
     "Station",
     "Stopped",
+    "advantages",
     "collate",
     "command",
     "cores",
     "fetch",
     "relay",
+    "v_trace",
 ]
 
 VERSION: str
@@ -109,11 +112,14 @@ class Station:
     def serve(self, work: Callable[[bytes], tuple[Draft, bytes]], last_words: str | None) -> None:
         """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `Fatality.stack`."""
 
+    def keep(self, herd: Any, last_words: str | None) -> None:
+        """Like `serve`, for a worker of `Envs` whose environments are in a `_herd.Herd`."""
+
 @final
 class Pool:
     """A supervisor, its workers and a dispatcher. At most `window` jobs may be uncollected."""
 
-    def __new__(cls, workers: int, window: int, timeout: float) -> Self: ...
+    def __new__(cls, role: str, noun: str, workers: int, window: int, timeout: float) -> Self: ...
     def fork(self, life: Callable[[Station], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
 
@@ -152,3 +158,47 @@ class Logger:
 
     def notice(self) -> str | None: ...
     def finish(self) -> None: ...
+
+_Flags = npt.NDArray[np.bool_]
+_Steps = tuple[list[float], list[float], list[float], list[bool], list[bool]]
+
+@final
+class Envs:
+    """Environments in workers. `reset`, `call` and `step` start a job, and need the last one to be done."""
+
+    def __new__(cls, pool: Pool, envs: int, mode: str, restarts: bool) -> Self:
+        """Takes over a started pool. `mode` is the value of an `AutoresetMode`."""
+
+    @staticmethod
+    def built_in(
+        id: str, envs: int, workers: int, mode: str, restarts: bool, time_limit: int | None
+    ) -> tuple[Envs, str]:
+        """Also returns the id as Gymnasium spells it."""
+
+    def observe(self, size: int) -> None:
+        """Sets the bytes of an observation."""
+
+    def set_up(self, setup: bytes) -> None:
+        """Sets what `Herd.found` gets."""
+
+    def reset(self, mask: list[bool], seeds: list[int | None], message: bytes) -> None: ...
+    def call(self, mask: list[bool], message: bytes) -> None: ...
+    def step(self, actions: npt.NDArray[Any] | None, message: bytes) -> None: ...
+    def is_idle(self) -> bool: ...
+    def wait(self) -> tuple[bool, tuple[list[bytes], list[str], str | None]]:
+        """Waits briefly. Returns whether the job is done, its notes, any warnings, and its failure."""
+
+    def observations(self, out: npt.NDArray[Any]) -> None: ...
+    def last(self, env: int, out: npt.NDArray[Any]) -> None:
+        """Copies the last observation of an episode that was reset at once."""
+
+    def outcomes(self) -> tuple[npt.NDArray[np.float64], _Flags, _Flags, _Flags | None]:
+        """Rewards, terminations, truncations, and faults if there are any."""
+
+    def restarts(self) -> int: ...
+    def close(self) -> None: ...
+
+def advantages(steps: _Steps, width: int, gamma: float, decay: float) -> list[float]: ...
+def v_trace(
+    steps: _Steps, width: int, gamma: float, ratios: list[float]
+) -> tuple[list[float], list[float]]: ...

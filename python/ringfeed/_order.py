@@ -6,8 +6,8 @@ from itertools import repeat
 from typing import Any
 
 from . import _random
+from ._life import warn
 from ._random import States
-from ._workers import warn
 
 
 class Samplers:

@@ -13,10 +13,11 @@ from ._failure import Failure, error_of, name_of, story_of
 from ._feed import END, Opener, Terms
 from ._fetch import Findings
 from ._ledger import State
+from ._life import warn
 from ._native import Fatality, Parcel
 from ._recipe import Mark
 from ._stream import Stream
-from ._workers import Ready, Workers, warn
+from ._workers import Ready, Workers
 
 
 class Marks:
@@ -103,7 +104,7 @@ class LocalStreamFeed:
         if has_drawn:
             warn(
                 "the iterable draws from the trainer's global generators, so if its order depends on "
-                "that, the rest of this epoch may repeat or miss samples; give it workers or its own generator"
+                "that, the rest of this epoch may repeat or miss samples; use workers, or another generator"
             )
         return stream
 

@@ -1,7 +1,5 @@
-"""The life of a worker process."""
+"""What a loader's worker does."""
 
-import faulthandler
-import gc
 import mmap
 import os
 import pickle
@@ -9,15 +7,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing import util
-from multiprocessing.context import ForkProcess
 from typing import Any
 
 from . import _random
 from ._backend import backend
 from ._failure import Failure, name_of_batch
 from ._fetch import NO_CARE, Fetcher, Findings
-from ._native import LAST_WORDS, Draft, Station, Stopped
+from ._native import Draft, Station, Stopped
 from ._pickling import dumps
 from ._recipe import Launch, Mark, Recipe
 from ._stream import Stream
@@ -25,34 +21,13 @@ from ._stream import Stream
 Work = Callable[[bytes], tuple[Draft, bytes]]
 
 
-class Life:
-    """Made just before the supervisor is forked, so all workers and their replacements share it."""
-
-    def __init__(self, workers: int, launch: Callable[[], Launch]) -> None:
-        self._launch = launch
-        # Where each worker's Python stack goes as it dies.
-        self._stacks = [os.memfd_create("ringfeed-stack") for _ in range(workers)]
-        # 0 until worker 0 has run `worker_init_fn`; then 1, or 2 + what that has seeded.
+class Prefetching:
+    def __init__(self, plan: Callable[[], Launch]) -> None:
+        self._launch = plan
+        # Shared: 0 until worker 0 has run `worker_init_fn`; then 1, or 2 + what that has seeded.
         self._root = memoryview(mmap.mmap(-1, 8)).cast("Q")
 
-    def close(self) -> None:
-        for stack in self._stacks:
-            os.close(stack)
-
-    def __call__(self, station: Station) -> None:
-        # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
-        gc.freeze()
-        # This renews the queues, locks and proxies that a data set holds, as multiprocessing does.
-        process = ForkProcess(
-            target=self._serve, args=(station,), name=f"prefetch-{station.lane}", daemon=False
-        )
-        status = process._bootstrap()  # type: ignore[attr-defined]
-        util._exit_function()  # type: ignore[attr-defined]
-        if status:
-            os._exit(status)
-
-    def _serve(self, station: Station) -> None:
-        last_words = self._watch_stack(station.lane)
+    def serve(self, station: Station, last_words: str | None) -> None:
         try:
             work = self._prepare(station)
         except Stopped:
@@ -73,18 +48,6 @@ class Life:
                 os._exit(1)
 
         station.serve(guarded, last_words)
-
-    def _watch_stack(self, lane: int) -> str | None:
-        """Returns the stack that the worker before this one left."""
-        file = self._stacks[lane]
-        lines = os.pread(file, 1 << 16, 0).decode(errors="replace").splitlines()
-        os.ftruncate(file, 0)
-        os.lseek(file, 0, os.SEEK_SET)
-        faulthandler.enable(file, all_threads=False)
-        faulthandler.register(LAST_WORDS, file, all_threads=False, chain=True)
-        # Below this file's first frame lies only the trainer's stack as it was at the fork.
-        end = next((number for number, line in enumerate(lines) if __file__ in line), len(lines))
-        return "\n".join(line for line in lines[:end] if line.startswith(("Stack", "  File"))) or None
 
     def _prepare(self, station: Station) -> Work:
         try:

@@ -129,3 +129,14 @@ pub fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResu
         len => read(unsafe { std::slice::from_raw_parts(data(array), len) }),
     })
 }
+
+/// Fills a new array, which nothing else uses yet, with `bytes`.
+pub fn overwrite(array: &Array<'_>, bytes: &[u8]) -> PyResult<()> {
+    let dtype = array.dtype();
+    if !array.is_c_contiguous() || dtype.has_object() || array.len() * dtype.itemsize() != bytes.len() {
+        return Err(pyo3::exceptions::PyValueError::new_err("the array does not fit"));
+    }
+    // SAFETY: it has that many bytes of plain numbers.
+    unsafe { data(array).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    Ok(())
+}

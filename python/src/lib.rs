@@ -6,9 +6,14 @@
 mod array;
 mod collate;
 mod draft;
+mod envs;
+mod games;
+mod gymnasium;
+mod herd;
 mod logger;
 mod parcel;
 mod pool;
+mod returns;
 mod station;
 mod structure;
 
@@ -35,9 +40,11 @@ mod _native {
     #[pymodule_export]
     use crate::{
         draft::{Draft, collate},
+        envs::Envs,
         logger::Logger,
         parcel::Parcel,
         pool::{Fatality, Pool, relay},
+        returns::{advantages, v_trace},
         station::{Station, Stopped, fetch},
     };
 
@@ -54,7 +61,7 @@ mod _native {
     }
 
     #[pyfunction]
-    fn command(arguments: Vec<OsString>) -> u8 {
-        ringfeed::cli::main(arguments)
+    fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        ringfeed::cli::main_with(arguments, Some(&crate::gymnasium::Gymnasium(py)))
     }
 }

@@ -75,6 +75,12 @@ impl Pool {
         outcome.ok_or_else(|| PyRuntimeError::new_err("the loader's workers were closed"))?.map_err(raised)
     }
 
+    /// Gives the workers to another owner.
+    pub fn hand_over(&self) -> PyResult<(Dispatcher, Option<Supervisor>)> {
+        let running = self.lock().take().ok_or_else(|| PyRuntimeError::new_err("the pool is closed"))?;
+        Ok((running.dispatcher, running.supervisor))
+    }
+
     fn supervise(&self, supervisor: Result<Supervisor, Error>) -> PyResult<()> {
         self.with(|running| supervisor.map(|supervisor| running.supervisor = Some(supervisor)))
     }
@@ -102,7 +108,7 @@ impl Running {
 #[pymethods]
 impl Pool {
     #[new]
-    fn new(workers: usize, window: usize, timeout: f64) -> PyResult<Self> {
+    fn new(role: &str, noun: &str, workers: usize, window: usize, timeout: f64) -> PyResult<Self> {
         let deadline = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
         let board = Board::create(workers, workers + 1).map_err(raised)?;
         let lanes = Lanes::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
@@ -110,9 +116,7 @@ impl Pool {
         Ok(Self {
             board: board.unnamed(),
             lanes,
-            roles: (0..workers)
-                .map(|lane| Role::new(format!("prefetch-{lane}"), "sample", deadline))
-                .collect(),
+            roles: (0..workers).map(|lane| Role::new(format!("{role}-{lane}"), noun, deadline)).collect(),
             lineage: Lineage::here(),
             running: Mutex::new(Some(Running { dispatcher, supervisor: None })),
         })
@@ -202,16 +206,18 @@ impl Pool {
     fn close(&self, py: Python<'_>) {
         if self.lineage.is_here() {
             py.detach(|| {
-                let Some(supervisor) = self.lock().take().and_then(|running| running.supervisor) else {
-                    return;
-                };
-                supervisor.stop(self.board.workers());
-                if !supervisor.has_exited(PATIENCE) {
-                    // The worker gets its whole grace period, but an interrupt must not wait for that.
-                    let _ = std::thread::Builder::new().spawn(move || drop(supervisor));
-                }
+                self.lock().take().and_then(|running| running.supervisor).into_iter().for_each(dismiss)
             });
         }
+    }
+}
+
+/// Ends a supervisor and its workers.
+pub fn dismiss(supervisor: Supervisor) {
+    supervisor.stop_all();
+    if !supervisor.has_exited(PATIENCE) {
+        // The worker gets its whole grace period, but an interrupt must not wait for that.
+        let _ = std::thread::Builder::new().spawn(move || drop(supervisor));
     }
 }
 

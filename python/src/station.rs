@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use ringfeed::internals::{Beacon, Board, Body, Lanes, Output, Seat, UNNAMED, Work, encode, failure, serve};
+use ringfeed::internals::{
+    Beacon, Board, Body, Keeper, Lanes, Output, Seat, UNNAMED, Work, encode, failure, serve,
+};
 use ringfeed::{Error, ErrorKind};
 use serde_bytes::Bytes;
 
 use crate::draft::Draft;
+use crate::herd::{Attached, PythonHerd};
 use crate::raised;
 
 pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
@@ -22,7 +25,7 @@ pub struct Station {
     lane: usize,
 }
 
-fn broken(error: PyErr) -> Error {
+pub fn broken(error: PyErr) -> Error {
     failure(ErrorKind::Process, format_args!("a worker failed: {error}"))
 }
 
@@ -50,6 +53,18 @@ impl Station {
         let mut work = Callable { work, last_words };
         // The data set's own threads go on while this one waits.
         py.detach(|| serve(&self.lanes, &Seat::new(&self.board, 1 + self.lane), &mut work)).map_err(raised)
+    }
+
+    fn keep(&self, py: Python<'_>, herd: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
+        let keep = || {
+            let seat = Seat::new(&self.board, 1 + self.lane);
+            serve(
+                &self.lanes,
+                &seat,
+                &mut Attached(Keeper::new(PythonHerd(herd), seat.predecessor(), last_words)),
+            )
+        };
+        py.detach(keep).map_err(raised)
     }
 }
 

@@ -9,17 +9,28 @@ macro_rules! say {
 }
 
 mod bench;
+mod launch;
 mod predict;
 mod prepare;
 mod progress;
+mod rl;
 mod train;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use clap::Parser;
 
 use crate::error::{Attempt, ErrorKind, Result};
+use crate::rl::Foreign;
+
+/// The command as it was called. In the Python package, the process's own first argument is the interpreter.
+static PROGRAM: OnceLock<String> = OnceLock::new();
+
+fn program() -> &'static str {
+    PROGRAM.get().map_or("ringfeed", String::as_str)
+}
 
 /// Keeps a training loop fed, and never loses the run
 #[derive(Parser)]
@@ -27,7 +38,10 @@ use crate::error::{Attempt, ErrorKind, Result};
 enum Command {
     /// Train a multi-layer perceptron
     #[command(allow_negative_numbers = true)]
-    Train(Box<train::Arguments>),
+    Train(Box<launch::Arguments<crate::run::config::Config>>),
+    /// Train a policy by reinforcement learning
+    #[command(allow_negative_numbers = true)]
+    Rl(Box<launch::Arguments<crate::rl::Config>>),
     /// Write a trained run's predictions as CSV
     Predict(predict::Arguments),
     /// Measure how fast batches arrive, and recommend a setting
@@ -36,7 +50,16 @@ enum Command {
 
 /// Runs the command and returns its exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    main_with(arguments, None)
+}
+
+/// Like `main`, for the Python package, which has more environments.
+pub fn main_with(arguments: impl IntoIterator<Item = OsString>, foreign: Option<&dyn Foreign>) -> u8 {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    PROGRAM
+        .get_or_init(|| arguments.first().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref())));
     let outcome = match Command::try_parse_from(arguments) {
+        Ok(Command::Rl(arguments)) => rl::run(&arguments, foreign),
         Ok(Command::Train(arguments)) => train::run(&arguments),
         Ok(Command::Predict(arguments)) => predict::run(&arguments).map(|()| 0),
         Ok(Command::Bench(arguments)) => bench::run(&arguments).map(|()| 0),

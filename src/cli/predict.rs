@@ -13,7 +13,8 @@ use crate::data::files::{self, Encoding, Examples, Purpose, Target};
 use crate::data::{Dataset, Loader};
 use crate::error::{Attempt, Error, Result};
 use crate::model::{Mlp, Model, softmax};
-use crate::run::{Checkpoint, MODEL_FILE, TensorFile, write_atomically};
+use crate::run::settings::command_of;
+use crate::run::{CONFIG_FILE, Checkpoint, MODEL_FILE, TensorFile, write_atomically};
 use crate::tensor::Batch;
 use crate::train::Saved;
 
@@ -99,6 +100,9 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
 
 impl Predictor {
     fn load(run: &Path) -> Result<Self> {
+        if command_of(&run.join(CONFIG_FILE)) != "train" {
+            return Err(Error::in_file(run, "this is a run of `ringfeed rl`, whose model is a policy"));
+        }
         let path = if run.is_dir() { run.join(MODEL_FILE) } else { run.to_owned() };
         if run.is_dir() && !path.exists() {
             let checkpoint = Checkpoint::<Saved>::read_latest(run, &mut |text| say!("warning: {text}"))?;

@@ -1,140 +1,37 @@
 //! `ringfeed train`.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use serde_json::json;
 
+use super::launch::{Arguments, seconds};
 use super::prepare::{Prepared, describe, network, prepare};
+use super::print;
 use super::progress::Display;
-use super::{print, quoted};
 use crate::data::Dataset;
-use crate::error::{Attempt, Error, Result};
+use crate::error::{Error, Result};
 use crate::model::{Mlp, Optimizer, Schedule};
-use crate::process::Signals;
+use crate::run::Status;
 use crate::run::config::{Config, OptimizerName, ScheduleName, Widths};
-use crate::run::{CONFIG_FILE, Start};
-use crate::train::{Status, Summary, Trainer};
+use crate::run::settings::Settings;
+use crate::train::{Summary, Trainer};
 
-const RUNS: &str = "runs";
-/// A resume with other values for these could not continue the same run.
-const FIXED_KEYS: [&str; 6] =
-    ["hidden", "optimizer", "batch_size", "seed", "test_fraction", "validation_fraction"];
-
-#[derive(clap::Args)]
-pub(super) struct Arguments {
-    #[command(flatten)]
-    flags: Config,
-    /// Read settings from a file like a run's config.toml; flags override it
-    #[arg(long, value_name = "FILE", help_heading = "Run")]
-    config: Option<PathBuf>,
-    /// Continue the run in --out, or else the latest under runs/
-    #[arg(long, help_heading = "Run")]
-    resume: bool,
-    /// Replace the run in --out
-    #[arg(long, conflicts_with = "resume", help_heading = "Run")]
-    overwrite: bool,
-    /// Print the summary as one JSON object
-    #[arg(long, help_heading = "Run")]
-    json: bool,
-}
-
-pub(super) fn run(arguments: &Arguments) -> Result<u8> {
-    let mut config = settings(arguments)?;
+pub(super) fn run(arguments: &Arguments<Config>) -> Result<u8> {
+    let mut config = arguments.settings()?;
     let prepared = prepare(&mut config)?;
     prepared.announce();
     let mut display = Display::new((*config.epochs.get_or_insert(20)).into());
     let trainer = trainer(&mut config, prepared)?.on_event(|event| display.show(event));
-    let folder = config.out.clone().map_or_else(|| new_folder(config.data.as_deref()), Ok)?;
-    let start = match arguments {
-        Arguments { resume: true, .. } => Start::Resume,
-        Arguments { overwrite: true, .. } => Start::Overwrite,
-        _ => Start::New,
-    };
-    // From here to the exit, so that a late signal cannot cost the summary or the way to resume.
-    std::mem::forget(Signals::listen()?);
-    let outcome = trainer.run(&folder, start);
+    let name = config
+        .data
+        .as_deref()
+        .and_then(Path::file_prefix)
+        .map_or("digits".into(), |name| name.to_string_lossy());
+    let launch = arguments.launch(config.out.clone(), &name)?;
+    let outcome = trainer.run(&launch.folder, launch.start);
     display.close();
-
-    let program =
-        std::env::args_os().next().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref()));
-    let resume = format!("{program} train --resume --out {}", quoted(&folder));
-    let summary = outcome.map_err(|error| {
-        if display.has_started {
-            return Error::new(error.kind(), format_args!("{error}\nresume with: {resume}"));
-        }
-        // This succeeds only if the folder is empty.
-        let _ = config.out.is_none().then(|| std::fs::remove_dir(&folder));
-        error
-    })?;
-    let reported = report(&summary, &folder, arguments.json);
-    match summary.status {
-        Status::Finished => reported.map(|()| 0),
-        Status::Interrupted(signal) => {
-            say!("resume with: {resume}");
-            Ok(128 + signal as u8)
-        }
-    }
-}
-
-/// The flags, over the `--config` file, over the run that is being resumed.
-fn settings(arguments: &Arguments) -> Result<Config> {
-    let mut config = arguments.flags.clone().anchored(Path::new(""))?;
-    if let Some(path) = &arguments.config {
-        config = config.over(&Config::read(path)?)?;
-    }
-    if !arguments.resume {
-        return Ok(config);
-    }
-    let folder = config.out.take().map_or_else(latest_folder, Ok)?;
-    let recorded = folder.join(CONFIG_FILE);
-    if recorded.exists() {
-        let stored = Config::read(&recorded)?;
-        let (then, now) = (stored.to_table()?, config.to_table()?);
-        for (key, then, now) in
-            FIXED_KEYS.iter().filter_map(|key| Some((key, then.get(*key)?, now.get(*key)?)))
-        {
-            if then != now {
-                return Err(Error::in_file(
-                    &folder,
-                    format_args!("cannot resume with {key} = {now}: the run has {then}"),
-                ));
-            }
-        }
-        config = config.over(&stored)?;
-    } else if config.data.is_none() && !folder.is_dir() {
-        return Err(Error::in_file(&folder, "there is no run to resume"));
-    } else {
-        // A job script can then pass --resume on its first start too.
-        say!("{} holds no run yet, so this one starts from the beginning", folder.display());
-    }
-    config.out = Some(folder);
-    Ok(config)
-}
-
-fn latest_folder() -> Result<PathBuf> {
-    let folders = std::fs::read_dir(RUNS).into_iter().flatten().flatten().map(|entry| entry.path());
-    let dated = folders
-        .filter_map(|folder| Some((folder.join(CONFIG_FILE).metadata().ok()?.modified().ok()?, folder)));
-    let (_, folder) = dated
-        .max()
-        .ok_or_else(|| Error::invalid("there is no run under runs/ to resume; name one with --out"))?;
-    say!("the latest run is {}", folder.display());
-    Ok(folder)
-}
-
-/// Creates `runs/NAME-N` with the lowest free number.
-fn new_folder(data: Option<&Path>) -> Result<PathBuf> {
-    let name = data.and_then(Path::file_prefix).map_or("digits".into(), |name| name.to_string_lossy());
-    std::fs::create_dir_all(RUNS).cannot("create runs/; choose a folder with --out")?;
-    let mut number = 1;
-    loop {
-        let folder = Path::new(RUNS).join(format!("{name}-{number}"));
-        match std::fs::create_dir(&folder) {
-            Err(cause) if cause.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
-            created => return created.cannot(format_args!("create {}", folder.display())).map(|()| folder),
-        }
-    }
+    let summary = outcome.map_err(|error| launch.failed(error, display.has_started))?;
+    launch.ended(summary.status, report(&summary, &launch.folder, arguments.json))
 }
 
 /// Records in `config` the defaults that it uses, so that a later release resumes with the same.
@@ -143,10 +40,6 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     let model = network(&encoding, &config.hidden.get_or_insert(Widths(vec![256, 128, 100])).0)?;
     // A small data set still gets 16 steps an epoch.
     let batch_size = *config.batch_size.get_or_insert(1 << (train.len() / 16).clamp(8, 256).ilog2());
-    let seconds = |flag: &str, value: f64| {
-        Duration::try_from_secs_f64(value)
-            .map_err(|_| Error::invalid(format_args!("{flag} takes seconds, not {value}")))
-    };
     let mut trainer = Trainer::new(model, train)
         .optimizer(optimizer(config)?)
         .schedule(schedule(config))

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::feed::{Note, Request, attempt, name_of};
+use super::feed::{Note, Request, name_of};
 use super::sampler::Sampler;
-use crate::error::{BoxError, Error, Result};
+use crate::error::{BoxError, Error, Result, attempt};
 use crate::pool::{Output, Work};
 use crate::process::Beacon;
 use crate::shm::{decode, encode};

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Delivery, LoaderBuilder, LoaderState};
-use crate::error::{BoxError, Error, ErrorKind, Result, catch_panic, with_causes};
+use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{Dispatcher, Fatality, Outcome};
-use crate::process::{Supervisor, Verdict};
+use crate::process::{Supervisor, Verdict, warn};
 use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
@@ -30,25 +30,8 @@ pub(super) struct Note {
     pub failures: Vec<Error>,
 }
 
-/// Runs user code for one sample, and words its failure to follow the sample's name.
-#[inline]
-pub(super) fn attempt(code: impl FnOnce() -> Result<(), BoxError>) -> Result<(), String> {
-    let returned = catch_panic(code).map_err(|message| format!("panicked: {message}"))?;
-    returned.map_err(|cause| format!("failed: {}", with_causes(&*cause)))
-}
-
 pub(super) fn name_of(noun: &str, index: u64, label: Option<String>) -> String {
     format!("{noun} {index}{}", label.map(|label| format!(" ({label})")).unwrap_or_default())
-}
-
-/// A warning must be seen even by a program that has not set up tracing.
-fn warn(message: &str) {
-    if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>()) {
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), "ringfeed: {message}");
-    } else {
-        tracing::warn!("{message}");
-    }
 }
 
 /// Appends the rest of the job with this key to its input. Returns false if there is no such job.

@@ -3,9 +3,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::feed::{Note, Request, attempt};
+use super::feed::{Note, Request};
 use super::sampler::Sampler;
-use crate::error::{BoxError, Error, Result};
+use crate::error::{BoxError, Error, Result, attempt};
 use crate::pool::{Output, Work};
 use crate::process::Beacon;
 use crate::shm::{decode, decode_prefix, encode};

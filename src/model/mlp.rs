@@ -119,17 +119,29 @@ impl Mlp {
         } else {
             field(batch, "x", width)?
         };
-        let last = self.layers.len() - 1;
-        for index in 0..=last {
-            let (before, rest) = self.layers.split_at_mut(index);
-            let Layer { shape: layer, values, .. } = &mut rest[0];
-            let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
-            let (weights, biases) =
-                (Matrix::new(&parameters[layer.weights()], layer.outputs), &parameters[layer.biases()]);
-            let finish = if index == last { Finish::Bias(biases) } else { Finish::BiasRelu(biases) };
-            multiply(inputs, weights, finish, values);
-        }
-        Ok(&mut self.layers[last].values)
+        Ok(forward(&mut self.layers, parameters, inputs))
+    }
+
+    /// The outputs for rows of `inputs`. Overwrite them with the loss's gradient before `pass_back`.
+    pub(crate) fn pass(&mut self, parameters: &[f32], inputs: &[f32]) -> Result<&mut [f32]> {
+        self.make_room(inputs.len() / self.layers[0].shape.inputs)?;
+        Ok(forward(&mut self.layers, parameters, inputs))
+    }
+
+    /// The outputs of the last `pass`.
+    pub(crate) fn outputs(&mut self) -> &mut [f32] {
+        &mut self.layers.last_mut().expect("there is at least one layer").values
+    }
+
+    /// Overwrites `gradient`, for the arguments of the last `pass`.
+    pub(crate) fn pass_back(&mut self, parameters: &[f32], inputs: &[f32], gradient: &mut [f32]) {
+        let (last, before) = self.layers.split_last_mut().expect("there is at least one layer");
+        backward(last.shape, &last.values, before, inputs, parameters, gradient);
+    }
+
+    /// Where the last layer's weights are among the parameters.
+    pub(crate) fn last_weights(&self) -> Range<usize> {
+        self.shapes().last().expect("there is at least one layer").weights()
     }
 
     fn make_room(&mut self, rows: usize) -> Result<()> {
@@ -165,6 +177,20 @@ impl Mlp {
             .chain(self.layers.iter().map(|layer| layer.shape.outputs))
             .collect()
     }
+}
+
+fn forward<'a>(layers: &'a mut [Layer], parameters: &[f32], inputs: &[f32]) -> &'a mut [f32] {
+    let last = layers.len() - 1;
+    for index in 0..=last {
+        let (before, rest) = layers.split_at_mut(index);
+        let Layer { shape: layer, values, .. } = &mut rest[0];
+        let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
+        let (weights, biases) =
+            (Matrix::new(&parameters[layer.weights()], layer.outputs), &parameters[layer.biases()]);
+        let finish = if index == last { Finish::Bias(biases) } else { Finish::BiasRelu(biases) };
+        multiply(inputs, weights, finish, values);
+    }
+    &mut layers[last].values
 }
 
 /// Writes the gradient of `layer`, given the `errors` at its outputs, and of all those `before` it.

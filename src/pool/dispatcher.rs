@@ -198,7 +198,7 @@ impl Dispatcher {
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             // A worker whose ring is full is stuck, and is left to the stop event.
             let _ = lane.orders.try_push(&Order::Pill);
-            self.seat.board().ring(1 + index);
+            self.seat.board().ring(self.shared.shape.first + index);
         }
     }
 
@@ -227,7 +227,7 @@ impl Dispatcher {
             return Ok(State::Unassigned);
         }
         self.lanes[lane].load += 1;
-        self.seat.board().ring(1 + lane);
+        self.seat.board().ring(self.shared.shape.first + lane);
         Ok(State::Assigned { lane, ticket })
     }
 

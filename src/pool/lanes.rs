@@ -54,7 +54,8 @@ pub(super) enum Claim {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Shape {
-    /// Lane `n` is served by the worker in seat `1 + n`.
+    /// Lane `n` is served by the worker in seat `first + n`.
+    pub first: usize,
     pub workers: usize,
     pub slots: usize,
     /// The dispatcher's seat.
@@ -80,7 +81,12 @@ impl Lanes {
     /// Makes lanes for `workers` workers, which share at most `slots` slots.
     pub fn create(workers: usize, slots: usize, consumer: usize) -> Result<Self> {
         let segment = Segment::create("lanes", workers * LANE_BYTES + (1 + slots) * WORD_BYTES)?;
-        Ok(Self { segment: Arc::new(segment), shape: Shape { workers, slots, consumer } })
+        Ok(Self { segment: Arc::new(segment), shape: Shape { first: 1, workers, slots, consumer } })
+    }
+
+    /// The same lanes, for workers whose seats start at `first` instead of 1.
+    pub fn seated_from(self, first: usize) -> Self {
+        Self { shape: Shape { first, ..self.shape }, ..self }
     }
 
     /// For a supervisor that does not inherit the mapping.

@@ -73,7 +73,7 @@ struct Worker<'a> {
 /// An order is released only after its report is published. So a replacement finds the order that
 /// its predecessor died on at the head of the ring, and reports that death.
 pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
-    let lane = seat.index() - 1;
+    let lane = seat.index() - lanes.shape.first;
     let (mut orders, mut reports) = (lanes.orders(lane).consumer(), lanes.reports(lane).producer());
     let slots = (0..lanes.shape.slots).map(|_| None).collect();
     let mut worker = Worker { seat, work, slots, input: Vec::new(), note: Vec::new() };

@@ -20,6 +20,9 @@ pub const OWNER: usize = 0;
 /// Items from this number up mean something only to the code that set them, so no notice shows them.
 pub const UNNAMED: u64 = 1 << 62;
 
+/// Multiples of this may be added to an item, to say more about it. Notices leave them out.
+pub const TAG: u64 = 1 << 56;
+
 const VERSION: u32 = 1;
 const NOTICE_BYTES: usize = 16 << 10;
 const NOTE_BYTES: usize = 2048;
@@ -44,7 +47,7 @@ impl Role {
     /// " on sample 7", or nothing.
     pub(super) fn place(&self, item: Option<u64>) -> String {
         item.filter(|&item| item < UNNAMED)
-            .map(|item| format!(" on {} {item}", self.noun))
+            .map(|item| format!(" on {} {}", self.noun, item % TAG))
             .unwrap_or_default()
     }
 }

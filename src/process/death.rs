@@ -55,7 +55,8 @@ impl Death {
         Self { cause: Cause::Signal(libc::SIGKILL), item: None }
     }
 
-    fn is_from_outside(&self) -> bool {
+    /// Whether the worker may have been innocent.
+    pub fn is_from_outside(&self) -> bool {
         matches!(self.cause, Cause::Signal(libc::SIGKILL) | Cause::Suspended)
     }
 }

@@ -18,6 +18,7 @@ mod board;
 mod child;
 mod death;
 mod fork;
+mod home;
 mod launch;
 mod oversee;
 mod seat;
@@ -27,11 +28,12 @@ mod tree;
 
 use std::time::Duration;
 
-pub use board::{Board, OWNER, Role, UNNAMED};
+pub use board::{Board, OWNER, Role, TAG, UNNAMED};
 pub use death::{Cause, Death, Strikes, Verdict};
 #[cfg(feature = "cli")]
 pub use fork::Helper;
 pub use fork::check_single_threaded;
+pub use home::Home;
 pub use launch::{Entry, Function};
 pub use seat::{Beacon, Seat};
 pub use signals::Signals;
@@ -53,4 +55,14 @@ pub fn cores() -> usize {
     let ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|ranks| ranks.parse().ok());
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     allowed.checked_div(ranks.unwrap_or(1)).unwrap_or(allowed).max(1)
+}
+
+/// A warning must be seen even by a program that has not set up tracing.
+pub fn warn(message: &str) {
+    if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>()) {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "ringfeed: {message}");
+    } else {
+        tracing::warn!("{message}");
+    }
 }

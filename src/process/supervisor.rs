@@ -142,6 +142,11 @@ impl Supervisor {
         self.nudge();
     }
 
+    /// Sets every worker's stop event.
+    pub fn stop_all(&self) {
+        self.stop(self.board.workers());
+    }
+
     fn signal(&self, signal: rustix::process::Signal) {
         let _ = self.process.with(|process| Ok(pidfd_send_signal(process, signal)?));
     }
@@ -181,7 +186,7 @@ impl Drop for Supervisor {
         if !self.lineage.is_here() {
             return;
         }
-        self.stop(self.board.workers());
+        self.stop_all();
         let slices = (GRACE + Duration::from_secs(2)).div_duration_f32(SLICE) as u32;
         if !(0..slices).any(|_| self.has_exited(SLICE)) {
             self.signal(rustix::process::Signal::KILL);

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use super::settings::Settings;
 use crate::data::files::Task;
 use crate::error::{Error, Result};
-
-const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -143,29 +142,21 @@ pub struct Config {
     pub deadline: Option<f64>,
 }
 
-impl Config {
-    /// Reads a file. Its relative paths start at its own folder.
-    pub fn read(path: &Path) -> Result<Self> {
-        use std::io::Read;
-        let mut text = String::new();
-        let read = std::fs::File::open(path).and_then(|file| {
-            encoding_rs_io::DecodeReaderBytesBuilder::new()
-                .strip_bom(true)
-                .build(file.take(1 << 20))
-                .read_to_string(&mut text)
-        });
-        read.map_err(|cause| Error::in_file(path, cause))?;
-        let version = text.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
-        if let Some(version) = version.filter(|&version| version > VERSION.into()) {
-            return Err(Error::in_file(path, format_args!("format {version} needs a newer ringfeed")));
-        }
-        let config: Self =
-            toml::from_str(&text).map_err(|cause| Error::in_file(path, cause.to_string().trim_end()))?;
-        config.anchored(path.parent().unwrap_or(Path::new("")))
+impl Settings for Config {
+    const COMMAND: &str = "train";
+    const FIXED_KEYS: &[&str] =
+        &["hidden", "optimizer", "batch_size", "seed", "test_fraction", "validation_fraction"];
+
+    fn out(&mut self) -> &mut Option<PathBuf> {
+        &mut self.out
+    }
+
+    fn names_its_subject(&self) -> bool {
+        self.data.is_some()
     }
 
     /// Makes the data's paths absolute, so that the run can be resumed from anywhere.
-    pub fn anchored(mut self, folder: &Path) -> Result<Self> {
+    fn anchored(mut self, folder: &Path) -> Result<Self> {
         for path in
             [&mut self.data, &mut self.labels, &mut self.test, &mut self.test_labels].into_iter().flatten()
         {
@@ -173,23 +164,5 @@ impl Config {
         }
         self.out = self.out.map(|out| folder.join(out));
         Ok(self)
-    }
-
-    /// The keys that are set.
-    pub fn to_table(&self) -> Result<toml::Table> {
-        toml::Table::try_from(self)
-            .map_err(|cause| Error::invalid(format_args!("cannot record the settings: {cause}")))
-    }
-
-    /// These settings, with `base`'s wherever these say nothing.
-    pub fn over(&self, base: &Self) -> Result<Self> {
-        let mut table = base.to_table()?;
-        table.extend(self.to_table()?);
-        table.try_into().map_err(Error::invalid)
-    }
-
-    /// The text of `config.toml`. It leaves the folder out, so that it can start another run.
-    pub fn to_text(&self) -> Result<String> {
-        toml::to_string(&Self { version: Some(VERSION), out: None, ..self.clone() }).map_err(Error::invalid)
     }
 }

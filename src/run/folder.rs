@@ -5,6 +5,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ndarray::ArrayD;
+
 use crate::error::{Attempt, Error, Result};
 use crate::log::{EVENTS_FILE, LOGS_FOLDER, METRICS_FILE};
 
@@ -71,6 +73,16 @@ impl RunFolder {
             files.extend(own.map(|entry| entry.path()));
         }
         files.iter().try_for_each(fs::remove_file)
+    }
+
+    /// Writes `model.safetensors`. `metadata` says what a user of the tensors needs to know.
+    pub fn write_model(&self, metadata: &serde_json::Value, tensors: &[(String, ArrayD<f32>)]) -> Result<()> {
+        let arrays: Vec<_> = tensors.iter().map(|(_, array)| array.as_standard_layout()).collect();
+        let tensors = tensors.iter().zip(&arrays).map(|((name, _), array)| {
+            (name.as_str(), array.shape(), array.as_slice().expect("the layout is standard"))
+        });
+        let header = serde_json::json!({"model": metadata});
+        super::TensorFile::write(&self.path.join(MODEL_FILE), &header, &tensors.collect::<Vec<_>>())
     }
 
     pub fn write_text(&self, name: &str, text: &str) -> Result<()> {

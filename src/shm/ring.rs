@@ -116,6 +116,11 @@ impl<T: Serialize> Producer<T> {
         Ok(true)
     }
 
+    /// Whether any room has been given back since `try_push` last returned false.
+    pub fn has_room_again(&self) -> bool {
+        self.ring.cursors().released() != self.released
+    }
+
     /// Whether more than half of the ring is taken.
     pub fn is_filling(&self) -> bool {
         self.published - self.ring.cursors().released() > self.ring.capacity as u64 / 2

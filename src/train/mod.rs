@@ -1,12 +1,11 @@
-//! Supervised training: the owner's side in `trainer` and `session`, the learner in `single`.
+//! Supervised training: the owner's side in `trainer`, the learner in `single`.
 
 mod position;
 mod report;
-mod session;
 mod single;
 mod trainer;
 
 #[cfg(feature = "cli")]
 pub(crate) use position::Saved;
-pub use report::{Event, Progress, Status, Summary};
+pub use report::{Event, Progress, Summary};
 pub use trainer::Trainer;

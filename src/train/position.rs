@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::LoaderState;
 use crate::error::{Error, Result};
 use crate::model::{Plateau, Score};
+use crate::run::Place;
 
 /// A running mean of scores.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -58,23 +59,29 @@ impl Phases {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Position {
+pub(crate) struct Position {
     /// The updates applied.
-    pub step: u64,
-    pub samples: u64,
-    pub loader: LoaderState,
+    pub(super) step: u64,
+    pub(super) samples: u64,
+    pub(super) loader: LoaderState,
     /// This step's metrics, with the evaluation if it ended an epoch, have not been sent yet.
-    pub owes_metrics: bool,
+    pub(super) owes_metrics: bool,
     /// The learning rate of the last step.
-    pub rate: f64,
-    pub plateau: Plateau,
+    pub(super) rate: f64,
+    pub(super) plateau: Plateau,
     /// The training score since the last metrics, and the one in them.
-    pub recent: Tally,
-    pub train: Option<Score>,
+    pub(super) recent: Tally,
+    pub(super) train: Option<Score>,
     /// The scores after the last whole epoch.
-    pub validation: Option<Score>,
-    pub test: Option<Score>,
-    pub seconds: Phases,
+    pub(super) validation: Option<Score>,
+    pub(super) test: Option<Score>,
+    pub(super) seconds: Phases,
+}
+
+impl Place for Position {
+    fn step(&self) -> u64 {
+        self.step
+    }
 }
 
 impl Position {
@@ -136,9 +143,4 @@ impl Identity {
     }
 }
 
-/// The state in a checkpoint.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Saved {
-    pub identity: Identity,
-    pub(super) position: Position,
-}
+pub(crate) type Saved = crate::run::Saved<Identity, Position>;

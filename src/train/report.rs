@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::position::Position;
 use crate::model::Score;
+use crate::run::Status;
 
 /// Something that happened during a run.
 #[derive(Clone, Copy, Debug)]
@@ -57,16 +58,6 @@ impl Progress {
             data_wait: per_second(position.seconds.data),
         }
     }
-}
-
-/// Why a run ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Status {
-    /// All epochs are done, and `model.safetensors` is written.
-    Finished,
-    /// The signal with this number stopped it, and a checkpoint is written.
-    Interrupted(i32),
 }
 
 /// The end of a run.

@@ -4,15 +4,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::position::{Identity, Position, Saved};
-use super::session::Session;
 use super::single::{Post, learn};
-use super::{Event, Summary};
+use super::{Event, Progress, Summary};
 use crate::data::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::error::{Error, Result};
 use crate::log::{Hub, Sender, machine_facts};
 use crate::model::{Model, Optimizer, Schedule, vector_instructions};
 use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, check_single_threaded, cores};
-use crate::run::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder, Start};
+use crate::run::{CONFIG_FILE, Checkpoint, Ending, MACHINE_FILE, News, RunFolder, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
 const MAX_EPOCHS: u64 = 1_000_000_000;
@@ -190,7 +189,7 @@ impl<'a, M: Model> Trainer<'a, M> {
             ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
         let hub = Hub::create(&folder.path, &board, names.collect(), logger, saved.position.logged_step())?;
 
-        let Self { mut model, train, validation, test, recipe, checkpoint_every, observer, .. } = self;
+        let Self { mut model, train, validation, test, recipe, checkpoint_every, mut observer, .. } = self;
         let mut data = Some((train, validation, test));
         let body = |seat: &Seat| {
             let log = &Sender::connect(&hub, seat.index());
@@ -205,6 +204,12 @@ impl<'a, M: Model> Trainer<'a, M> {
         };
         let supervisor = Supervisor::fork(&board, roles, Box::new(body), THREADS_REMEDY)?;
         let _log = Sender::connect(&hub, OWNER);
+        let progress = |position: &Position| Progress::at(position, recipe.epochs * batches);
+        let observer = &mut |news: News<'_, Position>| match news {
+            News::Position(position) => observer(Event::Progress(&progress(position))),
+            News::Warning(text) => observer(Event::Warning(text)),
+            News::Checkpoint(path) => observer(Event::Checkpoint(path)),
+        };
         let session = Session {
             folder: &folder,
             hub: &hub,
@@ -214,12 +219,19 @@ impl<'a, M: Model> Trainer<'a, M> {
             learner,
             signals: &signals,
             observer,
-            total_steps: recipe.epochs * batches,
-            epochs: recipe.epochs,
             checkpoint_every,
             saved,
         };
-        session.run(&model)
+        let Ending { status, position, restarts } = session.run(|Saved { identity, position }, values| {
+            let phases = position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
+            tracing::info!("time per phase: {}", phases.join(", "));
+            let is_finished = position.is_finished(recipe.epochs);
+            if is_finished {
+                folder.write_model(&identity.model, &model.export(&values[..identity.parameters]))?;
+            }
+            Ok(is_finished)
+        })?;
+        Ok(Summary { status, progress: progress(&position), restarts })
     }
 
     fn validate(&self) -> Result<()> {

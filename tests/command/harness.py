@@ -110,11 +110,11 @@ def is_alive(pid):
 
 
 class Run:
-    """`ringfeed train` in the background, in a process group of its own as a shell would put it."""
+    """A run in the background, in a process group of its own as a shell would put it."""
 
-    def __init__(self, *arguments, out="run", prefix=()):
-        command = [*prefix, COMMAND, "train", *map(str, arguments), "--out", out, "--json"]
-        self.folder, self.errors = Path(out), Path(f"{out}.stderr")
+    def __init__(self, *arguments, out="run", prefix=(), command="train"):
+        command = [*prefix, COMMAND, command, *map(str, arguments), "--out", str(out), "--json"]
+        self.folder, self.errors = Path(str(out)), Path(f"{out}.stderr")
         with self.errors.open("w") as errors:
             self.owner = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, process_group=0)
 
@@ -129,12 +129,17 @@ class Run:
                         found.setdefault(Path(f"/proc/{child}/comm").read_text().strip(), child)
         return found
 
-    def wait_for_step(self, step):
+    def reaches_step(self, step):
+        """Waits for that step or for the end."""
+
         def is_there():
-            assert self.owner.poll() is None, self.errors.read_text()
             return "rf:logger" in self.processes() and last_logged(self.folder)["step"] >= step
 
-        eventually(is_there)
+        eventually(lambda: self.owner.poll() is not None or is_there())
+        return self.owner.poll() is None
+
+    def wait_for_step(self, step):
+        assert self.reaches_step(step), self.errors.read_text()
         return self
 
     def send(self, pid, number):

@@ -13,6 +13,7 @@ macro_rules! tests {
 }
 
 mod batches;
+mod envs;
 mod faults;
 mod leases;
 mod lifetime;
@@ -30,6 +31,7 @@ fn main() {
     nix::sys::prctl::set_child_subreaper(true).unwrap();
     let modules = [
         batches::TESTS,
+        envs::TESTS,
         faults::TESTS,
         leases::TESTS,
         lifetime::TESTS,

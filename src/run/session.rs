@@ -1,55 +1,92 @@
 //! The owner's part of a run: it reports progress, answers signals and writes checkpoints, so that
 //! the learner never waits for the disk.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::position::{Position, Saved};
-use super::{Event, Progress, Status, Summary};
+use super::{Checkpoint, RunFolder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Hub;
-use crate::model::Model;
 use crate::process::{Seat, Signals, Supervisor};
-use crate::run::{Checkpoint, MODEL_FILE, RunFolder, TensorFile};
 use crate::shm::Snapshot;
 
 const TICK: Duration = Duration::from_millis(100);
 
-pub(super) struct Session<'a, 'o> {
+/// Why a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// The work is done, and `model.safetensors` is written.
+    Finished,
+    /// The signal with this number stopped it, and a checkpoint is written.
+    Interrupted(i32),
+}
+
+/// The state in a checkpoint: what must be the same for the run to go on, and how far it has got.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Saved<I, P> {
+    pub identity: I,
+    pub position: P,
+}
+
+/// How far a learner has got.
+pub(crate) trait Place: Serialize + DeserializeOwned {
+    fn step(&self) -> u64;
+}
+
+/// What a session tells its observer.
+pub(crate) enum News<'a, P> {
+    Position(&'a P),
+    Warning(&'a str),
+    Checkpoint(&'a Path),
+}
+
+/// How a session ended.
+pub(crate) struct Ending<P> {
+    pub status: Status,
+    pub position: P,
+    pub restarts: u64,
+}
+
+pub(crate) struct Session<'a, I, P> {
     pub folder: &'a RunFolder,
     pub hub: &'a Hub,
-    pub snapshot: &'a Snapshot<Position>,
+    pub snapshot: &'a Snapshot<P>,
     /// `None` once every other process is gone.
     pub supervisor: Option<Supervisor>,
     pub seat: Seat,
-    /// The learner's seat. The prefetchers' come before it.
+    /// The learner's seat. Those of the processes that feed it come before it.
     pub learner: usize,
     pub signals: &'a Signals,
-    pub observer: Box<dyn FnMut(Event<'_>) + 'o>,
-    pub total_steps: u64,
-    pub epochs: u64,
+    pub observer: &'a mut dyn FnMut(News<'_, P>),
     pub checkpoint_every: Duration,
     /// What the newest checkpoint holds.
-    pub saved: Saved,
+    pub saved: Saved<I, P>,
 }
 
-impl Session<'_, '_> {
+impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     /// Sees the run to its end. Producers stop first, then the checkpoint is written, and the
     /// logger drains last. That order holds after an error too, and the first error is returned.
-    pub fn run(mut self, model: &dyn Model) -> Result<Summary> {
-        tracing::info!("starting at step {} of {}", self.saved.position.step, self.total_steps);
+    ///
+    /// `conclude` gets the last checkpoint, writes the model if the run is finished, and returns whether it is.
+    pub fn run(mut self, conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>) -> Result<Ending<P>> {
+        tracing::info!("starting at step {}", self.saved.position.step());
         let watched = self.watch();
         self.stop_learner();
         let saved = self.checkpoint();
         let failure = self.seat.board().failure().map_or(Ok(()), Err);
-        let outcome = watched.and(failure).and(saved).and_then(|values| self.conclude(model, &values));
+        let outcome =
+            watched.and(failure).and(saved).and_then(|values| self.status(conclude(&self.saved, &values)?));
         if let Err(error) = &outcome {
             tracing::error!("{error}");
         }
         self.supervisor = None;
         let drained = self.hub.drain_here();
-        outcome.and_then(|summary| drained.map(|()| summary))
+        let (position, restarts) = (self.saved.position, self.seat.board().restarts());
+        outcome.and_then(|status| drained.map(|()| Ending { status, position, restarts }))
     }
 
     fn check(&self) -> Result<()> {
@@ -61,11 +98,11 @@ impl Session<'_, '_> {
         let (mut last_checkpoint, mut shown) = (Instant::now(), None);
         loop {
             self.pass_on_notices();
-            let position = self.snapshot.read(&mut [])?.filter(|position| Some(position.step) != shown);
+            let position = self.snapshot.read(&mut [])?.filter(|position| Some(position.step()) != shown);
             match position {
                 Some(position) => {
-                    shown = Some(position.step);
-                    (self.observer)(Event::Progress(&Progress::at(&position, self.total_steps)));
+                    shown = Some(position.step());
+                    (self.observer)(News::Position(&position));
                 }
                 None => self.supervisor.iter().for_each(Supervisor::nudge),
             }
@@ -75,8 +112,8 @@ impl Session<'_, '_> {
             if self.seat.wait_at_most(TICK, is_over) {
                 return Ok(());
             }
-            let is_due =
-                last_checkpoint.elapsed() >= self.checkpoint_every && shown != Some(self.saved.position.step);
+            let is_due = last_checkpoint.elapsed() >= self.checkpoint_every
+                && shown != Some(self.saved.position.step());
             if self.signals.take_checkpoint() || is_due {
                 self.checkpoint()?;
                 last_checkpoint = Instant::now();
@@ -92,10 +129,10 @@ impl Session<'_, '_> {
 
     fn warn(&mut self, text: &str) {
         tracing::warn!("{text}");
-        (self.observer)(Event::Warning(text));
+        (self.observer)(News::Warning(text));
     }
 
-    /// Lets the learner finish its step. Prefetchers are not waited for: one may be stuck.
+    /// Lets the learner finish its step. Its feeders are not waited for: one may be stuck.
     fn stop_learner(&mut self) {
         let Some(supervisor) = &self.supervisor else { return };
         supervisor.stop(1..=self.learner);
@@ -110,7 +147,7 @@ impl Session<'_, '_> {
         let mut values = vec![0.0; self.snapshot.value_count()];
         let position = self.snapshot.read(&mut values)?.expect("the owner publishes before it forks");
         if !values.iter().all(|value| value.is_finite()) {
-            let problem = format_args!("the parameters are not finite at step {}", position.step);
+            let problem = format_args!("the parameters are not finite at step {}", position.step());
             return Err(Error::new(
                 ErrorKind::Model,
                 format_args!("{problem}; the last good checkpoint is kept"),
@@ -119,10 +156,10 @@ impl Session<'_, '_> {
         // The run is worth more than its metrics, so it is saved even if they cannot be.
         let flushed = self.flush();
         let saved = Saved { identity: self.saved.identity.clone(), position };
-        let path = Checkpoint::write(&self.folder.path, saved.position.step, &saved, &values)?;
+        let path = Checkpoint::write(&self.folder.path, saved.position.step(), &saved, &values)?;
         self.saved = saved;
         tracing::info!("wrote {}", path.display());
-        (self.observer)(Event::Checkpoint(&path));
+        (self.observer)(News::Checkpoint(&path));
         flushed.map(|()| values)
     }
 
@@ -142,25 +179,14 @@ impl Session<'_, '_> {
         cause.and(self.hub.drain_here())
     }
 
-    fn conclude(&mut self, model: &dyn Model, values: &[f32]) -> Result<Summary> {
-        let Saved { identity, position } = &self.saved;
-        let status = if position.is_finished(self.epochs) {
-            let exported = model.export(&values[..identity.parameters]);
-            let arrays: Vec<_> = exported.iter().map(|(_, array)| array.as_standard_layout()).collect();
-            let tensors = exported.iter().zip(&arrays).map(|((name, _), array)| {
-                (name.as_str(), array.shape(), array.as_slice().expect("the layout is standard"))
-            });
-            let header = json!({"model": identity.model});
-            TensorFile::write(&self.folder.path.join(MODEL_FILE), &header, &tensors.collect::<Vec<_>>())?;
-            Status::Finished
-        } else {
-            let unexplained = || Error::new(ErrorKind::Process, "the learner ended before the last epoch");
-            Status::Interrupted(self.signals.stop().ok_or_else(unexplained)?)
+    fn status(&mut self, is_finished: bool) -> Result<Status> {
+        let unexplained = || Error::new(ErrorKind::Process, "the learner ended before the run did");
+        let status = match is_finished {
+            true => Status::Finished,
+            false => Status::Interrupted(self.signals.stop().ok_or_else(unexplained)?),
         };
-        let phases = position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
-        tracing::info!("{status:?} at step {}; time per phase: {}", position.step, phases.join(", "));
-        let progress = Progress::at(position, self.total_steps);
-        (self.observer)(Event::Progress(&progress));
-        Ok(Summary { status, progress, restarts: self.seat.board().restarts() })
+        tracing::info!("{status:?} at step {}", self.saved.position.step());
+        (self.observer)(News::Position(&self.saved.position));
+        Ok(status)
     }
 }

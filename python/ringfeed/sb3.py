@@ -1,0 +1,122 @@
+"""Stable-Baselines3's `SubprocVecEnv`, on ringfeed's environment workers."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+from . import _environments
+
+__all__ = ["VecEnv"]
+
+
+def _get(env: Any, name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def _has(env: Any, name: str) -> bool:
+    return bool(env.has_wrapper_attr(name))
+
+
+class VecEnv(vec_env.VecEnv):
+    """Takes the place of `SubprocVecEnv`. The last three arguments are those of `ringfeed.VectorEnv`.
+
+    After a fault, an environment's info has `fault`, `TimeLimit.truncated` and `terminal_observation`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        start_method: str | None = None,
+        *,
+        num_workers: int | None = None,
+        restart: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        self.num_workers = _environments.worker_count(num_workers, len(env_fns), 1)
+        self._pool = _environments.Environments.start(
+            env_fns, self.num_workers, "SameStep", method=start_method, restart=restart, timeout=timeout
+        )
+        self.waiting = self.closed = self._was_reset = False
+        try:
+            observation_space, action_space, *_ = self._pool.call(_environments.describe)[0]
+            self._pool.observe(observation_space)
+            super().__init__(len(env_fns), observation_space, action_space)
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def reset(self) -> Any:
+        self._pool.start_reset(
+            [True] * self.num_envs, self._seeds, [options or None for options in self._options]
+        )
+        outcome = self._pool.outcome()
+        self.reset_infos = [{} for _ in range(self.num_envs)]
+        for entry in outcome.entries:
+            self.reset_infos[entry.env] = entry.value
+        self._reset_seeds()
+        self._reset_options()
+        self.waiting, self._was_reset = False, True
+        return outcome.observations
+
+    def step_async(self, actions: Any) -> None:
+        if not self._was_reset:
+            raise gymnasium.error.ResetNeeded("the environments must be reset before a step")
+        if len(actions) != self.num_envs:
+            raise ValueError(f"{self.num_envs} environments need as many actions, but got {len(actions)}")
+        self._pool.settle()
+        is_raw = type(actions) is np.ndarray and actions.dtype.kind in "biuf"
+        self._pool.start_step(actions if is_raw else list(actions))
+        self.waiting = True
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, faults, entries = self._pool.outcome()
+        self.waiting, dones = False, terminated | truncated
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for env in np.flatnonzero(dones).tolist():
+            self.reset_infos[env] = {}
+        for env, is_reset, info, _ in entries:
+            (self.reset_infos if is_reset else infos)[env] = info
+        for info, is_cut in zip(infos, (truncated & ~terminated).tolist(), strict=True):
+            info["TimeLimit.truncated"] = is_cut
+        for env in np.flatnonzero(dones).tolist():
+            infos[env]["terminal_observation"] = self._pool.final(env)
+            if faults is not None and faults[env]:
+                infos[env]["fault"] = True
+        return observations, rewards, dones, infos
+
+    def close(self) -> None:
+        self._pool.shut_down()
+        self.closed = True
+
+    def get_images(self) -> Sequence[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"images need the render mode 'rgb_array', not {self.render_mode!r}", stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._pool.call(_has, attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._pool.call(_get, attr_name, envs=self._get_indices(indices))
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        envs = [range(self.num_envs)[env] for env in self._get_indices(indices)]
+        self._pool.set(setattr, attr_name, dict.fromkeys(envs, value))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        call = _environments.get_or_call
+        return self._pool.call(call, method_name, method_args, method_kwargs, envs=self._get_indices(indices))
+
+    def env_is_wrapped(
+        self, wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
+    ) -> list[bool]:
+        return self._pool.call(is_wrapped, wrapper_class, envs=self._get_indices(indices))

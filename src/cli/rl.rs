@@ -1,0 +1,78 @@
+//! `ringfeed rl`.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+
+use super::launch::{Arguments, seconds};
+use super::print;
+use crate::error::Result;
+use crate::rl::{Config, Foreign, Plan, Position};
+use crate::run::{Ending, News, Status};
+
+/// Without a terminal, progress is a line this often.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(super) fn run(arguments: &Arguments<Config>, foreign: Option<&dyn Foreign>) -> Result<u8> {
+    let mut config = arguments.settings()?;
+    let deadline =
+        Some(seconds("--deadline", *config.deadline.get_or_insert(300.0))?).filter(|limit| !limit.is_zero());
+    let checkpoint_every = seconds("--checkpoint-every", *config.checkpoint_every.get_or_insert(60.0))?;
+    let plan = Plan::new(&mut config, foreign, deadline, checkpoint_every)?;
+    say!("{plan}");
+    let name = config.env.as_deref().unwrap_or_default().replace(['/', ':'], "-");
+    let launch = arguments.launch(config.out.clone(), &name)?;
+
+    let style = ProgressStyle::with_template("[{bar:24}] {wide_msg}").expect("the template is valid");
+    let bar = ProgressBar::new(plan.recipe.max_steps).with_style(style.progress_chars("=> "));
+    let (mut last_line, target) = (None, plan.recipe.target);
+    let outcome = plan.run(&launch.folder, launch.start, &mut |news| match news {
+        News::Position(position) => {
+            if last_line.is_none() && position.step > 0 {
+                say!("resuming at step {}", position.step);
+            }
+            if last_line.get_or_insert_with(Instant::now).elapsed() > LINE_INTERVAL && bar.is_hidden() {
+                say!("{}", figures(position));
+                last_line = Some(Instant::now());
+            }
+            bar.set_position(position.step);
+            bar.set_message(figures(position));
+        }
+        News::Warning(text) => bar.suspend(|| say!("warning: {text}")),
+        News::Checkpoint(_) => {}
+    });
+    bar.finish_and_clear();
+    let Ending { status, position, restarts } =
+        outcome.map_err(|error| launch.failed(error, last_line.is_some()))?;
+
+    let word = if status == Status::Finished { "finished" } else { "interrupted" };
+    let has_reached = target.map(|target| position.has_reached(target));
+    let reported = if arguments.json {
+        print(json!({
+            "status": word,
+            "steps": position.step,
+            "seconds": position.seconds,
+            "mean_return": position.mean_return(),
+            "episodes": position.episodes,
+            "reached_target": has_reached,
+            "restarts": restarts,
+            "run": launch.folder.to_string_lossy(),
+        }))
+    } else {
+        let mut lines = vec![format!("{word} after {:.1} s: {}", position.seconds, figures(&position))];
+        let verdict = |(target, is_met)| {
+            format!("the target of {target} is {}reached", if is_met { "" } else { "not " })
+        };
+        lines.extend(target.zip(has_reached).map(verdict));
+        lines.extend((restarts > 0).then(|| format!("processes replaced: {restarts}")));
+        print(format_args!("{}\nrun folder: {}", lines.join("\n"), launch.folder.display()))
+    };
+    launch.ended(status, reported)
+}
+
+fn figures(position: &Position) -> String {
+    let mean = position.mean_return().map_or("none yet".to_owned(), |mean| format!("{mean:.1}"));
+    let speed = position.step as f64 / position.seconds.max(1e-9);
+    format!("{} steps, {} episodes, mean return {mean}, {speed:.0} steps/s", position.step, position.episodes)
+}

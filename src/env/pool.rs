@@ -1,0 +1,367 @@
+//! [`EnvPool`] and its builder.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytemuck::cast_slice;
+
+use super::protocol::{Autoreset, end_of, row};
+use super::round::{Actor, Policy, Stage};
+use super::{Corral, End, Env, EnvSpec, Flock, Keeper, Quota, Rollout, Rules, check_actions, mix};
+use crate::error::{BoxError, Error, Result};
+use crate::pool::{Dispatcher, Lanes, serve};
+use crate::process::{Board, OWNER, Role, Seat, Supervisor, cores, warn};
+
+const MAX_ENVS: usize = 1 << 24;
+const MAX_WORKERS: usize = 1024;
+
+/// The options of an [`EnvPool`].
+#[must_use]
+pub struct EnvPoolBuilder {
+    spec: EnvSpec,
+    envs: usize,
+    workers: Option<usize>,
+    restarts: bool,
+    deadline: Option<Duration>,
+    policy: Option<(usize, Policy)>,
+}
+
+impl EnvPoolBuilder {
+    /// The worker processes, which share the environments evenly. With 0 they run in this process.
+    /// Default: the cores. There are never more than environments.
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers: Some(workers), ..self }
+    }
+
+    /// Rebuilds an environment that fails, crashes or passes its deadline, in place of returning an
+    /// error. It and any that were lost with its worker report [`End::Fault`], and get fresh seeds.
+    pub fn restart(self, restarts: bool) -> Self {
+        Self { restarts, ..self }
+    }
+
+    /// Kills a worker that spends longer than this on building, resetting or stepping one environment.
+    /// Default: no deadline, and a warning after 30 s.
+    pub fn deadline(self, limit: Duration) -> Self {
+        Self { deadline: Some(limit), ..self }
+    }
+
+    /// The policy for [`EnvPool::round`], which has `parameters` numbers. In each worker, `policy` gets the
+    /// published parameters, some observations and a random seed for each, and writes their actions.
+    pub fn policy(
+        self,
+        parameters: usize,
+        policy: impl FnMut(&[f32], &[f32], &[u64], &mut [f32]) + Send + 'static,
+    ) -> Self {
+        Self { policy: Some((parameters, Box::new(policy))), ..self }
+    }
+
+    /// Starts the workers. Each calls `make` with the index of each of its environments.
+    ///
+    /// With workers it forks, so the program must have one thread.
+    pub fn open<E: Env + Send + 'static>(
+        self,
+        make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
+    ) -> Result<EnvPool> {
+        let mut wiring = self.wire(OWNER, make)?;
+        let roles = wiring.roles();
+        let board = Board::create(roles.len(), roles.len() + 1)?;
+        let remedy = "open the pool before the program starts threads, or give it no workers";
+        let fork = || Supervisor::fork(&board, roles, Box::new(|seat| wiring.serve(seat)), remedy);
+        let supervisor = (!board.workers().is_empty()).then(fork).transpose()?;
+        wiring.attach(&Seat::new(&board, OWNER), supervisor)
+    }
+
+    /// The workers will have the seats from 1 on.
+    pub(crate) fn wire<E>(
+        self,
+        consumer: usize,
+        make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
+    ) -> Result<Wiring<E>> {
+        let Self { spec, envs, workers, restarts, deadline, policy } = self;
+        let workers = workers.unwrap_or_else(cores).min(envs);
+        spec.validate()?;
+        if !(1..=MAX_ENVS).contains(&envs)
+            || workers > MAX_WORKERS
+            || deadline.is_some_and(|limit| limit.is_zero())
+        {
+            let limits = format_args!("1 to {MAX_ENVS} environments, at most {MAX_WORKERS} workers");
+            return Err(Error::invalid(format_args!("a pool needs {limits}, and a deadline above zero")));
+        }
+        let stage = Stage::create(policy.as_ref().map_or(0, |(parameters, _)| *parameters))?;
+        let actor =
+            policy.map(|(_, policy)| Actor { policy, stage: Arc::clone(&stage), action: spec.action() });
+        Ok(Wiring {
+            rules: Rules { envs, workers, autoreset: Autoreset::SameStep, restarts },
+            lanes: Lanes::create(workers, workers.max(1) + 2, consumer)?,
+            parts: Some((Flock::new(make), actor)),
+            spec,
+            deadline,
+            stage,
+        })
+    }
+}
+
+/// What a pool's consumer and workers inherit from the process that forks them.
+pub(crate) struct Wiring<E> {
+    spec: EnvSpec,
+    rules: Rules,
+    deadline: Option<Duration>,
+    lanes: Lanes,
+    pub stage: Arc<Stage>,
+    parts: Option<(Flock<E>, Option<Actor>)>,
+}
+
+impl<E: Env + Send + 'static> Wiring<E> {
+    pub fn roles(&self) -> Vec<Role> {
+        (0..self.rules.workers)
+            .map(|lane| Role::new(format!("env-{lane}"), "environment", self.deadline))
+            .collect()
+    }
+
+    fn keeper(&mut self, seat: &Seat) -> Keeper<Flock<E>> {
+        let (flock, actor) = self.parts.take().expect("each worker is a new copy of the supervisor");
+        let mut keeper = Keeper::new(flock, seat.predecessor(), None);
+        keeper.actor = actor;
+        keeper
+    }
+
+    pub fn serve(&mut self, seat: &Seat) -> Result<()> {
+        let mut keeper = self.keeper(seat);
+        serve(&self.lanes, seat, &mut keeper)
+    }
+
+    pub fn attach(&mut self, seat: &Seat, supervisor: Option<Supervisor>) -> Result<EnvPool> {
+        let window = self.rules.workers.max(1);
+        let mut dispatcher = Dispatcher::new(&self.lanes, Seat::new(seat.board(), seat.index()), window, 0);
+        if self.rules.workers == 0 {
+            dispatcher.work_inline(Box::new(self.keeper(seat)));
+        }
+        let mut corral = Corral::new(dispatcher, supervisor, self.rules);
+        corral.observe(self.spec.observation.saturating_mul(size_of::<f32>()))?;
+        Ok(EnvPool {
+            corral,
+            spec: self.spec.clone(),
+            stage: Arc::clone(&self.stage),
+            is_sent: vec![false; self.rules.envs],
+            begins: vec![true; self.rules.envs],
+            seed: None,
+            rounds: 0,
+            steps: Steps { width: self.spec.observation, ..Steps::default() },
+        })
+    }
+}
+
+/// The results of some environments, with one entry, or one row, for each.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Steps {
+    /// Their indices.
+    pub envs: Vec<usize>,
+    /// What to act on next. Where an episode has ended, this is the first of the next one.
+    pub observations: Vec<f32>,
+    /// For the last actions.
+    pub rewards: Vec<f64>,
+    /// Why each episode ended, if it did.
+    pub ends: Vec<Option<End>>,
+    /// What the actions led to, before any reset. After a fault it is the last good observation.
+    pub next_observations: Vec<f32>,
+    width: usize,
+}
+
+/// Environments in worker processes, which are reset as soon as their episodes end.
+///
+/// Drive it in lock-step with [`step`](Self::step), first-ready with [`send`](Self::send) and
+/// [`recv`](Self::recv), or in rounds with [`round`](Self::round). After an error, `reset` it.
+///
+/// ```
+/// use ringfeed::{Classic, EnvPool, Game};
+///
+/// let game = Game::CartPole;
+/// let mut pool = EnvPool::builder(game.spec(), 8).workers(2).open(move |_| Ok(Classic::new(game)))?;
+/// let mut steps = pool.reset(0)?;
+/// for _ in 0..100 {
+///     let lean = steps.observations.chunks(4).map(|observation| observation[2] + observation[3]);
+///     let actions: Vec<f32> = lean.map(|lean| if lean > 0.0 { 1.0 } else { 0.0 }).collect();
+///     steps = pool.step(&actions)?;
+///     assert_eq!(steps.ends, [None; 8]);
+/// }
+/// # Ok::<(), ringfeed::Error>(())
+/// ```
+pub struct EnvPool {
+    corral: Corral,
+    spec: EnvSpec,
+    stage: Arc<Stage>,
+    /// Which environments have been sent an action and not been received.
+    is_sent: Vec<bool>,
+    /// Which have taken no step in their episode.
+    begins: Vec<bool>,
+    /// `None` before the first reset, and after an error.
+    seed: Option<u64>,
+    rounds: u64,
+    steps: Steps,
+}
+
+impl EnvPool {
+    /// A pool of `envs` environments.
+    pub fn builder(spec: EnvSpec, envs: usize) -> EnvPoolBuilder {
+        EnvPoolBuilder { spec, envs, workers: None, restarts: false, deadline: None, policy: None }
+    }
+
+    /// How many workers have been replaced.
+    pub fn restarts(&self) -> u64 {
+        self.corral.restarts()
+    }
+
+    /// Resets environment `n` with the seed `seed + n`. Steps that are under way are finished and dropped.
+    pub fn reset(&mut self, seed: u64) -> Result<&Steps> {
+        while !self.corral.is_idle() {
+            self.corral.poll(true)?;
+        }
+        let _ = self.corral.take_error();
+        self.corral.ready.clear();
+        self.is_sent.fill(false);
+        let seeds: Vec<_> =
+            (0..self.is_sent.len() as u64).map(|env| Some(Some(seed.wrapping_add(env)))).collect();
+        self.corral.reset(&seeds, &[])?;
+        (self.seed, self.rounds) = (Some(seed), 0);
+        self.wait(Corral::is_idle)?;
+        self.begins.fill(true);
+        self.corral.ready.push_back(0..seeds.len());
+        Ok(self.deliver(seeds.len(), true))
+    }
+
+    /// Steps every environment, and waits for all.
+    pub fn step(&mut self, actions: &[f32]) -> Result<&Steps> {
+        self.check_idle()?;
+        check_actions(&self.spec, self.is_sent.len(), actions)?;
+        self.corral.step(cast_slice(actions), &[])?;
+        self.wait(Corral::is_idle)?;
+        self.corral.ready.make_contiguous().sort_by_key(|run| run.start);
+        Ok(self.deliver(self.is_sent.len(), false))
+    }
+
+    /// Starts a step of each of `envs`, which must not be in the middle of one.
+    pub fn send(&mut self, envs: &[usize], actions: &[f32]) -> Result<()> {
+        self.check_reset()?;
+        check_actions(&self.spec, envs.len(), actions)?;
+        for (at, &env) in envs.iter().enumerate() {
+            if self.is_sent.get_mut(env).is_none_or(|is_sent| std::mem::replace(is_sent, true)) {
+                envs[..at].iter().for_each(|&env| self.is_sent[env] = false);
+                return Err(Error::invalid(format_args!(
+                    "environment {env} does not exist, or has an action already"
+                )));
+            }
+        }
+        self.corral.send(envs, cast_slice(actions))
+    }
+
+    /// Waits for the first `count` environments to finish their step. None is overtaken once it has.
+    pub fn recv(&mut self, count: usize) -> Result<&Steps> {
+        self.receive(count, count)
+    }
+
+    /// Like `recv`, for all that have finished, and at least one.
+    pub fn recv_ready(&mut self) -> Result<&Steps> {
+        self.receive(1, usize::MAX)
+    }
+
+    fn receive(&mut self, least: usize, most: usize) -> Result<&Steps> {
+        self.check_reset()?;
+        let sent = self.is_sent.iter().filter(|&&is_sent| is_sent).count();
+        if least > sent {
+            return Err(Error::invalid(format_args!(
+                "cannot wait for {least} environments: {sent} have an action"
+            )));
+        }
+        self.wait(|corral| corral.ready.iter().map(ExactSizeIterator::len).sum::<usize>() >= least)?;
+        Ok(self.deliver(most, false))
+    }
+
+    /// Publishes `parameters`, and lets the workers act with the builder's policy until `quota` is met.
+    ///
+    /// Every step of the result was taken in this round. If a worker dies, its share is played again.
+    pub fn round(&mut self, parameters: &[f32], quota: Quota) -> Result<Rollout> {
+        let (seed, expected) = (self.check_idle()?, self.stage.parameters.value_count());
+        if parameters.len() != expected {
+            return Err(Error::invalid(format_args!(
+                "the policy has {expected} parameters, not {}",
+                parameters.len()
+            )));
+        }
+        self.stage.parameters.publish(&self.rounds, parameters)?;
+        let share = match quota {
+            Quota::Steps(steps) => Quota::Steps(steps.div_ceil(self.is_sent.len())),
+            episodes => episodes,
+        };
+        let (mut rollout, mut is_met) = (Rollout::default(), false);
+        while !is_met {
+            // The episodes that a dead worker had begun are handed out again.
+            self.stage.episodes().store(rollout.episodes() as u64, Relaxed);
+            self.rounds += 1;
+            self.corral.played.clear();
+            self.corral.play(share, mix(&[seed, self.rounds]))?;
+            self.wait(Corral::is_idle)?;
+            self.corral.played.sort_by_key(|(lane, _)| *lane);
+            self.corral.played.drain(..).for_each(|(_, records)| rollout.extend(&records, &self.spec));
+            is_met = !matches!(quota, Quota::Episodes(episodes) if rollout.episodes() < episodes);
+        }
+        for ((&env, begins), end) in rollout.envs.iter().zip(&mut rollout.begins).zip(&rollout.ends) {
+            *begins |= std::mem::replace(&mut self.begins[env], end.is_some());
+        }
+        Ok(rollout)
+    }
+
+    fn check_reset(&self) -> Result<u64> {
+        self.seed.ok_or_else(|| Error::invalid("the pool must be reset first, and again after an error"))
+    }
+
+    fn check_idle(&self) -> Result<u64> {
+        match self.is_sent.iter().position(|&is_sent| is_sent) {
+            Some(env) => Err(Error::invalid(format_args!(
+                "environment {env} has been sent an action; receive it first"
+            ))),
+            None => self.check_reset(),
+        }
+    }
+
+    fn wait(&mut self, is_done: impl Fn(&Corral) -> bool) -> Result<()> {
+        loop {
+            let outcome = self.corral.poll(!is_done(&self.corral)).and_then(|()| self.corral.take_error());
+            self.corral.warnings.drain(..).for_each(|warning| warn(&warning));
+            outcome.inspect_err(|_| self.seed = None)?;
+            if is_done(&self.corral) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Takes at most `most` environments from the ready ones.
+    fn deliver(&mut self, most: usize, is_reset: bool) -> &Steps {
+        let Steps { envs, observations, rewards, ends, next_observations, width } = &mut self.steps;
+        envs.clear();
+        while let Some(run) = self.corral.ready.front_mut().filter(|_| envs.len() < most) {
+            envs.extend(run.by_ref().take(most - envs.len()));
+            self.corral.ready.pop_front_if(|run| run.start == run.end);
+        }
+        [&mut *observations, &mut *next_observations].into_iter().for_each(Vec::clear);
+        rewards.clear();
+        ends.clear();
+        let (table, seen): (_, &[f32]) = (&self.corral.table, cast_slice(self.corral.table.observations()));
+        for &env in envs.iter() {
+            let (observation, end) = (&seen[row(env, *width)], end_of(table.flags[env]));
+            observations.extend_from_slice(observation);
+            next_observations.extend_from_slice(end.map_or(observation, |_| cast_slice(table.last(env))));
+            rewards.push(table.rewards[env]);
+            ends.push(end);
+            (self.is_sent[env], self.begins[env]) = (false, is_reset || end.is_some());
+        }
+        &self.steps
+    }
+}
+
+impl std::fmt::Debug for EnvPool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("EnvPool").field("spec", &self.spec).field("shares", &self.corral.shares()).finish()
+    }
+}

@@ -1,0 +1,209 @@
+//! What the consumer and a worker say to each other.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::{End, Quota};
+use crate::process::{Death, TAG};
+
+/// The bits of an environment's flags.
+pub const TERMINATED: u8 = 1;
+/// See [`TERMINATED`].
+pub const TRUNCATED: u8 = 2;
+/// It always comes with [`TRUNCATED`].
+pub const FAULT: u8 = 4;
+/// The row holds no observation.
+pub(super) const UNSEEN: u8 = 8;
+/// In a round: the step is the first of its episode.
+pub(super) const BEGINS: u8 = 16;
+
+pub(super) fn end_of(flags: u8) -> Option<End> {
+    let ends = [(FAULT, End::Fault), (TERMINATED, End::Terminated), (TRUNCATED, End::Truncated)];
+    ends.into_iter().find_map(|(bit, end)| (flags & bit != 0).then_some(end))
+}
+
+/// When an environment whose episode is over is reset. The modes are Gymnasium's.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Autoreset {
+    /// In place of its next step.
+    NextStep,
+    /// At once. The episode's last observation goes to a column of its own.
+    SameStep,
+    /// Only on request.
+    Disabled,
+}
+
+/// What an environment was doing.
+#[derive(Clone, Copy)]
+pub enum Phase {
+    /// Being made.
+    Build,
+    /// Beginning an episode.
+    Reset,
+    /// Taking an action.
+    Step,
+    /// Anything else.
+    Call,
+}
+
+impl Phase {
+    /// The item on the status board.
+    #[inline]
+    pub(super) fn item(self, env: usize) -> u64 {
+        self as u64 * TAG + env as u64
+    }
+
+    pub(super) fn of(item: u64) -> (Self, usize) {
+        ([Self::Build, Self::Reset, Self::Step, Self::Call][(item / TAG % 4) as usize], (item % TAG) as usize)
+    }
+
+    /// As in "environment 3 in step".
+    pub fn place(self, env: usize) -> String {
+        format!("environment {env} in {}", ["its constructor", "reset", "step", "a call"][self as usize])
+    }
+}
+
+/// The bytes in one environment's row.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Sizes {
+    /// Of an observation. It is 0 if observations travel in the note.
+    pub observation: usize,
+    /// Of an action, likewise.
+    pub action: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Verb {
+    /// With a seed for each chosen environment.
+    Reset(Vec<Option<u64>>),
+    Step,
+    /// Only the message matters.
+    Call,
+    /// The rows hold the current observations. A quota of steps is for each environment.
+    Round {
+        quota: Quota,
+        seed: u64,
+    },
+}
+
+/// Makes a worker build its environments, in place of any that it has.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Founding<'a> {
+    pub envs: Range<usize>,
+    /// Its lane, and how many there are.
+    pub lane: (usize, usize),
+    pub autoreset: Autoreset,
+    pub restarts: bool,
+    /// The fresh seeds of rebuilt environments come from this.
+    pub seed: u64,
+    /// Whether they replace lost ones, so that each owes a fault.
+    pub is_rebirth: bool,
+    #[serde(with = "serde_bytes")]
+    pub setup: &'a [u8],
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Command<'a> {
+    pub verb: Verb,
+    #[serde(borrow)]
+    pub founding: Option<Founding<'a>>,
+    pub sizes: Sizes,
+    /// The chosen environments, as runs of neighbours.
+    pub envs: Vec<Range<usize>>,
+    /// A row for each of them.
+    #[serde(with = "serde_bytes")]
+    pub rows: &'a [u8],
+    /// For the herd.
+    #[serde(with = "serde_bytes")]
+    pub message: &'a [u8],
+}
+
+/// An environment failed, and its worker lives.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Trouble {
+    pub env: usize,
+    pub story: String,
+    /// Rebuilding it is not allowed, or did not help.
+    pub is_final: bool,
+}
+
+/// A job's note.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Reply<'a> {
+    Done {
+        troubles: Vec<Trouble>,
+        /// From the herd.
+        #[serde(with = "serde_bytes")]
+        note: &'a [u8],
+    },
+    /// The worker is a replacement, and has no environments.
+    Lost { death: Death, stack: Option<String> },
+}
+
+/// Where the columns of `rows` results lie in a slot. A round's steps follow them.
+#[derive(Clone, Copy)]
+pub(super) struct Columns {
+    pub rows: usize,
+    pub observation: usize,
+}
+
+/// The results of one job.
+pub(super) struct Results<Bytes, Rewards> {
+    pub rewards: Rewards,
+    pub observations: Bytes,
+    /// The last observations of episodes that were reset at once. Other rows are not written.
+    pub finals: Bytes,
+    pub flags: Bytes,
+}
+
+impl Columns {
+    pub fn len(self) -> usize {
+        (self.rows * (size_of::<f64>() + 2 * self.observation + 1)).next_multiple_of(8)
+    }
+
+    pub fn of(self, bytes: &[u8]) -> Results<&[u8], &[f64]> {
+        let (rewards, rest) = bytes.split_at(self.rows * size_of::<f64>());
+        let (observations, rest) = rest.split_at(self.rows * self.observation);
+        let (finals, rest) = rest.split_at(observations.len());
+        Results { rewards: bytemuck::cast_slice(rewards), observations, finals, flags: &rest[..self.rows] }
+    }
+
+    pub fn of_mut(self, bytes: &mut [u8]) -> Results<&mut [u8], &mut [f64]> {
+        let (rewards, rest) = bytes.split_at_mut(self.rows * size_of::<f64>());
+        let (observations, rest) = rest.split_at_mut(self.rows * self.observation);
+        let (finals, rest) = rest.split_at_mut(observations.len());
+        Results {
+            rewards: bytemuck::cast_slice_mut(rewards),
+            observations,
+            finals,
+            flags: &mut rest[..self.rows],
+        }
+    }
+}
+
+/// Bytes that can be read as any kind of number.
+#[derive(Default)]
+pub(super) struct Aligned(Vec<u64>, usize);
+
+impl Aligned {
+    pub fn resize(&mut self, len: usize) -> &mut [u8] {
+        self.0.resize(len.div_ceil(8), 0);
+        self.1 = len;
+        self.bytes_mut()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.0)[..self.1]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..self.1]
+    }
+}
+
+/// The place of row `index` among rows of `size`.
+#[inline]
+pub(super) fn row(index: usize, size: usize) -> Range<usize> {
+    index * size..(index + 1) * size
+}

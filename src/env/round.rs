@@ -1,0 +1,238 @@
+//! Rounds: each worker acts with the published policy until a quota is met.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use serde::{Deserialize, Serialize};
+
+use super::protocol::{BEGINS, Columns, Command, FAULT, UNSEEN, Verb, end_of, row};
+use super::{End, EnvSpec, Herd, Keeper, Steps, mix};
+use crate::error::{Error, Result};
+use crate::pool::Output;
+use crate::process::Beacon;
+use crate::shm::{Segment, Snapshot};
+
+/// When a round is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Quota {
+    /// Every environment takes an equal share of this many steps, rounded up. Episodes go on in the next round.
+    Steps(usize),
+    /// Exactly this many whole episodes are played, each by whichever environment is free.
+    Episodes(usize),
+}
+
+/// Steps of experience. Each column has one entry, or one row, for each step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Rollout {
+    /// Which environment took the step. In a round, each one's steps are together and in order.
+    pub envs: Vec<usize>,
+    /// Whether it is the first step of its episode.
+    pub begins: Vec<bool>,
+    /// What the policy saw.
+    pub observations: Vec<f32>,
+    /// What it did.
+    pub actions: Vec<f32>,
+    /// What it got.
+    pub rewards: Vec<f32>,
+    /// What came of it, before any reset.
+    pub next_observations: Vec<f32>,
+    /// Why the episode ended, if it did.
+    pub ends: Vec<Option<End>>,
+}
+
+impl Rollout {
+    /// The steps.
+    pub fn len(&self) -> usize {
+        self.envs.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.envs.is_empty()
+    }
+
+    /// The episodes that ended.
+    pub fn episodes(&self) -> usize {
+        self.ends.iter().flatten().count()
+    }
+
+    /// Adds entry `at` of `results`, given whether it began an episode, and the observations and
+    /// actions of all environments.
+    pub(crate) fn push(
+        &mut self,
+        results: &Steps,
+        at: usize,
+        (begins, observations, actions): (bool, &[f32], &[f32]),
+    ) {
+        let (env, width) = (results.envs[at], results.observations.len() / results.envs.len());
+        self.envs.push(env);
+        self.begins.push(begins);
+        self.observations.extend_from_slice(&observations[row(env, width)]);
+        self.actions.extend_from_slice(&actions[row(env, actions.len() * width / observations.len())]);
+        self.rewards.push(results.rewards[at] as f32);
+        self.next_observations.extend_from_slice(&results.next_observations[row(at, width)]);
+        self.ends.push(results.ends[at]);
+    }
+
+    /// Adds step `at` of `other`.
+    pub(crate) fn copy(&mut self, other: &Self, at: usize) {
+        self.envs.push(other.envs[at]);
+        self.begins.push(other.begins[at]);
+        self.ends.push(other.ends[at]);
+        for (own, column) in [
+            (&mut self.observations, &other.observations),
+            (&mut self.actions, &other.actions),
+            (&mut self.rewards, &other.rewards),
+            (&mut self.next_observations, &other.next_observations),
+        ] {
+            own.extend_from_slice(&column[row(at, column.len() / other.len())]);
+        }
+    }
+
+    /// Adds the steps that a worker has recorded.
+    pub(super) fn extend(&mut self, records: &[f32], spec: &EnvSpec) {
+        for record in records.chunks_exact(3 + 2 * spec.observation + spec.action()) {
+            let (&[env, flags, reward], rest) = record.split_first_chunk().expect("a record has a head");
+            let (observation, rest) = rest.split_at(spec.observation);
+            let (next, action) = rest.split_at(spec.observation);
+            self.envs.push(env.to_bits() as usize);
+            self.begins.push(flags.to_bits() as u8 & BEGINS != 0);
+            self.observations.extend_from_slice(observation);
+            self.actions.extend_from_slice(action);
+            self.rewards.push(reward);
+            self.next_observations.extend_from_slice(next);
+            self.ends.push(end_of(flags.to_bits() as u8));
+        }
+    }
+}
+
+/// What the consumer and all workers share. Make it before forking.
+pub(crate) struct Stage {
+    /// The policy's parameters, with the number of the update that made them.
+    pub parameters: Snapshot<u64>,
+    counter: Segment,
+}
+
+impl Stage {
+    pub fn create(parameters: usize) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            parameters: Snapshot::create(16, parameters)?,
+            counter: Segment::create("episodes", 8)?,
+        }))
+    }
+
+    /// The episodes that have been begun in this round.
+    pub(super) fn episodes(&self) -> &AtomicU64 {
+        self.counter.get(0)
+    }
+}
+
+pub(super) type Policy = Box<dyn FnMut(&[f32], &[f32], &[u64], &mut [f32]) + Send>;
+
+pub(super) struct Actor {
+    pub policy: Policy,
+    pub stage: Arc<Stage>,
+    /// The numbers in an action.
+    pub action: usize,
+}
+
+/// One environment's part in a round.
+struct Player {
+    env: usize,
+    observation: Vec<f32>,
+    begins: bool,
+    is_active: bool,
+    records: Vec<f32>,
+}
+
+impl<H: Herd> Keeper<H> {
+    pub(super) fn play_round(
+        &mut self,
+        command: &Command<'_>,
+        rows: &[u8],
+        output: &mut dyn Output,
+        beacon: Beacon<'_>,
+    ) -> Result<usize> {
+        let (Verb::Round { quota, seed }, size) = (&command.verb, command.sizes.observation) else {
+            unreachable!()
+        };
+        let mut actor = self.actor.take().ok_or_else(|| Error::invalid("the pool has no policy"))?;
+        let mut players = Vec::new();
+        for (at, env) in command.envs.iter().cloned().flatten().enumerate() {
+            let mut observation = cast_slice(&rows[row(at, size)]).to_vec();
+            let begins = !self.is_running(env) || matches!(quota, Quota::Episodes(_));
+            let is_active = !begins || self.reset(env, None, cast_slice_mut(&mut observation), beacon) == 0;
+            players.push(Player { env, observation, begins, is_active, records: Vec::new() });
+        }
+        let played = self.play(&mut actor, &mut players, (*quota, *seed), beacon);
+        self.actor = Some(actor);
+        played?;
+
+        let columns = Columns { rows: players.len(), observation: size };
+        let len = columns.len() + players.iter().map(|player| size_of_val(&*player.records)).sum::<usize>();
+        let (head, mut tail) = output.bytes_mut(len)?.split_at_mut(columns.len());
+        head.fill(0);
+        for (at, player) in players.iter().enumerate() {
+            columns.of_mut(head).observations[row(at, size)].copy_from_slice(cast_slice(&player.observation));
+            let records: &[u8] = cast_slice(&player.records);
+            tail.split_off_mut(..records.len()).expect("it was measured").copy_from_slice(records);
+        }
+        Ok(len)
+    }
+
+    fn play(
+        &mut self,
+        actor: &mut Actor,
+        players: &mut [Player],
+        (quota, seed): (Quota, u64),
+        beacon: Beacon<'_>,
+    ) -> Result<()> {
+        let mut parameters = vec![0.0; actor.stage.parameters.value_count()];
+        actor.stage.parameters.read(&mut parameters)?;
+        let (mut observations, mut seeds, mut actions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut last = players[0].observation.clone();
+        for time in 0.. {
+            for player in players.iter_mut().filter(|player| player.is_active) {
+                player.is_active = match quota {
+                    Quota::Steps(steps) => time < steps,
+                    Quota::Episodes(episodes) => {
+                        !player.begins || actor.stage.episodes().fetch_add(1, Relaxed) < episodes as u64
+                    }
+                };
+            }
+            observations.clear();
+            seeds.clear();
+            for player in players.iter().filter(|player| player.is_active) {
+                observations.extend_from_slice(&player.observation);
+                seeds.push(mix(&[seed, player.env as u64, time as u64]));
+            }
+            if seeds.is_empty() || !beacon.begin(None) {
+                break;
+            }
+            actions.resize(seeds.len() * actor.action, 0.0);
+            (actor.policy)(&parameters, &observations, &seeds, &mut actions);
+
+            let moves = observations.chunks_exact(last.len()).zip(actions.chunks_exact(actor.action));
+            for (player, (seen, action)) in players.iter_mut().filter(|player| player.is_active).zip(moves) {
+                let places = (cast_slice_mut(&mut player.observation), cast_slice_mut(&mut last));
+                let (reward, flags) = self.step(player.env, cast_slice(action), places, beacon);
+                let next = match flags {
+                    0 => &player.observation,
+                    _ if flags & FAULT != 0 => seen,
+                    _ => &last,
+                };
+                let head = [player.env as u32, (flags + u8::from(player.begins) * BEGINS).into()]
+                    .map(f32::from_bits);
+                [&head, &[reward as f32][..], seen, next, action]
+                    .into_iter()
+                    .for_each(|part| player.records.extend_from_slice(part));
+                (player.begins, player.is_active) = (flags != 0, flags & UNSEEN == 0);
+            }
+        }
+        Ok(())
+    }
+}

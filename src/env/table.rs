@@ -1,0 +1,78 @@
+//! The consumer's copy of each environment's latest result.
+
+use std::ops::Range;
+
+use super::protocol::{Aligned, Columns, FAULT, UNSEEN, row};
+
+pub struct Table {
+    pub(super) size: usize,
+    observations: Aligned,
+    finals: Aligned,
+    /// One for each environment.
+    pub rewards: Vec<f64>,
+    /// Likewise.
+    pub flags: Vec<u8>,
+}
+
+impl Table {
+    pub(super) fn new(envs: usize, size: usize) -> Self {
+        let [mut observations, mut finals] = [(); 2].map(|()| Aligned::default());
+        observations.resize(envs * size);
+        finals.resize(envs * size);
+        Self { size, observations, finals, rewards: vec![0.0; envs], flags: vec![0; envs] }
+    }
+
+    /// The last good observation of each environment.
+    pub fn observations(&self) -> &[u8] {
+        self.observations.bytes()
+    }
+
+    /// The last observation of an episode that was reset at once.
+    pub fn last(&self, env: usize) -> &[u8] {
+        &self.finals.bytes()[row(env, self.size)]
+    }
+
+    /// Enters the results of a job for `envs`, and returns the bytes that follow them.
+    pub(super) fn enter<'a>(
+        &mut self,
+        envs: &[Range<usize>],
+        output: &'a [u8],
+        has_finals: bool,
+    ) -> &'a [u8] {
+        let size = self.size;
+        let columns = Columns { rows: envs.iter().map(ExactSizeIterator::len).sum(), observation: size };
+        let (results, mut at) = (columns.of(output), 0);
+        let (observations, finals) = (self.observations.bytes_mut(), self.finals.bytes_mut());
+        for run in envs {
+            let rows = at..at + run.len();
+            let flags = &results.flags[rows.clone()];
+            self.rewards[run.clone()].copy_from_slice(&results.rewards[rows.clone()]);
+            self.flags[run.clone()].copy_from_slice(flags);
+            let any = flags.iter().fold(0, |any, flags| any | flags);
+            if has_finals && any != 0 {
+                for ((env, at), flags) in
+                    run.clone().zip(rows.clone()).zip(flags).filter(|(_, flags)| **flags != 0)
+                {
+                    let last = if flags & FAULT == 0 {
+                        &results.finals[row(at, size)]
+                    } else {
+                        &observations[row(env, size)]
+                    };
+                    finals[row(env, size)].copy_from_slice(last);
+                }
+            }
+            if any & UNSEEN == 0 {
+                let source = &results.observations[rows.start * size..rows.end * size];
+                observations[run.start * size..run.end * size].copy_from_slice(source);
+            } else {
+                for ((env, at), _) in
+                    run.clone().zip(rows.clone()).zip(flags).filter(|(_, flags)| **flags & UNSEEN == 0)
+                {
+                    observations[row(env, size)].copy_from_slice(&results.observations[row(at, size)]);
+                }
+            }
+            at = rows.end;
+        }
+        &output[columns.len()..]
+    }
+}

@@ -1,0 +1,30 @@
+//! Keeps lock-step workers on different cores.
+//!
+//! Woken together, two can land on one core and stay there while another idles. Pinning would prevent
+//! that, but their threads and helpers would inherit it. So a worker that has strayed only moves back.
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+/// One worker's core.
+pub struct Home {
+    core: usize,
+    allowed: CpuSet,
+}
+
+impl Home {
+    /// There is one only if the workers are as many as the cores, since any others may be other programs'.
+    pub fn of(worker: usize, workers: usize) -> Option<Self> {
+        let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize == workers)?;
+        let core = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(worker)?;
+        Some(Self { core, allowed })
+    }
+
+    /// Moves the calling thread there, unless its affinity has been changed.
+    pub fn go(&self) {
+        if sched_getcpu() != self.core && sched_getaffinity(None).is_ok_and(|now| now == self.allowed) {
+            let mut only = CpuSet::new();
+            only.set(self.core);
+            let _ = sched_setaffinity(None, &only).and_then(|()| sched_setaffinity(None, &self.allowed));
+        }
+    }
+}

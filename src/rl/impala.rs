@@ -1,0 +1,215 @@
+//! IMPALA (Espeholt and others, 2018): acting and learning go on at the same time.
+//!
+//! ```text
+//! env-N ⇄ inference ── ring of trajectories ──► prefetch-0 ── [T, B] in a slot ──► learner-0
+//!             ▲                                                                      │
+//!             └──────────────────────── the published policy ◄───────────────────────┘
+//! ```
+//!
+//! The environments' workers hold no model. The learner corrects with V-trace for the updates that it
+//! has made since a trajectory's actions were chosen, which are its *lag*.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::agent::Agent;
+use super::config::{Defaults, Recipe};
+use super::learner::Learner;
+use super::v_trace;
+use crate::env::{EnvPool, EnvSpec, Rollout, Stage, mix};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pool::{Dispatcher, Lanes, Outcome, Output, Work, serve};
+use crate::process::{Beacon, Seat};
+use crate::shm::{Consumer, Ring, Segment, decode, encode};
+
+pub(super) const DEFAULTS: Defaults = Defaults { rate: 1e-3, n_steps: 16, batch_size: 16, entropy: 0.001 };
+
+/// T steps of one environment or, stacked, `[T, B]` steps.
+#[derive(Default, Serialize, Deserialize)]
+struct Trajectories {
+    steps: Rollout,
+    /// The log probability that each action had.
+    scores: Vec<f32>,
+    /// The update whose policy chose it.
+    versions: Vec<u64>,
+}
+
+/// What the three kinds of process share. Their seats are in a row.
+pub(super) struct Conveyor {
+    inference: usize,
+    lanes: Lanes,
+    segment: Arc<Segment>,
+    capacity: usize,
+}
+
+impl Conveyor {
+    pub fn create(recipe: &Recipe, spec: &EnvSpec, inference: usize) -> Result<Self> {
+        let longest = 64 + recipe.n_steps * (32 + 4 * (2 * spec.observation + spec.action()));
+        // A batch stays in the ring until the next is begun. More room than that would only add lag.
+        let capacity = (recipe.batch_size * longest).next_power_of_two();
+        let segment = Arc::new(Segment::create("trajectories", Ring::<Trajectories>::footprint(capacity))?);
+        Ok(Self {
+            inference,
+            lanes: Lanes::create(1, 4, inference + 2)?.seated_from(inference + 1),
+            segment,
+            capacity,
+        })
+    }
+
+    fn ring(&self) -> Ring<Trajectories> {
+        Ring::at(&self.segment, 0, self.capacity)
+    }
+
+    /// The inference process: it acts for whichever environments are waiting, and cuts their steps into trajectories.
+    pub fn infer(
+        &self,
+        recipe: &Recipe,
+        mut agent: Agent,
+        mut pool: EnvPool,
+        stage: &Stage,
+        seat: &Seat,
+    ) -> Result<()> {
+        let (mut ring, mut parameters) = (self.ring().producer(), vec![0.0; agent.policy_count()]);
+        let seed = mix(&[recipe.seed, stage.parameters.read(&mut [])?.unwrap_or(0), seat.board().restarts()]);
+        let mut store: Vec<Trajectories> = (0..recipe.envs).map(|_| Trajectories::default()).collect();
+        let (mut results, mut draws) = (pool.reset(seed >> 33)?.clone(), 0..);
+        let mut choices =
+            Choices::new(recipe.envs, results.observations.len() / recipe.envs, agent.action_size());
+        while !seat.should_stop() {
+            let version =
+                stage.parameters.read(&mut parameters)?.expect("the owner publishes before it forks");
+            let seeds: Vec<_> =
+                draws.by_ref().take(results.envs.len()).map(|draw| mix(&[seed, draw])).collect();
+            let mut actions = vec![0.0; seeds.len() * agent.action_size()];
+            agent.act(&parameters, &results.observations, &seeds, &mut actions)?;
+            pool.send(&results.envs, &actions)?;
+            choices.remember(&results.envs, &results.observations, &actions);
+            for (&env, score) in results.envs.iter().zip(agent.rescore(&parameters, &actions)) {
+                store[env].scores.push(score);
+                store[env].versions.push(version);
+            }
+
+            results.clone_from(pool.recv_ready()?);
+            for (at, &env) in results.envs.iter().enumerate() {
+                let begins = std::mem::replace(&mut choices.begins[env], results.ends[at].is_some());
+                store[env].steps.push(&results, at, (begins, &choices.observations, &choices.actions));
+                if store[env].steps.len() == recipe.n_steps {
+                    let trajectory = std::mem::take(&mut store[env]);
+                    while !ring.try_push(&trajectory)? && !seat.should_stop() {
+                        seat.wait(|| ring.has_room_again());
+                    }
+                    seat.board().ring(self.inference + 1);
+                    seat.progress();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The prefetcher.
+    pub fn stack(&self, recipe: &Recipe, seat: &Seat) -> Result<()> {
+        let ring = self.ring().consumer();
+        serve(&self.lanes, seat, &mut Stacker { recipe, seat, inference: self.inference, ring })
+    }
+
+    /// The learner.
+    pub fn learn(&self, learner: &mut Learner<'_>, stage: &Stage) -> Result<()> {
+        let (recipe, seat) = (learner.recipe, learner.seat);
+        let mut batches = Dispatcher::new(&self.lanes, Seat::new(seat.board(), seat.index()), 1, 0);
+        batches.submit(0, &mut Vec::new())?;
+        stage.parameters.publish(&learner.position.updates, learner.policy())?;
+        while !learner.is_done() {
+            let Trajectories { mut steps, scores, versions } = match batches.take(0..1)? {
+                Some((_, _, Outcome::Done { bytes, note })) => decode(&bytes[note..])?,
+                Some((_, _, Outcome::Failed(error))) => return Err(error),
+                Some((_, _, Outcome::Fatal(_))) => {
+                    return Err(Error::new(ErrorKind::Process, "the prefetcher keeps dying"));
+                }
+                None => {
+                    batches.wait();
+                    continue;
+                }
+            };
+            batches.submit(0, &mut Vec::new())?;
+            learner.absorb(&mut steps, recipe.batch_size)?;
+            let lag =
+                versions.iter().map(|&version| learner.position.updates.saturating_sub(version)).sum::<u64>();
+
+            let (values, next_values) = learner.appraise(&steps)?;
+            let (agent, parameters) = learner.parts();
+            let now = agent.score(parameters, &steps.observations, &steps.actions)?;
+            let ratios: Vec<_> = now.iter().zip(&scores).map(|(now, then)| (now - then).exp()).collect();
+            let (advantages, targets) = v_trace(
+                &steps.rewards,
+                (&values, &next_values),
+                &steps.ends,
+                recipe.batch_size,
+                (recipe.gamma, &ratios),
+            );
+            learner.update(&steps.observations, &steps.actions, &advantages, &targets)?;
+            stage.parameters.publish(&learner.position.updates, learner.policy())?;
+            learner.report(&[("lag", lag as f64 / steps.len() as f64)])?;
+        }
+        Ok(())
+    }
+}
+
+/// What each environment last saw and was told to do.
+struct Choices {
+    begins: Vec<bool>,
+    observations: Vec<f32>,
+    actions: Vec<f32>,
+}
+
+impl Choices {
+    fn new(envs: usize, observation: usize, action: usize) -> Self {
+        Self {
+            begins: vec![true; envs],
+            observations: vec![0.0; envs * observation],
+            actions: vec![0.0; envs * action],
+        }
+    }
+
+    fn remember(&mut self, envs: &[usize], observations: &[f32], actions: &[f32]) {
+        for (all, some) in [(&mut self.observations, observations), (&mut self.actions, actions)] {
+            let width = some.len() / envs.len();
+            envs.iter()
+                .zip(some.chunks_exact(width))
+                .for_each(|(env, row)| all[env * width..][..width].copy_from_slice(row));
+        }
+    }
+}
+
+/// Waits for B trajectories, however long that takes. They leave the ring only when the next batch is
+/// begun, so a prefetcher that is killed drops none.
+struct Stacker<'a> {
+    recipe: &'a Recipe,
+    seat: &'a Seat,
+    inference: usize,
+    ring: Consumer<Trajectories>,
+}
+
+impl Work for Stacker<'_> {
+    fn run(&mut self, _: &[u8], _: &mut dyn Output, note: &mut Vec<u8>, _: Beacon<'_>) -> Result<usize> {
+        self.ring.release();
+        self.seat.board().ring(self.inference);
+        let mut parts = Vec::new();
+        while parts.len() < self.recipe.batch_size {
+            match self.ring.try_read()? {
+                Some(trajectory) => parts.push(trajectory),
+                None if self.seat.should_stop() => return Ok(0),
+                None => drop(self.seat.wait(|| self.ring.is_ready())),
+            }
+        }
+        let mut batch = Trajectories::default();
+        for (time, part) in
+            (0..self.recipe.n_steps).flat_map(|time| parts.iter().map(move |part| (time, part)))
+        {
+            batch.steps.copy(&part.steps, time);
+            batch.scores.push(part.scores[time]);
+            batch.versions.push(part.versions[time]);
+        }
+        encode(&batch, note).map(|()| 0)
+    }
+}

@@ -1,0 +1,263 @@
+//! Everything that happens before a run's processes start, and which of them does what.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::agent::Agent;
+use super::config::{Algorithm, Recipe};
+use super::impala::Conveyor;
+use super::learner::Learner;
+use super::source::{Foreign, Source};
+use super::{Config, Position, a2c, ppo};
+use crate::env::{Actions, Env, EnvPool, Step, Wiring};
+use crate::error::{BoxError, Error, Result};
+use crate::log::{Hub, Sender, machine_facts};
+use crate::model::{Optimizer, vector_instructions};
+use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, cores};
+use crate::run::config::Widths;
+use crate::run::settings::Settings;
+use crate::run::{CONFIG_FILE, Checkpoint, Ending, MACHINE_FILE, News, RunFolder, Saved, Session, Start};
+use crate::shm::{Snapshot, check_memory};
+
+impl Recipe {
+    pub(super) fn optimizer(&self) -> Optimizer {
+        let rule = if self.algorithm == Algorithm::Ppo { Optimizer::adam } else { Optimizer::rmsprop };
+        rule(self.rate).clip_norm(self.clip_norm)
+    }
+
+    pub(super) fn is_finished(&self, position: &Position) -> bool {
+        position.step >= self.max_steps || self.target.is_some_and(|target| position.has_reached(target))
+    }
+}
+
+/// A run whose settings have been checked.
+pub struct Plan<'a> {
+    pub recipe: Recipe,
+    source: Source<'a>,
+    agent: Agent,
+    workers: usize,
+    deadline: Option<Duration>,
+    checkpoint_every: Duration,
+    /// What must stay the same on a resume. It is also the model's metadata.
+    identity: Value,
+    config: String,
+}
+
+impl fmt::Display for Plan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [algorithm, env] =
+            ["algorithm", "env"].map(|key| self.identity[key].as_str().unwrap_or_default());
+        let origin = if self.source.foreign.is_some() { "Gymnasium's" } else { "the built-in" };
+        write!(
+            f,
+            "{algorithm} on {origin} {env}; environments: {}, workers: {}",
+            self.recipe.envs, self.workers
+        )
+    }
+}
+
+/// Keeps a policy's continuous actions within their bounds.
+struct Bounded {
+    env: Box<dyn Env + Send>,
+    bounds: Vec<(f32, f32)>,
+    action: Vec<f32>,
+}
+
+impl Env for Bounded {
+    fn reset(&mut self, seed: Option<u64>, observation: &mut [f32]) -> Result<(), BoxError> {
+        self.env.reset(seed, observation)
+    }
+
+    fn step(&mut self, action: &[f32], observation: &mut [f32]) -> Result<Step, BoxError> {
+        action.clone_into(&mut self.action);
+        self.action
+            .iter_mut()
+            .zip(&self.bounds)
+            .for_each(|(value, &(low, high))| *value = value.max(low).min(high));
+        self.env.step(&self.action, observation)
+    }
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(
+        config: &mut Config,
+        foreign: Option<&'a dyn Foreign>,
+        deadline: Option<Duration>,
+        checkpoint_every: Duration,
+    ) -> Result<Self> {
+        let source = Source::find(config, foreign)?;
+        let recipe = Recipe::new(config, source.threshold)?;
+        recipe.optimizer().validate()?;
+        let hidden = &config.hidden.get_or_insert(Widths(vec![64, 64])).0;
+        let (spec, agent) = (&source.spec, Agent::new(&source.spec, hidden)?);
+        // Several copies of the model, and of a batch's steps with the networks' activations.
+        let step = 16 * (2 * spec.observation + spec.action() + hidden.iter().sum::<usize>());
+        let steps =
+            recipe.n_steps.saturating_mul(recipe.envs.max(if recipe.algorithm == Algorithm::Impala {
+                recipe.batch_size
+            } else {
+                0
+            }));
+        let needed = steps.saturating_mul(step).saturating_add(agent.count().saturating_mul(64));
+        check_memory(needed, "the networks and their batches", "lower --hidden, --envs or --n-steps")?;
+
+        let identity = json!({
+            "kind": "policy",
+            "env": config.env,
+            "algorithm": recipe.algorithm,
+            "observation": spec.observation,
+            "actions": spec.actions,
+            "hidden": hidden,
+        });
+        let workers = config
+            .workers
+            .map_or(if source.foreign.is_some() { cores() } else { 1 }, |workers| workers as usize);
+        let workers = workers.min(recipe.envs);
+        Ok(Self {
+            recipe,
+            source,
+            agent,
+            workers,
+            deadline,
+            checkpoint_every,
+            identity,
+            config: config.to_text()?,
+        })
+    }
+
+    /// Trains until the target, the last step or a signal.
+    pub fn run(
+        self,
+        folder: &Path,
+        start: Start,
+        observer: &mut dyn FnMut(News<'_, Position>),
+    ) -> Result<Ending<Position>> {
+        let Self { recipe, source: Source { spec, mut make, foreign, .. }, agent, workers, deadline, .. } =
+            self;
+        let is_impala = recipe.algorithm == Algorithm::Impala;
+        // The process after the environments' workers drives them.
+        let (driver, mut actor) = (workers + 1, agent.clone());
+        let bounds =
+            if let Actions::Continuous(bounds) = &spec.actions { bounds.clone() } else { Vec::new() };
+        let act = move |parameters: &[f32], observations: &[f32], seeds: &[u64], actions: &mut [f32]| {
+            actor.act(parameters, observations, seeds, actions).expect("the plan has checked the memory");
+        };
+        let builder = EnvPool::builder(spec.clone(), recipe.envs).workers(workers).restart(true);
+        let builder = deadline
+            .into_iter()
+            .fold(builder.policy(agent.policy_count(), act), |builder, limit| builder.deadline(limit));
+        let mut wiring = builder.wire(driver, move |env| {
+            Ok(Bounded { env: make(env)?, bounds: bounds.clone(), action: Vec::new() })
+        })?;
+        let conveyor = is_impala.then(|| Conveyor::create(&recipe, &spec, driver)).transpose()?;
+
+        let signals = Signals::listen()?;
+        let folder = RunFolder::open(folder, start)?;
+        let (saved, values) =
+            starting_point(&folder, (&recipe, &agent), self.identity, &self.config, observer)?;
+        let snapshot = Snapshot::create(2048, values.len())?;
+        snapshot.publish(&saved.position, &values)?;
+        wiring.stage.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
+
+        let mut roles = wiring.roles();
+        let others = ["inference", "prefetch-0", "learner-0", "logger"].into_iter().skip(if is_impala {
+            0
+        } else {
+            2
+        });
+        roles.extend(others.map(|name| Role::new(name, "step", deadline)));
+        let (learner, logger) = (roles.len() - 1, roles.len());
+        let board = Board::create(roles.len(), learner)?;
+        let names =
+            ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
+        let hub = Hub::create(&folder.path, &board, names.collect(), logger, saved.position.step)?;
+        let body = Box::new(|seat: &Seat| {
+            let log = &Sender::connect(&hub, seat.index());
+            let outcome = match (seat.index(), &conveyor) {
+                (index, _) if index == logger => return hub.serve(seat),
+                (index, _) if index < driver => wiring.serve(seat),
+                (index, _) if index == learner => learn(
+                    Learner::new(&recipe, agent.clone(), seat, log, &snapshot)?,
+                    &mut wiring,
+                    conveyor.as_ref(),
+                ),
+                (index, Some(conveyor)) if index == driver => {
+                    conveyor.infer(&recipe, agent.clone(), wiring.attach(seat, None)?, &wiring.stage, seat)
+                }
+                (_, conveyor) => conveyor.iter().try_for_each(|conveyor| conveyor.stack(&recipe, seat)),
+            };
+            // The stop event ends any wait with an error.
+            if seat.should_stop() { Ok(()) } else { outcome }
+        });
+        let supervisor = match foreign {
+            Some(foreign) => foreign.fork(&board, roles, body)?,
+            None => Supervisor::fork(&board, roles, body, "start the command in a process of its own")?,
+        };
+        let _log = Sender::connect(&hub, OWNER);
+        let session = Session {
+            folder: &folder,
+            hub: &hub,
+            snapshot: &snapshot,
+            supervisor: Some(supervisor),
+            seat: Seat::new(&board, OWNER),
+            learner,
+            signals: &signals,
+            observer,
+            checkpoint_every: self.checkpoint_every,
+            saved,
+        };
+        session.run(|Saved { identity, position }, values| {
+            let is_finished = recipe.is_finished(position);
+            is_finished
+                .then(|| folder.write_model(identity, &agent.export(values)))
+                .transpose()
+                .map(|_| is_finished)
+        })
+    }
+}
+
+fn learn(mut learner: Learner<'_>, wiring: &mut Wiring<Bounded>, conveyor: Option<&Conveyor>) -> Result<()> {
+    let seat = learner.seat;
+    let outcome = match (conveyor, learner.recipe.algorithm) {
+        _ if learner.is_done() => Ok(()),
+        (Some(conveyor), _) => conveyor.learn(&mut learner, &wiring.stage),
+        (None, Algorithm::A2c) => a2c::learn(&mut learner, wiring.attach(seat, None)?),
+        (None, _) => ppo::learn(&mut learner, wiring.attach(seat, None)?),
+    };
+    // A stop comes only between iterations, or in a wait for steps that have not been counted yet.
+    if seat.should_stop() { learner.save() } else { outcome }
+}
+
+/// Reads the last checkpoint or makes the first. Nothing is written until a resume is accepted.
+fn starting_point(
+    folder: &RunFolder,
+    (recipe, agent): (&Recipe, &Agent),
+    identity: Value,
+    config: &str,
+    observer: &mut dyn FnMut(News<'_, Position>),
+) -> Result<(Saved<Value, Position>, Vec<f32>)> {
+    let found = Checkpoint::<Saved<Value, Position>>::read_latest(&folder.path, &mut |text| {
+        observer(News::Warning(&text))
+    })?;
+    if let Some(Checkpoint { state: Saved { identity: then, .. }, .. }) = &found
+        && let Some(key) = ["env", "observation", "actions", "algorithm", "hidden"]
+            .into_iter()
+            .find(|key| then[key] != identity[key])
+    {
+        let problem = format_args!("cannot resume with {key} = {}: the run has {}", identity[key], then[key]);
+        return Err(Error::in_file(&folder.path, problem));
+    }
+    folder.write_text(CONFIG_FILE, config)?;
+    folder.write_text(MACHINE_FILE, &format!("{:#}\n", machine_facts(vector_instructions())))?;
+    if let Some(Checkpoint { state, values }) = found {
+        return Ok((state, values));
+    }
+    let mut values = vec![0.0; agent.count() * (1 + recipe.optimizer().state_width())];
+    agent.initialize(recipe.seed, &mut values[..agent.count()]);
+    let saved = Saved { identity, position: Position::default() };
+    Checkpoint::write(&folder.path, 0, &saved, &values)?;
+    Ok((saved, values))
+}

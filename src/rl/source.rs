@@ -1,0 +1,63 @@
+//! Where a run's environments come from.
+
+use super::Config;
+use crate::env::{Classic, Env, EnvSpec, Game};
+use crate::error::{BoxError, Error, Result};
+use crate::process::{Board, Body, Role, Supervisor};
+
+/// Builds the environment with a given index.
+pub type Make = Box<dyn FnMut(usize) -> Result<Box<dyn Env + Send>, BoxError> + Send>;
+
+/// Gymnasium's environments, as the Python package supplies them.
+pub trait Foreign {
+    /// Their sizes, the return at which they count as solved, and how a worker builds one.
+    fn find(&self, id: &str, time_limit: Option<u32>) -> Result<(EnvSpec, Option<f64>, Make)>;
+
+    /// Forks a supervisor in whose workers `Make` can be used.
+    fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Supervisor>;
+}
+
+pub(super) struct Source<'a> {
+    pub spec: EnvSpec,
+    pub threshold: Option<f64>,
+    pub make: Make,
+    /// `None` for a built-in environment.
+    pub foreign: Option<&'a dyn Foreign>,
+}
+
+impl<'a> Source<'a> {
+    /// Records in `config` the name that it has understood.
+    pub fn find(config: &mut Config, foreign: Option<&'a dyn Foreign>) -> Result<Self> {
+        let (id, limit) = (config.env.get_or_insert(Game::CartPole.id().to_owned()), config.time_limit);
+        let refusal = match id.parse::<Game>() {
+            Ok(game) if config.gymnasium != Some(true) => {
+                *id = game.id().to_owned();
+                let make = move |_| {
+                    Ok(Box::new(limit.into_iter().fold(Classic::new(game), Classic::time_limit)) as _)
+                };
+                return Ok(Self {
+                    spec: game.spec(),
+                    threshold: Some(threshold(game)),
+                    make: Box::new(make),
+                    foreign: None,
+                });
+            }
+            Ok(_) => "--gymnasium needs".to_owned(),
+            Err(unknown) => format!("{unknown}. Gymnasium's environments need"),
+        };
+        let remedy = "the `ringfeed` command of the Python package";
+        let finder = foreign.ok_or_else(|| Error::invalid(format_args!("{refusal} {remedy}")))?;
+        let (spec, threshold, make) = finder.find(id, limit)?;
+        spec.validate().map(|()| Self { spec, threshold, make, foreign })
+    }
+}
+
+/// Gymnasium's, which has none for Pendulum.
+fn threshold(game: Game) -> f64 {
+    match game {
+        Game::CartPole => 475.0,
+        Game::Acrobot => -100.0,
+        Game::MountainCar => -110.0,
+        Game::Pendulum => -200.0,
+    }
+}

@@ -1,0 +1,78 @@
+//! What the settings of every kind of run have in common: files like `config.toml`, and layering.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+const VERSION: i64 = 1;
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    let read = std::fs::File::open(path).and_then(|file| {
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .strip_bom(true)
+            .build(file.take(1 << 20))
+            .read_to_string(&mut text)
+    });
+    read.map(|_| text).map_err(|cause| Error::in_file(path, cause))
+}
+
+/// The subcommand whose run has the `config.toml` at `path`.
+pub fn command_of(path: &Path) -> &'static str {
+    let table = read_text(path).ok().and_then(|text| text.parse::<toml::Table>().ok());
+    if table.is_some_and(|table| table.contains_key("env")) { "rl" } else { "train" }
+}
+
+/// A struct of optional fields, `version` and `out` among them, that is both flags and a file.
+pub trait Settings: Serialize + DeserializeOwned + Clone {
+    const COMMAND: &str;
+    /// A resume with other values for these could not continue the same run.
+    const FIXED_KEYS: &[&str];
+
+    /// The run's folder.
+    fn out(&mut self) -> &mut Option<PathBuf>;
+
+    /// Whether it says what to learn from.
+    fn names_its_subject(&self) -> bool;
+
+    /// Makes its relative paths start at `folder`.
+    fn anchored(self, folder: &Path) -> Result<Self>;
+
+    /// Reads a file. Its relative paths start at its own folder.
+    fn read(path: &Path) -> Result<Self> {
+        let text = read_text(path)?;
+        let version = text.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
+        if let Some(version) = version.filter(|&version| version > VERSION) {
+            return Err(Error::in_file(path, format_args!("format {version} needs a newer ringfeed")));
+        }
+        let config: Self =
+            toml::from_str(&text).map_err(|cause| Error::in_file(path, cause.to_string().trim_end()))?;
+        config.anchored(path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// The keys that are set.
+    fn to_table(&self) -> Result<toml::Table> {
+        toml::Table::try_from(self)
+            .map_err(|cause| Error::invalid(format_args!("cannot record the settings: {cause}")))
+    }
+
+    /// These settings, with `base`'s wherever these say nothing.
+    fn over(&self, base: &Self) -> Result<Self> {
+        let mut table = base.to_table()?;
+        table.extend(self.to_table()?);
+        table.try_into().map_err(Error::invalid)
+    }
+
+    /// The text of `config.toml`. It leaves the folder out, so that it can start another run.
+    fn to_text(&self) -> Result<String> {
+        let mut table = self.to_table()?;
+        table.remove("out");
+        table.insert("version".to_owned(), VERSION.into());
+        // Back through the struct, which keeps the keys in the order of the help.
+        toml::to_string(&table.try_into::<Self>().map_err(Error::invalid)?).map_err(Error::invalid)
+    }
+}
