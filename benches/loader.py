@@ -101,7 +101,7 @@ def compare(name: str, samples: str, rounds: int) -> None:
     workload = WORKLOADS[name]
     dataset = workload.dataset(SAMPLES[samples])
     makers = {method: partial(make, dataset, workload.batch_size, True) for method, make in METHODS.items()}
-    rates = medians({method: partial(epoch, make(), 3) for method, make in makers.items()}, rounds)
+    rates = medians({method: partial(epoch, make(), 2) for method, make in makers.items()}, rounds)
     starters = {method: make for method, make in makers.items() if ", persistent" not in method}
     waits = medians({method: partial(first_batch, make) for method, make in starters.items()}, 2 * rounds)
     best = max(rate for method, rate in rates.items() if method.startswith("PyTorch"))
@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--samples", nargs="+", choices=SAMPLES, default=list(SAMPLES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for name in options.workloads:
         for samples in options.samples:

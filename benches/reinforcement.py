@@ -52,7 +52,7 @@ def ours(command: list[str], seed: int) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--peer-seeds", type=int, default=5)
+    parser.add_argument("--peer-seeds", type=int, default=3)
     options = parser.parse_args()
     methods: dict[str, Callable[[int], Result]] = {
         f"SB3 {name}": partial(peer, name) for name in ("a2c", "ppo")

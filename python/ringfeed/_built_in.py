@@ -46,6 +46,7 @@ class BuiltIn(VectorEnv):
         self._begin("call")
         if name != "state":
             raise AttributeError(f"the built-in environments have only the attribute 'state', not {name!r}")
+        self._pool.settle()
         self._pool.native.call([True] * self.num_envs, states)
         self._pending = "call"
 

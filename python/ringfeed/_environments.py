@@ -13,7 +13,7 @@ import numpy.typing as npt
 from gymnasium.vector.utils import CloudpickleWrapper, concatenate, create_empty_array
 
 from ._failure import Failure
-from ._herd import Action, Entry, Herd, Message, Settings
+from ._herd import CALL, Action, Entry, Herd, Message, Settings
 from ._life import start, warn
 from ._native import Envs, Pool, cores
 from ._pickling import Parted
@@ -111,7 +111,7 @@ class Environments:
     ) -> None:
         self.settle()
         mask = [env in arguments for env in range(self.count)]
-        self.native.call(mask, _pack(action=action, arguments=arguments, is_setting=is_setting))
+        self.native.call(mask, CALL + pickle.dumps(Parted((action, arguments, is_setting))))
 
     def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
         """Returns `action(env, *arguments)` for each of `envs`, or for all."""

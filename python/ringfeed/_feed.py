@@ -64,7 +64,8 @@ class Terms:
         """Makes a batch in the trainer."""
         try:
             if self.is_default and type(samples) is list:
-                batch = collate(samples, backend.TENSOR, self.recipe.collate_fn, backend.wrap)
+                # Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
+                batch = collate(samples, None, self.recipe.collate_fn, backend.wrap)
             else:
                 batch = self.recipe.collate_fn(samples)
             return backend.pin(batch) if self.pins else batch

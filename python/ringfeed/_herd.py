@@ -4,6 +4,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from ._native import Station
 from ._pickling import Parted
 from ._spaces import NO_ROW, Codec
 
+CALL = b"call"
+"""Begins a call's message, which then has the action, each environment's arguments, and whether it sets."""
 Action = Callable[..., Any]
 """A function of an environment and more arguments."""
 Settings = dict[tuple[Action, str], dict[int, Any]]
@@ -21,7 +24,7 @@ Settings = dict[tuple[Action, str], dict[int, Any]]
 
 
 class Message(NamedTuple):
-    """A job's details. It uses the fields of its kind."""
+    """The details of a step or a reset."""
 
     layout: tuple[str, tuple[int, ...]] | None = None
     """Step: the type and shape of each action among the job's rows."""
@@ -30,10 +33,6 @@ class Message(NamedTuple):
     options: list[Any] | None = None
     """Reset: each environment's."""
     codec: Codec | None = None
-    action: Action | None = None
-    """Call: what to do, with each environment's `arguments`."""
-    arguments: dict[int, tuple[Any, ...]] | None = None
-    is_setting: bool = False
 
 
 class Entry(NamedTuple):
@@ -52,6 +51,8 @@ class Herd:
         self._envs: dict[int, Any] = {}
         self._entries: list[tuple[Any, ...]] = []
         self._failures: list[Failure] = []
+        self._unreset: set[int] = set()
+        self._call: Any = None
         self._raw, self._message = b"", Message()
 
     def serve(self, station: Station, last_words: str | None) -> None:
@@ -75,7 +76,11 @@ class Herd:
         self._codec, self._settings = pickle.loads(setup)
 
     def open(self, message: bytes, rows: bytes) -> None:
-        if message != self._raw or not self._message.layout:
+        self._entries, self._failures = [], []
+        if message.startswith(CALL):
+            # It is unpickled in `call`, where a failure is the call's own.
+            self._raw, self._message, self._call = message, Message(), None
+        elif message != self._raw or not self._message.layout:
             self._raw, self._message = message, Message(*pickle.loads(message))
             self._codec = self._message.codec or self._codec
         if layout := self._message.layout:
@@ -91,9 +96,12 @@ class Herd:
         self._envs[env] = self._makers[env]()
         for (action, name), values in self._settings.items():
             if env in values:
-                action(self._envs[env], name, values[env])
+                action(self._envs[env], name, deepcopy(values[env]))
+        if self._codec:
+            self._unreset.add(env)
 
     def reset(self, env: int, seed: int | None) -> npt.NDArray[Any]:
+        self._unreset.discard(env)
         keywords = {} if seed is None else {"seed": seed}
         if self._message.options and self._message.options[env] is not None:
             keywords["options"] = self._message.options[env]
@@ -102,7 +110,10 @@ class Herd:
     def step(self, env: int) -> tuple[npt.NDArray[Any], float, bool, bool]:
         seen, reward, terminated, truncated, info = self._envs[env].step(self._actions[env - self._first])
         if info or type(seen) is not np.ndarray or (seen.dtype, seen.shape) != self._codec.plain:
-            seen = self._enter(env, False, seen, info)
+            # A reset in the same job may change the same objects.
+            seen = self._enter(
+                env, False, *(deepcopy((seen, info)) if terminated or truncated else (seen, info))
+            )
         return seen, reward, bool(terminated), bool(truncated)
 
     def _enter(self, env: int, is_reset: bool, observation: Any, info: dict[str, Any]) -> npt.NDArray[Any]:
@@ -111,21 +122,26 @@ class Herd:
             return NO_ROW
         row = self._codec.row(observation)
         if info:
-            # A copy, because a reset in the same job may change the same dict.
             self._entries.append((env, is_reset, dict(info), None))
         return row
 
     def call(self, env: int) -> None:
-        action, arguments = self._message.action, self._message.arguments
-        assert action and arguments
         try:
-            self._entries.append((env, False, action(self._envs[env], *arguments[env]), None))
-        except Exception as error:
+            self._call = self._call or pickle.loads(self._raw.removeprefix(CALL))
+            action, arguments, is_setting = self._call
+            own = arguments[env]
+            if env in self._unreset:
+                # It has been rebuilt behind the caller's back, who may want to render it.
+                self._envs[env].reset()
+                self._unreset.discard(env)
+            self._entries.append(
+                (env, False, action(self._envs[env], *(deepcopy(own) if is_setting else own)), None)
+            )
+        except BaseException as error:
             self.fail(f"environment {env} in a call", error)
             return
-        if self._message.is_setting:
-            name, value = arguments[env]
-            self._settings.setdefault((action, name), {})[env] = value
+        if is_setting:
+            self._settings.setdefault((action, own[0]), {})[env] = own[1]
 
     def fail(self, place: str, error: BaseException) -> str:
         failure = Failure(place, error if isinstance(error, Exception) else RuntimeError(repr(error)))
@@ -136,7 +152,6 @@ class Herd:
         entries, failures = self._entries, self._failures
         if not (entries or failures):
             return b""
-        self._entries, self._failures = [], []
         with suppress(Exception):
             return pickle.dumps((entries, failures))
         try:

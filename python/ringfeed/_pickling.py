@@ -73,7 +73,7 @@ def _find_class(module: str, name: str, address: int) -> type:
         if id(kind) == address and (kind.__module__, kind.__qualname__) == (module, name):
             return kind
     raise pickle.UnpicklingError(
-        f"the class {module}.{name} exists only in the worker; define it in a module"
+        f"the class {module}.{name} exists in only one of the processes; define it in a module"
     )
 
 

@@ -198,6 +198,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise ResetNeeded(
                 f"environments {np.flatnonzero(self._needs_reset).tolist()} must be reset before a step"
             )
+        self._pool.settle()
         self._start_step(actions)
         self._pending = "step"
 
@@ -214,7 +215,15 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._pool.start_step(actions)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        outcome = self._end("step", self._pool.outcome, timeout)
+        try:
+            outcome = self._end("step", self._pool.outcome, timeout)
+        except NoAsyncCallError:
+            raise
+        except BaseException:
+            if not self._pending:
+                # Some environments have moved on, and the caller has not seen how.
+                self._needs_reset, self._may_step = np.ones(self.num_envs, np.bool_), False
+            raise
         if self.autoreset_mode is AutoresetMode.DISABLED:
             self._needs_reset = outcome.terminated | outcome.truncated
             self._may_step = not self._needs_reset.any()

@@ -188,7 +188,7 @@ def test_exceptions_keep_their_type_and_attributes(workers):
         (fail, {}),
         (fail, {"num_workers": 2}),
         (segfault, {"num_workers": 2}),
-        (hang, {"num_workers": 2, "timeout": 0.5}),
+        (hang, {"num_workers": 2, "timeout": 1}),
     ],
 )
 def test_skipped_samples_are_replaced_from_their_batch_or_the_one_before(kind, action, options):

@@ -12,8 +12,11 @@ import pytest
 from harness import ROOT, eventually, last_logged
 from support import run
 
-# An unoptimised link, with the dependencies that `bin/test` has compiled already.
-BUILD = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "MATURIN_PEP517_ARGS": "--profile dev"}
+# Quick to build, with the dependencies that `bin/test` has compiled already.
+BUILD = os.environ | {
+    "CARGO_TARGET_DIR": str(ROOT / "target"),
+    "MATURIN_PEP517_ARGS": "--profile dev --config profile.dev.package.ringfeed.opt-level=0",
+}
 
 NUMPY_ALONE = """
 import importlib.util, os, pathlib, pickle, signal, warnings

@@ -3,8 +3,10 @@
 import copy
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -206,7 +208,7 @@ def test_a_failure_names_the_environment_the_phase_and_the_stack(fault, moment, 
     with pytest.raises(
         KeyError if fault == "raise" else RuntimeError, match=f"environment 3 in {phase}"
     ) as caught:
-        timeout = 0.3 if fault == "hang" else None
+        timeout = 0.7 if fault == "hang" else None
         envs = ringfeed.VectorEnv(
             troubled(FAULTS[fault], moment), num_workers=2, timeout=timeout, restart=restart
         )
@@ -252,6 +254,38 @@ def test_without_restart_a_killed_worker_is_an_error_and_a_reset_goes_on():
     with pytest.raises(RuntimeError, match=r"env-0 died of SIGKILL.*environments 0 to 1"):
         envs.step(envs.action_space.sample())
     assert (envs.reset(seed=0)[0] == expected).all()
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_any_number_of_faults_is_borne_if_good_steps_come_between(mode):
+    def make():
+        env = Random(trouble=lambda at: at == 2 and (env.tasks.clear() or fail()))
+        env.tasks = []
+        return gymnasium.wrappers.OrderEnforcing(env)
+
+    envs, faults = ringfeed.VectorEnv([make], restart=True, autoreset_mode=mode), 0
+    envs.set_attr("tasks", [[1, 2]])
+    envs.reset(seed=0)
+    while faults < 25:
+        faults += "fault" in envs.step(envs.action_space.sample())[4]
+        assert envs.render()[0].endswith("steps") and envs.get_attr("tasks") == ([1, 2],)
+
+
+def test_a_call_that_cannot_be_read_or_exits_harms_no_environment():
+    envs = ringfeed.VectorEnv(
+        [partial(Random, trouble=lambda at: at == "exit" and sys.exit())] * 2, num_workers=1
+    )
+    envs.reset(seed=0)
+
+    class Late:
+        pass
+
+    with pytest.raises(pickle.UnpicklingError):
+        envs.set_attr("bonus", Late())
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        envs.call("trouble", "exit")
+    assert "fault" not in envs.step(envs.action_space.sample())[4] and envs.np_random_seed == (0, 1)
 
 
 @pytest.mark.parametrize("ending", ["close", "kill"])

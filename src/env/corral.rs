@@ -5,7 +5,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
-use super::protocol::{Autoreset, Command, FAULT, Founding, Phase, Reply, Sizes, Trouble, Verb};
+use super::protocol::{
+    Autoreset, Command, FAULT, Founding, NOT_STEPPED, Phase, Reply, Sizes, Trouble, UNSEEN, Verb,
+};
 use super::table::Table;
 use super::{Quota, mix};
 use crate::error::{Error, ErrorKind, Result};
@@ -221,7 +223,11 @@ impl Corral {
                 "these environments belong to the process that made them",
             ));
         }
-        assert!(!self.lanes[lane].is_busy);
+        if self.lanes[lane].is_busy {
+            return Err(Error::invalid(
+                "the environments are in the middle of an interrupted call; reset them",
+            ));
+        }
         let Rules { autoreset, restarts, .. } = self.rules;
         let founding = self.lanes[lane].founding.map(|is_rebirth| Founding {
             envs: self.lanes[lane].envs.clone(),
@@ -288,6 +294,9 @@ impl Corral {
             }
             Reply::Done { troubles, note: said } => {
                 self.notes.extend((!said.is_empty()).then(|| said.to_vec()));
+                if troubles.is_empty() && matches!(command.verb, Verb::Round { .. }) {
+                    self.faults.retain(|env, _| !self.lanes[lane].envs.contains(env));
+                }
                 self.enter(lane, command, &bytes[..note]);
                 troubles.into_iter().for_each(|trouble| self.judge(trouble));
                 Ok(())
@@ -301,14 +310,9 @@ impl Corral {
         }
         let has_finals = matches!(verb, Verb::Step) && self.rules.autoreset == Autoreset::SameStep;
         let steps = self.table.enter(&envs, output, has_finals);
-        // With the next-step mode, a reset follows each fault, and proves nothing.
-        let is_good =
-            |env: usize| self.table.flags[env] & FAULT == 0 && self.rules.autoreset != Autoreset::NextStep;
+        let is_good = |env: usize| self.table.flags[env] & (FAULT | UNSEEN | NOT_STEPPED) == 0;
         match verb {
-            Verb::Round { .. } => {
-                self.faults.retain(|env, _| !self.lanes[lane].envs.contains(env));
-                self.played.push((lane, bytemuck::cast_slice(steps).to_vec()));
-            }
+            Verb::Round { .. } => self.played.push((lane, bytemuck::cast_slice(steps).to_vec())),
             Verb::Step => {
                 self.faults.retain(|&env, _| !(envs.iter().any(|run| run.contains(&env)) && is_good(env)));
                 self.ready.extend(envs);
@@ -323,7 +327,10 @@ impl Corral {
         *faults < MAX_FAULTS
     }
 
-    fn judge(&mut self, Trouble { env, story, is_final }: Trouble) {
+    fn judge(&mut self, Trouble { env, story, had_worked, is_final }: Trouble) {
+        if had_worked {
+            self.faults.remove(&env);
+        }
         if !is_final && self.forgive(env) {
             self.warnings.push(format!("{story}; it is rebuilt"));
         } else {

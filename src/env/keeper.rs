@@ -1,8 +1,8 @@
 //! A worker's side: it resets environments when their episodes end, and rebuilds those that fail.
 
 use super::protocol::{
-    Aligned, Autoreset, Columns, Command, FAULT, Founding, Phase, Reply, Results, Sizes, TERMINATED,
-    TRUNCATED, Trouble, UNSEEN, Verb, row,
+    Aligned, Autoreset, Columns, Command, FAULT, Founding, NOT_STEPPED, Phase, Reply, Results, Sizes,
+    TERMINATED, TRUNCATED, Trouble, UNSEEN, Verb, row,
 };
 use super::round::Actor;
 use super::{Step, mix};
@@ -57,6 +57,7 @@ enum State {
 struct Pen {
     state: State,
     is_built: bool,
+    has_worked: bool,
     /// For its next reset, unless that brings a seed.
     fresh_seed: Option<u64>,
 }
@@ -102,7 +103,10 @@ impl<H: Herd> Keeper<H> {
         self.home = Home::of(lane.0, lane.1);
         self.herd.found(envs.start, envs.len(), setup)?;
         (self.first, self.autoreset, self.restarts, self.seed) = (envs.start, *autoreset, *restarts, *seed);
-        self.pens = vec![Pen { state: State::Over, is_built: false, fresh_seed: None }; envs.len()];
+        self.pens = vec![
+            Pen { state: State::Over, is_built: false, has_worked: false, fresh_seed: None };
+            envs.len()
+        ];
         if *is_rebirth {
             envs.clone().for_each(|env| self.lose(env));
         }
@@ -114,12 +118,14 @@ impl<H: Herd> Keeper<H> {
         self.seed = mix(&[self.seed, env as u64, std::process::id().into()]);
         // Some environments take no seed of more than 32 bits.
         self.pens[env - self.first] =
-            Pen { state: State::Lost, is_built: false, fresh_seed: Some(self.seed >> 33) };
+            Pen { state: State::Lost, is_built: false, has_worked: false, fresh_seed: Some(self.seed >> 33) };
     }
 
     #[cold]
     fn blame(&mut self, env: usize, phase: Phase, problem: &str, is_final: bool) {
-        self.troubles.push(Trouble { env, story: format!("{} {problem}", phase.place(env)), is_final });
+        let (story, had_worked) =
+            (format!("{} {problem}", phase.place(env)), self.pens[env - self.first].has_worked);
+        self.troubles.push(Trouble { env, story, had_worked, is_final });
         self.lose(env);
     }
 
@@ -162,7 +168,8 @@ impl<H: Herd> Keeper<H> {
         if !self.attempt(env, Phase::Reset, beacon, reset) {
             return UNSEEN;
         }
-        self.pens[env - self.first] = Pen { state: State::Running, is_built: true, fresh_seed: None };
+        let pen = &mut self.pens[env - self.first];
+        (pen.state, pen.fresh_seed) = (State::Running, None);
         0
     }
 
@@ -181,11 +188,13 @@ impl<H: Herd> Keeper<H> {
     ) -> (f64, u8) {
         match self.pens[env - self.first].state {
             State::Running => {}
-            State::Over => return (0.0, self.reset(env, None, observation, beacon)),
+            State::Over => return (0.0, NOT_STEPPED | self.reset(env, None, observation, beacon)),
             State::Lost => return (0.0, self.report_fault(env, observation, beacon)),
         }
         beacon.begin(Some(Phase::Step.item(env)));
-        match self.herd.step(env, action, observation) {
+        let outcome = self.herd.step(env, action, observation);
+        self.pens[env - self.first].has_worked |= outcome.is_ok();
+        match outcome {
             Ok(Step { reward, terminated: false, truncated: false }) => (reward, 0),
             Ok(Step { reward, terminated, truncated }) => {
                 let mut flags = u8::from(terminated) * TERMINATED + u8::from(truncated) * TRUNCATED;
@@ -268,6 +277,7 @@ impl<H: Herd> Work for Keeper<H> {
             return encode(&Reply::Lost { death: death.unwrap_or_else(Death::unexplained), stack }, note)
                 .map(|()| 0);
         }
+        self.troubles.clear();
         self.home.iter().for_each(Home::go);
         let mut rows = std::mem::take(&mut self.rows);
         rows.resize(command.rows.len()).copy_from_slice(command.rows);

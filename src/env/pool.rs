@@ -309,6 +309,10 @@ impl EnvPool {
         for ((&env, begins), end) in rollout.envs.iter().zip(&mut rollout.begins).zip(&rollout.ends) {
             *begins |= std::mem::replace(&mut self.begins[env], end.is_some());
         }
+        if matches!(quota, Quota::Episodes(_)) {
+            // Those that got no episode were reset too.
+            self.begins.fill(true);
+        }
         Ok(rollout)
     }
 

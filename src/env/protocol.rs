@@ -17,6 +17,8 @@ pub const FAULT: u8 = 4;
 pub(super) const UNSEEN: u8 = 8;
 /// In a round: the step is the first of its episode.
 pub(super) const BEGINS: u8 = 16;
+/// A reset took the place of the step.
+pub(super) const NOT_STEPPED: u8 = 32;
 
 pub(super) fn end_of(flags: u8) -> Option<End> {
     let ends = [(FAULT, End::Fault), (TERMINATED, End::Terminated), (TRUNCATED, End::Truncated)];
@@ -124,6 +126,8 @@ pub(super) struct Command<'a> {
 pub(super) struct Trouble {
     pub env: usize,
     pub story: String,
+    /// It has taken a good step since it was built.
+    pub had_worked: bool,
     /// Rebuilding it is not allowed, or did not help.
     pub is_final: bool,
 }

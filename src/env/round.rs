@@ -20,7 +20,8 @@ use crate::shm::{Segment, Snapshot};
 pub enum Quota {
     /// Every environment takes an equal share of this many steps, rounded up. Episodes go on in the next round.
     Steps(usize),
-    /// Exactly this many whole episodes are played, each by whichever environment is free.
+    /// Exactly this many episodes are played from their start to their [`End`], each by whichever
+    /// environment is free.
     Episodes(usize),
 }
 

@@ -120,7 +120,7 @@ impl Conveyor {
         batches.submit(0, &mut Vec::new())?;
         stage.parameters.publish(&learner.position.updates, learner.policy())?;
         while !learner.is_done() {
-            let Trajectories { mut steps, scores, versions } = match batches.take(0..1)? {
+            let (Trajectories { mut steps, scores, versions }, end): (_, u64) = match batches.take(0..1)? {
                 Some((_, _, Outcome::Done { bytes, note })) => decode(&bytes[note..])?,
                 Some((_, _, Outcome::Failed(error))) => return Err(error),
                 Some((_, _, Outcome::Fatal(_))) => {
@@ -131,7 +131,7 @@ impl Conveyor {
                     continue;
                 }
             };
-            batches.submit(0, &mut Vec::new())?;
+            batches.submit(0, &mut end.to_ne_bytes().to_vec())?;
             learner.absorb(&mut steps, recipe.batch_size)?;
             let lag =
                 versions.iter().map(|&version| learner.position.updates.saturating_sub(version)).sum::<u64>();
@@ -191,8 +191,9 @@ struct Stacker<'a> {
 }
 
 impl Work for Stacker<'_> {
-    fn run(&mut self, _: &[u8], _: &mut dyn Output, note: &mut Vec<u8>, _: Beacon<'_>) -> Result<usize> {
-        self.ring.release();
+    fn run(&mut self, input: &[u8], _: &mut dyn Output, note: &mut Vec<u8>, _: Beacon<'_>) -> Result<usize> {
+        // The learner says where its last batch ended, so a replacement repeats none either.
+        self.ring.skip_to(input.try_into().map_or(0, u64::from_ne_bytes));
         self.seat.board().ring(self.inference);
         let mut parts = Vec::new();
         while parts.len() < self.recipe.batch_size {
@@ -210,6 +211,6 @@ impl Work for Stacker<'_> {
             batch.scores.push(part.scores[time]);
             batch.versions.push(part.versions[time]);
         }
-        encode(&batch, note).map(|()| 0)
+        encode(&(batch, self.ring.position()), note).map(|()| 0)
     }
 }

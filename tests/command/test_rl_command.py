@@ -9,7 +9,18 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from harness import ROOT, eventually, history, last_logged, metadata, metrics, model_bytes, refusal, ringfeed, weights
+from harness import (
+    ROOT,
+    eventually,
+    history,
+    last_logged,
+    metadata,
+    metrics,
+    model_bytes,
+    refusal,
+    ringfeed,
+    weights,
+)
 
 ALGORITHMS = ["a2c", "ppo", "impala"]
 ENDLESS = ["--target-return", 1000, "--max-steps", 10**12]
@@ -26,13 +37,18 @@ def greedy_return(game, folder="run"):
         (x, _), is_over = env.reset(seed=seed), False
         while not is_over:
             for layer in range(len(metadata(folder)["hidden"]) + 1):
-                x = (np.maximum(x, 0) if layer else x) @ tensors[f"layers.{layer}.weight"].T + tensors[f"layers.{layer}.bias"]
+                x = (np.maximum(x, 0) if layer else x) @ tensors[f"layers.{layer}.weight"].T + tensors[
+                    f"layers.{layer}.bias"
+                ]
             x, reward, terminated, truncated, _ = env.step(x if "log_std" in tensors else x.argmax())
             total, is_over = total + reward, terminated or truncated
     return total / 10
 
 
-@pytest.mark.parametrize(("game", "algorithm", "target"), [("CartPole-v1", "a2c", 475), ("CartPole-v1", "ppo", 475), ("Pendulum-v1", "ppo", -200)])
+@pytest.mark.parametrize(
+    ("game", "algorithm", "target"),
+    [("CartPole-v1", "a2c", 475), ("CartPole-v1", "ppo", 475), ("Pendulum-v1", "ppo", -200)],
+)
 def test_nine_of_ten_seeds_reach_the_target_with_a_policy_that_works_in_gymnasium(game, algorithm, target):
     summaries = [rl(game, "--algo", algorithm, "--seed", seed, out=seed) for seed in range(10)]
     assert sum(summary["mean_return"] >= target and summary["reached_target"] for summary in summaries) >= 9
@@ -44,7 +60,9 @@ def test_nine_of_ten_seeds_reach_the_target_with_a_policy_that_works_in_gymnasiu
 def test_nine_of_ten_seeds_reach_the_target_while_environment_workers_are_killed(start, algorithm):
     chance, summaries = random.Random(0), []
     for seed in range(10):
-        run = start("--algo", algorithm, "--seed", seed, "--workers", 4, "--max-steps", 10**7, out=seed, command="rl")
+        run = start(
+            "--algo", algorithm, "--seed", seed, "--workers", 4, "--max-steps", 10**7, out=seed, command="rl"
+        )
         # An episode takes 16,000 steps of the 32 environments, and a kill cuts off a quarter of them.
         for step in range(5000, 10**7, 20_000):
             if not run.reaches_step(step):
@@ -82,12 +100,17 @@ def test_every_process_may_be_killed_and_ctrl_c_resumes(start, algorithm):
     steps = [line["step"] for line in history()]
     assert steps == sorted(set(steps)) and steps[-1] == resumed["steps"]
     if algorithm == "impala":
-        assert all(step % 256 == 0 for step in steps) and 0 < np.median([line["lag"] for line in metrics()]) < 10
+        assert (
+            all(step % 256 == 0 for step in steps) and 0 < np.median([line["lag"] for line in metrics()]) < 10
+        )
 
 
 def test_a_time_limit_truncates_and_clipping_changes_only_what_is_learnt():
     assert rl("MountainCar-v0", "--time-limit", 7, "--max-steps", 2048)["mean_return"] == -7
-    plain, clipped = (rl("pendulum", "--max-steps", 2048, "--time-limit", 9, *more, out=len(more)) for more in ([], ["--clip-reward", 1]))
+    plain, clipped = (
+        rl("pendulum", "--max-steps", 2048, "--time-limit", 9, *more, out=len(more))
+        for more in ([], ["--clip-reward", 1])
+    )
     assert plain["mean_return"] == clipped["mean_return"] < -9 and model_bytes("0") != model_bytes("2")
 
 

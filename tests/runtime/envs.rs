@@ -217,6 +217,17 @@ tests!(
         assert!(pool.reset(0).unwrap_err().to_string().contains("in its constructor failed: no licence"));
     }
 
+    fn a_round_bears_any_number_of_faults_if_good_steps_come_between() {
+        let mut pool =
+            open(
+                counters(1, 1).restart(true),
+                |_, steps| if steps == 2 { Err("second".into()) } else { Ok(()) },
+            );
+        assert_eq!(pool.round(&[0.0], Quota::Steps(30)).unwrap().ends, [None, Some(End::Fault)].repeat(15));
+        let mut pool = open(counters(1, 1).restart(true), |_, _| Err("never".into()));
+        assert!((0..20).any(|_| pool.round(&[0.0], Quota::Steps(1)).is_err()));
+    }
+
     fn misuse_is_refused_and_changes_nothing() {
         let mut pool = open(counters(2, 1), calm);
         let refused = |outcome: ringfeed::Result<()>, message: &str| {

@@ -6,20 +6,34 @@ use crate::env::Step;
 
 type State = [f64; 4];
 
+/// `sin_cos`, by its series where that is as exact. A standing pole's angle is always there.
+#[inline]
+fn small_sin_cos(angle: f64) -> (f64, f64) {
+    if angle.abs() > 0.25 {
+        return angle.sin_cos();
+    }
+    let series = |first: f64| {
+        let terms = [9.0, 7.0, 5.0, 3.0, 1.0].map(|order| 1.0 / ((order + first) * (order + first + 1.0)));
+        terms.iter().fold(1.0, |rest, term| 1.0 - term * (angle * angle) * rest)
+    };
+    (angle * series(1.0), series(0.0))
+}
+
 /// The state is the cart's place and speed, and the pole's angle and speed (Barto, Sutton and Anderson, 1983).
 #[inline]
 pub(super) fn cart_pole(state: &mut State, action: f32) -> Step {
     const POLE_MASS: f64 = 0.1;
-    const MASS: f64 = POLE_MASS + 1.0;
+    /// One over the mass of the cart and the pole.
+    const SHARE: f64 = 1.0 / (POLE_MASS + 1.0);
     const HALF_LENGTH: f64 = 0.5;
     const TICK: f64 = 0.02;
     let [place, speed, angle, spin] = *state;
-    let (sin, cos) = angle.sin_cos();
+    let (sin, cos) = small_sin_cos(angle);
     // No branch: random actions would make it a wrong guess half the time.
     let force = 20.0 * f64::from(action) - 10.0;
-    let push = (force + POLE_MASS * HALF_LENGTH * (spin * spin) * sin) / MASS;
-    let turn = (9.8 * sin - cos * push) / (HALF_LENGTH * (4.0 / 3.0 - POLE_MASS * (cos * cos) / MASS));
-    let gain = push - POLE_MASS * HALF_LENGTH * turn * cos / MASS;
+    let push = (force + POLE_MASS * HALF_LENGTH * (spin * spin) * sin) * SHARE;
+    let turn = (9.8 * sin - cos * push) / (HALF_LENGTH * (4.0 / 3.0 - POLE_MASS * SHARE * (cos * cos)));
+    let gain = push - POLE_MASS * HALF_LENGTH * SHARE * turn * cos;
     *state = [place + TICK * speed, speed + TICK * gain, angle + TICK * spin, spin + TICK * turn];
     Step::new(1.0).terminated(state[0].abs() > 2.4 || state[2].abs() > 12.0 * TAU / 360.0)
 }
