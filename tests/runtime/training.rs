@@ -212,9 +212,8 @@ tests!(
         };
         assert_eq!(numbers_after("prefetch-0", "INFO read ", '\n'), Vec::from_iter(0..reads.get()));
         assert_eq!(numbers_after("learner-0", "WARN forward{step=", '}'), Vec::from_iter(1..=100));
-        assert!(
-            log.contains("two\n\tlines") && log.lines().last().unwrap().contains("time per phase: data ")
-        );
+        assert!(log.contains("two\n\tlines") && log.contains("time per phase: data "));
+        assert!(log.lines().last().unwrap().contains("Finished at step"));
     }
 
     fn a_stopped_logger_slows_no_sender_and_its_dropped_lines_are_counted() {
