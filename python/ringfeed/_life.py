@@ -80,6 +80,8 @@ class _Life:
         lines = os.pread(file, 1 << 16, 0).decode(errors="replace").splitlines()
         os.ftruncate(file, 0)
         os.lseek(file, 0, os.SEEK_SET)
+        # If it is on already, enabling would not put back a handler that a library has replaced.
+        faulthandler.disable()
         faulthandler.enable(file, all_threads=False)
         faulthandler.register(LAST_WORDS, file, all_threads=False, chain=True)
         # Below this file's first frame lies only the trainer's stack as it was at the fork.
