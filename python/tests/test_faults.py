@@ -15,10 +15,11 @@ import psutil
 import pytest
 import torch
 from harness import eventually
-from support import Made, Shards, draws, first_time, named, ours, rows, segfault
+from support import Made, Shards, draws, first_time, named, ours, rows, run, script, segfault
 from torch.utils import data
 
 import ringfeed
+from ringfeed._native import LAST_WORDS
 
 
 def seeded(dataset, *arguments, **options):
@@ -119,6 +120,34 @@ def test_a_bad_sample_is_named_with_the_workers_stack(kind, fault):
     assert "in sample_code" in str(caught.value) and seen == list(range(232))
     if kind != "iterable":
         assert torch.cat(list(batches)).tolist() == list(range(240, 300))
+
+
+def hang_and_hear_late():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [LAST_WORDS])
+    while LAST_WORDS not in signal.sigpending():
+        time.sleep(0.01)
+    time.sleep(0.3)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [LAST_WORDS])
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_a_worker_that_is_slow_to_hear_of_its_deadline_still_gives_its_stack():
+    dataset = Made(300, failing(hang_and_hear_late))
+    with pytest.raises(RuntimeError, match=r"(?s)timed out.*in sample_code"):
+        list(ringfeed.DataLoader(dataset, sampler=[237], num_workers=1, timeout=0.5))
+
+
+def test_a_crash_gives_its_stack_after_a_library_has_replaced_the_handler():
+    source = """
+        import ctypes, faulthandler
+        faulthandler.enable()
+        ctypes.CDLL(None).signal(signal.SIGSEGV, None)
+        try:
+            list(ringfeed.DataLoader(Made(1, lambda _: segfault()), num_workers=1))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "in segfault" in run(script(source)).stdout
 
 
 @pytest.mark.filterwarnings("ignore:ringfeed")

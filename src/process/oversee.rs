@@ -21,6 +21,9 @@ use crate::shm::{Producer, sweep};
 /// A worker that is this long on one item is reported, and again each time that the wait doubles.
 pub(super) const STALL: Duration = Duration::from_secs(30);
 
+/// How long a worker may take over its [`LAST_WORDS`]. One that has said them dies by itself.
+const REPRIEVE: Duration = Duration::from_secs(2);
+
 struct Worker {
     role: Role,
     seat: usize,
@@ -31,6 +34,7 @@ struct Worker {
     /// How long its beat has not changed. Like `stopping`, this leaves out time spent suspended.
     quiet: Duration,
     next_warning: Duration,
+    /// The time since its stop event or its sentence.
     stopping: Duration,
     /// Why the supervisor killed it.
     sentence: Option<Cause>,
@@ -146,6 +150,7 @@ impl<'a> Overseer<'a> {
         entry.started.store(Stat::of(pid).map_or(0, |stat| stat.started), Relaxed);
         entry.pid.store(pid.as_raw() as u32, Release);
         (worker.pid, worker.quiet, worker.next_warning) = (Some(pid), Duration::ZERO, STALL);
+        worker.stopping = Duration::ZERO;
         if self.paused {
             let _ = killpg(pid, Signal::SIGSTOP);
         }
@@ -225,8 +230,11 @@ impl<'a> Overseer<'a> {
         let place = || worker.role.place(entry.activity.item.load(Relaxed).checked_sub(1));
 
         let mut notice = None;
-        if worker.sentence.is_some() {
-            let _ = kill(pid, Signal::SIGKILL);
+        if let Some(sentence) = &worker.sentence {
+            worker.stopping += elapsed;
+            if worker.stopping > REPRIEVE || matches!(sentence, Cause::Suspended) {
+                let _ = kill(pid, Signal::SIGKILL);
+            }
         } else if entry.stop.load(Acquire) != 0 {
             worker.stopping += elapsed;
             let _ = killpg(pid, if worker.stopping > GRACE { Signal::SIGKILL } else { Signal::SIGCONT });
