@@ -2,6 +2,7 @@
 //!
 //! - A [`Loader`] builds batches of a [`Dataset`] in worker processes, straight into shared memory.
 //!   A [`Stream`] does the same for the items of an iterator.
+//! - A `Source` is such a data set for image folders, tar shards, Parquet, safetensors and token files.
 //! - An [`EnvPool`] steps reinforcement-learning environments in worker processes.
 //! - A [`Trainer`] runs a whole supervised job for any [`Model`], with logs and checkpoints.
 //! - A [`SharedTensor`] gives unrelated programs one copy of an array.
@@ -50,6 +51,11 @@ pub use ndarray;
 pub use data::{
     Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, OnError, Preprocess, Stream,
 };
+#[cfg(feature = "images")]
+pub use data::{
+    image::Transform,
+    source::{Source, SourceBuilder},
+};
 pub use env::{
     Actions, Classic, End, Env, EnvPool, EnvPoolBuilder, EnvSpec, Game, Quota, Rollout, Step, Steps,
 };
@@ -63,6 +69,9 @@ pub use train::{Event, Progress, Summary, Trainer};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::data::Blocks;
+    #[cfg(feature = "images")]
+    pub use crate::data::source::{Bulletin, Field, Kind, Reader, Value, open_reader};
     pub use crate::env::{
         Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
     };

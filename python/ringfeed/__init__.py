@@ -7,12 +7,27 @@ from ._native import VERSION
 
 __version__ = VERSION
 # `VectorEnv` and `sb3` need other packages, so `import *` leaves them out.
-__all__ = ["DataLoader", "LoaderStats", "Logger", "SharedList", "get_worker_info", "patch_accelerate"]
+__all__ = [
+    "DataLoader",
+    "ImageFolder",
+    "LoaderStats",
+    "Logger",
+    "Parquet",
+    "Safetensors",
+    "SharedList",
+    "TarShards",
+    "TokenFile",
+    "get_worker_info",
+    "patch_accelerate",
+    "transforms",
+]
 
 if TYPE_CHECKING:
     from . import sb3 as sb3
+    from . import transforms
     from ._accelerate import patch_accelerate
     from ._backend import get_worker_info
+    from ._datasets import ImageFolder, Parquet, Safetensors, TarShards, TokenFile
     from ._loader import DataLoader
     from ._logger import Logger
     from ._shared_list import SharedList
@@ -28,11 +43,11 @@ else:
         "VectorEnv": "._vector_env",
         "get_worker_info": "._backend",
         "patch_accelerate": "._accelerate",
-    }
+    } | dict.fromkeys(["ImageFolder", "Parquet", "Safetensors", "TarShards", "TokenFile"], "._datasets")
 
     def __getattr__(name: str) -> object:
-        if name == "sb3":
-            return import_module(".sb3", __name__)
+        if name in ("sb3", "transforms"):
+            return import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'ringfeed' has no attribute {name!r}")
         globals()[name] = getattr(import_module(_HOMES[name], __name__), name)

@@ -64,8 +64,7 @@ class Terms:
         """Makes a batch in the trainer."""
         try:
             if self.is_default and type(samples) is list:
-                # Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
-                batch = collate(samples, None, self.recipe.collate_fn, backend.wrap)
+                batch = collate(samples, self.recipe.collate_fn, backend.wrap)
             else:
                 batch = self.recipe.collate_fn(samples)
             return backend.pin(batch) if self.pins else batch

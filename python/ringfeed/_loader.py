@@ -11,6 +11,7 @@ from ._ledger import Ledger, State
 from ._native import cores
 from ._order import Samplers
 from ._recipe import Seeds
+from ._source import own_sampler
 from ._stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
@@ -60,11 +61,14 @@ class DataLoader(backend.Loader[T_co]):
             raise ValueError(f'on_error should be "raise" or "skip", but got {on_error!r}')
         if max_skipped is None or max_skipped < 0:
             raise ValueError(f"max_skipped should be a non-negative number, but got {max_skipped!r}")
+        own = (
+            own_sampler(dataset, generator) if shuffle and sampler is None and batch_sampler is None else None
+        )
         super().__init__(
             dataset,
             batch_size=batch_size,
-            shuffle=shuffle,
-            sampler=sampler,
+            shuffle=None if own else shuffle,
+            sampler=own or sampler,
             batch_sampler=batch_sampler,
             num_workers=_auto_workers() if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,

@@ -12,6 +12,7 @@ from ._native import UNNAMED, Fatality, Parcel
 from ._order import Order
 from ._pickling import Parted
 from ._recipe import Seeds
+from ._source import reading_of
 from ._workers import Ready, Workers
 
 
@@ -46,17 +47,21 @@ class LocalMapFeed(_MapFeed):
 
     def __init__(self, terms: Terms, order: Order) -> None:
         super().__init__(terms, order)
-        self._fetcher = Fetcher(terms.recipe, None)
+        self._fetcher, self._is_direct = Fetcher(terms.recipe, None), terms.recipe.reads_directly()
 
     def peek(self) -> Any:
         while not self._order.cursor.waiting:
             if not self._order.pull():
                 return END
         self._number = number = next(iter(self._order.cursor.waiting))
-        findings = Findings()
-        samples = self._fetcher.fetch(
-            number, self._order.cursor.waiting[number][0], Care(self._spare(number)), findings
-        )
+        findings, index = Findings(), self._order.cursor.waiting[number][0]
+        reading = reading_of(self._terms.recipe.dataset, index) if self._is_direct else None
+        if reading and (read := reading.here(backend.wrap)):
+            batch, findings.slowest = read
+            return self._terms.verdict(findings.pack(), self._name) or (
+                backend.pin(batch) if self._terms.pins else batch
+            )
+        samples = self._fetcher.fetch(number, index, Care(self._spare(number)), findings)
         return self._terms.verdict(findings.pack(), self._name) or self._terms.collate(
             samples, lambda error: self._name(-1, error)
         )

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, Self, final
 
@@ -15,6 +15,8 @@ __all__ = [
     "Logger",
     "Parcel",
     "Pool",
+    "Reading",
+    "Source",
     "Station",
     "Stopped",
     "advantages",
@@ -23,6 +25,7 @@ __all__ = [
     "cores",
     "fetch",
     "relay",
+    "transform",
     "v_trace",
 ]
 
@@ -35,9 +38,7 @@ UNNAMED: int
 def cores() -> int:
     """The cores that this rank may count on."""
 
-def collate(
-    samples: list[Any], tensor: type | None, fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None
-) -> Any:
+def collate(samples: list[Any], fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None) -> Any:
     """`Draft.collate` and `Parcel.open` in one, with no slot in between."""
 
 def command(arguments: list[str]) -> int:
@@ -69,6 +70,62 @@ class Draft:
 
     def digest(self, before: int) -> int:
         """A hash of the contents, chained to the one before."""
+
+def transform(pixels: npt.NDArray[np.uint8], recipe: str, seed: int) -> npt.NDArray[Any]:
+    """RGB `pixels` of shape (height, width, 3), after the crate's `Transform` whose JSON is `recipe`."""
+
+@final
+class Source:
+    """The index of a data set, and how its cells are read. Rows must be in range."""
+
+    def __new__(
+        cls,
+        format: str,
+        paths: list[str],
+        choice: tuple[str | None, list[str] | None, int | None],
+        windows: tuple[str, int, int] | None,
+        say: Callable[[str], None],
+    ) -> Self:
+        """`choice` is the split, the columns and the lists' length; `windows` a dtype, length and stride."""
+
+    def with_images(self, transform: str, exif_rotate: bool, cache: int) -> Source: ...
+    def __len__(self) -> int: ...
+    def fields(self) -> list[tuple[str, bool, list[str]]]:
+        """Each one's name, whether it holds images, and the names of its classes."""
+
+    def doubts(self) -> list[str]: ...
+    def describe(self, row: int) -> str: ...
+    def fingerprint(self) -> int: ...
+    def value(self, row: int, field: int, seed: int) -> Any:
+        """An array, a string or bytes."""
+
+    def labels(self, field: int) -> list[int]:
+        """All of a field of single int64 values."""
+
+    def has_blocks(self) -> bool:
+        """Whether reading the rows in any order would be slow."""
+
+    def order(self, seed: int, epoch: int, positions: Sequence[int]) -> npt.NDArray[np.uint64]:
+        """The rows at these positions of a shuffle that is fast in any case."""
+
+@final
+class Reading:
+    """A batch of a source that is yet to be read."""
+
+    @staticmethod
+    def of(
+        source: Source,
+        rows: Sequence[int],
+        seeds: list[int],
+        form: str,
+        dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
+    ) -> Reading | None:
+        """None if it has to be made sample by sample."""
+
+    @property
+    def draft(self) -> Draft: ...
+    def here(self, wrap: Callable[[Any], Any] | None) -> tuple[Any, tuple[float, int]] | None:
+        """The batch, and its slowest sample's seconds and position. None if a sample cannot be read."""
 
 @final
 class Parcel:
@@ -109,8 +166,12 @@ class Station:
     def begin(self, item: int | None) -> None:
         """Starts the deadline anew, and puts a crash from now on down to `item`. May raise `Stopped`."""
 
-    def serve(self, work: Callable[[bytes], tuple[Draft, bytes]], last_words: str | None) -> None:
-        """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `Fatality.stack`."""
+    def serve(self, work: Callable[[bytes], tuple[Any, ...]], last_words: str | None) -> None:
+        """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `Fatality.stack`.
+
+        `work` may also return a `Reading`, its indices and a function. The batch is then read into the slot,
+        and the function is given its slowest sample, or None if one failed, and returns the draft and note.
+        """
 
     def keep(self, herd: Any, last_words: str | None) -> None:
         """Like `serve`, for a worker of `Envs` whose environments are in a `_herd.Herd`."""

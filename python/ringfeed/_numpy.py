@@ -20,6 +20,10 @@ GENERATORS: dict[str, Any] = {}
 GENERATOR_TYPES: tuple[type, ...] = ()
 
 
+class Dataset(Generic[T_co]):
+    pass
+
+
 def default_collate(samples: Sequence[Any]) -> Any:
     """Gives the structure that torch's function of this name does."""
     first = samples[0]
@@ -166,6 +170,14 @@ def is_iterable(dataset: Any) -> bool:
 
 def fetches_batches(dataset: Any) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
+
+
+def subset_of(dataset: Any) -> tuple[Any, Any] | None:
+    return None
+
+
+def draw_seeds(count: int) -> list[int]:
+    return list(map(int, np.random.randint(2**62, size=count)))
 
 
 def draw_seed(generator: np.random.Generator | None) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ._backend import backend
+from ._source import is_source
 
 
 class Seeds(NamedTuple):
@@ -49,6 +50,10 @@ class Recipe:
     rank: int
     world: int
     """0 without a process group."""
+
+    def reads_directly(self) -> bool:
+        """Whether it is worth asking `reading_of` for a batch."""
+        return self.is_batched and is_source(self.dataset) and backend.is_default(self.collate_fn)
 
     def shard(self, lane: int) -> None:
         """Gives a DataPipe its part of the data."""

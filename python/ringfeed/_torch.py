@@ -11,6 +11,7 @@ import torch
 import torch.distributed
 from torch.utils.data import DataLoader as Loader
 from torch.utils.data import (
+    Dataset,
     IterableDataset,
     IterDataPipe,
     MapDataPipe,
@@ -23,7 +24,7 @@ from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
 from torch.utils.data.dataloader import _share_dist_seed
 
-__all__ = ["Iterator", "Loader", "default_collate", "worker_info"]
+__all__ = ["Dataset", "Iterator", "Loader", "default_collate", "worker_info"]
 
 TENSOR: type | None = torch.Tensor
 wrap: Callable[[Any], Any] | None = torch.from_numpy
@@ -43,6 +44,16 @@ def fetches_batches(dataset: Any) -> bool:
             return True
         dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))
+
+
+def subset_of(dataset: Any) -> tuple[Any, Any] | None:
+    """The data set and the indices of a plain `Subset`."""
+    return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
+
+
+def draw_seeds(count: int) -> list[int]:
+    """The same numbers, whether they are drawn together or one by one."""
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
 
 
 def draw_seed(generator: Any) -> int:

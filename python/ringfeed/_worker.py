@@ -7,18 +7,22 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import _random
 from ._backend import backend
 from ._failure import Failure, name_of_batch
-from ._fetch import NO_CARE, Fetcher, Findings
-from ._native import Draft, Station, Stopped
+from ._fetch import NO_CARE, Care, Fetcher, Findings
+from ._native import Draft, Reading, Station, Stopped
 from ._pickling import dumps
 from ._recipe import Launch, Mark, Recipe
+from ._source import reading_of
 from ._stream import Stream
 
-Work = Callable[[bytes], tuple[Draft, bytes]]
+Answer = tuple[Draft, bytes]
+Direct = tuple[Reading, list[Any], Callable[[tuple[float, int] | None], Answer]]
+Work = Callable[[bytes], Answer | Direct]
 
 
 class Prefetching:
@@ -29,13 +33,13 @@ class Prefetching:
 
     def serve(self, station: Station, last_words: str | None) -> None:
         try:
-            work = self._prepare(station)
+            work: Work = self._prepare(station)
         except Stopped:
             return
         except Exception as error:
             work = _refusal(Failure(f"the start of worker {station.lane}", error))
 
-        def guarded(job: bytes) -> tuple[Draft, bytes]:
+        def guarded(job: bytes) -> Answer | Direct:
             try:
                 return work(job)
             except Stopped:
@@ -95,7 +99,7 @@ class _Drafter:
             return self.nothing
 
 
-def _refusal(failure: Failure) -> Work:
+def _refusal(failure: Failure) -> Callable[[bytes], Answer]:
     """Answers every job with `failure`, in place of a note."""
     answer = Draft.of(None, dumps), pickle.dumps(failure)
     return lambda _: answer
@@ -106,8 +110,9 @@ class _MapWork:
         self._recipe, self._base, self._root = launch.recipe, launch.seeds.base, root
         self._fetcher, self._drafter = Fetcher(launch.recipe, station), _Drafter(launch.recipe, station)
         self._time, self._key = (), 0
+        self._is_direct = launch.recipe.reads_directly()
 
-    def __call__(self, job: bytes) -> tuple[Draft, bytes]:
+    def __call__(self, job: bytes) -> Answer | Direct:
         when, number, index, care = pickle.loads(job)
         if when != self._time:
             round_number, epoch, echo = when
@@ -115,9 +120,27 @@ class _MapWork:
             salt = epoch if echo is not None and echo == self._root else 0
             root = self._base if self._root is None else self._root
             self._time, self._key = when, _random.mix(root, round_number, salt, self._recipe.rank)
+        care = care or NO_CARE
+        if self._is_direct and not care.avoid:
+            _random.seed_batch(self._key, number)
+            if reading := reading_of(self._recipe.dataset, index):
+                return reading, list(index), partial(self._finish, reading, number, index, care)
+        return self._one_by_one(number, index, care)
+
+    def _finish(
+        self, reading: Reading, number: int, index: Any, care: Care, slowest: tuple[float, int] | None
+    ) -> Answer:
+        """A batch with a bad sample is made again in the ordinary way, which names or skips it."""
+        if slowest is None:
+            return self._one_by_one(number, index, care)
+        findings = Findings()
+        findings.slowest = slowest
+        return reading.draft, pickle.dumps((findings.pack(), self._root))
+
+    def _one_by_one(self, number: int, index: Any, care: Care) -> Answer:
         _random.seed_batch(self._key, number)
         findings = Findings()
-        samples = self._fetcher.fetch(number, index, care or NO_CARE, findings)
+        samples = self._fetcher.fetch(number, index, care, findings)
         draft = self._drafter.draft(
             samples,
             findings,
@@ -136,7 +159,7 @@ class _StreamWork:
         self._stream: Stream
         self._digest: int | None = 0
 
-    def __call__(self, job: bytes) -> tuple[Draft, bytes]:
+    def __call__(self, job: bytes) -> Answer:
         number, pipe_seed, *origin, delivered = pickle.loads(job)
         try:
             if number != self._round:

@@ -25,6 +25,11 @@ impl Number {
         is_shared.then(|| Self { code: dtype.num(), size: dtype.itemsize() })
     }
 
+    /// The type that NumPy calls `name`.
+    pub fn named(py: Python<'_>, name: &str) -> PyResult<Self> {
+        PyArrayDescr::new(py, name).map(|dtype| Self { code: dtype.num(), size: dtype.itemsize() })
+    }
+
     /// The type of a NumPy scalar such as `np.int64(3)`.
     pub fn of_scalar(value: &Bound<'_, PyAny>) -> Option<Self> {
         let py = value.py();

@@ -21,6 +21,8 @@ const LARGE: usize = 4 << 20;
 pub enum Source {
     Bytes(Vec<u8>),
     Rows(Vec<Py<PyUntypedArray>>),
+    /// A `Reading` writes them.
+    InPlace,
 }
 
 impl Source {
@@ -28,6 +30,7 @@ impl Source {
         match self {
             Self::Bytes(bytes) => read(bytes),
             Self::Rows(rows) => rows.iter().try_for_each(|row| with_bytes(row.bind(py), &mut read))?,
+            Self::InPlace => {}
         }
         Ok(())
     }
@@ -41,7 +44,7 @@ impl Source {
             }
         })?;
         let resized = || PyRuntimeError::new_err("an array was resized while its batch was being built");
-        (end == place.len()).then_some(()).ok_or_else(resized)
+        (end == place.len() || matches!(self, Self::InPlace)).then_some(()).ok_or_else(resized)
     }
 }
 
@@ -90,12 +93,12 @@ impl Draft {
 #[pyfunction]
 pub fn collate<'py>(
     samples: &Bound<'py, PyList>,
-    tensor: Option<&Bound<'py, PyAny>>,
     fallback: &Bound<'py, PyAny>,
     wrap: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = samples.py();
-    let (draft, objects) = Draft::plan(samples, tensor, fallback, LARGE)?;
+    // Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
+    let (draft, objects) = Draft::plan(samples, None, fallback, LARGE)?;
     let array = |(field, source): (&Field, &Source)| {
         Ok(field.number.filled(py, &field.shape, |place| source.write(py, place))?.into_any().unbind())
     };
@@ -132,7 +135,7 @@ impl Draft {
         self.sources.push(source);
     }
 
-    fn with_objects<'py>(
+    pub fn with_objects<'py>(
         mut self,
         objects: Vec<Bound<'py, PyAny>>,
         dumps: &Bound<'py, PyAny>,

@@ -13,7 +13,9 @@ mod herd;
 mod logger;
 mod parcel;
 mod pool;
+mod reading;
 mod returns;
+mod source;
 mod station;
 mod structure;
 
@@ -44,7 +46,9 @@ mod _native {
         logger::Logger,
         parcel::Parcel,
         pool::{Fatality, Pool, relay},
+        reading::Reading,
         returns::{advantages, v_trace},
+        source::{Source, transform},
         station::{Station, Stopped, fetch},
     };
 

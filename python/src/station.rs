@@ -14,6 +14,7 @@ use serde_bytes::Bytes;
 use crate::draft::Draft;
 use crate::herd::{Attached, PythonHerd};
 use crate::raised;
+use crate::reading::Reading;
 
 pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
 
@@ -74,16 +75,35 @@ struct Callable {
     last_words: Option<String>,
 }
 
+/// What the work returns to have a batch read into the slot: that, its indices, and a function that
+/// is told how it went and returns what the work otherwise would.
+type Direct<'py> = (Bound<'py, Reading>, Vec<Bound<'py, PyAny>>, Bound<'py, PyAny>);
+
 impl Work for Callable {
     fn run(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        _: Beacon<'_>,
+        beacon: Beacon<'_>,
     ) -> Result<usize, Error> {
         Python::attach(|py| {
-            let result = match self.work.bind(py).call1((PyBytes::new(py, input),)) {
+            let mut result = self.work.bind(py).call1((PyBytes::new(py, input),));
+            if let Some(Ok((reading, indices, finish))) = result
+                .as_ref()
+                .ok()
+                .filter(|answer| answer.len().is_ok_and(|len| len == 3))
+                .map(|answer| answer.extract::<Direct<'_>>())
+            {
+                let items: Vec<_> =
+                    indices.iter().enumerate().map(|(position, index)| item_of(index, position)).collect();
+                let begin = &mut |position: usize| {
+                    beacon.begin(Some(items[position])).then_some(()).ok_or_else(|| Stopped::new_err(()))
+                };
+                let slot = output.bytes_mut(reading.get().draft.get().len())?;
+                result = reading.get().fill(slot, begin).and_then(|slowest| finish.call1((slowest,)));
+            }
+            let result = match result {
                 Err(error) if error.is_instance_of::<Stopped>(py) => return Ok(0),
                 result => result.map_err(broken)?,
             };
@@ -101,6 +121,12 @@ impl Work for Callable {
     }
 }
 
+/// What the status board calls a sample: its index, or its position if that is no plain number.
+fn item_of(index: &Bound<'_, PyAny>, position: usize) -> u64 {
+    let number = index.is_exact_instance_of::<pyo3::types::PyInt>().then(|| index.extract::<u64>().ok());
+    number.flatten().filter(|&number| number < UNNAMED).unwrap_or(UNNAMED + position as u64)
+}
+
 /// The loop over a batch's indices. It is here because it runs for every sample.
 #[pyfunction]
 pub fn fetch(
@@ -112,11 +138,7 @@ pub fn fetch(
     let (mut slowest, mut started) = ((Duration::ZERO, 0), Instant::now());
     for (position, index) in indices.iter().enumerate().skip(samples.len()) {
         if let Some(station) = station {
-            let number =
-                index.is_exact_instance_of::<pyo3::types::PyInt>().then(|| index.extract::<u64>().ok());
-            station.begin(
-                number.flatten().filter(|&number| number < UNNAMED).or(Some(UNNAMED + position as u64)),
-            )?;
+            station.begin(Some(item_of(&index, position)))?;
         }
         samples.append(dataset.get_item(index)?)?;
         let before = std::mem::replace(&mut started, Instant::now());

@@ -3,18 +3,20 @@
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::json;
 
+use super::data::{DataFlags, parts, transformed};
 use super::prepare::prepare;
 use super::print;
-use crate::data::files::Examples;
-use crate::data::{Dataset, Loader, LoaderBuilder};
+use crate::data::source::Source;
+use crate::data::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::error::{Attempt, Error, Result};
 use crate::process::{Helper, cores};
-use crate::run::config::Config;
+use crate::run::config::{Config, PolicyName};
 use crate::tensor::Batch;
 
 /// A setting is as good as the best if it reaches this share of it.
@@ -26,15 +28,6 @@ const MAX_WAITS: usize = 1 << 20;
 pub(super) struct Arguments {
     /// Data as for `train` [default: built-in digits]
     data: Option<PathBuf>,
-    /// The labels, if DATA does not hold them
-    #[arg(long, value_name = "FILE")]
-    labels: Option<PathBuf>,
-    /// The CSV column with the labels
-    #[arg(long, value_name = "NAME")]
-    label_column: Option<String>,
-    /// CSV columns that are not features
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    ignore_columns: Option<Vec<String>>,
     /// The worker counts to try [default: 1, 2, 4, ... up to the cores]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     workers: Vec<usize>,
@@ -47,6 +40,14 @@ pub(super) struct Arguments {
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
+    /// Keep this much of the decoded images in memory, such as 4GB
+    #[arg(long, value_name = "SIZE", help_heading = "Data")]
+    cache: Option<String>,
+    /// What a sample that cannot be read does [default: fail]
+    #[arg(long, value_name = "POLICY", ignore_case = true, help_heading = "Data")]
+    on_error: Option<PolicyName>,
+    #[command(flatten)]
+    flags: DataFlags,
 }
 
 #[derive(Serialize)]
@@ -62,9 +63,12 @@ struct Measurement {
     wait_p99_us: f64,
 }
 
+type Data = Arc<dyn Dataset + Send + Sync>;
+
 /// One batch size of one data set.
 struct Bench<'a> {
-    data: &'a Examples,
+    data: &'a Data,
+    policy: OnError,
     batch_size: usize,
     duration: Duration,
 }
@@ -72,26 +76,23 @@ struct Bench<'a> {
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let duration = Duration::try_from_secs_f64(arguments.seconds).ok().filter(|duration| !duration.is_zero());
     let duration = duration.ok_or_else(|| Error::invalid("--seconds must be above zero"))?;
-    let mut config = Config::default();
-    (config.data, config.labels, config.test_fraction) =
-        (arguments.data.clone(), arguments.labels.clone(), Some(0.0));
-    (config.label_column, config.ignore_columns) =
-        (arguments.label_column.clone(), arguments.ignore_columns.clone());
-    let prepared = prepare(&mut config)?;
-    prepared.announce();
+    let mut config = arguments.flags.config(arguments.data.clone());
+    (config.cache, config.on_error, config.max_skipped) =
+        (arguments.cache.clone(), arguments.on_error, Some(u32::MAX));
+    let data = open(&mut config)?;
     let mut counts = arguments.workers.clone();
     if counts.is_empty() {
         counts.extend((0..8).map(|power| (1 << power).min(cores())));
     }
     counts.retain(|&workers| workers > 0);
     counts.dedup();
-    let mut sizes: Vec<_> = arguments.batch_size.iter().map(|&size| size.min(prepared.train.len())).collect();
+    let mut sizes: Vec<_> = arguments.batch_size.iter().map(|&size| size.min(data.len())).collect();
     sizes.dedup();
 
     let mut results = Vec::new();
     for batch_size in sizes {
         say!("measuring batches of {batch_size}");
-        let bench = Bench { data: &prepared.train, batch_size, duration };
+        let bench = Bench { data: &data, policy: config.policy(), batch_size, duration };
         for &workers in &counts {
             results.push(bench.loader("ringfeed", workers)?);
         }
@@ -100,9 +101,30 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     report(&results, arguments.json)
 }
 
+/// A source is read as it is, so it needs no labels. Other data is read as `train` would read it.
+fn open(config: &mut Config) -> Result<Data> {
+    let Some(part) = parts(config)?.into_iter().next() else {
+        let prepared = prepare(config)?;
+        prepared.announce();
+        return Ok(Arc::new(prepared.train));
+    };
+    let (reader, cache) = (transformed(&part.everything(&config.hints())?, config)?, config.cache_bytes()?);
+    let source = Source::of(reader.with(|options| options.cache = cache)?)?;
+    let layout = source.layout();
+    let fields: Vec<_> =
+        layout.fields().take(8).map(|(name, dtype, shape)| format!("{name}: {dtype} {shape:?}")).collect();
+    say!("{} samples; {}", source.len(), fields.join(", "));
+    Ok(Arc::new(source))
+}
+
 impl Bench<'_> {
     fn options(&self, workers: usize) -> LoaderBuilder {
-        Loader::builder().batch_size(self.batch_size).shuffle(true).drop_last(true).workers(workers)
+        Loader::builder()
+            .batch_size(self.batch_size)
+            .shuffle(true)
+            .drop_last(true)
+            .workers(workers)
+            .on_error(self.policy)
     }
 
     fn batch_bytes(&self) -> usize {
@@ -118,10 +140,12 @@ impl Bench<'_> {
         consume: impl Fn(&S, T),
     ) -> Result<Measurement> {
         let (mut waits, mut batches, mut seconds) = (Vec::new(), 0.0, 0.0);
+        // Slow batches come in bursts, one from each worker, so whole rounds are counted.
+        let round = workers.max(1) as f64;
         for limit in [self.duration / 5, self.duration] {
             let started = Instant::now();
             (waits, batches) = (Vec::new(), 0.0);
-            while batches == 0.0 || started.elapsed() < limit {
+            while batches == 0.0 || batches % round != 0.0 || started.elapsed() < limit {
                 let asked = Instant::now();
                 let batch = fetch(&mut state)?;
                 waits.extend((waits.len() < MAX_WAITS).then(|| asked.elapsed()));

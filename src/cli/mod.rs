@@ -9,6 +9,8 @@ macro_rules! say {
 }
 
 mod bench;
+mod check;
+mod data;
 mod launch;
 mod predict;
 mod prepare;
@@ -22,6 +24,7 @@ use std::sync::OnceLock;
 
 use clap::Parser;
 
+use crate::data::SKIP_REMEDY;
 use crate::error::{Attempt, ErrorKind, Result};
 use crate::rl::Foreign;
 
@@ -46,6 +49,8 @@ enum Command {
     Predict(predict::Arguments),
     /// Measure how fast batches arrive, and recommend a setting
     Bench(bench::Arguments),
+    /// Read a whole data set, and report its shapes, its classes and every bad sample
+    Check(check::Arguments),
 }
 
 /// Runs the command and returns its exit status.
@@ -63,13 +68,14 @@ pub fn main_with(arguments: impl IntoIterator<Item = OsString>, foreign: Option<
         Ok(Command::Train(arguments)) => train::run(&arguments),
         Ok(Command::Predict(arguments)) => predict::run(&arguments).map(|()| 0),
         Ok(Command::Bench(arguments)) => bench::run(&arguments).map(|()| 0),
+        Ok(Command::Check(arguments)) => check::run(&arguments),
         Err(usage) => {
             let _ = usage.print();
             Ok(usage.exit_code() as u8)
         }
     };
     outcome.unwrap_or_else(|error| {
-        say!("error: {error}");
+        say!("error: {}", error.to_string().replace(SKIP_REMEDY, "pass --on-error skip to go on without it"));
         if error.kind() == ErrorKind::Invalid { 2 } else { 1 }
     })
 }

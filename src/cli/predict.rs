@@ -9,10 +9,12 @@ use serde_json::{Value, json};
 
 use super::prepare::{network, warn_of_scale};
 use super::{print, written_to_stdout};
-use crate::data::files::{self, Encoding, Examples, Purpose, Target};
-use crate::data::{Dataset, Loader};
+use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target};
+use crate::data::{Dataset, Loader, OnError};
 use crate::error::{Attempt, Error, Result};
 use crate::model::{Mlp, Model, softmax};
+use crate::process::cores;
+use crate::run::config::PolicyName;
 use crate::run::settings::command_of;
 use crate::run::{CONFIG_FILE, Checkpoint, MODEL_FILE, TensorFile, write_atomically};
 use crate::tensor::Batch;
@@ -30,6 +32,9 @@ pub(super) struct Arguments {
     /// Write to this file instead of standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// What an image that cannot be read does: end the command, or get an empty prediction [default: fail]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
+    on_error: Option<PolicyName>,
     /// Print a summary as one JSON object; needs --out
     #[arg(long, requires = "out")]
     json: bool,
@@ -41,27 +46,28 @@ struct Predictor {
     parameters: Vec<f32>,
     /// Correct classes, or squared errors in the targets' own units.
     score: f64,
+    /// The rows that got a prediction.
+    rows: usize,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let mut predictor = Predictor::load(&arguments.run)?;
     let examples = read_examples(arguments, &predictor.encoding)?;
-    let (rows, has_labels) = (examples.len(), examples.layout().fields().len() > 1);
-    let mut loader = Loader::builder().batch_size(256).workers(0).open(examples)?;
-    let mut write = |file: &mut dyn Write| predictor.write_all(&mut loader, file);
-    match &arguments.out {
-        // Renaming a file over /dev/null or a pipe would replace it.
-        Some(path) if path.symlink_metadata().is_ok_and(|found| !found.is_file()) => {
-            std::fs::File::create(path).and_then(|mut file| write(&mut file)).writing(path)?;
-        }
-        Some(path) => write_atomically(path, write)?,
-        None => {
-            let outcome = write(&mut io::stdout().lock());
-            if outcome.is_err() {
-                return written_to_stdout(outcome);
-            }
-        }
+    let has_labels = examples.layout().fields().len() > 1;
+    let workers = if examples.table().has_images() { cores() } else { 0 };
+    let policy =
+        if arguments.on_error == Some(PolicyName::Skip) { OnError::Skip(usize::MAX) } else { OnError::Fail };
+    let mut loader =
+        Loader::builder().batch_size(256).workers(workers).on_error(policy).open(examples.clone())?;
+    let mut failure = None;
+    let batches = loader.epoch().map(|batch| batch.inspect_err(|error| failure = Some(error.clone())));
+    let outcome =
+        deliver(arguments.out.as_ref(), |file| predictor.write_all(batches, examples.table(), file));
+    // A bad sample is no failure to write.
+    if !failure.map_or(outcome, Err)? {
+        return Ok(());
     }
+    let rows = predictor.rows;
     let mean = predictor.score / rows as f64;
     let (name, score) = match predictor.encoding.target {
         Target::Classes(_) => ("accuracy", mean),
@@ -72,6 +78,23 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     }
     say!("{rows} predictions{}", if has_labels { format!(", {name} {score:.4}") } else { String::new() });
     Ok(())
+}
+
+/// Returns false if the reader of standard output has had enough.
+fn deliver(out: Option<&PathBuf>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
+    match out {
+        // Renaming a file over /dev/null or a pipe would replace it.
+        Some(path) if path.symlink_metadata().is_ok_and(|found| !found.is_file()) => {
+            std::fs::File::create(path).and_then(|mut file| write(&mut file)).writing(path)?;
+        }
+        Some(path) => write_atomically(path, write)?,
+        None => {
+            let outcome = write(&mut io::stdout().lock());
+            let is_whole = outcome.is_ok();
+            return written_to_stdout(outcome).map(|()| is_whole);
+        }
+    }
+    Ok(true)
 }
 
 fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Examples> {
@@ -88,9 +111,9 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
     table.check_values()?;
     warn_of_scale(encoding, &table);
     let mut table = Arc::new(table);
-    Examples::new(&table, encoding).or_else(|problem| {
+    table.check_labels().and_then(|()| Examples::new(&table, encoding)).or_else(|problem| {
         // Labels that merely came with the data must not stand in the way of predicting.
-        if labels.is_some() || !Arc::get_mut(&mut table).is_some_and(files::Table::drop_labels) {
+        if labels.is_some() || !Arc::get_mut(&mut table).is_some_and(Table::drop_labels) {
             return Err(problem);
         }
         Examples::new(&table, encoding)
@@ -128,16 +151,23 @@ impl Predictor {
         let parameters = Some(parameters(&model)?)
             .filter(|found| found.len() == model.parameter_count())
             .ok_or_else(foreign)?;
-        Ok(Self { encoding: Arc::new(encoding), model, parameters, score: 0.0 })
+        Ok(Self { encoding: Arc::new(encoding), model, parameters, score: 0.0, rows: 0 })
     }
 
-    fn write_all(&mut self, loader: &mut Loader, file: &mut dyn Write) -> io::Result<()> {
+    fn write_all(
+        &mut self,
+        batches: impl Iterator<Item = Result<Batch>>,
+        table: &Table,
+        file: &mut dyn Write,
+    ) -> io::Result<()> {
         let width = self.encoding.outputs();
-        let header = match self.encoding.target {
+        let mut header = match self.encoding.target {
             Target::Classes(_) => vec!["prediction".to_owned(), "probability".to_owned()],
             Target::Targets(_) if width == 1 => vec!["prediction".to_owned()],
             Target::Targets(_) => (0..width).map(|output| format!("prediction_{output}")).collect(),
         };
+        let blank = vec![String::new(); header.len()];
+        header.extend(table.has_images().then(|| "file".to_owned()));
         let mut csv = csv::Writer::from_writer(file);
         // The csv crate's own conversion would hide a broken pipe's kind.
         let mut write = |record: &[String]| {
@@ -147,17 +177,26 @@ impl Predictor {
             })
         };
         write(&header)?;
-        for batch in loader.epoch() {
-            let records = batch.and_then(|batch| self.predict(&batch)).map_err(io::Error::other)?;
-            records.iter().try_for_each(|record| write(record))?;
+        let mut rows = 0..;
+        for batch in batches {
+            let records =
+                batch.and_then(|batch| self.predict(&batch, rows.start)).map_err(io::Error::other)?;
+            for (record, row) in records.into_iter().zip(&mut rows) {
+                let mut record = record.unwrap_or_else(|| blank.clone());
+                record.extend(table.has_images().then(|| as_text(&table.describe(row as usize))));
+                write(&record)?;
+            }
         }
         csv.flush()
     }
 
-    fn predict(&mut self, batch: &Batch) -> Result<Vec<Vec<String>>> {
+    /// `first` is the row that the batch starts at. One that was skipped gets no record.
+    fn predict(&mut self, batch: &Batch, first: u64) -> Result<Vec<Option<Vec<String>>>> {
         let width = self.encoding.outputs();
         let rows = self.model.predict(&self.parameters, batch)?.chunks_exact_mut(width).enumerate();
-        let records = rows.map(|(row, outputs)| match &self.encoding.target {
+        let is_own = |row: usize| batch.indices()[row] == first + row as u64;
+        self.rows += (0..batch.len()).filter(|&row| is_own(row)).count();
+        let mut record = |row: usize, outputs: &mut [f32]| match &self.encoding.target {
             Target::Classes(classes) => {
                 let (best, _) = softmax(outputs);
                 self.score +=
@@ -177,8 +216,8 @@ impl Predictor {
                     .map(|(&output, (std, mean))| (f64::from(output) * std + mean).to_string())
                     .collect()
             }
-        });
-        Ok(records.collect())
+        };
+        Ok(rows.map(|(row, outputs)| is_own(row).then(|| record(row, outputs))).collect())
     }
 }
 

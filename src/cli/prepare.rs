@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::data::Dataset;
-use crate::data::files::{self, Encoding, Examples, Hints, Purpose, Table, Target, hold_out};
+use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, hold_out};
+use crate::data::{Dataset, OnError};
 use crate::error::{Error, Result};
 use crate::model::{Mlp, Score};
 use crate::run::config::{Config, ScheduleName};
@@ -21,7 +21,7 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
     if config.test_labels.is_some() && config.test.is_none() {
         return Err(Error::invalid("--test-labels needs --test"));
     }
-    let hints = Hints::new(config.label_column.clone(), config.ignore_columns.clone().unwrap_or_default());
+    let (hints, cache) = (config.hints(), config.cache_bytes()?);
     let mut tables =
         files::open(config.data.as_deref(), config.labels.as_deref(), &hints, Purpose::Training)?;
     if let Some(path) = &config.test {
@@ -30,6 +30,16 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
             Some(files::open(Some(path), config.test_labels.as_deref(), &hints, Purpose::Testing)?.main);
     }
     tables.all().try_for_each(Table::check_values)?;
+    if config.policy() == OnError::Fail {
+        tables.all().try_for_each(Table::check_labels)?;
+    }
+    if config.transform.is_some() && !tables.main.has_images() {
+        return Err(Error::in_file(
+            &tables.main.source,
+            "--transform is for image files, and this holds none",
+        ));
+    }
+    config.transform = tables.main.media.transform.clone();
 
     let (seed, mut rows) = (*config.seed.get_or_insert(0), (0..tables.main.rows()).collect());
     let mut split = |own: &Option<Table>, setting: &mut Option<f64>, default, flag| match own {
@@ -61,7 +71,15 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
     };
     let (validation, test) = (part(tables.validation, validation_rows)?, part(tables.test, test_rows)?);
     let train = if rows.len() == all.len() { all } else { all.only(rows) };
-    Ok(Prepared { encoding, train, validation, test })
+    // Each split gets its share of the cache.
+    let samples: usize =
+        [Some(&train), validation.as_ref(), test.as_ref()].iter().flatten().map(|data| data.len()).sum();
+    let cached = |data: Examples| {
+        let share = data.len() as f64 / samples as f64;
+        data.cached((cache as f64 * share) as usize)
+    };
+    let (validation, test) = (validation.map(cached).transpose()?, test.map(cached).transpose()?);
+    Ok(Prepared { encoding, train: cached(train.augmented())?, validation, test })
 }
 
 impl Prepared {
@@ -80,7 +98,14 @@ impl Prepared {
             Target::Classes(classes) => format!("{} classes{column}", classes.len()),
             Target::Targets(_) => format!("regression on {} target(s){column}", self.encoding.outputs()),
         };
-        say!("{} samples; {} features; {task}", sizes.join(", "), self.encoding.inputs);
+        let transform =
+            self.train.table().media.transform.as_ref().map(|steps| format!(" from images ({steps})"));
+        say!(
+            "{} samples; {} features{}; {task}",
+            sizes.join(", "),
+            self.encoding.inputs,
+            transform.unwrap_or_default()
+        );
     }
 }
 

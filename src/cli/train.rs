@@ -11,6 +11,7 @@ use super::progress::Display;
 use crate::data::Dataset;
 use crate::error::{Error, Result};
 use crate::model::{Mlp, Optimizer, Schedule};
+use crate::process::cores;
 use crate::run::Status;
 use crate::run::config::{Config, OptimizerName, ScheduleName, Widths};
 use crate::run::settings::Settings;
@@ -40,9 +41,15 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     let model = network(&encoding, &config.hidden.get_or_insert(Widths(vec![256, 128, 100])).0)?;
     // A small data set still gets 16 steps an epoch.
     let batch_size = *config.batch_size.get_or_insert(1 << (train.len() / 16).clamp(8, 256).ilog2());
+    // Decoding, not the model, is then the work.
+    let workers = config
+        .workers
+        .map(|workers| workers as usize)
+        .or(train.table().has_images().then(|| cores().min(16)));
     let mut trainer = Trainer::new(model, train)
         .optimizer(optimizer(config)?)
         .schedule(schedule(config))
+        .on_error(config.policy())
         .batch_size(batch_size as usize)
         .epochs(config.epochs.unwrap_or_default().into())
         .seed(config.seed.unwrap_or_default())
@@ -52,7 +59,7 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     if !deadline.is_zero() {
         trainer = trainer.deadline(deadline);
     }
-    trainer = config.workers.map(|workers| workers as usize).into_iter().fold(trainer, Trainer::workers);
+    trainer = workers.into_iter().fold(trainer, Trainer::workers);
     trainer = config.threads.map(|threads| threads as usize).into_iter().fold(trainer, Trainer::threads);
     trainer = validation.into_iter().fold(trainer, Trainer::validation);
     trainer = test.into_iter().fold(trainer, Trainer::test);

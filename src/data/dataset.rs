@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::blocks::{BlockOrder, Blocks};
 use super::feed::{Note, Request, name_of};
 use super::sampler::Sampler;
 use crate::error::{BoxError, Error, Result, attempt};
@@ -39,6 +40,12 @@ pub trait Dataset {
     fn fingerprint(&self) -> u64 {
         0
     }
+
+    /// How to shuffle it, if reading it in any order would be slow. Only `Source` has such an answer.
+    #[doc(hidden)]
+    fn blocks(&self) -> Option<Blocks> {
+        None
+    }
 }
 
 macro_rules! forward_dataset {
@@ -63,6 +70,10 @@ macro_rules! forward_dataset {
             fn fingerprint(&self) -> u64 {
                 (**self).fingerprint()
             }
+
+            fn blocks(&self) -> Option<Blocks> {
+                (**self).blocks()
+            }
         }
     )*};
 }
@@ -78,11 +89,26 @@ pub(super) struct Gather<D> {
     budget: usize,
     placement: Placement,
     indices: Vec<u64>,
+    /// What takes the place of the sampler's shuffle, and the latest epoch's order.
+    blocks: Option<(Blocks, BlockOrder)>,
 }
 
 impl<D: Dataset> Gather<D> {
     pub fn new(dataset: D, sampler: Sampler, rank: u64, budget: usize, placement: Placement) -> Self {
-        Self { dataset, sampler, rank, budget, placement, indices: Vec::new() }
+        let blocks = dataset.blocks().filter(|_| sampler.shuffle);
+        let blocks = blocks.map(|blocks| (blocks.clone(), blocks.order(sampler.seed, 0)));
+        Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks }
+    }
+
+    fn choose(&mut self, epoch: u64, number: u64) {
+        let Some((blocks, order)) = &mut self.blocks else {
+            return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
+        };
+        if order.epoch != epoch {
+            *order = blocks.order(self.sampler.seed, epoch);
+        }
+        Sampler { shuffle: false, ..self.sampler }.fill(self.rank, epoch, number, &mut self.indices);
+        self.indices.iter_mut().for_each(|index| *index = order.get(*index));
     }
 
     /// Reads sample `index` into `row`, and words a failure to follow the sample's name.
@@ -157,7 +183,7 @@ impl<D: Dataset> Work for Gather<D> {
     ) -> Result<usize> {
         let Request { key, avoid } = decode(input)?;
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
-        self.sampler.fill(self.rank, epoch, number, &mut self.indices);
+        self.choose(epoch, number);
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
         Placement::write_indices(bytes, 0, &self.indices);
         let mut draft = Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() };

@@ -12,6 +12,9 @@ use crate::process::{Supervisor, Verdict, warn};
 use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
+/// The command words it for its own flag.
+pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
+
 /// The start of a job's input. A stream's items follow it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -236,7 +239,7 @@ impl Feed {
     fn skip(&mut self, failure: Error) -> Result<()> {
         let (Some(index), budget) = (failure.sample(), self.budget) else { return Err(failure) };
         let remedy = match self.state.skipped.len() {
-            _ if budget == 0 => "set `on_error` to `OnError::Skip` to go on without it".to_owned(),
+            _ if budget == 0 => SKIP_REMEDY.to_owned(),
             _ if self.state.skipped.contains(&index) => return Ok(()),
             spent if spent >= budget => {
                 format!("{spent} others were skipped already, which is the whole budget")

@@ -1,20 +1,27 @@
 //! Data sets, streams, and the loaders that turn them into batches.
 
+mod blocks;
 mod builder;
 mod dataset;
 mod feed;
 #[cfg(feature = "cli")]
 pub(crate) mod files;
+#[cfg(feature = "images")]
+pub(crate) mod image;
 mod loader;
 mod preprocess;
 mod sampler;
+#[cfg(feature = "images")]
+pub(crate) mod source;
 mod state;
 mod stream;
 
+pub use blocks::Blocks;
 pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use dataset::Dataset;
+pub(crate) use feed::SKIP_REMEDY;
 pub use loader::{Epoch, Loader};
 pub use preprocess::{Emitter, Preprocess};
-pub(crate) use sampler::{Purpose, random_stream};
+pub(crate) use sampler::{Permutation, Purpose, random_stream};
 pub use state::LoaderState;
 pub use stream::Stream;

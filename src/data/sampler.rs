@@ -27,7 +27,7 @@ pub(crate) fn random_stream(purpose: Purpose, seed: u64, epoch: u64, position: u
 
 /// A pseudo-random permutation of `0..len`: a Feistel network on the next power of two, applied
 /// again until the result is in range.
-pub(super) struct Permutation {
+pub(crate) struct Permutation {
     len: u64,
     low_bits: u32,
     high_bits: u32,

@@ -6,7 +6,8 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
-use crate::data::files::Task;
+use crate::data::OnError;
+use crate::data::files::{Hints, Media, Task, TokenType};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -26,6 +27,13 @@ pub enum ScheduleName {
     Constant,
     Cosine,
     Plateau,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum PolicyName {
+    Fail,
+    Skip,
 }
 
 /// The widths of the hidden layers. As a flag, `none` gives a linear model.
@@ -54,15 +62,15 @@ pub struct Config {
     #[arg(skip)]
     version: Option<u32>,
 
-    /// A folder of IDX, .npy or CSV files, or one such file, or an .npz [default: built-in digits]
+    /// A folder of images, or IDX, NumPy, CSV, tar, Parquet, safetensors or token files [default: built-in digits]
     pub data: Option<PathBuf>,
     /// The labels, if DATA does not hold them
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     pub labels: Option<PathBuf>,
-    /// The CSV column with the labels: a header, `first`, `last`, or a place from 1
+    /// The column with the labels: its name or, in CSV, `first`, `last` or a place from 1
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub label_column: Option<String>,
-    /// CSV columns that are not features, such as an id
+    /// Columns that are not features, such as an id
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Data")]
     pub ignore_columns: Option<Vec<String>>,
     /// The test data, if DATA does not hold it
@@ -77,6 +85,27 @@ pub struct Config {
     /// The share of training rows held out for validation [default: 0, or 0.1 with a plateau schedule]
     #[arg(long, value_name = "SHARE", help_heading = "Data")]
     pub validation_fraction: Option<f64>,
+    /// What is done to images, such as random-crop=32:4,flip [default: their own size up to 64x64, or else 32x32]
+    #[arg(long, value_name = "STEPS", help_heading = "Data")]
+    pub transform: Option<String>,
+    /// Turn images upright as their EXIF tag says
+    #[arg(long, num_args = 0, default_missing_value = "true", help_heading = "Data")]
+    pub exif_rotate: Option<bool>,
+    /// Keep this much of the decoded images in memory, such as 4GB
+    #[arg(long, value_name = "SIZE", help_heading = "Data")]
+    pub cache: Option<String>,
+    /// Read DATA as tokens, and predict each from this many before it
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Data")]
+    pub window: Option<u32>,
+    /// The tokens' type, in a file with no header [default: u16]
+    #[arg(long, value_name = "TYPE", ignore_case = true, help_heading = "Data")]
+    pub token_type: Option<TokenType>,
+    /// What a sample that cannot be read does: end the run, or give its place to another [default: fail]
+    #[arg(long, value_name = "POLICY", ignore_case = true, help_heading = "Data")]
+    pub on_error: Option<PolicyName>,
+    /// The different samples that may be skipped [default: 100]
+    #[arg(long, value_name = "N", help_heading = "Data")]
+    pub max_skipped: Option<u32>,
 
     /// What to predict [default: auto]
     #[arg(long, ignore_case = true, help_heading = "Model")]
@@ -142,10 +171,49 @@ pub struct Config {
     pub deadline: Option<f64>,
 }
 
+impl Config {
+    /// What it says about reading the data.
+    pub fn hints(&self) -> Hints {
+        let mut hints =
+            Hints::new(self.label_column.clone(), self.ignore_columns.clone().unwrap_or_default());
+        hints.media = Media {
+            transform: self.transform.clone(),
+            exif_rotate: self.exif_rotate.filter(|&rotates| rotates),
+            window: self.window,
+            token_type: self.token_type,
+        };
+        hints
+    }
+
+    /// What a bad sample does.
+    pub fn policy(&self) -> OnError {
+        match self.on_error {
+            Some(PolicyName::Skip) => OnError::Skip(self.max_skipped.unwrap_or(100) as usize),
+            _ => OnError::Fail,
+        }
+    }
+
+    /// The cache's budget in bytes.
+    pub fn cache_bytes(&self) -> Result<usize> {
+        let unclear =
+            |text| Error::invalid(format_args!("--cache takes a size such as 500MB or 4GiB, not `{text}`"));
+        let parse = |text: &String| text.parse::<bytesize::ByteSize>().map_err(|_| unclear(text.clone()));
+        Ok(self.cache.as_ref().map(parse).transpose()?.map_or(0, |size| size.as_u64() as usize))
+    }
+}
+
 impl Settings for Config {
     const COMMAND: &str = "train";
-    const FIXED_KEYS: &[&str] =
-        &["hidden", "optimizer", "batch_size", "seed", "test_fraction", "validation_fraction"];
+    const FIXED_KEYS: &[&str] = &[
+        "hidden",
+        "optimizer",
+        "batch_size",
+        "seed",
+        "test_fraction",
+        "validation_fraction",
+        "transform",
+        "window",
+    ];
 
     fn out(&mut self) -> &mut Option<PathBuf> {
         &mut self.out

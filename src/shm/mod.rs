@@ -4,6 +4,8 @@
 //! at any instruction without blocking the rest.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "images")]
+mod arena;
 mod budget;
 mod codec;
 mod fork;
@@ -16,6 +18,8 @@ mod snapshot;
 mod sync;
 mod waiter;
 
+#[cfg(feature = "images")]
+pub use arena::Arena;
 pub use budget::check_memory;
 pub use codec::{decode, decode_prefix, encode};
 pub use fork::{Descriptor, Lineage};
@@ -29,7 +33,7 @@ pub use waiter::Waiter;
 
 /// Maps a file for reading. Truncating the file afterwards kills the reading process with SIGBUS,
 /// which the supervisor reports against the sample that was being read.
-#[cfg(feature = "cli")]
+#[cfg(feature = "images")]
 pub fn map_file(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
     // SAFETY: the map is only read as plain numbers, for which any bytes are valid.
     unsafe { memmap2::Mmap::map(file) }

@@ -64,7 +64,7 @@ dtypes! {
 }
 
 /// The bytes of a tensor with this type and shape, unless they exceed what can be addressed.
-pub(super) fn byte_size(dtype: DType, shape: &[usize]) -> Option<usize> {
+pub(crate) fn byte_size(dtype: DType, shape: &[usize]) -> Option<usize> {
     let size = shape.iter().try_fold(dtype.size(), |size, &extent| size.checked_mul(extent))?;
     (size <= 1 << 47).then_some(size)
 }

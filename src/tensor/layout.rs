@@ -43,8 +43,12 @@ impl Layout {
 
     /// Adds a field. `shape` is that of one sample, so `&[]` is a scalar.
     #[must_use]
-    pub fn field<T: Element>(mut self, name: &str, shape: &[usize]) -> Self {
-        self.fields.push(Field { name: name.to_owned(), dtype: T::DTYPE, shape: shape.to_vec() });
+    pub fn field<T: Element>(self, name: &str, shape: &[usize]) -> Self {
+        self.field_of(name, T::DTYPE, shape)
+    }
+
+    pub(crate) fn field_of(mut self, name: &str, dtype: DType, shape: &[usize]) -> Self {
+        self.fields.push(Field { name: name.to_owned(), dtype, shape: shape.to_vec() });
         self
     }
 

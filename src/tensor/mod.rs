@@ -8,6 +8,7 @@ mod shared;
 
 pub use batch::Batch;
 pub(crate) use batch::Origin;
+pub(crate) use dtype::byte_size;
 pub use dtype::{DType, Element};
 pub use layout::Layout;
 pub(crate) use layout::Placement;

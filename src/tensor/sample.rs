@@ -61,6 +61,14 @@ impl<'a> Sample<'a> {
         cast_mut(&mut self.bytes[self.placement.field_range(field, self.row..self.row + 1)])
     }
 
+    /// Field `name` as bytes, whatever its type.
+    pub(crate) fn bytes_mut(&mut self, name: &str) -> Result<&mut [u8]> {
+        let field = self.placement.layout.fields.iter().position(|field| field.name == name);
+        let field = field.ok_or_else(|| Error::invalid(format_args!("there is no field `{name}`")))?;
+        *self.written |= 1 << field;
+        Ok(&mut self.bytes[self.placement.field_range(field, self.row..self.row + 1)])
+    }
+
     /// Field `name` with its shape, to be filled in place.
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
         let layout = &self.placement.layout;

@@ -119,12 +119,11 @@ pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result
     let labels = found.filter(|found| found.is_ok() || labels == Labels::Required).transpose()?;
     let header = Header::native(Number::Float(4), vec![values.len() / features.len(), features.len()]);
     Ok(Table {
-        source: input.path.clone(),
-        features: Array::new(header, Bytes::of(values)),
         labels,
         ids,
         columns: features.iter().map(|&column| sheet.name(column).map(String::from)).collect(),
         label_column: label.map(|column| sheet.name(column).map_or((column + 1).to_string(), String::from)),
+        ..Table::new(&input.path, Values::Numbers(Array::new(header, Bytes::of(values))))?
     })
 }
 

@@ -6,13 +6,14 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::array::{Array, Number};
+use super::array::Array;
 use super::cells::is_missing;
+use super::features::Features;
 use super::table::Values;
-use super::{Hints, Table};
-use crate::error::Result;
+use super::{Hints, Media, Table};
+use crate::error::{Error, Result};
 
-const MAX_CLASSES: usize = 100_000;
+pub(super) const MAX_CLASSES: usize = 100_000;
 /// Up to this many different whole numbers are classes. More are, too, if they number the classes
 /// consecutively from 0 or 1.
 const FEW_CLASSES: usize = 30;
@@ -38,12 +39,12 @@ pub struct Standard {
 }
 
 impl Standard {
-    fn of(array: &Array, rows: &[usize]) -> Self {
+    fn of(array: &Features, rows: &[usize]) -> Result<Self, String> {
         let (mut mean, mut squares) = (vec![0.0; array.width()], vec![0.0; array.width()]);
         let mut values = mean.clone();
         // Welford's method, which a large offset does not disturb.
         for (count, &row) in (1..).zip(rows) {
-            array.read(row, 0, &mut values);
+            array.read(row, &mut values)?;
             let share = 1.0 / count as f64;
             for ((mean, squares), value) in mean.iter_mut().zip(&mut squares).zip(&values) {
                 let step = value - *mean;
@@ -54,7 +55,7 @@ impl Standard {
         let std = squares
             .iter()
             .map(|squares| if *squares > 0.0 { (squares / rows.len() as f64).sqrt() } else { 1.0 });
-        Self { mean, std: std.collect() }
+        Ok(Self { mean, std: std.collect() })
     }
 
     fn has_width(&self, width: usize) -> bool {
@@ -68,6 +69,19 @@ pub(super) enum Scaling {
     #[serde(rename = "divide_by_255")]
     DivideBy255,
     Standardize(Standard),
+    /// For one-hot tokens, and images whose transform has normalised them.
+    None,
+}
+
+impl Scaling {
+    #[inline]
+    pub fn apply(&self, column: usize, value: f64) -> f32 {
+        match self {
+            Self::DivideBy255 => value as f32 / 255.0,
+            Self::Standardize(Standard { mean, std }) => ((value - mean[column]) / std[column]) as f32,
+            Self::None => value as f32,
+        }
+    }
 }
 
 /// What the model's outputs stand for.
@@ -90,20 +104,25 @@ pub struct Encoding {
     columns: Option<Vec<String>>,
     label_column: Option<String>,
     ignore_columns: Vec<String>,
+    #[serde(default, skip_serializing_if = "Media::is_empty")]
+    media: Media,
 }
 
 impl Encoding {
     /// Takes the scaling from `rows` of `table`, and the classes from all of it.
     pub fn fit(table: &Table, rows: &[usize], task: Task, hints: &Hints) -> Result<Self> {
-        let scaling = match table.features.number() {
-            Number::Unsigned(1) => Scaling::DivideBy255,
-            _ => Scaling::Standardize(Standard::of(&table.features, rows)),
+        let scaling = match &table.features {
+            features if features.is_bytes() => Scaling::DivideBy255,
+            Features::Image { .. } | Features::Tokens { .. } => Scaling::None,
+            features => Scaling::Standardize(Standard::of(features, rows).map_err(Error::invalid)?),
         };
         let labels = table.labels.as_ref().ok_or_else(|| table.error("there are no labels"))?;
         Ok(Self {
             inputs: table.width(),
             scaling,
-            target: fit_target(labels, rows, task).map_err(|problem| table.error(problem))?,
+            target: fit_target(labels, table.has_fixed_classes, rows, task)
+                .map_err(|problem| table.error(problem))?,
+            media: table.media.clone(),
             columns: table.columns.clone(),
             label_column: table.label_column.clone(),
             ignore_columns: hints.ignore_columns.clone(),
@@ -120,6 +139,7 @@ impl Encoding {
             .collect();
         if let (Some(Values::Names { names, codes }), Target::Classes(classes)) =
             (&table.labels, &self.target)
+            && !table.has_fixed_classes
         {
             let slips = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
                 let doubt = match classes.binary_search(name) {
@@ -140,14 +160,16 @@ impl Encoding {
     /// Whether `table` seems to have been divided by 255 once before.
     pub fn finds_prescaled(&self, table: &Table) -> bool {
         let first_rows = Vec::from_iter(0..table.rows().min(100));
-        matches!((&self.scaling, table.features.number()), (Scaling::DivideBy255, Number::Float(_)))
-            && Standard::of(&table.features, &first_rows).mean.iter().all(|mean| *mean <= 1.0)
+        matches!(self.scaling, Scaling::DivideBy255)
+            && table.features.has_floats()
+            && Standard::of(&table.features, &first_rows)
+                .is_ok_and(|found| found.mean.iter().all(|mean| *mean <= 1.0))
     }
 
     /// For reading more data like the training data.
     pub fn hints(&self) -> Hints {
         let hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
-        Hints { columns: self.columns.clone(), width: Some(self.inputs), ..hints }
+        Hints { columns: self.columns.clone(), media: self.media.clone(), width: Some(self.inputs), ..hints }
     }
 
     /// What selected the labels in a text table.
@@ -216,11 +238,17 @@ fn class_names(names: &[String], codes: &[u32]) -> Vec<String> {
     classes
 }
 
-fn fit_target(labels: &Values, rows: &[usize], task: Task) -> Result<Target, String> {
+fn fit_target(
+    labels: &Values,
+    has_fixed_classes: bool,
+    rows: &[usize],
+    task: Task,
+) -> Result<Target, String> {
     let classes = match labels {
         Values::Names { names, .. } if task == Task::Regression => {
             return Err(format!("regression needs numbers, but there are labels such as `{}`", names[0]));
         }
+        Values::Names { names, .. } if has_fixed_classes => names.clone(),
         Values::Names { names, codes } => class_names(names, codes),
         Values::Numbers(array) => {
             let looks_like_classes = |numbers: &Vec<f64>| {
@@ -237,7 +265,7 @@ fn fit_target(labels: &Values, rows: &[usize], task: Task) -> Result<Target, Str
                         "classification needs one label a row, or one-hot rows, in at most {MAX_CLASSES} classes"
                     ));
                 }
-                None => return Ok(Target::Targets(Standard::of(array, rows))),
+                None => return Standard::of(&Features::Array(array.clone()), rows).map(Target::Targets),
             }
         }
     };

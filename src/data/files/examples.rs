@@ -1,22 +1,18 @@
 //! Rows of a table as a `Dataset`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::array::{Array, Number};
-use super::cells::number;
-use super::encoding::{Scaling, Standard, class_number};
+use super::array::Array;
+use super::encoding::{Scaling, Standard};
+use super::features::{Features, for_each_in_row, read_numbers};
 use super::table::Values;
 use super::{Encoding, Table, Target};
-use crate::data::sampler::Permutation;
-use crate::data::{Dataset, Purpose, random_stream};
+use crate::data::source::Reader;
+use crate::data::{Blocks, Dataset, Permutation, Purpose, random_stream};
 use crate::error::{BoxError, Error, Result};
 use crate::tensor::{Layout, Sample};
-
-/// Larger values would overflow the sums of their squares.
-const MAX_MAGNITUDE: f64 = 1e100;
 
 /// Moves a seeded random `share` of `rows`, at least one, to a new list. Both stay in order.
 pub fn hold_out(rows: &mut Vec<usize>, share: f64, seed: u64) -> Result<Vec<usize>> {
@@ -48,69 +44,8 @@ pub struct Examples {
     whole: Arc<Encoded>,
     /// `None` for all rows.
     rows: Option<Arc<Vec<usize>>>,
-}
-
-impl Table {
-    /// Fails on the first value that no model can learn from.
-    pub fn check_values(&self) -> Result<()> {
-        let labels = self.labels.iter().filter_map(|labels| match labels {
-            Values::Numbers(array) => Some((array, "label")),
-            Values::Names { .. } => None,
-        });
-        for (array, noun) in labels
-            .chain([(&self.features, "feature")])
-            .filter(|(array, _)| matches!(array.number(), Number::Float(_)))
-        {
-            let mut values = vec![0.0; array.width()];
-            for row in 0..array.rows() {
-                array.read(row, 0, &mut values);
-                if let Some(at) =
-                    values.iter().position(|value| !(-MAX_MAGNITUDE..MAX_MAGNITUDE).contains(value))
-                {
-                    let problem = format_args!("{noun} {at} of row {row} (both from 0) is {:e}", values[at]);
-                    return Err(self.error(format_args!("{problem}; replace it, or remove the row")));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Forgets the labels, and returns whether there were any.
-    pub fn drop_labels(&mut self) -> bool {
-        self.labels.take().is_some()
-    }
-
-    /// Each row's place among `classes`. Letter case counts only where it tells classes apart.
-    fn classify(&self, labels: &Values, classes: &[String]) -> Result<Vec<u32>> {
-        let mut codes = HashMap::new();
-        for (code, class) in (0..).zip(classes) {
-            codes.entry(class.to_lowercase()).and_modify(|clash| *clash = None).or_insert(Some(code));
-            codes.extend(number(class).map(|value| (value.to_string(), Some(code))));
-        }
-        codes.extend(classes.iter().cloned().zip((0..).map(Some)));
-        let code_of = |name: &str| {
-            let code = codes.get(name).or_else(|| codes.get(&name.to_lowercase())).copied().flatten();
-            code.ok_or_else(|| {
-                self.error(format_args!("the label `{name}` does not occur in the training data"))
-            })
-        };
-        match labels {
-            Values::Names { names, codes } => {
-                let known = names.iter().map(|name| code_of(name)).collect::<Result<Vec<_>>>()?;
-                Ok(codes.iter().map(|&code| known[code as usize]).collect())
-            }
-            Values::Numbers(array) => {
-                let mut values = vec![0.0; array.width()];
-                let code_at = |row| {
-                    array.read(row, 0, &mut values);
-                    let unclear =
-                        || self.error(format_args!("the labels of row {row} (from 0) are not one-hot"));
-                    code_of(&class_number(&values).ok_or_else(unclear)?.to_string())
-                };
-                (0..array.rows()).map(code_at).collect()
-            }
-        }
-    }
+    /// What reads the table's images, if it has any.
+    images: Option<Reader>,
 }
 
 impl Examples {
@@ -121,6 +56,17 @@ impl Examples {
             return Err(
                 table.error(format_args!("rows have {width} features, where the training data has {inputs}"))
             );
+        }
+        let images =
+            if let Features::Image { plain, .. } = &table.features { Some(plain.clone()) } else { None };
+        let is_as_read = matches!(table.features, Features::Array(_) | Features::Columns(_));
+        if !is_as_read
+            && !matches!(
+                (&encoding.scaling, table.features.is_bytes()),
+                (Scaling::DivideBy255, true) | (Scaling::None, false)
+            )
+        {
+            return Err(table.error("the training data was neither images nor tokens of this kind"));
         }
         let classes = match (&table.labels, &encoding.target) {
             (Some(labels), Target::Classes(classes)) => table.classify(labels, classes)?,
@@ -140,12 +86,77 @@ impl Examples {
             classes,
             hash: hasher.digest(),
         };
-        Ok(Self { whole: Arc::new(whole), rows: None })
+        Ok(Self { whole: Arc::new(whole), rows: None, images })
     }
 
     /// Only these rows of the table.
     pub fn only(&self, rows: Vec<usize>) -> Self {
-        Self { whole: Arc::clone(&self.whole), rows: Some(Arc::new(rows)) }
+        Self { rows: Some(Arc::new(rows)), ..self.clone() }
+    }
+
+    /// With the random steps of its images' transform.
+    pub fn augmented(mut self) -> Self {
+        if let Features::Image { augmented, .. } = &self.whole.table.features {
+            self.images = Some(augmented.clone());
+        }
+        self
+    }
+
+    /// With a cache of this many bytes for its images.
+    pub fn cached(mut self, bytes: usize) -> Result<Self> {
+        let images = self.images.map(|images| images.with(|options| options.cache = bytes));
+        self.images = images.transpose()?;
+        Ok(self)
+    }
+
+    /// All of it, whichever rows are used.
+    pub fn table(&self) -> &Table {
+        &self.whole.table
+    }
+
+    /// Whether `x` holds bytes. They are a quarter as much to move, and the model divides them as it reads them.
+    fn has_bytes(&self) -> bool {
+        let is_plain = match &self.whole.table.features {
+            Features::Array(array) => array.byte_row(0).is_some(),
+            features => features.is_bytes() && self.images.is_some(),
+        };
+        is_plain && matches!(self.whole.encoding.scaling, Scaling::DivideBy255)
+    }
+
+    fn read_features(&self, row: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
+        let scaling = &self.whole.encoding.scaling;
+        match &self.whole.table.features {
+            _ if let Some(images) = &self.images => {
+                images.write(row, 0, sample.seed(), sample.bytes_mut("x")?)?
+            }
+            Features::Array(array) => match (scaling, array.byte_row(row)) {
+                (Scaling::DivideBy255, Some(bytes)) => sample.set("x", bytes)?,
+                (Scaling::Standardize(standard), _) => {
+                    standardize(array, row, sample.slice_mut("x")?, standard)
+                }
+                _ => {
+                    convert(array, row, sample.slice_mut("x")?, |column, value| scaling.apply(column, value))
+                }
+            },
+            Features::Tokens { reader, vocabulary } => {
+                let out = sample.slice_mut::<f32>("x")?;
+                out.fill(0.0);
+                let mut places = out.chunks_exact_mut(*vocabulary);
+                let mark =
+                    |token: f64| places.next().into_iter().for_each(|place| place[token as usize] = 1.0);
+                for_each_in_row(reader, row, mark)?;
+            }
+            Features::Columns(reader) | Features::Image { plain: reader, .. } => {
+                let out = sample.slice_mut::<f32>("x")?;
+                let mut values = vec![0.0; out.len()];
+                read_numbers(reader, row, &mut values)?;
+                out.iter_mut()
+                    .zip(values)
+                    .enumerate()
+                    .for_each(|(column, (out, value))| *out = scaling.apply(column, value));
+            }
+        }
+        Ok(())
     }
 
     fn row(&self, index: usize) -> usize {
@@ -176,10 +187,9 @@ impl Dataset for Examples {
 
     fn layout(&self) -> Layout {
         let Encoded { table, encoding, .. } = &*self.whole;
-        let layout = match (&encoding.scaling, table.features.byte_row(0)) {
-            // A quarter of the bytes to move, and the model divides them as it reads them.
-            (Scaling::DivideBy255, Some(_)) => Layout::new().field::<u8>("x", &[encoding.inputs]),
-            _ => Layout::new().field::<f32>("x", &[encoding.inputs]),
+        let layout = match self.has_bytes() {
+            true => Layout::new().field::<u8>("x", &[encoding.inputs]),
+            false => Layout::new().field::<f32>("x", &[encoding.inputs]),
         };
         match encoding.target {
             _ if !table.has_labels() => layout,
@@ -190,15 +200,10 @@ impl Dataset for Examples {
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
         let (Encoded { table, encoding, classes, .. }, row) = (&*self.whole, self.row(index));
-        match (&encoding.scaling, table.features.byte_row(row)) {
-            (Scaling::DivideBy255, Some(bytes)) => sample.set("x", bytes)?,
-            (Scaling::DivideBy255, None) => {
-                convert(&table.features, row, sample.slice_mut("x")?, |_, value| value as f32 / 255.0);
-            }
-            (Scaling::Standardize(standard), _) => {
-                standardize(&table.features, row, sample.slice_mut("x")?, standard)
-            }
+        if let Some(problem) = table.unlabelled.get(&row) {
+            return Err(problem.as_str().into());
         }
+        self.read_features(row, sample)?;
         match (&table.labels, &encoding.target) {
             (Some(Values::Numbers(targets)), Target::Targets(standard)) => {
                 standardize(targets, row, sample.slice_mut("y")?, standard)
@@ -210,11 +215,16 @@ impl Dataset for Examples {
     }
 
     fn describe(&self, index: usize) -> Option<String> {
-        Some(format!("row {} of {}", self.row(index), self.whole.table.source.display()))
+        Some(self.whole.table.describe(self.row(index)))
     }
 
     fn fingerprint(&self) -> u64 {
         let rows = self.rows.as_deref().map_or(&[][..], Vec::as_slice);
         xxhash_rust::xxh3::xxh3_64_with_seed(bytemuck::cast_slice(rows), self.whole.hash)
+    }
+
+    fn blocks(&self) -> Option<Blocks> {
+        let blocks = self.whole.table.features.reader()?.blocks()?;
+        Some(self.rows.as_ref().map_or(blocks.clone(), |rows| blocks.of_rows(rows)))
     }
 }

@@ -1,11 +1,6 @@
 //! What the names of files, arrays and columns say about their contents.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Split {
-    Train,
-    Validation,
-    Test,
-}
+use crate::data::source::Split;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Part {
@@ -18,18 +13,26 @@ pub(super) fn is_label_name(name: &str) -> bool {
     ["label", "labels", "class", "target", "y"].iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 
+/// Whether a file in a folder is meant as a text table or an array.
+pub(super) fn is_table_file(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let name = name.trim_end_matches(".gz");
+    let is_data = [".npy", ".csv", ".tsv", ".idx", "ubyte"].iter().any(|ending| name.ends_with(ending));
+    is_data && !name.starts_with(['.', '~'])
+}
+
+/// Those of `names` that mention `split`.
+pub(super) fn of_split(names: &[String], split: Split) -> Vec<String> {
+    names.iter().filter(|name| classify(name).0 == Some(split)).cloned().collect()
+}
+
 fn classify(name: &str) -> (Option<Split>, Option<Part>) {
     let (mut split, mut part) = (None, None);
     for word in name.to_lowercase().split(|letter: char| !letter.is_alphanumeric()) {
         // "xtrain" and "trainY" are two words each.
         let letter = ["x", "y"].into_iter().find(|letter| word.starts_with(letter) || word.ends_with(letter));
         let stem = letter.map_or(word, |letter| word.trim_matches(|found| letter.starts_with(found)));
-        let named = match stem {
-            "train" | "training" => Some(Split::Train),
-            "val" | "valid" | "validation" | "dev" => Some(Split::Validation),
-            "test" | "testing" | "t10k" => Some(Split::Test),
-            _ => None,
-        };
+        let named = Split::of_word(stem);
         split = named.or(split);
         match letter.filter(|_| named.is_some()).unwrap_or(word) {
             "y" | "label" | "labels" | "target" | "targets" | "idx1" => part = Some(Part::Labels),

@@ -4,21 +4,24 @@ use std::path::{Path, PathBuf};
 
 use super::columns::Labels;
 use super::input::{Bytes, Format, Input};
-use super::names::{self, Pair, Split};
+use super::names::{self, Pair, is_table_file};
 use super::table::{Table, Values};
-use super::{delimited, idx, npy};
+use super::{Media, Part, delimited, idx, npy, parts};
+use crate::data::source::{Origin, Split};
 use crate::error::{Error, Result};
+use crate::process::warn;
 
 const DIGITS: &[u8] = include_bytes!("digits/digits.csv.gz");
 const NAMING: &str = "name them like x_train, y_train, x_test and y_test, or give the files one by one";
 
-/// What is known about a text table's columns.
+/// What is known about the data beforehand.
 #[derive(Clone, Default)]
 pub struct Hints {
     /// A header, `first`, `last`, or a place from 1.
     pub label_column: Option<String>,
     /// Likewise.
     pub ignore_columns: Vec<String>,
+    pub media: Media,
     /// The training data's features, by name and by number.
     pub(super) columns: Option<Vec<String>>,
     pub(super) width: Option<usize>,
@@ -33,7 +36,8 @@ impl Hints {
     /// These hints, for reading more data like `table`.
     pub fn like(&self, table: &Table) -> Self {
         let label_column = table.label_column.clone().or(self.label_column.clone());
-        Self { label_column, columns: table.columns.clone(), width: Some(table.width()), ..self.clone() }
+        let (columns, media) = (table.columns.clone(), table.media.clone());
+        Self { label_column, columns, media, width: Some(table.width()), ..self.clone() }
     }
 }
 
@@ -42,6 +46,8 @@ impl Hints {
 pub enum Purpose {
     /// All splits, with labels.
     Training,
+    /// All splits, with or without labels.
+    Checking,
     /// The test split if there are several, with labels.
     Testing,
     /// The same, with or without labels.
@@ -58,7 +64,13 @@ pub struct Tables {
 impl Tables {
     /// Those that are there.
     pub fn all(&self) -> impl Iterator<Item = &Table> {
-        [Some(&self.main), self.validation.as_ref(), self.test.as_ref()].into_iter().flatten()
+        self.named().map(|(_, table)| table)
+    }
+
+    /// The same, each with its split.
+    pub fn named(&self) -> impl Iterator<Item = (Split, &Table)> {
+        let tables = [Some(&self.main), self.validation.as_ref(), self.test.as_ref()];
+        Split::ALL.into_iter().zip(tables).filter_map(|(split, table)| Some((split, table?)))
     }
 }
 
@@ -69,7 +81,10 @@ pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: 
         let digits = Input { path: "the built-in digits".into(), bytes: Bytes::new(DIGITS) };
         return read_file(&digits, labels, &Hints::new(Some("last".into()), Vec::new()), purpose).map(alone);
     };
-    let tables = if path.is_dir() {
+    let parts = parts(path, hints, purpose)?;
+    let tables = if !parts.is_empty() {
+        read_parts(&parts, labels.is_some(), hints, purpose)?
+    } else if path.is_dir() {
         let (folder, files) = list_folder(path)?;
         read_splits(path, &files, (hints, purpose), &mut |Pair { features, labels: own }, hints| {
             let own = own.map(|name| folder.join(name));
@@ -87,6 +102,33 @@ pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: 
         }
     };
     labelled(Tables { main: attach_labels(tables.main, labels, hints)?, ..tables }, purpose)
+}
+
+fn read_parts(parts: &[Part], has_labels: bool, hints: &Hints, purpose: Purpose) -> Result<Tables> {
+    let main = parts[0].table(hints)?;
+    let problem = match parts[0].origin {
+        Origin::Images if has_labels => {
+            Some("an image's label is its folder's name, so a file of labels is of no use")
+        }
+        _ if has_labels || main.has_labels() || purpose == Purpose::Predicting => None,
+        Origin::Images => Some("there are no labels; put the images in a folder for each class"),
+        _ => Some("there are no labels; say which column holds them with --label-column"),
+    };
+    problem.map_or(Ok(()), |problem| Err(main.error(problem)))?;
+    let (hints, mut tables) = (hints.like(&main), Tables { main, validation: None, test: None });
+    for part in &parts[1..] {
+        // A competition's test split has no labels.
+        let table = Some(part.table(&hints)?).filter(Table::has_labels);
+        if table.is_none() {
+            warn(&format!(
+                "the {} split of {} has no labels, so it is not used",
+                part.split.name(),
+                part.source.display()
+            ));
+        }
+        *if part.split == Split::Test { &mut tables.test } else { &mut tables.validation } = table;
+    }
+    Ok(tables)
 }
 
 fn labelled(tables: Tables, purpose: Purpose) -> Result<Tables> {
@@ -113,13 +155,14 @@ fn read_splits(
             .map_err(|problem| Error::in_file(source, format_args!("{problem}; {NAMING}")))?;
         pair.map(|pair| read(pair, hints)).transpose()
     };
-    let test = if purpose == Purpose::Training { None } else { load(Split::Test, hints)? };
+    let wants_all = matches!(purpose, Purpose::Training | Purpose::Checking);
+    let test = if wants_all { None } else { load(Split::Test, hints)? };
     let main = test.map_or_else(|| load(Split::Train, hints), |test| Ok(Some(test)))?;
     let main = main.ok_or_else(|| {
         Error::in_file(source, format_args!("none of {} is training data; {NAMING}", names.join(", ")))
     })?;
     let hints = hints.like(&main);
-    let mut more = |split| if purpose == Purpose::Training { load(split, &hints) } else { Ok(None) };
+    let mut more = |split| if wants_all { load(split, &hints) } else { Ok(None) };
     // A competition's test file has no labels.
     let without = |cause| {
         Error::invalid(format_args!("{cause}\nto train without it, give only {}", main.source.display()))
@@ -148,27 +191,29 @@ fn list_folder(path: &Path) -> Result<(PathBuf, Vec<String>)> {
         .filter(|entry| entry.path().is_file())
         .filter_map(|entry| entry.file_name().into_string().ok())
         .collect();
-    files.retain(|name| {
-        let name = name.to_lowercase();
-        let name = name.trim_end_matches(".gz");
-        let is_data = [".npy", ".csv", ".tsv", ".idx", "ubyte"].iter().any(|ending| name.ends_with(ending));
-        is_data && !name.starts_with(['.', '~'])
-    });
+    files.retain(|name| is_table_file(name));
     files.sort();
     // A file that was unpacked beside its archive follows the archive's name without `.gz`.
     let key = |name: &String| name.to_lowercase().trim_end_matches(".gz").replace(".idx", "-idx");
     files.sort_by_key(|name| (key(name), name.len()));
     files.dedup_by_key(|name| key(name));
     if files.is_empty() {
-        return Err(Error::in_file(&folder, "the folder holds no IDX, .npy, CSV or TSV files"));
+        return Err(Error::in_file(
+            &folder,
+            "the folder holds no images, and no IDX, .npy, CSV, TSV, .tar, Parquet or safetensors files; \
+                 token files need --window",
+        ));
     }
     Ok((folder, files))
 }
 
 fn read_file(input: &Input, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Table> {
     let table = match input.format()? {
+        Format::Text if input.path.extension().is_some_and(|ending| ending == "bin") => {
+            return Err(input.error("if it holds tokens, say how many make a sample with --window"));
+        }
         Format::Text if labels.is_some() => delimited::read_table(input, hints, Labels::Elsewhere)?,
-        Format::Text if purpose == Purpose::Predicting => {
+        Format::Text if matches!(purpose, Purpose::Predicting | Purpose::Checking) => {
             delimited::read_table(input, hints, Labels::IfPresent)?
         }
         Format::Text => delimited::read_table(input, hints, Labels::Required)?,

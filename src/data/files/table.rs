@@ -1,12 +1,14 @@
 //! Features and labels as they were read, before any scaling.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::Media;
 use super::array::{Array, Header, Number};
 use super::cells::{Notation, is_missing, number};
+use super::features::Features;
 use super::input::Bytes;
 use crate::error::{Error, Result};
 
@@ -92,8 +94,14 @@ pub(super) struct Ids {
 pub struct Table {
     /// Where the features came from, for messages.
     pub source: PathBuf,
-    pub(super) features: Array,
+    pub(super) features: Features,
     pub(super) labels: Option<Values>,
+    /// The labels' names are the classes in their order, whether or not each occurs.
+    pub(super) has_fixed_classes: bool,
+    /// The rows whose label could not be read, and why.
+    pub(super) unlabelled: BTreeMap<usize, String>,
+    /// How its images or tokens are read.
+    pub media: Media,
     pub(super) ids: Option<Ids>,
     /// The features' names, if they came from a file with a header.
     pub(super) columns: Option<Vec<String>>,
@@ -106,14 +114,21 @@ impl Table {
         let Values::Numbers(features) = features else {
             return Err(Error::in_file(source, "it holds names, where features must be numbers"));
         };
-        Ok(Self {
+        Ok(Self::of(source, Features::Array(features)))
+    }
+
+    pub(super) fn of(source: &Path, features: Features) -> Self {
+        Self {
             source: source.to_owned(),
             features,
             labels: None,
+            has_fixed_classes: false,
+            unlabelled: BTreeMap::new(),
+            media: Media::default(),
             ids: None,
             columns: None,
             label_column: None,
-        })
+        }
     }
 
     /// `origin` names the labels in a message.
@@ -124,7 +139,7 @@ impl Table {
                 self.error(format_args!("there are {rows} rows of features, but {count} labels in {origin}"))
             );
         }
-        Ok(Self { labels: Some(labels), ..self })
+        Ok(Self { labels: Some(labels), has_fixed_classes: false, unlabelled: BTreeMap::new(), ..self })
     }
 
     pub(super) fn error(&self, problem: impl std::fmt::Display) -> Error {
@@ -139,6 +154,17 @@ impl Table {
     /// The number of features.
     pub fn width(&self) -> usize {
         self.features.width()
+    }
+
+    /// Where a person finds a row.
+    pub fn describe(&self, row: usize) -> String {
+        let plain = || format!("row {row} of {}", self.source.display());
+        self.features.reader().map_or_else(plain, |reader| reader.describe(row))
+    }
+
+    /// Whether its features are images.
+    pub fn has_images(&self) -> bool {
+        matches!(self.features, Features::Image { .. })
     }
 
     /// Whether it has labels.

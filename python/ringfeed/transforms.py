@@ -1,0 +1,242 @@
+"""Image transforms with torchvision's names and arguments. A data set of ringfeed runs them in Rust.
+
+Called on its own, each takes a Pillow image or a uint8 array of shape (channels, height, width).
+"""
+
+import json
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._backend import backend
+
+__all__ = [
+    "CenterCrop",
+    "Compose",
+    "Grayscale",
+    "Normalize",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "ToTensor",
+]
+
+_Size = int | Sequence[int]
+# Pillow's numbers for them.
+_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+def _numbers(value: Any, name: str, *lengths: int, kind: Callable[[Any], Any] = operator.index) -> list[Any]:
+    numbers = [kind(number) for number in np.atleast_1d(np.asarray(value)).tolist()]
+    if len(numbers) not in lengths or (kind is operator.index and min(numbers) < 0):
+        raise ValueError(f"{name} should be {' or '.join(map(str, lengths))} number(s) from 0, not {value!r}")
+    return numbers
+
+
+def _size(size: _Size) -> dict[str, int]:
+    sides = _numbers(size, "size", 1, 2)
+    return {"height": sides[0], "width": sides[-1]}
+
+
+def _filter(interpolation: Any, antialias: bool | None) -> str:
+    """From a name, or from torchvision's or Pillow's constant."""
+    value = getattr(interpolation, "value", interpolation)
+    name = _FILTERS.get(value, str(value).lower().removesuffix("-exact"))
+    if name not in _FILTERS.values():
+        raise ValueError(
+            f"interpolation should be one of {', '.join(_FILTERS.values())}, not {interpolation!r}"
+        )
+    if antialias is False:
+        raise ValueError("resizing is always antialiased, as in Pillow")
+    return name
+
+
+class _Recipe:
+    """Steps that run in one call of Rust. Scaling comes last, whatever its place."""
+
+    def __init__(self, *transforms: "_Transform", layout: str = "CHW") -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.normal: Any = None
+        self._layout = layout
+        for transform in transforms:
+            transform._add_to(self)
+
+    def text(self) -> str:
+        normal = self.normal and [values.tolist() for values in self.normal]
+        return json.dumps({"steps": self.steps, "normal": normal, "is_channels_last": self._layout == "HWC"})
+
+    def is_random(self) -> bool:
+        return any("Random" in name or "Flip" in name for step in self.steps for name in step)
+
+
+class _Transform:
+    _step: dict[str, Any]
+    _keeps_colours = True
+
+    def _add_to(self, recipe: _Recipe) -> None:
+        if (
+            not self._keeps_colours
+            and recipe.normal
+            and (recipe.normal[0].any() or (recipe.normal[1] != 1).any())
+        ):
+            raise ValueError(f"put {type(self).__name__} before Normalize")
+        recipe.steps.append(self._step)
+
+    def _on_floats(self, image: Any) -> Any:
+        raise TypeError(f"{type(self).__name__} needs a uint8 image; put it before what makes floats of it")
+
+    def __call__(self, image: Any) -> Any:
+        if hasattr(image, "convert"):
+            image = np.atleast_3d(image if image.mode == "L" else image.convert("RGB")).transpose(2, 0, 1)
+        pixels = np.asarray(image)
+        if pixels.ndim != 3 or len(pixels) not in (1, 3):
+            raise ValueError(f"an image should have the shape (1 or 3, height, width), not {pixels.shape}")
+        if pixels.dtype == np.uint8:
+            recipe = _Recipe(*[Grayscale()] * (len(pixels) == 1), self)
+            rgb = np.ascontiguousarray(np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0))
+            pixels = _native.transform(
+                rgb, recipe.text(), backend.draw_seeds(1)[0] if recipe.is_random() else 0
+            )
+        else:
+            pixels = self._on_floats(pixels)
+        return backend.wrap(pixels) if backend.wrap else pixels
+
+    def __repr__(self) -> str:
+        (options,) = self._step.values()
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in options.items())})"
+
+
+class Resize(_Transform):
+    """Scales the shorter side to `size`, or the image to `(height, width)`."""
+
+    def __init__(
+        self,
+        size: _Size,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        sides, options = _numbers(size, "size", 1, 2), {"filter": _filter(interpolation, antialias)}
+        if len(sides) == 1:
+            self._step = {"Scale": {"side": sides[0], "limit": max_size, **options}}
+        elif max_size is None:
+            self._step = {"Resize": {"size": _size(size), **options}}
+        else:
+            raise ValueError("max_size goes only with the size of the shorter side")
+
+
+class CenterCrop(_Transform):
+    """Keeps the middle. A smaller image is padded with black."""
+
+    def __init__(self, size: _Size) -> None:
+        self._step = {"CenterCrop": {"size": _size(size)}}
+
+
+class RandomResizedCrop(_Transform):
+    """Scales a random part to `size`. `scale` bounds its share of the area, `ratio` its width by height."""
+
+    def __init__(
+        self,
+        size: _Size,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        bounds = {
+            "scale": _numbers(scale, "scale", 2, kind=float),
+            "ratio": _numbers(ratio, "ratio", 2, kind=float),
+        }
+        self._step = {
+            "RandomResizedCrop": {"size": _size(size), **bounds, "filter": _filter(interpolation, antialias)}
+        }
+
+
+class RandomCrop(_Transform):
+    """Pads the image, and keeps a random part. Four paddings are left, top, right and bottom."""
+
+    def __init__(
+        self,
+        size: _Size,
+        padding: _Size | None = None,
+        pad_if_needed: bool = False,
+        fill: int | Sequence[int] = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        sides = (_numbers(0 if padding is None else padding, "padding", 1, 2, 4) * 4)[:4]
+        border = (
+            {"constant": (_numbers(fill, "fill", 1, 3) * 3)[:3]}
+            if padding_mode == "constant"
+            else padding_mode
+        )
+        options = {"padding": sides, "pads_if_needed": bool(pad_if_needed), "border": border}
+        self._step = {"RandomCrop": {"size": _size(size), **options}}
+        self._keeps_colours = padding_mode != "constant" or not (any(sides) or pad_if_needed)
+
+
+class RandomHorizontalFlip(_Transform):
+    """Swaps left and right, with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._step = {"HorizontalFlip": {"probability": float(p)}}
+
+
+class RandomVerticalFlip(_Transform):
+    """Swaps top and bottom, with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._step = {"VerticalFlip": {"probability": float(p)}}
+
+
+class Grayscale(_Transform):
+    """Leaves one channel, or three equal ones."""
+
+    _keeps_colours = False
+
+    def __init__(self, num_output_channels: int = 1) -> None:
+        self._step = {"Grayscale": {"channels": operator.index(num_output_channels)}}
+
+
+class Normalize(_Transform):
+    """Gives `(value - mean) / std` as float32, where uint8 values are first divided by 255."""
+
+    def __init__(
+        self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False
+    ) -> None:
+        self.mean, self.std = _numbers(mean, "mean", 1, 3, kind=float), _numbers(std, "std", 1, 3, kind=float)
+        self._step = {"Normalize": {"mean": self.mean, "std": self.std}}
+
+    def _add_to(self, recipe: _Recipe) -> None:
+        mean, std = recipe.normal or (np.zeros(3), np.ones(3))
+        recipe.normal = (mean + std * self.mean, std * self.std)
+
+    def _on_floats(self, image: Any) -> Any:
+        mean, std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (self.mean, self.std))
+        return (image - mean) / std
+
+
+class ToTensor(Normalize):
+    """Gives float32 from 0 to 1. `Normalize` needs none before it."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+
+class Compose:
+    """The steps in turn. A data set takes a plain list as well."""
+
+    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
+        self.transforms = list(transforms)
+
+    def __call__(self, image: Any) -> Any:
+        for transform in self.transforms:
+            image = transform(image)
+        return image
+
+    def __repr__(self) -> str:
+        return f"Compose({self.transforms})"

@@ -1,0 +1,70 @@
+//! `ringfeed check`: reads a whole data set, and says what it holds and what is wrong with it.
+
+mod report;
+mod scan;
+mod sheet;
+
+use std::path::PathBuf;
+
+use self::report::Report;
+use super::data::{DataFlags, parts, transformed};
+use super::print;
+use crate::data::files::{self, Purpose};
+use crate::data::source::Kind;
+use crate::error::{Error, Result};
+use crate::process::cores;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Data as for `train`
+    data: PathBuf,
+    /// Write one shuffled batch of transformed images to this PNG file
+    #[arg(long, value_name = "FILE")]
+    contact_sheet: Option<PathBuf>,
+    /// Decides which images the sheet shows, and their random transforms
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// The processes that read [default: the cores]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
+    /// Print the results as one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: DataFlags,
+}
+
+/// The exit status is 1 if a sample is bad.
+pub(super) fn run(arguments: &Arguments) -> Result<u8> {
+    let mut config = arguments.flags.config(Some(arguments.data.clone()));
+    let (hints, parts, mut reports) = (config.hints(), parts(&config)?, Vec::new());
+    let has_images =
+        |part: &&files::Part| part.store.columns().iter().any(|column| column.kind == Kind::Image);
+    if let Some(path) = &arguments.contact_sheet {
+        let no_images = || Error::in_file(&arguments.data, "a contact sheet needs a column of images");
+        let part = parts.first().filter(has_images).ok_or_else(no_images)?;
+        let mut shown = config.clone();
+        shown.transform.get_or_insert_with(|| sheet::DEFAULT_TRANSFORM.to_owned());
+        sheet::write(&transformed(&part.everything(&hints)?, &mut shown)?, arguments.seed, path)?;
+    }
+    config.transform.get_or_insert_with(|| "none".to_owned());
+    for part in &parts {
+        let (reader, label) =
+            (transformed(&part.everything(&hints)?, &mut config)?, part.label_column(&hints)?);
+        let label =
+            reader.fields().iter().position(|field| label.is_some_and(|label| label.name == field.name));
+        let mut report = Report::new(part.split, &part.source, reader.rows());
+        scan::scan(reader, label, arguments.workers.unwrap_or(cores()), &mut report)?;
+        reports.push(report);
+    }
+    if parts.is_empty() {
+        let tables = files::open(Some(&arguments.data), config.labels.as_deref(), &hints, Purpose::Checking)?;
+        reports.extend(tables.named().map(|(split, table)| Report::of_table(split, table)));
+    }
+    let bad: usize = reports.iter().map(|report| report.bad.len()).sum();
+    match arguments.json {
+        true => print(serde_json::json!({"bad": bad, "splits": reports}))?,
+        false => print(reports.iter().map(Report::to_string).collect::<Vec<_>>().join("\n\n"))?,
+    }
+    Ok(u8::from(bad > 0))
+}

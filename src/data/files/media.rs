@@ -1,0 +1,70 @@
+//! How images and tokens are read. It is stored with the model, so a change needs a migration.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::image::{Size, Transform};
+use crate::data::source::{Options, Reader};
+use crate::error::{Error, Result};
+use crate::tensor::DType;
+
+/// Without a transform, images up to this size keep the first one's, and larger ones are scaled to it.
+const DEFAULT_SIDE: usize = 32;
+const OWN_PIXELS: usize = 64 * 64;
+
+/// The type of the numbers in a token file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenType {
+    #[value(alias = "uint8")]
+    U8,
+    #[value(alias = "uint16")]
+    U16,
+    #[value(alias = "uint32", alias = "int32", alias = "i32")]
+    U32,
+    #[value(alias = "int64")]
+    I64,
+}
+
+impl From<TokenType> for DType {
+    fn from(kind: TokenType) -> Self {
+        [Self::U8, Self::U16, Self::U32, Self::I64][kind as usize]
+    }
+}
+
+/// What the user said about images and tokens.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Media {
+    pub transform: Option<String>,
+    pub exif_rotate: Option<bool>,
+    pub window: Option<u32>,
+    pub token_type: Option<TokenType>,
+}
+
+impl Media {
+    pub(super) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// `reader` with the transform, which is settled here if none was given.
+    pub fn apply(&mut self, reader: &Reader) -> Result<Reader> {
+        let follows_exif = self.exif_rotate == Some(true);
+        let with = |transform| {
+            reader.with(|options| *options = Options { transform, follows_exif, ..options.clone() })
+        };
+        let text = match &self.transform {
+            Some(text) => text,
+            None => self.transform.insert(default_transform(with(Transform::new())?.image_size())),
+        };
+        with(
+            Transform::parse(text)
+                .map_err(|problem| Error::invalid(format_args!("--transform: {problem}")))?,
+        )
+    }
+}
+
+fn default_transform(first: Option<Size>) -> String {
+    match first {
+        Some(size) if size.height * size.width <= OWN_PIXELS => format!("resize={size}"),
+        _ => format!("resize={DEFAULT_SIDE},center-crop={DEFAULT_SIDE}"),
+    }
+}

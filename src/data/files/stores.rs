@@ -1,0 +1,218 @@
+//! A store's columns as features and labels.
+
+use std::collections::HashSet;
+
+use super::Hints;
+use super::array::{Array, Header, MAX_WIDTH, Number};
+use super::encoding::MAX_CLASSES;
+use super::features::{Features, for_each_in_row, read_numbers};
+use super::input::Bytes;
+use super::names::{find_labels, is_label_name};
+use super::survey::Part;
+use super::table::{Names, Table, Values};
+use crate::data::source::{Column, Kind, Options, Origin, Reader, find_column};
+use crate::error::{Error, Result};
+use crate::shm::check_memory;
+
+impl Part {
+    fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::in_file(&self.source, problem)
+    }
+
+    fn reader<'a>(&self, columns: impl IntoIterator<Item = &'a Column>) -> Result<Reader> {
+        let columns = Some(columns.into_iter().map(|column| column.name.clone()).collect());
+        let reader = Reader::new(self.store.clone(), Options { columns, ..Options::default() });
+        reader.map_err(|problem| self.error(format_args!("{problem}; --ignore-columns leaves it out")))
+    }
+
+    fn column(&self, name: &str) -> Result<&Column> {
+        let columns = self.store.columns();
+        find_column(columns, name).map(|place| &columns[place]).map_err(|problem| self.error(problem))
+    }
+
+    /// All but those that are to be ignored.
+    fn candidates(&self, hints: &Hints) -> Result<Vec<&Column>> {
+        let mut columns: Vec<_> =
+            self.store.columns().iter().filter(|column| column.name != "__key__").collect();
+        for name in &hints.ignore_columns {
+            match self.column(name) {
+                Ok(ignored) => columns.retain(|column| *column != ignored),
+                Err(problem) if hints.width.is_none() => return Err(problem),
+                Err(_) => {}
+            }
+        }
+        Ok(columns)
+    }
+
+    /// A reader of every column that is not to be ignored, with no transform.
+    pub fn everything(&self, hints: &Hints) -> Result<Reader> {
+        self.reader(
+            self.candidates(hints)?.into_iter().filter(|column| !matches!(column.kind, Kind::Unreadable(_))),
+        )
+    }
+
+    /// The column that is named, or else the only one that looks like labels.
+    pub fn label_column(&self, hints: &Hints) -> Result<Option<&Column>> {
+        let columns = self.candidates(hints)?;
+        match hints.label_column.as_deref().map(|name| self.column(name)) {
+            Some(Ok(column)) => return Ok(Some(column)),
+            Some(Err(problem)) if hints.width.is_none() => return Err(problem),
+            _ => {}
+        }
+        let names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
+        let has_images = columns.iter().any(|column| column.kind == Kind::Image);
+        let tests: [&dyn Fn(&Column) -> bool; 4] = [
+            &|column| is_label_name(&column.name) && !column.name.eq_ignore_ascii_case("y"),
+            &|column| !column.classes.is_empty(),
+            &|column| column.kind == Kind::Text && !has_images && hints.width.is_none(),
+            &|column| names.len() > 1 && find_labels(&names) == Some(&column.name),
+        ];
+        let only = |test: &dyn Fn(&Column) -> bool| {
+            let mut found = columns.iter().copied().filter(|column| test(column));
+            found.next().filter(|_| found.next().is_none())
+        };
+        Ok(tests.into_iter().find_map(only))
+    }
+
+    pub(super) fn table(&self, hints: &Hints) -> Result<Table> {
+        if let Origin::Tokens(_) = self.origin {
+            return self.token_table(hints);
+        }
+        let (mut columns, label) = (self.candidates(hints)?, self.label_column(hints)?);
+        columns.retain(|column| Some(*column) != label);
+        let mut media = hints.media.clone();
+        let images: Vec<_> = columns.iter().copied().filter(|column| column.kind == Kind::Image).collect();
+        let features = match images[..] {
+            [] => {
+                if let Some(names) = hints.columns.as_ref().filter(|_| columns.len() > 1) {
+                    columns = names.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
+                }
+                self.numbers(&columns)?
+            }
+            [image] => self.images(media.apply(&self.reader([image])?)?)?,
+            [first, second, ..] => {
+                let names = format_args!("`{}` and `{}`", first.name, second.name);
+                return Err(
+                    self.error(format_args!("{names} both hold images; leave one out with --ignore-columns"))
+                );
+            }
+        };
+        let mut table = Table::of(&self.source, features);
+        let is_named = images.is_empty() && (columns.len() > 1 || matches!(self.origin, Origin::Parquet));
+        table.columns = is_named.then(|| columns.iter().map(|column| column.name.clone()).collect());
+        table.label_column =
+            label.filter(|_| !matches!(self.origin, Origin::Images)).map(|label| label.name.clone());
+        table.media = media;
+        label.into_iter().try_for_each(|label| self.read_labels(label, &mut table))?;
+        Ok(table)
+    }
+
+    fn numbers(&self, columns: &[&Column]) -> Result<Features> {
+        if let Some(other) = columns.iter().find(|column| matches!(column.kind, Kind::Text | Kind::Bytes)) {
+            let remedy = "name it in --ignore-columns, or in --label-column if it is the label";
+            return Err(self.error(format_args!("column `{}` holds no numbers; {remedy}", other.name)));
+        }
+        Features::of_columns(self.reader(columns.iter().copied())?).map_err(Error::invalid)
+    }
+
+    fn images(&self, augmented: Reader) -> Result<Features> {
+        let plain = augmented.with(|options| options.transform = options.transform.without_chance())?;
+        let width: usize = plain.fields()[0].shape.as_ref().map_err(Error::invalid)?.iter().product();
+        if width > MAX_WIDTH {
+            return Err(self.error(format_args!(
+                "{width} values an image exceed the limit of {MAX_WIDTH}; resize them"
+            )));
+        }
+        Ok(Features::Image { plain, augmented })
+    }
+
+    /// A row whose label cannot be read gets the first good one as a stand-in, and fails when it is read.
+    fn read_labels(&self, column: &Column, table: &mut Table) -> Result<()> {
+        let reader = self.reader([column])?;
+        let (Ok(shape), rows) = (&reader.fields()[0].shape, reader.rows()) else { return Ok(()) };
+        let mut values = vec![0.0; shape.iter().product()];
+        if matches!(column.kind, Kind::Image | Kind::Bytes) || values.is_empty() {
+            return Err(self.error(format_args!("column `{}` cannot be labels", column.name)));
+        }
+        check_memory(rows * values.len() * size_of::<f64>(), "the labels", "is it the right column?")?;
+        let classes = &column.classes;
+        let has_classes = values.len() == 1
+            && !classes.is_empty()
+            && HashSet::<_>::from_iter(classes).len() == classes.len();
+        let (mut names, mut numbers, mut text) = (Names::default(), Vec::new(), String::new());
+        let mut owed = 0;
+        for row in 0..rows {
+            let read = match column.kind {
+                Kind::Text => reader
+                    .stored(row, 0, |cell| Ok(String::from_utf8_lossy(&cell.bytes).trim().to_owned()))
+                    .map(|name| text = name),
+                _ => read_numbers(&reader, row, &mut values),
+            };
+            // Hugging Face's mark for a row with no label is -1.
+            let is_known = !has_classes || (0.0..classes.len() as f64).contains(&values[0]);
+            owed += 1;
+            match read
+                .and_then(|()| is_known.then_some(()).ok_or(format!("its label {} is no class", values[0])))
+            {
+                Err(problem) => drop(table.unlabelled.insert(row, problem)),
+                Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| match column.kind {
+                    Kind::Text => names.push(&text, row as u64),
+                    _ => numbers.extend(&values),
+                }),
+            }
+        }
+        if table.unlabelled.len() == rows {
+            table.unlabelled.clear();
+            return Ok(());
+        }
+        (0..owed).for_each(|_| match column.kind {
+            Kind::Text => names.push(&text, rows as u64),
+            _ => numbers.extend_from_within(..values.len()),
+        });
+        table.has_fixed_classes = has_classes;
+        table.labels = Some(match column.kind {
+            Kind::Text => names.finish("row", None).map_err(|problem| self.error(problem))?,
+            _ if has_classes => Values::Names {
+                names: classes.clone(),
+                codes: numbers.iter().map(|&code: &f64| code as u32).collect(),
+            },
+            _ => Values::Numbers(Array::new(
+                Header::native(Number::Float(8), vec![rows, values.len()]),
+                Bytes::of(numbers),
+            )),
+        });
+        Ok(())
+    }
+
+    /// The classes are the tokens from 0 to the training data's highest.
+    fn token_table(&self, hints: &Hints) -> Result<Table> {
+        let reader = self.reader(self.store.columns())?;
+        let window = hints.media.window.unwrap_or(1) as usize;
+        check_memory(reader.rows() * 3 * size_of::<usize>(), "the windows' labels", "use a longer --window")?;
+        let (mut codes, mut highest) = (Vec::with_capacity(reader.rows()), 0.0f64);
+        let limit = hints.width.map_or(MAX_CLASSES, |width| width / window);
+        for row in 0..reader.rows() {
+            let (mut last, mut lowest) = (0.0, 0.0f64);
+            let note = |token| (last, lowest, highest) = (token, lowest.min(token), highest.max(token));
+            let read = for_each_in_row(&reader, row, note);
+            let foreign = if lowest < 0.0 { lowest } else { highest };
+            let is_known = (0.0..limit as f64).contains(&foreign);
+            let unknown = || format!("token {foreign} is not below {limit}; is --token-type right?");
+            let read = read.and_then(|()| is_known.then_some(()).ok_or_else(unknown));
+            read.map_err(|problem| Error::invalid(format_args!("{}: {problem}", reader.describe(row))))?;
+            codes.push(last as u32);
+        }
+        let vocabulary = if hints.width.is_some() { limit } else { highest as usize + 1 };
+        if window * vocabulary > MAX_WIDTH {
+            let problem = format_args!(
+                "{window} one-hot tokens of {vocabulary} exceed the limit of {MAX_WIDTH} features"
+            );
+            return Err(self.error(format_args!("{problem}; use a shorter --window")));
+        }
+        let mut table = Table::of(&self.source, Features::Tokens { reader, vocabulary });
+        table.labels =
+            Some(Values::Names { names: (0..vocabulary).map(|token| token.to_string()).collect(), codes });
+        (table.has_fixed_classes, table.media) = (true, hints.media.clone());
+        Ok(table)
+    }
+}

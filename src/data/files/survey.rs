@@ -1,0 +1,169 @@
+//! Tells whether a path holds images, shards, Parquet, safetensors or tokens, and finds its splits.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use flate2::read::GzDecoder;
+use walkdir::WalkDir;
+
+use super::names::{self, is_table_file};
+use super::{Hints, Purpose};
+use crate::data::image::Format;
+use crate::data::source::{Bulletin, Ending, Origin, Split, Store, Windows, is_litter, tensor_names};
+use crate::error::Result;
+use crate::process::warn;
+use crate::tensor::DType;
+
+/// The entries of a folder that are looked at to tell what it holds.
+const GLANCE: usize = 10_000;
+const BY_ENDING: [(Ending, Origin); 3] = [
+    (Ending::PARQUET, Origin::Parquet),
+    (Ending::TAR, Origin::Shards),
+    (Ending::SAFETENSORS, Origin::Safetensors),
+];
+
+/// One split of a data set.
+pub struct Part {
+    pub split: Split,
+    pub origin: Origin,
+    /// For messages.
+    pub source: PathBuf,
+    pub store: Arc<dyn Store>,
+}
+
+/// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text
+/// table or NumPy's or IDX arrays.
+pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> {
+    let Some(origin) = origin_of(path, hints) else { return Ok(Vec::new()) };
+    let mut found = match origin.ending() {
+        None => image_splits(path),
+        Some(ending) if path.is_dir() => file_splits(ending.list(path)?),
+        Some(_) => vec![(Split::Train, vec![path.to_owned()])],
+    };
+    let mut columns = [None, None, None];
+    if let (Origin::Safetensors, [(_, files)]) = (origin, &found[..]) {
+        let (files, names) = (files.clone(), tensor_names(&Ending::SAFETENSORS.expand(files, None)?[0])?);
+        let splits: Vec<_> =
+            Split::ALL.into_iter().filter(|&split| !names::of_split(&names, split).is_empty()).collect();
+        if !splits.is_empty() {
+            splits.iter().for_each(|&split| columns[split as usize] = Some(names::of_split(&names, split)));
+            found = splits.into_iter().map(|split| (split, files.clone())).collect();
+        }
+    }
+    if purpose != Purpose::Training {
+        // The test split, or else the validation split.
+        found.drain(..found.len() - 1);
+    }
+    let open = |(split, files): (Split, Vec<PathBuf>)| {
+        let source = if let [only] = &files[..] { only.clone() } else { path.to_owned() };
+        let mut bulletin = Bulletin::new();
+        let watch = &mut |found| {
+            bulletin.due(found).inspect(|line| warn(line));
+            Ok(())
+        };
+        let store = origin.open(&files, None, columns[split as usize].as_deref(), watch)?;
+        store.doubts().iter().for_each(|doubt| warn(doubt));
+        Ok(Part { split, origin, source, store })
+    };
+    found.into_iter().map(open).collect()
+}
+
+fn origin_of(path: &Path, hints: &Hints) -> Option<Origin> {
+    if let Some(window) = hints.media.window {
+        let dtype = hints.media.token_type.map_or(DType::U16, DType::from);
+        return Some(Origin::Tokens(Windows { dtype, length: window as usize + 1, stride: window as usize }));
+    }
+    let by_ending =
+        BY_ENDING.iter().find(|(ending, _)| ending.ends(path.as_os_str())).map(|(_, origin)| *origin);
+    match path.metadata() {
+        Ok(found) if found.is_dir() => folder_origin(path),
+        Ok(found) if found.is_file() => file_origin(path).or(by_ending),
+        // A pipe can be read only once.
+        Ok(_) => None,
+        Err(_) => by_ending,
+    }
+}
+
+fn start_of(path: &Path) -> Option<Vec<u8>> {
+    let (file, mut start) = (File::open(path).ok()?, Vec::new());
+    file.take(512).read_to_end(&mut start).ok()?;
+    if start.starts_with(&[0x1f, 0x8b]) {
+        start.clear();
+        GzDecoder::new(File::open(path).ok()?).take(512).read_to_end(&mut start).ok()?;
+    }
+    Some(start)
+}
+
+fn file_origin(path: &Path) -> Option<Origin> {
+    match &start_of(path)?[..] {
+        [b'P', b'A', b'R', b'1', ..0x20, ..] => Some(Origin::Parquet),
+        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Some(Origin::Safetensors),
+        start if start.get(257..262) == Some(b"ustar") && start.contains(&0) => Some(Origin::Shards),
+        start => Format::of(start).map(|_| Origin::Images),
+    }
+}
+
+/// A few plots beside tables do not make an image folder, nor does a list of labels unmake one.
+fn folder_origin(folder: &Path) -> Option<Origin> {
+    let (mut images, mut shelves, mut tables, mut others) = (0, HashSet::new(), 0, [0; BY_ENDING.len()]);
+    let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
+    let entries = walk.filter_entry(|entry| !is_litter(entry.file_name())).flatten().take(GLANCE);
+    for entry in entries.filter(|entry| !entry.file_type().is_dir()) {
+        if entry.path().extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())) {
+            images += 1;
+            shelves.extend(entry.path().parent().map(Path::to_owned));
+        }
+        tables += usize::from(is_table_file(&entry.file_name().to_string_lossy()));
+        others
+            .iter_mut()
+            .zip(BY_ENDING)
+            .for_each(|(count, (ending, _))| *count += usize::from(ending.ends(entry.file_name())));
+    }
+    let rivals = tables + others.iter().sum::<usize>();
+    if images > rivals * if shelves.len() > 1 { 1 } else { 20 } {
+        return Some(Origin::Images);
+    }
+    let (most, (_, origin)) = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count)?;
+    // A run's model may lie beside its tables.
+    (most > 0 && (tables == 0 || !matches!(origin, Origin::Safetensors))).then_some(origin)
+}
+
+/// `train` is a split if it holds folders or has only splits beside it. Otherwise it is a vehicle.
+fn image_splits(root: &Path) -> Vec<(Split, Vec<PathBuf>)> {
+    let folders = |folder: &Path| {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        entries
+            .filter(|entry| !is_litter(&entry.file_name()))
+            .map(|entry| entry.path())
+            .filter(|path| path.is_dir())
+    };
+    let mut all: Vec<_> = folders(root).collect();
+    all.sort();
+    let named =
+        all.iter().filter_map(|path| Some((Split::of_path(path.file_name()?.as_ref())?, vec![path.clone()])));
+    let mut splits: Vec<_> = named.collect();
+    splits.sort_by_key(|(split, _)| *split);
+    let is_all = splits.len() == all.len();
+    splits.dedup_by_key(|(split, _)| *split);
+    match splits.first() {
+        Some((_, first)) if is_all && splits.len() > 1 || folders(&first[0]).next().is_some() => splits,
+        _ => vec![(Split::Train, vec![root.to_owned()])],
+    }
+}
+
+/// Files that name no split are the training data, unless others are named so.
+fn file_splits(files: Vec<(PathBuf, Option<Split>)>) -> Vec<(Split, Vec<PathBuf>)> {
+    let unnamed = files.iter().all(|(_, split)| *split != Some(Split::Train)).then_some(Split::Train);
+    let of = |wanted| {
+        files.iter().filter(move |(_, split)| split.or(unnamed) == Some(wanted)).map(|(path, _)| path.clone())
+    };
+    Split::ALL
+        .map(|split| (split, Vec::from_iter(of(split))))
+        .into_iter()
+        .filter(|(_, files)| !files.is_empty())
+        .collect()
+}

@@ -1,0 +1,77 @@
+//! JPEG, decoded only as far down as it is needed.
+
+use std::ops::Range;
+
+use zune_jpeg::errors::DecodeErrors;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
+use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
+
+use super::raster::{PIXEL, Raster, Size};
+
+const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];
+const CUT_SHORT: &str = "it is cut short";
+
+pub(super) struct Jpeg<'a> {
+    decoder: JpegDecoder<ZCursor<&'a [u8]>>,
+    has_its_end: bool,
+}
+
+fn reason(error: DecodeErrors) -> String {
+    if error.is_recoverable_eof() { CUT_SHORT.to_owned() } else { error.to_string().replace('"', "") }
+}
+
+impl<'a> Jpeg<'a> {
+    pub fn open(bytes: &'a [u8]) -> Result<Self, String> {
+        let options = DecoderOptions::default().set_max_width(1 << 16).set_max_height(1 << 16);
+        // Stray bytes between headers are common and harmless.
+        let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
+        decoder.decode_headers().map_err(reason)?;
+        // The decoder adds no fourth byte to an image that is stored as RGB.
+        let is_rgb = decoder.input_colorspace() == Some(ColorSpace::RGB);
+        let options =
+            options.jpeg_set_out_colorspace(if is_rgb { ColorSpace::RGB } else { ColorSpace::RGBA });
+        // In the pixels, leniency would fill what is damaged with grey.
+        decoder.set_options(options.set_strict_mode(true));
+        Ok(Self { decoder, has_its_end: bytes.ends_with(&END_OF_IMAGE) })
+    }
+
+    pub fn size(&self) -> Size {
+        let (width, height) = self.decoder.dimensions().unwrap_or_default();
+        Size::new(height, width)
+    }
+
+    pub fn exif(&self) -> Option<&[u8]> {
+        self.decoder.exif().map(Vec::as_slice)
+    }
+
+    /// A file that may be cut short is read to its end, so that it fails whatever the crop.
+    pub fn decode(mut self, rows: Range<usize>) -> Result<Raster, String> {
+        let size = self.size();
+        if self.decoder.output_colorspace() == Some(ColorSpace::RGB) {
+            return Ok(Raster::from_rgb(size, &self.decoder.decode().map_err(reason)?, rows));
+        }
+        let (mut raster, stride) = (Raster::new(size), PIXEL * size.width);
+        let mut session = self.decoder.scanline_output();
+        session.start().map_err(reason)?;
+        while let row = session.output_scanline()
+            && row < rows.end
+        {
+            let status = match row < rows.start {
+                true => session.skip_scanlines(rows.start - row),
+                false => {
+                    session.read_scanlines(&mut raster.bytes_mut()[row * stride..rows.end * stride], stride)
+                }
+            };
+            if !matches!(status.map_err(reason)?, ScanlineReadStatus::RowsProcessed { rows: 1.. }) {
+                return Err(CUT_SHORT.to_owned());
+            }
+        }
+        let goes_on = !self.has_its_end || rows.end == size.height;
+        if goes_on && !matches!(session.finish().map_err(reason)?, ScanlineStatus::Complete) {
+            return Err(CUT_SHORT.to_owned());
+        }
+        Ok(raster)
+    }
+}

@@ -1,0 +1,266 @@
+//! `Source`, and how one is opened.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::folder::Folder;
+use super::paths::{Ending, Split};
+use super::reader::{Options, Reader};
+use super::shards::Shards;
+use super::store::{Pace, Store, Watch};
+use super::tensors::Tensors;
+use super::tokens::{Tokens, Windows};
+use crate::data::image::Transform;
+use crate::data::{Blocks, Dataset};
+use crate::error::{BoxError, Error, Result};
+use crate::process::warn;
+use crate::tensor::{DType, Layout, Sample};
+
+/// A format.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Images,
+    Shards,
+    #[cfg(feature = "parquet")]
+    Parquet,
+    Safetensors,
+    Tokens(Windows),
+}
+
+/// A [`Dataset`] that reads files where they lie. Only an index is kept in memory, and clones share it.
+///
+/// Each column of images or numbers is a field. Every sample must have the shapes of the first.
+/// `docs/sources.md` describes the formats.
+///
+/// ```no_run
+/// use ringfeed::{Loader, Source, Transform};
+///
+/// let transform = Transform::new().random_resized_crop(224, 224).random_horizontal_flip(0.5);
+/// let pets = Source::image_folder("pets").transform(transform).open()?;
+/// println!("classes: {:?}", pets.classes());
+/// for batch in Loader::builder().batch_size(64).shuffle(true).open(pets)?.epoch() {
+///     assert_eq!(batch?.view::<u8>("image")?.shape()[1..], [3, 224, 224]);
+/// }
+/// # Ok::<(), ringfeed::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Source {
+    reader: Reader,
+    layout: Layout,
+    /// The reader's fields that are tensors.
+    tensors: Vec<usize>,
+}
+
+/// Options for a [`Source`].
+#[must_use]
+pub struct SourceBuilder<'a> {
+    origin: Origin,
+    paths: Vec<PathBuf>,
+    split: Option<String>,
+    options: Options,
+    watch: Box<Watch<'a>>,
+}
+
+impl Source {
+    /// A folder with a subfolder of images for each class. The fields are `image` and `label` (`i64`).
+    pub fn image_folder<'a>(root: impl Into<PathBuf>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Origin::Images, [root])
+    }
+
+    /// Tar shards in the WebDataset convention. Images are the field `image`, and `.cls` members `label`.
+    ///
+    /// Here and below, a path may be a file, a folder, or a pattern with braces and wildcards.
+    pub fn tar_shards<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Origin::Shards, paths)
+    }
+
+    /// Parquet files, with columns of numbers, of lists of numbers, or of encoded images.
+    #[cfg(feature = "parquet")]
+    pub fn parquet<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Origin::Parquet, paths)
+    }
+
+    /// Safetensors files, whose tensors count the samples along their first axis.
+    pub fn safetensors<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Origin::Safetensors, paths)
+    }
+
+    /// Flat files of tokens of type `dtype`, unless their header names another. The field `tokens`
+    /// (`i64`) holds a window of `length`, and one starts every `stride` tokens.
+    pub fn tokens<'a>(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        dtype: DType,
+        length: usize,
+        stride: usize,
+    ) -> SourceBuilder<'a> {
+        SourceBuilder::new(Origin::Tokens(Windows { dtype, length, stride }), paths)
+    }
+
+    /// The names of the classes in the order of their numbers, if the data has them.
+    pub fn classes(&self) -> &[String] {
+        let mut named = (0..self.reader.fields().len()).map(|field| self.reader.classes(field));
+        named.find(|classes| !classes.is_empty()).unwrap_or_default()
+    }
+
+    pub(crate) fn of(reader: Reader) -> Result<Self> {
+        let (mut layout, mut tensors) = (Layout::new(), Vec::new());
+        for (place, field) in reader.fields().iter().enumerate() {
+            if let Some(dtype) = field.dtype {
+                layout = layout.field_of(&field.name, dtype, field.shape.as_ref().map_err(Error::invalid)?);
+                tensors.push(place);
+            }
+        }
+        Ok(Self { reader, layout, tensors })
+    }
+}
+
+impl<'a> SourceBuilder<'a> {
+    fn new(origin: Origin, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        let paths = paths.into_iter().map(Into::into).collect();
+        Self { origin, paths, split: None, options: Options::default(), watch: Box::new(|_| Ok(())) }
+    }
+
+    /// Reads only these columns, in this order. Default: all that hold images or numbers.
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.columns = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Of a folder's shards or tables, takes those whose path says `train`, `validation` or `test`.
+    /// A folder with several splits is refused without this.
+    pub fn split(mut self, name: &str) -> Self {
+        self.split = Some(name.to_owned());
+        self
+    }
+
+    /// What is done to each image.
+    pub fn transform(mut self, transform: Transform) -> Self {
+        self.options.transform = transform;
+        self
+    }
+
+    /// Turns images upright as their EXIF tag says. Default: as stored, like Pillow and torchvision.
+    pub fn exif_rotate(mut self, rotate: bool) -> Self {
+        self.options.follows_exif = rotate;
+        self
+    }
+
+    /// Keeps up to this many bytes of decoded images in shared memory, as they are before the first
+    /// random step. The batches are the same with and without it. Default: 0.
+    pub fn cache(mut self, bytes: usize) -> Self {
+        self.options.cache = bytes;
+        self
+    }
+
+    /// Cuts every flat list of numbers to `length`, or pads it with zeros. Default: they must agree.
+    pub fn list_length(mut self, length: usize) -> Self {
+        self.options.list_length = Some(length);
+        self
+    }
+
+    /// Tells `watch` the number of samples found so far, ten times a second. Its error ends the search.
+    pub fn on_progress(mut self, watch: impl FnMut(usize) -> Result<(), BoxError> + 'a) -> Self {
+        self.watch = Box::new(watch);
+        self
+    }
+
+    /// Lists or indexes the files, and reads a sample to learn the shapes.
+    pub fn open(self) -> Result<Source> {
+        let is_chosen = self.options.columns.is_some();
+        let reader = open_reader(self)?;
+        if let Some(field) = reader.fields().iter().find(|field| is_chosen && field.dtype.is_none()) {
+            return Err(Error::invalid(format_args!(
+                "column `{}` holds neither images nor numbers",
+                field.name
+            )));
+        }
+        reader.store().doubts().iter().for_each(|doubt| warn(doubt));
+        Source::of(reader)
+    }
+}
+
+/// Like [`SourceBuilder::open`], for callers that also read text and tensors of changing shape.
+pub fn open_reader(builder: SourceBuilder<'_>) -> Result<Reader> {
+    let SourceBuilder { origin, paths, split, options, mut watch } = builder;
+    options.transform.check().map_err(Error::invalid)?;
+    let unknown =
+        |name| Error::invalid(format_args!("the split must be train, validation or test, not `{name}`"));
+    let split =
+        split.map(|name| Split::of_word(&name.to_lowercase()).ok_or_else(|| unknown(name))).transpose()?;
+    Reader::new(origin.open(&paths, split, options.columns.as_deref(), &mut *watch)?, options)
+}
+
+impl Origin {
+    pub(crate) fn ending(self) -> Option<Ending> {
+        match self {
+            Self::Images => None,
+            Self::Shards => Some(Ending::TAR),
+            #[cfg(feature = "parquet")]
+            Self::Parquet => Some(Ending::PARQUET),
+            Self::Safetensors => Some(Ending::SAFETENSORS),
+            Self::Tokens(_) => Some(Ending::TOKENS),
+        }
+    }
+
+    pub(crate) fn open(
+        self,
+        paths: &[PathBuf],
+        split: Option<Split>,
+        columns: Option<&[String]>,
+        watch: &mut Watch<'_>,
+    ) -> Result<Arc<dyn Store>> {
+        let files = self.ending().map_or(Ok(paths.to_vec()), |ending| ending.expand(paths, split))?;
+        let pace = &mut Pace::new(watch);
+        let store: Arc<dyn Store> = match self {
+            Self::Images if split.is_some() => {
+                return Err(Error::invalid("give an image folder's split as its root"));
+            }
+            Self::Images => Arc::new(Folder::open(&files[0], pace)?),
+            Self::Shards => Arc::new(Shards::open(&files, pace)?),
+            #[cfg(feature = "parquet")]
+            Self::Parquet => Arc::new(super::parquet::Parquet::open(&files, pace)?),
+            Self::Safetensors => Arc::new(Tensors::open(&files, columns)?),
+            Self::Tokens(windows) => Arc::new(Tokens::open(&files, windows)?),
+        };
+        if store.rows() == 0 { Err(Error::in_file(&files[0], "there are no samples")) } else { Ok(store) }
+    }
+}
+
+impl Dataset for Source {
+    fn len(&self) -> usize {
+        self.reader.rows()
+    }
+
+    fn layout(&self) -> Layout {
+        self.layout.clone()
+    }
+
+    fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
+        let seed = sample.seed();
+        for &field in &self.tensors {
+            self.reader.write(index, field, seed, sample.bytes_mut(&self.reader.fields()[field].name)?)?;
+        }
+        Ok(())
+    }
+
+    fn describe(&self, index: usize) -> Option<String> {
+        Some(self.reader.describe(index))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.reader.fingerprint()
+    }
+
+    fn blocks(&self) -> Option<Blocks> {
+        self.reader.blocks()
+    }
+}
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Source")
+            .field("len", &self.len())
+            .field("layout", &self.layout)
+            .finish_non_exhaustive()
+    }
+}

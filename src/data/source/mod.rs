@@ -1,0 +1,24 @@
+//! Data sets that are read where they lie: image folders, tar shards, Parquet, safetensors and tokens.
+//!
+//! Each format is a [`Store`] of rows and columns. A [`Reader`] decodes its cells.
+
+mod builder;
+mod cache;
+mod folder;
+mod names;
+mod npy;
+#[cfg(feature = "parquet")]
+mod parquet;
+mod paths;
+mod reader;
+mod shards;
+mod store;
+mod tensors;
+mod tokens;
+
+pub use builder::{Origin, Source, SourceBuilder, open_reader};
+pub use paths::{Ending, Split, is_litter};
+pub use reader::{Field, Options, Reader, Value, find_column};
+pub use store::{Bulletin, Cell, Column, Kind, Store};
+pub use tensors::tensor_names;
+pub use tokens::Windows;
