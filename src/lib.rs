@@ -60,10 +60,10 @@ pub use env::{
     Actions, Classic, End, Env, EnvPool, EnvPoolBuilder, EnvSpec, Game, Quota, Rollout, Step, Steps,
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
-pub use model::{Mlp, Model, Optimizer, Schedule, Score};
+pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
 pub use run::{Start, Status};
 pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor};
-pub use train::{Event, Progress, Summary, Trainer};
+pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary, Trainer};
 
 /// The runtime's parts, for this repository's own crates. They have no compatibility promise.
 #[cfg(feature = "internals")]

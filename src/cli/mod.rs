@@ -16,6 +16,7 @@ mod predict;
 mod prepare;
 mod progress;
 mod rl;
+mod strategy;
 mod train;
 
 use std::ffi::OsString;

@@ -8,6 +8,7 @@ use super::launch::{Arguments, seconds};
 use super::prepare::{Prepared, describe, network, prepare};
 use super::print;
 use super::progress::Display;
+use super::strategy::{record, strategy};
 use crate::data::Dataset;
 use crate::error::{Error, Result};
 use crate::model::{Mlp, Optimizer, Schedule};
@@ -49,6 +50,7 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     let mut trainer = Trainer::new(model, train)
         .optimizer(optimizer(config)?)
         .schedule(schedule(config))
+        .strategy(strategy(config)?)
         .on_error(config.policy())
         .batch_size(batch_size as usize)
         .epochs(config.epochs.unwrap_or_default().into())
@@ -63,7 +65,11 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     trainer = config.threads.map(|threads| threads as usize).into_iter().fold(trainer, Trainer::threads);
     trainer = validation.into_iter().fold(trainer, Trainer::validation);
     trainer = test.into_iter().fold(trainer, Trainer::test);
-    trainer.config = Some(config.to_text()?);
+    let mut config = config.clone();
+    trainer.config = Some(Box::new(move |choice| {
+        record(&mut config, choice);
+        config.to_text()
+    }));
     Ok(trainer)
 }
 

@@ -82,13 +82,13 @@ forward_dataset!(Box Arc);
 
 /// Builds the batch that a request names.
 pub(super) struct Gather<D> {
-    dataset: D,
-    sampler: Sampler,
+    pub dataset: D,
+    pub sampler: Sampler,
     rank: u64,
     /// How many samples may be skipped.
     budget: usize,
     placement: Placement,
-    indices: Vec<u64>,
+    pub indices: Vec<u64>,
     /// What takes the place of the sampler's shuffle, and the latest epoch's order.
     blocks: Option<(Blocks, BlockOrder)>,
 }
@@ -100,7 +100,8 @@ impl<D: Dataset> Gather<D> {
         Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks }
     }
 
-    fn choose(&mut self, epoch: u64, number: u64) {
+    /// Sets `indices` to a batch's.
+    pub fn choose(&mut self, epoch: u64, number: u64) {
         let Some((blocks, order)) = &mut self.blocks else {
             return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
         };
@@ -109,6 +110,34 @@ impl<D: Dataset> Gather<D> {
         }
         Sampler { shuffle: false, ..self.sampler }.fill(self.rank, epoch, number, &mut self.indices);
         self.indices.iter_mut().for_each(|index| *index = order.get(*index));
+    }
+
+    /// Reads `indices` into `bytes`, as the rank's samples from `first_row` on. Returns their failures.
+    pub fn fill(
+        &self,
+        bytes: &mut [u8],
+        (epoch, first_row): (u64, u64),
+        avoid: Vec<u64>,
+        beacon: Beacon<'_>,
+    ) -> Result<Vec<Error>> {
+        Placement::write_indices(bytes, 0, &self.indices);
+        let mut draft = Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() };
+
+        for (row, &index) in self.indices.iter().enumerate() {
+            let problem = if !draft.avoid.is_empty() && draft.avoid.contains(&index) {
+                None
+            } else if !beacon.begin(Some(index)) {
+                break;
+            } else if let Err(problem) = self.read(index, row, &mut draft) {
+                Some(problem)
+            } else {
+                continue;
+            };
+            if !self.substitute(index, problem, row, &mut draft)? {
+                break;
+            }
+        }
+        Ok(draft.failures)
     }
 
     /// Reads sample `index` into `row`, and words a failure to follow the sample's name.
@@ -185,27 +214,8 @@ impl<D: Dataset> Work for Gather<D> {
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
         self.choose(epoch, number);
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
-        Placement::write_indices(bytes, 0, &self.indices);
-        let mut draft = Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() };
-
-        for (row, &index) in self.indices.iter().enumerate() {
-            let problem = if !draft.avoid.is_empty() && draft.avoid.contains(&index) {
-                None
-            } else if !beacon.begin(Some(index)) {
-                break;
-            } else if let Err(problem) = self.read(index, row, &mut draft) {
-                Some(problem)
-            } else {
-                continue;
-            };
-            if !self.substitute(index, problem, row, &mut draft)? {
-                break;
-            }
-        }
-        encode(
-            &Note { rows: self.indices.len(), capacity: self.placement.capacity, failures: draft.failures },
-            note,
-        )?;
+        let failures = self.fill(bytes, (epoch, first_row), avoid, beacon)?;
+        encode(&Note { rows: self.indices.len(), capacity: self.placement.capacity, failures }, note)?;
         Ok(self.placement.size())
     }
 

@@ -12,9 +12,6 @@ use crate::process::{Supervisor, Verdict, warn};
 use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
-/// The command words it for its own flag.
-pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
-
 /// The start of a job's input. A stream's items follow it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -211,7 +208,7 @@ impl Feed {
 
     fn unpack(&mut self, bytes: Lease, note: usize, origin: Origin) -> Result<Batch> {
         let Note { rows, capacity, failures } = decode(&bytes[note..])?;
-        failures.into_iter().try_for_each(|failure| self.skip(failure))?;
+        failures.into_iter().try_for_each(|failure| self.state.charge(failure, self.budget))?;
         if capacity != self.placement.capacity {
             self.placement = Arc::new(Placement::new(self.placement.layout.clone(), capacity));
         }
@@ -226,30 +223,12 @@ impl Feed {
         let (Verdict::Guilty(_), Some(culprit)) = (verdict, death.item) else {
             return Err(Error::new(ErrorKind::Process, story));
         };
-        self.skip(Error::in_sample(culprit, story))?;
+        self.state.charge(Error::in_sample(culprit, story), self.budget)?;
         let (mut request, items) = decode_prefix::<Request>(input)?;
         request.avoid.push(culprit);
         let mut input = Vec::new();
         encode(&request, &mut input)?;
         input.extend_from_slice(items);
         self.dispatcher.submit(request.key, &mut input)
-    }
-
-    /// Charges a bad sample to the budget, or returns its error.
-    fn skip(&mut self, failure: Error) -> Result<()> {
-        let (Some(index), budget) = (failure.sample(), self.budget) else { return Err(failure) };
-        let remedy = match self.state.skipped.len() {
-            _ if budget == 0 => SKIP_REMEDY.to_owned(),
-            _ if self.state.skipped.contains(&index) => return Ok(()),
-            spent if spent >= budget => {
-                format!("{spent} others were skipped already, which is the whole budget")
-            }
-            _ => {
-                warn(&format!("{failure}; skipping it"));
-                self.state.skipped.insert(index);
-                return Ok(());
-            }
-        };
-        Err(Error::in_sample(index, format_args!("{failure}; {remedy}")))
     }
 }

@@ -9,6 +9,7 @@ pub(crate) mod files;
 #[cfg(feature = "images")]
 pub(crate) mod image;
 mod loader;
+mod picker;
 mod preprocess;
 mod sampler;
 #[cfg(feature = "images")]
@@ -19,9 +20,10 @@ mod stream;
 pub use blocks::Blocks;
 pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use dataset::Dataset;
-pub(crate) use feed::SKIP_REMEDY;
 pub use loader::{Epoch, Loader};
+pub(crate) use picker::Picker;
 pub use preprocess::{Emitter, Preprocess};
 pub(crate) use sampler::{Permutation, Purpose, random_stream};
 pub use state::LoaderState;
+pub(crate) use state::SKIP_REMEDY;
 pub use stream::Stream;

@@ -18,6 +18,7 @@ pub(crate) enum Purpose {
     Weights = 3,
     #[cfg(feature = "cli")]
     Split = 4,
+    Draw = 5,
 }
 
 pub(crate) fn random_stream(purpose: Purpose, seed: u64, epoch: u64, position: u64) -> ChaCha8Rng {

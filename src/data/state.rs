@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::sampler::Sampler;
 use crate::error::{Error, Result};
+use crate::process::warn;
 
 const VERSION: u32 = 1;
+/// The command words it for its own flag.
+pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
 
 /// A loader's or stream's place, to be stored with serde and given to
 /// [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
@@ -54,18 +57,44 @@ impl LoaderState {
         self.skipped.iter().copied()
     }
 
+    pub(crate) fn seed(&self) -> u64 {
+        self.sampler.seed
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.sampler.batch_size as usize
+    }
+
     /// The lowest batch number, from `from` on, that has not been delivered.
-    pub(super) fn first_due(&self, from: u64) -> u64 {
+    pub(crate) fn first_due(&self, from: u64) -> u64 {
         self.missing.range(from..).next().copied().unwrap_or(self.next.max(from))
     }
 
-    pub(super) fn mark_delivered(&mut self, number: u64, batches: u64) {
+    pub(crate) fn mark_delivered(&mut self, number: u64, batches: u64) {
         self.missing.remove(&number);
         self.missing.extend(self.next..number);
         self.next = self.next.max(number + 1);
         if self.next == batches && self.missing.is_empty() {
             (self.epoch, self.next) = (self.epoch + 1, 0);
         }
+    }
+
+    /// Charges a bad sample to the budget, or returns its error.
+    pub(crate) fn charge(&mut self, failure: Error, budget: usize) -> Result<()> {
+        let Some(index) = failure.sample() else { return Err(failure) };
+        let remedy = match self.skipped.len() {
+            _ if budget == 0 => SKIP_REMEDY.to_owned(),
+            _ if self.skipped.contains(&index) => return Ok(()),
+            spent if spent >= budget => {
+                format!("{spent} others were skipped already, which is the whole budget")
+            }
+            _ => {
+                warn(&format!("{failure}; skipping it"));
+                self.skipped.insert(index);
+                return Ok(());
+            }
+        };
+        Err(Error::in_sample(index, format_args!("{failure}; {remedy}")))
     }
 
     /// Fails unless a loader with `sampler` and `batches` batches an epoch would continue this.

@@ -78,7 +78,7 @@ fn sender_bytes(ring_bytes: usize) -> usize {
 /// Made by the owner before the supervisor is forked, and inherited by every process.
 pub struct Hub {
     pub(super) folder: PathBuf,
-    /// The senders' names, by seat.
+    /// The senders' names, by seat. A role that moves between seats may follow them.
     pub(super) names: Vec<String>,
     pub(super) board: Board,
     /// The logger's seat.
@@ -134,6 +134,11 @@ impl Hub {
             replies: ipc::channel().cannot("open a channel from the logger")?,
             answered: Cell::new(0),
         })
+    }
+
+    /// The number of rings.
+    pub fn senders(&self) -> usize {
+        self.names.len()
     }
 
     /// The ring on which `seat` sends.

@@ -1,4 +1,5 @@
-//! Losses. Each replaces a batch's outputs with the mean loss's gradient at them.
+//! Losses. Each replaces a batch's outputs with the mean loss's gradient at them, and shows
+//! `each` every row's own score.
 
 use super::Score;
 use crate::error::BoxError;
@@ -19,7 +20,11 @@ pub(crate) fn softmax(logits: &mut [f32]) -> (usize, f64) {
     (best, f64::from(largest) + f64::from(sum).ln())
 }
 
-pub(super) fn cross_entropy(outputs: &mut [f32], labels: &[i64]) -> Result<Score, BoxError> {
+pub(super) fn cross_entropy(
+    outputs: &mut [f32],
+    labels: &[i64],
+    mut each: impl FnMut(Score),
+) -> Result<Score, BoxError> {
     let (rows, classes) = (labels.len(), outputs.len() / labels.len());
     let (mut loss, mut correct) = (0.0, 0);
     for (logits, &label) in outputs.chunks_exact_mut(classes).zip(labels) {
@@ -30,6 +35,7 @@ pub(super) fn cross_entropy(outputs: &mut [f32], labels: &[i64]) -> Result<Score
         let (best, normaliser) = softmax(logits);
         loss += normaliser - f64::from(logit);
         correct += usize::from(best == class);
+        each(Score::new(normaliser - f64::from(logit)).with_accuracy(f64::from(best == class)));
         logits[class] -= 1.0;
         logits
             .iter_mut()
@@ -39,11 +45,21 @@ pub(super) fn cross_entropy(outputs: &mut [f32], labels: &[i64]) -> Result<Score
 }
 
 /// The mean is over samples and outputs alike, as in PyTorch's `mse_loss`.
-pub(super) fn squared_error(outputs: &mut [f32], targets: &[f32]) -> Score {
+pub(super) fn squared_error(
+    outputs: &mut [f32],
+    targets: &[f32],
+    width: usize,
+    mut each: impl FnMut(Score),
+) -> Score {
     let (mut loss, scale) = (0.0, 2.0 / targets.len() as f32);
-    for (output, target) in outputs.iter_mut().zip(targets) {
-        loss += f64::from((*output - target).powi(2));
-        *output = (*output - target) * scale;
+    for (outputs, targets) in outputs.chunks_exact_mut(width).zip(targets.chunks_exact(width)) {
+        let mut own = 0.0;
+        for (output, target) in outputs.iter_mut().zip(targets) {
+            own += f64::from((*output - target).powi(2));
+            *output = (*output - target) * scale;
+        }
+        each(Score::new(own / width as f64));
+        loss += own;
     }
     Score::new(loss / targets.len() as f64)
 }

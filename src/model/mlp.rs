@@ -7,10 +7,10 @@ use pulp::{Arch, Simd, WithSimd};
 use rand::RngExt;
 use serde_json::json;
 
+use super::dense::{Layer, Shape, backward, forward, row_norm, spread_errors};
 use super::loss::{cross_entropy, squared_error};
-use super::parallel::{Divisible, both, threads};
-use super::product::{Finish, Matrix, correlate, multiply};
-use super::{Model, Score};
+use super::parallel::{Divisible, threads};
+use super::{Example, Model, Score};
 use crate::data::{Purpose, random_stream};
 use crate::error::{BoxError, Error, Result};
 use crate::shm::check_memory;
@@ -24,33 +24,6 @@ const MAX_HIDDEN: usize = 200;
 enum Task {
     Classification,
     Regression,
-}
-
-#[derive(Clone, Copy)]
-struct Shape {
-    inputs: usize,
-    outputs: usize,
-    /// Where its parameters start: the weights as `[inputs, outputs]`, then the biases.
-    start: usize,
-}
-
-#[derive(Clone)]
-struct Layer {
-    shape: Shape,
-    /// The batch's outputs. The last layer's become the loss's gradient.
-    values: Vec<f32>,
-    /// The gradient at the outputs, before the ReLU.
-    errors: Vec<f32>,
-}
-
-impl Shape {
-    fn weights(&self) -> Range<usize> {
-        self.start..self.start + self.inputs * self.outputs
-    }
-
-    fn biases(&self) -> Range<usize> {
-        self.weights().end..self.weights().end + self.outputs
-    }
 }
 
 /// Dense layers with ReLU between them.
@@ -144,6 +117,42 @@ impl Mlp {
         self.shapes().last().expect("there is at least one layer").weights()
     }
 
+    /// Leaves the mean loss's gradient in place of the outputs.
+    fn score(
+        &mut self,
+        parameters: &[f32],
+        batch: &Batch,
+        each: impl FnMut(Score),
+    ) -> Result<Score, BoxError> {
+        let task = self.task;
+        let outputs = self.predict(parameters, batch)?;
+        let width = outputs.len() / batch.len();
+        match task {
+            Task::Classification => cross_entropy(outputs, field(batch, "y", 1)?, each),
+            Task::Regression => Ok(squared_error(outputs, field(batch, "y", width)?, width, each)),
+        }
+    }
+
+    /// Overwrites `gradient`, after `score`.
+    fn finish_gradient(&mut self, parameters: &[f32], batch: &Batch, gradient: &mut [f32]) -> Result<()> {
+        let inputs = if has_bytes(batch) { &self.scaled } else { batch.slice("x")? };
+        let (last, before) = self.layers.split_last_mut().expect("there is at least one layer");
+        backward(last.shape, &last.values, before, inputs, parameters, gradient);
+        Ok(())
+    }
+
+    /// The errors are those of the batch's mean, with each row's times its `weight`.
+    fn examples(
+        &self,
+        batch: &Batch,
+        scores: Vec<Score>,
+        weight: impl Fn(usize) -> f32,
+    ) -> Result<Vec<Example>, BoxError> {
+        let inputs = if has_bytes(batch) { &self.scaled } else { batch.slice("x")? };
+        let norm = |row| row_norm(&self.layers, inputs, row) * batch.len() as f64 / f64::from(weight(row));
+        Ok(scores.into_iter().enumerate().map(|(row, score)| Example::new(score, norm(row))).collect())
+    }
+
     fn make_room(&mut self, rows: usize) -> Result<()> {
         if rows * self.layers[0].shape.outputs > self.layers[0].values.capacity() {
             let units: usize = self.layers.iter().map(|layer| layer.shape.inputs + layer.shape.outputs).sum();
@@ -177,51 +186,6 @@ impl Mlp {
             .chain(self.layers.iter().map(|layer| layer.shape.outputs))
             .collect()
     }
-}
-
-fn forward<'a>(layers: &'a mut [Layer], parameters: &[f32], inputs: &[f32]) -> &'a mut [f32] {
-    let last = layers.len() - 1;
-    for index in 0..=last {
-        let (before, rest) = layers.split_at_mut(index);
-        let Layer { shape: layer, values, .. } = &mut rest[0];
-        let inputs = Matrix::new(before.last().map_or(inputs, |previous| &previous.values), layer.inputs);
-        let (weights, biases) =
-            (Matrix::new(&parameters[layer.weights()], layer.outputs), &parameters[layer.biases()]);
-        let finish = if index == last { Finish::Bias(biases) } else { Finish::BiasRelu(biases) };
-        multiply(inputs, weights, finish, values);
-    }
-    &mut layers[last].values
-}
-
-/// Writes the gradient of `layer`, given the `errors` at its outputs, and of all those `before` it.
-fn backward(
-    layer: Shape,
-    errors: &[f32],
-    before: &mut [Layer],
-    inputs: &[f32],
-    parameters: &[f32],
-    gradient: &mut [f32],
-) {
-    let (earlier, own) = gradient[..layer.biases().end].split_at_mut(layer.start);
-    let (weights, biases) = own.split_at_mut(layer.weights().len());
-    let matrix = Matrix::new(errors, layer.outputs);
-    let mut own_gradient = |inputs| {
-        correlate(Matrix::new(inputs, layer.inputs), matrix, weights);
-        biases.fill(0.0);
-        for row in errors.chunks_exact(layer.outputs) {
-            biases.iter_mut().zip(row).for_each(|(sum, error)| *sum += error);
-        }
-    };
-    let Some((Layer { shape, values, errors: upstream }, before)) = before.split_last_mut() else {
-        return own_gradient(inputs);
-    };
-    let pass_back = || {
-        let weights = Matrix::new(&parameters[layer.weights()], layer.outputs).transposed();
-        multiply(matrix, weights, Finish::Gate(values), upstream);
-        backward(*shape, upstream, before, inputs, parameters, earlier);
-    };
-    // The two are independent, so either fills the gaps in which a thread would wait for another.
-    both(pass_back, || own_gradient(values));
 }
 
 /// Field `name` of `batch`, which must have `width` values for each sample.
@@ -288,19 +252,38 @@ impl Model for Mlp {
         gradient: &mut [f32],
     ) -> Result<Score, BoxError> {
         let score = self.evaluate(parameters, batch)?;
-        let inputs = if has_bytes(batch) { &self.scaled } else { batch.slice("x")? };
-        let (last, before) = self.layers.split_last_mut().expect("there is at least one layer");
-        backward(last.shape, &last.values, before, inputs, parameters, gradient);
+        self.finish_gradient(parameters, batch, gradient)?;
         Ok(score)
     }
 
     fn evaluate(&mut self, parameters: &[f32], batch: &Batch) -> Result<Score, BoxError> {
-        let task = self.task;
-        let outputs = self.predict(parameters, batch)?;
-        match task {
-            Task::Classification => cross_entropy(outputs, field(batch, "y", 1)?),
-            Task::Regression => Ok(squared_error(outputs, field(batch, "y", outputs.len() / batch.len())?)),
+        self.score(parameters, batch, |_| ())
+    }
+
+    fn assess(&mut self, parameters: &[f32], batch: &Batch) -> Result<Vec<Example>, BoxError> {
+        let mut scores = Vec::with_capacity(batch.len());
+        self.score(parameters, batch, |score| scores.push(score))?;
+        spread_errors(&mut self.layers, parameters);
+        self.examples(batch, scores, |_| 1.0)
+    }
+
+    fn weighted_gradient(
+        &mut self,
+        parameters: &[f32],
+        batch: &Batch,
+        weights: &[f32],
+        gradient: &mut [f32],
+    ) -> Result<Vec<Example>, BoxError> {
+        if weights.len() != batch.len() {
+            return Err(format!("{} weights were given for {} samples", weights.len(), batch.len()).into());
         }
+        let mut scores = Vec::with_capacity(batch.len());
+        self.score(parameters, batch, |score| scores.push(score))?;
+        let errors = self.outputs();
+        let rows = errors.chunks_exact_mut(errors.len() / batch.len()).zip(weights);
+        rows.for_each(|(errors, weight)| errors.iter_mut().for_each(|error| *error *= weight));
+        self.finish_gradient(parameters, batch, gradient)?;
+        self.examples(batch, scores, |row| weights[row])
     }
 
     fn export(&self, parameters: &[f32]) -> Vec<(String, ArrayD<f32>)> {

@@ -1,5 +1,7 @@
 //! Models, losses, optimisers and learning-rate schedules.
 
+mod dense;
+mod example;
 mod loss;
 mod mlp;
 mod optimizer;
@@ -10,6 +12,8 @@ mod schedule;
 use ndarray::ArrayD;
 use serde::{Deserialize, Serialize};
 
+pub use example::Example;
+pub(crate) use example::squares;
 #[cfg(feature = "cli")]
 pub(crate) use loss::softmax;
 pub use mlp::Mlp;
@@ -43,6 +47,28 @@ pub trait Model {
 
     /// Scores `batch`.
     fn evaluate(&mut self, parameters: &[f32], batch: &Batch) -> Result<Score, BoxError>;
+
+    /// Each sample's score and gradient norm, for sampling by [`Importance`](crate::Importance).
+    /// By default it takes one `gradient` for each sample, which is slow.
+    fn assess(&mut self, parameters: &[f32], batch: &Batch) -> Result<Vec<Example>, BoxError> {
+        example::one_by_one(self, parameters, batch, |_, _| ())
+    }
+
+    /// Like `assess`, and overwrites `gradient` with that of the mean of each sample's loss times its
+    /// positive weight. The scores and norms that it returns are not weighted.
+    fn weighted_gradient(
+        &mut self,
+        parameters: &[f32],
+        batch: &Batch,
+        weights: &[f32],
+        gradient: &mut [f32],
+    ) -> Result<Vec<Example>, BoxError> {
+        gradient.fill(0.0);
+        example::one_by_one(self, parameters, batch, |row, own| {
+            let share = weights[row] / batch.len() as f32;
+            gradient.iter_mut().zip(own).for_each(|(sum, slope)| *sum += share * slope);
+        })
+    }
 
     /// The named tensors of `model.safetensors`. By default there is one, `parameters`.
     fn export(&self, parameters: &[f32]) -> Vec<(String, ArrayD<f32>)> {

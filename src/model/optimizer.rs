@@ -2,8 +2,8 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::flush;
 use super::parallel::{Divisible, threads};
+use super::{flush, squares};
 use crate::error::{Error, Result};
 
 const ADAM_DECAYS: (f64, f64) = (0.9, 0.999);
@@ -11,6 +11,7 @@ const RMSPROP_DECAY: f64 = 0.99;
 const EPSILON: f32 = 1e-8;
 /// The fewest parameters that are worth another thread.
 const MIN_SHARE: usize = 1 << 15;
+const PIECE: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Rule {
@@ -124,10 +125,34 @@ impl Optimizer {
         state: &mut [f32],
         gradient: &[f32],
     ) {
-        let scale = self.clip_norm.map_or(1.0, |limit| (limit / (norm(gradient) + 1e-6)).min(1.0) as f32);
+        let scale = self.clipping(|| squares(gradient));
         let (first, second) = state.split_at_mut(parameters.len());
         let update = Update { optimizer: self, step, rate, scale, parameters, first, second, gradient };
         update.run_in(threads().min(gradient.len() / MIN_SHARE));
+    }
+
+    /// Like `apply`, along the weighted sum of `gradients`, and only for the parameters from `start` on that
+    /// `values` has. It holds their old and new values, and then those of each part of their state.
+    pub(crate) fn advance<'a>(
+        &'a self,
+        (step, rate): (u64, f64),
+        gradients: &'a [(f32, &'a [f32])],
+        start: usize,
+        values: [(&'a [f32], &'a mut [f32]); 3],
+    ) {
+        let (len, mut sum) = (gradients[0].1.len(), [0.0; PIECE]);
+        let piece = |from: usize| {
+            let sum = &mut sum[..PIECE.min(len - from)];
+            add_up(gradients, from, sum);
+            squares(sum)
+        };
+        let scale = self.clipping(|| (0..len).step_by(PIECE).map(piece).sum());
+        Arch::new().dispatch(Advance { optimizer: self, step, rate, scale, gradients, start, values });
+    }
+
+    /// What the gradient is multiplied by, given the square of its norm.
+    fn clipping(&self, square: impl FnOnce() -> f64) -> f32 {
+        self.clip_norm.map_or(1.0, |limit| (limit / (square().sqrt() + 1e-6)).min(1.0) as f32)
     }
 }
 
@@ -210,12 +235,43 @@ impl WithSimd for Update<'_> {
     }
 }
 
-/// Summed in a fixed number of strands, which the compiler can turn into vectors.
-fn norm(values: &[f32]) -> f64 {
-    let mut strands = [0.0; 16];
-    let (whole, rest) = values.as_chunks::<16>();
-    for chunk in whole {
-        strands.iter_mut().zip(chunk).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
+/// Fills `sum` with the weighted sum of `gradients` from `start` on, in their order.
+#[inline(always)]
+fn add_up(gradients: &[(f32, &[f32])], start: usize, sum: &mut [f32]) {
+    let (weight, first) = gradients[0];
+    sum.iter_mut().zip(&first[start..]).for_each(|(sum, slope)| *sum = weight * slope);
+    for (weight, gradient) in &gradients[1..] {
+        sum.iter_mut().zip(&gradient[start..]).for_each(|(sum, slope)| *sum += weight * slope);
     }
-    rest.iter().map(|&value| f64::from(value).powi(2)).chain(strands).sum::<f64>().sqrt()
+}
+
+/// An update whose results go elsewhere, a piece at a time so that each stays in the L1 cache.
+struct Advance<'a> {
+    optimizer: &'a Optimizer,
+    step: u64,
+    rate: f64,
+    scale: f32,
+    gradients: &'a [(f32, &'a [f32])],
+    start: usize,
+    values: [(&'a [f32], &'a mut [f32]); 3],
+}
+
+impl WithSimd for Advance<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { optimizer, step, rate, scale, gradients, start, mut values } = self;
+        let (len, mut sum) = (values[0].0.len(), [0.0; PIECE]);
+        for from in (0..len).step_by(PIECE) {
+            let gradient = &mut sum[..PIECE.min(len - from)];
+            add_up(gradients, start + from, gradient);
+            let [parameters, first, second] = values.each_mut().map(|(old, new)| {
+                let piece = from.min(old.len())..(from + PIECE).min(old.len());
+                new[piece.clone()].copy_from_slice(&old[piece.clone()]);
+                &mut new[piece]
+            });
+            Update { optimizer, step, rate, scale, parameters, first, second, gradient }.with_simd(simd);
+        }
+    }
 }

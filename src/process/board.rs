@@ -123,6 +123,10 @@ pub(super) struct Entry {
     pub pid: AtomicU32,
     /// Its start time, which tells it from a later process with the same id.
     pub started: AtomicU64,
+    /// What the occupant has put in place of its role's deadline, in milliseconds, or 0.
+    pub deadline: AtomicU64,
+    /// Likewise its name.
+    pub name: Note,
     /// The message of a panic that ended the worker.
     pub panic: Note,
     /// The `Death` of the seat's previous occupant.

@@ -17,6 +17,7 @@
 mod board;
 mod child;
 mod death;
+mod election;
 mod fork;
 mod home;
 mod launch;
@@ -30,6 +31,7 @@ use std::time::Duration;
 
 pub use board::{Board, OWNER, Role, TAG, UNNAMED};
 pub use death::{Cause, Death, Strikes, Verdict};
+pub use election::Election;
 #[cfg(feature = "cli")]
 pub use fork::Helper;
 pub use fork::check_single_threaded;

@@ -40,6 +40,17 @@ struct Worker {
     sentence: Option<Cause>,
 }
 
+impl Worker {
+    fn name(&self, board: &Board) -> String {
+        board.entry(self.seat).name.read().unwrap_or_else(|| self.role.name.clone())
+    }
+
+    fn deadline(&self, board: &Board) -> Option<Duration> {
+        let own = Some(board.entry(self.seat).deadline.load(Relaxed)).filter(|&limit| limit != 0);
+        own.map(Duration::from_millis).or(self.role.deadline)
+    }
+}
+
 struct Overseer<'a> {
     board: Board,
     body: Body<'a>,
@@ -136,6 +147,8 @@ impl<'a> Overseer<'a> {
         let entry = board.entry(worker.seat);
         entry.activity.item.store(0, Relaxed);
         entry.activity.waiting.store(0, Relaxed);
+        entry.deadline.store(0, Relaxed);
+        entry.name.clear();
         entry.panic.clear();
         let supervisor = getpid();
         let life = || {
@@ -204,7 +217,7 @@ impl<'a> Overseer<'a> {
             worker.strikes = Strikes::default();
         }
         let verdict = worker.strikes.add(&death);
-        let story = verdict.explain(&worker.role.name, &death, &worker.role.place(death.item));
+        let story = verdict.explain(&worker.name(&self.board), &death, &worker.role.place(death.item));
         if verdict != Verdict::Retry {
             self.board.fail(worker.seat, &Error::new(ErrorKind::Process, story));
             return false;
@@ -239,7 +252,7 @@ impl<'a> Overseer<'a> {
             worker.stopping += elapsed;
             let _ = killpg(pid, if worker.stopping > GRACE { Signal::SIGKILL } else { Signal::SIGCONT });
         } else if let Some(deadline) =
-            worker.role.deadline.filter(|&limit| worker.quiet > limit.saturating_add(slack))
+            worker.deadline(&self.board).filter(|&limit| worker.quiet > limit.saturating_add(slack))
         {
             let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
             worker.sentence = Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
@@ -249,7 +262,7 @@ impl<'a> Overseer<'a> {
             let seconds = worker.quiet.as_secs();
             notice = Some(format!(
                 "{} (process {pid}) has been stuck{} for {seconds} s",
-                worker.role.name,
+                worker.name(&self.board),
                 place()
             ));
             worker.next_warning *= 2;

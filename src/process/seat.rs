@@ -92,6 +92,17 @@ impl Seat {
         bump(&self.entry().activity.progress);
     }
 
+    /// Takes another role's name, in `ps` and in messages. A replacement has the seat's own again.
+    pub fn rename(&self, name: &str) {
+        self.entry().name.write(&name);
+        super::child::take_name(name);
+    }
+
+    /// Likewise another deadline.
+    pub fn set_deadline(&self, limit: Duration) {
+        self.entry().deadline.store(limit.as_millis().clamp(1, u64::MAX.into()) as u64, Relaxed);
+    }
+
     /// Whether the stop event is set.
     pub fn should_stop(&self) -> bool {
         self.entry().stop.load(Acquire) != 0

@@ -14,12 +14,12 @@ use super::source::{Foreign, Source};
 use super::{Config, Position, a2c, ppo};
 use crate::env::{Actions, Env, EnvPool, Step, Wiring};
 use crate::error::{BoxError, Error, Result};
-use crate::log::{Hub, Sender, machine_facts};
-use crate::model::{Optimizer, vector_instructions};
+use crate::log::{Hub, Sender};
+use crate::model::Optimizer;
 use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, cores};
 use crate::run::config::Widths;
 use crate::run::settings::Settings;
-use crate::run::{CONFIG_FILE, Checkpoint, Ending, MACHINE_FILE, News, RunFolder, Saved, Session, Start};
+use crate::run::{Checkpoint, Ending, News, RunFolder, Saved, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
 impl Recipe {
@@ -203,7 +203,8 @@ impl<'a> Plan<'a> {
             snapshot: &snapshot,
             supervisor: Some(supervisor),
             seat: Seat::new(&board, OWNER),
-            learner,
+            learners: learner..=learner,
+            is_vetted: true,
             signals: &signals,
             observer,
             checkpoint_every: self.checkpoint_every,
@@ -250,14 +251,9 @@ fn starting_point(
         let problem = format_args!("cannot resume with {key} = {}: the run has {}", identity[key], then[key]);
         return Err(Error::in_file(&folder.path, problem));
     }
-    folder.write_text(CONFIG_FILE, config)?;
-    folder.write_text(MACHINE_FILE, &format!("{:#}\n", machine_facts(vector_instructions())))?;
-    if let Some(Checkpoint { state, values }) = found {
-        return Ok((state, values));
-    }
-    let mut values = vec![0.0; agent.count() * (1 + recipe.optimizer().state_width())];
-    agent.initialize(recipe.seed, &mut values[..agent.count()]);
-    let saved = Saved { identity, position: Position::default() };
-    Checkpoint::write(&folder.path, 0, &saved, &values)?;
-    Ok((saved, values))
+    folder.begin(Some(config), found, || {
+        let mut values = vec![0.0; agent.count() * (1 + recipe.optimizer().state_width())];
+        agent.initialize(recipe.seed, &mut values[..agent.count()]);
+        (Saved { identity, position: Position::default() }, values)
+    })
 }

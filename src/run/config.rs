@@ -36,6 +36,21 @@ pub enum PolicyName {
     Skip,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum StrategyName {
+    /// One learner; a seed gives one result on any machine of a type
+    Single,
+    /// Several learners share each batch and each update
+    Sync,
+    /// A parameter server applies each learner's gradient as it arrives
+    Async,
+    /// Samples are drawn by the norms of their gradients
+    Importance,
+    /// `single` or `sync`, by the cores and the model's size
+    Auto,
+}
+
 /// The widths of the hidden layers. As a flag, `none` gives a linear model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -151,13 +166,66 @@ pub struct Config {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64), help_heading = "Training")]
     pub seed: Option<u64>,
 
+    /// How the work is divided [default: single]
+    #[arg(long, ignore_case = true, help_heading = "Strategy")]
+    pub strategy: Option<StrategyName>,
+    /// The learners of sync or async [default: cores, or cores - 1 from 2; up to 8]
+    #[arg(long, value_name = "N", help_heading = "Strategy")]
+    pub learners: Option<u32>,
+    /// Refuse an async gradient that is more updates behind [default: 4 for each learner]
+    #[arg(long, value_name = "N", help_heading = "Strategy")]
+    pub max_staleness: Option<u32>,
+    /// Replace a parameter server that does nothing for this long [default: 5]
+    #[arg(long, value_name = "SECONDS", help_heading = "Strategy")]
+    pub server_timeout: Option<f64>,
+
+    /// The scorer processes [default: half of the cores, from 1 to 8]
+    #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
+    pub scorers: Option<u32>,
+    /// What is added to each gradient norm; more is closer to uniform [default: 1]
+    #[arg(long, value_name = "C", help_heading = "Sampling by importance")]
+    pub smoothing: Option<f64>,
+    /// The steps between publishing the parameters [default: 10]
+    #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
+    pub publish_every: Option<u32>,
+    /// The steps between refreshing the weights [default: 20]
+    #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
+    pub refresh_every: Option<u32>,
+    /// A scorer's blocks between looks for newer parameters [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
+    pub fetch_every: Option<u32>,
+    /// The examples in a block [default: 256]
+    #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
+    pub block_size: Option<u32>,
+    /// The blocks scored of training, validation and test data [default: 20:1:1]
+    #[arg(long, value_name = "A:B:C", help_heading = "Sampling by importance")]
+    pub score_ratio: Option<String>,
+    /// Do not use a norm that is older than this [default: no limit]
+    #[arg(long, value_name = "SECONDS", help_heading = "Sampling by importance")]
+    pub stale_seconds: Option<f64>,
+    /// Do not use a norm that is more steps behind [default: no limit]
+    #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
+    pub stale_steps: Option<u32>,
+    /// Draw uniformly while a smaller share of the norms is usable [default: 0.5]
+    #[arg(long, value_name = "SHARE", help_heading = "Sampling by importance")]
+    pub min_usable: Option<f64>,
+    /// Wait for that share instead
+    #[arg(long, num_args = 0, default_missing_value = "true", help_heading = "Sampling by importance")]
+    pub wait_for_weights: Option<bool>,
+    /// The chance that a step draws uniformly anyway [default: 0]
+    #[arg(long, value_name = "P", help_heading = "Sampling by importance")]
+    pub uniform_probability: Option<f64>,
+    /// At each refresh, wait until every norm is of the present parameters
+    #[arg(long, num_args = 0, default_missing_value = "true", help_heading = "Sampling by importance")]
+    pub exact: Option<bool>,
+
     /// The run's folder [default: a new one under runs/]
     #[arg(long, value_name = "DIR", help_heading = "Run")]
     pub out: Option<PathBuf>,
     /// The prefetcher processes; 0 reads in the learner [default: cores - 1, from 1 to 8]
     #[arg(long, value_name = "N", help_heading = "Run")]
     pub workers: Option<u32>,
-    /// The learner's threads; they do not change the result [default: cores, up to 4]
+    /// Each learner's threads; they do not change the result [default: its share of the cores, up to 4]
     #[arg(long, value_name = "N", help_heading = "Run")]
     pub threads: Option<u32>,
     /// The time between checkpoints [default: 60]

@@ -1,15 +1,17 @@
 //! The owner's part of a run: it reports progress, answers signals and writes checkpoints, so that
 //! the learner never waits for the disk.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Checkpoint, RunFolder};
+use super::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder};
 use crate::error::{Error, ErrorKind, Result};
-use crate::log::Hub;
+use crate::log::{Hub, machine_facts};
+use crate::model::vector_instructions;
 use crate::process::{Seat, Signals, Supervisor};
 use crate::shm::Snapshot;
 
@@ -30,6 +32,25 @@ pub enum Status {
 pub(crate) struct Saved<I, P> {
     pub identity: I,
     pub position: P,
+}
+
+impl RunFolder {
+    /// Records the settings and the machine, and returns the checkpoint that was `found`. Without one,
+    /// it writes the first.
+    pub(crate) fn begin<S: Serialize + DeserializeOwned>(
+        &self,
+        config: Option<&str>,
+        found: Option<Checkpoint<S>>,
+        first: impl FnOnce() -> (S, Vec<f32>),
+    ) -> Result<(S, Vec<f32>)> {
+        config.iter().try_for_each(|text| self.write_text(CONFIG_FILE, text))?;
+        self.write_text(MACHINE_FILE, &format!("{:#}\n", machine_facts(vector_instructions())))?;
+        if let Some(Checkpoint { state, values }) = found {
+            return Ok((state, values));
+        }
+        let (state, values) = first();
+        Checkpoint::write(&self.path, 0, &state, &values).map(|_| (state, values))
+    }
 }
 
 /// How far a learner has got.
@@ -58,8 +79,11 @@ pub(crate) struct Session<'a, I, P> {
     /// `None` once every other process is gone.
     pub supervisor: Option<Supervisor>,
     pub seat: Seat,
-    /// The learner's seat. Those of the processes that feed it come before it.
-    pub learner: usize,
+    /// The learners' seats. The run is over when one ends. Those of the processes that feed them come first.
+    pub learners: RangeInclusive<usize>,
+    /// Whether parameters are published only once they have given a finite loss. If not, the model's
+    /// failure leaves the last checkpoint the newest.
+    pub is_vetted: bool,
     pub signals: &'a Signals,
     pub observer: &'a mut dyn FnMut(News<'_, P>),
     pub checkpoint_every: Duration,
@@ -75,8 +99,10 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     pub fn run(mut self, conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>) -> Result<Ending<P>> {
         tracing::info!("starting at step {}", self.saved.position.step());
         let watched = self.watch();
-        self.stop_learner();
-        let saved = self.checkpoint();
+        self.stop_learners();
+        let spoilt =
+            self.seat.board().failure().filter(|error| error.kind() == ErrorKind::Model && !self.is_vetted);
+        let saved = spoilt.map_or_else(|| self.checkpoint(), Err);
         let failure = self.seat.board().failure().map_or(Ok(()), Err);
         let outcome =
             watched.and(failure).and(saved).and_then(|values| self.status(conclude(&self.saved, &values)?));
@@ -93,7 +119,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         self.supervisor.as_ref().map_or(Ok(()), Supervisor::check)
     }
 
-    /// Returns when the learner has ended, a signal asks for a stop, or something fails.
+    /// Returns when a learner has ended, a signal asks for a stop, or something fails.
     fn watch(&mut self) -> Result<()> {
         let (mut last_checkpoint, mut shown) = (Instant::now(), None);
         loop {
@@ -107,8 +133,9 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
                 None => self.supervisor.iter().for_each(Supervisor::nudge),
             }
             self.check()?;
-            let (board, signals, learner) = (self.seat.board(), self.signals, self.learner);
-            let is_over = || board.has_ended(learner) || signals.stop().is_some();
+            let (board, signals) = (self.seat.board(), self.signals);
+            let is_over =
+                || self.learners.clone().any(|seat| board.has_ended(seat)) || signals.stop().is_some();
             if self.seat.wait_at_most(TICK, is_over) {
                 return Ok(());
             }
@@ -132,11 +159,12 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         (self.observer)(News::Warning(text));
     }
 
-    /// Lets the learner finish its step. Its feeders are not waited for: one may be stuck.
-    fn stop_learner(&mut self) {
+    /// Lets the learners finish their step. Their feeders are not waited for: one may be stuck.
+    fn stop_learners(&mut self) {
         let Some(supervisor) = &self.supervisor else { return };
-        supervisor.stop(1..=self.learner);
-        while !self.seat.wait(|| self.seat.board().has_ended(self.learner)) && supervisor.is_running() {
+        supervisor.stop(1..=*self.learners.end());
+        let have_ended = || self.learners.clone().all(|seat| self.seat.board().has_ended(seat));
+        while !self.seat.wait(have_ended) && supervisor.is_running() {
             supervisor.nudge();
         }
         self.pass_on_notices();
@@ -145,7 +173,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     /// Writes the learner's last snapshot, after the metrics that lead up to it. Returns its numbers.
     fn checkpoint(&mut self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.snapshot.value_count()];
-        let position = self.snapshot.read(&mut values)?.expect("the owner publishes before it forks");
+        let position = self.snapshot.read_holding(&mut values)?.expect("the owner publishes before it forks");
         if !values.iter().all(|value| value.is_finite()) {
             let problem = format_args!("the parameters are not finite at step {}", position.step());
             return Err(Error::new(

@@ -95,14 +95,24 @@ pub struct Versions {
 }
 
 impl Versions {
-    /// Lets `fill` write the spare buffer, then commits it with one store.
-    pub fn write(&self, fill: impl FnOnce(usize)) {
-        let version = self.committed.load(Relaxed) + 1;
+    /// The newest version.
+    pub fn committed(&self) -> u64 {
+        self.committed.load(Acquire)
+    }
+
+    /// Returns the spare buffer, which may be written from now on. Writers that share a version each call it.
+    pub fn begin(&self) -> usize {
+        let version = self.committed() + 1;
         self.begun.store(version, Relaxed);
         // Pairs with the fence in `try_read`: a reader that sees any new word also sees `begun`.
         fence(Release);
-        fill((version % 2) as usize);
-        self.committed.store(version, Release);
+        (version % 2) as usize
+    }
+
+    /// Lets `fill` write the spare buffer, or the rest of it, then commits it with one store.
+    pub fn write(&self, fill: impl FnOnce(usize)) {
+        fill(self.begin());
+        self.committed.store(self.committed.load(Relaxed) + 1, Release);
     }
 
     /// Lets `copy` read the newest buffer. Returns its version, or `None` if the copy may be torn.

@@ -1,6 +1,7 @@
 //! A value that one process publishes and others copy. A reader never sees it torn, and the last
 //! complete version survives the writer's death.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,12 +13,17 @@ use super::{Segment, decode, encode};
 use crate::error::{Error, Result};
 
 const WORD: usize = size_of::<u64>();
+/// The versions and the hold have two cache lines each, and values start on one.
+const LINE: usize = 128;
+const HOLD: usize = LINE;
+const BUFFERS: usize = 2 * LINE;
 
 /// A small serialised header with a fixed number of `f32` values, committed together.
 ///
-/// Make it before forking. One process at a time may publish.
+/// Make it before forking. One process at a time may commit.
 pub struct Snapshot<H> {
     segment: Segment,
+    /// The first holds the header's length.
     header_words: usize,
     values: usize,
     header: std::marker::PhantomData<fn(H) -> H>,
@@ -26,33 +32,75 @@ pub struct Snapshot<H> {
 impl<H: Serialize + DeserializeOwned> Snapshot<H> {
     /// Makes an empty snapshot with room for `header_bytes` of header.
     pub fn create(header_bytes: usize, values: usize) -> Result<Self> {
-        let header_words = header_bytes.div_ceil(WORD);
-        let len = size_of::<Versions>() + 2 * (header_words + values.div_ceil(2)) * WORD;
+        let header_words = (WORD + header_bytes).next_multiple_of(LINE) / WORD;
+        let len = BUFFERS + 2 * (header_words * WORD + (values * size_of::<f32>()).next_multiple_of(LINE));
         let segment = Segment::create("snapshot", len)?;
         Ok(Self { segment, header_words, values, header: std::marker::PhantomData })
     }
 
+    fn versions(&self) -> &Versions {
+        self.segment.get(0)
+    }
+
     /// The header's words and the values' words in one of the two buffers.
     fn buffer(&self, index: usize) -> (&[AtomicU64], &[AtomicU64]) {
-        let words = self.header_words + self.values.div_ceil(2);
-        self.segment.slice(size_of::<Versions>() + index * words * WORD, words).split_at(self.header_words)
+        let words = self.header_words + (self.values * size_of::<f32>()).next_multiple_of(LINE) / WORD;
+        self.segment.slice(BUFFERS + index * words * WORD, words).split_at(self.header_words)
+    }
+
+    fn values_of(&self, index: usize) -> *mut f32 {
+        self.buffer(index).1.as_ptr().cast_mut().cast()
+    }
+
+    /// The number of commits so far.
+    pub fn version(&self) -> u64 {
+        self.versions().committed()
     }
 
     /// Commits a new version.
     pub fn publish(&self, header: &H, values: &[f32]) -> Result<()> {
         assert_eq!(values.len(), self.values);
+        store(bytemuck::cast_slice(values), self.buffer(self.versions().begin()).1);
+        self.commit(header)
+    }
+
+    /// The newest values where they lie. The caller must know that the version after next is not
+    /// begun while it holds them: it is the writer, or the writer waits for it.
+    pub fn newest(&self) -> &[f32] {
+        // SAFETY: in bounds and aligned, and the caller's protocol keeps writers away.
+        unsafe { std::slice::from_raw_parts(self.values_of((self.version() % 2) as usize), self.values) }
+    }
+
+    /// Shows `fill` the newest values and the next version's in each of `parts`, which are in rising order.
+    /// Several processes may prepare one version, each in parts of its own, before one commits it.
+    pub fn prepare<const N: usize, T>(
+        &self,
+        parts: [Range<usize>; N],
+        fill: impl FnOnce([(&[f32], &mut [f32]); N]) -> T,
+    ) -> T {
+        assert!(parts.iter().flat_map(|part| [part.start, part.end]).chain([self.values]).is_sorted());
+        let (newest, spare) = (self.newest(), self.values_of(self.versions().begin()));
+        fill(parts.map(|part| {
+            // SAFETY: in bounds and apart. A reader that overlaps the write discards what it copied.
+            let next = unsafe { std::slice::from_raw_parts_mut(spare.add(part.start), part.len()) };
+            (&newest[part], next)
+        }))
+    }
+
+    /// Commits the values that have been prepared, with one store.
+    pub fn commit(&self, header: &H) -> Result<()> {
         let mut bytes = Vec::new();
         encode(header, &mut bytes)?;
-        if bytes.len() > self.header_words * WORD {
+        if bytes.len() > (self.header_words - 1) * WORD {
             return Err(Error::invalid(format_args!(
                 "a state of {} bytes is too large to publish",
                 bytes.len()
             )));
         }
-        self.segment.get::<Versions>(0).write(|index| {
-            let (header_words, value_words) = self.buffer(index);
-            store(&bytes, header_words);
-            store(bytemuck::cast_slice(values), value_words);
+        self.versions().write(|index| {
+            let (len, words) = self.buffer(index).0.split_at(1);
+            len[0].store(bytes.len() as u64, Relaxed);
+            store(&bytes, words);
         });
         Ok(())
     }
@@ -64,18 +112,37 @@ impl<H: Serialize + DeserializeOwned> Snapshot<H> {
 
     /// Fills `values` from the start of the newest version and returns its header, if there is one.
     pub fn read(&self, values: &mut [f32]) -> Result<Option<H>> {
+        self.read_noting(values, || ())
+    }
+
+    /// Like `read`, but if the writer overtakes it, it asks the writer to wait. Only the owner may call
+    /// this, since a reader that died would hold the writer up for good.
+    pub fn read_holding(&self, values: &mut [f32]) -> Result<Option<H>> {
+        let hold = self.segment.get::<AtomicU64>(HOLD);
+        let header = self.read_noting(values, || hold.store(1, Relaxed));
+        hold.store(0, Relaxed);
+        header
+    }
+
+    /// Whether a writer that commits at every step should wait before it begins a version.
+    pub fn is_held(&self) -> bool {
+        self.segment.get::<AtomicU64>(HOLD).load(Relaxed) != 0
+    }
+
+    fn read_noting(&self, values: &mut [f32], on_retry: impl Fn()) -> Result<Option<H>> {
         assert!(values.len() <= self.values);
-        let mut bytes = vec![0; self.header_words * WORD];
+        let mut bytes = Vec::new();
         loop {
-            let version = self.segment.get::<Versions>(0).try_read(|index| {
+            let version = self.versions().try_read(|index| {
                 let (header_words, value_words) = self.buffer(index);
-                load(header_words, &mut bytes);
+                bytes.resize(header_words[0].load(Relaxed) as usize, 0);
+                load(&header_words[1..], &mut bytes);
                 load(value_words, bytemuck::cast_slice_mut(values));
             });
             match version {
                 Some(0) => return Ok(None),
                 Some(_) => return decode(&bytes).map(Some),
-                None => {}
+                None => on_retry(),
             }
         }
     }

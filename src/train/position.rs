@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::strategy::Choice;
 use crate::data::LoaderState;
 use crate::error::{Error, Result};
 use crate::model::{Plateau, Score};
@@ -58,6 +59,30 @@ impl Phases {
     }
 }
 
+/// How many updates a parameter server applied while each gradient was being computed.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Staleness {
+    /// Since the last metrics.
+    pub gradients: u64,
+    pub sum: u64,
+    pub most: u64,
+    /// In the whole run.
+    pub refused: u64,
+}
+
+impl Staleness {
+    pub fn add(&mut self, updates: u64) {
+        (self.gradients, self.sum, self.most) =
+            (self.gradients + 1, self.sum + updates, self.most.max(updates));
+    }
+
+    pub fn named(&self) -> Vec<(String, f64)> {
+        let mean = self.sum as f64 / self.gradients.max(1) as f64;
+        let all = [("mean", mean), ("max", self.most as f64), ("refused", self.refused as f64)];
+        all.map(|(name, value)| (format!("staleness/{name}"), value)).into()
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Position {
     /// The updates applied.
@@ -76,6 +101,8 @@ pub(crate) struct Position {
     pub(super) validation: Option<Score>,
     pub(super) test: Option<Score>,
     pub(super) seconds: Phases,
+    #[serde(default)]
+    pub(super) staleness: Staleness,
 }
 
 impl Place for Position {
@@ -98,6 +125,7 @@ impl Position {
             validation: None,
             test: None,
             seconds: Phases::default(),
+            staleness: Staleness::default(),
         }
     }
 
@@ -119,6 +147,8 @@ pub(crate) struct Identity {
     pub model: serde_json::Value,
     pub parameters: usize,
     pub(super) optimizer: String,
+    /// What `auto` goes on with. Any other strategy may continue the run too.
+    pub(super) strategy: Option<Choice>,
 }
 
 impl Identity {

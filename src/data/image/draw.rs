@@ -163,6 +163,9 @@ mod tests {
     fn a_seed_draws_what_stored_runs_drew() {
         let steps = Transform::new().random_resized_crop(8, 8).random_horizontal_flip(0.5).steps;
         let drawn = [0, 1, 2].map(|seed| plan(&steps, Size::new(375, 500), seed).unwrap());
-        assert_eq!(drawn.map(|plan| (plan.rows(), plan.actions.len())), [(46..291, 3), (31..322, 3), (107..364, 2)]);
+        assert_eq!(
+            drawn.map(|plan| (plan.rows(), plan.actions.len())),
+            [(46..291, 3), (31..322, 3), (107..364, 2)]
+        );
     }
 }

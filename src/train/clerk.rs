@@ -1,0 +1,206 @@
+//! The books of whichever process commits the updates: its position, its metrics and its evaluations.
+
+use std::time::Instant;
+
+use super::position::{Position, Staleness, Tally};
+use super::trainer::{BoxedDataset, Recipe};
+use crate::data::Loader;
+use crate::error::{BoxError, Error, ErrorKind, Result, with_causes};
+use crate::log::Sender;
+use crate::model::{Model, Score};
+use crate::process::Seat;
+use crate::shm::Snapshot;
+
+/// A worker's surroundings.
+#[derive(Clone, Copy)]
+pub(super) struct Post<'a> {
+    pub seat: &'a Seat,
+    pub log: &'a Sender,
+    pub recipe: &'a Recipe,
+    /// The batches in an epoch.
+    pub batches: u64,
+    /// The parameters, followed by the optimiser's state.
+    pub snapshot: &'a Snapshot<Position>,
+}
+
+impl Post<'_> {
+    /// The newest position. `values` is filled from the start of the snapshot's.
+    pub fn read(&self, values: &mut [f32]) -> Result<Position> {
+        Ok(self.snapshot.read(values)?.expect("the owner publishes before it forks"))
+    }
+
+    /// Returns false if the stop event came first.
+    pub fn wait_for(&self, mut ready: impl FnMut() -> bool) -> bool {
+        while !ready() {
+            if self.seat.should_stop() {
+                return false;
+            }
+            self.seat.wait(&mut ready);
+        }
+        true
+    }
+
+    /// Lets the owner finish copying a checkpoint, if updates have kept overtaking it.
+    pub fn give_way(&self) {
+        while self.snapshot.is_held() && !self.seat.should_stop() {
+            self.seat.wait_at_most(std::time::Duration::from_millis(1), || false);
+        }
+    }
+}
+
+/// The validation and the test data.
+pub(super) type HeldOut = [Option<BoxedDataset>; 2];
+
+pub(super) struct Clerk<'a> {
+    post: Post<'a>,
+    pub position: Position,
+    held_out: [Option<Loader>; 2],
+    /// When `lap` was last called.
+    pub now: Instant,
+}
+
+impl<'a> Clerk<'a> {
+    pub fn new(post: Post<'a>, position: Position, held_out: HeldOut) -> Result<Self> {
+        let (in_order, seat) = (post.recipe.loader.clone().shuffle(false).workers(0), post.seat);
+        let [validation, test] = held_out.map(|data| {
+            data.map(|data| in_order.attach(data, &in_order.lanes(seat.index())?, seat)).transpose()
+        });
+        Ok(Self { post, position, held_out: [validation?, test?], now: Instant::now() })
+    }
+
+    /// The seconds since the last call.
+    pub fn lap(&mut self) -> f64 {
+        let started = std::mem::replace(&mut self.now, Instant::now());
+        (self.now - started).as_secs_f64()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.position.is_finished(self.post.recipe.epochs)
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.is_finished() && !self.post.seat.should_stop()
+    }
+
+    /// The next step's learning rate.
+    pub fn rate(&self) -> f64 {
+        let Recipe { optimizer, schedule, epochs, .. } = self.post.recipe;
+        optimizer.rate
+            * schedule.factor(self.position.step, epochs * self.post.batches, &self.position.plateau)
+    }
+
+    /// Charges a batch's bad samples to the budget.
+    pub fn excuse(&mut self, failures: Vec<Error>) -> Result<()> {
+        let budget = self.post.recipe.loader.skip_budget();
+        failures.into_iter().try_for_each(|failure| self.position.loader.charge(failure, budget))
+    }
+
+    /// Enters an update, for a batch that the loader's state already counts.
+    pub fn enter(&mut self, score: Score, rows: usize) {
+        let (rate, position) = (self.rate(), &mut self.position);
+        (position.step, position.rate) = (position.step + 1, rate);
+        position.samples += rows as u64;
+        position.recent.add(score, rows);
+        position.owes_metrics =
+            position.step.is_multiple_of(self.post.recipe.log_every) || position.loader.delivered() == 0;
+        self.position.seconds.update += self.lap();
+    }
+
+    /// The same, for batch `number` of the current epoch.
+    pub fn enter_batch(&mut self, number: u64, score: Score, rows: usize) {
+        self.position.loader.mark_delivered(number, self.post.batches);
+        self.enter(score, rows);
+    }
+
+    /// If the stop event cuts this short, the metrics are still owed and nothing else has changed.
+    /// So has nothing in the snapshot, and whoever takes over sends them again, to no effect.
+    pub fn send_metrics(
+        &mut self,
+        model: &mut dyn Model,
+        parameters: &[f32],
+        more: Vec<(String, f64)>,
+    ) -> Result<()> {
+        let (seat, step) = (self.post.seat, self.position.step);
+        let ends_epoch = self.position.loader.delivered() == 0;
+        let (mut validation, mut test) = (None, None);
+        if ends_epoch {
+            validation = evaluate(model, parameters, self.held_out[0].as_mut(), seat, step)?;
+            test = evaluate(model, parameters, self.held_out[1].as_mut(), seat, step)?;
+            self.position.seconds.evaluation += self.lap();
+        }
+        let train = self.position.recent.mean();
+        let epoch = self.position.loader.epoch() + u64::from(!ends_epoch);
+        let mut values = vec![("epoch".to_owned(), epoch as f64), ("lr".to_owned(), self.position.rate)];
+        for (prefix, score) in [("", train), ("validation_", validation), ("test_", test)] {
+            values.extend(score.into_iter().flat_map(|score| named(prefix, score)));
+        }
+        if ends_epoch {
+            values.extend(
+                self.position.seconds.named().map(|(phase, seconds)| (format!("seconds/{phase}"), seconds)),
+            );
+        }
+        values.extend(more);
+        if seat.should_stop() || !self.post.log.metrics(seat, step, values)? {
+            return Ok(());
+        }
+
+        let position = &mut self.position;
+        (position.owes_metrics, position.recent, position.train) = (false, Tally::default(), train);
+        position.staleness = Staleness { refused: position.staleness.refused, ..Staleness::default() };
+        if ends_epoch {
+            (position.validation, position.test) = (validation, test);
+            validation.inspect(|score| self.post.recipe.schedule.observe(score.loss, &mut position.plateau));
+            tracing::info!(step, loss = train.map(|score| score.loss), "epoch {epoch} is done");
+        }
+        self.position.seconds.bookkeeping += self.lap();
+        Ok(())
+    }
+
+    /// Publishes the last position with `values`, unless they are not finite.
+    pub fn close(&self, values: &[f32]) -> Result<()> {
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(diverged("the parameters are", self.position.step));
+        }
+        self.post.snapshot.publish(&self.position, values)
+    }
+}
+
+/// A score's metrics.
+pub(super) fn named(prefix: &str, score: Score) -> impl Iterator<Item = (String, f64)> + use<> {
+    let accuracy = score.accuracy.map(|share| (format!("{prefix}accuracy"), share));
+    [(format!("{prefix}loss"), score.loss)].into_iter().chain(accuracy)
+}
+
+fn evaluate(
+    model: &mut dyn Model,
+    parameters: &[f32],
+    data: Option<&mut Loader>,
+    seat: &Seat,
+    step: u64,
+) -> Result<Option<Score>> {
+    let (mut tally, Some(data)) = (Tally::default(), data) else { return Ok(None) };
+    // The samples' seeds must not depend on how many evaluations this learner has lived through.
+    data.set_epoch(0)?;
+    for batch in data.epoch().take_while(|_| !seat.should_stop()) {
+        let batch = batch?;
+        seat.begin(Some(step));
+        tally.add(checked(model.evaluate(parameters, &batch), step)?, batch.len());
+    }
+    Ok(tally.mean())
+}
+
+pub(super) fn failed(cause: &BoxError, step: u64) -> Error {
+    Error::new(ErrorKind::Model, format_args!("the model failed at step {step}: {}", with_causes(&**cause)))
+}
+
+pub(super) fn checked(score: Result<Score, BoxError>, step: u64) -> Result<Score> {
+    let score = score.map_err(|cause| failed(&cause, step))?;
+    let is_finite = score.loss.is_finite() && score.accuracy.is_none_or(f64::is_finite);
+    is_finite.then_some(score).ok_or_else(|| diverged("the loss is", step))
+}
+
+pub(super) fn diverged(subject: &str, step: u64) -> Error {
+    let remedy = "the last good checkpoint is kept; lower the learning rate or clip the gradient, \
+                  and start a new run if the loss had long been rising";
+    Error::new(ErrorKind::Model, format_args!("{subject} not finite at step {step}; {remedy}"))
+}

@@ -1,0 +1,93 @@
+//! A gradient that one process leaves in shared memory, and how another applies it to the snapshot.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::clerk::{Post, checked};
+use super::trainer::BoxedDataset;
+use crate::data::Picker;
+use crate::error::{Error, Result};
+use crate::model::{Model, Score};
+use crate::shm::Snapshot;
+
+/// Room for a batch's failures. Only what is written takes memory.
+const HEADER_BYTES: usize = 1 << 20;
+
+/// What goes with a gradient.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Contribution {
+    /// The version of the snapshot or the ticket that it answers.
+    pub answers: u64,
+    /// The updates that its parameters had had.
+    pub based_on: u64,
+    /// `None` if there is no gradient: there were no rows, or too many bad ones.
+    pub score: Option<Score>,
+    pub rows: usize,
+    pub failures: Vec<Error>,
+    pub data_seconds: f64,
+    /// The step's learning rate, from a learner that knows it.
+    pub rate: f64,
+}
+
+pub(super) type Outbox = Snapshot<Contribution>;
+
+pub(super) fn outboxes(learners: usize, parameters: usize) -> Result<Vec<Outbox>> {
+    (0..learners).map(|_| Snapshot::create(HEADER_BYTES, parameters)).collect()
+}
+
+/// Which rows a gradient is of.
+pub(super) struct Assignment {
+    pub epoch: u64,
+    pub number: u64,
+    /// One of so many parts.
+    pub part: (usize, usize),
+}
+
+/// A learner's side.
+pub(super) struct Contributor<'a> {
+    pub post: Post<'a>,
+    pub picker: Picker<BoxedDataset>,
+    pub outbox: &'a Outbox,
+}
+
+impl Contributor<'_> {
+    /// Computes the gradient straight into the outbox, and commits it with `heading` filled in.
+    pub fn contribute(
+        &mut self,
+        model: &mut dyn Model,
+        parameters: &[f32],
+        task: Assignment,
+        heading: Contribution,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let (batch, failures) = self.picker.part(task.epoch, task.number, task.part, self.post.seat)?;
+        let data_seconds = started.elapsed().as_secs_f64();
+        let is_whole = !batch.is_empty() && failures.len() <= self.post.recipe.loader.skip_budget();
+        let whole = 0..parameters.len();
+        let compute =
+            || self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
+        let score = is_whole.then(|| checked(compute(), heading.based_on + 1)).transpose()?;
+        self.outbox.commit(&Contribution { score, rows: batch.len(), failures, data_seconds, ..heading })
+    }
+}
+
+/// Prepares `part` of the snapshot's next version, by one step along the weighted sum of `gradients`.
+/// It reads only what is committed, so it can be done again after a crash.
+pub(super) fn update(
+    post: Post<'_>,
+    (step, rate): (u64, f64),
+    gradients: &[(f32, &[f32])],
+    part: Range<usize>,
+) {
+    let (optimizer, count) = (&post.recipe.optimizer, gradients[0].1.len());
+    let in_row = |row: usize| match row <= optimizer.state_width() {
+        true => row * count + part.start..row * count + part.end,
+        false => post.snapshot.value_count()..post.snapshot.value_count(),
+    };
+    post.give_way();
+    post.snapshot.prepare([0, 1, 2].map(in_row), |values| {
+        optimizer.advance((step, rate), gradients, part.start, values)
+    });
+}

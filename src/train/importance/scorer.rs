@@ -1,0 +1,94 @@
+//! A scorer's loop.
+
+use super::Scoring;
+use crate::data::{Dataset, Picker};
+use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::model::{Example, Model};
+use crate::tensor::Batch;
+use crate::train::clerk::{HeldOut, Post, diverged, failed};
+use crate::train::trainer::BoxedDataset;
+
+pub(super) const SPLITS: [&str; 3] = ["train", "validation", "test"];
+
+/// A model's answer for `batch` of `data`, if it is whole and finite.
+pub(super) fn vetted(
+    examples: Result<Vec<Example>, BoxError>,
+    batch: &Batch,
+    (split, data): (usize, &dyn Dataset),
+    step: u64,
+) -> Result<Vec<Example>> {
+    let examples = examples.map_err(|cause| failed(&cause, step))?;
+    if examples.len() != batch.len() {
+        let problem = format_args!("the model gave {} scores for {} samples", examples.len(), batch.len());
+        return Err(Error::new(ErrorKind::Model, problem));
+    }
+    // The table holds them in 32 bits.
+    let is_finite =
+        |example: &Example| (example.norm as f32).is_finite() && (example.score.loss as f32).is_finite();
+    let Some(row) = examples.iter().position(|example| !is_finite(example)) else { return Ok(examples) };
+    let index = batch.indices()[row];
+    let label = data.describe(index as usize).map(|label| format!(" ({label})")).unwrap_or_default();
+    Err(diverged(&format!("the loss or the gradient of {} sample {index}{label} is", SPLITS[split]), step))
+}
+
+impl Scoring {
+    /// Scores block after block until the stop event.
+    pub fn score(
+        &self,
+        post: Post<'_>,
+        model: &mut dyn Model,
+        train: BoxedDataset,
+        held_out: HeldOut,
+    ) -> Result<()> {
+        let (Self { options, table }, seat) = (self, post.seat);
+        let in_blocks = post.recipe.loader.clone().shuffle(false).batch_size(options.block_size);
+        let all = [Some(train)].into_iter().chain(held_out);
+        let mut pickers: Vec<Option<Picker<_>>> =
+            all.map(|data| data.map(|data| in_blocks.picker(data)).transpose()).collect::<Result<_>>()?;
+        let (scorer, mut parameters) = (seat.index() - 1, vec![0.0; model.parameter_count()]);
+        let (mut version, mut step, mut since_fetch) = (0, 0, options.fetch_every);
+        let mut passed_over = 0;
+        while !seat.should_stop() {
+            let turn = table.take(scorer);
+            let (split, block) = table.place(turn, options.ratio);
+            let (sheet, picker) = (&table.sheets[split], pickers[split].as_mut().expect("it has blocks"));
+            let is_scored = |step| sheet.stamp(block).is_some_and(|stamp| stamp.step >= step);
+            if (since_fetch >= options.fetch_every || is_scored(step)) && post.snapshot.version() != version {
+                (version, step, since_fetch) = (post.snapshot.version(), post.read(&mut parameters)?.step, 0);
+            }
+            if is_scored(step) {
+                table.give_back(scorer);
+                passed_over += 1;
+                if passed_over >= table.sheets[0].blocks() && self.is_fresh(step) {
+                    seat.wait(|| post.snapshot.version() != version);
+                    passed_over = 0;
+                }
+                continue;
+            }
+            seat.begin(Some(block as u64));
+            let (batch, failures) =
+                picker.pick(0, block as u64, sheet.rows(block).map(|row| row as u64), seat)?;
+            // Within the budget, a bad sample is charged when the learner meets it.
+            if failures.len() > post.recipe.loader.skip_budget() {
+                let mut ledger = post.read(&mut [])?.loader;
+                failures
+                    .into_iter()
+                    .try_for_each(|failure| ledger.charge(failure, post.recipe.loader.skip_budget()))?;
+            }
+            let examples =
+                vetted(model.assess(&parameters, &batch), &batch, (split, picker.dataset()), step)?;
+            sheet.write(block, &examples, step);
+            table.give_back(scorer);
+            (since_fetch, passed_over) = (since_fetch + 1, 0);
+            seat.progress();
+            seat.board().ring(1 + options.scorers);
+        }
+        Ok(())
+    }
+
+    /// Whether every training example has been scored with the parameters of `step`, or later ones.
+    pub(super) fn is_fresh(&self, step: u64) -> bool {
+        let sheet = &self.table.sheets[0];
+        (0..sheet.blocks()).all(|block| sheet.stamp(block).is_some_and(|stamp| stamp.step >= step))
+    }
+}

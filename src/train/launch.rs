@@ -1,0 +1,243 @@
+//! Everything that happens before a run's processes start, and which of them does what.
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::time::Duration;
+
+use super::clerk::{HeldOut, Post};
+use super::importance::Scoring;
+use super::position::{Identity, Position, Saved};
+use super::server::Exchange;
+use super::strategy::{Choice, Kind};
+use super::sync::Team;
+use super::trainer::{BoxedDataset, Recipe, THREADS_REMEDY};
+use super::{Event, Progress, Summary, Trainer, single};
+use crate::error::{Error, Result};
+use crate::log::{Hub, Sender};
+use crate::model::{Model, use_threads};
+use crate::pool::Lanes;
+use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, cores};
+use crate::run::{Checkpoint, Ending, News, RunFolder, Session, Start};
+use crate::shm::{Snapshot, check_memory};
+
+/// What a strategy's processes share.
+enum Crew {
+    Single(Lanes),
+    Sync(Team),
+    Async(Exchange),
+    Importance(Box<Scoring>),
+}
+
+/// The workers of a run. The logger comes after them.
+struct Cast {
+    crew: Crew,
+    roles: Vec<Role>,
+    /// The seats of the learners. Those before them feed them.
+    learners: RangeInclusive<usize>,
+    /// The threads that compute at once.
+    busy: usize,
+}
+
+impl<M: Model> Trainer<'_, M> {
+    /// Trains until the last epoch or a signal, writing the run into `folder`.
+    ///
+    /// After an error the folder holds the last good state, and can be resumed.
+    pub fn run(mut self, folder: impl AsRef<Path>, start: Start) -> Result<Summary> {
+        self.validate()?;
+        let (loader, batches) = self.recipe.loader.plan(&self.train)?;
+        let signals = Signals::listen()?;
+        let folder = RunFolder::open(folder.as_ref(), start)?;
+        let (saved, values) = self.starting_point(&folder, Position::new(loader))?;
+
+        // A parameter server's ledger names up to one open batch for each learner.
+        let header_bytes = 4096 + 10 * self.recipe.loader.skip_budget().min(self.train.len());
+        let snapshot = Snapshot::create(header_bytes, values.len())?;
+        snapshot.publish(&saved.position, &values)?;
+        drop(values);
+
+        let threads = self.threads.unwrap_or(self.strategy.threads());
+        let Cast { crew, mut roles, learners, busy } = self.cast(threads)?;
+        roles.push(Role::new("logger", "", self.deadline));
+        let (board, logger) = (Board::create(roles.len(), busy)?, roles.len());
+        let server = matches!(crew, Crew::Async(_)).then_some("server");
+        let names = ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).chain(server);
+        let hub = Hub::create(
+            &folder.path,
+            &board,
+            names.map(String::from).collect(),
+            logger,
+            saved.position.logged_step(),
+        )?;
+
+        let Self { mut model, train, validation, test, recipe, checkpoint_every, mut observer, .. } = self;
+        let mut data = Some((train, [validation, test]));
+        let body = |seat: &Seat| {
+            let post = Post {
+                seat,
+                log: &Sender::connect(&hub, seat.index()),
+                recipe: &recipe,
+                batches,
+                snapshot: &snapshot,
+            };
+            let (train, held_out) = data.take().expect("each worker is a new copy of the supervisor");
+            match seat.index() {
+                index if index == logger => hub.serve(seat),
+                index if learners.contains(&index) => {
+                    use_threads(threads).and_then(|()| crew.learn(post, &hub, &mut model, train, held_out))
+                }
+                _ => crew.feed(post, &mut model, train, held_out),
+            }
+        };
+        let supervisor = Supervisor::fork(&board, roles, Box::new(body), THREADS_REMEDY)?;
+        let _log = Sender::connect(&hub, OWNER);
+        let progress = |position: &Position| Progress::at(position, recipe.epochs * batches);
+        let observer = &mut |news: News<'_, Position>| match news {
+            News::Position(position) => observer(Event::Progress(&progress(position))),
+            News::Warning(text) => observer(Event::Warning(text)),
+            News::Checkpoint(path) => observer(Event::Checkpoint(path)),
+        };
+        let session = Session {
+            folder: &folder,
+            hub: &hub,
+            snapshot: &snapshot,
+            supervisor: Some(supervisor),
+            seat: Seat::new(&board, OWNER),
+            learners,
+            is_vetted: matches!(crew, Crew::Single(_)),
+            signals: &signals,
+            observer,
+            checkpoint_every,
+            saved,
+        };
+        let Ending { status, position, restarts } = session.run(|Saved { identity, position }, values| {
+            let phases = position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
+            tracing::info!("time per phase: {}", phases.join(", "));
+            let is_finished = position.is_finished(recipe.epochs);
+            if is_finished {
+                folder.write_model(&identity.model, &model.export(&values[..identity.parameters]))?;
+            }
+            Ok(is_finished)
+        })?;
+        Ok(Summary { status, progress: progress(&position), restarts })
+    }
+
+    fn cast(&self, threads: usize) -> Result<Cast> {
+        let (Recipe { loader, .. }, parameters) = (&self.recipe, self.model.parameter_count());
+        let (crew, mut roles, learners) = match &self.strategy {
+            Kind::Single | Kind::Auto => {
+                let roles = loader.roles("sample");
+                (Crew::Single(loader.lanes(roles.len() + 1)?), roles, 1)
+            }
+            Kind::Sync(learners) => (Crew::Sync(Team::create(*learners, parameters)?), Vec::new(), *learners),
+            Kind::Async(options) => (
+                Crew::Async(Exchange::create(options.clone(), parameters)?),
+                Vec::new(),
+                options.learners + 1,
+            ),
+            Kind::Importance(options) => {
+                let sizes = self.splits().map(|data| data.map_or(0, |data| data.len()));
+                let scorers = numbered("scorer", "block", options.scorers, self.deadline).collect();
+                (Crew::Importance(Scoring::create(options.clone(), sizes)?.into()), scorers, 1)
+            }
+        };
+        let feeders = roles.len();
+        roles.extend(numbered("learner", "step", learners, self.deadline));
+        Ok(Cast { crew, learners: feeders + 1..=roles.len(), roles, busy: feeders + learners * threads })
+    }
+
+    fn splits(&self) -> [Option<&BoxedDataset>; 3] {
+        [Some(&self.train), self.validation.as_ref(), self.test.as_ref()]
+    }
+
+    /// Reads the last checkpoint or makes the first, and settles `auto`. Nothing is written until a
+    /// resume is accepted.
+    fn starting_point(&mut self, folder: &RunFolder, beginning: Position) -> Result<(Saved, Vec<f32>)> {
+        let found = Checkpoint::<Saved>::read_latest(&folder.path, &mut |text| {
+            (self.observer)(Event::Warning(&text))
+        })?;
+        let parameters = self.model.parameter_count();
+        if let Kind::Auto = self.strategy {
+            let recorded = found.as_ref().and_then(|found| found.state.identity.strategy);
+            let rows = beginning.loader.batch_size().min(self.train.len());
+            self.strategy = recorded.unwrap_or(Choice::suiting(cores(), parameters, rows)).into();
+        }
+        // Two copies in the snapshot, a learner's and one for checkpoints; and two gradients and the
+        // parameters for each process.
+        let copies = 4 * (1 + self.recipe.optimizer.state_width()) + 3 * self.strategy.computers();
+        check_memory(parameters.saturating_mul(copies * size_of::<f32>()), "the model", "use a smaller one")?;
+        let identity = Identity {
+            data: self.splits().map(|data| data.map(summarise)),
+            model: self.model.metadata(),
+            parameters,
+            optimizer: self.recipe.optimizer.name().to_owned(),
+            strategy: self.strategy.choice(),
+        };
+        if let Some(Checkpoint { state, .. }) = &found {
+            self.check_resume(state, &identity)
+                .map_err(|cause| Error::in_file(&folder.path, format_args!("cannot resume: {cause}")))?;
+        }
+        let config = self.config.take().map(|config| config(identity.strategy)).transpose()?;
+        let (saved, values) = folder.begin(config.as_deref(), found, || {
+            let mut values = vec![0.0; parameters * (1 + self.recipe.optimizer.state_width())];
+            self.model.initialize(self.seed, &mut values[..parameters]);
+            (Saved { identity: identity.clone(), position: beginning }, values)
+        })?;
+        Ok((Saved { identity, ..saved }, values))
+    }
+
+    fn check_resume(&self, saved: &Saved, now: &Identity) -> Result<()> {
+        saved.identity.check(now)?;
+        let (_, batches) =
+            self.recipe.loader.clone().resume(saved.position.loader.clone()).plan(&self.train)?;
+        let (begun, epochs) = (saved.position.step.div_ceil(batches), self.recipe.epochs);
+        if begun > epochs {
+            return Err(Error::invalid(format_args!(
+                "the run has reached epoch {begun}, which is past {epochs}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Crew {
+    fn learn(
+        &self,
+        post: Post<'_>,
+        hub: &Hub,
+        model: &mut dyn Model,
+        train: BoxedDataset,
+        held_out: HeldOut,
+    ) -> Result<()> {
+        match self {
+            Self::Single(lanes) => single::learn(post, lanes, model, train, held_out),
+            Self::Sync(team) => team.learn(post, model, train, held_out),
+            Self::Async(exchange) => exchange.join(post, hub, model, train, held_out),
+            Self::Importance(scoring) => scoring.learn(post, model, train, held_out),
+        }
+    }
+
+    fn feed(
+        &self,
+        post: Post<'_>,
+        model: &mut dyn Model,
+        train: BoxedDataset,
+        held_out: HeldOut,
+    ) -> Result<()> {
+        match self {
+            Self::Single(lanes) => post.recipe.loader.serve(train, lanes, post.seat),
+            Self::Importance(scoring) => scoring.score(post, model, train, held_out),
+            Self::Sync(_) | Self::Async(_) => unreachable!("these learners read their own samples"),
+        }
+    }
+}
+
+fn numbered(name: &str, noun: &str, count: usize, deadline: Option<Duration>) -> impl Iterator<Item = Role> {
+    (0..count).map(move |number| Role::new(format!("{name}-{number}"), noun, deadline))
+}
+
+fn summarise(data: &BoxedDataset) -> String {
+    let layout = data.layout();
+    let fields: Vec<_> =
+        layout.fields().map(|(name, dtype, shape)| format!("{name}: {dtype}{shape:?}")).collect();
+    format!("{} samples ({}) with fingerprint {:016x}", data.len(), fields.join(", "), data.fingerprint())
+}

@@ -1,0 +1,240 @@
+//! The `async` strategy: a parameter server, which any learner can become.
+//!
+//! The server gives each learner a *ticket* for a batch, and the learner answers with a gradient.
+//! The ledger of batches is the loader's state in the snapshot, so one store commits it with the
+//! parameters and the optimiser's state. Tickets and answers outlive their writers, and the ledger
+//! refuses a batch that it has, so a new server or learner only has to read them again.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::clerk::{Clerk, HeldOut, Post};
+use super::contribution::{Assignment, Contribution, Contributor, Outbox, outboxes, update};
+use super::trainer::BoxedDataset;
+use crate::error::Result;
+use crate::log::{Hub, Sender};
+use crate::model::Model;
+use crate::process::Election;
+use crate::shm::Snapshot;
+
+/// How often a learner that waits for the server tries to take its place.
+const CANVASS: Duration = Duration::from_millis(10);
+/// The server's timeout is at least this many of the learners' gradients, since it evaluates too.
+const SLOW_MODEL: f64 = 10.0;
+
+/// Options for training with a parameter server, which applies each gradient as it arrives.
+///
+/// Every batch counts exactly once an epoch, and no committed update is lost, whoever is killed.
+/// The order of the updates depends on timing.
+///
+/// ```
+/// let strategy = ringfeed::Strategy::from(ringfeed::ParameterServer::new(4).max_staleness(8));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ParameterServer {
+    pub(super) learners: usize,
+    max_staleness: u64,
+    pub(super) patience: Duration,
+}
+
+impl ParameterServer {
+    /// A server with this many learners, up to 256.
+    pub fn new(learners: usize) -> Self {
+        Self {
+            learners,
+            max_staleness: (learners as u64).saturating_mul(4),
+            patience: Duration::from_secs(5),
+        }
+    }
+
+    /// Refuses a gradient if more updates than this were applied while it was computed. Its batch is
+    /// handed out again. Default: four for each learner.
+    pub fn max_staleness(mut self, updates: u64) -> Self {
+        self.max_staleness = updates;
+        self
+    }
+
+    /// Kills a server that does nothing for this long, so that another is elected. Default: 5 s.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.patience = limit;
+        self
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Ticket {
+    epoch: u64,
+    number: u64,
+}
+
+/// What the server and the learners share. They sit in the seats from 1, and any may be the server.
+pub(super) struct Exchange {
+    options: ParameterServer,
+    election: Election,
+    tickets: Vec<Snapshot<Ticket>>,
+    outboxes: Vec<Outbox>,
+}
+
+impl Exchange {
+    pub fn create(options: ParameterServer, parameters: usize) -> Result<Self> {
+        let peers = options.learners + 1;
+        let tickets = (0..peers).map(|_| Snapshot::create(32, 0)).collect::<Result<_>>()?;
+        Ok(Self { options, election: Election::create()?, tickets, outboxes: outboxes(peers, parameters)? })
+    }
+
+    /// Learns until it is elected, and serves from then on. The server logs on the hub's last ring,
+    /// so that its metrics stay in order whoever sends them.
+    pub fn join(
+        &self,
+        post: Post<'_>,
+        hub: &Hub,
+        model: &mut dyn Model,
+        train: BoxedDataset,
+        held_out: HeldOut,
+    ) -> Result<()> {
+        let (seat, candidacy) = (post.seat, self.election.stand()?);
+        let (own, outbox) = (&self.tickets[seat.index() - 1], &self.outboxes[seat.index() - 1]);
+        let mut contributor = Contributor { post, picker: post.recipe.loader.picker(train)?, outbox };
+        let mut parameters = vec![0.0; model.parameter_count()];
+        let mut answered = outbox.read(&mut [])?.map_or(0, |last| last.answers);
+        // The first server is the last peer, so that the learners start out numbered from 0.
+        let may_stand = || seat.index() == self.tickets.len() || self.tickets[0].version() > 0;
+        while !seat.should_stop() {
+            if may_stand() && candidacy.wins() {
+                seat.rename("server");
+                let post = Post { log: &Sender::connect(hub, hub.senders() - 1), ..post };
+                return Server::new(self, post, held_out)?.serve(model);
+            }
+            let version = own.version();
+            let Some(Ticket { epoch, number }) = own.read(&mut [])?.filter(|_| version != answered) else {
+                seat.wait_at_most(CANVASS, || own.version() != answered);
+                continue;
+            };
+            seat.begin(Some(epoch * post.batches + number + 1));
+            let heading = Contribution {
+                answers: version,
+                based_on: post.read(&mut parameters)?.step,
+                ..Contribution::default()
+            };
+            contributor.contribute(
+                model,
+                &parameters,
+                Assignment { epoch, number, part: (0, 1) },
+                heading,
+            )?;
+            answered = version;
+            seat.progress();
+            (1..=self.tickets.len()).for_each(|peer| seat.board().ring(peer));
+        }
+        Ok(())
+    }
+}
+
+struct Server<'a> {
+    exchange: &'a Exchange,
+    post: Post<'a>,
+    clerk: Clerk<'a>,
+    /// Each peer's latest ticket, and the version of its outbox that was last looked at.
+    tickets: Vec<Option<Ticket>>,
+    seen: Vec<u64>,
+}
+
+impl<'a> Server<'a> {
+    fn new(exchange: &'a Exchange, post: Post<'a>, held_out: HeldOut) -> Result<Self> {
+        let clerk = Clerk::new(post, post.read(&mut [])?, held_out)?;
+        tracing::info!("process {} is the server from step {}", std::process::id(), clerk.position.step);
+        let mut tickets: Vec<_> =
+            exchange.tickets.iter().map(|ticket| ticket.read(&mut [])).collect::<Result<_>>()?;
+        tickets[post.seat.index() - 1] = None;
+        Ok(Self { exchange, post, clerk, seen: vec![0; tickets.len()], tickets })
+    }
+
+    fn learners(&self) -> impl Iterator<Item = usize> + use<> {
+        let own = self.post.seat.index() - 1;
+        (0..self.tickets.len()).filter(move |&peer| peer != own)
+    }
+
+    fn has_news(&self, learner: usize) -> bool {
+        self.tickets[learner].is_none() || self.exchange.outboxes[learner].version() != self.seen[learner]
+    }
+
+    fn serve(mut self, model: &mut dyn Model) -> Result<()> {
+        let (Post { seat, snapshot, .. }, count) = (self.post, model.parameter_count());
+        let mut turns = self.learners().collect::<Vec<_>>().into_iter().cycle();
+        while self.clerk.has_work() {
+            let (position, options) = (&self.clerk.position, &self.exchange.options);
+            let gradient = position.seconds.gradient / position.step.max(1) as f64 * options.learners as f64;
+            seat.set_deadline(options.patience.max(Duration::from_secs_f64(SLOW_MODEL * gradient)));
+            seat.begin(Some(position.step + 1));
+            if position.owes_metrics {
+                self.clerk.send_metrics(model, &snapshot.newest()[..count], position.staleness.named())?;
+            } else if let Some(learner) =
+                turns.by_ref().take(options.learners).find(|&learner| self.has_news(learner))
+            {
+                self.attend(learner, count)?;
+            } else {
+                seat.wait(|| self.learners().any(|learner| self.has_news(learner)));
+            }
+        }
+        self.clerk.close(snapshot.newest())
+    }
+
+    /// Takes a learner's answer, if it is to its latest ticket, and gives it the next.
+    fn attend(&mut self, learner: usize, count: usize) -> Result<()> {
+        let (tickets, outbox) = (&self.exchange.tickets[learner], &self.exchange.outboxes[learner]);
+        self.seen[learner] = outbox.version();
+        if let Some(ticket) = self.tickets[learner] {
+            let Some(answer) = outbox.read(&mut [])?.filter(|answer| answer.answers == tickets.version())
+            else {
+                return Ok(());
+            };
+            self.apply(ticket, answer, &outbox.newest()[..count])?;
+        }
+        self.tickets[learner] = None;
+        let ledger = &self.clerk.position.loader;
+        if ledger.epoch() < self.post.recipe.epochs {
+            let ticket = |number| Ticket { epoch: ledger.epoch(), number };
+            let due =
+                std::iter::successors(Some(ledger.first_due(0)), |number| Some(ledger.first_due(number + 1)));
+            let mut due = due.take_while(|&number| number < self.post.batches).map(ticket);
+            // With none free, it repeats the oldest, so that a slow learner cannot hold up the epoch.
+            let next = due
+                .find(|ticket| !self.tickets.contains(&Some(*ticket)))
+                .unwrap_or(ticket(ledger.first_due(0)));
+            tickets.publish(&next, &[])?;
+            self.tickets[learner] = Some(next);
+            self.post.seat.board().ring(1 + learner);
+        }
+        Ok(())
+    }
+
+    fn apply(
+        &mut self,
+        Ticket { epoch, number }: Ticket,
+        answer: Contribution,
+        gradient: &[f32],
+    ) -> Result<()> {
+        let (clerk, options) = (&mut self.clerk, &self.exchange.options);
+        let waited = clerk.lap();
+        let data = waited.min(answer.data_seconds / options.learners as f64);
+        clerk.position.seconds.data += data;
+        clerk.position.seconds.gradient += waited - data;
+        if epoch != clerk.position.loader.epoch() || clerk.position.loader.first_due(number) != number {
+            return Ok(());
+        }
+        clerk.excuse(answer.failures)?;
+        let staleness = clerk.position.step - answer.based_on;
+        let Some(score) = answer.score.filter(|_| staleness <= options.max_staleness) else {
+            clerk.position.staleness.refused += 1;
+            return Ok(());
+        };
+        update(self.post, (clerk.position.step + 1, clerk.rate()), &[(1.0, gradient)], 0..gradient.len());
+        clerk.position.staleness.add(staleness);
+        clerk.enter_batch(number, score, answer.rows);
+        self.post.snapshot.commit(&clerk.position)?;
+        self.post.seat.progress();
+        Ok(())
+    }
+}
