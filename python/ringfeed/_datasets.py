@@ -47,16 +47,25 @@ class ImageFolder(Source):
         return {name: label for label, name in enumerate(self.classes)}
 
     @cached_property
-    def targets(self) -> list[int]:
-        """Each sample's label. Changing the list changes no sample."""
+    def _targets(self) -> list[int]:
         return self._native.labels(1)
 
     @cached_property
+    def _samples(self) -> tuple[tuple[str, int], ...]:
+        paths = map(self._native.describe, range(len(self._native)))
+        return tuple(zip(paths, self._native.labels(1), strict=True))
+
+    @property
+    def targets(self) -> list[int]:
+        """Each sample's label. To change the labels, set `target_transform`."""
+        return self._targets
+
+    @property
     def samples(self) -> tuple[tuple[str, int], ...]:
-        """Each sample's path and label. It is made when it is first asked for."""
-        return tuple(
-            zip(map(self._native.describe, range(len(self._native))), self._native.labels(1), strict=True)
-        )
+        """Each sample's path and label, made when first asked for. To use fewer, take a `Subset`."""
+        return self._samples
+
+    imgs = samples
 
     def _label(self, label: int) -> Any:
         return self.target_transform(label) if self.target_transform else label

@@ -56,7 +56,7 @@ def test_what_tools_leave_is_no_sample_and_no_class():
         put(f"photos/{path}", FILE)
     put("photos/labels.csv", b"BMW,1\nAudi,2\nFiat,3\n")
     put("photos/class-0/cars", b"BMW,1\nAudi,2\nFiat,3\n")
-    os.mkfifo("photos/class-0/pipe")
+    os.mkfifo("photos/class-0/pipe"), os.mkfifo("photos/class-0/pipe.png")
     Path("photos/class-0/loop").symlink_to("..")
     assert ringfeed.ImageFolder("photos").samples == clean
 
@@ -68,6 +68,14 @@ def test_an_image_needs_no_extension_and_what_is_left_out_is_mentioned():
         dataset = ringfeed.ImageFolder("root")
     assert len(dataset) == 1 and dataset[0][0].shape == (3, 8, 8) and dataset.classes == ["a", "b"]
     assert "b holds no images" in str(caught[0].message) and "2 image(s)" in str(caught[1].message)
+
+
+def test_splits_that_are_taken_for_classes_are_mentioned_and_the_samples_cannot_be_replaced():
+    put("root/train/a/1.jpg", FILE), put("root/val/a/1.jpg", FILE)
+    with pytest.warns(RuntimeWarning, match="the classes are train, val"):
+        dataset = ringfeed.ImageFolder("root")
+    with pytest.raises(AttributeError):
+        dataset.samples = dataset.imgs[:1]
 
 
 def test_a_folder_that_is_missing_or_has_no_classes_is_an_error():
@@ -154,6 +162,14 @@ def test_the_cache_changes_no_batch_and_outlives_the_workers(steps):
     assert_same(epoch(dataset, num_workers=2), expected)
     shutil.rmtree("photos")
     assert_same(epoch(dataset, num_workers=2), expected)
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_damage_below_a_crop_counts_the_same_with_and_without_the_cache():
+    for path in photo_folder().glob("class-0/*"):
+        path.write_bytes(path.read_bytes()[:-700] + b"\xff\xd9")
+    datasets = [ringfeed.ImageFolder("photos", AUGMENT, cache_bytes=budget) for budget in (0, 10e6)]
+    assert_same(*(epoch(dataset, num_workers=1, on_error="skip") for dataset in datasets))
 
 
 def test_the_cache_keeps_to_its_budget():

@@ -83,6 +83,23 @@ def test_shards_as_people_pack_them(style):
     assert batch["label"].tolist() == [7, 8] and torch.equal(batch["image"][1], pil_to_tensor(PICTURES[2]))
 
 
+def test_a_pattern_is_literal_in_its_folder_and_passes_over_hidden_ones(monkeypatch):
+    for name in ("0", "1", ".ipynb_checkpoints/0"):
+        write_shard(f"a,b[1]/{name}.tar", [("0.cls", b"1")])
+    assert len(ringfeed.TarShards("a,b[1]/{0..1}.tar")) == 2
+    monkeypatch.chdir("a,b[1]")
+    assert len(ringfeed.TarShards("**/*.tar")) == 2
+
+
+def test_a_damaged_first_member_is_one_bad_sample():
+    np.save(file := io.BytesIO(), np.ones(2))
+    members = [("0.cls", b""), ("0.npy", b""), ("1.cls", b"4"), ("1.npy", file.getvalue())]
+    dataset = ringfeed.TarShards(write_shard("a.tar", members))
+    assert (dataset[1]["label"], dataset[1]["npy"].tolist()) == (4, [1, 1])
+    with pytest.raises(OSError, match="not a whole number"):
+        dataset[0]
+
+
 def test_a_samples_images_get_the_same_random_crop():
     members = [(f"{n}.{name}.png", FILES[n]) for n in range(9) for name in ("left", "right")]
     (batch,) = ringfeed.DataLoader(ringfeed.TarShards(write_shard("pairs.tar", members), RandomCrop(8)), 9)
@@ -106,6 +123,7 @@ def test_a_shard_that_cannot_be_read_says_why():
         put("packed.tar.gz", gzip.compress(content)): "decompress it",
         put("text.tar", b"text" * 999): "not a tar file",
         write_shard("apart.tar", sorted(members, key=lambda member: member[0][2:])): "--sort=name",
+        write_shard("shuffled.tar", [members[place] for place in (0, 1, 2, 4, 3, 5)]): "1 in .*apart",
         "links.tar": "--dereference",
         "good{,-2}.tar": "good-2.tar: No such file",
         "s{0..99999999}.tar": "over 1000000 files",
@@ -189,7 +207,7 @@ def test_nulls_and_lists_of_different_lengths():
         "n": [1, 2, None, 4, 5],
     }
     pq.write_table(
-        pa.table(columns | {"boxes": [[[1, 2], [3, 4]], [[1], [2, 3, 4]], [[5]], [[6]], [[7]]]}), "a.pq"
+        pa.table(columns | {"boxes": [[[1, 2], [3, 4]], [[1], [2, 3, 4]], [[5]], [], None]}), "a.pq"
     )
     ids, x, n, boxes = (ringfeed.Parquet("a.pq", columns=[name]) for name in [*columns, "boxes"])
     assert [ids[row]["ids"].tolist() for row in range(3)] == columns["ids"][:3]
@@ -198,10 +216,11 @@ def test_nulls_and_lists_of_different_lengths():
         (ids, 3, "is missing"),
         (ids, 4, "a missing"),
         (n, 2, "is missing"),
-        (boxes, 1, "lengths"),
+        (boxes, 1, "lengths"), (boxes, 4, "is missing"),
     ):
         with pytest.raises(OSError, match=f"row {row} of .*{message}"):
             dataset[row]
+    assert boxes[3]["boxes"].shape == (0, 0)
     padded = data.Subset(ringfeed.Parquet("a.pq", columns=["ids"], list_length=2), range(3))
     assert whole(padded)["ids"].tolist() == [[1, 2], [0, 0], [3, 4]]
 
@@ -209,7 +228,8 @@ def test_nulls_and_lists_of_different_lengths():
 def test_a_folders_splits_are_never_mixed_and_bad_files_are_named():
     for name in ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"):
         path = write_hub_parquet(f"hub/data/{name}.parquet", FILES, [0] * 30, ["x"])
-    assert [len(ringfeed.Parquet("hub", split=split)) for split in ("train", "TEST")] == [60, 30]
+    for paths in ("hub", "hub/data/*.parquet", list(Path("hub/data").iterdir())):
+        assert [len(ringfeed.Parquet(paths, split=split)) for split in ("train", "TEST")] == [60, 30]
     pq.write_table(pa.table({"label": [1]}), "other.parquet")
     pq.write_table(pa.table({"label": [1]}), "brotli.parquet", compression="brotli")
     cases = {
@@ -217,6 +237,8 @@ def test_a_folders_splits_are_never_mixed_and_bad_files_are_named():
         "cut.parquet: it is not a whole Parquet": put("cut.parquet", path.read_bytes()[:-99]),
         "other.parquet: column `image` is missing": [path, "other.parquet"],
         "Brotli": "brotli.parquet",
+        "choose one with `split`": "hub/*/*.parquet",
+        "other classes": [path, write_hub_parquet("y.parquet", FILES, [0] * 30, ["y"])],
     }
     for message, paths in cases.items():
         with pytest.raises(ValueError, match=message):

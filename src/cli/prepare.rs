@@ -31,7 +31,7 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
     }
     tables.all().try_for_each(Table::check_values)?;
     if config.policy() == OnError::Fail {
-        tables.all().try_for_each(Table::check_labels)?;
+        tables.all().try_for_each(Table::check_rows)?;
     }
     if config.transform.is_some() && !tables.main.has_images() {
         return Err(Error::in_file(

@@ -182,7 +182,7 @@ pub struct Config {
     /// The scorer processes [default: half of the cores, from 1 to 8]
     #[arg(long, value_name = "N", help_heading = "Sampling by importance")]
     pub scorers: Option<u32>,
-    /// What is added to each gradient norm; more is closer to uniform [default: 1]
+    /// What is added to each gradient norm; more is closer to uniform [default: half of the mean norm]
     #[arg(long, value_name = "C", help_heading = "Sampling by importance")]
     pub smoothing: Option<f64>,
     /// The steps between publishing the parameters [default: 10]

@@ -113,6 +113,38 @@ def test_scoring_takes_the_centre_and_a_flat_folder_or_one_image_can_be_predicte
     assert "`blur` is not a step" in refusal("train", "photos", "--transform", "blur")
 
 
+@pytest.mark.parametrize("others", [["plots/a.png", "plots/b.png", "figures/c.png"], ["old/a.parquet"], ["a.tar.gz"]])
+def test_other_files_do_not_hide_a_folders_tables(others):
+    put("data/train.csv", b"x,label\n1,a\n2,b\n")
+    for name in others:
+        put(f"data/{name}", FILES[0])
+    assert checked("data")[0]["classes"] == {"a": 1, "b": 1}
+
+
+def test_a_pattern_keeps_its_splits_apart_and_an_unused_folder_is_mentioned():
+    shards()
+    assert [split["samples"] for split in checked("data/*.tar")] == [1500, 297]
+    for folder in ("train", "train_2"):
+        photo_folder(f"photos/{folder}")
+    assert "train_2 is not used" in ringfeed("check", "photos").stderr
+
+
+def test_a_row_with_a_null_or_an_unknown_class_is_named_or_skipped():
+    pq.write_table(pa.table({"x": [None, *range(99)], "label": [0] * 50 + [1] * 50}), "a.parquet")
+    assert "row 0 of" in refusal("train", "a.parquet")
+    assert train("a.parquet", "--on-error", "skip", "--test-fraction", 0, *QUICK)["status"] == "finished"
+    assert metadata()["scaling"]["standardize"]["mean"] == [49]
+    (report,) = checked(write_hub_parquet("b.parquet", FILES[:3], [0, 7, -1], ["a", "b"]), status=1)
+    assert [bad["index"] for bad in report["bad"]] == [1, 2]
+
+
+def test_a_competitions_folders_are_unwrapped_and_its_test_images_have_no_labels():
+    photo_folder("download/archive/seg_train/seg_train")
+    put("download/archive/test/images/1.png", FILES[0])
+    assert "has no labels" in ringfeed("train", "download", "--out", "run", *QUICK).stderr
+    assert metadata()["classes"] == ["class-0", "class-1", "class-2"] and len(predictions("download")) == 1
+
+
 def test_a_class_named_train_is_no_split():
     photo_folder()
     Path("photos/class-0").rename("photos/train")
@@ -147,7 +179,7 @@ def test_a_test_split_without_labels_is_left_out():
     hub_parquet()
     write_hub_parquet("data/data/test-00000-of-00001.parquet", FILES[:9], [-1] * 9, NAMES)
     assert "test split" in ringfeed("train", "data", "--out", "run", *QUICK).stderr
-    assert len(predictions("data")) == 9
+    assert len(predictions("data")) == 9 and checked("data")[1]["bad"] == []
 
 
 def test_check_lists_every_bad_file_and_what_the_others_are():

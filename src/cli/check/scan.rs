@@ -60,26 +60,26 @@ impl Scan {
     }
 
     /// `None` for what is no class.
-    fn class(&self, place: usize, cell: &Cell) -> Option<String> {
+    fn class(&self, place: usize, cell: &Cell) -> Result<Option<String>, String> {
         let (field, classes) = (&self.reader.fields()[place], self.reader.classes(place));
         if field.kind == Kind::Text {
-            return Some(shortened(String::from_utf8_lossy(&cell.bytes).trim()));
+            return Ok(Some(shortened(String::from_utf8_lossy(&cell.bytes).trim())));
         }
         let mut label = 0.0f64;
         for_each_number(field, cell, |number| label = number);
-        let name = classes
-            .get(label as usize)
-            .filter(|_| label >= 0.0)
-            .map_or(label.to_string(), |name| shortened(name));
-        (field.kind != Kind::Image && field.dtype.is_some() && cell.shape.is_empty() && label.fract() == 0.0)
-            .then_some(name)
+        match classes.get(label as usize) {
+            _ if field.kind == Kind::Image || field.dtype.is_none() || !cell.shape.is_empty() => Ok(None),
+            _ if classes.is_empty() => Ok((label.fract() == 0.0).then(|| label.to_string())),
+            Some(name) if label >= 0.0 => Ok(Some(shortened(name))),
+            _ => Err(format!("its label {label} is no class")),
+        }
     }
 
     fn find(&self, row: usize) -> Finding {
         let look = |(place, field)| self.reader.stored(row, place, |cell| self.look(field, cell));
         let seen = self.reader.fields().iter().enumerate().map(look).collect::<Result<_, _>>();
-        let class = |place| self.reader.stored(row, place, |cell| Ok(self.class(place, cell))).ok()?;
-        Ok((seen.map_err(|problem| shortened(&problem))?, self.label.and_then(class)))
+        let class = |place| self.reader.stored(row, place, |cell| self.class(place, cell));
+        Ok((seen.map_err(|problem| shortened(&problem))?, self.label.map_or(Ok(None), class)?))
     }
 
     /// A character has up to 4 bytes, and a field 8 extents of up to 5.
@@ -121,6 +121,14 @@ fn column_of(field: &Field) -> Column {
 
 /// `label` is a field of `reader`.
 pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report: &mut Report) -> Result<()> {
+    // Hugging Face marks every row of a test split like this.
+    let is_unlabelled = |field: usize| {
+        let is_marked = |row| {
+            reader.stored(row, field, |cell| Ok(cell.bytes.iter().all(|&byte| byte == 0xFF))) == Ok(true)
+        };
+        !reader.classes(field).is_empty() && (0..reader.rows()).all(is_marked)
+    };
+    let label = label.filter(|&field| !is_unlabelled(field));
     report.columns = reader.fields().iter().map(column_of).collect();
     report.classes =
         label.iter().flat_map(|&label| reader.classes(label)).map(|class| (shortened(class), 0)).collect();
@@ -159,6 +167,15 @@ pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report:
         }
     }
     bar.finish_and_clear();
+    for column in reader.store().columns() {
+        if let Kind::Unreadable(what) = &column.kind {
+            report.columns.push(Column {
+                name: column.name.clone(),
+                kind: format!("not read, since it is {what}"),
+                ..Column::default()
+            });
+        }
+    }
     report.classes.retain(|_, _| has_classes);
     Ok(())
 }

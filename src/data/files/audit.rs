@@ -1,12 +1,13 @@
 //! Checks a table's values, and matches its labels with classes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::cells::number;
 use super::encoding::class_number;
 use super::features::Features;
 use super::table::Values;
 use super::{Encoding, Hints, Table, Target, Task};
+use crate::data::SKIP_REMEDY;
 use crate::error::{Error, Result};
 
 /// Larger values would overflow the sums of their squares.
@@ -21,9 +22,9 @@ impl Table {
         });
         let arrays =
             labels.chain([(self.features.clone(), "feature")]).filter(|(array, _)| array.has_floats());
-        arrays.flat_map(|(array, noun)| {
+        arrays.flat_map(move |(array, noun)| {
             let mut values = vec![0.0; array.width()];
-            (0..array.rows()).filter_map(move |row| {
+            (0..array.rows()).filter(|row| !self.unreadable.contains_key(row)).filter_map(move |row| {
                 let problem = array.read(row, &mut values).err().or_else(|| {
                     let at =
                         values.iter().position(|value| !(-MAX_MAGNITUDE..MAX_MAGNITUDE).contains(value))?;
@@ -42,11 +43,19 @@ impl Table {
 
     /// Fails on the first row whose label could not be read.
     pub fn check_labels(&self) -> Result<()> {
+        self.refuse_first(&self.unlabelled)
+    }
+
+    /// Fails on the first row whose label or features could not be read.
+    pub fn check_rows(&self) -> Result<()> {
+        self.check_labels().and(self.refuse_first(&self.unreadable))
+    }
+
+    fn refuse_first(&self, rows: &BTreeMap<usize, String>) -> Result<()> {
         let fault = |(&row, problem): (&usize, &String)| {
-            let remedy = "pass --on-error skip to go on without it";
-            Error::invalid(format_args!("{}: {problem}; {remedy}", self.describe(row)))
+            Error::invalid(format_args!("{}: {problem}; {SKIP_REMEDY}", self.describe(row)))
         };
-        self.unlabelled.first_key_value().map(fault).map_or(Ok(()), Err)
+        rows.first_key_value().map(fault).map_or(Ok(()), Err)
     }
 
     /// The rows of each class, if the labels look like classes.
@@ -56,6 +65,18 @@ impl Table {
         let mut counts = vec![0; classes.len()];
         self.classify(labels, &classes).into_iter().flatten().for_each(|class| counts[class as usize] += 1);
         classes.into_iter().zip(counts).collect()
+    }
+
+    /// False with no labels, or if its classes are folders such as `images`, which the training data lacks.
+    pub(super) fn shares_labels_with(&self, training: &Self) -> bool {
+        match (&self.labels, &training.labels) {
+            (Some(Values::Names { names, .. }), Some(Values::Names { names: known, .. }))
+                if self.has_fixed_classes =>
+            {
+                names.len() > 1 || known.contains(&names[0])
+            }
+            (labels, _) => labels.is_some(),
+        }
     }
 
     /// Forgets the labels, and returns whether there were any.

@@ -111,6 +111,9 @@ pub struct Encoding {
 impl Encoding {
     /// Takes the scaling from `rows` of `table`, and the classes from all of it.
     pub fn fit(table: &Table, rows: &[usize], task: Task, hints: &Hints) -> Result<Self> {
+        let is_whole =
+            |row: &usize| !table.unlabelled.contains_key(row) && !table.unreadable.contains_key(row);
+        let rows = &Vec::from_iter(rows.iter().copied().filter(is_whole));
         let scaling = match &table.features {
             features if features.is_bytes() => Scaling::DivideBy255,
             Features::Image { .. } | Features::Tokens { .. } => Scaling::None,

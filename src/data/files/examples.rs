@@ -200,7 +200,7 @@ impl Dataset for Examples {
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
         let (Encoded { table, encoding, classes, .. }, row) = (&*self.whole, self.row(index));
-        if let Some(problem) = table.unlabelled.get(&row) {
+        if let Some(problem) = table.unlabelled.get(&row).or(table.unreadable.get(&row)) {
             return Err(problem.as_str().into());
         }
         self.read_features(row, sample)?;

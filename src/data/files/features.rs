@@ -1,10 +1,12 @@
 //! A table's inputs, in memory or where they lie.
 
+use std::collections::BTreeMap;
+
 use xxhash_rust::xxh3::Xxh3;
 
 use super::array::{Array, Header, MAX_WIDTH, Number};
 use super::input::Bytes;
-use crate::data::source::{Cell, Field, Reader};
+use crate::data::source::{Cell, Field, Kind, Reader};
 use crate::tensor::DType;
 
 /// Columns that take more as 32-bit floats are read as they are needed. Stored runs rely on it,
@@ -75,8 +77,8 @@ pub(super) fn read_numbers(reader: &Reader, row: usize, out: &mut [f64]) -> Resu
 }
 
 impl Features {
-    /// A failure names its row.
-    pub fn of_columns(reader: Reader) -> Result<Self, String> {
+    /// The rows that cannot be read go into `unreadable`, and nothing may use their values.
+    pub fn of_columns(reader: Reader, unreadable: &mut BTreeMap<usize, String>) -> Result<Self, String> {
         reader.fields().iter().try_for_each(|field| field.shape.clone().map(drop))?;
         let columns = Self::Columns(reader.clone());
         let (rows, width, is_bytes) = (columns.rows(), columns.width(), columns.is_bytes());
@@ -86,17 +88,20 @@ impl Features {
                 reader.describe(0)
             ));
         }
-        if rows * width * size_of::<f32>() > HELD_BYTES {
-            return Ok(columns);
-        }
+        let is_held = rows * width * size_of::<f32>() <= HELD_BYTES;
         let number = if is_bytes { Number::Unsigned(1) } else { Number::Float(4) };
-        let (mut bytes, mut values) = (Vec::with_capacity(rows * width * number.size()), vec![0.0; width]);
+        let (mut bytes, mut values) =
+            (Vec::with_capacity(usize::from(is_held) * rows * width * number.size()), vec![0.0; width]);
         for row in 0..rows {
-            columns.read(row, &mut values)?;
-            match is_bytes {
-                true => bytes.extend(values.iter().map(|&value| value as u8)),
-                false => bytes.extend(values.iter().flat_map(|&value| (value as f32).to_ne_bytes())),
+            unreadable.extend(read_numbers(&reader, row, &mut values).err().map(|problem| (row, problem)));
+            match (is_held, is_bytes) {
+                (false, _) => {}
+                (true, true) => bytes.extend(values.iter().map(|&value| value as u8)),
+                (true, false) => bytes.extend(values.iter().flat_map(|&value| (value as f32).to_ne_bytes())),
             }
+        }
+        if !is_held {
+            return Ok(columns);
         }
         Ok(Self::Array(Array::new(Header::native(number, vec![rows, width]), Bytes::new(bytes))))
     }
@@ -131,8 +136,7 @@ impl Features {
 
     /// Whether all values are `u8`.
     pub fn is_bytes(&self) -> bool {
-        let is_byte =
-            |field: &Field| field.dtype == Some(DType::U8) && field.kind != crate::data::source::Kind::Flags;
+        let is_byte = |field: &Field| field.dtype == Some(DType::U8) && field.kind != Kind::Flags;
         match self {
             Self::Array(array) => array.number() == Number::Unsigned(1),
             other => other.reader().is_some_and(|reader| reader.fields().iter().all(is_byte)),

@@ -118,7 +118,7 @@ fn read_parts(parts: &[Part], has_labels: bool, hints: &Hints, purpose: Purpose)
     let (hints, mut tables) = (hints.like(&main), Tables { main, validation: None, test: None });
     for part in &parts[1..] {
         // A competition's test split has no labels.
-        let table = Some(part.table(&hints)?).filter(Table::has_labels);
+        let table = Some(part.table(&hints)?).filter(|table| table.shares_labels_with(&tables.main));
         if table.is_none() {
             warn(&format!(
                 "the {} split of {} has no labels, so it is not used",

@@ -1,6 +1,6 @@
 //! A store's columns as features and labels.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use super::Hints;
 use super::array::{Array, Header, MAX_WIDTH, Number};
@@ -80,14 +80,14 @@ impl Part {
         }
         let (mut columns, label) = (self.candidates(hints)?, self.label_column(hints)?);
         columns.retain(|column| Some(*column) != label);
-        let mut media = hints.media.clone();
+        let (mut media, mut unreadable) = (hints.media.clone(), BTreeMap::new());
         let images: Vec<_> = columns.iter().copied().filter(|column| column.kind == Kind::Image).collect();
         let features = match images[..] {
             [] => {
                 if let Some(names) = hints.columns.as_ref().filter(|_| columns.len() > 1) {
                     columns = names.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
                 }
-                self.numbers(&columns)?
+                Features::of_columns(self.numbers(&columns)?, &mut unreadable).map_err(Error::invalid)?
             }
             [image] => self.images(media.apply(&self.reader([image])?)?)?,
             [first, second, ..] => {
@@ -102,17 +102,17 @@ impl Part {
         table.columns = is_named.then(|| columns.iter().map(|column| column.name.clone()).collect());
         table.label_column =
             label.filter(|_| !matches!(self.origin, Origin::Images)).map(|label| label.name.clone());
-        table.media = media;
+        (table.media, table.unreadable, table.origin) = (media, unreadable, Some(self.reader([])?));
         label.into_iter().try_for_each(|label| self.read_labels(label, &mut table))?;
         Ok(table)
     }
 
-    fn numbers(&self, columns: &[&Column]) -> Result<Features> {
+    fn numbers(&self, columns: &[&Column]) -> Result<Reader> {
         if let Some(other) = columns.iter().find(|column| matches!(column.kind, Kind::Text | Kind::Bytes)) {
             let remedy = "name it in --ignore-columns, or in --label-column if it is the label";
             return Err(self.error(format_args!("column `{}` holds no numbers; {remedy}", other.name)));
         }
-        Features::of_columns(self.reader(columns.iter().copied())?).map_err(Error::invalid)
+        self.reader(columns.iter().copied())
     }
 
     fn images(&self, augmented: Reader) -> Result<Features> {

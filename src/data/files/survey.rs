@@ -1,6 +1,5 @@
 //! Tells whether a path holds images, shards, Parquet, safetensors or tokens, and finds its splits.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +9,7 @@ use std::sync::Arc;
 use flate2::read::GzDecoder;
 use walkdir::WalkDir;
 
-use super::names::{self, is_table_file};
+use super::names;
 use super::{Hints, Purpose};
 use crate::data::image::Format;
 use crate::data::source::{Bulletin, Ending, Origin, Split, Store, Windows, is_litter, tensor_names};
@@ -20,6 +19,7 @@ use crate::tensor::DType;
 
 /// The entries of a folder that are looked at to tell what it holds.
 const GLANCE: usize = 10_000;
+const MANY_IMAGES: usize = 100;
 const BY_ENDING: [(Ending, Origin); 3] = [
     (Ending::PARQUET, Origin::Parquet),
     (Ending::TAR, Origin::Shards),
@@ -41,8 +41,8 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
     let Some(origin) = origin_of(path, hints) else { return Ok(Vec::new()) };
     let mut found = match origin.ending() {
         None => image_splits(path),
-        Some(ending) if path.is_dir() => file_splits(ending.list(path)?),
-        Some(_) => vec![(Split::Train, vec![path.to_owned()])],
+        Some(_) if path.is_file() => vec![(Split::Train, vec![path.to_owned()])],
+        Some(ending) => file_splits(ending.list(path)?),
     };
     let mut columns = [None, None, None];
     if let (Origin::Safetensors, [(_, files)]) = (origin, &found[..]) {
@@ -107,40 +107,54 @@ fn file_origin(path: &Path) -> Option<Origin> {
     }
 }
 
-/// A few plots beside tables do not make an image folder, nor does a list of labels unmake one.
+/// Tables at the top outrank all but many images: a few plots do not make an image folder, nor does a
+/// list of labels unmake one.
 fn folder_origin(folder: &Path) -> Option<Origin> {
-    let (mut images, mut shelves, mut tables, mut others) = (0, HashSet::new(), 0, [0; BY_ENDING.len()]);
+    let (mut images, mut others) = (0, [0; BY_ENDING.len()]);
     let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
     let entries = walk.filter_entry(|entry| !is_litter(entry.file_name())).flatten().take(GLANCE);
     for entry in entries.filter(|entry| !entry.file_type().is_dir()) {
-        if entry.path().extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())) {
-            images += 1;
-            shelves.extend(entry.path().parent().map(Path::to_owned));
-        }
-        tables += usize::from(is_table_file(&entry.file_name().to_string_lossy()));
+        images += usize::from(
+            entry.path().extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())),
+        );
         others
             .iter_mut()
             .zip(BY_ENDING)
             .for_each(|(count, (ending, _))| *count += usize::from(ending.ends(entry.file_name())));
     }
-    let rivals = tables + others.iter().sum::<usize>();
-    if images > rivals * if shelves.len() > 1 { 1 } else { 20 } {
+    let top = [folder.to_owned(), folder.join("raw")]
+        .into_iter()
+        .flat_map(|folder| folder.read_dir())
+        .flatten()
+        .flatten();
+    let has_tables =
+        top.take(GLANCE).any(|entry| names::is_feature_file(&entry.file_name().to_string_lossy()));
+    let (most, (_, origin)) = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count)?;
+    if images > MANY_IMAGES || !has_tables && images > 3 * most {
         return Some(Origin::Images);
     }
-    let (most, (_, origin)) = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count)?;
-    // A run's model may lie beside its tables.
-    (most > 0 && (tables == 0 || !matches!(origin, Origin::Safetensors))).then_some(origin)
+    (most > 0 && !has_tables).then_some(origin)
+}
+
+fn folders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries
+        .filter(|entry| !is_litter(&entry.file_name()))
+        .map(|entry| entry.path())
+        .filter(|path| path.is_dir())
+}
+
+/// Unpacking an archive often leaves one folder around the classes or the splits.
+fn unwrapped(folder: &Path) -> PathBuf {
+    match &folders(folder).take(2).collect::<Vec<_>>()[..] {
+        [only] if !only.is_symlink() && folders(only).next().is_some() => unwrapped(only),
+        _ => folder.to_owned(),
+    }
 }
 
 /// `train` is a split if it holds folders or has only splits beside it. Otherwise it is a vehicle.
 fn image_splits(root: &Path) -> Vec<(Split, Vec<PathBuf>)> {
-    let folders = |folder: &Path| {
-        let entries = folder.read_dir().into_iter().flatten().flatten();
-        entries
-            .filter(|entry| !is_litter(&entry.file_name()))
-            .map(|entry| entry.path())
-            .filter(|path| path.is_dir())
-    };
+    let root = &unwrapped(root);
     let mut all: Vec<_> = folders(root).collect();
     all.sort();
     let named =
@@ -150,7 +164,16 @@ fn image_splits(root: &Path) -> Vec<(Split, Vec<PathBuf>)> {
     let is_all = splits.len() == all.len();
     splits.dedup_by_key(|(split, _)| *split);
     match splits.first() {
-        Some((_, first)) if is_all && splits.len() > 1 || folders(&first[0]).next().is_some() => splits,
+        Some((_, first)) if is_all && splits.len() > 1 || folders(&first[0]).next().is_some() => {
+            for unused in all.iter().filter(|folder| !splits.iter().any(|(_, used)| used[0] == **folder)) {
+                warn(&format!(
+                    "{} is not used, because {} is taken for a split",
+                    unused.display(),
+                    first[0].display()
+                ));
+            }
+            splits.into_iter().map(|(split, folder)| (split, vec![unwrapped(&folder[0])])).collect()
+        }
         _ => vec![(Split::Train, vec![root.to_owned()])],
     }
 }

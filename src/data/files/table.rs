@@ -10,6 +10,7 @@ use super::array::{Array, Header, Number};
 use super::cells::{Notation, is_missing, number};
 use super::features::Features;
 use super::input::Bytes;
+use crate::data::source::Reader;
 use crate::error::{Error, Result};
 
 /// An array of numbers, or one name a row.
@@ -100,6 +101,10 @@ pub struct Table {
     pub(super) has_fixed_classes: bool,
     /// The rows whose label could not be read, and why.
     pub(super) unlabelled: BTreeMap<usize, String>,
+    /// Likewise their features.
+    pub(super) unreadable: BTreeMap<usize, String>,
+    /// The reader that names its rows, if it came from one.
+    pub(super) origin: Option<Reader>,
     /// How its images or tokens are read.
     pub media: Media,
     pub(super) ids: Option<Ids>,
@@ -120,7 +125,9 @@ impl Table {
     pub(super) fn of(source: &Path, features: Features) -> Self {
         Self {
             source: source.to_owned(),
+            origin: features.reader().cloned(),
             features,
+            unreadable: BTreeMap::new(),
             labels: None,
             has_fixed_classes: false,
             unlabelled: BTreeMap::new(),
@@ -159,7 +166,7 @@ impl Table {
     /// Where a person finds a row.
     pub fn describe(&self, row: usize) -> String {
         let plain = || format!("row {row} of {}", self.source.display());
-        self.features.reader().map_or_else(plain, |reader| reader.describe(row))
+        self.origin.as_ref().map_or_else(plain, |reader| reader.describe(row))
     }
 
     /// Whether its features are images.

@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::names::Names;
-use super::paths::{broken_link, is_litter};
+use super::paths::{Split, broken_link, is_litter};
 use super::store::{Cell, Column, Kind, Pace, Store};
 use crate::data::image::Format;
 use crate::error::{Error, Result};
@@ -65,7 +65,9 @@ impl Folder {
             walk.into_iter().filter_entry(|entry| entry.depth() == 0 || !is_litter(entry.file_name()))
         {
             match entry {
-                Ok(entry) if !entry.file_type().is_dir() => folder.add(entry.path()),
+                Ok(entry) if entry.file_type().is_file() => folder.add(entry.path()),
+                // Opening a pipe would wait for ever.
+                Ok(entry) if !entry.file_type().is_dir() => {}
                 Ok(entry) => classes.extend((entry.depth() == 1).then(|| entry.file_name().to_owned())),
                 // It is a sample that fails when it is read, so that the numbering stays as it was.
                 Err(ref cause) if let Some(path) = broken_link(cause) => folder.add(path),
@@ -126,7 +128,12 @@ impl Folder {
         let loose: Vec<_> =
             self.samples.extract_if(.., |sample| is_top(&self.shelves[sample[0] as usize])).collect();
         loose.into_iter().for_each(|sample| self.pass_over(&self.path(sample)));
-        let classes = classes.iter().map(|class| class.to_string_lossy().into_owned()).collect();
+        let classes = classes
+            .iter()
+            .map(|class| {
+                class.to_str().map_or_else(|| class.as_bytes().escape_ascii().to_string(), String::from)
+            })
+            .collect();
         self.columns.push(Column { classes, ..Column::new("label", Kind::Numbers(DType::I64)) });
     }
 
@@ -183,6 +190,10 @@ impl Store for Folder {
             let why = "they are outside the classes' folders, or not JPEG, PNG, WebP or BMP";
             format!("{count} image(s) such as {} are left out: {why}", first.display())
         });
-        empty.chain(strays).collect()
+        let are_splits =
+            classes.len() > 1 && classes.iter().all(|class| Split::of_word(&class.to_lowercase()).is_some());
+        let splits = are_splits
+            .then(|| format!("the classes are {}; is one of those folders the root?", classes.join(", ")));
+        empty.chain(strays).chain(splits).collect()
     }
 }

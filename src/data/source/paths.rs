@@ -50,7 +50,7 @@ impl Split {
     pub fn of_word(word: &str) -> Option<Self> {
         match word {
             "train" | "training" => Some(Self::Train),
-            "val" | "valid" | "validation" | "dev" => Some(Self::Validation),
+            "val" | "valid" | "validation" | "dev" | "eval" => Some(Self::Validation),
             "test" | "testing" | "t10k" => Some(Self::Test),
             _ => None,
         }
@@ -80,71 +80,79 @@ impl Ending {
         self.0.iter().any(|ending| name.ends_with(ending))
     }
 
-    /// The files of this format below `folder`, in order, each with the split that its path names.
-    pub(crate) fn list(self, folder: &Path) -> Result<Vec<(PathBuf, Option<Split>)>> {
+    /// The files that a path stands for, in order: itself, a folder's files of this format, or what its
+    /// braces and wildcards match. Each comes with the split that it names beyond what the user typed.
+    pub(crate) fn list(self, path: &Path) -> Result<Vec<(PathBuf, Option<Split>)>> {
+        let path = std::path::absolute(local(path)?).map_err(|cause| Error::in_file(path, cause))?;
+        let typed = path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(&path);
+        let mut files = Vec::new();
+        for path in matches(&path, typed)? {
+            match path.metadata().map_err(|cause| Error::in_file(&path, cause))? {
+                found if found.is_dir() => files.extend(self.below(&path)?),
+                found if found.is_file() => files.push(path),
+                _ => return Err(Error::in_file(&path, "it must be a file, to be read in any order")),
+            }
+        }
+        let with_split = |file: PathBuf| {
+            let split = Split::of_path(file.strip_prefix(typed).unwrap_or(&file));
+            (file, split)
+        };
+        Ok(files.into_iter().map(with_split).collect())
+    }
+
+    fn below(self, folder: &Path) -> Result<Vec<PathBuf>> {
         let walk = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
         let mut files = Vec::new();
         for entry in walk.into_iter().filter_entry(|entry| !is_litter(entry.file_name())) {
-            let path = match entry {
-                Ok(entry) if !entry.file_type().is_dir() && self.ends(entry.file_name()) => entry.into_path(),
-                Ok(_) => continue,
-                Err(cause) => match broken_link(&cause) {
-                    Some(path) if self.ends(path.as_os_str()) => path.to_owned(),
-                    Some(_) => continue,
-                    None => return Err(Error::in_file(folder, cause)),
-                },
+            let path = match &entry {
+                Ok(entry) => Some(entry.path()).filter(|_| !entry.file_type().is_dir()),
+                Err(cause) => Some(broken_link(cause).ok_or_else(|| Error::in_file(folder, cause))?),
             };
-            let split = Split::of_path(path.strip_prefix(folder).unwrap_or(&path));
-            files.push((path, split));
+            files.extend(path.filter(|path| self.ends(path.as_os_str())).map(Path::to_owned));
         }
         // An archive that was unpacked where it lay is listed once.
-        files.dedup_by(|later, earlier| later.0.with_extension("") == earlier.0);
+        files.dedup_by(|later, earlier| later.with_extension("") == *earlier);
         if files.is_empty() {
             return Err(Error::in_file(folder, format_args!("the folder holds no {} files", self.0[0])));
         }
         Ok(files)
     }
 
-    /// The files that `paths` stand for: themselves, a folder's files of `split`, or what their
-    /// braces and wildcards match.
-    pub(crate) fn expand(self, paths: &[PathBuf], split: Option<Split>) -> Result<Vec<PathBuf>> {
+    /// The files of `wanted` among those of `paths`. Without it, no one path may stand for several splits.
+    pub(crate) fn expand(self, paths: &[PathBuf], wanted: Option<Split>) -> Result<Vec<PathBuf>> {
+        let first = paths.first().ok_or_else(|| Error::invalid("no files were given"))?;
+        let splits = |files: &[(PathBuf, Option<Split>)]| {
+            let splits: BTreeSet<_> = files.iter().filter_map(|(_, split)| *split).collect();
+            Vec::from_iter(splits.into_iter().map(Split::name))
+        };
         let mut files = Vec::new();
         for path in paths {
-            for path in matches(path)? {
-                let path = std::path::absolute(&path).map_err(|cause| Error::in_file(&path, cause))?;
-                match path.metadata().map_err(|cause| Error::in_file(&path, cause))? {
-                    found if found.is_dir() => files.extend(self.of_split(&path, split)?),
-                    found if found.is_file() => files.push(path),
-                    _ => return Err(Error::in_file(&path, "it must be a file, to be read in any order")),
-                }
+            let found = self.list(path)?;
+            if let (None, several @ [_, _, ..]) = (wanted, &splits(&found)[..]) {
+                let problem =
+                    format_args!("it holds the splits {}; choose one with `split`", several.join(", "));
+                return Err(Error::in_file(path, problem));
             }
+            files.extend(found);
         }
-        if files.is_empty() { Err(Error::invalid("no files were given")) } else { Ok(files) }
+        let present = splits(&files);
+        files.retain(|(_, split)| wanted.is_none() || *split == wanted);
+        match (&files[..], &present[..]) {
+            ([], []) => {
+                Err(Error::in_file(first, "no file's name says which split it is; leave `split` out"))
+            }
+            ([], _) => {
+                Err(Error::in_file(first, format_args!("it holds only the splits {}", present.join(", "))))
+            }
+            _ => Ok(files.into_iter().map(|(path, _)| path).collect()),
+        }
     }
+}
 
-    fn of_split(self, folder: &Path, wanted: Option<Split>) -> Result<impl Iterator<Item = PathBuf> + use<>> {
-        let files = self.list(folder)?;
-        let splits: BTreeSet<_> = files.iter().filter_map(|(_, split)| *split).collect();
-        let listing = Vec::from_iter(splits.iter().map(|split| split.name())).join(", ");
-        let problem = match wanted {
-            None if splits.len() > 1 => {
-                format!("the folder holds the splits {listing}; choose one with `split`")
-            }
-            Some(_) if splits.is_empty() => {
-                "no file's name says which split it is; leave `split` out".to_owned()
-            }
-            Some(wanted) if !splits.contains(&wanted) => {
-                format!("the folder holds only the splits {listing}")
-            }
-            _ => {
-                let is_wanted = move |split| wanted.is_none() || split == wanted;
-                return Ok(files
-                    .into_iter()
-                    .filter_map(move |(path, split)| is_wanted(split).then_some(path)));
-            }
-        };
-        Err(Error::in_file(folder, problem))
-    }
+fn local(path: &Path) -> Result<&Path> {
+    let is_remote = path.to_str().is_some_and(|text| text.contains("://") || text.starts_with("pipe:"));
+    let problem = "only files on this machine can be read; download or mount it";
+    if is_remote && !path.exists() { Err(Error::in_file(path, problem)) } else { Ok(path) }
 }
 
 /// The link that leads nowhere, if that is why a walk failed.
@@ -154,12 +162,10 @@ pub(super) fn broken_link(error: &walkdir::Error) -> Option<&Path> {
     })
 }
 
-/// Expands `shard-{000..127}.tar` and `*.parquet`, unless a file has that very name.
-fn matches(path: &Path) -> Result<Vec<PathBuf>> {
-    let Some(pattern) = path.to_str().filter(|_| !path.exists()) else { return Ok(vec![path.to_owned()]) };
-    if pattern.contains("://") || pattern.starts_with("pipe:") {
-        return Err(Error::in_file(path, "only files on this machine can be read; download or mount it"));
-    }
+/// Expands `shard-{000..127}.tar` and `*.parquet` below `folder`, unless a file has that very name.
+fn matches(path: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
+    let rest = path.strip_prefix(folder).ok().and_then(Path::to_str).filter(|_| !path.exists());
+    let Some(pattern) = rest else { return Ok(vec![path.to_owned()]) };
     let range = |braces: &str| {
         let (first, last) = braces.split('}').next()?.split_once("..")?;
         Some((last.split("..").next()?.parse::<f64>().ok()? - first.parse::<f64>().ok()?).abs() + 1.0)
@@ -167,15 +173,17 @@ fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     if pattern.split('{').skip(1).filter_map(range).product::<f64>() > MAX_EXPANSION {
         return Err(Error::in_file(path, format_args!("the pattern stands for over {MAX_EXPANSION} files")));
     }
-    let mut found = Vec::new();
+    let (mut found, literal) = (Vec::new(), glob::Pattern::escape(&folder.to_string_lossy()));
     for pattern in bracoxide::explode(pattern).unwrap_or_else(|_| vec![pattern.to_owned()]) {
-        let before = found.len();
-        if !Path::new(&pattern).exists() {
-            let paths = glob::glob(&pattern).into_iter().flatten().flatten();
-            found.extend(paths.filter(|path| !path.file_name().is_some_and(is_litter)));
+        let (before, plain) = (found.len(), folder.join(&pattern));
+        if !plain.exists() {
+            let paths = glob::glob(&format!("{literal}/{pattern}")).into_iter().flatten().flatten();
+            found.extend(
+                paths.filter(|path| !path.strip_prefix(folder).is_ok_and(|rest| rest.iter().any(is_litter))),
+            );
         }
         // The caller reports it if it is missing.
-        found.extend((found.len() == before).then(|| pattern.into()));
+        found.extend((found.len() == before).then_some(plain));
     }
     Ok(found)
 }

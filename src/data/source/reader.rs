@@ -322,10 +322,18 @@ impl Reader {
             let encoded = Encoded::open(&cell.bytes, self.options.follows_exif)?;
             let first = plan(fixed, encoded.size(), seed)?;
             let second = plan(random, first.size, seed)?;
-            let cache = self.cache.as_ref().filter(|cache| cache.has_room(first.size));
-            let rows = if fixed.is_empty() && cache.is_none() { second.rows() } else { first.rows() };
-            let raster = first.apply(encoded.decode(rows)?);
-            cache.inspect(|cache| cache.add(entry, &raster));
+            let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
+            let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
+                return Ok(second.apply(first.apply(encoded.decode(needed)?)));
+            };
+            let raster = match encoded.decode(first.rows()).map(|raster| first.apply(raster)) {
+                Ok(raster) => {
+                    cache.add(entry, &raster);
+                    raster
+                }
+                // Damage below the crop must not make the result depend on the room in the cache.
+                Err(_) => first.apply(Encoded::open(&cell.bytes, self.options.follows_exif)?.decode(needed)?),
+            };
             Ok(second.apply(raster))
         })
     }

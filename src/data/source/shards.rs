@@ -21,6 +21,8 @@ use crate::tensor::DType;
 
 /// More different extensions mean that the names do not follow the convention.
 const MAX_COLUMNS: usize = 256;
+/// Few, since a number among many class names is a name too.
+const PROBES: usize = 3;
 const KEY: usize = 0;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -40,6 +42,8 @@ pub(super) struct Shards {
     columns: Vec<Column>,
     /// Each column's members are `.npy` files.
     is_npy: Vec<bool>,
+    /// For each column, how many more members are looked at in search of one that shows its kind.
+    doubts: Vec<usize>,
     by_extension: HashMap<Vec<u8>, u32>,
 }
 
@@ -86,18 +90,29 @@ impl Shards {
             members: Vec::new(),
             columns: vec![Column::new("__key__", Kind::Text)],
             is_npy: vec![false],
+            doubts: vec![0],
             by_extension: HashMap::new(),
         };
         for path in paths {
             shards.index(path, pace)?;
             shards.files.push(path, shards.starts.len() - shards.files.rows());
         }
-        let is_alone = |row| shards.members(row).len() == 1;
-        if shards.columns.len() > 2 && shards.starts.len() > 1 && (0..shards.starts.len()).all(is_alone) {
-            let problem = "no two neighbouring members share a name; pack each sample's files together, \
-                           as `tar --sort=name` does";
-            return Err(Error::in_file(&paths[0], problem));
+        // Samples whose members lie apart look like several, each with one member.
+        let mut alone = (0..shards.starts.len()).filter(|&row| shards.members(row).len() == 1).take(100_000);
+        let mut seen = HashMap::new();
+        let is_apart = |&row: &usize| {
+            let column = shards.members(row)[0].column;
+            seen.insert((shards.files.find(row).0, shards.keys.get(row)), column)
+                .is_some_and(|other| other != column)
+        };
+        if let Some(row) = alone.find(is_apart) {
+            let remedy = "pack each sample's files together, as `tar --sort=name` does";
+            return Err(Error::invalid(format_args!(
+                "{}: its members lie apart; {remedy}",
+                shards.describe(row)
+            )));
         }
+        drop(seen);
         Ok(shards)
     }
 
@@ -158,8 +173,8 @@ impl Shards {
         };
         let (key, extension) = (&name[..name.len() - base.len() + dot], &base[dot + 1..]);
         let column = match self.by_extension.get(extension) {
-            Some(&column) => column,
-            None => self.add_column(extension, (start, len), file)?,
+            Some(&column) if self.doubts[column as usize] == 0 => column,
+            _ => self.add_column(extension, (start, len), file)?,
         };
         let rows = self.starts.len();
         if rows == first || self.keys.get(rows - 1) != key {
@@ -190,10 +205,19 @@ impl Shards {
             _ => Kind::Bytes,
         };
         let column = self.columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
-            self.columns.push(Column::new(name, kind));
+            self.columns.push(Column::new(name, kind.clone()));
+            self.doubts.push(PROBES);
             self.is_npy.push(last == "npy");
             self.columns.len() - 1
         });
+        // One damaged member must not make text of all labels, or hide all arrays.
+        if self.doubts[column] > 0 {
+            let is_clear = matches!(kind, Kind::Image | Kind::Numbers(_) | Kind::Flags);
+            self.doubts[column] = if is_clear { 0 } else { self.doubts[column] - 1 };
+            if is_clear {
+                self.columns[column].kind = kind;
+            }
+        }
         if self.columns.len() > MAX_COLUMNS {
             return Err(format!(
                 "there are over {MAX_COLUMNS} extensions; a sample's name ends at its first dot"

@@ -19,7 +19,7 @@ use crate::train::strategy::MAX_LEARNERS;
 #[must_use]
 pub struct Importance {
     pub(crate) scorers: usize,
-    pub(super) smoothing: f64,
+    pub(super) smoothing: Option<f64>,
     pub(super) publish_every: u64,
     pub(super) refresh_every: u64,
     pub(super) fetch_every: u64,
@@ -37,7 +37,7 @@ impl Default for Importance {
     fn default() -> Self {
         Self {
             scorers: (cores() / 2).clamp(1, 8),
-            smoothing: 1.0,
+            smoothing: None,
             publish_every: 10,
             refresh_every: 20,
             fetch_every: 1,
@@ -64,9 +64,10 @@ impl Importance {
         Self { scorers, ..self }
     }
 
-    /// The positive constant that is added to each norm. More is closer to uniform. Default: 1.
+    /// The positive constant that is added to each norm. More is closer to uniform, and less lets a
+    /// norm that has grown since it was scored do more harm. Default: half of the mean norm.
     pub fn smoothing(self, smoothing: f64) -> Self {
-        Self { smoothing, ..self }
+        Self { smoothing: Some(smoothing), ..self }
     }
 
     /// The learner's steps between publishing its parameters. Default: 10.
@@ -128,7 +129,7 @@ impl Importance {
         let is_share = |share| (0.0..=1.0).contains(&share);
         Err(Error::invalid(match self {
             _ if !(1..=MAX_LEARNERS).contains(&self.scorers) => "there must be 1 to 256 scorers",
-            _ if !(1e-30..1e30).contains(&self.smoothing) => {
+            _ if self.smoothing.is_some_and(|smoothing| !(1e-30..1e30).contains(&smoothing)) => {
                 "the smoothing must be above zero, or an example could never be drawn again"
             }
             _ if [self.publish_every, self.refresh_every, self.fetch_every].contains(&0) => {

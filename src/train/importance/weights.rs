@@ -45,7 +45,7 @@ impl Weights {
                 self.own.resize(rows.end, f32::NAN);
                 continue;
             };
-            self.own.extend(sheet.entries(block).map(|entry| entry.norm.abs() + options.smoothing as f32));
+            self.own.extend(sheet.entries(block).map(|entry| entry.norm.abs()));
             let count = rows.len() as f64;
             total += self.own[rows].iter().map(|&weight| f64::from(weight)).sum::<f64>();
             (usable, made) =
@@ -53,13 +53,16 @@ impl Weights {
         }
         self.usable_share = usable / sheet.len as f64;
         self.made = (usable > 0.0).then(|| (made.0 / usable, made.1 / usable));
+        let mut mean = (total / usable) as f32;
         if usable == 0.0 || self.usable_share < options.min_usable {
             self.own.fill(1.0);
+            mean = 1.0;
         }
-        let (mean, mut sum) = ((total / usable) as f32, 0.0);
+        let (smoothing, mut sum) =
+            (options.smoothing.map_or(mean / 2.0, |smoothing| smoothing as f32).max(1e-30), 0.0);
         self.sums.clear();
         self.sums.extend(self.own.iter_mut().map(|weight| {
-            *weight = if weight.is_nan() { mean } else { *weight };
+            *weight = smoothing + if weight.is_nan() { mean } else { *weight };
             sum += f64::from(*weight);
             sum
         }));
@@ -113,7 +116,7 @@ mod tests {
 
     #[test]
     fn every_example_counts_equally_in_the_mean_whether_fresh_stale_or_unscored() {
-        let weights = weights(&Importance::new().stale_after_steps(20).min_usable(0.0), 110);
+        let weights = weights(&Importance::new().smoothing(1.0).stale_after_steps(20).min_usable(0.0), 110);
         assert_eq!(weights.own, [1.0, 9.0, 5.0, 5.0, 5.0, 5.0]);
         let (mut random, mut counts, mut scaled) =
             (random_stream(Purpose::Draw, 0, 0, 0), [0.0; 6], [0.0; 6]);
@@ -147,6 +150,6 @@ mod tests {
             cases.map(|(options, step)| (weights(options, step).usable_share * 3.0).round()),
             [2.0, 2.0, 1.0, 1.0, 0.0]
         );
-        assert_eq!(weights(&any.min_usable(0.7), 100).own, [1.0; 6]);
+        assert_eq!(weights(&any.min_usable(0.7), 100).own, [1.5; 6]);
     }
 }

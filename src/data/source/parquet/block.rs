@@ -17,7 +17,7 @@ use crate::data::source::{Cell, Kind};
 use crate::error::catch_panic;
 use crate::tensor::DType;
 
-const MISSING: &str = "is missing";
+pub(super) const MISSING: &str = "is missing";
 
 /// Failures are worded to follow the column's name.
 #[derive(Default)]
@@ -114,22 +114,26 @@ impl Decoded {
     ) {
         // A lower level says that there is no element, because a list is empty or null.
         let element = leaf.repeated_ancestor_def_level();
+        // Each list adds up to two levels. Rows with no objects, say, have an empty outermost one.
+        let is_empty = self.depth > 0
+            && matches!(defined, &[level] if (element + 1 - 2 * self.depth as i16..element).contains(&level));
         let mut fault = None;
-        for &level in defined {
+        for &level in defined.iter().filter(|_| !is_empty) {
             if let Some(value) = (level == leaf.max_def_level()).then(|| present.next()).flatten() {
                 // Narrow integers are stored in 32 bits, the low ones first.
                 let bytes = value.as_bytes();
                 self.values.extend_from_slice(if self.width == 0 { bytes } else { &bytes[..self.width] });
             } else if let Some(nan) = self.nan.as_ref().filter(|_| level >= element) {
                 self.values.extend_from_slice(nan);
-            } else if self.depth != 1 || level + 1 != element {
+            } else {
                 self.values.resize(self.values.len() + self.width, 0);
                 fault =
                     Some(if self.depth > 0 && level >= element { "has a missing value" } else { MISSING });
             }
         }
-        if self.depth == 1 {
-            self.shapes.push(if defined[0] < element { 0 } else { defined.len() as u32 });
+        if is_empty || self.depth == 1 {
+            self.shapes
+                .resize(self.shapes.len() + self.depth, if is_empty { 0 } else { defined.len() as u32 });
         } else if self.depth > 1 && !self.add_shape(repeated) {
             fault = Some("is a list of lists of different lengths");
         }

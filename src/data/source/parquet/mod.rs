@@ -81,7 +81,10 @@ fn read_footer(path: &Path) -> Result<ParquetMetaData> {
 /// What a chunk takes in memory, roughly.
 fn decoded_bytes(chunk: &ColumnChunkMetaData) -> usize {
     let width = if matches!(chunk.column_type(), Type::INT32 | Type::FLOAT | Type::BOOLEAN) { 4 } else { 8 };
-    chunk.num_values().saturating_mul(width).max(chunk.uncompressed_size()).clamp(0, 1 << 40) as usize
+    // A dictionary stores a repeated text once. Older writers do not say what the texts come to.
+    let texts = chunk.unencoded_byte_array_data_bytes().unwrap_or(0);
+    chunk.num_values().saturating_mul(width).max(chunk.uncompressed_size()).max(texts).clamp(0, 1 << 40)
+        as usize
 }
 
 impl Parquet {
@@ -101,12 +104,12 @@ impl Parquet {
                 all.columns = found.iter().map(|(column, _)| column.clone()).collect();
             }
             let leaf = |wanted: &Column| {
-                let same = found
-                    .iter()
-                    .find(|(column, _)| (&column.name, &column.kind) == (&wanted.name, &wanted.kind));
+                let same = found.iter().find(|(column, _)| column == wanted);
                 let first = paths[0].display();
-                let problem =
-                    format_args!("column `{}` is missing, or has another type than in {first}", wanted.name);
+                let problem = format_args!(
+                    "column `{}` is missing, or has another type or other classes than in {first}",
+                    wanted.name
+                );
                 same.map(|(_, leaf)| *leaf).ok_or_else(|| Error::in_file(path, problem))
             };
             let leaves = all.columns.iter().map(leaf).collect::<Result<Vec<_>>>()?;
@@ -236,7 +239,14 @@ impl Store for Parquet {
         let places = self.places[column].as_ref();
         let sought = places.and_then(|places| places.read(&self.files, group, column, row, cell));
         let read = sought.unwrap_or_else(|| self.read_kept(block, row, column, cell));
-        read.map_err(|problem| format!("its `{}` {problem}", self.columns[column].name))
+        read.map_err(|problem| match &self.columns[column] {
+            Column { name, kind: Kind::Image, .. } if problem == block::MISSING => {
+                format!(
+                    "its `{name}` {problem}, or only its path is stored; the file must hold the image itself"
+                )
+            }
+            Column { name, .. } => format!("its `{name}` {problem}"),
+        })
     }
 
     fn describe(&self, row: usize) -> String {
@@ -245,6 +255,14 @@ impl Store for Parquet {
 
     fn hash_into(&self, hasher: &mut Xxh3) {
         self.files.hash_into(hasher);
+    }
+
+    fn doubts(&self) -> Vec<String> {
+        let folder = self.files.path(0).parent().and_then(Path::file_name).map(|name| name.to_string_lossy());
+        let key = folder.as_ref().and_then(|name| name.split_once('='));
+        Vec::from_iter(
+            key.map(|(key, _)| format!("`{key}` is stored only in the folders' names, so it is no column")),
+        )
     }
 
     fn blocks(&self, columns: &[usize]) -> Option<Blocks> {
