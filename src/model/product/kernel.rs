@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use pulp::{Simd, WithSimd};
 
 use super::pack::{self, Upcoming};
-use super::{BLOCK, DEPTH, Finish, LINE, Matrix, PANEL, Product, Scratch};
+use super::{BLOCK, BREADTH, DEPTH, Finish, LINE, Matrix, PANEL, Product, Scratch};
 
 pub(super) struct Kernel<'a> {
     scratch: &'a mut Scratch,
@@ -36,8 +36,10 @@ impl WithSimd for Kernel<'_> {
     fn with_simd<S: Simd>(mut self, simd: S) {
         let ((height, depth), (right_depth, width)) = (self.left.shape, self.right.shape);
         assert!(depth > 0 && depth == right_depth && self.out.len() == height * width);
+        // Even blocks, since a narrow last one would pack the left operand again for little.
+        let breadth = width.div_ceil(width.div_ceil(BREADTH)).next_multiple_of(8);
         for rows in pieces(0..height, BLOCK) {
-            for columns in pieces(0..width, BLOCK) {
+            for columns in pieces(0..width, breadth) {
                 // Eight sums in flight keep two four-cycle multiply-add units busy. More spread a
                 // row's fixed costs further, and 13 leave just enough of 16 registers.
                 let cost = |vectors: usize| match vectors * S::F32_LANES {
@@ -66,14 +68,19 @@ impl Kernel<'_> {
             if self.left.is_transposed {
                 pack::transposed_left(simd, self.left, (rows.clone(), terms.clone()), left, masks);
             } else {
-                pack::left(self.left, rows.clone(), terms.clone(), left, masks);
+                pack::left::<S>(self.left, rows.clone(), terms.clone(), left, masks);
             }
             let next_terms = terms.end..depth.min(terms.end + DEPTH);
             let mut upcoming = [
                 Upcoming::new(self.left, rows.clone(), next_terms.clone()),
                 Upcoming::new(self.right, next_terms, columns.clone()),
             ];
-            let left = cast_slice::<_, f32>(left);
+            let (left, stride) = match self.left {
+                Matrix { is_transposed: false, values, stride, .. } if terms.len() == DEPTH => {
+                    (&values[rows.start * stride + terms.start..], stride)
+                }
+                _ => (cast_slice::<_, f32>(left), DEPTH),
+            };
             for (columns, sums) in pieces(columns.clone(), panel_width).zip(sums.chunks_exact_mut(BLOCK)) {
                 pack::right(self.right, terms.clone(), columns, cast_slice_mut(right), panel_width);
                 let panel = cast_slice::<_, S::f32s>(right).as_chunks::<VECTORS>().0;
@@ -84,7 +91,7 @@ impl Kernel<'_> {
                         let factors = &left[row / LINE * LINE * DEPTH + row % LINE..];
                         add_row::<S, VECTORS, LINE>(simd, start, mask, factors, panel)
                     } else {
-                        add_row::<S, VECTORS, 1>(simd, start, mask, &left[row * DEPTH..], panel)
+                        add_row::<S, VECTORS, 1>(simd, start, mask, &left[row * stride..], panel)
                     };
                 }
             }

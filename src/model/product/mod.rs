@@ -21,8 +21,9 @@ use kernel::Kernel;
 
 /// The terms summed in one pass: the bits of a mask.
 const DEPTH: usize = 64;
-/// The rows and the columns of the block of results that is kept in the L2 cache.
+/// The rows and the most columns of the block of results that is kept in the L2 cache.
 const BLOCK: usize = 256;
+const BREADTH: usize = 272;
 /// The `f32`s in a cache line, and in the widest vector.
 const LINE: usize = 16;
 /// The most columns of the right operand that are worked on at once. They fill 32 kB.
@@ -122,7 +123,7 @@ impl Scratch {
             left: lines(BLOCK * DEPTH),
             masks: vec![0; BLOCK],
             right: lines(DEPTH * PANEL),
-            sums: lines(BLOCK * (BLOCK + PANEL)),
+            sums: lines(BLOCK * (BREADTH + PANEL)),
         }
     }
 }

@@ -24,8 +24,27 @@ fn copy(from: &[f32], to: &mut [f32]) {
     each(rest, to_rest);
 }
 
+/// A bit for each value that is not zero.
 #[inline(always)]
-pub(super) fn left(
+fn mask_of<S: Simd>(values: &[f32; DEPTH]) -> u64 {
+    let mut mask = 0;
+    // The compiler does not find the instruction that gathers a comparison's bits.
+    #[cfg(target_arch = "x86_64")]
+    if let Some(pulp::x86::V3 { avx, .. }) = pulp::x86::V3::try_new().filter(|_| S::F32_LANES >= 8) {
+        use std::arch::x86_64::_CMP_NEQ_UQ;
+        for (place, &eight) in values.as_chunks::<8>().0.iter().enumerate() {
+            let differs = avx._mm256_cmp_ps::<_CMP_NEQ_UQ>(pulp::cast(eight), avx._mm256_setzero_ps());
+            mask |= (avx._mm256_movemask_ps(differs) as u64) << (8 * place);
+        }
+        return mask;
+    }
+    values.iter().enumerate().for_each(|(bit, &value)| mask |= u64::from(value != 0.0) << bit);
+    mask
+}
+
+/// Rows of the full depth are read where they lie, so only a shallower last block is copied.
+#[inline(always)]
+pub(super) fn left<S: Simd>(
     matrix: Matrix<'_>,
     rows: Range<usize>,
     terms: Range<usize>,
@@ -33,14 +52,12 @@ pub(super) fn left(
     masks: &mut [u64],
 ) {
     for ((row, packed), mask) in rows.zip(cast_slice_mut(packed).as_chunks_mut::<DEPTH>().0).zip(masks) {
-        copy(matrix.stored(row, terms.clone()), packed);
-        let mut halves = [0u32; 2];
-        for (half, values) in halves.iter_mut().zip(packed.as_chunks::<32>().0) {
-            for (bit, &value) in values.iter().enumerate() {
-                *half |= u32::from(value != 0.0) << bit;
-            }
-        }
-        *mask = (u64::from(halves[0]) | u64::from(halves[1]) << 32) & u64::MAX >> (DEPTH - terms.len());
+        let stored = matrix.stored(row, terms.clone());
+        let values = stored.first_chunk().unwrap_or_else(|| {
+            copy(stored, packed);
+            packed
+        });
+        *mask = mask_of::<S>(values) & u64::MAX >> (DEPTH - terms.len());
     }
 }
 
