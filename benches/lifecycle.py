@@ -4,43 +4,18 @@ import contextlib
 import os
 import signal
 import statistics
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from common import FASHION, fashion_mnist, train_command
+from common import FASHION, family, fashion_mnist, running
 
 ENDLESS = ["--epochs", 100_000]
 
 
-def family(pid: int) -> dict[str, int]:
-    """A process and its descendants, by name."""
-    found = {Path(f"/proc/{pid}/comm").read_text().strip(): pid}
-    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-        found |= family(int(child))
-    return found
-
-
-@contextlib.contextmanager
-def running(*arguments: object) -> Iterator[subprocess.Popen[bytes]]:
-    """A run whose processes have all started."""
-    with tempfile.TemporaryDirectory(dir=FASHION.parent) as folder:
-        quiet = subprocess.DEVNULL
-        with subprocess.Popen(train_command(folder, *arguments), stdout=quiet, stderr=quiet) as owner:
-            try:
-                while "rf:logger" not in family(owner.pid):
-                    assert owner.poll() is None
-                    time.sleep(0.01)
-                yield owner
-            finally:
-                owner.terminate()
-
-
 def milliseconds_to_stop(delay: float) -> float:
-    with running(FASHION, *ENDLESS) as owner:
+    with running(FASHION, *ENDLESS) as (owner, _):
         time.sleep(delay)
         started = time.perf_counter()
         owner.send_signal(signal.SIGINT)
@@ -50,7 +25,7 @@ def milliseconds_to_stop(delay: float) -> float:
 
 def idle_share() -> float:
     """The share of a core that all processes use while the learner waits for a stopped prefetcher."""
-    with running(FASHION, *ENDLESS, "--workers", 1) as owner:
+    with running(FASHION, *ENDLESS, "--workers", 1) as (owner, _):
         processes = family(owner.pid)
         os.kill(processes["rf:prefetch-0"], signal.SIGSTOP)
         time.sleep(1)
@@ -67,7 +42,7 @@ def idle_share() -> float:
 def megabytes(*arguments: object) -> tuple[float, float]:
     """The median and the peak of the summed proportional set size, sampled through the run."""
     sums = []
-    with running(*arguments) as owner:
+    with running(*arguments) as (owner, _):
         while owner.poll() is None:
             with contextlib.suppress(OSError, IndexError):
                 processes = family(owner.pid)

@@ -52,6 +52,9 @@ def main() -> None:
     peer = f"PyTorch, tensors in memory, {cores} threads"
     methods: dict[str, Callable[[], float]] = {
         "`ringfeed train`": lambda: ringfeed(EPOCHS),
+        "`ringfeed train --strategy sync --learners 2`": lambda: ringfeed(
+            EPOCHS, "--strategy", "sync", "--learners", 2
+        ),
         peer: lambda: pytorch(in_memory, EPOCHS, cores),
         "`ringfeed train --threads 1`": lambda: ringfeed(5, "--threads", 1),
         "PyTorch, tensors in memory, one thread": lambda: pytorch(in_memory, 2, 1),

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, System};
 use std::cell::Cell;
 
-use ringfeed::{Batch, BoxError, Dataset, Layout, Loader, Mlp, Model, Sample};
+use ringfeed::{Batch, BoxError, Dataset, Layout, Loader, Mlp, Model, Sample, Score};
 
 struct Counting;
 
@@ -98,6 +98,50 @@ fn gradients_match_finite_differences() {
             kinks * 20 < parameters.len() && clear * 3 > parameters.len(),
             "{model:?}: {kinks} kinks, {clear} clear"
         );
+    }
+}
+
+/// A model with only the required methods, so that the others take one gradient for each sample.
+struct Plain(Mlp);
+
+impl Model for Plain {
+    fn parameter_count(&self) -> usize {
+        self.0.parameter_count()
+    }
+
+    fn initialize(&self, seed: u64, parameters: &mut [f32]) {
+        self.0.initialize(seed, parameters);
+    }
+
+    fn gradient(&mut self, parameters: &[f32], batch: &Batch, into: &mut [f32]) -> Result<Score, BoxError> {
+        self.0.gradient(parameters, batch, into)
+    }
+
+    fn evaluate(&mut self, parameters: &[f32], batch: &Batch) -> Result<Score, BoxError> {
+        self.0.evaluate(parameters, batch)
+    }
+}
+
+#[test]
+fn norms_and_weighted_gradients_equal_those_of_single_samples() {
+    for has_classes in [true, false] {
+        let make =
+            || if has_classes { Mlp::classifier } else { Mlp::regressor }(INPUTS, &[66, 9], 3).unwrap();
+        let (mut model, mut plain, batch) = (make(), Plain(make()), batch(37, has_classes));
+        let (parameters, weights) =
+            (started(&model), (1..=37).map(|row| row as f32 / 9.0).collect::<Vec<_>>());
+        let (mut found, mut expected) = (parameters.clone(), parameters.clone());
+        let singles = plain.weighted_gradient(&parameters, &batch, &weights, &mut expected).unwrap();
+        let weighted = model.weighted_gradient(&parameters, &batch, &weights, &mut found).unwrap();
+        assert!(found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-4));
+        for examples in [weighted, model.assess(&parameters, &batch).unwrap()] {
+            assert_eq!(examples.len(), 37);
+            for (found, single) in examples.iter().zip(&singles) {
+                assert!((found.norm / single.norm - 1.0).abs() < 1e-4, "{found:?} {single:?}");
+                assert!((found.score.loss - single.score.loss).abs() < 1e-5);
+                assert_eq!(found.score.accuracy, single.score.accuracy);
+            }
+        }
     }
 }
 

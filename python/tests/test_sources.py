@@ -216,7 +216,8 @@ def test_nulls_and_lists_of_different_lengths():
         (ids, 3, "is missing"),
         (ids, 4, "a missing"),
         (n, 2, "is missing"),
-        (boxes, 1, "lengths"), (boxes, 4, "is missing"),
+        (boxes, 1, "lengths"),
+        (boxes, 4, "is missing"),
     ):
         with pytest.raises(OSError, match=f"row {row} of .*{message}"):
             dataset[row]

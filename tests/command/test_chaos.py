@@ -10,6 +10,7 @@ import shutil
 import signal
 import time
 
+import pytest
 from harness import eventually, history, is_alive, model_bytes, train
 
 KILLS = int(os.environ.get("RINGFEED_CHAOS_KILLS", 100))
@@ -47,23 +48,24 @@ def end(run, ending):
     return [-signal.SIGKILL]
 
 
-def test_chaos_changes_nothing(start):
-    train(*RECIPE.split(), out="undisturbed")
+@pytest.mark.parametrize("strategy", ["single", "sync --learners 3"])
+def test_chaos_changes_nothing(start, strategy):
+    recipe = f"{RECIPE} --strategy {strategy}".split()
+    victims = ["rf:learner", "rf:logger", *["rf:prefetch"] * (strategy == "single")]
+    train(*recipe, out="undisturbed")
     expected = model_bytes("undisturbed"), history("undisturbed")
     chance, tally, starts = random.Random(SEED), collections.Counter(), 0
 
     def is_enough():
         kills = sum(count for victim, count in tally.items() if victim.startswith("rf:"))
-        return kills >= KILLS and all(
-            tally[name] for name in [*ENDINGS, "rf:prefetch", "rf:learner", "rf:logger"]
-        )
+        return kills >= KILLS and all(tally[name] for name in [*ENDINGS, *victims])
 
     while not is_enough():
         status = None
         os.mkdir("run")
         while status != 0:
             machine = ["--workers", chance.randint(0, 3), "--threads", chance.randint(1, 2)]
-            run = start(*RECIPE.split(), *machine, "--checkpoint-every", 0.05, "--resume")
+            run = start(*recipe, *machine, "--checkpoint-every", 0.05, "--resume")
             eventually(lambda run=run: "rf:logger" in run.processes() or run.owner.poll() is not None)
             kill_workers(run, chance, tally)
             ending, starts = ENDINGS[starts % len(ENDINGS)], starts + 1

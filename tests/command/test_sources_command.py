@@ -85,7 +85,13 @@ def test_images_train_predict_and_check_wherever_they_are_stored(write, classes)
 
 
 def test_an_augmented_run_is_the_same_with_a_cache_a_kill_and_a_resume(start):
-    recipe = [photo_folder(count=60, width=32, height=24), "--transform", "Random_Resized_Crop=12, flip, normalize", "--hidden", 8]
+    recipe = [
+        photo_folder(count=60, width=32, height=24),
+        "--transform",
+        "Random_Resized_Crop=12, flip, normalize",
+        "--hidden",
+        8,
+    ]
     run = start(*recipe, "--epochs", 10**6, "--cache", "10 MB", "--workers", 2).wait_for_step(5)
     run.send(run.processes()["rf:prefetch-0"], signal.SIGKILL)
     run.wait_for_step(last_logged()["step"] + 50).owner.send_signal(signal.SIGINT)
@@ -94,7 +100,15 @@ def test_an_augmented_run_is_the_same_with_a_cache_a_kill_and_a_resume(start):
     train("--resume", "--epochs", epochs)
     train(*recipe, "--epochs", epochs, "--workers", 0, out="plain")
     assert model_bytes() == model_bytes("plain")
-    train(*recipe[:1], "--transform", "resize=12,center-crop=12,normalize", *recipe[3:], "--epochs", epochs, out="still")
+    train(
+        *recipe[:1],
+        "--transform",
+        "resize=12,center-crop=12,normalize",
+        *recipe[3:],
+        "--epochs",
+        epochs,
+        out="still",
+    )
     assert (weights("still")["layers.0.weight"] != weights()["layers.0.weight"]).any()
 
 
@@ -113,7 +127,9 @@ def test_scoring_takes_the_centre_and_a_flat_folder_or_one_image_can_be_predicte
     assert "`blur` is not a step" in refusal("train", "photos", "--transform", "blur")
 
 
-@pytest.mark.parametrize("others", [["plots/a.png", "plots/b.png", "figures/c.png"], ["old/a.parquet"], ["a.tar.gz"]])
+@pytest.mark.parametrize(
+    "others", [["plots/a.png", "plots/b.png", "figures/c.png"], ["old/a.parquet"], ["a.tar.gz"]]
+)
 def test_other_files_do_not_hide_a_folders_tables(others):
     put("data/train.csv", b"x,label\n1,a\n2,b\n")
     for name in others:

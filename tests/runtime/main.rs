@@ -18,6 +18,8 @@ mod faults;
 mod leases;
 mod lifetime;
 mod shared;
+mod sources;
+mod strategies;
 mod streams;
 mod support;
 mod training;
@@ -36,6 +38,8 @@ fn main() {
         leases::TESTS,
         lifetime::TESTS,
         shared::TESTS,
+        sources::TESTS,
+        strategies::TESTS,
         streams::TESTS,
         training::TESTS,
     ];
