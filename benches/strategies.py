@@ -40,9 +40,7 @@ def compare() -> None:
         {name: trained(name, "--epochs", EPOCHS, "--seed", seed) for name in STRATEGIES}
         for seed in range(SEEDS)
     ]
-    print(
-        f"| Strategy | Samples/s | Steps to {ACCURACY} | Seconds to it | Best accuracy |\n|---|---|---|---|---|"
-    )
+    print(f"| Strategy | Samples/s | Steps to {ACCURACY} | Seconds to it | Best accuracy |\n{'|---' * 5}|")
     for name in STRATEGIES:
         speed = statistics.median(run[name][0]["samples_per_second"] for run in runs)
         steps, seconds = map(statistics.median, zip(*(arrival(run[name][1]) for run in runs), strict=True))

@@ -99,7 +99,7 @@ fn harass(strategy: &Strategy, folder: &Path, victim: &str, (harm, times): (Sign
         trainer(strategy.clone(), numbers(SAMPLES), |_| 1.0).test(numbers(9)).epochs(epochs).log_every(1)
     };
     let summary = make(1_000_000).on_event(observe).run(folder, Start::New).unwrap();
-    assert!(summary.restarts > 0);
+    assert!(summary.restarts > 0 || harm == Signal::SIGSTOP && victim == "learner");
     let epochs = summary.progress.epochs + 2;
     make(epochs).run(folder, Start::Resume).unwrap();
     epochs

@@ -104,6 +104,8 @@ mod tests {
         let examples = |norms: [f64; 2]| norms.map(|norm| Example::new(Score::new(0.0), norm));
         sheet.write(0, &examples([0.0, 8.0]), 100);
         sheet.write(1, &examples([90.0, 0.0]), 50);
+        // The stamps count milliseconds.
+        std::thread::sleep(Duration::from_millis(2));
         sheet
     }
 
