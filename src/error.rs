@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Io,
     /// An environment failed, panicked or lost its worker. See [`Error::environment`].
     Environment,
+    /// A pool's job panicked, kept losing its worker or was cancelled, or a pipeline's routine failed.
+    Job,
 }
 
 /// Says what failed, on which item, and what to do about it.

@@ -5,6 +5,7 @@
 //! - A `Source` is such a data set for image folders, tar shards, Parquet, safetensors and token files.
 //! - An [`EnvPool`] steps reinforcement-learning environments in worker processes.
 //! - A [`Trainer`] runs a whole supervised job for any [`Model`], with logs and checkpoints.
+//! - A [`Pool`] runs independent jobs, and a `pipeline` joins routines by queues.
 //! - A [`SharedTensor`] gives unrelated programs one copy of an array.
 //!
 //! Any of ringfeed's processes may be killed at any moment. A worker's work is done again, with
@@ -43,6 +44,12 @@ mod train;
 mod rl;
 
 #[cfg(feature = "cli")]
+mod serve;
+
+#[cfg(feature = "cli")]
+pub mod pipeline;
+
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 
@@ -61,8 +68,9 @@ pub use env::{
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
+pub use pool::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
 pub use run::{Start, Status};
-pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor};
+pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor, Tensor};
 pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary, Trainer};
 
 /// The runtime's parts, for this repository's own crates. They have no compatibility promise.
@@ -79,15 +87,21 @@ pub mod internals {
     pub use crate::log::{
         Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
     };
-    pub use crate::pool::{Dispatcher, Fatality, Lanes, LanesAddress, Outcome, Output, Work, serve};
+    #[cfg(feature = "cli")]
+    pub use crate::pipeline::registry::Host;
+    pub use crate::pool::{
+        Attempted, Dispatcher, Doorbell, Ending, Fatality, Jobs, Lanes, LanesAddress, Outcome, Output, Task,
+        Terms, Work, serve, work_off,
+    };
     pub use crate::process::{
-        Beacon, Board, Body, Cause, LAST_WORDS, OWNER, Role, Seat, Supervisor, UNNAMED, Verdict, cores,
+        Beacon, Board, Body, Cause, Fork, LAST_WORDS, OWNER, Role, Seat, Supervisor, UNNAMED, Verdict, cores,
     };
     #[cfg(feature = "cli")]
     pub use crate::rl::{Foreign, Make, advantages, v_trace};
     pub use crate::run::lock;
     pub use crate::shm::{
-        Address, Bell, Descriptor, Lease, Lineage, Producer, Ring, Segment, Waiter, decode, encode,
+        Address, Bell, Descriptor, Lease, Lineage, Producer, Ring, Segment, Waiter, decode, decode_prefix,
+        encode,
     };
 }
 

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 /// Each may use only those before it.
-const ORDER: [&str; 13] =
-    ["error", "shm", "tensor", "process", "log", "pool", "data", "env", "model", "run", "train", "rl", "cli"];
+const ORDER: &[&str] = &[
+    "error", "shm", "tensor", "process", "log", "pool", "data", "env", "model", "run", "train", "rl",
+    "serve", "pipeline", "bridge", "observe", "cli",
+];
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match path.read_dir() {

@@ -99,6 +99,23 @@ fn a_ring_that_wraps_delivers_in_order_and_never_sleeps_for_ever() {
     });
 }
 
+#[test]
+fn a_message_is_either_dropped_or_read_before_it_is_overwritten() {
+    check(4, || {
+        let shared = Arc::new((Cursors::default(), AtomicU64::new(10)));
+        shared.0.publish(1);
+        let other = Arc::clone(&shared);
+        let producer = thread::spawn(move || {
+            let is_dropped = other.0.win(0, 1);
+            other.1.store(11, Relaxed);
+            is_dropped
+        });
+        let value = shared.1.load(Relaxed);
+        let read = shared.0.win(0, 1).then_some(value);
+        assert_eq!(read, (!producer.join().unwrap()).then_some(10));
+    });
+}
+
 /// There is no bell here, whose fences could hide a weak ordering.
 #[test]
 fn the_cursors_alone_order_every_access_to_a_cell() {

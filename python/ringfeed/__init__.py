@@ -13,10 +13,13 @@ __all__ = [
     "LoaderStats",
     "Logger",
     "Parquet",
+    "Pool",
+    "PoolStatus",
     "Safetensors",
     "SharedList",
     "TarShards",
     "TokenFile",
+    "WorkerDied",
     "get_worker_info",
     "patch_accelerate",
     "transforms",
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from ._datasets import ImageFolder, Parquet, Safetensors, TarShards, TokenFile
     from ._loader import DataLoader
     from ._logger import Logger
+    from ._pool import Pool, PoolStatus, WorkerDied
     from ._shared_list import SharedList
     from ._stats import LoaderStats
     from ._vector_env import VectorEnv as VectorEnv
@@ -43,7 +47,9 @@ else:
         "VectorEnv": "._vector_env",
         "get_worker_info": "._backend",
         "patch_accelerate": "._accelerate",
-    } | dict.fromkeys(["ImageFolder", "Parquet", "Safetensors", "TarShards", "TokenFile"], "._datasets")
+    }
+    _HOMES |= dict.fromkeys(["Pool", "PoolStatus", "WorkerDied"], "._pool")
+    _HOMES |= dict.fromkeys(["ImageFolder", "Parquet", "Safetensors", "TarShards", "TokenFile"], "._datasets")
 
     def __getattr__(name: str) -> object:
         if name in ("sb3", "transforms"):

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from ._native import Fatality
 from ._pickling import Arrays, dumps, loads
 
 Pickled = tuple[bytes, Arrays]
+Parts = tuple[str, Pickled | None, list[Pickled | None], Pickled | None]
 
 
 def name_of(index: Any) -> str:
@@ -54,10 +56,8 @@ class Failure:
         return f"{self.place} raised {type(self.error).__name__}: {self.message}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        whole, fields = _pickled(self.error), _pickled(vars(self.error))
-        kinds = [_pickled(kind) for kind in type(self.error).__mro__ if issubclass(kind, Exception)]
         stack = "".join(traceback.format_exception(self.error))
-        return _arrive, (self.place, self.message, stack, whole, kinds, fields)
+        return _arrive, (self.place, self.message, stack, take_apart(self.error, dumps))
 
     def exception(self, remark: str = "") -> Exception:
         """The exception, of its own type, saying where it was raised."""
@@ -86,16 +86,22 @@ class Failure:
         return error
 
 
-def _message(error: Exception) -> str:
+def _message(error: BaseException) -> str:
     with suppress(Exception):
         return str(error)
     return ""
 
 
-def _pickled(value: Any) -> Pickled | None:
-    with suppress(Exception):
-        return dumps(value)
-    return None
+def take_apart(error: BaseException, dumps: Callable[[Any], Pickled]) -> Parts:
+    """Whatever of it can be pickled, for `put_together`."""
+
+    def pickled(value: Any) -> Pickled | None:
+        with suppress(Exception):
+            return dumps(value)
+        return None
+
+    kinds = [pickled(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+    return _message(error), pickled(error), kinds, pickled(vars(error))
 
 
 def _unpickled(pickled: Pickled | None) -> Any:
@@ -104,14 +110,9 @@ def _unpickled(pickled: Pickled | None) -> Any:
     return None
 
 
-def _arrive(
-    place: str,
-    message: str,
-    stack: str,
-    whole: Pickled | None,
-    kinds: list[Pickled | None],
-    fields: Pickled | None,
-) -> Failure:
+def put_together(parts: Parts) -> Any:
+    """The exception, of its own type or else of the nearest that this process has."""
+    message, whole, kinds, fields = parts
     error = _unpickled(whole)
     # An exception whose constructor takes other arguments than its `args` does not survive pickling.
     for kind in map(_unpickled, kinds if error is None else ()):
@@ -121,7 +122,11 @@ def _arrive(
             vars(error).update(_unpickled(fields) or {})
             str(error)
             break
-    return Failure(place, error, stack, message)
+    return error
+
+
+def _arrive(place: str, message: str, stack: str, parts: Parts) -> Failure:
+    return Failure(place, put_together(parts), stack, message)
 
 
 def story_of(fatality: Fatality, place: str, timeout: float) -> str:

@@ -12,6 +12,7 @@ __all__ = [
     "Draft",
     "Envs",
     "Fatality",
+    "Jobs",
     "Logger",
     "Parcel",
     "Pool",
@@ -133,6 +134,9 @@ class Parcel:
 
     @property
     def note(self) -> bytes: ...
+    def arrays(self) -> list[npt.NDArray[Any]]:
+        """Those of a job's result, whose pickle is the note."""
+
     def open(
         self, wrap: Callable[[Any], Any] | None, loads: Callable[[bytes, list[npt.NDArray[Any]]], Any]
     ) -> Any:
@@ -173,6 +177,13 @@ class Station:
         and the function is given its slowest sample, or None if one failed, and returns the draft and note.
         """
 
+    def work(
+        self,
+        work: Callable[[bytes, list[npt.NDArray[Any]]], tuple[bool, bytes, list[npt.NDArray[Any]]]],
+        last_words: str | None,
+    ) -> None:
+        """Like `serve`, for a worker of `Jobs`. `work` says whether the job failed, and gives its result."""
+
     def keep(self, herd: Any, last_words: str | None) -> None:
         """Like `serve`, for a worker of `Envs` whose environments are in a `_herd.Herd`."""
 
@@ -183,6 +194,9 @@ class Pool:
     def __new__(cls, role: str, noun: str, workers: int, window: int, timeout: float) -> Self: ...
     def fork(self, life: Callable[[Station], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
+
+    def station(self, lane: int) -> Station:
+        """For a thread that takes a worker's place."""
 
     def plan(self) -> bytes:
         """What `relay` needs."""
@@ -205,6 +219,34 @@ class Pool:
     def is_usable(self) -> bool: ...
     def pids(self) -> list[int | None]: ...
     def restarts(self) -> int: ...
+    def close(self) -> None: ...
+
+@final
+class Jobs:
+    """Takes over a started pool, for jobs that are retried and backed up. One thread must tend it."""
+
+    def __new__(cls, pool: Pool, retries: int, backups: bool) -> Self: ...
+    @staticmethod
+    def window(workers: int) -> int:
+        """What the pool must have been made with."""
+
+    def wants_more(self) -> bool: ...
+    def submit(self, job: int, pickle: bytes, arrays: list[npt.NDArray[Any]]) -> None:
+        """The arrays must be contiguous."""
+
+    def collect(self) -> list[tuple[int, bytes | Parcel | list[str] | Exception]]:
+        """The jobs that have ended: with a pickle, with a pickle and arrays, or with their workers' deaths."""
+
+    def wait(self, is_busy: bool) -> None:
+        """Waits briefly for a job's end, or for a `ring` since the last `collect`."""
+
+    def ring(self) -> None: ...
+    def notice(self) -> str | None: ...
+    def cancel(self, job: int) -> bool: ...
+    def is_running(self, job: int) -> bool: ...
+    def status(self) -> tuple[int, int, int, list[tuple[int, float, float]]] | None:
+        """In flight, retries, backups, and each worker's jobs, median and p95. None once it is closed."""
+
     def close(self) -> None: ...
 
 @final

@@ -18,33 +18,38 @@ _NUMBERS = frozenset(np.dtype(code) for code in "?bBhHiIlLefdFD")
 _PLACE = pickle.PickleBuffer(bytearray())
 
 
+def reduce_array(value: Any, arrays: Arrays) -> Any:
+    """A pickler's `reducer_override`, which moves arrays and tensors to `arrays`."""
+    if type(value) is np.ndarray:
+        if value.dtype not in _NUMBERS or value.dtype.char == "Q":
+            # Protocol 5 would keep a read-only array so.
+            return value.__reduce__()
+        if not value.flags.c_contiguous:
+            # A layout such as channels-last is kept.
+            axes = np.argsort(value.strides)[::-1]
+            if (stored := value.transpose(axes)).flags.c_contiguous:
+                return np.transpose, (stored, np.argsort(axes).tolist())
+        arrays.append(value)
+        return np.asarray, (_PLACE,)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from ._torch import reduce_tensor
+
+        return reduce_tensor(value)
+    return NotImplemented
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 5, buffer_callback=_is_in_band)
+        super().__init__(file, 5, buffer_callback=is_in_band)
         self.arrays: Arrays = []
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray:
-            if value.dtype not in _NUMBERS or value.dtype.char == "Q":
-                # Protocol 5 would keep a read-only array so.
-                return value.__reduce__()
-            if not value.flags.c_contiguous:
-                # A layout such as channels-last is kept.
-                axes = np.argsort(value.strides)[::-1]
-                if (stored := value.transpose(axes)).flags.c_contiguous:
-                    return np.transpose, (stored, np.argsort(axes).tolist())
-            self.arrays.append(value)
-            return np.asarray, (_PLACE,)
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            from ._torch import reduce_tensor
-
-            return reduce_tensor(value)
         if isinstance(value, type) and not _is_importable(value):
             return _find_class, (value.__module__, value.__qualname__, id(value))
-        return NotImplemented
+        return reduce_array(value, self.arrays)
 
 
-def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+def is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return buffer is not _PLACE
 
 

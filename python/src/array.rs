@@ -5,7 +5,9 @@ use std::ptr::null_mut;
 
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_ORDER, NpyTypes, get_type_object};
 use numpy::{PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use ringfeed::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
@@ -144,4 +146,52 @@ pub fn overwrite(array: &Array<'_>, bytes: &[u8]) -> PyResult<()> {
     // SAFETY: it has that many bytes of plain numbers.
     unsafe { data(array).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     Ok(())
+}
+
+/// NumPy's names for the crate's types.
+const DTYPES: [(DType, &str); 11] = [
+    (DType::U8, "uint8"),
+    (DType::U16, "uint16"),
+    (DType::U32, "uint32"),
+    (DType::U64, "uint64"),
+    (DType::I8, "int8"),
+    (DType::I16, "int16"),
+    (DType::I32, "int32"),
+    (DType::I64, "int64"),
+    (DType::F16, "float16"),
+    (DType::F32, "float32"),
+    (DType::F64, "float64"),
+];
+
+/// The crate's type for an array's elements.
+pub fn dtype_of(array: &Array<'_>) -> PyResult<DType> {
+    let (py, dtype) = (array.py(), array.dtype());
+    let found = DTYPES.iter().find(|(own, name)| {
+        own.size() == dtype.itemsize() && PyArrayDescr::new(py, name).is_ok_and(|own| own.is_equiv_to(&dtype))
+    });
+    found
+        .map(|(own, _)| *own)
+        .ok_or_else(|| PyTypeError::new_err(format!("an array of {dtype} cannot be sent")))
+}
+
+/// A new array with these elements.
+pub fn array_of<'py>(py: Python<'py>, dtype: DType, shape: &[usize], bytes: &[u8]) -> PyResult<Array<'py>> {
+    let name = DTYPES.iter().find(|(own, _)| *own == dtype).map(|(_, name)| name);
+    Number::named(py, name.ok_or_else(|| PyTypeError::new_err(format!("NumPy has no {dtype}")))?)?.filled(
+        py,
+        shape,
+        |place| {
+            place.copy_from_slice(bytes);
+            Ok(())
+        },
+    )
+}
+
+pub fn from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Array<'py>> {
+    array_of(py, tensor.dtype(), tensor.shape(), tensor.bytes())
+}
+
+pub fn to_tensor(array: &Array<'_>) -> PyResult<Tensor> {
+    Tensor::from_bytes(dtype_of(array)?, array.shape(), with_bytes(array, <[u8]>::to_vec)?)
+        .map_err(crate::raised)
 }

@@ -143,12 +143,17 @@ impl Draft {
         if !objects.is_empty() {
             let (pickle, arrays): (Py<PyBytes>, Vec<Array<'py>>) = dumps.call1((objects,))?.extract()?;
             self.pickle = Some(pickle);
-            for array in arrays {
-                let number = Number::of(&array.dtype()).ok_or_else(|| PyTypeError::new_err("not numbers"))?;
-                self.add_field(number, array.shape().to_vec(), Source::Rows(vec![array.unbind()]));
-            }
+            self.add_arrays(arrays)?;
         }
         Ok(self)
+    }
+
+    pub fn add_arrays(&mut self, arrays: Vec<Array<'_>>) -> PyResult<()> {
+        for array in arrays {
+            let number = Number::of(&array.dtype()).ok_or_else(|| PyTypeError::new_err("not numbers"))?;
+            self.add_field(number, array.shape().to_vec(), Source::Rows(vec![array.unbind()]));
+        }
+        Ok(())
     }
 
     /// Copies every field into `slot`, which has `len()` bytes.

@@ -10,14 +10,19 @@ mod envs;
 mod games;
 mod gymnasium;
 mod herd;
+mod interpreter;
+mod jobs;
 mod logger;
 mod parcel;
 mod pool;
 mod reading;
 mod returns;
+mod routine;
 mod source;
 mod station;
 mod structure;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -33,6 +38,10 @@ fn raised(error: Error) -> PyErr {
     }
 }
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     use std::ffi::OsString;
@@ -43,6 +52,7 @@ mod _native {
     use crate::{
         draft::{Draft, collate},
         envs::Envs,
+        jobs::Jobs,
         logger::Logger,
         parcel::Parcel,
         pool::{Fatality, Pool, relay},
@@ -66,6 +76,6 @@ mod _native {
 
     #[pyfunction]
     fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        ringfeed::cli::main_with(arguments, Some(&crate::gymnasium::Gymnasium(py)))
+        ringfeed::cli::main_with(arguments, Some(&crate::interpreter::Interpreter(py)))
     }
 }

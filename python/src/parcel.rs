@@ -3,15 +3,15 @@
 //! The slot holds the fields, and behind them a [`Manifest`].
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use ringfeed::internals::{Lease, decode};
 
-use crate::raised;
 use crate::structure::{Field, Node, build};
+use crate::{lock, raised};
 
 /// Fields up to this size are copied out, so that keeping one pins no slot and costs no mapping.
 const SMALL: usize = 64 << 10;
@@ -72,7 +72,7 @@ impl Parcel {
     }
 
     fn replace(&self, contents: Contents) -> Contents {
-        std::mem::replace(&mut self.contents.lock().unwrap_or_else(PoisonError::into_inner), contents)
+        std::mem::replace(&mut lock(&self.contents), contents)
     }
 
     fn unsealed(&self, py: Python<'_>) -> PyResult<Arc<Unsealed>> {
@@ -93,11 +93,7 @@ impl Sealed {
         let mut arrays = Vec::with_capacity(self.fields.len());
         // The copies come first, because they read the lease as a whole.
         for field in &self.fields {
-            let fill = |place: &mut [u8]| {
-                place.copy_from_slice(&lease[field.range()]);
-                Ok(())
-            };
-            let copy = (!is_lent(field)).then(|| field.number.filled(py, &field.shape, fill));
+            let copy = (!is_lent(field)).then(|| field.copied(py, &lease));
             arrays.push(copy.transpose()?.map_or_else(|| py.None(), |array| array.into_any().unbind()));
         }
         let len = lease.len();
@@ -119,6 +115,10 @@ impl Sealed {
 
 #[pymethods]
 impl Parcel {
+    fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(py, &self.unsealed(py)?.arrays)
+    }
+
     fn open<'py>(
         &self,
         wrap: Option<&Bound<'py, PyAny>>,

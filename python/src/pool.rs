@@ -3,7 +3,7 @@
 //! No method runs a Python signal handler. Each wait is one nap, after which Python runs them
 //! between two calls, when its own books are in order.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
@@ -15,8 +15,9 @@ use ringfeed::internals::{
     Supervisor, Verdict, decode, encode,
 };
 
+use crate::interpreter::forking;
 use crate::parcel::Parcel;
-use crate::{raised, station};
+use crate::{lock, raised, station};
 
 /// How many batches the trainer can hold before one of their slots has to be replaced.
 const SPARE_SLOTS: usize = 16;
@@ -63,7 +64,7 @@ impl From<internals::Fatality> for Fatality {
 
 impl Pool {
     fn lock(&self) -> MutexGuard<'_, Option<Running>> {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.running)
     }
 
     /// `action` must not need the interpreter, whose lock another thread may hold while it waits here.
@@ -124,17 +125,17 @@ impl Pool {
 
     fn fork(&self, life: &Bound<'_, PyAny>) -> PyResult<()> {
         let body = station::body(self.lanes.clone(), life);
-        // SAFETY: as in `os.fork`. Python renews its own locks in each worker. Those of other
-        // libraries are the user's risk, which `multiprocessing_context="spawn"` avoids.
-        let (supervisor, signalled) = unsafe {
-            pyo3::ffi::PyOS_BeforeFork();
-            let supervisor = Supervisor::fork_unchecked(&self.board, self.roles.clone(), body);
+        let (supervisor, signalled) = forking(life.py(), || {
+            // SAFETY: see `forking`.
+            let supervisor = unsafe { Supervisor::fork_unchecked(&self.board, self.roles.clone(), body) };
             // A fork takes long enough for a Ctrl+C, which would be raised in a fork hook and ignored.
-            let signalled = life.py().check_signals();
-            pyo3::ffi::PyOS_AfterFork_Parent();
-            (supervisor, signalled)
-        };
+            (supervisor, life.py().check_signals())
+        });
         self.supervise(supervisor).and(signalled)
+    }
+
+    fn station(&self, lane: usize) -> station::Station {
+        station::Station::new(&self.board, &self.lanes, lane)
     }
 
     fn plan(&self) -> PyResult<Vec<u8>> {
@@ -225,11 +226,8 @@ pub fn dismiss(supervisor: Supervisor) {
 pub fn relay(plan: &[u8], life: &Bound<'_, PyAny>) -> PyResult<()> {
     let (board, lanes, roles, owner): Plan = decode(plan).map_err(raised)?;
     let (board, lanes) = (Board::attach(board).map_err(raised)?, Lanes::attach(lanes).map_err(raised)?);
-    // SAFETY: as in `Pool::fork`. The relay returns to Python only if it cannot fork.
-    unsafe {
-        pyo3::ffi::PyOS_BeforeFork();
-        let Err(error) = Supervisor::relay(&board, roles, owner, station::body(lanes, life));
-        pyo3::ffi::PyOS_AfterFork_Parent();
-        Err(raised(error))
-    }
+    let body = station::body(lanes, life);
+    // SAFETY: see `forking`. The relay returns only if it cannot fork.
+    let Err(error) = forking(life.py(), || unsafe { Supervisor::relay(&board, roles, owner, body) });
+    Err(raised(error))
 }

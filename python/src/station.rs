@@ -6,13 +6,15 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use ringfeed::internals::{
-    Beacon, Board, Body, Keeper, Lanes, Output, Seat, UNNAMED, Work, encode, failure, serve,
+    Beacon, Board, Body, Keeper, Lanes, Output, Seat, UNNAMED, Work, encode, failure, serve, work_off,
 };
 use ringfeed::{Error, ErrorKind};
 use serde_bytes::Bytes;
 
 use crate::draft::Draft;
 use crate::herd::{Attached, PythonHerd};
+use crate::interpreter::reviving;
+use crate::jobs::Errand;
 use crate::raised;
 use crate::reading::Reading;
 
@@ -31,17 +33,16 @@ pub fn broken(error: PyErr) -> Error {
 }
 
 /// What each worker runs: `life`, with its station.
-///
-/// The interpreter is told of one fork that spans two. It is prepared in the process that forks the
-/// supervisor, stays untouched in the supervisor, and is revived in each worker. So no Python code,
-/// not even a fork hook that starts a thread, ever runs in the supervisor.
 pub fn body<'a>(lanes: Lanes, life: &'a Bound<'_, PyAny>) -> Body<'a> {
-    Box::new(move |seat| {
-        // SAFETY: this is the thread that called `PyOS_BeforeFork`, and it still holds the interpreter.
-        unsafe { pyo3::ffi::PyOS_AfterFork_Child() };
-        let station = Station { board: seat.board().clone(), lanes: lanes.clone(), lane: seat.index() - 1 };
-        life.call1((station,)).map(drop).map_err(broken)
-    })
+    reviving(Box::new(move |seat| {
+        life.call1((Station::new(seat.board(), &lanes, seat.index() - 1),)).map(drop).map_err(broken)
+    }))
+}
+
+impl Station {
+    pub fn new(board: &Board, lanes: &Lanes, lane: usize) -> Self {
+        Self { board: board.clone(), lanes: lanes.clone(), lane }
+    }
 }
 
 #[pymethods]
@@ -54,6 +55,12 @@ impl Station {
         let mut work = Callable { work, last_words };
         // The data set's own threads go on while this one waits.
         py.detach(|| serve(&self.lanes, &Seat::new(&self.board, 1 + self.lane), &mut work)).map_err(raised)
+    }
+
+    fn work(&self, py: Python<'_>, work: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
+        let mut errand = Errand { work, last_words };
+        py.detach(|| work_off(&self.lanes, &Seat::new(&self.board, 1 + self.lane), &mut errand))
+            .map_err(raised)
     }
 
     fn keep(&self, py: Python<'_>, herd: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use serde::{Deserialize, Serialize};
 
-use crate::array::Number;
+use crate::array::{Array, Number};
 
 /// The structure of a batch, each container before its contents.
 #[derive(Serialize, Deserialize)]
@@ -28,6 +28,14 @@ pub struct Field {
 }
 
 impl Field {
+    /// An array with its own copy of this field of `bytes`.
+    pub fn copied<'py>(&self, py: Python<'py>, bytes: &[u8]) -> PyResult<Array<'py>> {
+        self.number.filled(py, &self.shape, |place| {
+            place.copy_from_slice(&bytes[self.range()]);
+            Ok(())
+        })
+    }
+
     pub fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.shape.iter().product::<usize>() * self.number.size
     }

@@ -10,12 +10,15 @@ macro_rules! say {
 
 mod bench;
 mod check;
+mod ctl;
 mod data;
 mod launch;
 mod predict;
 mod prepare;
 mod progress;
 mod rl;
+mod run;
+mod serve;
 mod strategy;
 mod train;
 
@@ -27,6 +30,7 @@ use clap::Parser;
 
 use crate::data::SKIP_REMEDY;
 use crate::error::{Attempt, ErrorKind, Result};
+use crate::pipeline::registry::Host;
 use crate::rl::Foreign;
 
 /// The command as it was called. In the Python package, the process's own first argument is the interpreter.
@@ -52,6 +56,12 @@ enum Command {
     Bench(bench::Arguments),
     /// Read a whole data set, and report its shapes, its classes and every bad sample
     Check(check::Arguments),
+    /// Serve a trained run's predictions over HTTP
+    Serve(serve::Arguments),
+    /// Run a pipeline
+    Run(run::Arguments),
+    /// Look at a running pipeline, or change it
+    Ctl(ctl::Arguments),
 }
 
 /// Runs the command and returns its exit status.
@@ -59,13 +69,21 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     main_with(arguments, None)
 }
 
-/// Like `main`, for the Python package, which has more environments.
-pub fn main_with(arguments: impl IntoIterator<Item = OsString>, foreign: Option<&dyn Foreign>) -> u8 {
+/// What the Python package adds: environments and routines.
+pub trait Extension: Foreign + Host {}
+
+impl<T: Foreign + Host> Extension for T {}
+
+/// Like `main`, for the Python package.
+pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
     PROGRAM
         .get_or_init(|| arguments.first().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref())));
     let outcome = match Command::try_parse_from(arguments) {
-        Ok(Command::Rl(arguments)) => rl::run(&arguments, foreign),
+        Ok(Command::Rl(arguments)) => rl::run(&arguments, extension.map(|extension| extension as _)),
+        Ok(Command::Run(arguments)) => run::run(&arguments, extension.map(|extension| extension as _)),
+        Ok(Command::Ctl(arguments)) => ctl::run(arguments).map(|()| 0),
+        Ok(Command::Serve(arguments)) => serve::run(&arguments),
         Ok(Command::Train(arguments)) => train::run(&arguments),
         Ok(Command::Predict(arguments)) => predict::run(&arguments).map(|()| 0),
         Ok(Command::Bench(arguments)) => bench::run(&arguments).map(|()| 0),

@@ -1,24 +1,22 @@
 //! `ringfeed predict`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::prepare::{network, warn_of_scale};
+use super::prepare::warn_of_scale;
 use super::{print, written_to_stdout};
-use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target};
+use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, as_text};
 use crate::data::{Dataset, Loader, OnError};
 use crate::error::{Attempt, Error, Result};
-use crate::model::{Mlp, Model, softmax};
+use crate::model::softmax;
 use crate::process::cores;
 use crate::run::config::PolicyName;
-use crate::run::settings::command_of;
-use crate::run::{CONFIG_FILE, Checkpoint, MODEL_FILE, TensorFile, write_atomically};
+use crate::run::write_atomically;
+use crate::serve::Predictor;
 use crate::tensor::Batch;
-use crate::train::Saved;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -40,10 +38,9 @@ pub(super) struct Arguments {
     json: bool,
 }
 
-struct Predictor {
+struct Scorer {
+    predictor: Predictor,
     encoding: Arc<Encoding>,
-    model: Mlp,
-    parameters: Vec<f32>,
     /// Correct classes, or squared errors in the targets' own units.
     score: f64,
     /// The rows that got a prediction.
@@ -51,8 +48,9 @@ struct Predictor {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
-    let mut predictor = Predictor::load(&arguments.run)?;
-    let examples = read_examples(arguments, &predictor.encoding)?;
+    let predictor = Predictor::load(&arguments.run)?;
+    let mut scorer = Scorer { encoding: Arc::clone(&predictor.encoding), predictor, score: 0.0, rows: 0 };
+    let examples = read_examples(arguments, &scorer.encoding)?;
     let has_labels = examples.layout().fields().len() > 1;
     let workers = if examples.table().has_images() { cores() } else { 0 };
     let policy =
@@ -61,17 +59,16 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         Loader::builder().batch_size(256).workers(workers).on_error(policy).open(examples.clone())?;
     let mut failure = None;
     let batches = loader.epoch().map(|batch| batch.inspect_err(|error| failure = Some(error.clone())));
-    let outcome =
-        deliver(arguments.out.as_ref(), |file| predictor.write_all(batches, examples.table(), file));
+    let outcome = deliver(arguments.out.as_ref(), |file| scorer.write_all(batches, examples.table(), file));
     // A bad sample is no failure to write.
     if !failure.map_or(outcome, Err)? {
         return Ok(());
     }
-    let rows = predictor.rows;
-    let mean = predictor.score / rows as f64;
-    let (name, score) = match predictor.encoding.target {
+    let rows = scorer.rows;
+    let mean = scorer.score / rows as f64;
+    let (name, score) = match scorer.encoding.target {
         Target::Classes(_) => ("accuracy", mean),
-        Target::Targets(_) => ("rmse", (mean / predictor.encoding.outputs() as f64).sqrt()),
+        Target::Targets(_) => ("rmse", (mean / scorer.encoding.outputs() as f64).sqrt()),
     };
     if arguments.json {
         return print(json!({"rows": rows, name: has_labels.then_some(score)}));
@@ -121,39 +118,7 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
     })
 }
 
-impl Predictor {
-    fn load(run: &Path) -> Result<Self> {
-        if command_of(&run.join(CONFIG_FILE)) != "train" {
-            return Err(Error::in_file(run, "this is a run of `ringfeed rl`, whose model is a policy"));
-        }
-        let path = if run.is_dir() { run.join(MODEL_FILE) } else { run.to_owned() };
-        if run.is_dir() && !path.exists() {
-            let checkpoint = Checkpoint::<Saved>::read_latest(run, &mut |text| say!("warning: {text}"))?;
-            let Checkpoint { state, mut values } =
-                checkpoint.ok_or_else(|| Error::in_file(run, "there is no run here"))?;
-            say!("warning: the run has not finished, so its last checkpoint is used");
-            values.truncate(state.identity.parameters);
-            return Self::new(run, &state.identity.model, |_| Ok(values));
-        }
-        let file = TensorFile::read(&path)?;
-        Self::new(&path, &file.header::<Value>()?["model"], |model| {
-            model.import(|name, shape| file.tensor(name, shape))
-        })
-    }
-
-    fn new(path: &Path, metadata: &Value, parameters: impl FnOnce(&Mlp) -> Result<Vec<f32>>) -> Result<Self> {
-        let foreign = || Error::in_file(path, "this is not a model that `ringfeed train` wrote");
-        let encoding =
-            Encoding::deserialize(metadata).ok().filter(Encoding::is_consistent).ok_or_else(foreign)?;
-        let widths = Vec::<usize>::deserialize(&metadata["widths"]).unwrap_or_default();
-        let [_, hidden @ .., _] = widths.as_slice() else { return Err(foreign()) };
-        let model = network(&encoding, hidden)?;
-        let parameters = Some(parameters(&model)?)
-            .filter(|found| found.len() == model.parameter_count())
-            .ok_or_else(foreign)?;
-        Ok(Self { encoding: Arc::new(encoding), model, parameters, score: 0.0, rows: 0 })
-    }
-
+impl Scorer {
     fn write_all(
         &mut self,
         batches: impl Iterator<Item = Result<Batch>>,
@@ -193,7 +158,7 @@ impl Predictor {
     /// `first` is the row that the batch starts at. One that was skipped gets no record.
     fn predict(&mut self, batch: &Batch, first: u64) -> Result<Vec<Option<Vec<String>>>> {
         let width = self.encoding.outputs();
-        let rows = self.model.predict(&self.parameters, batch)?.chunks_exact_mut(width).enumerate();
+        let rows = self.predictor.outputs(batch)?.chunks_exact_mut(width).enumerate();
         let is_own = |row: usize| batch.indices()[row] == first + row as u64;
         self.rows += (0..batch.len()).filter(|&row| is_own(row)).count();
         let mut record = |row: usize, outputs: &mut [f32]| match &self.encoding.target {
@@ -209,21 +174,9 @@ impl Predictor {
                 self.score += errors
                     .map(|((output, target), std)| (f64::from(output - target) * std).powi(2))
                     .sum::<f64>();
-                let scales = standard.std.iter().zip(&standard.mean);
-                outputs
-                    .iter()
-                    .zip(scales)
-                    .map(|(&output, (std, mean))| (f64::from(output) * std + mean).to_string())
-                    .collect()
+                standard.undo(outputs).map(|value| value.to_string()).collect()
             }
         };
         Ok(rows.map(|(row, outputs)| is_own(row).then(|| record(row, outputs))).collect())
     }
-}
-
-/// Keeps a spreadsheet from running a class name as a formula.
-fn as_text(name: &str) -> String {
-    let is_formula =
-        name.len() > 1 && name.starts_with(['=', '+', '-', '@', '\t', '\r']) && name.parse::<f64>().is_err();
-    if is_formula { format!("'{name}") } else { name.to_owned() }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, hold_out};
 use crate::data::{Dataset, OnError};
 use crate::error::{Error, Result};
-use crate::model::{Mlp, Score};
+use crate::model::Score;
 use crate::run::config::{Config, ScheduleName};
 
 /// The data of a run, split and scaled.
@@ -114,17 +114,6 @@ pub(super) fn warn_of_scale(encoding: &Encoding, table: &Table) {
         let doubt = "the training data's values run from 0 to 255, and these look scaled down already";
         say!("warning: {}: {doubt}", table.source.display());
     }
-}
-
-/// The network for this data. Its metadata carries the encoding.
-pub(super) fn network(encoding: &Encoding, hidden: &[usize]) -> Result<Mlp> {
-    let mut model = match encoding.target {
-        Target::Classes(_) => Mlp::classifier(encoding.inputs, hidden, encoding.outputs())?,
-        Target::Targets(_) => Mlp::regressor(encoding.inputs, hidden, encoding.outputs())?,
-    };
-    model.annotations =
-        serde_json::to_value(encoding).and_then(serde_json::from_value).map_err(Error::invalid)?;
-    Ok(model)
 }
 
 /// A score in words. A regression's loss is in units of the targets' variance.

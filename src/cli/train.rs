@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::launch::{Arguments, seconds};
-use super::prepare::{Prepared, describe, network, prepare};
+use super::prepare::{Prepared, describe, prepare};
 use super::print;
 use super::progress::Display;
 use super::strategy::{record, strategy};
@@ -16,6 +16,7 @@ use crate::process::cores;
 use crate::run::Status;
 use crate::run::config::{Config, OptimizerName, ScheduleName, Widths};
 use crate::run::settings::Settings;
+use crate::serve::network;
 use crate::train::{Summary, Trainer};
 
 pub(super) fn run(arguments: &Arguments<Config>) -> Result<u8> {

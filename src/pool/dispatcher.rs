@@ -72,6 +72,20 @@ struct Lane {
     reports: Consumer<Report>,
     /// The jobs assigned to it.
     load: usize,
+    /// How far its orders were released at the last `unstick`, if it had any.
+    seen: Option<u64>,
+    /// They had not moved since the one before.
+    was_stuck: bool,
+}
+
+impl Lane {
+    fn is_stuck(&self) -> bool {
+        self.was_stuck && self.seen == Some(self.orders.released())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.load == 0 && !self.is_stuck()
+    }
 }
 
 /// The consumer's side of a pool. Nothing in it blocks for longer than one nap.
@@ -84,6 +98,8 @@ pub struct Dispatcher {
     jobs: VecDeque<Job>,
     slots: Slots,
     window: usize,
+    /// Whether it retries a job whose worker died. If not, every death is an [`Outcome::Fatal`].
+    pub(super) retries: bool,
 }
 
 impl Dispatcher {
@@ -91,8 +107,13 @@ impl Dispatcher {
     /// are under way, in slots that start with `slot_size` bytes.
     pub fn new(shared: &Lanes, seat: Seat, window: usize, slot_size: usize) -> Self {
         shared.withdraw_all();
-        let lane =
-            |n| Lane { orders: shared.orders(n).producer(), reports: shared.reports(n).consumer(), load: 0 };
+        let lane = |n| Lane {
+            orders: shared.orders(n).producer(),
+            reports: shared.reports(n).consumer(),
+            load: 0,
+            seen: None,
+            was_stuck: false,
+        };
         Self {
             shared: shared.clone(),
             seat,
@@ -101,6 +122,7 @@ impl Dispatcher {
             jobs: VecDeque::with_capacity(window),
             slots: Slots::new(shared.shape.slots, window, slot_size),
             window,
+            retries: true,
         }
     }
 
@@ -141,8 +163,13 @@ impl Dispatcher {
 
     /// Like `submit`, for a job that only the worker of lane `pin` may run, retries included.
     pub fn submit_to(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
-        assert!(self.has_room());
         self.collect()?;
+        self.enter(pin, key, input)
+    }
+
+    /// Like `submit_to`, but it leaves the reports where a waiter sees them.
+    pub(super) fn enter(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
+        assert!(self.has_room());
         let slot = self.slots.reserve(pin.or_else(|| self.lightest_lane()).unwrap_or(0))?;
         let (input, strikes) = (std::mem::take(input), Strikes::default());
         let index = self.jobs.partition_point(|job| job.key <= key);
@@ -202,9 +229,54 @@ impl Dispatcher {
         }
     }
 
+    pub(super) fn shared(&self) -> &Lanes {
+        &self.shared
+    }
+
+    /// Removes a job unless a worker has started it. Returns whether it did.
+    pub(super) fn withdraw(&mut self, key: u64) -> bool {
+        let Some(index) = self.jobs.iter().position(|job| job.key == key) else { return false };
+        let slot = self.jobs[index].slot;
+        match self.jobs[index].state {
+            State::Unassigned => {}
+            State::Assigned { lane, ticket } if self.shared.withdraw(slot, ticket) => {
+                self.lanes[lane].load -= 1
+            }
+            _ => return false,
+        }
+        self.jobs.remove(index);
+        self.slots.free(slot);
+        true
+    }
+
+    /// The key, the lane and the starting time of each job that a worker is on.
+    pub(super) fn running(&self) -> impl Iterator<Item = (u64, usize, u64)> {
+        self.jobs.iter().filter_map(|job| match job.state {
+            State::Assigned { lane, .. } => Some((job.key, lane, self.shared.started(job.slot)?)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn has_idle_lane(&self) -> bool {
+        self.lightest_lane().is_some_and(|lane| self.lanes[lane].is_idle())
+    }
+
+    /// Takes the waiting orders from each worker that has finished none since the last call. It gets no
+    /// more until it does, unless all are in that state.
+    pub(super) fn unstick(&mut self) {
+        for lane in &mut self.lanes {
+            let released = Some(lane.orders.released());
+            lane.was_stuck = lane.seen == released;
+            lane.seen = released.filter(|_| lane.load > 0 || lane.was_stuck);
+        }
+        self.reassign(|pool, lane| {
+            lane.is_stuck() && pool.lightest_lane().is_some_and(|other| !pool.lanes[other].is_stuck())
+        });
+    }
+
     fn lightest_lane(&self) -> Option<usize> {
         let open = self.lanes.iter().enumerate().filter(|(_, lane)| !lane.orders.is_filling());
-        open.min_by_key(|(_, lane)| lane.load).map(|(index, _)| index)
+        open.min_by_key(|(_, lane)| (lane.is_stuck(), lane.load)).map(|(index, _)| index)
     }
 
     fn assign(&mut self, index: usize) {
@@ -253,26 +325,31 @@ impl Dispatcher {
             Status::Done { body, note } => State::Done { body, note },
             Status::Broken(error) => State::Failed(error),
             Status::Died { death, label } => match job.strikes.add(&death) {
-                Verdict::Retry => return self.assign(index),
+                Verdict::Retry if self.retries => return self.assign(index),
                 verdict => State::Fatal(Box::new(Fatality { lane, verdict, death, label })),
             },
         };
     }
 
     /// Gives idle workers the unstarted orders of lanes that have at least `backlog` jobs.
-    fn rebalance(&mut self, backlog: usize) {
+    pub(super) fn rebalance(&mut self, backlog: usize) {
+        self.reassign(|pool, lane| lane.load >= backlog && pool.has_idle_lane());
+    }
+
+    /// Finds lanes for jobs that have none, and for the unstarted ones of lanes that `should_shed` them.
+    fn reassign(&mut self, should_shed: impl Fn(&Self, &Lane) -> bool) {
         for index in 0..self.jobs.len() {
             let job = &self.jobs[index];
             match job.state {
                 State::Unassigned => self.assign(index),
-                State::Assigned { lane, ticket } if job.pin.is_none() && self.lanes[lane].load >= backlog => {
-                    let has_idle_lane =
-                        self.lightest_lane().is_some_and(|lightest| self.lanes[lightest].load == 0);
-                    if has_idle_lane && self.shared.withdraw(job.slot, ticket) {
-                        // Lowering the load only afterwards keeps the job from going straight back.
-                        self.assign(index);
-                        self.lanes[lane].load -= 1;
-                    }
+                State::Assigned { lane, ticket }
+                    if job.pin.is_none()
+                        && should_shed(self, &self.lanes[lane])
+                        && self.shared.withdraw(job.slot, ticket) =>
+                {
+                    // Lowering the load only afterwards keeps the job from going straight back.
+                    self.assign(index);
+                    self.lanes[lane].load -= 1;
                 }
                 _ => {}
             }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::process::Death;
+use crate::process::{Death, clock};
 use crate::shm::{Address, Ring, Segment};
 
 const ORDER_BYTES: usize = 16 << 10;
@@ -70,7 +70,7 @@ pub struct LanesAddress(Address, Shape);
 ///
 /// Each slot has a *claim word*: `2 × ticket` while its order waits, one more once a worker has
 /// started it, and 0 when it is withdrawn. Starting and withdrawing race on that word, so an order
-/// is never worked on twice at once.
+/// is never worked on twice at once. The word after it holds the time of the start.
 #[derive(Clone)]
 pub struct Lanes {
     segment: Arc<Segment>,
@@ -111,17 +111,35 @@ impl Lanes {
         self.segment.get(self.shape.workers * LANE_BYTES + index * WORD_BYTES)
     }
 
+    fn start(&self, slot: usize) -> &AtomicU64 {
+        self.segment.get(self.shape.workers * LANE_BYTES + (1 + slot) * WORD_BYTES + size_of::<u64>())
+    }
+
+    /// When a worker started the order for `slot`, by [`clock`].
+    pub(super) fn started(&self, slot: usize) -> Option<u64> {
+        Some(self.start(slot).load(Relaxed)).filter(|&time| time != 0)
+    }
+
+    /// Whether the dispatcher has a report to read.
+    pub(super) fn has_reports(&self) -> bool {
+        (0..self.shape.workers).any(|lane| !self.reports(lane).span().is_empty())
+    }
+
     /// Opens a claim on `slot` and returns its ticket, which no earlier dispatcher has used.
     pub(super) fn offer(&self, slot: usize) -> u64 {
         let ticket = self.word(0).load(Relaxed) + 1;
         self.word(0).store(ticket, Relaxed);
+        self.start(slot).store(0, Relaxed);
         self.word(1 + slot).store(2 * ticket, Release);
         ticket
     }
 
     pub(super) fn claim(&self, slot: usize, ticket: u64) -> Claim {
         match self.word(1 + slot).compare_exchange(2 * ticket, 2 * ticket + 1, AcqRel, Acquire) {
-            Ok(_) => Claim::Won,
+            Ok(_) => {
+                self.start(slot).store(clock(), Relaxed);
+                Claim::Won
+            }
             Err(found) if found == 2 * ticket + 1 => Claim::Abandoned,
             Err(_) => Claim::Withdrawn,
         }

@@ -4,10 +4,15 @@
 //! slot, and a ring of reports. The [`Dispatcher`] runs in the consumer and keeps the only ledger.
 
 mod dispatcher;
+mod jobs;
 mod lanes;
 mod slots;
 mod worker;
 
 pub use dispatcher::{Dispatcher, Fatality, Outcome};
+pub use jobs::{
+    Attempted, Doorbell, Ending, Job, Jobs, Pool, PoolBuilder, PoolStatus, Task, Terms, WorkerStatus,
+    work_off,
+};
 pub use lanes::{Lanes, LanesAddress};
 pub use worker::{Output, Work, serve};

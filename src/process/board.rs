@@ -94,6 +94,10 @@ struct Header {
     /// 1 + the first seat that failed for good, or 0.
     failed: AtomicU32,
     restarts: AtomicU64,
+    /// 1 while the supervisor should stay although no worker runs.
+    is_kept: AtomicU32,
+    /// The seconds on one item after which a worker is reported.
+    stall: AtomicU32,
 }
 
 /// What the occupant of a seat writes at every item, on cache lines that nobody else writes.
@@ -115,6 +119,10 @@ pub(super) struct Entry {
     pub activity: Activity,
     /// The stop event: 1 once the owner wants this worker to end.
     pub stop: AtomicU32,
+    /// 1 once the owner wants a seat that has ended to be filled again.
+    pub revive: AtomicU32,
+    /// 1 + an item that the owner no longer wants, or 0.
+    pub recall: AtomicU64,
     /// 1 once the worker's body has returned `Ok`.
     pub finished: AtomicU32,
     /// 1 once the worker has been reaped and will not be replaced.
@@ -160,6 +168,7 @@ impl Board {
         let board =
             Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > super::cores() };
         board.header().seats.store(workers as u32 + 1, Relaxed);
+        board.warn_after(super::oversee::STALL);
         board.header().version.store(VERSION, Release);
         Ok(board)
     }
@@ -208,6 +217,30 @@ impl Board {
     /// Wakes the occupant of `seat` if it sleeps.
     pub fn ring(&self, seat: usize) {
         self.entry(seat).bell.ring();
+    }
+
+    /// Sets the stop event of `seat`: its occupant ends after its current item.
+    pub fn stop(&self, seat: usize) {
+        self.entry(seat).stop.store(1, Release);
+        self.ring(seat);
+    }
+
+    /// Sets how long a worker may be on one item before that is reported.
+    pub fn warn_after(&self, stall: Duration) {
+        self.header().stall.store(stall.as_secs() as u32, Relaxed);
+    }
+
+    pub(super) fn stall(&self) -> Duration {
+        Duration::from_secs(self.header().stall.load(Relaxed).into())
+    }
+
+    /// Says whether the supervisor should outlast its workers, so that they can be revived.
+    pub fn keep_supervisor(&self, is_kept: bool) {
+        self.header().is_kept.store(is_kept.into(), Release);
+    }
+
+    pub(super) fn keeps_supervisor(&self) -> bool {
+        self.header().is_kept.load(Acquire) != 0
     }
 
     /// The process id of the live worker in `seat`.

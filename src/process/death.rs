@@ -25,6 +25,8 @@ pub enum Cause {
     Deadline(Duration),
     /// Somebody suspended it until its deadline passed.
     Suspended,
+    /// The owner no longer wanted its item, and the supervisor killed it.
+    Recalled,
 }
 
 impl fmt::Display for Cause {
@@ -38,6 +40,7 @@ impl fmt::Display for Cause {
             Self::Panic(message) => write!(f, "panicked ({message})"),
             Self::Deadline(limit) => write!(f, "passed its deadline of {limit:?}"),
             Self::Suspended => write!(f, "was suspended past its deadline"),
+            Self::Recalled => write!(f, "was recalled"),
         }
     }
 }
@@ -57,7 +60,7 @@ impl Death {
 
     /// Whether the worker may have been innocent.
     pub fn is_from_outside(&self) -> bool {
-        matches!(self.cause, Cause::Signal(libc::SIGKILL) | Cause::Suspended)
+        matches!(self.cause, Cause::Signal(libc::SIGKILL) | Cause::Suspended | Cause::Recalled)
     }
 }
 

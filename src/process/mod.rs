@@ -59,6 +59,19 @@ pub fn cores() -> usize {
     allowed.checked_div(ranks.unwrap_or(1)).unwrap_or(allowed).max(1)
 }
 
+/// Nanoseconds on a clock that all processes share.
+#[inline]
+pub fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Forks supervisors for a program that has an interpreter in it.
+pub trait Fork {
+    /// Like [`Supervisor::fork`], whatever threads there are. The workers can run the interpreter's code.
+    fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> crate::error::Result<Supervisor>;
+}
+
 /// A warning must be seen even by a program that has not set up tracing.
 pub fn warn(message: &str) {
     if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>()) {

@@ -18,7 +18,7 @@ use super::{Board, Body, Death, GRACE, LAST_WORDS, OWNER, Role, Seat, Strikes, V
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Producer, sweep};
 
-/// A worker that is this long on one item is reported, and again each time that the wait doubles.
+/// By default, a worker that is this long on one item is reported, and again each time that the wait doubles.
 pub(super) const STALL: Duration = Duration::from_secs(30);
 
 /// How long a worker may take over its [`LAST_WORDS`]. One that has said them dies by itself.
@@ -33,7 +33,8 @@ struct Worker {
     beat: u64,
     /// How long its beat has not changed. Like `stopping`, this leaves out time spent suspended.
     quiet: Duration,
-    next_warning: Duration,
+    /// How often that has been reported.
+    warnings: u32,
     /// The time since its stop event or its sentence.
     stopping: Duration,
     /// Why the supervisor killed it.
@@ -97,7 +98,7 @@ impl<'a> Overseer<'a> {
             progress: 0,
             beat: 0,
             quiet: Duration::ZERO,
-            next_warning: STALL,
+            warnings: 0,
             stopping: Duration::ZERO,
             sentence: None,
         });
@@ -120,7 +121,7 @@ impl<'a> Overseer<'a> {
         let tick = shortest.map_or(NAP, |deadline| (deadline / 4).clamp(Duration::from_millis(5), NAP));
         let mut last_look = Instant::now();
         // The parent check covers an owner that died before its pidfd was opened.
-        while self.workers.iter().any(|worker| worker.pid.is_some()) && getppid() == self.parent {
+        while self.is_needed() && getppid() == self.parent {
             let mut sources =
                 [&self.owner_fd.as_fd(), &self.signals.as_fd()].map(|fd| PollFd::new(*fd, PollFlags::POLLIN));
             let _ = poll(&mut sources, PollTimeout::try_from(tick).unwrap_or(PollTimeout::ZERO));
@@ -131,6 +132,11 @@ impl<'a> Overseer<'a> {
             while let Some((pid, cause)) = peek_dead_child() {
                 self.bury(pid, cause)?;
             }
+            for index in 0..self.workers.len() {
+                if self.board.entry(self.workers[index].seat).revive.swap(0, Acquire) != 0 {
+                    self.spawn(index)?;
+                }
+            }
             // A longer gap means that this process was itself suspended, frozen or starved.
             let elapsed = std::mem::replace(&mut last_look, Instant::now()).elapsed().min(2 * tick);
             self.follow_owner();
@@ -139,6 +145,10 @@ impl<'a> Overseer<'a> {
             }
         }
         Ok(())
+    }
+
+    fn is_needed(&self) -> bool {
+        self.board.keeps_supervisor() || self.workers.iter().any(|worker| worker.pid.is_some())
     }
 
     fn spawn(&mut self, index: usize) -> Result<()> {
@@ -162,8 +172,8 @@ impl<'a> Overseer<'a> {
         let pid = unsafe { fork(life) }?;
         entry.started.store(Stat::of(pid).map_or(0, |stat| stat.started), Relaxed);
         entry.pid.store(pid.as_raw() as u32, Release);
-        (worker.pid, worker.quiet, worker.next_warning) = (Some(pid), Duration::ZERO, STALL);
-        worker.stopping = Duration::ZERO;
+        (worker.pid, worker.quiet, worker.warnings) = (Some(pid), Duration::ZERO, 0);
+        (worker.stopping, worker.sentence) = (Duration::ZERO, None);
         if self.paused {
             let _ = killpg(pid, Signal::SIGSTOP);
         }
@@ -223,8 +233,10 @@ impl<'a> Overseer<'a> {
             return false;
         }
         entry.death.write(&death);
-        self.board.count_restart();
-        self.notify(format!("{story} and was replaced"));
+        if death.cause != Cause::Recalled {
+            self.board.count_restart();
+            self.notify(format!("{story} and was replaced"));
+        }
         true
     }
 
@@ -238,9 +250,10 @@ impl<'a> Overseer<'a> {
         let beat = entry.activity.beat.load(Relaxed);
         worker.quiet += elapsed;
         if std::mem::replace(&mut worker.beat, beat) != beat {
-            (worker.quiet, worker.next_warning) = (Duration::ZERO, STALL);
+            (worker.quiet, worker.warnings) = (Duration::ZERO, 0);
         }
-        let place = || worker.role.place(entry.activity.item.load(Relaxed).checked_sub(1));
+        let item = entry.activity.item.load(Relaxed);
+        let place = || worker.role.place(item.checked_sub(1));
 
         let mut notice = None;
         if let Some(sentence) = &worker.sentence {
@@ -248,6 +261,9 @@ impl<'a> Overseer<'a> {
             if worker.stopping > REPRIEVE || matches!(sentence, Cause::Suspended) {
                 let _ = kill(pid, Signal::SIGKILL);
             }
+        } else if item != 0 && item == entry.recall.load(Relaxed) {
+            worker.sentence = Some(Cause::Recalled);
+            let _ = kill(pid, Signal::SIGKILL);
         } else if entry.stop.load(Acquire) != 0 {
             worker.stopping += elapsed;
             let _ = killpg(pid, if worker.stopping > GRACE { Signal::SIGKILL } else { Signal::SIGCONT });
@@ -258,14 +274,14 @@ impl<'a> Overseer<'a> {
             worker.sentence = Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
             // SAFETY: only sends a signal, which nix has no name for.
             unsafe { libc::kill(pid.as_raw(), LAST_WORDS) };
-        } else if worker.quiet > worker.next_warning {
+        } else if worker.quiet > self.board.stall() * (1 << worker.warnings) {
             let seconds = worker.quiet.as_secs();
             notice = Some(format!(
                 "{} (process {pid}) has been stuck{} for {seconds} s",
                 worker.name(&self.board),
                 place()
             ));
-            worker.next_warning *= 2;
+            worker.warnings += 1;
         }
         notice.into_iter().for_each(|notice| self.notify(notice));
     }

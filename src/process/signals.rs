@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::time::Duration;
 
 use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
-use rustix::time::{ClockId, clock_gettime};
 use signal_hook::low_level;
 
 use crate::error::{Attempt, Result};
@@ -83,8 +82,7 @@ fn install(signal: c_int) -> Result<()> {
 }
 
 fn record(signal: c_int) {
-    let now = clock_gettime(ClockId::Monotonic);
-    let now = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
+    let now = super::clock();
     match signal {
         SIGUSR1 => CHECKPOINT.store(true, SeqCst),
         SIGUSR2 => {}

@@ -135,15 +135,28 @@ impl Supervisor {
 
     /// Sets the stop event of each of `seats`: the worker ends after its current item.
     pub fn stop(&self, seats: impl IntoIterator<Item = usize>) {
-        for seat in seats {
-            self.board.entry(seat).stop.store(1, Release);
-            self.board.ring(seat);
-        }
+        seats.into_iter().for_each(|seat| self.board.stop(seat));
+        self.nudge();
+    }
+
+    /// Has the worker in `seat` killed and replaced, without a warning, if it is ever found on `item`.
+    pub fn recall(&self, seat: usize, item: u64) {
+        self.board.entry(seat).recall.store(item + 1, Relaxed);
+        self.nudge();
+    }
+
+    /// Fills a seat that has ended again. It needs [`Board::keep_supervisor`].
+    pub fn revive(&self, seat: usize) {
+        let entry = self.board.entry(seat);
+        entry.death.clear();
+        [&entry.stop, &entry.finished, &entry.ended].into_iter().for_each(|word| word.store(0, Relaxed));
+        entry.revive.store(1, Release);
         self.nudge();
     }
 
     /// Sets every worker's stop event.
     pub fn stop_all(&self) {
+        self.board.keep_supervisor(false);
         self.stop(self.board.workers());
     }
 

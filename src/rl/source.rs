@@ -3,18 +3,15 @@
 use super::Config;
 use crate::env::{Classic, Env, EnvSpec, Game};
 use crate::error::{BoxError, Error, Result};
-use crate::process::{Board, Body, Role, Supervisor};
+use crate::process::Fork;
 
 /// Builds the environment with a given index.
 pub type Make = Box<dyn FnMut(usize) -> Result<Box<dyn Env + Send>, BoxError> + Send>;
 
 /// Gymnasium's environments, as the Python package supplies them.
-pub trait Foreign {
+pub trait Foreign: Fork {
     /// Their sizes, the return at which they count as solved, and how a worker builds one.
     fn find(&self, id: &str, time_limit: Option<u32>) -> Result<(EnvSpec, Option<f64>, Make)>;
-
-    /// Forks a supervisor in whose workers `Make` can be used.
-    fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Supervisor>;
 }
 
 pub(super) struct Source<'a> {

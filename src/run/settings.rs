@@ -10,15 +10,18 @@ use crate::error::{Error, Result};
 
 const VERSION: i64 = 1;
 
-fn read_text(path: &Path) -> Result<String> {
+/// A settings file's text, of up to 1 MiB.
+pub fn read_text(path: &Path) -> Result<String> {
     let mut text = String::new();
     let read = std::fs::File::open(path).and_then(|file| {
+        let mut file = file.take(1 << 20);
         encoding_rs_io::DecodeReaderBytesBuilder::new()
             .strip_bom(true)
-            .build(file.take(1 << 20))
-            .read_to_string(&mut text)
+            .build(&mut file)
+            .read_to_string(&mut text)?;
+        if file.limit() == 0 { Err(std::io::Error::other("it exceeds the limit of 1 MiB")) } else { Ok(()) }
     });
-    read.map(|_| text).map_err(|cause| Error::in_file(path, cause))
+    read.map(|()| text).map_err(|cause| Error::in_file(path, cause))
 }
 
 /// The subcommand whose run has the `config.toml` at `path`.

@@ -7,6 +7,7 @@
 #[cfg(feature = "images")]
 mod arena;
 mod budget;
+mod channel;
 mod codec;
 mod fork;
 mod named;
@@ -21,6 +22,7 @@ mod waiter;
 #[cfg(feature = "images")]
 pub use arena::Arena;
 pub use budget::check_memory;
+pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
 pub use fork::{Descriptor, Lineage};
 pub use named::{Held, sweep};
@@ -28,7 +30,7 @@ pub use protocol::Bell;
 pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};
 pub use slot::{Lease, Slot, SlotWriter};
-pub use snapshot::Snapshot;
+pub use snapshot::{Snapshot, SnapshotAddress};
 pub use waiter::Waiter;
 
 /// Maps a file for reading. Truncating the file afterwards kills the reading process with SIGBUS,

@@ -4,7 +4,7 @@
 //! `super::sync`. All three start from zeroed memory, and each changes state with a single store,
 //! so a process that dies midway leaves either the old state or the new one.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use super::sync::{AtomicU32, AtomicU64, fence, futex_wait, futex_wake_all};
@@ -43,6 +43,12 @@ impl Cursors {
     /// The consumer gives back all that it read before `position`.
     pub fn release(&self, position: u64) {
         self.released.0.store(position, Release);
+    }
+
+    /// In a ring that drops its oldest message, both ends release, and race for each message with this.
+    /// A consumer that wins knows that the producer has not overwritten what it read.
+    pub fn win(&self, start: u64, end: u64) -> bool {
+        self.released.0.compare_exchange(start, end, AcqRel, Acquire).is_ok()
     }
 }
 

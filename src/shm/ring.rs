@@ -4,6 +4,7 @@
 //! - A message stays in the ring until it is released, so a consumer's replacement reads again
 //!   whatever its predecessor had not finished with.
 //! - Neither end ever blocks; callers wait on a `Bell`.
+//! - A ring may instead drop its oldest message, with `drop_oldest` at one end and `try_win` at the other.
 //! - An end may be opened again only after the process that held it has been reaped.
 //!
 //! Tensors do not travel in the ring itself: a message names the `Slot` that holds them.
@@ -54,6 +55,16 @@ impl<T> Ring<T> {
         Consumer { ring: self, position, scratch: Vec::new() }
     }
 
+    /// From the start of the first message that is not released to the end of the last.
+    pub fn span(&self) -> std::ops::Range<u64> {
+        self.cursors().released()..self.cursors().published()
+    }
+
+    /// Shows the messages that were staged before `position`. It is for the producer, or one who takes its place.
+    pub fn publish(&self, position: u64) {
+        self.cursors().publish(position);
+    }
+
     fn cursors(&self) -> &Cursors {
         self.segment.get(self.offset)
     }
@@ -95,6 +106,15 @@ pub struct Producer<T> {
 impl<T: Serialize> Producer<T> {
     /// Publishes `message`, or returns false if there is no room for it now.
     pub fn try_push(&mut self, message: &T) -> Result<bool> {
+        let has_room = self.try_stage(message)?;
+        if has_room {
+            self.ring.publish(self.published);
+        }
+        Ok(has_room)
+    }
+
+    /// Like `try_push`, but the message shows only once the ring is published up to `end`.
+    pub fn try_stage(&mut self, message: &T) -> Result<bool> {
         encode(message, &mut self.scratch)?;
         let (len, capacity) = (self.scratch.len(), self.ring.capacity);
         if PREFIX + len > capacity {
@@ -111,9 +131,25 @@ impl<T: Serialize> Producer<T> {
         }
         self.ring.write(self.published, &(len as u32).to_ne_bytes());
         self.ring.write(self.published + PREFIX as u64, &self.scratch);
-        self.ring.cursors().publish(end);
         self.published = end;
         Ok(true)
+    }
+
+    /// Where the last message that was pushed or staged ends.
+    pub fn end(&self) -> u64 {
+        self.published
+    }
+
+    /// Releases the message at `position`, unless the consumer gets it first. Returns whether it did.
+    pub fn drop_oldest(&self, position: u64) -> bool {
+        let mut prefix = [0; PREFIX];
+        self.ring.read(position, &mut prefix);
+        self.ring.cursors().win(position, position + PREFIX as u64 + u64::from(u32::from_ne_bytes(prefix)))
+    }
+
+    /// Where the oldest message that has not been released starts.
+    pub fn released(&self) -> u64 {
+        self.ring.cursors().released()
     }
 
     /// Whether any room has been given back since `try_push` last returned false.
@@ -158,6 +194,20 @@ impl<T: DeserializeOwned> Consumer<T> {
     /// Gives back the room of everything read so far.
     pub fn release(&self) {
         self.ring.cursors().release(self.position);
+    }
+
+    /// Reads and releases the oldest message of a ring whose producer drops messages. What `copy` makes of
+    /// it counts only if the message was still there afterwards.
+    pub fn try_win<U>(&mut self, mut copy: impl FnMut(T) -> U) -> Result<Option<U>> {
+        loop {
+            let start = self.ring.cursors().released();
+            self.position = start;
+            let Some(read) = self.try_read().transpose() else { return Ok(None) };
+            let copied = read.map(&mut copy);
+            if self.ring.cursors().win(start, self.position) {
+                return copied.map(Some);
+            }
+        }
     }
 
     /// Reads and releases the next message.

@@ -18,9 +18,13 @@ const LINE: usize = 128;
 const HOLD: usize = LINE;
 const BUFFERS: usize = 2 * LINE;
 
+/// What [`Snapshot::attach`] needs.
+#[derive(Clone, Copy, Serialize, serde::Deserialize)]
+pub struct SnapshotAddress(super::Address, usize, usize);
+
 /// A small serialised header with a fixed number of `f32` values, committed together.
 ///
-/// Make it before forking. One process at a time may commit.
+/// One process at a time may commit.
 pub struct Snapshot<H> {
     segment: Segment,
     /// The first holds the header's length.
@@ -36,6 +40,21 @@ impl<H: Serialize + DeserializeOwned> Snapshot<H> {
         let len = BUFFERS + 2 * (header_words * WORD + (values * size_of::<f32>()).next_multiple_of(LINE));
         let segment = Segment::create("snapshot", len)?;
         Ok(Self { segment, header_words, values, header: std::marker::PhantomData })
+    }
+
+    /// For a process that does not inherit it.
+    pub fn address(&self) -> SnapshotAddress {
+        SnapshotAddress(self.segment.address(), self.header_words, self.values)
+    }
+
+    /// Maps another process's snapshot.
+    pub fn attach(SnapshotAddress(address, header_words, values): SnapshotAddress) -> Result<Self> {
+        Ok(Self {
+            segment: Segment::attach(address)?,
+            header_words,
+            values,
+            header: std::marker::PhantomData,
+        })
     }
 
     fn versions(&self) -> &Versions {

@@ -29,6 +29,12 @@ macro_rules! dtypes {
                     $(Self::$variant => size_of::<$type>(),)*
                 }
             }
+
+            pub(super) fn text(self, element: &[u8]) -> String {
+                match self {
+                    $(Self::$variant => bytemuck::pod_read_unaligned::<$type>(element).to_string(),)*
+                }
+            }
         }
 
         impl std::fmt::Display for DType {

@@ -3,6 +3,7 @@
 mod batch;
 mod dtype;
 mod layout;
+mod owned;
 mod sample;
 mod shared;
 
@@ -12,5 +13,6 @@ pub(crate) use dtype::byte_size;
 pub use dtype::{DType, Element};
 pub use layout::Layout;
 pub(crate) use layout::Placement;
+pub use owned::Tensor;
 pub use sample::Sample;
 pub use shared::SharedTensor;

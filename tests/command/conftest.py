@@ -10,7 +10,9 @@ def built():
     if "RINGFEED" not in os.environ:
         # As a test build, so that it is the one that `cargo test` has already made.
         subprocess.run(
-            ["cargo", "test", "--quiet", "--no-run", "--test", "architecture"], cwd=ROOT, check=True
+            ["cargo", "test", "--quiet", "--no-run", "--features", "bridge", "--test", "architecture"],
+            cwd=ROOT,
+            check=True,
         )
 
 

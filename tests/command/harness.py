@@ -113,7 +113,8 @@ class Run:
     """A run in the background, in a process group of its own as a shell would put it."""
 
     def __init__(self, *arguments, out="run", prefix=(), command="train"):
-        command = [*prefix, COMMAND, command, *map(str, arguments), "--out", str(out), "--json"]
+        flags = [] if command == "serve" else ["--out", str(out), "--json"]
+        command = [*prefix, COMMAND, command, *map(str, arguments), *flags]
         self.folder, self.errors = Path(str(out)), Path(f"{out}.stderr")
         with self.errors.open("w") as errors:
             self.owner = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, process_group=0)

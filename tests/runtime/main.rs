@@ -15,8 +15,10 @@ macro_rules! tests {
 mod batches;
 mod envs;
 mod faults;
+mod jobs;
 mod leases;
 mod lifetime;
+mod pipelines;
 mod shared;
 mod sources;
 mod strategies;
@@ -35,8 +37,10 @@ fn main() {
         batches::TESTS,
         envs::TESTS,
         faults::TESTS,
+        jobs::TESTS,
         leases::TESTS,
         lifetime::TESTS,
+        pipelines::TESTS,
         shared::TESTS,
         sources::TESTS,
         strategies::TESTS,

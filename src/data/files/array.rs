@@ -86,6 +86,16 @@ impl Array {
         Self { header, bytes, offsets }
     }
 
+    pub fn shape(&self) -> &[usize] {
+        &self.header.shape
+    }
+
+    /// The whole array as one row.
+    pub fn into_row(mut self) -> Self {
+        self.header.shape.insert(0, 1);
+        Self::new(self.header, self.bytes)
+    }
+
     pub fn rows(&self) -> usize {
         self.header.shape[0]
     }

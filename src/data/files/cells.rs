@@ -83,3 +83,10 @@ impl Notation {
         }
     }
 }
+
+/// Keeps a spreadsheet from running a name as a formula.
+pub fn as_text(name: &str) -> String {
+    let is_formula =
+        name.len() > 1 && name.starts_with(['=', '+', '-', '@', '\t', '\r']) && name.parse::<f64>().is_err();
+    if is_formula { format!("'{name}") } else { name.to_owned() }
+}

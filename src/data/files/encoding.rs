@@ -58,6 +58,11 @@ impl Standard {
         Ok(Self { mean, std: std.collect() })
     }
 
+    /// A row in its own units again.
+    pub fn undo(&self, row: &[f32]) -> impl Iterator<Item = f64> {
+        row.iter().zip(&self.std).zip(&self.mean).map(|((&value, std), mean)| f64::from(value) * std + mean)
+    }
+
     fn has_width(&self, width: usize) -> bool {
         self.mean.len() == width && self.std.len() == width
     }
@@ -101,11 +106,11 @@ pub struct Encoding {
     pub(super) scaling: Scaling,
     #[serde(flatten)]
     pub target: Target,
-    columns: Option<Vec<String>>,
+    pub columns: Option<Vec<String>>,
     label_column: Option<String>,
     ignore_columns: Vec<String>,
     #[serde(default, skip_serializing_if = "Media::is_empty")]
-    media: Media,
+    pub media: Media,
 }
 
 impl Encoding {

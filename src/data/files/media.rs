@@ -45,6 +45,13 @@ impl Media {
         *self == Self::default()
     }
 
+    /// What is done to an image for predicting, if the data was images.
+    pub fn plain_transform(&self) -> Result<Option<Transform>> {
+        let transform =
+            self.transform.as_deref().map(Transform::parse).transpose().map_err(Error::invalid)?;
+        Ok(transform.as_ref().map(Transform::without_chance))
+    }
+
     /// `reader` with the transform, which is settled here if none was given.
     pub fn apply(&mut self, reader: &Reader) -> Result<Reader> {
         let follows_exif = self.exif_rotate == Some(true);

@@ -15,14 +15,17 @@ mod media;
 mod names;
 mod npy;
 mod open;
+mod rows;
 mod stores;
 mod survey;
 mod table;
 
+pub use cells::as_text;
 pub use encoding::{Encoding, Target, Task};
 pub use examples::{Examples, hold_out};
 pub use features::for_each_number;
 pub use media::{Media, TokenType};
 pub use open::{Hints, Purpose, open};
+pub use rows::{Raw, Rows};
 pub use survey::{Part, parts};
 pub use table::Table;

@@ -90,6 +90,30 @@ impl Value<'_> {
         }
     }
 
+    /// Its elements, which are of `dtype`.
+    pub(crate) fn to_bytes(&self, dtype: DType) -> Vec<u8> {
+        let len = self.shape().iter().product::<usize>() * dtype.size();
+        let mut aligned = vec![0u64; len.div_ceil(size_of::<u64>())];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut aligned)[..len];
+        self.write(bytes);
+        bytes.to_vec()
+    }
+
+    /// An image file's contents, after `transform`.
+    pub(crate) fn of_file(
+        bytes: &[u8],
+        transform: &Transform,
+        follows_exif: bool,
+        seed: u64,
+    ) -> Result<Self, String> {
+        let decode = || {
+            let encoded = Encoded::open(bytes, follows_exif)?;
+            let plan = plan(&transform.steps, encoded.size(), seed)?;
+            Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
+        };
+        catch_panic(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})")))
+    }
+
     /// An RGB image in memory, after `transform`.
     pub fn of_pixels(
         pixels: &[u8],

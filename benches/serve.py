@@ -1,0 +1,106 @@
+"""`ringfeed serve` under wrk, with and without workers being killed. Every answer is compared with `predict`'s."""
+
+import contextlib
+import csv
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+from common import COMMAND, FASHION, family, fashion_mnist, summary, train_command
+
+SECONDS, KILL_EVERY = 8, 0.1
+SCRIPT = """
+local function read(name) return io.open(name, "rb"):read("*a") end
+wrk.method, wrk.body = "POST", read("body")
+local expected = read("answer")
+function response(status, _, body) if status ~= 200 or body ~= expected then print("WRONG") end end
+"""
+
+
+def npy(array: object) -> bytes:
+    np.save(file := io.BytesIO(), np.asarray(array))
+    return file.getvalue()
+
+
+def measure(server: int, url: str, connections: int, is_killing: bool) -> str:
+    flags = [
+        "--threads",
+        1,
+        "--connections",
+        connections,
+        "--duration",
+        SECONDS,
+        "--latency",
+        "--script",
+        "check.lua",
+    ]
+    with subprocess.Popen(["wrk", *map(str, flags), url], stdout=subprocess.PIPE, text=True) as wrk:
+        kills = 0
+        while is_killing and wrk.poll() is None:
+            time.sleep(KILL_EVERY)
+            with contextlib.suppress(OSError, KeyError):
+                os.kill(family(server)[f"rf:worker-{kills % 2}"], signal.SIGKILL)
+                kills += 1
+        output = wrk.communicate()[0]
+    speed, median, tail = (
+        re.findall(rf"{key}\s+(\S+)", output)[-1] for key in ("Requests/sec:", " 50%", " 99%")
+    )
+    errors = sum(map(int, re.findall(r"(?:connect|read|write|timeout) (\d+)", output))) + output.count(
+        "WRONG"
+    )
+    return f"{kills} | {float(speed):,.0f} | {median} | {tail} | {errors}"
+
+
+def main() -> None:
+    if not shutil.which("wrk"):
+        return print("The service is left out, because it needs wrk")
+    images = fashion_mnist()[0][:2000]
+    bodies = [
+        ("1 row, .npy", 1, npy, 32),
+        ("1 row, JSON", 1, lambda rows: json.dumps(rows.tolist()).encode(), 32),
+    ]
+    bodies += [("1 row, .npy", 1, npy, 1), ("2,000 rows, .npy", 2000, npy, 4)]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        summary(train_command("run", FASHION, "--epochs", 1))
+        np.save("x.npy", images)
+        expected = list(
+            csv.reader(subprocess.check_output([COMMAND, "predict", "run", "x.npy"], text=True).split())
+        )[1:]
+        Path("check.lua").write_text(SCRIPT)
+        command = [COMMAND, "serve", "run", "--port", "0", "--workers", "2"]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as server:
+            assert server.stdout
+            url = f"{server.stdout.readline().split()[-1]}/predict"
+            print(
+                f"| Body | Connections | Kills | Requests/s | Median | p99 | Failed or wrong |\n{'|---' * 7}|"
+            )
+            try:
+                for name, rows, encode, connections in bodies:
+                    Path("body").write_bytes(body := encode(images[:rows]))
+                    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                    Path("answer").write_bytes(answer := opener.open(url, body).read())
+                    pairs = zip(*json.loads(answer).values(), strict=True)
+                    assert [[label, f"{np.float32(chance):.6f}"] for label, chance in pairs] == expected[
+                        :rows
+                    ]
+                    for is_killing in (False, True):
+                        print(
+                            f"| {name} | {connections} | {measure(server.pid, url, connections, is_killing)} |"
+                        )
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main()

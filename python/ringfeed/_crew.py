@@ -1,0 +1,298 @@
+"""A pool's queue, and the thread that moves its jobs to the workers and their results to the futures.
+
+Only that thread hands jobs out, so a KeyboardInterrupt cannot leave the books half done.
+"""
+
+import itertools
+import pickle
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._errand import Call, Packer, Raised, Setup, Working
+from ._life import start, warn
+from ._pickling import Arrays, loads
+
+
+class WorkerDied(RuntimeError):
+    """Every attempt at a job ended with its worker's death or deadline. `history` tells of each."""
+
+    def __init__(self, history: list[str]) -> None:
+        super().__init__(history)
+        self.history = history
+
+    def __str__(self) -> str:
+        attempts = (f"\nattempt {number}: {story}" for number, story in enumerate(self.history, 1))
+        return f"the job lost {len(self.history)} worker(s){''.join(attempts)}"
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """The seconds are of its last 256 jobs, and 0 before its first."""
+
+    jobs: int
+    median: float
+    p95: float
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    """A pool at one moment. It prints as one line."""
+
+    submitted: int
+    done: int
+    in_flight: int
+    retries: int
+    backups: int
+    workers: tuple[WorkerStatus, ...]
+
+    def __str__(self) -> str:
+        return f"{self.done} of {self.submitted} done, {self.in_flight} in flight" + "".join(
+            f"; worker-{lane} median {worker.median:.3g} s, p95 {worker.p95:.3g} s"
+            for lane, worker in enumerate(self.workers)
+            if worker.jobs
+        )
+
+
+@dataclass(frozen=True)
+class Terms:
+    workers: int
+    has_threads: bool
+    start_method: str | None
+    initializer: Callable[[], object] | None
+    deadline: float
+    retries: int
+    backups: bool
+    on_status: Callable[[PoolStatus], object] | None
+    status_every: float
+
+
+class Job(Future[Any]):
+    """It counts as pending until its end, so that it can be cancelled until a worker really starts it."""
+
+    crew: "Crew"
+    number: int
+    call: Call | None
+    is_sent = False
+
+    def cancel(self) -> bool:
+        if self.crew.withdraw(self):
+            self.drop()
+        return self.cancelled()
+
+    def running(self) -> bool:
+        return self.is_sent and self.crew.jobs.is_running(self.number) and not self.done()
+
+    def drop(self) -> None:
+        self.call = None
+        if super().cancel():
+            self.set_running_or_notify_cancel()
+
+
+class Crew:
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self._numbers, self._submitted = terms, itertools.count(), 0
+        self._queue: deque[Job] = deque()
+        self._open: dict[int, Job] = {}
+        self._lock = threading.RLock()
+        self._refusal: Callable[[], Exception] | None = None
+        self._is_abandoned = False
+        self._figures: tuple[int, int, int, list[tuple[int, float, float]]] = (0, 0, 0, [])
+        # What the threads have made, by job and lane.
+        self._results: dict[int, dict[int, tuple[bool, Any]]] = {}
+
+        window = _native.Jobs.window(terms.workers)
+        pool = _native.Pool("worker", "job", terms.workers, window, terms.deadline)
+        # A spawned worker has the main module only if it can import it.
+        is_shared = terms.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
+        setup = Setup("__main__" if is_shared else None, terms.initializer)
+        self._packer = Packer(setup.main)
+        self._relay = None if terms.has_threads else start(pool, Working, setup, terms.start_method)
+        self.jobs = _native.Jobs(pool, terms.retries, terms.backups)
+        for lane in range(terms.workers if terms.has_threads else 0):
+            name = f"ringfeed-worker-{lane}"
+            threading.Thread(target=self._work, args=(pool.station(lane),), name=name, daemon=True).start()
+        self._thread = threading.Thread(target=self._tend, name="ringfeed-pool", daemon=True)
+        self._thread.start()
+        _CREWS.add(self)
+
+    def submit(self, call: Call) -> Job:
+        job = Job()
+        job.crew, job.call = self, call
+        with self._lock:
+            if self._refusal:
+                raise self._refusal()
+            job.number = next(self._numbers)
+            # If an interrupt comes between these, the job is dropped from the queue as if it were cancelled.
+            self._queue.append(job)
+            self._open[job.number], self._submitted = job, job.number + 1
+        if len(self._queue) == 1:
+            self.jobs.ring()
+        return job
+
+    def withdraw(self, job: Job) -> bool:
+        with self._lock:
+            is_free = job.number in self._open and (not job.is_sent or self.jobs.cancel(job.number))
+            return is_free and bool(self._open.pop(job.number, None))
+
+    def status(self) -> PoolStatus:
+        in_flight, retries, backups, workers = self._figures = self.jobs.status() or (0, *self._figures[1:])
+        with self._lock:
+            counts = self._submitted, self._submitted - len(self._open), in_flight, retries, backups
+        return PoolStatus(*counts, tuple(WorkerStatus(*worker) for worker in workers))
+
+    def close(self, *, cancel: bool = False, abandon: bool = False) -> None:
+        with self._lock:
+            self._refusal = self._refusal or shut_down
+            self._is_abandoned |= abandon
+        for job in reversed(list(self._open.values())) if cancel else ():
+            job.cancel()
+        self.jobs.ring()
+
+    def join(self) -> None:
+        try:
+            if self._thread is not threading.current_thread():
+                self._thread.join()
+        except KeyboardInterrupt:
+            self.close(abandon=True)
+            raise
+
+    def _tend(self) -> None:
+        cause: BaseException | None = None
+        try:
+            self._run()
+        except BaseException as error:
+            cause = error
+
+        def broken() -> Exception:
+            return BrokenExecutor(f"the pool has ended: {cause}")
+
+        with self._lock:
+            self._refusal = broken if cause else self._refusal
+            left, self._open = self._open, {}
+            self._queue.clear()
+        self.status()
+        self.jobs.close()
+        for job in left.values():
+            _settle(job, True, broken()) if cause else job.drop()
+        if self._relay:
+            self._relay.join(1)
+
+    def _run(self) -> None:
+        jobs, queue, terms, reported = self.jobs, self._queue, self._terms, time.monotonic()
+        while not self._is_abandoned and (not self._refusal or self._open):
+            ended = jobs.collect()
+            # The workers are fed first, since results take a while to open.
+            while queue and jobs.wants_more() and not self._is_abandoned:
+                self._send(queue.popleft())
+            while ended:
+                self._receive(*ended.pop(0))
+            while notice := jobs.notice():
+                # Under `-W error`, there is nobody to catch it.
+                with suppress(RuntimeWarning):
+                    warn(notice)
+            if terms.on_status and self._open and time.monotonic() >= reported + terms.status_every:
+                try:
+                    terms.on_status(self.status())
+                except Exception:
+                    traceback.print_exc()
+                reported = time.monotonic()
+            if self._open or not self._refusal:
+                jobs.wait(bool(self._open))
+
+    def _send(self, job: Job) -> None:
+        if (call := job.call) is None:
+            return
+        try:
+            packed = (b"%d" % job.number, []) if self._terms.has_threads else self._packer.pack_call(call)
+            with self._lock:
+                if job.number in self._open:
+                    self.jobs.submit(job.number, *packed)
+                    job.is_sent = True
+            if not self._terms.has_threads:
+                job.call = None
+        except Exception as error:
+            self._receive(job.number, error)
+
+    def _receive(self, number: int, outcome: bytes | _native.Parcel | list[str] | Exception) -> None:
+        if isinstance(outcome, list):
+            result: tuple[bool, Any] = True, WorkerDied(outcome)
+        elif isinstance(outcome, Exception):
+            result = True, outcome
+        elif isinstance(outcome, _native.Parcel):
+            result = _opened(outcome.note, outcome.arrays())
+        else:
+            result = self._results[number][int(outcome)] if self._terms.has_threads else _opened(outcome, [])
+        with self._lock:
+            job = self._open.pop(number, None)
+            self._results.pop(number, None)
+        if job:
+            _settle(job, *result)
+
+    def _work(self, station: _native.Station) -> None:
+        """The life of a worker that is a thread. Nothing is pickled: it is sent a job's number."""
+        start = _outcome((self._terms.initializer or object, (), {}))
+
+        def work(data: bytes, _: Arrays) -> tuple[bool, bytes, Arrays]:
+            job = self._open.get(number := int(data))
+            result = _outcome(call) if job and (call := job.call) and not start[0] else start
+            with self._lock:
+                if number in self._open:
+                    self._results.setdefault(number, {})[station.lane] = result
+            return result[0], b"%d" % station.lane, []
+
+        station.work(work, None)
+
+
+def shut_down() -> Exception:
+    return RuntimeError("cannot schedule new futures after shutdown")
+
+
+def _outcome(call: Call) -> tuple[bool, Any]:
+    try:
+        return False, call[0](*call[1], **call[2])
+    except BaseException as error:
+        return True, error
+
+
+def _opened(data: bytes, arrays: Arrays) -> tuple[bool, Any]:
+    try:
+        result = loads(data, arrays)
+    except BaseException as cause:
+        error = pickle.UnpicklingError(f"the job's result cannot be unpickled: {cause!r}")
+        error.__cause__ = cause
+        return True, error
+    return (True, result.exception()) if type(result) is Raised else (False, result)
+
+
+def _settle(job: Job, has_failed: bool, value: Any) -> None:
+    job.call = None
+    try:  # noqa: SIM105, since `suppress` would cost a tenth of an empty job
+        job.set_exception(value) if has_failed else job.set_result(value)
+    except InvalidStateError:
+        pass
+
+
+_CREWS = weakref.WeakSet[Crew]()
+
+
+def _at_exit() -> None:
+    """Waits for the jobs, as the standard executors do, unless Ctrl+C is what ends the program."""
+    is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    # In a forked child, the threads are gone.
+    for crew in [crew for crew in _CREWS if crew._thread.is_alive()]:
+        crew.close(abandon=is_interrupted)
+        crew.join()
+
+
+# Unlike atexit's, this runs while other threads and multiprocessing's children are still there.
+threading._register_atexit(_at_exit)  # type: ignore[attr-defined]

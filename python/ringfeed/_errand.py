@@ -1,0 +1,141 @@
+"""A job's way to a pool's worker and back."""
+
+import io
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from ._failure import Parts, Pickled, put_together, take_apart
+from ._native import Station
+from ._pickling import Arrays, is_in_band, loads, reduce_array
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles by name what both processes have, and by value what they may not. Arrays are left out."""
+
+    def __init__(self, main: str | None) -> None:
+        """`main` names the module whose present functions and classes the workers have too."""
+        self._file = io.BytesIO()
+        super().__init__(self._file, 5, buffer_callback=is_in_band)
+        self._arrays: Arrays = []
+        self._main = vars(sys.modules[main]) if main else {}
+        kinds = (FunctionType, type)
+        self._shared = {name: value for name, value in self._main.items() if isinstance(value, kinds)}
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is BuiltinFunctionType:
+            return NotImplemented
+        if type(value) is FunctionType or isinstance(value, type):
+            # By value, a function would get a copy of its globals, and miss what an initializer sets.
+            is_shared = self._shared.get(name := value.__qualname__) is value is self._main.get(name)
+            return NotImplemented if is_shared else super().reducer_override(value)
+        return reduce_array(value, self._arrays)
+
+    def pack(self, value: Any) -> Pickled:
+        try:
+            self.dump(value)
+            # Unlike `ascontiguousarray`, this keeps an array of no dimensions so.
+            arrays = [array if array.flags.c_contiguous else array.copy() for array in self._arrays]
+            return self._file.getvalue(), arrays
+        finally:
+            self._file.seek(0)
+            self._file.truncate()
+            self._arrays.clear()
+            self.globals_ref.clear()
+            # Clearing it would keep its size, and cost that much at every later job.
+            self.memo: dict[int, Any] = {}
+
+    def pack_call(self, call: Call) -> Pickled:
+        try:
+            return self.pack(call)
+        except Exception as cause:
+            function, arguments, keywords = call
+            parts = {"function": function, **{f"argument {at}": value for at, value in enumerate(arguments)}}
+            parts |= {f"argument `{name}`": value for name, value in keywords.items()}
+            culprit = next((name for name, value in parts.items() if not self._can_pack(value)), "arguments")
+            raise pickle.PicklingError(f"the job's {culprit} cannot be pickled: {cause}") from cause
+
+    def _can_pack(self, value: Any) -> bool:
+        with suppress(Exception):
+            return bool(self.pack(value))
+        return False
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that a worker raised."""
+
+
+@dataclass
+class Raised:
+    """Takes a result's place."""
+
+    parts: Parts
+    stack: str
+
+    def exception(self) -> BaseException:
+        error: BaseException = put_together(self.parts)
+        error.__cause__ = RemoteTraceback(f"in the worker:\n{self.stack}")
+        return error
+
+
+@dataclass
+class Setup:
+    main: str | None
+    initializer: Callable[[], object] | None
+
+
+class Working:
+    """What a pool's processes do."""
+
+    def __init__(self, plan: Callable[[], Setup]) -> None:
+        self._setup = plan
+
+    def serve(self, station: Station, last_words: str | None) -> None:
+        if torch := sys.modules.get("torch"):
+            # More threads would hang, if the program had used its OpenMP pool before the fork.
+            torch.set_num_threads(1)
+        self._pid, self._packer = os.getpid(), Packer(None)
+        try:
+            setup = self._setup()
+            self._packer = Packer(setup.main)
+            if setup.initializer:
+                setup.initializer()
+        except BaseException as error:
+            error.add_note("It was raised as the pool's worker started.")
+            refusal = self._failure(error)
+            station.work(lambda *_: refusal, last_words)
+        else:
+            station.work(self._work, last_words)
+
+    def _work(self, data: bytes, arrays: Arrays) -> tuple[bool, bytes, Arrays]:
+        try:
+            function, arguments, keywords = loads(data, arrays)
+        except BaseException as cause:
+            problem = f"the job's function or arguments cannot be unpickled in the worker: {cause!r}"
+            return self._failure(pickle.UnpicklingError(problem))
+        try:
+            result = function(*arguments, **keywords)
+        except BaseException as error:
+            return self._failure(error)
+        try:
+            return False, *self._packer.pack(result)
+        except BaseException as cause:
+            problem = f"the job's result, a {type(result).__name__}, cannot be pickled: {cause}"
+            return self._failure(pickle.PicklingError(problem))
+
+    def _failure(self, error: BaseException) -> tuple[bool, bytes, Arrays]:
+        if os.getpid() != self._pid:
+            # The job forked, and its child is on the way out.
+            os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+        stack = "".join(traceback.format_exception(error))
+        return True, *self._packer.pack(Raised(take_apart(error, self._packer.pack), stack))

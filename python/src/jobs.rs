@@ -1,0 +1,164 @@
+//! Both sides of `ringfeed.Pool`. A job's input and its output are each a pickle and its arrays.
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+use ringfeed::Error;
+use ringfeed::internals::{
+    self, Attempted, Board, Doorbell, Ending, OWNER, Output, Task, Terms, decode_prefix, encode,
+};
+use serde_bytes::Bytes;
+
+use crate::array::Array;
+use crate::draft::Draft;
+use crate::parcel::Parcel;
+use crate::pool::Pool;
+use crate::station::broken;
+use crate::structure::Field;
+use crate::{lock, raised};
+
+/// The jobs in flight, the retries, the backups, and each worker's jobs, median and 95th percentile.
+type Status = (usize, u64, u64, Vec<(u64, f64, f64)>);
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Jobs {
+    /// Whoever holds this keeps the interpreter throughout, so no thread waits for it while holding that.
+    ledger: Mutex<Option<internals::Jobs>>,
+    doorbell: Mutex<Doorbell>,
+    board: Board,
+    has_news: AtomicBool,
+}
+
+impl Jobs {
+    fn with<T>(&self, action: impl FnOnce(&mut internals::Jobs) -> Result<T, Error>) -> PyResult<T> {
+        let outcome = lock(&self.ledger).as_mut().map(action);
+        outcome.ok_or_else(|| PyRuntimeError::new_err("the pool is closed"))?.map_err(raised)
+    }
+}
+
+#[pymethods]
+impl Jobs {
+    #[new]
+    fn new(pool: &Pool, retries: u32, backups: bool) -> PyResult<Self> {
+        let (dispatcher, supervisor) = pool.hand_over()?;
+        let jobs = internals::Jobs::new(dispatcher, supervisor, Terms { retries, backups });
+        let (doorbell, board) = (jobs.doorbell().into(), jobs.board().unnamed());
+        Ok(Self { ledger: Some(jobs).into(), doorbell, board, has_news: AtomicBool::new(false) })
+    }
+
+    #[staticmethod]
+    fn window(workers: usize) -> usize {
+        internals::Jobs::window(workers)
+    }
+
+    fn wants_more(&self) -> PyResult<bool> {
+        self.with(|jobs| Ok(jobs.wants_more()))
+    }
+
+    fn submit(&self, py: Python<'_>, job: u64, pickle: &[u8], arrays: Vec<Array<'_>>) -> PyResult<()> {
+        let (mut draft, mut head) = (Draft::default(), Vec::new());
+        draft.add_arrays(arrays)?;
+        encode(&(&draft.fields, pickle.len()), &mut head).map_err(raised)?;
+        let fill = |place: &mut [u8]| {
+            let (start, rest) = place.split_at_mut(head.len());
+            start.copy_from_slice(&head);
+            rest[..pickle.len()].copy_from_slice(pickle);
+            // Copying an array that is not contiguous could let go of the interpreter, so Python has done that.
+            draft.write(py, &mut rest[pickle.len()..]).map_err(broken)
+        };
+        self.with(|jobs| jobs.submit(job, head.len() + pickle.len() + draft.len(), fill))
+    }
+
+    fn collect(&self, py: Python<'_>) -> PyResult<Vec<(u64, Py<PyAny>)>> {
+        let mut ended = Vec::new();
+        self.has_news.store(false, SeqCst);
+        self.with(|jobs| jobs.tend(&mut ended))?;
+        let object = |ending| match ending {
+            Ending::Done { bytes, note } if note.is_empty() => {
+                Ok(PyBytes::new(py, &bytes[..note.start]).into_any().unbind())
+            }
+            Ending::Done { bytes, note } => Ok(Py::new(py, Parcel::new(py, bytes, note.start)?)?.into_any()),
+            Ending::Lost(history) => Ok(PyList::new(py, history)?.into_any().unbind()),
+            Ending::Failed(error) => Err(raised(error)),
+        };
+        let object = |ending| object(ending).unwrap_or_else(|error: PyErr| error.into_value(py).into_any());
+        Ok(ended.into_iter().map(|(job, ending)| (job, object(ending))).collect())
+    }
+
+    fn wait(&self, py: Python<'_>, is_busy: bool) {
+        py.detach(|| lock(&self.doorbell).wait(is_busy, || self.has_news.load(SeqCst)));
+    }
+
+    fn ring(&self) {
+        self.has_news.store(true, SeqCst);
+        self.board.ring(OWNER);
+    }
+
+    fn notice(&self) -> PyResult<Option<String>> {
+        self.with(|jobs| Ok(jobs.notice()))
+    }
+
+    fn cancel(&self, job: u64) -> bool {
+        lock(&self.ledger).as_mut().is_some_and(|jobs| jobs.cancel(job))
+    }
+
+    fn is_running(&self, job: u64) -> bool {
+        lock(&self.ledger).as_ref().is_some_and(|jobs| jobs.is_running(job))
+    }
+
+    fn status(&self) -> Option<Status> {
+        let status = lock(&self.ledger).as_ref()?.status(0, 0);
+        let workers = status
+            .workers
+            .iter()
+            .map(|worker| (worker.jobs, worker.median.as_secs_f64(), worker.p95.as_secs_f64()));
+        Some((status.in_flight, status.retries, status.backups, workers.collect()))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let jobs = lock(&self.ledger).take();
+        py.detach(move || jobs.iter().for_each(internals::Jobs::stop));
+    }
+}
+
+/// Calls `work` for each job.
+pub struct Errand {
+    pub work: Py<PyAny>,
+    pub last_words: Option<String>,
+}
+
+impl Task for Errand {
+    fn run(&mut self, input: &[u8], output: &mut dyn Output, note: &mut Vec<u8>) -> Result<Attempted, Error> {
+        let ((fields, len), rest) = decode_prefix::<(Vec<Field>, usize)>(input)?;
+        let (pickle, values) = rest.split_at(len);
+        Python::attach(|py| {
+            let call = || {
+                // The function may keep or change its arguments, and a retry needs them as they were.
+                let arrays =
+                    fields.iter().map(|field| field.copied(py, values)).collect::<PyResult<Vec<_>>>()?;
+                let answer = self.work.bind(py).call1((PyBytes::new(py, pickle), arrays))?;
+                let (has_failed, pickle, arrays) =
+                    answer.extract::<(bool, Bound<'_, PyBytes>, Vec<Array<'_>>)>()?;
+                let mut draft = Draft::default();
+                draft.add_arrays(arrays).map(|()| (has_failed, pickle, draft))
+            };
+            let (has_failed, pickle, draft) = call().map_err(broken)?;
+            let pickle = pickle.as_bytes();
+            if draft.fields.is_empty() {
+                output.bytes_mut(pickle.len())?.copy_from_slice(pickle);
+                return Ok(Attempted { len: pickle.len(), has_failed });
+            }
+            encode(&(&draft.nodes, &draft.fields, None::<&Bytes>, Bytes::new(pickle)), note)?;
+            draft.write(py, output.bytes_mut(draft.len())?).map_err(broken)?;
+            Ok(Attempted { len: draft.len(), has_failed })
+        })
+    }
+
+    fn last_words(&self) -> Option<String> {
+        self.last_words.clone()
+    }
+}

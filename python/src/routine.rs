@@ -1,0 +1,120 @@
+//! Python callables as a pipeline's routines. `_routine.py` has the other half.
+
+use std::path::Path;
+
+use numpy::PyUntypedArray;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
+use ringfeed::BoxError;
+use ringfeed::internals::Host;
+use ringfeed::pipeline::{Item, Routine, Turn, Value};
+
+use crate::array::{from_tensor, to_tensor};
+use crate::interpreter::{Interpreter, in_python};
+
+struct Hosted {
+    adapter: Py<PyAny>,
+    is_source: bool,
+}
+
+impl Host for Interpreter<'_> {
+    fn routine(
+        &self,
+        kind: &str,
+        parameters: &str,
+        is_source: bool,
+        folder: &Path,
+    ) -> Result<Box<dyn Routine>, (Option<String>, String)> {
+        let adapt = || {
+            self.0.import("ringfeed._routine")?.call_method1("Adapter", (kind, parameters, is_source, folder))
+        };
+        match adapt() {
+            Ok(adapter) => Ok(Box::new(Hosted { adapter: adapter.unbind(), is_source })),
+            Err(error) => Err(error
+                .value(self.0)
+                .getattr("args")
+                .and_then(|arguments| arguments.extract())
+                .unwrap_or((None, error.to_string()))),
+        }
+    }
+}
+
+fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
+    Ok(match value {
+        Value::Tensor(tensor) if tensor.shape().is_empty() => {
+            from_tensor(py, tensor)?.call_method0("item")?
+        }
+        Value::Tensor(tensor) => from_tensor(py, tensor)?.into_any(),
+        Value::Text(text) => PyString::new(py, text).into_any(),
+        Value::Bytes(bytes) => PyBytes::new(py, bytes).into_any(),
+        Value::List(values) => {
+            PyList::new(py, values.iter().map(|value| to_python(py, value)).collect::<PyResult<Vec<_>>>()?)?
+                .into_any()
+        }
+        _ => py.None().into_bound(py),
+    })
+}
+
+/// The adapter has left only these types.
+fn from_python(value: &Bound<'_, PyAny>) -> PyResult<Value> {
+    Ok(if let Ok(array) = value.cast::<PyUntypedArray>() {
+        Value::Tensor(to_tensor(array)?)
+    } else if let Ok(values) = value.cast::<PyList>() {
+        Value::List(values.iter().map(|value| from_python(&value)).collect::<PyResult<_>>()?)
+    } else if let Ok(bytes) = value.cast::<PyBytes>() {
+        Value::Bytes(bytes.as_bytes().to_vec())
+    } else {
+        Value::Text(value.extract()?)
+    })
+}
+
+impl Hosted {
+    fn call(&self, method: &str, turn: &mut Turn) -> Result<(), BoxError> {
+        in_python(|py| {
+            let (item, fields) = (turn.take().ok(), PyDict::new(py));
+            item.iter()
+                .flat_map(Item::fields)
+                .try_for_each(|(name, value)| fields.set_item(name, to_python(py, value)?))?;
+            let arguments =
+                (item.as_ref().map(|_| fields), item.as_ref().is_some_and(Item::is_batch), turn.number());
+            let answer = self.adapter.bind(py).call_method1(method, arguments)?;
+            let Some(emitted) = answer.extract::<Option<Vec<(bool, Bound<'_, PyDict>)>>>()? else {
+                turn.end();
+                return Ok(());
+            };
+            for (is_batch, fields) in emitted {
+                let add = |item: Item, (name, value): (Bound<'_, PyAny>, _)| {
+                    PyResult::Ok(item.with(&name.extract::<String>()?, from_python(&value)?))
+                };
+                turn.emit(fields.iter().try_fold(if is_batch { Item::batch() } else { Item::new() }, add)?);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Routine for Hosted {
+    fn is_source(&self) -> bool {
+        self.is_source
+    }
+
+    fn set_up(&mut self, _: &[u8]) -> Result<(), BoxError> {
+        in_python(|py| self.adapter.call_method0(py, "set_up").map(drop))
+    }
+
+    fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
+        self.call("step", turn)
+    }
+
+    fn flush(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
+        self.call("flush", turn)
+    }
+
+    fn set(&mut self, name: &str, value: &serde_json::Value) -> Result<bool, BoxError> {
+        in_python(|py| self.adapter.call_method1(py, "set", (name, value.to_string()))?.extract(py))
+    }
+
+    fn clean_up(&mut self) -> Result<(), BoxError> {
+        in_python(|py| self.adapter.call_method0(py, "clean_up").map(drop))
+    }
+}

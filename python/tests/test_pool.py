@@ -1,0 +1,228 @@
+"""`ringfeed.Pool`, as an executor of `concurrent.futures`."""
+
+import asyncio
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, as_completed, wait
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import eventually
+from support import assert_same, first_time, named, ours, role, run, script, segfault, started
+
+from ringfeed import Pool, WorkerDied
+
+pytestmark = pytest.mark.filterwarnings("ignore:ringfeed. worker")
+either = pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
+
+
+def gated(name="gate"):
+    Path("started").touch()
+    return eventually(Path(name).exists)
+
+
+@either
+def test_lambdas_closures_and_the_standard_tools_work(threads):
+    offset = 3
+
+    class Point:
+        def __init__(self, x):
+            self.x = x
+
+    with Pool(2, threads=threads) as pool:
+        assert isinstance(pool, Executor)
+        futures = [pool.submit(lambda x, by=0: Point(x + offset + by), x, by=10) for x in range(500)]
+        assert sorted(future.result().x for future in as_completed(futures)) == list(range(13, 513))
+        assert type(futures[0].result()) is Point
+        for chunksize in (1, 7):
+            assert list(pool.map(pow, range(50), range(60), chunksize=chunksize)) == [x**x for x in range(50)]
+        assert pool.submit(role).result().startswith("rf:worker") != threads
+
+        async def awaited():
+            return await asyncio.get_running_loop().run_in_executor(pool, abs, -4)
+
+        assert asyncio.run(awaited()) == 4
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pool.submit(int)
+    assert not ours()
+
+
+def test_arrays_arrive_whole_belong_to_their_holder_and_survive_a_retry_unchanged():
+    def change(values):
+        values["large"] += 1
+        if first_time("died"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return values
+
+    large = np.random.default_rng(0).random((1000, 1000))
+    rest = [large[::3, 5], large.T, np.array(2), np.empty((0, 3)), np.array(["a"]), torch.ones(9).bfloat16()]
+    with Pool(2) as pool:
+        results = [pool.submit(change, {"large": large + n, "rest": rest}).result() for n in range(30)]
+    for number, result in enumerate(results):
+        assert_same(result, {"large": large + number + 1, "rest": rest})
+        result["large"][:] = 0
+
+
+@either
+def test_an_exception_keeps_its_type_its_fields_and_its_traceback(threads):
+    class Odd(KeyError):
+        def __init__(self, code, *, detail):
+            super().__init__(f"code {code}")
+            self.detail = detail
+
+    def failing_job(error):
+        raise error()
+
+    with Pool(1, threads=threads) as pool:
+        with pytest.raises(Odd, match="code 7") as caught:
+            pool.submit(failing_job, lambda: Odd(7, detail=[1])).result()
+        assert caught.value.detail == [1] and "in failing_job" in str(caught.getrepr(style="native"))
+        assert pool.submit(open, "missing").exception().filename == "missing"
+        assert type(pool.submit(failing_job, SystemExit).exception()) is SystemExit
+
+
+def test_what_cannot_be_sent_fails_its_job_alone_and_is_named():
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("x",)
+
+    lock = threading.Lock()
+    with Pool(1) as pool:
+        for future, kind, words in [
+            (pool.submit(max, 1, lock), pickle.PicklingError, "argument 1"),
+            (pool.submit(dict, mutex=lock), pickle.PicklingError, "argument `mutex`"),
+            (pool.submit(lambda: lock), pickle.PicklingError, "function"),
+            (pool.submit(threading.Lock), pickle.PicklingError, "result, a lock"),
+            (pool.submit(id, Unloadable()), pickle.UnpicklingError, "arguments"),
+            (pool.submit(Unloadable), pickle.UnpicklingError, "result"),
+        ]:
+            assert type(future.exception()) is kind and words in str(future.exception())
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_job_that_keeps_dying_fails_with_its_history_after_three_retries():
+    def doomed():
+        with open("attempts", "a") as file:
+            print(os.getpid(), file=file)
+        time.sleep(60) if first_time("slow") else segfault()
+
+    with Pool(2, deadline=2) as pool:
+        lost, others = pool.submit(doomed), pool.map(abs, range(300))
+        assert list(others) == list(range(300))
+        error = lost.exception()
+        assert type(error) is WorkerDied and len(set(Path("attempts").read_text().split())) == 4
+        assert ["deadline" in story for story in error.history] == [True, False, False, False]
+        assert "SIGSEGV" in error.history[3] and all("in doomed" in story for story in error.history)
+        assert pool.submit(abs, -1).result() == 1 and pool.status().retries == 3
+
+
+@either
+def test_a_backup_overtakes_a_straggler_and_its_failure_counts_for_nothing(threads):
+    def straggle(number):
+        if number == 9 and first_time("straggler"):
+            gated()
+        return number
+
+    def fail_the_second_time():
+        if not first_time("original"):
+            Path("failed").touch()
+            raise OSError
+        gated("failed")
+        time.sleep(0.2)
+        return "original"
+
+    with Pool(2, threads=threads, backups=True) as pool:
+        assert list(pool.map(straggle, range(30), timeout=30)) == list(range(30))
+        Path("gate").touch()
+        assert pool.submit(fail_the_second_time).result() == "original"
+        assert pool.status().backups >= 2
+
+
+@either
+def test_cancelling_status_and_shutdown_without_waiting(threads):
+    statuses = []
+    pool = Pool(1, threads=threads, on_status=statuses.append, status_every=0.01)
+    running, handed_out, *queued = [pool.submit(gated) for _ in range(5)]
+    eventually(Path("started").exists)
+    assert running.running() and not handed_out.running()
+    assert [future.cancel() for future in (running, handed_out, queued[0])] == [False, True, True]
+    assert wait([handed_out, queued[0]]).done == {handed_out, queued[0]}
+    eventually(lambda: statuses and str(statuses[-1]) == "2 of 5 done, 1 in flight")
+    pool.shutdown(wait=False)
+    time.sleep(0.1)
+    Path("gate").touch()
+    assert all(future.result() for future in [running, *queued[1:]])
+    pool.shutdown()
+    (worker,) = pool.status().workers
+    assert worker.jobs == 3 and worker.median < worker.p95 >= 0.1
+
+
+def test_cancel_futures_spares_the_running_job_and_terminate_does_not():
+    pool = Pool(1)
+    running, *rest = [pool.submit(gated) for _ in range(5)]
+    eventually(Path("started").exists)
+    pool.shutdown(wait=False, cancel_futures=True)
+    assert all(future.cancelled() for future in rest) and running.running()
+    pool.terminate()
+    assert not ours()
+    with pytest.raises(CancelledError):
+        running.result()
+
+
+def test_a_dead_supervisor_breaks_the_pool_and_a_dropped_pool_finishes_its_jobs():
+    with Pool(1) as pool:
+        future = pool.submit(gated)
+        eventually(Path("started").exists)
+        named("rf:supervisor").kill()
+        assert type(future.exception()) is BrokenExecutor
+        with pytest.raises(BrokenExecutor, match="supervisor was killed"):
+            pool.submit(int)
+    assert Pool(1).submit(abs, -2).result() == 2
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_scripts_functions_see_what_the_initializer_set_and_exit_waits_for_jobs(method):
+    source = f"""
+        def set_up(value):
+            global model
+            model = value
+
+        def use():
+            return model
+
+        if __name__ == "__main__":
+            pool = ringfeed.Pool(2, "{method}", set_up, [7])
+            assert pool.submit(use).result() == 7
+
+            def use():
+                return "redefined"
+
+            assert pool.submit(use).result() == "redefined"
+            assert "started" in ringfeed.Pool(1, None, int, ["x"]).submit(use).exception().__notes__[0]
+            pool.submit(lambda: (time.sleep(0.5), print("last")))
+    """
+    assert run(script(source)).stdout == "last\n"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("form", ["with ringfeed.Pool(2) as pool:", "for pool in [ringfeed.Pool(2)]:"])
+def test_ctrl_c_and_kill_end_the_running_jobs(ending, form):
+    source = f"""
+        {form}
+            list(pool.map(lambda _: (os.write(1, b"busy\\n"), time.sleep(600)), range(9)))
+    """
+    with started(source) as process:
+        assert [process.stdout.readline() for _ in range(2)] == ["busy\n"] * 2
+        os.killpg(process.pid, ending)
+        assert process.communicate(timeout=60)[1].count("KeyboardInterrupt") == (ending == signal.SIGINT)
+
+
+@pytest.mark.parametrize("options", [{"max_workers": 0}, {"deadline": 1, "threads": True}, {"retries": -1}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Pool(**options)

@@ -1,0 +1,31 @@
+//! `ringfeed run`.
+
+use std::path::PathBuf;
+
+use super::print;
+use crate::error::{Error, Result};
+use crate::pipeline::Pipeline;
+use crate::pipeline::registry::Host;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Its queues, components and routines, in TOML
+    pipeline: PathBuf,
+    /// Log the metrics into this folder, once a second
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Print the summary as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(arguments: &Arguments, host: Option<&dyn Host>) -> Result<u8> {
+    let pipeline = Pipeline::load(&arguments.pipeline)?.hosted(host);
+    let report = arguments.out.iter().fold(pipeline, Pipeline::log_to).run()?;
+    // A routine may be writing its rows to standard output.
+    match arguments.json {
+        true => print(serde_json::to_string(&report).map_err(Error::invalid)?)?,
+        false => say!("{report}"),
+    }
+    Ok(report.signal.map_or(0, |signal| 128 + signal as u8))
+}

@@ -1,0 +1,114 @@
+//! Describing a pipeline in code, or loading its file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::config::{Config, VERSION};
+use super::plant::Plant;
+use super::registry::{Host, Registry};
+use super::{Queue, Report, Routine, Spec, built_in};
+use crate::error::{BoxError, Error, Result};
+use crate::run::settings::read_text;
+
+/// A pipeline that has not started.
+#[must_use]
+pub struct Pipeline<'a> {
+    config: Config,
+    registry: Registry<'a>,
+    /// The path and the text of the file that it came from.
+    file: Option<(PathBuf, String)>,
+    out: Option<PathBuf>,
+}
+
+impl Default for Pipeline<'_> {
+    fn default() -> Self {
+        Self { config: Config::default(), registry: built_in::registry(), file: None, out: None }
+    }
+}
+
+impl<'a> Pipeline<'a> {
+    /// An empty one, which knows the built-in types.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The one that a TOML file describes. Its types are looked up when it is run.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, text) = (path.as_ref(), read_text(path.as_ref())?);
+        let version = text.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
+        if let Some(version) = version.filter(|&version| version > VERSION) {
+            return Err(Error::in_file(path, format_args!("format {version} needs a newer ringfeed")));
+        }
+        let mut config: Config =
+            toml::from_str(&text).map_err(|cause| Error::in_file(path, cause.to_string().trim_end()))?;
+        config.folder = path.parent().unwrap_or(Path::new("")).join(&config.folder);
+        Ok(Self { config, file: Some((path.to_owned(), text)), ..Self::default() })
+    }
+
+    /// Adds a type of routine. `make` gets a routine's parameters, and should only check them: it also runs
+    /// in the owner, before anything starts.
+    pub fn register<P: DeserializeOwned + 'a, R: Routine + 'a>(
+        mut self,
+        kind: &str,
+        make: impl Fn(P) -> Result<R, BoxError> + 'a,
+    ) -> Self {
+        self.registry.add(kind, make);
+        self
+    }
+
+    /// Adds a queue.
+    pub fn queue(mut self, name: &str, queue: Queue) -> Self {
+        self.config.queues.insert(name.to_owned(), queue);
+        self
+    }
+
+    /// Adds a routine called `COMPONENT.ROUTINE`. With a plain name, it has a component to itself.
+    pub fn routine(mut self, name: &str, spec: Spec) -> Self {
+        let (component, routine) = name.split_once('.').unwrap_or((name, name));
+        self.config.components.entry(component.to_owned()).or_default().insert(routine.to_owned(), spec);
+        self
+    }
+
+    /// Kills a component that spends longer on one step, which counts as a crash. Default: no deadline.
+    pub fn deadline(mut self, limit: Duration) -> Self {
+        self.config.deadline = Some(limit.as_secs_f64());
+        self
+    }
+
+    /// Keeps it running for `ringfeed ctl` after its streams have ended or a component has failed.
+    pub fn stay(mut self, stay: bool) -> Self {
+        self.config.stay = stay;
+        self
+    }
+
+    /// Writes the metrics into `folder` once a second, as `metrics.jsonl` and for TensorBoard.
+    pub fn log_to(self, folder: impl Into<PathBuf>) -> Self {
+        Self { out: Some(folder.into()), ..self }
+    }
+
+    pub(crate) fn hosted(mut self, host: Option<&'a dyn Host>) -> Self {
+        self.registry.host = host;
+        self
+    }
+
+    /// Runs until every stream has ended, a component has failed or a signal comes. In each case the items
+    /// under way are finished first. It forks, so the program must have one thread.
+    pub fn run(mut self) -> Result<Report> {
+        let folder = Path::new(".").join(&self.config.folder);
+        self.config.folder =
+            folder.canonicalize().map_err(|cause| Error::in_file(&self.config.folder, cause))?;
+        self.config.version = Some(VERSION);
+        let checked = self.config.check(&self.registry);
+        let checked = checked.and_then(|()| if self.config.stay { Ok(()) } else { self.config.check_ends() });
+        checked.map_err(|fault| match &self.file {
+            Some((path, text)) => {
+                let line = fault.line(text).map(|line| format!("line {line}: ")).unwrap_or_default();
+                Error::in_file(path, format_args!("{line}{}", fault.problem))
+            }
+            None => Error::invalid(fault.problem),
+        })?;
+        Plant::start(self.config, &self.registry, self.out.as_deref())?.run()
+    }
+}

@@ -1,0 +1,61 @@
+//! Sends a pipeline's metrics to the logger.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crate::error::{Attempt, Result};
+use crate::log::{Hub, Metrics, Record, now};
+use crate::pipeline::Report;
+use crate::pipeline::wiring::Wiring;
+use crate::process::{Board, OWNER};
+use crate::run::lock;
+
+pub(super) struct Meter {
+    pub hub: Hub,
+    pub due: Instant,
+    lines: u64,
+    /// Each histogram's count and sum at the last line.
+    totals: HashMap<String, [u64; 2]>,
+    _lock: File,
+}
+
+impl Meter {
+    pub fn open(folder: &Path, board: &Board) -> Result<Self> {
+        std::fs::create_dir_all(folder).cannot(format_args!("create {}", folder.display()))?;
+        let (_lock, due) = (lock(folder)?, Instant::now() + Duration::from_secs(1));
+        Ok(Self { hub: Hub::append(folder, board)?, due, lines: 0, totals: HashMap::new(), _lock })
+    }
+
+    /// The times are means since the last line.
+    pub fn send(&mut self, wiring: &Wiring, report: &Report) -> Result<()> {
+        let mut values = Vec::new();
+        for (routine, (_, ledger)) in report.routines.iter().zip(wiring.ledgers.values()) {
+            values.push((format!("steps/{}", routine.name), routine.steps as f64));
+            for (measure, times) in
+                [("step_seconds", ledger.step_times()), ("latency_seconds", ledger.latencies())]
+            {
+                let (name, [count, sum]) = (format!("{measure}/{}", routine.name), times.totals());
+                let [counted, summed] = self.totals.insert(name.clone(), [count, sum]).unwrap_or_default();
+                values.extend(
+                    (count > counted)
+                        .then(|| (name, sum.saturating_sub(summed) as f64 / (count - counted) as f64 / 1e9)),
+                );
+            }
+        }
+        for queue in &report.queues {
+            values.extend(
+                [("depth", queue.depth as f64), ("dropped", queue.dropped as f64)]
+                    .map(|(measure, value)| (format!("{measure}/{}", queue.name), value)),
+            );
+        }
+        (self.lines, self.due) = (self.lines + 1, Instant::now() + Duration::from_secs(1));
+        // With a logger that is hours behind, the line is left out.
+        self.hub
+            .ring(OWNER)
+            .producer()
+            .try_push(&Record::Metrics(Metrics { step: self.lines, time: now(), values }))
+            .map(drop)
+    }
+}

@@ -1,0 +1,343 @@
+//! One routine at work: its queues, its commits, and the policy for its failures.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::config::Policy;
+use super::ledger::{Commit, Ledger};
+use super::registry::Objection;
+use super::wiring::{End, Post};
+use super::{Item, Routine, Spec, Turn};
+use crate::error::{BoxError, Error, ErrorKind, Result, attempt};
+use crate::process::{OWNER, Seat, clock, warn};
+use crate::shm::{Channel, ChannelReader, ChannelWriter, decode, encode};
+
+/// The crashes on one step that convict it.
+const FAULTS: u32 = 3;
+/// With this many errors in a row, or a hundredth as many convictions, nothing more is skipped.
+const STREAK: u32 = 1000;
+/// Stands for a flush where a step is identified.
+const FLUSH: u64 = u64::MAX;
+
+type Make<'a, 'b> = &'b dyn Fn(&Spec) -> Result<Box<dyn Routine + 'a>, Objection>;
+
+/// What a runner can do next.
+pub(super) enum Chore {
+    /// With an item of this input, unless it is a source.
+    Step(Option<usize>),
+    Flush,
+    Finish,
+}
+
+pub(super) struct Runner<'a> {
+    post: Post,
+    spec: Spec,
+    seat: &'a Seat,
+    /// `None` once it has been cleaned up.
+    routine: Option<Box<dyn Routine + 'a>>,
+    ledger: Ledger,
+    /// Ahead of the ledger while the routine holds items.
+    commit: Commit,
+    inputs: Vec<(End, ChannelReader)>,
+    outputs: Vec<(End, ChannelWriter)>,
+    hold: Option<Option<Instant>>,
+    rest: Option<Instant>,
+    /// When the oldest item since the last commit left its source.
+    born: Option<u64>,
+    scratch: Vec<u8>,
+}
+
+impl<'a> Runner<'a> {
+    /// Goes on from the last commit.
+    pub fn open(post: &Post, seat: &'a Seat, make: Make<'a, '_>) -> Result<Self> {
+        let (ledger, spec) =
+            (Ledger::attach(post.ledger)?, toml::from_str(&post.spec).map_err(Error::invalid)?);
+        let (commit, ends) = (ledger.last()?, post.inputs.iter().chain(&post.outputs));
+        let channels =
+            ends.map(|end| Ok((end.link, Channel::attach(end.address)?))).collect::<Result<Vec<_>>>()?;
+        commit.apply(|link| channels.iter().find(|(own, _)| *own == link).map(|(_, channel)| channel));
+        let outputs = post.outputs.iter().zip(&channels[post.inputs.len()..]);
+        let outputs =
+            outputs.map(|(end, (_, channel))| Ok((*end, channel.writer()?))).collect::<Result<_>>()?;
+        let (routine, inputs, hold, rest, born, scratch) = Default::default();
+        let mut runner = Self {
+            post: post.clone(),
+            spec,
+            seat,
+            routine,
+            ledger,
+            commit,
+            inputs,
+            outputs,
+            hold,
+            rest,
+            born,
+            scratch,
+        };
+        runner.rewire(post)?;
+        runner.hold_inquest()?;
+        if !runner.commit.is_finished {
+            runner.routine = Some(runner.build(&runner.spec, make)?);
+        }
+        Ok(runner)
+    }
+
+    pub fn id(&self) -> u64 {
+        self.post.id
+    }
+
+    fn failure(&self, problem: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::Job, format_args!("routine `{}` {problem}", self.post.name))
+    }
+
+    fn build(&self, spec: &Spec, make: Make<'a, '_>) -> Result<Box<dyn Routine + 'a>> {
+        self.seat.begin(None);
+        let mut routine =
+            make(spec).map_err(|(_, problem)| self.failure(format_args!("cannot be made: {problem}")))?;
+        attempt(|| routine.set_up(&self.commit.saved))
+            .map_err(|problem| self.failure(format_args!("in its set-up {problem}")))?;
+        Ok(routine)
+    }
+
+    /// Counts the predecessor's death against the step that it was in, if that was this routine's.
+    fn hold_inquest(&mut self) -> Result<()> {
+        let step = self.ledger.busy().swap(0, Relaxed);
+        let Some(death) = self.seat.predecessor().filter(|death| step != 0 && !death.is_from_outside())
+        else {
+            return Ok(());
+        };
+        let faults = if self.commit.suspect.0 == step { self.commit.suspect.1 + 1 } else { 1 };
+        self.commit.suspect = (step, faults);
+        if faults >= FAULTS {
+            self.commit.convicts.push((step, format!("{} {faults} times", death.cause)));
+        }
+        // The policy decides about this step, so the supervisor must not give up first.
+        self.seat.progress();
+        self.ledger.commit.publish(&self.commit, &[])
+    }
+
+    fn rewire(&mut self, post: &Post) -> Result<()> {
+        for end in &post.inputs {
+            match self.inputs.iter_mut().find(|(known, _)| known.link == end.link) {
+                Some((known, _)) => *known = *end,
+                None => self.inputs.push((*end, Channel::attach(end.address)?.reader())),
+            }
+        }
+        self.outputs.iter_mut().zip(&post.outputs).for_each(|((known, _), end)| *known = *end);
+        Ok(())
+    }
+
+    /// Takes up a changed post. After the inner error, it has kept its old parameters.
+    pub fn follow(&mut self, post: &Post, make: Make<'a, '_>) -> Result<Result<()>> {
+        self.rewire(post)?;
+        if post.spec == self.post.spec || self.routine.is_none() {
+            return Ok(Ok(()));
+        }
+        self.flush()?;
+        let spec: Spec = toml::from_str(&post.spec).map_err(Error::invalid)?;
+        let mut changes =
+            spec.parameters.iter().filter(|(name, value)| self.spec.parameters.get(*name) != Some(value));
+        let routine = self.routine.as_mut().expect("it has not finished");
+        let set = attempt(|| {
+            changes.try_fold(true, |is_set, (name, value)| {
+                Ok(is_set && routine.set(name, &serde_json::to_value(value)?)?)
+            })
+        });
+        let rebuilt = set
+            .map_err(|problem| self.failure(problem))
+            .and_then(|is_set| (!is_set).then(|| self.build(&spec, make)).transpose());
+        match rebuilt {
+            Ok(None) => {}
+            Ok(rebuilt) => self.clean_up().map(|()| self.routine = rebuilt)?,
+            Err(refusal) => return Ok(Err(refusal)),
+        }
+        (self.spec, self.post, self.rest) = (spec, post.clone(), None);
+        Ok(Ok(()))
+    }
+
+    /// The times at which it may have a chore without anybody ringing.
+    pub fn alarms(&self) -> impl Iterator<Item = Instant> {
+        self.rest.into_iter().chain(self.hold.flatten())
+    }
+
+    pub fn chore(&self, is_draining: bool) -> Option<Chore> {
+        self.routine.as_ref()?;
+        // The pills are read before the depths, so that nothing can come between.
+        let mut writers = self.inputs.iter().filter(|(end, _)| end.peer != OWNER).peekable();
+        let is_over = (is_draining || writers.peek().is_some())
+            && writers.all(|(end, reader)| end.is_severed || reader.channel.is_closed());
+        let turns =
+            (0..self.inputs.len()).map(|turn| (self.commit.steps as usize + turn) % self.inputs.len());
+        let ready = turns.into_iter().find(|&input| self.inputs[input].1.channel.depth() > 0);
+        let has_room = |(end, writer): &(End, ChannelWriter)| {
+            end.drops || end.is_severed || writer.channel.depth() < end.capacity
+        };
+        match ready {
+            None if is_over => Some(Chore::Finish),
+            _ if !self.outputs.iter().all(has_room) => None,
+            _ if self.hold.flatten().is_some_and(|until| until <= Instant::now()) => Some(Chore::Flush),
+            _ if !is_draining && self.rest.is_some_and(|until| until > Instant::now()) => None,
+            _ => (ready.is_some() || self.spec.input.is_none()).then_some(Chore::Step(ready)),
+        }
+    }
+
+    /// Does a chore, and returns whether there was one.
+    pub fn advance(&mut self, is_draining: bool) -> Result<bool> {
+        match self.chore(is_draining) {
+            None => return Ok(false),
+            Some(Chore::Step(input)) => self.step(input)?,
+            Some(Chore::Flush) => self.flush()?,
+            Some(Chore::Finish) => self.finish()?,
+        }
+        Ok(true)
+    }
+
+    fn step(&mut self, input: Option<usize>) -> Result<()> {
+        let (mut turn, mut step) =
+            (Turn { number: self.commit.steps, ..Turn::default() }, 1 + self.commit.steps);
+        let mut born = clock();
+        if let Some((end, reader)) = input.map(|input| &mut self.inputs[input]) {
+            let read: Option<Result<(u64, Item)>> = match end.drops {
+                true => reader.try_win()?.map(|bytes| decode(&bytes)),
+                false => reader.try_read()?.map(decode),
+            };
+            let Some((time, item)) = read.transpose()? else { return Ok(()) };
+            (step, born, turn.item) = (end.link << 48 ^ reader.position(), time, Some(item));
+            // A sleeping writer is left alone until it can write several.
+            if end.peer != OWNER && reader.channel.depth() <= end.capacity / 2 {
+                self.seat.board().ring(end.peer);
+            }
+        }
+        self.born = Some(self.born.unwrap_or(born).min(born));
+        self.seat.begin(Some(turn.number));
+        let has_worked = self.perform(step, &mut turn, |routine, turn| {
+            routine
+                .before_step(turn)
+                .and_then(|()| routine.step(turn))
+                .and_then(|()| routine.after_step(turn))
+        })?;
+        self.commit.steps += 1;
+        if has_worked {
+            (self.hold, self.rest) = (turn.hold, turn.rest);
+        }
+        match self.hold {
+            _ if has_worked && turn.is_last && input.is_none() => self.finish(),
+            Some(_) => Ok(()),
+            None => self.commit(),
+        }
+    }
+
+    /// Has the routine emit what it holds, and commits.
+    pub fn flush(&mut self) -> Result<()> {
+        self.empty().and_then(|()| self.commit())
+    }
+
+    fn empty(&mut self) -> Result<()> {
+        if self.routine.is_some() {
+            self.seat.begin(None);
+            self.perform(
+                FLUSH,
+                &mut Turn { number: self.commit.steps, ..Turn::default() },
+                |routine, turn| routine.flush(turn),
+            )?;
+        }
+        self.hold = None;
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.empty()?;
+        self.commit.is_finished = true;
+        self.commit()?;
+        self.seat.board().ring(OWNER);
+        self.clean_up()
+    }
+
+    /// Runs the routine's code under the policy, and stages what it emits. Returns false if it is skipped.
+    fn perform(
+        &mut self,
+        step: u64,
+        turn: &mut Turn,
+        code: impl FnOnce(&mut dyn Routine, &mut Turn) -> Result<(), BoxError>,
+    ) -> Result<bool> {
+        let (label, started) = (turn.item.as_ref().and_then(Item::label), clock());
+        let conviction = self
+            .commit
+            .convicts
+            .extract_if(.., |(convict, _)| *convict == step)
+            .last()
+            .map(|(_, story)| story);
+        let weight = if conviction.is_some() { STREAK / 10 } else { 1 };
+        self.ledger.busy().store(step, Relaxed);
+        let routine = self.routine.as_deref_mut().expect("it has not finished");
+        let outcome = conviction.map_or_else(|| attempt(|| code(routine, turn)), Err);
+        self.ledger.busy().store(0, Relaxed);
+        let (now, born) = (clock(), self.born.unwrap_or(started));
+        if step != FLUSH {
+            self.ledger.step_times().add(now - started);
+        }
+        if let Err(problem) = outcome {
+            let place = if step == FLUSH {
+                "in its flush".to_owned()
+            } else {
+                format!("on {}", label.unwrap_or(format!("item {}", turn.number)))
+            };
+            let error = self.failure(format_args!("{place} {problem}"));
+            (self.commit.streak, self.commit.skipped) =
+                (self.commit.streak + weight, self.commit.skipped + 1);
+            return match self.spec.on_error {
+                _ if step == FLUSH => Err(error),
+                Policy::Stop => Err(Error::new(
+                    error.kind(),
+                    format_args!("{error}\nset on_error = \"skip\" to go on without it"),
+                )),
+                Policy::Skip if self.commit.streak >= STREAK => {
+                    Err(Error::new(error.kind(), format_args!("{error}\nas did too many before it")))
+                }
+                Policy::Skip => Ok(false).inspect(|_| warn(&format!("{error}; skipping it"))),
+            };
+        }
+        self.commit.streak = 0;
+        if self.outputs.is_empty() && step != FLUSH {
+            self.ledger.latencies().add(now - born);
+        }
+        for item in &turn.emitted {
+            encode(&(born, item), &mut self.scratch)?;
+            let mut open = self.outputs.iter_mut().filter(|(end, _)| !end.is_severed);
+            let staged = open.try_for_each(|(_, writer)| writer.stage(&[&self.scratch]));
+            staged.map_err(|cause| self.failure(format_args!("cannot emit: {cause}")))?;
+        }
+        Ok(true)
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let kept = self.inputs.iter().filter(|(end, _)| !end.drops);
+        self.commit.read = kept.map(|(end, reader)| (end.link, reader.position())).collect();
+        self.commit.written = self.outputs.iter().map(|(end, writer)| (end.link, writer.end())).collect();
+        self.routine.iter().for_each(|routine| self.commit.saved = routine.save());
+        self.ledger
+            .commit
+            .publish(&self.commit, &[])
+            .map_err(|cause| self.failure(format_args!("cannot commit: {cause}")))?;
+        let inputs = self.inputs.iter().map(|(end, reader)| (end, &reader.channel));
+        let channels = inputs.chain(self.outputs.iter().map(|(end, writer)| (end, &writer.channel)));
+        self.commit
+            .apply(|link| channels.clone().find(|(end, _)| end.link == link).map(|(_, channel)| channel));
+        for (end, writer) in &self.outputs {
+            if end.drops {
+                writer.keep_newest(end.capacity);
+            }
+            self.seat.board().ring(end.peer);
+        }
+        self.born = None;
+        self.seat.progress();
+        Ok(())
+    }
+
+    pub fn clean_up(&mut self) -> Result<()> {
+        let Some(mut routine) = self.routine.take() else { return Ok(()) };
+        self.seat.begin(None);
+        attempt(|| routine.clean_up())
+            .map_err(|problem| self.failure(format_args!("in its clean-up {problem}")))
+    }
+}

@@ -1,0 +1,147 @@
+//! What is checked before a pipeline starts, and before each change.
+
+use std::collections::BTreeSet;
+
+use toml::de::DeTable;
+
+use super::Spec;
+use super::config::{Config, Name};
+use super::registry::Registry;
+
+const MAX_CAPACITY: usize = 10_000;
+const MAX_COMPONENTS: usize = 255;
+/// Each takes descriptors in the owner.
+const MAX_ROUTINES: usize = 256;
+
+/// What is wrong, and the keys that lead to it.
+pub(super) struct Fault {
+    keys: Vec<String>,
+    pub problem: String,
+}
+
+fn fault(keys: &[&str], problem: impl ToString) -> Result<(), Fault> {
+    Err(Fault { keys: keys.iter().map(ToString::to_string).collect(), problem: problem.to_string() })
+}
+
+impl Fault {
+    /// The line of the deepest of its keys that `text` has.
+    pub fn line(&self, text: &str) -> Option<usize> {
+        let root = DeTable::parse(text).ok()?;
+        let (mut table, mut start) = (Some(root.get_ref()), None);
+        for wanted in &self.keys {
+            let Some((key, value)) = table.and_then(|table| table.get_key_value(wanted.as_str())) else {
+                break;
+            };
+            (table, start) = (value.get_ref().as_table(), Some(key.span().start));
+        }
+        Some(1 + text[..start?].matches('\n').count())
+    }
+}
+
+fn check_name(keys: &[&str]) -> Result<(), Fault> {
+    let name = keys[keys.len() - 1];
+    match name.chars().all(|letter| letter.is_alphanumeric() || "-_".contains(letter))
+        && (1..=64).contains(&name.len())
+    {
+        true => Ok(()),
+        false => fault(
+            keys,
+            format_args!("{name:?} is no name: use up to 64 letters, digits, hyphens and underscores"),
+        ),
+    }
+}
+
+impl Config {
+    pub(super) fn check(&self, registry: &Registry<'_>) -> Result<(), Fault> {
+        if self.deadline.is_some_and(|seconds| !(1e-3..1e9).contains(&seconds)) {
+            return fault(&["deadline"], "the deadline must be a positive number of seconds");
+        }
+        if !(1..=MAX_COMPONENTS).contains(&self.components.len()) || self.routines().count() > MAX_ROUTINES {
+            let limits = format_args!("1 to {MAX_COMPONENTS} components, and up to {MAX_ROUTINES} routines");
+            return fault(
+                &["components"],
+                format_args!("a pipeline has {limits}, as [components.COMPONENT.ROUTINE]"),
+            );
+        }
+        for (name, queue) in &self.queues {
+            check_name(&["queues", name])?;
+            if !(1..=MAX_CAPACITY).contains(&queue.capacity) {
+                return fault(
+                    &["queues", name, "capacity"],
+                    format_args!("the capacity must be 1 to {MAX_CAPACITY}"),
+                );
+            }
+        }
+        self.components.keys().try_for_each(|name| check_name(&["components", name]))?;
+        self.routines().try_for_each(|(name, spec)| self.check_routine(&name, spec, registry))
+    }
+
+    fn check_routine(&self, name: &Name, spec: &Spec, registry: &Registry<'_>) -> Result<(), Fault> {
+        let (component, routine) = name;
+        let refuse = |key: &str, problem: &dyn std::fmt::Display| {
+            fault(
+                &["components", component, routine, key],
+                format_args!("routine `{component}.{routine}`: {problem}"),
+            )
+        };
+        check_name(&["components", component, routine])?;
+        let outputs = spec.output.iter().map(|queue| ("output", queue));
+        for (key, queue) in spec.input.iter().map(|queue| ("input", queue)).chain(outputs) {
+            if !self.queues.contains_key(queue) {
+                let known = Vec::from_iter(self.queues.keys().map(String::as_str));
+                return refuse(key, &format_args!("there is no queue `{queue}`, only {known:?}"));
+            }
+        }
+        let is_source = match registry.make(spec, &self.folder) {
+            Ok(made) => made.is_source(),
+            Err((key, problem)) => return refuse(&key.unwrap_or_default(), &problem),
+        };
+        match &spec.input {
+            None if !is_source => refuse("", &"it needs an `input` queue"),
+            Some(_) if is_source => refuse("input", &"it is a source, and takes no input"),
+            _ if BTreeSet::from_iter(&spec.output).len() < spec.output.len() => {
+                refuse("output", &"a queue is named twice")
+            }
+            Some(queue) if let Some((first, other)) = self.reader_of(queue).filter(|first| first != name) => {
+                refuse(
+                    "input",
+                    &format_args!("`{first}.{other}` reads `{queue}` too, and a queue has one reader"),
+                )
+            }
+            Some(queue) if self.reaches(spec, queue) => {
+                refuse("output", &format_args!("its items would come back to `{queue}`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn reaches(&self, spec: &Spec, goal: &String) -> bool {
+        let (mut seen, mut next) = (BTreeSet::new(), Vec::from_iter(&spec.output));
+        while let Some(queue) = next.pop() {
+            if seen.insert(queue) {
+                next.extend(
+                    self.reader_of(queue)
+                        .and_then(|reader| self.spec(&reader))
+                        .into_iter()
+                        .flat_map(|spec| &spec.output),
+                );
+            }
+        }
+        seen.contains(goal)
+    }
+
+    /// A queue with only one end would wait for ever, unless the other is added later.
+    pub(super) fn check_ends(&self) -> Result<(), Fault> {
+        self.queues.keys().try_for_each(|queue| {
+            match (self.writers_of(queue).next(), self.reader_of(queue)) {
+                (Some(_), None) => {
+                    fault(&["queues", queue], format_args!("no routine reads the queue `{queue}`"))
+                }
+                (None, Some(_)) => {
+                    fault(&["queues", queue], format_args!("no routine writes to the queue `{queue}`"))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! The shared memory behind a configuration, and how the components are told of it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::config::{Config, Name, WhenFull};
+use super::ledger::{Ledger, LedgerAddress};
+use crate::error::{Error, Result};
+use crate::process::OWNER;
+use crate::shm::{Address, Channel};
+
+/// What the components should be running.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Plan {
+    /// The sources are to end, and the rest to finish what is under way.
+    pub is_draining: bool,
+    pub posts: Vec<Post>,
+}
+
+/// One routine.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Post {
+    /// One that is removed and added again gets another.
+    pub id: u64,
+    pub seat: usize,
+    pub name: String,
+    /// As TOML.
+    pub spec: String,
+    pub ledger: LedgerAddress,
+    pub inputs: Vec<End>,
+    pub outputs: Vec<End>,
+}
+
+/// One end of a link.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct End {
+    pub link: u64,
+    pub address: Address,
+    pub capacity: usize,
+    pub drops: bool,
+    /// The seat at the other end, or the owner's if no routine is there.
+    pub peer: usize,
+    /// The pipeline is draining, and the other end is not running.
+    pub is_severed: bool,
+}
+
+/// What a component has made of a plan.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Reply {
+    pub version: u64,
+    /// Why it has not followed it.
+    pub refusal: Option<String>,
+    /// Why it has ended.
+    pub failure: Option<String>,
+}
+
+/// The ring from one writer to a queue.
+pub(super) struct Link {
+    id: u64,
+    pub queue: String,
+    /// `None` once it has been removed. What it left is still read.
+    writer: Option<Name>,
+    pub channel: Channel,
+}
+
+#[derive(Default)]
+pub(super) struct Wiring {
+    pub ledgers: BTreeMap<Name, (u64, Ledger)>,
+    pub links: Vec<Link>,
+    last_id: u64,
+}
+
+impl Wiring {
+    /// Makes what `config` needs and there is not yet.
+    pub fn grow(&mut self, config: &Config) -> Result<()> {
+        for (name, spec) in config.routines() {
+            if !self.ledgers.contains_key(&name) {
+                self.last_id += 1;
+                self.ledgers.insert(name.clone(), (self.last_id, Ledger::create()?));
+                for queue in spec.output.clone() {
+                    self.last_id += 1;
+                    self.links.push(Link {
+                        id: self.last_id,
+                        queue,
+                        writer: Some(name.clone()),
+                        channel: Channel::create()?,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops what `config` does not need. No component may still be using it.
+    pub fn prune(&mut self, config: &Config) -> Result<()> {
+        for (_, (_, ledger)) in self.ledgers.extract_if(.., |name, _| config.spec(name).is_none()) {
+            // Its component may have died halfway through that.
+            ledger.last()?.apply(|id| self.links.iter().find(|link| link.id == id).map(|link| &link.channel));
+        }
+        self.links
+            .iter_mut()
+            .for_each(|link| drop(link.writer.take_if(|writer| config.spec(writer).is_none())));
+        self.links.retain(|link| config.queues.contains_key(&link.queue));
+        Ok(())
+    }
+
+    /// `seat_of` gives a component's seat, and whether it is running.
+    pub fn plan(
+        &self,
+        config: &Config,
+        is_draining: bool,
+        seat_of: impl Fn(&str) -> (usize, bool),
+    ) -> Result<Plan> {
+        let end = |link: &Link, peer: Option<Name>| {
+            let (queue, peer) =
+                (config.queues.get(&link.queue)?, peer.filter(|peer| config.spec(peer).is_some()));
+            let (peer, is_running) = peer.map_or((OWNER, false), |(component, _)| seat_of(&component));
+            let (address, drops) = (link.channel.address(), queue.when_full == WhenFull::DropOldest);
+            Some(End {
+                link: link.id,
+                address,
+                capacity: queue.capacity,
+                drops,
+                peer,
+                is_severed: is_draining && !is_running,
+            })
+        };
+        let posts = config.routines().map(|(name, spec)| {
+            let inputs = self.links.iter().filter(|link| Some(&link.queue) == spec.input.as_ref());
+            let outputs = self.links.iter().filter(|link| link.writer.as_ref() == Some(&name));
+            Ok(Post {
+                id: self.ledgers[&name].0,
+                seat: seat_of(&name.0).0,
+                name: format!("{}.{}", name.0, name.1),
+                spec: toml::to_string(spec).map_err(Error::invalid)?,
+                ledger: self.ledgers[&name].1.address(),
+                inputs: inputs.filter_map(|link| end(link, link.writer.clone())).collect(),
+                outputs: outputs.filter_map(|link| end(link, config.reader_of(&link.queue))).collect(),
+            })
+        });
+        Ok(Plan { is_draining, posts: posts.collect::<Result<_>>()? })
+    }
+
+    /// The sum of `measure` over a queue's rings.
+    pub fn total<T: std::iter::Sum>(&self, queue: &str, measure: fn(&Channel) -> T) -> T {
+        self.links.iter().filter(|link| link.queue == queue).map(|link| measure(&link.channel)).sum()
+    }
+}

@@ -1,0 +1,215 @@
+//! The routes, and the limits on what is accepted.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::sink::Inbox;
+use super::{Service, json};
+use crate::data::files::{Encoding, Rows, Target};
+use crate::data::image::Format;
+use crate::error::{Attempt, Result};
+
+/// A larger body is parsed on a thread of its own, and counts against the room for bodies.
+const SMALL_BYTES: usize = 64 << 10;
+/// That room, in bodies of the largest size.
+const LARGEST_BODIES: usize = 8;
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a refused body is read on, and how long connections get after the last answer.
+const COURTESY: Duration = Duration::from_secs(5);
+const GLANCE: Duration = Duration::from_millis(50);
+
+pub(super) struct Desk {
+    service: Service,
+    encoding: Arc<Encoding>,
+    inbox: Arc<Inbox>,
+    places: Semaphore,
+    /// In units of `SMALL_BYTES`.
+    room: Semaphore,
+    answered: AtomicU64,
+}
+
+struct Refusal(StatusCode, String);
+
+fn respond(status: StatusCode, json: impl Into<Body>) -> Response {
+    (status, [(header::CONTENT_TYPE, "application/json")], json.into()).into_response()
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let mut response = respond(self.0, json!({"error": self.1}).to_string());
+        if self.0 == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, 1.into());
+        }
+        response
+    }
+}
+
+impl Desk {
+    pub fn new(service: Service, encoding: Arc<Encoding>, inbox: Arc<Inbox>) -> Arc<Self> {
+        let (places, room) = (
+            Semaphore::new(service.max_queue),
+            Semaphore::new(LARGEST_BODIES * (service.max_body / SMALL_BYTES)),
+        );
+        Arc::new(Self { service, encoding, inbox, places, room, answered: 0.into() })
+    }
+
+    /// Serves until `should_stop`, and then until all that was accepted is answered.
+    pub async fn serve(
+        self: Arc<Self>,
+        listener: std::net::TcpListener,
+        should_stop: impl Fn() -> bool,
+    ) -> Result<()> {
+        let listener =
+            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+        let listener = listener.cannot("listen")?.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let routes = "the routes are POST /predict, GET /health and GET /config";
+        let router = Router::new()
+            .route("/predict", post(predict))
+            .route(
+                "/health",
+                get(async |State(desk): State<Arc<Self>>| respond(StatusCode::OK, desk.health().to_string())),
+            )
+            .route(
+                "/config",
+                get(async |State(desk): State<Arc<Self>>| respond(StatusCode::OK, desk.config().to_string())),
+            )
+            .fallback(async move || Refusal(StatusCode::NOT_FOUND, routes.to_owned()))
+            .method_not_allowed_fallback(async move || {
+                Refusal(StatusCode::METHOD_NOT_ALLOWED, routes.to_owned())
+            })
+            .with_state(Arc::clone(&self));
+        let (stop, stopped) = oneshot::channel::<()>();
+        let server = axum::serve(listener, router).with_graceful_shutdown(async { drop(stopped.await) });
+        let server = tokio::spawn(server.into_future());
+        while !should_stop() {
+            sleep(GLANCE).await;
+        }
+        drop(stop);
+        while self.queued() > 0 {
+            sleep(GLANCE).await;
+        }
+        // A client that never finishes its request, or never reads its answer, must not keep the service up.
+        let _ = timeout(COURTESY, server).await;
+        Ok(())
+    }
+
+    fn queued(&self) -> usize {
+        self.service.max_queue - self.places.available_permits()
+    }
+
+    fn health(&self) -> Value {
+        let board = &self.inbox.board;
+        json!({
+            "status": "ok",
+            "workers": board.workers().filter_map(|seat| board.pid(seat)).count(),
+            "restarts": board.restarts(),
+            "queued": self.queued(),
+            "requests": self.answered.load(Relaxed),
+            "batches": self.inbox.batches.load(Relaxed),
+        })
+    }
+
+    fn config(&self) -> Value {
+        let (Service { workers, batch_size, max_body, max_queue, .. }, encoding) =
+            (&self.service, &self.encoding);
+        let classes = if let Target::Classes(classes) = &encoding.target { Some(classes) } else { None };
+        json!({
+            "task": if classes.is_some() { "classification" } else { "regression" },
+            "shape": encoding.shape(),
+            "columns": encoding.columns,
+            "transform": encoding.media.transform,
+            "classes": classes,
+            "outputs": encoding.outputs(),
+            "workers": workers,
+            "batch_size": batch_size,
+            "max_body": max_body,
+            "max_queue": max_queue,
+        })
+    }
+
+    fn too_large(&self) -> Refusal {
+        let problem =
+            format!("the body exceeds the limit of {} bytes; send fewer rows at once", self.service.max_body);
+        Refusal(StatusCode::PAYLOAD_TOO_LARGE, problem)
+    }
+
+    /// A body of unknown length is taken to have the largest.
+    fn admit(&self, body: &Body) -> Result<[SemaphorePermit<'_>; 2], Refusal> {
+        let len = body.size_hint().exact().map_or(self.service.max_body, |len| len as usize);
+        if len > self.service.max_body {
+            return Err(self.too_large());
+        }
+        let full =
+            |_| Refusal(StatusCode::SERVICE_UNAVAILABLE, "the queue is full; try again shortly".to_owned());
+        Ok([
+            self.places.try_acquire().map_err(full)?,
+            self.room.try_acquire_many((len / SMALL_BYTES) as u32).map_err(full)?,
+        ])
+    }
+
+    async fn read(&self, body: Body) -> Result<Bytes, Refusal> {
+        match timeout(BODY_PATIENCE, Limited::new(body, self.service.max_body).collect()).await {
+            Ok(Ok(whole)) => Ok(whole.to_bytes()),
+            Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(self.too_large()),
+            Ok(Err(cause)) => {
+                Err(Refusal(StatusCode::BAD_REQUEST, format!("the body cannot be read: {cause}")))
+            }
+            Err(_) => {
+                Err(Refusal(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_PATIENCE:?}")))
+            }
+        }
+    }
+}
+
+/// Runs `work` here if it is short, and otherwise where it keeps no other request waiting.
+async fn compute<T: Send + 'static>(
+    is_short: bool,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Refusal> {
+    if is_short { Ok(work()) } else { tokio::task::spawn_blocking(work).await.map_err(internal) }
+}
+
+fn internal(cause: impl ToString) -> Refusal {
+    Refusal(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
+}
+
+async fn predict(State(desk): State<Arc<Desk>>, request: Request) -> Result<Response, Refusal> {
+    let (is_asking, mut body) = (request.headers().contains_key(header::EXPECT), request.into_body());
+    let _permits = match desk.admit(&body) {
+        Ok(permits) => permits,
+        Err(refusal) => {
+            // Most clients read no answer before they have sent everything.
+            let discard = async { while !is_asking && let Some(Ok(_)) = body.frame().await {} };
+            let _ = timeout(COURTESY, discard).await;
+            return Err(refusal);
+        }
+    };
+    let (body, encoding) = (desk.read(body).await?, Arc::clone(&desk.encoding));
+    let is_image = Format::of(&body).is_some();
+    let rows =
+        compute(body.len() <= SMALL_BYTES && !is_image, move || match body.starts_with(b"\x93NUMPY") {
+            true => Rows::of_npy(body, &encoding),
+            false if is_image => Rows::of_image(&body, &encoding),
+            false => json::rows(&body, &encoding),
+        });
+    let rows = rows.await?.map_err(|problem| Refusal(StatusCode::BAD_REQUEST, problem))?;
+    let (answers, encoding) = (desk.inbox.ask(rows).await.map_err(internal)?, Arc::clone(&desk.encoding));
+    let text =
+        compute(size_of_val(&*answers) <= SMALL_BYTES, move || json::answer(&answers, &encoding)).await?;
+    desk.answered.fetch_add(1, Relaxed);
+    Ok(respond(StatusCode::OK, text))
+}

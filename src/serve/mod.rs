@@ -1,0 +1,73 @@
+//! The prediction service.
+//!
+//! The owner answers HTTP and parses the bodies. Its *sink* thread cuts the rows into jobs for the
+//! workers, and puts their answers together again.
+
+mod http;
+mod json;
+mod predictor;
+mod sink;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use predictor::{Predictor, network};
+
+use self::sink::Inbox;
+use crate::error::{Attempt, Result};
+use crate::pool::{Attempted, Jobs, Output, Task, Terms, work_off};
+use crate::process::{Signals, Supervisor, cores};
+
+/// The workers run no user code, so their deaths are somebody else's doing.
+const RETRIES: u32 = 20;
+
+/// The service's options.
+pub struct Service {
+    pub workers: usize,
+    pub deadline: Duration,
+    /// The most rows in one job.
+    pub batch_size: usize,
+    /// In bytes.
+    pub max_body: usize,
+    /// The most requests that are accepted and not yet answered.
+    pub max_queue: usize,
+}
+
+impl Task for Predictor {
+    fn run(&mut self, input: &[u8], output: &mut dyn Output, _: &mut Vec<u8>) -> Result<Attempted> {
+        let answers = self.answers(&bytemuck::pod_collect_to_vec(input))?;
+        let bytes = bytemuck::cast_slice(&answers);
+        output.bytes_mut(bytes.len())?.copy_from_slice(bytes);
+        Ok(Attempted { len: bytes.len(), has_failed: false })
+    }
+}
+
+impl Service {
+    /// Serves on the socket that `listen` opens until a signal comes, and returns that signal.
+    pub fn run(self, mut predictor: Predictor, listen: impl FnOnce() -> Result<TcpListener>) -> Result<i32> {
+        let (signals, encoding) = (Signals::listen()?, Arc::clone(&predictor.encoding));
+        let terms = Terms { retries: RETRIES, backups: false };
+        let jobs = Jobs::start((self.workers, Some(self.deadline)), terms, |board, lanes, roles| {
+            let body = Box::new(|seat: &_| work_off(lanes, seat, &mut predictor));
+            Supervisor::fork(board, roles, body, "start the service before any thread").map(Some)
+        })?;
+        // After the fork, so that no worker keeps the port open.
+        let listener = listen()?;
+        let inbox = Arc::new(Inbox::new(jobs.board()));
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime =
+            runtime.worker_threads(cores().div_ceil(4)).enable_all().build().cannot("start the server")?;
+        let (batch_size, desk) =
+            (self.batch_size, http::Desk::new(self, Arc::clone(&encoding), Arc::clone(&inbox)));
+        std::thread::scope(|scope| {
+            let sink = scope.spawn(|| sink::run(jobs, &inbox, &encoding, batch_size));
+            let served =
+                runtime.block_on(desk.serve(listener, || signals.stop().is_some() || sink.is_finished()));
+            inbox.close();
+            runtime.shutdown_background();
+            sink.join().expect("the sink does not panic").and(served)
+        })?;
+        Ok(signals.stop().unwrap_or_default())
+    }
+}

@@ -1,0 +1,203 @@
+//! Cuts requests into jobs, and puts the answers together by row offset, in whatever order they come.
+//!
+//! Small requests share a job, and gather while the workers have one each. Large ones take turns with a
+//! part each, and have places of their own, so a small one waits for two parts at most.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use tokio::sync::oneshot;
+
+use crate::data::files::{Encoding, Rows};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pool::{Ending, Jobs};
+use crate::process::{Board, OWNER, warn};
+
+/// A job has fewer rows if their inputs would be more than this.
+const MAX_INPUTS: usize = 1 << 20;
+
+type Reply = oneshot::Sender<Result<Vec<f64>>>;
+
+/// Where the server leaves requests for the sink.
+pub(super) struct Inbox {
+    /// `None` once the sink has ended.
+    waiting: Mutex<Option<Vec<(Rows, Reply)>>>,
+    has_news: AtomicBool,
+    pub board: Board,
+    /// The jobs that the workers have done.
+    pub batches: AtomicU64,
+}
+
+impl Inbox {
+    pub fn new(board: &Board) -> Self {
+        Self {
+            waiting: Some(Vec::new()).into(),
+            has_news: false.into(),
+            board: board.unnamed(),
+            batches: 0.into(),
+        }
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Option<Vec<(Rows, Reply)>>) -> T) -> T {
+        change(&mut self.waiting.lock().expect("nothing panics while it is held"))
+    }
+
+    fn ring(&self) {
+        self.has_news.store(true, SeqCst);
+        self.board.ring(OWNER);
+    }
+
+    /// What the predictor answers for each row.
+    pub async fn ask(&self, rows: Rows) -> Result<Vec<f64>> {
+        let (reply, answers) = oneshot::channel();
+        self.change(|waiting| waiting.as_mut().map(|waiting| waiting.push((rows, reply))));
+        self.ring();
+        answers.await.unwrap_or_else(|_| Err(Error::new(ErrorKind::Process, "the workers have ended")))
+    }
+
+    pub fn close(&self) {
+        self.change(Option::take);
+        self.ring();
+    }
+}
+
+struct Request {
+    rows: Rows,
+    reply: Reply,
+    answers: Vec<f64>,
+    /// The rows that have been given to a job, and those that have come back.
+    sent: usize,
+    answered: usize,
+}
+
+/// Requests of one size class, and the jobs that they have under way.
+#[derive(Default)]
+struct Line {
+    queue: VecDeque<u64>,
+    jobs: usize,
+}
+
+/// Which rows of which requests a job has, in order, and from which line.
+struct Ticket {
+    pieces: Vec<(u64, Range<usize>)>,
+    is_large: bool,
+}
+
+struct Sink<'a> {
+    jobs: Jobs,
+    encoding: &'a Encoding,
+    batch_size: usize,
+    requests: HashMap<u64, Request>,
+    /// The small and the large.
+    lines: [Line; 2],
+    tickets: HashMap<u64, Ticket>,
+    numbers: std::ops::RangeFrom<u64>,
+    inputs: Vec<f32>,
+}
+
+/// Runs until the inbox is closed, or the workers are lost.
+pub(super) fn run(jobs: Jobs, inbox: &Inbox, encoding: &Encoding, batch_size: usize) -> Result<()> {
+    let (doorbell, batch_size) = (jobs.doorbell(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
+    let (requests, lines, tickets, inputs) = Default::default();
+    let mut sink = Sink { jobs, encoding, batch_size, requests, lines, tickets, numbers: 0.., inputs };
+    while let Some(arrivals) = inbox.change(|waiting| waiting.as_mut().map(std::mem::take)) {
+        arrivals.into_iter().for_each(|(rows, reply)| sink.admit(rows, reply));
+        let mut ended = Vec::new();
+        sink.jobs.tend(&mut ended).inspect_err(|_| inbox.close())?;
+        inbox.batches.fetch_add(ended.len() as u64, Relaxed);
+        ended.into_iter().for_each(|(job, ending)| sink.receive(job, ending));
+        sink.send();
+        std::iter::from_fn(|| sink.jobs.notice()).for_each(|notice| warn(&notice));
+        doorbell.wait(!sink.tickets.is_empty(), || inbox.has_news.load(SeqCst));
+        inbox.has_news.store(false, SeqCst);
+    }
+    sink.jobs.stop();
+    Ok(())
+}
+
+impl Sink<'_> {
+    fn number(&mut self) -> u64 {
+        self.numbers.next().expect("the range has no end")
+    }
+
+    fn admit(&mut self, rows: Rows, reply: Reply) {
+        let (number, answers) = (self.number(), vec![0.0; rows.count() * self.encoding.answer_width()]);
+        self.lines[usize::from(rows.count() > self.batch_size)].queue.push_back(number);
+        self.requests.insert(number, Request { rows, reply, answers, sent: 0, answered: 0 });
+    }
+
+    fn send(&mut self) {
+        let workers = self.jobs.board().workers().len();
+        for (line, places) in [(0, workers), (1, 2 * workers)] {
+            while self.lines[line].jobs < places && self.jobs.has_room() && !self.lines[line].queue.is_empty()
+            {
+                let (job, pieces) = (self.number(), self.cut(line));
+                if pieces.is_empty() {
+                    continue;
+                }
+                self.lines[line].jobs += 1;
+                self.tickets.insert(job, Ticket { pieces, is_large: line == 1 });
+                let input = bytemuck::cast_slice(&self.inputs);
+                let submitted = self.jobs.submit(job, input.len(), |place| {
+                    place.copy_from_slice(input);
+                    Ok(())
+                });
+                submitted.unwrap_or_else(|error| self.receive(job, Ending::Failed(error)));
+            }
+        }
+    }
+
+    /// Takes up to a batch of rows from the front of a line, and leaves their inputs in `inputs`.
+    fn cut(&mut self, line: usize) -> Vec<(u64, Range<usize>)> {
+        let (queue, mut pieces, mut room) = (&mut self.lines[line].queue, Vec::new(), self.batch_size);
+        self.inputs.clear();
+        while room > 0
+            && let Some(number) = queue.pop_front()
+        {
+            // It may have failed, or its client may have gone.
+            let Some(request) = self.requests.get_mut(&number).filter(|request| !request.reply.is_closed())
+            else {
+                self.requests.remove(&number);
+                continue;
+            };
+            let rows = request.sent..request.rows.count().min(request.sent + room);
+            request.rows.scale(rows.clone(), self.encoding, &mut self.inputs);
+            (request.sent, room) = (rows.end, room - rows.len());
+            match (request.sent < request.rows.count(), line) {
+                (true, 0) => queue.push_front(number),
+                (true, _) => queue.push_back(number),
+                (false, _) => {}
+            }
+            pieces.push((number, rows));
+        }
+        pieces
+    }
+
+    fn receive(&mut self, job: u64, ending: Ending) {
+        let Ticket { pieces, is_large } = self.tickets.remove(&job).expect("every job has a ticket");
+        self.lines[usize::from(is_large)].jobs -= 1;
+        let outcome = match &ending {
+            Ending::Done { bytes, note } => Ok(bytemuck::cast_slice::<_, f64>(&bytes[..note.start])),
+            Ending::Lost(history) => Err(Error::new(ErrorKind::Process, history.join("; "))),
+            Ending::Failed(error) => Err(error.clone()),
+        };
+        let (width, mut offset) = (self.encoding.answer_width(), 0);
+        for (number, rows) in pieces {
+            offset += rows.len() * width;
+            let Some(request) = self.requests.get_mut(&number) else { continue };
+            if let Ok(answers) = outcome {
+                let place = &mut request.answers[rows.start * width..rows.end * width];
+                place.copy_from_slice(&answers[offset - place.len()..offset]);
+                request.answered += rows.len();
+            }
+            if outcome.is_err() || request.answered == request.rows.count() {
+                let Request { reply, answers, .. } =
+                    self.requests.remove(&number).expect("it was just found");
+                let _ = reply.send(outcome.clone().map(|_| answers));
+            }
+        }
+    }
+}
