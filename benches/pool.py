@@ -67,7 +67,7 @@ def main() -> None:
     }
     healthy, stalled = medians(dict(cases), ROUNDS).values()
     print(
-        f"\nTwo healthy workers: {healthy:.3f} s. With a third that stalls: {stalled:.3f} s, {stalled / healthy:.2f}×"
+        f"\nTwo workers: {healthy:.3f} s. With a third that stalls: {stalled:.3f} s, {stalled / healthy:.2f}×"
     )
 
 

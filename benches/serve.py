@@ -1,4 +1,4 @@
-"""`ringfeed serve` under wrk, with and without workers being killed. Every answer is compared with `predict`'s."""
+"""`ringfeed serve` under wrk, also while workers are killed. Every answer is compared with `predict`'s."""
 
 import contextlib
 import csv
@@ -82,9 +82,7 @@ def main() -> None:
         ) as server:
             assert server.stdout
             url = f"{server.stdout.readline().split()[-1]}/predict"
-            print(
-                f"| Body | Connections | Kills | Requests/s | Median | p99 | Failed or wrong |\n{'|---' * 7}|"
-            )
+            print(f"| Body | Connections | Kills | Requests/s | Median | p99 | Errors |\n{'|---' * 7}|")
             try:
                 for name, rows, encode, connections in bodies:
                     Path("body").write_bytes(body := encode(images[:rows]))

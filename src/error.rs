@@ -31,6 +31,18 @@ pub enum ErrorKind {
     Environment,
     /// A pool's job panicked, kept losing its worker or was cancelled, or a pipeline's routine failed.
     Job,
+    /// A bridge's peer refused this party, or one of its messages.
+    Refused,
+    /// A bridge's peer has begun a new run.
+    PeerRestarted,
+    /// A bridge's peer gives no sign of life.
+    PeerLost,
+    /// A bridge's peer went on without sending what was waited for.
+    Missing,
+    /// A wait passed its limit.
+    Timeout,
+    /// The program ended a wait.
+    Interrupted,
 }
 
 /// Says what failed, on which item, and what to do about it.

@@ -6,6 +6,7 @@
 //! - An [`EnvPool`] steps reinforcement-learning environments in worker processes.
 //! - A [`Trainer`] runs a whole supervised job for any [`Model`], with logs and checkpoints.
 //! - A [`Pool`] runs independent jobs, and a `pipeline` joins routines by queues.
+//! - A `Bridge` lets two parties train one model in step.
 //! - A [`SharedTensor`] gives unrelated programs one copy of an array.
 //!
 //! Any of ringfeed's processes may be killed at any moment. A worker's work is done again, with
@@ -49,12 +50,17 @@ mod serve;
 #[cfg(feature = "cli")]
 pub mod pipeline;
 
+#[cfg(feature = "bridge")]
+mod bridge;
+
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 
 pub use ndarray;
 
+#[cfg(feature = "bridge")]
+pub use bridge::{Bridge, BridgeBuilder, Side};
 pub use data::{
     Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, OnError, Preprocess, Stream,
 };

@@ -8,6 +8,7 @@ from ._native import VERSION
 __version__ = VERSION
 # `VectorEnv` and `sb3` need other packages, so `import *` leaves them out.
 __all__ = [
+    "Bridge",
     "DataLoader",
     "ImageFolder",
     "LoaderStats",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from . import transforms
     from ._accelerate import patch_accelerate
     from ._backend import get_worker_info
+    from ._bridge import Bridge
     from ._datasets import ImageFolder, Parquet, Safetensors, TarShards, TokenFile
     from ._loader import DataLoader
     from ._logger import Logger
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 else:
     # Importing NumPy or torch starts threads, and the `ringfeed` command must fork without any.
     _HOMES = {
+        "Bridge": "._bridge",
         "DataLoader": "._loader",
         "LoaderStats": "._stats",
         "Logger": "._logger",

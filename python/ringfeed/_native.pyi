@@ -9,6 +9,7 @@ __all__ = [
     "LAST_WORDS",
     "UNNAMED",
     "VERSION",
+    "Bridge",
     "Draft",
     "Envs",
     "Fatality",
@@ -235,7 +236,7 @@ class Jobs:
         """The arrays must be contiguous."""
 
     def collect(self) -> list[tuple[int, bytes | Parcel | list[str] | Exception]]:
-        """The jobs that have ended: with a pickle, with a pickle and arrays, or with their workers' deaths."""
+        """The jobs that have ended: with a pickle, with arrays too, or with their workers' deaths."""
 
     def wait(self, is_busy: bool) -> None:
         """Waits briefly for a job's end, or for a `ring` since the last `collect`."""
@@ -247,6 +248,24 @@ class Jobs:
     def status(self) -> tuple[int, int, int, list[tuple[int, float, float]]] | None:
         """In flight, retries, backups, and each worker's jobs, median and p95. None once it is closed."""
 
+    def close(self) -> None: ...
+
+@final
+class Bridge:
+    """The crate's, whose builder has the same options."""
+
+    def __new__(cls, options: Any, warn: Callable[[str], None]) -> Self: ...
+    def connect(self, checkpoints: list[int]) -> int: ...
+    def start(self) -> int: ...
+    def send(self, name: str, array: npt.NDArray[Any], is_bfloat16: bool) -> None:
+        """NumPy has no bfloat16, so those travel as its int16."""
+
+    def receive(self, name: str) -> tuple[npt.NDArray[Any], bool]: ...
+    def commit(self) -> None: ...
+    def announce(self, block: str) -> bool: ...
+    def next_block(self) -> str | None: ...
+    def prefetch(self, iteration: int, sample_ids: list[int]) -> None: ...
+    def terminate(self) -> None: ...
     def close(self) -> None: ...
 
 @final

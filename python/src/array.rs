@@ -119,7 +119,7 @@ fn data(array: &Array<'_>) -> *mut u8 {
     unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
 }
 
-/// Shows `read` the elements in C order. It must run no Python code, which could change them.
+/// Shows `read` the elements in C order. Python code that runs meanwhile could change them.
 pub fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
     let py = array.py();
     if !array.is_c_contiguous() {
@@ -174,21 +174,22 @@ pub fn dtype_of(array: &Array<'_>) -> PyResult<DType> {
         .ok_or_else(|| PyTypeError::new_err(format!("an array of {dtype} cannot be sent")))
 }
 
-/// A new array with these elements.
-pub fn array_of<'py>(py: Python<'py>, dtype: DType, shape: &[usize], bytes: &[u8]) -> PyResult<Array<'py>> {
-    let name = DTYPES.iter().find(|(own, _)| *own == dtype).map(|(_, name)| name);
-    Number::named(py, name.ok_or_else(|| PyTypeError::new_err(format!("NumPy has no {dtype}")))?)?.filled(
-        py,
-        shape,
-        |place| {
-            place.copy_from_slice(bytes);
-            Ok(())
-        },
-    )
-}
+/// Keeps the memory of a tensor that has become an array.
+#[pyclass(frozen, module = "ringfeed._native")]
+struct Elements(#[allow(dead_code)] Vec<u8>);
 
-pub fn from_tensor<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Array<'py>> {
-    array_of(py, tensor.dtype(), tensor.shape(), tensor.bytes())
+/// An array with the tensor's own memory.
+pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Array<'_>> {
+    let (dtype, shape, mut bytes) = (tensor.dtype(), tensor.shape().to_vec(), tensor.into_bytes());
+    let name = DTYPES.iter().find(|(own, _)| *own == dtype).map(|(_, name)| name);
+    let number =
+        Number::named(py, name.ok_or_else(|| PyTypeError::new_err(format!("NumPy has no {dtype}")))?)?;
+    if bytes.is_empty() {
+        return number.filled(py, &shape, |_| Ok(()));
+    }
+    let start = bytes.as_mut_ptr();
+    // SAFETY: a tensor's bytes fill its shape, and only the array uses them from here on.
+    unsafe { number.view(Bound::new(py, Elements(bytes))?.into_any(), &shape, start) }
 }
 
 pub fn to_tensor(array: &Array<'_>) -> PyResult<Tensor> {

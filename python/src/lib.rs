@@ -4,6 +4,7 @@
 //! moves arrays in and out of slots.
 
 mod array;
+mod bridge;
 mod collate;
 mod draft;
 mod envs;
@@ -24,7 +25,10 @@ mod structure;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{
+    PyConnectionAbortedError, PyConnectionRefusedError, PyConnectionResetError, PyLookupError, PyMemoryError,
+    PyOSError, PyRuntimeError, PyTimeoutError, PyValueError,
+};
 use pyo3::prelude::*;
 use ringfeed::{Error, ErrorKind};
 
@@ -34,6 +38,11 @@ fn raised(error: Error) -> PyErr {
         ErrorKind::Invalid => PyValueError::new_err(message),
         ErrorKind::Memory => PyMemoryError::new_err(message),
         ErrorKind::Io => PyOSError::new_err(message),
+        ErrorKind::Refused => PyConnectionRefusedError::new_err(message),
+        ErrorKind::PeerRestarted => PyConnectionResetError::new_err(message),
+        ErrorKind::PeerLost => PyConnectionAbortedError::new_err(message),
+        ErrorKind::Missing => PyLookupError::new_err(message),
+        ErrorKind::Timeout => PyTimeoutError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
 }
@@ -50,6 +59,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        bridge::Bridge,
         draft::{Draft, collate},
         envs::Envs,
         jobs::Jobs,

@@ -42,9 +42,9 @@ impl Host for Interpreter<'_> {
 fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
     Ok(match value {
         Value::Tensor(tensor) if tensor.shape().is_empty() => {
-            from_tensor(py, tensor)?.call_method0("item")?
+            from_tensor(py, tensor.clone())?.call_method0("item")?
         }
-        Value::Tensor(tensor) => from_tensor(py, tensor)?.into_any(),
+        Value::Tensor(tensor) => from_tensor(py, tensor.clone())?.into_any(),
         Value::Text(text) => PyString::new(py, text).into_any(),
         Value::Bytes(bytes) => PyBytes::new(py, bytes).into_any(),
         Value::List(values) => {

@@ -75,8 +75,16 @@ def build_wheel():
 
 
 def commit_sources():
-    sources = ["Cargo.toml", "Cargo.lock", "pyproject.toml", "README.md", ".gitignore", "LICENSE-MIT"]
-    for folder in ("src", "bin", "python", "benches", "examples", "tests"):
+    sources = [
+        "Cargo.toml",
+        "Cargo.lock",
+        "pyproject.toml",
+        "README.md",
+        ".gitignore",
+        "LICENSE-MIT",
+        "build.rs",
+    ]
+    for folder in ("src", "bin", "python", "benches", "examples", "tests", "proto"):
         shutil.copytree(ROOT / folder, Path("source", folder))
     for file in sources:
         shutil.copy(ROOT / file, "source")

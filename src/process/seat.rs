@@ -118,6 +118,12 @@ impl Seat {
         self.wait_at_most(NAP, ready)
     }
 
+    /// Like `wait`, for another thread of the occupant: it neither spins nor shows on the board.
+    pub fn sleep(&self, mut ready: impl FnMut() -> bool) -> bool {
+        self.entry().bell.sleep_unless(|| ready() || self.should_stop(), NAP);
+        ready() || self.should_stop()
+    }
+
     /// Like `wait`, for a caller that has something else to do after `limit`.
     pub fn wait_at_most(&self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
         let Entry { activity, bell, stop, .. } = self.entry();

@@ -77,6 +77,16 @@ impl Channel {
         ((span.end - span.start) / MESSAGE_BYTES) as usize
     }
 
+    /// The blocks that were ever published.
+    pub fn count(&self) -> u64 {
+        self.ring().span().end / MESSAGE_BYTES
+    }
+
+    /// Gives back the first `count` of those.
+    pub fn release_first(&self, count: u64) {
+        self.release(count * MESSAGE_BYTES);
+    }
+
     /// The blocks that the writer has dropped.
     pub fn dropped(&self) -> u64 {
         self.word(Word::Dropped).load(Relaxed)
@@ -105,8 +115,14 @@ impl Channel {
     /// Opens the writing end, after the last block that is published.
     pub fn writer(&self) -> Result<Writer> {
         let (order, blocks) = Default::default();
-        let mut writer =
-            Writer { channel: self.clone(), ring: self.ring().producer(), order, blocks, checked: 0 };
+        let mut writer = Writer {
+            channel: self.clone(),
+            ring: self.ring().producer(),
+            order,
+            blocks,
+            bytes: 0,
+            checked: 0,
+        };
         let mut earlier = self.ring().consumer();
         while let (position, Some(message)) = (earlier.position(), earlier.try_read()?) {
             writer.note(position, place_of(message));
@@ -134,6 +150,8 @@ pub struct Writer {
     order: VecDeque<(u64, usize)>,
     /// Their ends, by their offsets.
     blocks: BTreeMap<usize, usize>,
+    /// The sum of their lengths.
+    bytes: usize,
     /// The start of the area, up to here, is known to fit in memory.
     checked: usize,
 }
@@ -141,15 +159,23 @@ pub struct Writer {
 impl Writer {
     fn note(&mut self, position: u64, (offset, len): (usize, usize)) {
         self.order.push_back((position, offset));
-        self.blocks.insert(offset, (offset + len.max(1)).next_multiple_of(64));
+        let room = len.max(1).next_multiple_of(64);
+        self.blocks.insert(offset, offset + room);
+        self.bytes += room;
+    }
+
+    /// The bytes of the blocks that have not been released.
+    pub fn held_bytes(&mut self) -> usize {
+        let released = self.ring.released();
+        while let Some((_, offset)) = self.order.pop_front_if(|(position, _)| *position < released) {
+            self.bytes -= self.blocks.remove(&offset).map_or(0, |end| end - offset);
+        }
+        self.bytes
     }
 
     /// At the start, or else after the newest block, or else after all.
     fn find_room(&mut self, len: usize) -> usize {
-        let released = self.ring.released();
-        while let Some((_, offset)) = self.order.pop_front_if(|(position, _)| *position < released) {
-            self.blocks.remove(&offset);
-        }
+        self.held_bytes();
         let is_free = |start: &usize| {
             self.blocks.range(start..).next().is_none_or(|(&next, _)| start + len.max(1) <= next)
         };
@@ -236,6 +262,18 @@ impl Reader {
             Some(bytes)
         };
         Ok(self.ring.try_win(copy)?.flatten())
+    }
+
+    /// Passes over what has been released by other means.
+    pub fn skip_released(&mut self) {
+        if self.channel.ring().span().start > self.ring.position() {
+            self.ring = self.channel.ring().consumer();
+        }
+    }
+
+    /// The blocks before the next.
+    pub fn count(&self) -> u64 {
+        self.ring.position() / MESSAGE_BYTES
     }
 
     /// Where the next block's message starts.

@@ -9,11 +9,7 @@ from harness import ROOT, Run
 def built():
     if "RINGFEED" not in os.environ:
         # As a test build, so that it is the one that `cargo test` has already made.
-        subprocess.run(
-            ["cargo", "test", "--quiet", "--no-run", "--features", "bridge", "--test", "architecture"],
-            cwd=ROOT,
-            check=True,
-        )
+        subprocess.run(["cargo", "test", "--quiet", "--no-run", "--features", "bridge"], cwd=ROOT, check=True)
 
 
 @pytest.fixture(autouse=True)

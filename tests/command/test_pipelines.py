@@ -224,6 +224,6 @@ def test_another_user_gets_no_answer_and_kill_leaves_nothing(start):
 
     assert b"Ok" in answer(0) and answer(65534) == b""
     processes = live.run.processes().values()
-    live.run.close()
+    live.run.owner.kill()
     eventually(lambda: not any(map(is_alive, processes)))
     assert subprocess.run([COMMAND, "ctl", "--pid", str(live.run.owner.pid), "list"]).returncode == 1

@@ -1,0 +1,135 @@
+"""`ringfeed.Bridge`."""
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any, Literal, Self, SupportsIndex
+
+import numpy as np
+
+from . import _native
+from ._life import warn
+
+_Path = str | os.PathLike[str]
+
+
+class Bridge:
+    """One party's end of a link over gRPC. Each message takes effect once and in order, whatever breaks.
+
+    Beyond loopback it needs `tls`, which is this party's certificate and key and the authority that signed
+    the peer's, or else `insecure`. The follower's `on_block(id)` and `on_prefetch(iteration, ids)` run
+    inside its calls. Timeouts are in seconds. Leaving a `with` block terminates or, after an exception,
+    disconnects.
+    """
+
+    def __init__(
+        self,
+        role: Literal["leader", "follower"],
+        listen: str,
+        peer: str,
+        app_id: str,
+        *,
+        rank: int = 0,
+        secret: str = "",
+        tls: tuple[_Path, _Path, _Path] | None = None,
+        peer_name: str | None = None,
+        insecure: bool = False,
+        compress: bool = False,
+        connect_timeout: float = 300,
+        peer_timeout: float = 60,
+        iteration_timeout: float | None = None,
+        queue_bytes: int = 64 << 20,
+        max_bytes: int = 1 << 30,
+        on_block: Callable[[str], bool] | None = None,
+        on_prefetch: Callable[[int, list[int]], object] | None = None,
+    ) -> None:
+        if role.lower() not in ("leader", "follower"):
+            raise ValueError(f'role must be "leader" or "follower", not {role!r}')
+        options = SimpleNamespace(
+            is_leader=role.lower() == "leader",
+            listen=listen,
+            peer=peer,
+            app_id=app_id,
+            rank=rank,
+            secret=secret,
+            tls=tls and tuple(tls),
+            peer_name=peer_name,
+            insecure=insecure,
+            compress=compress,
+            connect_timeout=connect_timeout,
+            peer_timeout=peer_timeout,
+            iteration_timeout=iteration_timeout,
+            queue_bytes=queue_bytes,
+            max_bytes=max_bytes,
+            on_block=on_block or (lambda _: True),
+            on_prefetch=on_prefetch or (lambda *_: None),
+        )
+        self._bridge = _native.Bridge(options, warn)
+
+    def connect(self, checkpoints: Iterable[SupportsIndex] = ()) -> int:
+        """Begins a new run, and waits for the peer. Returns the last checkpoint that both have, or 0.
+
+        A checkpoint is a number of finished iterations. Call this again after ConnectionResetError, which
+        says that the peer has restarted, or ConnectionAbortedError, which says that it is dead.
+        """
+        return self._bridge.connect(list(map(operator.index, checkpoints)))
+
+    def start(self) -> int:
+        """Opens the next iteration, and returns its number."""
+        return self._bridge.start()
+
+    def send(self, name: str, tensor: Any) -> None:
+        """Queues a copy of an array or a torch tensor. It waits only while the queue is full."""
+        is_bfloat16 = False
+        if type(tensor) is not np.ndarray:
+            if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
+                is_bfloat16 = tensor.dtype == torch.bfloat16
+                tensor = (tensor.detach().view(torch.int16) if is_bfloat16 else tensor).numpy(force=True)
+            tensor = np.asarray(tensor)
+        if not tensor.dtype.isnative:
+            tensor = tensor.astype(tensor.dtype.newbyteorder("="))
+        self._bridge.send(name, tensor, is_bfloat16)
+
+    def receive(self, name: str) -> Any:
+        """Waits for the peer's tensor, and returns it as a NumPy array, with bfloat16 widened to float32.
+
+        Raises LookupError if the peer commits or terminates without it.
+        """
+        array, is_bfloat16 = self._bridge.receive(name)
+        return np.asarray(array.astype(np.int32) << 16).view(np.float32) if is_bfloat16 else array
+
+    def commit(self) -> None:
+        """Closes the iteration, without waiting."""
+        self._bridge.commit()
+
+    def announce(self, block: str) -> bool:
+        """Offers the follower a block of data, and waits for whether its handler accepts it."""
+        return self._bridge.announce(block)
+
+    def next_block(self) -> str | None:
+        """Waits until the follower has accepted another block. None once the leader has terminated."""
+        return self._bridge.next_block()
+
+    def prefetch(self, iteration: int, sample_ids: Iterable[SupportsIndex]) -> None:
+        """Tells the follower which samples an iteration will use."""
+        self._bridge.prefetch(iteration, list(map(operator.index, sample_ids)))
+
+    def terminate(self) -> None:
+        """Waits until the peer has all that was sent and has terminated too. It is safe to repeat."""
+        self._bridge.terminate()
+
+    def disconnect(self) -> None:
+        """Leaves at once. The peer waits for this party to connect again."""
+        self._bridge.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.terminate()
+        finally:
+            self.disconnect()

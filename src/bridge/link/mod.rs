@@ -1,0 +1,143 @@
+//! The process `rf:bridge`. All that its replacement needs is in shared memory.
+
+mod receive;
+mod send;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::shared::{LINK, Run, Shared, SharedAddress, Standing};
+use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::process::{Board, Body, OWNER, Seat, clock};
+use crate::shm::decode;
+
+const TICK: Duration = Duration::from_millis(200);
+/// After any traffic it polls for this many nanoseconds, since an answer is likely and a wake-up is slow.
+const SPIN: u64 = 400_000;
+/// Lets the last receipt leave before the process does.
+const LINGER: Duration = Duration::from_millis(20);
+
+struct Link {
+    run: Run,
+    shared: Shared,
+    board: Board,
+    standing: Mutex<Standing>,
+    /// Whether the peer has given a sign of life since the last tick.
+    is_heard: AtomicBool,
+    /// When there was last any traffic, by [`clock`].
+    active: AtomicU64,
+    /// The trainer has queued a message.
+    queued: Notify,
+    /// There is traffic, or the bell has rung.
+    stirred: Notify,
+    /// Somebody has called, so calling back is worth a try.
+    called: Notify,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the process")
+}
+
+/// The process's body, from its serialised plan.
+pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
+    let (run, address) = decode::<(Run, SharedAddress)>(plan)?;
+    Ok(Box::new(move |seat| {
+        let shared = Shared::attach(address)?;
+        let (is_heard, active, queued, stirred, called) = Default::default();
+        let (standing, board) = (shared.standing()?.into(), seat.board().clone());
+        let link = Arc::new(Link {
+            run: run.clone(),
+            shared,
+            board,
+            standing,
+            is_heard,
+            active,
+            queued,
+            stirred,
+            called,
+        });
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start the bridge")?;
+        let outcome = runtime.block_on(async {
+            tokio::select! {
+                outcome = receive::serve(&link) => outcome,
+                outcome = send::run(&link) => outcome,
+                outcome = link.keep_watch(seat) => outcome,
+                outcome = async { tokio::spawn(Arc::clone(&link).follow_trainer()).await } => outcome.cannot("follow the trainer"),
+            }
+        });
+        runtime.shutdown_background();
+        outcome
+    }))
+}
+
+impl Link {
+    fn change<T>(&self, change: impl FnOnce(&mut Standing) -> T) -> T {
+        let mut standing = lock(&self.standing);
+        let result = change(&mut standing);
+        self.shared.standing.publish(&standing, &[]).expect("its texts are short");
+        self.board.ring(OWNER);
+        result
+    }
+
+    fn doom(&self, kind: ErrorKind, message: impl std::fmt::Display) {
+        self.change(|standing| _ = standing.fate.get_or_insert(Error::new(kind, message)));
+    }
+
+    fn stir(&self) {
+        if clock() - self.active.swap(clock(), Relaxed) > SPIN {
+            self.stirred.notify_one();
+        }
+    }
+
+    /// Finds a dead peer. It counts ticks, so time spent suspended counts for nothing.
+    async fn keep_watch(&self, seat: &Seat) -> Result<()> {
+        let (mut silence, limit) = (Duration::ZERO, self.run.settings.peer_timeout);
+        loop {
+            seat.begin(None);
+            sleep(TICK).await;
+            seat.progress();
+            let is_silent = !self.is_heard.swap(false, Relaxed) && lock(&self.standing).has_answered;
+            silence = if is_silent { silence + TICK } else { Duration::ZERO };
+            if (limit..limit.saturating_add(TICK)).contains(&silence) {
+                self.doom(
+                    ErrorKind::PeerLost,
+                    format_args!("the peer has given no sign of life for {limit:?}"),
+                );
+            }
+        }
+    }
+
+    /// Passes the trainer's news on until the stop event. A futex cannot be polled, so between bursts of
+    /// traffic a thread sleeps on the bell.
+    async fn follow_trainer(self: Arc<Self>) {
+        let (link, (arm, armed)) = (Arc::clone(&self), mpsc::sync_channel(1));
+        std::thread::spawn(move || {
+            let seat = Seat::new(&link.board, LINK);
+            for seen in armed {
+                while !seat.sleep(|| link.shared.outgoing.count() != seen) {}
+                link.stirred.notify_one();
+            }
+        });
+        let (seat, mut seen) = (Seat::new(&self.board, LINK), self.shared.outgoing.count());
+        while !seat.should_stop() {
+            if std::mem::replace(&mut seen, self.shared.outgoing.count()) != seen {
+                self.active.store(clock(), Relaxed);
+                self.queued.notify_one();
+            } else if clock() - self.active.load(Relaxed) < SPIN {
+                std::thread::yield_now();
+            } else {
+                let _ = arm.try_send(seen);
+                self.stirred.notified().await;
+                continue;
+            }
+            tokio::task::yield_now().await;
+        }
+        sleep(LINGER).await;
+    }
+}

@@ -1,0 +1,310 @@
+//! What a party calls.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::proto::message::Body;
+use super::proto::{Block, Commit, Prefetch, TensorPart, Terminate};
+use super::session::{Session, Wait};
+use super::stock::Stock;
+use super::wire::{Cursor, number_of};
+use super::{BridgeBuilder, Side};
+use crate::error::{Error, ErrorKind, Result};
+use crate::shm::{Lineage, check_memory};
+use crate::tensor::{DType, Tensor};
+
+/// A part stays in the processor's cache on its way through.
+const PART_BYTES: usize = 256 << 10;
+/// How long a party that has the peer's terminate waits for a last receipt from a peer that has gone.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+/// One party's end of a link over gRPC. Each message takes effect once and in order, whatever happens to
+/// the connection. `docs/bridge.md` has the rules.
+///
+/// ```no_run
+/// use ringfeed::{Bridge, Side, ndarray::arr1};
+///
+/// let mut bridge = Bridge::builder(Side::Follower, "127.0.0.1:7002", "127.0.0.1:7001", "demo").open()?;
+/// for _ in bridge.connect(&[])?..100 {
+///     bridge.start()?;
+///     bridge.send("activations", &arr1(&[0.5f32, 1.5]).into())?;
+///     let gradients = bridge.receive("gradients")?.to_array::<f32>()?;
+///     bridge.commit()?;
+/// }
+/// bridge.terminate()?;
+/// # Ok::<(), ringfeed::Error>(())
+/// ```
+pub struct Bridge {
+    options: BridgeBuilder,
+    session: Option<Session>,
+    lineage: Lineage,
+    iteration: Option<Iteration>,
+    /// The blocks announced in this run.
+    announced: u64,
+}
+
+struct Iteration {
+    started: Instant,
+    sent: HashSet<String>,
+    received: HashSet<String>,
+}
+
+impl Bridge {
+    /// Options for the party that listens on `listen`. Both addresses are `HOST:PORT`.
+    pub fn builder(side: Side, listen: &str, peer: &str, app_id: &str) -> BridgeBuilder {
+        BridgeBuilder::new(side, listen, peer, app_id)
+    }
+
+    pub(super) fn new(options: BridgeBuilder) -> Self {
+        Self { options, session: None, lineage: Lineage::here(), iteration: None, announced: 0 }
+    }
+
+    /// Begins a new run, and waits for the peer to begin one too. Call it again after
+    /// [`ErrorKind::PeerRestarted`] or [`ErrorKind::PeerLost`].
+    ///
+    /// `checkpoints` are the numbers of iterations after which this party can go on. The result is the
+    /// highest that both have, or 0: load that checkpoint. It is also the next iteration's number.
+    pub fn connect(&mut self, checkpoints: &[u64]) -> Result<u64> {
+        self.disconnect();
+        self.lineage = Lineage::here();
+        let (mut session, goal) = (
+            Session::start(&self.options, checkpoints)?,
+            format!("the peer at {}", self.options.settings.peer),
+        );
+        let wait = Wait { goal: &goal, limit: Some(self.options.connect_timeout), needs_message: true };
+        let peer = session.wait(&mut self.options, wait, |session| {
+            session.standing.peer.clone().filter(|_| session.standing.has_answered)
+        })?;
+        let first = peer.first_iteration;
+        (session.cursor, session.stock, session.max_bytes) =
+            (Cursor::at(first), Stock::at(first), peer.max_bytes);
+        if first == 0 && checkpoints.iter().any(|&checkpoint| checkpoint > 0) {
+            (self.options.warn)(
+                "the peer has none of this party's checkpoints, so both start from the beginning",
+            );
+        }
+        self.session = Some(session);
+        Ok(first)
+    }
+
+    /// Ends `rf:bridge` at once, as dropping does. The peer waits for this party to connect again.
+    pub fn disconnect(&mut self) {
+        (self.session, self.iteration, self.announced) = (None, None, 0);
+    }
+
+    fn session(&mut self) -> Result<(&mut Session, &mut BridgeBuilder)> {
+        let session = self.session.as_mut().filter(|_| self.lineage.is_here());
+        Ok((
+            session.ok_or_else(|| Error::invalid("the bridge is not connected in this process"))?,
+            &mut self.options,
+        ))
+    }
+
+    /// Waits under the iteration's time limit.
+    fn wait<T>(
+        &mut self,
+        goal: &dyn std::fmt::Display,
+        needs_message: bool,
+        outcome: impl FnMut(&mut Session) -> Option<T>,
+    ) -> Result<T> {
+        let (limit, (session, options)) = (self.time_left(), self.session()?);
+        session.wait(options, Wait { goal, limit, needs_message }, outcome).or_else(|error| {
+            match error.kind() {
+                ErrorKind::Timeout => self.abandon(&format!(" ({error})")),
+                _ => Err(error),
+            }
+        })
+    }
+
+    fn wait_for_room(&mut self, messages: usize, bytes: usize) -> Result<()> {
+        self.session()?.0.check_fate()?;
+        self.wait(&"room in the send queue", false, |session| session.has_room(messages, bytes).then_some(()))
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        Some(self.options.iteration_timeout?.saturating_sub(self.iteration.as_ref()?.started.elapsed()))
+    }
+
+    /// Closes an iteration that has passed its limit, so that the peer does not wait for it.
+    fn abandon<T>(&mut self, detail: &str) -> Result<T> {
+        let (limit, iteration) = (self.options.iteration_timeout.unwrap_or_default(), self.close()?);
+        Err(Error::new(
+            ErrorKind::Timeout,
+            format_args!("iteration {iteration} passed its limit of {limit:?}{detail}"),
+        ))
+    }
+
+    fn close(&mut self) -> Result<u64> {
+        self.iteration = None;
+        let (session, _) = self.session()?;
+        let iteration = session.cursor.iteration;
+        session.push(Body::Commit(Commit { iteration }), &[])?;
+        session.stock.forget(session.cursor.iteration);
+        Ok(iteration)
+    }
+
+    /// The open iteration and its number.
+    fn open(&mut self) -> Result<(&mut Iteration, u64)> {
+        let number = self.session()?.0.cursor.iteration;
+        if self.time_left() == Some(Duration::ZERO) {
+            return self.abandon("");
+        }
+        Ok((
+            self.iteration
+                .as_mut()
+                .ok_or_else(|| Error::invalid("no iteration is open; call `start` first"))?,
+            number,
+        ))
+    }
+
+    /// Opens the next iteration, and returns its number.
+    pub fn start(&mut self) -> Result<u64> {
+        if self.iteration.is_some() {
+            return Err(Error::invalid("an iteration is open; call `commit` first"));
+        }
+        self.wait_for_room(1, 0)?;
+        // A follower that never has to wait must still see the leader's blocks and hints.
+        let (session, options) = self.session()?;
+        while session.stock.iteration <= session.cursor.iteration && session.pump(options)? {}
+        let number = session.cursor.iteration;
+        self.iteration =
+            Some(Iteration { started: Instant::now(), sent: HashSet::new(), received: HashSet::new() });
+        Ok(number)
+    }
+
+    /// Queues a copy of `tensor` for the peer. It waits only while the queue is full.
+    pub fn send(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        self.send_bytes(name, tensor.dtype(), tensor.shape(), tensor.bytes())
+    }
+
+    /// Like `send`, for elements in row-major order that lie elsewhere.
+    pub fn send_bytes(&mut self, name: &str, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<()> {
+        let refusal = |problem: &str| Error::invalid(format_args!("cannot send `{name}`: {problem}"));
+        let (open, iteration) = self.open()?;
+        if open.sent.contains(name) {
+            return Err(refusal("it has been sent in this iteration"));
+        }
+        if crate::tensor::byte_size(dtype, shape) != Some(bytes.len()) {
+            return Err(refusal("its bytes do not fit its shape"));
+        }
+        let shape = shape.iter().map(|&extent| extent as u64).collect();
+        let heading = TensorPart {
+            iteration,
+            name: name.to_owned(),
+            dtype: number_of(dtype),
+            shape,
+            ..TensorPart::default()
+        };
+        self.session()?
+            .0
+            .check(&Body::Part(heading.clone()), bytes.len().min(PART_BYTES))
+            .map_err(|problem| refusal(&problem))?;
+        // From here on nothing waits, so an interrupt cannot leave half a tensor.
+        self.wait_for_room(bytes.len().div_ceil(PART_BYTES), bytes.len())?;
+        if bytes.len() > self.options.settings.queue_bytes {
+            check_memory(bytes.len(), "the send queue", "send smaller tensors")?;
+        }
+        for offset in (0..bytes.len().max(1)).step_by(PART_BYTES) {
+            let part = Body::Part(TensorPart { offset: offset as u64, ..heading.clone() });
+            self.session()?.0.push(part, &bytes[offset..bytes.len().min(offset + PART_BYTES)])?;
+        }
+        self.iteration.iter_mut().for_each(|open| _ = open.sent.insert(name.to_owned()));
+        Ok(())
+    }
+
+    /// Waits for the peer's tensor of this iteration, with a warning every 10 s. Fails with
+    /// [`ErrorKind::Missing`] if the peer commits or terminates without it.
+    pub fn receive(&mut self, name: &str) -> Result<Tensor> {
+        let (open, iteration) = self.open()?;
+        if open.received.contains(name) {
+            return Err(Error::invalid(format_args!("`{name}` has been received in this iteration")));
+        }
+        let key = (iteration, name.to_owned());
+        let found = self.wait(
+            &format_args!("`{name}` of iteration {iteration}"),
+            true,
+            |Session { stock, .. }| match stock.take(&key) {
+                None if stock.iteration > iteration => Some(Err("committed")),
+                None if stock.is_terminated => Some(Err("terminated")),
+                tensor => tensor.map(Ok),
+            },
+        )?;
+        let missing = |what| {
+            Error::new(
+                ErrorKind::Missing,
+                format_args!("the peer {what} without sending `{name}` in iteration {iteration}"),
+            )
+        };
+        found
+            .map_err(missing)
+            .inspect(|_| self.iteration.iter_mut().for_each(|open| _ = open.received.insert(name.to_owned())))
+    }
+
+    /// Closes the iteration, without waiting. What the peer sent in it and was not received is dropped.
+    pub fn commit(&mut self) -> Result<()> {
+        self.open()?;
+        self.close().map(drop)
+    }
+
+    /// Offers the follower a block of data, and waits for whether its handler accepts it.
+    pub fn announce(&mut self, block: &str) -> Result<bool> {
+        self.wait_for_room(1, block.len())?;
+        self.session()?.0.push(Body::Block(Block { id: block.to_owned() }), &[])?;
+        self.announced += 1;
+        let announced = self.announced;
+        let verdict =
+            self.wait(&format_args!("the verdict on block `{block}`"), true, |Session { stock, .. }| {
+                match stock.verdicts {
+                    (count, is_accepted) if count >= announced => Some(Some(is_accepted)),
+                    _ => stock.is_terminated.then_some(None),
+                }
+            })?;
+        verdict.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Missing,
+                format_args!("the peer terminated without judging block `{block}`"),
+            )
+        })
+    }
+
+    /// Waits until the follower has accepted another block. `None` once the leader has terminated.
+    pub fn next_block(&mut self) -> Result<Option<String>> {
+        if self.options.settings.side == Side::Leader {
+            return Err(Error::invalid("only the follower gets blocks"));
+        }
+        self.wait(&"a block", true, |Session { stock, .. }| {
+            stock.take_block().map(Some).or(stock.is_terminated.then_some(None))
+        })
+    }
+
+    /// Tells the follower which samples an iteration will use, up to 100,000.
+    pub fn prefetch(&mut self, iteration: u64, sample_ids: &[i64]) -> Result<()> {
+        self.wait_for_room(1, size_of_val(sample_ids))?;
+        self.session()?.0.push(Body::Prefetch(Prefetch { iteration, sample_ids: sample_ids.to_vec() }), &[])
+    }
+
+    /// Waits until the peer has all that was sent and has terminated too, and ends `rf:bridge`. It does
+    /// nothing the second time.
+    pub fn terminate(&mut self) -> Result<()> {
+        self.iteration = None;
+        let Ok((session, options)) = self.session() else { return Ok(()) };
+        if !session.cursor.is_terminated {
+            session.push(Body::Terminate(Terminate {}), &[])?;
+        }
+        session.stock.forget(u64::MAX);
+        while session.stock.take_block().is_some() {}
+        let mut silent = Instant::now();
+        let wait = Wait { goal: &"the peer to terminate", limit: None, needs_message: false };
+        let outcome = session.wait(options, wait, |session| {
+            if session.standing.trouble.is_none() {
+                silent = Instant::now();
+            }
+            let has_gone = silent.elapsed() > FAREWELL || session.standing.fate.is_some();
+            (session.stock.is_terminated && (session.is_acknowledged() || has_gone)).then_some(())
+        });
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
+            self.session = None;
+        }
+        outcome
+    }
+}

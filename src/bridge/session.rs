@@ -1,0 +1,243 @@
+//! The trainer's side of one run: its `rf:bridge`, its channels, and how it waits.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use super::options::BridgeBuilder;
+use super::proto::Verdict;
+use super::proto::message::Body;
+use super::shared::{LINK, MAX_CHECKPOINTS, MAX_MESSAGES, Run, Shared, Standing};
+use super::stock::Stock;
+use super::wire::{Cursor, parse, stage};
+use super::{Side, link};
+use crate::error::{Error, ErrorKind, Result, attempt};
+use crate::process::{Board, OWNER, Role, Seat, Supervisor};
+use crate::shm::{ChannelReader, ChannelWriter, encode};
+
+const GLANCE: Duration = Duration::from_millis(50);
+const REMINDER: Duration = Duration::from_secs(10);
+/// `rf:bridge` is replaced if it does nothing for this long.
+const LINK_DEADLINE: Duration = Duration::from_secs(5);
+
+pub(super) struct Session {
+    /// It is dropped first, so that `rf:bridge` never finds the memory gone.
+    supervisor: Supervisor,
+    seat: Seat,
+    shared: Shared,
+    side: Side,
+    outgoing: ChannelWriter,
+    incoming: ChannelReader,
+    queue_bytes: usize,
+    /// The limit on the peer's side.
+    pub max_bytes: usize,
+    /// Of this party's own messages.
+    pub cursor: Cursor,
+    pub stock: Stock,
+    pub standing: Standing,
+    /// The version of `standing`.
+    seen: u64,
+}
+
+/// One wait.
+pub(super) struct Wait<'a> {
+    /// To follow "waiting for".
+    pub goal: &'a dyn std::fmt::Display,
+    pub limit: Option<Duration>,
+    /// Whether only a message from the peer can end it.
+    pub needs_message: bool,
+}
+
+impl Session {
+    pub fn start(options: &BridgeBuilder, checkpoints: &[u64]) -> Result<Self> {
+        let mut checkpoints = checkpoints.to_vec();
+        checkpoints.sort_unstable();
+        checkpoints.drain(..checkpoints.len().saturating_sub(MAX_CHECKPOINTS));
+        // A forked program has its parent's keys.
+        let id = format!(
+            "{:016x}",
+            RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+        );
+        let run = Run { settings: options.settings.clone(), id, checkpoints };
+        // Both parties may be on this machine.
+        let (board, shared) = (Board::create(1, 4)?, Shared::create()?);
+        let (roles, plan) = (vec![Role::new("bridge", "", Some(LINK_DEADLINE))], (&run, shared.address()));
+        let supervisor = match &options.fork {
+            None => Supervisor::launch(&board, roles, link::entry, &plan)?,
+            Some(fork) => {
+                let mut bytes = Vec::new();
+                encode(&plan, &mut bytes)?;
+                fork.fork(&board, roles, link::entry(&bytes)?)?
+            }
+        };
+        Ok(Self {
+            supervisor,
+            seat: Seat::new(&board, OWNER),
+            side: run.settings.side,
+            outgoing: shared.outgoing.writer()?,
+            incoming: shared.incoming.reader(),
+            shared,
+            queue_bytes: run.settings.queue_bytes,
+            max_bytes: usize::MAX,
+            cursor: Cursor::default(),
+            stock: Stock::default(),
+            standing: Standing::default(),
+            seen: 0,
+        })
+    }
+
+    /// Whether that much more fits in the queue, with a place left for a commit.
+    pub fn has_room(&mut self, messages: usize, bytes: usize) -> bool {
+        let held = self.shared.outgoing.held();
+        held == 0 || held + messages < MAX_MESSAGES && self.outgoing.held_bytes() + bytes <= self.queue_bytes
+    }
+
+    pub fn is_acknowledged(&self) -> bool {
+        self.shared.outgoing.held() == 0
+    }
+
+    /// Where this party's messages would be after this one. Fails if the peer would refuse it.
+    pub fn check(&self, body: &Body, len: usize) -> Result<Cursor, String> {
+        self.cursor.after(body, len, self.side, self.max_bytes)
+    }
+
+    /// Queues a message, whether or not there is room.
+    pub fn push(&mut self, body: Body, data: &[u8]) -> Result<()> {
+        let cursor = self.check(&body, data.len()).map_err(Error::invalid)?;
+        stage(&mut self.outgoing, body, data)?;
+        self.cursor = cursor;
+        self.shared.outgoing.publish(self.outgoing.end());
+        self.seat.board().ring(LINK);
+        Ok(())
+    }
+
+    /// Takes in the peer's next message. Returns false if there is none, or no room for it.
+    pub fn pump(&mut self, options: &mut BridgeBuilder) -> Result<bool> {
+        if self.stock.bytes > options.settings.max_bytes || !self.standing.has_answered {
+            return Ok(false);
+        }
+        let Some((body, data)) = self.incoming.try_read()?.map(parse).transpose()? else { return Ok(false) };
+        let handled = |what: &str, problem| {
+            Error::new(ErrorKind::Job, format_args!("the handler for {what} {problem}"))
+        };
+        let outcome = match body {
+            // After its own terminate, this party asks for nothing more.
+            Body::Part(_) | Body::Block(_) | Body::Prefetch(_) if self.cursor.is_terminated => Ok(()),
+            Body::Part(part) => self.stock.add_part(part, data, self.cursor.iteration),
+            Body::Block(block) => {
+                let verdict =
+                    attempt(|| (options.on_block)(&block.id)).map_err(|problem| handled("blocks", problem));
+                let accepted = verdict == Ok(true);
+                if accepted {
+                    self.stock.add_block(block.id);
+                }
+                self.push(Body::Verdict(Verdict { accepted }), &[]).and(verdict.map(drop))
+            }
+            Body::Prefetch(hint) => attempt(|| (options.on_prefetch)(hint.iteration, &hint.sample_ids))
+                .map_err(|problem| handled("hints", problem)),
+            Body::Commit(commit) => {
+                Ok(()).inspect(|()| self.stock.iteration = commit.iteration.saturating_add(1))
+            }
+            Body::Verdict(verdict) => {
+                Ok(()).inspect(|()| self.stock.verdicts = (self.stock.verdicts.0 + 1, verdict.accepted))
+            }
+            Body::Terminate(_) => Ok(()).inspect(|()| self.stock.is_terminated = true),
+        };
+        self.shared.incoming.release(self.incoming.position());
+        outcome.map(|()| true)
+    }
+
+    /// Reads what `rf:bridge` says of the peer, and returns whether that is news.
+    fn look(&mut self) -> Result<bool> {
+        let is_news = std::mem::replace(&mut self.seen, self.shared.standing.version()) != self.seen;
+        if is_news {
+            self.standing = self.shared.standing()?;
+        }
+        Ok(is_news)
+    }
+
+    /// Fails if the run cannot go on.
+    pub fn check_fate(&mut self) -> Result<()> {
+        self.look().and(self.standing.fate.clone().map_or(Ok(()), Err))
+    }
+
+    /// Takes in the peer's messages until `outcome` has one. What came before the peer was lost still counts.
+    pub fn wait<T>(
+        &mut self,
+        options: &mut BridgeBuilder,
+        wait: Wait<'_>,
+        mut outcome: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T> {
+        let (mut glanced, mut waited, mut reminder) = (Instant::now(), Duration::ZERO, REMINDER);
+        loop {
+            let held = self.shared.outgoing.held();
+            if let Some(outcome) = outcome(self) {
+                return Ok(outcome);
+            }
+            if !self.pump(options)? && !self.look()? {
+                self.standing.fate.clone().map_or(Ok(()), Err)?;
+                let (limit, Shared { incoming, outgoing, standing, .. }) =
+                    (options.settings.max_bytes, &self.shared);
+                let can_pump = self.stock.bytes <= limit && self.standing.has_answered;
+                if wait.needs_message && self.stock.bytes > limit {
+                    let problem = format_args!(
+                        "the peer has sent over {limit} bytes that were not asked for, ahead of {}",
+                        wait.goal
+                    );
+                    return Err(Error::new(
+                        ErrorKind::Memory,
+                        format_args!("{problem}; receive those first, or raise max_bytes"),
+                    ));
+                }
+                let is_ready = || {
+                    can_pump && incoming.depth() > 0
+                        || !wait.needs_message && outgoing.held() != held
+                        || standing.version() != self.seen
+                };
+                self.seat.wait_at_most(GLANCE, is_ready);
+            }
+            if glanced.elapsed() >= GLANCE {
+                // A longer gap means that this process was suspended.
+                waited += std::mem::replace(&mut glanced, Instant::now()).elapsed().min(20 * GLANCE);
+                self.glance(options, &wait, waited)?;
+                if waited >= reminder {
+                    (options.warn)(&format!(
+                        "still waiting for {} after {reminder:?}{}",
+                        wait.goal,
+                        self.troubles()
+                    ));
+                    reminder += REMINDER;
+                }
+            }
+        }
+    }
+
+    fn glance(
+        &mut self,
+        options: &mut BridgeBuilder,
+        Wait { goal, limit, .. }: &Wait<'_>,
+        waited: Duration,
+    ) -> Result<()> {
+        std::iter::from_fn(|| self.supervisor.notice()).for_each(|notice| (options.warn)(&notice));
+        self.supervisor.check()?;
+        self.supervisor.nudge();
+        match limit {
+            _ if (options.is_interrupted)() => {
+                Err(Error::new(ErrorKind::Interrupted, format_args!("interrupted while waiting for {goal}")))
+            }
+            Some(limit) if waited >= *limit => Err(Error::new(
+                ErrorKind::Timeout,
+                format_args!("the time ran out while waiting for {goal}{}", self.troubles()),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn troubles(&self) -> String {
+        let Standing { trouble, refusal, has_answered, .. } = &self.standing;
+        let refusal = refusal
+            .iter()
+            .filter(|_| !has_answered)
+            .map(|refusal| format!("; a caller was refused: {refusal}"));
+        trouble.iter().map(|trouble| format!("; the last call failed: {trouble}")).chain(refusal).collect()
+    }
+}

@@ -1,0 +1,81 @@
+//! The memory that the trainer and `rf:bridge` share during one run.
+
+use serde::{Deserialize, Serialize};
+
+use super::options::Settings;
+use super::wire::Cursor;
+use crate::error::{Error, Result};
+use crate::shm::{Address, Channel, Snapshot, SnapshotAddress};
+
+/// The seat of `rf:bridge`.
+pub(super) const LINK: usize = 1;
+/// The most messages that wait in each direction.
+pub(super) const MAX_MESSAGES: usize = 1024;
+pub(super) const MAX_CHECKPOINTS: usize = 1024;
+
+/// One run's constants.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Run {
+    pub settings: Settings,
+    pub id: String,
+    pub checkpoints: Vec<u64>,
+}
+
+/// The run on the other side.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Peer {
+    pub run_id: String,
+    /// The last checkpoint that both have.
+    pub first_iteration: u64,
+    pub max_bytes: usize,
+}
+
+/// What `rf:bridge` knows of the peer.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Standing {
+    /// Set by its first hello, for good.
+    pub peer: Option<Peer>,
+    /// Whether it has accepted a hello in turn.
+    pub has_answered: bool,
+    /// Why the last call to it failed, unless a later one works.
+    pub trouble: Option<String>,
+    /// Why the last caller was refused.
+    pub refusal: Option<String>,
+    /// Why this run cannot go on.
+    pub fate: Option<Error>,
+}
+
+pub(super) struct Shared {
+    pub outgoing: Channel,
+    pub incoming: Channel,
+    pub standing: Snapshot<Standing>,
+    /// The end of the incoming messages that have taken effect, and the cursor there.
+    pub inflow: Snapshot<(u64, Cursor)>,
+}
+
+pub(super) type SharedAddress = ([Address; 2], [SnapshotAddress; 2]);
+
+impl Shared {
+    pub fn create() -> Result<Self> {
+        let (standing, inflow) = (Snapshot::create(1 << 20, 0)?, Snapshot::create(128, 0)?);
+        Ok(Self { outgoing: Channel::create()?, incoming: Channel::create()?, standing, inflow })
+    }
+
+    pub fn address(&self) -> SharedAddress {
+        ([self.outgoing.address(), self.incoming.address()], [self.standing.address(), self.inflow.address()])
+    }
+
+    pub fn attach(([outgoing, incoming], [standing, inflow]): SharedAddress) -> Result<Self> {
+        let (standing, inflow) = (Snapshot::attach(standing)?, Snapshot::attach(inflow)?);
+        Ok(Self {
+            outgoing: Channel::attach(outgoing)?,
+            incoming: Channel::attach(incoming)?,
+            standing,
+            inflow,
+        })
+    }
+
+    pub fn standing(&self) -> Result<Standing> {
+        self.standing.read(&mut []).map(Option::unwrap_or_default)
+    }
+}
