@@ -1,6 +1,8 @@
 """A pool's queue, and the thread that moves its jobs to the workers and their results to the futures.
 
-Only that thread hands jobs out, so a KeyboardInterrupt cannot leave the books half done.
+Only that thread hands jobs out, so a KeyboardInterrupt cannot leave the books half done. No lock is
+taken for a job, since two threads that contend for one fall into step and then take turns at every job.
+Whoever pops a job from a dict has won it.
 """
 
 import itertools
@@ -82,7 +84,7 @@ class Job(Future[Any]):
     crew: "Crew"
     number: int
     call: Call | None
-    is_sent = False
+    is_sending = False
 
     def cancel(self) -> bool:
         if self.crew.withdraw(self):
@@ -90,7 +92,7 @@ class Job(Future[Any]):
         return self.cancelled()
 
     def running(self) -> bool:
-        return self.is_sent and self.crew.jobs.is_running(self.number) and not self.done()
+        return self.crew.jobs.is_running(self.number) and not self.done()
 
     def drop(self) -> None:
         self.call = None
@@ -103,12 +105,11 @@ class Crew:
         self._terms, self._numbers, self._submitted = terms, itertools.count(), 0
         self._queue: deque[Job] = deque()
         self._open: dict[int, Job] = {}
-        self._lock = threading.RLock()
+        # Those that have been neither cancelled nor taken up for sending.
+        self._unsent: dict[int, Job] = {}
         self._refusal: Callable[[], Exception] | None = None
         self._is_abandoned = False
         self._figures: tuple[int, int, int, list[tuple[int, float, float]]] = (0, 0, 0, [])
-        # What the threads have made, by job and lane.
-        self._results: dict[int, dict[int, tuple[bool, Any]]] = {}
 
         window = _native.Jobs.window(terms.workers)
         pool = _native.Pool("worker", "job", terms.workers, window, terms.deadline)
@@ -128,32 +129,36 @@ class Crew:
     def submit(self, call: Call) -> Job:
         job = Job()
         job.crew, job.call = self, call
-        with self._lock:
+        number = job.number = next(self._numbers)
+        try:
+            self._open[number] = self._unsent[number] = job
+            # The thread ends only after it has set this and then found no job open.
             if self._refusal:
                 raise self._refusal()
-            job.number = next(self._numbers)
-            # If an interrupt comes between these, the job is dropped from the queue as if it were cancelled.
             self._queue.append(job)
-            self._open[job.number], self._submitted = job, job.number + 1
+        except BaseException:
+            self.withdraw(job)
+            raise
+        self._submitted = max(self._submitted, number + 1)
         if len(self._queue) == 1:
             self.jobs.ring()
         return job
 
     def withdraw(self, job: Job) -> bool:
-        with self._lock:
-            is_free = job.number in self._open and (not job.is_sent or self.jobs.cancel(job.number))
-            return is_free and bool(self._open.pop(job.number, None))
+        is_unsent = self._unsent.pop(job.number, None)
+        while not is_unsent and job.is_sending:
+            time.sleep(0)
+        return bool((is_unsent or self.jobs.cancel(job.number)) and self._open.pop(job.number, None))
 
     def status(self) -> PoolStatus:
         in_flight, retries, backups, workers = self._figures = self.jobs.status() or (0, *self._figures[1:])
-        with self._lock:
-            counts = self._submitted, self._submitted - len(self._open), in_flight, retries, backups
+        submitted, unfinished = self._submitted, len(self._open)
+        counts = submitted, max(0, submitted - unfinished), in_flight, retries, backups
         return PoolStatus(*counts, tuple(WorkerStatus(*worker) for worker in workers))
 
     def close(self, *, cancel: bool = False, abandon: bool = False) -> None:
-        with self._lock:
-            self._refusal = self._refusal or shut_down
-            self._is_abandoned |= abandon
+        self._refusal = self._refusal or shut_down
+        self._is_abandoned |= abandon
         for job in reversed(list(self._open.values())) if cancel else ():
             job.cancel()
         self.jobs.ring()
@@ -176,14 +181,14 @@ class Crew:
         def broken() -> Exception:
             return BrokenExecutor(f"the pool has ended: {cause}")
 
-        with self._lock:
-            self._refusal = broken if cause else self._refusal
-            left, self._open = self._open, {}
-            self._queue.clear()
+        self._refusal = broken if cause else self._refusal
         self.status()
         self.jobs.close()
-        for job in left.values():
-            _settle(job, True, broken()) if cause else job.drop()
+        for jobs in (self._queue, self._unsent):
+            jobs.clear()
+        for number in list(self._open):
+            if job := self._open.pop(number, None):
+                _settle(job, True, broken()) if cause else job.drop()
         if self._relay:
             self._relay.join(1)
 
@@ -194,8 +199,9 @@ class Crew:
             # The workers are fed first, since results take a while to open.
             while queue and jobs.wants_more() and not self._is_abandoned:
                 self._send(queue.popleft())
+            ended.reverse()
             while ended:
-                self._receive(*ended.pop(0))
+                self._receive(*ended.pop())
             while notice := jobs.notice():
                 # Under `-W error`, there is nobody to catch it.
                 with suppress(RuntimeWarning):
@@ -214,28 +220,28 @@ class Crew:
             return
         try:
             packed = (b"%d" % job.number, []) if self._terms.has_threads else self._packer.pack_call(call)
-            with self._lock:
-                if job.number in self._open:
+            job.is_sending = True
+            try:
+                if self._unsent.pop(job.number, None):
                     self.jobs.submit(job.number, *packed)
-                    job.is_sent = True
+            finally:
+                job.is_sending = False
             if not self._terms.has_threads:
                 job.call = None
         except Exception as error:
+            self._unsent.pop(job.number, None)
             self._receive(job.number, error)
 
     def _receive(self, number: int, outcome: bytes | _native.Parcel | list[str] | Exception) -> None:
-        if isinstance(outcome, list):
-            result: tuple[bool, Any] = True, WorkerDied(outcome)
-        elif isinstance(outcome, Exception):
-            result = True, outcome
+        if not (job := self._open.get(number)):
+            return
+        if isinstance(outcome, bytes):
+            result = vars(job)[f"lane {int(outcome)}"] if self._terms.has_threads else _opened(outcome, [])
         elif isinstance(outcome, _native.Parcel):
             result = _opened(outcome.note, outcome.arrays())
         else:
-            result = self._results[number][int(outcome)] if self._terms.has_threads else _opened(outcome, [])
-        with self._lock:
-            job = self._open.pop(number, None)
-            self._results.pop(number, None)
-        if job:
+            result = True, WorkerDied(outcome) if isinstance(outcome, list) else outcome
+        if self._open.pop(number, None):
             _settle(job, *result)
 
     def _work(self, station: _native.Station) -> None:
@@ -243,11 +249,11 @@ class Crew:
         start = _outcome((self._terms.initializer or object, (), {}))
 
         def work(data: bytes, _: Arrays) -> tuple[bool, bytes, Arrays]:
-            job = self._open.get(number := int(data))
+            job = self._open.get(int(data))
             result = _outcome(call) if job and (call := job.call) and not start[0] else start
-            with self._lock:
-                if number in self._open:
-                    self._results.setdefault(number, {})[station.lane] = result
+            if job:
+                # A backup has a result of its own.
+                vars(job)[f"lane {station.lane}"] = result
             return result[0], b"%d" % station.lane, []
 
         station.work(work, None)
