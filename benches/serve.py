@@ -82,7 +82,7 @@ def main() -> None:
         ) as server:
             assert server.stdout
             url = f"{server.stdout.readline().split()[-1]}/predict"
-            print(f"| Body | Connections | Kills | Requests/s | Median | p99 | Errors |\n{'|---' * 7}|")
+            print(f"| Body | Clients | Kills | Requests/s | Median | p99 | Errors |\n{'|---' * 7}|")
             try:
                 for name, rows, encode, connections in bodies:
                     Path("body").write_bytes(body := encode(images[:rows]))

@@ -54,6 +54,9 @@ pub mod pipeline;
 mod bridge;
 
 #[cfg(feature = "cli")]
+mod observe;
+
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 
@@ -73,6 +76,7 @@ pub use env::{
     Actions, Classic, End, Env, EnvPool, EnvPoolBuilder, EnvSpec, Game, Quota, Rollout, Step, Steps,
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
+pub use log::Sink;
 pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
 pub use pool::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
 pub use run::{Start, Status};
@@ -100,7 +104,8 @@ pub mod internals {
         Terms, Work, serve, work_off,
     };
     pub use crate::process::{
-        Beacon, Board, Body, Cause, Fork, LAST_WORDS, OWNER, Role, Seat, Supervisor, UNNAMED, Verdict, cores,
+        Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Role, Seat, Stage,
+        Supervisor, UNNAMED, Verdict, cores, enter,
     };
     #[cfg(feature = "cli")]
     pub use crate::rl::{Foreign, Make, advantages, v_trace};
@@ -110,6 +115,9 @@ pub mod internals {
         encode,
     };
 }
+
+#[cfg(all(test, feature = "cli"))]
+mod fuzz;
 
 #[cfg(test)]
 fn seeded_cases() -> proptest::test_runner::Config {

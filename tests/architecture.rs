@@ -21,7 +21,9 @@ fn sources(path: &Path) -> Vec<PathBuf> {
 fn each_module_uses_only_those_above_it() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let mut uses = 0;
-    for file in sources(&root).into_iter().filter(|file| !file.ends_with("lib.rs")) {
+    for file in
+        sources(&root).into_iter().filter(|file| !file.ends_with("lib.rs") && !file.ends_with("fuzz.rs"))
+    {
         let module = file
             .strip_prefix(&root)
             .unwrap()

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing import util
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
@@ -11,19 +11,24 @@ import numpy.typing as npt
 
 from . import _native
 from ._life import warn
+from ._sinks import Outlet, Sink
 
 
 class Logger:
     """Writes `metrics.jsonl`, TensorBoard events and a text log into `folder`, from a process of its own.
 
     Each call copies its arguments to shared memory and returns. What the folder holds is added to.
+    Each of `sinks` is called with the scalars and their step, on a thread of this process.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, sinks: Iterable[Sink] = ()) -> None:
+        if not all(map(callable, sinks := list(sinks))):
+            raise TypeError("a sink must be callable, with the values and the step")
         os.makedirs(folder, exist_ok=True)
         self._logger = _native.Logger(os.path.abspath(folder))
+        self._outlet = Outlet(sinks, self._logger.blocked) if sinks else None
         # Unlike atexit's, this runs in a process that multiprocessing has started too.
-        self._finish = util.Finalize(self, self._logger.finish, exitpriority=0)
+        self._finish = util.Finalize(self, _finish, (self._logger, self._outlet), exitpriority=0)
 
     def scalar(self, name: str, value: SupportsFloat, step: SupportsIndex) -> None:
         """Logs one number."""
@@ -31,7 +36,10 @@ class Logger:
 
     def scalars(self, values: Mapping[str, SupportsFloat], step: SupportsIndex) -> None:
         """Logs several numbers, as one line of `metrics.jsonl`."""
-        self._logger.scalars([(name, _number(value)) for name, value in values.items()], _step(step))
+        numbers, step = [(name, _number(value)) for name, value in values.items()], _step(step)
+        self._logger.scalars(numbers, step)
+        if self._outlet:
+            self._outlet.put(numbers, step)
 
     def text(self, name: str, text: str, step: SupportsIndex) -> None:
         """Logs text to TensorBoard and to the text log."""
@@ -57,7 +65,9 @@ class Logger:
         self._logger.histogram(name, np.require(array, kind, ["C", "A"]).reshape(-1), _step(step))
 
     def flush(self) -> None:
-        """Returns once all that was logged is on the disk."""
+        """Returns once all that was logged is on the disk, and the sinks have had it."""
+        if self._outlet:
+            self._outlet.flush()
         is_done = False
         while not is_done:
             is_done = self._logger.flush()
@@ -73,6 +83,12 @@ class Logger:
 
     def __exit__(self, *_: object) -> None:
         self.finish()
+
+
+def _finish(logger: _native.Logger, outlet: Outlet | None) -> None:
+    logger.finish()
+    if outlet:
+        outlet.finish()
 
 
 def _step(step: SupportsIndex) -> int:

@@ -28,6 +28,7 @@ __all__ = [
     "fetch",
     "relay",
     "transform",
+    "transforming",
     "v_trace",
 ]
 
@@ -48,6 +49,9 @@ def command(arguments: list[str]) -> int:
 
 def fetch(dataset: Any, indices: list[Any], samples: list[Any], station: Station | None) -> tuple[float, int]:
     """Appends the samples that `samples` still lacks. Returns the slowest one's seconds and position."""
+
+def transforming(is_on: bool) -> None:
+    """Tells the status board whether this worker is in a transform."""
 
 def relay(plan: bytes, life: Callable[[Station], None]) -> None:
     """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""
@@ -272,6 +276,9 @@ class Bridge:
 class Logger:
     def __new__(cls, folder: str | PathLike[str]) -> Self: ...
     def scalars(self, values: list[tuple[str, float]], step: int) -> None: ...
+    def blocked(self, is_blocked: bool) -> None:
+        """Tells the status board whether the program waits for its sinks."""
+
     def text(self, name: str, text: str, step: int) -> None: ...
     def image(self, name: str, pixels: npt.NDArray[np.uint8], step: int) -> None: ...
     def histogram(self, name: str, values: npt.NDArray[np.floating[Any]], step: int) -> None: ...

@@ -1,25 +1,25 @@
 """Makes a pipeline's routine of a function or a class."""
 
 import inspect
-import itertools
 import json
 import pkgutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 Fields = dict[str, Any]
-# Each item with whether it is a batch, or None at the end of a source.
-Emitted = list[tuple[bool, Fields]] | None
-
-_END = object()
+# Each item with whether it is a batch.
+Emitted = list[tuple[bool, Fields]]
 
 
 class Adapter:
+    # What the last call asks of its turn.
+    state: Literal["done", "holding", "replaying", "ended"] = "done"
+
     def __init__(self, kind: str, parameters: str, is_source: bool, folder: Path) -> None:
         """Raises an error whose arguments are the key at fault, or None, and the problem."""
         if str(folder) not in sys.path:
@@ -33,7 +33,9 @@ class Adapter:
         self._parameters, self._is_source = json.loads(parameters), is_source
         self._is_class, self._takes_start = isinstance(self._callable, type), False
         self._instance: Any = None
+        # A source's items, and the number of the next.
         self._stream: Iterator[Any] | None = None
+        self._position = 0
         if self._is_class and not callable(getattr(self._callable, "step", None)):
             raise ValueError("type", f"the class `{kind}` has no method `step`")
         try:
@@ -49,7 +51,7 @@ class Adapter:
                 signature.bind_partial(**{name: value})
             except TypeError:
                 raise ValueError(name, f"there is no parameter `{name}`") from None
-        self._takes_start = self._is_source and not self._is_class and "start" in signature.parameters
+        self._takes_start = self._is_source and "start" in signature.parameters
         try:
             signature.bind(*item, **self._parameters | ({"start": 0} if self._takes_start else {}))
         except TypeError as error:
@@ -62,37 +64,54 @@ class Adapter:
         if torch := sys.modules.get("torch"):
             # More threads would hang, if the module had used torch's OpenMP pool before the fork.
             torch.set_num_threads(1)
-        self._instance = self._callable(**self._parameters) if self._is_class else None
-        self._hook("set_up")
+        self._begin(0)
+
+    def _begin(self, number: int) -> None:
+        start = {"start": self._parameters.get("start", 0) + number} if self._takes_start else {}
+        self._position, self._stream = number, None
+        if self._is_class:
+            self._hook("clean_up")
+            self._instance = self._callable(**self._parameters | start)
+            self._hook("set_up")
+        elif self._is_source:
+            self._stream = iter(self._callable(**self._parameters | start))
+
+    def _call(self, *item: Fields) -> Any:
+        if not self._is_class:
+            return self._callable(*item, **self._parameters) if self._stream is None else next(self._stream)
+        self._hook("before_step", *item)
+        result = self._instance.step(*item)
+        # A generator's code has to run before the hook does.
+        result = list(result) if isinstance(result, Iterator) else result
+        self._hook("after_step")
+        return result
 
     def step(self, item: Fields | None, is_batch: bool, number: int) -> Emitted:
-        arguments = [] if item is None else [item]
-        if self._is_class:
-            self._hook("before_step", *arguments)
-            try:
-                emitted = _emitted(self._instance.step(*arguments), is_batch)
-            except StopIteration:
-                if self._is_source:
-                    return None
-                raise
-            self._hook("after_step")
-            return emitted
+        self.state = "done"
         if item is not None:
-            return _emitted(self._callable(item, **self._parameters), is_batch)
-        if self._stream is None and self._takes_start:
-            start = self._parameters.get("start", 0) + number
-            self._stream = iter(self._callable(**self._parameters | {"start": start}))
-        elif self._stream is None:
-            self._stream = itertools.islice(self._callable(**self._parameters), number, None)
+            emitted = _emitted(self._call(item), is_batch)
+            self.state = "holding" if getattr(self._instance, "holding", False) else "done"
+            return emitted
+        if self._takes_start and self._position != number:
+            self._begin(number)
+        self._position += 1
         try:
-            result = next(self._stream, _END)
+            result = self._call()
+        except StopIteration:
+            self.state = "ended"
+            return []
         except Exception:
-            # A generator that has raised is finished. One that takes `start` can go on after the bad item.
-            self._stream = None if self._takes_start else self._stream
+            # A generator that has raised is finished. Only with `start` can it go on after the bad item.
+            if inspect.isgenerator(self._stream):
+                self.state, self._position = "done" if self._takes_start else "ended", -1
             raise
-        return None if result is _END else _emitted(result, False)
+        if self._position <= number:
+            self.state = "replaying"
+            return []
+        return _emitted(result, False)
 
     def flush(self, item: None, is_batch: bool, number: int) -> Emitted:
+        self.state = "done"
         return _emitted(self._hook("flush"), False)
 
     def set(self, name: str, value: str) -> bool:

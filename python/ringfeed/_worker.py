@@ -16,6 +16,7 @@ from ._failure import Failure, name_of_batch
 from ._fetch import NO_CARE, Care, Fetcher, Findings
 from ._native import Draft, Reading, Station, Stopped
 from ._pickling import dumps
+from ._pipeline import transformed
 from ._recipe import Launch, Mark, Recipe
 from ._source import reading_of
 from ._stream import Stream
@@ -93,7 +94,7 @@ class _Drafter:
         try:
             if self._is_default and type(samples) is list:
                 return Draft.collate(samples, backend.TENSOR, self._collate_fn, dumps)
-            return Draft.of(self._collate_fn(samples), dumps)
+            return Draft.of(transformed(self._collate_fn, samples), dumps)
         except Exception as error:
             findings.failure = Failure(place(error), error)
             return self.nothing

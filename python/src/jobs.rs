@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use ringfeed::Error;
 use ringfeed::internals::{
-    self, Attempted, Board, Doorbell, Ending, OWNER, Output, Task, Terms, decode_prefix, encode,
+    self, Attempted, Doorbell, Ending, OWNER, Output, Task, Terms, decode_prefix, encode,
 };
 use serde_bytes::Bytes;
 
@@ -28,8 +28,7 @@ type Status = (usize, u64, u64, Vec<(u64, f64, f64)>);
 pub struct Jobs {
     /// Whoever holds this keeps the interpreter throughout, so no thread waits for it while holding that.
     ledger: Mutex<Option<internals::Jobs>>,
-    doorbell: Mutex<Doorbell>,
-    board: Board,
+    doorbell: Mutex<Option<Doorbell>>,
     has_news: AtomicBool,
 }
 
@@ -46,8 +45,8 @@ impl Jobs {
     fn new(pool: &Pool, retries: u32, backups: bool) -> PyResult<Self> {
         let (dispatcher, supervisor) = pool.hand_over()?;
         let jobs = internals::Jobs::new(dispatcher, supervisor, Terms { retries, backups });
-        let (doorbell, board) = (jobs.doorbell().into(), jobs.board().unnamed());
-        Ok(Self { ledger: Some(jobs).into(), doorbell, board, has_news: AtomicBool::new(false) })
+        let doorbell = Some(jobs.doorbell()).into();
+        Ok(Self { ledger: Some(jobs).into(), doorbell, has_news: AtomicBool::new(false) })
     }
 
     #[staticmethod]
@@ -90,12 +89,14 @@ impl Jobs {
     }
 
     fn wait(&self, py: Python<'_>, is_busy: bool) {
-        py.detach(|| lock(&self.doorbell).wait(is_busy, || self.has_news.load(SeqCst)));
+        py.detach(|| {
+            lock(&self.doorbell).iter().for_each(|bell| bell.wait(is_busy, || self.has_news.load(SeqCst)))
+        });
     }
 
     fn ring(&self) {
         self.has_news.store(true, SeqCst);
-        self.board.ring(OWNER);
+        lock(&self.ledger).iter().for_each(|jobs| jobs.board().ring(OWNER));
     }
 
     fn notice(&self) -> PyResult<Option<String>> {
@@ -121,6 +122,7 @@ impl Jobs {
 
     fn close(&self, py: Python<'_>) {
         let jobs = lock(&self.ledger).take();
+        lock(&self.doorbell).take();
         py.detach(move || jobs.iter().for_each(internals::Jobs::stop));
     }
 }

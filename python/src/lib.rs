@@ -19,6 +19,7 @@ mod pool;
 mod reading;
 mod returns;
 mod routine;
+mod sink;
 mod source;
 mod station;
 mod structure;
@@ -82,6 +83,12 @@ mod _native {
     #[pyfunction]
     fn cores() -> usize {
         ringfeed::internals::cores()
+    }
+
+    #[pyfunction]
+    fn transforming(is_on: bool) {
+        use ringfeed::internals::{Stage, enter};
+        enter(if is_on { Stage::Transform } else { Stage::Own });
     }
 
     #[pyfunction]

@@ -1,7 +1,7 @@
 //! The logger process, for a program that is no `ringfeed train`.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
@@ -9,8 +9,8 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::Error;
 use ringfeed::internals::{
-    Board, Content, Descriptor, Exhibit, Histogram, Hub, Lineage, Metrics, OWNER, PROGRAM_RING_BYTES,
-    Picture, Producer, RESERVED_NAMES, Record, Role, Supervisor, lock, now,
+    Board, BoardKind, Content, Descriptor, Exhibit, Histogram, Hub, Lineage, Metrics, OWNER,
+    PROGRAM_RING_BYTES, Picture, Producer, RESERVED_NAMES, Record, Role, Stage, Supervisor, lock, now,
 };
 
 use crate::raised;
@@ -48,8 +48,7 @@ impl Logger {
         if !self.lineage.is_here() {
             return Err(PyRuntimeError::new_err("this logger belongs to the process that made it"));
         }
-        let outcome =
-            py.detach(|| self.open.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(action));
+        let outcome = py.detach(|| crate::lock(&self.open).as_mut().map(action));
         outcome.ok_or_else(|| PyValueError::new_err("the logger is finished"))?.map_err(raised)
     }
 
@@ -63,7 +62,9 @@ impl Logger {
             }
             if !is_sent {
                 open.supervisor.check()?;
+                self.blocked(true);
                 open.supervisor.has_exited(Duration::from_millis(10));
+                self.blocked(false);
             }
             Ok(is_sent)
         };
@@ -78,6 +79,14 @@ impl Logger {
     }
 }
 
+/// Such as `loss`, `train_loss` or `Loss/train`.
+fn is_training_loss(name: &str) -> bool {
+    let mut words = name
+        .split(['/', '_', ' ', '.', '-'])
+        .filter(|word| !["train", "training"].iter().any(|known| word.eq_ignore_ascii_case(known)));
+    words.next().is_some_and(|word| word.eq_ignore_ascii_case("loss")) && words.next().is_none()
+}
+
 fn check_size(name: &str, len: usize) -> PyResult<()> {
     let refusal =
         || PyValueError::new_err(format!("{name:?} has {len} bytes, and the limit is {MAX_CONTENT}"));
@@ -90,12 +99,14 @@ impl Logger {
     fn new(folder: PathBuf) -> PyResult<Self> {
         let start = || {
             let (lock, board) = (Descriptor::new(lock(&folder)?), Board::create(1, 1)?);
+            board.describe(BoardKind::Logger, Some(&folder));
             let hub = Hub::append(&folder, &board)?;
             let roles = vec![Role::new("logger", "record", None)];
             // SAFETY: the logger runs no Python, and no other thread of this program writes logs
             // with the libraries that it uses.
-            let supervisor =
-                unsafe { Supervisor::fork_unchecked(&board, roles, Box::new(|seat| hub.serve(seat))) }?;
+            let supervisor = unsafe {
+                Supervisor::fork_unchecked(&board, roles, Box::new(|seat| hub.serve(seat, &mut [])))
+            }?;
             let open = Open { ring: hub.ring(OWNER).producer(), hub, supervisor, _lock: lock };
             Ok(Self { board: board.unnamed(), lineage: Lineage::here(), open: Mutex::new(Some(open)) })
         };
@@ -108,7 +119,14 @@ impl Logger {
                 "metrics.jsonl uses the name {name:?} itself; choose another"
             )));
         }
+        if let Some((_, loss)) = values.iter().find(|(name, _)| is_training_loss(name)) {
+            self.board.set_loss(*loss);
+        }
         self.send(py, &Record::Metrics(Metrics { step, time: now(), values }))
+    }
+
+    fn blocked(&self, is_blocked: bool) {
+        self.board.account(OWNER).enter(if is_blocked { Stage::Logger } else { Stage::Own });
     }
 
     fn text(&self, py: Python<'_>, name: String, text: String, step: u64) -> PyResult<()> {
@@ -150,7 +168,7 @@ impl Logger {
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
         let finish = || {
-            let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let open = crate::lock(&self.open).take();
             open.map_or(Ok(()), |Open { hub, supervisor, _lock, .. }| {
                 drop(supervisor);
                 hub.drain_here()

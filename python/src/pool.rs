@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use ringfeed::Error;
 use ringfeed::internals::{
-    self, Address, Board, Cause, Dispatcher, Lanes, LanesAddress, Lineage, OWNER, Outcome, Role, Seat,
-    Supervisor, Verdict, decode, encode,
+    self, Address, Board, BoardKind, Cause, Dispatcher, Lanes, LanesAddress, Lineage, OWNER, Outcome, Role,
+    Seat, Supervisor, Verdict, decode, encode,
 };
 
 use crate::interpreter::forking;
@@ -90,6 +90,7 @@ impl Pool {
 impl Running {
     fn take_all(&mut self, outcomes: &mut Vec<(u64, Outcome)>) -> Result<(), Error> {
         while let Some((key, _, outcome)) = self.dispatcher.take(0..u64::MAX)? {
+            self.dispatcher.count(1);
             outcomes.push((key, outcome));
         }
         Ok(())
@@ -114,6 +115,7 @@ impl Pool {
         let board = Board::create(workers, workers + 1).map_err(raised)?;
         let lanes = Lanes::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
         let dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), window, 0);
+        dispatcher.describe(BoardKind::PythonLoader);
         Ok(Self {
             board: board.unnamed(),
             lanes,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use numpy::PyUntypedArray;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use ringfeed::BoxError;
@@ -77,11 +78,14 @@ impl Hosted {
                 .try_for_each(|(name, value)| fields.set_item(name, to_python(py, value)?))?;
             let arguments =
                 (item.as_ref().map(|_| fields), item.as_ref().is_some_and(Item::is_batch), turn.number());
-            let answer = self.adapter.bind(py).call_method1(method, arguments)?;
-            let Some(emitted) = answer.extract::<Option<Vec<(bool, Bound<'_, PyDict>)>>>()? else {
-                turn.end();
-                return Ok(());
-            };
+            let (adapter, answer) = (self.adapter.bind(py), self.adapter.call_method1(py, method, arguments));
+            match adapter.getattr(intern!(py, "state"))?.extract::<String>()?.as_str() {
+                "ended" => turn.end(),
+                "replaying" => turn.idle(),
+                "holding" => turn.hold(None),
+                _ => {}
+            }
+            let emitted: Vec<(bool, Bound<'_, PyDict>)> = answer?.into_bound(py).extract()?;
             for (is_batch, fields) in emitted {
                 let add = |item: Item, (name, value): (Bound<'_, PyAny>, _)| {
                     PyResult::Ok(item.with(&name.extract::<String>()?, from_python(&value)?))

@@ -11,7 +11,7 @@ from support import run
 
 COMMAND = [sys.executable, "-m", "ringfeed"]
 MODULE = """
-import os, signal
+import os, signal, time
 import numpy as np
 
 def rows(count):
@@ -30,8 +30,42 @@ def check(item):
         raise KeyError("five")
     return None if item["row"] % 2 == 0 else item
 
+class Counter:
+    count = 0
+
+    def step(self):
+        self.count += 1
+        if self.count == 90 and not os.path.exists("died"):
+            open("died", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.count > 100:
+            raise StopIteration
+        time.sleep(0.02)
+        return {"row": self.count}
+
+class Gather:
+    def __init__(self):
+        self.holding = []
+
+    def step(self, item):
+        self.holding.append(item)
+        return self.flush() if len(self.holding) == 7 else None
+
+    def flush(self):
+        items, self.holding = self.holding, []
+        return items
+
+def broken(count):
+    yield {"row": 1, "x": np.zeros((2, 3)), "name": ""}
+    raise OSError("unplugged")
+
+def idle(count):
+    yield from list(rows(10))
+    open("idle", "w").close()
+    time.sleep(600)
+
 class Total:
-    def __init__(self, factor=1):
+    def __init__(self, factor=1, zest=1):
         self.factor, self.diary = factor, open("diary", "a", buffering=1)
         print("made", file=self.diary)
 
@@ -46,6 +80,7 @@ class Total:
         print("after", file=self.diary)
 
     def set(self, name, value):
+        assert value > 0
         setattr(self, name, value)
 
     def clean_up(self):
@@ -93,9 +128,36 @@ def test_a_class_takes_a_new_parameter_without_being_made_again():
             eventually(Path("project/out.csv").exists)
             run([*COMMAND, "ctl", "--pid", process.pid, "set", "work.total", "factor=77"])
             eventually(lambda: ",77\n" in Path("project/out.csv").read_text())
+            assert Path("project/diary").read_text().count("made") == 1
+            with pytest.raises(AssertionError, match="in set"):
+                run([*COMMAND, "ctl", "--pid", process.pid, "set", "work.total", "factor=5", "zest=0"])
         finally:
             process.terminate()
-    assert process.returncode == 143 and Path("project/diary").read_text().count("made") == 1
+    assert process.returncode == 143 and Path("project/out.csv").read_text().endswith(",77\n")
+
+
+def test_a_killed_class_neither_repeats_nor_loses_items_and_its_replay_meets_the_deadline():
+    pipeline = """deadline = 1.5
+        queues = { rows = {}, gathered = {} }
+        [components.all]
+        count = { type = "mine:Counter", output = "rows" }
+        gather = { type = "mine:Gather", input = "rows", output = "gathered" }
+        write = { type = "write", path = "-", input = "gathered" }
+    """
+    assert run(prepare(pipeline)).stdout.split() == ["row", *map(str, range(1, 101))]
+
+
+def test_a_generator_that_has_raised_is_no_end_of_the_stream():
+    command = prepare(PIPELINE.replace('"mine:rows"', '"mine:broken"\non_error = "skip"'))
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "OSError: unplugged" in done.stderr and "skip" not in done.stderr
+
+
+def test_ctrl_c_finishes_what_an_idle_source_has_read():
+    with subprocess.Popen(prepare(PIPELINE.replace("mine:rows", "mine:idle"))) as process:
+        eventually(Path("project/idle").exists)
+        process.terminate()
+    assert process.returncode == 143 and len(Path("project/out.csv").read_text().split()) == 5
 
 
 @pytest.mark.parametrize(

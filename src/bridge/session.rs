@@ -11,7 +11,7 @@ use super::stock::Stock;
 use super::wire::{Cursor, parse, stage};
 use super::{Side, link};
 use crate::error::{Error, ErrorKind, Result, attempt};
-use crate::process::{Board, OWNER, Role, Seat, Supervisor};
+use crate::process::{Board, Kind, OWNER, Role, Seat, Supervisor};
 use crate::shm::{ChannelReader, ChannelWriter, encode};
 
 const GLANCE: Duration = Duration::from_millis(50);
@@ -60,6 +60,7 @@ impl Session {
         let run = Run { settings: options.settings.clone(), id, checkpoints };
         // Both parties may be on this machine.
         let (board, shared) = (Board::create(1, 4)?, Shared::create()?);
+        board.describe(Kind::Bridge, None);
         let (roles, plan) = (vec![Role::new("bridge", "", Some(LINK_DEADLINE))], (&run, shared.address()));
         let supervisor = match &options.fork {
             None => Supervisor::launch(&board, roles, link::entry, &plan)?,
@@ -104,6 +105,7 @@ impl Session {
     pub fn push(&mut self, body: Body, data: &[u8]) -> Result<()> {
         let cursor = self.check(&body, data.len()).map_err(Error::invalid)?;
         stage(&mut self.outgoing, body, data)?;
+        self.seat.board().count(cursor.iteration - self.cursor.iteration);
         self.cursor = cursor;
         self.shared.outgoing.publish(self.outgoing.end());
         self.seat.board().ring(LINK);

@@ -3,13 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::quoted;
+use super::{Extension, quoted};
 use crate::error::{Attempt, Error, Result};
-use crate::process::Signals;
+use crate::log::Sink;
+use crate::process::{Fork, Signals};
 use crate::run::settings::{Settings, command_of};
 use crate::run::{CONFIG_FILE, Start, Status};
 
 const RUNS: &str = "runs";
+
+type Sinks<'a> = (Vec<Box<dyn Sink>>, Option<&'a dyn Fork>);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments<C: clap::Args> {
@@ -27,6 +30,11 @@ pub(super) struct Arguments<C: clap::Args> {
     /// Print the summary as one JSON object
     #[arg(long, help_heading = "Run")]
     pub json: bool,
+    /// Also give the metrics to this Python callable; needs the Python package's command
+    #[arg(long, value_name = "MODULE:NAME", help_heading = "Watching")]
+    sink: Vec<String>,
+    #[command(flatten)]
+    pub watch: super::watch::Flags,
 }
 
 /// A run that is about to start.
@@ -72,6 +80,14 @@ impl<C: Settings + clap::Args> Arguments<C> {
         }
         *config.out() = Some(folder);
         Ok(config)
+    }
+
+    /// The sinks and, if there are any, the interpreter that has to fork for them.
+    pub fn sinks<'a>(&self, extension: Option<&'a dyn Extension>) -> Result<Sinks<'a>> {
+        let unhosted = || Error::invalid("--sink needs the `ringfeed` command of the Python package");
+        let sinks =
+            self.sink.iter().map(|name| extension.ok_or_else(unhosted)?.sink(name)).collect::<Result<_>>()?;
+        Ok((sinks, extension.filter(|_| !self.sink.is_empty()).map(|extension| extension as _)))
     }
 
     /// Without `out`, it makes a folder that is called after `name`.

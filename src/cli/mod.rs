@@ -16,20 +16,24 @@ mod launch;
 mod predict;
 mod prepare;
 mod progress;
+mod report;
 mod rl;
 mod run;
 mod serve;
 mod strategy;
+mod top;
 mod train;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::data::SKIP_REMEDY;
 use crate::error::{Attempt, ErrorKind, Result};
+use crate::log::Sink;
 use crate::pipeline::registry::Host;
 use crate::rl::Foreign;
 
@@ -62,6 +66,12 @@ enum Command {
     Run(run::Arguments),
     /// Look at a running pipeline, or change it
     Ctl(ctl::Arguments),
+    /// List the live runs, or watch one: its processes, its rings and its bottleneck
+    Top(top::Arguments),
+    /// Write one HTML page with the curves of one or more runs
+    Report(report::Arguments),
+    /// Print a script that makes a shell complete this command
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command and returns its exit status.
@@ -69,10 +79,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     main_with(arguments, None)
 }
 
-/// What the Python package adds: environments and routines.
-pub trait Extension: Foreign + Host {}
-
-impl<T: Foreign + Host> Extension for T {}
+/// What the Python package adds: environments, routines and sinks.
+pub trait Extension: Foreign + Host {
+    /// The callable `module:name`.
+    fn sink(&self, name: &str) -> Result<Box<dyn Sink>>;
+}
 
 /// Like `main`, for the Python package.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
@@ -80,11 +91,18 @@ pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Optio
     PROGRAM
         .get_or_init(|| arguments.first().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref())));
     let outcome = match Command::try_parse_from(arguments) {
-        Ok(Command::Rl(arguments)) => rl::run(&arguments, extension.map(|extension| extension as _)),
+        Ok(Command::Rl(arguments)) => rl::run(&arguments, extension),
         Ok(Command::Run(arguments)) => run::run(&arguments, extension.map(|extension| extension as _)),
         Ok(Command::Ctl(arguments)) => ctl::run(arguments).map(|()| 0),
         Ok(Command::Serve(arguments)) => serve::run(&arguments),
-        Ok(Command::Train(arguments)) => train::run(&arguments),
+        Ok(Command::Train(arguments)) => train::run(&arguments, extension),
+        Ok(Command::Top(arguments)) => top::run(&arguments).map(|()| 0),
+        Ok(Command::Report(arguments)) => report::run(&arguments).map(|()| 0),
+        Ok(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ringfeed", &mut script);
+            written_to_stdout(io::stdout().write_all(&script)).map(|()| 0)
+        }
         Ok(Command::Predict(arguments)) => predict::run(&arguments).map(|()| 0),
         Ok(Command::Bench(arguments)) => bench::run(&arguments).map(|()| 0),
         Ok(Command::Check(arguments)) => check::run(&arguments),

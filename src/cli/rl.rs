@@ -6,16 +6,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::launch::{Arguments, seconds};
-use super::print;
+use super::{Extension, print};
 use crate::error::Result;
-use crate::rl::{Config, Foreign, Plan, Position};
+use crate::rl::{Config, Plan, Position};
 use crate::run::{Ending, News, Status};
 
 /// Without a terminal, progress is a line this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) fn run(arguments: &Arguments<Config>, foreign: Option<&dyn Foreign>) -> Result<u8> {
-    let mut config = arguments.settings()?;
+pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
+    let (mut config, _observer) = (arguments.settings()?, arguments.watch.start()?);
+    let (sinks, foreign) = (arguments.sinks(extension)?, extension.map(|extension| extension as _));
     let deadline =
         Some(seconds("--deadline", *config.deadline.get_or_insert(300.0))?).filter(|limit| !limit.is_zero());
     let checkpoint_every = seconds("--checkpoint-every", *config.checkpoint_every.get_or_insert(60.0))?;
@@ -27,7 +28,7 @@ pub(super) fn run(arguments: &Arguments<Config>, foreign: Option<&dyn Foreign>) 
     let style = ProgressStyle::with_template("[{bar:24}] {wide_msg}").expect("the template is valid");
     let bar = ProgressBar::new(plan.recipe.max_steps).with_style(style.progress_chars("=> "));
     let (mut last_line, target) = (None, plan.recipe.target);
-    let outcome = plan.run(&launch.folder, launch.start, &mut |news| match news {
+    let outcome = plan.run(&launch.folder, launch.start, sinks, &mut |news| match news {
         News::Position(position) => {
             if last_line.is_none() && position.step > 0 {
                 say!("resuming at step {}", position.step);

@@ -17,10 +17,13 @@ pub(super) struct Arguments {
     /// Print the summary as one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    watch: super::watch::Flags,
 }
 
 pub(super) fn run(arguments: &Arguments, host: Option<&dyn Host>) -> Result<u8> {
     let pipeline = Pipeline::load(&arguments.pipeline)?.hosted(host);
+    let _observer = arguments.watch.start()?;
     let report = arguments.out.iter().fold(pipeline, Pipeline::log_to).run()?;
     // A routine may be writing its rows to standard output.
     match arguments.json {

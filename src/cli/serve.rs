@@ -37,6 +37,8 @@ pub(super) struct Arguments {
     /// Replace a worker that spends this long on one batch
     #[arg(long, value_name = "SECONDS", default_value_t = 10.0)]
     deadline: f64,
+    #[command(flatten)]
+    watch: super::watch::Flags,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8> {
@@ -51,6 +53,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         max_body: arguments.max_body.as_u64() as usize,
         max_queue: arguments.max_queue as usize,
     };
+    let _observer = arguments.watch.start()?;
     let listen = || {
         let action = format!("listen on {host}, port {port} (--host and --port choose others)");
         let listener = TcpListener::bind((host.as_str(), *port)).cannot(&action)?;

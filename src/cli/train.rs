@@ -6,9 +6,9 @@ use serde_json::json;
 
 use super::launch::{Arguments, seconds};
 use super::prepare::{Prepared, describe, prepare};
-use super::print;
 use super::progress::Display;
 use super::strategy::{record, strategy};
+use super::{Extension, print};
 use crate::data::Dataset;
 use crate::error::{Error, Result};
 use crate::model::{Mlp, Optimizer, Schedule};
@@ -19,12 +19,14 @@ use crate::run::settings::Settings;
 use crate::serve::network;
 use crate::train::{Summary, Trainer};
 
-pub(super) fn run(arguments: &Arguments<Config>) -> Result<u8> {
-    let mut config = arguments.settings()?;
+pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
+    let (mut config, _observer) = (arguments.settings()?, arguments.watch.start()?);
     let prepared = prepare(&mut config)?;
     prepared.announce();
     let mut display = Display::new((*config.epochs.get_or_insert(20)).into());
-    let trainer = trainer(&mut config, prepared)?.on_event(|event| display.show(event));
+    let (mut trainer, (sinks, fork)) =
+        (trainer(&mut config, prepared)?.on_event(|event| display.show(event)), arguments.sinks(extension)?);
+    (trainer.sinks, trainer.fork) = (sinks, fork);
     let name = config
         .data
         .as_deref()

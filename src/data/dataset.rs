@@ -7,7 +7,7 @@ use super::feed::{Note, Request, name_of};
 use super::sampler::Sampler;
 use crate::error::{BoxError, Error, Result, attempt};
 use crate::pool::{Output, Work};
-use crate::process::Beacon;
+use crate::process::{Beacon, Stage, during};
 use crate::shm::{decode, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -121,8 +121,13 @@ impl<D: Dataset> Gather<D> {
         beacon: Beacon<'_>,
     ) -> Result<Vec<Error>> {
         Placement::write_indices(bytes, 0, &self.indices);
-        let mut draft = Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() };
+        during(Stage::Reading, || {
+            self.complete(Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() })
+        })
+    }
 
+    fn complete(&self, mut draft: Draft<'_>) -> Result<Vec<Error>> {
+        let beacon = draft.beacon;
         for (row, &index) in self.indices.iter().enumerate() {
             let problem = if !draft.avoid.is_empty() && draft.avoid.contains(&index) {
                 None

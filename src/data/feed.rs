@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Delivery, LoaderBuilder, LoaderState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{Dispatcher, Fatality, Outcome};
-use crate::process::{Supervisor, Verdict, warn};
+use crate::process::{Kind, Stage, Supervisor, Verdict, during, warn};
 use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
@@ -73,6 +73,7 @@ impl Feed {
         supervisor: Option<Supervisor>,
     ) -> Self {
         let Shape { state, placement, batches, noun } = shape;
+        dispatcher.describe(Kind::Loader);
         Self {
             supervisor,
             dispatcher,
@@ -157,7 +158,13 @@ impl Feed {
         if self.input.is_empty() {
             let mut input = Vec::new();
             encode(&Request { key, avoid: Vec::new() }, &mut input)?;
-            match source(key, &mut input) {
+            let mut read = || source(key, &mut input);
+            let is_stream = self.batches == u64::MAX;
+            match if is_stream {
+                self.dispatcher.seat().attend(|| during(Stage::Reading, read))
+            } else {
+                read()
+            } {
                 Ok(true) => self.input = input,
                 ended => {
                     self.end = Some(ended.clone().map(drop));
@@ -212,6 +219,7 @@ impl Feed {
         if capacity != self.placement.capacity {
             self.placement = Arc::new(Placement::new(self.placement.layout.clone(), capacity));
         }
+        self.dispatcher.count(rows);
         Ok(Batch::new(bytes, Arc::clone(&self.placement), rows, origin))
     }
 

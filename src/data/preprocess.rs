@@ -7,7 +7,7 @@ use super::feed::{Note, Request};
 use super::sampler::Sampler;
 use crate::error::{BoxError, Error, Result, attempt};
 use crate::pool::{Output, Work};
-use crate::process::Beacon;
+use crate::process::{Beacon, Stage, during};
 use crate::shm::{decode, decode_prefix, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -68,6 +68,18 @@ pub(super) struct Expand<P> {
 
 impl<P: Preprocess> Work for Expand<P> {
     fn run(
+        &mut self,
+        input: &[u8],
+        output: &mut dyn Output,
+        note: &mut Vec<u8>,
+        beacon: Beacon<'_>,
+    ) -> Result<usize> {
+        during(Stage::Transform, || self.expand(input, output, note, beacon))
+    }
+}
+
+impl<P: Preprocess> Expand<P> {
+    fn expand(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,

@@ -12,7 +12,7 @@ use super::table::Table;
 use super::{Quota, mix};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{Dispatcher, Fatality, Outcome};
-use crate::process::{Death, Supervisor, Verdict};
+use crate::process::{Death, Kind, Supervisor, Verdict};
 use crate::shm::{Lineage, check_memory, decode, encode};
 
 /// An environment that fails this often with no good step in between is not restarted again.
@@ -71,6 +71,7 @@ pub struct Corral {
 impl Corral {
     /// The dispatcher needs room for one job in each lane.
     pub fn new(dispatcher: Dispatcher, supervisor: Option<Supervisor>, rules: Rules) -> Self {
+        dispatcher.describe(Kind::Environments);
         let count = rules.workers.max(1);
         let lane = |lane: usize| Lane {
             envs: (lane * rules.envs).div_ceil(count)..((lane + 1) * rules.envs).div_ceil(count),
@@ -159,6 +160,7 @@ impl Corral {
 
     /// Starts a step of every environment. The pool must be idle.
     pub fn step(&mut self, actions: &[u8], message: &[u8]) -> Result<()> {
+        self.count(self.rules.envs);
         self.ready.clear();
         self.action = actions.len() / self.rules.envs;
         for lane in 0..self.lanes.len() {
@@ -171,6 +173,7 @@ impl Corral {
 
     /// Starts a step of `envs`, each as soon as its worker is free.
     pub(super) fn send(&mut self, envs: &[usize], actions: &[u8]) -> Result<()> {
+        self.count(envs.len());
         for (&env, action) in
             envs.iter().zip(actions.chunks_exact((actions.len() / envs.len().max(1)).max(1)))
         {
@@ -184,6 +187,11 @@ impl Corral {
             self.action = action.len();
         }
         (0..self.lanes.len()).try_for_each(|lane| self.send_queued(lane))
+    }
+
+    /// Shows more steps on the status board.
+    pub(super) fn count(&self, steps: usize) {
+        self.dispatcher.count(steps);
     }
 
     fn send_queued(&mut self, lane: usize) -> Result<()> {

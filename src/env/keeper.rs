@@ -8,7 +8,7 @@ use super::round::Actor;
 use super::{Step, mix};
 use crate::error::Result;
 use crate::pool::{Output, Work};
-use crate::process::{Beacon, Death, Home};
+use crate::process::{Beacon, Death, Home, Stage, during};
 use crate::shm::{decode, encode};
 
 /// How often an environment that fails as it is built or reset is tried, if it may be restarted.
@@ -282,7 +282,7 @@ impl<H: Herd> Work for Keeper<H> {
         let mut rows = std::mem::take(&mut self.rows);
         rows.resize(command.rows.len()).copy_from_slice(command.rows);
         self.herd.open(command.message, command.rows)?;
-        let len = self.obey(&command, rows.bytes(), output, beacon)?;
+        let len = during(Stage::Environment, || self.obey(&command, rows.bytes(), output, beacon))?;
         self.rows = rows;
         beacon.begin(None);
         self.note.clear();

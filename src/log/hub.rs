@@ -10,11 +10,12 @@ use std::time::Duration;
 use ipc_channel::ipc::{self, IpcReceiver, IpcSender};
 use serde::{Deserialize, Serialize};
 
-use super::Exhibit;
 use super::metrics::{Metrics, MetricsFiles};
+use super::sink::Outlet;
 use super::writer::Writer;
+use super::{Exhibit, Sink};
 use crate::error::{Attempt, Result};
-use crate::process::{Board, Seat};
+use crate::process::{Board, Fitting, OWNER, Seat};
 use crate::shm::{Ring, Segment, Snapshot};
 
 /// A run logs only numbers and lines.
@@ -75,6 +76,26 @@ fn sender_bytes(ring_bytes: usize) -> usize {
     Ring::<Record>::footprint(ring_bytes) + 128
 }
 
+/// The senders' rings, as an observer maps them.
+pub struct Rings(Vec<Ring<Record>>, usize);
+
+impl Rings {
+    /// Those of the run that has `board`, if it has a logger.
+    pub fn of(board: &Board) -> Option<Self> {
+        let (address, senders, bytes) = board.fitting(Fitting::Log)?;
+        let segment = Arc::new(Segment::attach(address).ok()?);
+        Some(Self(
+            (0..senders).map(|seat| Ring::at(&segment, seat * sender_bytes(bytes), bytes)).collect(),
+            bytes,
+        ))
+    }
+
+    /// The bytes in the fullest, and its capacity.
+    pub fn fullest(&self) -> (u64, u64) {
+        (self.0.iter().map(Ring::span).map(|span| span.end - span.start).max().unwrap_or(0), self.1 as u64)
+    }
+}
+
 /// Made by the owner before the supervisor is forked, and inherited by every process.
 pub struct Hub {
     pub(super) folder: PathBuf,
@@ -122,11 +143,13 @@ impl Hub {
     ) -> Result<Self> {
         let commit = Snapshot::create(64 + 10 * names.len(), 0)?;
         commit.publish(start, &[])?;
+        let segment = Arc::new(Segment::create("log", names.len() * sender_bytes(ring_bytes) + 16)?);
+        board.fit(Fitting::Log, &(segment.address(), names.len(), ring_bytes));
         Ok(Self {
             folder: folder.to_owned(),
             board: board.clone(),
             logger,
-            segment: Arc::new(Segment::create("log", names.len() * sender_bytes(ring_bytes) + 8)?),
+            segment,
             ring_bytes,
             names,
             commit,
@@ -156,26 +179,54 @@ impl Hub {
         self.segment.get(self.names.len() * sender_bytes(self.ring_bytes))
     }
 
+    /// 1 once the owner has asked for the sinks to be finished, and 2 once they are.
+    fn finale(&self) -> &AtomicU64 {
+        self.segment.get(self.names.len() * sender_bytes(self.ring_bytes) + size_of::<u64>())
+    }
+
     /// The logger's body: writes until its stop event, and then what is left.
-    pub fn serve(&self, seat: &Seat) -> Result<()> {
-        let mut writer = Writer::open(self)?;
+    pub fn serve(&self, seat: &Seat, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
+        let sinks = if self.finale().load(Acquire) == 2 { &mut [] } else { sinks };
+        let (mut writer, mut outlet) = (Writer::open(self)?, Outlet::new(sinks));
         loop {
-            // Both are read before draining, so that what was sent before them is written.
+            // These are read before draining, so that what was sent before them is written.
             let (sent, is_last) = (self.sent().load(Acquire), seat.should_stop());
+            let is_finale = is_last || self.finale().load(Acquire) == 1;
             let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
-            writer.drain()?;
+            if flush.is_some() || is_finale || !outlet.is_behind() {
+                writer.drain(|metrics| outlet.add(metrics))?;
+                seat.progress();
+            }
             if flush.is_some() || is_last {
                 writer.sync()?;
             }
             if let Some(Command::Flush(number)) = flush {
                 self.replies.0.send(number).cannot("answer the owner")?;
             }
+            if is_finale {
+                outlet.finish(seat);
+                self.finale().store(2, Release);
+                self.board.ring(OWNER);
+            }
             if is_last {
                 return Ok(());
             }
-            seat.progress();
-            seat.wait(|| self.sent().load(Acquire) != sent || writer.is_filling());
+            if outlet.feed(seat) {
+                seat.begin(None);
+                seat.wait(|| {
+                    self.sent().load(Acquire) != sent
+                        || writer.is_filling()
+                        || self.finale().load(Acquire) == 1
+                });
+            }
         }
+    }
+
+    /// Asks for the sinks to be given all that is left, and returns whether they have been.
+    pub fn finish_sinks(&self) -> bool {
+        let _ =
+            self.finale().compare_exchange(0, 1, Release, Acquire).inspect(|_| self.board.ring(self.logger));
+        self.finale().load(Acquire) == 2
     }
 
     /// Whether the logger is running or will be replaced.
@@ -213,7 +264,7 @@ impl Hub {
     /// Writes whatever the logger left, in this process. The logger must be gone for good.
     pub fn drain_here(&self) -> Result<()> {
         let mut writer = Writer::open(self)?;
-        writer.drain()?;
+        writer.drain(drop)?;
         writer.sync()
     }
 }

@@ -49,7 +49,7 @@ impl Metrics {
         serde_json::to_vec(&line).expect("its keys are strings")
     }
 
-    fn from_json(line: &[u8]) -> Option<Self> {
+    pub(crate) fn from_json(line: &[u8]) -> Option<Self> {
         let Line { step, time, values, .. } = serde_json::from_slice(line).ok()?;
         let values = values.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
         Some(Self { step, time, values: values.collect() })

@@ -10,18 +10,20 @@ mod hub;
 mod machine;
 mod metrics;
 mod sender;
+mod sink;
 mod tensorboard;
 mod text;
 mod writer;
 
 pub use exhibit::{Content, Exhibit};
 pub use exhibit::{Histogram, Picture};
-pub use hub::Hub;
+pub use hub::{Hub, Rings};
 pub use hub::{PROGRAM_RING_BYTES, Record};
 pub use machine::machine_facts;
 pub use metrics::METRICS_FILE;
 pub use metrics::{Metrics, RESERVED_NAMES};
 pub use sender::Sender;
+pub use sink::Sink;
 pub use tensorboard::EVENTS_FILE;
 pub use text::LOGS_FOLDER;
 

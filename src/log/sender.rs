@@ -14,7 +14,7 @@ use super::Hub;
 use super::hub::Record;
 use super::metrics::Metrics;
 use crate::error::Result;
-use crate::process::{Board, OWNER, Seat};
+use crate::process::{Board, OWNER, Seat, Stage, during};
 use crate::shm::{Lineage, Producer, Segment};
 
 /// Longer lines are cut.
@@ -95,7 +95,7 @@ impl Sender {
             if seat.should_stop() {
                 return Ok(false);
             }
-            seat.wait_at_most(Duration::from_millis(10), || false);
+            during(Stage::Logger, || seat.wait_at_most(Duration::from_millis(10), || false));
         }
         Ok(true)
     }

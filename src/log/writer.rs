@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::hub::{Commit, Record, Steps};
-use super::metrics::MetricsFiles;
+use super::metrics::{Metrics, MetricsFiles};
 use super::text::TextLog;
 use super::{Content, Hub};
 use crate::error::Result;
@@ -32,15 +32,17 @@ impl<'a> Writer<'a> {
         self.rings.iter().any(Consumer::is_filling)
     }
 
-    /// Writes what has been sent up to now. A busy sender cannot keep it from returning.
-    pub fn drain(&mut self) -> Result<()> {
+    /// Writes what has been sent up to now, and gives `written` the metrics. A busy sender cannot keep it
+    /// from returning.
+    pub fn drain(&mut self, mut written: impl FnMut(Metrics)) -> Result<()> {
         for (seat, (ring, name)) in self.rings.iter_mut().zip(&self.hub.names).enumerate() {
             let end = ring.published();
             while ring.position() < end {
                 match ring.try_read()? {
                     Some(Record::Line(line)) => self.text.add(name, &line),
                     Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
-                        self.metrics.add(&metrics)
+                        self.metrics.add(&metrics);
+                        written(metrics);
                     }
                     Some(Record::Exhibit(exhibit)) => {
                         if let Content::Text(text) = &exhibit.content {

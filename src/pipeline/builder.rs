@@ -93,9 +93,7 @@ impl<'a> Pipeline<'a> {
         self
     }
 
-    /// Runs until every stream has ended, a component has failed or a signal comes. In each case the items
-    /// under way are finished first. It forks, so the program must have one thread.
-    pub fn run(mut self) -> Result<Report> {
+    pub(crate) fn check(&mut self) -> Result<()> {
         let folder = Path::new(".").join(&self.config.folder);
         self.config.folder =
             folder.canonicalize().map_err(|cause| Error::in_file(&self.config.folder, cause))?;
@@ -108,7 +106,14 @@ impl<'a> Pipeline<'a> {
                 Error::in_file(path, format_args!("{line}{}", fault.problem))
             }
             None => Error::invalid(fault.problem),
-        })?;
+        })
+    }
+
+    /// Runs until every stream has ended, a component has failed or a signal comes. In each case the items
+    /// under way are finished first. It forks, so the program must have one thread.
+    pub fn run(mut self) -> Result<Report> {
+        self.check()?;
+        self.config.match_readers();
         Plant::start(self.config, &self.registry, self.out.as_deref())?.run()
     }
 }

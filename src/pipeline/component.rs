@@ -22,7 +22,7 @@ impl<'a> Component<'a> {
     /// Runs until the stop event or a failure, which is left for the owner to judge.
     pub fn run(&self) -> Result<()> {
         let mut runners = Vec::new();
-        let outcome = self.work(&mut runners);
+        let outcome = self.work(&mut runners).and_then(|()| runners.iter_mut().try_for_each(Runner::flush));
         let cleaned = runners.iter_mut().map(Runner::clean_up).fold(Ok(()), Result::and);
         let failure = outcome.and(cleaned).err().map(|error| error.to_string());
         self.replies.publish(&Reply { failure, ..Reply::default() }, &[])

@@ -129,6 +129,10 @@ impl Spec {
         Self { kind: kind.to_owned(), input, output, on_error, parameters, misfit }
     }
 
+    pub(super) fn is(&self, kind: &str) -> bool {
+        self.kind.eq_ignore_ascii_case(kind)
+    }
+
     /// The queue that it reads.
     pub fn input(self, queue: &str) -> Self {
         Self { input: Some(queue.to_owned()), ..self }

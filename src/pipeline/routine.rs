@@ -34,7 +34,7 @@ pub trait Routine {
     }
 
     /// Emits what it holds: at the time given to [`Turn::hold`], at the end of the stream, and before it is
-    /// removed or changed.
+    /// removed, changed or stopped.
     fn flush(&mut self, _turn: &mut Turn) -> Result<(), BoxError> {
         Ok(())
     }
@@ -65,6 +65,7 @@ pub struct Turn {
     pub(super) hold: Option<Option<Instant>>,
     pub(super) rest: Option<Instant>,
     pub(super) is_last: bool,
+    pub(super) is_idle: bool,
 }
 
 impl Turn {
@@ -104,7 +105,12 @@ impl Turn {
         self.rest = Some(time);
     }
 
-    /// Ends a source's stream after what it has emitted.
+    /// Says that a source has nothing yet, so that this step does not count in [`number`](Self::number).
+    pub fn idle(&mut self) {
+        self.is_idle = true;
+    }
+
+    /// Ends a source's stream after what it has emitted. If the step then fails, it cannot be skipped.
     pub fn end(&mut self) {
         self.is_last = true;
     }

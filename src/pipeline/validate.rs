@@ -108,10 +108,58 @@ impl Config {
                     &format_args!("`{first}.{other}` reads `{queue}` too, and a queue has one reader"),
                 )
             }
+            _ if let Some((first, other)) = self.rival_for_file(name, spec) => {
+                refuse("path", &format_args!("it would overwrite the file of `{first}.{other}`"))
+            }
             Some(queue) if self.reaches(spec, queue) => {
                 refuse("output", &format_args!("its items would come back to `{queue}`"))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Another built-in routine that reads or writes the file that this one writes.
+    fn rival_for_file(&self, name: &Name, spec: &Spec) -> Option<Name> {
+        let file = |spec: &Spec| {
+            let path = self.folder.join(spec.parameters.get("path")?.as_str().filter(|&path| path != "-")?);
+            Some(path.canonicalize().unwrap_or(path)).filter(|path| path.is_file() || !path.exists())
+        };
+        let own = file(spec).filter(|_| spec.is("write"))?;
+        let mut others =
+            self.routines().filter(|(other, spec)| other != name && (spec.is("read") || spec.is("write")));
+        others.find(|(_, spec)| file(spec).as_ref() == Some(&own)).map(|(other, _)| other)
+    }
+
+    /// Has a `read` that feeds a `predict` read its data as that run's was, so that columns go by name.
+    pub(super) fn match_readers(&mut self) {
+        let run_after = |spec: &Spec| {
+            let mut next = spec.output.first();
+            for _ in 0..MAX_ROUTINES {
+                let reader = self.spec(&self.reader_of(next?)?)?;
+                if !reader.is("batch") && !reader.is("pace") {
+                    return reader.parameters.get("run").filter(|_| reader.is("predict")).cloned();
+                }
+                next = reader.output.first();
+            }
+            None
+        };
+        let is_open = |spec: &Spec| {
+            spec.is("read")
+                && ["run", "label_column", "ignore_columns"]
+                    .iter()
+                    .all(|key| !spec.parameters.contains_key(*key))
+        };
+        let found = Vec::from_iter(
+            self.routines()
+                .filter(|(_, spec)| is_open(spec))
+                .filter_map(|(name, spec)| Some((name, run_after(spec)?))),
+        );
+        for ((component, routine), run) in found {
+            self.components
+                .entry(component)
+                .or_default()
+                .entry(routine)
+                .and_modify(|spec| _ = spec.parameters.insert("run".to_owned(), run));
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::config::{Config, Name, WhenFull};
-use super::ledger::{Ledger, LedgerAddress};
+use super::ledger::{Commit, Ledger, LedgerAddress};
 use crate::error::{Error, Result};
 use crate::process::OWNER;
 use crate::shm::{Address, Channel};
@@ -68,6 +68,9 @@ pub(super) struct Link {
 pub(super) struct Wiring {
     pub ledgers: BTreeMap<Name, (u64, Ledger)>,
     pub links: Vec<Link>,
+    /// Each routine's type, and the last commit of those that were removed.
+    kinds: BTreeMap<Name, String>,
+    legacies: BTreeMap<Name, Commit>,
     last_id: u64,
 }
 
@@ -77,7 +80,15 @@ impl Wiring {
         for (name, spec) in config.routines() {
             if !self.ledgers.contains_key(&name) {
                 self.last_id += 1;
-                self.ledgers.insert(name.clone(), (self.last_id, Ledger::create()?));
+                let (ledger, before) =
+                    (Ledger::create()?, self.kinds.insert(name.clone(), spec.kind.clone()));
+                // One that comes back goes on where it was, so that a `write` keeps its rows.
+                if let Some(Commit { steps, saved, .. }) =
+                    self.legacies.remove(&name).filter(|_| before.as_ref() == Some(&spec.kind))
+                {
+                    ledger.commit.publish(&Commit { steps, saved, ..Commit::default() }, &[])?;
+                }
+                self.ledgers.insert(name.clone(), (self.last_id, ledger));
                 for queue in spec.output.clone() {
                     self.last_id += 1;
                     self.links.push(Link {
@@ -94,9 +105,11 @@ impl Wiring {
 
     /// Drops what `config` does not need. No component may still be using it.
     pub fn prune(&mut self, config: &Config) -> Result<()> {
-        for (_, (_, ledger)) in self.ledgers.extract_if(.., |name, _| config.spec(name).is_none()) {
+        for (name, (_, ledger)) in self.ledgers.extract_if(.., |name, _| config.spec(name).is_none()) {
+            let commit = ledger.last()?;
             // Its component may have died halfway through that.
-            ledger.last()?.apply(|id| self.links.iter().find(|link| link.id == id).map(|link| &link.channel));
+            commit.apply(|id| self.links.iter().find(|link| link.id == id).map(|link| &link.channel));
+            self.legacies.insert(name, commit);
         }
         self.links
             .iter_mut()

@@ -11,7 +11,7 @@ use super::slots::Slots;
 use super::worker::perform;
 use super::{Lanes, Work};
 use crate::error::{Error, Result};
-use crate::process::{Death, Seat, Strikes, Verdict};
+use crate::process::{Death, Fitting, Kind, OWNER, Seat, Strikes, Verdict};
 use crate::shm::{Consumer, Lease, Producer};
 
 /// How a job ended.
@@ -107,6 +107,7 @@ impl Dispatcher {
     /// are under way, in slots that start with `slot_size` bytes.
     pub fn new(shared: &Lanes, seat: Seat, window: usize, slot_size: usize) -> Self {
         shared.withdraw_all();
+        seat.board().fit(Fitting::Lanes, &(shared.address(), shared.shape.first, window));
         let lane = |n| Lane {
             orders: shared.orders(n).producer(),
             reports: shared.reports(n).consumer(),
@@ -134,6 +135,20 @@ impl Dispatcher {
     /// The consumer's seat.
     pub fn seat(&self) -> &Seat {
         &self.seat
+    }
+
+    /// Says on the board what the pool is for, unless it is only a part of a run.
+    pub fn describe(&self, kind: Kind) {
+        if self.seat.index() == OWNER {
+            self.seat.board().describe(kind, None);
+        }
+    }
+
+    /// Likewise adds to what it has delivered.
+    pub fn count(&self, more: usize) {
+        if self.seat.index() == OWNER {
+            self.seat.board().count(more as u64);
+        }
     }
 
     /// Whether another job may be submitted.
@@ -188,6 +203,7 @@ impl Dispatcher {
             return Ok(None);
         };
         self.slots.free(slot);
+        self.shared.mark_filled(slot, None);
         let outcome = match state {
             State::Done { body, note } => match self.slots.lease(slot, body + note) {
                 Ok(bytes) => Outcome::Done { bytes, note: body },
@@ -288,7 +304,9 @@ impl Dispatcher {
         let lane = job.pin.or_else(|| self.lightest_lane());
         let slot = self.slots.get(job.slot);
         if let Some(work) = &mut self.inline {
-            let (body, note) = perform(&mut **work, &job.input, slot, &mut Vec::new(), self.seat.pulse())?;
+            let (body, note) = self
+                .seat
+                .attend(|| perform(&mut **work, &job.input, slot, &mut Vec::new(), self.seat.pulse()))?;
             return Ok(State::Done { body, note });
         }
         let Some(lane) = lane else { return Ok(State::Unassigned) };

@@ -70,7 +70,8 @@ pub struct LanesAddress(Address, Shape);
 ///
 /// Each slot has a *claim word*: `2 × ticket` while its order waits, one more once a worker has
 /// started it, and 0 when it is withdrawn. Starting and withdrawing race on that word, so an order
-/// is never worked on twice at once. The word after it holds the time of the start.
+/// is never worked on twice at once. The word after it holds the time of the start, and the next
+/// tells observers that the slot holds a result.
 #[derive(Clone)]
 pub struct Lanes {
     segment: Arc<Segment>,
@@ -111,8 +112,26 @@ impl Lanes {
         self.segment.get(self.shape.workers * LANE_BYTES + index * WORD_BYTES)
     }
 
+    fn beside_claim(&self, slot: usize, word: usize) -> &AtomicU64 {
+        self.segment.get(self.shape.workers * LANE_BYTES + (1 + slot) * WORD_BYTES + word * size_of::<u64>())
+    }
+
     fn start(&self, slot: usize) -> &AtomicU64 {
-        self.segment.get(self.shape.workers * LANE_BYTES + (1 + slot) * WORD_BYTES + size_of::<u64>())
+        self.beside_claim(slot, 1)
+    }
+
+    /// Says whose result waits in `slot`.
+    pub(super) fn mark_filled(&self, slot: usize, lane: Option<usize>) {
+        self.beside_claim(slot, 2).store(lane.map_or(0, |lane| 1 + lane as u64), Relaxed);
+    }
+
+    /// The results that wait for the consumer, by lane.
+    pub(crate) fn filled(&self) -> Vec<u64> {
+        let mut counts = vec![0; self.shape.workers];
+        let lanes =
+            (0..self.shape.slots).filter_map(|slot| self.beside_claim(slot, 2).load(Relaxed).checked_sub(1));
+        lanes.for_each(|lane| counts.get_mut(lane as usize).into_iter().for_each(|count| *count += 1));
+        counts
     }
 
     /// When a worker started the order for `slot`, by [`clock`].
@@ -130,6 +149,7 @@ impl Lanes {
         let ticket = self.word(0).load(Relaxed) + 1;
         self.word(0).store(ticket, Relaxed);
         self.start(slot).store(0, Relaxed);
+        self.mark_filled(slot, None);
         self.word(1 + slot).store(2 * ticket, Release);
         ticket
     }
@@ -152,6 +172,9 @@ impl Lanes {
 
     /// Voids every order. Workers finish those that they have started, to no effect.
     pub(super) fn withdraw_all(&self) {
-        (0..self.shape.slots).for_each(|slot| self.word(1 + slot).store(0, Release));
+        for slot in 0..self.shape.slots {
+            self.word(1 + slot).store(0, Release);
+            self.mark_filled(slot, None);
+        }
     }
 }

@@ -86,7 +86,11 @@ pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
             }
             Some(Order::Pill) => break,
             Some(Order::Job { ticket, slot, address, input }) => match lanes.claim(slot, ticket) {
-                Claim::Won => (ticket, worker.run(slot, address, input).unwrap_or_else(Status::Broken)),
+                Claim::Won => {
+                    let status = worker.run(slot, address, input).unwrap_or_else(Status::Broken);
+                    lanes.mark_filled(slot, Some(lane));
+                    (ticket, status)
+                }
                 Claim::Abandoned => (ticket, worker.obituary()),
                 Claim::Withdrawn => {
                     orders.release();

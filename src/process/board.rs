@@ -11,8 +11,10 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Account;
+use super::display::Display;
 use crate::error::{Error, ErrorKind, Result};
-use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, sweep};
+use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, names, sweep, visit};
 
 /// The owner's seat. Workers follow, from 1, in the order of their roles.
 pub const OWNER: usize = 0;
@@ -98,6 +100,7 @@ struct Header {
     is_kept: AtomicU32,
     /// The seconds on one item after which a worker is reported.
     stall: AtomicU32,
+    display: Display,
 }
 
 /// What the occupant of a seat writes at every item, on cache lines that nobody else writes.
@@ -117,6 +120,10 @@ pub(super) struct Activity {
 pub(super) struct Entry {
     pub bell: Bell,
     pub activity: Activity,
+    pub account: Account,
+    /// Its `Role`, once the supervisor has started.
+    pub role: Note,
+    pub restarts: AtomicU64,
     /// The stop event: 1 once the owner wants this worker to end.
     pub stop: AtomicU32,
     /// 1 once the owner wants a seat that has ended to be filled again.
@@ -168,6 +175,7 @@ impl Board {
         let board =
             Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > super::cores() };
         board.header().seats.store(workers as u32 + 1, Relaxed);
+        board.open_accounts();
         board.warn_after(super::oversee::STALL);
         board.header().version.store(VERSION, Release);
         Ok(board)
@@ -183,6 +191,24 @@ impl Board {
         Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None, crowded })
     }
 
+    /// The owner's process id and the serial number of each board that has a name.
+    pub(crate) fn all() -> Vec<(u32, u32)> {
+        let parse = |name: String| {
+            let (owner, serial) = name.strip_prefix("board.")?.split_once('.')?;
+            Some((owner.parse().ok()?, serial.parse().ok()?))
+        };
+        names().filter_map(parse).collect()
+    }
+
+    /// Maps one of those, if it is this user's and of this version, without keeping its name.
+    pub(crate) fn visit((owner, serial): (u32, u32)) -> Option<Self> {
+        let segment = visit(&format!("board.{owner}.{serial}"))
+            .filter(|segment| segment.size() >= Self::entry_offset(1))?;
+        let board = Self { segment: Arc::new(segment), _name: None, crowded: true };
+        let is_known = board.header().version.load(Acquire) == VERSION;
+        (is_known && board.segment.size() >= Self::entry_offset(board.workers().end)).then_some(board)
+    }
+
     /// A handle that does not keep the board's name in `/dev/shm`.
     pub fn unnamed(&self) -> Self {
         Self { _name: None, ..self.clone() }
@@ -196,6 +222,11 @@ impl Board {
         self.segment.get(0)
     }
 
+    pub(super) fn display(&self) -> &Display {
+        &self.header().display
+    }
+
+    #[inline]
     pub(super) fn entry(&self, seat: usize) -> &Entry {
         self.segment.get(Self::entry_offset(seat))
     }
@@ -258,7 +289,8 @@ impl Board {
         self.header().restarts.load(Relaxed)
     }
 
-    pub(super) fn count_restart(&self) {
+    pub(super) fn count_restart(&self, seat: usize) {
+        self.entry(seat).restarts.fetch_add(1, Relaxed);
         self.header().restarts.fetch_add(1, Relaxed);
     }
 

@@ -77,7 +77,7 @@ pub(super) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &mut Body<'_>
     }
 
     let entry = seat.board().entry(seat.index());
-    match catch_panic(|| body(seat)) {
+    match catch_panic(|| seat.attend(|| body(seat))) {
         Ok(Ok(())) => {
             entry.finished.store(1, Release);
             0

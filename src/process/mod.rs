@@ -14,9 +14,11 @@
 //!   the last worker.
 #![allow(unsafe_code)]
 
+mod account;
 mod board;
 mod child;
 mod death;
+mod display;
 mod election;
 mod fork;
 mod home;
@@ -29,8 +31,11 @@ mod tree;
 
 use std::time::Duration;
 
+pub use account::{Account, Stage, during, enter};
 pub use board::{Board, OWNER, Role, TAG, UNNAMED};
 pub use death::{Cause, Death, Strikes, Verdict};
+pub use display::{Fitting, Gauge, Kind};
+pub(crate) use display::{Occupant, is_alive};
 pub use election::Election;
 #[cfg(feature = "cli")]
 pub use fork::Helper;
@@ -64,6 +69,17 @@ pub fn cores() -> usize {
 pub fn clock() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Makes the allocator keep what is freed. A process that passes large buffers on would otherwise spend
+/// half of its time on fresh pages.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: only sets two thresholds.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
 }
 
 /// Forks supervisors for a program that has an interpreter in it.

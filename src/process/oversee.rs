@@ -14,7 +14,7 @@ use super::death::Cause;
 use super::fork::fork;
 use super::seat::NAP;
 use super::tree::{Stat, for_each_child, kill_tree};
-use super::{Board, Body, Death, GRACE, LAST_WORDS, OWNER, Role, Seat, Strikes, Verdict, child};
+use super::{Board, Body, Death, GRACE, LAST_WORDS, OWNER, Role, Seat, Stage, Strikes, Verdict, child};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Producer, sweep};
 
@@ -158,6 +158,8 @@ impl<'a> Overseer<'a> {
         entry.activity.item.store(0, Relaxed);
         entry.activity.waiting.store(0, Relaxed);
         entry.deadline.store(0, Relaxed);
+        entry.role.write(&worker.role);
+        entry.account.enter(Stage::Own);
         entry.name.clear();
         entry.panic.clear();
         let supervisor = getpid();
@@ -234,7 +236,7 @@ impl<'a> Overseer<'a> {
         }
         entry.death.write(&death);
         if death.cause != Cause::Recalled {
-            self.board.count_restart();
+            self.board.count_restart(worker.seat);
             self.notify(format!("{story} and was replaced"));
         }
         true

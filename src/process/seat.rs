@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::board::Entry;
-use super::{Board, Death};
+use super::{Board, Death, Stage};
 use crate::shm::Waiter;
 
 /// The longest sleep. It bounds the delay when a peer dies between publishing and ringing, and
@@ -87,6 +87,11 @@ impl Seat {
         self.beacon().begin(item);
     }
 
+    /// Runs `code` so that the stages that it enters are this seat's. A worker's always are.
+    pub fn attend<T>(&self, code: impl FnOnce() -> T) -> T {
+        self.entry().account.attend(code)
+    }
+
     /// Says that lasting work was done, which refills the restart budget.
     pub fn progress(&self) {
         bump(&self.entry().activity.progress);
@@ -126,10 +131,17 @@ impl Seat {
 
     /// Like `wait`, for a caller that has something else to do after `limit`.
     pub fn wait_at_most(&self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
-        let Entry { activity, bell, stop, .. } = self.entry();
+        let Entry { account, activity, bell, stop, .. } = self.entry();
         activity.waiting.store(1, Relaxed);
         bump(&activity.beat);
-        let done = self.waiter.wait(bell, limit.min(NAP), || ready() || stop.load(Acquire) != 0);
+        let mut is_over = || ready() || stop.load(Acquire) != 0;
+        let done = is_over() || {
+            // A wait in any other stage is part of that.
+            let before = (account.stage() == Stage::Own).then(|| account.enter(Stage::Waiting));
+            let done = self.waiter.wait(bell, limit.min(NAP), is_over);
+            before.map(|before| account.enter(before));
+            done
+        };
         bump(&activity.beat);
         // Pairs with the supervisor's load: once the wait is seen to be over, so is its last beat.
         activity.waiting.store(0, Release);

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::fork::{check_single_threaded, exit, fork};
 use super::oversee::oversee;
 use super::tree::Stat;
-use super::{Board, Body, Entry, GRACE, Role, launch};
+use super::{Board, Body, Entry, Fork, GRACE, Role, launch};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Consumer, Descriptor, Lineage, Segment};
 
@@ -46,6 +46,20 @@ impl Supervisor {
         check_single_threaded(remedy)?;
         // SAFETY: checked above.
         unsafe { Self::fork_unchecked(board, roles, body) }
+    }
+
+    /// Like `fork`, unless there is an `interpreter` to do it.
+    pub fn fork_by(
+        interpreter: Option<&dyn Fork>,
+        board: &Board,
+        roles: Vec<Role>,
+        body: Body<'_>,
+        remedy: &str,
+    ) -> Result<Self> {
+        match interpreter {
+            Some(interpreter) => interpreter.fork(board, roles, body),
+            None => Self::fork(board, roles, body, remedy),
+        }
     }
 
     /// Like `fork`, whatever threads the program has.

@@ -14,9 +14,13 @@ use rustix::fs::{Mode, OFlags, RawDir, open};
 pub struct Stat {
     state: u8,
     parent: Pid,
+    /// The processor time that it has used.
+    pub ticks: u64,
     pub threads: u64,
     /// In clock ticks since boot.
     pub started: u64,
+    /// Those in memory.
+    pub pages: u64,
 }
 
 impl Stat {
@@ -32,8 +36,10 @@ impl Stat {
         Some(Self {
             state: *fields.next()?.as_bytes().first()?,
             parent: Pid::from_raw(fields.next()?.parse().ok()?),
-            threads: fields.nth(15)?.parse().ok()?,
+            ticks: fields.nth(9)?.parse::<u64>().ok()? + fields.next()?.parse::<u64>().ok()?,
+            threads: fields.nth(4)?.parse().ok()?,
             started: fields.nth(1)?.parse().ok()?,
+            pages: fields.nth(1)?.parse().ok()?,
         })
     }
 

@@ -14,9 +14,9 @@ use super::source::{Foreign, Source};
 use super::{Config, Position, a2c, ppo};
 use crate::env::{Actions, Env, EnvPool, Step, Wiring};
 use crate::error::{BoxError, Error, Result};
-use crate::log::{Hub, Sender};
+use crate::log::{Hub, Sender, Sink};
 use crate::model::Optimizer;
-use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, cores};
+use crate::process::{Board, Fork, OWNER, Role, Seat, Signals, Supervisor, cores};
 use crate::run::config::Widths;
 use crate::run::settings::Settings;
 use crate::run::{Checkpoint, Ending, News, RunFolder, Saved, Session, Start};
@@ -133,6 +133,7 @@ impl<'a> Plan<'a> {
         self,
         folder: &Path,
         start: Start,
+        (mut sinks, fork): (Vec<Box<dyn Sink>>, Option<&dyn Fork>),
         observer: &mut dyn FnMut(News<'_, Position>),
     ) -> Result<Ending<Position>> {
         let Self { recipe, source: Source { spec, mut make, foreign, .. }, agent, workers, deadline, .. } =
@@ -174,10 +175,11 @@ impl<'a> Plan<'a> {
         let names =
             ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
         let hub = Hub::create(&folder.path, &board, names.collect(), logger, saved.position.step)?;
+        let has_sinks = !sinks.is_empty();
         let body = Box::new(|seat: &Seat| {
             let log = &Sender::connect(&hub, seat.index());
             let outcome = match (seat.index(), &conveyor) {
-                (index, _) if index == logger => return hub.serve(seat),
+                (index, _) if index == logger => return hub.serve(seat, &mut sinks),
                 (index, _) if index < driver => wiring.serve(seat),
                 (index, _) if index == learner => learn(
                     Learner::new(&recipe, agent.clone(), seat, log, &snapshot)?,
@@ -192,10 +194,9 @@ impl<'a> Plan<'a> {
             // The stop event ends any wait with an error.
             if seat.should_stop() { Ok(()) } else { outcome }
         });
-        let supervisor = match foreign {
-            Some(foreign) => foreign.fork(&board, roles, body)?,
-            None => Supervisor::fork(&board, roles, body, "start the command in a process of its own")?,
-        };
+        let fork = foreign.map(|foreign| foreign as _).or(fork);
+        let supervisor =
+            Supervisor::fork_by(fork, &board, roles, body, "start the command in a process of its own")?;
         let _log = Sender::connect(&hub, OWNER);
         let session = Session {
             folder: &folder,
@@ -205,6 +206,7 @@ impl<'a> Plan<'a> {
             seat: Seat::new(&board, OWNER),
             learners: learner..=learner,
             is_vetted: true,
+            has_sinks,
             signals: &signals,
             observer,
             checkpoint_every: self.checkpoint_every,

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use crate::process::Kind;
 use crate::run::Place;
 
 /// The episodes that the mean return is over.
@@ -28,8 +29,14 @@ pub struct Position {
 }
 
 impl Place for Position {
+    const KIND: Kind = Kind::Reinforcement;
+
     fn step(&self) -> u64 {
         self.step
+    }
+
+    fn figures(&self) -> (u64, Option<f64>) {
+        (self.step, self.mean_return())
     }
 }
 

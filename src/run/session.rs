@@ -12,7 +12,7 @@ use super::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{Hub, machine_facts};
 use crate::model::vector_instructions;
-use crate::process::{Seat, Signals, Supervisor};
+use crate::process::{Kind, Seat, Signals, Supervisor};
 use crate::shm::Snapshot;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -55,7 +55,12 @@ impl RunFolder {
 
 /// How far a learner has got.
 pub(crate) trait Place: Serialize + DeserializeOwned {
+    const KIND: Kind;
+
     fn step(&self) -> u64;
+
+    /// For the status board: what has been learnt from, and how well that goes.
+    fn figures(&self) -> (u64, Option<f64>);
 }
 
 /// What a session tells its observer.
@@ -84,6 +89,7 @@ pub(crate) struct Session<'a, I, P> {
     /// Whether parameters are published only once they have given a finite loss. If not, the model's
     /// failure leaves the last checkpoint the newest.
     pub is_vetted: bool,
+    pub has_sinks: bool,
     pub signals: &'a Signals,
     pub observer: &'a mut dyn FnMut(News<'_, P>),
     pub checkpoint_every: Duration,
@@ -98,6 +104,8 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     /// `conclude` gets the last checkpoint, writes the model if the run is finished, and returns whether it is.
     pub fn run(mut self, conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>) -> Result<Ending<P>> {
         tracing::info!("starting at step {}", self.saved.position.step());
+        self.seat.board().set_count(self.saved.position.figures().0);
+        self.seat.board().describe(P::KIND, Some(&self.folder.path));
         let watched = self.watch();
         self.stop_learners();
         let spoilt =
@@ -109,10 +117,18 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         if let Err(error) = &outcome {
             tracing::error!("{error}");
         }
+        self.finish_sinks();
         self.supervisor = None;
         let drained = self.hub.drain_here();
         let (position, restarts) = (self.saved.position, self.seat.board().restarts());
         outcome.and_then(|status| drained.map(|()| Ending { status, position, restarts }))
+    }
+
+    /// Slow sinks get all the time that they need, unless a signal has asked for a stop.
+    fn finish_sinks(&self) {
+        let Some(supervisor) = &self.supervisor else { return };
+        let can_wait = || self.signals.stop().is_none() && supervisor.is_running() && self.hub.has_logger();
+        while self.has_sinks && can_wait() && !self.seat.wait(|| self.hub.finish_sinks()) {}
     }
 
     fn check(&self) -> Result<()> {
@@ -128,6 +144,9 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
             match position {
                 Some(position) => {
                     shown = Some(position.step());
+                    let (count, loss) = position.figures();
+                    self.seat.board().set_count(count);
+                    self.seat.board().set_loss(loss.unwrap_or(f64::NAN));
                     (self.observer)(News::Position(&position));
                 }
                 None => self.supervisor.iter().for_each(Supervisor::nudge),

@@ -22,6 +22,7 @@ use super::{Service, json};
 use crate::data::files::{Encoding, Rows, Target};
 use crate::data::image::Format;
 use crate::error::{Attempt, Result};
+use crate::process::Gauge;
 
 /// A larger body is parsed on a thread of its own, and counts against the room for bodies.
 const SMALL_BYTES: usize = 64 << 10;
@@ -96,6 +97,8 @@ impl Desk {
         let server = axum::serve(listener, router).with_graceful_shutdown(async { drop(stopped.await) });
         let server = tokio::spawn(server.into_future());
         while !should_stop() {
+            let (used, capacity) = (self.queued() as u64, self.service.max_queue as u64);
+            self.inbox.board.show(&[Gauge { name: "requests".to_owned(), used, capacity }]);
             sleep(GLANCE).await;
         }
         drop(stop);
@@ -208,6 +211,11 @@ async fn predict(State(desk): State<Arc<Desk>>, request: Request) -> Result<Resp
         });
     let rows = rows.await?.map_err(|problem| Refusal(StatusCode::BAD_REQUEST, problem))?;
     let (answers, encoding) = (desk.inbox.ask(rows).await.map_err(internal)?, Arc::clone(&desk.encoding));
+    if let Some(at) = answers.iter().position(|answer| !answer.is_finite()) {
+        let problem =
+            format!("the values of row {} (from 0) overflow the model", at / encoding.answer_width());
+        return Err(Refusal(StatusCode::BAD_REQUEST, problem));
+    }
     let text =
         compute(size_of_val(&*answers) <= SMALL_BYTES, move || json::answer(&answers, &encoding)).await?;
     desk.answered.fetch_add(1, Relaxed);

@@ -23,7 +23,7 @@ struct Flattener<'a> {
 
 struct Level<'a, 'b>(&'a mut Flattener<'b>, usize);
 
-pub(super) fn rows(body: &[u8], encoding: &Encoding) -> Result<Rows, String> {
+pub(crate) fn rows(body: &[u8], encoding: &Encoding) -> Result<Rows, String> {
     let mut found =
         Flattener { values: Vec::new(), shape: Vec::new(), floor: None, columns: HashMap::new(), encoding };
     let mut reader = serde_json::Deserializer::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body));

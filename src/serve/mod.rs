@@ -12,6 +12,8 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(test)]
+pub(crate) use json::rows as json_rows;
 pub use predictor::{Predictor, network};
 
 use self::sink::Inbox;

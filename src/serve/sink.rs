@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use crate::data::files::{Encoding, Rows};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{Ending, Jobs};
-use crate::process::{Board, OWNER, warn};
+use crate::process::{Board, Kind, OWNER, warn};
 
 /// A job has fewer rows if their inputs would be more than this.
 const MAX_INPUTS: usize = 1 << 20;
@@ -101,6 +101,7 @@ struct Sink<'a> {
 /// Runs until the inbox is closed, or the workers are lost.
 pub(super) fn run(jobs: Jobs, inbox: &Inbox, encoding: &Encoding, batch_size: usize) -> Result<()> {
     let (doorbell, batch_size) = (jobs.doorbell(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
+    jobs.board().describe(Kind::Service, None);
     let (requests, lines, tickets, inputs) = Default::default();
     let mut sink = Sink { jobs, encoding, batch_size, requests, lines, tickets, numbers: 0.., inputs };
     while let Some(arrivals) = inbox.change(|waiting| waiting.as_mut().map(std::mem::take)) {

@@ -25,7 +25,7 @@ pub use budget::check_memory;
 pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
 pub use fork::{Descriptor, Lineage};
-pub use named::{Held, sweep};
+pub use named::{Held, names, sweep, visit};
 pub use protocol::Bell;
 pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};

@@ -118,11 +118,22 @@ fn remove_if_unheld(path: &Path) {
     }
 }
 
+/// The names that there are.
+pub fn names() -> impl Iterator<Item = String> {
+    let entries = std::fs::read_dir(FOLDER).into_iter().flatten().flatten();
+    let files = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+    files.filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.to_owned()))
+}
+
+/// Maps a segment of this user's, without holding its name.
+pub fn visit(name: &str) -> Option<Segment> {
+    let file = File::options().read(true).write(true).open(path_of(name)).ok()?;
+    let found = file.metadata().ok()?;
+    (found.uid() == rustix::process::geteuid().as_raw() && found.blocks() > 0)
+        .then(|| Segment::map(file).ok())?
+}
+
 /// Removes the names that killed programs left behind.
 pub fn sweep() {
-    let entries = std::fs::read_dir(FOLDER).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()))
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()))
-        .for_each(|entry| remove_if_unheld(&entry.path()));
+    names().for_each(|name| remove_if_unheld(&path_of(&name)));
 }

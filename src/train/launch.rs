@@ -69,7 +69,19 @@ impl<M: Model> Trainer<'_, M> {
             saved.position.logged_step(),
         )?;
 
-        let Self { mut model, train, validation, test, recipe, checkpoint_every, mut observer, .. } = self;
+        let Self {
+            mut model,
+            train,
+            validation,
+            test,
+            recipe,
+            checkpoint_every,
+            mut observer,
+            mut sinks,
+            fork,
+            ..
+        } = self;
+        let has_sinks = !sinks.is_empty();
         let mut data = Some((train, [validation, test]));
         let body = |seat: &Seat| {
             let post = Post {
@@ -81,14 +93,14 @@ impl<M: Model> Trainer<'_, M> {
             };
             let (train, held_out) = data.take().expect("each worker is a new copy of the supervisor");
             match seat.index() {
-                index if index == logger => hub.serve(seat),
+                index if index == logger => hub.serve(seat, &mut sinks),
                 index if learners.contains(&index) => {
                     use_threads(threads).and_then(|()| crew.learn(post, &hub, &mut model, train, held_out))
                 }
                 _ => crew.feed(post, &mut model, train, held_out),
             }
         };
-        let supervisor = Supervisor::fork(&board, roles, Box::new(body), THREADS_REMEDY)?;
+        let supervisor = Supervisor::fork_by(fork, &board, roles, Box::new(body), THREADS_REMEDY)?;
         let _log = Sender::connect(&hub, OWNER);
         let progress = |position: &Position| Progress::at(position, recipe.epochs * batches);
         let observer = &mut |news: News<'_, Position>| match news {
@@ -104,6 +116,7 @@ impl<M: Model> Trainer<'_, M> {
             seat: Seat::new(&board, OWNER),
             learners,
             is_vetted: matches!(crew, Crew::Single(_)),
+            has_sinks,
             signals: &signals,
             observer,
             checkpoint_every,

@@ -8,6 +8,7 @@ use super::strategy::Choice;
 use crate::data::LoaderState;
 use crate::error::{Error, Result};
 use crate::model::{Plateau, Score};
+use crate::process::Kind;
 use crate::run::Place;
 
 /// A running mean of scores.
@@ -106,8 +107,14 @@ pub(crate) struct Position {
 }
 
 impl Place for Position {
+    const KIND: Kind = Kind::Training;
+
     fn step(&self) -> u64 {
         self.step
+    }
+
+    fn figures(&self) -> (u64, Option<f64>) {
+        (self.samples, self.train.map(|score| score.loss))
     }
 }
 

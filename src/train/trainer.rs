@@ -6,8 +6,9 @@ use super::strategy::{Choice, Kind};
 use super::{Event, Strategy};
 use crate::data::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::error::{Error, Result};
+use crate::log::Sink;
 use crate::model::{Model, Optimizer, Schedule};
-use crate::process::check_single_threaded;
+use crate::process::{Fork, check_single_threaded};
 
 const MAX_EPOCHS: u64 = 1_000_000_000;
 const MAX_THREADS: usize = 256;
@@ -46,6 +47,9 @@ pub struct Trainer<'a, M> {
     pub(super) deadline: Option<Duration>,
     pub(super) checkpoint_every: Duration,
     pub(super) observer: Box<dyn FnMut(Event<'_>) + 'a>,
+    pub(crate) sinks: Vec<Box<dyn Sink + 'a>>,
+    /// What forks in this process's place, if the sinks are an interpreter's.
+    pub(crate) fork: Option<&'a dyn Fork>,
     /// Only the command has one.
     pub(crate) config: Option<ConfigText<'a>>,
 }
@@ -67,6 +71,8 @@ impl<'a, M: Model> Trainer<'a, M> {
             deadline: None,
             checkpoint_every: Duration::from_secs(60),
             observer: Box::new(|_| ()),
+            sinks: Vec::new(),
+            fork: None,
             config: None,
         }
     }
@@ -166,6 +172,12 @@ impl<'a, M: Model> Trainer<'a, M> {
         self
     }
 
+    /// Adds a place that the metrics go to, beside the run's folder.
+    pub fn sink(mut self, sink: impl Sink + 'a) -> Self {
+        self.sinks.push(Box::new(sink));
+        self
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         let Recipe { loader, optimizer, schedule, epochs, log_every } = &self.recipe;
         self.strategy.validate()?;
@@ -184,6 +196,6 @@ impl<'a, M: Model> Trainer<'a, M> {
             .into_iter()
             .flatten()
             .try_for_each(|data| loader.plan(data).map(drop))?;
-        check_single_threaded(THREADS_REMEDY)
+        if self.fork.is_some() { Ok(()) } else { check_single_threaded(THREADS_REMEDY) }
     }
 }

@@ -8,8 +8,7 @@ from harness import ROOT, Run
 @pytest.fixture(scope="session", autouse=True)
 def built():
     if "RINGFEED" not in os.environ:
-        # As a test build, so that it is the one that `cargo test` has already made.
-        subprocess.run(["cargo", "test", "--quiet", "--no-run", "--features", "bridge"], cwd=ROOT, check=True)
+        subprocess.run([ROOT / "bin/build", "--quiet"], check=True)
 
 
 @pytest.fixture(autouse=True)

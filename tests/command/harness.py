@@ -36,6 +36,24 @@ def refusal(*arguments):
     return ringfeed(*arguments, status=2).stderr
 
 
+def top(run):
+    return json.loads(ringfeed("top", run, "--json").stdout)
+
+
+def verdict(pid, stage):
+    """Waits until `top` names that stage twice in a row, and returns the verdict."""
+    verdicts = []
+
+    def has_settled():
+        done = subprocess.run([COMMAND, "top", str(pid), "--json"], capture_output=True, text=True)
+        verdicts.append(json.loads(done.stdout or "{}").get("verdict") or {"stage": done.stderr})
+        assert len(verdicts) < 30, verdicts
+        return [found["stage"] for found in verdicts[-2:]] == [stage] * 2
+
+    eventually(has_settled, limit=120)
+    return verdicts[-1]
+
+
 def model_bytes(folder="run"):
     return Path(folder, "model.safetensors").read_bytes()
 

@@ -94,7 +94,7 @@ def test_a_table_is_scored_row_by_row_in_two_shards():
     Path("score.toml").write_text("""\ufeff[queues.rows]\r
         [queues.scores]\r
         [components.all]\r
-        even = { type = "read", path = "data.csv", run = "model", shard = [0, 2], output = "rows" }
+        even = { type = "read", path = "data.csv", shard = [0, 2], output = "rows" }
         odd = { type = "Read", path = "data.csv", run = "model", shard = [1, 2], output = ["rows"] }
         predict = { type = "predict", run = "model", input = "rows", output = "scores" }
         write = { type = "write", path = "-", input = "scores" }
@@ -109,6 +109,7 @@ def test_a_table_is_scored_row_by_row_in_two_shards():
 @pytest.mark.parametrize(
     ("right", "wrong", "words"),
     [
+        ("out.csv", "./x.npy", "line 18: routine `sink.write`: it would overwrite the file of `source.read`"),
         ('"pace"', '"pause"', "line 11: routine `middle.pace`: there is no type `pause`"),
         ('"pace"', '"mine:pace"', "line 11: routine `middle.pace`: a Python callable needs"),
         ("rate =", "rat =", "line 12: routine `middle.pace`: there is no parameter `rat`"),
@@ -149,6 +150,10 @@ def test_components_stop_and_start_and_ctrl_c_finishes_what_was_read(start):
         assert not is_alive(pid)
         eventually(lambda: live.listed("queues", "paced")["depth"] == 8)
     assert live.ctl("list").count("stopped") == 3
+    live.ctl("set sink.write path=nowhere/out.csv")
+    assert "no folder nowhere" in live.ctl("start sink", status=2)
+    live.ctl("remove sink.write")
+    live.ctl("add sink.write write path=out.csv input=paced")
     for name in ("source", "middle", "sink"):
         live.ctl(f"start {name}")
     live.flows()

@@ -123,6 +123,7 @@ def test_bad_requests_get_their_status_and_their_cause(start, expected):
         ("", 400, "neither"),
         ("7", 400, "one number"),
         (npy(np.full((2, 64), np.nan)), 400, "row 0"),
+        ([[3e38] * 64], 400, "overflow"),
         (npy(X[:9])[:-1], 400, "cut short"),
         (bytes(5_000_000), 413, "100000 bytes"),
         (iter([b" " * 60_000] * 2), 413, "100000 bytes"),

@@ -11,9 +11,9 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::shared::{LINK, Run, Shared, SharedAddress, Standing};
+use super::shared::{LINK, MAX_MESSAGES, Run, Shared, SharedAddress, Standing};
 use crate::error::{Attempt, Error, ErrorKind, Result};
-use crate::process::{Board, Body, OWNER, Seat, clock};
+use crate::process::{Board, Body, Gauge, OWNER, Seat, Stage, clock, keep_freed_memory};
 use crate::shm::decode;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -47,6 +47,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
     let (run, address) = decode::<(Run, SharedAddress)>(plan)?;
     Ok(Box::new(move |seat| {
+        keep_freed_memory();
         let shared = Shared::attach(address)?;
         let (is_heard, active, queued, stirred, called) = Default::default();
         let (standing, board) = (shared.standing()?.into(), seat.board().clone());
@@ -102,6 +103,12 @@ impl Link {
             seat.begin(None);
             sleep(TICK).await;
             seat.progress();
+            let channels = [("outgoing", &self.shared.outgoing), ("incoming", &self.shared.incoming)];
+            self.board.show(&channels.map(|(name, channel)| Gauge {
+                name: name.to_owned(),
+                used: channel.held() as u64,
+                capacity: MAX_MESSAGES as u64,
+            }));
             let is_silent = !self.is_heard.swap(false, Relaxed) && lock(&self.standing).has_answered;
             silence = if is_silent { silence + TICK } else { Duration::ZERO };
             if (limit..limit.saturating_add(TICK)).contains(&silence) {
@@ -133,7 +140,9 @@ impl Link {
                 std::thread::yield_now();
             } else {
                 let _ = arm.try_send(seen);
+                self.board.account(LINK).enter(Stage::Waiting);
                 self.stirred.notified().await;
+                self.board.account(LINK).enter(Stage::Own);
                 continue;
             }
             tokio::task::yield_now().await;

@@ -11,6 +11,7 @@ use super::store::{Cell, Column, Kind, Store};
 use crate::data::Blocks;
 use crate::data::image::{Encoded, Output, Raster, Size, Transform, plan};
 use crate::error::{Error, Result, catch_panic};
+use crate::process::{Stage, during};
 use crate::tensor::DType;
 
 /// How many rows are tried in search of one that shows a column's shape.
@@ -340,7 +341,7 @@ impl Reader {
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
             let plan = plan(random, cached.size, seed)?;
-            return Ok(plan.apply(cached.load(plan.rows())));
+            return Ok(during(Stage::Transform, || plan.apply(cached.load(plan.rows()))));
         }
         self.stored(row, field, |cell| {
             let encoded = Encoded::open(&cell.bytes, self.options.follows_exif)?;
@@ -348,7 +349,8 @@ impl Reader {
             let second = plan(random, first.size, seed)?;
             let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
             let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
-                return Ok(second.apply(first.apply(encoded.decode(needed)?)));
+                let raster = encoded.decode(needed)?;
+                return Ok(during(Stage::Transform, || second.apply(first.apply(raster))));
             };
             let raster = match encoded.decode(first.rows()).map(|raster| first.apply(raster)) {
                 Ok(raster) => {

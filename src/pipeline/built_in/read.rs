@@ -89,9 +89,6 @@ impl Routine for Read {
             (turn.number() - *self.first.get_or_insert(turn.number())) as usize,
             rows.saturating_sub(rank).div_ceil(shards),
         );
-        if place + 1 >= places && !self.repeat || places == 0 {
-            turn.end();
-        }
         if place < places || self.repeat && places > 0 {
             let row = rank + place % places * shards;
             turn.emit(match data {
@@ -102,6 +99,9 @@ impl Routine for Read {
                     features(table, row).map_err(|problem| format!("{}: {problem}", table.describe(row)))
                 }
             }?);
+        }
+        if place + 1 >= places && !self.repeat || places == 0 {
+            turn.end();
         }
         Ok(())
     }

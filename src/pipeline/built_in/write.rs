@@ -9,6 +9,7 @@ use serde::Deserialize;
 use crate::data::files::as_text;
 use crate::error::{Attempt, BoxError};
 use crate::pipeline::{Item, Routine, Turn, Value};
+use crate::process::warn;
 use crate::shm::{decode, encode};
 
 #[derive(Deserialize)]
@@ -106,6 +107,9 @@ impl Routine for Write {
     }
 
     fn clean_up(&mut self) -> Result<(), BoxError> {
+        if self.len == 0 && self.path.is_file() {
+            warn(&format!("no row was written, so {} is left as it was", self.path.display()));
+        }
         let file = self.file.take().filter(|file| file.metadata().is_ok_and(|found| found.is_file()));
         Ok(file.iter().try_for_each(File::sync_all).writing(&self.path)?)
     }

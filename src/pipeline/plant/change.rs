@@ -32,14 +32,7 @@ impl Plant<'_> {
     pub(super) fn handle(&mut self, request: Request) -> Result<String> {
         let mut config = self.config.clone();
         match request {
-            Request::List { json: true } => {
-                return serde_json::to_string(&self.report()?).map_err(Error::invalid);
-            }
-            Request::List { json: false } => return Ok(self.report()?.to_string()),
-            Request::Export => {
-                config.stay |= config.check_ends().is_err();
-                return toml::to_string(&config).map_err(Error::invalid);
-            }
+            Request::List { .. } | Request::Export => return self.tell(&request),
             _ if self.is_draining => return Err(Error::invalid("the pipeline is ending")),
             Request::Stop { component } => return self.stop(self.member(&component)?),
             Request::Start { component } => return self.revive(self.member(&component)?),
@@ -83,7 +76,20 @@ impl Plant<'_> {
         self.change(config).map(|()| String::new())
     }
 
-    fn member(&self, component: &str) -> Result<usize> {
+    /// Answers a request that changes nothing.
+    fn tell(&self, request: &Request) -> Result<String> {
+        match request {
+            Request::List { json: true } => serde_json::to_string(&self.report()?).map_err(Error::invalid),
+            Request::List { json: false } => Ok(self.report()?.to_string()),
+            Request::Export => {
+                let stay = self.config.stay || self.config.check_ends().is_err();
+                toml::to_string(&Config { stay, ..self.config.clone() }).map_err(Error::invalid)
+            }
+            _ => Err(Error::invalid("an earlier change is waiting for a component's step")),
+        }
+    }
+
+    pub(super) fn member(&self, component: &str) -> Result<usize> {
         let names = || self.members.iter().map(|member| member.name.as_str());
         let unknown = || {
             Error::invalid(format_args!(
@@ -143,10 +149,11 @@ impl Plant<'_> {
             self.supervisor.revive(self.members[member].seat);
         }
         self.wait_until(|plant| plant.has_followed(member))?;
-        match &self.members[member].state {
-            State::Failed(failure) => Err(Error::invalid(failure)),
-            _ => Ok(String::new()),
-        }
+        let State::Failed(failure) = &self.members[member].state else { return Ok(String::new()) };
+        // A start that is refused must not end the pipeline.
+        let refusal = Error::invalid(failure);
+        self.members[member].state = State::Stopped;
+        Err(refusal)
     }
 
     fn change(&mut self, config: Config) -> Result<()> {
@@ -184,7 +191,11 @@ impl Plant<'_> {
             if started.elapsed() > PATIENCE || self.signals.stop().is_some() {
                 return Err(Error::invalid("a component is still busy with a step"));
             }
-            self.seat.wait_at_most(TICK, || holds(self) != Ok(false));
+            if !self.seat.wait_at_most(TICK, || holds(self) != Ok(false))
+                && let Some((request, caller)) = self.listener.wait(Duration::ZERO)
+            {
+                caller.answer(self.tell(&request));
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod change;
 mod meter;
 
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use self::meter::Meter;
@@ -12,9 +13,9 @@ use super::config::Config;
 use super::control::Listener;
 use super::registry::Registry;
 use super::wiring::{Plan, Reply, Wiring};
-use super::{ComponentReport, Report};
+use super::{ComponentReport, QueueReport, Report};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, warn};
+use crate::process::{Board, Gauge, Kind, OWNER, Role, Seat, Signals, Supervisor, warn};
 use crate::shm::{Channel, Snapshot};
 
 const TICK: Duration = Duration::from_millis(50);
@@ -47,6 +48,7 @@ pub(super) struct Plant<'a> {
     members: Vec<Member>,
     seat: Seat,
     signals: Signals,
+    listener: Listener,
     meter: Option<Meter>,
     is_draining: bool,
 }
@@ -94,13 +96,14 @@ impl<'a> Plant<'a> {
             Some(Member { replies, .. }) => {
                 Component { seat, registry, folder: &config.folder, plans: &plans, replies }.run()
             }
-            None => meter.iter().try_for_each(|meter| meter.hub.serve(seat)),
+            None => meter.iter().try_for_each(|meter| meter.hub.serve(seat, &mut [])),
         });
-        let supervisor = match registry.host {
-            Some(host) => host.fork(&board, roles, body),
-            None => Supervisor::fork(&board, roles, body, "run the pipeline before starting threads"),
-        }?;
-        let seat = Seat::new(&board, OWNER);
+        let fork = registry.host.map(|host| host as _);
+        let supervisor =
+            Supervisor::fork_by(fork, &board, roles, body, "run the pipeline before starting threads")?;
+        board.describe(Kind::Pipeline, out);
+        // After the fork, so that no component keeps the socket open.
+        let (seat, listener) = (Seat::new(&board, OWNER), Listener::bind()?);
         Ok(Self {
             supervisor,
             config,
@@ -110,6 +113,7 @@ impl<'a> Plant<'a> {
             members,
             seat,
             signals,
+            listener,
             meter,
             is_draining: false,
         })
@@ -140,8 +144,6 @@ impl<'a> Plant<'a> {
     }
 
     fn watch(&mut self) -> Result<()> {
-        // After the fork, so that no component keeps the socket open.
-        let listener = Listener::bind()?;
         let (mut steps, mut quiet) = (0, 0);
         while quiet < DRAIN_TICKS {
             let has_lost_one = self.roll_call()?;
@@ -152,6 +154,7 @@ impl<'a> Plant<'a> {
                 self.publish()?;
             }
             let report = self.report()?;
+            self.show(&report);
             if self.is_over(&report) {
                 break;
             }
@@ -163,11 +166,38 @@ impl<'a> Plant<'a> {
                 report.routines.iter().map(|routine| routine.steps).sum::<u64>(),
             );
             quiet = if self.is_draining && steps == before { quiet + 1 } else { 0 };
-            if let Some((request, caller)) = listener.wait(TICK) {
+            if quiet == DRAIN_TICKS / 2 {
+                self.cut_off_sources()?;
+            }
+            if let Some((request, caller)) = self.listener.wait(TICK) {
                 caller.answer(self.handle(request));
             }
         }
         Ok(())
+    }
+
+    /// Kills each source that is stuck in a step, as an idle camera's is, so that the rest can finish.
+    fn cut_off_sources(&self) -> Result<()> {
+        for (name, _) in self.config.routines().filter(|(_, spec)| spec.input.is_none()) {
+            let (ledger, seat) = (&self.wiring.ledgers[&name].1, self.members[self.member(&name.0)?].seat);
+            if ledger.busy().load(Relaxed) != 0 {
+                self.supervisor.stop([seat]);
+                self.supervisor.recall(seat, ledger.last()?.steps);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the queues on the status board, and the steps of the routines that have no output.
+    fn show(&self, report: &Report) {
+        let gauge = |queue: &QueueReport| Gauge {
+            name: queue.name.clone(),
+            used: queue.depth as u64,
+            capacity: queue.capacity as u64,
+        };
+        self.seat.board().show(&Vec::from_iter(report.queues.iter().map(gauge)));
+        let last = report.routines.iter().filter(|routine| routine.latency_seconds.is_some());
+        self.seat.board().set_count(last.map(|routine| routine.steps).sum());
     }
 
     fn is_over(&self, report: &Report) -> bool {

@@ -9,7 +9,7 @@ use super::status::{Times, percentile};
 use super::task::{Heading, Trailer};
 use crate::error::{Error, Result};
 use crate::pool::{Dispatcher, Fatality, Lanes, Outcome};
-use crate::process::{Board, Cause, OWNER, Role, Seat, Supervisor, TAG, clock};
+use crate::process::{Board, Cause, Kind, OWNER, Role, Seat, Supervisor, TAG, clock};
 use crate::shm::{Lease, Slot, encode};
 
 const MAX_WORKERS: usize = 256;
@@ -128,6 +128,7 @@ impl Jobs {
     /// Takes over workers that have been started.
     pub fn new(mut dispatcher: Dispatcher, supervisor: Option<Supervisor>, terms: Terms) -> Self {
         dispatcher.retries = false;
+        dispatcher.describe(Kind::Pool);
         dispatcher.seat().board().warn_after(STALL);
         Self {
             times: vec![Times::default(); dispatcher.shared().shape.workers],
@@ -242,6 +243,7 @@ impl Jobs {
             if ending.is_some() || self.entries[&(key / 2)].has_ended {
                 self.end(key / 2);
             }
+            self.dispatcher.count(ending.iter().len());
             ended.extend(ending.map(|ending| (key / 2, ending)));
         }
         self.dispatcher.rebalance(2);

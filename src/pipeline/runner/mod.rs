@@ -1,21 +1,17 @@
-//! One routine at work: its queues, its commits, and the policy for its failures.
+//! One routine at work: its queues and its commits.
 
-use std::sync::atomic::Ordering::Relaxed;
+mod policy;
+
 use std::time::Instant;
 
-use super::config::Policy;
 use super::ledger::{Commit, Ledger};
 use super::registry::Objection;
 use super::wiring::{End, Post};
 use super::{Item, Routine, Spec, Turn};
-use crate::error::{BoxError, Error, ErrorKind, Result, attempt};
-use crate::process::{OWNER, Seat, clock, warn};
-use crate::shm::{Channel, ChannelReader, ChannelWriter, decode, encode};
+use crate::error::{Error, ErrorKind, Result, attempt};
+use crate::process::{OWNER, Seat, clock};
+use crate::shm::{Channel, ChannelReader, ChannelWriter, decode};
 
-/// The crashes on one step that convict it.
-const FAULTS: u32 = 3;
-/// With this many errors in a row, or a hundredth as many convictions, nothing more is skipped.
-const STREAK: u32 = 1000;
 /// Stands for a flush where a step is identified.
 const FLUSH: u64 = u64::MAX;
 
@@ -99,23 +95,6 @@ impl<'a> Runner<'a> {
         Ok(routine)
     }
 
-    /// Counts the predecessor's death against the step that it was in, if that was this routine's.
-    fn hold_inquest(&mut self) -> Result<()> {
-        let step = self.ledger.busy().swap(0, Relaxed);
-        let Some(death) = self.seat.predecessor().filter(|death| step != 0 && !death.is_from_outside())
-        else {
-            return Ok(());
-        };
-        let faults = if self.commit.suspect.0 == step { self.commit.suspect.1 + 1 } else { 1 };
-        self.commit.suspect = (step, faults);
-        if faults >= FAULTS {
-            self.commit.convicts.push((step, format!("{} {faults} times", death.cause)));
-        }
-        // The policy decides about this step, so the supervisor must not give up first.
-        self.seat.progress();
-        self.ledger.commit.publish(&self.commit, &[])
-    }
-
     fn rewire(&mut self, post: &Post) -> Result<()> {
         for end in &post.inputs {
             match self.inputs.iter_mut().find(|(known, _)| known.link == end.link) {
@@ -135,21 +114,29 @@ impl<'a> Runner<'a> {
         }
         self.flush()?;
         let spec: Spec = toml::from_str(&post.spec).map_err(Error::invalid)?;
-        let mut changes =
+        let changes =
             spec.parameters.iter().filter(|(name, value)| self.spec.parameters.get(*name) != Some(value));
-        let routine = self.routine.as_mut().expect("it has not finished");
+        let (routine, mut taken) = (self.routine.as_mut().expect("it has not finished"), 0);
         let set = attempt(|| {
-            changes.try_fold(true, |is_set, (name, value)| {
-                Ok(is_set && routine.set(name, &serde_json::to_value(value)?)?)
-            })
+            for (name, value) in changes {
+                if !routine.set(name, &serde_json::to_value(value)?)? {
+                    return Ok(false);
+                }
+                taken += 1;
+            }
+            Ok(true)
         });
-        let rebuilt = set
-            .map_err(|problem| self.failure(problem))
-            .and_then(|is_set| (!is_set).then(|| self.build(&spec, make)).transpose());
-        match rebuilt {
+        let set = set.map_err(|problem| self.failure(problem));
+        match set.and_then(|is_set| (!is_set).then(|| self.build(&spec, make)).transpose()) {
             Ok(None) => {}
             Ok(rebuilt) => self.clean_up().map(|()| self.routine = rebuilt)?,
-            Err(refusal) => return Ok(Err(refusal)),
+            Err(refusal) if taken == 0 => return Ok(Err(refusal)),
+            Err(refusal) => {
+                // Only making it again undoes the parameters that it has taken.
+                self.clean_up()?;
+                self.routine = Some(self.build(&self.spec, make)?);
+                return Ok(Err(refusal));
+            }
         }
         (self.spec, self.post, self.rest) = (spec, post.clone(), None);
         Ok(Ok(()))
@@ -216,7 +203,7 @@ impl<'a> Runner<'a> {
                 .and_then(|()| routine.step(turn))
                 .and_then(|()| routine.after_step(turn))
         })?;
-        self.commit.steps += 1;
+        self.commit.steps += u64::from(!(has_worked && turn.is_idle && input.is_none()));
         if has_worked {
             (self.hold, self.rest) = (turn.hold, turn.rest);
         }
@@ -251,63 +238,6 @@ impl<'a> Runner<'a> {
         self.commit()?;
         self.seat.board().ring(OWNER);
         self.clean_up()
-    }
-
-    /// Runs the routine's code under the policy, and stages what it emits. Returns false if it is skipped.
-    fn perform(
-        &mut self,
-        step: u64,
-        turn: &mut Turn,
-        code: impl FnOnce(&mut dyn Routine, &mut Turn) -> Result<(), BoxError>,
-    ) -> Result<bool> {
-        let (label, started) = (turn.item.as_ref().and_then(Item::label), clock());
-        let conviction = self
-            .commit
-            .convicts
-            .extract_if(.., |(convict, _)| *convict == step)
-            .last()
-            .map(|(_, story)| story);
-        let weight = if conviction.is_some() { STREAK / 10 } else { 1 };
-        self.ledger.busy().store(step, Relaxed);
-        let routine = self.routine.as_deref_mut().expect("it has not finished");
-        let outcome = conviction.map_or_else(|| attempt(|| code(routine, turn)), Err);
-        self.ledger.busy().store(0, Relaxed);
-        let (now, born) = (clock(), self.born.unwrap_or(started));
-        if step != FLUSH {
-            self.ledger.step_times().add(now - started);
-        }
-        if let Err(problem) = outcome {
-            let place = if step == FLUSH {
-                "in its flush".to_owned()
-            } else {
-                format!("on {}", label.unwrap_or(format!("item {}", turn.number)))
-            };
-            let error = self.failure(format_args!("{place} {problem}"));
-            (self.commit.streak, self.commit.skipped) =
-                (self.commit.streak + weight, self.commit.skipped + 1);
-            return match self.spec.on_error {
-                _ if step == FLUSH => Err(error),
-                Policy::Stop => Err(Error::new(
-                    error.kind(),
-                    format_args!("{error}\nset on_error = \"skip\" to go on without it"),
-                )),
-                Policy::Skip if self.commit.streak >= STREAK => {
-                    Err(Error::new(error.kind(), format_args!("{error}\nas did too many before it")))
-                }
-                Policy::Skip => Ok(false).inspect(|_| warn(&format!("{error}; skipping it"))),
-            };
-        }
-        self.commit.streak = 0;
-        if self.outputs.is_empty() && step != FLUSH {
-            self.ledger.latencies().add(now - born);
-        }
-        for item in &turn.emitted {
-            encode(&(born, item), &mut self.scratch)?;
-            let mut open = self.outputs.iter_mut().filter(|(end, _)| !end.is_severed);
-            let staged = open.try_for_each(|(_, writer)| writer.stage(&[&self.scratch]));
-            staged.map_err(|cause| self.failure(format_args!("cannot emit: {cause}")))?;
-        }
-        Ok(true)
     }
 
     fn commit(&mut self) -> Result<()> {

@@ -1,0 +1,87 @@
+"""Uses one part of the package until the file `enough` appears, and checks every result."""
+
+import contextlib
+import multiprocessing
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import ringfeed
+
+
+def going():
+    Path("progress").touch()
+    return not Path("enough").exists()
+
+
+def loader():
+    class Rows:
+        def __len__(self):
+            return 3000
+
+        def __getitem__(self, index):
+            return index, np.full(500, index), np.random.rand()
+
+    batches = ringfeed.DataLoader(Rows(), 30, shuffle=True, num_workers=3, timeout=1, persistent_workers=True)
+    while going():
+        seen = []
+        for indices, rows, _ in batches:
+            assert (indices == rows.T).all()
+            seen += indices.tolist()
+            going()
+        assert sorted(seen) == list(range(3000))
+
+
+def environments():
+    import gymnasium
+
+    class Clock(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(0, np.inf, [9]), gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.time = 0
+            return np.zeros(9, np.float32), {}
+
+        def step(self, action):
+            self.time += 1
+            return np.full(9, self.time, np.float32), 1.0, self.time == 50, False, {}
+
+    envs = ringfeed.VectorEnv([Clock] * 6, num_workers=3, restart=True, timeout=1)
+    times, is_over = envs.reset()[0][:, 0], np.zeros(6, bool)
+    while going():
+        observations, _, terminated, truncated, _ = envs.step([0] * 6)
+        assert (np.where(truncated, times, np.where(is_over, 0, times + 1)) == observations.T).all()
+        assert (terminated == (observations[:, 0] == 50) & ~truncated).all()
+        times, is_over = observations[:, 0], terminated | truncated
+
+
+def pool():
+    with ringfeed.Pool(3, deadline=1, retries=50, backups=True) as workers:
+        while going():
+            arrays = [np.arange(size) for size in [1, 10, 10_000, 100_000] * 5]
+            assert all(
+                map(np.array_equal, workers.map(lambda array: -array, arrays), (-array for array in arrays))
+            )
+
+
+def bridge(*addresses):
+    def party(role, listen, peer):
+        with ringfeed.Bridge(role, listen, peer, "chaos") as link, contextlib.suppress(LookupError):
+            link.connect()
+            while role == "follower" or going():
+                number = link.start()
+                link.send("x", expected := np.arange(number % 7 * 20_000) + number)
+                assert np.array_equal(link.receive("x"), expected)
+                link.commit()
+
+    follower = multiprocessing.Process(target=party, args=("follower", *addresses[::-1]))
+    follower.start()
+    party("leader", *addresses)
+    follower.join()
+    assert follower.exitcode == 0
+
+
+warnings.simplefilter("ignore")
+globals()[sys.argv[1]](*sys.argv[2:])

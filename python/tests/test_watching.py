@@ -1,0 +1,136 @@
+"""The verdict with a delay in each stage in turn, and sinks."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import COMMAND, eventually, history, metrics, top, verdict
+from support import run, started
+
+import ringfeed
+
+PROGRAM = """
+    import gymnasium
+
+    def delayed(stage, value=None):
+        time.sleep(0.01 * (stage == "{stage}"))
+        return value
+
+    def make():
+        env = gymnasium.make("CartPole-v1")
+        return gymnasium.wrappers.TransformReward(env, lambda reward: delayed("environment", reward))
+
+    data = Made(10**6, lambda index: delayed("reading", index))
+    loader = ringfeed.DataLoader(data, 2, num_workers=2, collate_fn=lambda batch: delayed("transform", batch))
+    envs = ringfeed.VectorEnv([make] * 2)
+    logger = ringfeed.Logger("logs", sinks=[lambda *_: delayed("logger")])
+    envs.reset()
+    for step, batch in enumerate(loader):
+        envs.step([0, 0])
+        delayed("learner")
+        logger.scalar("train/loss", 0.25, step)
+        if step == 0:
+            print("running")
+"""
+
+
+@pytest.mark.parametrize(
+    ("stage", "option"),
+    [
+        ("reading", "num_workers"),
+        ("transform", "collate_fn"),
+        ("environment", "num_workers"),
+        ("learner", "model"),
+        ("logger", "sink"),
+    ],
+)
+def test_the_verdict_names_the_stage_that_is_delayed(stage, option):
+    with started(PROGRAM.replace("{stage}", stage)) as program:
+        assert program.stdout.readline() == "running\n"
+        assert option in verdict(program.pid, stage)["advice"]
+        view = top("logs")
+        assert (view["pid"], view["loss"], view["unit"]) == (program.pid, 0.25, "batches")
+        assert {"prefetch-1", "env-0", "logger"} <= {process["role"] for process in view["processes"]}
+
+
+def test_top_traces_a_loader_whose_workers_last_one_epoch():
+    source = """
+        loader = ringfeed.DataLoader(Made(20, lambda index: time.sleep(0.01) or index), num_workers=2)
+        while not os.path.exists("enough"):
+            print(len(list(loader)))
+    """
+    with started(source) as program:
+        program.stdout.readline()
+        assert verdict(program.pid, "reading")
+        with subprocess.Popen([COMMAND, "top", str(program.pid), "--trace", "trace.json"]) as tracer:
+            eventually(
+                lambda: (
+                    Path("trace.json").exists() and Path("trace.json").read_text().count('"prefetch-0"') > 2
+                )
+            )
+            Path("enough").touch()
+    events = json.loads(Path("trace.json").read_text())
+    assert tracer.returncode == 0 and len({event.get("tid", 1) for event in events}) <= 6
+    assert sum(event["name"] == "reading" and event["dur"] > 10_000 for event in events) > 10
+
+
+def test_a_loggers_sinks_get_every_line_and_one_that_fails_only_warns():
+    lines = []
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:  # noqa: SIM117
+        with ringfeed.Logger("logs", sinks=[lambda *_: 1 / 0, lambda *line: lines.append(line)]) as logger:
+            for step in range(3000):
+                logger.scalars({"a": step, "b": 0.5}, step)
+            logger.flush()
+            assert len(lines) == 3000
+            logger.scalar("a", 1, 3000)
+    assert (
+        lines == [*(({"a": step, "b": 0.5}, step) for step in range(3000)), ({"a": 1}, 3000)]
+        and len(caught) == 1
+    )
+
+
+SINKS = """
+import json, time
+import numpy  # It starts threads, as real clients do.
+
+class Recorder:
+    def __init__(self):
+        self.lines = []
+
+    def __call__(self, values, step):
+        time.sleep(0.01)
+        self.lines.append(values | {"step": step})
+
+    def finish(self):
+        json.dump(self.lines, open("lines.json", "w"))
+
+def failing(values, step):
+    raise OSError("offline")
+"""
+
+
+@pytest.mark.parametrize("command", ["train --epochs 5 --log-every 1", "rl --max-steps 5000"])
+def test_the_commands_take_python_sinks_and_wait_for_them(command):
+    Path("mine.py").write_text(SINKS)
+    flags = ["--sink", "mine:failing", "--sink", "mine:Recorder", "--out", "run"]
+    assert (
+        run([sys.executable, "-m", "ringfeed", *command.split(), *flags]).stderr.count("a sink failed") == 1
+    )
+    expected = [
+        {key: value for key, value in line.items() if key not in ("time", "version")} for line in metrics()
+    ]
+    assert json.loads(Path("lines.json").read_text()) == expected and history()
+
+
+def test_a_slow_sink_is_the_commands_verdict():
+    Path("mine.py").write_text(SINKS)
+    flags = "train --epochs 1000000 --log-every 1 --hidden none --sink mine:Recorder --out run"
+    with subprocess.Popen(
+        [sys.executable, "-m", "ringfeed", *flags.split()], stderr=subprocess.DEVNULL
+    ) as program:
+        try:
+            assert "--log-every" in verdict(program.pid, "logger")["advice"]
+        finally:
+            program.kill()

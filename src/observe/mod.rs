@@ -1,0 +1,54 @@
+//! Looking at a run from outside: its status boards while it lives, and its folder afterwards.
+//!
+//! Observers only map the boards, so a run neither knows of them nor waits for them.
+
+mod prometheus;
+pub mod report;
+pub mod top;
+mod trace;
+mod verdict;
+mod view;
+mod watcher;
+
+use std::net::TcpListener;
+use std::time::{Duration, Instant};
+
+pub use trace::Trace;
+pub use view::View;
+pub use watcher::{Watcher, owners};
+
+use crate::error::Result;
+
+/// How often boards are sampled.
+const PERIOD: Duration = Duration::from_millis(250);
+/// How often the journals are emptied, and new boards are looked for.
+const TRACE_PERIOD: Duration = Duration::from_millis(10);
+
+/// Writes the trace and serves the metrics of process `owner`. `pause` waits, and returns false to end it.
+pub fn follow(
+    owner: u32,
+    mut trace: Option<Trace>,
+    metrics: Option<TcpListener>,
+    mut pause: impl FnMut(Duration) -> bool,
+) -> Result<()> {
+    let (mut watcher, mut sampled, mut goes_on) = (Watcher::new(owner), None::<Instant>, true);
+    let exporter = metrics.map(prometheus::Exporter::start).transpose()?;
+    while goes_on {
+        watcher.scan();
+        trace.iter_mut().for_each(|trace| trace.attach(&watcher));
+        if let Some(exporter) =
+            exporter.as_ref().filter(|_| sampled.is_none_or(|time| time.elapsed() >= PERIOD))
+        {
+            sampled = Some(Instant::now());
+            exporter.show(watcher.look());
+        }
+        goes_on = pause(if trace.is_some() { TRACE_PERIOD } else { PERIOD }) && watcher.is_alive();
+        trace.iter_mut().try_for_each(Trace::collect)?;
+    }
+    trace.map_or(Ok(()), Trace::finish)
+}
+
+/// Text from another process, with nothing in it that a terminal would obey.
+fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ").trim().to_owned()
+}

@@ -1,0 +1,155 @@
+//! What a run's folder says about it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use super::chart::short;
+use crate::error::{Error, Result};
+use crate::log::{LOGS_FOLDER, METRICS_FILE, Metrics};
+use crate::run::settings::read_text;
+use crate::run::{CONFIG_FILE, MACHINE_FILE};
+
+/// A curve has between half this many points and this many, so a long run takes no more memory.
+const POINTS: usize = 600;
+const MAX_EVENTS: usize = 10_000;
+
+/// One metric, as the means of equally many neighbouring values.
+#[derive(Default)]
+pub(super) struct Series {
+    /// The sums of the steps and of the values, and their number.
+    groups: Vec<[f64; 3]>,
+    /// The doublings of the groups' size so far.
+    doublings: i32,
+    pub last: f64,
+}
+
+impl Series {
+    fn add(&mut self, step: u64, value: f64) {
+        let sum = |one: [f64; 3], other: [f64; 3]| [0, 1, 2].map(|at| one[at] + other[at]);
+        if self.groups.last().is_none_or(|group| group[2] >= 2f64.powi(self.doublings)) {
+            if self.groups.len() == POINTS {
+                self.groups = self.groups.chunks(2).map(|pair| sum(pair[0], pair[1])).collect();
+                self.doublings += 1;
+            }
+            self.groups.push([0.0; 3]);
+        }
+        self.groups.last_mut().into_iter().for_each(|group| *group = sum(*group, [step as f64, value, 1.0]));
+        self.last = value;
+    }
+
+    pub fn points(&self) -> Vec<[f64; 2]> {
+        self.groups
+            .iter()
+            .map(|[steps, values, count]| [steps / count, values / count])
+            .filter(|[_, value]| value.abs() < 1e300)
+            .collect()
+    }
+}
+
+pub(super) struct Record {
+    pub name: String,
+    pub series: BTreeMap<String, Series>,
+    steps: u64,
+    /// From its first sign of life to its last.
+    pub seconds: f64,
+    /// Replaced processes and resumes, each with its time since the start.
+    pub events: Vec<(f64, String)>,
+    pub config: Vec<(String, String)>,
+    pub machine: Vec<(String, String)>,
+}
+
+fn lines(path: &Path) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
+    let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
+    Ok(BufReader::new(file).split(b'\n').map(move |line| line.map_err(|cause| Error::in_file(path, cause))))
+}
+
+/// The keys and values of a file, if it is there.
+fn entries<E: std::fmt::Display>(
+    path: &Path,
+    parse: impl Fn(&str) -> Result<BTreeMap<String, serde_json::Value>, E>,
+) -> Result<Vec<(String, String)>> {
+    let parsed = path
+        .exists()
+        .then(|| parse(&read_text(path)?).map_err(|cause| Error::in_file(path, cause)))
+        .transpose()?;
+    let entries = parsed.into_iter().flatten().filter(|(key, value)| key != "version" && !value.is_null());
+    Ok(entries
+        .map(|(key, value)| (key, value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
+        .collect())
+}
+
+impl Record {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let (mut series, mut steps, mut span) = (BTreeMap::<_, Series>::new(), 0, [f64::INFINITY, 0.0]);
+        let mut see = |time: f64| span = [span[0].min(time), span[1].max(time)];
+        let path = folder.join(METRICS_FILE);
+        if !path.exists() {
+            return Err(Error::in_file(
+                folder,
+                format_args!("this is no run's folder: it has no {METRICS_FILE}"),
+            ));
+        }
+        for line in lines(&path)? {
+            if let Some(Metrics { step, time, values }) = Metrics::from_json(&line?) {
+                steps = steps.max(step);
+                see(time);
+                values.into_iter().for_each(|(name, value)| series.entry(name).or_default().add(step, value));
+            }
+        }
+        let mut events = Vec::new();
+        let logs =
+            folder.join(LOGS_FOLDER).read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        for log in logs.filter(|path| path.extension().is_some_and(|ending| ending == "log")) {
+            for line in lines(&log)? {
+                if let Some((time, message)) = owners_message(&String::from_utf8_lossy(&line?)) {
+                    see(time);
+                    let resumed = message
+                        .strip_prefix("starting at step ")
+                        .filter(|step| *step != "0")
+                        .map(|step| format!("resumed at step {step}"));
+                    events.extend(
+                        resumed
+                            .or(message.ends_with("was replaced").then(|| message.to_owned()))
+                            .map(|story| (time, story)),
+                    );
+                }
+            }
+        }
+        events.sort_by(|one, other| one.0.total_cmp(&other.0));
+        Ok(Self {
+            name: folder.display().to_string(),
+            series,
+            steps,
+            seconds: (span[1] - span[0]).max(0.0),
+            events: events
+                .into_iter()
+                .take(MAX_EVENTS)
+                .map(|(time, story)| (time - span[0], story))
+                .collect(),
+            config: entries(&folder.join(CONFIG_FILE), |text| toml::from_str(text))?,
+            machine: entries(&folder.join(MACHINE_FILE), |text| serde_json::from_str(text))?,
+        })
+    }
+
+    pub fn summary(&self) -> Vec<(String, String)> {
+        let replaced = self.events.iter().filter(|(_, story)| story.ends_with("replaced")).count();
+        let own = [
+            ("steps", self.steps.to_string()),
+            ("seconds", short(self.seconds)),
+            ("processes replaced", replaced.to_string()),
+        ];
+        let scores = super::LEADING.iter().filter_map(|name| {
+            Some((format!("last {name}"), format!("{:.4}", self.series.get(*name)?.last)))
+        });
+        own.map(|(key, value)| (key.to_owned(), value)).into_iter().chain(scores).collect()
+    }
+}
+
+/// The time and the text of a log's line, if the owner wrote it.
+fn owners_message(line: &str) -> Option<(f64, &str)> {
+    let (time, rest) = line.strip_prefix("owner ")?.trim_start().split_once(' ')?;
+    let (_level, message) = rest.trim_start().split_once(' ')?;
+    Some((chrono::DateTime::parse_from_rfc3339(time).ok()?.timestamp_millis() as f64 / 1e3, message))
+}

@@ -1,0 +1,151 @@
+//! A timeline of all processes, in Chrome's JSON trace format, which Perfetto opens.
+//!
+//! Each seat is a track, and each stage a slice. The format allows the closing bracket to be missing, so
+//! what was written before a `kill -9` opens too.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::Watcher;
+use super::verdict::activity;
+use crate::error::{Attempt, Result};
+use crate::process::{Board, Kind, Stage, clock, warn};
+
+/// About 150 MB, which Perfetto still opens in a browser.
+const MAX_SLICES: u64 = 2_000_000;
+
+pub struct Trace {
+    path: PathBuf,
+    file: File,
+    pending: Vec<u8>,
+    /// By the board's serial number, and the seat.
+    tracks: BTreeMap<(u32, usize), Track>,
+    /// The kind and the latest board of each group of tracks. A loader's epochs share one.
+    groups: Vec<(Kind, u32)>,
+    owner: u32,
+    started: u64,
+    slices: u64,
+}
+
+struct Track {
+    board: Board,
+    kind: Kind,
+    is_live: bool,
+    role: String,
+    id: usize,
+    next: u64,
+    /// When its present stage began.
+    since: (u64, Stage),
+    restarts: u64,
+}
+
+impl Trace {
+    pub fn create(path: &Path) -> Result<Self> {
+        let (file, (tracks, groups)) = (File::create(path).writing(path)?, Default::default());
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            pending: b"[\n".into(),
+            tracks,
+            groups,
+            owner: 0,
+            started: clock(),
+            slices: 0,
+        })
+    }
+
+    /// Turns on the journals of seats that it has not seen yet.
+    pub(super) fn attach(&mut self, watcher: &Watcher) {
+        self.owner = watcher.owner;
+        let is_live = |serial: &u32| watcher.parts.get(serial).is_some_and(|part| part.is_live);
+        self.tracks.iter_mut().for_each(|((serial, _), track)| track.is_live = is_live(serial));
+        for (&serial, part) in
+            watcher.parts.iter().filter(|(_, part)| part.is_live && self.slices < MAX_SLICES)
+        {
+            if self.tracks.contains_key(&(serial, 0)) {
+                continue;
+            }
+            let vacant = self.groups.iter().position(|(kind, last)| *kind == part.kind && !is_live(last));
+            let group = vacant.unwrap_or(self.groups.len());
+            self.groups.resize(self.groups.len().max(group + 1), (part.kind, serial));
+            self.groups[group].1 = serial;
+            for seat in 0..part.board.workers().end {
+                let ((next, stage), board) = (part.board.account(seat).trace(true), part.board.clone());
+                let (id, since, restarts) =
+                    (1 + group * 10_000 + seat, (clock(), stage), board.name_and_restarts(seat).1);
+                self.tracks.insert(
+                    (serial, seat),
+                    Track {
+                        board,
+                        kind: part.kind,
+                        is_live: true,
+                        role: String::new(),
+                        id,
+                        next,
+                        since,
+                        restarts,
+                    },
+                );
+            }
+        }
+    }
+
+    /// Writes the slices that have ended.
+    pub(super) fn collect(&mut self) -> Result<()> {
+        let (pid, micros) = (self.owner, |time: u64| time.saturating_sub(self.started) as f64 / 1e3);
+        let was_open = self.slices < MAX_SLICES;
+        for (&(_, seat), track) in &mut self.tracks {
+            let ((role, restarts), tid) = (track.board.name_and_restarts(seat), track.id);
+            if track.role != role {
+                let _ = writeln!(
+                    self.pending,
+                    "{},",
+                    json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": role}})
+                );
+                track.role = role;
+            }
+            if std::mem::replace(&mut track.restarts, restarts) != restarts {
+                let _ = writeln!(
+                    self.pending,
+                    "{},",
+                    json!({"ph": "i", "name": "replaced", "pid": pid, "tid": tid, "ts": micros(clock())})
+                );
+            }
+            let (mut changes, mut has_gap) = track.board.account(seat).changes(&mut track.next);
+            track.is_live &= was_open;
+            changes.extend((!track.is_live).then(|| (clock(), track.board.account(seat).trace(false).1)));
+            for change in changes {
+                let (start, stage) = std::mem::replace(&mut track.since, change);
+                if !std::mem::take(&mut has_gap) && change.0 > start {
+                    let (name, ts, dur) = (
+                        activity(track.kind, &track.role, stage),
+                        micros(start),
+                        (change.0 - start) as f64 / 1e3,
+                    );
+                    let _ = writeln!(
+                        self.pending,
+                        r#"{{"ph":"X","name":"{name}","pid":{pid},"tid":{tid},"ts":{ts},"dur":{dur}}},"#
+                    );
+                    self.slices += 1;
+                }
+            }
+        }
+        self.tracks.retain(|_, track| track.is_live);
+        if was_open && self.slices >= MAX_SLICES {
+            warn(&format!("the trace has reached its limit of {MAX_SLICES} slices, and ends here"));
+        }
+        self.file.write_all(&std::mem::take(&mut self.pending)).writing(&self.path)
+    }
+
+    pub(super) fn finish(mut self) -> Result<()> {
+        self.tracks.values_mut().for_each(|track| track.is_live = false);
+        self.collect()?;
+        let name =
+            json!({"ph": "M", "name": "process_name", "pid": self.owner, "args": {"name": "ringfeed"}});
+        writeln!(self.file, "{name}\n]").writing(&self.path)
+    }
+}
