@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from ._backend import backend
 from ._failure import Failure
 from ._ledger import Ledger
-from ._native import Parcel, collate
+from ._native import Parcel, Stage, collate, staged
 from ._pickling import loads
 from ._recipe import Recipe
 
@@ -66,7 +66,7 @@ class Terms:
             if self.is_default and type(samples) is list:
                 batch = collate(samples, self.recipe.collate_fn, backend.wrap)
             else:
-                batch = self.recipe.collate_fn(samples)
+                batch = staged(Stage.TRANSFORM, self.recipe.collate_fn, samples)
             return backend.pin(batch) if self.pins else batch
         except Exception as error:
             return Raise(Failure(place(error), error).exception())

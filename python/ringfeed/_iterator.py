@@ -11,6 +11,7 @@ from ._backend import backend
 from ._feed import END, OMITTED, Feed, Raise, Terms
 from ._ledger import Epoch, Pending
 from ._map_feed import LocalMapFeed, WorkerMapFeed
+from ._native import Desk
 from ._order import Order, Samplers
 from ._recipe import Launch, Mark, Recipe, Seeds
 from ._stream_feed import LocalStreamFeed, Marks, WorkerStreamFeed
@@ -80,6 +81,7 @@ class BatchIterator(backend.Iterator):
 
     def _drop_workers(self) -> None:
         workers, self._workers, self._feed = self._workers, None, None
+        self._desk = Desk(None)
         if workers:
             workers.close()
 
@@ -97,7 +99,7 @@ class BatchIterator(backend.Iterator):
         if self._is_new:
             self._settle()
         while feed := self._feed:
-            batch = feed.peek()
+            batch = self._desk.attend(feed.peek, END)
             if batch is END:
                 self._finish()
             elif batch is OMITTED:
@@ -216,7 +218,10 @@ class BatchIterator(backend.Iterator):
             feed = WorkerMapFeed(terms, progress, workers, seeds)
         else:
             feed = WorkerStreamFeed(terms, progress, self._hire(seeds, 0), seeds.round)
-        self._sampler_epoch = self._samplers.epoch()
+        self._desk, self._sampler_epoch = (
+            Desk(self._workers.pool if self._workers else None),
+            self._samplers.epoch(),
+        )
         self._epoch = Epoch(seeds, progress, recipe.rank)
         self._feed, terms.ledger.epoch, terms.ledger.next_epoch = feed, self._epoch, seeds.epoch + 1
 

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +10,7 @@ __all__ = [
     "UNNAMED",
     "VERSION",
     "Bridge",
+    "Desk",
     "Draft",
     "Envs",
     "Fatality",
@@ -19,6 +20,7 @@ __all__ = [
     "Pool",
     "Reading",
     "Source",
+    "Stage",
     "Station",
     "Stopped",
     "advantages",
@@ -27,8 +29,8 @@ __all__ = [
     "cores",
     "fetch",
     "relay",
+    "staged",
     "transform",
-    "transforming",
     "v_trace",
 ]
 
@@ -50,8 +52,22 @@ def command(arguments: list[str]) -> int:
 def fetch(dataset: Any, indices: list[Any], samples: list[Any], station: Station | None) -> tuple[float, int]:
     """Appends the samples that `samples` still lacks. Returns the slowest one's seconds and position."""
 
-def transforming(is_on: bool) -> None:
-    """Tells the status board whether this worker is in a transform."""
+@final
+class Stage:
+    SAMPLER: ClassVar[Stage]
+    START: ClassVar[Stage]
+    TRANSFORM: ClassVar[Stage]
+
+def staged(stage: Stage, call: Callable[..., Any], /, *arguments: Any) -> Any:
+    """`call(*arguments)`, whose time `ringfeed top` puts down to `stage`."""
+
+@final
+class Desk:
+    """The trainer's entry on the board of an epoch's workers, or on one of its own."""
+
+    def __new__(cls, pool: Pool | None) -> Self: ...
+    def attend(self, peek: Callable[[], Any], end: object) -> Any:
+        """`peek()`, with its stages recorded, and its result counted as a batch unless that is `end`."""
 
 def relay(plan: bytes, life: Callable[[Station], None]) -> None:
     """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _random
 from ._life import warn
+from ._native import Stage, staged
 from ._random import States
 
 
@@ -112,7 +113,7 @@ class Order:
             return True
         if self._started is None:
             self._started = self._samplers.capture()
-        return self.cursor.pull()
+        return bool(staged(Stage.SAMPLER, self.cursor.pull))
 
     def state(self) -> dict[str, Any]:
         """`opened` and `started` are the random states at the sampler's `iter` and at its first `next`."""

@@ -6,17 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._native import transforming
+from ._native import Stage, staged
 from .transforms import Compose, ToTensor, _Recipe, _Transform
-
-
-def transformed(step: Callable[[Any], Any], value: Any) -> Any:
-    """`step(value)`, whose time `ringfeed top` puts down to the transform and not to reading."""
-    transforming(True)
-    try:
-        return step(value)
-    finally:
-        transforming(False)
 
 
 def _steps(transform: Any) -> Iterator[Any]:
@@ -54,7 +45,7 @@ class Pipeline:
 
     def finish(self, image: Any) -> Any:
         for step in self.rest:
-            image = transformed(step, image)
+            image = staged(Stage.TRANSFORM, step, image)
         return image
 
 

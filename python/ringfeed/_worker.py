@@ -14,9 +14,8 @@ from . import _random
 from ._backend import backend
 from ._failure import Failure, name_of_batch
 from ._fetch import NO_CARE, Care, Fetcher, Findings
-from ._native import Draft, Reading, Station, Stopped
+from ._native import Draft, Reading, Stage, Station, Stopped, staged
 from ._pickling import dumps
-from ._pipeline import transformed
 from ._recipe import Launch, Mark, Recipe
 from ._source import reading_of
 from ._stream import Stream
@@ -34,7 +33,7 @@ class Prefetching:
 
     def serve(self, station: Station, last_words: str | None) -> None:
         try:
-            work: Work = self._prepare(station)
+            work: Work = staged(Stage.START, self._prepare, station)
         except Stopped:
             return
         except Exception as error:
@@ -94,7 +93,7 @@ class _Drafter:
         try:
             if self._is_default and type(samples) is list:
                 return Draft.collate(samples, backend.TENSOR, self._collate_fn, dumps)
-            return Draft.of(transformed(self._collate_fn, samples), dumps)
+            return Draft.of(staged(Stage.TRANSFORM, self._collate_fn, samples), dumps)
         except Exception as error:
             findings.failure = Failure(place(error), error)
             return self.nothing

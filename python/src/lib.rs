@@ -6,6 +6,7 @@
 mod array;
 mod bridge;
 mod collate;
+mod desk;
 mod draft;
 mod envs;
 mod games;
@@ -61,6 +62,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         bridge::Bridge,
+        desk::{Desk, Stage, staged},
         draft::{Draft, collate},
         envs::Envs,
         jobs::Jobs,
@@ -83,12 +85,6 @@ mod _native {
     #[pyfunction]
     fn cores() -> usize {
         ringfeed::internals::cores()
-    }
-
-    #[pyfunction]
-    fn transforming(is_on: bool) {
-        use ringfeed::internals::{Stage, enter};
-        enter(if is_on { Stage::Transform } else { Stage::Own });
     }
 
     #[pyfunction]

@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use ringfeed::Error;
 use ringfeed::internals::{
-    self, Address, Board, BoardKind, Cause, Dispatcher, Lanes, LanesAddress, Lineage, OWNER, Outcome, Role,
-    Seat, Supervisor, Verdict, decode, encode,
+    self, Address, Board, Cause, Dispatcher, Lanes, LanesAddress, Lineage, OWNER, Outcome, Role, Seat, Stage,
+    Supervisor, Verdict, decode, encode,
 };
 
 use crate::interpreter::forking;
@@ -76,6 +76,10 @@ impl Pool {
         outcome.ok_or_else(|| PyRuntimeError::new_err("the loader's workers were closed"))?.map_err(raised)
     }
 
+    pub fn board(&self) -> Board {
+        self.board.clone()
+    }
+
     /// Gives the workers to another owner.
     pub fn hand_over(&self) -> PyResult<(Dispatcher, Option<Supervisor>)> {
         let running = self.lock().take().ok_or_else(|| PyRuntimeError::new_err("the pool is closed"))?;
@@ -90,7 +94,6 @@ impl Pool {
 impl Running {
     fn take_all(&mut self, outcomes: &mut Vec<(u64, Outcome)>) -> Result<(), Error> {
         while let Some((key, _, outcome)) = self.dispatcher.take(0..u64::MAX)? {
-            self.dispatcher.count(1);
             outcomes.push((key, outcome));
         }
         Ok(())
@@ -115,7 +118,7 @@ impl Pool {
         let board = Board::create(workers, workers + 1).map_err(raised)?;
         let lanes = Lanes::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
         let dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), window, 0);
-        dispatcher.describe(BoardKind::PythonLoader);
+        crate::desk::describe(&board);
         Ok(Self {
             board: board.unnamed(),
             lanes,
@@ -127,12 +130,15 @@ impl Pool {
 
     fn fork(&self, life: &Bound<'_, PyAny>) -> PyResult<()> {
         let body = station::body(self.lanes.clone(), life);
+        let account = self.board.account(OWNER);
+        account.enter(Stage::Start);
         let (supervisor, signalled) = forking(life.py(), || {
             // SAFETY: see `forking`.
             let supervisor = unsafe { Supervisor::fork_unchecked(&self.board, self.roles.clone(), body) };
             // A fork takes long enough for a Ctrl+C, which would be raised in a fork hook and ignored.
             (supervisor, life.py().check_signals())
         });
+        account.enter(Stage::Own);
         self.supervise(supervisor).and(signalled)
     }
 
@@ -208,6 +214,7 @@ impl Pool {
 
     fn close(&self, py: Python<'_>) {
         if self.lineage.is_here() {
+            self.board.account(OWNER).enter(Stage::Start);
             py.detach(|| {
                 self.lock().take().and_then(|running| running.supervisor).into_iter().for_each(dismiss)
             });

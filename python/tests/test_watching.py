@@ -55,6 +55,42 @@ def test_the_verdict_names_the_stage_that_is_delayed(stage, option):
         assert {"prefetch-1", "env-0", "logger"} <= {process["role"] for process in view["processes"]}
 
 
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [
+        ("reading", "Made(10**6, slow)"),
+        ("transform", "range(10**6), collate_fn=slow"),
+        ("sampler", "range(9), sampler=map(slow, [0] * 10**6), num_workers=1"),
+        ("start-up", "range(20), num_workers=2, worker_init_fn=lambda _: time.sleep(0.3)"),
+    ],
+)
+def test_the_verdict_covers_the_trainers_own_part_of_loading(stage, options):
+    source = f"""
+        slow = lambda value: time.sleep(0.01) or value
+        loader = ringfeed.DataLoader({options})
+        print("running")
+        while True:
+            list(loader)
+    """
+    with started(source) as program:
+        program.stdout.readline()
+        assert verdict(program.pid, stage)
+
+
+def test_epochs_that_fall_between_two_looks_are_counted():
+    source = """
+        loader = ringfeed.DataLoader(range(7), num_workers=1)
+        for _ in range(30):
+            list(loader)
+        batches = iter(loader)
+        print(next(batches))
+        time.sleep(60)
+    """
+    with started(source) as program:
+        program.stdout.readline()
+        assert top(program.pid)["count"] == 211
+
+
 def test_top_traces_a_loader_whose_workers_last_one_epoch():
     source = """
         loader = ringfeed.DataLoader(Made(20, lambda index: time.sleep(0.01) or index), num_workers=2)
@@ -106,6 +142,12 @@ class Recorder:
     def finish(self):
         json.dump(self.lines, open("lines.json", "w"))
 
+file = open("steps.txt", "w")
+file.write("steps\\n")
+
+def writing(values, step):
+    print(step, file=file)
+
 def failing(values, step):
     raise OSError("offline")
 """
@@ -114,7 +156,7 @@ def failing(values, step):
 @pytest.mark.parametrize("command", ["train --epochs 5 --log-every 1", "rl --max-steps 5000"])
 def test_the_commands_take_python_sinks_and_wait_for_them(command):
     Path("mine.py").write_text(SINKS)
-    flags = ["--sink", "mine:failing", "--sink", "mine:Recorder", "--out", "run"]
+    flags = ["--sink", "mine:failing", "--sink", "mine:Recorder", "--sink", "mine:writing", "--out", "run"]
     assert (
         run([sys.executable, "-m", "ringfeed", *command.split(), *flags]).stderr.count("a sink failed") == 1
     )
@@ -122,6 +164,7 @@ def test_the_commands_take_python_sinks_and_wait_for_them(command):
         {key: value for key, value in line.items() if key not in ("time", "version")} for line in metrics()
     ]
     assert json.loads(Path("lines.json").read_text()) == expected and history()
+    assert Path("steps.txt").read_text().split() == ["steps", *(str(line["step"]) for line in expected)]
 
 
 def test_a_slow_sink_is_the_commands_verdict():

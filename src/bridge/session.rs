@@ -187,7 +187,9 @@ impl Session {
                     );
                     return Err(Error::new(
                         ErrorKind::Memory,
-                        format_args!("{problem}; receive those first, or raise max_bytes"),
+                        format_args!(
+                            "{problem}; take them with `receive` or `next_block`, or raise max_bytes"
+                        ),
                     ));
                 }
                 let is_ready = || {
@@ -202,11 +204,8 @@ impl Session {
                 waited += std::mem::replace(&mut glanced, Instant::now()).elapsed().min(20 * GLANCE);
                 self.glance(options, &wait, waited)?;
                 if waited >= reminder {
-                    (options.warn)(&format!(
-                        "still waiting for {} after {reminder:?}{}",
-                        wait.goal,
-                        self.troubles()
-                    ));
+                    let troubles = self.troubles(options);
+                    (options.warn)(&format!("still waiting for {} after {reminder:?}{troubles}", wait.goal));
                     reminder += REMINDER;
                 }
             }
@@ -228,18 +227,27 @@ impl Session {
             }
             Some(limit) if waited >= *limit => Err(Error::new(
                 ErrorKind::Timeout,
-                format_args!("the time ran out while waiting for {goal}{}", self.troubles()),
+                format_args!("the time ran out while waiting for {goal}{}", self.troubles(options)),
             )),
             _ => Ok(()),
         }
     }
 
-    fn troubles(&self) -> String {
+    fn troubles(&self, options: &BridgeBuilder) -> String {
+        let is_full = self.stock.bytes > options.settings.max_bytes;
         let Standing { trouble, refusal, has_answered, .. } = &self.standing;
         let refusal = refusal
             .iter()
             .filter(|_| !has_answered)
             .map(|refusal| format!("; a caller was refused: {refusal}"));
-        trouble.iter().map(|trouble| format!("; the last call failed: {trouble}")).chain(refusal).collect()
+        trouble
+            .iter()
+            .map(|trouble| format!("; the last call failed: {trouble}"))
+            .chain(refusal)
+            .chain(is_full.then(|| {
+                "; this party has max_bytes that it has not received, so the peer may be waiting too"
+                    .to_owned()
+            }))
+            .collect()
     }
 }

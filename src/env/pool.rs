@@ -313,6 +313,7 @@ impl EnvPool {
             // Those that got no episode were reset too.
             self.begins.fill(true);
         }
+        self.corral.count(rollout.len());
         Ok(rollout)
     }
 

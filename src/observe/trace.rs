@@ -13,7 +13,7 @@ use serde_json::json;
 use super::Watcher;
 use super::verdict::activity;
 use crate::error::{Attempt, Result};
-use crate::process::{Board, Kind, Stage, clock, warn};
+use crate::process::{Board, Kind, OWNER, Stage, clock, warn};
 
 /// About 150 MB, which Perfetto still opens in a browser.
 const MAX_SLICES: u64 = 2_000_000;
@@ -44,8 +44,11 @@ struct Track {
 }
 
 impl Trace {
+    /// An earlier trace at `path` stays until there is a run to trace, since the command may yet be refused.
     pub fn create(path: &Path) -> Result<Self> {
-        let (file, (tracks, groups)) = (File::create(path).writing(path)?, Default::default());
+        path.parent().map_or(Ok(()), std::fs::create_dir_all).writing(path)?;
+        let file = File::options().create(true).write(true).truncate(false).open(path).writing(path)?;
+        let (tracks, groups) = Default::default();
         Ok(Self {
             path: path.to_owned(),
             file,
@@ -96,6 +99,13 @@ impl Trace {
 
     /// Writes the slices that have ended.
     pub(super) fn collect(&mut self) -> Result<()> {
+        if self.groups.is_empty() {
+            return Ok(());
+        }
+        if self.pending.starts_with(b"[") {
+            // A pipe has no length.
+            let _ = self.file.set_len(0);
+        }
         let (pid, micros) = (self.owner, |time: u64| time.saturating_sub(self.started) as f64 / 1e3);
         let was_open = self.slices < MAX_SLICES;
         for (&(_, seat), track) in &mut self.tracks {
@@ -120,7 +130,9 @@ impl Trace {
             changes.extend((!track.is_live).then(|| (clock(), track.board.account(seat).trace(false).1)));
             for change in changes {
                 let (start, stage) = std::mem::replace(&mut track.since, change);
-                if !std::mem::take(&mut has_gap) && change.0 > start {
+                // A logger's board knows nothing else of its owner.
+                let is_known = (track.kind, seat) != (Kind::Logger, OWNER) || stage == Stage::Logger;
+                if !std::mem::take(&mut has_gap) && change.0 > start && is_known {
                     let (name, ts, dur) = (
                         activity(track.kind, &track.role, stage),
                         micros(start),
@@ -144,6 +156,9 @@ impl Trace {
     pub(super) fn finish(mut self) -> Result<()> {
         self.tracks.values_mut().for_each(|track| track.is_live = false);
         self.collect()?;
+        if self.groups.is_empty() {
+            return Ok(());
+        }
         let name =
             json!({"ph": "M", "name": "process_name", "pid": self.owner, "args": {"name": "ringfeed"}});
         writeln!(self.file, "{name}\n]").writing(&self.path)

@@ -8,6 +8,8 @@ use crate::process::{Kind, OWNER, Stage};
 
 /// Prefetchers and the logger work beside the learner, so they are too slow once it waits this much for them.
 const STARVED: f64 = 0.1;
+/// Equal parties that take turns each wait half of the time.
+const OUTPACED: f64 = 0.6;
 /// Workers that are busier than this are the limit.
 const SATURATED: f64 = 0.8;
 
@@ -29,6 +31,7 @@ impl fmt::Display for Verdict {
 /// A seat's role, and the share of its recent time in each [`Stage`].
 pub(super) struct Usage {
     pub role: String,
+    pub is_suspended: bool,
     pub shares: [f64; Stage::ALL.len()],
 }
 
@@ -49,6 +52,8 @@ pub(super) fn activity(kind: Kind, role: &str, stage: Stage) -> &'static str {
         (Stage::Transform, _) => "transform",
         (Stage::Environment, _) => "environment",
         (Stage::Logger, _) => "logger",
+        (Stage::Sampler, _) => "sampler",
+        (Stage::Start, _) => "start-up",
         (_, Kind::Pipeline | Kind::Pool | Kind::Service) => "working",
         (_, Kind::Training | Kind::Reinforcement) if role == "owner" => "working",
         _ if role == "logger" || role == "bridge" => "working",
@@ -66,6 +71,13 @@ pub(super) fn judge(kind: Kind, seats: &[Usage]) -> Option<Verdict> {
         finding,
         advice: advice(kind, stage),
     };
+    if let Some(seat) = seats.iter().find(|seat| seat.is_suspended) {
+        return Some(verdict(
+            "suspended",
+            1.0,
+            format!("A signal or a debugger has stopped `{}`", seat.role),
+        ));
+    }
     let workers = || seats[1..].iter().filter(|seat| seat.role != "logger");
     match kind {
         Kind::Pipeline => {
@@ -115,14 +127,14 @@ fn slow_stage(kind: Kind, seats: &[Usage]) -> Option<(&'static str, f64)> {
     let learners = (0..seats.len()).filter(|&seat| is_learner(seat)).count().max(1) as f64;
     let (own, waited) =
         (|name| time_of(&is_learner, name) / learners, time_of(&is_learner, "waiting") / learners);
-    let names = ["learner", "reading", "transform", "environment"];
+    let names = ["learner", "reading", "transform", "environment", "sampler", "start-up"];
     let mut causes = names.map(|name| time_of(&|seat| seat != OWNER && !is_learner(seat), name));
     let is_prefetched =
         kind != Kind::Reinforcement && seats.iter().any(|seat| seat.role.starts_with("prefetch"));
     if causes.iter().sum::<f64>() == 0.0 {
         causes = names.map(|name| f64::from(name == if is_prefetched { "reading" } else { "learner" }));
     }
-    let shares = std::array::from_fn::<_, 4, _>(|at| {
+    let shares = std::array::from_fn::<_, 6, _>(|at| {
         (names[at], own(names[at]) + waited * causes[at] / causes.iter().sum::<f64>())
     });
     let largest = |shares: &[(&'static str, f64)]| {
@@ -131,8 +143,9 @@ fn slow_stage(kind: Kind, seats: &[Usage]) -> Option<(&'static str, f64)> {
     match kind {
         _ if own("logger") > STARVED => Some(("logger", own("logger"))),
         Kind::Logger => None,
-        Kind::Bridge if waited > 0.5 => Some(("peer", waited)),
+        Kind::Bridge if waited > OUTPACED => Some(("peer", waited)),
         Kind::Bridge => Some(("learner", 1.0 - waited)),
+        Kind::Loader | Kind::PythonLoader if 1.0 - own("learner") > STARVED => largest(&shares[1..]),
         _ if is_prefetched && waited > STARVED => largest(&shares[1..]),
         _ => largest(&shares),
     }
@@ -140,6 +153,9 @@ fn slow_stage(kind: Kind, seats: &[Usage]) -> Option<(&'static str, f64)> {
 
 fn advice(kind: Kind, stage: &str) -> &'static str {
     match (kind, stage) {
+        (_, "suspended") => "Continue it with `kill -CONT`, or with `fg` after Ctrl+Z.",
+        (_, "sampler") => "It runs in the trainer, where workers cannot help. Compute its indices in bulk.",
+        (_, "start-up") => "Workers are started anew for each epoch. Set persistent_workers=True.",
         (Kind::Pipeline, "input") => "No component is the limit: a source or a `pace` sets the rate.",
         (Kind::Pipeline, _) => {
             "Give its slowest routine a component of its own, or shard it; `ringfeed ctl list` has the times."

@@ -1,17 +1,12 @@
 //! Samples the status boards of one program. It has one for each run, loader, pool or logger.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::path::PathBuf;
 
+use super::part::{Part, WINDOW};
 use super::plain;
-use super::verdict::{Usage, Verdict, activity, judge};
-use super::view::{Process, View};
-use crate::log::Rings;
-use crate::pool::Lanes;
-use crate::process::{Board, Fitting, Gauge, Kind, OWNER, Occupant, Stage, clock, is_alive};
-
-/// Rates and shares are over this many nanoseconds.
-const WINDOW: u64 = 2_000_000_000;
+use super::verdict::{Verdict, judge};
+use super::view::View;
+use crate::process::{Board, Kind, clock, is_alive};
 
 /// The process ids of this user's programs that have a board.
 pub fn owners() -> BTreeSet<u32> {
@@ -22,32 +17,25 @@ pub fn owners() -> BTreeSet<u32> {
         .collect()
 }
 
-struct Sample {
-    time: u64,
-    count: u64,
-    seats: Vec<(Occupant, [u64; Stage::ALL.len()])>,
-}
-
-pub(super) struct Part {
-    pub board: Board,
-    pub kind: Kind,
-    folder: Option<PathBuf>,
-    /// A board that has lost its name stays for one window, since each epoch may have a new one.
-    pub is_live: bool,
-    samples: VecDeque<Sample>,
-}
-
 pub struct Watcher {
     pub(super) owner: u32,
     pub(super) parts: BTreeMap<u32, Part>,
     started: u64,
     /// The counts of the parts that are gone.
     retired: BTreeMap<Kind, u64>,
+    /// Times, and the batches of all Python loaders by then. Each of their boards shows that total.
+    batches: VecDeque<(u64, u64)>,
 }
 
 impl Watcher {
     pub fn new(owner: u32) -> Self {
-        Self { owner, parts: BTreeMap::new(), started: clock(), retired: BTreeMap::new() }
+        Self {
+            owner,
+            parts: BTreeMap::new(),
+            started: clock(),
+            retired: BTreeMap::new(),
+            batches: VecDeque::new(),
+        }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -88,17 +76,11 @@ impl Watcher {
     pub fn look(&mut self) -> View {
         self.scan();
         self.parts.values_mut().filter(|part| part.is_live).for_each(|part| part.sample(self.owner));
+        self.count_batches();
         let parts = || self.parts.values();
         let main = parts().min_by_key(|part| (part.delivered() == 0, part.kind, !part.is_live));
         let kind = main.map(|part| part.kind);
-        let peers = || parts().filter(|part| Some(part.kind) == kind);
-        let times = || {
-            peers()
-                .filter(|part| part.delivered() > 0)
-                .flat_map(|part| &part.samples)
-                .map(|sample| sample.time)
-        };
-        let span = times().max().zip(times().min()).map_or(1, |(last, first)| last - first);
+        let (count, throughput) = kind.map(|kind| self.progress(kind)).unwrap_or_default();
         let command = std::fs::read(format!("/proc/{}/cmdline", self.owner)).unwrap_or_default();
         let score = parts().find_map(|part| part.board.loss());
         let mut view = View {
@@ -109,11 +91,8 @@ impl Watcher {
                 .find_map(|part| part.folder.as_ref())
                 .map(|folder| plain(&folder.to_string_lossy())),
             unit: kind.map_or("items", unit_of),
-            count: peers()
-                .map(|part| part.board.counted())
-                .chain(kind.and_then(|kind| self.retired.get(&kind).copied()))
-                .sum(),
-            throughput: peers().map(Part::delivered).sum::<u64>() as f64 * 1e9 / span.max(1) as f64,
+            count,
+            throughput,
             loss: score.filter(|_| kind != Some(Kind::Reinforcement)),
             mean_return: score.filter(|_| kind == Some(Kind::Reinforcement)),
             verdict: self.verdict(main),
@@ -132,6 +111,36 @@ impl Watcher {
         view
     }
 
+    fn count_batches(&mut self) {
+        let loaders = self.parts.values().filter(|part| part.kind == Kind::PythonLoader);
+        let (time, known) = (clock(), self.batches.back().map(|(_, count)| *count));
+        self.batches
+            .extend(loaders.map(|part| part.board.counted()).chain(known).max().map(|count| (time, count)));
+        while self.batches.get(1).is_some_and(|second| time - second.0 >= WINDOW) {
+            self.batches.pop_front();
+        }
+    }
+
+    /// The count and the rate of all parts of a kind.
+    fn progress(&self, kind: Kind) -> (u64, f64) {
+        let rate = |count: u64, span: u64| count as f64 * 1e9 / span.max(1) as f64;
+        if let (Kind::PythonLoader, Some(first), Some(last)) =
+            (kind, self.batches.front(), self.batches.back())
+        {
+            return (last.1, rate(last.1 - first.1, last.0 - first.0));
+        }
+        let peers = || self.parts.values().filter(|part| part.kind == kind);
+        let times = || {
+            peers()
+                .filter(|part| part.delivered() > 0)
+                .flat_map(|part| &part.samples)
+                .map(|sample| sample.time)
+        };
+        let span = times().max().zip(times().min()).map_or(1, |(last, first)| last - first);
+        let counts = peers().map(|part| part.board.counted()).chain(self.retired.get(&kind).copied());
+        (counts.sum(), rate(peers().map(Part::delivered).sum(), span))
+    }
+
     /// To each board, time that the program waits on another looks like the learner's.
     fn verdict(&self, main: Option<&Part>) -> Option<Verdict> {
         let verdicts = self
@@ -142,6 +151,7 @@ impl Watcher {
         let rank = |(part, verdict): &(&Part, Verdict)| {
             let is_holding_up = !["learner", "input"].contains(&verdict.stage.as_str());
             (
+                verdict.stage == "suspended" && part.is_live,
                 is_holding_up,
                 main.is_some_and(|main| main.kind == part.kind),
                 part.delivered(),
@@ -169,85 +179,5 @@ fn tell_apart<'a>(names: impl Iterator<Item = &'a mut String>) {
         if let count @ 2.. = *counts.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1) {
             *name += &format!("#{count}");
         }
-    }
-}
-
-impl Part {
-    fn sample(&mut self, owner: u32) {
-        let seats = (0..self.board.workers().end)
-            .map(|seat| (self.board.occupant(seat, owner), self.board.account(seat).spent()));
-        let (seats, time) = (seats.collect(), clock());
-        self.samples.push_back(Sample { time, count: self.board.counted(), seats });
-        while self.samples.get(1).is_some_and(|second| time - second.time >= WINDOW) {
-            self.samples.pop_front();
-        }
-    }
-
-    /// A short epoch may be seen only once, so its zeros stand in for a first sample.
-    fn sample_birth(&mut self, owner: u32) {
-        self.sample(owner);
-        let first = &mut self.samples[0];
-        (first.time, first.count) = (self.board.born(), 0);
-        first.seats.iter_mut().for_each(|(_, spent)| *spent = Default::default());
-    }
-
-    fn ends(&self) -> Option<(&Sample, &Sample)> {
-        self.samples.front().zip(self.samples.back())
-    }
-
-    fn delivered(&self) -> u64 {
-        self.ends().map_or(0, |(first, last)| last.count.saturating_sub(first.count))
-    }
-
-    fn usage(&self) -> Vec<Usage> {
-        let seats = self.ends().into_iter().flat_map(|(first, last)| first.seats.iter().zip(&last.seats));
-        let usages = seats.map(|((_, before), (occupant, after))| {
-            let spent: [_; Stage::ALL.len()] =
-                std::array::from_fn(|stage| after[stage].saturating_sub(before[stage]) as f64);
-            let total = if occupant.has_ended { f64::INFINITY } else { spent.iter().sum::<f64>().max(1.0) };
-            Usage { role: plain(&occupant.role), shares: spent.map(|spent| spent / total) }
-        });
-        usages.collect()
-    }
-
-    fn processes(&self) -> impl Iterator<Item = Process> {
-        self.usage().into_iter().enumerate().filter_map(|(seat, usage)| {
-            let (first, last) = self.ends()?;
-            let (now, stage) = (&last.seats[seat].0, self.board.account(seat).stage());
-            let earliest =
-                self.samples.iter().find(|sample| sample.seats[seat].0.pid == now.pid).unwrap_or(first);
-            let state = match stage {
-                _ if now.has_ended => "ended",
-                _ if now.is_suspended => "suspended",
-                _ => activity(self.kind, &usage.role, stage),
-            };
-            Some(Process {
-                pid: now.pid,
-                state,
-                item: now.item.as_deref().filter(|_| seat != OWNER && !now.has_ended).map(plain),
-                busy: usage.busy(),
-                cpu: (now.cpu_seconds - earliest.seats[seat].0.cpu_seconds).max(0.0) * 1e9
-                    / (last.time - earliest.time).max(1) as f64,
-                memory: now.memory,
-                restarts: now.restarts,
-                role: usage.role,
-            })
-        })
-    }
-
-    /// They are mapped for this moment only, so that the run's memory ends with the run.
-    fn rings(&self) -> Vec<Gauge> {
-        let mut rings: Vec<Gauge> = self.board.fitting(Fitting::Gauges).unwrap_or_default();
-        if let Some((address, first, window)) = self.board.fitting::<(_, usize, u64)>(Fitting::Lanes) {
-            let filled = Lanes::attach(address).map(|lanes| lanes.filled()).unwrap_or_default();
-            let share = window / filled.len().max(1) as u64;
-            let gauge = |(used, seat): (u64, _)| {
-                Some(Gauge { name: self.board.role(seat)?.name, used, capacity: share.max(used) })
-            };
-            rings.extend(filled.into_iter().zip(first..).filter_map(gauge));
-        }
-        let log = Rings::of(&self.board).map(|rings| rings.fullest());
-        rings.extend(log.map(|(used, capacity)| Gauge { name: "log bytes".to_owned(), used, capacity }));
-        rings.into_iter().map(|ring| Gauge { name: plain(&ring.name), ..ring }).collect()
     }
 }

@@ -107,7 +107,9 @@ impl Dispatcher {
     /// are under way, in slots that start with `slot_size` bytes.
     pub fn new(shared: &Lanes, seat: Seat, window: usize, slot_size: usize) -> Self {
         shared.withdraw_all();
-        seat.board().fit(Fitting::Lanes, &(shared.address(), shared.shape.first, window));
+        if shared.shape.workers > 0 {
+            seat.board().fit(Fitting::Lanes, &(shared.address(), shared.shape.first, window));
+        }
         let lane = |n| Lane {
             orders: shared.orders(n).producer(),
             reports: shared.reports(n).consumer(),

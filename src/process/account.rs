@@ -25,25 +25,31 @@ pub enum Stage {
     Environment,
     /// Waiting for room in the logger's ring.
     Logger,
+    /// A Python loader's.
+    Sampler,
+    /// Starting or ending a Python loader's workers.
+    Start,
 }
 
 impl Stage {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Own, Self::Waiting, Self::Reading, Self::Transform, Self::Environment, Self::Logger];
+    pub(crate) const ALL: [Self; 8] = {
+        use Stage::*;
+        [Own, Waiting, Reading, Transform, Environment, Logger, Sampler, Start]
+    };
 }
 
 /// A time by [`clock`], and the stage that began then.
 fn unpack(mark: u64) -> (u64, Stage) {
-    (mark >> 3, Stage::ALL[(mark & 7) as usize % Stage::ALL.len()])
+    (mark >> 3, Stage::ALL[(mark & 7) as usize])
 }
 
-/// Only the seat's occupant writes it, apart from `is_traced`.
+/// Only the seat's occupant writes it, apart from `tracers`.
 #[repr(C, align(128))]
 pub struct Account {
     mark: AtomicU64,
     /// Nanoseconds in each stage, up to the mark.
     spent: [AtomicU64; Stage::ALL.len()],
-    is_traced: AtomicU64,
+    tracers: AtomicU64,
     /// The marks that were ever put in the journal.
     written: AtomicU64,
     journal: [AtomicU64; JOURNAL],
@@ -72,7 +78,7 @@ impl Account {
         let (spent, mark) = (&self.spent[before as usize], now << 3 | stage as u64);
         self.mark.store(mark, Relaxed);
         spent.store(spent.load(Relaxed) + now.saturating_sub(since), Release);
-        if self.is_traced.load(Relaxed) != 0 {
+        if self.tracers.load(Relaxed) != 0 {
             let written = self.written.load(Relaxed);
             self.journal[written as usize % JOURNAL].store(mark, Relaxed);
             self.written.store(written + 1, Release);
@@ -81,7 +87,7 @@ impl Account {
     }
 
     /// Runs `code` with this as the account of [`during`].
-    pub(super) fn attend<T>(&self, code: impl FnOnce() -> T) -> T {
+    pub fn attend<T>(&self, code: impl FnOnce() -> T) -> T {
         struct Restore(*const Account);
         impl Drop for Restore {
             fn drop(&mut self) {
@@ -100,9 +106,9 @@ impl Account {
         spent
     }
 
-    /// Turns the journal on or off. Returns its length, and the present stage.
+    /// Adds or removes a reader of the journal, which is kept while it has any. Returns its length, and the present stage.
     pub(crate) fn trace(&self, is_on: bool) -> (u64, Stage) {
-        self.is_traced.store(is_on.into(), Relaxed);
+        self.tracers.fetch_add(if is_on { 1 } else { u64::MAX }, Relaxed);
         (self.written.load(Acquire), self.stage())
     }
 

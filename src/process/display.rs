@@ -100,7 +100,8 @@ impl Board {
         self.set_count(self.counted() + more);
     }
 
-    pub(crate) fn set_count(&self, count: u64) {
+    /// Replaces that count.
+    pub fn set_count(&self, count: u64) {
         self.display().count.store(count, Relaxed);
     }
 

@@ -41,6 +41,7 @@ def test_top_lists_a_run_and_shows_each_process_and_ring(start):
     os.kill(learner["pid"], signal.SIGSTOP)
     view = top(run.owner.pid)
     assert view["processes"][3]["state"] == "suspended" and view["processes"][1]["state"] == "waiting"
+    assert view["verdict"]["stage"] == "suspended" and "learner-0" in view["verdict"]["finding"]
     assert sum(ring["used"] for ring in view["rings"][:2]) in (5, 6)
     assert "learner-0" in ringfeed("top", "run").stdout
     run.owner.kill(), run.owner.wait()
@@ -86,6 +87,24 @@ def test_top_draws_in_a_terminal_and_gives_it_back(start):
         finally:
             process.kill()
     assert process.returncode == 0 and termios.tcgetattr(theirs) == before
+
+
+def test_top_ends_when_its_terminal_closes(start):
+    start(*ENDLESS).wait_for_step(20)
+    ours, theirs = pty.openpty()
+    with subprocess.Popen([COMMAND, "top", "run"], stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        try:
+            os.close(theirs), os.read(ours, 1), os.close(ours)
+            assert process.wait(30) == 1
+        finally:
+            process.kill()
+
+
+def test_a_trace_may_go_into_the_runs_folder_and_a_refused_command_keeps_it():
+    train("--epochs", 100, "--trace", "run/trace.json")
+    assert json.loads(trace := Path("run/trace.json").read_text())
+    assert "already here" in refusal("train", "--out", "run", "--trace", "run/trace.json")
+    assert Path("run/trace.json").read_text() == trace
 
 
 def test_prometheus_parses_the_metrics_and_the_trace_has_every_process(start):

@@ -25,6 +25,7 @@ mod strategies;
 mod streams;
 mod support;
 mod training;
+mod watching;
 
 use std::time::Duration;
 
@@ -46,6 +47,7 @@ fn main() {
         strategies::TESTS,
         streams::TESTS,
         training::TESTS,
+        watching::TESTS,
     ];
     let trials = modules.concat().into_iter().map(|(name, test)| {
         Trial::test(name.trim_start_matches("runtime::"), move || {

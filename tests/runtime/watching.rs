@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use ringfeed::{
-    Actions, BoxError, Emitter, Env, EnvPool, EnvSpec, Layout, Loader, Mlp, Preprocess, Sample, Sink, Start, Step, Trainer,
+    Actions, BoxError, Emitter, Env, EnvPool, EnvSpec, Layout, Loader, Mlp, Preprocess, Sample, Sink, Start,
+    Step, Trainer,
 };
 
 use crate::support::*;
@@ -22,7 +23,7 @@ impl Preprocess for Slow {
         Layout::new().field::<u8>("x", &[])
     }
 
-    fn process(&mut self, item: u8, samples: &mut Emitter<'_>) -> Result<(), BoxError> {
+    fn process(&self, item: u8, samples: &mut Emitter<'_>) -> Result<(), BoxError> {
         pause(self.0);
         Ok(samples.push()?.set("x", &[item])?)
     }
@@ -58,7 +59,9 @@ impl ringfeed::Dataset for Slow {
 fn assert_verdict(stage: &str, program: impl FnOnce()) {
     let (owner, mut found) = (fork(program), serde_json::Value::Null);
     let has_found = within(Duration::from_secs(8), || {
-        let top = std::process::Command::new(env!("CARGO_BIN_EXE_ringfeed")).args(["top", "--json", &owner.to_string()]).output();
+        let top = std::process::Command::new(env!("CARGO_BIN_EXE_ringfeed"))
+            .args(["top", "--json", &owner.to_string()])
+            .output();
         found = serde_json::from_slice(&top.unwrap().stdout).unwrap_or_default();
         found["verdict"]["stage"] == stage && found["throughput"].as_f64() > Some(0.0)
     });
@@ -83,7 +86,7 @@ tests!(
             assert_verdict(stage, || {
                 let builder = EnvPool::builder(EnvSpec::new(1, Actions::Discrete(2)), 2).workers(2);
                 let mut pool = builder.open(move |_| Ok(Slow(stage == "environment"))).unwrap();
-                pool.reset(None).unwrap();
+                pool.reset(0).unwrap();
                 while pool.step(&[0.0; 2]).is_ok() {
                     pause(stage == "learner");
                 }
@@ -98,8 +101,12 @@ tests!(
                 pause(stage == "logger");
                 Ok(())
             };
-            let trainer = Trainer::new(Mlp::regressor(1, &[], 1).unwrap(), Slow(stage == "reading")).batch_size(1).log_every(1);
-            assert_verdict(stage, || drop(trainer.epochs(1_000_000).sink(sink).run(folder.path(), Start::New)));
+            let trainer = Trainer::new(Mlp::regressor(1, &[], 1).unwrap(), Slow(stage == "reading"))
+                .batch_size(1)
+                .log_every(1);
+            assert_verdict(stage, || {
+                drop(trainer.epochs(1_000_000).sink(sink).run(folder.path(), Start::New))
+            });
         }
     }
 
@@ -117,7 +124,8 @@ tests!(
                 Ok(())
             }
         }
-        let trainer = || Trainer::new(Mlp::regressor(1, &[], 1).unwrap(), Slow(false)).batch_size(1).log_every(1);
+        let trainer =
+            || Trainer::new(Mlp::regressor(1, &[], 1).unwrap(), Slow(false)).batch_size(1).log_every(1);
         let (folder, counters) = (tempfile::tempdir().unwrap(), [Counter::new(), Counter::new()]);
         trainer().sink(Steps(counters)).run(folder.path(), Start::New).unwrap();
         assert_eq!(counters.map(Counter::get), [100, 1]);
@@ -127,6 +135,9 @@ tests!(
             Ok(())
         };
         trainer().sink(crashing).epochs(300).run(folder.path(), Start::Overwrite).unwrap();
-        assert_eq!(std::fs::read_to_string(folder.path().join("metrics.jsonl")).unwrap().lines().count(), 30_000);
+        assert_eq!(
+            std::fs::read_to_string(folder.path().join("metrics.jsonl")).unwrap().lines().count(),
+            30_000
+        );
     }
 );

@@ -47,6 +47,9 @@ pub fn show(owner: Option<u32>) -> Result<()> {
     let mut screen =
         Screen { runs: BTreeMap::new(), attached, rows: [TableState::new().with_selected(0); 2] };
     let mut terminal = ratatui::try_init().cannot("use the terminal")?;
+    // Reading a terminal that has hung up never returns. This thread learns of that when it next draws.
+    let (sender, events) = std::sync::mpsc::channel();
+    std::thread::spawn(move || while sender.send(event::read()).is_ok() {});
     let mut run = || {
         let mut due = Instant::now();
         while signals.stop().is_none() {
@@ -55,13 +58,17 @@ pub fn show(owner: Option<u32>) -> Result<()> {
                 screen.sample();
             }
             terminal.draw(|frame| draw::screen(frame, &mut screen))?;
-            if event::poll(due.saturating_duration_since(Instant::now()))? && !screen.obey(&event::read()?) {
+            if let Ok(event) = events.recv_timeout(due.saturating_duration_since(Instant::now()))
+                && !screen.obey(&event?)
+            {
                 break;
             }
         }
         std::io::Result::Ok(())
     };
-    let outcome = run();
+    let outcome = run().and(terminal.show_cursor());
+    // Its drop would panic, in reporting a lost terminal to that terminal.
+    std::mem::forget(terminal);
     outcome.and(ratatui::try_restore()).cannot("use the terminal")
 }
 

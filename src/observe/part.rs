@@ -1,0 +1,113 @@
+//! One status board, and its recent samples.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use super::plain;
+use super::verdict::{Usage, activity};
+use super::view::Process;
+use crate::log::Rings;
+use crate::pool::Lanes;
+use crate::process::{Board, Fitting, Gauge, Kind, OWNER, Occupant, Stage, clock};
+
+/// Rates and shares are over this many nanoseconds.
+pub(super) const WINDOW: u64 = 2_000_000_000;
+
+pub(super) struct Sample {
+    pub time: u64,
+    count: u64,
+    seats: Vec<(Occupant, [u64; Stage::ALL.len()])>,
+}
+
+pub(super) struct Part {
+    pub board: Board,
+    pub kind: Kind,
+    pub folder: Option<PathBuf>,
+    /// A board that has lost its name stays for one window, since each epoch may have a new one.
+    pub is_live: bool,
+    pub samples: VecDeque<Sample>,
+}
+
+impl Part {
+    pub fn sample(&mut self, owner: u32) {
+        let seats = (0..self.board.workers().end)
+            .map(|seat| (self.board.occupant(seat, owner), self.board.account(seat).spent()));
+        let (seats, time) = (seats.collect(), clock());
+        self.samples.push_back(Sample { time, count: self.board.counted(), seats });
+        while self.samples.get(1).is_some_and(|second| time - second.time >= WINDOW) {
+            self.samples.pop_front();
+        }
+    }
+
+    /// A short epoch may be seen only once, so its zeros stand in for a first sample.
+    pub fn sample_birth(&mut self, owner: u32) {
+        self.sample(owner);
+        let first = &mut self.samples[0];
+        (first.time, first.count) = (self.board.born(), 0);
+        first.seats.iter_mut().for_each(|(_, spent)| *spent = Default::default());
+    }
+
+    fn ends(&self) -> Option<(&Sample, &Sample)> {
+        self.samples.front().zip(self.samples.back())
+    }
+
+    pub fn delivered(&self) -> u64 {
+        self.ends().map_or(0, |(first, last)| last.count.saturating_sub(first.count))
+    }
+
+    pub fn usage(&self) -> Vec<Usage> {
+        let seats = self.ends().into_iter().flat_map(|(first, last)| first.seats.iter().zip(&last.seats));
+        let usages = seats.map(|((_, before), (occupant, after))| {
+            let spent: [_; Stage::ALL.len()] =
+                std::array::from_fn(|stage| after[stage].saturating_sub(before[stage]) as f64);
+            let total = if occupant.has_ended { f64::INFINITY } else { spent.iter().sum::<f64>().max(1.0) };
+            Usage {
+                role: plain(&occupant.role),
+                is_suspended: occupant.is_suspended,
+                shares: spent.map(|spent| spent / total),
+            }
+        });
+        usages.collect()
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = Process> {
+        self.usage().into_iter().enumerate().filter_map(|(seat, usage)| {
+            let (first, last) = self.ends()?;
+            let (now, stage) = (&last.seats[seat].0, self.board.account(seat).stage());
+            let earliest =
+                self.samples.iter().find(|sample| sample.seats[seat].0.pid == now.pid).unwrap_or(first);
+            let state = match stage {
+                _ if now.has_ended => "ended",
+                _ if now.is_suspended => "suspended",
+                _ => activity(self.kind, &usage.role, stage),
+            };
+            Some(Process {
+                pid: now.pid,
+                state,
+                item: now.item.as_deref().filter(|_| seat != OWNER && !now.has_ended).map(plain),
+                busy: usage.busy(),
+                cpu: (now.cpu_seconds - earliest.seats[seat].0.cpu_seconds).max(0.0) * 1e9
+                    / (last.time - earliest.time).max(1) as f64,
+                memory: now.memory,
+                restarts: now.restarts,
+                role: usage.role,
+            })
+        })
+    }
+
+    /// They are mapped for this moment only, so that the run's memory ends with the run.
+    pub fn rings(&self) -> Vec<Gauge> {
+        let mut rings: Vec<Gauge> = self.board.fitting(Fitting::Gauges).unwrap_or_default();
+        if let Some((address, first, window)) = self.board.fitting::<(_, usize, u64)>(Fitting::Lanes) {
+            let filled = Lanes::attach(address).map(|lanes| lanes.filled()).unwrap_or_default();
+            let share = window / filled.len().max(1) as u64;
+            let gauge = |(used, seat): (u64, _)| {
+                Some(Gauge { name: self.board.role(seat)?.name, used, capacity: share.max(used) })
+            };
+            rings.extend(filled.into_iter().zip(first..).filter_map(gauge));
+        }
+        let log = Rings::of(&self.board).map(|rings| rings.fullest());
+        rings.extend(log.map(|(used, capacity)| Gauge { name: "log bytes".to_owned(), used, capacity }));
+        rings.into_iter().map(|ring| Gauge { name: plain(&ring.name), ..ring }).collect()
+    }
+}
