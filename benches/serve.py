@@ -32,18 +32,8 @@ def npy(array: object) -> bytes:
 
 
 def measure(server: int, url: str, connections: int, is_killing: bool) -> str:
-    flags = [
-        "--threads",
-        1,
-        "--connections",
-        connections,
-        "--duration",
-        SECONDS,
-        "--latency",
-        "--script",
-        "check.lua",
-    ]
-    with subprocess.Popen(["wrk", *map(str, flags), url], stdout=subprocess.PIPE, text=True) as wrk:
+    flags = f"--threads 1 --connections {connections} --duration {SECONDS} --latency --script check.lua"
+    with subprocess.Popen(["wrk", *flags.split(), url], stdout=subprocess.PIPE, text=True) as wrk:
         kills = 0
         while is_killing and wrk.poll() is None:
             time.sleep(KILL_EVERY)
@@ -93,9 +83,8 @@ def main() -> None:
                         :rows
                     ]
                     for is_killing in (False, True):
-                        print(
-                            f"| {name} | {connections} | {measure(server.pid, url, connections, is_killing)} |"
-                        )
+                        figures = measure(server.pid, url, connections, is_killing)
+                        print(f"| {name} | {connections} | {figures} |")
             finally:
                 server.terminate()
 
