@@ -13,9 +13,11 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common import COMMAND, FASHION, family, fashion_mnist, summary, train_command
+from numpy.typing import NDArray
 
 SECONDS, KILL_EVERY = 8, 0.1
 SCRIPT = """
@@ -26,9 +28,13 @@ function response(status, _, body) if status ~= 200 or body ~= expected then pri
 """
 
 
-def npy(array: object) -> bytes:
-    np.save(file := io.BytesIO(), np.asarray(array))
+def as_npy(array: NDArray[Any]) -> bytes:
+    np.save(file := io.BytesIO(), array)
     return file.getvalue()
+
+
+def as_json(array: NDArray[Any]) -> bytes:
+    return json.dumps(array.tolist()).encode()
 
 
 def measure(server: int, url: str, connections: int, is_killing: bool) -> str:
@@ -41,13 +47,10 @@ def measure(server: int, url: str, connections: int, is_killing: bool) -> str:
                 os.kill(family(server)[f"rf:worker-{kills % 2}"], signal.SIGKILL)
                 kills += 1
         output = wrk.communicate()[0]
-    speed, median, tail = (
-        re.findall(rf"{key}\s+(\S+)", output)[-1] for key in ("Requests/sec:", " 50%", " 99%")
-    )
-    errors = sum(map(int, re.findall(r"(?:connect|read|write|timeout) (\d+)", output))) + output.count(
-        "WRONG"
-    )
-    return f"{kills} | {float(speed):,.0f} | {median} | {tail} | {errors}"
+    keys = ("Requests/sec:", " 50%", " 99%")
+    speed, median, tail = (re.findall(rf"{key}\s+(\S+)", output)[-1] for key in keys)
+    broken = sum(map(int, re.findall(r"(?:connect|read|write|timeout) (\d+)", output)))
+    return f"{kills} | {float(speed):,.0f} | {median} | {tail} | {broken + output.count('WRONG')}"
 
 
 def main() -> None:
@@ -55,16 +58,16 @@ def main() -> None:
         return print("The service is left out, because it needs wrk")
     images = fashion_mnist()[0][:2000]
     bodies = [
-        ("1 row, .npy", 1, npy, 32),
-        ("1 row, JSON", 1, lambda rows: json.dumps(rows.tolist()).encode(), 32),
+        ("1 row, .npy", 1, as_npy, 32),
+        ("1 row, JSON", 1, as_json, 32),
+        ("1 row, .npy", 1, as_npy, 1),
+        ("2,000 rows, .npy", 2000, as_npy, 4),
     ]
-    bodies += [("1 row, .npy", 1, npy, 1), ("2,000 rows, .npy", 2000, npy, 4)]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         summary(train_command("run", FASHION, "--epochs", 1))
         np.save("x.npy", images)
-        expected = list(
-            csv.reader(subprocess.check_output([COMMAND, "predict", "run", "x.npy"], text=True).split())
-        )[1:]
+        table = subprocess.check_output([COMMAND, "predict", "run", "x.npy"], text=True)
+        _, *expected = csv.reader(table.split())
         Path("check.lua").write_text(SCRIPT)
         command = [COMMAND, "serve", "run", "--port", "0", "--workers", "2"]
         with subprocess.Popen(
@@ -79,9 +82,8 @@ def main() -> None:
                     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
                     Path("answer").write_bytes(answer := opener.open(url, body).read())
                     pairs = zip(*json.loads(answer).values(), strict=True)
-                    assert [[label, f"{np.float32(chance):.6f}"] for label, chance in pairs] == expected[
-                        :rows
-                    ]
+                    served = [[label, f"{np.float32(chance):.6f}"] for label, chance in pairs]
+                    assert served == expected[:rows]
                     for is_killing in (False, True):
                         figures = measure(server.pid, url, connections, is_killing)
                         print(f"| {name} | {connections} | {figures} |")
