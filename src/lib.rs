@@ -105,7 +105,7 @@ pub mod internals {
     };
     pub use crate::process::{
         Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Role, Seat, Stage,
-        Supervisor, UNNAMED, Verdict, cores, during, enter,
+        Supervisor, UNNAMED, Verdict, cores, during,
     };
     #[cfg(feature = "cli")]
     pub use crate::rl::{Foreign, Make, advantages, v_trace};

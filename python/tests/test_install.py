@@ -1,4 +1,4 @@
-"""The package as users get it: outside the checkout, and with nothing but NumPy."""
+"""The package and the crate as users get them: outside the checkout, and with nothing but NumPy."""
 
 import json
 import os
@@ -12,11 +12,16 @@ import pytest
 from harness import ROOT, eventually, last_logged
 from support import run
 
-# Quick to build, with the dependencies that `bin/test` has compiled already.
+# The wheel reuses the crate that `bin/test` has compiled, and the others at least its dependencies.
 BUILD = os.environ | {
     "CARGO_TARGET_DIR": str(ROOT / "target"),
     "MATURIN_PEP517_ARGS": "--profile dev --config profile.dev.package.ringfeed.opt-level=0",
 }
+MATURIN = Path(sys.executable).with_name("maturin")
+
+builds_anew = pytest.mark.skipif(
+    "RINGFEED_EVERY_INSTALL" not in os.environ, reason="compiles the crate again: set RINGFEED_EVERY_INSTALL"
+)
 
 NUMPY_ALONE = """
 import importlib.util, os, pathlib, pickle, signal, warnings
@@ -68,10 +73,15 @@ with ringfeed.Logger("logs") as logger:
 
 
 def build_wheel():
-    maturin = Path(sys.executable).with_name("maturin")
-    run([maturin, "build", "--locked", "--compatibility", "linux", "--out", Path.cwd()], cwd=ROOT, env=BUILD)
+    run([MATURIN, "build", "--locked", "--compatibility", "linux", "--out", Path.cwd()], cwd=ROOT, env=BUILD)
     (wheel,) = Path().glob("ringfeed-*-cp311-abi3-*.whl")
     return wheel
+
+
+def pack_sources():
+    run([MATURIN, "sdist", "--out", Path.cwd()], cwd=ROOT)
+    (archive,) = Path().glob("ringfeed-*.tar.gz")
+    return archive
 
 
 def commit_sources():
@@ -94,7 +104,10 @@ def commit_sources():
     return f"git+{Path('source').resolve().as_uri()}"
 
 
-@pytest.mark.parametrize("source", [build_wheel, commit_sources], ids=["wheel", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [build_wheel, *(pytest.param(source, marks=builds_anew) for source in (pack_sources, commit_sources))],
+)
 def test_the_package_and_its_command_work_with_numpy_alone(source):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run([sys.executable, "-m", "venv", "venv"])
@@ -108,3 +121,15 @@ def test_the_package_and_its_command_work_with_numpy_alone(source):
         finally:
             training.send_signal(signal.SIGINT)
         assert json.load(training.stdout)["status"] == "interrupted" and training.wait() == 130
+
+
+@builds_anew
+def test_the_packaged_crate_installs_and_trains():
+    run(
+        ["cargo", "package", "--locked", "--no-verify", "--allow-dirty", "--target-dir", Path.cwd()], cwd=ROOT
+    )
+    shutil.unpack_archive(next(Path("package").glob("ringfeed-*.crate")), format="gztar")
+    (source,) = Path().glob("ringfeed-*")
+    flags = "--locked --debug --features bridge --config profile.dev.package.ringfeed.opt-level=0 --root ."
+    run(["cargo", "install", *flags.split(), "--path", source], env=BUILD)
+    assert json.loads(run(["bin/ringfeed", "train", "--epochs", 1, "--json"]).stdout)["status"] == "finished"

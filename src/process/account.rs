@@ -125,7 +125,7 @@ impl Account {
 
 /// Changes the stage of the worker, or the consumer, that this thread is at work for. Returns the one before.
 #[inline]
-pub fn enter(stage: Stage) -> Stage {
+fn enter(stage: Stage) -> Stage {
     // SAFETY: the pointer is set only while `attend` borrows the account.
     unsafe { CURRENT.get().as_ref() }.map_or(Stage::Own, |account| account.enter(stage))
 }

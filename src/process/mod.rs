@@ -31,7 +31,7 @@ mod tree;
 
 use std::time::Duration;
 
-pub use account::{Account, Stage, during, enter};
+pub use account::{Account, Stage, during};
 pub use board::{Board, OWNER, Role, TAG, UNNAMED};
 pub use death::{Cause, Death, Strikes, Verdict};
 pub use display::{Fitting, Gauge, Kind};

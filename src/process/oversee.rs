@@ -274,8 +274,9 @@ impl<'a> Overseer<'a> {
         {
             let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
             worker.sentence = Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
+            // It goes to the main thread, whose stack is the one that is wanted.
             // SAFETY: only sends a signal, which nix has no name for.
-            unsafe { libc::kill(pid.as_raw(), LAST_WORDS) };
+            unsafe { libc::syscall(libc::SYS_tgkill, pid.as_raw(), pid.as_raw(), LAST_WORDS) };
         } else if worker.quiet > self.board.stall() * (1 << worker.warnings) {
             let seconds = worker.quiet.as_secs();
             notice = Some(format!(

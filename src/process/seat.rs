@@ -60,6 +60,12 @@ impl Seat {
         self.board.entry(self.index)
     }
 
+    /// For a loop that spins by itself: yields, and returns whether it should go on instead of sleeping.
+    #[cfg(feature = "bridge")]
+    pub(crate) fn give_way(&self) -> bool {
+        self.waiter.give_way()
+    }
+
     /// The seat's number.
     pub fn index(&self) -> usize {
         self.index

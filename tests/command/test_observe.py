@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pyte
 import pytest
-from harness import COMMAND, ROOT, eventually, metrics, refusal, ringfeed, top, train, verdict
+from harness import COMMAND, ROOT, eventually, last_logged, metrics, refusal, ringfeed, top, train, verdict
 from pictures import photo_folder
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
@@ -42,7 +42,15 @@ def test_top_lists_a_run_and_shows_each_process_and_ring(start):
     view = top(run.owner.pid)
     assert view["processes"][3]["state"] == "suspended" and view["processes"][1]["state"] == "waiting"
     assert view["verdict"]["stage"] == "suspended" and "learner-0" in view["verdict"]["finding"]
-    assert sum(ring["used"] for ring in view["rings"][:2]) in (5, 6)
+
+    def is_full():
+        """Near the end of an epoch, fewer batches are left than the rings hold."""
+        os.kill(learner["pid"], signal.SIGCONT)
+        run.wait_for_step(last_logged()["step"] + 1)
+        os.kill(learner["pid"], signal.SIGSTOP)
+        return sum(ring["used"] for ring in top("run")["rings"][:2]) in (5, 6)
+
+    eventually(is_full)
     assert "learner-0" in ringfeed("top", "run").stdout
     run.owner.kill(), run.owner.wait()
     assert "no live run" in refusal("top", "run")

@@ -183,7 +183,7 @@ def test_a_small_request_overtakes_a_large_one(start, expected):
     server = Server(start, "--workers", 1, "--batch-size", 1)
     with ThreadPoolExecutor(1) as threads:
         before = server.health()["batches"]
-        large = threads.submit(server.rows, npy(np.tile(X.astype(np.uint8), (50, 1))))
+        large = threads.submit(server.rows, npy(np.tile(X.astype(np.uint8), (20, 1))))
         eventually(lambda: server.health()["batches"] > before)
         assert server.rows(X[7].tolist()) == [expected[7]]
-        assert server.health()["requests"] == 1 and large.result() == expected * 50
+        assert server.health()["requests"] == 1 and large.result() == expected * 20

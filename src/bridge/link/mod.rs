@@ -136,9 +136,7 @@ impl Link {
             if std::mem::replace(&mut seen, self.shared.outgoing.count()) != seen {
                 self.active.store(clock(), Relaxed);
                 self.queued.notify_one();
-            } else if clock() - self.active.load(Relaxed) < SPIN {
-                std::thread::yield_now();
-            } else {
+            } else if clock() - self.active.load(Relaxed) >= SPIN || !seat.give_way() {
                 let _ = arm.try_send(seen);
                 self.board.account(LINK).enter(Stage::Waiting);
                 self.stirred.notified().await;

@@ -155,8 +155,9 @@ fn add_row<S: Simd, const VECTORS: usize, const STRIDE: usize>(
         let term = mask.trailing_zeros() as usize;
         mask &= mask - 1;
         let factor = simd.splat_f32s(factors[term * STRIDE]);
-        for (sum, &vector) in sums.iter_mut().zip(&panel[term]) {
-            *sum = simd.mul_add_e_f32s(factor, vector, *sum);
+        // Not `zip`, which is inlined only with link-time optimisation.
+        for (index, sum) in sums.iter_mut().enumerate() {
+            *sum = simd.mul_add_e_f32s(factor, panel[term][index], *sum);
         }
     }
     sums
