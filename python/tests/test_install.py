@@ -12,11 +12,9 @@ import pytest
 from harness import ROOT, eventually, last_logged
 from support import run
 
-# The wheel reuses the crate that `bin/test` has compiled, and the others at least its dependencies.
-BUILD = os.environ | {
-    "CARGO_TARGET_DIR": str(ROOT / "target"),
-    "MATURIN_PEP517_ARGS": "--profile dev --config profile.dev.package.ringfeed.opt-level=0",
-}
+# Quick to build, with most of the dependencies that `bin/test` has compiled already.
+QUICK = ["--profile", "dev", "--config", "profile.dev.package.ringfeed.opt-level=0"]
+BUILD = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "MATURIN_PEP517_ARGS": " ".join(QUICK)}
 MATURIN = Path(sys.executable).with_name("maturin")
 
 builds_anew = pytest.mark.skipif(
@@ -73,7 +71,8 @@ with ringfeed.Logger("logs") as logger:
 
 
 def build_wheel():
-    run([MATURIN, "build", "--locked", "--compatibility", "linux", "--out", Path.cwd()], cwd=ROOT, env=BUILD)
+    flags = ["--locked", *QUICK, "--compatibility", "linux", "--out", Path.cwd()]
+    run([MATURIN, "build", *flags], cwd=ROOT, env=BUILD)
     (wheel,) = Path().glob("ringfeed-*-cp311-abi3-*.whl")
     return wheel
 
@@ -130,6 +129,6 @@ def test_the_packaged_crate_installs_and_trains():
     )
     shutil.unpack_archive(next(Path("package").glob("ringfeed-*.crate")), format="gztar")
     (source,) = Path().glob("ringfeed-*")
-    flags = "--locked --debug --features bridge --config profile.dev.package.ringfeed.opt-level=0 --root ."
-    run(["cargo", "install", *flags.split(), "--path", source], env=BUILD)
+    flags = ["--locked", *QUICK, "--features", "bridge", "--root", Path.cwd()]
+    run(["cargo", "install", *flags, "--path", source], env=BUILD)
     assert json.loads(run(["bin/ringfeed", "train", "--epochs", 1, "--json"]).stdout)["status"] == "finished"

@@ -1,6 +1,6 @@
 //! The three lock-free protocols, apart from the memory that they guard.
 //!
-//! `tests/loom` compiles this very file against loom's atomics, so it imports only from
+//! `tests/loom.rs` compiles this very file against loom's atomics, so it imports only from
 //! `super::sync`. All three start from zeroed memory, and each changes state with a single store,
 //! so a process that dies midway leaves either the old state or the new one.
 

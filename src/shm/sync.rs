@@ -1,4 +1,4 @@
-//! The atomics and the futex under `protocol`. `tests/loom` swaps this module for a model.
+//! The atomics and the futex under `protocol`. `tests/loom.rs` swaps this module for a model.
 
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;

@@ -2,7 +2,7 @@
 //!
 //! The futex here never times out, so a lost wake-up is reported as a deadlock.
 
-#[path = "../../src/shm/protocol.rs"]
+#[path = "../src/shm/protocol.rs"]
 mod protocol;
 
 mod sync {
