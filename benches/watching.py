@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import COMMAND, FASHION, family, medians, running, summary, train_command
 
-SECONDS, ROUNDS = 10, 9
+SECONDS, ROUNDS = 10, 41
 
 
 def cpu_seconds(pid: int) -> float:
@@ -36,7 +36,7 @@ def main() -> None:
             print(f"{name} takes {100 * spent[name] / sum(spent.values()):.2f}% of the processor time")
 
         def speed(*more: object) -> float:
-            return summary(train_command(scratch, FASHION, "--epochs", 5, *more))["samples_per_second"]
+            return summary(train_command(scratch, FASHION, "--epochs", 3, *more))["samples_per_second"]
 
         plain, watched = medians({"plain": speed, "watched": lambda: speed(*flags)}, ROUNDS).values()
         print(f"Samples/s: {plain:,.0f} alone, and {watched:,.0f} with both flags, {watched / plain:.3f}×")

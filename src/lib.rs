@@ -12,8 +12,8 @@
 //! Any of ringfeed's processes may be killed at any moment. A worker's work is done again, with
 //! the same result, and when the program itself dies nothing is left running.
 
-// Some parts have no user but the Python binding.
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+// Some parts have no user but the command or the Python binding.
+#![cfg_attr(not(all(feature = "cli", feature = "internals")), allow(dead_code, unused_imports))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("ringfeed runs on Linux only");

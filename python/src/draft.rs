@@ -10,12 +10,15 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::array::{Array, Number, with_bytes};
 use crate::collate::{Collator, Container};
+use crate::copy;
 use crate::structure::{Field, Node, build};
 
 /// Torch's kernels are fastest on memory with this alignment.
 const ALIGNMENT: usize = 64;
 /// In the trainer, torch stacks larger fields faster than one thread can.
 const LARGE: usize = 4 << 20;
+/// With several slots in turn, a field of this size has left the cache before it is read.
+const UNCACHED: usize = 16 << 20;
 
 /// Where a field's bytes are now.
 pub enum Source {
@@ -36,11 +39,13 @@ impl Source {
     }
 
     fn write(&self, py: Python<'_>, place: &mut [u8]) -> PyResult<()> {
-        let mut end = 0;
+        let (mut end, is_uncached) = (0, place.len() >= UNCACHED);
         self.read(py, |bytes| {
             end += bytes.len();
-            if let Some(row) = place.get_mut(end - bytes.len()..end) {
-                row.copy_from_slice(bytes);
+            match place.get_mut(end - bytes.len()..end) {
+                Some(row) if is_uncached => copy::past_cache(bytes, row),
+                Some(row) => row.copy_from_slice(bytes),
+                None => {}
             }
         })?;
         let resized = || PyRuntimeError::new_err("an array was resized while its batch was being built");

@@ -6,6 +6,7 @@
 mod array;
 mod bridge;
 mod collate;
+mod copy;
 mod desk;
 mod draft;
 mod envs;

@@ -80,6 +80,14 @@ def test_any_structure_is_collated_as_default_collate_does(workers):
     assert_same(list(ringfeed.DataLoader(dataset, 3, num_workers=workers)), list(data.DataLoader(dataset, 3)))
 
 
+@pytest.mark.parametrize("row", [16_383, 16_385, 100_003, 17_000_001])
+def test_a_field_too_large_for_the_cache_arrives_whole_at_any_alignment(row):
+    count = 17_000_001 // row
+    values = np.random.default_rng(row).integers(256, size=(2 * count, row), dtype=np.uint8)
+    batches = ringfeed.DataLoader(Made(len(values), values.__getitem__), count, num_workers=1)
+    assert np.array_equal(torch.cat(list(batches)), values)
+
+
 def test_a_handler_registered_with_default_collate_is_used(monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: sum(batch))
     assert list(ringfeed.DataLoader([(1,), (2,)], 2, num_workers=1)) == [[3]]
