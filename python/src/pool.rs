@@ -104,7 +104,6 @@ impl Running {
             && let Some(supervisor) = &self.supervisor
         {
             supervisor.check()?;
-            supervisor.nudge();
         }
         Ok(())
     }

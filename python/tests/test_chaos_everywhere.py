@@ -45,7 +45,7 @@ def tormented(command, progress, status=0):
                 eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
             time.sleep(chance.choice([0, 0.002, 0.01, 0.04]) * chance.random())
             with contextlib.suppress(psutil.NoSuchProcess):
-                victim = chance.choice(ours(process.pid))
+                victim = chance.choice(eventually(lambda: ours(process.pid)))
                 # A killed supervisor ends the run, which other tests cover. One in fifty stays suspended.
                 harm = chance.choices(["kill", "pause", "suspend"], [35, 14, 1])[0]
                 harm = "suspend" if victim.name() == "rf:supervisor" and harm == "kill" else harm

@@ -220,7 +220,6 @@ impl Session {
     ) -> Result<()> {
         std::iter::from_fn(|| self.supervisor.notice()).for_each(|notice| (options.warn)(&notice));
         self.supervisor.check()?;
-        self.supervisor.nudge();
         match limit {
             _ if (options.is_interrupted)() => {
                 Err(Error::new(ErrorKind::Interrupted, format_args!("interrupted while waiting for {goal}")))

@@ -185,7 +185,6 @@ impl Feed {
             && let Some(supervisor) = &self.supervisor
         {
             supervisor.check()?;
-            supervisor.nudge();
         }
         Ok(())
     }

@@ -265,7 +265,6 @@ impl Corral {
             && let Some(supervisor) = &self.supervisor
         {
             supervisor.check()?;
-            supervisor.nudge();
         }
         self.collect().map(drop)
     }

@@ -124,8 +124,10 @@ impl Supervisor {
         self.notices.try_pop().ok().flatten()
     }
 
-    /// Fails if the run cannot go on. It makes system calls, so call it after a fruitless wait.
+    /// Fails if the run cannot go on, and continues a suspended supervisor, which replaces nobody.
+    /// It makes system calls, so call it after a fruitless wait.
     pub fn check(&self) -> Result<()> {
+        self.nudge();
         let is_gone = !self.is_running();
         if let Some(error) = self.board.failure() {
             return Err(error);

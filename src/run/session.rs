@@ -141,15 +141,12 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         loop {
             self.pass_on_notices();
             let position = self.snapshot.read(&mut [])?.filter(|position| Some(position.step()) != shown);
-            match position {
-                Some(position) => {
-                    shown = Some(position.step());
-                    let (count, loss) = position.figures();
-                    self.seat.board().set_count(count);
-                    self.seat.board().set_loss(loss.unwrap_or(f64::NAN));
-                    (self.observer)(News::Position(&position));
-                }
-                None => self.supervisor.iter().for_each(Supervisor::nudge),
+            if let Some(position) = position {
+                shown = Some(position.step());
+                let (count, loss) = position.figures();
+                self.seat.board().set_count(count);
+                self.seat.board().set_loss(loss.unwrap_or(f64::NAN));
+                (self.observer)(News::Position(&position));
             }
             self.check()?;
             let (board, signals) = (self.seat.board(), self.signals);

@@ -210,6 +210,16 @@ def test_with_stay_a_failed_component_can_be_mended_and_loses_nothing(start):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_component_is_replaced_although_the_supervisor_was_suspended(start):
+    live = Live(start)
+    processes = live.run.processes()
+    os.kill(processes["rf:supervisor"], signal.SIGSTOP)
+    os.kill(processes["rf:source"], signal.SIGKILL)
+    live.flows()
+    live.interrupt()
+    assert rows() == list(range(len(rows())))
+
+
 def test_another_user_gets_no_answer_and_kill_leaves_nothing(start):
     live = Live(start)
 

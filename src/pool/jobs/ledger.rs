@@ -256,7 +256,6 @@ impl Jobs {
         if let Some(supervisor) = self.supervisor.as_ref().filter(|_| self.checked.elapsed() >= CHECK) {
             self.checked = Instant::now();
             supervisor.check()?;
-            supervisor.nudge();
         }
         Ok(())
     }
