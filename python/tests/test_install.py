@@ -122,6 +122,12 @@ def test_the_package_and_its_command_work_with_numpy_alone(source):
         assert json.load(training.stdout)["status"] == "interrupted" and training.wait() == 130
 
 
+def test_cargo_accepts_the_source_distribution():
+    shutil.unpack_archive(pack_sources(), "unpacked")
+    (manifest,) = Path().glob("unpacked/*/python/Cargo.toml")
+    assert "ringfeed v" in run(["cargo", "tree", "--manifest-path", manifest]).stdout
+
+
 @builds_anew
 def test_the_packaged_crate_installs_and_trains():
     run(
