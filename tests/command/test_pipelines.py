@@ -220,7 +220,8 @@ def test_a_component_is_replaced_although_the_supervisor_was_suspended(start):
     assert rows() == list(range(len(rows())))
 
 
-def test_another_user_gets_no_answer_and_kill_leaves_nothing(start):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_gets_no_answer(start):
     live = Live(start)
 
     def answer(user):
@@ -238,6 +239,10 @@ def test_another_user_gets_no_answer_and_kill_leaves_nothing(start):
                 return b""
 
     assert b"Ok" in answer(0) and answer(65534) == b""
+
+
+def test_killing_the_owner_leaves_nothing(start):
+    live = Live(start)
     processes = live.run.processes().values()
     live.run.owner.kill()
     eventually(lambda: not any(map(is_alive, processes)))
