@@ -209,7 +209,6 @@ def test_with_stay_a_failed_component_can_be_mended_and_loses_nothing(start):
     assert rows() + rows("second.csv") == list(range(count))
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_a_component_is_replaced_although_the_supervisor_was_suspended(start):
     live = Live(start)
     processes = live.run.processes()
@@ -220,7 +219,7 @@ def test_a_component_is_replaced_although_the_supervisor_was_suspended(start):
     assert rows() == list(range(len(rows())))
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_gets_no_answer(start):
     live = Live(start)
 
