@@ -119,32 +119,27 @@ tests!(
         eventually("the workers end", || descendants(getpid()).is_empty());
     }
 
-    fn dropping_a_pool_kills_its_jobs_and_a_dead_supervisor_fails_them() {
+    fn dropping_a_pool_kills_its_jobs() {
         let started = Counter::new();
-        let open = || {
-            Pool::builder()
-                .workers(1)
-                .open(|(): ()| -> u8 {
-                    started.bump();
-                    hang()
-                })
-                .unwrap()
+        let work = |(): ()| -> u8 {
+            started.bump();
+            hang()
         };
-        let pool = open();
+        let pool = Pool::builder().workers(1).open(work).unwrap();
         let job = pool.submit(&());
         started.wait_for(1);
         drop(pool);
         assert_eq!((job.wait().unwrap_err().kind(), descendants(getpid())), (ErrorKind::Job, Vec::new()));
+    }
 
-        let pool = open();
+    fn a_dead_supervisor_fails_the_open_jobs_and_one_that_is_submitted_as_the_pool_ends() {
+        let pool = Pool::builder().workers(1).open(|(): ()| -> u8 { hang() }).unwrap();
         let job = pool.submit(&());
-        started.wait_for(2);
+        run_ahead_of_other_threads();
         kill_own("rf:supervisor");
-        assert!(
-            [job.wait(), pool.submit(&()).wait()]
-                .iter()
-                .all(|ending| ending.as_ref().unwrap_err().kind() == ErrorKind::Process)
-        );
+        for error in [job.wait().unwrap_err(), pool.submit(&()).wait().unwrap_err()] {
+            assert_eq!(error.kind(), ErrorKind::Process, "{error}");
+        }
     }
 
     fn a_program_with_threads_has_pools_of_threads_and_of_processes() {

@@ -192,6 +192,22 @@ pub fn kill_own(role: &str) {
     eventually("it is dead", || !is_alive(pid));
 }
 
+/// Puts this process's threads on one core, where the main one runs as soon as another wakes it.
+pub fn run_ahead_of_other_threads() {
+    for entry in std::fs::read_dir("/proc/self/task").unwrap() {
+        let thread = entry.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        // SAFETY: a zeroed set or parameter is valid, and the calls change only how a thread is scheduled.
+        unsafe {
+            let mut cores = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+            assert_eq!(libc::sched_setaffinity(thread, size_of_val(&cores), &cores), 0);
+            if thread != getpid().as_raw() {
+                assert_eq!(libc::sched_setscheduler(thread, libc::SCHED_IDLE, &std::mem::zeroed()), 0);
+            }
+        }
+    }
+}
+
 /// The memory files of slots that `pid` maps, each counted once.
 pub fn mapped_slots(pid: Pid) -> usize {
     let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();

@@ -204,16 +204,17 @@ impl Shared {
     fn tend(&self, mut reporter: Option<Reporter>) {
         let Ok(doorbell) = self.lock().jobs.as_ref().map(Jobs::doorbell).map_err(drop) else { return };
         let mut reported = Instant::now();
-        let reason = loop {
+        // The lock is held until the pool is marked as ended, or a job could be let in that nobody fails.
+        let (mut state, reason) = loop {
             self.has_news.store(false, SeqCst);
             let mut state = self.lock();
             if let Err(error) = state.advance() {
                 state.open.drain().for_each(|(_, sender)| drop(sender.send(Ending::Failed(error.clone()))));
-                break error;
+                break (state, error);
             }
             let is_busy = !state.open.is_empty();
             if state.phase == Phase::Abandoned || state.phase == Phase::Finishing && !is_busy {
-                break Error::new(ErrorKind::Process, "the pool has been closed");
+                break (state, Error::new(ErrorKind::Process, "the pool has been closed"));
             }
             let due = reporter.as_mut().filter(|(every, _)| is_busy && reported.elapsed() >= *every);
             let due = due.map(|(_, report)| (report, state.status()));
@@ -224,7 +225,6 @@ impl Shared {
             }
             doorbell.wait(is_busy, || self.has_news.load(SeqCst));
         };
-        let mut state = self.lock();
         state.last_status = PoolStatus { in_flight: 0, ..state.status() };
         (state.queue, state.open) = Default::default();
         let jobs = std::mem::replace(&mut state.jobs, Err(reason));
