@@ -32,6 +32,27 @@ use std::time::Duration;
 use libtest_mimic::{Arguments, Trial};
 use nix::sys::wait::WaitStatus;
 
+/// The error includes all that the test's processes wrote to their standard error.
+fn run(test: fn()) -> Result<(), String> {
+    let written = tempfile::NamedTempFile::new().unwrap();
+    let status = support::wait(support::fork(|| {
+        nix::unistd::dup2_stderr(&written).unwrap();
+        nix::unistd::alarm::set(60);
+        test();
+    }));
+    let left = || support::descendants(nix::unistd::getpid());
+    let problem = if !support::within(Duration::from_secs(10), || left().is_empty()) {
+        let left = left();
+        left.iter().for_each(|(pid, _)| _ = nix::sys::signal::kill(*pid, nix::sys::signal::SIGKILL));
+        format!("left behind: {left:?}")
+    } else if matches!(status, WaitStatus::Exited(_, 0)) {
+        return Ok(());
+    } else {
+        format!("{status:?}")
+    };
+    Err(format!("{}{problem}", String::from_utf8_lossy(&std::fs::read(&written).unwrap())))
+}
+
 fn main() {
     nix::sys::prctl::set_child_subreaper(true).unwrap();
     let modules = [
@@ -49,21 +70,10 @@ fn main() {
         training::TESTS,
         watching::TESTS,
     ];
-    let trials = modules.concat().into_iter().map(|(name, test)| {
-        Trial::test(name.trim_start_matches("runtime::"), move || {
-            let status = support::wait(support::fork(|| {
-                nix::unistd::alarm::set(60);
-                test();
-            }));
-            let left = || support::descendants(nix::unistd::getpid());
-            if !support::within(Duration::from_secs(10), || left().is_empty()) {
-                let left = left();
-                left.iter().for_each(|(pid, _)| _ = nix::sys::signal::kill(*pid, nix::sys::signal::SIGKILL));
-                return Err(format!("left behind: {left:?}").into());
-            }
-            matches!(status, WaitStatus::Exited(_, 0)).then_some(()).ok_or(format!("{status:?}").into())
-        })
-    });
+    let trials = modules
+        .concat()
+        .into_iter()
+        .map(|(name, test)| Trial::test(name.trim_start_matches("runtime::"), move || Ok(run(test)?)));
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials.collect())
         .exit();
 }

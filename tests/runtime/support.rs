@@ -239,7 +239,7 @@ pub fn mount_private(path: &std::path::Path, megabytes: usize) -> bool {
         && mount(&["-t", "tmpfs", "-o", &size, "tmpfs", path.to_str().unwrap()]);
     if !is_mounted {
         assert!(std::env::var_os("CI").is_none(), "CI must allow mount namespaces");
-        eprintln!("skipped: this machine allows no mount namespace");
+        println!("skipped: this machine allows no mount namespace");
     }
     is_mounted
 }
