@@ -172,26 +172,24 @@ tests!(
         let size = |index: u64| if index < 20 { 30.0 } else { 1.0 };
         let options =
             Importance::new().scorers(2).block_size(10).smoothing(1.0).stale_after_steps(15).min_usable(0.1);
-        let (folder, mut kills) = (tempfile::tempdir().unwrap(), 0);
-        trainer(options.wait(true), numbers(SAMPLES), move |batch| size(batch.indices()[0]))
-            .epochs(400)
-            .log_every(29)
-            .on_event(|_| {
-                kills +=
-                    called("scorer").first().map_or(0, |&pid| u32::from(kill(pid, Signal::SIGKILL).is_ok()))
-            })
-            .run(folder.path(), Start::New)
-            .unwrap();
+        let (folder, scored) = (tempfile::tempdir().unwrap(), Counter::new());
+        // The learner waits for a tenth of the norms at each of 580 refreshes, so all 20 kills happen.
+        let hook = move |batch: &Batch| {
+            let is_scorer = nix::sys::prctl::get_name().unwrap().to_string_lossy().contains("scorer");
+            if is_scorer && matches!(scored.bump(), count @ 1..=6000 if count % 300 == 0) {
+                raise(Signal::SIGKILL).unwrap();
+            }
+            size(batch.indices()[0])
+        };
+        let trainer = trainer(options.wait(true), numbers(SAMPLES), hook).epochs(400).log_every(29);
+        assert!(trainer.run(folder.path(), Start::New).unwrap().restarts >= 19);
         let shares: Vec<_> =
             counts(folder.path()).iter().zip(0..).map(|(sum, index)| sum / 400.0 / size(index)).collect();
         for group in [&shares[..20], &shares[20..]] {
             assert!((group.iter().sum::<f32>() / group.len() as f32 - 1.0).abs() < 0.05, "{shares:?}");
         }
         assert!(shares.iter().all(|share| (0.4..1.8).contains(share)), "{shares:?}");
-        assert!(
-            kills > 0
-                && metrics(folder.path()).iter().any(|line| line["weights/entropy"].as_f64() < Some(0.9))
-        );
+        assert!(metrics(folder.path()).iter().any(|line| line["weights/entropy"].as_f64().unwrap() < 0.9));
     }
 
     fn a_score_that_is_not_finite_stops_the_run_and_names_the_example() {
