@@ -16,6 +16,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 ROOT = Path(__file__).parents[2]
 COMMAND = os.environ.get("RINGFEED", str(ROOT / "target" / "debug" / "ringfeed"))
 
+# Under `nohup` or in a script's background these are ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
 
 def ringfeed(*arguments, status=0, **options):
     done = subprocess.run(
