@@ -91,6 +91,8 @@ tests!(
         let (gate, reads) = (Counter::new(), Counter::new());
         let slow = hooked(80, move |index| {
             gate.wait_for((index == 0 && reads.bump() == 0).into());
+            // Or a worker that starts late could leave the first read to the next epoch.
+            reads.wait_for(1);
             Ok(())
         });
         let options = Loader::builder().batch_size(8).workers(2).delivery(Delivery::FirstReady);
