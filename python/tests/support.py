@@ -8,6 +8,7 @@ import resource
 import subprocess
 import sys
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -95,6 +96,14 @@ def ours(pid=None):
             if child.name().startswith("rf:") and child.status() != psutil.STATUS_ZOMBIE:
                 found.append(child)
     return found
+
+
+def ours_end():
+    """A loader waits only briefly for its workers to end, so on a busy machine they may still be there."""
+    deadline = time.monotonic() + 20
+    while ours() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return not ours()
 
 
 def named(name, pid=None):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from harness import eventually
-from support import Made, Shards, assert_same, draws, named, ours, role, rows, run, script
+from support import Made, Shards, assert_same, draws, ours, ours_end, role, rows, run, script
 from torch.utils import data
 
 import ringfeed
@@ -178,9 +178,9 @@ def test_changes_between_epochs_are_seen_unless_workers_persist(persistent):
     assert list(loader) == [2]
     dataset.make, loader.collate_fn = lambda _: 7, max
     assert list(loader) == [2 if persistent else 7]
-    assert bool(ours()) == persistent
+    assert ours() if persistent else ours_end()
     loader._iterator = None
-    eventually(lambda: not ours())
+    assert ours_end()
 
 
 def test_out_of_order_delivery_passes_a_stuck_batch():
@@ -283,4 +283,4 @@ def test_a_notebook_can_define_its_data_set_in_a_cell(monkeypatch):
 def test_pin_memory_only_warns_without_a_gpu():
     with pytest.warns(UserWarning, match="pin_memory"):
         assert list(ringfeed.DataLoader(range(3), None, num_workers=1, pin_memory=True)) == [0, 1, 2]
-    assert not named("rf:supervisor")
+    assert ours_end()

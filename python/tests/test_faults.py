@@ -14,8 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from harness import eventually
-from support import Made, Shards, draws, first_time, named, ours, rows, run, script, segfault
+from support import Made, Shards, draws, first_time, named, ours_end, rows, run, script, segfault
 from torch.utils import data
 
 import ringfeed
@@ -268,7 +267,7 @@ def test_a_killed_supervisor_is_an_error_and_the_state_resumes():
     batches = iter(loader)
     seen = [next(batches)]
     named("rf:supervisor").kill()
-    eventually(lambda: not ours())
+    assert ours_end()
     with pytest.raises(RuntimeError, match="supervisor was killed"):
         for batch in batches:
             seen.append(batch)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+from harness import eventually
 from pictures import encoded, photo_folder, photograph, put
 from support import assert_same, named, run, script
 from torch.utils import data
@@ -122,7 +123,7 @@ def test_batches_do_not_depend_on_workers_kills_or_a_resume_and_epochs_differ():
     for batch in loader:
         seen.append(batch)
         if len(seen) == 3:
-            named("rf:prefetch-0").send_signal(signal.SIGKILL)
+            eventually(lambda: named("rf:prefetch-0")).send_signal(signal.SIGKILL)
             state = loader.state_dict()
     assert_same(seen, expected)
     (resumed := ringfeed.DataLoader(dataset, 5, shuffle=True, num_workers=2)).load_state_dict(state)

@@ -10,7 +10,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from support import HERE, Made, Shards, draws, ours, rows
+from support import HERE, Made, Shards, draws, ours_end, rows
 from torch.utils import data
 
 import ringfeed
@@ -155,7 +155,7 @@ def test_a_state_between_epochs_gives_the_next_order_unless_the_trainer_seeds():
     list(loader)
     before = torch.get_rng_state()
     state = loader.state_dict()
-    assert torch.equal(torch.get_rng_state(), before) and not ours()
+    assert torch.equal(torch.get_rng_state(), before) and ours_end()
     expected = rows(loader)
     loader.load_state_dict(state)
     assert rows(loader) == expected

@@ -2,7 +2,7 @@
 
 import lightning
 import torch
-from support import ours
+from support import ours_end
 
 import ringfeed
 
@@ -60,7 +60,7 @@ def fit(name, checkpoint=None, devices=2, limit=None, **options):
     )
     (fitter := trainer(devices, limit)).fit(model, loader, ckpt_path=checkpoint)
     save_weights(name, model)
-    assert fitter.train_dataloader.stats().batches and not ours()
+    assert fitter.train_dataloader.stats().batches and ours_end()
 
 
 if __name__ == "__main__":
@@ -69,4 +69,4 @@ if __name__ == "__main__":
         for moment, file in (("middle", BATCHES + 2), ("last", 2 * BATCHES), ("end", "end1")):
             fit(f"{name}-{moment}", f"{name}-{file}.ckpt", persistent_workers=persistent)
     trainer().predict(Line("predict"))
-    assert not ours()
+    assert ours_end()
