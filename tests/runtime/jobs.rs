@@ -5,12 +5,25 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill, raise};
 use nix::unistd::getpid;
-use ringfeed::{BoxError, ErrorKind, Pool};
+use ringfeed::{BoxError, ErrorKind, Job, Pool};
 
 use crate::support::*;
 
 fn adder(offset: u64) -> Result<impl FnMut(u64) -> u64, BoxError> {
     Ok(move |number| number + offset)
+}
+
+/// A pool whose one worker has started a job that never ends.
+fn stuck() -> (Pool<(), u8>, Job<u8>) {
+    let started = Counter::new();
+    let work = |(): ()| -> u8 {
+        started.bump();
+        hang()
+    };
+    let pool = Pool::builder().workers(1).open(work).unwrap();
+    let job = pool.submit(&());
+    started.wait_for(1);
+    (pool, job)
 }
 
 tests!(
@@ -120,21 +133,13 @@ tests!(
     }
 
     fn dropping_a_pool_kills_its_jobs() {
-        let started = Counter::new();
-        let work = |(): ()| -> u8 {
-            started.bump();
-            hang()
-        };
-        let pool = Pool::builder().workers(1).open(work).unwrap();
-        let job = pool.submit(&());
-        started.wait_for(1);
+        let (pool, job) = stuck();
         drop(pool);
         assert_eq!((job.wait().unwrap_err().kind(), descendants(getpid())), (ErrorKind::Job, Vec::new()));
     }
 
     fn a_dead_supervisor_fails_the_open_jobs_and_one_that_is_submitted_as_the_pool_ends() {
-        let pool = Pool::builder().workers(1).open(|(): ()| -> u8 { hang() }).unwrap();
-        let job = pool.submit(&());
+        let (pool, job) = stuck();
         run_ahead_of_other_threads();
         kill_own("rf:supervisor");
         for error in [job.wait().unwrap_err(), pool.submit(&()).wait().unwrap_err()] {

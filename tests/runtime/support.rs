@@ -194,16 +194,14 @@ pub fn kill_own(role: &str) {
 
 /// Puts this process's threads on one core, where the main one runs as soon as another wakes it.
 pub fn run_ahead_of_other_threads() {
+    let mut cores = rustix::thread::CpuSet::new();
+    cores.set(rustix::thread::sched_getcpu());
     for entry in std::fs::read_dir("/proc/self/task").unwrap() {
         let thread = entry.unwrap().file_name().to_str().unwrap().parse().unwrap();
-        // SAFETY: a zeroed set or parameter is valid, and the calls change only how a thread is scheduled.
-        unsafe {
-            let mut cores = std::mem::zeroed();
-            libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
-            assert_eq!(libc::sched_setaffinity(thread, size_of_val(&cores), &cores), 0);
-            if thread != getpid().as_raw() {
-                assert_eq!(libc::sched_setscheduler(thread, libc::SCHED_IDLE, &std::mem::zeroed()), 0);
-            }
+        rustix::thread::sched_setaffinity(rustix::thread::Pid::from_raw(thread), &cores).unwrap();
+        if thread != getpid().as_raw() {
+            // SAFETY: a zeroed parameter is valid, and the call changes only how a thread is scheduled.
+            assert_eq!(unsafe { libc::sched_setscheduler(thread, libc::SCHED_IDLE, &std::mem::zeroed()) }, 0);
         }
     }
 }
