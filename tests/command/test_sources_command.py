@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import forward, last_logged, metadata, model_bytes, refusal, ringfeed, train, weights
+from harness import ROOT, forward, last_logged, metadata, model_bytes, refusal, ringfeed, train, weights
 from pictures import (
     NAMES,
     digits,
@@ -176,6 +176,13 @@ def test_a_damaged_image_ends_a_run_with_its_path_or_is_skipped():
     assert not Path("out.csv").exists()
     rows = predictions("photos", "--on-error", "skip")
     assert [row["file"] for row in rows if not row["prediction"]] == [str(bad)] and len(rows) == 25
+
+
+@pytest.mark.parametrize("damage", ["negative-offset", "no-dictionary", "wrong-encoding"])
+def test_damage_that_the_parquet_library_panics_on_is_a_plain_error(damage):
+    path = ROOT / f"tests/fixtures/damaged/{damage}.parquet"
+    done = ringfeed("check", path, status=1)
+    assert f" of {path}: " in done.stdout and "cannot be read" in done.stdout
 
 
 def test_a_sample_without_its_label_is_named_or_skipped():

@@ -4,6 +4,7 @@
 
 mod builder;
 mod cache;
+mod damage;
 mod folder;
 mod names;
 mod npy;

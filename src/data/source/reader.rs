@@ -6,11 +6,12 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::cache::Cache;
+use super::damage::catch_damage;
 use super::shards::column_name;
 use super::store::{Cell, Column, Kind, Store};
 use crate::data::Blocks;
 use crate::data::image::{Encoded, Output, Raster, Size, Transform, plan};
-use crate::error::{Error, Result, catch_panic};
+use crate::error::{Error, Result};
 use crate::process::{Stage, during};
 use crate::tensor::DType;
 
@@ -112,7 +113,7 @@ impl Value<'_> {
             let plan = plan(&transform.steps, encoded.size(), seed)?;
             Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
         };
-        catch_panic(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})")))
+        catch_damage(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})")))
     }
 
     /// An RGB image in memory, after `transform`.
@@ -278,7 +279,7 @@ impl Reader {
     ) -> Result<T, String> {
         let mut cell = CELL.take();
         cell.shape.clear();
-        let outcome = catch_panic(|| {
+        let outcome = catch_damage(|| {
             self.store.read(row, column, &mut cell)?;
             if let (Some(length), &[_]) = (self.options.list_length, &cell.shape[..]) {
                 let size = if let Kind::Numbers(dtype) = self.store.columns()[column].kind {

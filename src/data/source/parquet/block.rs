@@ -13,8 +13,8 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescriptor;
 
+use crate::data::source::damage::catch_damage;
 use crate::data::source::{Cell, Kind};
-use crate::error::catch_panic;
 use crate::tensor::DType;
 
 pub(super) const MISSING: &str = "is missing";
@@ -57,7 +57,7 @@ impl Decoded {
         };
         let leaf = chunk.column_descr();
         let mut decoded = Self { width, nan, depth: leaf.max_rep_level() as usize, ..Self::default() };
-        let read = catch_panic(|| {
+        let read = catch_damage(|| {
             let pages = SerializedPageReader::new(Arc::new(File::open(path)?), chunk, all, None)?;
             match get_column_reader(chunk.column_descr_ptr(), Box::new(pages)) {
                 ColumnReader::BoolColumnReader(reader) => decoded.fill(reader, leaf, rows),

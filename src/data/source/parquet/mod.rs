@@ -19,10 +19,11 @@ use xxhash_rust::xxh3::Xxh3;
 
 use self::block::Decoded;
 use self::seek::Places;
+use super::damage::catch_damage;
 use super::store::{Cell, Column, Files, Kind, Pace, Store};
 use crate::data::Blocks;
 use crate::data::image::Format;
-use crate::error::{Error, Result, catch_panic};
+use crate::error::{Error, Result};
 use crate::process::warn;
 
 // These three decide the order of a shuffle, so stored states rely on them.
@@ -70,7 +71,7 @@ pub(super) struct Parquet {
 
 fn read_footer(path: &Path) -> Result<ParquetMetaData> {
     let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
-    let footer = catch_panic(|| {
+    let footer = catch_damage(|| {
         ParquetMetaDataReader::new().parse_and_finish(&file).map_err(|cause| cause.to_string())
     });
     footer
@@ -168,7 +169,7 @@ impl Parquet {
         self.places.push(can_seek.then(|| Places::create(self.rows())).transpose()?);
         let is_image = |row| {
             let mut cell = Cell::default();
-            let read = catch_panic(|| self.read(row, column, &mut cell));
+            let read = catch_damage(|| self.read(row, column, &mut cell));
             read.flatten().is_ok() && Format::of(&cell.bytes).is_some()
         };
         if self.columns[column].kind == Kind::Bytes && (0..self.rows().min(10)).any(is_image) {

@@ -19,8 +19,8 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::Group;
+use crate::data::source::damage::catch_damage;
 use crate::data::source::store::{Cell, Files};
-use crate::error::catch_panic;
 use crate::shm::{Segment, map_file};
 
 const PIECE: usize = 1 << 16;
@@ -83,7 +83,7 @@ impl Places {
     ) -> Option<Result<(), String>> {
         if self.get(row).start == 0 {
             let file = File::open(files.path(group.file)).ok()?;
-            let _ = catch_panic(|| self.survey(&file, &group.chunks[column], group.rows.clone()));
+            let _ = catch_damage(|| self.survey(&file, &group.chunks[column], group.rows.clone()));
         }
         let Place { start, stored, plain, skip, len } = self.get(row);
         if matches!(start, 0 | NOWHERE) {
