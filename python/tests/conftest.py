@@ -1,8 +1,8 @@
 import gc
 
 import pytest
-from harness import eventually
 from support import ours
+from waiting import eventually
 
 
 def pytest_configure(config):

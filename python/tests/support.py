@@ -8,17 +8,18 @@ import resource
 import subprocess
 import sys
 import textwrap
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
+import waiting
 from torch.utils.data import IterableDataset, get_worker_info
 
 HERE = Path(__file__).parent
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}
+_PATH = [str(HERE), str(Path(waiting.__file__).parent), os.environ.get("PYTHONPATH", "")]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(_PATH)}
 
 
 class Made:
@@ -100,10 +101,7 @@ def ours(pid=None):
 
 def ours_end():
     """A loader waits only briefly for its workers to end, so on a busy machine they may still be there."""
-    deadline = time.monotonic() + 20
-    while ours() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return not ours()
+    return waiting.eventually(lambda: not ours(), limit=20)
 
 
 def named(name, pid=None):

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, eventually
+from harness import ROOT
 from network import Proxy, address
 from support import HERE, assert_same, ours, run, started
+from waiting import eventually
 
 from ringfeed import Bridge
 

@@ -20,9 +20,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from harness import COMMAND, eventually, history, is_alive, metrics, model_bytes, ringfeed, train
+from harness import COMMAND, history, is_alive, metrics, model_bytes, ringfeed, train
 from network import address
 from support import HERE, ours
+from waiting import eventually
 
 FAULTS = int(os.environ.get("RINGFEED_CHAOS_FAULTS", 20))
 SEED = int(os.environ.get("RINGFEED_CHAOS_SEED", 0))

@@ -13,9 +13,9 @@ import nbformat
 import numpy as np
 import pytest
 import torch
-from harness import eventually
 from support import Made, Shards, assert_same, draws, ours, ours_end, role, rows, run, script
 from torch.utils import data
+from waiting import eventually
 
 import ringfeed
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
-from harness import eventually
 from pictures import encoded, photo_folder, photograph, put
 from support import assert_same, named, run, script
 from torch.utils import data
+from waiting import eventually
 
 import ringfeed
 from ringfeed.transforms import CenterCrop, Normalize, RandomHorizontalFlip, RandomResizedCrop, Resize

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, eventually, last_logged
+from harness import ROOT, last_logged
 from support import run
+from waiting import eventually
 
 # Quick to build, with most of the dependencies that `bin/test` has compiled already.
 QUICK = ["--profile", "dev", "--config", "profile.dev.package.ringfeed.opt-level=0"]

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import eventually, metrics
+from harness import metrics
 from PIL import Image
 from support import named, run, script
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from waiting import eventually
 
 import ringfeed
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import eventually
 from support import assert_same, first_time, named, ours, role, run, script, segfault, started
+from waiting import eventually
 
 from ringfeed import Pool, WorkerDied
 

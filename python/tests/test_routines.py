@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import eventually
 from support import run
+from waiting import eventually
 
 COMMAND = [sys.executable, "-m", "ringfeed"]
 MODULE = """

@@ -8,8 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import eventually, is_alive
+from harness import is_alive
 from support import Made, Shards, draws, ours, rows, started
+from waiting import eventually
 
 import ringfeed
 

@@ -17,12 +17,13 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from harness import eventually, is_alive
+from harness import is_alive
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from support import first_time, named, ours, role, run, script, segfault
+from waiting import eventually
 
 import ringfeed
 

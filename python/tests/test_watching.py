@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import COMMAND, eventually, history, metrics, top, verdict
+from harness import COMMAND, history, metrics, top, verdict
 from support import run, started
+from waiting import eventually
 
 import ringfeed
 

@@ -5,13 +5,13 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 COMMAND = os.environ.get("RINGFEED", str(ROOT / "target" / "debug" / "ringfeed"))
@@ -115,14 +115,6 @@ def history(folder="run"):
 
 def checkpoints(folder="run"):
     return sorted(Path(folder, "checkpoints").glob("step-*.safetensors"))
-
-
-def eventually(condition, limit=60):
-    deadline = time.monotonic() + limit
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.002)
-    return result
 
 
 def is_alive(pid):

@@ -11,7 +11,8 @@ import signal
 import time
 
 import pytest
-from harness import eventually, history, is_alive, model_bytes, train
+from harness import history, is_alive, model_bytes, train
+from waiting import eventually
 
 KILLS = int(os.environ.get("RINGFEED_CHAOS_KILLS", 100))
 SEED = int(os.environ.get("RINGFEED_CHAOS_SEED", 0))

@@ -16,9 +16,10 @@ from pathlib import Path
 
 import pyte
 import pytest
-from harness import COMMAND, ROOT, eventually, last_logged, metrics, refusal, ringfeed, top, train, verdict
+from harness import COMMAND, ROOT, last_logged, metrics, refusal, ringfeed, top, train, verdict
 from pictures import photo_folder
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from waiting import eventually
 
 ENDLESS = ["--epochs", 10**6, "--workers", 2]
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import COMMAND, ROOT, eventually, history, is_alive, refusal, ringfeed, train
+from harness import COMMAND, ROOT, history, is_alive, refusal, ringfeed, train
 from pictures import photo_folder, put
 from sklearn import datasets
+from waiting import eventually
 
 LIVE = """[queues]
 rows = { capacity = 8 }

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import eventually, is_alive, ringfeed, train
+from harness import is_alive, ringfeed, train
 from pictures import photo_folder
 from sklearn import datasets
+from waiting import eventually
 
 X = datasets.load_digits().data
 

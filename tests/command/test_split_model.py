@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import COMMAND, eventually
+from harness import COMMAND
 from network import Proxy, address
+from waiting import eventually
 
 EXAMPLE = Path(COMMAND).parent / "examples" / "split_model"
 SIDES, ITERATIONS = ["leader", "follower"], 1500
