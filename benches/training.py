@@ -56,7 +56,7 @@ def main() -> None:
             EPOCHS, "--strategy", "sync", "--learners", 2
         ),
         peer: lambda: pytorch(in_memory, EPOCHS, cores),
-        "`ringfeed train --threads 1`": lambda: ringfeed(5, "--threads", 1),
+        "`ringfeed train --threads 1`": lambda: ringfeed(EPOCHS, "--threads", 1),
         "PyTorch, tensors in memory, one thread": lambda: pytorch(in_memory, 2, 1),
         "PyTorch through its DataLoader": lambda: pytorch(lambda: loader, 1, cores),
     }
