@@ -1,16 +1,11 @@
 //! `--trace` and `--metrics-port`, which several commands take.
 
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::time::Duration;
-
-use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::error::{Attempt, Result};
 use crate::observe::{Trace, follow};
-use crate::process::Helper;
-use crate::shm::Descriptor;
+use crate::process::{Board, Role, Seat, Supervisor};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Watching")]
@@ -24,13 +19,6 @@ pub(super) struct Flags {
     /// The address for that [default: 127.0.0.1]
     #[arg(long, value_name = "HOST", requires = "metrics_port")]
     metrics_host: Option<String>,
-}
-
-/// The process `rf:observer`. Dropping this has it finish the trace.
-pub(super) struct Observer {
-    helper: Option<Helper>,
-    /// It ends when this closes.
-    pipe: Descriptor,
 }
 
 impl Flags {
@@ -50,27 +38,27 @@ impl Flags {
         Ok((self.trace.as_deref().map(Trace::create).transpose()?, listener))
     }
 
-    /// Has this process watched from outside, if the flags ask for it. It must have one thread.
-    pub fn start(&self) -> Result<Option<Observer>> {
+    /// Has `rf:observer` watch this process, if the flags ask for it. It must have one thread.
+    /// Dropping the supervisor finishes the trace.
+    pub fn start(&self) -> Result<Option<Supervisor>> {
         if !self.are_given() {
             return Ok(None);
         }
-        let ((trace, listener), (end, pipe)) = (self.open()?, std::io::pipe().cannot("open a pipe")?);
-        let (owner, pipe) = (std::process::id(), Descriptor::new(OwnedFd::from(pipe)));
-        let helper = Helper::start(move || {
-            let _ = nix::sys::prctl::set_name(c"rf:observer");
-            let pause = |limit: Duration| {
-                poll(&mut [PollFd::new(end.as_fd(), PollFlags::POLLIN)], limit.as_millis() as u16) != Ok(1)
+        let (owner, (mut trace, mut listener)) = (std::process::id(), self.open()?);
+        let observe = move |seat: &Seat| {
+            if let Some(death) = seat.predecessor() {
+                say!("warning: observer {} and was replaced", death.cause);
+            }
+            let pause = |limit| {
+                seat.progress();
+                !seat.wait_at_most(limit, || false)
             };
-            follow(owner, trace, listener, pause).unwrap_or_else(|error| say!("warning: {error}"));
-        })?;
-        Ok(Some(Observer { helper: Some(helper), pipe }))
-    }
-}
-
-impl Drop for Observer {
-    fn drop(&mut self) {
-        self.pipe.close();
-        self.helper.take().into_iter().for_each(|helper| helper.finish(Duration::from_secs(5)));
+            follow(owner, trace.take(), listener.take(), pause)
+                .unwrap_or_else(|error| say!("warning: {error}"));
+            Ok(())
+        };
+        // This board has no subject, so it is not watched itself.
+        let (board, roles) = (Board::create(1, 0)?, vec![Role::new("observer", "look", None)]);
+        Supervisor::fork(&board, roles, Box::new(observe), "watch it with `ringfeed top`").map(Some)
     }
 }

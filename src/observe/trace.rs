@@ -5,8 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::json;
 
@@ -14,6 +16,7 @@ use super::Watcher;
 use super::verdict::activity;
 use crate::error::{Attempt, Result};
 use crate::process::{Board, Kind, OWNER, Stage, clock, warn};
+use crate::shm::Segment;
 
 /// About 150 MB, which Perfetto still opens in a browser.
 const MAX_SLICES: u64 = 2_000_000;
@@ -22,6 +25,12 @@ pub struct Trace {
     path: PathBuf,
     file: File,
     pending: Vec<u8>,
+    /// The groups, slices and bytes that are whole in the file, for a replacement of this process.
+    bookmark: Segment,
+    /// The groups of the processes that this one replaces, whose tracks it leaves alone.
+    earlier_groups: usize,
+    /// The bytes that are whole in the file, once there is a run to trace.
+    length: Option<u64>,
     /// By the board's serial number, and the seat.
     tracks: BTreeMap<(u32, usize), Track>,
     /// The kind and the latest board of each group of tracks. A loader's epochs share one.
@@ -52,7 +61,10 @@ impl Trace {
         Ok(Self {
             path: path.to_owned(),
             file,
-            pending: b"[\n".into(),
+            pending: Vec::new(),
+            bookmark: Segment::create("trace", size_of::<[AtomicU64; 3]>())?,
+            earlier_groups: 0,
+            length: None,
             tracks,
             groups,
             owner: 0,
@@ -61,9 +73,30 @@ impl Trace {
         })
     }
 
+    fn marks(&self) -> [&AtomicU64; 3] {
+        std::array::from_fn(|index| self.bookmark.get(index * size_of::<AtomicU64>()))
+    }
+
+    /// Cuts off an earlier trace, or what a killed predecessor had half written.
+    fn begin(&mut self, has_run: bool) {
+        let [groups, slices, length] = self.marks().map(|mark| mark.load(SeqCst));
+        if length == 0 && !has_run {
+            return;
+        }
+        (self.earlier_groups, self.slices, self.length) = (groups as usize, slices, Some(length));
+        // A pipe has no length.
+        let _ = self.file.set_len(length).and_then(|()| self.file.seek(SeekFrom::Start(length)));
+        if length == 0 {
+            self.pending.extend(b"[\n");
+        }
+    }
+
     /// Turns on the journals of seats that it has not seen yet.
     pub(super) fn attach(&mut self, watcher: &Watcher) {
         self.owner = watcher.owner;
+        if self.length.is_none() {
+            self.begin(watcher.parts.values().any(|part| part.is_live));
+        }
         let is_live = |serial: &u32| watcher.parts.get(serial).is_some_and(|part| part.is_live);
         self.tracks.iter_mut().for_each(|((serial, _), track)| track.is_live = is_live(serial));
         for (&serial, part) in
@@ -78,8 +111,11 @@ impl Trace {
             self.groups[group].1 = serial;
             for seat in 0..part.board.workers().end {
                 let ((next, stage), board) = (part.board.account(seat).trace(true), part.board.clone());
-                let (id, since, restarts) =
-                    (1 + group * 10_000 + seat, (clock(), stage), board.name_and_restarts(seat).1);
+                let (id, since, restarts) = (
+                    1 + (self.earlier_groups + group) * 10_000 + seat,
+                    (clock(), stage),
+                    board.name_and_restarts(seat).1,
+                );
                 self.tracks.insert(
                     (serial, seat),
                     Track {
@@ -99,13 +135,7 @@ impl Trace {
 
     /// Writes the slices that have ended.
     pub(super) fn collect(&mut self) -> Result<()> {
-        if self.groups.is_empty() {
-            return Ok(());
-        }
-        if self.pending.starts_with(b"[") {
-            // A pipe has no length.
-            let _ = self.file.set_len(0);
-        }
+        let Some(length) = self.length else { return Ok(()) };
         let (pid, micros) = (self.owner, |time: u64| time.saturating_sub(self.started) as f64 / 1e3);
         let was_open = self.slices < MAX_SLICES;
         for (&(_, seat), track) in &mut self.tracks {
@@ -150,13 +180,18 @@ impl Trace {
         if was_open && self.slices >= MAX_SLICES {
             warn(&format!("the trace has reached its limit of {MAX_SLICES} slices, and ends here"));
         }
-        self.file.write_all(&std::mem::take(&mut self.pending)).writing(&self.path)
+        self.file.write_all(&self.pending).writing(&self.path)?;
+        let length = *self.length.insert(length + std::mem::take(&mut self.pending).len() as u64);
+        // The length comes last, so the other two are never too low for it.
+        let counts = [(self.earlier_groups + self.groups.len()) as u64, self.slices, length];
+        self.marks().into_iter().zip(counts).for_each(|(mark, count)| mark.store(count, SeqCst));
+        Ok(())
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
         self.tracks.values_mut().for_each(|track| track.is_live = false);
         self.collect()?;
-        if self.groups.is_empty() {
+        if self.length.is_none() {
             return Ok(());
         }
         let name =

@@ -60,7 +60,7 @@ pub(super) fn exit(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
-/// An unsupervised child, for an observer or a benchmark's baseline. It dies with this value or this process.
+/// An unsupervised child, for a benchmark's baseline. It dies with this value or this process.
 #[cfg(feature = "cli")]
 pub struct Helper(Pid);
 
@@ -79,15 +79,6 @@ impl Helper {
         };
         // SAFETY: checked above.
         unsafe { fork(child) }.map(Self)
-    }
-
-    /// Gives it a moment to end by itself.
-    pub fn finish(self, patience: Duration) {
-        if let Ok(process) = super::supervisor::pidfd(self.0) {
-            let exit =
-                nix::poll::PollFd::new(std::os::fd::AsFd::as_fd(&process), nix::poll::PollFlags::POLLIN);
-            let _ = nix::poll::poll(&mut [exit], patience.as_millis() as u16);
-        }
     }
 }
 

@@ -116,24 +116,50 @@ def test_a_trace_may_go_into_the_runs_folder_and_a_refused_command_keeps_it():
     assert Path("run/trace.json").read_text() == trace
 
 
-def test_prometheus_parses_the_metrics_and_the_trace_has_every_process(start):
-    run = start(*ENDLESS, "--metrics-port", 0, "--trace", "trace.json").wait_for_step(20)
+def scrape(run):
     url = re.search(r"http://127.0.0.1:\d+/metrics", run.errors.read_text())[0]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    families = text_string_to_metric_families(opener.open(url).read().decode())
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
 
-    def scrape():
-        families = text_string_to_metric_families(opener.open(url).read().decode())
-        return {
-            (sample.name, *sample.labels.values()): sample.value
-            for family in families
-            for sample in family.samples
-        }
 
+def test_a_killed_observer_is_replaced_and_what_it_half_wrote_is_cut_off(start):
+    run = start(*ENDLESS, "--metrics-port", 0, "--trace", "trace.json").wait_for_step(20)
+    trace = Path("trace.json")
+    for kills in range(3):
+        eventually(lambda kills=kills: trace.read_text().count('"learner-0"') > kills)
+        # A write begins only once the one before it has its bookmark.
+        for _ in range(2):
+            size = trace.stat().st_size
+            eventually(lambda size=size: trace.stat().st_size > size + (1 << 16))
+        os.kill(observer := run.processes()["rf:observer"], signal.SIGSTOP)
+        eventually(lambda observer=observer: ") T " in Path(f"/proc/{observer}/stat").read_text())
+        with trace.open("a") as file:
+            file.write('{"ph":"X","na' + " " * (1 << 22) + "half")
+        os.kill(observer, signal.SIGKILL)
+        eventually(lambda observer=observer: not Path(f"/proc/{observer}").exists())
+        eventually(lambda: scrape(run).get(("ringfeed_done_total", "samples")))
+    eventually(lambda: trace.read_text().count('"learner-0"') == 4)
+    run.owner.send_signal(signal.SIGINT)
+    assert run.finish(130)["restarts"] == 0
+    assert run.errors.read_text().count("observer died of SIGKILL and was replaced") == 3
+    names = [event for event in json.loads(trace.read_text()) if event["name"] == "thread_name"]
+    assert len({event["tid"] for event in names if event["args"]["name"] == "learner-0"}) == 4
+
+
+def test_prometheus_parses_the_metrics_and_the_trace_has_every_process(start):
+    run = start(*ENDLESS, "--metrics-port", 0, "--trace", "trace.json").wait_for_step(20)
     eventually(lambda: '"learner-0"' in Path("trace.json").read_text())
     os.kill(run.processes()["rf:learner-0"], signal.SIGKILL)
-    first = eventually(lambda: (found := scrape()).get(("ringfeed_restarts_total", "learner-0")) and found)
+    first = eventually(lambda: (found := scrape(run)).get(("ringfeed_restarts_total", "learner-0")) and found)
     assert first["ringfeed_memory_bytes", "logger"] > 0 and first["ringfeed_ring_capacity", "prefetch-0"] >= 3
-    eventually(lambda: scrape()["ringfeed_done_total", "samples"] > first["ringfeed_done_total", "samples"])
+    eventually(
+        lambda: scrape(run)["ringfeed_done_total", "samples"] > first["ringfeed_done_total", "samples"]
+    )
     observer = run.processes()["rf:observer"]
     run.owner.send_signal(signal.SIGINT)
     run.finish(130)
