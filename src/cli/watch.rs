@@ -57,8 +57,7 @@ impl Flags {
                 .unwrap_or_else(|error| say!("warning: {error}"));
             Ok(())
         };
-        // This board has no subject, so it is not watched itself.
-        let (board, roles) = (Board::create(1, 0)?, vec![Role::new("observer", "look", None)]);
+        let (board, roles) = (Board::create_in(None, 1, 0)?, vec![Role::new("observer", "look", None)]);
         Supervisor::fork(&board, roles, Box::new(observe), "watch it with `ringfeed top`").map(Some)
     }
 }

@@ -22,8 +22,6 @@ use crate::error::Result;
 
 /// How often boards are sampled.
 const PERIOD: Duration = Duration::from_millis(250);
-/// How often the journals are emptied, and new boards are looked for.
-const TRACE_PERIOD: Duration = Duration::from_millis(10);
 
 /// Writes the trace and serves the metrics of process `owner`. `pause` waits, and returns false to end it.
 pub fn follow(
@@ -32,18 +30,16 @@ pub fn follow(
     metrics: Option<TcpListener>,
     mut pause: impl FnMut(Duration) -> bool,
 ) -> Result<()> {
-    let (mut watcher, mut sampled, mut goes_on) = (Watcher::new(owner), None::<Instant>, true);
+    let (mut watcher, mut looked, mut goes_on) = (Watcher::new(owner), None::<Instant>, true);
     let exporter = metrics.map(prometheus::Exporter::start).transpose()?;
     while goes_on {
         watcher.scan();
         trace.iter_mut().for_each(|trace| trace.attach(&watcher));
-        if let Some(exporter) =
-            exporter.as_ref().filter(|_| sampled.is_none_or(|time| time.elapsed() >= PERIOD))
-        {
-            sampled = Some(Instant::now());
-            exporter.show(watcher.look());
+        if looked.is_none_or(|time| time.elapsed() >= PERIOD) {
+            (looked, goes_on) = (Some(Instant::now()), watcher.is_alive());
+            exporter.iter().for_each(|exporter| exporter.show(watcher.look()));
         }
-        goes_on = pause(if trace.is_some() { TRACE_PERIOD } else { PERIOD }) && watcher.is_alive();
+        goes_on = goes_on && pause(trace.as_ref().map_or(PERIOD, Trace::patience));
         trace.iter_mut().try_for_each(Trace::collect)?;
     }
     trace.map_or(Ok(()), Trace::finish)

@@ -9,6 +9,7 @@ use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -20,6 +21,11 @@ use crate::shm::Segment;
 
 /// About 150 MB, which Perfetto still opens in a browser.
 const MAX_SLICES: u64 = 2_000_000;
+/// How often the journals are emptied and new boards are looked for, and how often that is enough for a calm run.
+const HASTE: Duration = Duration::from_millis(10);
+const LEISURE: Duration = Duration::from_millis(50);
+/// The changes of stage a second at which `LEISURE` fills a quarter of what a journal can give.
+const CALM: f64 = 5000.0;
 
 pub struct Trace {
     path: PathBuf,
@@ -37,6 +43,8 @@ pub struct Trace {
     groups: Vec<(Kind, u32)>,
     owner: u32,
     started: u64,
+    /// When a track last began, or changed faster than `CALM`.
+    hurried: Instant,
     slices: u64,
 }
 
@@ -69,6 +77,7 @@ impl Trace {
             groups,
             owner: 0,
             started: clock(),
+            hurried: Instant::now(),
             slices: 0,
         })
     }
@@ -108,7 +117,7 @@ impl Trace {
             let vacant = self.groups.iter().position(|(kind, last)| *kind == part.kind && !is_live(last));
             let group = vacant.unwrap_or(self.groups.len());
             self.groups.resize(self.groups.len().max(group + 1), (part.kind, serial));
-            self.groups[group].1 = serial;
+            (self.groups[group].1, self.hurried) = (serial, Instant::now());
             for seat in 0..part.board.workers().end {
                 let ((next, stage), board) = (part.board.account(seat).trace(true), part.board.clone());
                 let (id, since, restarts) = (
@@ -131,6 +140,15 @@ impl Trace {
                 );
             }
         }
+    }
+
+    /// How long `collect` can wait. Each wake-up takes a core from the run, and with it holds up all of a learner's
+    /// threads. Other kinds than these come and go, so they must be looked for often.
+    pub(super) fn patience(&self) -> Duration {
+        let is_lasting = self.tracks.values().any(|track| track.kind <= Kind::Reinforcement);
+        // A run that works in rounds is calm between them.
+        let is_calm = self.hurried.elapsed() > Duration::from_secs(1);
+        if is_lasting && is_calm { LEISURE } else { HASTE }
     }
 
     /// Writes the slices that have ended.
@@ -156,6 +174,10 @@ impl Trace {
                 );
             }
             let (mut changes, mut has_gap) = track.board.account(seat).changes(&mut track.next);
+            let seconds = clock().saturating_sub(track.since.0) as f64 / 1e9;
+            if changes.len() as f64 > CALM * seconds.min(LEISURE.as_secs_f64()) {
+                self.hurried = Instant::now();
+            }
             track.is_live &= was_open;
             changes.extend((!track.is_live).then(|| (clock(), track.board.account(seat).trace(false).1)));
             for change in changes {

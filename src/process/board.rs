@@ -168,9 +168,13 @@ impl Board {
     pub fn create(workers: usize, busy: usize) -> Result<Self> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         sweep();
-        let len = Self::entry_offset(workers + 1);
         let name = format!("board.{}.{}", std::process::id(), SERIAL.fetch_add(1, Relaxed));
-        let held = Held::create(&name, len).ok().flatten();
+        Self::create_in(Held::create(&name, Self::entry_offset(workers + 1)).ok().flatten(), workers, busy)
+    }
+
+    /// Like `create`. If nothing is `held`, outsiders cannot find it.
+    pub(crate) fn create_in(held: Option<Held>, workers: usize, busy: usize) -> Result<Self> {
+        let len = Self::entry_offset(workers + 1);
         let segment = held.as_ref().map_or_else(|| Segment::create("board", len), Held::segment)?;
         let board =
             Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > super::cores() };
