@@ -1,15 +1,17 @@
-"""What being watched costs: the processor time of the observer, as a share of the run's."""
+"""What being watched costs: the observer's share of the processor time, and the run's speed."""
 
 import os
+import random
 import subprocess
 import tempfile
 import termios
 import time
 from pathlib import Path
+from statistics import median
 
-from common import COMMAND, FASHION, family, medians, running, summary, train_command
+from common import COMMAND, FASHION, family, running, summary, train_command
 
-SECONDS, ROUNDS = 10, 41
+SECONDS, ROUNDS = 10, 101
 
 
 def cpu_seconds(pid: int) -> float:
@@ -17,9 +19,23 @@ def cpu_seconds(pid: int) -> float:
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
+def compare(folder: str, flags: list[object]) -> None:
+    """The machine drifts by more than the cost, so runs are paired by round, beside a control."""
+    methods = {"plain": [], "control": [], "watched": flags}
+    speeds: dict[str, list[float]] = {name: [] for name in methods}
+    for _ in range(ROUNDS):
+        for name in random.sample(list(methods), len(methods)):
+            command = train_command(folder, FASHION, "--epochs", 3, *methods[name])
+            speeds[name].append(summary(command)["samples_per_second"])
+    for name in ("watched", "control"):
+        of_medians = median(speeds[name]) / median(speeds["plain"])
+        paired = median(own / plain for own, plain in zip(speeds[name], speeds["plain"], strict=True))
+        print(f"{name}: {of_medians:.3f}× by the medians, and {paired:.3f}× in the median round")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        flags = ["--trace", f"{scratch}/trace.json", "--metrics-port", 0]
+        flags: list[object] = ["--trace", f"{scratch}/trace.json", "--metrics-port", 0]
         with running(FASHION, "--epochs", 10**5, *flags) as (owner, _):
             ours, theirs = os.openpty()
             termios.tcsetwinsize(theirs, (40, 120))
@@ -35,11 +51,7 @@ def main() -> None:
         for name in ("rf:observer", "top"):
             print(f"{name} takes {100 * spent[name] / sum(spent.values()):.2f}% of the processor time")
 
-        def speed(*more: object) -> float:
-            return summary(train_command(scratch, FASHION, "--epochs", 3, *more))["samples_per_second"]
-
-        plain, watched = medians({"plain": speed, "watched": lambda: speed(*flags)}, ROUNDS).values()
-        print(f"Samples/s: {plain:,.0f} alone, and {watched:,.0f} with both flags, {watched / plain:.3f}×")
+        compare(scratch, flags)
 
 
 if __name__ == "__main__":
