@@ -15,6 +15,7 @@ use serde_json::json;
 
 use super::Watcher;
 use super::verdict::activity;
+use super::watcher::lasts;
 use crate::error::{Attempt, Result};
 use crate::process::{Board, Kind, OWNER, Stage, clock, warn};
 use crate::shm::Segment;
@@ -143,9 +144,9 @@ impl Trace {
     }
 
     /// How long `collect` can wait. Each wake-up takes a core from the run, and with it holds up all of a learner's
-    /// threads. Other kinds than these come and go, so they must be looked for often.
+    /// threads. Boards that come and go must still be looked for often.
     pub(super) fn patience(&self) -> Duration {
-        let is_lasting = self.tracks.values().any(|track| track.kind <= Kind::Reinforcement);
+        let is_lasting = self.tracks.values().any(|track| lasts(track.kind));
         // A run that works in rounds is calm between them.
         let is_calm = self.hurried.elapsed() > Duration::from_secs(1);
         if is_lasting && is_calm { LEISURE } else { HASTE }

@@ -64,7 +64,7 @@ impl Watcher {
                 && let Some((kind, folder)) = board.subject(self.owner)
             {
                 let mut part = Part { board, kind, folder, is_live: true, samples: VecDeque::new() };
-                if part.board.born() > self.started && kind > Kind::Reinforcement {
+                if part.board.born() > self.started && !lasts(kind) {
                     part.sample_birth(self.owner);
                 }
                 self.parts.insert(serial, part);
@@ -160,6 +160,11 @@ impl Watcher {
         };
         verdicts.max_by_key(rank).map(|(_, verdict)| verdict)
     }
+}
+
+/// Whether a board of this kind serves a whole run. Others may come and go, as a loader's do with its epochs.
+pub(super) fn lasts(kind: Kind) -> bool {
+    matches!(kind, Kind::Training | Kind::Reinforcement)
 }
 
 fn unit_of(kind: Kind) -> &'static str {
