@@ -1,9 +1,17 @@
 //! The one error type. It is plain data, so it crosses from a worker to its owner unchanged.
 
+mod read;
+
+use std::any::Any;
 use std::fmt::Display;
+use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::read::ReadError;
+pub(crate) use self::read::attempt_read;
+use self::read::{errno_of, is_sample_fault};
 
 /// Any error that a data set or a model wants to return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -57,12 +65,13 @@ struct Details {
     message: String,
     /// The sample or the environment.
     item: Option<u64>,
+    errno: Option<i32>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), item: None }))
+        Self(Box::new(Details { kind, message: message.to_string(), item: None, errno: None }))
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {
@@ -73,8 +82,31 @@ impl Error {
         Self::invalid(format_args!("{}: {problem}", path.display()))
     }
 
+    /// A failure to open, list or read `path`, with the error number that `cause` has.
+    pub(crate) fn reading(path: &Path, cause: impl std::error::Error + 'static) -> Self {
+        Self::in_file(path, &cause).with_errno(errno_of(&cause))
+    }
+
+    /// Adds the operating system's error. If that is no file's fault, the kind becomes the system's.
+    pub(crate) fn with_errno(mut self, errno: Option<i32>) -> Self {
+        self.0.errno = errno;
+        match errno {
+            Some(libc::ENOMEM) => self.0.kind = ErrorKind::Memory,
+            Some(errno) if !is_sample_fault(errno) => self.0.kind = ErrorKind::Io,
+            _ => {}
+        }
+        self
+    }
+
+    /// Whether the system failed, so that nothing is known about the data.
+    pub(crate) fn is_system_failure(&self) -> bool {
+        matches!(self.0.kind, ErrorKind::Io | ErrorKind::Memory)
+    }
+
     pub(crate) fn in_sample(index: u64, message: impl Display) -> Self {
-        Self(Box::new(Details { kind: ErrorKind::Sample, message: message.to_string(), item: Some(index) }))
+        let mut error = Self::new(ErrorKind::Sample, message);
+        error.0.item = Some(index);
+        error
     }
 
     pub(crate) fn in_environment(index: usize, message: impl Display) -> Self {
@@ -82,6 +114,7 @@ impl Error {
             kind: ErrorKind::Environment,
             message: message.to_string(),
             item: Some(index as u64),
+            errno: None,
         }))
     }
 
@@ -93,6 +126,11 @@ impl Error {
     /// The index of the sample, or the position of the stream item, that failed.
     pub fn sample(&self) -> Option<u64> {
         self.0.item.filter(|_| self.0.kind == ErrorKind::Sample)
+    }
+
+    /// The operating system's error number, such as `EMFILE`, if that is the cause.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
     }
 
     /// The index of the environment that failed.
@@ -122,9 +160,16 @@ pub(crate) trait Attempt<T>: Sized {
     }
 }
 
-impl<T, E: Display> Attempt<T> for Result<T, E> {
+impl<T, E: Display + 'static> Attempt<T> for Result<T, E> {
     fn cannot(self, action: impl Display) -> Result<T> {
-        self.map_err(|cause| Error::new(ErrorKind::Io, format_args!("cannot {action}: {cause}")))
+        self.map_err(|cause| {
+            let mut error = Error::new(ErrorKind::Io, format_args!("cannot {action}: {cause}"));
+            let cause: &dyn Any = &cause;
+            let of_rustix = cause.downcast_ref::<rustix::io::Errno>().map(|errno| errno.raw_os_error());
+            let of_nix = cause.downcast_ref::<nix::Error>().map(|errno| *errno as i32);
+            error.0.errno = cause.downcast_ref().and_then(io::Error::raw_os_error).or(of_rustix).or(of_nix);
+            error
+        })
     }
 }
 

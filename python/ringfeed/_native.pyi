@@ -118,6 +118,9 @@ class Source:
     def doubts(self) -> list[str]: ...
     def describe(self, row: int) -> str: ...
     def fingerprint(self) -> int: ...
+    def content_digest(self) -> int:
+        """63 bits that identify the data as it was when it was opened, wherever its files are."""
+
     def value(self, row: int, field: int, seed: int) -> Any:
         """An array, a string or bytes."""
 

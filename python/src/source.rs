@@ -135,7 +135,11 @@ impl Source {
     }
 
     fn fingerprint(&self) -> u64 {
-        self.0.fingerprint()
+        self.0.store().fingerprint()
+    }
+
+    fn content_digest(&self) -> u64 {
+        self.0.store().content_digest()
     }
 
     fn value<'py>(

@@ -79,7 +79,7 @@ impl Examples {
             (None, _) => Vec::new(),
         };
         let mut hasher = Xxh3::new();
-        table.hash_into(&mut hasher);
+        table.hash_into(&mut hasher)?;
         let whole = Encoded {
             table: Arc::clone(table),
             encoding: Arc::clone(encoding),

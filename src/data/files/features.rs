@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::array::{Array, Header, MAX_WIDTH, Number};
 use super::input::Bytes;
 use crate::data::source::{Cell, Field, Kind, Reader};
+use crate::error::Result;
 use crate::tensor::DType;
 
 /// Columns that take more as 32-bit floats are read as they are needed. Stored runs rely on it,
@@ -169,10 +170,13 @@ impl Features {
     }
 
     /// Checkpoints store the result, so what is hashed must never change.
-    pub fn hash_into(&self, hasher: &mut Xxh3) {
+    pub fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         match self {
             Self::Array(array) => array.hash_into(hasher),
-            other => other.reader().iter().for_each(|reader| reader.store().hash_into(hasher)),
+            Self::Columns(reader) | Self::Image { plain: reader, .. } | Self::Tokens { reader, .. } => {
+                reader.store().hash_into(hasher)?;
+            }
         }
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 use super::names;
 use super::{Hints, Purpose};
 use crate::data::image::Format;
-use crate::data::source::{Bulletin, Ending, Origin, Split, Store, Windows, is_litter, tensor_names};
+use crate::data::source::{Bulletin, Ending, OpenStore, Origin, Split, Windows, is_litter, tensor_names};
 use crate::error::Result;
 use crate::process::warn;
 use crate::tensor::DType;
@@ -32,7 +32,7 @@ pub struct Part {
     pub origin: Origin,
     /// For messages.
     pub source: PathBuf,
-    pub store: Arc<dyn Store>,
+    pub store: Arc<OpenStore>,
 }
 
 /// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text

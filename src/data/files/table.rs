@@ -180,8 +180,8 @@ impl Table {
     }
 
     /// Checkpoints store the result, so what is hashed must never change.
-    pub(super) fn hash_into(&self, hasher: &mut Xxh3) {
-        self.features.hash_into(hasher);
+    pub(super) fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.features.hash_into(hasher)?;
         match &self.labels {
             Some(Values::Numbers(array)) => array.hash_into(hasher),
             Some(Values::Names { names, codes }) => {
@@ -190,5 +190,6 @@ impl Table {
             }
             None => {}
         }
+        Ok(())
     }
 }

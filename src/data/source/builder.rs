@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::digest::OpenStore;
 use super::folder::Folder;
 use super::paths::{Ending, Split};
 use super::reader::{Options, Reader};
@@ -208,21 +209,29 @@ impl Origin {
         split: Option<Split>,
         columns: Option<&[String]>,
         watch: &mut Watch<'_>,
-    ) -> Result<Arc<dyn Store>> {
+    ) -> Result<Arc<OpenStore>> {
         let files = self.ending().map_or(Ok(paths.to_vec()), |ending| ending.expand(paths, split))?;
         let pace = &mut Pace::new(watch);
-        let store: Arc<dyn Store> = match self {
+        let store: Box<dyn Store> = match self {
             Self::Images if split.is_some() => {
                 return Err(Error::invalid("give an image folder's split as its root"));
             }
-            Self::Images => Arc::new(Folder::open(&files[0], pace)?),
-            Self::Shards => Arc::new(Shards::open(&files, pace)?),
+            Self::Images => Box::new(Folder::open(&files[0], pace)?),
+            Self::Shards => Box::new(Shards::open(&files, pace)?),
             #[cfg(feature = "parquet")]
-            Self::Parquet => Arc::new(super::parquet::Parquet::open(&files, pace)?),
-            Self::Safetensors => Arc::new(Tensors::open(&files, columns)?),
-            Self::Tokens(windows) => Arc::new(Tokens::open(&files, windows)?),
+            Self::Parquet => Box::new(super::parquet::Parquet::open(&files, pace)?),
+            Self::Safetensors => Box::new(Tensors::open(&files, columns)?),
+            Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
         };
-        if store.rows() == 0 { Err(Error::in_file(&files[0], "there are no samples")) } else { Ok(store) }
+        if store.rows() == 0 {
+            return Err(Error::in_file(&files[0], "there are no samples"));
+        }
+        // The name of a lone file or image folder that the user gave only says where the data is.
+        let is_lone = match (paths, &files[..]) {
+            ([given], [found]) => given.file_name() == found.file_name(),
+            _ => false,
+        };
+        OpenStore::new(store, if is_lone { &[] } else { &files }).map(Arc::new)
     }
 }
 
@@ -248,7 +257,7 @@ impl Dataset for Source {
     }
 
     fn fingerprint(&self) -> u64 {
-        self.reader.fingerprint()
+        self.reader.store().fingerprint()
     }
 
     fn blocks(&self) -> Option<Blocks> {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::digest::{PIECES, hash_pieces};
 use super::names::Names;
 use super::paths::{Split, broken_link, is_litter};
 use super::store::{Cell, Column, Kind, Pace, Store};
@@ -168,11 +169,26 @@ impl Store for Folder {
     }
 
     /// Only the names, so that a run can go on once a damaged file has been replaced.
-    fn hash_into(&self, hasher: &mut Xxh3) {
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         for &[shelf, name] in &self.samples {
             let shelf = self.shelves[shelf as usize].path.as_os_str().as_bytes();
             [shelf, b"/", self.names.get(name as usize), b"\0"].iter().for_each(|part| hasher.update(part));
         }
+        Ok(())
+    }
+
+    /// Of a large folder only some images, since asking for every file's size would take longer than the listing.
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        let images = self.samples.len().min(PIECES);
+        for number in 0..images {
+            let path = self.path(self.samples[number * (self.samples.len() - 1) / (images - 1).max(1)]);
+            match hash_pieces(&path, images, hasher) {
+                Err(error) if error.is_system_failure() => return Err(error),
+                // A missing image fails when it is read.
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     fn doubts(&self) -> Vec<String> {

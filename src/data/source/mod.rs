@@ -1,10 +1,11 @@
 //! Data sets that are read where they lie: image folders, tar shards, Parquet, safetensors and tokens.
 //!
-//! Each format is a [`Store`] of rows and columns. A [`Reader`] decodes its cells.
+//! Each format is a [`Store`](store::Store) of rows and columns. A [`Reader`] decodes its cells.
 
 mod builder;
 mod cache;
 mod damage;
+mod digest;
 mod folder;
 mod names;
 mod npy;
@@ -18,8 +19,9 @@ mod tensors;
 mod tokens;
 
 pub use builder::{Origin, Source, SourceBuilder, open_reader};
+pub use digest::OpenStore;
 pub use paths::{Ending, Split, is_litter};
 pub use reader::{Field, Options, Reader, Value, find_column};
-pub use store::{Bulletin, Cell, Column, Kind, Store};
+pub use store::{Bulletin, Cell, Column, Kind};
 pub use tensors::tensor_names;
 pub use tokens::Windows;

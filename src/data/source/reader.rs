@@ -3,12 +3,11 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::Xxh3;
-
 use super::cache::Cache;
 use super::damage::catch_damage;
+use super::digest::OpenStore;
 use super::shards::column_name;
-use super::store::{Cell, Column, Kind, Store};
+use super::store::{Cell, Column, Kind};
 use crate::data::Blocks;
 use crate::data::image::{Encoded, Output, Raster, Size, Transform, plan};
 use crate::error::{Error, Result};
@@ -135,7 +134,7 @@ impl Value<'_> {
 /// Reads a store. Its failures are worded to follow a row's description. Clones share everything.
 #[derive(Clone)]
 pub struct Reader {
-    store: Arc<dyn Store>,
+    store: Arc<OpenStore>,
     options: Arc<Options>,
     fields: Arc<[Field]>,
     cache: Option<Arc<Cache>>,
@@ -159,7 +158,7 @@ pub fn find_column(columns: &[Column], name: &str) -> Result<usize, String> {
 
 impl Reader {
     /// Reads a row or so, to learn the shapes.
-    pub fn new(store: Arc<dyn Store>, options: Options) -> Result<Self> {
+    pub fn new(store: Arc<OpenStore>, options: Options) -> Result<Self> {
         options.transform.check().map_err(Error::invalid)?;
         if options.list_length.is_some_and(|length| !(1..=MAX_LIST).contains(&length)) {
             return Err(Error::invalid(format_args!("the length of lists must be 1 to {MAX_LIST}")));
@@ -244,8 +243,8 @@ impl Reader {
     }
 
     /// The format's index.
-    pub fn store(&self) -> &dyn Store {
-        &*self.store
+    pub fn store(&self) -> &OpenStore {
+        &self.store
     }
 
     /// The names of the classes that a field's numbers stand for.
@@ -258,14 +257,7 @@ impl Reader {
         self.store.describe(row)
     }
 
-    /// See [`Store::hash_into`].
-    pub fn fingerprint(&self) -> u64 {
-        let mut hasher = Xxh3::new();
-        self.store.hash_into(&mut hasher);
-        hasher.digest()
-    }
-
-    /// See [`Store::blocks`].
+    /// How to shuffle the fields, if reading them in any order would be slow.
     pub fn blocks(&self) -> Option<Blocks> {
         self.store.blocks(&self.fields.iter().map(|field| field.column).collect::<Vec<_>>())
     }

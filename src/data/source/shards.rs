@@ -276,8 +276,13 @@ impl Store for Shards {
         format!("{key} in {}", path.display())
     }
 
-    fn hash_into(&self, hasher: &mut Xxh3) {
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         (0..self.rows()).for_each(|row| hasher.update(self.keys.get(row)));
         hasher.update(bytemuck::cast_slice(&self.members));
+        Ok(())
+    }
+
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.files.hash_contents(hasher)
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::digest::hash_pieces;
 use crate::data::Blocks;
 use crate::error::{BoxError, Error, Result};
 use crate::tensor::DType;
@@ -105,7 +106,11 @@ pub trait Store: Send + Sync {
 
     /// Adds what tells this data from other data, wherever it is moved to. Checkpoints store the
     /// result, so what is hashed must never change.
-    fn hash_into(&self, hasher: &mut Xxh3);
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()>;
+
+    /// Adds enough of the files' contents to notice that they were rewritten, at a cost that does not
+    /// grow with their size. Loader states store the result, so what is hashed must never change.
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()>;
 
     /// What is probably a mistake, though it may be meant.
     fn doubts(&self) -> Vec<String> {
@@ -163,15 +168,25 @@ impl Files {
     }
 
     /// The files' lengths in rows and in bytes, and their first 4 kB.
-    pub fn hash_into(&self, hasher: &mut Xxh3) {
-        let mut start = Cell::default();
-        for (file, end) in self.ends.iter().enumerate() {
-            let len = self.paths[file].metadata().map_or(0, |found| found.len());
-            hasher.update(bytemuck::cast_slice(&[*end as u64, len]));
-            if self.read(file, 0, len.min(4096), &mut start).is_ok() {
-                hasher.update(&start.bytes);
-            }
+    pub fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
+        for (path, &end) in self.paths.iter().zip(&self.ends) {
+            let mut read = || -> io::Result<()> {
+                let file = File::open(path)?;
+                let len = file.metadata()?.len();
+                let mut start = vec![0; len.min(4096) as usize];
+                file.read_exact_at(&mut start, 0)?;
+                hasher.update(bytemuck::cast_slice(&[end as u64, len]));
+                hasher.update(&start);
+                Ok(())
+            };
+            read().map_err(|cause| Error::reading(path, cause))?;
         }
+        Ok(())
+    }
+
+    /// Pieces from all over each file.
+    pub fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.paths.iter().try_for_each(|path| hash_pieces(path, self.paths.len(), hasher))
     }
 }
 

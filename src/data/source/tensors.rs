@@ -131,7 +131,11 @@ impl Store for Tensors {
         self.files.describe("row", row)
     }
 
-    fn hash_into(&self, hasher: &mut Xxh3) {
-        self.files.hash_into(hasher);
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.files.hash_into(hasher)
+    }
+
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.files.hash_contents(hasher)
     }
 }

@@ -254,8 +254,20 @@ impl Store for Parquet {
         self.files.describe("row", row)
     }
 
-    fn hash_into(&self, hasher: &mut Xxh3) {
-        self.files.hash_into(hasher);
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.files.hash_into(hasher)
+    }
+
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        // The footers say something about every row group, whether or not a piece falls into it.
+        for chunk in self.groups.iter().flat_map(|group| &group.chunks) {
+            hasher.update(&chunk.compressed_size().to_le_bytes());
+            if let Some(statistics) = chunk.statistics() {
+                hasher.update(statistics.min_bytes_opt().unwrap_or_default());
+                hasher.update(statistics.max_bytes_opt().unwrap_or_default());
+            }
+        }
+        self.files.hash_contents(hasher)
     }
 
     fn doubts(&self) -> Vec<String> {

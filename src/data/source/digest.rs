@@ -1,0 +1,91 @@
+//! What tells a store's data from other data, without reading all of it.
+//!
+//! Loader states and checkpoints store these numbers, so what is hashed must never change.
+
+use std::fs::File;
+use std::io;
+use std::ops::Deref;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::store::Store;
+use crate::error::{Error, Result};
+
+/// The bytes that are read at one place in a file.
+const PIECE: u64 = 8 << 10;
+/// The pieces that a store's files share between them.
+pub(super) const PIECES: usize = 256;
+/// However many files there are, each gives its start, its middle and its end.
+const PIECES_PER_FILE: usize = 3;
+
+/// A store, and what identified its data when it was opened.
+pub struct OpenStore {
+    store: Box<dyn Store>,
+    fingerprint: u64,
+    content_digest: u64,
+}
+
+impl OpenStore {
+    /// `named` are the files whose names are part of the data.
+    pub(super) fn new(store: Box<dyn Store>, named: &[PathBuf]) -> Result<Self> {
+        let mut hasher = Xxh3::new();
+        store.hash_into(&mut hasher)?;
+        let fingerprint = hasher.digest();
+        hash_names(named, &mut hasher);
+        store.hash_contents(&mut hasher)?;
+        Ok(Self { store, fingerprint, content_digest: hasher.digest() >> 1 })
+    }
+
+    /// The result of [`Store::hash_into`].
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    /// 63 bits that cover the fingerprint, the files' names and [`Store::hash_contents`]. They depend on
+    /// neither the folder that the files are in nor their times.
+    pub fn content_digest(&self) -> u64 {
+        self.content_digest
+    }
+}
+
+impl Deref for OpenStore {
+    type Target = dyn Store;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.store
+    }
+}
+
+/// Adds each file's path from the deepest folder that holds them all.
+fn hash_names(files: &[PathBuf], hasher: &mut Xxh3) {
+    let Some(first) = files.first() else { return };
+    let holds_all = |folder: &&Path| files.iter().all(|file| file.starts_with(folder));
+    let folder = first.ancestors().skip(1).find(holds_all).unwrap_or(Path::new(""));
+    for file in files {
+        hasher.update(file.strip_prefix(folder).unwrap_or(file).as_os_str().as_bytes());
+        hasher.update(b"\0");
+    }
+}
+
+/// Adds the length of a file that is one of `files`, and its share of the pieces, evenly spread.
+/// A file that is no longer than those pieces is read whole.
+pub(super) fn hash_pieces(path: &Path, files: usize, hasher: &mut Xxh3) -> Result<()> {
+    let mut read = || -> io::Result<()> {
+        let file = File::open(path)?;
+        let len = file.metadata()?.len();
+        hasher.update(&len.to_le_bytes());
+        let pieces = ((PIECES / files).max(PIECES_PER_FILE) as u64).min(len.div_ceil(PIECE));
+        let mut piece = vec![0; len.min(PIECE) as usize];
+        let last_start = u128::from(len.saturating_sub(PIECE));
+        for number in 0..pieces {
+            let start = last_start * u128::from(number) / u128::from(pieces - 1).max(1);
+            file.read_exact_at(&mut piece, start as u64)?;
+            hasher.update(&piece);
+        }
+        Ok(())
+    };
+    read().map_err(|cause| Error::reading(path, cause))
+}
