@@ -93,7 +93,7 @@ pub mod internals {
     pub use crate::env::{
         Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
     };
-    pub use crate::error::failure;
+    pub use crate::error::{ReadError, failure};
     pub use crate::log::{
         Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
     };

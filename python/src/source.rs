@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use numpy::{PyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyFileNotFoundError, PyOSError, PyValueError};
+use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
-use ringfeed::internals::{Blocks, Bulletin, Field, Kind, Reader, Value, open_reader};
+use ringfeed::internals::{Blocks, Bulletin, Field, Kind, ReadError, Reader, Value, open_reader};
 use ringfeed::{DType, Error, Transform};
 
 use crate::array::Number;
@@ -20,9 +20,12 @@ fn transform_of(recipe: &str) -> PyResult<Transform> {
         .map_err(|cause| PyValueError::new_err(format!("the transform is invalid: {cause}")))
 }
 
+/// From the error number, Python chooses the subclass of `OSError`, such as `FileNotFoundError`.
 fn refused(error: Error) -> PyErr {
-    let is_missing = error.to_string().ends_with(&std::io::Error::from_raw_os_error(2).to_string());
-    if is_missing { PyFileNotFoundError::new_err(error.to_string()) } else { raised(error) }
+    match error.raw_os_error() {
+        Some(errno) => PyOSError::new_err((errno, error.to_string())),
+        None => raised(error),
+    }
 }
 
 /// The type of a field's arrays, unless it holds text or bytes.
@@ -57,8 +60,12 @@ fn array<'py>(py: Python<'py>, number: Number, value: &Value<'_>) -> PyResult<Bo
 }
 
 impl Source {
-    fn unreadable(&self, row: usize, problem: &str) -> PyErr {
-        PyOSError::new_err(format!("{}: {problem}", self.0.describe(row)))
+    fn unreadable(&self, row: usize, failure: &ReadError) -> PyErr {
+        let message = format!("{}: {failure}", self.0.describe(row));
+        match failure.errno() {
+            Some(errno) => PyOSError::new_err((errno, message)),
+            None => PyOSError::new_err(message),
+        }
     }
 }
 
@@ -112,7 +119,7 @@ impl Source {
         let changed = self.0.with(|options| {
             (options.transform, options.follows_exif, options.cache) = (transform, exif_rotate, cache);
         });
-        changed.map(Self).map_err(raised)
+        changed.map(Self).map_err(refused)
     }
 
     fn __len__(&self) -> usize {
@@ -150,13 +157,13 @@ impl Source {
         seed: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
         let value = self.0.value(row, field, seed, |value| object(py, &self.0.fields()[field], &value));
-        value.map_err(|problem| self.unreadable(row, &problem))?
+        value.map_err(|failure| self.unreadable(row, &failure))?
     }
 
     fn labels(&self, field: usize) -> PyResult<Vec<i64>> {
         let label = |row| {
             let label = self.0.stored(row, field, |cell| Ok(bytemuck::pod_read_unaligned(&cell.bytes)));
-            label.map_err(|problem| self.unreadable(row, &problem))
+            label.map_err(|failure| self.unreadable(row, &failure))
         };
         (0..self.0.rows()).map(label).collect()
     }

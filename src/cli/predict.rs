@@ -142,25 +142,30 @@ impl Scorer {
             })
         };
         write(&header)?;
-        let mut rows = 0..;
+        let mut write_row = |row: usize, mut record: Vec<String>| {
+            record.extend(table.has_images().then(|| as_text(&table.describe(row))));
+            write(&record)
+        };
+        // The rows that the batches leave out were skipped, and get an empty prediction.
+        let mut next = 0;
         for batch in batches {
-            let records =
-                batch.and_then(|batch| self.predict(&batch, rows.start)).map_err(io::Error::other)?;
-            for (record, row) in records.into_iter().zip(&mut rows) {
-                let mut record = record.unwrap_or_else(|| blank.clone());
-                record.extend(table.has_images().then(|| as_text(&table.describe(row as usize))));
-                write(&record)?;
+            let batch = batch.map_err(io::Error::other)?;
+            let records = self.predict(&batch).map_err(io::Error::other)?;
+            for (record, &row) in records.into_iter().zip(batch.indices()) {
+                (next..row as usize).try_for_each(|skipped| write_row(skipped, blank.clone()))?;
+                write_row(row as usize, record)?;
+                next = row as usize + 1;
             }
         }
+        (next..table.rows()).try_for_each(|skipped| write_row(skipped, blank.clone()))?;
         csv.flush()
     }
 
-    /// `first` is the row that the batch starts at. One that was skipped gets no record.
-    fn predict(&mut self, batch: &Batch, first: u64) -> Result<Vec<Option<Vec<String>>>> {
+    /// A record for each row of the batch.
+    fn predict(&mut self, batch: &Batch) -> Result<Vec<Vec<String>>> {
         let width = self.encoding.outputs();
         let rows = self.predictor.outputs(batch)?.chunks_exact_mut(width).enumerate();
-        let is_own = |row: usize| batch.indices()[row] == first + row as u64;
-        self.rows += (0..batch.len()).filter(|&row| is_own(row)).count();
+        self.rows += batch.len();
         let mut record = |row: usize, outputs: &mut [f32]| match &self.encoding.target {
             Target::Classes(classes) => {
                 let (best, _) = softmax(outputs);
@@ -177,6 +182,6 @@ impl Scorer {
                 standard.undo(outputs).map(|value| value.to_string()).collect()
             }
         };
-        Ok(rows.map(|(row, outputs)| is_own(row).then(|| record(row, outputs))).collect())
+        Ok(rows.map(|(row, outputs)| record(row, outputs)).collect())
     }
 }

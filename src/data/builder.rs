@@ -5,10 +5,11 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::LoaderState;
 use super::feed::{Feed, Shape};
 use super::sampler::Sampler;
-use crate::error::{BoxError, Error, Result, with_causes};
+use super::state::Checks;
+use super::{Dataset, LoaderState};
+use crate::error::{BoxError, Error, ReadError, Result, with_causes};
 use crate::pool::{Dispatcher, Lanes, LanesAddress, Work, serve};
 use crate::process::{Board, Body, Entry, Function, OWNER, Role, Seat, Supervisor, cores};
 use crate::shm::{check_memory, decode};
@@ -33,14 +34,22 @@ pub enum Delivery {
 }
 
 /// What happens when a sample returns an error, panics, or keeps crashing its worker.
+///
+/// A failure of the system is no sample's fault, and ends the epoch under either policy. That is a lack
+/// of memory, or an [`io::Error`](std::io::Error) among the causes that does not say that a file is missing
+/// or damaged: `EMFILE`, `EIO`, `ESTALE`, `EACCES` and so on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum OnError {
     /// The error, with the sample's index, takes the place of its batch.
     #[default]
     Fail,
-    /// Warn and go on, for up to this many different samples. A loader keeps the batch full with
-    /// a substitute that depends only on the seed, the epoch and the position.
+    /// Warn and go on, for up to this many different samples. Without a shuffle, the batch is
+    /// shorter. With one, it is kept full by a substitute that depends only on the seed, the epoch and
+    /// the position.
+    ///
+    /// A batch with no good sample is left out. Only a loader that is one of several ranks delivers it,
+    /// with no rows, so that all ranks still get equally many batches.
     Skip(usize),
 }
 
@@ -148,10 +157,19 @@ impl LoaderBuilder {
     }
 
     /// Continues from `state` without reading what lies before it. The options that decide the
-    /// batches' contents must be as they were; the number of workers need not be.
+    /// batches' contents must be as they were; the number of workers need not be. So must the data:
+    /// a data set's [`content_digest`](Dataset::content_digest) is compared, and so are the items of the
+    /// first and the last batch that a stream delivered.
     pub fn resume(mut self, state: LoaderState) -> Self {
         self.state = Some(state);
         self
+    }
+
+    /// Like [`resume`](Self::resume), but does not compare the data. If that has changed, or is a
+    /// stream that cannot be repeated, samples may be repeated or left out.
+    pub fn resume_unchecked(self, mut state: LoaderState) -> Self {
+        state.checks = Checks { rank: state.checks.rank, ..Checks::default() };
+        self.resume(state)
     }
 
     pub(crate) fn skip_budget(&self) -> usize {
@@ -165,8 +183,9 @@ impl LoaderBuilder {
         (self.workers * self.prefetch).max(1)
     }
 
-    /// Checks the options against a data set of `len` samples, or a stream if there is no length.
-    pub(super) fn shape(&self, layout: Layout, len: Option<usize>) -> Result<Shape> {
+    /// Checks the options against a data set, or against a stream if there is none.
+    pub(super) fn shape(&self, layout: Layout, dataset: Option<&dyn Dataset>) -> Result<Shape> {
+        let len = dataset.map(Dataset::len);
         let sampler = Sampler { len: len.unwrap_or(0) as u64, ..self.sampler };
         let Sampler { batch_size, world_size, .. } = sampler;
         let require = |holds: bool, problem: &dyn std::fmt::Display| {
@@ -198,8 +217,9 @@ impl LoaderBuilder {
         };
         layout.validate(capacity)?;
         let placement = Placement::new(layout, capacity);
-        let state = self.state.clone().unwrap_or_else(|| LoaderState::new(sampler));
+        let mut state = self.state.clone().unwrap_or_else(|| LoaderState::new(sampler));
         state.check(&sampler, batches)?;
+        state.adopt(dataset.and_then(Dataset::content_digest), self.rank, self.delivery)?;
         // A worker gives up on a batch once it has more failures than the budget.
         let (skipped, budget) = (state.skipped.len(), self.skip_budget());
         require(
@@ -289,7 +309,7 @@ pub(super) trait Kind<S> {
 type Maker<A, S> = Function<A, Result<S, BoxError>>;
 
 fn opened<S>(made: Result<S, BoxError>) -> Result<S> {
-    made.map_err(|cause| Error::invalid(format_args!("cannot open the data: {}", with_causes(&*cause))))
+    made.map_err(|cause| ReadError::caused_by(&*cause, with_causes(&*cause)).about("cannot open the data"))
 }
 
 fn relaunched<A: DeserializeOwned, S, K: Kind<S>>(bytes: &[u8]) -> Result<Body<'static>> {

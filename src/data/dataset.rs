@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use super::blocks::{BlockOrder, Blocks};
-use super::feed::{Note, Request, name_of};
+use super::feed::{Note, Request, blame, name_of};
 use super::sampler::Sampler;
-use crate::error::{BoxError, Error, Result, attempt};
+use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
 use crate::pool::{Output, Work};
 use crate::process::{Beacon, Stage, during};
 use crate::shm::{decode, encode};
 use crate::tensor::{Layout, Placement, Sample};
+
+pub(super) const NOTHING_READABLE: &str = "no sample of the data set can be read";
 
 /// Samples that can be read in any order.
 ///
@@ -27,7 +29,8 @@ pub trait Dataset {
     /// Writes sample `index` into its place in the batch.
     ///
     /// It may run again after a crash. For a reproducible run, take any randomness from
-    /// [`Sample::seed`].
+    /// [`Sample::seed`]. Keep an [`io::Error`](std::io::Error) in the error or among its causes, and not
+    /// only its text, so that a failure of the system is not [skipped](crate::OnError) as a bad sample.
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError>;
 
     /// A name for sample `index` in error messages, such as its file.
@@ -39,6 +42,12 @@ pub trait Dataset {
     /// By default only the length and the layout are compared.
     fn fingerprint(&self) -> u64 {
         0
+    }
+
+    /// A number that identifies the contents and is quick to get. A [`LoaderState`](crate::LoaderState)
+    /// stores it, and is refused if it has changed. Every `Source` has one. By default there is none.
+    fn content_digest(&self) -> Option<u64> {
+        None
     }
 
     /// How to shuffle it, if reading it in any order would be slow. Only `Source` has such an answer.
@@ -69,6 +78,10 @@ macro_rules! forward_dataset {
 
             fn fingerprint(&self) -> u64 {
                 (**self).fingerprint()
+            }
+
+            fn content_digest(&self) -> Option<u64> {
+                (**self).content_digest()
             }
 
             fn blocks(&self) -> Option<Blocks> {
@@ -112,46 +125,56 @@ impl<D: Dataset> Gather<D> {
         self.indices.iter_mut().for_each(|index| *index = order.get(*index));
     }
 
-    /// Reads `indices` into `bytes`, as the rank's samples from `first_row` on. Returns their failures.
+    /// Reads `indices` into `bytes`, as the rank's samples from `first_row` on.
     pub fn fill(
         &self,
         bytes: &mut [u8],
         (epoch, first_row): (u64, u64),
         avoid: Vec<u64>,
         beacon: Beacon<'_>,
-    ) -> Result<Vec<Error>> {
+    ) -> Result<Note> {
         Placement::write_indices(bytes, 0, &self.indices);
-        during(Stage::Reading, || {
-            self.complete(Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new() })
-        })
+        let draft =
+            Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new(), substitutes: Vec::new() };
+        during(Stage::Reading, || self.complete(draft))
     }
 
-    fn complete(&self, mut draft: Draft<'_>) -> Result<Vec<Error>> {
-        let beacon = draft.beacon;
-        for (row, &index) in self.indices.iter().enumerate() {
-            let problem = if !draft.avoid.is_empty() && draft.avoid.contains(&index) {
-                None
-            } else if !beacon.begin(Some(index)) {
+    fn complete(&self, mut draft: Draft<'_>) -> Result<Note> {
+        // A sample's `place` among the indices is its row, until one before it has been left out.
+        let (beacon, mut row) = (draft.beacon, 0);
+        for (place, &index) in self.indices.iter().enumerate() {
+            if draft.avoid.is_empty() || !draft.avoid.contains(&index) {
+                if !beacon.begin(Some(index)) {
+                    break;
+                }
+                let Err(failure) = self.read(index, (place, row), &mut draft) else {
+                    row += 1;
+                    continue;
+                };
+                self.record(index, failure, &mut draft)?;
+            }
+            if draft.failures.len() > self.budget {
                 break;
-            } else if let Err(problem) = self.read(index, row, &mut draft) {
-                Some(problem)
+            }
+            if !self.sampler.shuffle {
+                Placement::write_indices(draft.bytes, row, &self.indices[place + 1..]);
+            } else if self.substitute(index, row, &mut draft)? {
+                row += 1;
             } else {
-                continue;
-            };
-            if !self.substitute(index, problem, row, &mut draft)? {
                 break;
             }
         }
-        Ok(draft.failures)
+        let Draft { failures, substitutes, .. } = draft;
+        Ok(Note { rows: row, capacity: self.placement.capacity, failures, substitutes })
     }
 
-    /// Reads sample `index` into `row`, and words a failure to follow the sample's name.
+    /// Reads sample `index` into `row`, with the seed of `place` in the batch.
     #[inline(always)]
-    fn read(&self, index: u64, row: usize, draft: &mut Draft<'_>) -> Result<(), String> {
+    fn read(&self, index: u64, (place, row): (usize, usize), draft: &mut Draft<'_>) -> Result<(), ReadError> {
         let (epoch, first_row) = (draft.epoch, draft.first_row);
         let seed =
-            || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + row as u64));
-        attempt(|| {
+            || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + place as u64));
+        attempt_read(|| {
             let mut written = 0;
             let mut sample = Sample::new(&self.placement, draft.bytes, row, &seed, &mut written);
             self.dataset.read(index as usize, &mut sample)?;
@@ -159,40 +182,38 @@ impl<D: Dataset> Gather<D> {
         })
     }
 
-    /// Fills `row` with the first readable substitute for sample `index`, which has `problem` or
-    /// is to be avoided. Returns false if the batch is not worth finishing.
+    /// Notes that sample `index` is bad, or fails if the system is to blame.
     #[cold]
-    fn substitute(
-        &self,
-        mut index: u64,
-        mut problem: Option<String>,
-        row: usize,
-        draft: &mut Draft<'_>,
-    ) -> Result<bool> {
+    fn record(&self, index: u64, failure: ReadError, draft: &mut Draft<'_>) -> Result<()> {
+        draft.failures.push(blame(index, &name_of("sample", index, self.describe(Some(index))), failure)?);
+        draft.avoid.push(index);
+        Ok(())
+    }
+
+    /// Fills `row` with the first readable substitute for sample `bad`. Returns false if the batch is not
+    /// worth finishing.
+    #[cold]
+    fn substitute(&self, bad: u64, row: usize, draft: &mut Draft<'_>) -> Result<bool> {
         let position = self.sampler.position(self.rank, draft.first_row + row as u64);
-        let mut substitutes = self.sampler.substitutes(draft.epoch, position);
-        loop {
-            if let Some(problem) = problem {
-                let name = name_of("sample", index, self.describe(Some(index)));
-                draft.failures.push(Error::in_sample(index, format_args!("{name} {problem}")));
-                draft.avoid.push(index);
+        for index in self.sampler.substitutes(draft.epoch, position) {
+            if draft.avoid.contains(&index) {
+                continue;
             }
-            if draft.failures.len() > self.budget {
-                return Ok(false);
-            }
-            index = substitutes.find(|other| !draft.avoid.contains(other)).ok_or_else(|| {
-                let first = draft.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
-                Error::in_sample(index, format_args!("no sample of the data set can be read{first}"))
-            })?;
             if !draft.beacon.begin(Some(index)) {
                 return Ok(false);
             }
             Placement::write_indices(draft.bytes, row, &[index]);
-            problem = self.read(index, row, draft).err();
-            if problem.is_none() {
+            let Err(failure) = self.read(index, (row, row), draft) else {
+                draft.substitutes.push(row);
                 return Ok(true);
+            };
+            self.record(index, failure, draft)?;
+            if draft.failures.len() > self.budget {
+                return Ok(false);
             }
         }
+        let first = draft.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
+        Err(Error::in_sample(bad, format_args!("{NOTHING_READABLE}{first}")))
     }
 }
 
@@ -205,6 +226,8 @@ struct Draft<'a> {
     first_row: u64,
     avoid: Vec<u64>,
     failures: Vec<Error>,
+    /// The rows that hold a substitute.
+    substitutes: Vec<usize>,
 }
 
 impl<D: Dataset> Work for Gather<D> {
@@ -219,8 +242,7 @@ impl<D: Dataset> Work for Gather<D> {
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
         self.choose(epoch, number);
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
-        let failures = self.fill(bytes, (epoch, first_row), avoid, beacon)?;
-        encode(&Note { rows: self.indices.len(), capacity: self.placement.capacity, failures }, note)?;
+        encode(&self.fill(bytes, (epoch, first_row), avoid, beacon)?, note)?;
         Ok(self.placement.size())
     }
 

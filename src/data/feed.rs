@@ -1,16 +1,19 @@
 //! What loaders and streams share: keeping the workers busy, delivering in order, and the policy
 //! for bad samples.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Delivery, LoaderBuilder, LoaderState};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, ReadError, Result};
 use crate::pool::{Dispatcher, Fatality, Outcome};
-use crate::process::{Kind, Stage, Supervisor, Verdict, during, warn};
+use crate::process::{Cause, Kind, Stage, Supervisor, Verdict, during, warn};
 use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
+
+const NOT_SKIPPED: &str = "that is the system's failure, so nothing is skipped; go on once it is put right";
 
 /// The start of a job's input. A stream's items follow it.
 #[derive(Serialize, Deserialize)]
@@ -23,11 +26,23 @@ pub(super) struct Request {
 
 /// What a worker says about the batch that it built.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Note {
+pub(crate) struct Note {
     pub rows: usize,
     pub capacity: usize,
     /// The samples that it left out. The batch counts only if the skip budget covers them.
     pub failures: Vec<Error>,
+    /// The rows in which another sample stands in for a bad one, in rising order.
+    pub substitutes: Vec<usize>,
+}
+
+/// The error of the bad sample `index`, which is called `name`. Fails if the system is to blame instead.
+pub(super) fn blame(index: u64, name: &str, failure: ReadError) -> Result<Error> {
+    match failure.damage() {
+        Ok(problem) => Ok(Error::in_sample(index, format_args!("{name} {problem}"))),
+        Err(failure) => {
+            Err(failure.reworded(|problem| format!("{name} {problem}; {NOT_SKIPPED}")).into_error())
+        }
+    }
 }
 
 pub(super) fn name_of(noun: &str, index: u64, label: Option<String>) -> String {
@@ -63,6 +78,15 @@ pub(super) struct Feed {
     input: Vec<u8>,
     /// How the source ended. It is not asked again after that.
     end: Option<Result<()>>,
+    /// The key and the input of a job that failed through no sample's fault, until it is submitted again.
+    owed: Option<(u64, Vec<u8>)>,
+    /// The jobs that were under way when a failure of the system was reported. If one has failed too, the
+    /// cause may be gone by now, so it is tried again.
+    overtaken: BTreeSet<u64>,
+    /// The input of the job that was delivered last.
+    pub last_input: Vec<u8>,
+    /// The rows of the last batch that hold a substitute.
+    pub substitutes: Vec<usize>,
 }
 
 impl Feed {
@@ -87,6 +111,10 @@ impl Feed {
             budget: options.skip_budget(),
             input: Vec::new(),
             end: None,
+            owed: None,
+            overtaken: BTreeSet::new(),
+            last_input: Vec::new(),
+            substitutes: Vec::new(),
         }
     }
 
@@ -104,10 +132,12 @@ impl Feed {
         self.check_process()?;
         if (self.state.epoch, self.state.next) != (epoch, 0) {
             let mut state = LoaderState::new(self.state.sampler);
-            (state.epoch, state.skipped) = (epoch, self.state.skipped.clone());
+            (state.epoch, state.skipped, state.checks) =
+                (epoch, self.state.skipped.clone(), self.state.checks);
             state.check(&state.sampler, self.batches)?;
             self.dispatcher.clear();
             self.input.clear();
+            self.owed = None;
             (self.state, self.submitted) = (state, epoch * self.batches);
         }
         Ok(())
@@ -119,6 +149,7 @@ impl Feed {
     /// batch can be had, and leaves the feed where it was.
     pub fn next(&mut self, source: &mut Source<'_>) -> Result<Option<Result<Batch>>> {
         self.check_process()?;
+        self.submit_owed()?;
         loop {
             while let Some(notice) = self.supervisor.as_mut().and_then(Supervisor::notice) {
                 warn(&notice);
@@ -177,6 +208,14 @@ impl Feed {
         Ok(true)
     }
 
+    fn submit_owed(&mut self) -> Result<()> {
+        if let Some((key, input)) = &mut self.owed {
+            self.dispatcher.submit(*key, input)?;
+            self.owed = None;
+        }
+        Ok(())
+    }
+
     fn wait(&mut self) -> Result<()> {
         if self.dispatcher.seat().should_stop() {
             return Err(Error::new(ErrorKind::Process, "the run is stopping"));
@@ -193,27 +232,33 @@ impl Feed {
         let start = self.state.epoch * self.batches;
         let first = start + self.state.first_due(0);
         let end = if self.delivery == Delivery::Ordered { first + 1 } else { start + self.batches };
-        let Some((key, mut input, outcome)) = self.dispatcher.take(first..end)? else { return Ok(None) };
+        let Some((key, input, outcome)) = self.dispatcher.take(first..end)? else { return Ok(None) };
         let origin = Origin { epoch: self.state.epoch, number: key - start };
         let batch = match outcome {
             Outcome::Done { bytes, note } => self.unpack(bytes, note, origin),
+            Outcome::Failed(error) if error.is_system_failure() && self.overtaken.remove(&key) => {
+                self.owed = Some((key, input));
+                return self.submit_owed().map(|()| None);
+            }
             Outcome::Failed(error) => Err(error),
             Outcome::Fatal(fatality) => match self.retry_without_culprit(fatality, origin, &input) {
-                Ok(()) => return Ok(None),
+                Ok(()) => return self.submit_owed().map(|()| None),
                 Err(error) => Err(error),
             },
         };
         if let Some(error) = batch.as_ref().err().filter(|error| error.sample().is_none()) {
             // No sample is to blame, so the batch is still owed.
-            self.dispatcher.submit(key, &mut input)?;
+            (self.owed, self.overtaken) = (Some((key, input)), self.dispatcher.keys().collect());
             return Err(error.clone());
         }
         self.state.mark_delivered(origin.number, self.batches);
+        self.last_input = input;
         Ok(Some(batch))
     }
 
     fn unpack(&mut self, bytes: Lease, note: usize, origin: Origin) -> Result<Batch> {
-        let Note { rows, capacity, failures } = decode(&bytes[note..])?;
+        let Note { rows, capacity, failures, substitutes } = decode(&bytes[note..])?;
+        self.substitutes = substitutes;
         failures.into_iter().try_for_each(|failure| self.state.charge(failure, self.budget))?;
         if capacity != self.placement.capacity {
             self.placement = Arc::new(Placement::new(self.placement.layout.clone(), capacity));
@@ -222,6 +267,7 @@ impl Feed {
         Ok(Batch::new(bytes, Arc::clone(&self.placement), rows, origin))
     }
 
+    /// Leaves the job owed, with the sample that killed its worker to be avoided.
     fn retry_without_culprit(&mut self, fatality: Fatality, origin: Origin, input: &[u8]) -> Result<()> {
         let Fatality { lane, verdict, death, label } = fatality;
         let place =
@@ -230,12 +276,18 @@ impl Feed {
         let (Verdict::Guilty(_), Some(culprit)) = (verdict, death.item) else {
             return Err(Error::new(ErrorKind::Process, story));
         };
+        // This is how the system reports that a mapped file cannot be read, or that memory is short.
+        if death.cause == Cause::Signal(libc::SIGBUS) {
+            let problem = format_args!("{story}, as when a mapped file cannot be read; {NOT_SKIPPED}");
+            return Err(Error::new(ErrorKind::Io, problem));
+        }
         self.state.charge(Error::in_sample(culprit, story), self.budget)?;
         let (mut request, items) = decode_prefix::<Request>(input)?;
         request.avoid.push(culprit);
         let mut input = Vec::new();
         encode(&request, &mut input)?;
         input.extend_from_slice(items);
-        self.dispatcher.submit(request.key, &mut input)
+        self.owed = Some((request.key, input));
+        Ok(())
     }
 }

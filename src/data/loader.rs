@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::builder::Kind;
-use super::dataset::Gather;
+use super::dataset::{Gather, NOTHING_READABLE};
 use super::feed::{Feed, Shape};
 use super::{Dataset, LoaderBuilder, LoaderState};
 use crate::error::{BoxError, Error, Result};
@@ -50,7 +50,7 @@ impl<D: Dataset + Send + 'static> Kind<D> for Loader {
     type Work = Gather<D>;
 
     fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Shape, Gather<D>)> {
-        let shape = options.shape(dataset.layout(), Some(dataset.len()))?;
+        let shape = options.shape(dataset.layout(), Some(&dataset))?;
         let work = Gather::new(
             dataset,
             shape.state.sampler,
@@ -87,7 +87,7 @@ impl LoaderBuilder {
     /// Checks the options, and returns the state that a loader of `dataset` would start in and its
     /// batches an epoch.
     pub(crate) fn plan(&self, dataset: &dyn Dataset) -> Result<(LoaderState, u64)> {
-        let shape = self.shape(dataset.layout(), Some(dataset.len()))?;
+        let shape = self.shape(dataset.layout(), Some(dataset))?;
         self.check_memory(&shape)?;
         Ok((shape.state, shape.batches))
     }
@@ -132,7 +132,8 @@ impl Loader {
         self.feed.seek(epoch)
     }
 
-    /// The number of batches in a whole epoch, for this rank.
+    /// The number of batches in a whole epoch, for this rank. An unshuffled loader gives fewer if it
+    /// [skips](crate::OnError::Skip) all samples of a batch.
     pub fn batches_per_epoch(&self) -> u64 {
         self.feed.batches
     }
@@ -147,13 +148,25 @@ impl Loader {
         self.feed.restarts()
     }
 
+    /// The outer error stops all batches. The inner one takes the place of a batch.
     fn next(&mut self) -> Result<Result<Batch>> {
-        self.feed.next(&mut |_, _| Ok(true))?.ok_or_else(|| Error::invalid("the loader has no more epochs"))
+        let batch = self.feed.next(&mut |_, _| Ok(true))?;
+        let batch = batch.ok_or_else(|| Error::invalid("the loader has no more epochs"))?;
+        let state = &self.feed.state;
+        if batch.as_ref().is_ok_and(Batch::is_empty) && state.skipped.len() as u64 == state.sampler.len {
+            return Ok(Err(Error::in_sample(0, NOTHING_READABLE)));
+        }
+        Ok(batch)
     }
 
-    /// The next batch, of this epoch or the next.
+    /// The next batch of a shuffled loader, of this epoch or the next.
     pub(crate) fn next_batch(&mut self) -> Result<Batch> {
         self.next()?
+    }
+
+    /// The rows of the last batch in which another sample stands in for a bad one.
+    pub(crate) fn substitutes(&self) -> &[usize] {
+        &self.feed.substitutes
     }
 }
 
@@ -179,9 +192,13 @@ impl Iterator for Epoch<'_> {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        if self.number? != self.loader.feed.state.epoch {
-            return None;
+        while self.number? == self.loader.feed.state.epoch {
+            match self.loader.next().inspect_err(|_| self.number = None).flatten() {
+                // A rank with fewer batches than the others would leave them waiting for ever.
+                Ok(batch) if batch.is_empty() && self.loader.feed.state.sampler.world_size == 1 => {}
+                batch => return Some(batch),
+            }
         }
-        Some(self.loader.next().inspect_err(|_| self.number = None).flatten())
+        None
     }
 }

@@ -8,9 +8,11 @@ mod feed;
 pub(crate) mod files;
 #[cfg(feature = "images")]
 pub(crate) mod image;
+mod item_digest;
 mod loader;
 mod picker;
 mod preprocess;
+mod replay;
 mod sampler;
 #[cfg(feature = "images")]
 pub(crate) mod source;

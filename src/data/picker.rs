@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::dataset::Gather;
+use super::feed::Note;
 use super::{Dataset, LoaderBuilder};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::process::Seat;
 use crate::shm::Slot;
 use crate::tensor::{Batch, Origin, Placement};
 
-/// A batch, and the samples in it that were replaced. It counts only if the skip budget covers them.
-pub(crate) type Picked = (Batch, Vec<Error>);
+/// A batch, and what became of its bad samples. It counts only if the skip budget covers them.
+pub(crate) type Picked = (Batch, Note);
 
 pub(crate) struct Picker<D> {
     gather: Gather<D>,
@@ -21,7 +22,7 @@ pub(crate) struct Picker<D> {
 impl LoaderBuilder {
     /// A picker whose batches, seeds and substitutes are those of a loader with these options.
     pub(crate) fn picker<D: Dataset>(&self, dataset: D) -> Result<Picker<D>> {
-        let shape = self.shape(dataset.layout(), Some(dataset.len()))?;
+        let shape = self.shape(dataset.layout(), Some(&dataset))?;
         let gather =
             Gather::new(dataset, shape.state.sampler, self.rank, self.skip_budget(), shape.placement.clone());
         Ok(Picker {
@@ -78,13 +79,12 @@ impl<D: Dataset> Picker<D> {
             self.slot = Slot::create(size)?;
         }
         let first_row = self.gather.sampler.rows(origin.number).start + skipped_rows as u64;
-        let failures = self.gather.fill(
+        let note = self.gather.fill(
             self.slot.bytes_mut(size)?,
             (origin.epoch, first_row),
             Vec::new(),
             seat.pulse(),
         )?;
-        let rows = self.gather.indices.len();
-        Ok((Batch::new(self.slot.lease(size)?, Arc::clone(&self.placement), rows, origin), failures))
+        Ok((Batch::new(self.slot.lease(size)?, Arc::clone(&self.placement), note.rows, origin), note))
     }
 }

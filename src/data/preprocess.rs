@@ -3,9 +3,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::feed::{Note, Request};
+use super::feed::{Note, Request, blame};
 use super::sampler::Sampler;
-use crate::error::{BoxError, Error, Result, attempt};
+use crate::error::{BoxError, Result, attempt_read};
 use crate::pool::{Output, Work};
 use crate::process::{Beacon, Stage, during};
 use crate::shm::{decode, decode_prefix, encode};
@@ -104,14 +104,12 @@ impl<P: Preprocess> Expand<P> {
                 Ok(Sample::check_complete(samples.placement, samples.written)?)
             };
             // A failed item's samples are dropped by not counting them.
-            match attempt(process) {
+            match attempt_read(process) {
                 Ok(()) => rows = samples.rows,
-                Err(problem) => {
-                    failures.push(Error::in_sample(position, format_args!("item {position} {problem}")))
-                }
+                Err(failure) => failures.push(blame(position, &format!("item {position}"), failure)?),
             }
         }
-        encode(&Note { rows, capacity: self.placement.capacity, failures }, note)?;
+        encode(&Note { rows, capacity: self.placement.capacity, failures, substitutes: Vec::new() }, note)?;
         Ok(self.placement.size())
     }
 }

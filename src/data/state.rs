@@ -2,13 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use super::Delivery;
+use super::replay::BatchDigest;
 use super::sampler::Sampler;
 use crate::error::{Error, Result};
 use crate::process::warn;
 
-const VERSION: u32 = 1;
+/// Format 1 has no `checks`.
+const VERSION: u32 = 2;
 /// The command words it for its own flag.
 pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
 
@@ -16,8 +21,8 @@ pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on
 /// [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
 ///
 /// Its size does not depend on the data. It holds for any number of workers and, with ordered
-/// delivery, for any rank.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// delivery, for any rank. It is refused at another world size, and on data that has changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct LoaderState {
     version: u32,
     pub(super) sampler: Sampler,
@@ -28,6 +33,20 @@ pub struct LoaderState {
     pub(super) missing: BTreeSet<u64>,
     /// The samples that have been charged to the skip budget.
     pub(super) skipped: BTreeSet<u64>,
+    pub(super) checks: Checks,
+}
+
+/// What a resume compares, beside the options. Whatever is `None` is not compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Checks {
+    /// See [`Dataset::content_digest`](crate::Dataset::content_digest).
+    pub content_digest: Option<u64>,
+    /// The only rank that the place within the epoch holds for, after first-ready delivery.
+    pub rank: Option<u64>,
+    /// The batch that a stream delivered first.
+    pub first_batch: Option<BatchDigest>,
+    /// The batch that a stream delivered last.
+    pub last_batch: Option<BatchDigest>,
 }
 
 impl LoaderState {
@@ -39,6 +58,7 @@ impl LoaderState {
             next: 0,
             missing: BTreeSet::new(),
             skipped: BTreeSet::new(),
+            checks: Checks::default(),
         }
     }
 
@@ -99,8 +119,6 @@ impl LoaderState {
 
     /// Fails unless a loader with `sampler` and `batches` batches an epoch would continue this.
     pub(super) fn check(&self, sampler: &Sampler, batches: u64) -> Result<()> {
-        let refuse =
-            |problem: String| Err(Error::invalid(format_args!("cannot resume from this state: {problem}")));
         if self.version != VERSION {
             return refuse(format!("it has format {}, which needs a newer ringfeed", self.version));
         }
@@ -116,7 +134,9 @@ impl LoaderState {
         };
         for ((name, then), (_, now)) in settings(&self.sampler).into_iter().zip(settings(sampler)) {
             if then != now {
-                return refuse(format!("the {name} was {then} and is now {now}"));
+                return refuse(format!(
+                    "the {name} was {then} and is now {now}; set it back, or start without the state"
+                ));
             }
         }
         let is_inside = self.next <= batches && self.first_due(0) < batches;
@@ -125,5 +145,80 @@ impl LoaderState {
             return refuse("its position is outside the data".to_owned());
         }
         Ok(())
+    }
+
+    /// Fails if the state is of other data or holds only for another rank, and otherwise records both.
+    pub(super) fn adopt(&mut self, content_digest: Option<u64>, rank: u64, delivery: Delivery) -> Result<()> {
+        if self.checks.content_digest.zip(content_digest).is_some_and(|(then, now)| then != now) {
+            let remedy =
+                "restore them, start without the state, or use `resume_unchecked` to go on inexactly";
+            return refuse(format!("the data set's files have changed since it was saved; {remedy}"));
+        }
+        if let Some(owner) = self.checks.rank.filter(|&owner| owner != rank && self.next > 0) {
+            return refuse(format!(
+                "it is rank {owner}'s and this is rank {rank}; with first-ready delivery, save each rank's own"
+            ));
+        }
+        let is_own = delivery == Delivery::FirstReady || !self.missing.is_empty();
+        self.checks.content_digest = content_digest;
+        self.checks.rank = (is_own && self.sampler.world_size > 1).then_some(rank);
+        Ok(())
+    }
+}
+
+fn refuse(problem: String) -> Result<()> {
+    Err(Error::invalid(format_args!("cannot resume from this state: {problem}")))
+}
+
+/// A state's fields, in a format that names them.
+#[derive(Deserialize)]
+#[serde(remote = "LoaderState")]
+struct NamedFields {
+    version: u32,
+    sampler: Sampler,
+    epoch: u64,
+    next: u64,
+    missing: BTreeSet<u64>,
+    skipped: BTreeSet<u64>,
+    #[serde(default)]
+    checks: Checks,
+}
+
+/// In a format that names no fields, such as bincode's, only the version says how many there are.
+struct AnyVersion;
+
+impl<'de> Visitor<'de> for AnyVersion {
+    type Value = LoaderState;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a loader's state")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<LoaderState, A::Error> {
+        NamedFields::deserialize(MapAccessDeserializer::new(fields))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<LoaderState, A::Error> {
+        fn next<'de, T: Deserialize<'de>, A: SeqAccess<'de>>(fields: &mut A) -> Result<T, A::Error> {
+            fields.next_element()?.ok_or_else(|| de::Error::custom("the loader's state is cut short"))
+        }
+        let version = next(&mut fields)?;
+        Ok(LoaderState {
+            version,
+            sampler: next(&mut fields)?,
+            epoch: next(&mut fields)?,
+            next: next(&mut fields)?,
+            missing: next(&mut fields)?,
+            skipped: next(&mut fields)?,
+            checks: if version == 1 { Checks::default() } else { next(&mut fields)? },
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for LoaderState {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = &["version", "sampler", "epoch", "next", "missing", "skipped", "checks"];
+        let state = deserializer.deserialize_struct("LoaderState", fields, AnyVersion)?;
+        Ok(if state.version == 1 { Self { version: VERSION, ..state } } else { state })
     }
 }

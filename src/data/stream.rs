@@ -6,9 +6,9 @@ use serde::de::DeserializeOwned;
 use super::builder::Kind;
 use super::feed::{Feed, Shape};
 use super::preprocess::Expand;
+use super::replay::Items;
 use super::{LoaderBuilder, LoaderState, Preprocess};
 use crate::error::{BoxError, Result};
-use crate::shm::encode;
 use crate::tensor::Batch;
 
 /// Preprocesses the items of an endless or finite iterator in worker processes.
@@ -47,10 +47,7 @@ use crate::tensor::Batch;
 /// ```
 pub struct Stream<I> {
     feed: Feed,
-    items: std::iter::Fuse<I>,
-    rank: u64,
-    /// How many items have been drawn, for all ranks.
-    drawn: u64,
+    items: Items<I>,
     is_over: bool,
 }
 
@@ -67,7 +64,8 @@ impl<P: Preprocess + Send + 'static> Kind<P> for Stream<()> {
 impl LoaderBuilder {
     /// Forks workers that run `preprocess` on `items`. As for [`open`](Self::open), the program
     /// must have one thread. To resume, pass the same items from their start: those that were
-    /// delivered are passed over with [`Iterator::nth`], and not preprocessed.
+    /// delivered are passed over with [`Iterator::nth`], and not preprocessed. If the items of the first
+    /// or the last delivered batch differ, the stream gives an error and ends.
     pub fn stream<I, P>(&self, items: I, preprocess: P) -> Result<Stream<I::IntoIter>>
     where
         I: IntoIterator<Item = P::Item>,
@@ -93,13 +91,19 @@ impl LoaderBuilder {
 }
 
 impl<I: Iterator> Stream<I> {
-    fn new(feed: Feed, items: I, rank: u64) -> Self {
-        Self { feed, items: items.fuse(), rank, drawn: 0, is_over: false }
+    fn new(feed: Feed, items: I, rank: u64) -> Self
+    where
+        I::Item: Serialize + DeserializeOwned,
+    {
+        Self { items: Items::new(items, rank, &feed.state), feed, is_over: false }
     }
 
     /// The place after the last batch delivered.
     pub fn state(&self) -> LoaderState {
-        self.feed.state.clone()
+        let mut state = self.feed.state.clone();
+        // It is taken only here, so that a batch whose state nobody asks for costs nothing.
+        state.checks.last_batch = self.items.digest_of(&self.feed.last_input).or(state.checks.last_batch);
+        state
     }
 
     /// How many workers have been replaced.
@@ -112,23 +116,13 @@ impl<I: Iterator<Item: Serialize>> Iterator for Stream<I> {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        let Self { feed, items, rank, drawn, is_over } = self;
-        let sampler = feed.state.sampler;
-        let mut source = |key: u64, input: &mut Vec<u8>| {
-            let mut chunk = Vec::new();
-            for row in key * sampler.batch_size..(key + 1) * sampler.batch_size {
-                let position = sampler.position(*rank, row);
-                let Some(item) = items.nth((position - *drawn) as usize) else { break };
-                chunk.push(item);
-                *drawn = position + 1;
-            }
-            let mut encoded = Vec::new();
-            encode(&chunk, &mut encoded)?;
-            input.append(&mut encoded);
-            Ok(!chunk.is_empty() && (!sampler.drop_last || chunk.len() as u64 == sampler.batch_size))
-        };
+        let Self { feed, items, is_over } = self;
         while !*is_over {
-            match feed.next(&mut source) {
+            let next = feed.next(&mut |number, input| items.append(number, input));
+            if feed.state.checks.first_batch.is_none() {
+                feed.state.checks.first_batch = items.digest_of(&feed.last_input);
+            }
+            match next {
                 Ok(Some(Ok(batch))) if batch.is_empty() => {}
                 Ok(Some(batch)) => return Some(batch),
                 ended => {

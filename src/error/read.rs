@@ -55,8 +55,13 @@ impl ReadError {
     }
 
     /// The failure as an error about `subject`, such as a file or a row.
-    pub fn about(self, subject: impl Display) -> Error {
-        Error::invalid(format_args!("{subject}: {self}")).with_errno(self.errno())
+    pub(crate) fn about(self, subject: impl Display) -> Error {
+        self.reworded(|problem| format!("{subject}: {problem}")).into_error()
+    }
+
+    /// The error for a failure that names its subject already.
+    pub(crate) fn into_error(self) -> Error {
+        Error::invalid(&self).with_errno(self.errno())
     }
 
     /// The problem of a sample that is to blame. A failure of the system is passed on as an error.

@@ -1,6 +1,7 @@
 //! Checkpoints: `checkpoints/step-N.safetensors`, of which the newest three are kept.
 
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -34,18 +35,20 @@ pub(crate) struct Checkpoint<S> {
 }
 
 /// The checkpoints of the run in `folder` with their steps, oldest first.
-pub(super) fn list(folder: &Path) -> Vec<(u64, PathBuf)> {
+pub(super) fn list(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
     let step_of = |path: &Path| {
         path.file_name()?.to_str()?.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()
     };
-    let paths = fs::read_dir(folder.join(CHECKPOINTS_FOLDER))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
+    let folder = folder.join(CHECKPOINTS_FOLDER);
+    let entries = fs::read_dir(&folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = match entries.map_err(|cause| Error::reading(&folder, cause)) {
+        Err(error) if error.is_system_failure() => return Err(error),
+        entries => entries.unwrap_or_default(),
+    };
+    let paths = entries.iter().map(fs::DirEntry::path);
     let mut found: Vec<_> = paths.filter_map(|path| Some((step_of(&path)?, path))).collect();
     found.sort();
-    found
+    Ok(found)
 }
 
 impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
@@ -58,7 +61,7 @@ impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
         let header = Header { checksum: checksum(&state, values), state, count: values.len() };
         TensorFile::write(&path, &header, &[("values", &[values.len()], values)])?;
         // Later steps can only be damaged files that a resume passed over.
-        let earlier = list(folder).into_iter().filter(|(other, _)| *other <= step);
+        let earlier = list(folder).unwrap_or_default().into_iter().filter(|(other, _)| *other <= step);
         earlier.rev().skip(KEPT).for_each(|(_, old)| drop(fs::remove_file(old)));
         Ok(path)
     }
@@ -66,9 +69,9 @@ impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
     /// The newest whole checkpoint. Damaged ones are passed to `warn`, unless all are damaged.
     pub fn read_latest(folder: &Path, warn: &mut dyn FnMut(String)) -> Result<Option<Self>> {
         let mut problems = Vec::new();
-        for (_, path) in list(folder).into_iter().rev() {
+        for (_, path) in list(folder)?.into_iter().rev() {
             // Falling back past a file that is merely unreadable here would throw progress away.
-            let bytes = fs::read(&path).map_err(|cause| Error::in_file(&path, cause))?;
+            let bytes = fs::read(&path).map_err(|cause| Error::reading(&path, cause))?;
             let file = TensorFile::parse(&path, bytes);
             file.as_ref().map_or(Ok(()), TensorFile::check_version)?;
             match file.and_then(|file| Self::verified(&file, &path)) {

@@ -57,7 +57,7 @@ impl RunFolder {
         let has_results = [MODEL_FILE, METRICS_FILE].iter().any(|name| path.join(name).exists());
         if start == Start::Overwrite {
             folder.clear().cannot(format_args!("clear {}", path.display()))?;
-        } else if has_results && super::checkpoint::list(path).is_empty() {
+        } else if has_results && super::checkpoint::list(path)?.is_empty() {
             return Err(Error::in_file(path, "cannot resume: the run's checkpoints are gone"));
         }
         Ok(folder)

@@ -10,6 +10,7 @@ use crate::log::Sender;
 use crate::model::{Model, Score};
 use crate::process::Seat;
 use crate::shm::Snapshot;
+use crate::tensor::Batch;
 
 /// A worker's surroundings.
 #[derive(Clone, Copy)]
@@ -95,21 +96,22 @@ impl<'a> Clerk<'a> {
         failures.into_iter().try_for_each(|failure| self.position.loader.charge(failure, budget))
     }
 
-    /// Enters an update, for a batch that the loader's state already counts.
-    pub fn enter(&mut self, score: Score, rows: usize) {
+    /// Enters an update, for a batch that the loader's state already counts. `score` is the mean over those
+    /// of its `rows` that are not among its `substitutes`.
+    pub fn enter(&mut self, score: Score, rows: usize, substitutes: usize) {
         let (rate, position) = (self.rate(), &mut self.position);
         (position.step, position.rate) = (position.step + 1, rate);
         position.samples += rows as u64;
-        position.recent.add(score, rows);
+        position.recent.add(score, rows - substitutes);
         position.owes_metrics =
             position.step.is_multiple_of(self.post.recipe.log_every) || position.loader.delivered() == 0;
         self.position.seconds.update += self.lap();
     }
 
     /// The same, for batch `number` of the current epoch.
-    pub fn enter_batch(&mut self, number: u64, score: Score, rows: usize) {
+    pub fn enter_batch(&mut self, number: u64, score: Score, rows: usize, substitutes: usize) {
         self.position.loader.mark_delivered(number, self.post.batches);
-        self.enter(score, rows);
+        self.enter(score, rows, substitutes);
     }
 
     /// If the stop event cuts this short, the metrics are still owed and nothing else has changed.
@@ -187,6 +189,25 @@ fn evaluate(
         tally.add(checked(model.evaluate(parameters, &batch), step)?, batch.len());
     }
     Ok(tally.mean())
+}
+
+/// The score of a batch's own samples, given `whole`, that of all its rows. A substitute is learned from,
+/// but has its own place in the epoch, and would count twice. With no own samples, the result has no weight.
+pub(super) fn without_substitutes(
+    whole: Score,
+    (batch, substitutes): (&Batch, &[usize]),
+    model: &mut dyn Model,
+    parameters: &[f32],
+    step: u64,
+) -> Result<Score> {
+    if substitutes.is_empty() {
+        return Ok(whole);
+    }
+    let mut tally = Tally::default();
+    for row in (0..batch.len()).filter(|row| !substitutes.contains(row)) {
+        tally.add(checked(model.evaluate(parameters, &batch.only(row)), step)?, 1);
+    }
+    Ok(tally.mean().unwrap_or(whole))
 }
 
 pub(super) fn failed(cause: &BoxError, step: u64) -> Error {

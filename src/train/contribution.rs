@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::clerk::{Post, checked};
+use super::clerk::{Post, checked, without_substitutes};
 use super::trainer::BoxedDataset;
 use crate::data::Picker;
 use crate::error::{Error, Result};
@@ -25,6 +25,8 @@ pub(super) struct Contribution {
     /// `None` if there is no gradient: there were no rows, or too many bad ones.
     pub score: Option<Score>,
     pub rows: usize,
+    /// How many of the rows stand in for a bad sample. The score leaves them out.
+    pub substitutes: usize,
     pub failures: Vec<Error>,
     pub data_seconds: f64,
     /// The step's learning rate, from a learner that knows it.
@@ -62,14 +64,18 @@ impl Contributor<'_> {
         heading: Contribution,
     ) -> Result<()> {
         let started = Instant::now();
-        let (batch, failures) = self.picker.part(task.epoch, task.number, task.part, self.post.seat)?;
+        let (batch, note) = self.picker.part(task.epoch, task.number, task.part, self.post.seat)?;
         let data_seconds = started.elapsed().as_secs_f64();
-        let is_whole = !batch.is_empty() && failures.len() <= self.post.recipe.loader.skip_budget();
-        let whole = 0..parameters.len();
-        let compute =
-            || self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
-        let score = is_whole.then(|| checked(compute(), heading.based_on + 1)).transpose()?;
-        self.outbox.commit(&Contribution { score, rows: batch.len(), failures, data_seconds, ..heading })
+        let is_whole = !batch.is_empty() && note.failures.len() <= self.post.recipe.loader.skip_budget();
+        let (whole, step, mut score) = (0..parameters.len(), heading.based_on + 1, None);
+        if is_whole {
+            let all =
+                self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
+            let rows = (&batch, &note.substitutes[..]);
+            score = Some(without_substitutes(checked(all, step)?, rows, model, parameters, step)?);
+        }
+        let (rows, substitutes, failures) = (batch.len(), note.substitutes.len(), note.failures);
+        self.outbox.commit(&Contribution { score, rows, substitutes, failures, data_seconds, ..heading })
     }
 }
 

@@ -180,6 +180,7 @@ impl<M: Model> Trainer<'_, M> {
         check_memory(parameters.saturating_mul(copies * size_of::<f32>()), "the model", "use a smaller one")?;
         let identity = Identity {
             data: self.splits().map(|data| data.map(summarise)),
+            content_digests: self.splits().map(|data| data?.content_digest()),
             model: self.model.metadata(),
             parameters,
             optimizer: self.recipe.optimizer.name().to_owned(),

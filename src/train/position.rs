@@ -151,6 +151,9 @@ impl Position {
 pub(crate) struct Identity {
     /// The training, validation and test data: length, layout and fingerprint.
     pub(super) data: [Option<String>; 3],
+    /// Their content digests, which are compared where both runs have one.
+    #[serde(default)]
+    pub(super) content_digests: [Option<u64>; 3],
     pub model: serde_json::Value,
     pub parameters: usize,
     pub(super) optimizer: String,
@@ -160,11 +163,19 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub(super) fn check(&self, now: &Self) -> Result<()> {
-        for ((name, then), now) in ["training", "validation", "test"].iter().zip(&self.data).zip(&now.data) {
+        let names = ["training", "validation", "test"];
+        for ((name, then), now) in names.iter().zip(&self.data).zip(&now.data) {
             if then != now {
                 let [then, now] = [then, now].map(|data| data.as_deref().unwrap_or("none"));
                 let problem = format_args!("the {name} data has changed: it was {then}, and is now {now}");
                 return Err(Error::invalid(format_args!("{problem}; restore it, or start a new run")));
+            }
+        }
+        for ((name, then), now) in names.iter().zip(self.content_digests).zip(now.content_digests) {
+            if then.zip(now).is_some_and(|(then, now)| then != now) {
+                let problem =
+                    format_args!("the {name} data has changed: its files were rewritten or renamed");
+                return Err(Error::invalid(format_args!("{problem}; restore them, or start a new run")));
             }
         }
         if (&self.model, self.parameters) != (&now.model, now.parameters) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::clerk::{Clerk, HeldOut, Post, checked};
+use super::clerk::{Clerk, HeldOut, Post, checked, without_substitutes};
 use super::trainer::BoxedDataset;
 use crate::data::Loader;
 use crate::error::Result;
@@ -59,7 +59,9 @@ impl Learner<'_> {
         };
         self.clerk.position.seconds.data += self.clerk.lap();
 
-        let score = checked(self.model.gradient(&self.values[..count], &batch, &mut self.gradient), step)?;
+        let (parameters, substitutes) = (&self.values[..count], self.train.substitutes());
+        let score = checked(self.model.gradient(parameters, &batch, &mut self.gradient), step)?;
+        let score = without_substitutes(score, (&batch, substitutes), self.model, parameters, step)?;
         self.clerk.position.seconds.gradient += self.clerk.lap();
         // Here, before the update, the parameters are known to give a finite loss.
         if self.clerk.now >= self.next_snapshot {
@@ -69,7 +71,7 @@ impl Learner<'_> {
         let (parameters, state) = self.values.split_at_mut(count);
         self.post.recipe.optimizer.apply(step, self.clerk.rate(), parameters, state, &self.gradient);
         self.clerk.position.loader = self.train.state();
-        self.clerk.enter(score, batch.len());
+        self.clerk.enter(score, batch.len(), self.train.substitutes().len());
         Ok(())
     }
 

@@ -149,15 +149,16 @@ impl Learner<'_> {
             let mut tally = Tally::default();
             for part in &mut contributions {
                 clerk.excuse(std::mem::take(&mut part.failures))?;
-                part.score.inspect(|&score| tally.add(score, part.rows));
+                part.score.inspect(|&score| tally.add(score, part.rows - part.substitutes));
             }
             self.update(&contributions);
             if !self.post.wait_for(|| self.team.have_done(self.all().skip(1), Stage::Update, version)) {
                 break;
             }
-            let (score, rows) =
-                (tally.mean().expect("the first part has rows"), contributions.iter().map(|part| part.rows));
-            clerk.enter_batch(clerk.position.loader.first_due(0), score, rows.sum());
+            let score = tally.mean().or(contributions[0].score).expect("the first part has rows");
+            let rows = contributions.iter().map(|part| part.rows).sum();
+            let substitutes = contributions.iter().map(|part| part.substitutes).sum();
+            clerk.enter_batch(clerk.position.loader.first_due(0), score, rows, substitutes);
             snapshot.commit(&clerk.position)?;
             self.ring_all();
         }

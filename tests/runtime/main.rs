@@ -19,7 +19,9 @@ mod jobs;
 mod leases;
 mod lifetime;
 mod pipelines;
+mod resuming;
 mod shared;
+mod skipping;
 mod sources;
 mod strategies;
 mod streams;
@@ -63,7 +65,9 @@ fn main() {
         leases::TESTS,
         lifetime::TESTS,
         pipelines::TESTS,
+        resuming::TESTS,
         shared::TESTS,
+        skipping::TESTS,
         sources::TESTS,
         strategies::TESTS,
         streams::TESTS,

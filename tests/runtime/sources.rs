@@ -30,7 +30,7 @@ tests!(
         assert_eq!(batches(open(1 << 20), 2, || kill_own("rf:prefetch-1")), batches(open(0), 0, || ()));
     }
 
-    fn a_damaged_image_is_named_or_replaced() {
+    fn a_damaged_image_is_named_or_left_out() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join("cats")).unwrap();
         std::fs::copy(format!("{IMAGES}/dark/0.png"), folder.path().join("cats/good.png")).unwrap();
@@ -40,7 +40,7 @@ tests!(
             Loader::builder().batch_size(2).on_error(policy).open(source).unwrap().epoch().next().unwrap()
         };
         assert!(first(OnError::Fail).unwrap_err().to_string().contains("cats/torn.jpg"));
-        assert_eq!(first(OnError::Skip(1)).unwrap().indices(), [0, 0]);
+        assert_eq!(first(OnError::Skip(1)).unwrap().indices(), [0]);
     }
 
     fn a_token_file_is_cut_into_windows() {

@@ -59,7 +59,9 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
     }
     if parts.is_empty() {
         let tables = files::open(Some(&arguments.data), config.labels.as_deref(), &hints, Purpose::Checking)?;
-        reports.extend(tables.named().map(|(split, table)| Report::of_table(split, table)));
+        for (split, table) in tables.named() {
+            reports.push(Report::of_table(split, table)?);
+        }
     }
     let bad: usize = reports.iter().map(|report| report.bad.len()).sum();
     match arguments.json {

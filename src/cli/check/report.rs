@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::data::files::Table;
 use crate::data::source::Split;
+use crate::error::Result;
 
 /// The shapes and the classes that are printed. JSON has them all.
 const SHOWN_SHAPES: usize = 5;
@@ -68,7 +69,7 @@ impl Report {
         }
     }
 
-    pub fn of_table(split: Split, table: &Table) -> Self {
+    pub fn of_table(split: Split, table: &Table) -> Result<Self> {
         let mut report = Self::new(split, &table.source, table.rows());
         let shapes = Counts::from([(table.width().to_string(), table.rows() as u64)]);
         report.columns.push(Column {
@@ -83,8 +84,8 @@ impl Report {
             sample: report.source.clone(),
             problem,
         };
-        report.bad = table.bad_rows().map(bad).collect();
-        report
+        report.bad = table.bad_rows().map(|row| row.map(bad)).collect::<Result<_>>()?;
+        Ok(report)
     }
 }
 

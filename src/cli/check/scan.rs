@@ -8,7 +8,7 @@ use crate::data::files::for_each_number;
 use crate::data::image::{Encoded, Format, plan};
 use crate::data::source::{Bulletin, Cell, Field, Kind, Reader};
 use crate::data::{Dataset, Loader};
-use crate::error::{BoxError, Result};
+use crate::error::{BoxError, ReadError, Result};
 use crate::shm::{decode_prefix, encode};
 use crate::tensor::{Layout, Sample};
 
@@ -40,16 +40,16 @@ fn shortened(text: &str) -> String {
 }
 
 impl Scan {
-    fn look(&self, field: &Field, cell: &Cell) -> Result<Seen, String> {
+    fn look(&self, field: &Field, cell: &Cell) -> Result<Seen, ReadError> {
         if field.kind != Kind::Image {
             let mut is_finite = true;
             if field.dtype.is_some() {
                 for_each_number(field, cell, |number| is_finite &= number.is_finite());
             }
             let seen = Seen { shape: cell.shape.iter().take(8).copied().collect(), ..Seen::default() };
-            return is_finite
-                .then_some(seen)
-                .ok_or_else(|| format!("its `{}` has a value that is missing or not finite", field.name));
+            return is_finite.then_some(seen).ok_or_else(|| {
+                format!("its `{}` has a value that is missing or not finite", field.name).into()
+            });
         }
         let (options, is_turned) = (self.reader.options(), Encoded::open(&cell.bytes, true)?.is_turned());
         let image = Encoded::open(&cell.bytes, options.follows_exif)?;
@@ -60,7 +60,7 @@ impl Scan {
     }
 
     /// `None` for what is no class.
-    fn class(&self, place: usize, cell: &Cell) -> Result<Option<String>, String> {
+    fn class(&self, place: usize, cell: &Cell) -> Result<Option<String>, ReadError> {
         let (field, classes) = (&self.reader.fields()[place], self.reader.classes(place));
         if field.kind == Kind::Text {
             return Ok(Some(shortened(String::from_utf8_lossy(&cell.bytes).trim())));
@@ -71,15 +71,19 @@ impl Scan {
             _ if field.kind == Kind::Image || field.dtype.is_none() || !cell.shape.is_empty() => Ok(None),
             _ if classes.is_empty() => Ok((label.fract() == 0.0).then(|| label.to_string())),
             Some(name) if label >= 0.0 => Ok(Some(shortened(name))),
-            _ => Err(format!("its label {label} is no class")),
+            _ => Err(format!("its label {label} is no class").into()),
         }
     }
 
-    fn find(&self, row: usize) -> Finding {
+    /// An error is a failure of the system.
+    fn find(&self, row: usize) -> Result<Finding, ReadError> {
         let look = |(place, field)| self.reader.stored(row, place, |cell| self.look(field, cell));
         let seen = self.reader.fields().iter().enumerate().map(look).collect::<Result<_, _>>();
         let class = |place| self.reader.stored(row, place, |cell| self.class(place, cell));
-        Ok((seen.map_err(|problem| shortened(&problem))?, self.label.map_or(Ok(None), class)?))
+        match seen.and_then(|seen| Ok((seen, self.label.map_or(Ok(None), class)?))) {
+            Ok(found) => Ok(Ok(found)),
+            Err(failure) => Ok(Err(shortened(&failure.damage()?))),
+        }
     }
 
     /// A character has up to 4 bytes, and a field 8 extents of up to 5.
@@ -99,7 +103,7 @@ impl Dataset for Scan {
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
         let mut bytes = Vec::new();
-        encode(&self.find(index), &mut bytes)?;
+        encode(&self.find(index)?, &mut bytes)?;
         sample.slice_mut("finding")?[..bytes.len()].copy_from_slice(&bytes);
         Ok(())
     }
@@ -119,16 +123,27 @@ fn column_of(field: &Field) -> Column {
     Column { name: field.name.clone(), kind, ..Column::default() }
 }
 
+/// Whether every label is -1, as Hugging Face marks the rows of a test split.
+fn is_unlabelled(reader: &Reader, label: usize) -> Result<bool> {
+    if reader.classes(label).is_empty() {
+        return Ok(false);
+    }
+    for row in 0..reader.rows() {
+        match reader.stored(row, label, |cell| Ok(cell.bytes.iter().all(|&byte| byte == 0xFF))) {
+            Ok(true) => {}
+            Err(failure @ ReadError::Unavailable { .. }) => return Err(failure.about(reader.describe(row))),
+            _ => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
 /// `label` is a field of `reader`.
 pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report: &mut Report) -> Result<()> {
-    // Hugging Face marks every row of a test split like this.
-    let is_unlabelled = |field: usize| {
-        let is_marked = |row| {
-            reader.stored(row, field, |cell| Ok(cell.bytes.iter().all(|&byte| byte == 0xFF))) == Ok(true)
-        };
-        !reader.classes(field).is_empty() && (0..reader.rows()).all(is_marked)
+    let label = match label {
+        Some(field) if is_unlabelled(&reader, field)? => None,
+        label => label,
     };
-    let label = label.filter(|&field| !is_unlabelled(field));
     report.columns = reader.fields().iter().map(column_of).collect();
     report.classes =
         label.iter().flat_map(|&label| reader.classes(label)).map(|class| (shortened(class), 0)).collect();
@@ -137,19 +152,16 @@ pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report:
     let options =
         Loader::builder().batch_size(BATCH).workers(workers).on_error(crate::data::OnError::Skip(usize::MAX));
     let (bar, mut bulletin) = (ProgressBar::new(reader.rows() as u64), Bulletin::new());
+    let bad = |index: u64, problem| Bad { index, sample: reader.describe(index as usize), problem };
+    // The loader leaves out a sample that keeps killing its worker.
+    let crashed = |index| bad(index, "reading it crashes".to_owned());
     let mut row = 0;
     for batch in options.open(scan)?.epoch() {
         let batch = batch?;
         for (&index, bytes) in batch.indices().iter().zip(batch.slice::<u8>("finding")?.chunks_exact(width)) {
-            // Another sample stands in for one that keeps killing its worker.
-            match if index == row {
-                decode_prefix::<Finding>(bytes)?.0
-            } else {
-                Err("reading it crashes".into())
-            } {
-                Err(problem) => {
-                    report.bad.push(Bad { index: row, sample: reader.describe(row as usize), problem })
-                }
+            report.bad.extend((row..index).map(crashed));
+            match decode_prefix::<Finding>(bytes)?.0 {
+                Err(problem) => report.bad.push(bad(index, problem)),
                 Ok((seen, class)) => {
                     seen.into_iter().zip(&mut report.columns).for_each(|(seen, column)| column.add(seen));
                     has_classes &= class.is_some() && report.classes.len() <= MAX_CLASSES;
@@ -159,13 +171,14 @@ pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report:
                         .for_each(|class| *report.classes.entry(class).or_default() += 1);
                 }
             }
-            row += 1;
+            row = index + 1;
         }
         bar.set_position(row);
         if bar.is_hidden() && bulletin.is_due() {
             say!("read {row} of {} samples", reader.rows());
         }
     }
+    report.bad.extend((row..reader.rows() as u64).map(crashed));
     bar.finish_and_clear();
     for column in reader.store().columns() {
         if let Kind::Unreadable(what) = &column.kind {

@@ -8,7 +8,7 @@ use rand::Rng;
 
 use crate::data::source::{Kind, Reader, Value};
 use crate::data::{Permutation, Purpose, random_stream};
-use crate::error::{Attempt, Error, Result};
+use crate::error::{Attempt, Error, ReadError, Result};
 use crate::run::write_atomically;
 
 pub(super) const DEFAULT_TRANSFORM: &str = "random-resized-crop=128,flip";
@@ -39,15 +39,22 @@ pub(super) fn write(reader: &Reader, seed: u64, path: &Path) -> Result<()> {
             }
             Value::Cell(_) => None,
         };
-        reader.value(order.get(position) as usize, field?, seed, picture).ok()?
+        let row = order.get(position) as usize;
+        match reader.value(row, field?, seed, picture) {
+            Err(failure @ ReadError::Unavailable { .. }) => Some(Err(failure.about(reader.describe(row)))),
+            tile => tile.ok()?.map(Ok),
+        }
     };
-    let has_room = |tile: &RgbImage| {
+    let has_room = |tile: &Result<RgbImage>| {
         let before = pixels;
-        pixels += tile.len() / 3;
+        pixels += tile.as_ref().map_or(0, |tile| tile.len() / 3);
         before < MAX_PIXELS
     };
-    let tiles: Vec<_> =
-        (0..TRIES.min(reader.rows() as u64)).filter_map(tile).take(IMAGES).take_while(has_room).collect();
+    let tiles = (0..TRIES.min(reader.rows() as u64))
+        .filter_map(tile)
+        .take(IMAGES)
+        .take_while(has_room)
+        .collect::<Result<Vec<_>>>()?;
     let [Some(width), Some(height)] =
         [RgbImage::width, RgbImage::height].map(|side| tiles.iter().map(side).max())
     else {

@@ -8,14 +8,15 @@ use super::features::Features;
 use super::table::Values;
 use super::{Encoding, Hints, Table, Target, Task};
 use crate::data::SKIP_REMEDY;
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 
 /// Larger values would overflow the sums of their squares.
 const MAX_MAGNITUDE: f64 = 1e100;
 
 impl Table {
     /// The rows with a value that no model can learn from, labels first, and what is wrong.
-    pub fn bad_rows(&self) -> impl Iterator<Item = (usize, String)> {
+    /// An error is a failure of the system.
+    pub fn bad_rows(&self) -> impl Iterator<Item = Result<(usize, String)>> {
         let labels = self.labels.iter().filter_map(|labels| match labels {
             Values::Numbers(array) => Some((Features::Array(array.clone()), "label")),
             Values::Names { .. } => None,
@@ -25,12 +26,13 @@ impl Table {
         arrays.flat_map(move |(array, noun)| {
             let mut values = vec![0.0; array.width()];
             (0..array.rows()).filter(|row| !self.unreadable.contains_key(row)).filter_map(move |row| {
-                let problem = array.read(row, &mut values).err().or_else(|| {
-                    let at =
-                        values.iter().position(|value| !(-MAX_MAGNITUDE..MAX_MAGNITUDE).contains(value))?;
-                    Some(format!("{noun} {at} of row {row} (both from 0) is {:e}", values[at]))
-                });
-                Some((row, problem?))
+                if let Err(failure) = array.read(row, &mut values) {
+                    return Some(
+                        failure.damage().map(|problem| (row, problem)).map_err(ReadError::into_error),
+                    );
+                }
+                let at = values.iter().position(|value| !(-MAX_MAGNITUDE..MAX_MAGNITUDE).contains(value))?;
+                Some(Ok((row, format!("{noun} {at} of row {row} (both from 0) is {:e}", values[at]))))
             })
         })
     }
@@ -38,7 +40,7 @@ impl Table {
     /// Fails on the first of them.
     pub fn check_values(&self) -> Result<()> {
         let fault = |(_, problem)| self.error(format_args!("{problem}; replace it, or remove the row"));
-        self.bad_rows().next().map(fault).map_or(Ok(()), Err)
+        self.bad_rows().next().transpose()?.map(fault).map_or(Ok(()), Err)
     }
 
     /// Fails on the first row whose label could not be read.

@@ -11,7 +11,7 @@ use super::cells::is_missing;
 use super::features::Features;
 use super::table::Values;
 use super::{Hints, Media, Table};
-use crate::error::{Error, Result};
+use crate::error::{ReadError, Result};
 
 pub(super) const MAX_CLASSES: usize = 100_000;
 /// Up to this many different whole numbers are classes. More are, too, if they number the classes
@@ -39,7 +39,7 @@ pub struct Standard {
 }
 
 impl Standard {
-    fn of(array: &Features, rows: &[usize]) -> Result<Self, String> {
+    fn of(array: &Features, rows: &[usize]) -> Result<Self, ReadError> {
         let (mut mean, mut squares) = (vec![0.0; array.width()], vec![0.0; array.width()]);
         let mut values = mean.clone();
         // Welford's method, which a large offset does not disturb.
@@ -122,7 +122,7 @@ impl Encoding {
         let scaling = match &table.features {
             features if features.is_bytes() => Scaling::DivideBy255,
             Features::Image { .. } | Features::Tokens { .. } => Scaling::None,
-            features => Scaling::Standardize(Standard::of(features, rows).map_err(Error::invalid)?),
+            features => Scaling::Standardize(Standard::of(features, rows).map_err(ReadError::into_error)?),
         };
         let labels = table.labels.as_ref().ok_or_else(|| table.error("there are no labels"))?;
         Ok(Self {
@@ -273,7 +273,11 @@ fn fit_target(
                         "classification needs one label a row, or one-hot rows, in at most {MAX_CLASSES} classes"
                     ));
                 }
-                None => return Standard::of(&Features::Array(array.clone()), rows).map(Target::Targets),
+                None => {
+                    return Standard::of(&Features::Array(array.clone()), rows)
+                        .map(Target::Targets)
+                        .map_err(|failure| failure.to_string());
+                }
             }
         }
     };

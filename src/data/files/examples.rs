@@ -223,6 +223,10 @@ impl Dataset for Examples {
         xxhash_rust::xxh3::xxh3_64_with_seed(bytemuck::cast_slice(rows), self.whole.hash)
     }
 
+    fn content_digest(&self) -> Option<u64> {
+        self.whole.table.content_digest
+    }
+
     fn blocks(&self) -> Option<Blocks> {
         let blocks = self.whole.table.features.reader()?.blocks()?;
         Some(self.rows.as_ref().map_or(blocks.clone(), |rows| blocks.of_rows(rows)))

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::array::{Array, Header, MAX_WIDTH, Number};
 use super::input::Bytes;
 use crate::data::source::{Cell, Field, Kind, Reader};
-use crate::error::Result;
+use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// Columns that take more as 32-bit floats are read as they are needed. Stored runs rely on it,
@@ -58,7 +58,7 @@ pub fn for_each_number(field: &Field, cell: &Cell, mut take: impl FnMut(f64)) {
 }
 
 /// The same, for a row of `reader`'s first field.
-pub(super) fn for_each_in_row(reader: &Reader, row: usize, take: impl FnMut(f64)) -> Result<(), String> {
+pub(super) fn for_each_in_row(reader: &Reader, row: usize, take: impl FnMut(f64)) -> Result<(), ReadError> {
     reader.stored(row, 0, |cell| {
         for_each_number(&reader.fields()[0], cell, take);
         Ok(())
@@ -66,7 +66,7 @@ pub(super) fn for_each_in_row(reader: &Reader, row: usize, take: impl FnMut(f64)
 }
 
 /// Fills `out` with the numbers of all of `reader`'s fields.
-pub(super) fn read_numbers(reader: &Reader, row: usize, out: &mut [f64]) -> Result<(), String> {
+pub(super) fn read_numbers(reader: &Reader, row: usize, out: &mut [f64]) -> Result<(), ReadError> {
     let mut out = out.iter_mut();
     reader.fields().iter().enumerate().try_for_each(|(place, field)| {
         reader.stored(row, place, |cell| {
@@ -79,22 +79,25 @@ pub(super) fn read_numbers(reader: &Reader, row: usize, out: &mut [f64]) -> Resu
 
 impl Features {
     /// The rows that cannot be read go into `unreadable`, and nothing may use their values.
-    pub fn of_columns(reader: Reader, unreadable: &mut BTreeMap<usize, String>) -> Result<Self, String> {
-        reader.fields().iter().try_for_each(|field| field.shape.clone().map(drop))?;
+    pub fn of_columns(reader: Reader, unreadable: &mut BTreeMap<usize, String>) -> Result<Self> {
+        reader.fields().iter().try_for_each(|field| field.shape.clone().map(drop)).map_err(Error::invalid)?;
         let columns = Self::Columns(reader.clone());
         let (rows, width, is_bytes) = (columns.rows(), columns.width(), columns.is_bytes());
         if !(1..=MAX_WIDTH).contains(&width) {
-            return Err(format!(
+            return Err(Error::invalid(format_args!(
                 "{} has {width} features, where 1 to {MAX_WIDTH} are needed",
                 reader.describe(0)
-            ));
+            )));
         }
         let is_held = rows * width * size_of::<f32>() <= HELD_BYTES;
         let number = if is_bytes { Number::Unsigned(1) } else { Number::Float(4) };
         let (mut bytes, mut values) =
             (Vec::with_capacity(usize::from(is_held) * rows * width * number.size()), vec![0.0; width]);
         for row in 0..rows {
-            unreadable.extend(read_numbers(&reader, row, &mut values).err().map(|problem| (row, problem)));
+            if let Err(failure) = read_numbers(&reader, row, &mut values) {
+                unreadable
+                    .insert(row, failure.damage().map_err(|failure| failure.about(reader.describe(row)))?);
+            }
             match (is_held, is_bytes) {
                 (false, _) => {}
                 (true, true) => bytes.extend(values.iter().map(|&value| value as u8)),
@@ -155,12 +158,13 @@ impl Features {
     }
 
     /// A row of an array or of columns. A failure names it.
-    pub fn read(&self, row: usize, out: &mut [f64]) -> Result<(), String> {
+    pub fn read(&self, row: usize, out: &mut [f64]) -> Result<(), ReadError> {
         match self {
             Self::Array(array) => array.read(row, 0, out),
             Self::Columns(reader) => {
-                read_numbers(reader, row, out)
-                    .map_err(|problem| format!("{}: {problem}", reader.describe(row)))?;
+                read_numbers(reader, row, out).map_err(|failure| {
+                    failure.reworded(|problem| format!("{}: {problem}", reader.describe(row)))
+                })?;
             }
             Self::Image { .. } | Self::Tokens { .. } => {
                 return Err("images and tokens have no statistics".into());

@@ -71,7 +71,7 @@ impl Input {
             }
             Ok(Bytes::new(bytes))
         };
-        Ok(Self { path: path.to_owned(), bytes: read().map_err(|cause| Error::in_file(path, cause))? })
+        Ok(Self { path: path.to_owned(), bytes: read().map_err(|cause| Error::reading(path, cause))? })
     }
 
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {

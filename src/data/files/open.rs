@@ -7,7 +7,7 @@ use super::input::{Bytes, Format, Input};
 use super::names::{self, Pair, is_table_file};
 use super::table::{Table, Values};
 use super::{Media, Part, delimited, idx, npy, parts};
-use crate::data::source::{Origin, Split};
+use crate::data::source::{Origin, Split, is_folder, look_up};
 use crate::error::{Error, Result};
 use crate::process::warn;
 
@@ -84,7 +84,7 @@ pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: 
     let parts = parts(path, hints, purpose)?;
     let tables = if !parts.is_empty() {
         read_parts(&parts, labels.is_some(), hints, purpose)?
-    } else if path.is_dir() {
+    } else if is_folder(path)? {
         let (folder, files) = list_folder(path)?;
         read_splits(path, &files, (hints, purpose), &mut |Pair { features, labels: own }, hints| {
             let own = own.map(|name| folder.join(name));
@@ -167,7 +167,9 @@ fn read_splits(
     let without = |cause| {
         Error::invalid(format_args!("{cause}\nto train without it, give only {}", main.source.display()))
     };
-    let test = more(Split::Test).map_err(|cause| if source.is_dir() { without(cause) } else { cause })?;
+    let can_do_without = |cause: &Error| !cause.is_system_failure() && source.is_dir();
+    let test =
+        more(Split::Test).map_err(|cause| if can_do_without(&cause) { without(cause) } else { cause })?;
     Ok(Tables { validation: more(Split::Validation)?, test, main })
 }
 
@@ -185,13 +187,17 @@ fn read_archive(input: &Input, hints: &Hints, purpose: Purpose) -> Result<Tables
 
 /// The data files of a folder, or of its `raw` subfolder, where torchvision puts them.
 fn list_folder(path: &Path) -> Result<(PathBuf, Vec<String>)> {
-    let folder = Some(path.join("raw")).filter(|raw| raw.is_dir()).unwrap_or_else(|| path.to_owned());
-    let entries = folder.read_dir().map_err(|cause| Error::in_file(&folder, cause))?.flatten();
-    let mut files: Vec<_> = entries
-        .filter(|entry| entry.path().is_file())
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
-    files.retain(|name| is_table_file(name));
+    let raw = path.join("raw");
+    let (folder, mut files) = (if is_folder(&raw)? { raw } else { path.to_owned() }, Vec::new());
+    for entry in folder.read_dir().map_err(|cause| Error::reading(&folder, cause))? {
+        let entry = entry.map_err(|cause| Error::reading(&folder, cause))?;
+        if let Ok(name) = entry.file_name().into_string()
+            && is_table_file(&name)
+            && look_up(&entry.path())?.is_some_and(|found| found.is_file())
+        {
+            files.push(name);
+        }
+    }
     files.sort();
     // A file that was unpacked beside its archive follows the archive's name without `.gz`.
     let key = |name: &String| name.to_lowercase().trim_end_matches(".gz").replace(".idx", "-idx");

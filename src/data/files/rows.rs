@@ -7,6 +7,7 @@ use super::input::{Bytes, Input};
 use super::table::Values;
 use super::{Encoding, Table, features::Features, npy};
 use crate::data::source::Value;
+use crate::error::ReadError;
 use crate::tensor::DType;
 
 /// Rows of features as the training data had them, checked against an encoding.
@@ -73,7 +74,8 @@ impl Rows {
     pub fn of_image(bytes: &[u8], encoding: &Encoding) -> Result<Self, String> {
         let transform = encoding.media.plain_transform().map_err(|error| error.to_string())?;
         let transform = transform.ok_or("this is an image, and the model was not trained on image files")?;
-        let image = Value::of_file(bytes, &transform, encoding.media.exif_rotate == Some(true), 0)?;
+        let image = Value::of_file(bytes, &transform, encoding.media.exif_rotate == Some(true), 0)
+            .map_err(|failure| failure.to_string())?;
         let dtype = transform.output().dtype();
         Self::of(dtype, image.shape(), image.to_bytes(dtype), encoding)
     }
@@ -144,7 +146,7 @@ pub enum Raw {
 
 impl Table {
     /// A row's features as they were read.
-    pub fn raw(&self, row: usize) -> Result<Raw, String> {
+    pub fn raw(&self, row: usize) -> Result<Raw, ReadError> {
         self.unreadable.get(&row).cloned().map_or(Ok(()), Err)?;
         let mut values = Vec::new();
         match &self.features {

@@ -22,7 +22,10 @@ impl Part {
     fn reader<'a>(&self, columns: impl IntoIterator<Item = &'a Column>) -> Result<Reader> {
         let columns = Some(columns.into_iter().map(|column| column.name.clone()).collect());
         let reader = Reader::new(self.store.clone(), Options { columns, ..Options::default() });
-        reader.map_err(|problem| self.error(format_args!("{problem}; --ignore-columns leaves it out")))
+        reader.map_err(|error| match error {
+            error if error.is_system_failure() => error,
+            problem => self.error(format_args!("{problem}; --ignore-columns leaves it out")),
+        })
     }
 
     fn column(&self, name: &str) -> Result<&Column> {
@@ -87,7 +90,7 @@ impl Part {
                 if let Some(names) = hints.columns.as_ref().filter(|_| columns.len() > 1) {
                     columns = names.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
                 }
-                Features::of_columns(self.numbers(&columns)?, &mut unreadable).map_err(Error::invalid)?
+                Features::of_columns(self.numbers(&columns)?, &mut unreadable)?
             }
             [image] => self.images(media.apply(&self.reader([image])?)?)?,
             [first, second, ..] => {
@@ -98,6 +101,8 @@ impl Part {
             }
         };
         let mut table = Table::of(&self.source, features);
+        // Of an image folder only the names count, so that a run can go on once a damaged file is replaced.
+        table.content_digest.take_if(|_| matches!(self.origin, Origin::Images));
         let is_named = images.is_empty() && (columns.len() > 1 || matches!(self.origin, Origin::Parquet));
         table.columns = is_named.then(|| columns.iter().map(|column| column.name.clone()).collect());
         table.label_column =
@@ -151,10 +156,13 @@ impl Part {
             // Hugging Face's mark for a row with no label is -1.
             let is_known = !has_classes || (0.0..classes.len() as f64).contains(&values[0]);
             owed += 1;
-            match read
-                .and_then(|()| is_known.then_some(()).ok_or(format!("its label {} is no class", values[0])))
-            {
-                Err(problem) => drop(table.unlabelled.insert(row, problem)),
+            match read.and_then(|()| {
+                is_known.then_some(()).ok_or_else(|| format!("its label {} is no class", values[0]).into())
+            }) {
+                Err(failure) => {
+                    let problem = failure.damage().map_err(|failure| failure.about(reader.describe(row)))?;
+                    table.unlabelled.insert(row, problem);
+                }
                 Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| match column.kind {
                     Kind::Text => names.push(&text, row as u64),
                     _ => numbers.extend(&values),
@@ -197,9 +205,9 @@ impl Part {
             let read = for_each_in_row(&reader, row, note);
             let foreign = if lowest < 0.0 { lowest } else { highest };
             let is_known = (0.0..limit as f64).contains(&foreign);
-            let unknown = || format!("token {foreign} is not below {limit}; is --token-type right?");
+            let unknown = || format!("token {foreign} is not below {limit}; is --token-type right?").into();
             let read = read.and_then(|()| is_known.then_some(()).ok_or_else(unknown));
-            read.map_err(|problem| Error::invalid(format_args!("{}: {problem}", reader.describe(row))))?;
+            read.map_err(|failure| failure.about(reader.describe(row)))?;
             codes.push(last as u32);
         }
         let vocabulary = if hints.width.is_some() { limit } else { highest as usize + 1 };

@@ -1,7 +1,7 @@
 //! Tells whether a path holds images, shards, Parquet, safetensors or tokens, and finds its splits.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,8 +12,11 @@ use walkdir::WalkDir;
 use super::names;
 use super::{Hints, Purpose};
 use crate::data::image::Format;
-use crate::data::source::{Bulletin, Ending, OpenStore, Origin, Split, Windows, is_litter, tensor_names};
-use crate::error::Result;
+use crate::data::source::{
+    Bulletin, Ending, OpenStore, Origin, Split, Windows, is_folder, is_litter, look_up, tensor_names,
+    unless_missing,
+};
+use crate::error::{Error, Result};
 use crate::process::warn;
 use crate::tensor::DType;
 
@@ -38,10 +41,12 @@ pub struct Part {
 /// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text
 /// table or NumPy's or IDX arrays.
 pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> {
-    let Some(origin) = origin_of(path, hints) else { return Ok(Vec::new()) };
+    let Some(origin) = origin_of(path, hints)? else { return Ok(Vec::new()) };
     let mut found = match origin.ending() {
-        None => image_splits(path),
-        Some(_) if path.is_file() => vec![(Split::Train, vec![path.to_owned()])],
+        None => image_splits(path)?,
+        Some(_) if look_up(path)?.is_some_and(|found| found.is_file()) => {
+            vec![(Split::Train, vec![path.to_owned()])]
+        }
         Some(ending) => file_splits(ending.list(path)?),
     };
     let mut columns = [None, None, None];
@@ -72,48 +77,64 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
     found.into_iter().map(open).collect()
 }
 
-fn origin_of(path: &Path, hints: &Hints) -> Option<Origin> {
+fn origin_of(path: &Path, hints: &Hints) -> Result<Option<Origin>> {
     if let Some(window) = hints.media.window {
         let dtype = hints.media.token_type.map_or(DType::U16, DType::from);
-        return Some(Origin::Tokens(Windows { dtype, length: window as usize + 1, stride: window as usize }));
+        return Ok(Some(Origin::Tokens(Windows {
+            dtype,
+            length: window as usize + 1,
+            stride: window as usize,
+        })));
     }
     let by_ending =
         BY_ENDING.iter().find(|(ending, _)| ending.ends(path.as_os_str())).map(|(_, origin)| *origin);
-    match path.metadata() {
-        Ok(found) if found.is_dir() => folder_origin(path),
-        Ok(found) if found.is_file() => file_origin(path).or(by_ending),
+    match look_up(path)? {
+        Some(found) if found.is_dir() => folder_origin(path),
+        Some(found) if found.is_file() => Ok(file_origin(path)?.or(by_ending)),
         // A pipe can be read only once.
-        Ok(_) => None,
-        Err(_) => by_ending,
+        Some(_) => Ok(None),
+        None => Ok(by_ending),
     }
 }
 
-fn start_of(path: &Path) -> Option<Vec<u8>> {
-    let (file, mut start) = (File::open(path).ok()?, Vec::new());
-    file.take(512).read_to_end(&mut start).ok()?;
+fn start_of(path: &Path) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path)?.take(512).read_to_end(&mut start)?;
     if start.starts_with(&[0x1f, 0x8b]) {
         start.clear();
-        GzDecoder::new(File::open(path).ok()?).take(512).read_to_end(&mut start).ok()?;
+        GzDecoder::new(File::open(path)?).take(512).read_to_end(&mut start)?;
     }
-    Some(start)
+    Ok(start)
 }
 
-fn file_origin(path: &Path) -> Option<Origin> {
-    match &start_of(path)?[..] {
+fn file_origin(path: &Path) -> Result<Option<Origin>> {
+    let start = unless_missing(start_of(path).map_err(|cause| Error::reading(path, cause)))?;
+    Ok(match &start.unwrap_or_default()[..] {
         [b'P', b'A', b'R', b'1', ..0x20, ..] => Some(Origin::Parquet),
         [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Some(Origin::Safetensors),
         start if start.get(257..262) == Some(b"ustar") && start.contains(&0) => Some(Origin::Shards),
         start => Format::of(start).map(|_| Origin::Images),
-    }
+    })
 }
 
 /// Tables at the top outrank all but many images: a few plots do not make an image folder, nor does a
 /// list of labels unmake one.
-fn folder_origin(folder: &Path) -> Option<Origin> {
+fn folder_origin(folder: &Path) -> Result<Option<Origin>> {
+    let mut has_tables = false;
+    for top in [folder.to_owned(), folder.join("raw")] {
+        for path in entries(&top)?.take(GLANCE) {
+            has_tables |= names::is_feature_file(&path?.file_name().unwrap_or_default().to_string_lossy());
+        }
+    }
     let (mut images, mut others) = (0, [0; BY_ENDING.len()]);
     let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
-    let entries = walk.filter_entry(|entry| !is_litter(entry.file_name())).flatten().take(GLANCE);
-    for entry in entries.filter(|entry| !entry.file_type().is_dir()) {
+    for entry in walk.filter_entry(|entry| !is_litter(entry.file_name())).take(GLANCE) {
+        let entry = match entry.map_err(|cause| Error::reading(folder, cause)) {
+            // Somebody else's folder beside the tables is no part of the data.
+            Err(error) if has_tables && error.raw_os_error() == Some(libc::EACCES) => None,
+            entry => unless_missing(entry)?,
+        };
+        let Some(entry) = entry.filter(|entry| !entry.file_type().is_dir()) else { continue };
         images += usize::from(
             entry.path().extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())),
         );
@@ -122,40 +143,48 @@ fn folder_origin(folder: &Path) -> Option<Origin> {
             .zip(BY_ENDING)
             .for_each(|(count, (ending, _))| *count += usize::from(ending.ends(entry.file_name())));
     }
-    let top = [folder.to_owned(), folder.join("raw")]
-        .into_iter()
-        .flat_map(|folder| folder.read_dir())
-        .flatten()
-        .flatten();
-    let has_tables =
-        top.take(GLANCE).any(|entry| names::is_feature_file(&entry.file_name().to_string_lossy()));
-    let (most, (_, origin)) = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count)?;
+    let commonest = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count);
+    let Some((most, (_, origin))) = commonest else { return Ok(None) };
     if images > MANY_IMAGES || !has_tables && images > 3 * most {
-        return Some(Origin::Images);
+        return Ok(Some(Origin::Images));
     }
-    (most > 0 && !has_tables).then_some(origin)
+    Ok((most > 0 && !has_tables).then_some(origin))
 }
 
-fn folders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries
-        .filter(|entry| !is_litter(&entry.file_name()))
-        .map(|entry| entry.path())
-        .filter(|path| path.is_dir())
+/// What `folder` holds, which is nothing if it is missing or is a file.
+fn entries(folder: &Path) -> Result<impl Iterator<Item = Result<PathBuf>>> {
+    let unread = move |cause: io::Error| Error::reading(folder, cause);
+    let entries = unless_missing(folder.read_dir().map_err(unread))?.into_iter().flatten();
+    Ok(entries.map(move |entry| Ok(entry.map_err(unread)?.path())))
+}
+
+/// Up to `most` of the folders in `folder`.
+fn folders(folder: &Path, most: usize) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for path in entries(folder)? {
+        let path = path?;
+        if !is_litter(path.file_name().unwrap_or_default()) && is_folder(&path)? {
+            found.push(path);
+        }
+        if found.len() == most {
+            break;
+        }
+    }
+    Ok(found)
 }
 
 /// Unpacking an archive often leaves one folder around the classes or the splits.
-fn unwrapped(folder: &Path) -> PathBuf {
-    match &folders(folder).take(2).collect::<Vec<_>>()[..] {
-        [only] if !only.is_symlink() && folders(only).next().is_some() => unwrapped(only),
-        _ => folder.to_owned(),
+fn unwrapped(folder: &Path) -> Result<PathBuf> {
+    match &folders(folder, 2)?[..] {
+        [only] if !only.is_symlink() && !folders(only, 1)?.is_empty() => unwrapped(only),
+        _ => Ok(folder.to_owned()),
     }
 }
 
 /// `train` is a split if it holds folders or has only splits beside it. Otherwise it is a vehicle.
-fn image_splits(root: &Path) -> Vec<(Split, Vec<PathBuf>)> {
-    let root = &unwrapped(root);
-    let mut all: Vec<_> = folders(root).collect();
+fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
+    let root = &unwrapped(root)?;
+    let mut all = folders(root, usize::MAX)?;
     all.sort();
     let named =
         all.iter().filter_map(|path| Some((Split::of_path(path.file_name()?.as_ref())?, vec![path.clone()])));
@@ -164,7 +193,7 @@ fn image_splits(root: &Path) -> Vec<(Split, Vec<PathBuf>)> {
     let is_all = splits.len() == all.len();
     splits.dedup_by_key(|(split, _)| *split);
     match splits.first() {
-        Some((_, first)) if is_all && splits.len() > 1 || folders(&first[0]).next().is_some() => {
+        Some((_, first)) if is_all && splits.len() > 1 || !folders(&first[0], 1)?.is_empty() => {
             for unused in all.iter().filter(|folder| !splits.iter().any(|(_, used)| used[0] == **folder)) {
                 warn(&format!(
                     "{} is not used, because {} is taken for a split",
@@ -172,9 +201,9 @@ fn image_splits(root: &Path) -> Vec<(Split, Vec<PathBuf>)> {
                     first[0].display()
                 ));
             }
-            splits.into_iter().map(|(split, folder)| (split, vec![unwrapped(&folder[0])])).collect()
+            splits.into_iter().map(|(split, folder)| Ok((split, vec![unwrapped(&folder[0])?]))).collect()
         }
-        _ => vec![(Split::Train, vec![root.to_owned()])],
+        _ => Ok(vec![(Split::Train, vec![root.to_owned()])]),
     }
 }
 

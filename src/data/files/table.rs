@@ -105,6 +105,8 @@ pub struct Table {
     pub(super) unreadable: BTreeMap<usize, String>,
     /// The reader that names its rows, if it came from one.
     pub(super) origin: Option<Reader>,
+    /// That of the files, if the features are read from them as they are needed.
+    pub(super) content_digest: Option<u64>,
     /// How its images or tokens are read.
     pub media: Media,
     pub(super) ids: Option<Ids>,
@@ -126,6 +128,7 @@ impl Table {
         Self {
             source: source.to_owned(),
             origin: features.reader().cloned(),
+            content_digest: features.reader().map(|reader| reader.store().content_digest()),
             features,
             unreadable: BTreeMap::new(),
             labels: None,

@@ -7,7 +7,11 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbaImage};
 
 use super::jpeg::Jpeg;
-use super::raster::{Raster, Size};
+use super::raster::{PIXEL, Raster, Size};
+use crate::error::ReadError;
+
+/// Before a larger image is decoded, the system is asked whether it has the memory.
+const LARGE_PIXELS: usize = 1 << 22;
 
 /// What a file's first bytes say it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,8 +121,14 @@ impl<'a> Encoded<'a> {
     }
 
     /// Only `rows` of the result are sure to hold the image.
-    pub fn decode(self, rows: Range<usize>) -> Result<Raster, String> {
+    pub fn decode(self, rows: Range<usize>) -> Result<Raster, ReadError> {
         let (format, size, is_turned) = (self.format, self.stored, self.is_turned());
+        // A decoder that runs out of memory aborts, and a crash would be put down to the image.
+        if size.height * size.width > LARGE_PIXELS {
+            let mut room = Vec::<u8>::new();
+            room.try_reserve_exact(2 * PIXEL * size.height * size.width)?;
+            std::hint::black_box(room);
+        }
         let mut image = match self.decoder {
             Decoder::Jpeg(jpeg) => {
                 let rows = if is_turned { 0..size.height } else { rows };

@@ -260,6 +260,10 @@ impl Dataset for Source {
         self.reader.store().fingerprint()
     }
 
+    fn content_digest(&self) -> Option<u64> {
+        Some(self.reader.store().content_digest())
+    }
+
     fn blocks(&self) -> Option<Blocks> {
         self.reader.blocks()
     }

@@ -11,10 +11,10 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::digest::{PIECES, hash_pieces};
 use super::names::Names;
-use super::paths::{Split, broken_link, is_litter};
+use super::paths::{Split, broken_link, is_litter, look_up, unless_missing};
 use super::store::{Cell, Column, Kind, Pace, Store};
 use crate::data::image::Format;
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// A folder that directly holds images.
@@ -37,21 +37,24 @@ pub(super) struct Folder {
 }
 
 /// Whether a file is meant as an image. Only one whose extension does not say so is opened.
-fn is_image(path: &Path) -> bool {
-    let looks_like_one = || {
-        let mut start = [0; Format::SIGNATURE];
-        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && Format::of(&start).is_some()
-    };
-    path.extension().is_some_and(|extension| Format::is_extension(extension.as_bytes()))
-        || path.is_file() && looks_like_one()
+fn is_image(path: &Path) -> Result<bool> {
+    if path.extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())) {
+        return Ok(true);
+    }
+    if !look_up(path)?.is_some_and(|found| found.is_file()) {
+        return Ok(false);
+    }
+    let mut start = [0; Format::SIGNATURE];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
+    let is_read = unless_missing(read.map_err(|cause| Error::reading(path, cause)))?.is_some();
+    Ok(is_read && Format::of(&start).is_some())
 }
 
 impl Folder {
     /// If no subfolder holds images, those beside them have no labels. So has `root`, if it is an image.
     pub fn open(root: &Path, pace: &mut Pace<'_, '_>) -> Result<Self> {
-        let root = std::path::absolute(root).map_err(|cause| Error::in_file(root, cause))?;
-        let is_file = !root.metadata().map_err(|cause| Error::in_file(&root, cause))?.is_dir();
+        let root = std::path::absolute(root).map_err(|cause| Error::reading(root, cause))?;
+        let is_file = !root.metadata().map_err(|cause| Error::reading(&root, cause))?.is_dir();
         let mut folder = Self {
             root: root.parent().filter(|_| is_file).unwrap_or(&root).to_owned(),
             shelves: Vec::new(),
@@ -66,15 +69,15 @@ impl Folder {
             walk.into_iter().filter_entry(|entry| entry.depth() == 0 || !is_litter(entry.file_name()))
         {
             match entry {
-                Ok(entry) if entry.file_type().is_file() => folder.add(entry.path()),
+                Ok(entry) if entry.file_type().is_file() => folder.add(entry.path())?,
                 // Opening a pipe would wait for ever.
                 Ok(entry) if !entry.file_type().is_dir() => {}
                 Ok(entry) => classes.extend((entry.depth() == 1).then(|| entry.file_name().to_owned())),
                 // It is a sample that fails when it is read, so that the numbering stays as it was.
-                Err(ref cause) if let Some(path) = broken_link(cause) => folder.add(path),
+                Err(ref cause) if let Some(path) = broken_link(cause) => folder.add(path)?,
                 // Its images are found the direct way.
                 Err(cause) if cause.loop_ancestor().is_some() => {}
-                Err(cause) => return Err(Error::in_file(&root, cause)),
+                Err(cause) => return Err(Error::reading(&root, cause)),
             }
             pace.found(folder.samples.len())?;
         }
@@ -93,9 +96,10 @@ impl Folder {
         Ok(folder)
     }
 
-    fn add(&mut self, path: &Path) {
-        let (Some(parent), Some(name), true) = (path.parent(), path.file_name(), is_image(path)) else {
-            return self.pass_over(path);
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let (Some(parent), Some(name), true) = (path.parent(), path.file_name(), is_image(path)?) else {
+            self.pass_over(path);
+            return Ok(());
         };
         let parent = parent.strip_prefix(&self.root).unwrap_or(parent);
         if self.shelves.last().is_none_or(|shelf| shelf.path != parent) {
@@ -103,6 +107,7 @@ impl Folder {
         }
         self.samples.push([self.shelves.len() as u32 - 1, self.names.len() as u32]);
         self.names.push(name.as_bytes());
+        Ok(())
     }
 
     /// Notes a file that is no sample, if it may have been meant as one.
@@ -154,14 +159,14 @@ impl Store for Folder {
         &self.columns
     }
 
-    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), String> {
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let sample = self.samples[row];
         if column == 1 {
             cell.set(&(self.shelves[sample[0] as usize].class as i64).to_ne_bytes());
             return Ok(());
         }
-        let file = File::open(self.path(sample)).map_err(|cause| cause.to_string())?;
-        cell.fill(&file, 0, file.metadata().map_err(|cause| cause.to_string())?.len())
+        let file = File::open(self.path(sample))?;
+        cell.fill(&file, 0, file.metadata()?.len())
     }
 
     fn describe(&self, row: usize) -> String {
@@ -182,11 +187,8 @@ impl Store for Folder {
         let images = self.samples.len().min(PIECES);
         for number in 0..images {
             let path = self.path(self.samples[number * (self.samples.len() - 1) / (images - 1).max(1)]);
-            match hash_pieces(&path, images, hasher) {
-                Err(error) if error.is_system_failure() => return Err(error),
-                // A missing image fails when it is read.
-                _ => {}
-            }
+            // A missing image fails when it is read.
+            unless_missing(hash_pieces(&path, images, hasher))?;
         }
         Ok(())
     }

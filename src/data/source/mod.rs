@@ -20,7 +20,7 @@ mod tokens;
 
 pub use builder::{Origin, Source, SourceBuilder, open_reader};
 pub use digest::OpenStore;
-pub use paths::{Ending, Split, is_litter};
+pub use paths::{Ending, Split, is_folder, is_litter, look_up, unless_missing};
 pub use reader::{Field, Options, Reader, Value, find_column};
 pub use store::{Bulletin, Cell, Column, Kind};
 pub use tensors::tensor_names;

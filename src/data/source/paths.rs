@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 
 /// The most paths that a pattern's braces can stand for.
 const MAX_EXPANSION: f64 = 1e6;
@@ -83,11 +84,16 @@ impl Ending {
     /// The files that a path stands for, in order: itself, a folder's files of this format, or what its
     /// braces and wildcards match. Each comes with the split that it names beyond what the user typed.
     pub(crate) fn list(self, path: &Path) -> Result<Vec<(PathBuf, Option<Split>)>> {
-        let path = std::path::absolute(local(path)?).map_err(|cause| Error::in_file(path, cause))?;
-        let typed = path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(&path);
+        let path = std::path::absolute(local(path)?).map_err(|cause| Error::reading(path, cause))?;
+        let mut typed = path.as_path();
+        while !is_folder(typed)?
+            && let Some(parent) = typed.parent()
+        {
+            typed = parent;
+        }
         let mut files = Vec::new();
         for path in matches(&path, typed)? {
-            match path.metadata().map_err(|cause| Error::in_file(&path, cause))? {
+            match path.metadata().map_err(|cause| Error::reading(&path, cause))? {
                 found if found.is_dir() => files.extend(self.below(&path)?),
                 found if found.is_file() => files.push(path),
                 _ => return Err(Error::in_file(&path, "it must be a file, to be read in any order")),
@@ -104,11 +110,15 @@ impl Ending {
         let walk = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
         let mut files = Vec::new();
         for entry in walk.into_iter().filter_entry(|entry| !is_litter(entry.file_name())) {
-            let path = match &entry {
-                Ok(entry) => Some(entry.path()).filter(|_| !entry.file_type().is_dir()),
-                Err(cause) => Some(broken_link(cause).ok_or_else(|| Error::in_file(folder, cause))?),
+            let path = match entry {
+                Ok(entry) if entry.file_type().is_dir() => continue,
+                Ok(entry) => entry.into_path(),
+                Err(ref cause) if let Some(path) = broken_link(cause) => path.to_owned(),
+                Err(cause) => return Err(Error::reading(folder, cause)),
             };
-            files.extend(path.filter(|path| self.ends(path.as_os_str())).map(Path::to_owned));
+            if self.ends(path.as_os_str()) {
+                files.push(path);
+            }
         }
         // An archive that was unpacked where it lay is listed once.
         files.dedup_by(|later, earlier| later.with_extension("") == *earlier);
@@ -155,16 +165,34 @@ fn local(path: &Path) -> Result<&Path> {
     if is_remote && !path.exists() { Err(Error::in_file(path, problem)) } else { Ok(path) }
 }
 
+/// What is at `path`, or `None` if nothing is. Unlike `Path::exists`, it fails if the system cannot tell.
+pub fn look_up(path: &Path) -> Result<Option<Metadata>> {
+    unless_missing(path.metadata().map_err(|cause| Error::reading(path, cause)))
+}
+
+/// Like `Path::is_dir`, but it fails if the system cannot tell.
+pub fn is_folder(path: &Path) -> Result<bool> {
+    Ok(look_up(path)?.is_some_and(|found| found.is_dir()))
+}
+
+/// `None` in place of an error that a file is to blame for. A failure of the system stays an error.
+pub fn unless_missing<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is_system_failure() => Err(error),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
 /// The link that leads nowhere, if that is why a walk failed.
 pub(super) fn broken_link(error: &walkdir::Error) -> Option<&Path> {
-    error.path().filter(|path| {
-        error.depth() > 0 && error.loop_ancestor().is_none() && path.is_symlink() && !path.exists()
-    })
+    let is_missing = matches!(ReadError::caused_by(error, ""), ReadError::Corrupt { errno: Some(_), .. });
+    error.path().filter(|path| is_missing && error.depth() > 0 && path.is_symlink() && !path.exists())
 }
 
 /// Expands `shard-{000..127}.tar` and `*.parquet` below `folder`, unless a file has that very name.
 fn matches(path: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
-    let rest = path.strip_prefix(folder).ok().and_then(Path::to_str).filter(|_| !path.exists());
+    let exists = look_up(path)?.is_some();
+    let rest = path.strip_prefix(folder).ok().and_then(Path::to_str).filter(|_| !exists);
     let Some(pattern) = rest else { return Ok(vec![path.to_owned()]) };
     let range = |braces: &str| {
         let (first, last) = braces.split('}').next()?.split_once("..")?;
@@ -176,11 +204,18 @@ fn matches(path: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
     let (mut found, literal) = (Vec::new(), glob::Pattern::escape(&folder.to_string_lossy()));
     for pattern in bracoxide::explode(pattern).unwrap_or_else(|_| vec![pattern.to_owned()]) {
         let (before, plain) = (found.len(), folder.join(&pattern));
-        if !plain.exists() {
-            let paths = glob::glob(&format!("{literal}/{pattern}")).into_iter().flatten().flatten();
-            found.extend(
-                paths.filter(|path| !path.strip_prefix(folder).is_ok_and(|rest| rest.iter().any(is_litter))),
-            );
+        let is_wanted = |path: &Path| !path.strip_prefix(folder).is_ok_and(|rest| rest.iter().any(is_litter));
+        if look_up(&plain)?.is_none() {
+            for entry in glob::glob(&format!("{literal}/{pattern}")).into_iter().flatten() {
+                match entry {
+                    Ok(path) if is_wanted(&path) => found.push(path),
+                    Err(cause) if is_wanted(cause.path()) => {
+                        let failure = ReadError::caused_by(cause.error(), cause.error());
+                        failure.damage().map_err(|failure| failure.about(cause.path().display()))?;
+                    }
+                    _ => {}
+                }
+            }
         }
         // The caller reports it if it is missing.
         found.extend((found.len() == before).then_some(plain));

@@ -10,7 +10,7 @@ use super::shards::column_name;
 use super::store::{Cell, Column, Kind};
 use crate::data::Blocks;
 use crate::data::image::{Encoded, Output, Raster, Size, Transform, plan};
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::process::{Stage, during};
 use crate::tensor::DType;
 
@@ -106,13 +106,13 @@ impl Value<'_> {
         transform: &Transform,
         follows_exif: bool,
         seed: u64,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, ReadError> {
         let decode = || {
             let encoded = Encoded::open(bytes, follows_exif)?;
             let plan = plan(&transform.steps, encoded.size(), seed)?;
             Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
         };
-        catch_damage(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})")))
+        catch_damage(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
     }
 
     /// An RGB image in memory, after `transform`.
@@ -207,10 +207,15 @@ impl Reader {
                 _ => Ok(cell.shape.clone()),
             }),
         };
-        let shape = probe(0).or_else(|problem| {
-            let later = (1..self.rows().min(PROBES)).find_map(|row| probe(row).ok());
-            later.ok_or_else(|| format!("{}: {problem}", self.describe(0)))
-        });
+        let mut first_problem = None;
+        for row in 0..self.rows().min(PROBES) {
+            let problem = match probe(row) {
+                Ok(shape) => return Ok(Field { name, kind, dtype, shape: Ok(shape), column }),
+                Err(failure) => failure.damage().map_err(|failure| failure.about(self.describe(row)))?,
+            };
+            first_problem.get_or_insert(problem);
+        }
+        let shape = Err(format!("{}: {}", self.describe(0), first_problem.unwrap_or_default()));
         Ok(Field { name, kind, dtype, shape, column })
     }
 
@@ -267,8 +272,8 @@ impl Reader {
         &self,
         row: usize,
         column: usize,
-        then: impl FnOnce(&Cell) -> Result<T, String>,
-    ) -> Result<T, String> {
+        then: impl FnOnce(&Cell) -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
         let mut cell = CELL.take();
         cell.shape.clear();
         let outcome = catch_damage(|| {
@@ -287,7 +292,7 @@ impl Reader {
         if cell.bytes.capacity() <= KEPT_BYTES {
             CELL.set(cell);
         }
-        outcome.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})")))
+        outcome.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
     }
 
     /// Shows `then` a cell as it is stored, so an image is still encoded.
@@ -295,8 +300,8 @@ impl Reader {
         &self,
         row: usize,
         field: usize,
-        then: impl FnOnce(&Cell) -> Result<T, String>,
-    ) -> Result<T, String> {
+        then: impl FnOnce(&Cell) -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
         self.with_cell(row, self.fields[field].column, then)
     }
 
@@ -307,7 +312,7 @@ impl Reader {
         field: usize,
         seed: u64,
         then: impl FnOnce(Value<'_>) -> T,
-    ) -> Result<T, String> {
+    ) -> Result<T, ReadError> {
         match self.fields[field].kind {
             Kind::Image => {
                 Ok(then(Value::Image(self.image(row, field, seed)?, self.options.transform.output())))
@@ -317,7 +322,7 @@ impl Reader {
     }
 
     /// Writes a tensor field into `place`, which is made for the field's shape.
-    pub fn write(&self, row: usize, field: usize, seed: u64, place: &mut [u8]) -> Result<(), String> {
+    pub fn write(&self, row: usize, field: usize, seed: u64, place: &mut [u8]) -> Result<(), ReadError> {
         self.value(row, field, seed, |value| {
             match &value {
                 Value::Image(raster, output) => self.fields[field].expect(&output.shape(raster.size()))?,
@@ -329,7 +334,7 @@ impl Reader {
     }
 
     /// The cache holds an image as it is before the first random step.
-    fn image(&self, row: usize, field: usize, seed: u64) -> Result<Raster, String> {
+    fn image(&self, row: usize, field: usize, seed: u64) -> Result<Raster, ReadError> {
         let (steps, entry) = (&self.options.transform.steps, field * self.rows() + row);
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {

@@ -16,7 +16,7 @@ use super::npy::Npy;
 use super::paths::is_litter;
 use super::store::{Cell, Column, Files, Kind, Pace, Store};
 use crate::data::image::Format;
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// More different extensions mean that the names do not follow the convention.
@@ -118,19 +118,24 @@ impl Shards {
 
     fn index(&mut self, path: &Path, pace: &mut Pace<'_, '_>) -> Result<()> {
         let fault = |problem: &dyn std::fmt::Display| Error::in_file(path, problem);
-        let file = File::open(path).map_err(|cause| fault(&cause))?;
-        let (len, mut start) = (file.metadata().map_err(|cause| fault(&cause))?.len(), [0; 4]);
-        file.read_exact_at(&mut start, 0).map_err(|_| fault(&"the file is empty"))?;
+        let unread = |cause: io::Error| Error::reading(path, cause);
+        let damaged = |cause: io::Error, problem: &dyn std::fmt::Display| match unread(cause) {
+            error if error.is_system_failure() => error,
+            _ => fault(problem),
+        };
+        let file = File::open(path).map_err(unread)?;
+        let (len, mut start) = (file.metadata().map_err(unread)?.len(), [0; 4]);
+        file.read_exact_at(&mut start, 0).map_err(|cause| damaged(cause, &"the file is empty"))?;
         if matches!(start, [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', b'z', b'X']) {
             return Err(fault(&"a compressed shard cannot be read in any order; decompress it to a .tar"));
         }
-        let reader = BufReader::with_capacity(4096, file.try_clone().map_err(|cause| fault(&cause))?);
+        let reader = BufReader::with_capacity(4096, file.try_clone().map_err(unread)?);
         let mut archive = tar::Archive::new(Skipping { reader, position: 0 });
         let (first, mut end) = (self.starts.len(), 0);
-        for entry in archive.entries_with_seek().map_err(|cause| fault(&cause))? {
-            let entry = entry.map_err(|_| match end {
-                0 => fault(&"it is not a tar file"),
-                _ => fault(&format_args!("the shard is damaged or cut short after byte {end}")),
+        for entry in archive.entries_with_seek().map_err(unread)? {
+            let entry = entry.map_err(|cause| match end {
+                0 => damaged(cause, &"it is not a tar file"),
+                _ => damaged(cause, &format_args!("the shard is damaged or cut short after byte {end}")),
             })?;
             let (start, size) = (entry.raw_file_position(), entry.size());
             let name = entry.path_bytes();
@@ -146,7 +151,8 @@ impl Shards {
             }
             if kind.is_file() {
                 let size = size.try_into().map_err(|_| in_member("it exceeds the limit of 4 GiB"))?;
-                self.add(&name, (start, size), first, &file).map_err(|problem| in_member(&problem))?;
+                self.add(&name, (start, size), first, &file)
+                    .map_err(|failure| in_member(&failure.to_string()).with_errno(failure.errno()))?;
             }
             pace.found(self.starts.len())?;
         }
@@ -164,7 +170,7 @@ impl Shards {
         (start, len): (u64, u32),
         first: usize,
         file: &File,
-    ) -> Result<(), String> {
+    ) -> Result<(), ReadError> {
         let mut parts = name.split(|&byte| byte == b'/');
         let base = parts.clone().next_back().unwrap_or_default();
         let is_litter = parts.any(|part| !matches!(part, b"." | b"..") && is_litter(OsStr::from_bytes(part)));
@@ -184,13 +190,19 @@ impl Shards {
             return Err(format!(
                 "its sample has a member for `{}` already",
                 self.columns[column as usize].name
-            ));
+            )
+            .into());
         }
         self.members.push(Member { start, len, column });
         Ok(())
     }
 
-    fn add_column(&mut self, spelling: &[u8], (start, len): (u64, u32), file: &File) -> Result<u32, String> {
+    fn add_column(
+        &mut self,
+        spelling: &[u8],
+        (start, len): (u64, u32),
+        file: &File,
+    ) -> Result<u32, ReadError> {
         let extension = String::from_utf8_lossy(spelling).to_lowercase();
         let (name, last) = (column_name(&extension), extension.rsplit('.').next().unwrap_or_default());
         let mut cell = Cell::default();
@@ -221,7 +233,8 @@ impl Shards {
         if self.columns.len() > MAX_COLUMNS {
             return Err(format!(
                 "there are over {MAX_COLUMNS} extensions; a sample's name ends at its first dot"
-            ));
+            )
+            .into());
         }
         self.by_extension.insert(spelling.to_owned(), column as u32);
         Ok(column as u32)
@@ -245,7 +258,7 @@ impl Store for Shards {
         &self.columns
     }
 
-    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), String> {
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         if column == KEY {
             cell.set(self.keys.get(row));
             return Ok(());
@@ -259,7 +272,8 @@ impl Store for Shards {
             if npy.kind != *kind || cell.bytes.len() != npy.start + npy.len {
                 return Err(format!(
                     "its `{name}` is cut short, or has another type than the first sample's"
-                ));
+                )
+                .into());
             }
             cell.bytes.drain(..npy.start);
             cell.shape = npy.shape;

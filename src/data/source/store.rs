@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::digest::hash_pieces;
 use crate::data::Blocks;
-use crate::error::{BoxError, Error, Result};
+use crate::error::{BoxError, Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// The most bytes in one cell, such as an image's file.
@@ -78,14 +78,15 @@ impl Cell {
     }
 
     /// Reads `len` bytes of `file`, from `start` on.
-    pub(super) fn fill(&mut self, file: &File, start: u64, len: u64) -> Result<(), String> {
+    pub(super) fn fill(&mut self, file: &File, start: u64, len: u64) -> Result<(), ReadError> {
         if len > MAX_CELL {
-            return Err(format!("its {len} bytes exceed the limit of {MAX_CELL}"));
+            return Err(format!("its {len} bytes exceed the limit of {MAX_CELL}").into());
         }
+        self.bytes.try_reserve((len as usize).saturating_sub(self.bytes.len()))?;
         self.bytes.resize(len as usize, 0);
         file.read_exact_at(&mut self.bytes, start).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => "the file is cut short".to_owned(),
-            _ => cause.to_string(),
+            io::ErrorKind::UnexpectedEof => "the file is cut short".into(),
+            _ => cause.into(),
         })
     }
 }
@@ -99,7 +100,7 @@ pub trait Store: Send + Sync {
     fn columns(&self) -> &[Column];
 
     /// Fills `cell`, whose shape is empty. A failure is worded to follow the row's description.
-    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), String>;
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError>;
 
     /// Where a person finds the row.
     fn describe(&self, row: usize) -> String;
@@ -158,8 +159,8 @@ impl Files {
         format!("{noun} {place} of {}", self.paths[file].display())
     }
 
-    pub fn read(&self, file: usize, start: u64, len: u64, cell: &mut Cell) -> Result<(), String> {
-        let open = || File::open(&self.paths[file]).map_err(|cause| cause.to_string());
+    pub fn read(&self, file: usize, start: u64, len: u64, cell: &mut Cell) -> Result<(), ReadError> {
+        let open = || File::open(&self.paths[file]).map_err(ReadError::from);
         match self.open.get(file) {
             Some(kept) if let Some(file) = kept.get() => cell.fill(file, start, len),
             Some(kept) => open().and_then(|file| cell.fill(kept.get_or_init(|| file), start, len)),

@@ -7,7 +7,7 @@ use safetensors::{Dtype, SafeTensors};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::store::{Cell, Column, Files, Kind, Store};
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::shm::map_file;
 use crate::tensor::DType;
 
@@ -51,7 +51,7 @@ fn kind_of(dtype: Dtype) -> Kind {
 /// The tensors that have an axis, by name.
 fn read_header(path: &Path) -> Result<Vec<Tensor>> {
     let map =
-        File::open(path).and_then(|file| map_file(&file)).map_err(|cause| Error::in_file(path, cause))?;
+        File::open(path).and_then(|file| map_file(&file)).map_err(|cause| Error::reading(path, cause))?;
     let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|cause| {
         Error::in_file(path, format_args!("it is not a whole safetensors file ({cause})"))
     })?;
@@ -116,7 +116,7 @@ impl Store for Tensors {
         &self.columns
     }
 
-    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), String> {
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let (file, row) = self.files.find(row);
         let Tensor { start, shape, row_bytes, is_bf16, .. } = &self.tensors[file][column];
         self.files.read(file, start + row as u64 * row_bytes, *row_bytes, cell)?;

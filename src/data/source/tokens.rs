@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::npy::{MAGIC, Npy};
 use super::store::{Cell, Column, Files, Kind, Store};
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// The header of llm.c's shards, and the numbers that it starts with for 16 and 32 bits.
@@ -39,7 +39,7 @@ impl Tokens {
         let (mut files, mut formats) = (Files::default(), Vec::new());
         for path in paths {
             let (start, dtype, count) =
-                measure(path, windows.dtype).map_err(|problem| Error::in_file(path, problem))?;
+                measure(path, windows.dtype).map_err(|failure| failure.about(path.display()))?;
             files.push(path, count.checked_sub(length).map_or(0, |rest| rest / stride + 1));
             formats.push((start, dtype));
         }
@@ -54,9 +54,9 @@ impl Tokens {
 }
 
 /// Where a file's tokens start, their type and their number.
-fn measure(path: &Path, plain: DType) -> Result<(u64, DType, usize), String> {
-    let file = File::open(path).map_err(|cause| cause.to_string())?;
-    let (len, mut head) = (file.metadata().map_err(|cause| cause.to_string())?.len(), Cell::default());
+fn measure(path: &Path, plain: DType) -> Result<(u64, DType, usize), ReadError> {
+    let file = File::open(path)?;
+    let (len, mut head) = (file.metadata()?.len(), Cell::default());
     head.fill(&file, 0, len.min(1 << 16))?;
     let word = |at: usize| head.bytes.as_chunks().0.get(at).copied().map(u32::from_le_bytes);
     let (start, dtype, declared) = if head.bytes.starts_with(MAGIC) {
@@ -71,11 +71,11 @@ fn measure(path: &Path, plain: DType) -> Result<(u64, DType, usize), String> {
     };
     let (bytes, size) = (len.saturating_sub(start), dtype.size() as u64);
     if matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64) {
-        Err(format!("tokens must be whole numbers, not {dtype}"))
+        Err(format!("tokens must be whole numbers, not {dtype}").into())
     } else if let Some(declared) = declared.filter(|&declared| declared != bytes) {
-        Err(format!("it declares {declared} bytes of tokens and has {bytes}"))
+        Err(format!("it declares {declared} bytes of tokens and has {bytes}").into())
     } else if bytes % size != 0 {
-        Err(format!("its {bytes} bytes are not a whole number of {dtype} tokens"))
+        Err(format!("its {bytes} bytes are not a whole number of {dtype} tokens").into())
     } else {
         Ok((start, dtype, (bytes / size) as usize))
     }
@@ -90,7 +90,7 @@ impl Store for Tokens {
         &self.columns
     }
 
-    fn read(&self, row: usize, _: usize, cell: &mut Cell) -> Result<(), String> {
+    fn read(&self, row: usize, _: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let (Windows { length, stride, .. }, (file, window)) = (self.windows, self.files.find(row));
         let (start, dtype) = self.formats[file];
         let size = dtype.size();

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::data::files::{self, Hints, Purpose, Raw, Table, for_each_number};
 use crate::data::source::{Kind, Reader};
-use crate::error::BoxError;
+use crate::error::{BoxError, ReadError};
 use crate::pipeline::{Item, Routine, Turn, Value};
 use crate::serve::Predictor;
 use crate::shm::{decode, encode};
@@ -93,10 +93,10 @@ impl Routine for Read {
             let row = rank + place % places * shards;
             turn.emit(match data {
                 Data::Columns(reader) => {
-                    columns(reader, row).map_err(|problem| format!("{}: {problem}", reader.describe(row)))
+                    columns(reader, row).map_err(|failure| failure.about(reader.describe(row)))
                 }
                 Data::Features(table) => {
-                    features(table, row).map_err(|problem| format!("{}: {problem}", table.describe(row)))
+                    features(table, row).map_err(|failure| failure.about(table.describe(row)))
                 }
             }?);
         }
@@ -112,7 +112,7 @@ impl Routine for Read {
     }
 }
 
-fn columns(reader: &Reader, row: usize) -> Result<Item, String> {
+fn columns(reader: &Reader, row: usize) -> Result<Item, ReadError> {
     let mut item = match reader.fields().iter().any(|field| field.kind == Kind::Image) {
         true => Item::new().with("file", reader.describe(row).as_str()),
         false => Item::new().with("row", row as i64),
@@ -131,14 +131,14 @@ fn columns(reader: &Reader, row: usize) -> Result<Item, String> {
                 }
                 (_, Some(dtype), _) => Tensor::from_bytes(dtype, &cell.shape, cell.bytes.clone())
                     .map(Value::from)
-                    .map_err(|error| error.to_string()),
+                    .map_err(|error| error.to_string().into()),
             });
         item = item.with(&field.name, value?);
     }
     Ok(item)
 }
 
-fn features(table: &Table, row: usize) -> Result<Item, String> {
+fn features(table: &Table, row: usize) -> Result<Item, ReadError> {
     let item = Item::new().with("row", row as i64);
     let item = match table.raw(row)? {
         Raw::Image(bytes) => item.with("image", Value::Bytes(bytes)),

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{FLUSH, Runner};
-use crate::error::{BoxError, Error, Result, attempt};
+use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
 use crate::pipeline::config::Policy;
 use crate::pipeline::{Item, Routine, Turn};
 use crate::process::{clock, warn};
@@ -49,7 +49,8 @@ impl Runner<'_> {
         let weight = if conviction.is_some() { STREAK / 10 } else { 1 };
         self.ledger.busy().store(step, Relaxed);
         let routine = self.routine.as_deref_mut().expect("it has not finished");
-        let outcome = conviction.map_or_else(|| attempt(|| code(routine, turn)), Err);
+        let outcome =
+            conviction.map_or_else(|| attempt_read(|| code(routine, turn)), |story| Err(story.into()));
         self.ledger.busy().store(0, Relaxed);
         let (now, born) = (clock(), self.born.unwrap_or(started));
         if step != FLUSH {
@@ -65,7 +66,9 @@ impl Runner<'_> {
             (self.commit.streak, self.commit.skipped) =
                 (self.commit.streak + weight, self.commit.skipped + 1);
             return match self.spec.on_error {
-                _ if step == FLUSH || turn.is_last => Err(error),
+                _ if step == FLUSH || turn.is_last || matches!(problem, ReadError::Unavailable { .. }) => {
+                    Err(error)
+                }
                 Policy::Stop => Err(Error::new(
                     error.kind(),
                     format_args!("{error}\nset on_error = \"skip\" to go on without it"),

@@ -119,15 +119,19 @@ impl Learner<'_> {
         let is_uniform = random.random::<f64>() < self.scoring.options.uniform_probability;
         let draw =
             |_| if is_uniform { (random.random_range(0..len), 1.0) } else { self.weights.draw(&mut random) };
-        let (indices, scales): (Vec<_>, Vec<_>) = (0..self.picker.rows(number)).map(draw).unzip();
-        let (batch, failures) = self.picker.pick(epoch, number, indices.into_iter(), seat)?;
-        self.clerk.excuse(failures)?;
+        let (indices, mut scales): (Vec<_>, Vec<_>) = (0..self.picker.rows(number)).map(draw).unzip();
+        let (batch, note) = self.picker.pick(epoch, number, indices.into_iter(), seat)?;
+        self.clerk.excuse(note.failures)?;
         self.clerk.position.seconds.data += self.clerk.lap();
 
         let (parameters, state) = self.values.split_at_mut(self.gradient.len());
         let examples = self.model.weighted_gradient(parameters, &batch, &scales, &mut self.gradient);
         let examples = vetted(examples, &batch, (0, self.picker.dataset()), step)?;
         self.traces.add(&examples, &scales, &self.gradient);
+        // A substitute is left out of the score. With nothing else, the score has no weight.
+        if note.substitutes.len() < batch.len() {
+            note.substitutes.iter().for_each(|&row| scales[row] = 0.0);
+        }
         // The scales make it an estimate for the whole set, and not for the hard examples that were drawn.
         let total: f64 = scales.iter().copied().map(f64::from).sum();
         let shares = || {
@@ -138,7 +142,7 @@ impl Learner<'_> {
         self.clerk.position.seconds.gradient += self.clerk.lap();
 
         self.post.recipe.optimizer.apply(step, self.clerk.rate(), parameters, state, &self.gradient);
-        self.clerk.enter_batch(number, score, batch.len());
+        self.clerk.enter_batch(number, score, batch.len(), note.substitutes.len());
         Ok(())
     }
 
@@ -166,7 +170,8 @@ fn survey(split: &str, sheet: &Sheet) -> Vec<(String, f64)> {
     let (mut tally, mut moved, mut size) = (Tally::default(), 0.0, 0.0);
     for block in (0..sheet.blocks()).filter(|&block| sheet.stamp(block).is_some()) {
         for entry in sheet.entries(block) {
-            tally.add(entry.score(), 1);
+            let Some(score) = entry.score() else { continue };
+            tally.add(score, 1);
             if !entry.previous.is_nan() {
                 (moved, size) = (
                     moved + f64::from((entry.norm - entry.previous).abs()),

@@ -1,9 +1,11 @@
 //! A scorer's loop.
 
+use std::ops::Range;
+
 use super::Scoring;
 use crate::data::{Dataset, Picker};
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::model::{Example, Model};
+use crate::model::{Example, Model, Score};
 use crate::tensor::Batch;
 use crate::train::clerk::{HeldOut, Post, diverged, failed};
 use crate::train::trainer::BoxedDataset;
@@ -29,6 +31,15 @@ pub(super) fn vetted(
     let index = batch.indices()[row];
     let label = data.describe(index as usize).map(|label| format!(" ({label})")).unwrap_or_default();
     Err(diverged(&format!("the loss or the gradient of {} sample {index}{label} is", SPLITS[split]), step))
+}
+
+/// An example for each of `rows`, given those of the rows that could be `read`. The others have no loss.
+fn with_gaps(rows: Range<usize>, read: &[u64], examples: Vec<Example>) -> Vec<Example> {
+    let mut all = vec![Example::new(Score::new(f64::NAN), 0.0); rows.len()];
+    for (&index, example) in read.iter().zip(examples) {
+        all[index as usize - rows.start] = example;
+    }
+    all
 }
 
 impl Scoring {
@@ -66,17 +77,23 @@ impl Scoring {
                 continue;
             }
             seat.begin(Some(block as u64));
-            let (batch, failures) =
+            let (batch, note) =
                 picker.pick(0, block as u64, sheet.rows(block).map(|row| row as u64), seat)?;
             // Within the budget, a bad sample is charged when the learner meets it.
-            if failures.len() > post.recipe.loader.skip_budget() {
+            if note.failures.len() > post.recipe.loader.skip_budget() {
                 let mut ledger = post.read(&mut [])?.loader;
-                failures
+                note.failures
                     .into_iter()
                     .try_for_each(|failure| ledger.charge(failure, post.recipe.loader.skip_budget()))?;
             }
-            let examples =
-                vetted(model.assess(&parameters, &batch), &batch, (split, picker.dataset()), step)?;
+            let mut examples = Vec::new();
+            if !batch.is_empty() {
+                examples =
+                    vetted(model.assess(&parameters, &batch), &batch, (split, picker.dataset()), step)?;
+            }
+            if batch.len() < sheet.rows(block).len() {
+                examples = with_gaps(sheet.rows(block), batch.indices(), examples);
+            }
             sheet.write(block, &examples, step);
             table.give_back(scorer);
             (since_fetch, passed_over) = (since_fetch + 1, 0);

@@ -16,15 +16,20 @@ pub(super) struct Entry {
     pub norm: f32,
     /// NaN if there was none.
     pub previous: f32,
+    /// NaN if the sample was skipped.
     loss: f32,
     /// NaN if the model does not say.
     correct: f32,
 }
 
 impl Entry {
-    pub fn score(&self) -> Score {
+    /// `None` for a sample that was skipped.
+    pub fn score(&self) -> Option<Score> {
+        if self.loss.is_nan() {
+            return None;
+        }
         let score = Score::new(self.loss.into());
-        if self.correct.is_nan() { score } else { score.with_accuracy(self.correct.into()) }
+        Some(if self.correct.is_nan() { score } else { score.with_accuracy(self.correct.into()) })
     }
 }
 
@@ -169,7 +174,7 @@ mod tests {
         sheet.write(1, &example(3.0), 0);
         sheet.write(1, &example(4.0), 7);
         let entry = sheet.entries(1).next().unwrap();
-        assert_eq!((entry.norm, entry.previous, entry.score()), (4.0, 3.0, example(0.0)[0].score));
+        assert_eq!((entry.norm, entry.previous, entry.score()), (4.0, 3.0, Some(example(0.0)[0].score)));
         assert_eq!([0, 1].map(|block| sheet.stamp(block).map(|stamp| stamp.step)), [None, Some(7)]);
     }
 }

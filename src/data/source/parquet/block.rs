@@ -15,6 +15,7 @@ use parquet::schema::types::ColumnDescriptor;
 
 use crate::data::source::damage::catch_damage;
 use crate::data::source::{Cell, Kind};
+use crate::error::ReadError;
 use crate::tensor::DType;
 
 pub(super) const MISSING: &str = "is missing";
@@ -40,14 +41,15 @@ pub(super) struct Decoded {
 }
 
 impl Decoded {
-    /// Decodes `rows` of a chunk that has `all` rows.
+    /// Decodes `rows` of a chunk that has `all` rows. Damage is part of the result, and fails the rows that it
+    /// affects. An error of the operating system is returned instead, so that it is not kept.
     pub fn read(
         path: &Path,
         chunk: &ColumnChunkMetaData,
         all: usize,
         rows: Range<usize>,
         kind: &Kind,
-    ) -> Self {
+    ) -> Result<Self, ReadError> {
         let (width, nan) = match kind {
             Kind::Numbers(DType::F16) => (2, Some(half::f16::NAN.to_ne_bytes().to_vec())),
             Kind::Numbers(DType::F32) => (4, Some(f32::NAN.to_ne_bytes().to_vec())),
@@ -58,7 +60,12 @@ impl Decoded {
         let leaf = chunk.column_descr();
         let mut decoded = Self { width, nan, depth: leaf.max_rep_level() as usize, ..Self::default() };
         let read = catch_damage(|| {
-            let pages = SerializedPageReader::new(Arc::new(File::open(path)?), chunk, all, None)?;
+            let file = File::open(path)?;
+            // The system refuses an absurd offset, which would look like a failure of its own.
+            if chunk.byte_range().0 > file.metadata()?.len() {
+                return Err(ParquetError::EOF("it starts past the end of the file".into()));
+            }
+            let pages = SerializedPageReader::new(Arc::new(file), chunk, all, None)?;
             match get_column_reader(chunk.column_descr_ptr(), Box::new(pages)) {
                 ColumnReader::BoolColumnReader(reader) => decoded.fill(reader, leaf, rows),
                 ColumnReader::Int32ColumnReader(reader) => decoded.fill(reader, leaf, rows),
@@ -70,10 +77,16 @@ impl Decoded {
                 ColumnReader::Int96ColumnReader(_) => Err(ParquetError::NYI("INT96".into())),
             }
         });
-        decoded.damage =
-            read.and_then(|read| read.map_err(|cause| cause.to_string())).err().unwrap_or_default();
+        decoded.damage = match read {
+            Ok(Ok(())) => String::new(),
+            Ok(Err(cause)) => match ReadError::caused_by(&cause, &cause) {
+                ReadError::Corrupt { problem, errno: None } => problem,
+                failure => return Err(failure.reworded(|cause| format!("cannot be read ({cause})"))),
+            },
+            Err(panic) => panic,
+        };
         decoded.values.shrink_to_fit();
-        decoded
+        Ok(decoded)
     }
 
     fn fill<T: DataType>(

@@ -23,7 +23,7 @@ use super::damage::catch_damage;
 use super::store::{Cell, Column, Files, Kind, Pace, Store};
 use crate::data::Blocks;
 use crate::data::image::Format;
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::process::warn;
 
 // These three decide the order of a shuffle, so stored states rely on them.
@@ -69,14 +69,17 @@ pub(super) struct Parquet {
     kept: Mutex<Kept>,
 }
 
-fn read_footer(path: &Path) -> Result<ParquetMetaData> {
-    let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
-    let footer = catch_damage(|| {
-        ParquetMetaDataReader::new().parse_and_finish(&file).map_err(|cause| cause.to_string())
-    });
-    footer
-        .flatten()
-        .map_err(|cause| Error::in_file(path, format_args!("it is not a whole Parquet file ({cause})")))
+/// A file's footer and its length.
+fn read_footer(path: &Path) -> Result<(ParquetMetaData, u64)> {
+    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    let len = file.metadata().map_err(|cause| Error::reading(path, cause))?.len();
+    let failure = match catch_damage(|| ParquetMetaDataReader::new().parse_and_finish(&file)) {
+        Ok(Ok(footer)) => return Ok((footer, len)),
+        Ok(Err(cause)) => ReadError::caused_by(&cause, &cause),
+        Err(panic) => panic.into(),
+    };
+    let cause = failure.damage().map_err(|failure| failure.about(path.display()))?;
+    Err(Error::in_file(path, format_args!("it is not a whole Parquet file ({cause})")))
 }
 
 /// What a chunk takes in memory, roughly.
@@ -99,7 +102,7 @@ impl Parquet {
             kept: Mutex::default(),
         };
         for (file, path) in paths.iter().enumerate() {
-            let footer = read_footer(path)?;
+            let (footer, len) = read_footer(path)?;
             let found = schema::columns(footer.file_metadata());
             if file == 0 {
                 all.columns = found.iter().map(|(column, _)| column.clone()).collect();
@@ -114,7 +117,7 @@ impl Parquet {
                 same.map(|(_, leaf)| *leaf).ok_or_else(|| Error::in_file(path, problem))
             };
             let leaves = all.columns.iter().map(leaf).collect::<Result<Vec<_>>>()?;
-            all.add_file(path, file, &footer, &leaves)?;
+            all.add_file(path, file, (&footer, len), &leaves)?;
             pace.found(all.rows())?;
         }
         all.kept =
@@ -129,10 +132,10 @@ impl Parquet {
         &mut self,
         path: &Path,
         file: usize,
-        footer: &ParquetMetaData,
+        (footer, len): (&ParquetMetaData, u64),
         leaves: &[usize],
     ) -> Result<()> {
-        let (mut start, len) = (self.rows(), path.metadata().map_or(0, |found| found.len()));
+        let mut start = self.rows();
         for group in footer.row_groups().iter().filter(|group| group.num_rows() != 0) {
             let chunks: Vec<_> = leaves.iter().map(|&leaf| group.column(leaf).clone()).collect();
             if chunks
@@ -167,18 +170,26 @@ impl Parquet {
         let is_binary = matches!(self.columns[column].kind, Kind::Image | Kind::Bytes);
         let can_seek = is_binary && self.groups.iter().all(|group| seek::is_possible(&group.chunks[column]));
         self.places.push(can_seek.then(|| Places::create(self.rows())).transpose()?);
-        let is_image = |row| {
+        if self.columns[column].kind != Kind::Bytes {
+            return Ok(());
+        }
+        for row in 0..self.rows().min(10) {
             let mut cell = Cell::default();
-            let read = catch_damage(|| self.read(row, column, &mut cell));
-            read.flatten().is_ok() && Format::of(&cell.bytes).is_some()
-        };
-        if self.columns[column].kind == Kind::Bytes && (0..self.rows().min(10)).any(is_image) {
-            self.columns[column].kind = Kind::Image;
+            match catch_damage(|| self.read(row, column, &mut cell)) {
+                Ok(Ok(())) if Format::of(&cell.bytes).is_some() => {
+                    self.columns[column].kind = Kind::Image;
+                    break;
+                }
+                Ok(Err(failure @ ReadError::Unavailable { .. })) => {
+                    return Err(failure.about(self.describe(row)));
+                }
+                _ => {}
+            }
         }
         Ok(())
     }
 
-    fn read_kept(&self, block: usize, row: usize, column: usize, cell: &mut Cell) -> Result<(), String> {
+    fn read_kept(&self, block: usize, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         kept.rows += usize::from(std::mem::replace(&mut kept.last_row, row) != row);
         let Block { group, rows } = &self.blocks[block];
@@ -191,10 +202,10 @@ impl Parquet {
                 all.len(),
                 rows.start - all.start..rows.end - all.start,
                 kind,
-            );
+            )?;
             kept.add(block, (column, self.columns.len()), decoded);
         }
-        kept.blocks[block][column].as_ref().expect("it was just added").get(row - rows.start, cell)
+        Ok(kept.blocks[block][column].as_ref().expect("it was just added").get(row - rows.start, cell)?)
     }
 }
 
@@ -234,20 +245,21 @@ impl Store for Parquet {
         &self.columns
     }
 
-    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), String> {
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let block = self.blocks.partition_point(|block| block.rows.end <= row);
         let group = &self.groups[self.blocks[block].group];
         let places = self.places[column].as_ref();
         let sought = places.and_then(|places| places.read(&self.files, group, column, row, cell));
         let read = sought.unwrap_or_else(|| self.read_kept(block, row, column, cell));
-        read.map_err(|problem| match &self.columns[column] {
+        let words = |problem: &str| match &self.columns[column] {
             Column { name, kind: Kind::Image, .. } if problem == block::MISSING => {
                 format!(
                     "its `{name}` {problem}, or only its path is stored; the file must hold the image itself"
                 )
             }
             Column { name, .. } => format!("its `{name}` {problem}"),
-        })
+        };
+        read.map_err(|failure| failure.reworded(words))
     }
 
     fn describe(&self, row: usize) -> String {

@@ -21,6 +21,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use super::Group;
 use crate::data::source::damage::catch_damage;
 use crate::data::source::store::{Cell, Files};
+use crate::error::ReadError;
 use crate::shm::{Segment, map_file};
 
 const PIECE: usize = 1 << 16;
@@ -80,7 +81,7 @@ impl Places {
         column: usize,
         row: usize,
         cell: &mut Cell,
-    ) -> Option<Result<(), String>> {
+    ) -> Option<std::result::Result<(), ReadError>> {
         if self.get(row).start == 0 {
             let file = File::open(files.path(group.file)).ok()?;
             let _ = catch_damage(|| self.survey(&file, &group.chunks[column], group.rows.clone()));
@@ -100,7 +101,7 @@ impl Places {
             }
             Ok(())
         });
-        Some(read.map_err(|cause| format!("cannot be read ({cause})")))
+        Some(read.map_err(|failure| failure.reworded(|cause| format!("cannot be read ({cause})"))))
     }
 
     fn survey(&self, file: &File, chunk: &ColumnChunkMetaData, rows: Range<usize>) -> Result<()> {
