@@ -23,7 +23,7 @@ class BuiltIn(VectorEnv):
         self.autoreset_mode, self.observation_mode, self.shared_memory = mode, "same", True
         self.num_workers = worker_count(workers, count, 0)
         envs, id = Envs.built_in(id, count, self.num_workers, mode.value, restart, limit)
-        pool = Environments(envs, count)
+        pool = Environments(envs, count, self.num_workers)
         with gymnasium.make(id) as model:
             self._adopt(pool, [(model.observation_space, model.action_space, {}, None)])
             self.spec = model.spec
@@ -33,8 +33,7 @@ class BuiltIn(VectorEnv):
             raise ValueError(
                 f"the built-in environments take no options but reset_mask, and got {list(options)}"
             )
-        self._pool.settle()
-        self._pool.native.reset(self._mask.tolist(), list(seeds), b"")
+        self._pool.start_reset(self._mask.tolist(), seeds, None)
 
     def _start_step(self, actions: Any) -> None:
         self._pool.native.step(np.asarray(actions, np.float32), b"")
@@ -63,4 +62,5 @@ class BuiltIn(VectorEnv):
         self.call_wait()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
-        super().close_extras(terminate=True)
+        if hasattr(self, "_pool"):
+            self._pool.close()

@@ -1,5 +1,6 @@
 """What `VectorEnv` and `sb3.VecEnv` share: the trainer's side of a pool of environments."""
 
+import itertools
 import multiprocessing
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -10,16 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from gymnasium.vector.utils import CloudpickleWrapper, concatenate, create_empty_array
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from ._failure import Failure
-from ._herd import CALL, Action, Entry, Herd, Message, Settings
+from ._global_generators import Origin
+from ._herd import CALL, Action, Entry, Herd, Message, Plan, Settings
 from ._life import start, warn
 from ._native import Envs, Pool, cores
 from ._pickling import Parted
+from ._sharing import overlap, parts_of
 from ._spaces import Codec
 
 Flags = npt.NDArray[np.bool_]
+
+_POOLS = itertools.count()
 
 
 class Outcome(NamedTuple):
@@ -52,13 +57,18 @@ def _close(envs: Envs, relay: Any) -> None:
 class Environments:
     """Each `start_` method begins a job, and one of the waiting methods ends it."""
 
-    def __init__(self, envs: Envs, count: int, relay: Any = None) -> None:
-        self.native, self.count = envs, count
+    def __init__(self, envs: Envs, count: int, workers: int, relay: Any = None) -> None:
+        self.native, self.count, self.workers = envs, count, workers
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
         self.close = util.Finalize(self, _close, (envs, relay), exitpriority=10)
         self._codec: Codec | None = None
         self._settings: Settings = {}
         self._layouts: dict[Any, bytes] = {}
+        self._queued_reset: tuple[list[bool], list[int | None], bytes] | None = None
+        # The observations that came pickled: each environment's latest, and the last step's final ones.
+        self._latest: dict[int, Any] = {}
+        self._finals: dict[int, Any] = {}
+        self._reward_shape: tuple[int, ...] = ()
         self._set_up()
 
     @classmethod
@@ -71,32 +81,62 @@ class Environments:
         method: str | None,
         restart: bool,
         timeout: float | None,
+        max_workers: int | None = None,
     ) -> "Environments":
+        """If neighbours turn out to be made of the same objects, each environment gets its own worker.
+
+        Only a process copies all that an environment refers to, as Gymnasium's and SB3's workers do.
+        """
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
-        pool = Pool("env", "environment", workers, workers, timeout or 0)
-        relay = start(pool, Herd, [CloudpickleWrapper(maker) for maker in makers], method)
-        return cls(Envs(pool, len(makers), mode, restart), len(makers), relay)
+        count, origin = len(makers), Origin.of_this_process(next(_POOLS))
+        plan = Plan([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
+
+        def launch(workers: int) -> "Environments":
+            pool = Pool("env", "environment", workers, workers, timeout or 0)
+            relay = start(pool, Herd, plan, method)
+            return cls(Envs(pool, count, mode, restart), count, workers, relay)
+
+        envs = launch(workers)
+        try:
+            if workers == count or not overlap(envs.call(parts_of)):
+                return envs
+            # Closing them could end something, such as a simulator, that the next workers need.
+            envs.call(keep_open)
+        except BaseException:
+            envs.close()
+            raise
+        envs.close()
+        if max_workers is not None and max_workers < count:
+            raise ValueError(
+                "several functions return or wrap the same environment, so each needs a process of its own; "
+                "make a new environment in each function, or leave out max_concurrency"
+            )
+        return launch(count)
 
     def _set_up(self) -> None:
         self.native.set_up(pickle.dumps(Parted((self._codec, self._settings))))
 
-    def observe(self, space: Any, is_shared: bool = True) -> None:
+    def observe(self, codec: Codec) -> None:
         """Says what observations are, before the first reset."""
-        self._space, self._codec = space, Codec(space, is_shared)
-        self._latest: list[Any] = [None] * self.count
-        self._finals: dict[int, Any] = {}
-        self.native.observe(self._codec.size)
+        self._codec = codec
+        self.native.observe(codec.size)
         self._set_up()
 
     def settle(self) -> None:
         """Finishes a job that an interrupt has left, and drops its result."""
-        while not self.native.is_idle():
-            self.native.wait()
+        self._queued_reset = None
+        if not self.native.is_idle():
+            self.notes()
 
-    def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any]) -> None:
-        self.settle()
-        self.native.reset(mask, list(seeds), _pack(options=options, codec=self._codec))
+    def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
+        """Built-in environments get no `options`. A job that is under way is dropped, as part of the wait."""
+        reset = mask, list(seeds), b"" if options is None else _pack(options=options, codec=self._codec)
+        if self.native.is_idle():
+            self._queued_reset = None
+            self.native.reset(*reset)
+        else:
+            self._queued_reset = reset
 
     def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
         """An array of numbers has a row for each environment, and travels as it is."""
@@ -111,7 +151,10 @@ class Environments:
     ) -> None:
         self.settle()
         mask = [env in arguments for env in range(self.count)]
-        self.native.call(mask, CALL + pickle.dumps(Parted((action, arguments, is_setting))))
+        distinct = {id(own): own for own in arguments.values()}
+        pickles = {key: pickle.dumps(Parted(own)) for key, own in distinct.items()}
+        pickled = {env: pickles[id(own)] for env, own in arguments.items()}
+        self.native.call(mask, CALL + pickle.dumps(Parted((action, pickled, is_setting))))
 
     def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
         """Returns `action(env, *arguments)` for each of `envs`, or for all."""
@@ -122,7 +165,9 @@ class Environments:
 
     def set(self, action: Action, name: str, values: dict[int, Any]) -> None:
         """Does `action(env, name, value)` now, and again whenever an environment is rebuilt."""
-        self.start_call(action, {env: (name, value) for env, value in values.items()}, is_setting=True)
+        # One value for all is sent once.
+        pairs = {id(value): (name, value) for value in values.values()}
+        self.start_call(action, {env: pairs[id(value)] for env, value in values.items()}, is_setting=True)
         self.results()
         self._settings.setdefault((action, name), {}).update(deepcopy(values))
         self._set_up()
@@ -134,28 +179,27 @@ class Environments:
         """Waits for the job. Returns the workers' notes, and the first failure that no restart dealt with."""
         deadline = None if timeout is None else monotonic() + timeout
         while True:
-            is_done, (notes, warnings, error) = self.native.wait()
+            is_done, (notes, warnings, error) = self.native.wait(deadline and deadline - monotonic())
             for warning in warnings:
                 warn(warning)
-            if is_done:
+            if is_done and self._queued_reset:
+                reset, self._queued_reset = self._queued_reset, None
+                self.native.reset(*reset)
+            elif is_done:
                 return notes, error
-            if deadline is not None and monotonic() > deadline:
+            elif deadline is not None and monotonic() >= deadline:
                 raise multiprocessing.TimeoutError(f"the environments have not answered in {timeout} seconds")
 
     def _entries(self, timeout: float | None) -> list[Entry]:
         notes, error = self.notes(timeout)
         entries: list[Entry] = []
-        failures: list[Failure] = []
+        failures: list[tuple[Failure, bool]] = []
         for own_entries, own_failures in map(pickle.loads, notes):
-            entries += map(Entry._make, own_entries)
+            entries += [Entry(*pickle.loads(entry)) for entry in own_entries]
             failures += own_failures
-        for failure in reversed(failures):
-            # A restart has dealt with any other, but it never covers a call or what cannot be sent.
-            if (
-                failure.place.endswith("a call")
-                or failure.place.startswith("sending")
-                or (error or "").startswith(failure.place)
-            ):
+        for failure, is_always_raised in reversed(failures):
+            # A restart has dealt with any other.
+            if is_always_raised or (error or "").startswith(failure.place):
                 raise failure.exception()
         if error:
             raise RuntimeError(error)
@@ -164,37 +208,91 @@ class Environments:
     def outcome(self, timeout: float | None = None) -> Outcome:
         entries, codec = self._entries(timeout), self._codec
         assert codec
-        if codec.size:
-            self.native.observations(rows := codec.empty(self.count))
-            return Outcome(codec.batch(rows), *self.native.outcomes(), entries)
-        for env, _, _, observation in entries:
-            self._finals[env], self._latest[env] = self._latest[env], observation
-        empty: Any = create_empty_array(self._space, self.count)
-        batch = concatenate(self._space, deepcopy(self._latest), empty)
-        return Outcome(batch, *self.native.outcomes(), entries)
+        rewards, terminated, truncated, faults = self.native.outcomes()
+        if entries or self._latest or self._finals or self._reward_shape:
+            self._keep_observations(entries, faults)
+            rewards = self._with_vectors(rewards, entries)
+        if not codec.size:
+            batch = codec.stack([self._latest.get(env) for env in range(self.count)])
+            return Outcome(batch, rewards, terminated, truncated, faults, entries)
+        self.native.observations(rows := codec.empty(self.count))
+        batch = self._with_latest(codec, rows) if self._latest else codec.batch(rows)
+        return Outcome(batch, rewards, terminated, truncated, faults, entries)
+
+    def _keep_observations(self, entries: list[Entry], faults: Flags | None) -> None:
+        assert self._codec
+        self._finals = (
+            {} if faults is None else {env: seen for env, seen in self._latest.items() if faults[env]}
+        )
+        if self._codec.size:
+            # Only SB3's come both ways, and there every job gives each environment a new one.
+            self._latest = {}
+        for entry in entries:
+            if entry.has_observation:
+                (self._finals if entry.is_final else self._latest)[entry.env] = entry.observation
+
+    def _with_latest(self, codec: Codec, rows: npt.NDArray[Any]) -> Any:
+        latest, envs = self._latest, range(self.count)
+        return codec.stack(
+            [latest[env] if env in latest else codec.single(rows[env : env + 1]) for env in envs]
+        )
+
+    def _with_vectors(
+        self, numbers: npt.NDArray[np.float64], entries: list[Entry]
+    ) -> npt.NDArray[np.float64]:
+        """Once a reward has had several numbers, a single one, such as the 0 of a reset, stands for all."""
+        vectors = {entry.env: entry.reward for entry in entries if entry.reward is not None}
+        self._reward_shape = next((vector.shape for vector in vectors.values()), self._reward_shape)
+        if not self._reward_shape:
+            return numbers
+        return np.stack(
+            [vectors.get(env, np.full(self._reward_shape, number)) for env, number in enumerate(numbers)]
+        )
 
     def final(self, env: int) -> Any:
         """The last observation of an episode that the last step has ended and reset."""
         assert self._codec
-        if not self._codec.size:
+        if env in self._finals:
             return self._finals[env]
         self.native.last(env, rows := self._codec.empty(1))
         return self._codec.single(rows)
 
-    def shut_down(self) -> None:
-        """Gives each environment as long as it needs to close, unless one is in the middle of something."""
+    def shut_down(self, timeout: float | None = None) -> None:
+        """Closes the environments. Workers that are still busy after `timeout` seconds are killed.
+
+        Without one, closing may take as long as it needs, but a job that is under way is not waited for.
+        """
+        self._queued_reset = None
         try:
-            if self.close.still_active() and self.native.is_idle():
-                self.call(close_env)
+            if self.close.still_active():
+                self._close_envs(timeout)
+        except multiprocessing.TimeoutError:
+            self.native.terminate()
         except RuntimeError as error:
             warn(f"while closing: {error}")
         finally:
             self.close()
 
+    def _close_envs(self, timeout: float | None) -> None:
+        if timeout is None:
+            if self.native.is_idle():
+                self.call(close_env)
+            return
+        deadline = monotonic() + timeout
+        self.notes(timeout)
+        # With no time left, the workers close their environments as they end.
+        if monotonic() < deadline:
+            self.start_call(close_env, dict.fromkeys(range(self.count), ()))
+            self.results(deadline - monotonic())
+
 
 def close_env(env: Any) -> None:
     env.close()
-    # The worker closes what is left as it ends.
+    keep_open(env)
+
+
+def keep_open(env: Any) -> None:
+    """Keeps the worker from closing the environment as it ends."""
     env.close = lambda: None
 
 

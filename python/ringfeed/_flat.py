@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,26 @@ except ModuleNotFoundError as error:
         "it is not built in, and Gymnasium is not installed; `pip install gymnasium`"
     ) from error
 
+from ._global_generators import GlobalGenerators, Origin
+from ._sharing import Parts, overlap, parts_of
+from ._spaces import fit, to_reward
+
+_generators = cache(GlobalGenerators)
+# What the open environments of this process are made of.
+_open: dict[int, Parts] = {}
+
 
 class Flat:
-    def __init__(self, id: str, time_limit: int | None) -> None:
-        self.env: Any = gymnasium.make(id, max_episode_steps=time_limit)
+    def __init__(self, id: str, time_limit: int | None, seed: int, index: int) -> None:
+        self._index, self._generators = index, _generators()
+        with self._generators.building(index, Origin.of_seed(seed)):
+            self.env: Any = gymnasium.make(id, max_episode_steps=time_limit)
+        parts = parts_of(self.env)
+        if overlap([*_open.values(), parts]):
+            raise ValueError(
+                f"the entry point of {id} gives the same environment twice; make a new one in it"
+            )
+        _open[index] = parts
         self._space: Any = self.env.observation_space
         self._actions: Any = self.env.action_space
         self._is_box, self._is_discrete = (
@@ -28,32 +44,62 @@ class Flat:
         )
 
     def _vector(self, observation: Any) -> npt.NDArray[np.float32]:
-        return np.asarray(
-            observation if self._is_box else spaces.flatten(self._space, observation), np.float32
-        )
+        if not self._is_box:
+            # Flattening casts each part to the type of its space.
+            observation = spaces.flatten(self._space, fit(self._space, observation))
+        return np.asarray(observation, np.float32)
+
+    def _box_action(self, numbers: list[float]) -> npt.NDArray[Any]:
+        space = self._actions
+        if space.dtype == np.float32:
+            return np.array(numbers, np.float32).reshape(space.shape)
+        # The numbers were clipped to the bounds as float32 has them.
+        action = np.reshape(numbers if space.dtype.kind == "f" else np.rint(numbers), space.shape)
+        return np.asarray(np.clip(action, space.low, space.high), space.dtype)
 
     def reset(self, seed: int | None) -> npt.NDArray[np.float32]:
-        return self._vector(self.env.reset(seed=seed)[0])
+        self._generators.switch(self._index)
+        if seed is not None:
+            self._generators.seed(self._index, seed)
+        observation, _ = self.env.reset(seed=seed)
+        self._generators.notice_torch()
+        return self._vector(observation)
 
     def step(self, numbers: list[float]) -> tuple[npt.NDArray[np.float32], float, bool, bool]:
-        if self._is_discrete:
-            action = int(numbers[0]) + int(self._actions.start)
-        else:
-            action = np.array(numbers, self._actions.dtype).reshape(self._actions.shape)  # type: ignore[assignment]
+        self._generators.switch(self._index)
+        action = (
+            int(numbers[0]) + int(self._actions.start) if self._is_discrete else self._box_action(numbers)
+        )
         observation, reward, terminated, truncated, _ = self.env.step(action)
+        if type(reward) is not float:
+            reward = _one_number(reward)
         return self._vector(observation), reward, bool(terminated), bool(truncated)
 
     def close(self) -> None:
+        del _open[self._index]
+        self._generators.switch(self._index)
         self.env.close()
         sys.stdout.flush()
 
 
+def _one_number(reward: Any) -> float:
+    number = to_reward(reward)
+    if not isinstance(number, float):
+        raise ValueError(
+            f"its reward has shape {number.shape}; make it one number, as with `TransformReward`"
+        )
+    return number
+
+
 def find(
-    id: str, time_limit: int | None
-) -> tuple[int, int | None, list[tuple[float, float]], float | None, Callable[[], Flat]]:
-    """The observation's size, the number of actions or their bounds, the solved return, and a maker."""
-    make = partial(Flat, id, time_limit)
-    env = (probe := make()).env
+    id: str, time_limit: int | None, seed: int
+) -> tuple[int, int | None, list[tuple[float, float]], float | None, Callable[[int], Flat]]:
+    """The observation's size, the number of actions or their bounds, the solved return, and a maker.
+
+    The maker takes an environment's index.
+    """
+    make = partial(Flat, id, time_limit, seed)
+    env = (probe := make(0)).env
     observations, actions, threshold = env.observation_space, env.action_space, env.spec.reward_threshold
     probe.close()
     if not observations.is_np_flattenable or len(observations.shape or ()) > 2:

@@ -21,6 +21,7 @@ __all__ = [
     "Reading",
     "Source",
     "Stage",
+    "StateSwitch",
     "Station",
     "Stopped",
     "advantages",
@@ -333,8 +334,11 @@ class Envs:
     def call(self, mask: list[bool], message: bytes) -> None: ...
     def step(self, actions: npt.NDArray[Any] | None, message: bytes) -> None: ...
     def is_idle(self) -> bool: ...
-    def wait(self) -> tuple[bool, tuple[list[bytes], list[str], str | None]]:
-        """Waits briefly. Returns whether the job is done, its notes, any warnings, and its failure."""
+    def wait(self, limit: float | None, /) -> tuple[bool, tuple[list[bytes], list[str], str | None]]:
+        """Waits briefly, and at most `limit` seconds.
+
+        Returns whether the job is done, its notes, any warnings, and its failure.
+        """
 
     def observations(self, out: npt.NDArray[Any]) -> None: ...
     def last(self, env: int, out: npt.NDArray[Any]) -> None:
@@ -344,7 +348,23 @@ class Envs:
         """Rewards, terminations, truncations, and faults if there are any."""
 
     def restarts(self) -> int: ...
+    def terminate(self) -> None:
+        """Stops the workers, and kills those that are in the middle of a job."""
+
     def close(self) -> None: ...
+
+@final
+class StateSwitch:
+    """Keeps a copy of some process-wide state for each environment."""
+
+    @property
+    def current(self) -> int | None:
+        """The environment whose state is live."""
+
+    def add_memory(self, live: npt.NDArray[np.uint8]) -> None: ...
+    def add_property(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None: ...
+    def switch(self, env: int) -> None:
+        """Saves the live state, and loads that of `env` if it has one."""
 
 def advantages(steps: _Steps, width: int, gamma: float, decay: float) -> list[float]: ...
 def v_trace(

@@ -11,7 +11,9 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from ._environments import Environments, Outcome, describe, get_or_call, worker_count
-from ._spaces import ARRAY_SPACES
+from ._herd import Entry
+from ._infos import batch_infos
+from ._spaces import ARRAY_SPACES, Codec
 
 T = TypeVar("T")
 
@@ -25,9 +27,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     The arguments are Gymnasium's, and these:
 
-    - `num_workers`: the processes. The default is this rank's share of the cores.
+    - `num_workers`: the processes. The default is this rank's share of the cores. If functions return or
+      wrap the same environment, each gets a process of its own.
     - `restart`: rebuild an environment that raises, crashes or hangs. It, and any that shared a worker
-      that died, then report a truncation with `infos["fault"]` set.
+      that died, then end the episode that they were in with a truncation, and `infos["fault"]` set.
     - `timeout`: the seconds that one environment may take to be built, reset, stepped or called.
     """
 
@@ -58,13 +61,17 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.env_fns, self.shared_memory, self.copy = list(env_fns), shared_memory, copy
         self.context, self.daemon, self.observation_mode = context, daemon, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        self.num_workers = worker_count(
-            num_workers, min(len(self.env_fns), max_concurrency or len(self.env_fns)), 1
-        )
-        mode = self.autoreset_mode.value
+        workers = worker_count(num_workers, min(len(self.env_fns), max_concurrency or len(self.env_fns)), 1)
         pool = Environments.start(
-            self.env_fns, self.num_workers, mode, method=context, restart=restart, timeout=timeout
+            self.env_fns,
+            workers,
+            self.autoreset_mode.value,
+            method=context,
+            restart=restart,
+            timeout=timeout,
+            max_workers=max_concurrency,
         )
+        self.num_workers = pool.workers
         try:
             self._adopt(pool, pool.call(describe))
         except BaseException:
@@ -116,7 +123,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
                 raise RuntimeError(
                     f"environment {env} has the action space {actions}, not {self.single_action_space}"
                 )
-        pool.observe(single, self.shared_memory)
+        pool.observe(Codec(single, is_shared=self.shared_memory, converts=True))
         self._takes_arrays = isinstance(self.action_space, ARRAY_SPACES)
         self._pending: str | None = None
         self._needs_reset = np.ones(self.num_envs, np.bool_)
@@ -174,7 +181,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             options = dict(options)
             self._mask = _checked_mask(options.pop("reset_mask"), count)
         self._start_reset(seeds, options)
-        self._pending = "reset"
+        # A step or a reset that is dropped has moved environments on, and the caller has not seen how.
+        self._needs_reset |= self._mask | (self._pending == "step")
+        self._pending, self._may_step = "reset", False
 
     def _start_reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
         self._pool.start_reset(self._mask.tolist(), seeds, [options] * self.num_envs)
@@ -183,10 +192,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         outcome = self._end("reset", self._pool.outcome, timeout)
         self._needs_reset &= ~self._mask
         self._may_step = not self._needs_reset.any()
-        infos: dict[str, Any] = {}
-        for entry in outcome.entries:
-            infos = self._add_info(infos, entry.value, entry.env)
-        return outcome.observations, infos
+        return outcome.observations, self._batched(outcome.entries)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
@@ -230,20 +236,28 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return *outcome[:4], self._infos(outcome)
 
     def _infos(self, outcome: Outcome) -> dict[str, Any]:
-        infos: dict[str, Any] = {}
-        entries = outcome.entries
         if self.autoreset_mode is AutoresetMode.SAME_STEP:
-            ended = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
-            last = {env: info for env, is_reset, info, _ in entries if not is_reset}
-            for env in ended:
-                infos = self._add_info(
-                    infos, {"final_obs": self._pool.final(env), "final_info": last.get(env, {})}, env
-                )
-            entries = [entry for entry in entries if entry.is_reset or entry.env not in ended]
-        for entry in entries:
-            infos = self._add_info(infos, entry.value, entry.env)
+            infos = batch_infos(self._with_finals(outcome), self.num_envs)
+        else:
+            infos = self._batched(outcome.entries) if outcome.entries else {}
         if outcome.faults is not None:
             infos["fault"], infos["_fault"] = outcome.faults, outcome.faults.copy()
+        return infos
+
+    def _batched(self, entries: list[Entry]) -> dict[str, Any]:
+        return batch_infos(((entry.env, entry.value) for entry in entries), self.num_envs)
+
+    def _with_finals(self, outcome: Outcome) -> list[tuple[int, dict[str, Any]]]:
+        finals = {
+            env: {"final_obs": self._pool.final(env), "final_info": {}}
+            for env in np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
+        }
+        infos = list(finals.items())
+        for entry in outcome.entries:
+            if entry.env in finals and not entry.is_reset:
+                finals[entry.env]["final_info"] = entry.value
+            else:
+                infos.append((entry.env, entry.value))
         return infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -279,8 +293,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
+        """Workers that are still busy after `timeout` seconds are killed. `terminate` is a timeout of 0."""
         if hasattr(self, "_pool"):
-            self._pool.close() if terminate else self._pool.shut_down()
+            self._pool.shut_down(0 if terminate else timeout)
 
 
 def _checked_mask(mask: Any, count: int) -> Any:

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from . import _environments
+from ._spaces import Codec
 
 __all__ = ["VecEnv"]
 
@@ -38,14 +39,15 @@ class VecEnv(vec_env.VecEnv):
         restart: bool = False,
         timeout: float | None = None,
     ) -> None:
-        self.num_workers = _environments.worker_count(num_workers, len(env_fns), 1)
+        workers = _environments.worker_count(num_workers, len(env_fns), 1)
         self._pool = _environments.Environments.start(
-            env_fns, self.num_workers, "SameStep", method=start_method, restart=restart, timeout=timeout
+            env_fns, workers, "SameStep", method=start_method, restart=restart, timeout=timeout
         )
+        self.num_workers = self._pool.workers
         self.waiting = self.closed = self._was_reset = False
         try:
             observation_space, action_space, *_ = self._pool.call(_environments.describe)[0]
-            self._pool.observe(observation_space)
+            self._pool.observe(Codec(observation_space, is_shared=True, converts=False))
             super().__init__(len(env_fns), observation_space, action_space)
         except BaseException:
             self._pool.close()
@@ -75,13 +77,16 @@ class VecEnv(vec_env.VecEnv):
         self.waiting = True
 
     def step_wait(self) -> Any:
+        if not self.waiting or self._pool.native.is_idle():
+            problem = "`step_wait` needs `step_async` first, with no other call in between"
+            raise gymnasium.error.NoAsyncCallError(problem, "step")
         observations, rewards, terminated, truncated, faults, entries = self._pool.outcome()
         self.waiting, dones = False, terminated | truncated
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for env in np.flatnonzero(dones).tolist():
             self.reset_infos[env] = {}
-        for env, is_reset, info, _ in entries:
-            (self.reset_infos if is_reset else infos)[env] = info
+        for entry in entries:
+            (self.reset_infos if entry.is_reset else infos)[entry.env] = entry.value
         for info, is_cut in zip(infos, (truncated & ~terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = is_cut
         for env in np.flatnonzero(dones).tolist():

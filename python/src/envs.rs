@@ -1,6 +1,7 @@
 //! The trainer's side of a pool of environments. Like `pool`, it runs no signal handler.
 
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use numpy::{PyArray1, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
@@ -140,10 +141,13 @@ impl Envs {
         self.with(|corral| Ok(corral.is_idle()))
     }
 
-    fn wait<'py>(&self, py: Python<'py>) -> PyResult<(bool, Report<'py>)> {
+    fn wait<'py>(&self, py: Python<'py>, limit: Option<f64>) -> PyResult<(bool, Report<'py>)> {
         let poll = |should_wait| self.with(|corral| corral.poll(should_wait).map(|()| corral.is_idle()));
-        let is_idle =
-            poll(false)? || py.detach(|| poll(true).and_then(|is_idle| Ok(is_idle || poll(true)?)))?;
+        let wait = || match limit.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok()) {
+            Some(limit) => self.with(|corral| corral.poll_at_most(limit).map(|()| corral.is_idle())),
+            None => Ok(poll(true)? || poll(true)?),
+        };
+        let is_idle = poll(false)? || py.detach(wait)?;
         self.with(|corral| {
             let warnings = std::mem::take(&mut corral.warnings);
             if !is_idle {
@@ -182,6 +186,13 @@ impl Envs {
 
     fn restarts(&self) -> PyResult<u64> {
         self.with(|corral| Ok(corral.restarts()))
+    }
+
+    fn terminate(&self) -> PyResult<()> {
+        self.with(|corral| {
+            corral.terminate();
+            Ok(())
+        })
     }
 
     fn close(&self, py: Python<'_>) {

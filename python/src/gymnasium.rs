@@ -37,14 +37,15 @@ impl Drop for Flat {
 }
 
 impl Foreign for Interpreter<'_> {
-    fn find(&self, id: &str, time_limit: Option<u32>) -> Result<(EnvSpec, Option<f64>, Make)> {
+    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, Make)> {
         type Found = (usize, Option<usize>, Vec<(f32, f32)>, Option<f64>, Py<PyAny>);
-        let find =
-            || self.0.import("ringfeed._flat")?.call_method1("find", (id, time_limit))?.extract::<Found>();
+        let find = || {
+            self.0.import("ringfeed._flat")?.call_method1("find", (id, time_limit, seed))?.extract::<Found>()
+        };
         let (observation, choices, bounds, threshold, make) = find().map_err(|error| {
             failure(ErrorKind::Invalid, format_args!("cannot use `{id}`: {}", error.value(self.0)))
         })?;
-        let make = move |_| in_python(|py| Ok(Box::new(Flat(make.call0(py)?)) as _));
+        let make = move |env: usize| in_python(|py| Ok(Box::new(Flat(make.call1(py, (env,))?)) as _));
         Ok((
             EnvSpec::new(observation, choices.map_or(Actions::Continuous(bounds), Actions::Discrete)),
             threshold,

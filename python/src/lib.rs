@@ -25,6 +25,7 @@ mod sink;
 mod source;
 mod station;
 mod structure;
+mod switch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -74,6 +75,7 @@ mod _native {
         returns::{advantages, v_trace},
         source::{Source, transform},
         station::{Station, Stopped, fetch},
+        switch::StateSwitch,
     };
 
     #[pymodule_export]

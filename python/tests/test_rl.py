@@ -61,7 +61,7 @@ def test_gymnasiums_cart_pole_gives_the_built_in_ones_run():
 
 
 BANDIT = """
-import gymnasium, numpy as np
+import gymnasium, numpy as np, random
 from support import first_time, segfault
 
 class Bandit(gymnasium.Env):
@@ -85,6 +85,30 @@ class Broken(Bandit):
     def step(self, action):
         raise KeyError("always")
 
+class Noisy(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Box(0, 3, (1,), np.int64)
+
+    def __init__(self):
+        self.bias = random.random()
+
+    def reset(self, *, seed=None, options=None):
+        return np.random.rand(1), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.random.rand(1), action + self.bias, random.random() < 0.2, False, {}
+
+class Scaled(Bandit):
+    observation_space = gymnasium.spaces.Dict(side=gymnasium.spaces.Box(0, 255, (), np.uint8))
+
+    def reset(self, *, seed=None, options=None):
+        return {"side": 0.5}, {}
+
+ONLY = Noisy()
+gymnasium.register("Noisy-v0", Noisy, disable_env_checker=True)
+gymnasium.register("Scaled-v0", Scaled, disable_env_checker=True)
+gymnasium.register("Only-v0", lambda: ONLY, disable_env_checker=True)
 gymnasium.register("Bandit-v0", Bandit, reward_threshold=270)
 gymnasium.register("Broken-v0", Broken)
 """
@@ -100,10 +124,21 @@ def test_any_id_with_continuous_actions_is_learnt_through_faults(algorithm):
     assert metrics()[-1]["episodes"] == summary["episodes"]
 
 
+def test_global_draws_follow_the_seed_at_any_worker_count():
+    def mean_return(seed, workers):
+        options = ["--seed", seed, "--workers", workers, "--envs", 4, "--max-steps", 512, "--overwrite"]
+        return json.loads(run([*COMMAND, "bandit:Noisy-v0", *options]).stdout)["mean_return"]
+
+    Path("bandit.py").write_text(BANDIT.replace("from support import first_time, segfault", ""))
+    assert mean_return(1, 1) == mean_return(1, 3) != mean_return(2, 3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
         (["Nowhere-v0"], 2, "cannot use `Nowhere-v0`"),
+        (["bandit:Scaled-v0"], 1, "uint8, which cannot hold"),
+        (["bandit:Only-v0", "--workers", "1"], 1, "gives the same environment twice"),
         (["bandit:Broken-v0"], 1, "in step failed: KeyError: 'always'"),
         (["bandit:Broken-v0", "--algo", "a2c"], 1, "in step failed: KeyError: 'always'"),
     ],

@@ -3,20 +3,26 @@
 //! Nothing here blocks for longer than one nap.
 
 use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::protocol::{
-    Autoreset, Command, FAULT, Founding, NOT_STEPPED, Phase, Reply, Sizes, Trouble, UNSEEN, Verb,
+    Autoreset, Command, FAULT, Founding, NOT_STEPPED, Phase, Reply, Sizes, TERMINATED, TRUNCATED, Trouble,
+    UNSEEN, Verb,
 };
 use super::table::Table;
 use super::{Quota, mix};
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{Dispatcher, Fatality, Outcome};
-use crate::process::{Death, Kind, Supervisor, Verdict};
+use crate::process::{Death, Kind, Seat, Supervisor, Verdict};
 use crate::shm::{Lineage, check_memory, decode, encode};
 
 /// An environment that fails this often with no good step in between is not restarted again.
-const MAX_FAULTS: u32 = 10;
+pub(super) const MAX_FAULTS: u32 = 10;
 
 /// What holds for a pool's whole life.
 #[derive(Clone, Copy)]
@@ -36,6 +42,8 @@ struct Lane {
     is_busy: bool,
     /// Its next job builds its environments. True if it has had some before.
     founding: Option<bool>,
+    /// How often its environments have been built since all were seeded.
+    foundings: u64,
     /// The environments that are to be stepped once it is free, and their actions.
     queued: (Vec<Range<usize>>, Vec<u8>),
 }
@@ -64,6 +72,7 @@ pub struct Corral {
     /// The first failure since the last `take_error`.
     error: Option<Error>,
     faults: HashMap<usize, u32>,
+    /// The seeds of rebuilt environments come from this. It is random until all environments are seeded.
     seed: u64,
     input: Vec<u8>,
 }
@@ -77,6 +86,7 @@ impl Corral {
             envs: (lane * rules.envs).div_ceil(count)..((lane + 1) * rules.envs).div_ceil(count),
             is_busy: false,
             founding: Some(false),
+            foundings: 0,
             queued: Default::default(),
         };
         Self {
@@ -94,7 +104,7 @@ impl Corral {
             played: Vec::new(),
             error: None,
             faults: HashMap::new(),
-            seed: 0,
+            seed: RandomState::new().hash_one(std::process::id()),
             input: Vec::new(),
         }
     }
@@ -133,6 +143,10 @@ impl Corral {
 
     /// Starts resetting the environments that have an entry, with their seeds. The pool must be idle.
     pub fn reset(&mut self, seeds: &[Option<Option<u64>>], message: &[u8]) -> Result<()> {
+        if seeds.iter().all(|seed| seed.flatten().is_some()) {
+            self.seed = 0;
+            self.lanes.iter_mut().for_each(|lane| lane.foundings = 0);
+        }
         self.seed = seeds.iter().flatten().flatten().fold(self.seed, |seed, other| mix(&[seed, *other]));
         let verb = |envs: Range<usize>| Verb::Reset(seeds[envs].iter().flatten().copied().collect());
         self.order_chosen(|env| seeds[env].is_some(), verb, message)
@@ -202,12 +216,13 @@ impl Corral {
         self.order(lane, Verb::Step, envs, &rows, &[])
     }
 
-    /// Starts a round. The pool must be idle.
-    pub(super) fn play(&mut self, quota: Quota, seed: u64) -> Result<()> {
+    /// Starts a round. `begins` marks the episodes that have no step yet. The pool must be idle.
+    pub(super) fn play(&mut self, quota: Quota, seed: u64, begins: &[bool]) -> Result<()> {
         let size = self.table.size;
         for (lane, envs) in self.shares().into_iter().enumerate() {
             let rows = self.table.observations()[envs.start * size..envs.end * size].to_vec();
-            self.order(lane, Verb::Round { quota, seed }, vec![envs], &rows, &[])?;
+            let begins = begins[envs.clone()].to_vec();
+            self.order(lane, Verb::Round { quota, seed, begins }, vec![envs], &rows, &[])?;
         }
         Ok(())
     }
@@ -237,20 +252,30 @@ impl Corral {
             ));
         }
         let Rules { autoreset, restarts, .. } = self.rules;
-        let founding = self.lanes[lane].founding.map(|is_rebirth| Founding {
+        let is_rebirth = self.lanes[lane].founding == Some(true);
+        let were_running =
+            is_rebirth.then(|| self.lanes[lane].envs.clone().map(|env| self.is_running(env)).collect());
+        let founding = self.lanes[lane].founding.map(|_| Founding {
             envs: self.lanes[lane].envs.clone(),
             lane: (lane, self.rules.workers),
             autoreset,
             restarts,
-            seed: mix(&[self.seed, self.dispatcher.seat().board().restarts()]),
-            is_rebirth,
+            seed: mix(&[self.seed, self.lanes[lane].foundings]),
+            were_running,
             setup: &self.setup,
         });
         encode(&Command { founding, ..command }, &mut self.input)?;
         let pin = (!self.dispatcher.is_inline()).then_some(lane);
         self.dispatcher.submit_to(pin, lane as u64, &mut self.input)?;
-        (self.lanes[lane].is_busy, self.lanes[lane].founding) = (true, None);
+        let lane = &mut self.lanes[lane];
+        lane.is_busy = true;
+        lane.foundings += u64::from(lane.founding.take().is_some());
         Ok(())
+    }
+
+    /// Whether the caller has seen the beginning of an episode of `env`, and not its end.
+    fn is_running(&self, env: usize) -> bool {
+        self.rules.autoreset == Autoreset::SameStep || self.table.flags[env] & (TERMINATED | TRUNCATED) == 0
     }
 
     /// Enters the jobs that are done, after one nap if `should_wait` and none is. An error here ends the pool.
@@ -267,6 +292,34 @@ impl Corral {
             supervisor.check()?;
         }
         self.collect().map(drop)
+    }
+
+    /// Enters the jobs that are done, waiting for one no longer than `limit` or a nap. An error here ends
+    /// the pool.
+    pub fn poll_at_most(&mut self, limit: Duration) -> Result<()> {
+        let seat = Seat::new(self.dispatcher.seat().board(), self.dispatcher.seat().index());
+        let mut has_any = Ok(self.is_idle());
+        seat.wait_at_most(limit, || {
+            if matches!(has_any, Ok(false)) {
+                has_any = self.collect();
+            }
+            !matches!(has_any, Ok(false))
+        });
+        if has_any? {
+            return Ok(());
+        }
+        self.supervisor.as_ref().map_or(Ok(()), Supervisor::check)
+    }
+
+    /// Stops the workers, and kills those that are in the middle of a job.
+    pub fn terminate(&self) {
+        let Some(supervisor) = self.supervisor.as_ref().filter(|_| self.lineage.is_here()) else { return };
+        supervisor.stop_all();
+        let board = self.dispatcher.seat().board();
+        let busy = board.workers().zip(&self.lanes).filter(|(_, lane)| lane.is_busy);
+        for pid in busy.filter_map(|(seat, _)| board.pid(seat)) {
+            let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
+        }
     }
 
     fn collect(&mut self) -> Result<bool> {

@@ -58,8 +58,24 @@ struct Pen {
     state: State,
     is_built: bool,
     has_worked: bool,
+    /// What its fresh seeds come from. It moves on whenever the environment is lost.
+    seed: u64,
+    /// It has been lost since its last reset.
+    needs_seed: bool,
+}
+
+impl Pen {
     /// For its next reset, unless that brings a seed.
-    fresh_seed: Option<u64>,
+    fn fresh_seed(self) -> Option<u64> {
+        // Some environments take no seed of more than 32 bits.
+        self.needs_seed.then_some(self.seed >> 33)
+    }
+
+    fn lose(&mut self) {
+        // An episode that has ended already is not cut off.
+        let state = if self.state == State::Over { State::Over } else { State::Lost };
+        *self = Self { state, is_built: false, has_worked: false, seed: mix(&[self.seed]), needs_seed: true };
+    }
 }
 
 /// The [`Work`] of an environment worker.
@@ -70,7 +86,8 @@ pub struct Keeper<H> {
     first: usize,
     autoreset: Autoreset,
     restarts: bool,
-    seed: u64,
+    /// Whether it has been given a job before the present one.
+    has_answered: bool,
     home: Option<Home>,
     troubles: Vec<Trouble>,
     rows: Aligned,
@@ -88,7 +105,7 @@ impl<H: Herd> Keeper<H> {
             first: 0,
             autoreset: Autoreset::Disabled,
             restarts: false,
-            seed: 0,
+            has_answered: false,
             home: None,
             troubles: Vec::new(),
             rows: Aligned::default(),
@@ -99,26 +116,26 @@ impl<H: Herd> Keeper<H> {
     }
 
     fn found(&mut self, founding: &Founding<'_>) -> Result<()> {
-        let Founding { envs, lane, autoreset, restarts, seed, is_rebirth, setup } = founding;
+        let Founding { envs, lane, autoreset, restarts, seed, were_running, setup } = founding;
         self.home = Home::of(lane.0, lane.1);
         self.herd.found(envs.start, envs.len(), setup)?;
-        (self.first, self.autoreset, self.restarts, self.seed) = (envs.start, *autoreset, *restarts, *seed);
-        self.pens = vec![
-            Pen { state: State::Over, is_built: false, has_worked: false, fresh_seed: None };
-            envs.len()
-        ];
-        if *is_rebirth {
-            envs.clone().for_each(|env| self.lose(env));
+        (self.first, self.autoreset, self.restarts) = (envs.start, *autoreset, *restarts);
+        // A replacement first answers that it is lost. If it has not, this job has killed a worker before,
+        // and must not lead to the same crash by the same draws.
+        let salt = if self.has_answered { 0 } else { std::process::id().into() };
+        let pen = |env: usize| Pen {
+            state: State::Over,
+            is_built: false,
+            has_worked: false,
+            seed: mix(&[*seed, env as u64, salt]),
+            needs_seed: false,
+        };
+        self.pens = envs.clone().map(pen).collect();
+        for (pen, &was_running) in self.pens.iter_mut().zip(were_running.iter().flatten()) {
+            pen.state = if was_running { State::Running } else { State::Over };
+            pen.lose();
         }
         Ok(())
-    }
-
-    fn lose(&mut self, env: usize) {
-        // A job that is tried again must not lead to the same crash by the same draws.
-        self.seed = mix(&[self.seed, env as u64, std::process::id().into()]);
-        // Some environments take no seed of more than 32 bits.
-        self.pens[env - self.first] =
-            Pen { state: State::Lost, is_built: false, has_worked: false, fresh_seed: Some(self.seed >> 33) };
     }
 
     #[cold]
@@ -126,7 +143,7 @@ impl<H: Herd> Keeper<H> {
         let (story, had_worked) =
             (format!("{} {problem}", phase.place(env)), self.pens[env - self.first].has_worked);
         self.troubles.push(Trouble { env, story, had_worked, is_final });
-        self.lose(env);
+        self.pens[env - self.first].lose();
     }
 
     /// Builds `env` if need be, and then does `action` with it. Returns whether that worked in the end.
@@ -138,8 +155,8 @@ impl<H: Herd> Keeper<H> {
         mut action: impl FnMut(&mut H, Option<u64>) -> Result<(), String>,
     ) -> bool {
         for left in (0..if self.restarts { ATTEMPTS } else { 1 }).rev() {
-            let Pen { is_built, fresh_seed, .. } = self.pens[env - self.first];
-            if !is_built {
+            let pen = self.pens[env - self.first];
+            if !pen.is_built {
                 beacon.begin(Some(Phase::Build.item(env)));
                 if let Err(problem) = self.herd.build(env) {
                     self.blame(env, Phase::Build, &problem, left == 0);
@@ -148,7 +165,7 @@ impl<H: Herd> Keeper<H> {
                 self.pens[env - self.first].is_built = true;
             }
             beacon.begin(Some(phase.item(env)));
-            match action(&mut self.herd, fresh_seed) {
+            match action(&mut self.herd, pen.fresh_seed()) {
                 Ok(()) => return true,
                 Err(problem) => self.blame(env, phase, &problem, left == 0),
             }
@@ -169,7 +186,10 @@ impl<H: Herd> Keeper<H> {
             return UNSEEN;
         }
         let pen = &mut self.pens[env - self.first];
-        (pen.state, pen.fresh_seed) = (State::Running, None);
+        (pen.state, pen.needs_seed) = (State::Running, false);
+        if let Some(seed) = seed {
+            pen.seed = mix(&[seed, env as u64]);
+        }
         0
     }
 
@@ -272,6 +292,7 @@ impl<H: Herd> Work for Keeper<H> {
     ) -> Result<usize> {
         let command: Command<'_> = decode(input)?;
         command.founding.iter().try_for_each(|founding| self.found(founding))?;
+        self.has_answered = true;
         if self.pens.is_empty() {
             let (death, stack) = self.predecessor.clone();
             return encode(&Reply::Lost { death: death.unwrap_or_else(Death::unexplained), stack }, note)

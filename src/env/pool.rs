@@ -281,6 +281,7 @@ impl EnvPool {
     /// Publishes `parameters`, and lets the workers act with the builder's policy until `quota` is met.
     ///
     /// Every step of the result was taken in this round. If a worker dies, its share is played again.
+    /// So is an episode whose first step fails.
     pub fn round(&mut self, parameters: &[f32], quota: Quota) -> Result<Rollout> {
         let (seed, expected) = (self.check_idle()?, self.stage.parameters.value_count());
         if parameters.len() != expected {
@@ -300,14 +301,14 @@ impl EnvPool {
             self.stage.episodes().store(rollout.episodes() as u64, Relaxed);
             self.rounds += 1;
             self.corral.played.clear();
-            self.corral.play(share, mix(&[seed, self.rounds]))?;
+            self.corral.play(share, mix(&[seed, self.rounds]), &self.begins)?;
             self.wait(Corral::is_idle)?;
             self.corral.played.sort_by_key(|(lane, _)| *lane);
             self.corral.played.drain(..).for_each(|(_, records)| rollout.extend(&records, &self.spec));
             is_met = !matches!(quota, Quota::Episodes(episodes) if rollout.episodes() < episodes);
         }
-        for ((&env, begins), end) in rollout.envs.iter().zip(&mut rollout.begins).zip(&rollout.ends) {
-            *begins |= std::mem::replace(&mut self.begins[env], end.is_some());
+        for (&env, end) in rollout.envs.iter().zip(&rollout.ends) {
+            self.begins[env] = end.is_some();
         }
         if matches!(quota, Quota::Episodes(_)) {
             // Those that got no episode were reset too.

@@ -86,6 +86,8 @@ pub(super) enum Verb {
     Round {
         quota: Quota,
         seed: u64,
+        /// Whether each environment has taken no step in its episode.
+        begins: Vec<bool>,
     },
 }
 
@@ -99,8 +101,8 @@ pub(super) struct Founding<'a> {
     pub restarts: bool,
     /// The fresh seeds of rebuilt environments come from this.
     pub seed: u64,
-    /// Whether they replace lost ones, so that each owes a fault.
-    pub is_rebirth: bool,
+    /// If they replace lost ones: whether each was in the middle of an episode, and so owes a fault.
+    pub were_running: Option<Vec<bool>>,
     #[serde(with = "serde_bytes")]
     pub setup: &'a [u8],
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::{cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
+use super::corral::MAX_FAULTS;
 use super::protocol::{BEGINS, Columns, Command, FAULT, UNSEEN, Verb, end_of, row};
 use super::{End, EnvSpec, Herd, Keeper, Steps, mix};
 use crate::error::{Error, Result};
@@ -147,6 +148,10 @@ struct Player {
     observation: Vec<f32>,
     begins: bool,
     is_active: bool,
+    /// The steps that it has recorded.
+    steps: usize,
+    /// The episodes in a row whose first step has failed. They are not recorded.
+    false_starts: u32,
     records: Vec<f32>,
 }
 
@@ -158,16 +163,25 @@ impl<H: Herd> Keeper<H> {
         output: &mut dyn Output,
         beacon: Beacon<'_>,
     ) -> Result<usize> {
-        let (Verb::Round { quota, seed }, size) = (&command.verb, command.sizes.observation) else {
+        let (Verb::Round { quota, seed, begins }, size) = (&command.verb, command.sizes.observation) else {
             unreachable!()
         };
         let mut actor = self.actor.take().ok_or_else(|| Error::invalid("the pool has no policy"))?;
         let mut players = Vec::new();
         for (at, env) in command.envs.iter().cloned().flatten().enumerate() {
             let mut observation = cast_slice(&rows[row(at, size)]).to_vec();
-            let begins = !self.is_running(env) || matches!(quota, Quota::Episodes(_));
-            let is_active = !begins || self.reset(env, None, cast_slice_mut(&mut observation), beacon) == 0;
-            players.push(Player { env, observation, begins, is_active, records: Vec::new() });
+            let needs_reset = !self.is_running(env) || matches!(quota, Quota::Episodes(_));
+            let is_active =
+                !needs_reset || self.reset(env, None, cast_slice_mut(&mut observation), beacon) == 0;
+            players.push(Player {
+                env,
+                observation,
+                begins: needs_reset || begins[at],
+                is_active,
+                steps: 0,
+                false_starts: 0,
+                records: Vec::new(),
+            });
         }
         let played = self.play(&mut actor, &mut players, (*quota, *seed), beacon);
         self.actor = Some(actor);
@@ -199,7 +213,7 @@ impl<H: Herd> Keeper<H> {
         for time in 0.. {
             for player in players.iter_mut().filter(|player| player.is_active) {
                 player.is_active = match quota {
-                    Quota::Steps(steps) => time < steps,
+                    Quota::Steps(steps) => player.steps < steps,
                     Quota::Episodes(episodes) => {
                         !player.begins || actor.stage.episodes().fetch_add(1, Relaxed) < episodes as u64
                     }
@@ -221,6 +235,13 @@ impl<H: Herd> Keeper<H> {
             for (player, (seen, action)) in players.iter_mut().filter(|player| player.is_active).zip(moves) {
                 let places = (cast_slice_mut(&mut player.observation), cast_slice_mut(&mut last));
                 let (reward, flags) = self.step(player.env, cast_slice(action), places, beacon);
+                if player.begins && flags & FAULT != 0 {
+                    // After so many, the consumer ends the round with an error.
+                    player.false_starts += 1;
+                    player.is_active = flags & UNSEEN == 0 && player.false_starts < MAX_FAULTS;
+                    continue;
+                }
+                (player.steps, player.false_starts) = (player.steps + 1, 0);
                 let next = match flags {
                     0 => &player.observation,
                     _ if flags & FAULT != 0 => seen,

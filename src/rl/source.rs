@@ -10,8 +10,9 @@ pub type Make = Box<dyn FnMut(usize) -> Result<Box<dyn Env + Send>, BoxError> + 
 
 /// Gymnasium's environments, as the Python package supplies them.
 pub trait Foreign: Fork {
-    /// Their sizes, the return at which they count as solved, and how a worker builds one.
-    fn find(&self, id: &str, time_limit: Option<u32>) -> Result<(EnvSpec, Option<f64>, Make)>;
+    /// Their sizes, the return at which they count as solved, and how a worker builds one. What their
+    /// constructors draw from global generators follows `seed`.
+    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, Make)>;
 }
 
 pub(super) struct Source<'a> {
@@ -44,7 +45,7 @@ impl<'a> Source<'a> {
         };
         let remedy = "the `ringfeed` command of the Python package";
         let finder = foreign.ok_or_else(|| Error::invalid(format_args!("{refusal} {remedy}")))?;
-        let (spec, threshold, make) = finder.find(id, limit)?;
+        let (spec, threshold, make) = finder.find(id, limit, config.seed.unwrap_or_default())?;
         spec.validate().map(|()| Self { spec, threshold, make, foreign })
     }
 }

@@ -228,6 +228,34 @@ tests!(
         assert!((0..20).any(|_| pool.round(&[0.0], Quota::Steps(1)).is_err()));
     }
 
+    fn a_round_holds_no_episode_whose_first_step_failed() {
+        for (quota, lengths) in [(Quota::Steps(12), vec![3; 4]), (Quota::Episodes(5), vec![3; 5])] {
+            let starts = Counter::new();
+            let flaky = move |_, steps| match steps {
+                1 if starts.bump() % 3 != 2 => Err("first".into()),
+                _ => Ok(()),
+            };
+            let mut pool = open(counters(1, 1).restart(true), flaky);
+            let steps = pool.round(&[0.0], quota).unwrap();
+            let episodes = steps.ends.split_inclusive(Option::is_some);
+            assert_eq!(episodes.map(<[_]>::len).collect::<Vec<_>>(), lengths);
+            assert!(!steps.ends.contains(&Some(End::Fault)));
+            assert_eq!(steps.begins, [true, false, false].repeat(lengths.len()));
+        }
+    }
+
+    fn fresh_seeds_follow_the_pools_seed() {
+        let after_a_kill = |seed| {
+            let mut pool = open(counters(2, 1).restart(true), calm);
+            pool.reset(seed).unwrap();
+            kill_own("rf:env-0");
+            pool.step(&[0.0; 2]).unwrap().observations.clone()
+        };
+        let seen = after_a_kill(1);
+        assert_eq!(after_a_kill(1), seen);
+        assert!(seen[2] != seen[5] && after_a_kill(2)[2] != seen[2]);
+    }
+
     fn misuse_is_refused_and_changes_nothing() {
         let mut pool = open(counters(2, 1), calm);
         let refused = |outcome: ringfeed::Result<()>, message: &str| {

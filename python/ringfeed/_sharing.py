@@ -1,0 +1,38 @@
+"""Finds environments that are made of the same objects, as those of `[lambda: env] * 4` are."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+Parts = set[tuple[int, int]]
+"""Objects, each as its process and its address."""
+
+
+def _held_by(env: Any) -> Iterator[Any]:
+    for value in list(getattr(env, "__dict__", {}).values()):
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        # A long list of data has few types.
+        kinds = {kind for kind in set(map(type, items)) if hasattr(kind, "step") and hasattr(kind, "reset")}
+        if kinds:
+            yield from (item for item in items if type(item) in kinds)
+
+
+def parts_of(env: Any) -> Parts:
+    """The environment, and all that it wraps or holds which has `reset` and `step` too."""
+    found, waiting = set[int](), [env]
+    while waiting:
+        part = waiting.pop()
+        if id(part) not in found:
+            found.add(id(part))
+            waiting += _held_by(part)
+    return {(os.getpid(), address) for address in found}
+
+
+def overlap(envs: Iterable[Parts]) -> bool:
+    """Whether any two have a part in common."""
+    seen: Parts = set()
+    for parts in envs:
+        if not seen.isdisjoint(parts):
+            return True
+        seen |= parts
+    return False
