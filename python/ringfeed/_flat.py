@@ -42,6 +42,7 @@ class Flat:
             isinstance(self._space, spaces.Box),
             isinstance(self._actions, spaces.Discrete),
         )
+        self._first_action = int(getattr(self._actions, "start", 0))
 
     def _vector(self, observation: Any) -> npt.NDArray[np.float32]:
         if not self._is_box:
@@ -67,13 +68,11 @@ class Flat:
 
     def step(self, numbers: list[float]) -> tuple[npt.NDArray[np.float32], float, bool, bool]:
         self._generators.switch(self._index)
-        action = (
-            int(numbers[0]) + int(self._actions.start) if self._is_discrete else self._box_action(numbers)
-        )
+        action = int(numbers[0]) + self._first_action if self._is_discrete else self._box_action(numbers)
         observation, reward, terminated, truncated, _ = self.env.step(action)
         if type(reward) is not float:
             reward = _one_number(reward)
-        return self._vector(observation), reward, bool(terminated), bool(truncated)
+        return self._vector(observation), reward, terminated, truncated
 
     def close(self) -> None:
         del _open[self._index]

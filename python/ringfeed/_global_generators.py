@@ -42,7 +42,7 @@ def _python() -> _Generator:
 
 
 def _numpy() -> _Generator:
-    generator, bits = np.random.mtrand._rand, np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    generator, bits = np.random.mtrand._rand, np.random.get_bit_generator()  # type: ignore[attr-defined]
     get_state = partial(np.random.get_state, legacy=False)
     return _Generator(
         "numpy",

@@ -113,9 +113,8 @@ class Herd:
             if self._message.codec:
                 self._use(self._message.codec)
         if layout := self._message.layout:
-            self._actions: Any = np.frombuffer(bytearray(rows), layout[0])
-            if layout[1]:
-                self._actions = self._actions.reshape(-1, *layout[1])
+            actions = np.frombuffer(bytearray(rows), layout[0])
+            self._actions: list[Any] = list(actions.reshape(-1, *layout[1]) if layout[1] else actions)
         elif self._message.actions:
             self._actions = self._message.actions[self._first :]
 
@@ -156,7 +155,7 @@ class Herd:
             or type(reward) not in _NUMBERS
         ):
             return self._enter_step(env, seen, to_reward(reward), bool(terminated), bool(truncated), info)
-        return seen, reward, bool(terminated), bool(truncated)
+        return seen, reward, terminated, truncated
 
     def _enter_step(
         self, env: int, seen: Any, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]

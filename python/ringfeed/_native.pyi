@@ -334,7 +334,7 @@ class Envs:
     def call(self, mask: list[bool], message: bytes) -> None: ...
     def step(self, actions: npt.NDArray[Any] | None, message: bytes) -> None: ...
     def is_idle(self) -> bool: ...
-    def wait(self, limit: float | None, /) -> tuple[bool, tuple[list[bytes], list[str], str | None]]:
+    def wait(self, limit: float | None) -> tuple[bool, tuple[list[bytes], list[str], str | None]]:
         """Waits briefly, and at most `limit` seconds.
 
         Returns whether the job is done, its notes, any warnings, and its failure.
@@ -355,8 +355,9 @@ class Envs:
 
 @final
 class StateSwitch:
-    """Keeps a copy of some process-wide state for each environment."""
+    """Keeps a copy of the global generators' states for each environment."""
 
+    def __new__(cls) -> Self: ...
     @property
     def current(self) -> int | None:
         """The environment whose state is live."""

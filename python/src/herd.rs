@@ -20,7 +20,9 @@ pub fn copy_row(row: &Array<'_>, place: &mut [u8]) -> PyResult<()> {
 
 /// Reads the tuple of an observation, a reward and the two flags.
 pub fn read_step(result: &Bound<'_, PyAny>, observation: &mut [u8]) -> PyResult<Step> {
-    let (row, reward, terminated, truncated): (Array<'_>, f64, bool, bool) = result.extract()?;
+    type Flag<'py> = Bound<'py, PyAny>;
+    let (row, reward, terminated, truncated): (Array<'_>, f64, Flag<'_>, Flag<'_>) = result.extract()?;
+    let (terminated, truncated) = (terminated.is_truthy()?, truncated.is_truthy()?);
     copy_row(&row, observation).map(|()| Step::new(reward).terminated(terminated).truncated(truncated))
 }
 

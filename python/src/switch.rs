@@ -1,26 +1,35 @@
-//! Keeps a copy of some process-wide state for each environment of a worker. `_global_generators.py`
-//! says which state. It is here because it runs for every step.
+//! Keeps a copy of the global generators' states for each environment of a worker.
+//! `_global_generators.py` has the other half. This one is here because it runs for every step.
 
-use numpy::PyUntypedArray;
+use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
-use crate::array::{overwrite, with_bytes};
+/// A generator's position, first words and spare draws lie within this many bytes of either end of its
+/// state, and no draw or seed leaves all of those as they were.
+const EDGE: usize = 64;
 
 /// State that is plain bytes, and each environment's copy. A copy is empty until it is first saved.
 struct Memory {
-    live: Py<PyUntypedArray>,
+    live: Py<PyArray1<u8>>,
     saved: Vec<Vec<u8>>,
 }
 
 impl Memory {
     fn switch(&mut self, py: Python<'_>, from: usize, to: usize) -> PyResult<()> {
-        self.saved.resize_with(self.saved.len().max(from.max(to) + 1), Vec::new);
-        let live = self.live.bind(py);
-        with_bytes(live, |bytes| bytes.clone_into(&mut self.saved[from]))?;
-        if self.saved[to].is_empty() {
-            return Ok(());
+        if self.saved.len() <= from.max(to) {
+            self.saved.resize_with(from.max(to) + 1, Vec::new);
         }
-        overwrite(live, &self.saved[to])
+        // SAFETY: no other Rust code has the array, and no Python code runs while the slice lives.
+        let live = unsafe { self.live.bind(py).as_slice_mut() }?;
+        let saved = &mut self.saved[from];
+        let (head, tail) = (..EDGE.min(live.len()), live.len().saturating_sub(EDGE)..);
+        if saved.is_empty() || saved[head] != live[head] || saved[tail.clone()] != live[tail] {
+            (*live).clone_into(saved);
+        }
+        if !self.saved[to].is_empty() {
+            live.copy_from_slice(&self.saved[to]);
+        }
+        Ok(())
     }
 }
 
@@ -33,7 +42,9 @@ struct Property {
 
 impl Property {
     fn switch(&mut self, py: Python<'_>, from: usize, to: usize) -> PyResult<()> {
-        self.saved.resize_with(self.saved.len().max(from.max(to) + 1), || None);
+        if self.saved.len() <= from.max(to) {
+            self.saved.resize_with(from.max(to) + 1, || None);
+        }
         let live = self.get.call0(py)?;
         if let Some(value) = &self.saved[to]
             && !value.is(&live)
@@ -62,7 +73,7 @@ impl StateSwitch {
         Self::default()
     }
 
-    fn add_memory(&mut self, live: Py<PyUntypedArray>) {
+    fn add_memory(&mut self, live: Py<PyArray1<u8>>) {
         self.memories.push(Memory { live, saved: Vec::new() });
     }
 

@@ -61,7 +61,7 @@ def test_gymnasiums_cart_pole_gives_the_built_in_ones_run():
 
 
 BANDIT = """
-import gymnasium, numpy as np, random
+import gymnasium, numpy as np
 from support import first_time, segfault
 
 class Bandit(gymnasium.Env):
@@ -85,6 +85,12 @@ class Broken(Bandit):
     def step(self, action):
         raise KeyError("always")
 
+gymnasium.register("Bandit-v0", Bandit, reward_threshold=270)
+gymnasium.register("Broken-v0", Broken)
+"""
+QUIRKS = """
+import gymnasium, numpy as np, random
+
 class Noisy(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(0, 1, (1,))
     action_space = gymnasium.spaces.Box(0, 3, (1,), np.int64)
@@ -99,7 +105,8 @@ class Noisy(gymnasium.Env):
         assert self.action_space.contains(action)
         return np.random.rand(1), action + self.bias, random.random() < 0.2, False, {}
 
-class Scaled(Bandit):
+class Scaled(gymnasium.Env):
+    action_space = gymnasium.spaces.Discrete(2)
     observation_space = gymnasium.spaces.Dict(side=gymnasium.spaces.Box(0, 255, (), np.uint8))
 
     def reset(self, *, seed=None, options=None):
@@ -109,8 +116,6 @@ ONLY = Noisy()
 gymnasium.register("Noisy-v0", Noisy, disable_env_checker=True)
 gymnasium.register("Scaled-v0", Scaled, disable_env_checker=True)
 gymnasium.register("Only-v0", lambda: ONLY, disable_env_checker=True)
-gymnasium.register("Bandit-v0", Bandit, reward_threshold=270)
-gymnasium.register("Broken-v0", Broken)
 """
 
 
@@ -127,9 +132,9 @@ def test_any_id_with_continuous_actions_is_learnt_through_faults(algorithm):
 def test_global_draws_follow_the_seed_at_any_worker_count():
     def mean_return(seed, workers):
         options = ["--seed", seed, "--workers", workers, "--envs", 4, "--max-steps", 512, "--overwrite"]
-        return json.loads(run([*COMMAND, "bandit:Noisy-v0", *options]).stdout)["mean_return"]
+        return json.loads(run([*COMMAND, "quirks:Noisy-v0", *options]).stdout)["mean_return"]
 
-    Path("bandit.py").write_text(BANDIT.replace("from support import first_time, segfault", ""))
+    Path("quirks.py").write_text(QUIRKS)
     assert mean_return(1, 1) == mean_return(1, 3) != mean_return(2, 3)
 
 
@@ -137,14 +142,15 @@ def test_global_draws_follow_the_seed_at_any_worker_count():
     ("arguments", "status", "message"),
     [
         (["Nowhere-v0"], 2, "cannot use `Nowhere-v0`"),
-        (["bandit:Scaled-v0"], 1, "uint8, which cannot hold"),
-        (["bandit:Only-v0", "--workers", "1"], 1, "gives the same environment twice"),
+        (["quirks:Scaled-v0"], 1, "uint8, which cannot hold"),
+        (["quirks:Only-v0", "--workers", "1"], 1, "gives the same environment twice"),
         (["bandit:Broken-v0"], 1, "in step failed: KeyError: 'always'"),
         (["bandit:Broken-v0", "--algo", "a2c"], 1, "in step failed: KeyError: 'always'"),
     ],
 )
 def test_an_environment_that_cannot_be_used_is_an_error(arguments, status, message):
     Path("bandit.py").write_text(BANDIT)
+    Path("quirks.py").write_text(QUIRKS)
     done = subprocess.run(
         [*COMMAND, *arguments], capture_output=True, text=True, env=ENVIRONMENT, timeout=120
     )
