@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Delivery;
 use super::replay::BatchDigest;
@@ -12,7 +13,7 @@ use super::sampler::Sampler;
 use crate::error::{Error, Result};
 use crate::process::warn;
 
-/// Format 1 has no `checks`.
+/// A state with no `checks` is stored without that field, as format 1.
 const VERSION: u32 = 2;
 /// The command words it for its own flag.
 pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
@@ -22,7 +23,7 @@ pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on
 ///
 /// Its size does not depend on the data. It holds for any number of workers and, with ordered
 /// delivery, for any rank. It is refused at another world size, and on data that has changed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoaderState {
     version: u32,
     pub(super) sampler: Sampler,
@@ -129,15 +130,17 @@ impl LoaderState {
                 ("shuffle setting", of.shuffle.to_string()),
                 ("drop_last setting", of.drop_last.to_string()),
                 ("seed", of.seed.to_string()),
-                ("world size", of.world_size.to_string()),
             ]
         };
         for ((name, then), (_, now)) in settings(&self.sampler).into_iter().zip(settings(sampler)) {
             if then != now {
-                return refuse(format!(
-                    "the {name} was {then} and is now {now}; set it back, or start without the state"
-                ));
+                return refuse(format!("the {name} was {then} and is now {now}"));
             }
+        }
+        let (then, now) = (self.sampler.world_size, sampler.world_size);
+        if then != now {
+            let remedy = format!("run {then} rank(s) again, or open the loader without the state");
+            return refuse(format!("the world size was {then} and is now {now}; {remedy}"));
         }
         let is_inside = self.next <= batches && self.first_due(0) < batches;
         let has_keys = self.epoch.checked_add(1).and_then(|epochs| epochs.checked_mul(batches)).is_some();
@@ -168,6 +171,23 @@ impl LoaderState {
 
 fn refuse(problem: String) -> Result<()> {
     Err(Error::invalid(format_args!("cannot resume from this state: {problem}")))
+}
+
+impl Serialize for LoaderState {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let is_short = self.version == VERSION && self.checks == Checks::default();
+        let mut fields = serializer.serialize_struct("LoaderState", if is_short { 6 } else { 7 })?;
+        fields.serialize_field("version", if is_short { &1 } else { &self.version })?;
+        fields.serialize_field("sampler", &self.sampler)?;
+        fields.serialize_field("epoch", &self.epoch)?;
+        fields.serialize_field("next", &self.next)?;
+        fields.serialize_field("missing", &self.missing)?;
+        fields.serialize_field("skipped", &self.skipped)?;
+        if !is_short {
+            fields.serialize_field("checks", &self.checks)?;
+        }
+        fields.end()
+    }
 }
 
 /// A state's fields, in a format that names them.

@@ -1,5 +1,7 @@
 //! A delivered batch.
 
+mod select;
+
 use std::sync::Arc;
 
 use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn};

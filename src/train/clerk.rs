@@ -96,22 +96,22 @@ impl<'a> Clerk<'a> {
         failures.into_iter().try_for_each(|failure| self.position.loader.charge(failure, budget))
     }
 
-    /// Enters an update, for a batch that the loader's state already counts. `score` is the mean over those
-    /// of its `rows` that are not among its `substitutes`.
-    pub fn enter(&mut self, score: Score, rows: usize, substitutes: usize) {
+    /// Enters an update, for a batch that the loader's state already counts. `score` is the mean over
+    /// `scored` of its `rows`.
+    pub fn enter(&mut self, score: Score, scored: usize, rows: usize) {
         let (rate, position) = (self.rate(), &mut self.position);
         (position.step, position.rate) = (position.step + 1, rate);
         position.samples += rows as u64;
-        position.recent.add(score, rows - substitutes);
+        position.recent.add(score, scored);
         position.owes_metrics =
             position.step.is_multiple_of(self.post.recipe.log_every) || position.loader.delivered() == 0;
         self.position.seconds.update += self.lap();
     }
 
     /// The same, for batch `number` of the current epoch.
-    pub fn enter_batch(&mut self, number: u64, score: Score, rows: usize, substitutes: usize) {
+    pub fn enter_batch(&mut self, number: u64, score: Score, scored: usize, rows: usize) {
         self.position.loader.mark_delivered(number, self.post.batches);
-        self.enter(score, rows, substitutes);
+        self.enter(score, scored, rows);
     }
 
     /// If the stop event cuts this short, the metrics are still owed and nothing else has changed.
@@ -191,23 +191,30 @@ fn evaluate(
     Ok(tally.mean())
 }
 
-/// The score of a batch's own samples, given `whole`, that of all its rows. A substitute is learned from,
-/// but has its own place in the epoch, and would count twice. With no own samples, the result has no weight.
+/// The score of a batch's own samples and their number, given `whole`, the score of all its rows. A
+/// substitute is learned from, but has its own place in the epoch, and would count twice.
 pub(super) fn without_substitutes(
     whole: Score,
     (batch, substitutes): (&Batch, &[usize]),
     model: &mut dyn Model,
     parameters: &[f32],
-    step: u64,
-) -> Result<Score> {
+) -> (Score, usize) {
     if substitutes.is_empty() {
-        return Ok(whole);
+        return (whole, batch.len());
     }
-    let mut tally = Tally::default();
-    for row in (0..batch.len()).filter(|row| !substitutes.contains(row)) {
-        tally.add(checked(model.evaluate(parameters, &batch.only(row)), step)?, 1);
+    let own: Vec<_> = (0..batch.len()).filter(|row| !substitutes.contains(row)).collect();
+    if own.is_empty() {
+        return (whole, 0);
     }
-    Ok(tally.mean().unwrap_or(whole))
+    // The model has taken the whole batch. If it cannot take so few rows, they go unscored and the run goes on.
+    match model.evaluate(parameters, &batch.select(&own)) {
+        Ok(score) if is_finite(score) => (score, own.len()),
+        _ => (whole, 0),
+    }
+}
+
+fn is_finite(score: Score) -> bool {
+    score.loss.is_finite() && score.accuracy.is_none_or(f64::is_finite)
 }
 
 pub(super) fn failed(cause: &BoxError, step: u64) -> Error {
@@ -216,8 +223,7 @@ pub(super) fn failed(cause: &BoxError, step: u64) -> Error {
 
 pub(super) fn checked(score: Result<Score, BoxError>, step: u64) -> Result<Score> {
     let score = score.map_err(|cause| failed(&cause, step))?;
-    let is_finite = score.loss.is_finite() && score.accuracy.is_none_or(f64::is_finite);
-    is_finite.then_some(score).ok_or_else(|| diverged("the loss is", step))
+    is_finite(score).then_some(score).ok_or_else(|| diverged("the loss is", step))
 }
 
 pub(super) fn diverged(subject: &str, step: u64) -> Error {

@@ -25,8 +25,8 @@ pub(super) struct Contribution {
     /// `None` if there is no gradient: there were no rows, or too many bad ones.
     pub score: Option<Score>,
     pub rows: usize,
-    /// How many of the rows stand in for a bad sample. The score leaves them out.
-    pub substitutes: usize,
+    /// How many of the rows the score is the mean of. It leaves out substitutes.
+    pub scored: usize,
     pub failures: Vec<Error>,
     pub data_seconds: f64,
     /// The step's learning rate, from a learner that knows it.
@@ -67,15 +67,16 @@ impl Contributor<'_> {
         let (batch, note) = self.picker.part(task.epoch, task.number, task.part, self.post.seat)?;
         let data_seconds = started.elapsed().as_secs_f64();
         let is_whole = !batch.is_empty() && note.failures.len() <= self.post.recipe.loader.skip_budget();
-        let (whole, step, mut score) = (0..parameters.len(), heading.based_on + 1, None);
-        if is_whole {
-            let all =
-                self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
-            let rows = (&batch, &note.substitutes[..]);
-            score = Some(without_substitutes(checked(all, step)?, rows, model, parameters, step)?);
+        let heading = Contribution { rows: batch.len(), failures: note.failures, data_seconds, ..heading };
+        if !is_whole {
+            return self.outbox.commit(&heading);
         }
-        let (rows, substitutes, failures) = (batch.len(), note.substitutes.len(), note.failures);
-        self.outbox.commit(&Contribution { score, rows, substitutes, failures, data_seconds, ..heading })
+        let whole = 0..parameters.len();
+        let score =
+            self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
+        let score = checked(score, heading.based_on + 1)?;
+        let (score, scored) = without_substitutes(score, (&batch, &note.substitutes), model, parameters);
+        self.outbox.commit(&Contribution { score: Some(score), scored, ..heading })
     }
 }
 

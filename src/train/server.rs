@@ -232,7 +232,7 @@ impl<'a> Server<'a> {
         };
         update(self.post, (clerk.position.step + 1, clerk.rate()), &[(1.0, gradient)], 0..gradient.len());
         clerk.position.staleness.add(staleness);
-        clerk.enter_batch(number, score, answer.rows, answer.substitutes);
+        clerk.enter_batch(number, score, answer.scored, answer.rows);
         self.post.snapshot.commit(&clerk.position)?;
         self.post.seat.progress();
         Ok(())

@@ -61,7 +61,7 @@ impl Learner<'_> {
 
         let (parameters, substitutes) = (&self.values[..count], self.train.substitutes());
         let score = checked(self.model.gradient(parameters, &batch, &mut self.gradient), step)?;
-        let score = without_substitutes(score, (&batch, substitutes), self.model, parameters, step)?;
+        let (score, scored) = without_substitutes(score, (&batch, substitutes), self.model, parameters);
         self.clerk.position.seconds.gradient += self.clerk.lap();
         // Here, before the update, the parameters are known to give a finite loss.
         if self.clerk.now >= self.next_snapshot {
@@ -71,7 +71,7 @@ impl Learner<'_> {
         let (parameters, state) = self.values.split_at_mut(count);
         self.post.recipe.optimizer.apply(step, self.clerk.rate(), parameters, state, &self.gradient);
         self.clerk.position.loader = self.train.state();
-        self.clerk.enter(score, batch.len(), self.train.substitutes().len());
+        self.clerk.enter(score, scored, batch.len());
         Ok(())
     }
 

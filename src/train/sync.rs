@@ -149,7 +149,7 @@ impl Learner<'_> {
             let mut tally = Tally::default();
             for part in &mut contributions {
                 clerk.excuse(std::mem::take(&mut part.failures))?;
-                part.score.inspect(|&score| tally.add(score, part.rows - part.substitutes));
+                part.score.inspect(|&score| tally.add(score, part.scored));
             }
             self.update(&contributions);
             if !self.post.wait_for(|| self.team.have_done(self.all().skip(1), Stage::Update, version)) {
@@ -157,8 +157,8 @@ impl Learner<'_> {
             }
             let score = tally.mean().or(contributions[0].score).expect("the first part has rows");
             let rows = contributions.iter().map(|part| part.rows).sum();
-            let substitutes = contributions.iter().map(|part| part.substitutes).sum();
-            clerk.enter_batch(clerk.position.loader.first_due(0), score, rows, substitutes);
+            let scored = contributions.iter().map(|part| part.scored).sum();
+            clerk.enter_batch(clerk.position.loader.first_due(0), score, scored, rows);
             snapshot.commit(&clerk.position)?;
             self.ring_all();
         }

@@ -64,11 +64,13 @@ def test_scores_with_bad_images_skipped_are_those_without_them():
 
 
 def test_a_failing_disk_is_neither_skipped_nor_called_damage():
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "disk.so"], input=FAILING_DISK.encode(), check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", "disk.so"], input=FAILING_DISK.encode(), check=True
+    )
     write_images("data", range(30))
     train("data", *QUICK)
     Path("pipeline.toml").write_text(
-        '[queues]\nrows = {}\n'
+        "[queues]\nrows = {}\n"
         '[components.all.read]\ntype = "read"\npath = "data"\noutput = "rows"\non_error = "skip"\n'
         '[components.all.write]\ntype = "write"\npath = "rows.jsonl"\ninput = "rows"\n'
     )
@@ -87,7 +89,9 @@ def test_a_failing_disk_is_neither_skipped_nor_called_damage():
 
 def test_a_resume_is_refused_on_a_shard_that_was_rewritten_with_the_same_sizes_and_labels():
     def write(path, rows):
-        members = [[(f"{n}.png", FILES[row].ljust(400)), (f"{n}.cls", b"%d" % (n % 2))] for n, row in enumerate(rows)]
+        members = [
+            [(f"{n}.png", FILES[row].ljust(400)), (f"{n}.cls", b"%d" % (n % 2))] for n, row in enumerate(rows)
+        ]
         write_shard(path, [member for sample in members for member in sample])
 
     write("a.tar", range(40))

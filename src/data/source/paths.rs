@@ -201,24 +201,43 @@ fn matches(path: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
     if pattern.split('{').skip(1).filter_map(range).product::<f64>() > MAX_EXPANSION {
         return Err(Error::in_file(path, format_args!("the pattern stands for over {MAX_EXPANSION} files")));
     }
-    let (mut found, literal) = (Vec::new(), glob::Pattern::escape(&folder.to_string_lossy()));
+    let mut found = Vec::new();
     for pattern in bracoxide::explode(pattern).unwrap_or_else(|_| vec![pattern.to_owned()]) {
         let (before, plain) = (found.len(), folder.join(&pattern));
-        let is_wanted = |path: &Path| !path.strip_prefix(folder).is_ok_and(|rest| rest.iter().any(is_litter));
         if look_up(&plain)?.is_none() {
-            for entry in glob::glob(&format!("{literal}/{pattern}")).into_iter().flatten() {
-                match entry {
-                    Ok(path) if is_wanted(&path) => found.push(path),
-                    Err(cause) if is_wanted(cause.path()) => {
-                        let failure = ReadError::caused_by(cause.error(), cause.error());
-                        failure.damage().map_err(|failure| failure.about(cause.path().display()))?;
-                    }
-                    _ => {}
-                }
-            }
+            check_folders(folder, &pattern)?;
+            found.extend(wildcard_matches(folder, &pattern)?);
         }
         // The caller reports it if it is missing.
         found.extend((found.len() == before).then_some(plain));
     }
     Ok(found)
+}
+
+/// What `pattern` matches below `folder`, apart from litter.
+fn wildcard_matches(folder: &Path, pattern: &str) -> Result<Vec<PathBuf>> {
+    let is_wanted = |path: &Path| !path.strip_prefix(folder).is_ok_and(|rest| rest.iter().any(is_litter));
+    let (mut found, literal) = (Vec::new(), glob::Pattern::escape(&folder.to_string_lossy()));
+    for entry in glob::glob(&format!("{literal}/{pattern}")).into_iter().flatten() {
+        match entry {
+            Ok(path) if is_wanted(&path) => found.push(path),
+            Err(cause) if is_wanted(cause.path()) => {
+                let failure = ReadError::caused_by(cause.error(), cause.error());
+                failure.damage().map_err(|failure| failure.about(cause.path().display()))?;
+            }
+            _ => {}
+        }
+    }
+    Ok(found)
+}
+
+/// Fails if the system cannot look into a folder on the pattern's way. The glob crate takes it for empty.
+fn check_folders(folder: &Path, pattern: &str) -> Result<()> {
+    for (slash, _) in pattern.match_indices('/') {
+        let next = pattern[slash + 1..].split('/').next().unwrap_or_default();
+        for path in wildcard_matches(folder, &pattern[..slash])? {
+            look_up(&path.join(next))?;
+        }
+    }
+    Ok(())
 }

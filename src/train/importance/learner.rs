@@ -129,7 +129,8 @@ impl Learner<'_> {
         let examples = vetted(examples, &batch, (0, self.picker.dataset()), step)?;
         self.traces.add(&examples, &scales, &self.gradient);
         // A substitute is left out of the score. With nothing else, the score has no weight.
-        if note.substitutes.len() < batch.len() {
+        let scored = batch.len() - note.substitutes.len();
+        if scored > 0 {
             note.substitutes.iter().for_each(|&row| scales[row] = 0.0);
         }
         // The scales make it an estimate for the whole set, and not for the hard examples that were drawn.
@@ -142,7 +143,7 @@ impl Learner<'_> {
         self.clerk.position.seconds.gradient += self.clerk.lap();
 
         self.post.recipe.optimizer.apply(step, self.clerk.rate(), parameters, state, &self.gradient);
-        self.clerk.enter_batch(number, score, batch.len(), note.substitutes.len());
+        self.clerk.enter_batch(number, score, scored, batch.len());
         Ok(())
     }
 

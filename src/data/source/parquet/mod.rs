@@ -4,20 +4,21 @@
 //! decoded a block of rows at a time, and each process keeps its latest blocks.
 
 mod block;
+mod footer;
 mod schema;
 mod seek;
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use parquet::basic::{Compression, Type};
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use xxhash_rust::xxh3::Xxh3;
 
 use self::block::Decoded;
+use self::footer::read_footer;
 use self::seek::Places;
 use super::damage::catch_damage;
 use super::store::{Cell, Column, Files, Kind, Pace, Store};
@@ -67,19 +68,6 @@ pub(super) struct Parquet {
     /// For each column of images whose compression allows it.
     places: Vec<Option<Places>>,
     kept: Mutex<Kept>,
-}
-
-/// A file's footer and its length.
-fn read_footer(path: &Path) -> Result<(ParquetMetaData, u64)> {
-    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-    let len = file.metadata().map_err(|cause| Error::reading(path, cause))?.len();
-    let failure = match catch_damage(|| ParquetMetaDataReader::new().parse_and_finish(&file)) {
-        Ok(Ok(footer)) => return Ok((footer, len)),
-        Ok(Err(cause)) => ReadError::caused_by(&cause, &cause),
-        Err(panic) => panic.into(),
-    };
-    let cause = failure.damage().map_err(|failure| failure.about(path.display()))?;
-    Err(Error::in_file(path, format_args!("it is not a whole Parquet file ({cause})")))
 }
 
 /// What a chunk takes in memory, roughly.
