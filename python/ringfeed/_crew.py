@@ -20,9 +20,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._errand import Call, Packer, Raised, Setup, Working
+from ._arguments import SMALL_BYTES, Arguments, Budget
+from ._chunk import Chunk, ForEach, Outcome, Rest, outcome_of
+from ._errand import Call, Packer, Raised, Setup, Working, contiguous
+from ._failure import Pickled
 from ._life import start, warn
 from ._pickling import Arrays, loads
+from ._pool_status import PoolStatus, WorkerStatus
 
 
 class WorkerDied(RuntimeError):
@@ -33,36 +37,10 @@ class WorkerDied(RuntimeError):
         self.history = history
 
     def __str__(self) -> str:
+        if len(self.history) == 1:
+            return f"the job lost its worker; if jobs are safe to repeat, pass `retries`\n{self.history[0]}"
         attempts = (f"\nattempt {number}: {story}" for number, story in enumerate(self.history, 1))
-        return f"the job lost {len(self.history)} worker(s){''.join(attempts)}"
-
-
-@dataclass(frozen=True)
-class WorkerStatus:
-    """The seconds are of its last 256 jobs, and 0 before its first."""
-
-    jobs: int
-    median: float
-    p95: float
-
-
-@dataclass(frozen=True)
-class PoolStatus:
-    """A pool at one moment. It prints as one line."""
-
-    submitted: int
-    done: int
-    in_flight: int
-    retries: int
-    backups: int
-    workers: tuple[WorkerStatus, ...]
-
-    def __str__(self) -> str:
-        return f"{self.done} of {self.submitted} done, {self.in_flight} in flight" + "".join(
-            f"; worker-{lane} median {worker.median:.3g} s, p95 {worker.p95:.3g} s"
-            for lane, worker in enumerate(self.workers)
-            if worker.jobs
-        )
+        return f"the job lost {len(self.history)} workers{''.join(attempts)}"
 
 
 @dataclass(frozen=True)
@@ -83,8 +61,14 @@ class Job(Future[Any]):
 
     crew: "Crew"
     number: int
-    call: Call | None
+    call: Call | None = None
+    """What a thread runs."""
+    packed: Pickled | Arguments | None = None
+    """What a process is sent."""
+    chunk: Chunk | None = None
     is_sending = False
+    is_rest = False
+    """Whether it is the rest of a chunk whose worker died, which counts as started."""
 
     def cancel(self) -> bool:
         if self.crew.withdraw(self):
@@ -95,7 +79,7 @@ class Job(Future[Any]):
         return self.crew.jobs.is_running(self.number) and not self.done()
 
     def drop(self) -> None:
-        self.call = None
+        self.call = self.packed = self.chunk = None
         if super().cancel():
             self.set_running_or_notify_cancel()
 
@@ -116,7 +100,10 @@ class Crew:
         # A spawned worker has the main module only if it can import it.
         is_shared = terms.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
         setup = Setup("__main__" if is_shared else None, terms.initializer)
-        self._packer = Packer(setup.main)
+        self._packer = Packer(setup.main, terms.initializer is not None)
+        # Whoever pickles takes one of these out, since several threads may submit at once.
+        self._free_packers = [self._packer.twin()]
+        self._budget = Budget()
         self._relay = None if terms.has_threads else start(pool, Working, setup, terms.start_method)
         self.jobs = _native.Jobs(pool, terms.retries, terms.backups)
         for lane in range(terms.workers if terms.has_threads else 0):
@@ -128,14 +115,24 @@ class Crew:
 
     def submit(self, call: Call) -> Job:
         job = Job()
-        job.crew, job.call = self, call
+        job.crew, problem = self, None
+        if self._terms.has_threads:
+            job.call = call
+        else:
+            try:
+                self._prepare(job, call)
+            except Exception as error:
+                problem = error
         number = job.number = next(self._numbers)
         try:
             self._open[number] = self._unsent[number] = job
             # The thread ends only after it has set this and then found no job open.
             if self._refusal:
                 raise self._refusal()
-            self._queue.append(job)
+            if problem:
+                self._fail(job, problem)
+            else:
+                self._queue.append(job)
         except BaseException:
             self.withdraw(job)
             raise
@@ -144,11 +141,31 @@ class Crew:
             self.jobs.ring()
         return job
 
+    def _prepare(self, job: Job, call: Call) -> None:
+        """Pickles `call` now, so that the job gets its arguments as they are at this moment."""
+        data, arrays = packed = self._pack(call)
+        job.packed = Arguments(call, packed, self._budget) if arrays or len(data) > SMALL_BYTES else packed
+        if type(call[0]) is ForEach:
+            job.chunk = Chunk(call[0], len(call[1][0]))
+
+    def _pack(self, call: Call) -> Pickled:
+        try:
+            packer = self._free_packers.pop()
+        except IndexError:
+            packer = self._packer.twin()
+        packed = packer.pack_call(call)
+        self._free_packers.append(packer)
+        return packed
+
     def withdraw(self, job: Job) -> bool:
-        is_unsent = self._unsent.pop(job.number, None)
+        # The rest of a chunk is marked before it gets its new number.
+        number = job.number
+        if job.is_rest:
+            return False
+        is_unsent = self._unsent.pop(number, None)
         while not is_unsent and job.is_sending:
             time.sleep(0)
-        return bool((is_unsent or self.jobs.cancel(job.number)) and self._open.pop(job.number, None))
+        return bool((is_unsent or self.jobs.cancel(number)) and self._open.pop(number, None))
 
     def status(self) -> PoolStatus:
         in_flight, retries, backups, workers = self._figures = self.jobs.status() or (0, *self._figures[1:])
@@ -216,41 +233,90 @@ class Crew:
                 jobs.wait(bool(self._open))
 
     def _send(self, job: Job) -> None:
-        if (call := job.call) is None:
+        kept, chunk = (b"%d" % job.number, []) if job.call else job.packed, job.chunk
+        if kept is None:
             return
         try:
-            packed = (b"%d" % job.number, []) if self._terms.has_threads else self._packer.pack_call(call)
+            data, arrays = kept.packed(self._pack) if isinstance(kept, Arguments) else kept
+            if chunk and chunk.outcomes:
+                packed = self._packer.pack(Rest(data, arrays, len(chunk.outcomes)))
+            else:
+                packed = data, arrays and contiguous(arrays)
             job.is_sending = True
             try:
                 if self._unsent.pop(job.number, None):
                     self.jobs.submit(job.number, *packed)
             finally:
                 job.is_sending = False
-            if not self._terms.has_threads:
-                job.call = None
+            if isinstance(kept, Arguments):
+                # Another thread may have written to an array while it was being copied.
+                kept.check(arrays)
+            if chunk:
+                self.jobs.inherit(job.number, chunk.deaths)
+            else:
+                job.packed = None
         except Exception as error:
-            self._unsent.pop(job.number, None)
-            self._receive(job.number, error)
+            self.jobs.cancel(job.number)
+            self._fail(job, error)
 
-    def _receive(self, number: int, outcome: bytes | _native.Parcel | list[str] | Exception) -> None:
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._unsent.pop(job.number, None)
+        self._receive(job.number, error)
+
+    def _receive(
+        self, number: int, outcome: bytes | _native.Parcel | tuple[list[Pickled], list[str]] | Exception
+    ) -> None:
         if not (job := self._open.get(number)):
             return
         if isinstance(outcome, bytes):
             result = vars(job)[f"lane {int(outcome)}"] if self._terms.has_threads else _opened(outcome, [])
         elif isinstance(outcome, _native.Parcel):
             result = _opened(outcome.note, outcome.arrays())
+        elif isinstance(outcome, Exception):
+            result = True, outcome
+        elif job.chunk:
+            return self._receive_chunk(job, job.chunk, *outcome)
         else:
-            result = True, WorkerDied(outcome) if isinstance(outcome, list) else outcome
+            result = True, WorkerDied(outcome[1])
+        if job.chunk:
+            # The failure of what was left of a chunk comes after the results that it has.
+            result = False, [*job.chunk.outcomes, result]
         if self._open.pop(number, None):
             _settle(job, *result)
 
+    def _receive_chunk(self, job: Job, chunk: Chunk, results: list[Pickled], deaths: list[str]) -> None:
+        """Takes the results of a chunk's finished calls, and queues the calls that a death has left."""
+        chunk.outcomes += [_opened(*result) for result in results]
+        has_failed = len(chunk.outcomes) < chunk.length and len(deaths) > self._terms.retries
+        if has_failed:
+            chunk.outcomes.append((True, WorkerDied(deaths)))
+        chunk.deaths = [] if has_failed else deaths
+        # Once the caller has gone, a function that kills every worker is not tried on every argument.
+        is_futile = has_failed and not results and chunk.for_each.is_abandoned
+        number, is_over = job.number, len(chunk.outcomes) == chunk.length or is_futile
+        if not is_over:
+            # The caller learns of a failure at once, so the rest then needs a future of its own.
+            rest = Job() if has_failed else job
+            rest.crew, rest.packed, rest.chunk = self, job.packed, chunk
+            self._queue_rest(rest)
+        if self._open.pop(number, None) and (is_over or has_failed):
+            _settle(job, False, chunk.outcomes.copy())
+
+    def _queue_rest(self, job: Job) -> None:
+        job.is_rest = True
+        number = job.number = next(self._numbers)
+        self._open[number] = self._unsent[number] = job
+        self._submitted = max(self._submitted, number + 1)
+        self._queue.appendleft(job)
+        self.jobs.ring()
+
     def _work(self, station: _native.Station) -> None:
         """The life of a worker that is a thread. Nothing is pickled: it is sent a job's number."""
-        start = _outcome((self._terms.initializer or object, (), {}))
+        start = outcome_of(self._terms.initializer or object, (), {})
 
         def work(data: bytes, _: Arrays) -> tuple[bool, bytes, Arrays]:
             job = self._open.get(int(data))
-            result = _outcome(call) if job and (call := job.call) and not start[0] else start
+            result = outcome_of(*call) if job and (call := job.call) and not start[0] else start
             if job:
                 # A backup has a result of its own.
                 vars(job)[f"lane {station.lane}"] = result
@@ -263,14 +329,7 @@ def shut_down() -> Exception:
     return RuntimeError("cannot schedule new futures after shutdown")
 
 
-def _outcome(call: Call) -> tuple[bool, Any]:
-    try:
-        return False, call[0](*call[1], **call[2])
-    except BaseException as error:
-        return True, error
-
-
-def _opened(data: bytes, arrays: Arrays) -> tuple[bool, Any]:
+def _opened(data: bytes, arrays: Arrays) -> Outcome:
     try:
         result = loads(data, arrays)
     except BaseException as cause:
@@ -281,7 +340,7 @@ def _opened(data: bytes, arrays: Arrays) -> tuple[bool, Any]:
 
 
 def _settle(job: Job, has_failed: bool, value: Any) -> None:
-    job.call = None
+    job.call = job.packed = job.chunk = None
     try:  # noqa: SIM105, since `suppress` would cost a tenth of an empty job
         job.set_exception(value) if has_failed else job.set_result(value)
     except InvalidStateError:

@@ -204,7 +204,7 @@ class Station:
 
     def work(
         self,
-        work: Callable[[bytes, list[npt.NDArray[Any]]], tuple[bool, bytes, list[npt.NDArray[Any]]]],
+        work: Callable[[bytes, list[npt.NDArray[Any]]], object],
         last_words: str | None,
     ) -> None:
         """Like `serve`, for a worker of `Jobs`. `work` says whether the job failed, and gives its result."""
@@ -259,8 +259,11 @@ class Jobs:
     def submit(self, job: int, pickle: bytes, arrays: list[npt.NDArray[Any]]) -> None:
         """The arrays must be contiguous."""
 
-    def collect(self) -> list[tuple[int, bytes | Parcel | list[str] | Exception]]:
-        """The jobs that have ended: with a pickle, with arrays too, or with their workers' deaths."""
+    def inherit(self, job: int, deaths: list[str]) -> None:
+        """Counts deaths against the retries of a job that was just submitted as the rest of a chunk."""
+
+    def collect(self) -> list[tuple[int, bytes | Parcel | tuple[list[Any], list[str]] | Exception]]:
+        """The jobs that have ended: with a pickle, with arrays too, or with saved results and deaths."""
 
     def wait(self, is_busy: bool) -> None:
         """Waits briefly for a job's end, or for a `ring` since the last `collect`."""

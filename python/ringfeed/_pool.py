@@ -12,8 +12,10 @@ from multiprocessing.context import BaseContext
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from ._crew import Crew, PoolStatus, Terms, WorkerDied, shut_down
+from ._chunk import ForEach, results_of
+from ._crew import Crew, Terms, WorkerDied, shut_down
 from ._native import cores
+from ._pool_status import PoolStatus
 
 __all__ = ["Pool", "PoolStatus", "WorkerDied"]
 
@@ -24,11 +26,11 @@ _T = TypeVar("_T")
 class Pool(Executor):
     """Like `ProcessPoolExecutor`, for lambdas and closures too, with arrays going through shared memory.
 
-    A job whose worker dies, or spends more than `deadline` seconds on it, is given to another, `retries`
-    times. Then its future fails with `WorkerDied`, and the pool goes on. With `backups`, a job that runs
-    far longer than the others is started again on an idle worker, and the loser is killed. With `threads`,
-    the workers are threads and nothing is pickled. `on_status` gets a `PoolStatus` every `status_every`
-    seconds while there are jobs.
+    A job runs at most once. If its worker dies, or spends more than `deadline` seconds on it, its future
+    fails with `WorkerDied`, and the pool goes on. With `retries`, it is first started again that many times.
+    With `backups`, a job that runs far longer than the others is started again on an idle worker, and the
+    loser is killed. With `threads`, the workers are threads and nothing is pickled. `on_status` gets a
+    `PoolStatus` every `status_every` seconds while there are jobs.
     """
 
     _crew: Crew | None = None
@@ -42,7 +44,7 @@ class Pool(Executor):
         *,
         threads: bool = False,
         deadline: float | None = None,
-        retries: int = 3,
+        retries: int = 0,
         backups: bool = False,
         on_status: Callable[[PoolStatus], object] | None = None,
         status_every: float = 10.0,
@@ -88,14 +90,15 @@ class Pool(Executor):
         timeout: float | None = None,
         chunksize: int = 1,
     ) -> Iterator[_T]:
-        """The results in order. `chunksize` calls make one job."""
+        """The results in order. `chunksize` calls travel as one job, but each succeeds or fails alone."""
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if chunksize == 1:
             return super().map(fn, *iterables, timeout=timeout)
         calls = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
-        return itertools.chain.from_iterable(super().map(partial(_each, fn), chunks, timeout=timeout))
+        for_each = ForEach(fn)
+        return results_of(for_each, super().map(for_each, chunks, timeout=timeout))
 
     def status(self) -> PoolStatus:
         """How far the jobs have got, and how long each worker takes over one."""
@@ -126,7 +129,3 @@ class Pool(Executor):
     def __del__(self) -> None:
         if self._crew:
             self._end(False)
-
-
-def _each(function: Callable[..., _T], calls: list[tuple[Any, ...]]) -> list[_T]:
-    return [function(*arguments) for arguments in calls]

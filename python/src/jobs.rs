@@ -4,9 +4,10 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList};
+use pyo3::types::{PyBytes, PyIterator};
 use ringfeed::Error;
 use ringfeed::internals::{
     self, Attempted, Doorbell, Ending, OWNER, Output, Task, Terms, decode_prefix, encode,
@@ -19,7 +20,10 @@ use crate::parcel::Parcel;
 use crate::pool::Pool;
 use crate::station::broken;
 use crate::structure::Field;
-use crate::{lock, raised};
+use crate::{chunk, lock, raised};
+
+/// The note of an output that is a chunk's records. A manifest is longer, and a plain pickle has no note.
+const CHUNK_NOTE: &[u8] = b"c";
 
 /// The jobs in flight, the retries, the backups, and each worker's jobs, median and 95th percentile.
 type Status = (usize, u64, u64, Vec<(u64, f64, f64)>);
@@ -72,6 +76,12 @@ impl Jobs {
         self.with(|jobs| jobs.submit(job, head.len() + pickle.len() + draft.len(), fill))
     }
 
+    fn inherit(&self, job: u64, deaths: Vec<String>) {
+        if let Some(jobs) = lock(&self.ledger).as_mut() {
+            jobs.inherit(job, deaths);
+        }
+    }
+
     fn collect(&self, py: Python<'_>) -> PyResult<Vec<(u64, Py<PyAny>)>> {
         let mut ended = Vec::new();
         self.has_news.store(false, SeqCst);
@@ -80,8 +90,13 @@ impl Jobs {
             Ending::Done { bytes, note } if note.is_empty() => {
                 Ok(PyBytes::new(py, &bytes[..note.start]).into_any().unbind())
             }
+            Ending::Done { bytes, note } if bytes[note.clone()] == *CHUNK_NOTE => {
+                (chunk::read(py, &bytes[..note.start])?, Vec::<String>::new()).into_py_any(py)
+            }
             Ending::Done { bytes, note } => Ok(Py::new(py, Parcel::new(py, bytes, note.start)?)?.into_any()),
-            Ending::Lost(history) => Ok(PyList::new(py, history)?.into_any().unbind()),
+            Ending::Lost { history, saved } => {
+                (chunk::read(py, saved.as_deref().unwrap_or_default())?, history).into_py_any(py)
+            }
             Ending::Failed(error) => Err(raised(error)),
         };
         let object = |ending| object(ending).unwrap_or_else(|error: PyErr| error.into_value(py).into_any());
@@ -127,7 +142,26 @@ impl Jobs {
     }
 }
 
-/// Calls `work` for each job.
+/// What a worker's Python code makes of one call.
+pub struct Answer<'py> {
+    pub has_failed: bool,
+    /// The result or the exception, without its arrays.
+    pub pickle: Bound<'py, PyBytes>,
+    /// The arrays.
+    pub draft: Draft,
+}
+
+impl<'py> Answer<'py> {
+    pub fn of(answer: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let (has_failed, pickle, arrays) =
+            answer.extract::<(bool, Bound<'py, PyBytes>, Vec<Array<'py>>)>()?;
+        let mut draft = Draft::default();
+        draft.add_arrays(arrays)?;
+        Ok(Self { has_failed, pickle, draft })
+    }
+}
+
+/// Calls `work` for each job. It returns an [`Answer`], or for a chunk an iterator of them.
 pub struct Errand {
     pub work: Py<PyAny>,
     pub last_words: Option<String>,
@@ -142,13 +176,14 @@ impl Task for Errand {
                 // The function may keep or change its arguments, and a retry needs them as they were.
                 let arrays =
                     fields.iter().map(|field| field.copied(py, values)).collect::<PyResult<Vec<_>>>()?;
-                let answer = self.work.bind(py).call1((PyBytes::new(py, pickle), arrays))?;
-                let (has_failed, pickle, arrays) =
-                    answer.extract::<(bool, Bound<'_, PyBytes>, Vec<Array<'_>>)>()?;
-                let mut draft = Draft::default();
-                draft.add_arrays(arrays).map(|()| (has_failed, pickle, draft))
+                self.work.bind(py).call1((PyBytes::new(py, pickle), arrays))
             };
-            let (has_failed, pickle, draft) = call().map_err(broken)?;
+            let answer = call().map_err(broken)?;
+            if let Ok(answers) = answer.cast::<PyIterator>() {
+                note.extend(CHUNK_NOTE);
+                return chunk::write(answers, output);
+            }
+            let Answer { has_failed, pickle, draft } = Answer::of(&answer).map_err(broken)?;
             let pickle = pickle.as_bytes();
             if draft.fields.is_empty() {
                 output.bytes_mut(pickle.len())?.copy_from_slice(pickle);

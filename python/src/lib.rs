@@ -5,6 +5,7 @@
 
 mod array;
 mod bridge;
+mod chunk;
 mod collate;
 mod copy;
 mod desk;

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import pickle
+import random
 import signal
 import threading
 import time
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, as_completed, wait
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +63,7 @@ def test_arrays_arrive_whole_belong_to_their_holder_and_survive_a_retry_unchange
 
     large = np.random.default_rng(0).random((1000, 1000))
     rest = [large[::3, 5], large.T, np.array(2), np.empty((0, 3)), np.array(["a"]), torch.ones(9).bfloat16()]
-    with Pool(2) as pool:
+    with Pool(2, retries=1) as pool:
         results = [pool.submit(change, {"large": large + n, "rest": rest}).result() for n in range(30)]
     for number, result in enumerate(results):
         assert_same(result, {"large": large + number + 1, "rest": rest})
@@ -111,7 +113,7 @@ def test_a_job_that_keeps_dying_fails_with_its_history_after_three_retries():
             print(os.getpid(), file=file)
         time.sleep(60) if first_time("slow") else segfault()
 
-    with Pool(2, deadline=2) as pool:
+    with Pool(2, deadline=2, retries=3) as pool:
         lost, others = pool.submit(doomed), pool.map(abs, range(300))
         assert list(others) == list(range(300))
         error = lost.exception()
@@ -119,6 +121,155 @@ def test_a_job_that_keeps_dying_fails_with_its_history_after_three_retries():
         assert ["deadline" in story for story in error.history] == [True, False, False, False]
         assert "SIGSEGV" in error.history[3] and all("in doomed" in story for story in error.history)
         assert pool.submit(abs, -1).result() == 1 and pool.status().retries == 3
+
+
+def effect(number, fatal=(), deaths=1):
+    """Notes its call. For each number in `fatal`, the first `deaths` calls then kill their worker."""
+    with open("calls", "a") as file:
+        print(number, file=file)
+    if number in fatal and calls().count(number) <= deaths:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return np.full([1, 100_000][number % 2], number)
+
+
+def calls():
+    return [int(line) for line in Path("calls").read_text().split()]
+
+
+def test_by_default_a_job_runs_at_most_once_and_a_death_fails_it_alone():
+    fatal = {3, 4, 40}
+    with Pool(2) as pool:
+        futures = [pool.submit(effect, number, fatal) for number in range(60)]
+    assert sorted(calls()) == list(range(60)) and pool.status().retries == 0
+    assert {number for number, future in enumerate(futures) if future.exception()} == fatal
+    assert type(futures[3].exception()) is WorkerDied and "`retries`" in str(futures[3].exception())
+
+
+def test_a_job_that_a_dead_worker_was_given_and_had_not_started_still_runs():
+    with Pool(1) as pool:
+        worker = pool.submit(os.getpid).result()
+        os.kill(worker, signal.SIGSTOP)
+        futures = [pool.submit(effect, number) for number in range(4)]
+        os.kill(worker, signal.SIGKILL)
+    assert [future.result()[0] for future in futures] == calls() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("fatal", [[0], [3], [5], [2, 4]], ids=str)
+def test_a_death_in_a_chunk_fails_that_call_and_the_others_run_once(fatal):
+    with Pool(1) as pool:
+        results = pool.map(partial(effect, fatal=fatal), range(6), chunksize=6)
+        assert [next(results)[-1] for _ in range(fatal[0])] == list(range(fatal[0]))
+        with pytest.raises(WorkerDied, match="SIGKILL"):
+            next(results)
+    assert calls() == list(range(6))
+
+
+def test_with_retries_only_the_fatal_calls_of_a_chunk_run_again_and_each_has_its_own_retries():
+    with Pool(1, retries=2) as pool:
+        results = list(pool.map(partial(effect, fatal=[0, 3, 4], deaths=2), range(6), chunksize=6))
+        assert_same(results, [np.full([1, 100_000][number % 2], number) for number in range(6)])
+        assert calls() == [0, 0, 0, 1, 2, 3, 3, 3, 4, 4, 4, 5] and pool.status().retries == 6
+        with pytest.raises(WorkerDied) as caught:
+            list(pool.map(partial(effect, fatal=[7], deaths=9), range(6, 9), chunksize=3))
+    assert len(caught.value.history) == 3 and calls()[12:] == [6, 7, 7, 7, 8]
+
+
+def test_a_call_that_passes_the_deadline_costs_its_chunk_no_other_call():
+    def call(number):
+        effect(number)
+        if number == 2:
+            time.sleep(600)
+
+    with Pool(1, deadline=1.5) as pool, pytest.raises(WorkerDied, match="deadline"):
+        list(pool.map(call, range(5), chunksize=5))
+    assert calls() == list(range(5))
+
+
+def test_a_function_that_always_dies_is_not_tried_on_a_whole_chunk_once_the_caller_has_its_error():
+    with Pool(1) as pool, pytest.raises(WorkerDied):
+        list(pool.map(partial(effect, fatal=range(1000)), range(1000), chunksize=1000))
+    assert calls() == list(range(len(calls()))) and len(calls()) < 1000
+
+
+@either
+def test_an_exception_in_a_chunk_is_raised_in_its_place_and_the_other_calls_run(threads):
+    with Pool(1, threads=threads) as pool:
+        results = pool.map(lambda number: (effect(number), 6 // (2 - number))[1], range(4), chunksize=4)
+        assert [next(results), next(results)] == [3, 6]
+        with pytest.raises(ZeroDivisionError):
+            next(results)
+    assert calls() == [0, 1, 2, 3]
+
+
+def test_a_waiting_job_has_its_arguments_as_they_were_submitted_or_is_refused():
+    settings, small, large = {}, np.zeros(1000), np.zeros((1000, 1000))
+    with Pool(1) as pool:
+        # More jobs than a worker is ever handed ahead.
+        for _ in range(200):
+            pool.submit(gated)
+        futures = []
+        for number in range(5):
+            settings["rate"], small[7] = number, number
+            job = lambda settings, small, _: (settings["rate"], small[7], number)  # noqa: B023, E731
+            futures.append(pool.submit(job, settings, small, large))
+        overwritten = np.zeros((1000, 2000))[:, ::2]
+        refused = pool.submit(np.sum, overwritten)
+        overwritten += 1
+        Path("gate").touch()
+    assert [future.result() for future in futures] == [(number,) * 3 for number in range(5)]
+    with pytest.raises(RuntimeError, match="submit a copy"):
+        refused.result()
+
+
+def test_a_long_queue_of_large_arguments_is_not_copied_whole():
+    source = """
+        import resource
+        from waiting import eventually
+
+        text = bytearray(16 << 20)
+        with ringfeed.Pool(1) as pool:
+            for _ in range(200):
+                pool.submit(eventually, Path("gate").exists)
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            futures = [pool.submit(lambda text: text[0], text) for _ in range(40)]
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+            futures.append(pool.submit(len, changed := bytearray(text)))
+            changed[5] = 1
+            Path("gate").touch()
+        assert [future.result() for future in futures[:-1]] == [0] * 40
+        assert "submit a copy" in str(futures[-1].exception())
+    """
+    assert int(run(script(source)).stdout) < 400 << 10
+
+
+def test_workers_and_their_replacements_draw_different_numbers():
+    def draw_and_die():
+        with open("draws", "a") as file:
+            print(random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item(), file=file)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    np.random.seed(0)
+    torch.manual_seed(0)
+    with Pool(2) as pool:
+        wait([pool.submit(draw_and_die) for _ in range(4)])
+    assert len(set(Path("draws").read_text().split())) == 12
+
+
+def test_a_backup_that_outlives_its_jobs_worker_gives_the_result():
+    def job():
+        if first_time("original"):
+            gated("backed up")
+            os.kill(os.getpid(), signal.SIGKILL)
+        Path("backed up").touch()
+        return gated()
+
+    with Pool(2, backups=True) as pool:
+        for _ in range(5):
+            pool.submit(int).result()
+        future = pool.submit(job)
+        eventually(lambda: Path("backed up").exists() and pool.status().in_flight == 0)
+        Path("gate").touch()
+        assert future.result()
 
 
 @either
@@ -190,7 +341,9 @@ def test_a_scripts_functions_see_what_the_initializer_set_and_exit_waits_for_job
     source = f"""
         def set_up(value):
             global model
-            model = value
+            model = tools["model"] = value
+
+        model, tools = None, {{"model": None}}
 
         def use():
             return model
@@ -198,6 +351,8 @@ def test_a_scripts_functions_see_what_the_initializer_set_and_exit_waits_for_job
         if __name__ == "__main__":
             pool = ringfeed.Pool(2, "{method}", set_up, [7])
             assert pool.submit(use).result() == 7
+            later = 3
+            assert pool.submit(lambda: (model, tools["model"], later)).result() == (7, 7, 3)
 
             def use():
                 return "redefined"

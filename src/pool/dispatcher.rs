@@ -52,7 +52,11 @@ enum State {
         body: usize,
         note: usize,
     },
-    Fatal(Box<Fatality>),
+    Fatal {
+        fatality: Box<Fatality>,
+        /// The bytes of output that the last attempt saved.
+        saved: usize,
+    },
     Failed(Error),
 }
 
@@ -65,6 +69,15 @@ struct Job {
     pin: Option<usize>,
     strikes: Strikes,
     state: State,
+}
+
+/// A job that has been taken from the ledger.
+pub(super) struct Taken {
+    pub key: u64,
+    pub input: Vec<u8>,
+    pub outcome: Outcome,
+    /// What the job saved before its worker died. Only a dispatcher that does not retry keeps it.
+    pub saved: Option<Lease>,
 }
 
 struct Lane {
@@ -123,7 +136,7 @@ impl Dispatcher {
             lanes: (0..shared.shape.workers).map(lane).collect(),
             inline: None,
             jobs: VecDeque::with_capacity(window),
-            slots: Slots::new(shared.shape.slots, window, slot_size),
+            slots: Slots::new(shared, window, slot_size),
             window,
             retries: true,
         }
@@ -197,6 +210,11 @@ impl Dispatcher {
 
     /// Removes the first finished job whose key is in `keys`, and returns its key and input too.
     pub fn take(&mut self, keys: Range<u64>) -> Result<Option<(u64, Vec<u8>, Outcome)>> {
+        Ok(self.take_whole(keys)?.map(|Taken { key, input, outcome, .. }| (key, input, outcome)))
+    }
+
+    /// Like `take`, with what a job saved before its worker died.
+    pub(super) fn take_whole(&mut self, keys: Range<u64>) -> Result<Option<Taken>> {
         self.collect()?;
         let is_over = |job: &Job| !matches!(job.state, State::Unassigned | State::Assigned { .. });
         let index = self.jobs.iter().position(|job| keys.contains(&job.key) && is_over(job));
@@ -204,18 +222,30 @@ impl Dispatcher {
         else {
             return Ok(None);
         };
-        self.slots.free(slot);
         self.shared.mark_filled(slot, None);
-        let outcome = match state {
+        let (outcome, saved) = match state {
             State::Done { body, note } => match self.slots.lease(slot, body + note) {
-                Ok(bytes) => Outcome::Done { bytes, note: body },
-                Err(error) => Outcome::Failed(error),
+                Ok(bytes) => (Outcome::Done { bytes, note: body }, None),
+                Err(error) => (Outcome::Failed(error), None),
             },
-            State::Fatal(fatality) => Outcome::Fatal(*fatality),
-            State::Failed(error) => Outcome::Failed(error),
+            State::Fatal { fatality, saved } if saved > 0 && !self.retries => {
+                match self.slots.lease(slot, saved) {
+                    Ok(bytes) => (Outcome::Fatal(*fatality), Some(bytes)),
+                    Err(error) => (Outcome::Failed(error), None),
+                }
+            }
+            // There is no telling how much the worker wrote.
+            State::Fatal { fatality, .. } => {
+                self.slots.discard(slot);
+                (Outcome::Fatal(*fatality), None)
+            }
+            State::Failed(error) => {
+                self.slots.discard(slot);
+                (Outcome::Failed(error), None)
+            }
             State::Unassigned | State::Assigned { .. } => unreachable!("the job is over"),
         };
-        Ok(Some((key, input, outcome)))
+        Ok(Some(Taken { key, input, outcome, saved }))
     }
 
     /// Waits once for a report or the stop event. After false, check that the workers are alive.
@@ -249,6 +279,10 @@ impl Dispatcher {
 
     pub(super) fn shared(&self) -> &Lanes {
         &self.shared
+    }
+
+    pub(super) fn slots(&mut self) -> &mut Slots {
+        &mut self.slots
     }
 
     /// Removes a job unless a worker has started it. Returns whether it did.
@@ -304,17 +338,17 @@ impl Dispatcher {
     fn try_assign(&mut self, index: usize) -> Result<State> {
         let job = &self.jobs[index];
         let lane = job.pin.or_else(|| self.lightest_lane());
-        let slot = self.slots.get(job.slot);
         if let Some(work) = &mut self.inline {
+            let slot = self.slots.get(job.slot);
             let (body, note) = self
                 .seat
                 .attend(|| perform(&mut **work, &job.input, slot, &mut Vec::new(), self.seat.pulse()))?;
             return Ok(State::Done { body, note });
         }
         let Some(lane) = lane else { return Ok(State::Unassigned) };
-        slot.bytes_mut(job.input.len())?.copy_from_slice(&job.input);
-        let ticket = self.shared.offer(job.slot);
-        let order = Order::Job { ticket, slot: job.slot, address: slot.address(), input: job.input.len() };
+        self.slots.input(job.slot, job.input.len())?.copy_from_slice(&job.input);
+        let (ticket, address) = (self.shared.offer(job.slot), self.slots.get(job.slot).address());
+        let order = Order::Job { ticket, slot: job.slot, address, input: job.input.len() };
         if !self.lanes[lane].orders.try_push(&order)? {
             return Ok(State::Unassigned);
         }
@@ -344,9 +378,11 @@ impl Dispatcher {
         job.state = match status {
             Status::Done { body, note } => State::Done { body, note },
             Status::Broken(error) => State::Failed(error),
-            Status::Died { death, label } => match job.strikes.add(&death) {
+            Status::Died { death, label, saved } => match job.strikes.add(&death) {
                 Verdict::Retry if self.retries => return self.assign(index),
-                verdict => State::Fatal(Box::new(Fatality { lane, verdict, death, label })),
+                verdict => {
+                    State::Fatal { fatality: Box::new(Fatality { lane, verdict, death, label }), saved }
+                }
             },
         };
     }

@@ -6,22 +6,25 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use serde::{Deserialize, Serialize};
 
+use super::progress::Progress;
 use crate::error::{Error, Result};
 use crate::process::{Death, clock};
-use crate::shm::{Address, Ring, Segment};
+use crate::shm::{Address, Ring, Segment, SlotAddress};
 
 const ORDER_BYTES: usize = 16 << 10;
 const REPORT_BYTES: usize = 16 << 10;
 const LANE_BYTES: usize = Ring::<Order>::footprint(ORDER_BYTES) + Ring::<Report>::footprint(REPORT_BYTES);
 /// Each shared word has its own cache line.
 const WORD_BYTES: usize = 64;
+/// The descriptors that starting a supervisor and passing the first job need, with a few to spare.
+const DESCRIPTORS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
     Job {
         ticket: u64,
         slot: usize,
-        address: Address,
+        address: SlotAddress,
         input: usize,
     },
     /// Ends the worker once the orders before it are done.
@@ -39,7 +42,8 @@ pub(super) enum Status {
     /// The slot holds `body` bytes of output, followed by `note` bytes about it.
     Done { body: usize, note: usize },
     /// The worker died during the job. Its replacement reports this, with the item's name.
-    Died { death: Death, label: Option<String> },
+    /// The slot holds the `saved` bytes of output that the job wanted to survive it.
+    Died { death: Death, label: Option<String>, saved: usize },
     /// The worker could not use the slot.
     Broken(Error),
 }
@@ -47,7 +51,7 @@ pub(super) enum Status {
 /// What a worker finds when it goes to start an order.
 pub(super) enum Claim {
     Won,
-    /// An earlier occupant of the lane started it, and died.
+    /// An earlier occupant of the lane claimed it, and died.
     Abandoned,
     Withdrawn,
 }
@@ -71,7 +75,7 @@ pub struct LanesAddress(Address, Shape);
 /// Each slot has a *claim word*: `2 × ticket` while its order waits, one more once a worker has
 /// started it, and 0 when it is withdrawn. Starting and withdrawing race on that word, so an order
 /// is never worked on twice at once. The word after it holds the time of the start, and the next
-/// tells observers that the slot holds a result.
+/// tells observers that the slot holds a result. The last tells workers which slot has that number now.
 #[derive(Clone)]
 pub struct Lanes {
     segment: Arc<Segment>,
@@ -81,7 +85,8 @@ pub struct Lanes {
 impl Lanes {
     /// Makes lanes for `workers` workers, which share at most `slots` slots.
     pub fn create(workers: usize, slots: usize, consumer: usize) -> Result<Self> {
-        let segment = Segment::create("lanes", workers * LANE_BYTES + (1 + slots) * WORD_BYTES)?;
+        let segment = Segment::create("lanes", workers * LANE_BYTES + (2 + slots + workers) * WORD_BYTES)?;
+        segment.require_descriptors(DESCRIPTORS, "start workers")?;
         Ok(Self { segment: Arc::new(segment), shape: Shape { first: 1, workers, slots, consumer } })
     }
 
@@ -118,6 +123,30 @@ impl Lanes {
 
     fn start(&self, slot: usize) -> &AtomicU64 {
         self.beside_claim(slot, 1)
+    }
+
+    /// Where the worker of `lane` records how far it has got.
+    pub(super) fn progress(&self, lane: usize) -> Progress<'_> {
+        let offset = self.shape.workers * LANE_BYTES + (2 + self.shape.slots + lane) * WORD_BYTES;
+        Progress::new(self.segment.slice(offset, Progress::WORDS))
+    }
+
+    /// Says which slot has the number `slot` from now on, so that workers unmap the one before it.
+    pub(super) fn set_slot(&self, slot: usize, address: Option<SlotAddress>) {
+        if self.beside_claim(slot, 3).swap(address.map_or(0, SlotAddress::id), Relaxed) != 0 {
+            // Pairs with the load in `retirements`.
+            self.word(1 + self.shape.slots).fetch_add(1, Release);
+        }
+    }
+
+    /// The id of the slot that has the number `slot`, or 0.
+    pub(super) fn slot_id(&self, slot: usize) -> u64 {
+        self.beside_claim(slot, 3).load(Relaxed)
+    }
+
+    /// How many slots the dispatchers have given up so far.
+    pub(super) fn retirements(&self) -> u64 {
+        self.word(1 + self.shape.slots).load(Acquire)
     }
 
     /// Says whose result waits in `slot`.
@@ -170,10 +199,11 @@ impl Lanes {
         self.word(1 + slot).compare_exchange(2 * ticket, 0, AcqRel, Acquire).is_ok()
     }
 
-    /// Voids every order. Workers finish those that they have started, to no effect.
+    /// Voids every order and gives up every slot. Workers finish the orders that they have started, to no effect.
     pub(super) fn withdraw_all(&self) {
         for slot in 0..self.shape.slots {
             self.word(1 + slot).store(0, Release);
+            self.set_slot(slot, None);
             self.mark_filled(slot, None);
         }
     }

@@ -6,6 +6,8 @@
 mod dispatcher;
 mod jobs;
 mod lanes;
+mod progress;
+mod sizes;
 mod slots;
 mod worker;
 

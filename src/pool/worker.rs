@@ -2,22 +2,41 @@
 
 use super::Lanes;
 use super::lanes::{Claim, Order, Report, Status};
+use super::progress::{Progress, Reached};
 use crate::error::Result;
 use crate::process::{Beacon, Death, Seat};
-use crate::shm::{Address, Slot, SlotWriter};
+use crate::shm::{Slot, SlotAddress, SlotWriter};
 
 /// In characters. Even at four bytes each, a label fits in a report.
 const MAX_LABEL: usize = 3000;
+/// A buffer that a job has made larger than this is not kept for the next.
+const MAX_KEPT_BYTES: usize = 16 << 20;
 
 /// Memory that a job writes its output to.
 pub trait Output {
     /// The first `len` bytes. Asking for more later keeps what was written.
     fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]>;
+
+    /// Says that the first `len` bytes are final, and should reach the consumer even if the worker dies.
+    /// It starts the deadline anew.
+    fn save(&mut self, _len: usize) {}
 }
 
-impl Output for SlotWriter {
+/// The slot of the order that a worker is on.
+struct OrderOutput<'a> {
+    writer: &'a mut SlotWriter,
+    progress: Progress<'a>,
+    seat: &'a Seat,
+}
+
+impl Output for OrderOutput<'_> {
     fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]> {
-        self.bytes_mut(len)
+        self.writer.bytes_mut(len)
+    }
+
+    fn save(&mut self, len: usize) {
+        self.progress.save(len);
+        self.seat.pulse().begin(None);
     }
 }
 
@@ -60,10 +79,22 @@ pub(super) fn perform(
     Ok((body, note.len()))
 }
 
+/// Frees a buffer that is used for job after job, if the last made it very large.
+pub(super) fn free_if_large(buffer: &mut Vec<u8>) {
+    if buffer.capacity() > MAX_KEPT_BYTES {
+        *buffer = Vec::new();
+    }
+}
+
 struct Worker<'a> {
+    lanes: &'a Lanes,
+    lane: usize,
+    progress: Progress<'a>,
     seat: &'a Seat,
     work: &'a mut dyn Work,
     slots: Vec<Option<SlotWriter>>,
+    /// What [`Lanes::retirements`] was when `slots` was last checked.
+    retirements: u64,
     input: Vec<u8>,
     note: Vec<u8>,
 }
@@ -71,13 +102,25 @@ struct Worker<'a> {
 /// Serves the seat's lane until a poison pill or the stop event.
 ///
 /// An order is released only after its report is published. So a replacement finds the order that
-/// its predecessor died on at the head of the ring, and reports that death.
+/// its predecessor died on at the head of the ring, and reports that death. If the work had not
+/// begun, it does the work instead, and if the work was done, it reports the result.
 pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
     let lane = seat.index() - lanes.shape.first;
     let (mut orders, mut reports) = (lanes.orders(lane).consumer(), lanes.reports(lane).producer());
     let slots = (0..lanes.shape.slots).map(|_| None).collect();
-    let mut worker = Worker { seat, work, slots, input: Vec::new(), note: Vec::new() };
+    let mut worker = Worker {
+        lanes,
+        lane,
+        progress: lanes.progress(lane),
+        seat,
+        work,
+        slots,
+        retirements: 0,
+        input: Vec::new(),
+        note: Vec::new(),
+    };
     while !seat.should_stop() {
+        worker.unmap_retired();
         let (ticket, status) = match orders.try_read()? {
             None => {
                 seat.progress();
@@ -86,12 +129,12 @@ pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
             }
             Some(Order::Pill) => break,
             Some(Order::Job { ticket, slot, address, input }) => match lanes.claim(slot, ticket) {
-                Claim::Won => {
-                    let status = worker.run(slot, address, input).unwrap_or_else(Status::Broken);
-                    lanes.mark_filled(slot, Some(lane));
-                    (ticket, status)
-                }
-                Claim::Abandoned => (ticket, worker.obituary()),
+                Claim::Won => (ticket, worker.run(ticket, slot, address, input)),
+                Claim::Abandoned => match worker.progress.reached(ticket) {
+                    Reached::Nothing => (ticket, worker.run(ticket, slot, address, input)),
+                    Reached::Part { saved } => (ticket, worker.obituary(saved)),
+                    Reached::End { body, note } => (ticket, Status::Done { body, note }),
+                },
                 Claim::Withdrawn => {
                     orders.release();
                     continue;
@@ -112,20 +155,42 @@ pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
 }
 
 impl Worker<'_> {
-    fn run(&mut self, slot: usize, address: Address, input: usize) -> Result<Status> {
-        let writer = match &mut self.slots[slot] {
-            Some(writer) if writer.origin() == address => writer,
-            stale => stale.insert(SlotWriter::open(address)?),
-        };
+    /// Lets go of the slots that the dispatcher has given up, whose memory would otherwise stay in use.
+    fn unmap_retired(&mut self) {
+        let retirements = self.lanes.retirements();
+        if std::mem::replace(&mut self.retirements, retirements) == retirements {
+            return;
+        }
+        for (slot, known) in self.slots.iter_mut().enumerate() {
+            known.take_if(|writer| writer.id() != self.lanes.slot_id(slot));
+        }
+    }
+
+    fn run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Status {
+        let status = self.try_run(ticket, slot, address, input).unwrap_or_else(Status::Broken);
+        self.lanes.mark_filled(slot, Some(self.lane));
+        free_if_large(&mut self.input);
+        free_if_large(&mut self.note);
+        status
+    }
+
+    fn try_run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Result<Status> {
+        let Self { seat, progress, .. } = *self;
+        let writer = SlotWriter::reuse(&mut self.slots[slot], address)?;
         self.input.clear();
         self.input.extend_from_slice(writer.bytes_mut(input)?);
-        let (body, note) = perform(self.work, &self.input, writer, &mut self.note, self.seat.beacon())?;
+        progress.begin(ticket);
+        let mut output = OrderOutput { writer, progress, seat };
+        let (body, note) = perform(self.work, &self.input, &mut output, &mut self.note, seat.beacon())?;
+        if !seat.should_stop() {
+            progress.finish(ticket, body, note);
+        }
         Ok(Status::Done { body, note })
     }
 
-    fn obituary(&self) -> Status {
+    fn obituary(&self, saved: usize) -> Status {
         let death = self.seat.predecessor().unwrap_or_else(Death::unexplained);
         let label = self.work.describe(death.item);
-        Status::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()) }
+        Status::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()), saved }
     }
 }

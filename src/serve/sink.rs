@@ -182,7 +182,7 @@ impl Sink<'_> {
         self.lines[usize::from(is_large)].jobs -= 1;
         let outcome = match &ending {
             Ending::Done { bytes, note } => Ok(bytemuck::cast_slice::<_, f64>(&bytes[..note.start])),
-            Ending::Lost(history) => Err(Error::new(ErrorKind::Process, history.join("; "))),
+            Ending::Lost { history, .. } => Err(Error::new(ErrorKind::Process, history.join("; "))),
             Ending::Failed(error) => Err(error.clone()),
         };
         let (width, mut offset) = (self.encoding.answer_width(), 0);

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::fs::{FallocateFlags, fallocate};
 use shared_memory::{Shmem, ShmemConf, ShmemError};
 
+use super::descriptors::{opening, refusal};
 use super::{Descriptor, Segment};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 
@@ -72,8 +73,8 @@ impl Held {
 
     /// Maps the memory as a segment, for access through atomics.
     pub fn segment(&self) -> Result<Segment> {
-        let file = File::options().read(true).write(true).open(&self.path);
-        Segment::map(file.cannot(format_args!("open {}", self.path.display()))?)
+        let file = opening(|| File::options().read(true).write(true).open(&self.path));
+        Segment::map(file.map_err(|cause| refusal(format_args!("open {}", self.path.display()), &cause))?)
     }
 
     /// The bytes from `offset` on, which nobody may be writing.

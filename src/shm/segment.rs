@@ -15,6 +15,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::Descriptor;
+use super::descriptors::{is_at_limit, opening, refusal, require_free};
 use super::protocol::{Bell, Cursors, Versions};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 
@@ -54,6 +55,10 @@ impl Address {
         Ok(Self { pid: std::process::id(), fd: file.as_raw_fd(), inode: file.metadata()?.ino() })
     }
 
+    pub(super) fn inode(self) -> u64 {
+        self.inode
+    }
+
     pub(super) fn open(self) -> Result<File> {
         let path = format!("/proc/{}/fd/{}", self.pid, self.fd);
         let open = || {
@@ -67,31 +72,46 @@ impl Address {
             }
             Err(io::Error::from(io::ErrorKind::NotFound))
         };
-        open().cannot(format_args!(
-            "open shared memory at {path} (this needs /proc, and a program that is not setuid or setcap)"
-        ))
+        opening(open).map_err(|cause| {
+            let needs = "this needs /proc, and a program that is not setuid or setcap";
+            let hint = if is_at_limit(&cause) { String::new() } else { format!(" at {path} ({needs})") };
+            refusal(format_args!("open shared memory{hint}"), &cause)
+        })
     }
+}
+
+/// Makes a sealed memfd of at least `len` zeroed bytes. `purpose` shows in `/proc/PID/maps`.
+pub(super) fn memfd(purpose: &str, len: usize) -> Result<File> {
+    let create = || -> io::Result<File> {
+        let name = format!("ringfeed-{purpose}");
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = File::from(memfd_create(name.as_str(), flags)?);
+        file.set_len(len.max(1).next_multiple_of(4096) as u64)?;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+        Ok(file)
+    };
+    opening(create).map_err(|cause| refusal("create shared memory", &cause))
+}
+
+/// Maps `file` for reading and writing.
+pub(super) fn map_raw(options: &MmapOptions, file: &File) -> Result<MmapRaw> {
+    options.map_raw(file).map_err(|cause| {
+        let remedy = "hold fewer batches at once, or raise `ulimit -v` or vm.max_map_count";
+        Error::new(ErrorKind::Memory, format_args!("cannot map shared memory: {cause}; {remedy}"))
+    })
 }
 
 /// Shared memory, mapped for reading and writing. A forked child keeps the mapping.
 pub struct Segment {
     map: MmapRaw,
     address: Address,
-    pub(super) file: Descriptor,
+    file: Descriptor,
 }
 
 impl Segment {
     /// Makes `len` zeroed bytes. `purpose` shows in `/proc/PID/maps`.
     pub fn create(purpose: &str, len: usize) -> Result<Self> {
-        let create = || -> io::Result<File> {
-            let name = format!("ringfeed-{purpose}");
-            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-            let file = File::from(memfd_create(name.as_str(), flags)?);
-            file.set_len(len.max(1).next_multiple_of(4096) as u64)?;
-            fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
-            Ok(file)
-        };
-        Self::map(create().cannot("create shared memory")?)
+        Self::map(memfd(purpose, len)?)
     }
 
     /// Maps the whole of another process's segment.
@@ -100,10 +120,7 @@ impl Segment {
     }
 
     pub(super) fn map(file: File) -> Result<Self> {
-        let map = MmapOptions::new().map_raw(&file).map_err(|cause| {
-            let remedy = "hold fewer batches at once, or raise vm.max_map_count";
-            Error::new(ErrorKind::Memory, format_args!("cannot map shared memory: {cause}; {remedy}"))
-        })?;
+        let map = map_raw(&MmapOptions::new(), &file)?;
         let address = Address::of(&file).cannot("inspect shared memory")?;
         Ok(Self { map, address, file: Descriptor::new(file) })
     }
@@ -111,6 +128,11 @@ impl Segment {
     /// Valid in the process that made this value, for as long as the value lives.
     pub fn address(&self) -> Address {
         self.address
+    }
+
+    /// Fails, saying that it cannot do `action`, unless the process can open `count` more files.
+    pub fn require_descriptors(&self, count: usize, action: &str) -> Result<()> {
+        self.file.with(|file| Ok(require_free(file, count, action))).cannot(action)?
     }
 
     /// The size in bytes.

@@ -1,6 +1,6 @@
 //! Slots: the memory that a batch is built in and read from.
 //!
-//! Each slot is a memfd of its own, made by the consumer. At any moment one party may touch it:
+//! The consumer makes each slot, in a [`SlotFile`]. At any moment one party may touch it:
 //! the [`Slot`] while it is idle, one worker's [`SlotWriter`] between an order and its report, or
 //! a [`Lease`]. The rings' release stores order those turns.
 //!
@@ -13,12 +13,13 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, Mutex};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use super::fork::{Uninherited, lock, register};
-use super::{Address, Segment, check_memory};
-use crate::error::{Attempt, Result};
+use super::mappings::Counted;
+use super::slot_file::{Pages, SlotAddress, SlotFile, SlotFiles};
+use crate::error::Result;
 
 const IDLE: u8 = 0;
 const LEASED: u8 = 1;
@@ -27,33 +28,36 @@ const DETACHED: u8 = 2;
 const SPENT: u8 = 3;
 
 struct Memory {
-    segment: Segment,
+    map: MmapRaw,
+    _counted: Counted,
+    file: SlotFile,
     state: AtomicU8,
     /// Parts that the current lease will not read again.
     unused: Mutex<Vec<Range<usize>>>,
 }
 
 impl Memory {
+    fn new(map: MmapRaw, mut file: SlotFile) -> Arc<Self> {
+        file.address.size = map.len();
+        let (state, unused) = (AtomicU8::new(IDLE), Mutex::default());
+        register(Self { map, _counted: Counted::new(), file, state, unused })
+    }
+
     /// Gives the unused parts back to the system.
     fn trim(&self) {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        for part in lock(&self.unused).drain(..) {
-            let _ = self
-                .segment
-                .file
-                .with(|file| Ok(fallocate(file, flags, part.start as u64, part.len() as u64)?));
-        }
+        lock(&self.unused).drain(..).for_each(|part| self.file.free(part));
     }
 
     fn detach(&self) {
         if self.state.compare_exchange(LEASED, DETACHED, SeqCst, SeqCst).is_ok() {
             self.trim();
-            let (start, size) = (self.segment.as_ptr().cast(), self.segment.size());
+            let (start, size) = (self.map.as_mut_ptr().cast(), self.map.len());
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             let access = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: replaces this slot's own mapping with one of the same bytes. Nothing writes
             // to the file any more, so the holder sees no change.
-            let _ = self.segment.file.with(|file| Ok(unsafe { mmap(start, size, access, flags, file, 0) }?));
+            let _ =
+                self.file.descriptor.with(|file| Ok(unsafe { mmap(start, size, access, flags, file, 0) }?));
         }
     }
 
@@ -69,10 +73,10 @@ impl Uninherited for Memory {
 
     fn disinherit(&self) {
         if !self.is_held() {
-            let (start, flags) = (self.segment.as_ptr().cast(), MapFlags::PRIVATE | MapFlags::FIXED);
+            let (start, flags) = (self.map.as_mut_ptr().cast(), MapFlags::PRIVATE | MapFlags::FIXED);
             // SAFETY: the range is this slot's own mapping, which nothing in the child borrows.
             // Covering it instead of unmapping it keeps the range ours until it is dropped.
-            let _ = unsafe { mmap_anonymous(start, self.segment.size(), ProtFlags::empty(), flags) };
+            let _ = unsafe { mmap_anonymous(start, self.map.len(), ProtFlags::empty(), flags) };
         }
     }
 }
@@ -83,21 +87,32 @@ pub struct Slot(Arc<Memory>);
 impl Slot {
     /// Makes a slot of at least `len` bytes. Its pages are allocated as they are first written.
     pub fn create(len: usize) -> Result<Self> {
-        Ok(Self::new(Segment::create("slot", len)?))
+        Self::open(SlotFile::create(len)?)
     }
 
-    fn new(segment: Segment) -> Self {
-        Self(register(Memory { segment, state: AtomicU8::new(IDLE), unused: Mutex::default() }))
+    /// Like `create`, but it takes no descriptor if few are left. See [`Self::can_be_leased`].
+    pub fn create_in(files: &mut SlotFiles, len: usize) -> Result<Self> {
+        Self::open(files.create(len)?)
+    }
+
+    fn open(file: SlotFile) -> Result<Self> {
+        let map = file.with(|open| file.address.map(open, file.address.size))?;
+        Ok(Self(Memory::new(map, file)))
     }
 
     /// What a worker needs to open the slot.
-    pub fn address(&self) -> Address {
-        self.0.segment.address()
+    pub fn address(&self) -> SlotAddress {
+        self.0.file.address
     }
 
     /// The size in bytes, as last seen here.
     pub fn size(&self) -> usize {
-        self.0.segment.size()
+        self.0.map.len()
+    }
+
+    /// False for a slot that shares its file with others. Its bytes have to be copied out.
+    pub fn can_be_leased(&self) -> bool {
+        !self.address().is_region()
     }
 
     /// Whether a lease on it is alive. Pairs with the store in `Lease::drop`.
@@ -119,17 +134,36 @@ impl Slot {
 
     /// The first `len` bytes, growing the slot if needed. No worker may have an order for it.
     pub fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]> {
+        self.grow(len, Pages::Unwritten)
+    }
+
+    /// The first `len` bytes, which a worker has written.
+    pub fn written(&mut self, len: usize) -> Result<&[u8]> {
+        Ok(self.grow(len, Pages::Written)?)
+    }
+
+    fn grow(&mut self, len: usize, pages: Pages) -> Result<&mut [u8]> {
         assert!(self.is_idle());
         if len > self.size() {
-            *self = Self::new(grown(&self.0.segment, len)?);
+            let file = self.0.file.clone();
+            self.0 = Memory::new(file.with(|open| file.address.map_larger(open, len, pages))?, file);
         }
         // SAFETY: in bounds; the slot is idle and borrowed exclusively, so it has no other user.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.0.segment.as_ptr(), len) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.0.map.as_mut_ptr(), len) })
+    }
+
+    /// Drops the slot. If it is idle, its memory is freed at once, although workers may have it mapped.
+    /// No worker may have an order for it.
+    pub fn discard(self) {
+        if self.is_idle() {
+            self.0.file.free_all();
+        }
     }
 
     /// Hands the first `len` bytes to a holder. The slot is idle again once the lease is dropped.
     pub fn lease(&mut self, len: usize) -> Result<Lease> {
-        self.bytes_mut(len)?;
+        assert!(self.can_be_leased());
+        self.written(len)?;
         let mut unused = lock(&self.0.unused);
         unused.clear();
         unused.push(len..self.size());
@@ -141,46 +175,47 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.0.detach();
-        self.0.segment.file.close();
+        if self.can_be_leased() {
+            self.0.file.descriptor.close();
+        }
     }
 }
 
-/// Maps `segment` again with room for `len` bytes, extending it unless its peer already has.
-fn grown(segment: &Segment, len: usize) -> Result<Segment> {
-    let file = segment.file.with(std::fs::File::try_clone).cannot("grow a slot")?;
-    let size = file.metadata().cannot("grow a slot")?.len() as usize;
-    if size < len {
-        check_memory(len - size, "a batch", "use a smaller batch size")?;
-        // Untouched pages cost nothing, and the headroom spares most later remaps.
-        file.set_len((len + len / 2).next_multiple_of(4096) as u64).cannot("grow a slot")?;
-    }
-    Segment::map(file)
-}
-
-/// A worker's handle on a slot. It may be used only between an order and its report.
+/// A worker's handle on a slot, which takes no descriptor. It may be used only between an order and its report.
 pub struct SlotWriter {
-    segment: Segment,
-    origin: Address,
+    map: MmapRaw,
+    address: SlotAddress,
 }
 
 impl SlotWriter {
-    /// Maps the consumer's slot.
-    pub fn open(origin: Address) -> Result<Self> {
-        Ok(Self { segment: Segment::attach(origin)?, origin })
+    /// The writer in `known` if that is for the slot at `address`, and otherwise a new one in its place.
+    pub fn reuse(known: &mut Option<Self>, address: SlotAddress) -> Result<&mut Self> {
+        known.take_if(|writer| {
+            writer.id() != address.id()
+                || writer.address.file != address.file
+                || writer.map.len() < address.size
+        });
+        match known {
+            Some(writer) => Ok(writer),
+            None => {
+                Ok(known.insert(Self { map: address.map(&address.file.open()?, address.size)?, address }))
+            }
+        }
     }
 
-    /// The address that was opened.
-    pub fn origin(&self) -> Address {
-        self.origin
+    /// The slot's [`SlotAddress::id`].
+    pub fn id(&self) -> u64 {
+        self.address.id()
     }
 
     /// The first `len` bytes, growing the slot if needed. Growing keeps the contents.
     pub fn bytes_mut(&mut self, len: usize) -> Result<&mut [u8]> {
-        if len > self.segment.size() {
-            self.segment = grown(&self.segment, len)?;
+        if len > self.map.len() {
+            self.map = self.address.map_larger(&self.address.file.open()?, len, Pages::Unwritten)?;
+            self.address.size = self.map.len();
         }
         // SAFETY: in bounds, and the order gives this worker the slot alone.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.segment.as_ptr(), len) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr(), len) })
     }
 }
 
@@ -211,7 +246,7 @@ impl Lease {
     /// Where the bytes start, for a holder that lends parts of them out. `None` for a private copy.
     pub fn in_slot(&self) -> Option<*mut u8> {
         match &self.backing {
-            Backing::Slot(memory) => Some(memory.segment.as_ptr()),
+            Backing::Slot(memory) => Some(memory.map.as_mut_ptr()),
             Backing::Heap(_) => None,
         }
     }
@@ -236,7 +271,7 @@ impl Deref for Lease {
 
     fn deref(&self) -> &[u8] {
         let start = match &self.backing {
-            Backing::Slot(memory) => memory.segment.as_ptr().cast_const(),
+            Backing::Slot(memory) => memory.map.as_ptr(),
             Backing::Heap(lines) => lines.as_ptr().cast(),
         };
         // SAFETY: `len` bytes are there, and nothing else uses a leased slot.
@@ -247,7 +282,7 @@ impl Deref for Lease {
 impl DerefMut for Lease {
     fn deref_mut(&mut self) -> &mut [u8] {
         let start = match &mut self.backing {
-            Backing::Slot(memory) => memory.segment.as_ptr(),
+            Backing::Slot(memory) => memory.map.as_mut_ptr(),
             Backing::Heap(lines) => lines.as_mut_ptr().cast(),
         };
         // SAFETY: as in `deref`, and the lease is borrowed exclusively.

@@ -42,6 +42,35 @@ tests!(
         assert_eq!(status.workers.iter().map(|worker| worker.jobs).sum::<u64>(), 400);
     }
 
+    fn by_default_no_job_runs_twice_and_only_started_ones_fail_whenever_workers_are_killed() {
+        let runs: Vec<_> = (0..3000).map(|_| Counter::new()).collect();
+        let work = |number: usize| {
+            runs[number].bump();
+            if number == 7 {
+                crash();
+            }
+            number
+        };
+        let pool = Pool::builder().workers(2).open(work).unwrap();
+        let (mut kills, mut failed) = (0, Vec::new());
+        for start in (0..runs.len()).step_by(100) {
+            let jobs: Vec<_> = (start..start + 100).map(|number| (number, pool.submit(&number))).collect();
+            for (number, job) in jobs {
+                if number % 100 == 20 {
+                    kill_own(&format!("rf:worker-{}", kills % 2));
+                    kills += 1;
+                }
+                match job.wait() {
+                    Ok(result) => assert_eq!((result, runs[number].get()), (number, 1)),
+                    Err(error) => failed.push((number, error.to_string())),
+                }
+            }
+        }
+        assert!(failed.len() <= 1 + kills && failed[0].0 == 7, "{failed:?}");
+        assert!(failed[0].1.contains("SIGSEGV") && failed[0].1.contains("`retries`"), "{failed:?}");
+        assert!(runs.iter().all(|count| count.get() <= 1) && pool.status().retries == 0);
+    }
+
     fn a_job_is_retried_three_times_and_then_fails_alone_with_its_history() {
         let attempts = Counter::new();
         let work = |number: u64| match number {
@@ -54,7 +83,8 @@ tests!(
             3 => Err("odd".to_owned()),
             _ => Ok(number),
         };
-        let pool = Pool::builder().workers(2).deadline(Duration::from_millis(500)).open(work).unwrap();
+        let pool =
+            Pool::builder().workers(2).retries(3).deadline(Duration::from_millis(500)).open(work).unwrap();
         let [first, lost, panicked, refused, last] =
             [0, 1, 2, 3, 4].map(|number| pool.submit(&number).wait());
         assert_eq!((first, refused, last), (Ok(Ok(0)), Ok(Err("odd".to_owned())), Ok(Ok(4))));

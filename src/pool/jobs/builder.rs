@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use super::typed::Reporter;
 use super::{Attempted, Jobs, Pool, PoolStatus, Task, Terms, work_off};
 use crate::error::{Attempt, BoxError, Error, Result, catch_panic, with_causes};
+use crate::pool::worker::free_if_large;
 use crate::pool::{Lanes, LanesAddress, Output};
 use crate::process::{Board, Body, Entry, Function, Role, Seat, Supervisor, cores};
 use crate::shm::{decode, encode};
@@ -28,7 +29,7 @@ impl Default for PoolBuilder {
         Self {
             workers: cores().min(256),
             deadline: None,
-            terms: Terms { retries: 3, backups: false },
+            terms: Terms { retries: 0, backups: false },
             reporter: None,
         }
     }
@@ -45,7 +46,8 @@ impl PoolBuilder {
         Self { deadline: Some(limit), ..self }
     }
 
-    /// How often a job whose worker dies is given to another. Default: 3.
+    /// How often a job whose worker dies is started again. It may have done part of its work by then.
+    /// Default: 0, so that a job runs at most once.
     pub fn retries(self, retries: u32) -> Self {
         Self { terms: Terms { retries, ..self.terms }, ..self }
     }
@@ -162,7 +164,9 @@ impl<W: FnMut(A) -> R, A: DeserializeOwned, R: Serialize> Task for Typed<W, A> {
             note.extend(problem.bytes());
             return Ok(Attempted { len: 0, has_failed: true });
         }
-        output.bytes_mut(self.result.len())?.copy_from_slice(&self.result);
-        Ok(Attempted { len: self.result.len(), has_failed: false })
+        let len = self.result.len();
+        let copied = output.bytes_mut(len).map(|place| place.copy_from_slice(&self.result));
+        free_if_large(&mut self.result);
+        copied.map(|()| Attempted { len, has_failed: false })
     }
 }

@@ -8,14 +8,18 @@ use super::PoolStatus;
 use super::status::{Times, percentile};
 use super::task::{Heading, Trailer};
 use crate::error::{Error, Result};
+use crate::pool::dispatcher::Taken;
+use crate::pool::slots::Slots;
 use crate::pool::{Dispatcher, Fatality, Lanes, Outcome};
 use crate::process::{Board, Cause, Kind, OWNER, Role, Seat, Supervisor, TAG, clock};
-use crate::shm::{Lease, Slot, encode};
+use crate::shm::{Lease, encode};
 
 const MAX_WORKERS: usize = 256;
 /// How often stuck workers and stragglers are looked for, and how often the supervisor.
 const TICK: Duration = Duration::from_millis(10);
 const CHECK: Duration = Duration::from_millis(200);
+/// A pool that has had no job for this long gives its slots back.
+const IDLE: Duration = Duration::from_secs(10);
 /// Jobs may well be long, so they are reported later than samples.
 const STALL: Duration = Duration::from_secs(600);
 /// A larger input is attached.
@@ -45,8 +49,13 @@ pub enum Ending {
         /// Where the note is.
         note: Range<usize>,
     },
-    /// Every attempt lost its worker, each as is told here.
-    Lost(Vec<String>),
+    /// It lost its worker, and has no retries left or has saved a part of its output.
+    Lost {
+        /// Each death since the job last saved anything.
+        history: Vec<String>,
+        /// The saved output. Such a job is not started again, but its rest can be submitted as another.
+        saved: Option<Lease>,
+    },
     /// It could not be run.
     Failed(Error),
 }
@@ -71,8 +80,9 @@ pub struct Jobs {
     dispatcher: Dispatcher,
     terms: Terms,
     entries: BTreeMap<u64, Entry>,
-    attachments: Vec<Slot>,
-    free_attachments: Vec<usize>,
+    attachments: Slots,
+    /// The number of entries that have an attachment.
+    attached: usize,
     times: Vec<Times>,
     /// A moving mean of the jobs' nanoseconds.
     pace: u64,
@@ -80,6 +90,8 @@ pub struct Jobs {
     backups: u64,
     ticked: Instant,
     checked: Instant,
+    /// The first tick that found no job, unless one has been submitted since.
+    idle_since: Option<Instant>,
 }
 
 /// Where the thread that tends the jobs waits, without holding them.
@@ -101,7 +113,7 @@ impl Jobs {
         Self::most(workers) + workers
     }
 
-    /// The limit on jobs. Each takes a descriptor.
+    /// The limit on jobs. Each takes a slot.
     fn most(workers: usize) -> usize {
         (3 * workers).max(96)
     }
@@ -136,13 +148,14 @@ impl Jobs {
             dispatcher,
             terms,
             entries: BTreeMap::new(),
-            attachments: Vec::new(),
-            free_attachments: Vec::new(),
+            attachments: Slots::for_inputs(),
+            attached: 0,
             pace: AHEAD,
             retries: 0,
             backups: 0,
             ticked: Instant::now(),
             checked: Instant::now(),
+            idle_since: None,
         }
     }
 
@@ -158,9 +171,9 @@ impl Jobs {
 
     /// Whether another job is wanted now. Short ones are handed out further ahead than long or large ones.
     pub fn wants_more(&self) -> bool {
-        let (workers, attached) = (self.times.len(), self.attachments.len() - self.free_attachments.len());
+        let workers = self.times.len();
         let wanted = workers * (AHEAD / self.pace.max(1)).max(2) as usize;
-        self.has_room() && self.entries.len() < wanted && attached < 2 * workers
+        self.has_room() && self.entries.len() < wanted && self.attached < 2 * workers
     }
 
     /// Whether another job may be submitted.
@@ -170,26 +183,34 @@ impl Jobs {
 
     /// Adds a job whose input `fill` writes. Lower numbers go first.
     pub fn submit(&mut self, job: u64, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        self.idle_since = None;
         let mut entry = Entry::default();
         let filled = if len <= INLINE_BYTES {
+            self.attachments.count_small_job();
             entry.input.resize(len, 0);
             fill(&mut entry.input)
         } else {
-            let number = self.free_attachments.pop().unwrap_or(self.attachments.len());
-            if number == self.attachments.len() {
-                self.attachments.push(Slot::create(0)?);
-            }
+            let number = self.attachments.reserve(0)?;
+            self.attached += 1;
             entry.attachment = Some((number, len));
-            self.attachments[number].bytes_mut(len).and_then(fill)
+            self.attachments.input(number, len).and_then(fill)
         };
         self.entries.insert(job, entry);
         filled.and_then(|()| self.attempt(2 * job)).inspect_err(|_| self.end(job))
     }
 
+    /// Counts deaths against the retries of a job that was just submitted as the rest of one that was lost.
+    pub fn inherit(&mut self, job: u64, history: Vec<String>) {
+        if let Some(entry) = self.entries.get_mut(&job) {
+            self.retries += u64::from(!history.is_empty());
+            entry.history = history;
+        }
+    }
+
     fn attempt(&mut self, key: u64) -> Result<()> {
         let entry = self.entries.get_mut(&(key / 2)).expect("an entry outlasts its attempts");
         let attachment =
-            entry.attachment.map(|(number, len)| (number, self.attachments[number].address(), len));
+            entry.attachment.map(|(number, len)| (number, self.attachments.get(number).address(), len));
         let mut input = Vec::with_capacity(32 + entry.input.len());
         encode(&Heading { item: item_of(key), attachment }, &mut input)?;
         input.extend_from_slice(&entry.input);
@@ -223,7 +244,10 @@ impl Jobs {
                 [2 * job, 2 * job + 1].into_iter().filter(|&key| self.dispatcher.withdraw(key)).count();
         }
         if entry.attempts == 0 {
-            self.free_attachments.extend(entry.attachment.map(|(number, _)| number));
+            if let Some((number, _)) = entry.attachment {
+                self.attachments.free(number);
+                self.attached -= 1;
+            }
             self.entries.remove(&job);
         } else {
             self.recall(|entry| entry.has_ended);
@@ -238,8 +262,8 @@ impl Jobs {
 
     /// Adds the jobs that have ended to `ended`, and looks after the rest. After an error, none will end.
     pub fn tend(&mut self, ended: &mut Vec<(u64, Ending)>) -> Result<()> {
-        while let Some((key, _, outcome)) = self.dispatcher.take(0..u64::MAX)? {
-            let ending = self.judge(key, outcome);
+        while let Some(Taken { key, outcome, saved, .. }) = self.dispatcher.take_whole(0..u64::MAX)? {
+            let ending = self.judge(key, outcome, saved);
             if ending.is_some() || self.entries[&(key / 2)].has_ended {
                 self.end(key / 2);
             }
@@ -252,6 +276,7 @@ impl Jobs {
             self.dispatcher.unstick();
             self.recall(|entry| entry.has_ended);
             self.back_up();
+            self.shrink();
         }
         if let Some(supervisor) = self.supervisor.as_ref().filter(|_| self.checked.elapsed() >= CHECK) {
             self.checked = Instant::now();
@@ -260,35 +285,59 @@ impl Jobs {
         Ok(())
     }
 
+    /// Gives back the memory that the jobs no longer need.
+    fn shrink(&mut self) {
+        let is_idle = self.entries.is_empty() && self.idle_since.get_or_insert(self.ticked).elapsed() >= IDLE;
+        for slots in [self.dispatcher.slots(), &mut self.attachments] {
+            if is_idle {
+                slots.discard_larger_than(0);
+            } else {
+                slots.discard_oversized();
+            }
+        }
+    }
+
     /// Returns the job's ending, if this attempt's outcome is that.
-    fn judge(&mut self, key: u64, outcome: Outcome) -> Option<Ending> {
+    fn judge(&mut self, key: u64, outcome: Outcome, saved: Option<Lease>) -> Option<Ending> {
         let entry = self.entries.get_mut(&(key / 2)).expect("an entry outlasts its attempts");
         entry.attempts -= 1;
         let is_backup = key % 2 == 1;
         match outcome {
-            _ if entry.has_ended => None,
+            _ if entry.has_ended => return None,
             Outcome::Done { bytes, note } => {
                 let end = bytes.len() - size_of::<Trailer>();
                 let Trailer { nanos, lane, has_failed } = bytemuck::pod_read_unaligned(&bytes[end..]);
                 self.times[lane as usize].add(nanos);
                 self.pace = (7 * self.pace + nanos) / 8;
-                (!is_backup || has_failed == 0).then_some(Ending::Done { bytes, note: note..end })
+                if !is_backup || has_failed == 0 {
+                    return Some(Ending::Done { bytes, note: note..end });
+                }
             }
-            _ if is_backup => None,
-            Outcome::Failed(error) => Some(Ending::Failed(error)),
+            _ if is_backup => {}
+            Outcome::Failed(error) => return Some(Ending::Failed(error)),
             Outcome::Fatal(Fatality { lane, death, label, .. }) => {
-                // A recall can hit the job after the one that it was meant for.
+                if saved.is_some() {
+                    entry.history.clear();
+                }
+                // A recall can hit the job after the one that it was meant for. Only backups cause one.
                 if death.cause != Cause::Recalled {
                     let stack = label.map(|stack| format!("\n{stack}")).unwrap_or_default();
                     entry.history.push(format!("worker-{lane} {}{stack}", death.cause));
                 }
-                if entry.history.len() > self.terms.retries as usize {
-                    return Some(Ending::Lost(std::mem::take(&mut entry.history)));
+                if saved.is_some() {
+                    return Some(Ending::Lost { history: std::mem::take(&mut entry.history), saved });
                 }
-                self.retries += 1;
-                self.attempt(key).err().map(Ending::Failed)
+                if entry.history.len() <= self.terms.retries as usize {
+                    self.retries += 1;
+                    return self.attempt(key).err().map(Ending::Failed);
+                }
             }
         }
+        // A job is lost only once neither it nor its backup is left.
+        if entry.attempts > 0 {
+            return None;
+        }
+        Some(Ending::Lost { history: std::mem::take(&mut entry.history), saved: None })
     }
 
     /// Starts the longest straggler again, if a worker is idle.

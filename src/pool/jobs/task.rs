@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::pool::{Lanes, Output, Work, serve};
 use crate::process::{Beacon, Seat, clock};
-use crate::shm::{Address, SlotWriter, decode_prefix};
+use crate::shm::{SlotAddress, SlotWriter, decode_prefix};
 
 /// What the workers of [`Jobs`](super::Jobs) do.
 pub trait Task {
@@ -34,7 +34,7 @@ pub(super) struct Heading {
     /// For the status board.
     pub item: u64,
     /// A large input has a slot of its own, which no attempt overwrites: its number, place and length.
-    pub attachment: Option<(usize, Address, usize)>,
+    pub attachment: Option<(usize, SlotAddress, usize)>,
 }
 
 /// What comes after a job's note.
@@ -49,7 +49,7 @@ pub(super) struct Trailer {
 struct Errands<'a> {
     task: &'a mut dyn Task,
     lane: usize,
-    attachments: HashMap<usize, SlotWriter>,
+    attachments: HashMap<usize, Option<SlotWriter>>,
 }
 
 /// Does jobs until the stop event.
@@ -71,10 +71,8 @@ impl Work for Errands<'_> {
         }
         let started = clock();
         if let Some((number, address, len)) = attachment {
-            if self.attachments.get(&number).is_none_or(|known| known.origin() != address) {
-                self.attachments.insert(number, SlotWriter::open(address)?);
-            }
-            input = self.attachments.get_mut(&number).expect("it was just opened").bytes_mut(len)?;
+            input =
+                SlotWriter::reuse(self.attachments.entry(number).or_default(), address)?.bytes_mut(len)?;
         }
         let Attempted { len, has_failed } = self.task.run(input, output, note)?;
         let trailer =

@@ -19,7 +19,8 @@ use crate::shm::{Lineage, decode, encode};
 
 pub(super) type Reporter = (Duration, Box<dyn FnMut(&PoolStatus) + Send>);
 
-/// Runs a function on many arguments in worker processes. A job whose worker dies is given to another.
+/// Runs a function on many arguments in worker processes. A job runs at most once: if its worker
+/// dies, that job alone fails, unless [`PoolBuilder::retries`] allows another attempt.
 ///
 /// Arguments and results are serialised with serde. For errors that keep their type, return a `Result`.
 /// Dropping the pool cancels what has not started, and kills what has.
@@ -182,7 +183,10 @@ impl<R: DeserializeOwned> Job<R> {
                 Err(cause) => format!("has a result that did not arrive: {cause}"),
             },
             Some(Ending::Done { bytes, note }) => String::from_utf8_lossy(&bytes[note]).into_owned(),
-            Some(Ending::Lost(history)) => format!("lost {} workers: {}", history.len(), history.join("; ")),
+            Some(Ending::Lost { history, .. }) => match &history[..] {
+                [story] => format!("lost its worker: {story}; if jobs are safe to repeat, set `retries`"),
+                _ => format!("lost {} workers: {}", history.len(), history.join("; ")),
+            },
             Some(Ending::Failed(error)) => return Err(error),
             None => "was cancelled".to_owned(),
         };
