@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support import Made, ours, run, script
 from waiting import eventually
@@ -64,11 +65,11 @@ def test_a_loaders_slots_shrink_after_several_large_batches():
 
 def test_batches_whose_sizes_vary_keep_their_slots():
     sizes = np.random.default_rng(0).permutation([3 << 20, 1 << 20, 200_000, 70_000, 10] * 40)
-    seen = set()
+    seen, earlier = set(), {inode for *_, inode in slot_mappings()}
     for _ in ringfeed.DataLoader(Made(200, lambda index: np.ones(sizes[index], np.uint8)), num_workers=2):
         seen |= {inode for *_, inode in slot_mappings()}
     # Six are under way, one is held, and the first large one may be taken for an outlier.
-    assert len(seen) <= 10
+    assert len(seen - earlier) <= 10
 
 
 def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
@@ -85,14 +86,12 @@ def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
 
 
 def test_results_too_large_to_have_many_of_do_not_fail_later_small_ones():
-    source = """
-        free = next(int(line.split()[1]) for line in open("/proc/meminfo") if "MemAvailable" in line) << 10
-        with ringfeed.Pool(2) as pool:
-            # Two, so that neither is an outlier. Holding them keeps their slots from the small jobs.
-            large = [pool.submit(np.zeros, min(free // 60, 512 << 20), np.uint8).result() for _ in range(2)]
-            assert list(pool.map(abs, range(3000))) == list(range(3000))
-    """
-    run(script(source))
+    # A hundred slots of this size would not fit.
+    size = min(psutil.virtual_memory().available // 70, 512 << 20)
+    with ringfeed.Pool(2) as pool:
+        # There are two, so that neither is an outlier.
+        large = [pool.submit(np.zeros, size, np.uint8).result() for _ in range(2)]
+        assert list(pool.map(abs, range(3000))) == list(range(3000)) and large[1].size == size
 
 
 def test_results_can_be_kept_when_few_mappings_are_left():
@@ -105,7 +104,8 @@ def test_results_can_be_kept_when_few_mappings_are_left():
         loader = ringfeed.DataLoader(Made(700, make), None, num_workers=1, persistent_workers=True)
         with ringfeed.Pool(1) as pool:
             pool.submit(int).result(), next(iter(loader))
-            others = [mmap.mmap(-1, 4096) for _ in range({limit} - len(open("/proc/self/maps").readlines()) - 600)]
+            left = {limit} - len(open("/proc/self/maps").readlines())
+            others = [mmap.mmap(-1, 4096) for _ in range(left - 600)]
             for results in (pool.map(make, range(700)), loader):
                 kept = list(results)
                 assert [int(result[-1]) for result in kept] == list(range(700))

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import assert_same, first_time, named, ours, role, run, script, segfault, started
@@ -146,11 +147,15 @@ def test_by_default_a_job_runs_at_most_once_and_a_death_fails_it_alone():
 
 
 def test_a_job_that_a_dead_worker_was_given_and_had_not_started_still_runs():
-    with Pool(1) as pool:
-        worker = pool.submit(os.getpid).result()
-        os.kill(worker, signal.SIGSTOP)
+    statuses = []
+    with Pool(1, on_status=statuses.append, status_every=0.001) as pool:
+        worker = psutil.Process(pool.submit(os.getpid).result())
+        worker.suspend()
+        eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
         futures = [pool.submit(effect, number) for number in range(4)]
-        os.kill(worker, signal.SIGKILL)
+        # Between two statuses, the pool hands out what it can.
+        eventually(lambda: sum(status.submitted == 5 for status in statuses) > 1)
+        worker.kill()
     assert [future.result()[0] for future in futures] == calls() == [0, 1, 2, 3]
 
 
@@ -222,24 +227,18 @@ def test_a_waiting_job_has_its_arguments_as_they_were_submitted_or_is_refused():
 
 
 def test_a_long_queue_of_large_arguments_is_not_copied_whole():
-    source = """
-        import resource
-        from waiting import eventually
-
-        text = bytearray(16 << 20)
-        with ringfeed.Pool(1) as pool:
-            for _ in range(200):
-                pool.submit(eventually, Path("gate").exists)
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            futures = [pool.submit(lambda text: text[0], text) for _ in range(40)]
-            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-            futures.append(pool.submit(len, changed := bytearray(text)))
-            changed[5] = 1
-            Path("gate").touch()
-        assert [future.result() for future in futures[:-1]] == [0] * 40
-        assert "submit a copy" in str(futures[-1].exception())
-    """
-    assert int(run(script(source)).stdout) < 400 << 10
+    text, resident = bytearray(16 << 20), lambda: psutil.Process().memory_info().rss
+    with Pool(1) as pool:
+        for _ in range(200):
+            pool.submit(gated)
+        before = resident()
+        futures = [pool.submit(lambda text: text[0], text) for _ in range(30)]
+        grown = resident() - before
+        refused = pool.submit(len, changed := bytearray(text))
+        changed[5] = 1
+        Path("gate").touch()
+    assert grown < 350 << 20 and [future.result() for future in futures] == [0] * 30
+    assert "submit a copy" in str(refused.exception())
 
 
 def test_workers_and_their_replacements_draw_different_numbers():

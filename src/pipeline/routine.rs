@@ -66,6 +66,8 @@ pub struct Turn {
     pub(super) rest: Option<Instant>,
     pub(super) is_last: bool,
     pub(super) is_idle: bool,
+    /// Whether this is the flush after a stream that has run to its end, with no stop or failure.
+    pub(super) is_after_whole_stream: bool,
 }
 
 impl Turn {

@@ -107,18 +107,7 @@ struct Worker<'a> {
 pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
     let lane = seat.index() - lanes.shape.first;
     let (mut orders, mut reports) = (lanes.orders(lane).consumer(), lanes.reports(lane).producer());
-    let slots = (0..lanes.shape.slots).map(|_| None).collect();
-    let mut worker = Worker {
-        lanes,
-        lane,
-        progress: lanes.progress(lane),
-        seat,
-        work,
-        slots,
-        retirements: 0,
-        input: Vec::new(),
-        note: Vec::new(),
-    };
+    let mut worker = Worker::new(lanes, seat, work);
     while !seat.should_stop() {
         worker.unmap_retired();
         let (ticket, status) = match orders.try_read()? {
@@ -154,7 +143,14 @@ pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
     Ok(())
 }
 
-impl Worker<'_> {
+impl<'a> Worker<'a> {
+    fn new(lanes: &'a Lanes, seat: &'a Seat, work: &'a mut dyn Work) -> Self {
+        let lane = seat.index() - lanes.shape.first;
+        let slots = (0..lanes.shape.slots).map(|_| None).collect();
+        let (progress, input, note) = (lanes.progress(lane), Vec::new(), Vec::new());
+        Self { lanes, lane, progress, seat, work, slots, retirements: 0, input, note }
+    }
+
     /// Lets go of the slots that the dispatcher has given up, whose memory would otherwise stay in use.
     fn unmap_retired(&mut self) {
         let retirements = self.lanes.retirements();
@@ -192,5 +188,57 @@ impl Worker<'_> {
         let death = self.seat.predecessor().unwrap_or_else(Death::unexplained);
         let label = self.work.describe(death.item);
         Status::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()), saved }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::{Dispatcher, Outcome};
+    use crate::process::{Board, OWNER};
+
+    /// Doubles its input, and counts its runs.
+    struct Doubling(usize);
+
+    impl Work for Doubling {
+        fn run(
+            &mut self,
+            input: &[u8],
+            output: &mut dyn Output,
+            _: &mut Vec<u8>,
+            _: Beacon<'_>,
+        ) -> Result<usize> {
+            self.0 += 1;
+            output.bytes_mut(2 * input.len())?.copy_from_slice(&input.repeat(2));
+            Ok(2 * input.len())
+        }
+    }
+
+    /// No signal can be aimed between two instructions, so the first worker here just stops at that point.
+    #[test]
+    fn a_job_runs_once_if_its_worker_dies_just_before_the_work_or_just_before_the_report() {
+        for has_finished in [false, true] {
+            let (board, lanes) = (Board::create_in(None, 1, 2).unwrap(), Lanes::create(1, 2, OWNER).unwrap());
+            let mut dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), 1, 0);
+            dispatcher.retries = false;
+            dispatcher.submit(0, &mut b"ab".to_vec()).unwrap();
+            let mut work = Doubling(0);
+            let Ok(Some(Order::Job { ticket, slot, address, input })) = lanes.orders(0).consumer().try_read()
+            else {
+                panic!("there is no order");
+            };
+            assert!(matches!(lanes.claim(slot, ticket), Claim::Won));
+            if has_finished {
+                Worker::new(&lanes, &Seat::new(&board, 1), &mut work).run(ticket, slot, address, input);
+            }
+            let outcome = std::thread::scope(|scope| {
+                scope.spawn(|| serve(&lanes, &Seat::new(&board, 1), &mut work).unwrap());
+                while !dispatcher.wait() {}
+                board.stop(1);
+                dispatcher.take(0..1).unwrap().unwrap().2
+            });
+            assert!(matches!(outcome, Outcome::Done { bytes, .. } if *bytes == *b"abab"));
+            assert_eq!(work.0, 1);
+        }
     }
 }

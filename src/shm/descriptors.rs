@@ -1,7 +1,7 @@
 //! The process's limit on open files, which is often 1,024.
 //!
-//! The soft limit is raised only once half of it is in use. Slots never take more than half of the
-//! numbers that `select` can watch, nor more than half of the limit.
+//! The soft limit is raised only once half of it is in use. Slots leave the program half of the
+//! numbers that `select` can watch, and half of the limit.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -15,6 +15,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// `select` fails on descriptors from this number up.
 const SELECT_LIMIT: u64 = 1024;
+/// Slots may have the numbers below this however low the limit is. That is enough for one small loader.
+const ALWAYS_SPARE: u64 = 48;
 /// What the soft limit is raised to, if the hard limit allows it.
 const RAISED_LIMIT: u64 = 65_536;
 
@@ -63,7 +65,7 @@ pub(super) fn require_free(file: &File, count: usize, action: &str) -> Result<()
 
 /// A descriptor for `file` under a number that the program can spare, or `file` back if there is none.
 pub(super) fn with_spare_number(file: File) -> Result<File, File> {
-    if (file.as_raw_fd() as u64) < soft_limit().min(SELECT_LIMIT) / 2 {
+    if (file.as_raw_fd() as u64) < ALWAYS_SPARE.max(soft_limit().min(SELECT_LIMIT) / 2) {
         return Ok(file);
     }
     raise_limit();

@@ -40,6 +40,20 @@ tests!(
         assert_eq!(mapped_slots(getpid()), 0);
     }
 
+    fn a_deep_prefetch_and_several_loaders_fit_a_hard_limit_on_descriptors() {
+        limit(Resource::Nofile, 128);
+        let open = || {
+            let numbers = Numbers { width: 10_000, ..numbers(1000) };
+            Loader::builder().batch_size(2).workers(2).prefetch(64).open(numbers).unwrap()
+        };
+        let mut loaders = [open(), open(), open()];
+        for loader in &mut loaders {
+            let held: Vec<_> = loader.epoch().map(Result::unwrap).collect();
+            assert_eq!(held.len(), 500);
+            assert_in_order(&held);
+        }
+    }
+
     fn more_small_batches_can_be_held_than_a_process_has_mappings() {
         let held: Vec<_> =
             Loader::builder().open(numbers(70_000)).unwrap().epoch().map(Result::unwrap).collect();

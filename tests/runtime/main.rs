@@ -13,6 +13,7 @@ macro_rules! tests {
 }
 
 mod batches;
+mod csv_output;
 mod envs;
 mod faults;
 mod jobs;
@@ -59,6 +60,7 @@ fn main() {
     nix::sys::prctl::set_child_subreaper(true).unwrap();
     let modules = [
         batches::TESTS,
+        csv_output::TESTS,
         envs::TESTS,
         faults::TESTS,
         jobs::TESTS,

@@ -61,9 +61,11 @@ def pool():
     with ringfeed.Pool(3, deadline=1, retries=50, backups=True) as workers:
         while going():
             arrays = [np.arange(size) for size in [1, 10, 10_000, 100_000] * 5]
-            assert all(
-                map(np.array_equal, workers.map(lambda array: -array, arrays), (-array for array in arrays))
-            )
+            for chunksize in (1, 3):
+                negated = workers.map(lambda array: -array, arrays, chunksize=chunksize)
+                assert all(
+                    np.array_equal(*pair) for pair in zip(negated, map(np.negative, arrays), strict=True)
+                )
 
 
 def bridge(*addresses):

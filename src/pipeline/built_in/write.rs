@@ -18,6 +18,9 @@ pub(super) struct Write {
     path: PathBuf,
     /// By default, the first item's fields that are text or single numbers.
     columns: Option<Vec<String>>,
+    /// Whether the parameters name the columns, so that other fields are meant to be left out.
+    #[serde(skip)]
+    has_chosen_columns: bool,
     #[serde(skip)]
     file: Option<File>,
     /// The bytes that count. Whatever follows them was written by a step that was never committed.
@@ -51,6 +54,7 @@ impl Write {
 
 impl Routine for Write {
     fn set_up(&mut self, saved: &[u8]) -> Result<(), BoxError> {
+        self.has_chosen_columns = self.columns.is_some();
         if let Ok((path, columns, len @ 1..)) = decode::<(PathBuf, Option<Vec<String>>, u64)>(saved)
             && path == self.path
         {
@@ -83,6 +87,17 @@ impl Routine for Write {
         if columns.is_empty() {
             return Err("it has no field that is text or one number".into());
         }
+        let is_left_out = |(name, value): &(&str, &Value)| {
+            columns.iter().all(|column| column != name) && cell(&item, value, 0).is_some()
+        };
+        if !self.has_chosen_columns
+            && let Some((name, _)) = item.fields().find(is_left_out)
+        {
+            let remedy = "give every item the same fields, or set `columns`";
+            return Err(
+                format!("the file has no column `{name}`, since the first row had none; {remedy}").into()
+            );
+        }
         if self.len == 0 {
             csv.write_record(columns.iter().map(|name| as_text(name)))?;
         }
@@ -101,13 +116,21 @@ impl Routine for Write {
         Ok(())
     }
 
+    /// A whole stream with no rows replaces an older file too, or its rows would pass for this run's.
+    fn flush(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
+        if turn.is_after_whole_stream && self.len == 0 {
+            self.append(&[]).writing(&self.path)?;
+        }
+        Ok(())
+    }
+
     fn save(&self) -> Vec<u8> {
         let mut saved = Vec::new();
         encode(&(&self.path, &self.columns, self.len), &mut saved).map(|()| saved).unwrap_or_default()
     }
 
     fn clean_up(&mut self) -> Result<(), BoxError> {
-        if self.len == 0 && self.path.is_file() {
+        if self.len == 0 && self.file.is_none() && self.path.is_file() {
             warn(&format!("no row was written, so {} is left as it was", self.path.display()));
         }
         let file = self.file.take().filter(|file| file.metadata().is_ok_and(|found| found.is_file()));

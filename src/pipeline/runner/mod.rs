@@ -174,7 +174,9 @@ impl<'a> Runner<'a> {
             None => return Ok(false),
             Some(Chore::Step(input)) => self.step(input)?,
             Some(Chore::Flush) => self.flush()?,
-            Some(Chore::Finish) => self.finish()?,
+            Some(Chore::Finish) => {
+                self.finish(Turn { is_after_whole_stream: !is_draining, ..Turn::default() })?
+            }
         }
         Ok(true)
     }
@@ -208,7 +210,7 @@ impl<'a> Runner<'a> {
             (self.hold, self.rest) = (turn.hold, turn.rest);
         }
         match self.hold {
-            _ if has_worked && turn.is_last && input.is_none() => self.finish(),
+            _ if has_worked && turn.is_last && input.is_none() => self.finish(Turn::default()),
             Some(_) => Ok(()),
             None => self.commit(),
         }
@@ -216,24 +218,23 @@ impl<'a> Runner<'a> {
 
     /// Has the routine emit what it holds, and commits.
     pub fn flush(&mut self) -> Result<()> {
-        self.empty().and_then(|()| self.commit())
+        self.empty(Turn::default()).and_then(|()| self.commit())
     }
 
-    fn empty(&mut self) -> Result<()> {
+    fn empty(&mut self, turn: Turn) -> Result<()> {
         if self.routine.is_some() {
             self.seat.begin(None);
-            self.perform(
-                FLUSH,
-                &mut Turn { number: self.commit.steps, ..Turn::default() },
-                |routine, turn| routine.flush(turn),
-            )?;
+            self.perform(FLUSH, &mut Turn { number: self.commit.steps, ..turn }, |routine, turn| {
+                routine.flush(turn)
+            })?;
         }
         self.hold = None;
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<()> {
-        self.empty()?;
+    /// Flushes the routine with `turn`, and ends it.
+    fn finish(&mut self, turn: Turn) -> Result<()> {
+        self.empty(turn)?;
         self.commit.is_finished = true;
         self.commit()?;
         self.seat.board().ring(OWNER);
