@@ -3,19 +3,25 @@
 import faulthandler
 import gc
 import multiprocessing
+import operator
 import os
 import pickle
+import runpy
 import signal
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing import resource_tracker, util
 from multiprocessing.context import ForkProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
-from ._native import LAST_WORDS, Pool, Station, relay
+from . import _lifeline
+from ._locks import report_manager_locks, signal_semaphores
+from ._native import LAST_WORDS, Pool, Station, relay, wait_for_closed_pools
+from ._open_files import part_at_first_seek, possible_logs
 
 # Terminals and Slurm send these to every process, and they are the trainer's to handle.
 _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -36,6 +42,8 @@ class Occupation(Protocol):
 
 def start(pool: Pool, kind: type[Occupation], plan: Any, method: str | None) -> Any:
     """Returns the relay's process, if the start method needs one."""
+    _wait_at_exit(os.getpid())
+    pool.ignore_semaphores(signal_semaphores())
     method = method or multiprocessing.get_start_method(allow_none=True)
     if method not in (None, "fork"):
         return _start_relay(pool, kind, plan, method)
@@ -51,11 +59,18 @@ def start(pool: Pool, kind: type[Occupation], plan: Any, method: str | None) -> 
     return None
 
 
+@cache
+def _wait_at_exit(_pid: int) -> None:
+    """Once in each process. Its exit would kill the workers that are still finishing a sample."""
+    # This comes after the finalizers that close pools, a logger's included.
+    util.Finalize(None, wait_for_closed_pools, exitpriority=-1)
+
+
 class _Life:
     """Made just before the supervisor is forked, so all workers and their replacements share it."""
 
     def __init__(self, workers: int, occupation: Occupation) -> None:
-        self._occupation = occupation
+        self._occupation, self._logs = occupation, possible_logs()
         # Where each worker's Python stack goes as it dies.
         self._stacks = [os.memfd_create("ringfeed-stack") for _ in range(workers)]
 
@@ -66,6 +81,9 @@ class _Life:
     def __call__(self, station: Station) -> None:
         # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
         gc.freeze()
+        report_manager_locks()
+        for file in self._logs:
+            part_at_first_seek(file)
         # This renews the queues, locks and proxies that user code holds, as multiprocessing does.
         process = ForkProcess(
             target=self._serve, args=(station,), name=f"worker-{station.lane}", daemon=False
@@ -103,10 +121,48 @@ class _Sealed:
         return bytes, (bytes(ForkingPickler.dumps(self._plan)),)
 
 
+class _Call:
+    """Arrives as what `function` returns, which is called as the pickle is opened."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+class _RelayName(str):
+    """Runs `_lifeline` as it arrives. A process's name is all that is sent ahead of the program's imports."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = {"path": f"/proc/{os.getpid()}/fd/{_lifeline_pipe()}", "name": str(self)}
+        return operator.getitem, (_Call(runpy.run_path, _lifeline.__file__, values, "__relay__"), "name")
+
+
+_lifelines: list[int] = []
+
+
+def _lifeline_pipe() -> int:
+    """The writing end of a pipe, which this process alone holds until it ends."""
+    if not _lifelines:
+        reader, writer = os.pipe()
+        os.close(reader)
+        _lifelines.append(writer)
+    return _lifelines[0]
+
+
+def _drop_lifelines() -> None:
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
 def _start_relay(pool: Pool, kind: type[Occupation], plan: Any, method: str) -> Any:
     context: Any = multiprocessing.get_context(method)
     arguments = (bytes(pool.plan()), len(pool.pids()), kind, _Sealed(plan))
-    process = context.Process(target=_relay, args=arguments, name="relay", daemon=True)
+    process = context.Process(target=_relay, args=arguments, name=_RelayName("relay"), daemon=True)
     resource_tracker.ensure_running()
     # A spawned process inherits the mask, which shields its slow start. A fork server must not inherit it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS_SIGNALS if method == "spawn" else ())

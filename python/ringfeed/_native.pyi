@@ -19,6 +19,7 @@ __all__ = [
     "Parcel",
     "Pool",
     "Reading",
+    "RemoteLock",
     "Source",
     "Stage",
     "StateSwitch",
@@ -29,10 +30,14 @@ __all__ = [
     "command",
     "cores",
     "fetch",
+    "readable_logs",
     "relay",
+    "report_remote_lock",
     "staged",
+    "take_own_offset",
     "transform",
     "v_trace",
+    "wait_for_closed_pools",
 ]
 
 VERSION: str
@@ -72,6 +77,27 @@ class Desk:
 
 def relay(plan: bytes, life: Callable[[Station], None]) -> None:
     """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""
+
+def readable_logs() -> list[int]:
+    """The readable descriptors whose offset workers would share, because they look like logs."""
+
+def take_own_offset(descriptor: int) -> None:
+    """Opens the descriptor's file again, under the same number."""
+
+def wait_for_closed_pools() -> None:
+    """Waits for the workers that were still busy when their pools were closed."""
+
+@final
+class RemoteLock:
+    """What a worker does with a lock that another process keeps for it."""
+
+    REQUESTED: ClassVar[RemoteLock]
+    GRANTED: ClassVar[RemoteLock]
+    DENIED: ClassVar[RemoteLock]
+    RELEASED: ClassVar[RemoteLock]
+
+def report_remote_lock(event: RemoteLock) -> None:
+    """Tells the supervisor. Outside a worker, it does nothing."""
 
 class Stopped(BaseException):
     """Ends a worker's job, because the pool is closing."""
@@ -219,6 +245,9 @@ class Pool:
     def __new__(cls, role: str, noun: str, workers: int, window: int, timeout: float) -> Self: ...
     def fork(self, life: Callable[[Station], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
+
+    def ignore_semaphores(self, addresses: list[int]) -> None:
+        """Names the semaphores that are no locks, so that no dead worker is thought to hold them."""
 
     def station(self, lane: int) -> Station:
         """For a thread that takes a worker's place."""

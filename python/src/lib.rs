@@ -16,7 +16,9 @@ mod gymnasium;
 mod herd;
 mod interpreter;
 mod jobs;
+mod locks;
 mod logger;
+mod offsets;
 mod parcel;
 mod pool;
 mod reading;
@@ -69,9 +71,11 @@ mod _native {
         draft::{Draft, collate},
         envs::Envs,
         jobs::Jobs,
+        locks::{RemoteLock, report_remote_lock},
         logger::Logger,
+        offsets::{readable_logs, take_own_offset},
         parcel::Parcel,
-        pool::{Fatality, Pool, relay},
+        pool::{Fatality, Pool, relay, wait_for_closed_pools},
         reading::Reading,
         returns::{advantages, v_trace},
         source::{Source, transform},

@@ -4,6 +4,7 @@
 //! between two calls, when its own books are in order.
 
 use std::sync::{Mutex, MutexGuard};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
@@ -23,6 +24,10 @@ use crate::{lock, raised, station};
 const SPARE_SLOTS: usize = 16;
 /// How long closing waits for a worker that is in the middle of a sample.
 const PATIENCE: Duration = Duration::from_millis(250);
+
+/// The threads that wait for busy workers of closed pools, each with the process that started it. Whoever
+/// holds the lock holds the interpreter too, so no fork copies it locked.
+static CLOSING: Mutex<Vec<(Lineage, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 /// What a relay needs to start the supervisor.
 type Plan = ((Address, bool), LanesAddress, Vec<Role>, u32);
@@ -141,6 +146,10 @@ impl Pool {
         self.supervise(supervisor).and(signalled)
     }
 
+    fn ignore_semaphores(&self, addresses: Vec<usize>) {
+        self.board.ignore_semaphores(&addresses);
+    }
+
     fn station(&self, lane: usize) -> station::Station {
         station::Station::new(&self.board, &self.lanes, lane)
     }
@@ -215,19 +224,42 @@ impl Pool {
         if self.lineage.is_here() {
             self.board.account(OWNER).enter(Stage::Start);
             py.detach(|| {
-                self.lock().take().and_then(|running| running.supervisor).into_iter().for_each(dismiss)
+                let running = self.lock().take();
+                running.and_then(|running| running.supervisor).into_iter().for_each(dismiss);
             });
         }
     }
 }
 
-/// Ends a supervisor and its workers.
+/// Ends a supervisor and its workers. It takes the interpreter, so the caller must hold no lock that another
+/// thread may wait for.
 pub fn dismiss(supervisor: Supervisor) {
     supervisor.stop_all();
-    if !supervisor.has_exited(PATIENCE) {
-        // The worker gets its whole grace period, but an interrupt must not wait for that.
-        let _ = std::thread::Builder::new().spawn(move || drop(supervisor));
+    if supervisor.has_exited(PATIENCE) {
+        return;
     }
+    // The worker gets its whole grace period, but an interrupt must not wait for that.
+    if let Ok(thread) = std::thread::Builder::new().spawn(move || drop(supervisor)) {
+        Python::try_attach(|py| closing(py).push((Lineage::here(), thread)));
+    }
+}
+
+/// This process's entries in `CLOSING` that are not done yet.
+fn closing(_: Python<'_>) -> MutexGuard<'static, Vec<(Lineage, JoinHandle<()>)>> {
+    let mut threads = lock(&CLOSING);
+    // The threads of the process that this one was forked from do not exist here.
+    threads.extract_if(.., |(lineage, _)| !lineage.is_here()).for_each(std::mem::forget);
+    threads.retain(|(_, thread)| !thread.is_finished());
+    threads
+}
+
+#[pyfunction]
+pub fn wait_for_closed_pools(py: Python<'_>) -> PyResult<()> {
+    while !closing(py).is_empty() {
+        py.detach(|| std::thread::sleep(Duration::from_millis(5)));
+        py.check_signals()?;
+    }
+    Ok(())
 }
 
 #[pyfunction]

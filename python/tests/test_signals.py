@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -131,6 +132,55 @@ def test_sigterm_to_every_process_runs_the_trainers_handler_once_while_batches_k
         assert trainer.stdout.readline() == "running\n"
         signal_everyone(trainer, signal.SIGTERM)
         assert (trainer.stdout.read(), trainer.stderr.read()) == ("handled\n0\n", "")
+
+
+def test_at_exit_a_busy_worker_finishes_its_sample():
+    source = """
+        import multiprocessing.util
+
+        def sample(index):
+            if index == 1:
+                open("started", "w").close()
+                while not os.path.exists("closed"):
+                    time.sleep(0.01)
+                time.sleep(1)
+                open("finished", "w").close()
+            return index
+
+        batches = iter(ringfeed.DataLoader(Made(2, sample), num_workers=1))
+        next(batches)
+        while not os.path.exists("started"):
+            time.sleep(0.01)
+        # This runs at exit, after the loader has been closed.
+        multiprocessing.util.Finalize(None, Path("closed").touch, exitpriority=1)
+    """
+    with started(source) as trainer:
+        assert trainer.wait(60) == 0 and Path("finished").exists()
+
+
+SLOW_IMPORT = """
+import subprocess, sys, time, ringfeed
+
+if __name__ == "__main__":
+    # The relay reads its plan only after its imports, so a large one keeps the trainer waiting.
+    ringfeed.Pool(1, sys.argv[1], len, [bytes(int(sys.argv[2]))]).submit(int).result()
+else:
+    subprocess.Popen(["sleep", "600"])
+    print("importing", flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("method", "size"), [("spawn", 0), ("spawn", 1 << 20), ("forkserver", 0)])
+def test_nothing_outlives_a_trainer_that_is_killed_while_its_relay_imports(method, size):
+    Path("slow.py").write_text(SLOW_IMPORT)
+    with subprocess.Popen([sys.executable, "slow.py", method, str(size)], stdout=subprocess.PIPE) as trainer:
+        assert trainer.stdout.readline() == b"importing\n"
+        family = psutil.Process(trainer.pid).children(recursive=True)
+        trainer.kill()
+    # The resource tracker, the relay and its helper.
+    assert len(family) >= 3
+    eventually(lambda: not any(is_alive(process.pid) for process in family), limit=10)
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])

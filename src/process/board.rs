@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Account;
+use super::deadlock::LockNotes;
 use super::display::Display;
 use crate::error::{Error, ErrorKind, Result};
 use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, names, sweep, visit};
@@ -25,7 +26,7 @@ pub const UNNAMED: u64 = 1 << 62;
 /// Multiples of this may be added to an item, to say more about it. Notices leave them out.
 pub const TAG: u64 = 1 << 56;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const NOTICE_BYTES: usize = 16 << 10;
 const NOTE_BYTES: usize = 2048;
 
@@ -101,6 +102,7 @@ struct Header {
     /// The seconds on one item after which a worker is reported.
     stall: AtomicU32,
     display: Display,
+    locks: LockNotes,
 }
 
 /// What the occupant of a seat writes at every item, on cache lines that nobody else writes.
@@ -126,6 +128,14 @@ pub(super) struct Entry {
     pub restarts: AtomicU64,
     /// The stop event: 1 once the owner wants this worker to end.
     pub stop: AtomicU32,
+    /// 1 if the worker is left to finish when the owner or the supervisor dies.
+    pub drains: AtomicU32,
+    /// 1 once that has happened.
+    pub abandoned: AtomicU32,
+    /// The number of locks that the occupant has asked a server for and not given back.
+    pub remote_locks: AtomicU32,
+    /// The number of those that it is still waiting for.
+    pub remote_waits: AtomicU32,
     /// 1 once the owner wants a seat that has ended to be filled again.
     pub revive: AtomicU32,
     /// 1 + an item that the owner no longer wants, or 0.
@@ -148,6 +158,23 @@ pub(super) struct Entry {
     pub death: Note,
     /// The `Error` that ended the seat for good.
     pub failure: Note,
+}
+
+impl Entry {
+    /// Tells a worker that drains to finish, because the owner or the supervisor has died.
+    pub fn abandon(&self) {
+        self.abandoned.store(1, Relaxed);
+        self.stop.store(1, Release);
+        self.bell.ring();
+    }
+
+    /// Forgets that the seat has ended, so that a worker can fill it again.
+    pub fn reopen(&self) {
+        self.death.clear();
+        for word in [&self.stop, &self.abandoned, &self.finished, &self.ended] {
+            word.store(0, Relaxed);
+        }
+    }
 }
 
 // SAFETY: only atomics and padding.
@@ -230,6 +257,10 @@ impl Board {
         &self.header().display
     }
 
+    pub(super) fn locks(&self) -> &LockNotes {
+        &self.header().locks
+    }
+
     #[inline]
     pub(super) fn entry(&self, seat: usize) -> &Entry {
         self.segment.get(Self::entry_offset(seat))
@@ -258,6 +289,12 @@ impl Board {
     pub fn stop(&self, seat: usize) {
         self.entry(seat).stop.store(1, Release);
         self.ring(seat);
+    }
+
+    /// Has the worker in `seat` get its stop event, instead of being killed, when the owner or the supervisor
+    /// dies. It must then end by itself.
+    pub fn let_drain(&self, seat: usize) {
+        self.entry(seat).drains.store(1, Relaxed);
     }
 
     /// Sets how long a worker may be on one item before that is reported.

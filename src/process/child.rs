@@ -1,14 +1,14 @@
 //! What a forked process does before and after its real work.
 
 use std::ffi::{CString, c_int};
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicPtr};
 
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpid, getppid};
 
-use super::board::clipped;
+use super::board::{Entry, clipped};
 use super::tree::{for_each_child, kill_tree};
 use super::{Body, Role, Seat};
 use crate::error::catch_panic;
@@ -19,6 +19,17 @@ const OWNERS_SIGNALS: [c_int; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, l
 /// The process that the handlers below were installed in, and its parent then.
 static SELF: AtomicI32 = AtomicI32::new(0);
 static SUPERVISOR: AtomicI32 = AtomicI32::new(0);
+/// That process's entry on the status board.
+static ENTRY: AtomicPtr<Entry> = AtomicPtr::new(std::ptr::null_mut());
+
+/// The calling worker's entry on the status board. A worker's helper has none.
+pub(super) fn own_entry() -> Option<&'static Entry> {
+    if getpid().as_raw() != SELF.load(Relaxed) {
+        return None;
+    }
+    // SAFETY: a worker never returns to the value that maps its board.
+    unsafe { ENTRY.load(Relaxed).as_ref() }
+}
 
 /// Plain `sigaction`, because signal-hook believes that its inherited handlers are still set.
 pub(super) fn set_handler(signal: c_int, handler: libc::sighandler_t) {
@@ -44,6 +55,11 @@ extern "C" fn die_if_orphaned(_: c_int) {
     if getpid().as_raw() != SELF.load(Relaxed) || getppid().as_raw() == SUPERVISOR.load(Relaxed) {
         return;
     }
+    // The owner must be able to find one that goes on, since it may start another in its place.
+    let is_known = |entry: &Entry| entry.pid.load(Relaxed) == std::process::id();
+    if let Some(entry) = own_entry().filter(|entry| entry.drains.load(Relaxed) != 0 && is_known(entry)) {
+        return entry.abandon();
+    }
     for_each_child(getpid(), &mut kill_tree);
     let _ = killpg(getpid(), Signal::SIGKILL);
     // SAFETY: async-signal-safe. It is reached only if the worker has left its own group.
@@ -59,6 +75,8 @@ pub(super) fn take_name(name: &str) {
 /// The life of a worker, which starts with all signals blocked. Returns its exit status.
 pub(super) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &mut Body<'_>) -> i32 {
     take_name(&role.name);
+    let entry = seat.board().entry(seat.index());
+    ENTRY.store(std::ptr::from_ref(entry).cast_mut(), Relaxed);
     SELF.store(getpid().as_raw(), Relaxed);
     for signal in OWNERS_SIGNALS {
         set_handler(signal, leave_to_owner as *const () as _);
@@ -72,11 +90,12 @@ pub(super) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &mut Body<'_>
     SUPERVISOR.store(supervisor.as_raw(), Relaxed);
     set_handler(libc::SIGCONT, die_if_orphaned as *const () as _);
     let _ = prctl::set_pdeathsig(Signal::SIGCONT);
-    if getppid() != supervisor || SigSet::empty().thread_set_mask().is_err() {
+    // The supervisor may have died before that was set.
+    die_if_orphaned(libc::SIGCONT);
+    if SigSet::empty().thread_set_mask().is_err() {
         return 1;
     }
 
-    let entry = seat.board().entry(seat.index());
     match catch_panic(|| seat.attend(|| body(seat))) {
         Ok(Ok(())) => {
             entry.finished.store(1, Release);

@@ -17,6 +17,7 @@ use nix::unistd::{Pid, getpid, getppid};
 use serde::{Deserialize, Serialize};
 
 use super::fork::{check_single_threaded, exit};
+use super::offsets::with_own_offsets;
 use super::oversee::{STALL, oversee};
 use super::supervisor::pidfd;
 use super::tree::{for_each_child, kill_tree};
@@ -177,7 +178,7 @@ fn supervise(address: Address) -> Result<i32> {
             Error::new(ErrorKind::Process, format_args!("the supervisor panicked: {message}"))
         })??;
         check_single_threaded("the function that opens the data must not leave threads running")?;
-        Ok(body)
+        with_own_offsets(body)
     };
     Ok(match prepare() {
         Ok(body) => oversee(&board, roles, Pid::from_raw(owner), Pid::from_raw(owner), body),

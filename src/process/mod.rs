@@ -9,6 +9,8 @@
 //! - The owner dies: the supervisor sees its pidfd, kills every descendant and exits.
 //! - The supervisor dies: the kernel signals each worker, which kills its helpers and itself. The
 //!   owner sees the supervisor's pidfd at its next wait, and kills whatever is left.
+//! - In both of those cases a worker that *drains*, as a program's logger does, is first told to stop
+//!   and left to write what it was sent.
 //! - A normal stop: the owner sets a worker's stop event, or sends it a poison pill. A worker
 //!   that is still there [`GRACE`] after its stop event is killed. The supervisor exits after
 //!   the last worker.
@@ -17,17 +19,23 @@
 mod account;
 mod board;
 mod child;
+mod deadlock;
 mod death;
 mod display;
 mod election;
 mod fork;
+mod handle;
 mod home;
+mod inherited;
 mod launch;
+mod locks;
+mod offsets;
 mod oversee;
 mod seat;
 mod signals;
 mod supervisor;
 mod tree;
+mod worker;
 
 use std::time::Duration;
 
@@ -41,7 +49,10 @@ pub use election::Election;
 pub use fork::Helper;
 pub use fork::check_single_threaded;
 pub use home::Home;
+pub use inherited::with_new_sockets;
 pub use launch::{Entry, Function};
+pub use locks::{RemoteLock, report_remote_lock};
+pub use offsets::{readable_logs, take_own_offset};
 pub use seat::{Beacon, Seat};
 pub use signals::Signals;
 pub use supervisor::Supervisor;

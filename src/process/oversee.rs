@@ -10,10 +10,12 @@ use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid, getppid};
 
+use super::deadlock::{Busy, Deadlock, LockWatch};
 use super::death::Cause;
 use super::fork::fork;
 use super::seat::NAP;
 use super::tree::{Stat, for_each_child, kill_tree};
+use super::worker::Worker;
 use super::{Board, Body, Death, GRACE, LAST_WORDS, OWNER, Role, Seat, Stage, Strikes, Verdict, child};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Producer, sweep};
@@ -24,33 +26,8 @@ pub(super) const STALL: Duration = Duration::from_secs(30);
 /// How long a worker may take over its [`LAST_WORDS`]. One that has said them dies by itself.
 const REPRIEVE: Duration = Duration::from_secs(2);
 
-struct Worker {
-    role: Role,
-    seat: usize,
-    pid: Option<Pid>,
-    strikes: Strikes,
-    progress: u64,
-    beat: u64,
-    /// How long its beat has not changed. Like `stopping`, this leaves out time spent suspended.
-    quiet: Duration,
-    /// How often that has been reported.
-    warnings: u32,
-    /// The time since its stop event or its sentence.
-    stopping: Duration,
-    /// Why the supervisor killed it.
-    sentence: Option<Cause>,
-}
-
-impl Worker {
-    fn name(&self, board: &Board) -> String {
-        board.entry(self.seat).name.read().unwrap_or_else(|| self.role.name.clone())
-    }
-
-    fn deadline(&self, board: &Board) -> Option<Duration> {
-        let own = Some(board.entry(self.seat).deadline.load(Relaxed)).filter(|&limit| limit != 0);
-        own.map(Duration::from_millis).or(self.role.deadline)
-    }
-}
+/// How long a worker that drains may outlive its owner. It ends by itself unless its disk hangs.
+const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 
 struct Overseer<'a> {
     board: Board,
@@ -64,6 +41,7 @@ struct Overseer<'a> {
     /// SIGCHLD, and the SIGCONT with which the owner asks for a look at the stop events.
     signals: SignalFd,
     paused: bool,
+    locks: LockWatch,
 }
 
 /// Supervises until every worker has ended or the owner dies. The caller is the child of
@@ -74,6 +52,7 @@ pub(super) fn oversee(board: &Board, roles: Vec<Role>, owner: Pid, parent: Pid, 
     child::set_handler(libc::SIGCHLD, libc::SIG_DFL);
     let outcome = Overseer::new(board, roles, owner, parent, body).and_then(|mut overseer| {
         let outcome = overseer.run();
+        overseer.let_workers_drain();
         overseer.signal_all(Signal::SIGKILL);
         // The body is the owner's value: its destructors are not ours to run.
         std::mem::forget(overseer);
@@ -90,18 +69,7 @@ impl<'a> Overseer<'a> {
     fn new(board: &Board, roles: Vec<Role>, owner: Pid, parent: Pid, body: Body<'a>) -> Result<Self> {
         let wakers = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGCONT]);
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let workers = roles.into_iter().zip(board.workers()).map(|(role, seat)| Worker {
-            role,
-            seat,
-            pid: None,
-            strikes: Strikes::default(),
-            progress: 0,
-            beat: 0,
-            quiet: Duration::ZERO,
-            warnings: 0,
-            stopping: Duration::ZERO,
-            sentence: None,
-        });
+        let workers = roles.into_iter().zip(board.workers()).map(|(role, seat)| Worker::new(role, seat));
         Ok(Self {
             board: board.clone(),
             body,
@@ -112,6 +80,7 @@ impl<'a> Overseer<'a> {
             owner_fd: super::supervisor::pidfd(owner)?,
             signals: SignalFd::with_flags(&wakers, flags).cannot("watch signals")?,
             paused: false,
+            locks: LockWatch::default(),
         })
     }
 
@@ -128,10 +97,7 @@ impl<'a> Overseer<'a> {
             if sources[0].any() == Some(true) {
                 break;
             }
-            while let Ok(Some(_)) = self.signals.read_signal() {}
-            while let Some((pid, cause)) = peek_dead_child() {
-                self.bury(pid, cause)?;
-            }
+            self.bury_the_dead()?;
             for index in 0..self.workers.len() {
                 if self.board.entry(self.workers[index].seat).revive.swap(0, Acquire) != 0 {
                     self.spawn(index)?;
@@ -141,8 +107,44 @@ impl<'a> Overseer<'a> {
             let elapsed = std::mem::replace(&mut last_look, Instant::now()).elapsed().min(2 * tick);
             self.follow_owner();
             if !self.paused {
+                self.workers.iter_mut().for_each(|worker| worker.follow_beat(&self.board, elapsed));
+                self.end_deadlock(elapsed);
                 (0..self.workers.len()).for_each(|index| self.inspect(index, elapsed));
             }
+        }
+        Ok(())
+    }
+
+    /// Kills the other workers, and waits until those that drain have finished. One that dies is replaced.
+    fn let_workers_drain(&mut self) {
+        let board = self.board.clone();
+        let drains = |worker: &Worker| board.entry(worker.seat).drains.load(Relaxed) != 0;
+        for worker in &self.workers {
+            let Some(pid) = worker.pid else { continue };
+            if drains(worker) {
+                board.entry(worker.seat).abandon();
+                let _ = killpg(pid, Signal::SIGCONT);
+            } else {
+                board.stop(worker.seat);
+                let _ = killpg(pid, Signal::SIGKILL);
+            }
+        }
+        self.paused = false;
+        let started = Instant::now();
+        while self.workers.iter().any(|worker| drains(worker) && worker.pid.is_some())
+            && started.elapsed() < DRAIN_LIMIT
+        {
+            let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], NAP.as_millis() as u16);
+            if self.bury_the_dead().is_err() {
+                return;
+            }
+        }
+    }
+
+    fn bury_the_dead(&mut self) -> Result<()> {
+        while let Ok(Some(_)) = self.signals.read_signal() {}
+        while let Some((pid, cause)) = peek_dead_child() {
+            self.bury(pid, cause)?;
         }
         Ok(())
     }
@@ -158,6 +160,8 @@ impl<'a> Overseer<'a> {
         entry.activity.item.store(0, Relaxed);
         entry.activity.waiting.store(0, Relaxed);
         entry.deadline.store(0, Relaxed);
+        entry.remote_locks.store(0, Relaxed);
+        entry.remote_waits.store(0, Relaxed);
         entry.role.write(&worker.role);
         entry.account.enter(Stage::Own);
         entry.name.clear();
@@ -175,7 +179,7 @@ impl<'a> Overseer<'a> {
         entry.started.store(Stat::of(pid).map_or(0, |stat| stat.started), Relaxed);
         entry.pid.store(pid.as_raw() as u32, Release);
         (worker.pid, worker.quiet, worker.warnings) = (Some(pid), Duration::ZERO, 0);
-        (worker.stopping, worker.sentence) = (Duration::ZERO, None);
+        (worker.stopping, worker.sentence) = (None, None);
         if self.paused {
             let _ = killpg(pid, Signal::SIGSTOP);
         }
@@ -195,7 +199,7 @@ impl<'a> Overseer<'a> {
         self.workers[index].pid = None;
         reap(pid);
 
-        if self.should_replace(index, cause) {
+        if self.should_replace(index, pid, cause) {
             self.spawn(index)?;
             // Live workers adopt their own orphans, so any stranger here was the dead one's helper.
             let is_stranger = |pid| self.workers.iter().all(|worker| worker.pid != Some(pid));
@@ -211,7 +215,7 @@ impl<'a> Overseer<'a> {
         Ok(())
     }
 
-    fn should_replace(&mut self, index: usize, cause: Cause) -> bool {
+    fn should_replace(&mut self, index: usize, pid: Pid, cause: Cause) -> bool {
         let worker = &mut self.workers[index];
         let entry = self.board.entry(worker.seat);
         if entry.failure.read::<Error>().is_some() {
@@ -219,17 +223,23 @@ impl<'a> Overseer<'a> {
             self.board.raise(worker.seat);
             return false;
         }
-        if entry.finished.load(Acquire) != 0 || entry.stop.load(Acquire) != 0 {
+        if entry.finished.load(Acquire) != 0 {
             return false;
         }
         let cause = worker.sentence.take().or(entry.panic.read().map(Cause::Panic)).unwrap_or(cause);
         let death = Death { cause, item: entry.activity.item.load(Relaxed).checked_sub(1) };
+        let (name, place) = (worker.name(&self.board), worker.role.place(death.item));
+        let story = Verdict::Retry.explain(&name, &death, &place);
+        self.locks.record_death(&self.board, self.owner, (worker.seat, pid), story);
+        if entry.stop.load(Acquire) != 0 && entry.abandoned.load(Relaxed) == 0 {
+            return false;
+        }
         let progress = entry.activity.progress.load(Relaxed);
         if std::mem::replace(&mut worker.progress, progress) != progress {
             worker.strikes = Strikes::default();
         }
         let verdict = worker.strikes.add(&death);
-        let story = verdict.explain(&worker.name(&self.board), &death, &worker.role.place(death.item));
+        let story = verdict.explain(&name, &death, &place);
         if verdict != Verdict::Retry {
             self.board.fail(worker.seat, &Error::new(ErrorKind::Process, story));
             return false;
@@ -242,36 +252,39 @@ impl<'a> Overseer<'a> {
         true
     }
 
+    /// Fails the run, and kills the workers concerned, if they wait for a lock that a dead one has taken.
+    fn end_deadlock(&mut self, elapsed: Duration) {
+        let busy = self.workers.iter().filter(|worker| !worker.is_waiting).filter_map(|worker| {
+            let is_overdue = worker.missed_deadline(&self.board).is_some();
+            Some(Busy { seat: worker.seat, pid: worker.pid?, quiet: worker.quiet, is_overdue })
+        });
+        let busy: Vec<_> = busy.collect();
+        let Some(Deadlock { seats, error }) = self.locks.look(&self.board, &busy, elapsed) else { return };
+        for worker in busy.iter().filter(|worker| seats.contains(&worker.seat)) {
+            self.board.fail(worker.seat, &error);
+            let _ = kill(worker.pid, Signal::SIGKILL);
+        }
+    }
+
     /// Enforces a worker's grace period and deadline, and reports a stall.
     fn inspect(&mut self, index: usize, elapsed: Duration) {
         let worker = &mut self.workers[index];
         let Some(pid) = worker.pid else { return };
         let entry = self.board.entry(worker.seat);
-        // A healthy waiter beats once a nap.
-        let slack = if entry.activity.waiting.load(Acquire) != 0 { 4 * NAP } else { Duration::ZERO };
-        let beat = entry.activity.beat.load(Relaxed);
-        worker.quiet += elapsed;
-        if std::mem::replace(&mut worker.beat, beat) != beat {
-            (worker.quiet, worker.warnings) = (Duration::ZERO, 0);
-        }
         let item = entry.activity.item.load(Relaxed);
-        let place = || worker.role.place(item.checked_sub(1));
 
         let mut notice = None;
         if let Some(sentence) = &worker.sentence {
-            worker.stopping += elapsed;
-            if worker.stopping > REPRIEVE || matches!(sentence, Cause::Suspended) {
+            if matches!(sentence, Cause::Suspended) || worker.time_stopping(elapsed) > REPRIEVE {
                 let _ = kill(pid, Signal::SIGKILL);
             }
         } else if item != 0 && item == entry.recall.load(Relaxed) {
             worker.sentence = Some(Cause::Recalled);
             let _ = kill(pid, Signal::SIGKILL);
         } else if entry.stop.load(Acquire) != 0 {
-            worker.stopping += elapsed;
-            let _ = killpg(pid, if worker.stopping > GRACE { Signal::SIGKILL } else { Signal::SIGCONT });
-        } else if let Some(deadline) =
-            worker.deadline(&self.board).filter(|&limit| worker.quiet > limit.saturating_add(slack))
-        {
+            let is_late = worker.time_stopping(elapsed) > GRACE;
+            let _ = killpg(pid, if is_late { Signal::SIGKILL } else { Signal::SIGCONT });
+        } else if let Some(deadline) = worker.missed_deadline(&self.board) {
             let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
             worker.sentence = Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
             // It goes to the main thread, whose stack is the one that is wanted.
@@ -282,7 +295,7 @@ impl<'a> Overseer<'a> {
             notice = Some(format!(
                 "{} (process {pid}) has been stuck{} for {seconds} s",
                 worker.name(&self.board),
-                place()
+                worker.role.place(item.checked_sub(1))
             ));
             worker.warnings += 1;
         }

@@ -119,6 +119,11 @@ impl Seat {
         self.entry().stop.load(Acquire) != 0
     }
 
+    /// Whether the stop event was set because the owner or the supervisor has died.
+    pub fn is_abandoned(&self) -> bool {
+        self.should_stop() && self.entry().abandoned.load(Relaxed) != 0
+    }
+
     /// How the seat's previous occupant died.
     pub fn predecessor(&self) -> Option<Death> {
         self.entry().death.read()

@@ -1,25 +1,26 @@
-//! The owner's handle on its supervisor.
+//! The owner's side of a supervisor: starting it, directing its workers, and cleaning up after it.
 
 use std::convert::Infallible;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, getpid};
-use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid};
+use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 use serde::Serialize;
 
+use super::deadlock::{LockWatch, share_suspects};
 use super::fork::{check_single_threaded, exit, fork};
+use super::handle::{Handle, stop_at_exit};
+use super::inherited::release_all_except;
+use super::offsets::with_own_offsets;
 use super::oversee::oversee;
 use super::tree::Stat;
-use super::{Board, Body, Entry, Fork, GRACE, Role, launch};
+use super::{Board, Body, Entry, Fork, OWNER, Role, launch};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Consumer, Descriptor, Lineage, Segment};
-
-/// Owner's waits are sums of these, so that time spent suspended counts for at most one.
-const SLICE: Duration = Duration::from_millis(50);
 
 pub(super) fn pidfd(pid: Pid) -> Result<OwnedFd> {
     let pid =
@@ -30,10 +31,9 @@ pub(super) fn pidfd(pid: Pid) -> Result<OwnedFd> {
 /// A running supervisor. Dropping it stops every worker and waits until all are gone.
 pub struct Supervisor {
     board: Board,
-    process: Descriptor,
+    handle: Arc<Handle>,
     notices: Consumer<String>,
-    lineage: Lineage,
-    /// Whether `process` is this handle's to reap.
+    /// Whether the process is this handle's to reap.
     is_child: bool,
     /// What a launched supervisor reads as it starts.
     _plan: Option<Segment>,
@@ -45,7 +45,9 @@ impl Supervisor {
     pub fn fork(board: &Board, roles: Vec<Role>, body: Body<'_>, remedy: &str) -> Result<Self> {
         check_single_threaded(remedy)?;
         // SAFETY: checked above.
-        unsafe { Self::fork_unchecked(board, roles, body) }
+        let supervisor = unsafe { Self::fork_unchecked(board, roles, body) }?;
+        stop_at_exit(&supervisor.handle);
+        Ok(supervisor)
     }
 
     /// Like `fork`, unless there is an `interpreter` to do it.
@@ -69,10 +71,43 @@ impl Supervisor {
     /// `body` must need no lock that another thread could be holding. The supervisor itself needs
     /// only the allocator, which the C library keeps usable across a fork.
     pub unsafe fn fork_unchecked(board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Self> {
-        let owner = getpid();
+        let (owner, body) = (getpid(), with_own_offsets(body)?);
         // SAFETY: passed on to the caller.
         let pid = unsafe { fork(|| oversee(board, roles, owner, owner, body)) }?;
         Self::adopt(board, pid, None)
+    }
+
+    /// Like `fork_unchecked`, for workers that run none of the program's code. Once this returns, they
+    /// and the supervisor hold none of its pipes, files and locks, apart from the descriptors in `kept`.
+    /// The board may have had another supervisor before.
+    ///
+    /// # Safety
+    ///
+    /// As for `fork_unchecked`. Also, `body` must use no other descriptor that is open now, and no shared
+    /// mapping that is not ringfeed's.
+    pub unsafe fn fork_isolated(
+        board: &Board,
+        roles: Vec<Role>,
+        body: Body<'_>,
+        kept: &[RawFd],
+    ) -> Result<Self> {
+        let owner = getpid();
+        board.workers().for_each(|seat| board.entry(seat).reopen());
+        let life = || {
+            // SAFETY: passed on to the caller.
+            if let Err(error) = unsafe { release_all_except(kept) } {
+                board.fail(OWNER, &error);
+                return 1;
+            }
+            oversee(board, roles, owner, owner, body)
+        };
+        // SAFETY: passed on to the caller.
+        let supervisor = Self::adopt(board, unsafe { fork(life) }?, None)?;
+        while board.workers().any(|seat| board.pid(seat).is_none() && !board.has_ended(seat)) {
+            supervisor.has_exited(Duration::from_millis(1));
+            supervisor.check()?;
+        }
+        Ok(supervisor)
     }
 
     /// Forks a supervisor on behalf of another process, `owner`, and exits when it does. The caller
@@ -83,6 +118,7 @@ impl Supervisor {
     /// As for `fork_unchecked`.
     pub unsafe fn relay(board: &Board, roles: Vec<Role>, owner: u32, body: Body<'_>) -> Result<Infallible> {
         let (owner, relay) = (Pid::from_raw(owner as i32), getpid());
+        let body = with_own_offsets(body)?;
         // SAFETY: passed on to the caller.
         let pid = unsafe { fork(|| oversee(board, roles, owner, relay, body)) }?;
         let _ = nix::sys::prctl::set_name(c"rf:relay");
@@ -101,7 +137,9 @@ impl Supervisor {
     /// There, `entry` turns `argument` into the workers' body.
     pub fn launch(board: &Board, roles: Vec<Role>, entry: Entry, argument: &impl Serialize) -> Result<Self> {
         let (pid, plan) = launch::launch(board, roles, entry, argument)?;
-        Self::adopt(board, pid, Some(plan))
+        let supervisor = Self::adopt(board, pid, Some(plan))?;
+        stop_at_exit(&supervisor.handle);
+        Ok(supervisor)
     }
 
     fn adopt(board: &Board, pid: Pid, plan: Option<Segment>) -> Result<Self> {
@@ -109,11 +147,12 @@ impl Supervisor {
             let _ = killpg(pid, Signal::SIGKILL);
             let _ = nix::sys::wait::waitpid(pid, None);
         })?;
+        let handle =
+            Handle { board: board.clone(), process: Descriptor::new(process), lineage: Lineage::here() };
         Ok(Self {
             board: board.clone(),
-            process: Descriptor::new(process),
+            handle: Arc::new(handle),
             notices: board.notices().consumer(),
-            lineage: Lineage::here(),
             is_child: true,
             _plan: plan,
         })
@@ -121,12 +160,15 @@ impl Supervisor {
 
     /// The next warning: a worker was replaced, or is stuck.
     pub fn notice(&mut self) -> Option<String> {
-        self.notices.try_pop().ok().flatten()
+        let notice = self.notices.try_pop().ok().flatten()?;
+        share_suspects(&self.board);
+        Some(notice)
     }
 
     /// Fails if the run cannot go on, and continues a suspended supervisor, which replaces nobody.
     /// It makes system calls, so call it after a fruitless wait.
     pub fn check(&self) -> Result<()> {
+        share_suspects(&self.board);
         self.nudge();
         let is_gone = !self.is_running();
         if let Some(error) = self.board.failure() {
@@ -146,7 +188,7 @@ impl Supervisor {
 
     /// Continues a supervisor that somebody has suspended, and makes it look at the stop events.
     pub fn nudge(&self) {
-        self.signal(rustix::process::Signal::CONT);
+        self.handle.signal(rustix::process::Signal::CONT);
     }
 
     /// Sets the stop event of each of `seats`: the worker ends after its current item.
@@ -164,33 +206,25 @@ impl Supervisor {
     /// Fills a seat that has ended again. It needs [`Board::keep_supervisor`].
     pub fn revive(&self, seat: usize) {
         let entry = self.board.entry(seat);
-        entry.death.clear();
-        [&entry.stop, &entry.finished, &entry.ended].into_iter().for_each(|word| word.store(0, Relaxed));
+        entry.reopen();
         entry.revive.store(1, Release);
         self.nudge();
     }
 
     /// Sets every worker's stop event.
     pub fn stop_all(&self) {
-        self.board.keep_supervisor(false);
-        self.stop(self.board.workers());
-    }
-
-    fn signal(&self, signal: rustix::process::Signal) {
-        let _ = self.process.with(|process| Ok(pidfd_send_signal(process, signal)?));
+        self.handle.stop_all();
     }
 
     /// Waits for the supervisor to exit, for at most `patience` or until a signal arrives.
     pub fn has_exited(&self, patience: Duration) -> bool {
-        let timeout = patience.as_millis() as u16;
-        let polled = self.process.with(|process| {
-            Ok(poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1))
-        });
-        polled.unwrap_or(true)
+        self.handle.has_exited(patience)
     }
 
     /// Kills what a dead supervisor's workers left, and waits until those workers can write no more.
     fn kill_orphans(&self) {
+        share_suspects(&self.board);
+        let mut locks = LockWatch::default();
         for seat in self.board.workers() {
             let entry = self.board.entry(seat);
             let pid = Pid::from_raw(entry.pid.swap(0, Acquire) as i32);
@@ -206,24 +240,26 @@ impl Supervisor {
                     .take_while(|_| is_alive())
                     .for_each(|_| std::thread::sleep(Duration::from_millis(1)));
             }
+            if entry.activity.waiting.load(Acquire) == 0 {
+                let story = format!("{} died with its supervisor", self.board.name_and_restarts(seat).0);
+                locks.record_death(&self.board, getpid(), (seat, pid), story);
+                share_suspects(&self.board);
+            }
         }
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        if !self.lineage.is_here() {
+        if !self.handle.lineage.is_here() {
             return;
         }
         self.stop_all();
-        let slices = (GRACE + Duration::from_secs(2)).div_duration_f32(SLICE) as u32;
-        if !(0..slices).any(|_| self.has_exited(SLICE)) {
-            self.signal(rustix::process::Signal::KILL);
-        }
+        self.handle.wait_for_exit();
         let options = if self.is_child { WaitIdOptions::empty() } else { WaitIdOptions::NOWAIT }
             | WaitIdOptions::EXITED;
         // This fails harmlessly if the program reaps its own children.
-        let _ = self.process.with(|process| {
+        let _ = self.handle.process.with(|process| {
             Ok(rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), options))?)
         });
         self.kill_orphans();

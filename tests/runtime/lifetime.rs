@@ -1,5 +1,6 @@
 //! Nothing is left behind, whoever dies.
 
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::process::Command;
 use std::time::Duration;
 
@@ -51,7 +52,96 @@ fn has_board(owner: Pid) -> bool {
     std::path::Path::new(&format!("/dev/shm/ringfeed.board.{owner}.0")).exists()
 }
 
+/// A mutex that all processes forked later share.
+#[derive(Clone, Copy)]
+struct SharedMutex(usize);
+
+impl SharedMutex {
+    fn new() -> Self {
+        use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping has room for a mutex and is never unmapped, and the attributes are initialised.
+        unsafe {
+            let memory = mmap_anonymous(std::ptr::null_mut(), 4096, access, MapFlags::SHARED).unwrap();
+            let mut attributes = std::mem::zeroed();
+            libc::pthread_mutexattr_init(&mut attributes);
+            libc::pthread_mutexattr_setpshared(&mut attributes, libc::PTHREAD_PROCESS_SHARED);
+            libc::pthread_mutex_init(memory.cast(), &attributes);
+            Self(memory.expose_provenance())
+        }
+    }
+
+    fn hold(self, code: impl FnOnce()) {
+        let mutex = std::ptr::with_exposed_provenance_mut(self.0);
+        // SAFETY: `new` has initialised it.
+        unsafe { libc::pthread_mutex_lock(mutex) };
+        code();
+        // SAFETY: this thread has locked it.
+        unsafe { libc::pthread_mutex_unlock(mutex) };
+    }
+}
+
+/// Each of two samples seeks to its own byte of a file, and reads it once the other has sought too.
+fn seeking(_: ()) -> Result<Numbers, ringfeed::BoxError> {
+    let (mut file, sought) = (tempfile::tempfile()?, Counter::new());
+    file.write_all(&[0, 1])?;
+    Ok(hooked(2, move |index| {
+        (&file).seek(SeekFrom::Start(index as u64))?;
+        sought.bump();
+        sought.wait_for(2);
+        let mut byte = [9];
+        (&file).read_exact(&mut byte)?;
+        assert_eq!(byte, [index as u8]);
+        Ok(())
+    }))
+}
+
 tests!(
+    fn forked_and_launched_workers_have_their_own_offsets_in_open_files() {
+        let options = Loader::builder().batch_size(1).workers(2);
+        assert_eq!(all_rows(options.open(seeking(()).unwrap()).unwrap().epoch()).len(), 2);
+        assert_eq!(all_rows(options.open_with(seeking, ()).unwrap().epoch()).len(), 2);
+    }
+
+    fn a_death_inside_a_mutex_is_an_error_that_names_it() {
+        let (mutex, deaths) = (SharedMutex::new(), Counter::new());
+        let locking = hooked(9, move |index| {
+            mutex.hold(|| {
+                if index == 4 && deaths.bump() == 0 {
+                    kill(getpid(), Signal::SIGKILL).unwrap();
+                }
+            });
+            Ok(())
+        });
+        let options = Loader::builder().batch_size(1).workers(1).deadline(Duration::from_secs(2));
+        let error = options.open(locking).unwrap().epoch().find_map(Result::err).unwrap();
+        let story = "prefetch-0 died of SIGKILL on sample 4 while it held a lock";
+        assert!(error.kind() == ErrorKind::Process && error.to_string().starts_with(story), "{error}");
+    }
+
+    fn a_program_that_calls_exit_lets_a_busy_worker_finish_its_sample() {
+        let (started, go, finished) = (Counter::new(), Counter::new(), Counter::new());
+        let owner = fork(|| {
+            let patient = hooked(2, move |index| {
+                if index == 1 {
+                    started.bump();
+                    go.wait_for(1);
+                    finished.bump();
+                }
+                Ok(())
+            });
+            let mut loader = Loader::builder().batch_size(1).workers(1).open(patient).unwrap();
+            loader.epoch().next().unwrap().unwrap();
+            started.wait_for(1);
+            std::process::exit(0);
+        });
+        started.wait_for(1);
+        assert!(!within(Duration::from_millis(500), || !is_alive(owner)));
+        go.bump();
+        succeeds(owner);
+        assert!(finished.get() > 0);
+    }
+
     fn killing_the_owner_and_its_group_leaves_nothing() {
         let (owner, processes) = stuck_program();
         assert!(processes.len() == 9 && has_board(owner));

@@ -1,0 +1,147 @@
+//! Gives each worker its own offset in the files that were open for reading when the workers were started.
+//!
+//! A fork shares one offset between all who hold a descriptor, so one worker's `seek` would move another's
+//! `read`. A worker therefore opens each such file again, under the same number. It goes through
+//! `/proc/self/fd`, which also reaches deleted files and memfds. The supervisor keeps the originals, and
+//! with them any `flock` that the program had.
+//!
+//! The offsets are read before the supervisor is forked. They then match the buffers in its copy of the
+//! program's memory, wherever the program moves on to.
+//!
+//! Logs keep their shared offset, since writers with an offset each would overwrite each other. Those
+//! are the files that are open only for writing, the standard output and error, and any that
+//! [`OpenFile::looks_like_a_log`].
+
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+
+use rustix::fs::{FileType, Mode, OFlags, SeekFrom, Stat, fcntl_getfl, fstat, open, seek, tell};
+use rustix::io::{Errno, FdFlags, fcntl_getfd, pread};
+
+use super::Body;
+use super::inherited::{borrow, descriptors};
+use crate::error::{Error, ErrorKind, Result};
+
+/// The flags that say how a file is used, as opposed to how it was found or made.
+const LASTING_FLAGS: OFlags = OFlags::RWMODE
+    .union(OFlags::APPEND)
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::DIRECT)
+    .union(OFlags::SYNC)
+    .union(OFlags::NOATIME);
+
+/// A file that is open for reading.
+struct OpenFile {
+    number: RawFd,
+    stat: Stat,
+    flags: OFlags,
+    offset: u64,
+}
+
+/// Notes the offsets as they are now, and returns a body that gives its worker those before it runs `body`.
+pub(super) fn with_own_offsets(mut body: Body<'_>) -> Result<Body<'_>> {
+    let files: Vec<_> = readable_files()?.filter(|file| !file.looks_like_a_log()).collect();
+    Ok(Box::new(move |seat| {
+        files.iter().try_for_each(OpenFile::take_own_offset)?;
+        body(seat)
+    }))
+}
+
+/// The descriptors whose offset workers would share because they look like logs, although they can be read.
+pub fn readable_logs() -> Result<Vec<RawFd>> {
+    Ok(readable_files()?.filter(OpenFile::looks_like_a_log).map(|file| file.number).collect())
+}
+
+/// Gives this process its own offset in the readable file that `descriptor` refers to.
+pub fn take_own_offset(descriptor: RawFd) -> Result<()> {
+    if descriptor < 0 {
+        return Ok(());
+    }
+    OpenFile::inspect(descriptor).map_or(Ok(()), |file| file.take_own_offset())
+}
+
+fn readable_files() -> Result<impl Iterator<Item = OpenFile>> {
+    Ok(descriptors()?.into_iter().filter_map(OpenFile::inspect).filter(|file| !file.is_standard_output()))
+}
+
+fn is_same_file(descriptor: BorrowedFd<'_>, stat: &Stat) -> bool {
+    fstat(descriptor).is_ok_and(|found| (found.st_dev, found.st_ino) == (stat.st_dev, stat.st_ino))
+}
+
+impl OpenFile {
+    /// Returns `None` if the descriptor cannot be read, or has no offset.
+    fn inspect(number: RawFd) -> Option<Self> {
+        let descriptor = borrow(number);
+        let stat = fstat(descriptor).ok()?;
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        if !matches!(kind, FileType::RegularFile | FileType::Directory | FileType::BlockDevice) {
+            return None;
+        }
+        let flags = fcntl_getfl(descriptor).ok().filter(|flags| !flags.contains(OFlags::WRONLY))?;
+        Some(Self { number, stat, flags, offset: tell(descriptor).ok()? })
+    }
+
+    /// Whether a write would go to the offset. An appended one goes to the end.
+    fn writes_at_offset(&self) -> bool {
+        self.flags.contains(OFlags::RDWR) && !self.flags.contains(OFlags::APPEND)
+    }
+
+    fn is_standard_output(&self) -> bool {
+        let streams = [libc::STDOUT_FILENO, libc::STDERR_FILENO];
+        self.writes_at_offset() && streams.iter().any(|&stream| is_same_file(borrow(stream), &self.stat))
+    }
+
+    /// Whether it seems to be there to be written, one record after another.
+    fn looks_like_a_log(&self) -> bool {
+        if !self.writes_at_offset() || self.offset != self.stat.st_size as u64 {
+            return false;
+        }
+        // Python's `tempfile` opens its named files with this flag.
+        let is_temporary = self.stat.st_nlink == 0 || self.flags.contains(OFlags::NOFOLLOW);
+        self.offset == 0 || !is_temporary && self.ends_in_text()
+    }
+
+    fn ends_in_text(&self) -> bool {
+        let mut tail = [0; 1024];
+        let start = self.offset.saturating_sub(tail.len() as u64);
+        let Ok(len) = pread(borrow(self.number), &mut tail, start) else { return false };
+        let is_text = |byte: &u8| !byte.is_ascii_control() || b"\t\n\r\x1b".contains(byte);
+        tail[..len].contains(&b'\n') && tail[..len].iter().all(is_text)
+    }
+
+    fn take_own_offset(&self) -> Result<()> {
+        let descriptor = borrow(self.number);
+        // ringfeed's own descriptors are closed by the fork, and another thread may have closed any other.
+        if !is_same_file(descriptor, &self.stat) {
+            return Ok(());
+        }
+        let closes_on_exec = fcntl_getfd(descriptor).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
+        let path = format!("/proc/self/fd/{}", self.number);
+        let Err(cause) = self.reopen(&path, closes_on_exec) else { return Ok(()) };
+        // Neither a launcher's file that this user may not open nor a kernel object is the program's data.
+        if (cause == Errno::ACCESS && !closes_on_exec) || self.stat.st_size == 0 {
+            return Ok(());
+        }
+        let name = std::fs::read_link(&path).unwrap_or_else(|_| path.into());
+        Err(Error::new(
+            ErrorKind::Io,
+            format_args!(
+                "cannot open {} again to give a worker its own offset in it: {cause}; \
+                 close it before the workers start, or leave it so that it can be opened",
+                name.display()
+            ),
+        ))
+    }
+
+    fn reopen(&self, path: &str, closes_on_exec: bool) -> Result<(), Errno> {
+        let own = open(path, (self.flags & LASTING_FLAGS) | OFlags::CLOEXEC, Mode::empty())?;
+        if self.offset != 0 {
+            seek(&own, SeekFrom::Start(self.offset))?;
+        }
+        let flags = if closes_on_exec { libc::O_CLOEXEC } else { 0 };
+        // SAFETY: whoever owns the number finds the same file there, with the same flags.
+        if unsafe { libc::dup3(own.as_raw_fd(), self.number, flags) } < 0 {
+            return Err(Errno::from_raw_os_error(nix::Error::last_raw()));
+        }
+        Ok(())
+    }
+}
