@@ -17,7 +17,8 @@ from ._sinks import Outlet, Sink
 class Logger:
     """Writes `metrics.jsonl`, TensorBoard events and a text log into `folder`, from a process of its own.
 
-    Each call copies its arguments to shared memory and returns. What the folder holds is added to.
+    Each call copies its arguments to shared memory and returns. They are written even if the program is
+    killed then. What the folder holds is added to, and TensorBoard shows the new steps in place of the old.
     Each of `sinks` is called with the scalars and their step, on a thread of this process.
     """
 
@@ -75,7 +76,11 @@ class Logger:
                 warn(notice)
 
     def finish(self) -> None:
-        """Writes what is left, and ends the process. It also happens at exit."""
+        """Writes what is left, and ends the process. It also happens at exit.
+
+        If the disk is full, this raises `OSError` and the logger stays open.
+        """
+        self._logger.finish()
         self._finish()
 
     def __enter__(self) -> Self:
@@ -86,9 +91,11 @@ class Logger:
 
 
 def _finish(logger: _native.Logger, outlet: Outlet | None) -> None:
-    logger.finish()
-    if outlet:
-        outlet.finish()
+    try:
+        logger.finish()
+    finally:
+        if outlet:
+            outlet.finish()
 
 
 def _step(step: SupportsIndex) -> int:

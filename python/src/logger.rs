@@ -1,17 +1,20 @@
 //! The logger process, for a program that is no `ringfeed train`.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use ringfeed::Error;
 use ringfeed::internals::{
     Board, BoardKind, Content, Descriptor, Exhibit, Histogram, Hub, Lineage, Metrics, OWNER,
-    PROGRAM_RING_BYTES, Picture, Producer, RESERVED_NAMES, Record, Role, Stage, Supervisor, lock, now,
+    PROGRAM_RING_BYTES, Picture, Producer, RESERVED_NAMES, Record, Role, Seat, Stage, Supervisor, failure,
+    lock, now,
 };
+use ringfeed::{Error, ErrorKind};
 
 use crate::raised;
 
@@ -19,11 +22,110 @@ const LOGGER: usize = 1;
 /// Leaves room in the ring for the name and the framing.
 const MAX_CONTENT: usize = PROGRAM_RING_BYTES - (1 << 20);
 
+/// The program's side of a logger that has not been finished.
 struct Open {
+    board: Board,
     hub: Hub,
     ring: Producer<Record>,
-    supervisor: Supervisor,
-    _lock: Descriptor,
+    /// `None` if another could not be started.
+    supervisor: Option<Supervisor>,
+    folder_lock: Descriptor,
+    /// The warning that the supervisor was replaced, until it is passed on.
+    replacement: Option<String>,
+    /// Whether the logger was failing to write at the last call.
+    was_failing: bool,
+}
+
+impl Open {
+    fn new(folder: &Path) -> Result<Self, Error> {
+        let (folder_lock, board) = (Descriptor::new(lock(folder)?), Board::create(1, 1)?);
+        board.describe(BoardKind::Logger, Some(folder));
+        let hub = Hub::append(folder, &board)?.outlasting_write_errors()?;
+        let ring = hub.ring(OWNER).producer();
+        let mut open =
+            Self { board, hub, ring, supervisor: None, folder_lock, replacement: None, was_failing: false };
+        open.supervisor()?;
+        Ok(open)
+    }
+
+    /// The supervisor, which is started if none is running.
+    fn supervisor(&mut self) -> Result<&Supervisor, Error> {
+        // Dropping a dead one ends its logger, so that there are never two.
+        if self.supervisor.take_if(|supervisor| !supervisor.is_running()).is_some() {
+            self.replacement = Some("the logger's supervisor was killed and was replaced".to_owned());
+        }
+        let supervisor = match self.supervisor.take() {
+            Some(supervisor) => supervisor,
+            None => self.start()?,
+        };
+        Ok(self.supervisor.insert(supervisor))
+    }
+
+    fn start(&self) -> Result<Supervisor, Error> {
+        self.board.failure().map_or(Ok(()), Err)?;
+        // With this copy, the folder stays locked until the logger has written what a dead program left.
+        let folder_lock = self.folder_lock.with(File::try_clone).map_err(|cause| {
+            failure(ErrorKind::Io, format_args!("cannot give the logger its folder's lock: {cause}"))
+        })?;
+        let kept = [self.hub.descriptors(), &[folder_lock.as_raw_fd()]].concat();
+        let roles = vec![Role::new("logger", "record", None)];
+        let body = Box::new(|seat: &Seat| self.hub.serve(seat, &mut []));
+        // SAFETY: the logger runs no Python, and no other thread of this program writes logs with the
+        // libraries that it uses. It needs only the hub, and the files that it opens itself.
+        unsafe { Supervisor::fork_isolated(&self.board, roles, body, &kept) }
+    }
+
+    /// Returns whether there was room for `record`, and any warning.
+    fn try_send(&mut self, record: &Record) -> Result<(bool, Option<String>), Error> {
+        self.board.failure().map_or(Ok(()), Err)?;
+        let is_sent = self.ring.try_push(record)?;
+        // If the supervisor is alive after the push, its logger writes the record whoever dies next.
+        self.supervisor()?;
+        let is_failing = self.hub.is_failing();
+        if !is_failing && (!is_sent || self.ring.is_filling()) {
+            self.board.ring(LOGGER);
+        }
+        if !is_sent {
+            self.board.account(OWNER).enter(Stage::Logger);
+            let waited = self.wait_for_room();
+            self.board.account(OWNER).enter(Stage::Own);
+            return waited.map(|()| (false, self.notice()));
+        }
+        if std::mem::replace(&mut self.was_failing, is_failing) || !is_failing {
+            return Ok((true, None));
+        }
+        let warning = |error| format!("{error}; the logger keeps what it is given, and tries again");
+        Ok((true, self.hub.write_error().map(warning)))
+    }
+
+    /// Waits briefly. It fails if the logger cannot write, since then no room may ever come.
+    fn wait_for_room(&mut self) -> Result<(), Error> {
+        if self.hub.is_failing() {
+            return self.flush().map(drop);
+        }
+        let supervisor = self.supervisor()?;
+        supervisor.nudge();
+        supervisor.has_exited(Duration::from_millis(10));
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<bool, Error> {
+        self.supervisor()?.nudge();
+        let is_served =
+            || self.supervisor.as_ref().is_some_and(Supervisor::is_running) && self.hub.has_logger();
+        let is_done = self.hub.flush(&is_served)?;
+        self.board.failure().map_or(Ok(is_done), Err)
+    }
+
+    fn notice(&mut self) -> Option<String> {
+        self.replacement.take().or_else(|| self.supervisor.as_mut()?.notice())
+    }
+
+    /// Writes what is left. If that fails, a logger goes on trying.
+    fn finish(&mut self) -> Result<(), Error> {
+        self.supervisor = None;
+        self.hub.drain_here().inspect_err(|_| _ = self.supervisor())
+    }
 }
 
 #[pyclass(frozen, module = "ringfeed._native")]
@@ -54,24 +156,16 @@ impl Logger {
 
     /// Waits only if the ring is full.
     fn send(&self, py: Python<'_>, record: &Record) -> PyResult<()> {
-        let try_send = |open: &mut Open| {
-            self.board.failure().map_or(Ok(()), Err)?;
-            let is_sent = open.ring.try_push(record)?;
-            if !is_sent || open.ring.is_filling() {
-                self.board.ring(LOGGER);
+        loop {
+            let (is_sent, warning) = self.with(py, |open| open.try_send(record))?;
+            if let Some(warning) = warning {
+                py.import("ringfeed._life")?.call_method1("warn", (warning,))?;
             }
-            if !is_sent {
-                open.supervisor.check()?;
-                self.blocked(true);
-                open.supervisor.has_exited(Duration::from_millis(10));
-                self.blocked(false);
+            if is_sent {
+                return Ok(());
             }
-            Ok(is_sent)
-        };
-        while !self.with(py, try_send)? {
             py.check_signals()?;
         }
-        Ok(())
     }
 
     fn show(&self, py: Python<'_>, name: String, step: u64, content: Content) -> PyResult<()> {
@@ -98,17 +192,8 @@ impl Logger {
     #[new]
     fn new(folder: PathBuf) -> PyResult<Self> {
         let start = || {
-            let (lock, board) = (Descriptor::new(lock(&folder)?), Board::create(1, 1)?);
-            board.describe(BoardKind::Logger, Some(&folder));
-            let hub = Hub::append(&folder, &board)?;
-            let roles = vec![Role::new("logger", "record", None)];
-            // SAFETY: the logger runs no Python, and no other thread of this program writes logs
-            // with the libraries that it uses.
-            let supervisor = unsafe {
-                Supervisor::fork_unchecked(&board, roles, Box::new(|seat| hub.serve(seat, &mut [])))
-            }?;
-            let open = Open { ring: hub.ring(OWNER).producer(), hub, supervisor, _lock: lock };
-            Ok(Self { board: board.unnamed(), lineage: Lineage::here(), open: Mutex::new(Some(open)) })
+            let open = Open::new(&folder)?;
+            Ok(Self { board: open.board.unnamed(), lineage: Lineage::here(), open: Mutex::new(Some(open)) })
         };
         start().map_err(raised)
     }
@@ -155,24 +240,19 @@ impl Logger {
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<bool> {
-        self.with(py, |Open { hub, supervisor, .. }| {
-            supervisor.nudge();
-            let is_done = hub.flush(&|| supervisor.is_running() && hub.has_logger())?;
-            supervisor.check().map(|()| is_done)
-        })
+        self.with(py, Open::flush)
     }
 
     fn notice(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        self.with(py, |open| Ok(open.supervisor.notice()))
+        self.with(py, |open| Ok(open.notice()))
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
         let finish = || {
-            let open = crate::lock(&self.open).take();
-            open.map_or(Ok(()), |Open { hub, supervisor, _lock, .. }| {
-                drop(supervisor);
-                hub.drain_here()
-            })
+            let mut open = crate::lock(&self.open);
+            open.as_mut().map_or(Ok(()), Open::finish)?;
+            *open = None;
+            Ok(())
         };
         if self.lineage.is_here() { py.detach(finish).map_err(raised) } else { Ok(()) }
     }

@@ -1,16 +1,24 @@
 """`ringfeed.Logger`, read back with TensorBoard's reader and Pillow."""
 
+import fcntl
 import io
 import math
+import mmap
 import os
+import select
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from harness import metrics
+from harness import is_alive, metrics
 from PIL import Image
-from support import named, run, script
+from support import named, ours, run, script
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from waiting import eventually
 
@@ -88,6 +96,132 @@ def test_a_folder_is_added_to_even_after_a_torn_write_and_exit_finishes_the_logg
     assert (
         [line["loss"] for line in metrics()] == [event.value for event in events().Scalars("loss")] == [1, 3]
     )
+
+
+PROGRAM = """
+import os, sys, ringfeed
+logger = ringfeed.Logger("run")
+for line in sys.stdin:
+    for step in range(*map(int, line.split())):
+        logger.scalar("loss", step, step)
+    print(flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "first_victims", "last_victims"),
+    [
+        (signal.SIGTERM, [], []),
+        (signal.SIGKILL, [], []),
+        (signal.SIGKILL, [], ["rf:logger"]),
+        (signal.SIGKILL, [], ["rf:supervisor"]),
+        (signal.SIGKILL, ["rf:supervisor", "rf:logger"], []),
+    ],
+)
+def test_what_was_accepted_is_written_after_the_program_is_killed(number, first_victims, last_victims):
+    def log(steps, victims):
+        """The logger is suspended, so that it has written none of the steps when the kills come."""
+        eventually(lambda: named("rf:logger", program.pid)).suspend()
+        print(steps, file=program.stdin, flush=True)
+        program.stdout.readline()
+        family.extend(ours(program.pid))
+        doomed = [named(victim, program.pid) for victim in victims]
+        for signal_number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in reversed(doomed):
+                process.send_signal(signal_number)
+        eventually(lambda: not any(is_alive(process.pid) for process in doomed))
+
+    family, pipe = [], subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", PROGRAM], stdin=pipe, stdout=pipe, text=True) as program:
+        log("0 100", first_victims)
+        print("100 101", file=program.stdin, flush=True)
+        program.stdout.readline()
+        log("101 200", last_victims)
+        program.send_signal(number)
+        program.wait()
+    # A resumed program waits until the dead one's logger is done.
+    with ringfeed.Logger("run") as logger:
+        logger.scalar("loss", 200, 200)
+    assert [line["loss"] for line in metrics()] == list(range(201))
+    assert [event.step for event in events().Scalars("loss")] == list(range(201))
+    eventually(lambda: not any(is_alive(process.pid) for process in family))
+
+
+def test_a_killed_supervisor_is_replaced():
+    with ringfeed.Logger("run") as logger:
+        logger.scalar("loss", 0, 0)
+        (supervisor := named("rf:supervisor")).kill()
+        eventually(lambda: not is_alive(supervisor.pid))
+        logger.scalar("loss", 1, 1)
+        eventually(lambda: Path("run/metrics.jsonl").read_text().count("\n") == 2)
+        with pytest.warns(RuntimeWarning, match="supervisor was killed and was replaced"):
+            logger.flush()
+
+
+def test_a_disk_that_refuses_writes_for_a_while_loses_and_repeats_nothing():
+    logger = ringfeed.Logger("run")
+    process, unlimited = eventually(lambda: named("rf:logger")), psutil.RLIM_INFINITY
+    process.rlimit(psutil.RLIMIT_FSIZE, (1000, unlimited))
+    process.suspend()
+    for step in range(100):
+        logger.scalar("loss", step, step)
+        logger.text("note", "words", step)
+    process.resume()
+    with pytest.raises(OSError, match=r"cannot write .*metrics\.jsonl"):
+        logger.flush()
+    with pytest.warns(RuntimeWarning, match="tries again"):
+        logger.text("long", "x" * (13 << 20), 0)
+    with pytest.raises(OSError, match="cannot write"):
+        logger.text("no room", "x" * (20 << 20), 0)
+    process.rlimit(psutil.RLIMIT_FSIZE, (unlimited, unlimited))
+    eventually(lambda: Path("run/metrics.jsonl").read_text().count("\n") == 100)
+    logger.scalar("loss", 100, 100)
+    logger.finish()
+    assert [line["loss"] for line in metrics()] == list(range(101))
+    text = "".join(path.read_text() for path in Path("run/logs").iterdir())
+    assert text.count("note: words") == 100
+
+
+def test_a_logger_holds_none_of_the_programs_pipes_or_locks():
+    reader, writer = os.pipe()
+    Path("data").write_bytes(b"data")
+    with open("data") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        logger = ringfeed.Logger("run")
+    os.close(writer)
+    with logger, open("data") as file, open(reader) as pipe:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert select.select([pipe], [], [], 0)[0] and pipe.read() == ""
+        streams = {os.readlink(f"/proc/{process.pid}/fd/{fd}") for process in ours() for fd in range(3)}
+        assert streams == {"/dev/null"}
+
+
+def test_after_a_resume_tensorboard_shows_each_step_once_and_keeps_what_was_not_logged_again():
+    def log(attempt, steps, kill_at=None):
+        with ringfeed.Logger("run") as logger:
+            logger.text("settings", f"attempt {attempt}", 0)
+            for step in steps:
+                logger.scalar("loss", attempt, step)
+                if step % 10 == 9:
+                    logger.scalar("accuracy", attempt, step // 10)
+                    logger.histogram("weights", [attempt], step)
+                if step == kill_at:
+                    logger.flush()
+                    named("rf:logger").kill()
+
+    log(1, range(45))
+    live = plugin_event_accumulator.EventAccumulator("run", size_guidance={"tensors": 0}).Reload()
+    log(2, range(20, 35), kill_at=22)
+    log(3, range(30, 33))
+    found = EventAccumulator("run", size_guidance={"scalars": 0, "histograms": 0}).Reload()
+    losses = list(enumerate([1] * 20 + [2] * 10 + [3] * 3))
+    assert [(event.step, event.value) for event in found.Scalars("loss")] == losses
+    assert [(event.step, event.value) for event in found.Scalars("accuracy")] == [(0, 1), (1, 1), (2, 2)]
+    assert [event.step for event in found.Histograms("weights")] == [9, 19, 29]
+    live.Reload()
+    assert [event.tensor_proto.string_val for event in live.Tensors("settings")] == [[b"attempt 3"]]
+    assert [(event.step, event.tensor_proto.float_val[0]) for event in live.Tensors("loss")] == losses
+    assert [event.step for event in live.Tensors("accuracy")] == [0, 1, 2]
 
 
 def test_misuse_is_refused_with_its_cause():

@@ -1,6 +1,7 @@
 //! What senders, the logger and the owner share.
 
 use std::cell::Cell;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -10,12 +11,12 @@ use std::time::Duration;
 use ipc_channel::ipc::{self, IpcReceiver, IpcSender};
 use serde::{Deserialize, Serialize};
 
+use super::Exhibit;
 use super::metrics::{Metrics, MetricsFiles};
-use super::sink::Outlet;
+use super::resume::EarlierSteps;
 use super::writer::Writer;
-use super::{Exhibit, Sink};
-use crate::error::{Attempt, Result};
-use crate::process::{Board, Fitting, OWNER, Seat};
+use crate::error::{Attempt, Error, Result};
+use crate::process::{Board, Fitting, with_new_sockets};
 use crate::shm::{Ring, Segment, Snapshot};
 
 /// A run logs only numbers and lines.
@@ -27,6 +28,8 @@ const MAX_UNANSWERED: u64 = 64;
 const FLUSH_SLICE: Duration = Duration::from_millis(20);
 /// A flush gives up on a stuck logger after this many slices, so that it cannot hold up a checkpoint.
 const FLUSH_SLICES: u32 = 250;
+/// Room for a message with a path of any length in it.
+const ERROR_BYTES: usize = 16 << 10;
 
 /// What a sender sends.
 #[derive(Serialize, Deserialize)]
@@ -66,7 +69,7 @@ impl Steps {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Command {
+pub(super) enum Command {
     /// Write everything sent so far, wait for the disk, and reply with this number.
     Flush(u64),
 }
@@ -107,9 +110,15 @@ pub struct Hub {
     pub(super) segment: Arc<Segment>,
     ring_bytes: usize,
     pub(super) commit: Snapshot<Commit>,
-    commands: (IpcSender<Command>, IpcReceiver<Command>),
-    replies: (IpcSender<u64>, IpcReceiver<u64>),
+    pub(super) commands: (IpcSender<Command>, IpcReceiver<Command>),
+    pub(super) replies: (IpcSender<u64>, IpcReceiver<u64>),
+    /// The descriptors of `commands` and `replies`.
+    sockets: Vec<RawFd>,
     answered: Cell<u64>,
+    /// The length of the events that earlier programs wrote, if this one adds to them at any steps.
+    earlier_bytes: Option<u64>,
+    /// If write errors are outlasted: the latest, with an odd version while it lasts.
+    pub(super) write_error: Option<Snapshot<Option<Error>>>,
 }
 
 impl Hub {
@@ -127,10 +136,17 @@ impl Hub {
     }
 
     /// Prepares for the owner alone to add to the files in `folder`, at any steps. The logger is
-    /// the board's only worker.
+    /// the board's first worker, and writes what it was sent even if the owner dies.
     pub fn append(folder: &Path, board: &Board) -> Result<Self> {
         let start = Commit { positions: vec![0], lengths: MetricsFiles::mend(folder)?, steps: Steps::All };
-        Self::new(folder, board, vec!["owner".to_owned()], 1, PROGRAM_RING_BYTES, &start)
+        let hub = Self::new(folder, board, vec!["owner".to_owned()], 1, PROGRAM_RING_BYTES, &start)?;
+        board.let_drain(hub.logger);
+        Ok(Self { earlier_bytes: Some(start.lengths[1]), ..hub })
+    }
+
+    /// Has the logger keep what it cannot write and try again, instead of failing the run.
+    pub fn outlasting_write_errors(self) -> Result<Self> {
+        Ok(Self { write_error: Some(Snapshot::create(ERROR_BYTES, 0)?), ..self })
     }
 
     fn new(
@@ -145,6 +161,10 @@ impl Hub {
         commit.publish(start, &[])?;
         let segment = Arc::new(Segment::create("log", names.len() * sender_bytes(ring_bytes) + 16)?);
         board.fit(Fitting::Log, &(segment.address(), names.len(), ring_bytes));
+        let ((commands, replies), sockets) = with_new_sockets(|| {
+            let commands = ipc::channel().cannot("open a channel to the logger")?;
+            Ok((commands, ipc::channel().cannot("open a channel from the logger")?))
+        })?;
         Ok(Self {
             folder: folder.to_owned(),
             board: board.clone(),
@@ -153,10 +173,35 @@ impl Hub {
             ring_bytes,
             names,
             commit,
-            commands: ipc::channel().cannot("open a channel to the logger")?,
-            replies: ipc::channel().cannot("open a channel from the logger")?,
+            commands,
+            replies,
+            sockets,
             answered: Cell::new(0),
+            earlier_bytes: None,
+            write_error: None,
         })
+    }
+
+    /// The descriptors that the logger has to inherit.
+    pub fn descriptors(&self) -> &[RawFd] {
+        &self.sockets
+    }
+
+    pub(super) fn earlier_steps(&self) -> Result<EarlierSteps> {
+        match self.earlier_bytes {
+            Some(bytes) => EarlierSteps::read(&self.folder, bytes),
+            None => Ok(EarlierSteps::default()),
+        }
+    }
+
+    /// Whether the logger's last attempt to write failed, and it is going to try again.
+    pub fn is_failing(&self) -> bool {
+        self.write_error.as_ref().is_some_and(|error| error.version() % 2 == 1)
+    }
+
+    /// Why the logger is failing, if it is.
+    pub fn write_error(&self) -> Option<Error> {
+        self.write_error.as_ref()?.read(&mut []).ok()??
     }
 
     /// The number of rings.
@@ -175,51 +220,13 @@ impl Hub {
     }
 
     /// The commands sent. ipc-channel has nothing that a sleeper could wait on, so this stands in.
-    fn sent(&self) -> &AtomicU64 {
+    pub(super) fn sent(&self) -> &AtomicU64 {
         self.segment.get(self.names.len() * sender_bytes(self.ring_bytes))
     }
 
     /// 1 once the owner has asked for the sinks to be finished, and 2 once they are.
-    fn finale(&self) -> &AtomicU64 {
+    pub(super) fn finale(&self) -> &AtomicU64 {
         self.segment.get(self.names.len() * sender_bytes(self.ring_bytes) + size_of::<u64>())
-    }
-
-    /// The logger's body: writes until its stop event, and then what is left.
-    pub fn serve(&self, seat: &Seat, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
-        let sinks = if self.finale().load(Acquire) == 2 { &mut [] } else { sinks };
-        let (mut writer, mut outlet) = (Writer::open(self)?, Outlet::new(sinks));
-        loop {
-            // These are read before draining, so that what was sent before them is written.
-            let (sent, is_last) = (self.sent().load(Acquire), seat.should_stop());
-            let is_finale = is_last || self.finale().load(Acquire) == 1;
-            let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
-            if flush.is_some() || is_finale || !outlet.is_behind() {
-                writer.drain(|metrics| outlet.add(metrics))?;
-                seat.progress();
-            }
-            if flush.is_some() || is_last {
-                writer.sync()?;
-            }
-            if let Some(Command::Flush(number)) = flush {
-                self.replies.0.send(number).cannot("answer the owner")?;
-            }
-            if is_finale {
-                outlet.finish(seat);
-                self.finale().store(2, Release);
-                self.board.ring(OWNER);
-            }
-            if is_last {
-                return Ok(());
-            }
-            if outlet.feed(seat) {
-                seat.begin(None);
-                seat.wait(|| {
-                    self.sent().load(Acquire) != sent
-                        || writer.is_filling()
-                        || self.finale().load(Acquire) == 1
-                });
-            }
-        }
     }
 
     /// Asks for the sinks to be given all that is left, and returns whether they have been.
@@ -255,7 +262,7 @@ impl Hub {
                 Err(_) => break,
             }
             if self.answered.get() >= wanted {
-                return Ok(true);
+                return self.write_error().map_or(Ok(true), Err);
             }
         }
         Ok(false)

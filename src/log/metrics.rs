@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::resume::EarlierSteps;
 use super::{EVENTS_FILE, Exhibit, tensorboard};
 use crate::error::{Attempt, Result};
 
@@ -89,8 +90,9 @@ impl Journal {
     }
 
     fn sync(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.is_synced, true) {
+        if !self.is_synced {
             self.file.sync_data().writing(&self.path)?;
+            self.is_synced = true;
         }
         Ok(())
     }
@@ -157,13 +159,30 @@ impl MetricsFiles {
         Ok([lines.len, events.write()?])
     }
 
-    pub fn show(&mut self, exhibit: Exhibit) -> Result<()> {
-        tensorboard::show(exhibit, &mut self.events.pending)
+    pub fn show(&mut self, exhibit: Exhibit, earlier: &mut EarlierSteps) -> Result<()> {
+        let (step, time, events) = (exhibit.step, exhibit.time, &mut self.events.pending);
+        if !earlier.replace(&exhibit.name, step) {
+            return tensorboard::show(exhibit, events);
+        }
+        let mut shown = Ok(());
+        tensorboard::replacing(step, time, events, |events| shown = tensorboard::show(exhibit, events));
+        shown
     }
 
-    pub fn add(&mut self, metrics: &Metrics) {
+    pub fn add(&mut self, metrics: &Metrics, earlier: &mut EarlierSteps) {
         self.lines.pending.extend(metrics.to_json().into_iter().chain(*b"\n"));
-        tensorboard::add(metrics, &mut self.events.pending);
+        let replaced = metrics.values.iter().filter(|(name, _)| earlier.replace(name, metrics.step)).count();
+        let (events, add) = (&mut self.events.pending, |events: &mut _| tensorboard::add(metrics, events));
+        if replaced == 0 {
+            add(events)
+        } else {
+            tensorboard::replacing(metrics.step, metrics.time, events, add)
+        }
+    }
+
+    /// The bytes that have been added and not written.
+    pub fn pending(&self) -> usize {
+        self.lines.pending.len() + self.events.pending.len()
     }
 
     /// Writes what was added, and returns the files' lengths.

@@ -4,11 +4,15 @@
 //! a record only after writing it, and commits its place in every ring together with the lengths
 //! of the metrics files. A replacement cuts the files back to those lengths and reads on from
 //! those places, so a killed logger neither loses nor repeats a metric. It may repeat text lines.
+//!
+//! A record that cannot be written stays in its ring too, which lets a program's logger outlast a full disk.
 
 mod exhibit;
 mod hub;
 mod machine;
 mod metrics;
+mod process;
+mod resume;
 mod sender;
 mod sink;
 mod tensorboard;

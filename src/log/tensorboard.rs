@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::path::Path;
 
 use prost::Message;
 
@@ -92,7 +93,43 @@ fn frame(event: &Event, file: &mut Vec<u8>) {
 
 /// Appends the record that a file begins with.
 pub(super) fn start(file: &mut Vec<u8>) {
-    frame(&Event { file_version: Some("brain.Event:2".to_owned()), ..Event::default() }, file);
+    set_version(2, file);
+}
+
+fn set_version(version: u32, file: &mut Vec<u8>) {
+    frame(&Event { file_version: Some(format!("brain.Event:{version}")), ..Event::default() }, file);
+}
+
+/// Makes the event that `append` adds at `step` hide the events of its names from that step on.
+///
+/// TensorBoard's data server does that by itself. Its Python readers do it only in a file of version 1, for
+/// an event whose step is below the previous one's. The restart event of version 2 would hide every name.
+pub(super) fn replacing(step: u64, time: f64, file: &mut Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) {
+    set_version(1, file);
+    summarise(step.saturating_add(1).min(i64::MAX as u64), time, Vec::new(), file);
+    append(file);
+    set_version(2, file);
+}
+
+/// Gives `visit` the offset, the name and the step of each value in a file of whole frames.
+pub(super) fn read_names(path: &Path, mut visit: impl FnMut(u64, String, u64)) -> io::Result<()> {
+    let mut file = BufReader::new(File::open(path)?);
+    let (len, mut offset, mut body) = (file.get_ref().metadata()?.len(), 0, Vec::new());
+    while offset < len {
+        // Each of the length and the body is followed by its checksum.
+        let mut prefix = [0; 8];
+        file.read_exact(&mut prefix)?;
+        file.seek_relative(4)?;
+        body.clear();
+        file.by_ref().take(u64::from_le_bytes(prefix)).read_to_end(&mut body)?;
+        file.seek_relative(4)?;
+        let Event { step, summary, .. } = Event::decode(body.as_slice()).unwrap_or_default();
+        for value in summary.unwrap_or_default().value {
+            visit(offset, value.tag, step as u64);
+        }
+        offset += 16 + body.len() as u64;
+    }
+    Ok(())
 }
 
 /// The length of the whole frames at the start of a file of `len` bytes.

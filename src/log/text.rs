@@ -42,10 +42,26 @@ impl TextLog {
     }
 
     pub fn write(&mut self) -> Result<()> {
-        self.is_synced &= self.pending.is_empty();
-        self.file.write_all(self.pending.as_bytes()).writing(&self.current)?;
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        self.is_synced = false;
+        let before = self.current.metadata().map_or(0, |found| found.len());
+        self.file
+            .write_all(self.pending.as_bytes())
+            .inspect_err(|_| self.cut(before))
+            .writing(&self.current)?;
         self.pending.clear();
         Ok(())
+    }
+
+    /// Takes back the part of a failed write that followed the first `len` bytes, since it will be repeated.
+    fn cut(&self, len: u64) {
+        if let Ok(file) = std::fs::File::options().write(true).open(&self.current)
+            && file.metadata().is_ok_and(|found| found.len() > len)
+        {
+            let _ = file.set_len(len);
+        }
     }
 
     pub fn sync(&mut self) -> Result<()> {

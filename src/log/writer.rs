@@ -5,10 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::hub::{Commit, Record, Steps};
 use super::metrics::{Metrics, MetricsFiles};
+use super::resume::EarlierSteps;
 use super::text::TextLog;
 use super::{Content, Hub};
 use crate::error::Result;
 use crate::shm::Consumer;
+
+/// A backlog is written in parts of about this size, so that a kill does not undo all of the work.
+const BATCH_BYTES: usize = 1 << 20;
 
 pub(super) struct Writer<'a> {
     hub: &'a Hub,
@@ -16,6 +20,8 @@ pub(super) struct Writer<'a> {
     metrics: MetricsFiles,
     text: TextLog,
     steps: Steps,
+    /// Read before the first record is added.
+    earlier: Option<EarlierSteps>,
 }
 
 impl<'a> Writer<'a> {
@@ -25,7 +31,7 @@ impl<'a> Writer<'a> {
         let mut rings: Vec<_> = (0..hub.names.len()).map(|seat| hub.ring(seat).consumer()).collect();
         rings.iter_mut().zip(positions).for_each(|(ring, position)| ring.skip_to(position));
         let (metrics, text) = (MetricsFiles::open(&hub.folder, lengths)?, TextLog::open(&hub.folder)?);
-        Ok(Self { hub, rings, metrics, text, steps })
+        Ok(Self { hub, rings, metrics, text, steps, earlier: None })
     }
 
     pub fn is_filling(&self) -> bool {
@@ -33,31 +39,50 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes what has been sent up to now, and gives `written` the metrics. A busy sender cannot keep it
-    /// from returning.
+    /// from returning. After an error, another call goes on from where this one got to.
     pub fn drain(&mut self, mut written: impl FnMut(Metrics)) -> Result<()> {
-        for (seat, (ring, name)) in self.rings.iter_mut().zip(&self.hub.names).enumerate() {
-            let end = ring.published();
-            while ring.position() < end {
-                match ring.try_read()? {
-                    Some(Record::Line(line)) => self.text.add(name, &line),
-                    Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
-                        self.metrics.add(&metrics);
-                        written(metrics);
-                    }
-                    Some(Record::Exhibit(exhibit)) => {
-                        if let Content::Text(text) = &exhibit.content {
-                            self.text.add(name, &format!("step {}, {}: {text}", exhibit.step, exhibit.name));
-                        }
-                        self.metrics.show(exhibit)?;
-                    }
-                    _ => {}
+        for seat in 0..self.rings.len() {
+            let end = self.rings[seat].published();
+            while self.rings[seat].position() < end {
+                if self.metrics.pending() > BATCH_BYTES {
+                    self.commit()?;
                 }
+                self.add_next(seat, &mut written)?;
             }
             let dropped = self.hub.segment.get::<AtomicU64>(self.hub.dropped(seat)).swap(0, Relaxed);
             if dropped > 0 {
-                self.text.add(name, &format!("{dropped} lines were dropped because the logger was behind"));
+                let line = format!("{dropped} lines were dropped because the logger was behind");
+                self.text.add(&self.hub.names[seat], &line);
             }
         }
+        self.commit()
+    }
+
+    fn add_next(&mut self, seat: usize, written: &mut impl FnMut(Metrics)) -> Result<()> {
+        let earlier = match &mut self.earlier {
+            Some(earlier) => earlier,
+            unread => unread.insert(self.hub.earlier_steps()?),
+        };
+        let name = &self.hub.names[seat];
+        match self.rings[seat].try_read()? {
+            Some(Record::Line(line)) => self.text.add(name, &line),
+            Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
+                self.metrics.add(&metrics, earlier);
+                written(metrics);
+            }
+            Some(Record::Exhibit(exhibit)) => {
+                if let Content::Text(text) = &exhibit.content {
+                    self.text.add(name, &format!("step {}, {}: {text}", exhibit.step, exhibit.name));
+                }
+                self.metrics.show(exhibit, earlier)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Writes what has been read, and gives its room in the rings back.
+    fn commit(&mut self) -> Result<()> {
         let lengths = self.metrics.write()?;
         self.text.write()?;
         let positions = self.rings.iter().map(Consumer::position).collect();

@@ -1,0 +1,84 @@
+//! The loop of the logger's process.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use super::hub::Command;
+use super::sink::Outlet;
+use super::writer::Writer;
+use super::{Hub, Sink};
+use crate::error::{Attempt, ErrorKind, Result};
+use crate::process::{OWNER, Seat};
+
+/// How long a logger whose program has died goes on trying a disk that fails. The folder stays locked for
+/// that time, so it is shorter than a new run waits for the lock.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+impl Hub {
+    /// The logger's body: writes until its stop event, and then what is left.
+    pub fn serve(&self, seat: &Seat, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
+        let sinks = if self.finale().load(Acquire) == 2 { &mut [] } else { sinks };
+        let (mut writer, mut outlet, mut last_chance) = (None, Outlet::new(sinks), None);
+        loop {
+            // These are read before draining, so that what was sent before them is written.
+            let (sent, is_last) = (self.sent().load(Acquire), seat.should_stop());
+            let is_finale = is_last || self.finale().load(Acquire) == 1;
+            let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
+            if flush.is_some() || is_finale || !outlet.is_behind() {
+                let should_sync = flush.is_some() || is_last || self.is_failing();
+                self.note_outcome(self.write(&mut writer, &mut outlet, should_sync))?;
+                seat.progress();
+            }
+            if self.is_failing()
+                && seat.is_abandoned()
+                && last_chance.get_or_insert_with(Instant::now).elapsed() < LAST_CHANCE
+            {
+                std::thread::sleep(LAST_CHANCE / 20);
+                continue;
+            }
+            if let Some(Command::Flush(number)) = flush {
+                self.replies.0.send(number).cannot("answer the owner")?;
+            }
+            if is_finale {
+                outlet.finish(seat);
+                self.finale().store(2, Release);
+                self.board.ring(OWNER);
+            }
+            if is_last {
+                return Ok(());
+            }
+            if outlet.feed(seat) {
+                seat.begin(None);
+                seat.wait(|| {
+                    self.sent().load(Acquire) != sent
+                        || (writer.as_ref().is_some_and(Writer::is_filling) && !self.is_failing())
+                        || self.finale().load(Acquire) == 1
+                });
+            }
+        }
+    }
+
+    fn write<'a>(
+        &'a self,
+        writer: &mut Option<Writer<'a>>,
+        outlet: &mut Outlet,
+        should_sync: bool,
+    ) -> Result<()> {
+        let writer = match writer {
+            Some(writer) => writer,
+            unopened => unopened.insert(Writer::open(self)?),
+        };
+        writer.drain(|metrics| outlet.add(metrics))?;
+        if should_sync { writer.sync() } else { Ok(()) }
+    }
+
+    /// Shows the owner how a write went, or returns its error if that cannot be outlasted.
+    fn note_outcome(&self, outcome: Result<()>) -> Result<()> {
+        let Some(shown) = &self.write_error else { return outcome };
+        match outcome {
+            Err(error) if error.kind() != ErrorKind::Io => Err(error),
+            _ if outcome.is_err() == self.is_failing() => Ok(()),
+            _ => shown.publish(&outcome.err(), &[]),
+        }
+    }
+}
