@@ -1,35 +1,78 @@
-"""`ringfeed.patch_accelerate`.
+"""Keeps ringfeed's loaders through Accelerate. `_frameworks` applies it.
 
 Accelerate takes a loader apart and builds torch's own from the attributes in one table. The patch adds
 ringfeed's options to that table and changes what is built. It replaces no function that a program may
-have imported already.
+have imported already. It imports ringfeed's other modules late, because it may run while one of them is
+being imported.
 """
 
+import sys
 import weakref
-from functools import cache, wraps
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial, wraps
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from ._loader import DataLoader
-from ._random import mix
-from ._recipe import Seeds
+from ._options import OnError, OnMismatch, Options
+
+if TYPE_CHECKING:
+    from ._recipe import Seeds
 
 
-def patch_accelerate(*, on_error: Literal["raise", "skip"] = "raise", max_skipped: int = 100) -> None:
-    """Makes Accelerate, and so Hugging Face's Trainer, prepare every loader as a `ringfeed.DataLoader`.
+def patch_accelerate(
+    *,
+    on_error: OnError = "raise",
+    max_skipped: int = 100,
+    on_mismatch: OnMismatch = "raise",
+    allow_duplicates: bool = False,
+) -> None:
+    """Makes Accelerate prepare torch's loaders as `ringfeed.DataLoader`s, with these options.
 
-    A ringfeed loader keeps its own options. The arguments are for loaders that have none, such as those
-    that the Trainer makes.
+    Hugging Face's Trainer makes such loaders. A ringfeed loader needs no call, and keeps its own options.
     """
     from accelerate import data_loader
 
-    # Refuses bad options now, not in the middle of someone else's code.
-    DataLoader([0], on_error=on_error, max_skipped=max_skipped)
-    _patch_classes()
-    data_loader._PYTORCH_DATALOADER_KWARGS.update(on_error=on_error, max_skipped=max_skipped, _serial=0)
+    from . import _frameworks
+
+    _frameworks.watch()
+    options = Options(on_error, max_skipped, on_mismatch, allow_duplicates)
+    data_loader._PYTORCH_DATALOADER_KWARGS["_ringfeed_options"] = options
 
 
-def _build(dataset: Any, *, _serial: int = 0, **options: Any) -> DataLoader[Any]:
-    return DataLoader(dataset, **options)
+def patch(accelerator_module: ModuleType) -> None:
+    module: Any = sys.modules["accelerate.data_loader"]
+    module._PYTORCH_DATALOADER_KWARGS.update(_ringfeed_options=None, _ringfeed_serial=0)
+    module.DataLoader = _builder(module.DataLoader)
+    _patch_adapter(module.DataLoaderAdapter)
+    _patch_shard(module.DataLoaderShard)
+    _patch_dispatcher(module.DataLoaderDispatcher)
+    _patch_accelerator(accelerator_module.Accelerator)
+
+
+def _builder(torch_loader: Any) -> Any:
+    def build(
+        dataset: Any, *, _ringfeed_options: Options | None = None, _ringfeed_serial: int = 0, **rest: Any
+    ) -> Any:
+        if _ringfeed_options is None:
+            return torch_loader(dataset, **rest)
+        from ._loader import DataLoader
+
+        return DataLoader(dataset, **rest, **asdict(_ringfeed_options))
+
+    return build
+
+
+def _is_ours(adapter: Any) -> bool:
+    return "_ringfeed_serial" in getattr(adapter, "__dict__", ())
+
+
+def _shufflers(adapter: Any) -> list[Any]:
+    from ._samplers import Samplers
+    from ._shuffler import shufflers
+
+    return shufflers(Samplers(adapter.base_dataloader._index_sampler))
 
 
 class _Anchor:
@@ -42,49 +85,157 @@ class _Anchor:
     def __init__(self, adapter: Any) -> None:
         self._adapter = weakref.ref(adapter)
 
-    def __call__(self, seeds: Seeds) -> Seeds:
+    def __call__(self, seeds: "Seeds") -> "Seeds":
         import torch
+
+        from ._random import mix
 
         if (adapter := self._adapter()) is None:
             return seeds
         loader = adapter.base_dataloader
         epoch = max(seeds.epoch, getattr(adapter, "iteration", 0))
-        root = (loader.generator or torch).initial_seed(), adapter._serial
-        offset = getattr(loader._index_sampler, "skip_batches", 0)
+        root = (loader.generator or torch).initial_seed(), adapter._ringfeed_serial
+        seeds = seeds._replace(epoch=epoch, offset=getattr(loader._index_sampler, "skip_batches", 0))
         if loader.persistent_workers:
-            return Seeds(mix(*root) >> 1, epoch, epoch, offset)
-        return Seeds(mix(*root, epoch) >> 1, 0, epoch, offset)
+            return seeds._replace(base=mix(*root) >> 1, round=epoch)
+        return seeds._replace(base=mix(*root, epoch) >> 1, round=0)
 
 
-@cache
-def _patch_classes() -> None:
-    from accelerate import Accelerator, data_loader
-
-    adapter = data_loader.DataLoaderAdapter
-    make, load, prepare = adapter.__init__, adapter.load_state_dict, Accelerator.prepare_data_loader
+def _patch_adapter(adapter: Any) -> None:
+    make, update, load = adapter.__init__, adapter._update_state_dict, adapter.load_state_dict
 
     @wraps(make)
     def make_ringfeed(self: Any, dataset: Any, use_stateful_dataloader: bool = False, **options: Any) -> None:
-        make(self, dataset, False, **options)
-        self.use_stateful_dataloader, self._serial = use_stateful_dataloader, options.get("_serial", 0)
-        self.base_dataloader._anchor = _Anchor(self)
+        serial = options.pop("_ringfeed_serial", 0)
+        if options.get("_ringfeed_options") is None:
+            options.pop("_ringfeed_options", None)
+            make(self, dataset, use_stateful_dataloader, **options)
+        else:
+            make(self, dataset, False, **options)
+            self.use_stateful_dataloader, self._ringfeed_serial = use_stateful_dataloader, serial
+            self.base_dataloader._anchor = _Anchor(self)
+        for sampler in _shufflers(self):
+            # Accelerate splits the batches itself, and gives the sampler a generator if it will share one.
+            sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(self))
+
+    @wraps(update)
+    def update_with_epoch(self: Any) -> None:
+        update(self)
+        if _is_ours(self):
+            # Accelerate gives the sampler this number at each `iter`, and does not save it.
+            self.dl_state_dict["iteration"] = getattr(self, "iteration", 0)
 
     @wraps(load)
     def load_with_epoch(self: Any, state_dict: dict[str, Any]) -> None:
+        if not _is_ours(self):
+            load(self, state_dict)
+            return
+        state_dict = vars(self).pop("_own_state", None) or state_dict
         load(self, state_dict)
         self.dl_state_dict = self.base_dataloader.state_dict()
         if seeds := state_dict["seeds"]:
-            # Accelerate gives the sampler this number at each `iter`, and does not save it.
-            self.iteration = seeds["epoch"] + state_dict["finished"]
+            self.iteration = state_dict.get("iteration", seeds["epoch"]) + state_dict["finished"]
+
+    adapter.__init__, adapter._update_state_dict = make_ringfeed, update_with_epoch
+    adapter.load_state_dict = load_with_epoch
+
+
+def _is_split(adapter: Any) -> bool:
+    from ._samplers import Samplers
+
+    chain = Samplers(adapter.base_dataloader._index_sampler).chain().values()
+    return any(getattr(sampler, "num_processes", 1) > 1 for sampler in chain)
+
+
+def _patch_shard(shard: Any) -> None:
+    iterate, set_epoch = shard.__iter__, shard.set_epoch
+
+    @wraps(iterate)
+    def iterate_in_one_order(self: Any) -> Iterator[Any]:
+        if (_is_ours(self) or _shufflers(self)) and _is_split(self):
+            _agree_on_order(self)
+        yield from iterate(self)
+
+    @wraps(set_epoch)
+    def set_every_epoch(self: Any, epoch: int) -> None:
+        set_epoch(self, epoch)
+        if _is_ours(self) or _shufflers(self):
+            from ._samplers import Samplers
+
+            # Accelerate's own search ends before the sampler of a loader that skips batches.
+            Samplers(self.base_dataloader._index_sampler).set_epoch(epoch)
+
+    shard.__iter__, shard.set_epoch = iterate_in_one_order, set_every_epoch
+
+
+def _agree_on_order(shard: Any) -> None:
+    """Each rank takes its batches from the whole order, so all need rank 0's, however they were seeded."""
+    import torch.distributed as distributed
+    from accelerate.data_loader import SeedableRandomSampler
+
+    from ._samplers import Samplers
+
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return
+
+    def from_rank_zero(value: Any) -> Any:
+        distributed.broadcast_object_list(values := [value])
+        return values[0]
+
+    for sampler in Samplers(shard.base_dataloader._index_sampler).chain().values():
+        if isinstance(sampler, SeedableRandomSampler):
+            sampler.initial_seed = from_rank_zero(sampler.initial_seed)
+    generator = shard.synchronized_generator
+    if generator is not None and "generator" not in (shard.rng_types or ()):
+        generator.set_state(from_rank_zero(generator.get_state()))
+
+
+def _patch_dispatcher(dispatcher: Any) -> None:
+    """It reads one batch ahead for every rank, and would keep the state from before the last of them."""
+    fetch = dispatcher._fetch_batches
+
+    @wraps(fetch)
+    def fetch_after_saving(self: Any, iterator: Any) -> Any:
+        if not _is_ours(self) or self.state.process_index != 0:
+            return fetch(self, iterator)
+        self._update_state_dict()
+        before = self.dl_state_dict
+        try:
+            return fetch(self, iterator)
+        finally:
+            self.dl_state_dict = before
+
+    dispatcher._fetch_batches = fetch_after_saving
+
+
+def _patch_accelerator(accelerator: Any) -> None:
+    prepare = accelerator.prepare_data_loader
 
     @wraps(prepare)
     def prepare_and_number(self: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
         prepared = prepare(self, data_loader, *arguments, **options)
-        if prepared is not data_loader:
+        if prepared is not data_loader and _is_ours(prepared):
             # Two loaders of one program must not make the same draws.
-            prepared._serial = len(self._dataloaders)
+            prepared._ringfeed_serial = len(self._dataloaders)
+            if prepared.use_stateful_dataloader and self.num_processes > 1:
+                name = f"ringfeed_state_{len(self._dataloaders) - 1}_rank_{self.process_index}.bin"
+                self.register_save_state_pre_hook(partial(_save_own_state, weakref.ref(prepared), name))
+                self.register_load_state_pre_hook(partial(_find_own_state, weakref.ref(prepared), name))
         return prepared
 
-    data_loader.DataLoader = _build
-    adapter.__init__, adapter.load_state_dict = make_ringfeed, load_with_epoch
-    Accelerator.prepare_data_loader = prepare_and_number
+    accelerator.prepare_data_loader = prepare_and_number
+
+
+def _save_own_state(adapter: Any, name: str, _models: Any, _weights: Any, folder: str) -> None:
+    """In `save_state`, all ranks write their loader's state to one file. So each gets its own too."""
+    import torch
+
+    if (prepared := adapter()) is not None:
+        torch.save(prepared.state_dict(), Path(folder, name))
+
+
+def _find_own_state(adapter: Any, name: str, _models: Any, folder: str) -> None:
+    import torch
+
+    if (prepared := adapter()) is not None and Path(folder, name).exists():
+        prepared._own_state = torch.load(Path(folder, name), weights_only=True)

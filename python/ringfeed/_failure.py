@@ -4,11 +4,12 @@ import re
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ._native import Fatality
 from ._pickling import Arrays, dumps, loads
+from ._skipping import is_samples_fault
 
 Pickled = tuple[bytes, Arrays]
 Parts = tuple[str, Pickled | None, list[Pickled | None], Pickled | None]
@@ -48,20 +49,28 @@ class Failure:
     # Set once it has come from a worker.
     stack: str = ""
     message: str = field(default="")
+    is_final: bool = False
+    """Whether it must not be passed over, by skipping or by asking for the next batch."""
+    remark: str = ""
 
     def __post_init__(self) -> None:
         self.message = self.message or _message(self.error)
+        self.is_final = self.is_final or not is_samples_fault(self.error)
+
+    def final(self, remark: str = "") -> "Failure":
+        return replace(self, is_final=True, remark=remark)
 
     def __str__(self) -> str:
         return f"{self.place} raised {type(self.error).__name__}: {self.message}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         stack = "".join(traceback.format_exception(self.error))
-        return _arrive, (self.place, self.message, stack, take_apart(self.error, dumps))
+        parts = take_apart(self.error, dumps)
+        return _arrive, (self.place, parts, stack, self.message, self.is_final, self.remark)
 
     def exception(self, remark: str = "") -> Exception:
         """The exception, of its own type, saying where it was raised."""
-        error = self.error
+        error, remark = self.error, remark or self.remark
         if isinstance(error, StopIteration):
             # It would end the trainer's loop as if the data had run out.
             error = RuntimeError()
@@ -125,8 +134,8 @@ def put_together(parts: Parts) -> Any:
     return error
 
 
-def _arrive(place: str, message: str, stack: str, parts: Parts) -> Failure:
-    return Failure(place, put_together(parts), stack, message)
+def _arrive(place: str, parts: Parts, *details: Any) -> Failure:
+    return Failure(place, put_together(parts), *details)
 
 
 def story_of(fatality: Fatality, place: str, timeout: float) -> str:

@@ -16,6 +16,7 @@ from ._ledger import Ledger
 from ._native import Parcel, Stage, collate, staged
 from ._pickling import loads
 from ._recipe import Recipe
+from ._skipping import is_samples_fault
 
 END = object()
 """What `peek` returns after the last batch."""
@@ -28,6 +29,8 @@ class Raise:
     """What `peek` returns for an error that takes a batch's place."""
 
     error: Exception
+    is_owed: bool = False
+    """Whether no sample is to blame, so that the next `peek` has to try the same batch again."""
 
 
 class Feed(Protocol):
@@ -41,19 +44,21 @@ class Terms:
 
     recipe: Recipe
     ledger: Ledger
-    budget: int
     prefetch: int
     in_order: bool
     pins: bool
 
     def __post_init__(self) -> None:
         self.is_default = backend.is_default(self.recipe.collate_fn)
+        self.budget = self.recipe.options.max_skipped
 
     def verdict(self, findings: tuple[Any, ...], name: Callable[[int], str]) -> Any:
         """What takes the place of the batch that `findings` are about, or None if it stands."""
         (seconds, position), skipped, failure, is_empty = findings
         if seconds > self.ledger.meter.slow_enough:
             self.ledger.meter.record_slow(name(position), seconds)
+        if failure and failure.is_final:
+            return Raise(failure.exception(), is_owed=True)
         if skipped and (error := self.ledger.excuse(skipped, self.budget)):
             return Raise(error)
         if failure:
@@ -69,7 +74,8 @@ class Terms:
                 batch = staged(Stage.TRANSFORM, self.recipe.collate_fn, samples)
             return backend.pin(batch) if self.pins else batch
         except Exception as error:
-            return Raise(Failure(place(error), error).exception())
+            failure = Failure(place(error), error)
+            return Raise(failure.exception(), failure.is_final)
 
 
 class Opener:
@@ -93,4 +99,4 @@ class Opener:
             batch = parcel.open(backend.wrap, loads)
             return batch if self._thread is None else backend.pin(batch)
         except Exception as error:
-            return Raise(error)
+            return Raise(error, not is_samples_fault(error))

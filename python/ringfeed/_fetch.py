@@ -16,7 +16,7 @@ class Care(NamedTuple):
     """What a job needs once samples may be bad."""
 
     spare: list[Any]
-    """An index of the batch before, if there is one. It stands in when a whole batch is bad."""
+    """In a shuffled pass, an index of the batch before. It stands in when a whole batch is bad."""
     avoid: Sequence[int] = ()
     """The positions, in order, of samples that kill their worker. The spare follows the last."""
     is_probing: bool = False
@@ -54,7 +54,7 @@ class Fetcher:
     def __init__(self, recipe: Recipe, station: Station | None) -> None:
         self._dataset, self._is_batched, self._skips = recipe.dataset, recipe.is_batched, recipe.skips
         self._has_getitems = recipe.is_batched and backend.fetches_batches(recipe.dataset)
-        self._station = station
+        self._station, self._refills = station, recipe.is_shuffled
 
     def fetch(self, number: int, index: Any, care: Care, findings: Findings) -> Any:
         """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `findings`."""
@@ -71,7 +71,7 @@ class Fetcher:
                 again = self._fetch_each(self._dataset, [substitute], [], NO_CARE, findings)
                 samples[position] = again[0] if again else _HOLE
             samples = [sample for sample in samples if sample is not _HOLE]
-            findings.is_empty = not samples
+            findings.is_empty = not samples and not findings.failure
         return samples if self._is_batched or not samples else samples[0]
 
     def _fetch_each(
@@ -89,7 +89,7 @@ class Fetcher:
                 )
             except Exception as error:
                 failure = Failure(name_of(indices[len(samples)]), error)
-                if not self._skips:
+                if not self._skips or failure.is_final:
                     findings.failure = failure
                     break
                 findings.skipped.append(failure)
@@ -99,7 +99,12 @@ class Fetcher:
     def _substitutes(
         self, dataset: Any, indices: list[Any], samples: list[Any], care: Care, findings: Findings
     ) -> dict[int, Any]:
-        """For each hole, the next good index of the batch. Any other index could be a held-out one."""
+        """For each hole, the next good index of the batch. Any other index could be a held-out one.
+
+        A pass that is not shuffled gets none, because it may be for a score that counts each sample once.
+        """
+        if not self._refills:
+            return {}
         holes = [position for position, sample in enumerate(samples) if sample is _HOLE]
         good = [position for position, sample in enumerate(samples) if sample is not _HOLE]
         if good:
@@ -107,12 +112,12 @@ class Fetcher:
         slowest = findings.slowest
         tried = self._fetch_each(dataset, indices + care.spare, list(samples), care, findings)
         findings.slowest = slowest
-        return {} if tried[-1] is _HOLE else dict.fromkeys(holes, care.spare[0])
+        return {} if findings.failure or tried[-1] is _HOLE else dict.fromkeys(holes, care.spare[0])
 
     def _fetch_together(self, number: int, index: Any, care: Care, findings: Findings) -> Any:
         if not (care.is_probing or care.avoid):
             samples = self._call_getitems(number, index, findings)
-            if not findings.failure:
+            if not findings.failure or findings.failure.is_final:
                 return samples
         indices, alone, failure = list(index), _OneByOne(self._dataset), findings.failure
         findings.failure = None
@@ -121,9 +126,13 @@ class Fetcher:
             findings.failure = findings.failure or failure
             return None
         substitutes = self._substitutes(alone, indices, samples, care, findings)
-        findings.is_empty = not substitutes and samples[0] is _HOLE
-        kept = [substitutes.get(position, index) for position, index in enumerate(indices)]
-        return None if findings.is_empty else self._call_getitems(number, kept, findings)
+        kept = [
+            substitutes.get(position, index)
+            for position, index in enumerate(indices)
+            if position in substitutes or samples[position] is not _HOLE
+        ]
+        findings.is_empty = not kept and not findings.failure
+        return None if findings.failure or not kept else self._call_getitems(number, kept, findings)
 
     def _call_getitems(self, number: int, index: Any, findings: Findings) -> Any:
         if self._station:

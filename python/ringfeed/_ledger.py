@@ -1,23 +1,25 @@
 """What a loader remembers between epochs, and its saved form."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from . import _random
+from ._backend import backend
+from ._contents import Contents
 from ._failure import Failure
 from ._life import warn
-from ._order import Samplers
+from ._marks import State
+from ._migration import VERSION, upgraded
+from ._order import unpickled
+from ._ranks import own_rank, world_size
 from ._recipe import Seeds
+from ._samplers import Samplers
 from ._stats import Meter
-
-VERSION = 1
-State = dict[str, Any]
 
 
 class Progress(Protocol):
     def state(self) -> State: ...
-    def delivered(self) -> int: ...
 
 
 @dataclass
@@ -27,6 +29,10 @@ class Epoch:
     seeds: Seeds
     progress: Progress
     rank: int
+    world_size: int
+    sampler_epoch: int | None
+    dataset_epoch: int | None
+    delivered: int = 0
     is_finished: bool = False
 
 
@@ -35,10 +41,18 @@ class Pending:
     """A loaded state that no batch has been asked of yet."""
 
     state: State
-    is_spent: bool
-    """Whether the next iteration is a new epoch."""
     random: _random.States
     """The trainer's random state as the state was loaded."""
+
+
+class Subject(NamedTuple):
+    """The parts of a loader that its state is about."""
+
+    samplers: Samplers
+    datasets: Samplers
+    contents: Contents
+    shape: State
+    """What a position in an epoch depends on."""
 
 
 class Ledger:
@@ -46,9 +60,10 @@ class Ledger:
         self.epoch: Epoch | None = None
         self.pending: Pending | None = None
         self.next_epoch = 0
-        self.first_seed: int | None = None
-        self.first_root: int | None = None
-        """What `worker_init_fn` seeded for the first batch."""
+        self.contents: Contents | None = None
+        """What was in the data set when it was last searched, if that was in this epoch."""
+        self.newest_iterator: Callable[[], Any] = type(None)
+        """A weak reference."""
         self.skipped: dict[str, bool] = {}
         """The names of skipped samples, each with whether it kills its worker."""
         self.meter = Meter()
@@ -69,49 +84,71 @@ class Ledger:
                 return failure.exception(over_budget(budget))
         return None
 
-    def state(self, samplers: Samplers, shape: State) -> State:
+    def state(self, subject: Subject) -> State:
         if self.pending:
             return dict(self.pending.state)
-        epoch = self.epoch
-        is_finished = epoch is None or epoch.is_finished
+        epoch, samplers, is_iterable = self.epoch, subject.samplers, subject.shape["iterable"]
+        running = None if epoch is None or epoch.is_finished else epoch
         return {
             "version": VERSION,
-            "shape": shape,
+            "shape": subject.shape,
             "rank": epoch and epoch.rank,
+            "world_size": epoch and epoch.world_size,
+            "initial_seed": backend.initial_seed(),
             "seeds": epoch and epoch.seeds._asdict(),
-            "first_seed": self.first_seed,
-            "first_root": self.first_root,
             "skipped": dict(self.skipped),
-            "finished": is_finished,
-            "delivered": epoch.progress.delivered() if epoch else 0,
-            "progress": epoch.progress.state() if epoch and (shape["iterable"] or not is_finished) else None,
-            "sampler_epoch": samplers.epoch()
-            if is_finished
-            else getattr(epoch and epoch.progress, "epoch", None),
-            "random": samplers.capture() if is_finished else None,
+            "finished": not running,
+            "delivered": epoch.delivered if epoch else 0,
+            "progress": epoch.progress.state() if epoch and (is_iterable or running) else None,
+            "sampler_epoch": running.sampler_epoch if running else samplers.epoch(),
+            "dataset_epoch": running.dataset_epoch if running else subject.datasets.epoch(),
+            # In an epoch, replaying the sampler restores the generators. An iterable has no sampler.
+            "random": (samplers.capture({}) if is_iterable else None) if running else samplers.capture(),
+            "samplers": None if running else unpickled(samplers.snapshot()),
+            # An iterable's generators are in its marks.
+            "generators": {} if is_iterable else _random.capture(subject.contents.generators),
         }
 
-    def load(self, state: State, samplers: Samplers, shape: State, last_batch: float | None) -> None:
-        """A state that has delivered `last_batch` batches counts as a finished epoch's."""
-        version = state.get("version") if isinstance(state, dict) else None
-        if not isinstance(version, int) or "first_seed" not in state:
-            raise ValueError("this is not what ringfeed.DataLoader.state_dict() returns")
-        if version > VERSION:
-            raise ValueError(f"the loader's state has version {version}, which needs a newer ringfeed")
-        for name, value in shape.items():
-            if state["shape"][name] != value and (name == "iterable" or not state["finished"]):
-                raise ValueError(
-                    f"cannot resume in the middle of an epoch: the state was saved with "
-                    f"{name}={state['shape'][name]}, and this loader has {name}={value}"
-                )
-        # After a finished epoch, the program may have set the next one already.
-        if not state["finished"] or (samplers.epoch() or 0) < (state["sampler_epoch"] or 0):
-            samplers.set_epoch(state["sampler_epoch"])
-        self.first_seed, self.first_root = state["first_seed"], state["first_root"]
+    def load(self, state: State, subject: Subject) -> None:
+        state = _own_part(upgraded(state))
+        is_over = is_spent(state)
+        for name, value in subject.shape.items():
+            if state["shape"].get(name, value) != value and (name == "iterable" or not is_over):
+                raise _misfit(name, state["shape"][name], value)
+        if not is_over:
+            check_world_size(state, world_size(subject.samplers))
+        for holder, name in ((subject.samplers, "sampler_epoch"), (subject.datasets, "dataset_epoch")):
+            # After a finished epoch, the program may have set the next one already.
+            (holder.advance_to if is_over else holder.set_epoch)(state[name])
         self.skipped = dict(state["skipped"])
-        self.pending = Pending(
-            dict(state), state["finished"] or state["delivered"] == last_batch, _random.capture()
-        )
+        self.pending = Pending(state, _random.capture())
+
+
+def is_spent(state: State) -> bool:
+    """Whether the next iteration is a new epoch. A framework may say so of an epoch that it has cut short."""
+    return bool(state["finished"] or state.get("is_spent"))
+
+
+def _own_part(state: State) -> State:
+    """A framework that saves one state for all ranks has those of the others in it."""
+    rank, others = own_rank(), state.get("other_ranks", [])
+    own = next((other for other in others if other["rank"] == rank), state)
+    return {name: value for name, value in (state | own).items() if name != "other_ranks"}
+
+
+def check_world_size(state: State, size: int | None) -> None:
+    if None not in (size, state["world_size"]) and size != state["world_size"]:
+        raise _misfit("world_size", state["world_size"], size)
+
+
+def _misfit(name: str, saved: Any, value: Any) -> ValueError:
+    difference = f"the state was saved with {name}={saved}, and this loader has {name}={value}"
+    if name == "files":
+        difference = "the data set's files have changed since the state was saved"
+    return ValueError(
+        f"cannot resume in the middle of an epoch: {difference}. Go back to what the state was saved with, "
+        "or start a new epoch by not loading it"
+    )
 
 
 def over_budget(budget: int) -> str:

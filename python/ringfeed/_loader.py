@@ -1,17 +1,18 @@
 """`ringfeed.DataLoader`."""
 
-import sys
+import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from ._backend import backend
+from ._digest import digest
 from ._iterator import BatchIterator
-from ._ledger import Ledger, State
+from ._ledger import Ledger, Subject
 from ._native import cores
-from ._order import Samplers
-from ._recipe import Seeds
-from ._source import own_sampler
+from ._options import OnError, OnMismatch, Options
+from ._recipe import Seeds, contents_of
+from ._samplers import Samplers
+from ._source import Source, own_sampler
 from ._stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
@@ -28,8 +29,14 @@ class DataLoader(backend.Loader[T_co]):
     The arguments are PyTorch's, and these:
 
     - `num_workers="auto"` takes a number that suits this rank's share of the cores.
-    - `on_error="skip"` replaces a sample that raises, crashes or passes `timeout` with another of its
-      batch, and warns. After `max_skipped` different samples, the next is an error.
+    - `on_error="skip"` passes over a sample that is damaged or missing, crashes or passes `timeout`, and
+      warns. After `max_skipped` different samples, the next is an error.
+    - `on_mismatch` says what to do if an iterable or a sampler, run again after a kill or for a resume,
+      differs from what was delivered. `"skip"` passes over as many batches anyway, and `"continue"` goes on
+      from where an iterable stands, which suits a live source. Both may repeat or lose samples.
+    - `allow_duplicates=True` lets an iterable give every worker the same records.
+    - `snapshot_every_n_steps` is how many batches lie between two calls of an iterable's or a sampler's own
+      `state_dict`. The batches after the last call are replayed.
     """
 
     def __init__(
@@ -52,15 +59,15 @@ class DataLoader(backend.Loader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        on_error: Literal["raise", "skip"] = "raise",
+        snapshot_every_n_steps: int | None = 1,
+        on_error: OnError = "raise",
         max_skipped: int = 100,
+        on_mismatch: OnMismatch = "raise",
+        allow_duplicates: bool = False,
     ) -> None:
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f'num_workers should be a number or "auto", but got {num_workers!r}')
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error should be "raise" or "skip", but got {on_error!r}')
-        if max_skipped is None or max_skipped < 0:
-            raise ValueError(f"max_skipped should be a non-negative number, but got {max_skipped!r}")
+        options = Options(on_error, max_skipped, on_mismatch, allow_duplicates, snapshot_every_n_steps)
         own = (
             own_sampler(dataset, generator) if shuffle and sampler is None and batch_sampler is None else None
         )
@@ -84,21 +91,30 @@ class DataLoader(backend.Loader[T_co]):
             in_order=in_order,
         )
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
-        self.shuffle, self.on_error, self.max_skipped = shuffle, on_error, max_skipped
+        vars(self).update(vars(options), shuffle=shuffle)
         self._ledger = Ledger()
         self._anchor: Callable[[Seeds], Seeds] | None = None
+
+    @property
+    def _ringfeed_options(self) -> Options:
+        """Accelerate passes this on to the loader that it builds."""
+        return Options.of(self)
 
     def __iter__(self) -> BatchIterator:
         if not (self.persistent_workers and self.num_workers > 0):
             return self._get_iterator()
-        if isinstance(self._iterator, BatchIterator) and self._iterator.is_usable():
-            self._iterator._reset(self)
+        # A subclass may have wrapped the iterator.
+        iterator: Any = self._iterator
+        if iterator is None:
+            iterator = self._iterator = self._get_iterator()
         else:
-            self._iterator = self._get_iterator()
-        return self._iterator
+            iterator._reset(self)
+        return iterator  # type: ignore[no-any-return]
 
     def _get_iterator(self) -> BatchIterator:
-        return BatchIterator(self)
+        iterator = BatchIterator(self)
+        self._ledger.newest_iterator = weakref.ref(iterator)
+        return iterator
 
     def __getstate__(self) -> dict[str, Any]:
         ledger = Ledger()
@@ -106,34 +122,33 @@ class DataLoader(backend.Loader[T_co]):
         return vars(self) | {"_iterator": None, "_ledger": ledger, "_anchor": None}
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was delivered. It draws nothing and starts no workers."""
-        return self._ledger.state(Samplers(self._index_sampler, self.generator), self._shape())
+        """The position after the last batch that was delivered. It starts no workers."""
+        return self._ledger.state(self._subject())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iteration go on from `state`."""
-        last_batch, caller = None, sys._getframe(1)
-        # Lightning never asks past an epoch's last batch, and takes what follows for the next epoch.
-        if caller.f_globals.get("__name__", "").endswith(".utilities.combined_loader"):
-            with suppress(AttributeError, KeyError, TypeError, ValueError):
-                combined = caller.f_locals["self"]
-                last_batch = combined.limits[combined.flattened.index(self)]
-        self._ledger.load(state, Samplers(self._index_sampler, self.generator), self._shape(), last_batch)
-        if isinstance(self._iterator, BatchIterator):
-            self._iterator._shutdown_workers()
+        self._ledger.load(state, self._subject())
+        iterator = self._ledger.newest_iterator()
+        if self._iterator is not None and iterator is not None:
+            iterator._shutdown_workers()
 
     def stats(self) -> LoaderStats:
         """Says whether the data or the model is the bottleneck, and where time and memory go."""
         return self._ledger.meter.stats(self._ledger.skipped)
 
-    def _shape(self) -> State:
-        """What a position in an epoch depends on."""
+    def _subject(self) -> Subject:
         is_iterable = backend.is_iterable(self.dataset)
         batch_size = getattr(self.batch_sampler, "batch_size", None)
-        return {
+        contents = self._ledger.contents = self._ledger.contents or contents_of(self)
+        sources = contents.instances(Source)
+        shape = {
             "iterable": is_iterable,
             "len(dataset)": len(self.dataset)
             if not is_iterable and hasattr(self.dataset, "__len__")
             else None,
             "batch_size": batch_size if isinstance(batch_size, int) else None,
             "num_workers": self.num_workers if is_iterable else None,
+            "files": digest([source._native.content_digest() for source in sources]) if sources else None,
         }
+        samplers = Samplers(self._index_sampler, self.generator)
+        return Subject(samplers, Samplers.of_dataset(self.dataset), contents, shape)

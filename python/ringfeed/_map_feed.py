@@ -5,13 +5,13 @@ from typing import Any
 
 from ._backend import backend
 from ._failure import Failure, error_of, name_of, name_of_batch, story_of
-from ._feed import END, Opener, Raise, Terms
+from ._feed import END, OMITTED, Opener, Raise, Terms
 from ._fetch import Care, Fetcher, Findings
 from ._ledger import over_budget
 from ._native import UNNAMED, Fatality, Parcel
 from ._order import Order
 from ._pickling import Parted
-from ._recipe import Seeds
+from ._recipe import Round, Seeds
 from ._source import reading_of
 from ._workers import Ready, Workers
 
@@ -33,13 +33,25 @@ class _MapFeed:
     def _spare(self, number: int) -> list[Any]:
         """The first index of the batch before or, for the first batch, of the second."""
         order = self._order
-        if not self._terms.recipe.skips:
+        if not (self._terms.recipe.skips and self._terms.recipe.is_shuffled):
             return []
         if number:
-            return self._indices(order.cursor.waiting[number][1])[:1]
+            before = order.cursor.waiting[number][1]
+            return [] if before is None else self._indices(before)[:1]
         while order.cursor.pulled < 2 and order.pull():
             pass
         return self._indices(order.cursor.waiting[1][0])[:1] if 1 in order.cursor.waiting else []
+
+    def _verdict(self, findings: tuple[Any, ...]) -> Any:
+        verdict = self._terms.verdict(findings, self._name)
+        if verdict is OMITTED and (self._terms.recipe.group or (0, 1))[1] > 1 and self._order.is_split():
+            return Raise(
+                RuntimeError(
+                    f"no sample of {self._name()} can be read, and leaving the batch out would put this rank "
+                    "out of step with the others; repair or remove those samples, or use larger batches"
+                )
+            )
+        return verdict
 
 
 class LocalMapFeed(_MapFeed):
@@ -58,11 +70,9 @@ class LocalMapFeed(_MapFeed):
         reading = reading_of(self._terms.recipe.dataset, index) if self._is_direct else None
         if reading and (read := reading.here(backend.wrap)):
             batch, findings.slowest = read
-            return self._terms.verdict(findings.pack(), self._name) or (
-                backend.pin(batch) if self._terms.pins else batch
-            )
+            return self._verdict(findings.pack()) or (backend.pin(batch) if self._terms.pins else batch)
         samples = self._fetcher.fetch(number, index, Care(self._spare(number)), findings)
-        return self._terms.verdict(findings.pack(), self._name) or self._terms.collate(
+        return self._verdict(findings.pack()) or self._terms.collate(
             samples, lambda error: self._name(-1, error)
         )
 
@@ -71,13 +81,9 @@ class LocalMapFeed(_MapFeed):
 
 
 class WorkerMapFeed(_MapFeed):
-    def __init__(self, terms: Terms, order: Order, workers: Workers, seeds: Seeds) -> None:
+    def __init__(self, terms: Terms, order: Order, workers: Workers, seeds: Seeds, news: Round) -> None:
         super().__init__(terms, order)
-        self._workers, self._offset, self._time = (
-            workers,
-            seeds.offset,
-            (seeds.round, seeds.epoch, seeds.echo),
-        )
+        self._workers, self._offset, self._round = workers, seeds.offset, tuple(news)
         self._window = terms.prefetch * terms.recipe.workers
         self._opener = Opener(terms.pins)
         self._ready: Ready = {}
@@ -113,11 +119,11 @@ class WorkerMapFeed(_MapFeed):
         terms = self._terms
         care = self._care(number) if terms.recipe.skips or self._cares else None
         index = self._order.cursor.waiting[number][0]
-        job: object = (self._time, number + self._offset, index, care)
+        job: object = (self._round, number + self._offset, index, care)
         is_plain = type(index[0] if type(index) is list and index else index) is int
         # Plain pickling would send the whole tensor that an index is a view of.
         job = job if is_plain else Parted(job)
-        # In turn, as in torch: a data set may keep a generator of its own in each worker.
+        # In turn, as in torch: a data set may keep a cache or a counter in each worker.
         lane = (number + self._offset) % terms.recipe.workers if terms.in_order else None
         self._workers.pool.submit(number, lane, pickle.dumps(job))
 
@@ -144,12 +150,12 @@ class WorkerMapFeed(_MapFeed):
     def _unpack(self, parcel: Parcel) -> Any:
         note = pickle.loads(parcel.note)
         if type(note) is Failure:
-            return Raise(note.exception())
-        findings, root = note
-        if root is not None and self._terms.ledger.first_root is None:
-            self._terms.ledger.first_root = root
-        verdict = self._terms.verdict(findings, self._name)
-        return verdict or self._opener.open(parcel, self._ready.get(self._number + 1))
+            batch = Raise(note.exception(), note.is_final)
+        else:
+            batch = self._verdict(note) or self._opener.open(parcel, self._ready.get(self._number + 1))
+        if type(batch) is Raise and batch.is_owed:
+            self._retry(self._care(self._number))
+        return batch
 
     def _retry(self, care: Care) -> None:
         self._cares[self._number] = care

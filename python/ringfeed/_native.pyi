@@ -11,6 +11,7 @@ __all__ = [
     "VERSION",
     "Bridge",
     "Desk",
+    "Digester",
     "Draft",
     "Envs",
     "Fatality",
@@ -117,8 +118,20 @@ class Draft:
     ) -> Draft:
         """The draft of `fallback(samples)`, where `fallback` is `default_collate`."""
 
-    def digest(self, before: int) -> int:
-        """A hash of the contents, chained to the one before."""
+@final
+class Digester:
+    """Hashes values, with the same 63-bit result in every process.
+
+    `simplify` is given each object of an unknown type, and the number of such objects that it lies in. It
+    returns a value that stands for the object.
+    """
+
+    def __new__(cls, tensor: type | None, simplify: Callable[[Any, int], Any]) -> Self: ...
+    def digest(self, value: Any, before: int = 0) -> int:
+        """The hash of `value`, chained to the one before."""
+
+    def digest_each(self, values: list[Any], chain: int, sum: int) -> tuple[int, int]:
+        """Extends two hashes by `values`. The first depends on their order, and the second does not."""
 
 def transform(pixels: npt.NDArray[np.uint8], recipe: str, seed: int) -> npt.NDArray[Any]:
     """RGB `pixels` of shape (height, width, 3), after the crate's `Transform` whose JSON is `recipe`."""

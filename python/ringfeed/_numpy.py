@@ -194,8 +194,12 @@ def can_pin(loader: Any) -> bool:
     return False
 
 
+def is_shuffle(sampler: Any) -> bool:
+    return isinstance(sampler, _Indices) and sampler.shuffle
+
+
 def _absent(*_: Any) -> None:
-    """Without torch there are no process groups and no DataPipes."""
+    """Without torch there are no process groups, no DataPipes and no seed to ask for."""
 
 
-rank_and_world = draw_pipe_seed = seed_pipe = shard_pipe = _absent
+rank_and_world = draw_pipe_seed = seed_pipe = shard_pipe = initial_seed = _absent

@@ -1,7 +1,7 @@
 """Saving, restoring and seeding the random generators of Python, NumPy and torch."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any
@@ -15,10 +15,12 @@ States = dict[str, Any]
 GLOBAL: dict[str, Any] = {"random": random, "numpy": np.random, **backend.GENERATORS}
 _TYPES = (random.Random, np.random.RandomState, np.random.Generator, *backend.GENERATOR_TYPES)
 _TORCH = GLOBAL.get("torch")
+GLOBAL_IDS = frozenset(map(id, [random.seed.__self__, np.random.random.__self__, _TORCH]))  # type: ignore[attr-defined]
+"""The ids of the objects behind the global generators."""
 
 
 def is_generator(value: Any) -> bool:
-    return isinstance(value, _TYPES) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), _TYPES) and not isinstance(value, random.SystemRandom)
 
 
 def capture(generators: Mapping[str, Any] = GLOBAL) -> States:
@@ -82,14 +84,17 @@ def mix(*parts: object) -> int:
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def seed_batch(key: int, number: int) -> None:
-    """Seeds the global generators. It runs for every batch, so it leaves out torch's devices."""
-    seed = (key + number * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
-    random.seed(seed)
-    # NumPy and torch would give one and the same stream for the same 32 bits.
-    np.random.seed(seed >> 32)
-    if _TORCH is not None:
-        _TORCH.manual_seed(seed)
+def seeder(generator: Any) -> Callable[[int], object]:
+    """A function that seeds `generator` from 63 bits. It leaves out torch's devices, which are slow."""
+    if isinstance(generator, backend.GENERATOR_TYPES):
+        return generator.manual_seed  # type: ignore[attr-defined, no-any-return]
+    if generator is random or isinstance(generator, random.Random):
+        return generator.seed
+    if not isinstance(generator, np.random.Generator):
+        # NumPy and torch would give one and the same stream for the same 32 bits.
+        return lambda seed: generator.seed(seed >> 31)
+    bits = generator.bit_generator
+    return lambda seed: setattr(bits, "state", type(bits)(seed).state)
 
 
 def seed_round(states: States, number: int) -> None:

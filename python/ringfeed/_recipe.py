@@ -5,33 +5,32 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ._backend import backend
+from ._contents import Contents
+from ._options import Options
 from ._source import is_source
 
 
 class Seeds(NamedTuple):
-    """All that an epoch's random draws in workers depend on, besides the rank."""
+    """What an epoch's random draws in workers depend on, besides the batches' indices."""
 
     base: int
     """Drawn when the workers start, as torch does."""
     round: int
     """The epochs since then. Only persistent workers get past 0."""
     epoch: int
+    """The epochs that the loader has begun before this one, or the sampler's epoch if that is later."""
     offset: int = 0
     """The batches of this epoch that a framework has cut off the sampler's start."""
-    echo: int | None = None
-    """What a `worker_init_fn` seeded in the loader's first epoch."""
+    kept: int = 0
+    """A digest of the data set's own generators as the workers start."""
 
 
-class Mark(NamedTuple):
-    """How far one worker has got through its iterable."""
+class Round(NamedTuple):
+    """What every job tells persistent workers about its epoch."""
 
-    batches: int = 0
-    digest: int | None = 0
-    """Of those batches. None if it is not known."""
-    has_ended: bool = False
-    samples: int = 0
-    snapshot: bytes | None = None
-    """The pickled state of an iterable that has a `state_dict`."""
+    number: int
+    changes: bytes | None
+    """The plain attributes that the trainer has changed since the workers started, pickled."""
 
 
 @dataclass
@@ -46,10 +45,17 @@ class Recipe:
     is_batched: bool
     batch_size: int | None
     drop_last: bool
-    skips: bool
-    rank: int
-    world: int
-    """0 without a process group."""
+    options: Options
+    is_shuffled: bool
+    """Whether the sampler is known to draw a random order."""
+    group: tuple[int, int] | None
+    """The rank and the size of the process group, if there is one."""
+
+    def __post_init__(self) -> None:
+        self.skips = self.options.on_error == "skip"
+
+    def contents(self) -> Contents:
+        return contents_of(self)
 
     def reads_directly(self) -> bool:
         """Whether it is worth asking `reading_of` for a batch."""
@@ -57,8 +63,13 @@ class Recipe:
 
     def shard(self, lane: int) -> None:
         """Gives a DataPipe its part of the data."""
-        rank, world = (self.rank, self.world) if self.world else (0, 1)
+        rank, world = self.group or (0, 1)
         backend.shard_pipe(self.dataset, lane * world + rank, max(1, self.workers) * world)
+
+
+def contents_of(holder: Any) -> Contents:
+    """What is in the data set and the `collate_fn` of a loader or a recipe."""
+    return Contents({"dataset": holder.dataset, "collate_fn": holder.collate_fn})
 
 
 class Launch(NamedTuple):

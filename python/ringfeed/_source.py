@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from ._backend import backend
 from ._life import warn
 from ._pickling import dumps
 from ._pipeline import Pipeline
+from ._shuffler import Shuffler
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -93,12 +94,12 @@ class Source(backend.Dataset[Any]):
         """Where a sample is stored."""
         return self._native.describe(self._row(index))
 
-    def sampler(self, seed: int | None = None) -> "Shuffler":
-        """A shuffle that is fast on data of any size, and gives each rank of a process group its share.
+    def sampler(self, seed: int | None = None) -> Shuffler:
+        """A shuffle that is fast on data of any size, and gives each rank its share.
 
-        Without a seed or a process group, it draws as `shuffle=True` does. Otherwise call its `set_epoch`.
+        With no seed and one rank, it draws as `shuffle=True` does. Otherwise call its `set_epoch`.
         """
-        return Shuffler(self, seed, backend.rank_and_world() or (0, 1))
+        return Shuffler(self, seed, splits=True)
 
     def __len__(self) -> int:
         return len(self._native)
@@ -157,36 +158,10 @@ class Source(backend.Dataset[Any]):
         return f"<{type(self).__name__} of {len(self._native)} samples ({names}) in {self._origin[1][0]}>"
 
 
-class Shuffler:
-    """See `Source.sampler`."""
-
-    def __init__(
-        self, source: Source, seed: int | None, share: tuple[int, int], generator: Any = None
-    ) -> None:
-        self._source, self._seed, self.generator, self.epoch = source, seed, generator, 0
-        self._rank, self._world = share
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return -(-len(self._source._native) // self._world)
-
-    def __iter__(self) -> Iterator[int]:
-        seed = (
-            backend.draw_seed(self.generator) if self._seed is None and self._world == 1 else self._seed or 0
-        )
-        positions = range(self._rank, len(self) * self._world, self._world)
-        for start in range(0, len(positions), 1 << 16):
-            yield from self._source._native.order(
-                seed, self.epoch, positions[start : start + (1 << 16)]
-            ).tolist()
-
-
 def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
     """What takes the place of `shuffle=True`, if that would decode a block of rows for every sample."""
     has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks()
-    return Shuffler(dataset, None, (0, 1), generator) if has_blocks else None
+    return Shuffler(dataset, None, generator, splits=False) if has_blocks else None
 
 
 def reading_of(dataset: Any, indices: Any) -> _native.Reading | None:

@@ -1,7 +1,9 @@
 """The trainer's side of an epoch over an iterable data set."""
 
 import pickle
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import count
@@ -9,127 +11,112 @@ from typing import Any, NamedTuple
 
 from . import _random
 from ._backend import backend
+from ._duplicates import duplicated
 from ._failure import Failure, error_of, name_of, story_of
-from ._feed import END, Opener, Terms
+from ._feed import END, Opener, Raise, Terms
 from ._fetch import Findings
-from ._ledger import State
-from ._life import warn
+from ._marks import Mark, Marks
 from ._native import Fatality, Parcel
-from ._recipe import Mark
-from ._stream import Stream
+from ._recipe import Round
+from ._remembered import recall
+from ._stream import Stream, mismatch
 from ._workers import Ready, Workers
-
-
-class Marks:
-    """How much of each worker's iterable the trainer has had. With no workers there is one mark."""
-
-    def __init__(self, marks: list[Mark], turn: int, pipe_seed: int | None) -> None:
-        self.marks, self.turn, self.pipe_seed = marks, turn, pipe_seed
-        self.random: _random.States | None = None
-        """With no workers, the random state that the iterable started from."""
-        self.refresh: Callable[[], None] = lambda: None
-
-    @classmethod
-    def load(cls, state: State, *, is_own_rank: bool) -> "Marks":
-        def mark(saved: State) -> Mark:
-            if not is_own_rank:
-                # Lightning gives every rank the state of rank 0, of which only the count holds for all.
-                return Mark(saved["batches"], None)
-            return Mark(**saved)._replace(snapshot=saved["snapshot"] and pickle.dumps(saved["snapshot"]))
-
-        marks = cls(list(map(mark, state["marks"])), state["turn"], state["pipe_seed"])
-        marks.random = state["random"]
-        return marks
-
-    def state(self) -> State:
-        self.refresh()
-        # A pickle inside the state would get round `weights_only=True`.
-        marks = [
-            mark._asdict() | {"snapshot": mark.snapshot and pickle.loads(mark.snapshot)}
-            for mark in self.marks
-        ]
-        return {"marks": marks, "turn": self.turn, "pipe_seed": self.pipe_seed, "random": self.random}
-
-    def delivered(self) -> int:
-        return sum(mark.batches for mark in self.marks)
-
-    def origins(self) -> list[Mark]:
-        """An iterable with no state of its own is replayed from its beginning."""
-        return [mark if mark.snapshot else Mark() for mark in self.marks]
-
-    def carried_over(self) -> list[Mark]:
-        """The next epoch's marks, for data sets that live on from one epoch to the next."""
-        states: list[State] = [
-            pickle.loads(mark.snapshot) if mark.snapshot and mark.has_ended else {} for mark in self.marks
-        ]
-        return [
-            Mark(snapshot=pickle.dumps({"dataset": state["dataset"]}) if "dataset" in state else None)
-            for state in states
-        ]
 
 
 class LocalStreamFeed:
     """With no workers."""
 
-    def __init__(self, terms: Terms, marks: Marks) -> None:
-        self._terms = terms
-        backend.seed_pipe(terms.recipe.dataset, marks.pipe_seed)
-        (mark,), (origin,) = marks.marks, marks.origins()
-        if mark.batches > origin.batches:
-            self._stream = stream = self._replay(mark.batches, marks.random or {})
-        else:
-            marks.random = _random.capture()
-            self._stream = stream = Stream(terms.recipe, None, origin)
+    def __init__(self, terms: Terms, marks: Marks, *, is_resumed: bool) -> None:
+        self._terms, self._marks = terms, marks
         self._findings: list[Findings] = []
         """It has an entry from the start of a batch until its commit."""
+        self._sealed: list[Mark] = []
         self._batch: list[Any] = []
-        held, findings = marks.marks, self._findings
+        backend.seed_pipe(terms.recipe.dataset, marks.pipe_seed)
+        (mark,) = marks.marks
+        if mark.has_ended:
+            recall(terms.recipe, mark.next_memory, is_new_epoch=True)
+        elif is_resumed and (marks.random or mark.position.batches):
+            self._adopt(self._replay(mark))
+        else:
+            if is_resumed:
+                recall(terms.recipe, mark.memory, is_new_epoch=True)
+            marks.random = {"opened": _random.capture()}
+            self._adopt(Stream(terms.recipe, None, mark))
+
+    def _adopt(self, stream: Stream) -> None:
+        held, findings = self._marks.marks, self._findings
 
         def refresh() -> None:
-            # In the middle of a batch, the data set's own state is ahead of the trainer; a count is not.
-            held[0] = Mark(stream.batches, None) if findings else stream.mark(None)
+            # In the middle of a batch, the data set's own state is ahead of the trainer.
+            if not findings and stream.is_snapshot_due(stream.mark):
+                held[0] = stream.mark = stream.with_snapshot(stream.mark)
 
         # The data set is at hand, so it is asked for its state only when that is wanted.
-        marks.refresh = refresh
+        self._stream, self._marks.refresh, held[0] = stream, refresh, stream.mark
 
-    def _replay(self, batches: int, states: _random.States) -> Stream:
+    def _replay(self, mark: Mark) -> Stream:
+        """Starts the iterable again from the recorded random states, and takes it to `mark`."""
+        terms, recorded = self._terms, self._marks.random or {}
+        recall(terms.recipe, mark.memory, is_new_epoch=False)
+        last: list[_random.States] = []
         with _random.unobserved():
-            _random.restore(states)
-            stream = Stream(self._terms.recipe, None, Mark())
-            opened = _random.capture()
-            while stream.batches < batches:
-                stream.fill(Findings())
-                stream.advance()
-            has_drawn = _random.capture() != opened
-        if has_drawn:
-            warn(
-                "the iterable draws from the trainer's global generators, so if its order depends on "
-                "that, the rest of this epoch may repeat or miss samples; use workers, or another generator"
-            )
+            _random.restore(recorded.get("opened", {}))
+            stream = Stream(terms.recipe, None, mark)
+            _random.restore({} if mark.snapshot else recorded.get("started", {}))
+            for samples in stream.replay(mark):
+                # A `collate_fn` may draw from the same generators as the iterable.
+                with suppress(Exception):
+                    if not terms.is_default:
+                        terms.recipe.collate_fn(samples)
+                if stream.mark.position.batches >= mark.position.batches - 1:
+                    last.append(_random.capture())
+        if len(last) == 2 and terms.recipe.options.on_mismatch == "raise":
+            # Only the iterable draws from these, or its replay would have differed. So they go on from here.
+            _random.restore({name: state for name, state in last[1].items() if state != last[0][name]})
         return stream
 
     def peek(self) -> Any:
-        stream = self._stream
         if not self._findings:
-            if stream.has_ended:
+            if self._marks.marks[0].has_ended:
                 return END
+            if self._marks.random and "started" not in self._marks.random:
+                self._marks.random = self._marks.random | {"started": _random.capture()}
             self._findings.append(Findings())
+        if self._stream.is_cut:
+            self._findings[0] = Findings()
+            self._adopt(self._replay(self._stream.mark_after_cut()))
         if not self._batch:
-            samples = stream.fill(self._findings[0])
-            verdict = self._terms.verdict(self._findings[0].pack(), name_of)
-            self._batch.append(verdict or self._terms.collate(samples, lambda _: stream.place()))
+            batch = self._make(self._stream, self._findings[0])
+            if type(batch) is Raise and batch.is_owed:
+                return batch
+            self._batch.append(batch)
         return self._batch[0]
 
+    def _make(self, stream: Stream, findings: Findings) -> Any:
+        samples = stream.fill(findings)
+        if not self._sealed:
+            mark = stream.seal()
+            is_spaced = self._terms.recipe.options.snapshot_every_n_steps != 1
+            self._sealed.append(
+                stream.with_snapshot(mark) if is_spaced and stream.is_snapshot_due(mark) else mark
+            )
+        verdict = self._terms.verdict(findings.pack(), name_of)
+        return verdict or self._terms.collate(samples, lambda _: stream.place())
+
     def commit(self) -> None:
-        self._stream.advance()
-        del self._findings[:], self._batch[:]
+        self._stream.advance(self._sealed[0])
+        self._marks.marks[0] = self._sealed[0]
+        del self._findings[:], self._sealed[:], self._batch[:]
 
 
 class _Arrival(NamedTuple):
     parcel: Parcel
     before: int | None
+    """The digest of all that the worker had given before this batch."""
     mark: Mark
     findings: tuple[Any, ...]
+    signatures: list[Any]
 
 
 def _exception(note: bytes) -> Exception:
@@ -140,33 +127,36 @@ def _exception(note: bytes) -> Exception:
 class WorkerStreamFeed:
     """A job asks a worker for its next batch, and the answer says which one that is.
 
-    A replacement replays its iterable up to what had been delivered when the job was submitted, so it
-    may answer with batches that have arrived already. Those are dropped. Each batch carries a digest of
+    Each job has the mark of what had been delivered when it was submitted. A replacement goes there, so it
+    may answer with batches that have arrived already, and those are dropped. Each batch carries a digest of
     all before it, and is delivered only if that is the digest of what the trainer has had.
     """
 
-    def __init__(self, terms: Terms, marks: Marks, workers: Workers, number: int) -> None:
-        self._terms, self._marks, self._workers, self._round = terms, marks, workers, number
+    def __init__(self, terms: Terms, marks: Marks, workers: Workers, news: Round) -> None:
+        self._terms, self._marks, self._workers, self._round = terms, marks, workers, news
         self._lanes = len(marks.marks)
         self._opener, self._serial = Opener(terms.pins), count()
         self._ready: Ready = {}
         self._arrived: list[dict[int, _Arrival]] = [{} for _ in marks.marks]
+        self._attempts = [0] * self._lanes
+        """A worker that sees its number grow starts again from the job's mark."""
         self._errors: dict[int, Callable[[], Exception]] = {}
         """Each makes a new exception, since a kept one's traceback would keep the workers alive."""
-        self._origins = marks.origins()
+        self._signed: dict[Any, int] = {}
+        """The worker that first gave each signature."""
         self._peeked: tuple[int, Mark]
         workers.pool.clear()
         self._fill()
 
     def _fill(self) -> None:
         self._sort()
-        asked = [key % self._lanes for key in self._workers.pool.keys()]  # noqa: SIM118
+        asked = Counter(key % self._lanes for key in self._workers.pool.keys())  # noqa: SIM118
         for lane, mark in enumerate(self._marks.marks):
             if not mark.has_ended and lane not in self._errors:
                 room = self._terms.prefetch + (lane == self._marks.turn) - len(self._arrived[lane])
-                for _ in range(room - asked.count(lane)):
+                for _ in range(room - asked[lane]):
                     job = pickle.dumps(
-                        (self._round, self._marks.pipe_seed, *self._origins[lane], mark.batches)
+                        (*self._round, self._attempts[lane], self._marks.pipe_seed, mark.packed())
                     )
                     self._workers.pool.submit(next(self._serial) * self._lanes + lane, lane, job)
 
@@ -184,8 +174,13 @@ class WorkerStreamFeed:
                 self._errors.setdefault(lane, partial(copy, error))
             elif type(note := pickle.loads(outcome.note)) is Failure:
                 self._errors.setdefault(lane, partial(_exception, outcome.note))
-            elif (arrival := _Arrival(outcome, *note)).mark.batches > self._marks.marks[lane].batches:
-                self._arrived[lane].setdefault(arrival.mark.batches - 1, arrival)
+            else:
+                attempt, before, packed, *rest = note
+                mark = Mark.unpack(packed)
+                is_new = mark.position.batches > self._marks.marks[lane].position.batches
+                if is_new and attempt == self._attempts[lane]:
+                    arrival = _Arrival(outcome, before, mark, *rest)
+                    self._arrived[lane].setdefault(mark.position.batches - 1, arrival)
             del self._ready[key]
 
     def peek(self) -> Any:
@@ -198,7 +193,8 @@ class WorkerStreamFeed:
             self._workers.collect(self._ready, should_wait)
             self._fill()
             for lane in lanes[:1] if self._terms.in_order else lanes:
-                if arrival := self._arrived[lane].get(marks[lane].batches):
+                arrival = self._arrived[lane].get(marks[lane].position.batches)
+                if arrival and self._follows(lane, arrival):
                     return self._unpack(lane, arrival, lanes[(lanes.index(lane) + 1) % len(lanes)])
                 if lane in self._errors:
                     # The rest of this worker's data cannot be had, and going on would hide that.
@@ -208,18 +204,29 @@ class WorkerStreamFeed:
     def commit(self) -> None:
         lane, mark = self._peeked
         self._marks.marks[lane], self._marks.turn = mark, (lane + 1) % self._lanes
-        del self._arrived[lane][mark.batches - 1]
+        del self._arrived[lane][mark.position.batches - 1]
+
+    def _follows(self, lane: int, arrival: _Arrival) -> bool:
+        """Whether the batch goes on from what was delivered. If not, the worker is sent back there."""
+        mark = self._marks.marks[lane]
+        if mark.position.digest in (None, arrival.before):
+            return True
+        if mark.snapshot and mark.origin == mark.position:
+            # The replacement had started from an older state, and has made other batches of it.
+            self._attempts[lane], self._arrived[lane] = self._attempts[lane] + 1, {}
+            self._fill()
+            return False
+        if self._terms.recipe.options.on_mismatch == "raise":
+            raise mismatch(f"the iterable of worker {lane}", mark.position.batches)
+        return True
 
     def _unpack(self, lane: int, arrival: _Arrival, next_lane: int) -> Any:
-        mark = self._marks.marks[lane]
-        if mark.digest not in (None, arrival.before):
-            raise RuntimeError(
-                f"worker {lane} replayed its iterable, and the first {mark.batches} batches differ from "
-                "those that it had delivered (a digest mismatch), so going on could repeat or lose "
-                "samples; make the data set depend only on seeds, such as get_worker_info().seed"
-            )
+        for signature in arrival.signatures:
+            if (first := self._signed.setdefault(signature, lane)) != lane:
+                raise duplicated(first, lane)
         self._peeked = lane, arrival.mark
-        following = self._arrived[next_lane].get(self._marks.marks[next_lane].batches + (next_lane == lane))
+        next_number = self._marks.marks[next_lane].position.batches + (next_lane == lane)
+        following = self._arrived[next_lane].get(next_number)
         verdict = self._terms.verdict(
             arrival.findings, lambda position: f"{name_of(position)} of worker {lane}"
         )

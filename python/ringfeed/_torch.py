@@ -15,7 +15,10 @@ from torch.utils.data import (
     IterableDataset,
     IterDataPipe,
     MapDataPipe,
+    RandomSampler,
     Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
     default_collate,
     graph_settings,
 )
@@ -58,6 +61,15 @@ def draw_seeds(count: int) -> list[int]:
 
 def draw_seed(generator: Any) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def initial_seed() -> int | None:
+    return torch.initial_seed()
+
+
+def is_shuffle(sampler: Any) -> bool:
+    """Whether it is one of torch's samplers that draw a random order."""
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
 def rank_and_world() -> tuple[int, int] | None:
@@ -110,6 +122,23 @@ def is_default(collate_fn: Any) -> bool:
         and any(issubclass(kind, key) or np.generic in getattr(key, "__mro__", ()) for kind in known)
         for key, handler in collate.default_collate_fn_map.items()
     )
+
+
+def dense_tensors(tensor: Any) -> Any:
+    """Plain tensors on the CPU with the values of any tensor."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_nested:
+            return list(tensor.unbind())
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_sparse_coo().coalesce()
+            return tensor.indices(), tensor.values()
+        return tensor.detach().cpu().as_subclass(torch.Tensor)
+
+
+def version_of(tensor: Any) -> int:
+    """A number that grows when a tensor is changed in place, unless workers see such changes anyway."""
+    is_shared = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared()
+    return 0 if is_shared or tensor.is_inference() else int(tensor._version)
 
 
 def reduce_tensor(tensor: Any) -> Any:

@@ -1,22 +1,26 @@
 """What a loader's worker does."""
 
-import mmap
 import os
 import pickle
 import sys
-import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from . import _random
 from ._backend import backend
+from ._contents import Contents
+from ._duplicates import Signer
 from ._failure import Failure, name_of_batch
 from ._fetch import NO_CARE, Care, Fetcher, Findings
+from ._marks import Mark
 from ._native import Draft, Reading, Stage, Station, Stopped, staged
 from ._pickling import dumps
-from ._recipe import Launch, Mark, Recipe
+from ._recipe import Launch, Recipe, Round
+from ._remembered import recall
+from ._seeding import BatchSeeder, Roots
 from ._source import reading_of
 from ._stream import Stream
 
@@ -28,8 +32,7 @@ Work = Callable[[bytes], Answer | Direct]
 class Prefetching:
     def __init__(self, plan: Callable[[], Launch]) -> None:
         self._launch = plan
-        # Shared: 0 until worker 0 has run `worker_init_fn`; then 1, or 2 + what that has seeded.
-        self._root = memoryview(mmap.mmap(-1, 8)).cast("Q")
+        self._roots = Roots()
 
     def serve(self, station: Station, last_words: str | None) -> None:
         try:
@@ -37,7 +40,10 @@ class Prefetching:
         except Stopped:
             return
         except Exception as error:
-            work = _refusal(Failure(f"the start of worker {station.lane}", error))
+            refusal = _refusal(Failure(f"the start of worker {station.lane}", error))
+
+            def work(_: bytes) -> Answer:
+                return refusal
 
         def guarded(job: bytes) -> Answer | Direct:
             try:
@@ -59,25 +65,24 @@ class Prefetching:
             recipe, lane = launch.recipe, station.lane
             backend.enter_worker(lane, recipe.workers, launch.seeds.base, recipe.dataset)
             recipe.shard(lane)
-            self._initialise(recipe, station)
+            contents = recipe.contents()
+            if not recipe.is_iterable:
+                seeder = BatchSeeder(recipe, launch.seeds)
+                seeder.start(station, self._roots, contents)
+                return _MapWork(recipe, station, contents, seeder)
+            if recipe.worker_init_fn:
+                recipe.worker_init_fn(lane)
+            return _StreamWork(recipe, station, contents)
         finally:
-            if station.lane == 0 and not self._root[0]:
-                self._root[0] = 1
-        if recipe.is_iterable:
-            return _StreamWork(launch, station)
-        while recipe.worker_init_fn and not self._root[0]:
-            station.begin(None)
-            time.sleep(0.0005)
-        return _MapWork(launch, station, self._root[0] - 2 if self._root[0] > 1 else None)
+            if station.lane == 0:
+                # The other workers must not wait for one that has failed.
+                self._roots.publish({})
 
-    def _initialise(self, recipe: Recipe, station: Station) -> None:
-        """Runs `worker_init_fn`. What it seeds in worker 0 decides the draws of all workers."""
-        if recipe.worker_init_fn:
-            before = _random.capture()
-            recipe.worker_init_fn(station.lane)
-            seeded = [state for name, state in _random.capture().items() if state != before[name]]
-            if seeded and station.lane == 0 and not self._root[0]:
-                self._root[0] = 2 + _random.mix(seeded)
+
+def _apply(changes: bytes | None, contents: Contents) -> None:
+    """Sets the attributes that the trainer has changed."""
+    if changes:
+        contents.set(pickle.loads(changes))
 
 
 class _Drafter:
@@ -99,33 +104,34 @@ class _Drafter:
             return self.nothing
 
 
-def _refusal(failure: Failure) -> Callable[[bytes], Answer]:
-    """Answers every job with `failure`, in place of a note."""
-    answer = Draft.of(None, dumps), pickle.dumps(failure)
-    return lambda _: answer
+def _refusal(failure: Failure) -> Answer:
+    """An answer with `failure` in place of a note."""
+    return Draft.of(None, dumps), pickle.dumps(failure)
 
 
 class _MapWork:
-    def __init__(self, launch: Launch, station: Station, root: int | None) -> None:
-        self._recipe, self._base, self._root = launch.recipe, launch.seeds.base, root
-        self._fetcher, self._drafter = Fetcher(launch.recipe, station), _Drafter(launch.recipe, station)
-        self._time, self._key = (), 0
-        self._is_direct = launch.recipe.reads_directly()
+    def __init__(self, recipe: Recipe, station: Station, contents: Contents, seeder: BatchSeeder) -> None:
+        self._recipe, self._contents, self._seeder = recipe, contents, seeder
+        self._fetcher, self._drafter = Fetcher(recipe, station), _Drafter(recipe, station)
+        self._round, self._is_first = Round(-1, None), True
+        self._is_direct = recipe.reads_directly()
 
     def __call__(self, job: bytes) -> Answer | Direct:
-        when, number, index, care = pickle.loads(job)
-        if when != self._time:
-            round_number, epoch, echo = when
-            # A `worker_init_fn` that seeds with constants gives the same root in every epoch.
-            salt = epoch if echo is not None and echo == self._root else 0
-            root = self._base if self._root is None else self._root
-            self._time, self._key = when, _random.mix(root, round_number, salt, self._recipe.rank)
+        news, number, index, care = pickle.loads(job)
+        if news != self._round:
+            self._round = Round(*news)
+            _apply(self._round.changes, self._contents)
         care = care or NO_CARE
         if self._is_direct and not care.avoid:
-            _random.seed_batch(self._key, number)
+            self._seeder.seed(self._round.number, number, index)
             if reading := reading_of(self._recipe.dataset, index):
                 return reading, list(index), partial(self._finish, reading, number, index, care)
-        return self._one_by_one(number, index, care)
+        answer = self._one_by_one(number, index, care)
+        if self._is_first:
+            self._is_first = False
+            if self._seeder.look_again():
+                return self._one_by_one(number, index, care)
+        return answer
 
     def _finish(
         self, reading: Reading, number: int, index: Any, care: Care, slowest: tuple[float, int] | None
@@ -135,10 +141,10 @@ class _MapWork:
             return self._one_by_one(number, index, care)
         findings = Findings()
         findings.slowest = slowest
-        return reading.draft, pickle.dumps((findings.pack(), self._root))
+        return reading.draft, pickle.dumps(findings.pack())
 
     def _one_by_one(self, number: int, index: Any, care: Care) -> Answer:
-        _random.seed_batch(self._key, number)
+        self._seeder.seed(self._round.number, number, index)
         findings = Findings()
         samples = self._fetcher.fetch(number, index, care, findings)
         draft = self._drafter.draft(
@@ -146,44 +152,62 @@ class _MapWork:
             findings,
             lambda error: name_of_batch(number, list(index) if self._recipe.is_batched else [index], error),
         )
-        return draft, pickle.dumps((findings.pack(), self._root))
+        return draft, pickle.dumps(findings.pack())
 
 
 class _StreamWork:
     """Answers each job with the next batch. A job says only where a new worker has to catch up to."""
 
-    def __init__(self, launch: Launch, station: Station) -> None:
-        self._launch, self._station, self._drafter = launch, station, _Drafter(launch.recipe, station)
-        self._seeded = _random.capture()
-        self._round = -1
+    def __init__(self, recipe: Recipe, station: Station, contents: Contents) -> None:
+        self._recipe, self._station, self._drafter = recipe, station, _Drafter(recipe, station)
+        self._contents, self._seeded = contents, _random.capture()
+        self._round, self._attempt = -1, 0
         self._stream: Stream
-        self._digest: int | None = 0
+        self._signer: Signer | None = None
+        self._refusal: Answer | None = None
+        """Once the iterable cannot go on, the answer to every job of this round."""
 
     def __call__(self, job: bytes) -> Answer:
-        number, pipe_seed, *origin, delivered = pickle.loads(job)
+        number, changes, attempt, pipe_seed, packed = pickle.loads(job)
         try:
-            if number != self._round:
-                # A worker that has lived through the last round has the data set's state already.
-                self._begin(number, pipe_seed, Mark(*origin) if self._round < 0 else Mark())
-            while self._stream.batches < delivered:
-                self._advance(Findings())
-            before, findings = self._digest, Findings()
-            draft = self._advance(findings)
-            return draft, pickle.dumps((before, self._stream.mark(self._digest), findings.pack()))
+            if number != self._round or attempt > self._attempt:
+                # A worker that has lived through the last round has the data set's memory already.
+                has_memory = -1 != self._round != number
+                self._round, self._attempt, self._refusal = number, attempt, None
+                backend.seed_pipe(self._recipe.dataset, pipe_seed)
+                self._begin(changes, Mark.unpack(packed), has_memory=has_memory)
+            return self._refusal or self._advance()
         except Exception as error:
-            return _refusal(Failure(f"the iterable of worker {self._station.lane}", error))(job)
+            self._refusal = _refusal(Failure(f"worker {self._station.lane}", error))
+            return self._refusal
 
-    def _begin(self, number: int, pipe_seed: int | None, origin: Mark) -> None:
-        recipe = self._launch.recipe
+    def _begin(self, changes: bytes | None, mark: Mark, *, has_memory: bool) -> None:
+        recipe, is_new_epoch = self._recipe, not mark.position.batches
         # A replacement could not reach a later round's random state without replaying the earlier ones.
-        if number:
-            _random.seed_round(self._seeded, number)
-        backend.seed_pipe(recipe.dataset, pipe_seed)
-        self._stream, self._digest = Stream(recipe, self._station, origin), origin.digest
-        self._round = number
+        if self._round:
+            _random.seed_round(self._seeded, self._round)
+        _apply(changes, self._contents)
+        if not has_memory:
+            recall(recipe, mark.memory, is_new_epoch=is_new_epoch)
+            _apply(changes if is_new_epoch else None, self._contents)
+        self._stream = Stream(recipe, self._station, mark)
+        is_signed = is_new_epoch and recipe.workers > 1 and not recipe.options.allow_duplicates
+        self._signer = Signer() if is_signed else None
+        for samples in self._stream.replay(mark):
+            # A `collate_fn` may draw from the same generators as the iterable.
+            if not backend.is_default(recipe.collate_fn):
+                self._station.begin(None)
+                with suppress(Exception):
+                    recipe.collate_fn(samples)
 
-    def _advance(self, findings: Findings) -> Draft:
-        draft = self._drafter.draft(self._stream.fill(findings), findings, lambda _: self._stream.place())
-        self._stream.advance()
-        self._digest = draft.digest(self._digest or 0)
-        return draft
+    def _advance(self) -> Answer:
+        stream, findings = self._stream, Findings()
+        samples = stream.fill(findings)
+        before, mark = stream.mark.position.digest, stream.seal()
+        signatures = self._signer.signatures(stream.pending, mark) if self._signer else []
+        draft = self._drafter.draft(samples, findings, lambda _: stream.place())
+        if findings.failure and findings.failure.is_final:
+            self._refusal = _refusal(findings.failure)
+            return self._refusal
+        stream.advance(stream.with_snapshot(mark) if stream.is_snapshot_due(mark) else mark)
+        return draft, pickle.dumps((self._attempt, before, stream.mark.packed(), findings.pack(), signatures))

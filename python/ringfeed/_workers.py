@@ -1,6 +1,9 @@
 """A loader's worker processes."""
 
+import signal
+from contextlib import suppress
 from multiprocessing import util
+from pathlib import Path
 from typing import Any
 
 from ._life import start, warn
@@ -24,10 +27,26 @@ class Workers:
         relays.append(start(self.pool, Prefetching, launch, context and context.get_start_method()))
         meter.pool = self.pool
 
+    def is_usable(self) -> bool:
+        """Whether they can serve another epoch."""
+        return not self._is_supervisor_dying() and self.pool.is_usable()
+
+    def _is_supervisor_dying(self) -> bool:
+        """A killed supervisor looks alive until it has freed its copy of the trainer's memory."""
+        for pid in filter(None, self.pool.pids()):
+            with suppress(OSError):
+                pending = _status(_status(pid, "PPid"), "ShdPnd")
+                return bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1)
+        return False
+
     def collect(self, ready: Ready, should_wait: bool) -> None:
         while notice := self.pool.collect(ready, should_wait):
             warn(notice)
             should_wait = False
+
+
+def _status(pid: int | str, field: str) -> str:
+    return Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0]
 
 
 def _close(pool: Pool, relays: list[Any], meter: Meter) -> None:

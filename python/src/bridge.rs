@@ -52,7 +52,8 @@ struct Plain;
 impl Fork for Plain {
     fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> ringfeed::Result<Supervisor> {
         // SAFETY: `rf:bridge` runs no Python, and no thread of this program runs the libraries that it uses.
-        unsafe { Supervisor::fork_unchecked(board, roles, body) }
+        // It uses no inherited descriptor but standard error.
+        unsafe { Supervisor::fork_isolated(board, roles, body, &[2]) }
     }
 }
 

@@ -6,7 +6,6 @@ use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use xxhash_rust::xxh3::Xxh3;
 
 use crate::array::{Array, Number, with_bytes};
 use crate::collate::{Collator, Container};
@@ -80,17 +79,6 @@ impl Draft {
     ) -> PyResult<Self> {
         let (draft, objects) = Self::plan(samples, tensor, fallback, usize::MAX)?;
         draft.with_objects(objects, dumps)
-    }
-
-    fn digest(&self, py: Python<'_>, before: u64) -> PyResult<u64> {
-        let mut hasher = Xxh3::with_seed(before);
-        for (field, source) in self.fields.iter().zip(&self.sources) {
-            field.shape.iter().for_each(|len| hasher.update(&len.to_ne_bytes()));
-            source.read(py, |bytes| hasher.update(bytes))?;
-        }
-        self.pickle.iter().for_each(|pickle| hasher.update(pickle.as_bytes(py)));
-        // Fits a signed integer, which any format can store.
-        Ok(hasher.digest() >> 1)
     }
 }
 

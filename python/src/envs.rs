@@ -85,8 +85,9 @@ impl Envs {
                 let roles =
                     (0..workers).map(|lane| Role::new(format!("env-{lane}"), "environment", None)).collect();
                 let body = Box::new(|seat: &Seat| serve(&lanes, seat, &mut keeper(seat)));
-                // SAFETY: the workers run no Python, and only compute.
-                supervisor = Some(unsafe { Supervisor::fork_unchecked(&board, roles, body) }?);
+                // SAFETY: the workers run no Python, and only compute. They use no inherited descriptor but
+                // standard error.
+                supervisor = Some(unsafe { Supervisor::fork_isolated(&board, roles, body, &[2]) }?);
             }
             let corral = Corral::new(
                 dispatcher,

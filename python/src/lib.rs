@@ -9,6 +9,7 @@ mod chunk;
 mod collate;
 mod copy;
 mod desk;
+mod digest;
 mod draft;
 mod envs;
 mod games;
@@ -68,6 +69,7 @@ mod _native {
     use crate::{
         bridge::Bridge,
         desk::{Desk, Stage, staged},
+        digest::Digester,
         draft::{Draft, collate},
         envs::Envs,
         jobs::Jobs,

@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import random
 import resource
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +20,7 @@ import torch
 import waiting
 from torch.utils.data import IterableDataset, get_worker_info
 
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 HERE = Path(__file__).parent
 _PATH = [str(HERE), str(Path(waiting.__file__).parent), os.environ.get("PYTHONPATH", "")]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(_PATH)}
@@ -50,9 +54,68 @@ class Shards(IterableDataset):
         return (self.make(1000 * lane + position) for position in range(self.lengths[lane]))
 
 
+class Counted(IterableDataset):
+    """It can go on from its own state, and refuses to be replayed."""
+
+    def __init__(self, lengths, floor=0):
+        self.lengths, self.position, self.floor = lengths, 0, floor
+
+    def __iter__(self):
+        lane = info.id if (info := get_worker_info()) else 0
+        assert self.position >= self.floor
+        while self.position < self.lengths[lane]:
+            self.position += 1
+            yield draws(100 * lane + self.position)
+        self.position = self.floor = 0
+
+    def state_dict(self):
+        return {"position": torch.tensor(self.position)}
+
+    def load_state_dict(self, state):
+        self.position, self.floor = int(state["position"]), 0
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def kill_workers(loader):
+    for worker in loader.stats().workers:
+        os.kill(worker.pid, signal.SIGKILL)
+
+
 def segfault():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
+
+
+def failing(action, bad=(237,), make=int):
+    def sample_code(index):
+        if index in bad:
+            action()
+        return make(index)
+
+    return sample_code
+
+
+def hang():
+    time.sleep(600)
+
+
+def fail():
+    raise KeyError("no label")
+
+
+class Together(Made):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
 
 
 def first_time(name):

@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nbclient
@@ -13,7 +14,7 @@ import nbformat
 import numpy as np
 import pytest
 import torch
-from support import Made, Shards, assert_same, draws, ours, ours_end, role, rows, run, script
+from support import Made, Shards, assert_same, draws, ours_end, role, rows, run, script
 from torch.utils import data
 from waiting import eventually
 
@@ -163,26 +164,6 @@ def test_worker_info_and_an_iterables_draws_equal_pytorchs():
     assert ringfeed.get_worker_info() is None
 
 
-def test_a_generator_that_each_worker_keeps_draws_as_in_pytorch():
-    def batches(kind):
-        generator = np.random.default_rng(3)
-        return rows(kind(Made(40, lambda _: (generator.random(),)), 2, num_workers=3))
-
-    assert batches(ringfeed.DataLoader) == batches(data.DataLoader)
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_changes_between_epochs_are_seen_unless_workers_persist(persistent):
-    dataset = Made(2, lambda _: 1)
-    loader = ringfeed.DataLoader(dataset, 2, num_workers=1, collate_fn=sum, persistent_workers=persistent)
-    assert list(loader) == [2]
-    dataset.make, loader.collate_fn = lambda _: 7, max
-    assert list(loader) == [2 if persistent else 7]
-    assert ours() if persistent else ours_end()
-    loader._iterator = None
-    assert ours_end()
-
-
 def test_out_of_order_delivery_passes_a_stuck_batch():
     def sample(index):
         if index == 0:
@@ -198,6 +179,27 @@ def test_out_of_order_delivery_passes_a_stuck_batch():
 def test_with_no_workers_a_batch_of_indices_may_be_a_generator():
     batches = ringfeed.DataLoader(range(9), batch_sampler=[(index for index in (4, 2))])
     assert [batch.tolist() for batch in batches] == [[4, 2]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [range(600), Shards([600, 0], int)], ids=["map", "iterable"])
+def test_threads_that_share_an_iterator_get_every_batch_once(dataset, workers):
+    batches = iter(ringfeed.DataLoader(dataset, None, num_workers=workers))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as threads:
+            shares = list(threads.map(list, [batches] * 3, timeout=120))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(itertools.chain(*shares)) == list(range(600))
+
+
+def test_the_arguments_of_torchdatas_loader_are_taken():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    mine, theirs = (inspect.signature(kind).parameters for kind in (ringfeed.DataLoader, StatefulDataLoader))
+    assert all((mine[name].kind, mine[name].default) == (p.kind, p.default) for name, p in theirs.items())
 
 
 def test_two_iterators_of_one_loader_are_independent():

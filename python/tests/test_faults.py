@@ -14,7 +14,22 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import Made, Shards, draws, first_time, named, ours_end, rows, run, script, segfault
+from support import (
+    Made,
+    Shards,
+    Together,
+    draws,
+    fail,
+    failing,
+    first_time,
+    hang,
+    named,
+    ours_end,
+    rows,
+    run,
+    script,
+    segfault,
+)
 from torch.utils import data
 
 import ringfeed
@@ -25,31 +40,9 @@ def seeded(dataset, *arguments, **options):
     return ringfeed.DataLoader(dataset, *arguments, generator=torch.Generator().manual_seed(0), **options)
 
 
-def failing(action, bad=(237,), make=int):
-    def sample_code(index):
-        if index in bad:
-            action()
-        return make(index)
-
-    return sample_code
-
-
 def die_once():
     if first_time("died"):
         os.kill(os.getpid(), signal.SIGKILL)
-
-
-def hang():
-    time.sleep(600)
-
-
-def fail():
-    raise KeyError("no label")
-
-
-class Together(Made):
-    def __getitems__(self, indices):
-        return [self[index] for index in indices]
 
 
 @pytest.mark.parametrize("kind", [lambda make: Made(400, make), lambda make: Shards([300, 100], make)])
@@ -78,16 +71,6 @@ def test_many_kills_at_any_moment_change_nothing(dataset, options):
     killer = random.Random(1)
     (calm, _), (disturbed, restarts) = epochs(random.Random(1)), epochs(killer)
     assert disturbed == calm and restarts > 10
-
-
-@pytest.mark.filterwarnings("ignore:ringfeed")
-def test_an_iterable_that_replays_differently_is_an_error():
-    dataset = Shards([300], failing(die_once, make=lambda _: os.urandom(4)))
-    batches = iter(ringfeed.DataLoader(dataset, 8, num_workers=1))
-    with pytest.raises(RuntimeError, match="digest mismatch"):
-        list(batches)
-    with pytest.raises(RuntimeError, match="digest mismatch"):
-        next(batches)
 
 
 DATASETS = {
@@ -207,53 +190,6 @@ def test_exceptions_keep_their_type_and_attributes(workers):
     with pytest.raises(subprocess.CalledProcessError, match="sample 237"):
         dataset = Made(300, failing(lambda: subprocess.run("false", check=True)))
         list(ringfeed.DataLoader(dataset, sampler=[237], num_workers=workers))
-
-
-@pytest.mark.parametrize("kind", ["map", "getitems"])
-@pytest.mark.parametrize(
-    ("action", "options"),
-    [
-        (fail, {}),
-        (fail, {"num_workers": 2}),
-        (segfault, {"num_workers": 2}),
-        (hang, {"num_workers": 2, "timeout": 1}),
-    ],
-)
-def test_skipped_samples_are_replaced_from_their_batch_or_the_one_before(kind, action, options):
-    bad = (3, 6, 7, 8) if action is not hang else (3,)
-    loader = ringfeed.DataLoader(
-        DATASETS[kind](failing(action, bad)), 3, sampler=range(11), on_error="skip", **options
-    )
-    with pytest.warns(RuntimeWarning) as caught:
-        epochs = [[batch.tolist() for batch in loader] for _ in range(2)]
-    # The spare of batch 2 is sample 3, which is bad too.
-    assert epochs == [[[0, 1, 2], [4, 4, 5], *([[6, 7, 8]] if action is hang else []), [9, 10]]] * 2
-    assert sum("skipping" in str(warning.message) for warning in caught) == len(bad)
-    assert sorted(loader.stats().skipped) == [f"sample {index}" for index in bad]
-    assert loader.stats().restarts <= 6 * len(bad)
-
-
-@pytest.mark.filterwarnings("ignore:ringfeed")
-@pytest.mark.parametrize("action", [fail, segfault])
-def test_skipping_keeps_the_number_of_batches_and_stops_at_its_budget(action):
-    dataset = Made(10, failing(action, (0, 5, 7)))
-    batches = iter(ringfeed.DataLoader(dataset, None, num_workers=2, on_error="skip", max_skipped=2))
-    assert [next(batches) for _ in range(7)] == [1, 1, 2, 3, 4, 4, 6]
-    with pytest.raises((KeyError, RuntimeError), match=r"(?s)sample 7.*max_skipped"):
-        next(batches)
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_an_iterator_skips_a_bad_sample_but_a_generator_cannot(workers):
-    class Mapped(data.IterableDataset):
-        def __iter__(self):
-            return map(failing(fail, [1]), range(5))
-
-    with pytest.warns(RuntimeWarning, match="sample 1"):
-        batches = ringfeed.DataLoader(Mapped(), 2, num_workers=workers, on_error="skip")
-        assert [batch.tolist() for batch in batches] == [[0, 2], [3, 4]]
-    with pytest.raises(KeyError, match="sample 1"):
-        list(ringfeed.DataLoader(Shards([5], failing(fail, [1])), 2, num_workers=workers, on_error="skip"))
 
 
 def test_a_long_stall_warns_without_a_timeout():

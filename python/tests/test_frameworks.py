@@ -1,11 +1,12 @@
 """Two ranks on gloo. The programs are in `ranks/`, and each leaves a record of every step of every rank."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from ranks.record import SAMPLES, read
-from support import HERE, assert_same, run
+from ranks.record import SAMPLES, read, shuffled_stream
+from support import HERE, assert_same, run, script
 
 BATCHES = SAMPLES // 2 // 4
 
@@ -36,6 +37,16 @@ def assert_resumes(name, whole, done):
     assert_same(torch.load(f"{name}.pt"), torch.load(f"{whole}.pt"))
 
 
+def assert_covered(count):
+    """In each run that only records indices, every epoch has every sample once, in an order of its own."""
+    names = {file.stem for file in Path().glob("cover-*")}
+    assert len(names) == count
+    for name in names:
+        epochs = [first + second for first, second in zip(*read(name), strict=True)]
+        assert all(sorted(epoch) == list(range(SAMPLES)) for epoch in epochs), name
+        assert len(set(map(tuple, epochs))) == len(epochs) > 1, name
+
+
 def test_the_torchrun_example_resumes_after_a_rank_is_killed():
     torchrun("plain", HERE.parents[1] / "examples", "calm", 0)
     assert_whole_epochs("calm-0", 3)
@@ -49,10 +60,10 @@ def test_lightning_fits_resumes_and_predicts():
         assert_whole_epochs(workers, 3)
         assert_resumes(f"{workers}-middle", workers, BATCHES + 2)
         assert_resumes(f"{workers}-last", workers, 2 * BATCHES)
-    assert_resumes("fresh-end", "fresh", 2 * BATCHES)
-    # Lightning passes no state then, so new persistent workers have another seed.
-    for resumed, whole in zip(read("persistent-end"), read("persistent"), strict=True):
-        assert [step["index"] for step in resumed] == [step["index"] for step in whole[2 * BATCHES :]]
+        assert_resumes(f"{workers}-end", workers, 2 * BATCHES)
+    assert_covered(3)
+    assert_whole_epochs("stream", 3)
+    assert_resumes("stream-middle", "stream", BATCHES + 2)
     assert_whole_epochs("predict", 1)
 
 
@@ -67,6 +78,16 @@ def test_lightning_on_one_device_loses_no_epoch_after_a_last_batch(batches):
     assert_resumes("resumed", "whole", 2 * batches)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_reading_ahead_costs_a_stream_no_batch():
+    from ranks.in_lightning import stream
+
+    stream("whole", shuffled_stream(), devices=1)
+    for checkpoint, done in [(1, 1), (11, 11), (12, 12), ("end0", 12), (13, 13)]:
+        stream(f"after-{checkpoint}", shuffled_stream(), f"whole-{checkpoint}.ckpt", devices=1)
+        assert_resumes(f"after-{checkpoint}", "whole", done)
+
+
 def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
     torchrun("in_accelerate")
     for name in ("stateful", "skipping", "trainer"):
@@ -74,3 +95,20 @@ def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
         assert_resumes(f"{name}-middle", name, BATCHES + 2)
         assert_resumes(f"{name}-last", name, 2 * BATCHES)
     assert_whole_epochs("iterable", 1)
+    assert_covered(10)
+    assert_resumes("trainer-stream-middle", "trainer-stream", 2)
+    for name in ("dispatched", "sharded"):
+        for epoch in (slice(BATCHES), slice(BATCHES, None)):
+            indices = [index for steps in read(name) for step in steps[epoch] for index in step["index"]]
+            assert sorted(indices) == list(range(SAMPLES))
+        assert read(f"{name}-middle") == [steps[BATCHES + 2 :] for steps in read(name)]
+
+
+def test_the_frameworks_are_patched_when_they_are_imported_after_the_loader_was_made():
+    source = """
+        loader = ringfeed.DataLoader(range(8), 2, on_error="skip", snapshot_every_n_steps=5)
+        from accelerate import Accelerator
+        prepared = Accelerator(cpu=True).prepare(loader).base_dataloader
+        print(type(prepared) is ringfeed.DataLoader, prepared.on_error, prepared.snapshot_every_n_steps)
+    """
+    assert run(script(source)).stdout == "True skip 5\n"

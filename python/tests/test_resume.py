@@ -1,16 +1,16 @@
-"""Random draws in workers, and `state_dict`."""
+"""`state_dict` and `load_state_dict`."""
 
-import io
 import itertools
 import json
 import os
 import random
-import signal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
-from support import HERE, Made, Shards, draws, ours_end, rows
+from support import Counted, Made, Shards, draws, kill_workers, ours_end, rows, seed_all, through_a_file
 from torch.utils import data
 
 import ringfeed
@@ -18,57 +18,8 @@ import ringfeed
 DRAWS = Made(22, draws)
 
 
-def seed_all(seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
 def epochs(loader, count=2):
     return [rows(loader) for _ in range(count)]
-
-
-def values(epoch):
-    return [value for batch in epoch for field in batch[1:] for value in field]
-
-
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize(
-    "init",
-    [None, np.random.seed, lambda _: seed_all(torch.initial_seed() % 2**32)],
-    ids=["none", "fixed", "usual"],
-)
-def test_draws_are_the_same_at_any_worker_count_and_differ_between_epochs_and_ranks(
-    init, persistent, monkeypatch
-):
-    def drawn(workers, seed=0):
-        torch.manual_seed(seed)
-        return epochs(
-            ringfeed.DataLoader(
-                DRAWS, 4, num_workers=workers, worker_init_fn=init, persistent_workers=persistent
-            )
-        )
-
-    first, second = drawn(1)
-    assert drawn(3) == [first, second]
-    assert (drawn(2, seed=1) == [first, second]) == (init is np.random.seed)
-    monkeypatch.setenv("RANK", "1")
-    everything = values(first) + values(second) + values(drawn(1)[0])
-    assert len(set(everything)) == len(everything)
-
-
-def test_seeding_again_repeats_the_draws_and_zero_workers_never_reseeds():
-    loader = ringfeed.DataLoader(DRAWS, 4, shuffle=True, num_workers=1, worker_init_fn=np.random.seed)
-    assert (seed_all(0), rows(loader)) == (seed_all(0), rows(loader))
-    assert (seed_all(0), epochs(ringfeed.DataLoader(DRAWS, 4))) == (
-        seed_all(0),
-        epochs(data.DataLoader(DRAWS, 4)),
-    )
 
 
 class Shuffled:
@@ -184,28 +135,6 @@ def test_out_of_order_and_endless_epochs_resume():
     assert list(itertools.islice(resumed, 30)) == list(itertools.islice(batches, 30))
 
 
-class Counted(data.IterableDataset):
-    """It can go on from its own state, and refuses to be replayed."""
-
-    def __init__(self, lengths, floor=0):
-        self.lengths, self.position, self.floor = lengths, 0, floor
-
-    def __iter__(self):
-        lane = info.id if (info := data.get_worker_info()) else 0
-        assert self.position >= self.floor
-        while self.position < self.lengths[lane]:
-            self.position += 1
-            yield draws(100 * lane + self.position)
-        self.position = self.floor = 0
-
-    def state_dict(self):
-        return {"position": torch.tensor(self.position)}
-
-    def load_state_dict(self, state):
-        self.position, self.floor = int(state["position"]), 0
-
-
-@pytest.mark.filterwarnings("ignore:ringfeed. the iterable draws")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", [Shards, Counted])
 def test_an_iterable_resumes_through_its_own_state_or_by_replaying(kind, workers):
@@ -219,6 +148,16 @@ def test_an_iterable_resumes_through_its_own_state_or_by_replaying(kind, workers
         assert [batch[fields] for batch in rows(resumed)] == [batch[fields] for batch in expected[count:]]
     with pytest.raises(ValueError, match="num_workers"):
         ringfeed.DataLoader(kind([9, 4, 1]), 2, num_workers=3).load_state_dict(states[0])
+
+
+def test_the_loaders_generator_goes_on_after_a_resume_inside_an_iterables_epoch():
+    def make():
+        return ringfeed.DataLoader(Shards([6]), 2, num_workers=1, generator=torch.Generator())
+
+    expected = epochs(make())
+    next(iter(loader := make()))
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert epochs(resumed) == [expected[0][1:], expected[1]]
 
 
 class Seasons(data.IterableDataset):
@@ -247,8 +186,7 @@ def test_an_iterables_own_state_carries_into_the_next_epoch_after_a_resume_or_a_
     loader, resumed = (ringfeed.DataLoader(Seasons(), None, **options) for _ in range(2))
     assert list(loader) == [11, 12, 13, 14]
     resumed.load_state_dict(loader.state_dict())
-    for worker in loader.stats().workers:
-        os.kill(worker.pid, signal.SIGKILL)
+    kill_workers(loader)
     assert list(loader) == list(resumed) == [21, 22, 23, 24]
 
 
@@ -261,14 +199,6 @@ def test_an_iterable_whose_state_dict_cannot_be_used_is_replayed():
     assert list(itertools.islice(loader, 2)) == [0, 1]
     loader.load_state_dict(loader.state_dict())
     assert list(loader) == [2, 3, 4]
-
-
-def test_replaying_an_iterable_that_shares_the_trainers_generators_warns():
-    loader = ringfeed.DataLoader(Shards([5]))
-    next(iter(loader))
-    loader.load_state_dict(loader.state_dict())
-    with pytest.warns(RuntimeWarning, match="global generators"):
-        list(loader)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -321,7 +251,7 @@ def test_a_finished_state_leaves_a_later_epoch_of_the_sampler_as_it_is():
     assert [batch[0].item() for batch in loader] == list(loader.sampler) and loader.sampler.epoch == 1
 
 
-def test_a_state_that_does_not_fit_is_refused_or_warned_of():
+def test_a_state_that_does_not_fit_is_refused():
     order = list(range(22))
     loader = ringfeed.DataLoader(DRAWS, 4, sampler=order)
     next(iter(loader))
@@ -336,27 +266,64 @@ def test_a_state_that_does_not_fit_is_refused_or_warned_of():
     for other, message in [
         ({}, "not what"),
         ({"loader": state}, "not what"),
-        (state | {"version": 2}, "newer"),
+        (state | {"version": 3}, "newer"),
     ]:
         with pytest.raises(ValueError, match=message):
             loader.load_state_dict(other)
-    order.reverse()
-    loader.load_state_dict(state)
-    with pytest.warns(RuntimeWarning, match="other indices"):
+
+
+@pytest.mark.parametrize("says", ["sampler", "environment"])
+def test_a_state_from_inside_an_epoch_is_refused_at_another_world_size(says, monkeypatch):
+    def make(world):
+        if says == "sampler":
+            return ringfeed.DataLoader(range(24), 2, sampler=data.DistributedSampler(range(24), world, 0))
+        monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", str(world))
+        return ringfeed.DataLoader(Shards([9], int), 2)
+
+    next(batches := iter(loader := make(2)))
+    inside, _, after = loader.state_dict(), list(batches), loader.state_dict()
+    with pytest.raises(ValueError, match="world_size=2, and this loader has world_size=4"):
+        make(4).load_state_dict(inside)
+    (larger := make(4)).load_state_dict(after)
+    assert rows([list(larger)]) == rows([list(make(4))])
+    if says == "environment":
+        monkeypatch.delenv("WORLD_SIZE")
+        (alone := ringfeed.DataLoader(Shards([9], int), 2)).load_state_dict(inside)
+        with pytest.raises(ValueError, match="world_size=1"):
+            list(alone)
+
+
+def test_another_ranks_state_is_taken_only_where_it_says_where_this_rank_was(monkeypatch):
+    def make(rank, seed, lengths):
+        monkeypatch.setenv("RANK", str(rank)), seed_all(seed)
+        return ringfeed.DataLoader(Shards(lengths), 2, num_workers=2)
+
+    list(itertools.islice(first := make(0, 0, [2, 12]), 4))
+    state, expected = first.state_dict(), rows(make(1, 0, [7, 7]))
+    (second := make(1, 0, [7, 7])).load_state_dict(state)
+    assert rows(second) == expected[4:]
+    (second := make(1, 1, [7, 7])).load_state_dict(state)
+    with pytest.raises(ValueError, match="Save each rank's state_dict"):
+        list(second)
+
+
+@pytest.mark.parametrize("wrap", [lambda table: table, lambda table: data.Subset(table + table, range(10))])
+def test_a_state_is_refused_on_files_that_have_changed_but_not_on_a_copy(wrap):
+    def make(name, values):
+        pq.write_table(pa.table({"x": values}), name)
+        return ringfeed.DataLoader(wrap(ringfeed.Parquet(name)), 5)
+
+    next(iter(first := make("a.parquet", range(10))))
+    os.mkdir("copy")
+    (copy := make("copy/a.parquet", range(10))).load_state_dict(first.state_dict())
+    assert [batch["x"].tolist() for batch in copy] == [[5, 6, 7, 8, 9]]
+    with pytest.raises(ValueError, match="files have changed"):
+        make("a.parquet", range(9, -1, -1)).load_state_dict(first.state_dict())
+
+
+def test_a_state_that_is_saved_after_an_error_still_has_the_batch_that_failed():
+    loader = ringfeed.DataLoader(Made(6, lambda index: 1 // (index - 3)), 2, num_workers=1)
+    with pytest.raises(ZeroDivisionError):
         list(loader)
-
-
-def stored_loaders():
-    return {
-        "map": ringfeed.DataLoader(DRAWS, 4, shuffle=True, num_workers=2),
-        "iterable": ringfeed.DataLoader(Counted([9, 4]), 2, num_workers=2),
-        "replayed": ringfeed.DataLoader(Shards([9, 4]), 2, num_workers=2),
-    }
-
-
-@pytest.mark.parametrize("file", sorted((HERE / "fixtures").glob("loader-v*.pt")), ids=lambda file: file.stem)
-def test_the_states_of_every_released_version_resume(file):
-    stored = torch.load(file, weights_only=True)
-    for name, loader in stored_loaders().items():
-        loader.load_state_dict(stored[name]["state"])
-        assert rows(loader) == stored[name]["rest"]
+    (repaired := ringfeed.DataLoader(range(6), 2)).load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in repaired] == [[2, 3], [4, 5]]

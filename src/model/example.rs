@@ -30,7 +30,7 @@ pub(super) fn one_by_one(
 ) -> Result<Vec<Example>, BoxError> {
     let mut gradient = vec![0.0; parameters.len()];
     let example = |row| {
-        let score = model.gradient(parameters, &batch.only(row), &mut gradient)?;
+        let score = model.gradient(parameters, &batch.select(&[row]), &mut gradient)?;
         take(row, &gradient);
         Ok(Example::new(score, squares(&gradient).sqrt()))
     };

@@ -39,7 +39,8 @@ impl Batch {
         self.rows
     }
 
-    /// Whether there are no samples. Loaders never deliver such a batch.
+    /// Whether there are no samples. Only an unshuffled loader that is one of several ranks delivers such a
+    /// batch, when it has skipped them all.
     pub fn is_empty(&self) -> bool {
         self.rows == 0
     }
@@ -83,18 +84,6 @@ impl Batch {
     /// Like [`view`](Self::view), for changing the batch in place.
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
         ArrayViewMutD::from_shape(self.shape::<T>(name)?, self.slice_mut(name)?).map_err(Error::invalid)
-    }
-
-    /// A copy of one sample, as a batch.
-    pub(crate) fn only(&self, row: usize) -> Self {
-        let placement = Placement::new(self.layout().clone(), 1);
-        let mut bytes = vec![0; placement.size()];
-        Placement::write_indices(&mut bytes, 0, &self.indices()[row..=row]);
-        for field in 0..self.layout().fields.len() {
-            let values = &self.bytes[self.placement.field_range(field, row..row + 1)];
-            bytes[placement.field_range(field, 0..1)].copy_from_slice(values);
-        }
-        Self::new(Lease::copy_of(&bytes), Arc::new(placement), 1, self.origin)
     }
 
     /// Each field's bytes.

@@ -1,4 +1,4 @@
-"""Accelerate's two ways of resuming, an iterable, and Hugging Face's Trainer."""
+"""Accelerate's ways of splitting and of resuming, iterables, and Hugging Face's Trainer."""
 
 import torch
 import transformers
@@ -7,7 +7,7 @@ from accelerate.utils import set_seed
 
 import ringfeed
 
-from .record import SAMPLES, Points, save_weights, write
+from .record import SAMPLES, Points, save_weights, shuffled_stream, table, write, write_indices
 
 BATCHES = SAMPLES // 2 // 4
 MOMENTS = {"middle": BATCHES + 2, "last": 2 * BATCHES}
@@ -59,30 +59,75 @@ class Stream(torch.utils.data.IterableDataset):
         return (Points()[index] for index in range(info.id, SAMPLES, info.num_workers))
 
 
-def train(name, checkpoint=None):
+def train(name, checkpoint=None, dataset=None):
     set_seed(0)
     arguments = transformers.TrainingArguments(
         name,
         use_cpu=True,
         ddp_backend="gloo",
         num_train_epochs=3,
+        max_steps=-1 if dataset is None else 2 * BATCHES,
         per_device_train_batch_size=4,
         dataloader_num_workers=2,
         save_steps=2,
         disable_tqdm=True,
     )
-    trainer = transformers.Trainer(line := Line(name), arguments, train_dataset=Points())
+    trainer = transformers.Trainer(
+        line := Line(name), arguments, train_dataset=Points() if dataset is None else dataset
+    )
     assert trainer.get_train_dataloader().max_skipped == 5
     trainer.train(checkpoint)
     save_weights(name, line)
 
 
-ringfeed.patch_accelerate(max_skipped=5)
+def streamed(name, dispatch, done=0):
+    """Two epochs of a Hugging Face stream, with a checkpoint in the second."""
+    config = DataLoaderConfiguration(use_stateful_dataloader=True, dispatch_batches=dispatch)
+    accelerator = Accelerator(cpu=True, dataloader_config=config)
+    loader = accelerator.prepare(ringfeed.DataLoader(shuffled_stream(), 4, num_workers=2))
+    if done:
+        accelerator.load_state(name.removesuffix("-middle"))
+    step = done
+    for _ in range(done // BATCHES, 2):
+        for batch in loader:
+            write(name, batch)
+            if (step := step + 1) == MOMENTS["middle"] and not done:
+                accelerator.save_state(name)
+                accelerator.wait_for_everyone()
+
+
+def cover(name, loader, **options):
+    """Two epochs on ranks that are seeded differently."""
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+    set_seed(1, device_specific=True)
+    loader = accelerator.prepare(loader)
+    write_indices(name, [[index for batch in loader for index in batch["index"].tolist()] for _ in range(2)])
+
+
+made_early = table().sampler()
+Accelerator(cpu=True)
+for number, options in enumerate([{}, {"use_seedable_sampler": True}, {"dispatch_batches": True}]):
+    cover(f"cover-shuffle{number}", ringfeed.DataLoader(table(), 4, shuffle=True), **options)
+    cover(f"cover-sampler{number}", ringfeed.DataLoader(table(), 4, sampler=table().sampler()), **options)
+    cover(
+        f"cover-torch{number}", torch.utils.data.DataLoader(table(), 4, sampler=table().sampler()), **options
+    )
+cover("cover-early", ringfeed.DataLoader(table(), 4, sampler=made_early))
+for name, dispatch in (("dispatched", True), ("sharded", False)):
+    streamed(name, dispatch)
+    streamed(f"{name}-middle", dispatch, MOMENTS["middle"])
+assert (
+    type(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader([0])).base_dataloader)
+    is torch.utils.data.DataLoader
+)
 for kind in ("stateful", "skipping"):
     for moment in (None, *MOMENTS):
         loop(kind, moment)
 for batch in Accelerator(cpu=True).prepare(ringfeed.DataLoader(Stream(), 4, num_workers=2)):
     write("iterable", batch)
+ringfeed.patch_accelerate(max_skipped=5)
+train("trainer-stream", dataset=shuffled_stream())
+train("trainer-stream-middle", "trainer-stream/checkpoint-2", shuffled_stream())
 train("trainer")
 for moment, done in MOMENTS.items():
     train(f"trainer-{moment}", f"trainer/checkpoint-{done}")

@@ -1,4 +1,7 @@
-"""Fits, resumes from three kinds of checkpoint, and predicts."""
+"""Fits on tables and streams, resumes from three kinds of checkpoint, and predicts."""
+
+import os
+import random
 
 import lightning
 import torch
@@ -6,7 +9,7 @@ from support import ours_end
 
 import ringfeed
 
-from .record import SAMPLES, Points, save_weights, write
+from .record import SAMPLES, Points, save_weights, table, write, write_indices
 
 BATCHES = SAMPLES // 2 // 4
 
@@ -63,7 +66,57 @@ def fit(name, checkpoint=None, devices=2, limit=None, **options):
     assert fitter.train_dataloader.stats().batches and ours_end()
 
 
+class Drawn(torch.utils.data.IterableDataset):
+    """Each worker shuffles its share with its own seed. It has no length."""
+
+    def __iter__(self):
+        info, rank = torch.utils.data.get_worker_info(), int(os.environ.get("RANK", 0))
+        share = range(2 * rank + info.id, SAMPLES, 4)
+        return (Points()[index] for index in random.sample(share, len(share)))
+
+
+def stream(name, dataset, checkpoint=None, devices=2):
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    model = Line(name)
+    model.on_save_checkpoint = model.on_load_checkpoint = lambda _: None
+    loader = ringfeed.DataLoader(
+        dataset,
+        4,
+        num_workers=2,
+        max_skipped=7,
+        generator=torch.Generator().manual_seed(torch.initial_seed()),
+    )
+    trainer(devices).fit(model, loader, ckpt_path=checkpoint)
+    save_weights(name, model)
+
+
+class Cover(Line):
+    def __init__(self, name, make):
+        super().__init__(name)
+        self.make, self.epochs = make, [[], [], []]
+
+    def train_dataloader(self):
+        torch.manual_seed(self.global_rank)
+        return self.make()
+
+    def training_step(self, batch):
+        self.epochs[self.current_epoch] += batch["index"].tolist()
+        write_indices(self.name, self.epochs)
+        return self.layer(torch.ones(2))
+
+    on_train_batch_end = on_train_epoch_end = lambda *_: None
+
+
 if __name__ == "__main__":
+    made_early = table().sampler()
+    for name, make in {
+        "early": lambda: ringfeed.DataLoader(table(), 4, sampler=made_early),
+        "sampler": lambda: ringfeed.DataLoader(table(), 4, sampler=table().sampler()),
+        "torch": lambda: torch.utils.data.DataLoader(table(), 4, sampler=table().sampler()),
+    }.items():
+        trainer().fit(Cover(f"cover-{name}", make))
+    stream("stream", Drawn())
+    stream("stream-middle", Drawn(), f"stream-{BATCHES + 2}.ckpt")
     for name, persistent in (("fresh", False), ("persistent", True)):
         fit(name, persistent_workers=persistent)
         for moment, file in (("middle", BATCHES + 2), ("last", 2 * BATCHES), ("end", "end1")):

@@ -4,7 +4,11 @@ import json
 import os
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
+
+import ringfeed
 
 SAMPLES = 48
 
@@ -18,6 +22,30 @@ class Points(torch.utils.data.Dataset):
         x = torch.tensor([index / SAMPLES, noise])
         role = Path("/proc/self/comm").read_text().strip()
         return {"x": x, "y": x.sum(0, keepdim=True), "index": index, "noise": noise, "lane": lane_of(role)}
+
+
+def shuffled_stream():
+    import datasets
+
+    indices = datasets.Dataset.from_dict({"index": range(SAMPLES)}).to_iterable_dataset(num_shards=4)
+    return indices.shuffle(seed=0, buffer_size=8, max_buffer_input_shards=1).map(
+        lambda row: (
+            Points()[row["index"]]
+            | {"noise": 0.0, "x": torch.ones(2) * row["index"] / SAMPLES, "y": torch.ones(1)}
+        )
+    )
+
+
+def table():
+    """Each rank writes a file of its own."""
+    name = f"table{os.environ.get('RANK', 0)}.parquet"
+    if not Path(name).exists():
+        pq.write_table(pa.table({"index": range(SAMPLES)}), name)
+    return ringfeed.Parquet(name)
+
+
+def write_indices(name, epochs):
+    Path(f"{name}.rank{os.environ.get('RANK', 0)}").write_text("\n".join(map(json.dumps, epochs)))
 
 
 def lane_of(role):

@@ -1,0 +1,135 @@
+"""What Lightning needs in order to give every sample once. `_frameworks` applies it.
+
+It imports ringfeed's other modules late, because it may run while one of them is being imported.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+State = dict[str, Any]
+
+
+def _is_ours(loader: Any) -> bool:
+    module = sys.modules.get(f"{__package__}._loader")
+    return module is not None and isinstance(loader, module.DataLoader)
+
+
+def patch_samplers(module: ModuleType) -> None:
+    """Lightning splits any sampler by listing it on every rank and shuffling the list.
+
+    That needs one order on all ranks, and would scatter the rows that are decoded together. So ringfeed's
+    sampler is asked for each rank's share instead.
+    """
+    listing, wrapper = module._DatasetSamplerWrapper, module.DistributedSamplerWrapper
+    make, iterate = listing.__init__, wrapper.__iter__
+
+    @wraps(make)
+    def make_whole(self: Any, sampler: Any) -> None:
+        from ._shuffler import Shuffler
+
+        if isinstance(sampler, Shuffler):
+            sampler.leave_splitting(must_agree=True)
+        make(self, sampler)
+
+    @wraps(iterate)
+    def iterate_share(self: Any) -> Iterator[Any]:
+        from ._shuffler import Shuffler
+
+        sampler = self.dataset._sampler
+        if not isinstance(sampler, Shuffler) or sampler._has_old_order:
+            return iterate(self)  # type: ignore[no-any-return]
+        return sampler.rows(range(self.rank, self.total_size, self.num_replicas), self.seed, self.epoch)
+
+    listing.__init__, wrapper.__iter__ = make_whole, iterate_share
+
+
+def patch_checkpoints(module: ModuleType) -> None:
+    _patch_reading_ahead(module._DataFetcher)
+    _patch_saving(module.CombinedLoader)
+    _patch_loading(module._FitLoop)
+
+
+def _stateful(combined: Any) -> list[Any]:
+    """The loaders whose states Lightning saves, in that order."""
+    return [
+        one for one in combined.flattened if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+    ]
+
+
+def _patch_reading_ahead(fetcher: Any) -> None:
+    """Lightning reads one batch ahead from a loader with no length, so the state from before that counts."""
+    fetch = fetcher.__next__
+
+    @wraps(fetch)
+    def fetch_after_saving(self: Any) -> Any:
+        combined = self._combined_loader
+        if self.length is not None or not getattr(self, "prefetch_batches", 0):
+            return fetch(self)
+        combined._states_behind = [one.state_dict() if _is_ours(one) else None for one in _stateful(combined)]
+        try:
+            return fetch(self)
+        except StopIteration:
+            del combined._states_behind
+            raise
+
+    fetcher.__next__ = fetch_after_saving
+
+
+def _patch_saving(combined_loader: Any) -> None:
+    save = combined_loader._state_dicts
+
+    @wraps(save)
+    def save_all_ranks(self: Any) -> list[State]:
+        states: list[State] = save(self)
+        behind = getattr(self, "_states_behind", [None] * len(states))
+        return [
+            _with_other_ranks(earlier or state) if _is_ours(loader) else state
+            for loader, state, earlier in zip(_stateful(self), states, behind, strict=True)
+        ]
+
+    combined_loader._state_dicts = save_all_ranks
+
+
+def _with_other_ranks(state: State) -> State:
+    """Every rank makes a checkpoint, and only one is written."""
+    import torch.distributed as distributed
+
+    # A rank that saves because it has failed cannot count on the others to join it.
+    if not (distributed.is_available() and distributed.is_initialized()) or sys.exception():
+        return state
+    states: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(states, state)
+    del states[distributed.get_rank()]
+    return state | {"other_ranks": states}
+
+
+def _patch_loading(fit_loop: Any) -> None:
+    load = fit_loop._load_combined_loader_states
+
+    @wraps(load)
+    def load_with_epochs_end(self: Any) -> None:
+        combined, states = self._combined_loader, self._combined_loader_states_to_load
+        loaders = _stateful(combined) if combined is not None else []
+        if len(loaders) != len(states) or not any(map(_is_ours, loaders)):
+            load(self)
+            return
+        for loader, state in zip(loaders, states, strict=True):
+            if not _is_ours(loader):
+                if self.restarting:
+                    loader.load_state_dict(state)
+            elif self.restarting:
+                # Lightning never asks past an epoch's last batch, and takes what follows for the next epoch.
+                limit = combined.limits[list(map(id, combined.flattened)).index(id(loader))]
+                is_over = state.get("is_spent") or state.get("delivered") == limit
+                loader.load_state_dict(state | {"is_spent": is_over})
+            else:
+                # At an epoch's end Lightning would load nothing, and the program may have other loaders now.
+                with suppress(ValueError):
+                    loader.load_state_dict(state | {"is_spent": True})
+        self._combined_loader_states_to_load = []
+
+    fit_loop._load_combined_loader_states = load_with_epochs_end

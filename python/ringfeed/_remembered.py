@@ -1,0 +1,66 @@
+"""What an iterable data set remembers from one epoch to the next.
+
+A data set that lives on, in the trainer or in a persistent worker, may count its epochs or go on drawing
+from a generator. A new copy gives the same epoch only if it is given that memory: the plain attributes that
+iterating has changed, the generators' states, and the data set's own state at the last epoch's end.
+"""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+from . import _random
+from ._marks import State
+from ._recipe import Recipe
+from ._samplers import Samplers
+
+
+def load_own_state(dataset: Any, state: Any) -> None:
+    """Loads before `__iter__`, which a data set that is its own iterator may be unable to do."""
+    with suppress(*[Exception] if hasattr(dataset, "__next__") else []):
+        dataset.load_state_dict(state)
+
+
+def recall(recipe: Recipe, memory: bytes | None, *, is_new_epoch: bool) -> None:
+    """Gives the data set its memory back."""
+    if memory is None:
+        return
+    saved, epochs = pickle.loads(memory), Samplers.of_dataset(recipe.dataset)
+    asked_for = epochs.epoch()
+    if "dataset" in saved:
+        load_own_state(recipe.dataset, saved["dataset"])
+    contents = recipe.contents()
+    contents.set(saved.get("attributes", {}))
+    _random.restore(saved.get("generators", {}), contents.generators)
+    if is_new_epoch:
+        epochs.advance_to(asked_for)
+
+
+class Memory:
+    """Follows a data set through one epoch."""
+
+    def __init__(self, recipe: Recipe, earlier: bytes | None) -> None:
+        self._recipe, self.contents = recipe, recipe.contents()
+        self._start: State = pickle.loads(earlier) if earlier else {}
+        self._paths = set(self._start.get("attributes", ()))
+        self._generators = _random.capture(self.contents.generators)
+
+    def has_own_state(self) -> bool:
+        return "dataset" in self._start
+
+    def at_start(self) -> bytes | None:
+        """The memory as the epoch began, for the attributes that are known to change."""
+        return self._pickled(self._start, self.contents.plain, self._generators)
+
+    def now(self, own_state: State) -> bytes | None:
+        contents = self._recipe.contents()
+        self._paths |= contents.changes_since(self.contents).keys()
+        return self._pickled(own_state, contents.plain, _random.capture(contents.generators))
+
+    def _pickled(self, own_state: State, plain: State, generators: _random.States) -> bytes | None:
+        memory = {"dataset": own_state["dataset"]} if "dataset" in own_state else {}
+        if attributes := {path: plain[path] for path in self._paths & plain.keys()}:
+            memory["attributes"] = attributes
+        if generators:
+            memory["generators"] = generators
+        return pickle.dumps(memory) if memory else None

@@ -1,0 +1,78 @@
+"""The sampler of the data sets that Rust reads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import _frameworks
+from ._backend import backend
+from ._ranks import rank_and_world
+from ._samplers import Samplers
+
+_CHUNK = 1 << 16
+
+
+class Shuffler:
+    """See `Source.sampler`. It asks for its rank when it is used, since a process group may come later."""
+
+    shuffle = True
+    # A pickled sampler may lack these.
+    _splits, _was_in_group, _must_agree, _has_old_order = True, False, False, False
+
+    def __init__(self, source: Any, seed: int | None, generator: Any = None, *, splits: bool) -> None:
+        self._source, self._seed, self.generator, self.epoch = source, seed, generator, 0
+        self._splits, self._was_in_group = splits, backend.rank_and_world() is not None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def leave_splitting(self, *, must_agree: bool) -> None:
+        """Makes it give the whole order, for a framework to split.
+
+        Unless the framework gives all ranks one `generator`, the order `must_agree` by depending on none.
+        """
+        self._splits, self._must_agree = False, must_agree
+
+    def _share(self) -> tuple[int, int]:
+        splits = self._splits and (self._was_in_group or not self._has_old_order)
+        return (splits and rank_and_world()) or (0, 1)
+
+    @property
+    def num_replicas(self) -> int | None:
+        """The number of ranks among which it splits the data, or None if it splits nothing."""
+        return world if (world := self._share()[1]) > 1 else None
+
+    def __len__(self) -> int:
+        return -(-len(self._source._native) // self._share()[1])
+
+    def __iter__(self) -> Iterator[int]:
+        rank, world = self._share()
+        may_draw = self._seed is None and world == 1 and (self._has_old_order or not self._must_agree)
+        seed = backend.draw_seed(self.generator) if may_draw else 0
+        yield from self.rows(range(rank, len(self) * world, world), seed, self.epoch)
+
+    def rows(self, positions: range, seed: int, epoch: int) -> Iterator[int]:
+        """The rows at these positions of an epoch's order. `seed` counts only if the sampler has none."""
+        seed = seed if self._seed is None else self._seed
+        for start in range(0, len(positions), _CHUNK):
+            yield from self._source._native.order(seed, epoch, positions[start : start + _CHUNK]).tolist()
+
+
+def shufflers(samplers: Samplers) -> list[Shuffler]:
+    return [sampler for sampler in samplers.chain().values() if isinstance(sampler, Shuffler)]
+
+
+@contextmanager
+def old_order(samplers: Samplers, is_wanted: bool) -> Iterator[None]:
+    """An epoch that starts in here has the order that a state of version 1 was saved in."""
+    found = shufflers(samplers) if is_wanted else []
+    try:
+        for sampler in found:
+            sampler._has_old_order = True
+        yield
+    finally:
+        for sampler in found:
+            sampler._has_old_order = False
+
+
+_frameworks.watch()

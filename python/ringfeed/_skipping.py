@@ -1,0 +1,68 @@
+"""Which errors `on_error="skip"` may pass over."""
+
+import errno
+import gc
+import inspect
+import traceback
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+# With any other number, the operating system speaks of the machine and not of the sample.
+_MISSING = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
+_NOT_THE_SAMPLES = (MemoryError, ConnectionError, TimeoutError, PermissionError, ImportError, NameError)
+_SEQUENCES: list[Any] = [[], (), range(0), {}, {}.values(), {}.items()]
+_SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
+
+
+def is_samples_fault(error: BaseException) -> bool:
+    """Whether the sample is damaged or missing, as far as the error and its causes tell."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and not any(cause is other for other in seen):
+        # An error that was only being handled may be a failed import with a fallback.
+        is_handled_import = bool(seen) and isinstance(cause, ImportError) and seen[-1].__cause__ is None
+        if _is_of_the_system(cause) and not is_handled_import:
+            return False
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return True
+
+
+def _is_of_the_system(error: BaseException) -> bool:
+    if isinstance(error, _NOT_THE_SAMPLES):
+        return True
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        return error.errno not in _MISSING
+    # The errors of urllib and aiohttp have a status, and those of requests and httpx a response with one.
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    return isinstance(status, int) and status >= 400 and status not in (404, 410)
+
+
+def has_ended_a_generator(error: BaseException) -> bool:
+    """Whether the error came out of a generator that may have had more to give, and now cannot."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, code in pairwise(codes):
+        # An expression such as `sum(int(word) for word in line)` was made for this sample alone.
+        is_own_expression = code.co_name == "<genexpr>" and code in caller.co_consts
+        if code.co_flags & inspect.CO_GENERATOR and not is_own_expression:
+            return True
+    return False
+
+
+def outlives_errors(iterator: Any, depth: int = 0) -> bool:
+    """Whether it is sure to go on after an error, so that its end just after one is its real end.
+
+    `itertools.islice` and many readers of files end for good with their first error.
+    """
+    if type(iterator) in _SEQUENCE_ITERATORS:
+        return True
+    if type(iterator) in (map, filter, enumerate):
+        parts = gc.get_referents(iterator)
+        parts += [item for part in parts if type(part) is tuple for item in part]
+    elif inspect.isfunction(getattr(type(iterator), "__next__", None)):
+        parts = list(getattr(iterator, "__dict__", {}).values())
+    else:
+        return False
+    inner = [part for part in parts if isinstance(part, Iterator) and part is not iterator]
+    return depth < 8 and all(outlives_errors(part, depth + 1) for part in inner)

@@ -1,0 +1,21 @@
+"""The states that every released version saved."""
+
+import itertools
+
+import pytest
+import torch
+from stored import LOADERS, listed
+from support import HERE, through_a_file
+
+
+@pytest.mark.parametrize("file", sorted((HERE / "fixtures").glob("loader-v*.pt")), ids=lambda file: file.stem)
+def test_a_stored_state_resumes_with_the_samples_that_were_left_and_can_be_saved_again(file):
+    for name, stored in torch.load(file, weights_only=True).items():
+        (loader := LOADERS[name]()).load_state_dict(stored["state"])
+        rest = listed(itertools.islice(loader, 1))
+        state = through_a_file(loader.state_dict())
+        (loader := LOADERS[name]()).load_state_dict(state)
+        rest += listed(loader)
+        # Version 1 seeded the batches of a map-style data set in another way.
+        fields = slice(1) if (name, stored["state"]["version"]) == ("map", 1) else slice(None)
+        assert [batch[fields] for batch in rest] == [batch[fields] for batch in stored["rest"]], name
