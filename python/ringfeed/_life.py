@@ -1,11 +1,13 @@
 """Starts a pool's workers, and gives each the surroundings that a process of multiprocessing has."""
 
+import errno
 import faulthandler
 import gc
 import multiprocessing
 import operator
 import os
 import pickle
+import resource
 import runpy
 import signal
 import sys
@@ -21,7 +23,7 @@ from typing import Any, Protocol
 from . import _lifeline
 from ._locks import report_manager_locks, signal_semaphores
 from ._native import LAST_WORDS, Pool, Station, relay, wait_for_closed_pools
-from ._open_files import part_at_first_seek, possible_logs
+from ._open_files import SharedFiles
 
 # Terminals and Slurm send these to every process, and they are the trainer's to handle.
 _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -66,13 +68,34 @@ def _wait_at_exit(_pid: int) -> None:
     util.Finalize(None, wait_for_closed_pools, exitpriority=-1)
 
 
+def _stack_files(workers: int) -> list[int]:
+    files: list[int] = []
+    try:
+        # The last one only shows that the fork will find a descriptor too.
+        while len(files) <= workers:
+            files.append(os.memfd_create("ringfeed-stack"))
+    except OSError as error:
+        for file in files:
+            os.close(file)
+        if error.errno != errno.EMFILE:
+            raise
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        raise OSError(
+            errno.EMFILE,
+            f"cannot start {workers} workers: the process has reached its limit of {limit} open files; "
+            "raise it with `ulimit -n`, or close files, loaders and pools that are no longer needed",
+        ) from None
+    os.close(files.pop())
+    return files
+
+
 class _Life:
     """Made just before the supervisor is forked, so all workers and their replacements share it."""
 
     def __init__(self, workers: int, occupation: Occupation) -> None:
-        self._occupation, self._logs = occupation, possible_logs()
+        self._occupation, self._files = occupation, SharedFiles()
         # Where each worker's Python stack goes as it dies.
-        self._stacks = [os.memfd_create("ringfeed-stack") for _ in range(workers)]
+        self._stacks = _stack_files(workers)
 
     def close(self) -> None:
         for stack in self._stacks:
@@ -82,8 +105,7 @@ class _Life:
         # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
         gc.freeze()
         report_manager_locks()
-        for file in self._logs:
-            part_at_first_seek(file)
+        self._files.follow_seeks()
         # This renews the queues, locks and proxies that user code holds, as multiprocessing does.
         process = ForkProcess(
             target=self._serve, args=(station,), name=f"worker-{station.lane}", daemon=False

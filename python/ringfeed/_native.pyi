@@ -80,7 +80,7 @@ def relay(plan: bytes, life: Callable[[Station], None]) -> None:
     """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""
 
 def readable_logs() -> list[int]:
-    """The readable descriptors whose offset workers would share, because they look like logs."""
+    """The readable descriptors whose offset workers would share, because they are at their ends."""
 
 def take_own_offset(descriptor: int) -> None:
     """Opens the descriptor's file again, under the same number."""

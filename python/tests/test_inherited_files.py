@@ -1,6 +1,7 @@
 """Files that were open when the workers were started."""
 
 import fcntl
+import gc
 import multiprocessing
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import Made, first_time, run
 
@@ -57,7 +59,7 @@ def test_one_workers_seek_does_not_move_anothers_read(make):
 
 
 @pytest.mark.parametrize("should_flush", [True, False])
-def test_a_text_file_that_looks_like_a_log_is_read_right_by_workers_that_seek(should_flush):
+def test_a_text_file_at_its_end_is_read_right_by_workers_that_seek(should_flush):
     def sample(index):
         # Seeking to the end empties the buffer, so that the next seek and read both reach the file.
         file.seek(0, os.SEEK_END)
@@ -71,6 +73,124 @@ def test_a_text_file_that_looks_like_a_log_is_read_right_by_workers_that_seek(sh
         if should_flush:
             file.flush()
         assert list(ringfeed.DataLoader(Made(40, sample), None, num_workers=2)) == list(range(40))
+        file.seek(0)
+        assert len(file.readlines()) == 40
+
+
+def by_numpy(file, index, wait):
+    file.seek(8 * index)
+    wait()
+    return np.fromfile(file, "<i8", 1).tobytes()
+
+
+def by_descriptor(file, index, wait):
+    os.lseek(file.fileno(), 8 * index, os.SEEK_SET)
+    wait()
+    return os.read(file.fileno(), 8)
+
+
+def from_the_end(file, index, wait):
+    file.seek(0, os.SEEK_END)
+    file.seek(8 * index - len(RECORDS), os.SEEK_CUR)
+    wait()
+    return file.read(8)
+
+
+@pytest.mark.parametrize("buffering", [0, 16])
+@pytest.mark.parametrize("read", [by_numpy, by_descriptor, from_the_end])
+def test_a_temporary_file_at_its_end_is_read_right_however_workers_seek(read, buffering):
+    wait = multiprocessing.Barrier(2, timeout=60).wait
+    with tempfile.NamedTemporaryFile(buffering=buffering) as file:
+        file.seek(0)
+        file.write(RECORDS)
+        samples = Made(40, lambda index: read(file, index, wait))
+        assert b"".join(ringfeed.DataLoader(samples, None, num_workers=2)) == RECORDS
+        assert file.tell() == len(RECORDS)
+
+
+def test_a_file_that_the_trainer_has_frozen_is_read_right():
+    wait = multiprocessing.Barrier(2, timeout=60).wait
+    with filled(opened("w+b")) as file:
+        gc.freeze()
+        try:
+            samples = Made(40, lambda index: from_the_end(file, index, wait))
+            assert b"".join(ringfeed.DataLoader(samples, None, num_workers=2)) == RECORDS
+        finally:
+            gc.unfreeze()
+
+
+def after_a_look_at_the_start(file, record):
+    file.seek(0)
+    assert file.read(8) == RECORDS[:8]
+    file.seek(0, os.SEEK_END)
+    file.write(record)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: opened("w+b"), tempfile.TemporaryFile, tempfile.NamedTemporaryFile],
+    ids=["w+b", "temporary", "named temporary"],
+)
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file, record: file.write(record),
+        lambda file, record: os.write(file.fileno(), record),
+        lambda file, record: np.frombuffer(record, "<i8").tofile(file),
+        after_a_look_at_the_start,
+    ],
+    ids=["write", "os.write", "tofile", "after a read"],
+)
+def test_workers_and_the_trainer_add_binary_records_in_turn(make, write):
+    def add(number, write=write):
+        with lock:
+            write(file, number.to_bytes(8, "little"))
+            file.flush()
+
+    lock = multiprocessing.Lock()
+    with make() as file:
+        file.write(RECORDS)
+        loader = ringfeed.DataLoader(Made(20, lambda index: add(40 + index)), None, num_workers=2)
+        for number, _ in enumerate(loader, 60):
+            add(number, lambda file, record: file.write(record))
+        file.seek(0)
+        assert sorted(np.frombuffer(file.read(), "<i8")) == list(range(80))
+
+
+def test_workers_that_seek_write_each_record_in_its_place():
+    def sample(index):
+        file.seek(8 * index)
+        both_have_sought.wait(60)
+        file.write(RECORDS[8 * index : 8 * index + 8])
+
+    both_have_sought = multiprocessing.Barrier(2)
+    with opened("w+b") as file:
+        list(ringfeed.DataLoader(Made(40, sample), None, num_workers=2))
+    assert Path("records").read_bytes() == RECORDS
+
+
+def test_too_few_descriptors_for_the_workers_is_an_error_that_names_the_limit():
+    source = """
+import os, resource
+from ringfeed import Pool
+with Pool(1) as pool:
+    pool.submit(int).result()
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+taken = [os.open(os.devnull, os.O_RDONLY) for _ in range(64 - len(os.listdir("/proc/self/fd")))]
+# Each attempt has one more descriptor, and gets a little further.
+while taken:
+    os.close(taken.pop())
+    try:
+        with Pool(6) as pool:
+            pool.submit(int).result()
+        break
+    except Exception as error:
+        print(error)
+"""
+    errors = run([sys.executable, "-c", source]).stdout.splitlines()
+    assert errors and all("limit of 64 open files" in error and "ulimit -n" in error for error in errors), (
+        errors
+    )
 
 
 INHERITED = []

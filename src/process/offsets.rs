@@ -8,14 +8,13 @@
 //! The offsets are read before the supervisor is forked. They then match the buffers in its copy of the
 //! program's memory, wherever the program moves on to.
 //!
-//! Logs keep their shared offset, since writers with an offset each would overwrite each other. Those
-//! are the files that are open only for writing, the standard output and error, and any that
-//! [`OpenFile::looks_like_a_log`].
+//! Writers with an offset each would overwrite each other. So a file keeps its shared offset if it is open
+//! only for writing, is the standard output or error, or [`OpenFile::is_written_in_turn`].
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom, Stat, fcntl_getfl, fstat, open, seek, tell};
-use rustix::io::{Errno, FdFlags, fcntl_getfd, pread};
+use rustix::io::{Errno, FdFlags, fcntl_getfd};
 
 use super::Body;
 use super::inherited::{borrow, descriptors};
@@ -39,16 +38,16 @@ struct OpenFile {
 
 /// Notes the offsets as they are now, and returns a body that gives its worker those before it runs `body`.
 pub(super) fn with_own_offsets(mut body: Body<'_>) -> Result<Body<'_>> {
-    let files: Vec<_> = readable_files()?.filter(|file| !file.looks_like_a_log()).collect();
+    let files: Vec<_> = readable_files()?.filter(|file| !file.is_written_in_turn()).collect();
     Ok(Box::new(move |seat| {
         files.iter().try_for_each(OpenFile::take_own_offset)?;
         body(seat)
     }))
 }
 
-/// The descriptors whose offset workers would share because they look like logs, although they can be read.
+/// The descriptors whose offset workers would share although they can be read, because they are at their ends.
 pub fn readable_logs() -> Result<Vec<RawFd>> {
-    Ok(readable_files()?.filter(OpenFile::looks_like_a_log).map(|file| file.number).collect())
+    Ok(readable_files()?.filter(OpenFile::is_written_in_turn).map(|file| file.number).collect())
 }
 
 /// Gives this process its own offset in the readable file that `descriptor` refers to.
@@ -90,22 +89,10 @@ impl OpenFile {
         self.writes_at_offset() && streams.iter().any(|&stream| is_same_file(borrow(stream), &self.stat))
     }
 
-    /// Whether it seems to be there to be written, one record after another.
-    fn looks_like_a_log(&self) -> bool {
-        if !self.writes_at_offset() || self.offset != self.stat.st_size as u64 {
-            return false;
-        }
-        // Python's `tempfile` opens its named files with this flag.
-        let is_temporary = self.stat.st_nlink == 0 || self.flags.contains(OFlags::NOFOLLOW);
-        self.offset == 0 || !is_temporary && self.ends_in_text()
-    }
-
-    fn ends_in_text(&self) -> bool {
-        let mut tail = [0; 1024];
-        let start = self.offset.saturating_sub(tail.len() as u64);
-        let Ok(len) = pread(borrow(self.number), &mut tail, start) else { return false };
-        let is_text = |byte: &u8| !byte.is_ascii_control() || b"\t\n\r\x1b".contains(byte);
-        tail[..len].contains(&b'\n') && tail[..len].iter().all(is_text)
+    /// Whether it can be written and is at its end, so that all that can be done without a seek is to add to it.
+    fn is_written_in_turn(&self) -> bool {
+        // The size was read first, and another writer may have gone on since.
+        self.writes_at_offset() && self.offset >= self.stat.st_size as u64
     }
 
     fn take_own_offset(&self) -> Result<()> {

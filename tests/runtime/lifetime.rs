@@ -85,6 +85,7 @@ impl SharedMutex {
 fn seeking(_: ()) -> Result<Numbers, ringfeed::BoxError> {
     let (mut file, sought) = (tempfile::tempfile()?, Counter::new());
     file.write_all(&[0, 1])?;
+    file.rewind()?;
     Ok(hooked(2, move |index| {
         (&file).seek(SeekFrom::Start(index as u64))?;
         sought.bump();
@@ -101,6 +102,22 @@ tests!(
         let options = Loader::builder().batch_size(1).workers(2);
         assert_eq!(all_rows(options.open(seeking(()).unwrap()).unwrap().epoch()).len(), 2);
         assert_eq!(all_rows(options.open_with(seeking, ()).unwrap().epoch()).len(), 2);
+    }
+
+    fn workers_and_their_owner_add_to_a_temporary_file_in_turn() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&[20]).unwrap();
+        let theirs = file.try_clone().unwrap();
+        let writing = hooked(20, move |index| Ok((&theirs).write_all(&[index as u8])?));
+        all_rows(Loader::builder().batch_size(1).workers(2).open(writing).unwrap().epoch());
+        file.write_all(&[21]).unwrap();
+        let mut written = Vec::new();
+        file.rewind().unwrap();
+        file.read_to_end(&mut written).unwrap();
+        written.sort_unstable();
+        // The workers read ahead into the next epoch.
+        written.dedup();
+        assert_eq!(written, Vec::from_iter(0..22));
     }
 
     fn a_death_inside_a_mutex_is_an_error_that_names_it() {
