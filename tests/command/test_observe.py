@@ -213,6 +213,27 @@ def test_a_report_overlays_runs_and_keeps_their_text_as_text(start):
     assert 300 <= len(long) <= 600 and len(short) == 3 and heights[0] < heights[-1]
 
 
+def test_a_report_leaves_out_the_steps_that_a_resumed_program_logged_again():
+    def report(folder, points):
+        Path(folder).mkdir()
+        lines = (json.dumps({"step": step, "time": 1, name: value}) + "\n" for name, step, value in points)
+        Path(folder, "metrics.jsonl").write_text("".join(lines))
+        ringfeed("report", folder)
+        page = Page(f"{folder}/report.html")
+        curves = [fields["points"] for tag, fields in page.tags if tag == "polyline"]
+        return curves, [text for text in page.texts if folder not in text]
+
+    def losses(steps, value):
+        return [("loss", step, value) for step in steps]
+
+    others = [("accuracy", epoch, epoch / 10) for epoch in range(40)]
+    logged = losses(range(45), 1) + others + losses(range(20, 35), 2) + losses(range(30, 33), 3)
+    shown = losses(range(20), 1) + others + losses(range(20, 30), 2) + losses(range(30, 32), 3)
+    curves, texts = report("run-a", [*logged, ("loss", 32, None)])
+    assert (curves, texts) == report("run-b", shown)
+    assert sorted(len(curve.split()) for curve in curves) == [32, 40]
+
+
 @pytest.mark.parametrize("folder", ["run-v1", "rl-v1", "images-v1/run"])
 def test_stored_runs_have_reports(folder):
     ringfeed("report", ROOT / "tests/fixtures" / folder, "--out", "page.html")

@@ -2,6 +2,7 @@
 
 mod chart;
 mod record;
+mod resumes;
 
 use std::collections::BTreeSet;
 use std::fmt::Write;

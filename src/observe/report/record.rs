@@ -5,9 +5,12 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
+use serde::de::IgnoredAny;
+
 use super::chart::short;
+use super::resumes::Resumes;
 use crate::error::{Error, Result};
-use crate::log::{LOGS_FOLDER, METRICS_FILE, Metrics};
+use crate::log::{LOGS_FOLDER, METRICS_FILE, Metrics, RESERVED_NAMES};
 use crate::run::settings::read_text;
 use crate::run::{CONFIG_FILE, MACHINE_FILE};
 
@@ -65,6 +68,28 @@ fn lines(path: &Path) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
     Ok(BufReader::new(file).split(b'\n').map(move |line| line.map_err(|cause| Error::in_file(path, cause))))
 }
 
+/// Also returns the number of lines, since the file may still be growing.
+fn find_resumes(path: &Path) -> Result<(Resumes, usize)> {
+    /// Unlike [`Metrics`], it has the names whose values are not finite.
+    #[derive(serde::Deserialize)]
+    struct Names {
+        step: u64,
+        #[serde(flatten)]
+        values: BTreeMap<String, IgnoredAny>,
+    }
+
+    let (mut resumes, mut count) = (Resumes::default(), 0);
+    for line in lines(path)? {
+        if let Ok(Names { step, values }) = serde_json::from_slice(&line?) {
+            for name in values.into_keys().filter(|name| !RESERVED_NAMES.contains(&name.as_str())) {
+                resumes.note(name, count, step);
+            }
+        }
+        count += 1;
+    }
+    Ok((resumes, count))
+}
+
 /// The keys and values of a file, if it is there.
 fn entries<E: std::fmt::Display>(
     path: &Path,
@@ -91,11 +116,15 @@ impl Record {
                 format_args!("this is no run's folder: it has no {METRICS_FILE}"),
             ));
         }
-        for line in lines(&path)? {
-            if let Some(Metrics { step, time, values }) = Metrics::from_json(&line?) {
-                steps = steps.max(step);
-                see(time);
-                values.into_iter().for_each(|(name, value)| series.entry(name).or_default().add(step, value));
+        let (resumes, count) = find_resumes(&path)?;
+        for (number, line) in lines(&path)?.take(count).enumerate() {
+            let Some(Metrics { step, time, values }) = Metrics::from_json(&line?) else { continue };
+            see(time);
+            for (name, value) in values {
+                if !resumes.hides(&name, number, step) {
+                    steps = steps.max(step);
+                    series.entry(name).or_default().add(step, value);
+                }
             }
         }
         let mut events = Vec::new();
