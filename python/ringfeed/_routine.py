@@ -11,14 +11,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ._attributes import Attributes
+from ._skipping import is_samples_fault
+
 Fields = dict[str, Any]
 # Each item with whether it is a batch.
 Emitted = list[tuple[bool, Fields]]
 
 
 class Adapter:
-    # What the last call asks of its turn.
-    state: Literal["done", "holding", "replaying", "ended"] = "done"
+    # What the last call asks of its turn. After an error, "ended" means that it cannot be skipped.
+    state: Literal["done", "holding", "ended"] = "done"
 
     def __init__(self, kind: str, parameters: str, is_source: bool, folder: Path) -> None:
         """Raises an error whose arguments are the key at fault, or None, and the problem."""
@@ -33,6 +36,7 @@ class Adapter:
         self._parameters, self._is_source = json.loads(parameters), is_source
         self._is_class, self._takes_start = isinstance(self._callable, type), False
         self._instance: Any = None
+        self._attributes: Attributes | None = None
         # A source's items, and the number of the next.
         self._stream: Iterator[Any] | None = None
         self._position = 0
@@ -60,11 +64,19 @@ class Adapter:
     def _hook(self, name: str, *arguments: Any) -> Any:
         return method(*arguments) if (method := getattr(self._instance, name, None)) else None
 
-    def set_up(self) -> None:
+    def set_up(self, saved: bytes) -> tuple[bool, bool]:
+        """Returns whether it is a source that has to be replayed, and whether it has attributes to save."""
         if torch := sys.modules.get("torch"):
             # More threads would hang, if the module had used torch's OpenMP pool before the fork.
             torch.set_num_threads(1)
         self._begin(0)
+        if self._is_class and not self._is_source:
+            self._attributes = Attributes(self._instance)
+            self._attributes.restore(saved)
+        return self._is_source and not self._takes_start, self._attributes is not None
+
+    def save(self) -> bytes:
+        return self._attributes.save() if self._attributes else b""
 
     def _begin(self, number: int) -> None:
         start = {"start": self._parameters.get("start", 0) + number} if self._takes_start else {}
@@ -88,6 +100,14 @@ class Adapter:
 
     def step(self, item: Fields | None, is_batch: bool, number: int) -> Emitted:
         self.state = "done"
+        try:
+            return self._step(item, is_batch, number)
+        except BaseException as error:
+            if not is_samples_fault(error):
+                self.state = "ended"
+            raise
+
+    def _step(self, item: Fields | None, is_batch: bool, number: int) -> Emitted:
         if item is not None:
             emitted = _emitted(self._call(item), is_batch)
             self.state = "holding" if getattr(self._instance, "holding", False) else "done"
@@ -105,9 +125,6 @@ class Adapter:
             if inspect.isgenerator(self._stream):
                 self.state, self._position = "done" if self._takes_start else "ended", -1
             raise
-        if self._position <= number:
-            self.state = "replaying"
-            return []
         return _emitted(result, False)
 
     def flush(self, item: None, is_batch: bool, number: int) -> Emitted:
@@ -117,7 +134,8 @@ class Adapter:
     def set(self, name: str, value: str) -> bool:
         if not hasattr(self._instance, "set"):
             return False
-        self._instance.set(name, json.loads(value))
+        (self._attributes or self._instance).set(name, json.loads(value))
+        self._parameters[name] = json.loads(value)
         return True
 
     def clean_up(self) -> None:

@@ -23,6 +23,7 @@ mod offsets;
 mod parcel;
 mod pool;
 mod reading;
+mod replay;
 mod returns;
 mod routine;
 mod sink;

@@ -12,10 +12,15 @@ use ringfeed::pipeline::{Item, Routine, Turn, Value};
 
 use crate::array::{from_tensor, to_tensor};
 use crate::interpreter::{Interpreter, in_python};
+use crate::replay::Replay;
 
 struct Hosted {
     adapter: Py<PyAny>,
     is_source: bool,
+    /// `None` unless it is a source that is run from its beginning after a restart.
+    replay: Option<Replay>,
+    /// Whether it is a class whose attributes are saved.
+    saves_attributes: bool,
 }
 
 impl Host for Interpreter<'_> {
@@ -30,7 +35,12 @@ impl Host for Interpreter<'_> {
             self.0.import("ringfeed._routine")?.call_method1("Adapter", (kind, parameters, is_source, folder))
         };
         match adapt() {
-            Ok(adapter) => Ok(Box::new(Hosted { adapter: adapter.unbind(), is_source })),
+            Ok(adapter) => Ok(Box::new(Hosted {
+                adapter: adapter.unbind(),
+                is_source,
+                replay: None,
+                saves_attributes: false,
+            })),
             Err(error) => Err(error
                 .value(self.0)
                 .getattr("args")
@@ -70,8 +80,10 @@ fn from_python(value: &Bound<'_, PyAny>) -> PyResult<Value> {
 }
 
 impl Hosted {
-    fn call(&self, method: &str, turn: &mut Turn) -> Result<(), BoxError> {
-        in_python(|py| {
+    /// Also returns whether the call has ended the stream, or has failed in a way that cannot be skipped.
+    fn call(&self, method: &str, turn: &mut Turn) -> (Result<(), BoxError>, bool) {
+        let mut has_ended = false;
+        let outcome = in_python(|py| {
             let (item, fields) = (turn.take().ok(), PyDict::new(py));
             item.iter()
                 .flat_map(Item::fields)
@@ -80,8 +92,7 @@ impl Hosted {
                 (item.as_ref().map(|_| fields), item.as_ref().is_some_and(Item::is_batch), turn.number());
             let (adapter, answer) = (self.adapter.bind(py), self.adapter.call_method1(py, method, arguments));
             match adapter.getattr(intern!(py, "state"))?.extract::<String>()?.as_str() {
-                "ended" => turn.end(),
-                "replaying" => turn.idle(),
+                "ended" => has_ended = true,
                 "holding" => turn.hold(None),
                 _ => {}
             }
@@ -93,7 +104,11 @@ impl Hosted {
                 turn.emit(fields.iter().try_fold(if is_batch { Item::batch() } else { Item::new() }, add)?);
             }
             Ok(())
-        })
+        });
+        if has_ended {
+            turn.end();
+        }
+        (outcome, has_ended)
     }
 }
 
@@ -102,16 +117,60 @@ impl Routine for Hosted {
         self.is_source
     }
 
-    fn set_up(&mut self, _: &[u8]) -> Result<(), BoxError> {
-        in_python(|py| self.adapter.call_method0(py, "set_up").map(drop))
+    fn set_up(&mut self, saved: &[u8]) -> Result<(), BoxError> {
+        let is_replayed: bool;
+        (is_replayed, self.saves_attributes) =
+            in_python(|py| self.adapter.call_method1(py, "set_up", (PyBytes::new(py, saved),))?.extract(py))?;
+        self.replay = is_replayed.then(|| Replay::restore(saved));
+        Ok(())
     }
 
     fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
-        self.call("step", turn)
+        let (outcome, has_ended) = self.call("step", turn);
+        let Some(replay) = &mut self.replay else { return outcome };
+        if has_ended && outcome.is_err() {
+            return outcome;
+        }
+        let is_repeat = replay.steps < turn.number();
+        if outcome.is_err() {
+            turn.emitted().clear();
+        }
+        if !replay.add(turn.emitted()) || is_repeat && has_ended {
+            turn.end();
+            return Err(format!(
+                "when it was run again, its first {} steps did not give the items that they had given, so \
+                 going on would lose some items and repeat others; make it repeatable, as by sorting its files \
+                 or seeding its shuffle, or give it a parameter `start`, which is told how many steps it has made",
+                replay.steps
+            )
+            .into());
+        }
+        if !is_repeat {
+            return outcome;
+        }
+        // This step's items have been delivered, or its failure has been skipped.
+        turn.emitted().clear();
+        turn.idle();
+        Ok(())
     }
 
     fn flush(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
-        self.call("flush", turn)
+        self.call("flush", turn).0
+    }
+
+    fn save(&self) -> Vec<u8> {
+        if let Some(replay) = &self.replay {
+            return replay.save();
+        }
+        if !self.saves_attributes {
+            return Vec::new();
+        }
+        let saved = in_python(|py| {
+            let saved = self.adapter.bind(py).call_method0(intern!(py, "save"))?;
+            Ok(saved.cast::<PyBytes>()?.as_bytes().to_vec())
+        });
+        // A restart refuses what it cannot read.
+        saved.unwrap_or_else(|error| error.to_string().into_bytes())
     }
 
     fn set(&mut self, name: &str, value: &serde_json::Value) -> Result<bool, BoxError> {

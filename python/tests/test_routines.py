@@ -11,7 +11,7 @@ from waiting import eventually
 
 COMMAND = [sys.executable, "-m", "ringfeed"]
 MODULE = """
-import os, signal, time
+import errno, os, signal, time
 import numpy as np
 
 def rows(count):
@@ -54,6 +54,56 @@ class Gather:
     def flush(self):
         items, self.holding = self.holding, []
         return items
+
+def die_once():
+    if not os.path.exists("died"):
+        open("died", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def fickle(change):
+    is_again = os.path.exists("died")
+    for row in range(300):
+        if row == 200:
+            die_once()
+        if is_again and change == "shorter" and row == 150:
+            return
+        print(row, file=open("asked", "w"))
+        item = {"row": -1 if is_again and row == change else row, "x": np.arange(6).reshape(2, 3)}
+        yield {"x": np.asfortranarray(item["x"]), "row": item["row"]} if is_again else item
+
+class Gappy:
+    row = -1
+
+    def step(self):
+        self.row += 1
+        if self.row == 3:
+            raise ValueError("damaged")
+        if self.row == 6:
+            die_once()
+        if self.row == 9:
+            raise StopIteration
+        return {"row": self.row}
+
+def ten():
+    return ({"row": row} for row in range(10))
+
+class Sum:
+    def __init__(self, size=1):
+        self.total, self.diary = np.zeros(size, int), open("diary", "a")
+
+    def step(self, item):
+        self.total[-1] += item["row"]
+        if item["row"] == 6:
+            die_once()
+        return {"row": self.total[-1]}
+
+class ChosenSum(Sum):
+    saved_attributes = ["total"]
+
+def failing(item, error):
+    if item["row"] == 5:
+        raise MemoryError() if error == "memory" else OSError(getattr(errno, error), "failed")
+    return item
 
 def broken(count):
     yield {"row": 1, "x": np.zeros((2, 3)), "name": ""}
@@ -145,6 +195,57 @@ def test_a_killed_class_neither_repeats_nor_loses_items_and_its_replay_meets_the
         write = { type = "write", path = "-", input = "gathered" }
     """
     assert run(prepare(pipeline)).stdout.split() == ["row", *map(str, range(1, 101))]
+
+
+def run_chain(*routines):
+    """Runs the routines one after another, and returns the process and the rows that came out."""
+    routines = [*routines, 'type = "write", path = "-", columns = ["row"]']
+    lines = ["[queues]", *(f"q{place} = {{}}" for place in range(1, len(routines))), "[components.all]"]
+    for place, routine in enumerate(routines):
+        ends = [f'input = "q{place}"'] * (place > 0) + [f'output = "q{place + 1}"'] * (
+            routine != routines[-1]
+        )
+        lines.append(f"r{place} = {{ {', '.join([routine, *ends])} }}")
+    done = subprocess.run(prepare("\n".join(lines)), capture_output=True, text=True, timeout=120)
+    return done, [int(row) for row in done.stdout.split()[1:]]
+
+
+@pytest.mark.parametrize(("change", "found_at"), [(0, 0), (9, 9), (70, 127), (199, 199), ("shorter", 149)])
+def test_a_source_that_gives_other_items_after_a_crash_is_an_error(change, found_at):
+    done, rows = run_chain(f'type = "mine:fickle", change = {change!r}, on_error = "skip"')
+    assert done.returncode == 1 and "give it a parameter `start`" in done.stderr
+    assert rows == list(range(200)) and int(Path("project/asked").read_text()) == found_at
+
+
+def test_a_replay_is_compared_by_value():
+    done, rows = run_chain('type = "mine:fickle", change = "none"')
+    assert done.returncode == 0 and rows == list(range(300))
+
+
+def test_an_item_that_was_skipped_costs_no_other_in_a_replay():
+    done, rows = run_chain('type = "mine:Gappy", on_error = "skip"')
+    assert rows == [0, 1, 2, 4, 5, 6, 7, 8] and done.stderr.count("skipping it") == 1
+
+
+@pytest.mark.parametrize("routine", ['type = "mine:Sum"', 'type = "mine:ChosenSum", size = 50_000'])
+def test_a_class_keeps_its_attributes_through_a_crash(routine):
+    done, rows = run_chain('type = "mine:ten"', routine)
+    assert "SIGKILL" in done.stderr and rows == [0, 1, 3, 6, 10, 15, 21, 28, 36, 45]
+
+
+def test_a_class_that_has_changed_a_large_attribute_is_not_restarted_without_it():
+    done, rows = run_chain('type = "mine:ten"', 'type = "mine:Sum", size = 50_000')
+    assert done.returncode == 1 and "`total`" in done.stderr and "saved_attributes" in done.stderr
+    assert rows == [0, 1, 3, 6, 10, 15]
+
+
+@pytest.mark.parametrize("error", ["EIO", "EMFILE", "memory", "ENOENT"])
+def test_only_a_damaged_or_missing_item_is_skipped(error):
+    done, rows = run_chain(
+        'type = "mine:ten"', f'type = "mine:failing", error = "{error}", on_error = "skip"'
+    )
+    expected = (0, [0, 1, 2, 3, 4, 6, 7, 8, 9]) if error == "ENOENT" else (1, [0, 1, 2, 3, 4])
+    assert (done.returncode, rows) == expected
 
 
 def test_a_generator_that_has_raised_is_no_end_of_the_stream():

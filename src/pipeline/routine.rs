@@ -112,7 +112,8 @@ impl Turn {
         self.is_idle = true;
     }
 
-    /// Ends a source's stream after what it has emitted. If the step then fails, it cannot be skipped.
+    /// Ends a source's stream after what it has emitted. Any step that calls this and then fails
+    /// cannot be skipped.
     pub fn end(&mut self) {
         self.is_last = true;
     }
