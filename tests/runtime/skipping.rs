@@ -108,7 +108,8 @@ tests!(
     }
 
     fn only_an_error_that_says_missing_or_damaged_is_skipped() {
-        let cases: [(fn() -> BoxError, Option<i32>); 12] = [
+        type Case = (fn() -> BoxError, Option<i32>);
+        let cases: [Case; 12] = [
             (|| os_error(libc::ENOENT).into(), None),
             (|| Context(os_error(libc::EISDIR)).into(), None),
             (|| os_error(libc::ELOOP).into(), None),
@@ -194,7 +195,7 @@ tests!(
             let trainer = Trainer::new(IndexLoss, with_bad(23, BAD)).test(with_bad(23, BAD));
             let trainer = trainer.strategy(strategy).on_error(OnError::Skip(6));
             succeeds(fork(|| {
-                drop(trainer.batch_size(4).epochs(2).log_every(100).run(&folder, Start::New).unwrap())
+                trainer.batch_size(4).epochs(2).log_every(100).run(&folder, Start::New).unwrap();
             }));
             // The last strategy draws its batches at random, and its scorers go through the data.
             for name in ["test_loss", if place < 3 { "loss" } else { "scored/train_loss" }] {
