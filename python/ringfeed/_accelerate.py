@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial, wraps
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,7 @@ def patch_accelerate(
 
 def patch(accelerator_module: ModuleType) -> None:
     module: Any = sys.modules["accelerate.data_loader"]
+    attrgetter("DataLoaderAdapter._update_state_dict", "DataLoaderDispatcher._fetch_batches")(module)
     module._PYTORCH_DATALOADER_KWARGS.update(_ringfeed_options=None, _ringfeed_serial=0)
     module.DataLoader = _builder(module.DataLoader)
     _patch_adapter(module.DataLoaderAdapter)
@@ -52,16 +54,23 @@ def patch(accelerator_module: ModuleType) -> None:
 
 
 def _builder(torch_loader: Any) -> Any:
-    def build(
-        dataset: Any, *, _ringfeed_options: Options | None = None, _ringfeed_serial: int = 0, **rest: Any
-    ) -> Any:
-        if _ringfeed_options is None:
-            return torch_loader(dataset, **rest)
-        from ._loader import DataLoader
+    """Stands for torch's class in Accelerate's module. Given ringfeed's options, it builds its loader."""
 
-        return DataLoader(dataset, **rest, **asdict(_ringfeed_options))
+    class Building(type):
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            own = options.pop("_ringfeed_options", None)
+            options.pop("_ringfeed_serial", None)
+            if own is not None:
+                from ._loader import DataLoader
 
-    return build
+                return DataLoader(*arguments, **options, **asdict(own))
+            return (torch_loader if cls is stand_in else super().__call__)(*arguments, **options)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, torch_loader) if cls is stand_in else super().__instancecheck__(value)
+
+    stand_in = Building("DataLoader", (torch_loader,), {})
+    return stand_in
 
 
 def _is_ours(adapter: Any) -> bool:
@@ -170,21 +179,16 @@ def _patch_shard(shard: Any) -> None:
 
 def _agree_on_order(shard: Any) -> None:
     """Each rank takes its batches from the whole order, so all need rank 0's, however they were seeded."""
-    import torch.distributed as distributed
     from accelerate.data_loader import SeedableRandomSampler
 
     from ._samplers import Samplers
-
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return
-
-    def from_rank_zero(value: Any) -> Any:
-        distributed.broadcast_object_list(values := [value])
-        return values[0]
+    from ._torch import from_rank_zero
 
     for sampler in Samplers(shard.base_dataloader._index_sampler).chain().values():
         if isinstance(sampler, SeedableRandomSampler):
             sampler.initial_seed = from_rank_zero(sampler.initial_seed)
+    for sampler in _shufflers(shard):
+        sampler._seed = from_rank_zero(sampler._seed)
     generator = shard.synchronized_generator
     if generator is not None and "generator" not in (shard.rng_types or ()):
         generator.set_state(from_rank_zero(generator.get_state()))

@@ -16,17 +16,21 @@ class Signer:
 
     def __init__(self) -> None:
         self._different: set[int] = set()
-        self._is_open = True
+        self._is_open, self._read = True, 0
 
     def signatures(self, samples: list[Any], mark: Mark) -> list[tuple[int | None, ...]]:
         """One for the first few records in their order, and at the end one for all, in any order."""
         found: list[tuple[int | None, ...]] = []
         if self._is_open:
             self._different.update(map(digest, samples))
-            self._is_open = len(self._different) < _ENOUGH and mark.position.samples < _MOST_READ
+            self._read += len(samples)
+            self._is_open = len(self._different) < _ENOUGH and self._read < _MOST_READ
             if len(self._different) >= _ENOUGH:
                 found.append((mark.position.digest,))
-        if mark.has_ended and len(self._different) > 1:
+        # Workers may well have the same labels or bits in another order.
+        different = len(self._different)
+        is_varied = 2 * different > self._read if different >= _ENOUGH else 2 < different == self._read
+        if mark.has_ended and is_varied:
             found.append((mark.position.samples, mark.position.digest_sum))
         return found
 

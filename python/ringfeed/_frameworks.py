@@ -4,6 +4,7 @@ The patches change nothing for loaders and samplers that are not ringfeed's.
 """
 
 import sys
+import warnings
 from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -16,6 +17,8 @@ _PATCHES = {
     "accelerate.accelerator": ("._accelerate", "patch"),
     "lightning.fabric.utilities.distributed": ("._lightning", "patch_samplers"),
     "lightning_fabric.utilities.distributed": ("._lightning", "patch_samplers"),
+    "lightning.fabric.fabric": ("._lightning", "patch_fabric"),
+    "lightning_fabric.fabric": ("._lightning", "patch_fabric"),
     "lightning.pytorch.loops.fit_loop": ("._lightning", "patch_checkpoints"),
     "pytorch_lightning.loops.fit_loop": ("._lightning", "patch_checkpoints"),
 }
@@ -30,7 +33,11 @@ def watch() -> None:
 
 def _patch(module: ModuleType) -> None:
     ours, function = _PATCHES[module.__name__]
-    getattr(import_module(ours, __package__), function)(module)
+    try:
+        # Each patch looks up all that it needs before it changes anything.
+        getattr(import_module(ours, __package__), function)(module)
+    except AttributeError as error:
+        warnings.warn(f"ringfeed does not support this version of {module.__name__}: {error}", stacklevel=2)
 
 
 class _Finder:

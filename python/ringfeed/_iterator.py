@@ -17,6 +17,7 @@ from ._options import Options
 from ._order import Order, pickled
 from ._ranks import own_rank, world_size
 from ._recipe import Launch, Recipe, Round, Seeds
+from ._remembered import forgetting
 from ._samplers import Samplers
 from ._seeding import kept_seed
 from ._stream_feed import LocalStreamFeed, WorkerStreamFeed
@@ -158,7 +159,10 @@ class BatchIterator(backend.Iterator):
     def _settle(self) -> None:
         """Runs before an epoch's first batch."""
         ledger, epoch = self._terms.ledger, self._epoch
-        if ledger.pending:
+        if ledger.pending and ledger.pending.state.pop("waits_for_others", False):
+            # Its epoch had ended before that of the loaders that a framework has combined it with.
+            self._feed = None
+        elif ledger.pending:
             self._resume(ledger.pending)
             ledger.pending = None
         elif self._feed is None or epoch is None:
@@ -194,8 +198,9 @@ class BatchIterator(backend.Iterator):
             marks = before.progress.carried_over() if before and isinstance(before.progress, Marks) else None
         ledger.contents = contents = recipe.contents() if recipe.workers else None
         if contents and self._updates and not self._updates.follow(contents):
+            changed = self._updates.changed_paths()
+            marks = marks and [Mark(memory=forgetting(mark.memory, changed)) for mark in marks]
             self._drop_workers()
-            marks = None
         if self._persists and last:
             seeds = last._replace(round=last.round + 1, epoch=number, offset=0)
         else:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import wraps
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -47,7 +48,42 @@ def patch_samplers(module: ModuleType) -> None:
     listing.__init__, wrapper.__iter__ = make_whole, iterate_share
 
 
+def _agree_on_seeds(loader: Any) -> None:
+    """Each rank takes its share of one order, so all need rank 0's seeds, however they were seeded."""
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    from ._samplers import Samplers
+    from ._shuffler import shufflers
+    from ._torch import from_rank_zero
+
+    if not isinstance(loader, DataLoader):
+        return
+    samplers = Samplers(loader._index_sampler)
+    if (samplers.ranks() or 1) == 1 or not (_is_ours(loader) or shufflers(samplers)):
+        return
+    for sampler in samplers.chain().values():
+        if isinstance(sampler, DistributedSampler) and hasattr(sampler, "seed"):
+            sampler.seed = from_rank_zero(sampler.seed)
+    for shuffler in shufflers(samplers):
+        shuffler._seed = from_rank_zero(shuffler._seed)
+
+
+def patch_fabric(module: ModuleType) -> None:
+    set_up = module.Fabric._setup_dataloader
+
+    @wraps(set_up)
+    def set_up_in_one_order(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        wrapped = set_up(self, dataloader, *arguments, **options)
+        # Fabric makes a new loader if it has added a sampler, which every rank then does.
+        if wrapped._dataloader is not dataloader:
+            _agree_on_seeds(wrapped._dataloader)
+        return wrapped
+
+    module.Fabric._setup_dataloader = set_up_in_one_order
+
+
 def patch_checkpoints(module: ModuleType) -> None:
+    attrgetter("_DataFetcher", "CombinedLoader._state_dicts", "_FitLoop._load_combined_loader_states")(module)
     _patch_reading_ahead(module._DataFetcher)
     _patch_saving(module.CombinedLoader)
     _patch_loading(module._FitLoop)
@@ -113,23 +149,27 @@ def _patch_loading(fit_loop: Any) -> None:
     @wraps(load)
     def load_with_epochs_end(self: Any) -> None:
         combined, states = self._combined_loader, self._combined_loader_states_to_load
+        # This runs on every rank, between the making of the training loaders and their first `iter`.
+        for loader in combined.flattened if combined is not None else ():
+            _agree_on_seeds(loader)
         loaders = _stateful(combined) if combined is not None else []
         if len(loaders) != len(states) or not any(map(_is_ours, loaders)):
             load(self)
             return
+        # Lightning never asks past an epoch's last batch, and takes what follows for the next epoch.
+        progress = self.epoch_loop.batch_progress
+        is_over = not self.restarting or progress.is_last_batch
         for loader, state in zip(loaders, states, strict=True):
             if not _is_ours(loader):
                 if self.restarting:
                     loader.load_state_dict(state)
-            elif self.restarting:
-                # Lightning never asks past an epoch's last batch, and takes what follows for the next epoch.
-                limit = combined.limits[list(map(id, combined.flattened)).index(id(loader))]
-                is_over = state.get("is_spent") or state.get("delivered") == limit
-                loader.load_state_dict(state | {"is_spent": is_over})
-            else:
-                # At an epoch's end Lightning would load nothing, and the program may have other loaders now.
+            elif is_over:
+                # The program may have other loaders for the next epoch.
                 with suppress(ValueError):
                     loader.load_state_dict(state | {"is_spent": True})
+            else:
+                waits = combined._mode == "max_size" and state.get("finished") and progress.current.ready > 0
+                loader.load_state_dict(state | {"waits_for_others": waits})
         self._combined_loader_states_to_load = []
 
     fit_loop._load_combined_loader_states = load_with_epochs_end

@@ -37,6 +37,7 @@ def _from_version_1(old: State) -> State:
             "checks": [],
             "last_crc": progress["check"],
             "first_snapshot": None,
+            "latest_snapshot": None,
             "recent": None,
             "has_old_order": True,
         }

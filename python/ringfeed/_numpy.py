@@ -199,7 +199,7 @@ def is_shuffle(sampler: Any) -> bool:
 
 
 def _absent(*_: Any) -> None:
-    """Without torch there are no process groups, no DataPipes and no seed to ask for."""
+    """Without torch there are no process groups, DataPipes or models, and no seed to ask for."""
 
 
-rank_and_world = draw_pipe_seed = seed_pipe = shard_pipe = initial_seed = _absent
+rank_and_world = draw_pipe_seed = seed_pipe = shard_pipe = initial_seed = is_opaque = _absent

@@ -148,8 +148,9 @@ class Order:
         cursor = self.cursor
         chain = cursor.digest()
         start = next((start for start in self._recent[::-1] if start.batches <= self._first_owed()), None)
-        if self._first.snapshot and cursor.pulled == self._first_owed() == 1:
-            start = _Start(1, chain, self._samplers.snapshot())
+        latest = self._first.snapshot and self._samplers.snapshot()
+        if latest and cursor.pulled == self._first_owed() == 1:
+            start = _Start(1, chain, latest)
         return {
             "epoch": self.epoch,
             "opened": self._opened,
@@ -159,6 +160,7 @@ class Order:
             "waiting": list(cursor.waiting),
             "checks": list(map(list, (cursor.checks | {cursor.pulled: chain}).items())),
             "first_snapshot": unpickled(self._first.snapshot),
+            "latest_snapshot": unpickled(latest),
             "has_old_order": self._has_old_order,
             "recent": start and [start.batches, start.digest, unpickled(start.snapshot)],
         }
@@ -167,6 +169,7 @@ class Order:
         """Repeats the sampler's draws from the recorded random states, leaving the trainer's as they are."""
         for start in self._starts(state):
             if cursor := self._run_again(state, start, should_check=True):
+                cursor = self._catch_up(state, cursor, start)
                 break
         else:
             is_untouched = len(state["waiting"]) == state["pulled"]
@@ -179,6 +182,20 @@ class Order:
             with _random.borrowed(state["started"]["global"]):
                 cursor.pull()
         self.cursor, self._recent = cursor, [start] if start.batches else []
+
+    def _catch_up(self, state: State, cursor: _Cursor, start: _Start) -> _Cursor:
+        """Gives a replayed sampler what it had learnt besides its position, such as its samples' losses."""
+        latest = pickled(state["latest_snapshot"])
+        if not latest or digest(state["latest_snapshot"]) == digest(unpickled(self._samplers.snapshot())):
+            return cursor
+        if not start.batches or cursor.has_ended:
+            self._samplers.load(latest)
+            return cursor
+        # Its state holds its position, and may take effect only in `__iter__`.
+        again = self._run_again(state, _Start(cursor.pulled, cursor.digest(), latest), should_check=False)
+        assert again
+        again.waiting, again.last, again.checks = cursor.waiting, cursor.last, cursor.checks
+        return again
 
     def _starts(self, state: State) -> list[_Start]:
         """The places to try. A sampler's own state may hold its position, its epoch, both or neither."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -14,6 +15,7 @@ States = dict[str, Any]
 
 GLOBAL: dict[str, Any] = {"random": random, "numpy": np.random, **backend.GENERATORS}
 _TYPES = (random.Random, np.random.RandomState, np.random.Generator, *backend.GENERATOR_TYPES)
+_ODD = 0x9E3779B97F4A7C15F39CC0605CEDC835
 _TORCH = GLOBAL.get("torch")
 GLOBAL_IDS = frozenset(map(id, [random.seed.__self__, np.random.random.__self__, _TORCH]))  # type: ignore[attr-defined]
 """The ids of the objects behind the global generators."""
@@ -90,11 +92,22 @@ def seeder(generator: Any) -> Callable[[int], object]:
         return generator.manual_seed  # type: ignore[attr-defined, no-any-return]
     if generator is random or isinstance(generator, random.Random):
         return generator.seed
-    if not isinstance(generator, np.random.Generator):
+    if isinstance(generator, np.random.Generator):
+        return partial(_seed_bits, generator.bit_generator)
+    bits = getattr(generator, "_bit_generator", None)
+    if bits is None or type(bits) is np.random.MT19937:
         # NumPy and torch would give one and the same stream for the same 32 bits.
         return lambda seed: generator.seed(seed >> 31)
-    bits = generator.bit_generator
-    return lambda seed: setattr(bits, "state", type(bits)(seed).state)
+    return partial(_seed_bits, bits)
+
+
+def _seed_bits(bits: Any, seed: int) -> None:
+    if type(bits) is not np.random.PCG64:
+        bits.state = type(bits)(seed).state
+        return
+    # NumPy's own seeding takes ten times as long, and a data set may have thousands of generators.
+    words = {"state": seed * _ODD % (1 << 128), "inc": _ODD}
+    bits.state = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
 
 
 def seed_round(states: States, number: int) -> None:

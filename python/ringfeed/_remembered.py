@@ -1,7 +1,7 @@
 """What an iterable data set remembers from one epoch to the next.
 
 A data set that lives on, in the trainer or in a persistent worker, may count its epochs or go on drawing
-from a generator. A new copy gives the same epoch only if it is given that memory: the plain attributes that
+from a generator. A new copy gives the same epoch only if it is given that memory: the counts and lists that
 iterating has changed, the generators' states, and the data set's own state at the last epoch's end.
 """
 
@@ -36,6 +36,28 @@ def recall(recipe: Recipe, memory: bytes | None, *, is_new_epoch: bool) -> None:
         epochs.advance_to(asked_for)
 
 
+def forgetting(memory: bytes | None, paths: set[str]) -> bytes | None:
+    """The memory without these paths, which the trainer has set, and without the data set's own state."""
+    saved = pickle.loads(memory) if memory else {}
+    kept = {
+        part: {path: value for path, value in saved[part].items() if path not in paths}
+        for part in saved.keys() - {"dataset"}
+    }
+    return pickle.dumps(kept) if kept else None
+
+
+def _is_memory(before: Any, after: Any, *, has_set_up: bool) -> bool:
+    """Whether a change is a count or an order, and not a note that the data set has opened its files.
+
+    A new copy must open them itself. It `has_set_up` if it has made new objects in this epoch.
+    """
+    if type(before) in (list, tuple):
+        return bool(before)
+    if type(before) not in (int, float) or type(after) not in (int, float):
+        return False
+    return bool(not has_set_up or before > 0 or after == before + 1)
+
+
 class Memory:
     """Follows a data set through one epoch."""
 
@@ -54,7 +76,10 @@ class Memory:
 
     def now(self, own_state: State) -> bytes | None:
         contents = self._recipe.contents()
-        self._paths |= contents.changes_since(self.contents).keys()
+        has_set_up = bool(contents.replaced_since(self.contents))
+        for path, value in contents.changes_since(self.contents).items():
+            if _is_memory(self.contents.plain.get(path), value, has_set_up=has_set_up):
+                self._paths.add(path)
         return self._pickled(own_state, contents.plain, _random.capture(contents.generators))
 
     def _pickled(self, own_state: State, plain: State, generators: _random.States) -> bytes | None:

@@ -44,7 +44,7 @@ def progress_of(
         marks = Marks.load(saved)
         return marks if is_own else Marks([Mark()] * len(marks.marks), 0, marks.pipe_seed)
     if not is_own:
-        saved = saved | {"checks": [], "last_crc": None, "recent": None}
+        saved = saved | {"checks": [], "last_crc": None, "latest_snapshot": None, "recent": None}
     return Order(
         samplers, replace(recipe.options, on_mismatch="skip") if is_over else recipe.options, state=saved
     )

@@ -7,10 +7,15 @@ generator, the root is what it seeded in worker 0, so all workers agree.
 
 import mmap
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from . import _random
+from ._backend import backend
 from ._contents import Contents
 from ._digest import digest
 from ._native import Station
@@ -24,6 +29,17 @@ _NAMES = [*_random.GLOBAL, _KEPT]
 def kept_seed(contents: Contents) -> int:
     """Stands for the seeds that the program gave to the data set's own generators."""
     return digest(_random.capture(contents.generators))
+
+
+def _is_shuffle(value: Any, before: Any) -> bool:
+    """Whether `value` is the list `before`, or the numbers from 0 up, in another order."""
+    if type(value) is list and type(before) is list and before:
+        return Counter(value) == Counter(before)
+    with suppress(Exception):
+        if type(value) in (list, np.ndarray, backend.TENSOR) and type(np.asarray(value[0]).item()) is int:
+            order, rising = np.asarray(value), np.arange(len(value))
+            return len(order) > 2 and np.array_equal(np.sort(order), rising) and (order != rising).any()
+    return False
 
 
 class Roots:
@@ -53,6 +69,8 @@ class BatchSeeder:
         self._seeders: list[tuple[Callable[[int], object], int]] = []
         """For each generator, the function that seeds it, and its root."""
         self._paths: set[str] = set()
+        self._started: Contents
+        """What was in the data set before its first batch."""
 
     def start(self, station: Station, shared: Roots, contents: Contents) -> None:
         """Runs `worker_init_fn`, and settles the roots. `contents` are the data set's before that."""
@@ -68,6 +86,7 @@ class BatchSeeder:
                 kept = {path: seeded.pop(path) for path in initialised & contents.generators.keys()}
                 shared.publish(seeded | ({_KEPT: digest(kept)} if kept else {}))
             roots = shared.wait(station)
+        self._started = contents
         for name, generator in _random.GLOBAL.items():
             self._seeders.append(
                 (_random.seeder(generator), digest((name, roots.get(name, self._seeds.base))))
@@ -75,10 +94,23 @@ class BatchSeeder:
         self._add(contents, dict.fromkeys(initialised, roots[_KEPT]) if _KEPT in roots else {})
 
     def look_again(self) -> bool:
-        """Takes in generators that the data set has made as it was first read. Says whether there are any."""
-        count = len(self._seeders)
-        self._add(self._recipe.contents(), {})
-        return len(self._seeders) > count
+        """Takes in the generators that the data set has made in its first batch.
+
+        Returns whether that batch should be made again, now that they can be seeded.
+        """
+        count, before, now = len(self._seeders), self._started, self._recipe.contents()
+        changes = now.changes_since(before)
+        for path, value in (now.replaced_since(before) | changes).items() if before.generators else ():
+            if _is_shuffle(value, before.plain.get(path)):
+                raise RuntimeError(
+                    f"the data set has drawn an order, {path}, as it was first read. Its generators are "
+                    "seeded for each batch, so each worker would draw another, and samples would be repeated "
+                    "and lost. Draw the order in __init__ or in worker_init_fn"
+                )
+        self._add(now, {})
+        # A data set that goes through a reader of its own would lose the samples of the first reading.
+        has_moved = now.instances(Iterator) or any(type(before.plain.get(path)) is int for path in changes)
+        return len(self._seeders) > count and not has_moved
 
     def _add(self, contents: Contents, roots: dict[str, int]) -> None:
         # Generators in the same state stay so, since they may have to treat an image and its mask alike.

@@ -1,15 +1,31 @@
 """Which errors `on_error="skip"` may pass over."""
 
+import contextlib
 import errno
 import gc
 import inspect
+import os
 import traceback
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-# With any other number, the operating system speaks of the machine and not of the sample.
-_MISSING = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG}
+# With any other number, the operating system speaks of the machine and not of the sample. A reader gets
+# EINVAL when a damaged file sends it to a place that cannot be.
+_OF_THE_SAMPLE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
+# torch, torchvision and other libraries in C++ pass these on only as text.
+_SYSTEM_TEXTS = [
+    os.strerror(number)
+    for number in (
+        errno.EMFILE,
+        errno.ENFILE,
+        errno.EIO,
+        errno.ENOMEM,
+        errno.ESTALE,
+        errno.ENOSPC,
+        errno.EACCES,
+    )
+]
 _NOT_THE_SAMPLES = (MemoryError, ConnectionError, TimeoutError, PermissionError, ImportError, NameError)
 _SEQUENCES: list[Any] = [[], (), range(0), {}, {}.values(), {}.items()]
 _SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
@@ -17,6 +33,11 @@ _SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
 
 def is_samples_fault(error: BaseException) -> bool:
     """Whether the sample is damaged or missing, as far as the error and its causes tell."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        # No descriptor is left, which torchvision, for one, does not say.
+        return False
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is other for other in seen):
@@ -33,7 +54,9 @@ def _is_of_the_system(error: BaseException) -> bool:
     if isinstance(error, _NOT_THE_SAMPLES):
         return True
     if isinstance(error, OSError) and error.errno in errno.errorcode:
-        return error.errno not in _MISSING
+        return error.errno not in _OF_THE_SAMPLE
+    if isinstance(error, RuntimeError | OSError) and any(text in str(error) for text in _SYSTEM_TEXTS):
+        return True
     # The errors of urllib and aiohttp have a status, and those of requests and httpx a response with one.
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     return isinstance(status, int) and status >= 400 and status not in (404, 410)
@@ -45,7 +68,8 @@ def has_ended_a_generator(error: BaseException) -> bool:
     for caller, code in pairwise(codes):
         # An expression such as `sum(int(word) for word in line)` was made for this sample alone.
         is_own_expression = code.co_name == "<genexpr>" and code in caller.co_consts
-        if code.co_flags & inspect.CO_GENERATOR and not is_own_expression:
+        is_context = caller.co_filename == contextlib.contextmanager.__code__.co_filename
+        if code.co_flags & inspect.CO_GENERATOR and not (is_own_expression or is_context):
             return True
     return False
 

@@ -78,6 +78,14 @@ def rank_and_world() -> tuple[int, int] | None:
     return None
 
 
+def from_rank_zero(value: Any) -> Any:
+    """Rank 0's `value`. All ranks of the process group must ask together."""
+    values = [value]
+    if rank_and_world():
+        torch.distributed.broadcast_object_list(values)
+    return values[0]
+
+
 def draw_pipe_seed(dataset: Any, generator: Any) -> int | None:
     """The seed that all workers of all ranks shuffle a DataPipe with."""
     if not isinstance(dataset, IterDataPipe):
@@ -135,10 +143,17 @@ def dense_tensors(tensor: Any) -> Any:
         return tensor.detach().cpu().as_subclass(torch.Tensor)
 
 
+def is_opaque(value: Any) -> bool:
+    """Whether it is a tensor, or a model such as some collators hold, whose every step would be a change."""
+    if issubclass(type(value), torch.nn.Module):
+        return next(value.parameters(), None) is not None
+    return issubclass(type(value), torch.Tensor)
+
+
 def version_of(tensor: Any) -> int:
-    """A number that grows when a tensor is changed in place, unless workers see such changes anyway."""
+    """A number that grows when a tensor is changed in place, unless it is shared or being trained."""
     is_shared = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared()
-    return 0 if is_shared or tensor.is_inference() else int(tensor._version)
+    return 0 if is_shared or tensor.requires_grad or tensor.is_inference() else int(tensor._version)
 
 
 def reduce_tensor(tensor: Any) -> Any:

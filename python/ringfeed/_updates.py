@@ -16,6 +16,7 @@ class Updates:
         # A map-style data set's generators are seeded for each batch, whatever their state.
         self._generators = _random.capture(launched.generators) if is_iterable else None
         self._paths: set[str] = set()
+        self._reseeded: set[str] = set()
         self.changes: bytes | None = None
         """Each plain attribute that has ever changed, since a replacement starts from `launched` too."""
 
@@ -23,11 +24,15 @@ class Updates:
         """Brings `changes` up to date. Returns false if more has changed than they can say."""
         launched = self._launched
         self._paths |= now.changes_since(launched).keys()
-        if not (launched.plain.keys() | self._paths) <= now.plain.keys():
+        if self._generators is not None:
+            states = _random.capture(now.generators).items()
+            self._reseeded = {path for path, state in states if state != self._generators.get(path)}
+        if self._reseeded or not (launched.plain.keys() | self._paths) <= now.plain.keys():
             return False
         if now.outline() != self._outline or now.generators.keys() != launched.generators.keys():
             return False
-        if self._generators not in (None, _random.capture(now.generators)):
-            return False
         self.changes = pickle.dumps({path: now.plain[path] for path in self._paths}) if self._paths else None
         return all(map(launched.can_set, self._paths)) and len(self.changes or b"") <= _MOST_BYTES
+
+    def changed_paths(self) -> set[str]:
+        return self._paths | self._reseeded

@@ -126,12 +126,17 @@ class _MapWork:
             self._seeder.seed(self._round.number, number, index)
             if reading := reading_of(self._recipe.dataset, index):
                 return reading, list(index), partial(self._finish, reading, number, index, care)
+        return self._first(number, index, care) if self._is_first else self._one_by_one(number, index, care)
+
+    def _first(self, number: int, index: Any, care: Care) -> Answer:
+        """Many data sets set themselves up as they are first read."""
         answer = self._one_by_one(number, index, care)
-        if self._is_first:
-            self._is_first = False
-            if self._seeder.look_again():
-                return self._one_by_one(number, index, care)
-        return answer
+        try:
+            should_repeat = self._seeder.look_again()
+        except RuntimeError as error:
+            return _refusal(Failure(f"batch {number}", error).final())
+        self._is_first = False
+        return self._one_by_one(number, index, care) if should_repeat else answer
 
     def _finish(
         self, reading: Reading, number: int, index: Any, care: Care, slowest: tuple[float, int] | None

@@ -1,5 +1,6 @@
 """What `on_error="skip"` passes over, and what takes a skipped sample's place."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -99,6 +100,7 @@ def raising_once(error):
         TimeoutError(),
         ImportError("no module named 'decoder'"),
         caused_by(system_error(errno.EIO)),
+        RuntimeError(f"DefaultCPUAllocator: Error code 12 ({os.strerror(errno.ENOMEM)})"),
         status(503),
     ],
     ids=repr,
@@ -115,7 +117,13 @@ def test_a_failure_of_the_system_is_never_skipped_and_its_batch_is_still_owed(er
 
 @pytest.mark.parametrize(
     "error",
-    [system_error(errno.ENOENT), OSError("image file is truncated"), caused_by(KeyError()), status(404)],
+    [
+        system_error(errno.ENOENT),
+        system_error(errno.EINVAL),
+        OSError("image file is truncated"),
+        caused_by(KeyError()),
+        status(404),
+    ],
 )
 def test_a_missing_or_damaged_sample_is_skipped(error):
     assert lists(ringfeed.DataLoader(Made(6, raising_once(error)), 2, on_error="skip")) == [
@@ -149,6 +157,18 @@ class Indexed:
         return sum(self.read(index) for index in [self.index - 1])
 
 
+def in_context(read):
+    @contextlib.contextmanager
+    def opened(index):
+        yield read(index)
+
+    def load(index):
+        with opened(index) as sample:
+            return sample
+
+    return map(load, range(5))
+
+
 class Pulling:
     def __init__(self, source):
         self.source = source
@@ -159,7 +179,7 @@ class Pulling:
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("bad", [1, 4])
-@pytest.mark.parametrize("make", [lambda read: map(read, range(5)), Indexed])
+@pytest.mark.parametrize("make", [lambda read: map(read, range(5)), Indexed, in_context])
 def test_an_iterator_that_outlives_an_error_skips_that_sample(make, bad, workers):
     loader = ringfeed.DataLoader(
         Of(lambda: make(failing(fail, [bad]))), 2, num_workers=workers, on_error="skip"

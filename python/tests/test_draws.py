@@ -171,3 +171,46 @@ def test_generators_that_were_seeded_alike_stay_alike():
     for_images, for_masks = np.random.default_rng(1), np.random.default_rng(1)
     dataset = Made(8, lambda _: (for_images.random(), for_masks.random()))
     assert all(images == masks for images, masks in rows(ringfeed.DataLoader(dataset, 2, num_workers=2)))
+
+
+def test_generators_are_found_in_every_item_of_a_long_list_and_beside_a_long_list_of_records():
+    class Record(dict):
+        __getattr__ = dict.__getitem__
+
+    def part():
+        rng = np.random.RandomState(np.random.PCG64(0))
+        return Made(1, lambda index: (index, rng.rand(), records[0].x * 0 + rng.rand()))
+
+    records = [Record(x=1) for _ in range(300_000)]
+    assert all_differ(
+        *epochs(ringfeed.DataLoader(data.ConcatDataset([part() for _ in range(70)]), num_workers=2))
+    )
+
+
+class Reading(Late):
+    """It makes a generator and a reader at its first sample, and ignores the indices."""
+
+    def __getitem__(self, index):
+        self.rng, self.make = self.rng or random.Random(0), self.make or iter(range(12))
+        return next(self.make)
+
+
+def test_a_data_set_that_goes_through_a_reader_loses_no_sample_to_a_late_generator():
+    assert torch.cat(list(ringfeed.DataLoader(Reading(12, None), 4, num_workers=1))).tolist() == list(
+        range(12)
+    )
+
+
+class Permuted(Made):
+    def __init__(self):
+        self.length, self.rng, self.order = 20, np.random.default_rng(0), None
+
+    def __getitem__(self, index):
+        if self.order is None:
+            self.order = self.rng.permutation(20)
+        return self.order[index]
+
+
+def test_an_order_that_each_worker_would_draw_differently_is_refused():
+    with pytest.raises(RuntimeError, match=r"drawn an order, dataset\.order.*__init__"):
+        list(ringfeed.DataLoader(Permuted(), 4, num_workers=2))

@@ -8,6 +8,8 @@ import torch
 from ranks.record import SAMPLES, read, shuffled_stream
 from support import HERE, assert_same, run, script
 
+import ringfeed
+
 BATCHES = SAMPLES // 2 // 4
 
 
@@ -61,7 +63,7 @@ def test_lightning_fits_resumes_and_predicts():
         assert_resumes(f"{workers}-middle", workers, BATCHES + 2)
         assert_resumes(f"{workers}-last", workers, 2 * BATCHES)
         assert_resumes(f"{workers}-end", workers, 2 * BATCHES)
-    assert_covered(3)
+    assert_covered(6)
     assert_whole_epochs("stream", 3)
     assert_resumes("stream-middle", "stream", BATCHES + 2)
     assert_whole_epochs("predict", 1)
@@ -88,6 +90,28 @@ def test_lightnings_reading_ahead_costs_a_stream_no_batch():
         assert_resumes(f"after-{checkpoint}", "whole", done)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["min_size", "max_size", "max_size_cycle"])
+def test_lightning_resumes_combined_loaders_of_different_lengths(mode):
+    from lightning.pytorch.utilities import CombinedLoader
+    from ranks.in_lightning import Line, trainer
+
+    class Pairs(Line):
+        def training_step(self, batch):
+            seen.append(batch)
+            return self.layer(torch.ones(2))
+
+    def fit(name, checkpoint=None):
+        loaders = [ringfeed.DataLoader(range(length), None) for length in (2, 5)]
+        trainer(1).fit(Pairs(name), CombinedLoader(loaders, mode), ckpt_path=checkpoint)
+        return seen[:], seen.clear()
+
+    seen = []
+    whole, _ = fit("whole")
+    for done in (2, 3, 5):
+        assert fit("resumed", f"whole-{done}.ckpt")[0] == whole[done:]
+
+
 def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
     torchrun("in_accelerate")
     for name in ("stateful", "skipping", "trainer"):
@@ -95,7 +119,7 @@ def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
         assert_resumes(f"{name}-middle", name, BATCHES + 2)
         assert_resumes(f"{name}-last", name, 2 * BATCHES)
     assert_whole_epochs("iterable", 1)
-    assert_covered(10)
+    assert_covered(11)
     assert_resumes("trainer-stream-middle", "trainer-stream", 2)
     for name in ("dispatched", "sharded"):
         for epoch in (slice(BATCHES), slice(BATCHES, None)):

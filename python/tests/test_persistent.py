@@ -36,12 +36,13 @@ class Curriculum(Made):
     def __init__(self):
         self.length, self.epoch, self.steps, self.settings = 4, 0, [Scale()], {"sizes": [1]}
         self.numbers, self.table, self.weights = list(range(5000)), np.zeros(5000), torch.zeros(3)
+        self.records = [{"w": 0} for _ in range(100)]
 
     def set_epoch(self, epoch):
         self.epoch = epoch
 
     def __getitem__(self, index):
-        rest = self.numbers[index] + self.table[index] + self.weights.sum().item()
+        rest = self.records[index]["w"] + self.numbers[index] + self.table[index] + self.weights.sum().item()
         return self.steps[0](index) + 10 * self.epoch + sum(self.settings["sizes"]) + rest
 
 
@@ -63,6 +64,7 @@ PLAIN = [
 OTHERS = [
     lambda dataset: dataset.steps.insert(0, abs),
     lambda dataset: random.Random(0).shuffle(dataset.numbers),
+    lambda dataset: [record.update(w=7) for record in dataset.records],
     lambda dataset: dataset.table.fill(2),
     lambda dataset: dataset.weights.add_(1),
     lambda dataset: setattr(dataset, "table", np.arange(5000)),
@@ -90,6 +92,26 @@ def test_what_changes_between_epochs_reaches_the_workers_and_plain_values_keep_t
     assert ours()
     loader._iterator = None
     assert ours_end()
+
+
+class Seasons(data.IterableDataset):
+    season = 0
+
+    def __iter__(self):
+        self.season += 1
+        yield self.season + self.table[0]
+
+
+def test_an_iterable_keeps_its_count_through_a_restart_and_a_model_in_training_causes_none():
+    dataset, model = Seasons(), torch.nn.BatchNorm1d(1)
+    dataset.season, dataset.table = 0, np.zeros(1)
+    loader = persistent(dataset, None, num_workers=1, collate_fn=lambda season: model and int(season))
+    assert list(loader) == [1]
+    first = pids(loader)
+    model(torch.rand(2, 1)).sum().backward(), torch.optim.SGD(model.parameters()).step()
+    assert list(loader) == [2] and pids(loader) == first
+    dataset.table = np.full(1, 10)
+    assert list(loader) == [13]
 
 
 def test_changes_reach_spawned_workers_too():

@@ -205,6 +205,20 @@ class OnlyEpochs(Counting):
         self.epoch = state["epoch"]
 
 
+class Lazy(Counting):
+    """It notes that it has loaded its rows, which a new copy has not."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_open, self.count = False, 0
+
+    def __iter__(self):
+        if not self.is_open or not self.count:
+            self.rows, self.is_open, self.count = np.arange(20), True, 20
+        self.epoch += 1
+        yield from own_share((self.rows + 100 * self.epoch).tolist())
+
+
 def webdataset_pipeline():
     import webdataset
 
@@ -234,7 +248,7 @@ def numbers(samples):
 
 
 @pytest.mark.parametrize("options", WORKERS, ids=str)
-@pytest.mark.parametrize("kind", [Counting, OnlyEpochs, webdataset_pipeline, hugging_face, Delegating])
+@pytest.mark.parametrize("kind", [Counting, OnlyEpochs, Lazy, webdataset_pipeline, hugging_face, Delegating])
 def test_a_later_epoch_resumes_exactly_and_those_after_it_are_whole(kind, options):
     def make(loader=ringfeed.DataLoader):
         return loader(kind(), 3, collate_fn=numbers, **options)
@@ -386,9 +400,10 @@ def test_an_iterable_that_gives_every_worker_the_same_records_is_refused(make, s
         (Of(lambda: [torch.zeros(3)] * 30), {}, 60),
         (Of(lambda: range(30)), {"allow_duplicates": True}, 60),
         (Of(lambda: own_share([0, 0, 1, 1, 0, 0, 1, 1, 2, 3])), {}, 10),
+        (Of(lambda: random.sample([0, 1, 2] * 5, 15)), {}, 30),
         (Shards([0, 0]), {}, 0),
     ],
-    ids=["constant", "meant", "split", "empty"],
+    ids=["constant", "meant", "split", "labels", "empty"],
 )
 def test_workers_may_agree_where_that_is_meant_or_chance(dataset, options, count):
     assert len(list(ringfeed.DataLoader(dataset, None, num_workers=2, **options))) == count

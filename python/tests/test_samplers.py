@@ -130,3 +130,35 @@ def test_a_data_sets_sampler_finds_its_rank_whenever_it_was_made(monkeypatch):
         monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "4")
         shares.append(list(data.DataLoader(range(100), None, sampler=sampler)))
     assert len(sampler) == 25 and sorted(itertools.chain(*shares)) == list(range(100))
+
+
+class Learning:
+    """The training loop tells it each sample's loss. Its state may have its position too."""
+
+    def __init__(self, has_position):
+        self.has_position, self.losses, self.position, self.start = has_position, [0] * 6, 0, 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 6:
+            self.position += 1
+            yield self.position - 1
+
+    def state_dict(self):
+        return {"losses": self.losses, "position": self.position * self.has_position}
+
+    def load_state_dict(self, state):
+        self.losses, self.start = state["losses"], state["position"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("has_position", [False, True])
+def test_a_sampler_keeps_what_it_has_learnt_in_the_resumed_epoch(has_position, workers):
+    loader, resumed = (
+        ringfeed.DataLoader(SAMPLES, sampler=Learning(has_position), num_workers=workers) for _ in range(2)
+    )
+    for batch in itertools.islice(loader, 3):
+        loader.sampler.losses[batch] = 1 + int(batch)
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(resumed) == [3, 4, 5] and resumed.sampler.losses == [1, 2, 3, 0, 0, 0]
+    assert flat(resumed) == list(range(6))

@@ -1,5 +1,7 @@
 """Accelerate's ways of splitting and of resuming, iterables, and Hugging Face's Trainer."""
 
+import os
+
 import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
@@ -112,6 +114,7 @@ for number, options in enumerate([{}, {"use_seedable_sampler": True}, {"dispatch
     cover(
         f"cover-torch{number}", torch.utils.data.DataLoader(table(), 4, sampler=table().sampler()), **options
     )
+cover("cover-seeded", ringfeed.DataLoader(table(), 4, sampler=table().sampler(int(os.environ["RANK"]))))
 cover("cover-early", ringfeed.DataLoader(table(), 4, sampler=made_early))
 for name, dispatch in (("dispatched", True), ("sharded", False)):
     streamed(name, dispatch)

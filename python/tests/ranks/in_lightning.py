@@ -96,7 +96,7 @@ class Cover(Line):
         self.make, self.epochs = make, [[], [], []]
 
     def train_dataloader(self):
-        torch.manual_seed(self.global_rank)
+        lightning.seed_everything(self.global_rank)
         return self.make()
 
     def training_step(self, batch):
@@ -112,9 +112,17 @@ if __name__ == "__main__":
     for name, make in {
         "early": lambda: ringfeed.DataLoader(table(), 4, sampler=made_early),
         "sampler": lambda: ringfeed.DataLoader(table(), 4, sampler=table().sampler()),
+        "shuffle": lambda: ringfeed.DataLoader(table(), 4, shuffle=True),
+        "seeded": lambda: ringfeed.DataLoader(table(), 4, sampler=table().sampler(int(os.environ["RANK"]))),
         "torch": lambda: torch.utils.data.DataLoader(table(), 4, sampler=table().sampler()),
     }.items():
         trainer().fit(Cover(f"cover-{name}", make))
+    fabric = lightning.Fabric(accelerator="cpu", devices=2)
+    fabric.launch(), fabric.seed_everything(fabric.global_rank)
+    loader = fabric.setup_dataloaders(ringfeed.DataLoader(table(), 4, shuffle=True))
+    write_indices(
+        "cover-fabric", [[index for batch in loader for index in batch["index"].tolist()] for _ in range(2)]
+    )
     stream("stream", Drawn())
     stream("stream-middle", Drawn(), f"stream-{BATCHES + 2}.ckpt")
     for name, persistent in (("fresh", False), ("persistent", True)):
