@@ -224,6 +224,16 @@ def test_after_a_resume_tensorboard_shows_each_step_once_and_keeps_what_was_not_
     assert [event.step for event in live.Tensors("accuracy")] == [0, 1, 2]
 
 
+def test_after_a_rollback_within_one_program_tensorboard_shows_each_step_once():
+    with ringfeed.Logger("run") as logger:
+        for number, step in enumerate([0, 1, 2, 3, 2, 3, 4, 4]):
+            logger.scalar("loss", number, step)
+            logger.scalar("count", 0, number)
+    found = EventAccumulator("run").Reload()
+    assert [(event.step, event.value) for event in found.Scalars("loss")] == list(enumerate([0, 1, 4, 5, 7]))
+    assert [event.step for event in found.Scalars("count")] == list(range(8))
+
+
 def test_misuse_is_refused_with_its_cause():
     logger = ringfeed.Logger("run")
     for message, misuse in {

@@ -1,4 +1,4 @@
-//! Finds the events that take the place of an earlier program's, after a resume from a checkpoint.
+//! Finds the events that take the place of earlier ones, after a resume or a rollback.
 //!
 //! Each name is followed by itself, since one may count epochs where another counts batches.
 
@@ -8,7 +8,7 @@ use std::path::Path;
 use super::{EVENTS_FILE, tensorboard};
 use crate::error::{Attempt, Result};
 
-/// For each name, the last step at which TensorBoard may still show an earlier program's event.
+/// For each name, the last step at which TensorBoard may still show an event.
 #[derive(Default)]
 pub(super) struct EarlierSteps(HashMap<String, u64>);
 
@@ -28,13 +28,12 @@ impl EarlierSteps {
         Ok(steps)
     }
 
-    /// Returns whether `name` has earlier events at `step` or later, and forgets those.
+    /// Notes an event, and returns whether `name` has earlier ones at `step` or later.
     pub fn replace(&mut self, name: &str, step: u64) -> bool {
-        let Some(last) = self.0.get_mut(name).filter(|last| **last >= step) else { return false };
-        match step.checked_sub(1) {
-            Some(before) => *last = before,
-            None => _ = self.0.remove(name),
+        if let Some(last) = self.0.get_mut(name) {
+            return std::mem::replace(last, step) >= step;
         }
-        true
+        self.0.insert(name.to_owned(), step);
+        false
     }
 }
