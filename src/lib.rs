@@ -107,7 +107,7 @@ pub mod internals {
         Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Role, Seat, Stage,
         Supervisor, UNNAMED, Verdict, cores, during,
     };
-    pub use crate::process::{RemoteLock, readable_logs, report_remote_lock, take_own_offset};
+    pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};
     #[cfg(feature = "cli")]
     pub use crate::rl::{Foreign, Make, advantages, v_trace};
     pub use crate::run::lock;

@@ -3,6 +3,7 @@
 import errno
 import faulthandler
 import gc
+import io
 import multiprocessing
 import operator
 import os
@@ -12,6 +13,7 @@ import runpy
 import signal
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -21,7 +23,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
 from . import _lifeline
-from ._locks import report_manager_locks, signal_semaphores
+from ._locks import report_locks
 from ._native import LAST_WORDS, Pool, Station, relay, wait_for_closed_pools
 from ._open_files import SharedFiles
 
@@ -45,7 +47,6 @@ class Occupation(Protocol):
 def start(pool: Pool, kind: type[Occupation], plan: Any, method: str | None) -> Any:
     """Returns the relay's process, if the start method needs one."""
     _wait_at_exit(os.getpid())
-    pool.ignore_semaphores(signal_semaphores())
     method = method or multiprocessing.get_start_method(allow_none=True)
     if method not in (None, "fork"):
         return _start_relay(pool, kind, plan, method)
@@ -93,7 +94,7 @@ class _Life:
     """Made just before the supervisor is forked, so all workers and their replacements share it."""
 
     def __init__(self, workers: int, occupation: Occupation) -> None:
-        self._occupation, self._files = occupation, SharedFiles()
+        self._occupation, self._files = occupation, SharedFiles(workers)
         # Where each worker's Python stack goes as it dies.
         self._stacks = _stack_files(workers)
 
@@ -104,8 +105,8 @@ class _Life:
     def __call__(self, station: Station) -> None:
         # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
         gc.freeze()
-        report_manager_locks()
-        self._files.follow_seeks()
+        report_locks()
+        self._files.follow()
         # This renews the queues, locks and proxies that user code holds, as multiprocessing does.
         process = ForkProcess(
             target=self._serve, args=(station,), name=f"worker-{station.lane}", daemon=False
@@ -156,26 +157,37 @@ class _Call:
 class _RelayName(str):
     """Runs `_lifeline` as it arrives. A process's name is all that is sent ahead of the program's imports."""
 
+    path: str | None = None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        values = {"path": f"/proc/{os.getpid()}/fd/{_lifeline_pipe()}", "name": str(self)}
+        # It is sent a second time, as a part of the process.
+        path, self.path = self.path, None
+        if path is None:
+            return str, (str(self),)
+        values = {"path": path, "name": str(self)}
         return operator.getitem, (_Call(runpy.run_path, _lifeline.__file__, values, "__relay__"), "name")
 
 
-_lifelines: list[int] = []
+_lifelines = weakref.WeakSet[io.FileIO]()
 
 
-def _lifeline_pipe() -> int:
-    """The writing end of a pipe, which this process alone holds until it ends."""
-    if not _lifelines:
-        reader, writer = os.pipe()
-        os.close(reader)
-        _lifelines.append(writer)
-    return _lifelines[0]
+def _new_lifeline(relay: Any) -> str:
+    """The path to the writing end of a pipe, which this process alone holds for as long as `relay` lasts.
+
+    Relays cannot share one, since Linux 5.4 and 5.5 signal all of a pipe's readers when one closes it.
+    """
+    reader, writer = os.pipe()
+    os.close(reader)
+    file = io.FileIO(writer, "w")
+    _lifelines.add(file)
+    # multiprocessing keeps a process's object until the process has ended.
+    weakref.finalize(relay, file.close).atexit = False
+    return f"/proc/{os.getpid()}/fd/{writer}"
 
 
 def _drop_lifelines() -> None:
-    while _lifelines:
-        os.close(_lifelines.pop())
+    for file in _lifelines:
+        file.close()
 
 
 os.register_at_fork(after_in_child=_drop_lifelines)
@@ -184,7 +196,9 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 def _start_relay(pool: Pool, kind: type[Occupation], plan: Any, method: str) -> Any:
     context: Any = multiprocessing.get_context(method)
     arguments = (bytes(pool.plan()), len(pool.pids()), kind, _Sealed(plan))
-    process = context.Process(target=_relay, args=arguments, name=_RelayName("relay"), daemon=True)
+    name = _RelayName("relay")
+    process = context.Process(target=_relay, args=arguments, name=name, daemon=True)
+    name.path = _new_lifeline(process)
     resource_tracker.ensure_running()
     # A spawned process inherits the mask, which shields its slow start. A fork server must not inherit it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS_SIGNALS if method == "spawn" else ())

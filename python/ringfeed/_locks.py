@@ -1,39 +1,101 @@
-"""Tells the supervisor what only Python knows about multiprocessing's locks.
+"""Has a worker tell the supervisor which of multiprocessing's locks it holds, in case it dies with them.
 
-The supervisor needs it to tell when a dead worker has taken a lock with it.
+A semaphore counts as held only inside `with`. One that is acquired by a call is often released by another
+process, as the room in a queue is.
 """
 
-from multiprocessing import managers, synchronize, util
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import managers, sharedctypes, synchronize
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from ._native import RemoteLock, report_remote_lock
+from ._native import LockId
 
-
-def signal_semaphores() -> list[int]:
-    """The addresses of the semaphores that start at zero, as an event's do, and so are no locks."""
-    known: list[Any] = [ref() for ref in util._afterfork_registry.valuerefs()]  # type: ignore[attr-defined]
-    counting: list[Any] = [thing for thing in known if type(thing) is synchronize.Semaphore]
-    return [semaphore._semlock.handle for semaphore in counting if semaphore.get_value() == 0]
+# A lock that this worker has made has none, since no other worker can have it.
+_ids = WeakKeyDictionary[Any, LockId | None]()
+_plain_init = synchronize.SemLock.__init__
 
 
-def report_manager_locks() -> None:
-    """Makes this worker report its use of a manager's locks, which are kept in the manager's process."""
-    managers.AcquirerProxy._callmethod = _call_manager  # type: ignore[attr-defined]
+def report_locks() -> None:
+    """Changes multiprocessing's classes, in this worker only."""
+    _ids.clear()
+    _change(synchronize.SemLock, __init__=_init, __enter__=_acquire, __exit__=lambda lock, *_: _release(lock))
+    for kind in (synchronize.Lock, synchronize.RLock):
+        _change(
+            kind,
+            acquire=_overriding(lambda lock: partial(_acquire, lock)),
+            release=_overriding(lambda lock: partial(_release, lock)),
+        )
+    for holder in (synchronize.Condition, sharedctypes.SynchronizedBase):
+        _change(
+            holder,
+            acquire=_overriding(lambda thing: thing._lock.acquire),
+            release=_overriding(lambda thing: thing._lock.release),
+        )
+    _change(
+        managers.AcquirerProxy,  # type: ignore[attr-defined]
+        _callmethod=_call_manager,
+        __enter__=lambda proxy: _call_lock(proxy, "acquire"),
+        __exit__=lambda proxy, *_: _call_lock(proxy, "release"),
+    )
+
+
+def _change(kind: type, **attributes: Any) -> None:
+    for name, value in attributes.items():
+        setattr(kind, name, value)
+
+
+def _overriding(method_of: Callable[[Any], Any]) -> property:
+    """Takes the place of a method that each object has stored for itself."""
+    return property(method_of, lambda _thing, _method: None)
+
+
+def _init(lock: Any, *arguments: Any, **options: Any) -> None:
+    _plain_init(lock, *arguments, **options)
+    _ids[lock] = None
+
+
+def _id(lock: Any) -> LockId | None:
+    try:
+        return _ids[lock]
+    except KeyError:
+        return _ids.setdefault(lock, LockId.of_semaphore(lock._semlock.handle))
+
+
+def _acquire(lock: Any, *arguments: Any, **options: Any) -> Any:
+    lock_id = _id(lock)
+    is_acquired = lock._semlock.acquire(*arguments, **options)
+    if is_acquired and lock_id:
+        lock_id.report_held(True)
+    return is_acquired
+
+
+def _release(lock: Any) -> None:
+    if lock_id := _id(lock):
+        lock_id.report_held(False)
+    lock._semlock.release()
 
 
 def _call_manager(proxy: Any, method: str, args: Any = (), kwds: Any = None) -> Any:
-    def call() -> Any:
-        return managers.BaseProxy._callmethod(proxy, method, args, kwds or {})
+    if proxy._token.typeid in ("Lock", "RLock", "Condition"):
+        return _call_lock(proxy, method, args, kwds)
+    return managers.BaseProxy._callmethod(proxy, method, args, kwds or {})
 
-    if method == "release":
-        call()
-        return report_remote_lock(RemoteLock.RELEASED)
-    if method != "acquire":
-        return call()
-    report_remote_lock(RemoteLock.REQUESTED)
-    is_granted = False
+
+def _call_lock(proxy: Any, method: str, args: Any = (), kwds: Any = None) -> Any:
+    lock_id = LockId.remote(f"{proxy._token.address} {proxy._token.id}")
+    # A condition gives its lock up while it waits.
+    if method in ("release", "wait"):
+        lock_id.report_held(False)
+    is_endless = method == "acquire" and args in ((), (True,))
+    if is_endless:
+        lock_id.report_awaited(True)
     try:
-        is_granted = call()
+        result: Any = managers.BaseProxy._callmethod(proxy, method, args, kwds or {})  # type: ignore[func-returns-value]
     finally:
-        report_remote_lock(RemoteLock.GRANTED if is_granted else RemoteLock.DENIED)
-    return is_granted
+        if is_endless:
+            lock_id.report_awaited(False)
+    if method == "wait" or (method == "acquire" and result):
+        lock_id.report_held(True)
+    return result

@@ -16,11 +16,11 @@ __all__ = [
     "Envs",
     "Fatality",
     "Jobs",
+    "LockId",
     "Logger",
     "Parcel",
     "Pool",
     "Reading",
-    "RemoteLock",
     "Source",
     "Stage",
     "StateSwitch",
@@ -31,9 +31,9 @@ __all__ = [
     "command",
     "cores",
     "fetch",
-    "readable_logs",
+    "has_record_lock",
     "relay",
-    "report_remote_lock",
+    "shared_offsets",
     "staged",
     "take_own_offset",
     "transform",
@@ -79,8 +79,11 @@ class Desk:
 def relay(plan: bytes, life: Callable[[Station], None]) -> None:
     """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""
 
-def readable_logs() -> list[int]:
-    """The readable descriptors whose offset workers would share, because they are at their ends."""
+def shared_offsets() -> list[int]:
+    """The readable descriptors whose offset workers would start by sharing."""
+
+def has_record_lock(descriptor: int) -> bool:
+    """Whether this process has locked the file as `lockf` does. Closing a descriptor of it undoes that."""
 
 def take_own_offset(descriptor: int) -> None:
     """Opens the descriptor's file again, under the same number."""
@@ -89,16 +92,15 @@ def wait_for_closed_pools() -> None:
     """Waits for the workers that were still busy when their pools were closed."""
 
 @final
-class RemoteLock:
-    """What a worker does with a lock that another process keeps for it."""
+class LockId:
+    """Names a lock alike in all processes. Its reports do nothing outside a worker."""
 
-    REQUESTED: ClassVar[RemoteLock]
-    GRANTED: ClassVar[RemoteLock]
-    DENIED: ClassVar[RemoteLock]
-    RELEASED: ClassVar[RemoteLock]
-
-def report_remote_lock(event: RemoteLock) -> None:
-    """Tells the supervisor. Outside a worker, it does nothing."""
+    @staticmethod
+    def of_semaphore(address: int) -> LockId | None: ...
+    @staticmethod
+    def remote(name: str) -> LockId: ...
+    def report_held(self, is_held: bool) -> None: ...
+    def report_awaited(self, is_awaited: bool) -> None: ...
 
 class Stopped(BaseException):
     """Ends a worker's job, because the pool is closing."""
@@ -258,9 +260,6 @@ class Pool:
     def __new__(cls, role: str, noun: str, workers: int, window: int, timeout: float) -> Self: ...
     def fork(self, life: Callable[[Station], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
-
-    def ignore_semaphores(self, addresses: list[int]) -> None:
-        """Names the semaphores that are no locks, so that no dead worker is thought to hold them."""
 
     def station(self, lane: int) -> Station:
         """For a thread that takes a worker's place."""

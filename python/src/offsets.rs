@@ -1,4 +1,4 @@
-//! For the files in which a worker gets its own offset only once it seeks.
+//! For the files in which a worker gets its own offset only once it reads or seeks.
 
 use pyo3::prelude::*;
 use ringfeed::internals;
@@ -6,8 +6,13 @@ use ringfeed::internals;
 use crate::raised;
 
 #[pyfunction]
-pub fn readable_logs() -> PyResult<Vec<i32>> {
-    internals::readable_logs().map_err(raised)
+pub fn shared_offsets() -> PyResult<Vec<i32>> {
+    internals::shared_offsets().map_err(raised)
+}
+
+#[pyfunction]
+pub fn has_record_lock(descriptor: i32) -> bool {
+    internals::has_record_lock(descriptor)
 }
 
 #[pyfunction]

@@ -146,10 +146,6 @@ impl Pool {
         self.supervise(supervisor).and(signalled)
     }
 
-    fn ignore_semaphores(&self, addresses: Vec<usize>) {
-        self.board.ignore_semaphores(&addresses);
-    }
-
     fn station(&self, lane: usize) -> station::Station {
         station::Station::new(&self.board, &self.lanes, lane)
     }

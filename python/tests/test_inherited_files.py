@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -96,8 +97,15 @@ def from_the_end(file, index, wait):
     return file.read(8)
 
 
+def by_a_new_file_object(file, index, wait):
+    with open(file.fileno(), "rb", closefd=False) as new:
+        new.seek(8 * index)
+        wait()
+        return new.read(8)
+
+
 @pytest.mark.parametrize("buffering", [0, 16])
-@pytest.mark.parametrize("read", [by_numpy, by_descriptor, from_the_end])
+@pytest.mark.parametrize("read", [by_numpy, by_descriptor, from_the_end, by_a_new_file_object])
 def test_a_temporary_file_at_its_end_is_read_right_however_workers_seek(read, buffering):
     wait = multiprocessing.Barrier(2, timeout=60).wait
     with tempfile.NamedTemporaryFile(buffering=buffering) as file:
@@ -126,6 +134,20 @@ def after_a_look_at_the_start(file, record):
     file.write(record)
 
 
+def after_reading_all(file, record):
+    file.seek(0)
+    assert file.read().startswith(RECORDS)
+    file.write(record)
+
+
+def after_a_return_to_its_place(file, record):
+    place = file.tell()
+    file.seek(0)
+    assert file.read(8) == RECORDS[:8]
+    file.seek(place)
+    file.write(record)
+
+
 @pytest.mark.parametrize(
     "make",
     [lambda: opened("w+b"), tempfile.TemporaryFile, tempfile.NamedTemporaryFile],
@@ -138,8 +160,10 @@ def after_a_look_at_the_start(file, record):
         lambda file, record: os.write(file.fileno(), record),
         lambda file, record: np.frombuffer(record, "<i8").tofile(file),
         after_a_look_at_the_start,
+        after_reading_all,
+        after_a_return_to_its_place,
     ],
-    ids=["write", "os.write", "tofile", "after a read"],
+    ids=["write", "os.write", "tofile", "after a read", "after reading all", "after a return"],
 )
 def test_workers_and_the_trainer_add_binary_records_in_turn(make, write):
     def add(number, write=write):
@@ -155,6 +179,86 @@ def test_workers_and_the_trainer_add_binary_records_in_turn(make, write):
             add(number, lambda file, record: file.write(record))
         file.seek(0)
         assert sorted(np.frombuffer(file.read(), "<i8")) == list(range(80))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda file, record: file.write(record), lambda file, record: record.tofile(file)]
+)
+def test_workers_write_over_a_files_old_contents_in_turn(write):
+    def sample(index):
+        with lock:
+            write(file, np.array([100 + index]))
+
+    lock = multiprocessing.Lock()
+    with opened("r+b") as file:
+        list(ringfeed.DataLoader(Made(30, sample), None, num_workers=2))
+    assert sorted(np.fromfile("records", "<i8")) == [*range(30, 40), *range(100, 130)]
+
+
+def test_a_worker_that_has_read_a_log_goes_on_adding_to_it_in_turn():
+    def sample(index):
+        if index == 0:
+            log.seek(0)
+            log.read()
+        both_are_here.wait(60)
+        log.write(f"{index}\n")
+
+    both_are_here = multiprocessing.Barrier(2)
+    with open("log", "w+", buffering=1) as log:
+        list(ringfeed.DataLoader(Made(40, sample), None, num_workers=2))
+    assert sorted(map(int, Path("log").read_text().split())) == list(range(40))
+
+
+def test_each_worker_reads_a_writable_file_from_where_it_was():
+    with opened("r+b") as file:
+        file.seek(8)
+        samples = Made(2, lambda _: file.read())
+        assert list(ringfeed.DataLoader(samples, None, num_workers=2)) == [RECORDS[8:]] * 2
+
+
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_a_worker_has_the_trainers_flock_before_and_after_it_seeks(mode):
+    def sample(index):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return by_descriptor(file, index, wait)
+
+    wait = multiprocessing.Barrier(2, timeout=60).wait
+    with opened(mode) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert b"".join(ringfeed.DataLoader(Made(40, sample), None, num_workers=2)) == RECORDS
+
+
+@pytest.mark.parametrize("has_read", [False, True])
+def test_a_worker_keeps_its_record_lock_when_it_seeks_and_writes(has_read):
+    def sample(_):
+        if has_read:
+            file.read(8)
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        after_a_look_at_the_start(file, b"new")
+        attempt = "import fcntl; fcntl.lockf(open('records', 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        return subprocess.run([sys.executable, "-c", attempt], capture_output=True, text=True).stderr
+
+    with opened("r+b") as file:
+        [error] = ringfeed.DataLoader(Made(1, sample), None, num_workers=1)
+        assert "BlockingIOError" in error and file.tell() == len(RECORDS) + 3
+
+
+def test_later_epochs_do_not_look_at_every_object_again(monkeypatch):
+    def get_objects(generation=None, plain=gc.get_objects):
+        generations.append(generation)
+        return plain(generation)
+
+    generations = []
+    loader = ringfeed.DataLoader(Made(1, int), None, num_workers=1)
+    bare = os.open("bare", os.O_RDWR | os.O_CREAT)
+    for _ in range(3):
+        os.write(bare, b"more")
+        gc.collect()
+        with tempfile.TemporaryFile():
+            assert list(loader) == [0]
+        monkeypatch.setattr(gc, "get_objects", get_objects)
+    os.close(bare)
+    assert generations and None not in generations
 
 
 def test_workers_that_seek_write_each_record_in_its_place():
@@ -247,18 +351,22 @@ def test_a_reopened_file_keeps_its_flags_and_the_trainers_lock():
         assert list(ringfeed.DataLoader(Made(1, flags), None, num_workers=1)) == [flags(0)]
 
 
-def test_a_file_that_cannot_be_opened_again_is_refused_by_name():
-    source = """
+@pytest.mark.parametrize(("mode", "permissions"), [("rb", 0), ("r+b", 0o444)])
+def test_a_file_that_cannot_be_opened_again_is_refused_only_if_several_workers_read_it(mode, permissions):
+    source = f"""
 import ctypes, os, ringfeed
-pool = ringfeed.Pool(1)
-file = open("records", "rb")
-os.chmod("records", 0)
+file = open("records", "{mode}")
+os.chmod("records", {permissions})
 # Root could open it anyway, unless it gives up its capabilities.
 ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
-try:
-    pool.submit(int).result()
-except Exception as error:
-    print(error)
+def read():
+    return len(file.read())
+with ringfeed.Pool(2) as pool:
+    print(pool.submit(int).result(), pool.submit(read).exception())
+with ringfeed.Pool(1) as pool:
+    print(pool.submit(read).result())
 """
     Path("records").write_bytes(RECORDS)
-    assert "records again to give a worker its own offset" in run([sys.executable, "-c", source]).stdout
+    several, one = run([sys.executable, "-c", source]).stdout.splitlines()
+    assert several.startswith("0 ") and "records again to give a worker its own offset" in several
+    assert int(one) == len(RECORDS)

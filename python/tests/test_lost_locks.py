@@ -83,6 +83,43 @@ def innocent_death_before_the_program_holds_the_lock():
             time.sleep(12)
         return job.result()
 
+def hold_through_a_death(pool, held, *arguments):
+    with held:
+        job = pool.submit(*arguments)
+        pool.submit(die).exception()
+        time.sleep(12)
+    return job.result()
+
+def innocent_death_while_the_program_holds_the_lock():
+    keep(multiprocessing.Lock())
+    with ringfeed.Pool(2, "fork", retries=0) as pool:
+        list(pool.map(locked, [False] * 20))
+        return hold_through_a_death(pool, lock, locked, False)
+
+def put_and_die():
+    lock.put(0)
+    lock.close()
+    lock.join_thread()
+    die()
+
+def put():
+    lock.put(1)
+
+def death_beside_a_full_queue():
+    queue = multiprocessing.Queue(1)
+    with ringfeed.Pool(1, "fork", keep, [queue], retries=0) as pool:
+        pool.submit(put_and_die).exception()
+        threading.Timer(12, queue.get).start()
+        return pool.submit(put).result()
+
+def new_managed_lock_after_a_loss():
+    with multiprocessing.Manager() as manager:
+        with ringfeed.Pool(1, "fork", keep, [manager.Lock()], retries=0) as pool:
+            pool.submit(locked, True).exception()
+        new = manager.Lock()
+        with ringfeed.Pool(2, "fork", keep, [new], retries=0) as pool:
+            return hold_through_a_death(pool, new, locked, False)
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     try:
@@ -101,6 +138,9 @@ def test_a_lost_lock_is_an_error_that_names_the_death_and_a_long_wait_after_anot
         "innocent_death_beside_a_slow_holder": "None\n",
         "innocent_death_before_a_late_event": "None\n",
         "innocent_death_before_the_program_holds_the_lock": "None\n",
+        "innocent_death_while_the_program_holds_the_lock": "None\n",
+        "death_beside_a_full_queue": "None\n",
+        "new_managed_lock_after_a_loss": "None\n",
     }
     Path("program.py").write_text(PROGRAM)
     options = {"stdout": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
@@ -125,3 +165,41 @@ def test_a_lost_lock_is_not_blamed_on_a_sample_and_fails_the_next_loader_too():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="prefetch-1 died of SIGKILL on sample 3 while it held a lock"):
             list(ringfeed.DataLoader(Made(8, sample), None, num_workers=2, timeout=2))
+
+
+LOCKS = []
+
+
+def use_the_lock():
+    with LOCKS[-1]:
+        return "used"
+
+
+@pytest.mark.filterwarnings("ignore:.*was replaced")
+def test_a_worker_that_is_killed_waiting_for_a_lock_is_not_taken_for_its_holder():
+    lock = multiprocessing.Lock()
+    with ringfeed.Pool(1, "fork", LOCKS.append, [lock], deadline=1, retries=0) as pool:
+        with lock:
+            for _ in range(2):
+                assert "deadline" in str(pool.submit(use_the_lock).exception())
+        assert pool.submit(use_the_lock).result() == "used"
+
+
+@pytest.mark.filterwarnings("ignore:.*was replaced")
+@pytest.mark.parametrize(
+    ("make", "take"),
+    [
+        (lambda: multiprocessing.Value("i"), "acquire"),
+        (multiprocessing.Condition, "acquire"),
+        (multiprocessing.Semaphore, "__enter__"),
+    ],
+    ids=["value", "condition", "semaphore"],
+)
+def test_a_lock_is_lost_however_it_was_taken(make, take):
+    def sample(_):
+        getattr(lock, take)()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    lock = make()
+    with pytest.raises(RuntimeError, match="died of SIGKILL on sample 0 while it held a lock"):
+        list(ringfeed.DataLoader(Made(1, sample), None, num_workers=1, timeout=2))

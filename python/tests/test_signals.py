@@ -183,6 +183,23 @@ def test_nothing_outlives_a_trainer_that_is_killed_while_its_relay_imports(metho
     eventually(lambda: not any(is_alive(process.pid) for process in family), limit=10)
 
 
+def test_each_relay_opens_a_lifeline_of_its_own_once():
+    """Some kernels signal all of a pipe's readers when one of them closes it."""
+
+    def lifelines(pool):
+        relay = psutil.Process(pool.submit(os.getppid).result()).ppid()
+        files = [
+            dict(line.split(":", 1) for line in path.read_text().splitlines()) | {"number": path.name}
+            for path in Path(f"/proc/{relay}/fdinfo").iterdir()
+        ]
+        signalling = [file["number"] for file in files if int(file["flags"], 8) & os.O_ASYNC]
+        return [os.readlink(f"/proc/{relay}/fd/{number}") for number in signalling]
+
+    with ringfeed.Pool(1, "spawn") as first, ringfeed.Pool(1, "spawn") as second:
+        [one], [other] = lifelines(first), lifelines(second)
+    assert one != other
+
+
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_trainer_even_in_native_code(context, number):

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::Account;
 use super::deadlock::LockNotes;
 use super::display::Display;
+use super::locks::WorkersLocks;
 use crate::error::{Error, ErrorKind, Result};
 use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, names, sweep, visit};
 
@@ -132,10 +133,8 @@ pub(super) struct Entry {
     pub drains: AtomicU32,
     /// 1 once that has happened.
     pub abandoned: AtomicU32,
-    /// The number of locks that the occupant has asked a server for and not given back.
-    pub remote_locks: AtomicU32,
-    /// The number of those that it is still waiting for.
-    pub remote_waits: AtomicU32,
+    /// The user's locks that the occupant holds or waits for.
+    pub locks: WorkersLocks,
     /// 1 once the owner wants a seat that has ended to be filled again.
     pub revive: AtomicU32,
     /// 1 + an item that the owner no longer wants, or 0.

@@ -1,8 +1,8 @@
 //! Tells when workers wait for a lock that a dead worker has taken with it.
 //!
-//! A semaphore does not say who holds it, so the supervisor goes by evidence. A lock is lost if it was
-//! taken when a worker died, has not been seen free since, has woken none of its waiters for [`PATIENCE`],
-//! and neither a live worker nor the owner has been at work on one thing for all of that time.
+//! Another process may release a lock in its holder's place, or have another share of a semaphore. So a lock
+//! is lost only if a worker died holding it, it has not been seen free since, it has woken none of its waiters
+//! for [`PATIENCE`], and neither a live worker nor the owner has been at work on one thing for all of that time.
 //!
 //! A program's loaders share their locks, so the owner passes each supervisor's evidence on to the others.
 
@@ -14,33 +14,31 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::board::Note;
-use super::locks::{Lock, Semaphores, Wait, semaphores, waits};
+use super::locks::{Lock, LockId, Semaphores, Wait, waits};
 use super::{Board, OWNER, clock};
 use crate::error::{Error, ErrorKind};
 
-/// How long a lock must be still before it counts as lost. Some other program could be holding it.
+/// How long a lock must be still before it counts as lost.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The number of deaths that are remembered.
 const MAX_SUSPECTS: usize = 8;
 
-/// A death, and the locks that the worker may have held.
+/// A death, and the locks that the worker held.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Suspect {
     /// By [`clock`].
     time: u64,
     pid: i32,
     story: String,
-    /// The inodes of the semaphores that have been taken ever since.
-    semaphores: Vec<u64>,
-    has_remote_lock: bool,
+    /// Those that have not been seen free since.
+    locks: Vec<LockId>,
 }
 
 impl Suspect {
-    fn may_hold(&self, lock: Lock) -> bool {
+    fn holds(&self, lock: Lock) -> bool {
         match lock {
-            Lock::Semaphore(inode) => self.semaphores.contains(&inode),
+            Lock::Listed(id) => self.locks.contains(&id),
             Lock::Mutex(holder) => holder == self.pid,
-            Lock::Remote => self.has_remote_lock,
         }
     }
 }
@@ -49,13 +47,13 @@ impl Suspect {
 fn merge(known: &mut Vec<Suspect>, news: Vec<Suspect>) {
     for suspect in news {
         match known.iter_mut().find(|old| old.time == suspect.time) {
-            Some(old) => old.semaphores.retain(|inode| suspect.semaphores.contains(inode)),
+            Some(old) => old.locks.retain(|id| suspect.locks.contains(id)),
             None => known.push(suspect),
         }
     }
     known.sort_by_key(|suspect| suspect.time);
     while known.len() > MAX_SUSPECTS {
-        let is_cleared = |suspect: &Suspect| suspect.semaphores.is_empty() && !suspect.has_remote_lock;
+        let is_cleared = |suspect: &Suspect| suspect.locks.is_empty();
         // The newest stays, since it may hold a mutex.
         known.remove(known[..MAX_SUSPECTS].iter().position(is_cleared).unwrap_or(0));
     }
@@ -89,18 +87,6 @@ pub(super) struct LockNotes {
     own_suspects: Note,
     /// The owner writes this.
     all_suspects: Note,
-    /// The owner's addresses of semaphores that are no locks.
-    signals: Note,
-}
-
-impl Board {
-    /// Names the semaphores that processes signal each other with, as an event's does. They are taken
-    /// although nobody holds them. `addresses` are where this process has them.
-    pub fn ignore_semaphores(&self, mut addresses: &[usize]) {
-        while !self.locks().signals.write(&addresses) {
-            addresses = &addresses[1..];
-        }
-    }
 }
 
 /// A live worker that is not waiting for work.
@@ -132,28 +118,13 @@ pub(super) struct LockWatch {
 }
 
 impl LockWatch {
-    fn taken(&mut self) -> Vec<u64> {
-        self.semaphores.get_or_insert_with(Semaphores::find).taken()
-    }
-
-    /// Notes which locks are taken as the worker `pid` in `seat` is found dead. `story` tells how it died.
-    pub fn record_death(&mut self, board: &Board, owner: Pid, (seat, pid): (usize, Pid), story: String) {
-        // One that dies waiting is a victim, and the other waiters have been still for as long as before.
-        if self.waits.extract_if(.., |(waiter, _)| *waiter == seat).count() > 0 && self.still > PATIENCE / 10
-        {
-            return;
-        }
-        let mut taken = self.taken();
-        if !taken.is_empty() {
-            let signals: Vec<usize> = board.locks().signals.read().unwrap_or_default();
-            for signal in semaphores(owner).iter().filter(|found| signals.contains(&found.range.start)) {
-                taken.retain(|&inode| inode != signal.inode);
-            }
-        }
-        let has_remote_lock = board.entry(seat).remote_locks.load(Relaxed) != 0;
-        let suspect = Suspect { time: clock(), pid: pid.as_raw(), story, semaphores: taken, has_remote_lock };
-        merge(&mut self.suspects, vec![suspect]);
-        publish(&board.locks().own_suspects, &self.suspects);
+    /// Notes the locks that the dead worker `pid` in `seat` held. `story` tells how it died.
+    pub fn record_death(&mut self, board: &Board, seat: usize, pid: Pid, story: String) {
+        // The other waiters have been still for as long as before.
+        self.waits.retain(|(waiter, _)| *waiter != seat);
+        let locks = board.entry(seat).locks.held().collect();
+        merge(&mut self.suspects, vec![Suspect { time: clock(), pid: pid.as_raw(), story, locks }]);
+        self.clear_freed(board);
     }
 
     /// Looks again, `elapsed` after the last time. It makes no system call until some worker has died.
@@ -180,12 +151,11 @@ impl LockWatch {
     }
 
     fn clear_freed(&mut self, board: &Board) {
-        if self.suspects.iter().all(|suspect| suspect.semaphores.is_empty()) {
-            return;
-        }
-        let taken = self.taken();
-        for suspect in &mut self.suspects {
-            suspect.semaphores.retain(|inode| taken.contains(inode));
+        if self.suspects.iter().flat_map(|suspect| &suspect.locks).any(|id| !id.is_remote()) {
+            let taken = self.semaphores.get_or_insert_with(Semaphores::find).taken();
+            for suspect in &mut self.suspects {
+                suspect.locks.retain(|id| id.is_remote() || taken.contains(id));
+            }
         }
         publish(&board.locks().own_suspects, &self.suspects);
     }
@@ -194,7 +164,7 @@ impl LockWatch {
         let mut found = Vec::new();
         for worker in busy.iter().filter(|worker| !worker.quiet.is_zero()) {
             for wait in waits(worker.pid, board.entry(worker.seat)) {
-                if self.suspects.iter().any(|suspect| suspect.may_hold(wait.lock)) {
+                if self.suspects.iter().any(|suspect| suspect.holds(wait.lock)) {
                     found.push((worker.seat, wait));
                 }
             }
@@ -205,7 +175,7 @@ impl LockWatch {
     }
 
     fn error(&self) -> Error {
-        let is_awaited = |suspect: &&Suspect| self.waits.iter().any(|(_, wait)| suspect.may_hold(wait.lock));
+        let is_awaited = |suspect: &&Suspect| self.waits.iter().any(|(_, wait)| suspect.holds(wait.lock));
         let stories: Vec<_> = self.suspects.iter().filter(is_awaited).map(|one| one.story.as_str()).collect();
         Error::new(
             ErrorKind::Process,

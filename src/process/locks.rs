@@ -1,31 +1,36 @@
-//! What can be seen from outside of the locks that user code shares between processes.
+//! Who holds and who waits for the locks that user code shares between processes.
 //!
 //! The kernel frees a dead process's file locks, but not a named semaphore, which is what Python's
 //! `multiprocessing.Lock` is, nor a `pthread` mutex, nor a lock that a server keeps for its clients.
+//! A mutex names its holder. Of the others, each worker lists those that it holds on the status board.
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
 use std::os::unix::fs::{DirEntryExt, FileExt};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nix::unistd::{Pid, getpid};
+use serde::{Deserialize, Serialize};
 
 use super::board::Entry;
+use super::child::own_entry;
 use super::inherited::{Mapping, shared_mappings};
 
 const SEMAPHORE_PREFIX: &str = "/dev/shm/sem.";
 /// The word of a `pthread` mutex that has waiters, and where its holder's thread id is.
 const CONTENDED: u64 = 2;
 const HOLDER_OFFSET: u64 = 8;
+/// Sets a server's lock apart from a semaphore in a [`LockId`].
+const REMOTE: u64 = 1 << 63;
 
 /// A lock that a worker waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lock {
-    /// The named semaphore with this inode.
-    Semaphore(u64),
+    /// One that its holder lists.
+    Listed(LockId),
     /// A `pthread` mutex that this thread holds.
     Mutex(i32),
-    /// One that the worker has told of with [`report_remote_lock`].
-    Remote,
 }
 
 /// A thread that sleeps until a lock is free.
@@ -37,38 +42,75 @@ pub(super) struct Wait {
     sleeps: u64,
 }
 
-/// What a worker does with a lock that another process keeps for it.
-#[derive(Clone, Copy)]
-pub enum RemoteLock {
-    /// It has asked for one.
-    Requested,
-    /// It has got it.
-    Granted,
-    /// It has not got it.
-    Denied,
-    /// It has given one back.
-    Released,
+/// Names a lock alike in all processes. Its reports go to the supervisor, and do nothing outside a worker.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LockId(u64);
+
+impl LockId {
+    /// The named semaphore that this process has at `address`.
+    pub fn of_semaphore(address: usize) -> Option<Self> {
+        semaphore_at(getpid(), address)
+    }
+
+    /// The lock that a server keeps under `name`, which must tell the server too.
+    pub fn remote(name: &str) -> Self {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(name.as_bytes());
+        Self(hasher.finish() | REMOTE)
+    }
+
+    pub(super) fn is_remote(self) -> bool {
+        self.0 & REMOTE != 0
+    }
+
+    /// To be called once the lock has been acquired, and before it is released.
+    pub fn report_held(self, is_held: bool) {
+        if let Some(entry) = own_entry() {
+            self.list(&entry.locks.held, is_held);
+        }
+    }
+
+    /// To be called around a wait for a server's lock, which cannot be seen from outside.
+    pub fn report_awaited(self, is_awaited: bool) {
+        if let Some(entry) = own_entry() {
+            self.list(&entry.locks.awaited, is_awaited);
+        }
+    }
+
+    /// Adds itself to `slots` if there is room, or removes itself once.
+    fn list(self, slots: &[AtomicU64], is_added: bool) {
+        let (old, new) = if is_added { (0, self.0) } else { (self.0, 0) };
+        let _ = slots.iter().any(|slot| slot.compare_exchange(old, new, Relaxed, Relaxed).is_ok());
+    }
 }
 
-/// Tells the supervisor of a lock that it cannot see. Outside a worker, this does nothing.
-pub fn report_remote_lock(event: RemoteLock) {
-    let Some(entry) = super::child::own_entry() else { return };
-    let decrement = |count: u32| count.checked_sub(1);
-    if matches!(event, RemoteLock::Requested) {
-        // The server grants it even if this process has died by then.
-        entry.remote_locks.fetch_add(1, Relaxed);
-        entry.remote_waits.fetch_add(1, Relaxed);
+/// What a worker has reported. A free slot is 0.
+#[repr(C)]
+pub(super) struct WorkersLocks {
+    held: [AtomicU64; 16],
+    awaited: [AtomicU64; 4],
+}
+
+impl WorkersLocks {
+    pub fn held(&self) -> impl Iterator<Item = LockId> {
+        listed(&self.held)
     }
-    if matches!(event, RemoteLock::Granted | RemoteLock::Denied) {
-        let _ = entry.remote_waits.try_update(Relaxed, Relaxed, decrement);
+
+    pub fn clear(&self) {
+        self.held.iter().chain(&self.awaited).for_each(|slot| slot.store(0, Relaxed));
     }
-    if matches!(event, RemoteLock::Denied | RemoteLock::Released) {
-        let _ = entry.remote_locks.try_update(Relaxed, Relaxed, decrement);
-    }
+}
+
+fn listed(slots: &[AtomicU64]) -> impl Iterator<Item = LockId> {
+    slots.iter().map(|slot| slot.load(Relaxed)).filter(|&id| id != 0).map(LockId)
+}
+
+fn semaphore_at(pid: Pid, address: usize) -> Option<LockId> {
+    semaphores(pid).iter().find(|found| found.range.contains(&address)).map(|found| LockId(found.inode))
 }
 
 /// The named semaphores that `pid` has open.
-pub(super) fn semaphores(pid: Pid) -> Vec<Mapping> {
+fn semaphores(pid: Pid) -> Vec<Mapping> {
     shared_mappings(pid).into_iter().filter(|mapping| mapping.path.starts_with(SEMAPHORE_PREFIX)).collect()
 }
 
@@ -81,8 +123,8 @@ impl Semaphores {
         Self(semaphores(getpid()))
     }
 
-    /// The inodes of those that cannot be acquired now.
-    pub fn taken(&self) -> Vec<u64> {
+    /// Those that cannot be acquired now.
+    pub fn taken(&self) -> Vec<LockId> {
         // Those that are only passed on by a fork have lost their names.
         let inherited = self.0.iter().filter_map(|mapping| {
             Some((mapping.inode, read_word("/proc/self/mem", mapping.range.start as u64)?))
@@ -93,7 +135,7 @@ impl Semaphores {
             }
             Some((entry.ino(), read_word(entry.path().to_str()?, 0)?))
         });
-        inherited.chain(named).filter(|&(_, count)| count <= 0).map(|(inode, _)| inode).collect()
+        inherited.chain(named).filter(|&(_, count)| count <= 0).map(|(inode, _)| LockId(inode)).collect()
     }
 }
 
@@ -107,8 +149,9 @@ fn read_word(path: &str, offset: u64) -> Option<i32> {
 /// other threads, theirs.
 pub(super) fn waits(pid: Pid, entry: &Entry) -> Vec<Wait> {
     let wait = |thread, lock| Some(Wait { lock, thread, sleeps: sleeps(pid, thread)? });
-    if entry.remote_waits.load(Relaxed) != 0 {
-        return Vec::from_iter(wait(pid, Lock::Remote));
+    let remote: Vec<_> = listed(&entry.locks.awaited).filter_map(|id| wait(pid, Lock::Listed(id))).collect();
+    if !remote.is_empty() {
+        return remote;
     }
     if futex_arguments(pid, pid).is_none() {
         return Vec::new();
@@ -136,8 +179,8 @@ fn awaited_lock(pid: Pid, thread: Pid) -> Option<Lock> {
     if !matches!(operation, libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET) || timeout != 0 {
         return None;
     }
-    if let Some(semaphore) = semaphores(pid).iter().find(|found| found.range.contains(&(address as usize))) {
-        return Some(Lock::Semaphore(semaphore.inode));
+    if let Some(semaphore) = semaphore_at(pid, address as usize) {
+        return Some(Lock::Listed(semaphore));
     }
     if expected != CONTENDED {
         return None;

@@ -2,18 +2,21 @@
 //!
 //! A fork shares one offset between all who hold a descriptor, so one worker's `seek` would move another's
 //! `read`. A worker therefore opens each such file again, under the same number. It goes through
-//! `/proc/self/fd`, which also reaches deleted files and memfds. The supervisor keeps the originals, and
-//! with them any `flock` that the program had.
+//! `/proc/self/fd`, which also reaches deleted files and memfds.
 //!
 //! The offsets are read before the supervisor is forked. They then match the buffers in its copy of the
 //! program's memory, wherever the program moves on to.
 //!
-//! Writers with an offset each would overwrite each other. So a file keeps its shared offset if it is open
-//! only for writing, is the standard output or error, or [`OpenFile::is_written_in_turn`].
+//! Writers with an offset each would overwrite each other, and a `flock` belongs to the original. So a file
+//! keeps its shared offset if it is open only for writing, is the standard output or error, or
+//! [`OpenFile::starts_shared`]. In the last kind, a worker can still call [`take_own_offset`].
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
-use rustix::fs::{FileType, Mode, OFlags, SeekFrom, Stat, fcntl_getfl, fstat, open, seek, tell};
+use rustix::fs::{
+    Access, AtFlags, CWD, FileType, Mode, OFlags, SeekFrom, Stat, accessat, fcntl_getfl, fstat, open, seek,
+    tell,
+};
 use rustix::io::{Errno, FdFlags, fcntl_getfd};
 
 use super::Body;
@@ -38,16 +41,16 @@ struct OpenFile {
 
 /// Notes the offsets as they are now, and returns a body that gives its worker those before it runs `body`.
 pub(super) fn with_own_offsets(mut body: Body<'_>) -> Result<Body<'_>> {
-    let files: Vec<_> = readable_files()?.filter(|file| !file.is_written_in_turn()).collect();
+    let files: Vec<_> = readable_files()?.filter(|file| !file.starts_shared()).collect();
     Ok(Box::new(move |seat| {
         files.iter().try_for_each(OpenFile::take_own_offset)?;
         body(seat)
     }))
 }
 
-/// The descriptors whose offset workers would share although they can be read, because they are at their ends.
-pub fn readable_logs() -> Result<Vec<RawFd>> {
-    Ok(readable_files()?.filter(OpenFile::is_written_in_turn).map(|file| file.number).collect())
+/// The descriptors whose offset workers would start by sharing although they can be read.
+pub fn shared_offsets() -> Result<Vec<RawFd>> {
+    Ok(readable_files()?.filter(OpenFile::starts_shared).map(|file| file.number).collect())
 }
 
 /// Gives this process its own offset in the readable file that `descriptor` refers to.
@@ -56,6 +59,18 @@ pub fn take_own_offset(descriptor: RawFd) -> Result<()> {
         return Ok(());
     }
     OpenFile::inspect(descriptor).map_or(Ok(()), |file| file.take_own_offset())
+}
+
+/// Whether this process has locked the file through `descriptor` as `lockf` does. Closing or replacing any
+/// descriptor of the file would unlock it.
+pub fn has_record_lock(descriptor: RawFd) -> bool {
+    has_lock(descriptor, &["POSIX"])
+}
+
+fn has_lock(descriptor: RawFd, kinds: &[&str]) -> bool {
+    let text = std::fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).unwrap_or_default();
+    let mut locks = text.lines().filter(|line| line.starts_with("lock:"));
+    locks.any(|line| kinds.iter().any(|kind| line.contains(kind)))
 }
 
 fn readable_files() -> Result<impl Iterator<Item = OpenFile>> {
@@ -89,10 +104,19 @@ impl OpenFile {
         self.writes_at_offset() && streams.iter().any(|&stream| is_same_file(borrow(stream), &self.stat))
     }
 
-    /// Whether it can be written and is at its end, so that all that can be done without a seek is to add to it.
-    fn is_written_in_turn(&self) -> bool {
-        // The size was read first, and another writer may have gone on since.
-        self.writes_at_offset() && self.offset >= self.stat.st_size as u64
+    /// Whether a worker that never reads the file could be harmed by opening it again.
+    fn starts_shared(&self) -> bool {
+        self.writes_at_offset() || !self.may_be_opened() || has_lock(self.number, &["FLOCK", "OFDLCK"])
+    }
+
+    /// It does not try, since closing the file would end the program's record locks.
+    fn may_be_opened(&self) -> bool {
+        let writing = if self.flags.contains(OFlags::RDWR) { Access::WRITE_OK } else { Access::empty() };
+        accessat(CWD, self.path(), Access::READ_OK | writing, AtFlags::EACCESS) != Err(Errno::ACCESS)
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/self/fd/{}", self.number)
     }
 
     fn take_own_offset(&self) -> Result<()> {
@@ -102,7 +126,7 @@ impl OpenFile {
             return Ok(());
         }
         let closes_on_exec = fcntl_getfd(descriptor).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
-        let path = format!("/proc/self/fd/{}", self.number);
+        let path = self.path();
         let Err(cause) = self.reopen(&path, closes_on_exec) else { return Ok(()) };
         // Neither a launcher's file that this user may not open nor a kernel object is the program's data.
         if (cause == Errno::ACCESS && !closes_on_exec) || self.stat.st_size == 0 {
@@ -113,7 +137,7 @@ impl OpenFile {
             ErrorKind::Io,
             format_args!(
                 "cannot open {} again to give a worker its own offset in it: {cause}; \
-                 close it before the workers start, or leave it so that it can be opened",
+                 let this user open it, or read it with pread, which needs no offset",
                 name.display()
             ),
         ))

@@ -160,8 +160,7 @@ impl<'a> Overseer<'a> {
         entry.activity.item.store(0, Relaxed);
         entry.activity.waiting.store(0, Relaxed);
         entry.deadline.store(0, Relaxed);
-        entry.remote_locks.store(0, Relaxed);
-        entry.remote_waits.store(0, Relaxed);
+        entry.locks.clear();
         entry.role.write(&worker.role);
         entry.account.enter(Stage::Own);
         entry.name.clear();
@@ -230,7 +229,7 @@ impl<'a> Overseer<'a> {
         let death = Death { cause, item: entry.activity.item.load(Relaxed).checked_sub(1) };
         let (name, place) = (worker.name(&self.board), worker.role.place(death.item));
         let story = Verdict::Retry.explain(&name, &death, &place);
-        self.locks.record_death(&self.board, self.owner, (worker.seat, pid), story);
+        self.locks.record_death(&self.board, worker.seat, pid, story);
         if entry.stop.load(Acquire) != 0 && entry.abandoned.load(Relaxed) == 0 {
             return false;
         }

@@ -242,7 +242,7 @@ impl Supervisor {
             }
             if entry.activity.waiting.load(Acquire) == 0 {
                 let story = format!("{} died with its supervisor", self.board.name_and_restarts(seat).0);
-                locks.record_death(&self.board, getpid(), (seat, pid), story);
+                locks.record_death(&self.board, seat, pid, story);
                 share_suspects(&self.board);
             }
         }

@@ -83,9 +83,9 @@ impl SharedMutex {
 
 /// Each of two samples seeks to its own byte of a file, and reads it once the other has sought too.
 fn seeking(_: ()) -> Result<Numbers, ringfeed::BoxError> {
-    let (mut file, sought) = (tempfile::tempfile()?, Counter::new());
-    file.write_all(&[0, 1])?;
-    file.rewind()?;
+    let mut written = tempfile::NamedTempFile::new()?;
+    written.write_all(&[0, 1])?;
+    let (file, sought) = (std::fs::File::open(written.path())?, Counter::new());
     Ok(hooked(2, move |index| {
         (&file).seek(SeekFrom::Start(index as u64))?;
         sought.bump();
@@ -98,6 +98,25 @@ fn seeking(_: ()) -> Result<Numbers, ringfeed::BoxError> {
 }
 
 tests!(
+    fn workers_write_over_a_files_old_contents_in_turn() {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&[9; 4]).unwrap();
+        file.rewind().unwrap();
+        let copy = file.try_clone().unwrap();
+        let both = Counter::new();
+        let writing = hooked(2, move |index| {
+            both.bump();
+            both.wait_for(2);
+            Ok((&copy).write_all(&[index as u8])?)
+        });
+        all_rows(Loader::builder().batch_size(1).workers(2).open(writing).unwrap().epoch());
+        let mut bytes = Vec::new();
+        file.rewind().unwrap();
+        file.read_to_end(&mut bytes).unwrap();
+        bytes.sort_unstable();
+        assert_eq!(bytes, [0, 1, 9, 9]);
+    }
+
     fn forked_and_launched_workers_have_their_own_offsets_in_open_files() {
         let options = Loader::builder().batch_size(1).workers(2);
         assert_eq!(all_rows(options.open(seeking(()).unwrap()).unwrap().epoch()).len(), 2);
