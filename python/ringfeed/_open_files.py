@@ -165,15 +165,15 @@ class _Offset:
 
 
 # What takes the place of each method of a raw file. Buffered and text files call these too.
-_STEPS: dict[str, Callable[..., Any]] = {
-    "seek": _Offset.seek,
-    "read": _Offset.read,
-    "readall": _Offset.read,
-    "readinto": _Offset.read,
-    "truncate": _Offset.look_for_end,
-    "write": _Offset.write,
-    "fileno": _Offset.lend,
-}
+_STEPS = dict[str, Callable[..., Any]](
+    seek=_Offset.seek,
+    read=_Offset.read,
+    readall=_Offset.read,
+    readinto=_Offset.read,
+    truncate=_Offset.look_for_end,
+    write=_Offset.write,
+    fileno=_Offset.lend,
+)
 
 
 def _follow_file(file: io.FileIO, offset: _Offset) -> None:

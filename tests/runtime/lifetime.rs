@@ -105,7 +105,10 @@ tests!(
         let copy = file.try_clone().unwrap();
         let both = Counter::new();
         let writing = hooked(2, move |index| {
-            both.bump();
+            // The loader goes on into later epochs.
+            if both.bump() >= 2 {
+                return Ok(());
+            }
             both.wait_for(2);
             Ok((&copy).write_all(&[index as u8])?)
         });
