@@ -1,33 +1,69 @@
 """Keeps a job's arguments as they were when it was submitted, or notices that they have changed.
 
-Copying everything at once would let a long queue of large arguments fill the memory, and would cost a large
-array a second copy. So what is large stays where it is until its job is sent, and is then compared.
+Copying everything would let a long queue of large arguments fill the memory. So jobs with the same unchanged
+array share one copy, and what is over the pool's budget stays where it is, with a checksum of all its bytes.
 """
 
+import ctypes
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 import numpy.typing as npt
 
 from ._errand import Call
 from ._failure import Pickled
-from ._pickling import Arrays
 
 SMALL_BYTES = 1 << 10
 """A pickle of this size with no arrays takes less memory than its future, and needs no `Arguments`."""
-_COPIED_BYTES = 1 << 20
-"""A job's arrays are copied up to this many bytes."""
-_SAMPLES = 509
-"""About how many values are compared of an array that is not copied."""
+_SHARED_BYTES = 1 << 16
+"""A smaller array is copied more quickly than an earlier copy is found."""
+
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 @dataclass
 class Budget:
-    """The bytes that the waiting jobs of one pool may still take for copies."""
+    """What the waiting jobs of one pool have for copies."""
 
     left: int = 256 << 20
+    """The bytes that they may still take."""
+    copies: "WeakValueDictionary[object, _Copy]" = field(default_factory=WeakValueDictionary)
+    """The latest copy of each large array, by the array's address and layout."""
+
+    def copy(self, array: npt.NDArray[Any]) -> "_Copy | None":
+        """A copy of `array` as it is now, if there is one already or there is room for one."""
+        key = array.ctypes.data, array.shape, array.strides, array.dtype
+        if (copy := self.copies.get(key)) and copy.equals(array):
+            return copy
+        if array.nbytes > self.left:
+            return None
+        copy = self.copies[key] = _Copy(array, self)
+        return copy
+
+
+class _Copy:
+    """Takes from the budget for as long as any job holds it."""
+
+    _size = 0
+
+    def __init__(self, array: npt.NDArray[Any], budget: Budget) -> None:
+        self.array, self._budget, self._size = array.copy(), budget, array.nbytes
+        budget.left -= self._size
+
+    def __del__(self) -> None:
+        if self._size:
+            self._budget.left += self._size
+
+    def equals(self, array: npt.NDArray[Any]) -> bool:
+        """Compares bytes, since as numbers a NaN differs from itself and 0.0 equals -0.0."""
+        array = np.ascontiguousarray(array)
+        return not _memcmp(array.ctypes.data, self.array.ctypes.data, self._size)
 
 
 class Arguments:
@@ -37,19 +73,27 @@ class Arguments:
 
     def __init__(self, call: Call, packed: Pickled, budget: Budget) -> None:
         self._call, self._budget = call, budget
-        self._packed: Pickled | None = None
+        self._copies: list[_Copy] = []
+        # Of the arrays that have no copy, by their place.
+        self._checksums: dict[int, int] = {}
         data, arrays = packed
-        self._checksum = None if len(data) <= budget.left else zlib.crc32(data)
-        uncopied = sorted(range(len(arrays)), key=lambda place: -arrays[place].nbytes)
-        if self._checksum is None:
-            size, most = len(data), min(budget.left, len(data) + _COPIED_BYTES)
-            while uncopied and size + arrays[uncopied[-1]].nbytes <= most:
-                place = uncopied.pop()
-                arrays[place] = arrays[place].copy()
-                size += arrays[place].nbytes
-            self._packed, self._size = packed, size
-            budget.left -= size
-        self._samples = {place: _sample(arrays[place]) for place in uncopied}
+        self._packed = packed if self._take(len(data)) else None
+        self._checksum = None if self._packed else zlib.crc32(data)
+        for place, array in enumerate(arrays):
+            if self._packed and array.nbytes < _SHARED_BYTES and self._take(array.nbytes):
+                arrays[place] = array.copy()
+            elif self._packed and (copy := budget.copy(array)):
+                arrays[place] = copy.array
+                self._copies.append(copy)
+            else:
+                self._checksums[place] = _checksum(array)
+
+    def _take(self, size: int) -> bool:
+        if size > self._budget.left:
+            return False
+        self._budget.left -= size
+        self._size += size
+        return True
 
     def __del__(self) -> None:
         if self._size:
@@ -60,13 +104,13 @@ class Arguments:
         data, arrays = self._packed or pack(self._call)
         if self._checksum is not None and zlib.crc32(data) != self._checksum:
             raise _changed()
-        self.check(arrays)
-        return data, arrays
-
-    def check(self, arrays: Arrays) -> None:
-        """Raises if `arrays`, which `packed` returned, have changed since the call was submitted."""
-        if any(_sample(arrays[place]) != sample for place, sample in self._samples.items()):
+        if not self._checksums:
+            return data, arrays
+        # The copy is what is checked, since the program may write to the array at any moment.
+        arrays = [array.copy() if place in self._checksums else array for place, array in enumerate(arrays)]
+        if any(_checksum(arrays[place]) != checksum for place, checksum in self._checksums.items()):
             raise _changed()
+        return data, arrays
 
 
 def _changed() -> Exception:
@@ -76,7 +120,5 @@ def _changed() -> Exception:
     )
 
 
-def _sample(array: npt.NDArray[Any]) -> int:
-    """A checksum of values that are spread evenly over `array`."""
-    # An odd step does not stay in one column of an array whose rows have an even length.
-    return zlib.crc32(array.flat[:: array.size // _SAMPLES | 1].tobytes())
+def _checksum(array: npt.NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)

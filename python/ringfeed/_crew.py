@@ -248,9 +248,6 @@ class Crew:
                     self.jobs.submit(job.number, *packed)
             finally:
                 job.is_sending = False
-            if isinstance(kept, Arguments):
-                # Another thread may have written to an array while it was being copied.
-                kept.check(arrays)
             if chunk:
                 self.jobs.inherit(job.number, chunk.deaths)
             else:

@@ -17,9 +17,9 @@ from ._failure import Failure
 from ._global_generators import Origin
 from ._herd import CALL, Action, Entry, Herd, Message, Plan, Settings
 from ._life import start, warn
+from ._makers import separate
 from ._native import Envs, Pool, cores
 from ._pickling import Parted
-from ._sharing import overlap, parts_of
 from ._spaces import Codec
 
 Flags = npt.NDArray[np.bool_]
@@ -81,38 +81,20 @@ class Environments:
         method: str | None,
         restart: bool,
         timeout: float | None,
-        max_workers: int | None = None,
     ) -> "Environments":
-        """If neighbours turn out to be made of the same objects, each environment gets its own worker.
-
-        Only a process copies all that an environment refers to, as Gymnasium's and SB3's workers do.
-        """
+        """If the functions share something that only a fork can copy, each environment gets a worker."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
         count, origin = len(makers), Origin.of_this_process(next(_POOLS))
+        method = method or multiprocessing.get_start_method(allow_none=True) or "fork"
+        # Any other method pickles each function by itself.
+        if method == "fork" and workers < count:
+            separated = separate(makers)
+            makers, workers = (separated, workers) if separated else (makers, count)
         plan = Plan([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
-
-        def launch(workers: int) -> "Environments":
-            pool = Pool("env", "environment", workers, workers, timeout or 0)
-            relay = start(pool, Herd, plan, method)
-            return cls(Envs(pool, count, mode, restart), count, workers, relay)
-
-        envs = launch(workers)
-        try:
-            if workers == count or not overlap(envs.call(parts_of)):
-                return envs
-            # Closing them could end something, such as a simulator, that the next workers need.
-            envs.call(keep_open)
-        except BaseException:
-            envs.close()
-            raise
-        envs.close()
-        if max_workers is not None and max_workers < count:
-            raise ValueError(
-                "several functions return or wrap the same environment, so each needs a process of its own; "
-                "make a new environment in each function, or leave out max_concurrency"
-            )
-        return launch(count)
+        pool = Pool("env", "environment", workers, workers, timeout or 0)
+        relay = start(pool, Herd, plan, method)
+        return cls(Envs(pool, count, mode, restart), count, workers, relay)
 
     def _set_up(self) -> None:
         self.native.set_up(pickle.dumps(Parted((self._codec, self._settings))))
@@ -288,11 +270,7 @@ class Environments:
 
 def close_env(env: Any) -> None:
     env.close()
-    keep_open(env)
-
-
-def keep_open(env: Any) -> None:
-    """Keeps the worker from closing the environment as it ends."""
+    # The worker would close it again as it ends.
     env.close = lambda: None
 
 

@@ -60,7 +60,7 @@ def _torch() -> _Generator | None:
         return None
     return _Generator(
         "torch",
-        torch.manual_seed,
+        torch.default_generator.manual_seed,
         torch.get_rng_state,
         torch.set_rng_state,
         partial(_generator_memory.of_torch, torch),
@@ -101,6 +101,8 @@ class GlobalGenerators:
         self._seeds: dict[int, int | None] = {}
         self._builds = Counter[int]()
         self._has_torch = False
+        self.are_gpus_seeded = False
+        """Their generators belong to the whole worker. Clear this to have the next seed reach them."""
         self._add(_python())
         self._add(_numpy())
         self.notice_torch()
@@ -119,6 +121,13 @@ class GlobalGenerators:
             self._states.add_property(generator.get_state, generator.set_state)
         generator.set_state(state)
 
+    def _seed(self, generator: _Generator, seed: int) -> None:
+        if generator.name == "torch" and not self.are_gpus_seeded:
+            # This takes a hundred times as long, even with no GPU.
+            sys.modules["torch"].manual_seed(seed)
+            self.are_gpus_seeded = True
+        generator.seed(seed)
+
     def notice_torch(self) -> None:
         """Takes in torch's generator, if an environment has just imported torch."""
         if self._has_torch or not (generator := _torch()):
@@ -130,7 +139,7 @@ class GlobalGenerators:
         for env, seed in self._seeds.items():
             self.switch(env)
             if seed is not None:
-                generator.seed(_mix(generator.name, seed))
+                self._seed(generator, _mix(generator.name, seed))
             elif env != importer:
                 generator.seed(_mix(os.urandom(16)))
         self.switch(importer)
@@ -147,7 +156,7 @@ class GlobalGenerators:
         for generator in self._generators:
             key = origin.keys.get(generator.name, os.urandom(16))
             seed = _mix(generator.name, key, env, self._builds[env])
-            generator.seed(seed)
+            self._seed(generator, seed)
             started.append((generator, seed, generator.fingerprint()))
         yield
         for generator, seed, fingerprint in started:
@@ -161,4 +170,4 @@ class GlobalGenerators:
         self.switch(env)
         self._seeds[env] = seed
         for generator in self._generators:
-            generator.seed(_mix(generator.name, seed))
+            self._seed(generator, _mix(generator.name, seed))

@@ -62,6 +62,17 @@ class Entry(NamedTuple):
     """Whether that observation ends an episode that is reset in the same step."""
 
 
+class _OwnActions:
+    """Copies each action as it is taken, since several may be one object or hold the same one."""
+
+    def __init__(self, actions: list[Any]) -> None:
+        self._actions = actions
+
+    def __getitem__(self, place: int) -> Any:
+        action = self._actions[place]
+        return action if type(action) in _NUMBERS else deepcopy(action)
+
+
 class Herd:
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self._load_plan = plan
@@ -110,13 +121,15 @@ class Herd:
             self._raw, self._message, self._call = message, Message(), None
         elif message != self._raw or not self._message.layout:
             self._raw, self._message = message, Message(*pickle.loads(message))
+            if self._message.options:
+                self._generators.are_gpus_seeded = False
             if self._message.codec:
                 self._use(self._message.codec)
         if layout := self._message.layout:
             actions = np.frombuffer(bytearray(rows), layout[0])
-            self._actions: list[Any] = list(actions.reshape(-1, *layout[1]) if layout[1] else actions)
+            self._actions: Any = list(actions.reshape(-1, *layout[1]) if layout[1] else actions)
         elif self._message.actions:
-            self._actions = self._message.actions[self._first :]
+            self._actions = _OwnActions(self._message.actions[self._first :])
 
     def build(self, env: int) -> None:
         self._discard(env)

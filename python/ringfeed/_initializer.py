@@ -5,17 +5,17 @@ Such a function brings a copy of its globals from the program, where the initial
 
 import inspect
 import sys
+import zlib
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
-_COMPARED_ITEMS = 1000
-"""A dict, list or set with more items counts as changed only if its length has."""
+import cloudpickle
 
-_Contents = tuple[int, list[Any]]
+from ._used_globals import names_reached
 
 _initialized: dict[str, tuple[dict[str, Any], list[str]]] = {}
-"""By the name of the initializer's module: its globals, and the names that the initializer set or filled."""
+"""By the name of the initializer's module: its globals, and the names that the initializer set or changed."""
 
 
 def initialize(initializer: Callable[[], object]) -> None:
@@ -24,27 +24,43 @@ def initialize(initializer: Callable[[], object]) -> None:
     module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
     # In a spawned process, the main module has only a copy of its functions' globals.
     namespace = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
-    before = {name: _contents(value) for name, value in list(namespace.items())}
+    given = [function, *getattr(initializer, "args", ()), getattr(function, "__self__", None)]
+    before, named, addresses = namespace.copy(), names_reached(given, namespace), set(map(id, given))
+    # What it only reads is still the program's to change for later jobs.
+    states = {
+        name: _state(value) for name, value in before.items() if name in named or id(value) in addresses
+    }
     initializer()
-    changed = [name for name, value in list(namespace.items()) if not _is_same(value, before.get(name))]
+    changed = [
+        name
+        for name, value in list(namespace.items())
+        if name not in before
+        or value is not before[name]
+        or (name in states and _state(value) != states[name])
+    ]
     module_name = namespace.get("__name__", "")
     _initialized["__main__" if module_name == "__mp_main__" else module_name] = namespace, changed
 
 
-def _contents(value: Any) -> _Contents:
-    """The length of `value`, and `value` itself followed by its items."""
-    if not issubclass(type(value), dict | list | set):
-        return 0, [value]
-    if len(value) > _COMPARED_ITEMS:
-        return len(value), [value]
-    return len(value), [value, *(value.values() if isinstance(value, dict) else value)]
+class _Checksum:
+    """A file that keeps only a checksum of what is written to it."""
+
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = zlib.crc32(data.raw() if hasattr(data, "raw") else data, self.value)
 
 
-def _is_same(value: Any, before: _Contents | None) -> bool:
-    length, objects = _contents(value)
-    if before is None or length != before[0]:
-        return False
-    return all(new is old for new, old in zip(objects, before[1], strict=False))
+def _state(value: Any) -> object:
+    """Is equal for as long as nothing in `value` changes. It never is if `value` cannot be pickled."""
+    if issubclass(type(value), FunctionType | ModuleType | type):
+        return None
+    checksum = _Checksum()
+    try:
+        cloudpickle.dump(value, checksum, 5)
+    except Exception:
+        return object()
+    return checksum.value
 
 
 def set_state(original: Callable[[FunctionType, Any], None], function: FunctionType, state: Any) -> None:

@@ -27,8 +27,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     The arguments are Gymnasium's, and these:
 
-    - `num_workers`: the processes. The default is this rank's share of the cores. If functions return or
-      wrap the same environment, each gets a process of its own.
+    - `num_workers`: the processes. The default is this rank's share of the cores. If the functions share
+      something that cannot be copied, each environment gets a process of its own.
     - `restart`: rebuild an environment that raises, crashes or hangs. It, and any that shared a worker
       that died, then end the episode that they were in with a truncation, and `infos["fault"]` set.
     - `timeout`: the seconds that one environment may take to be built, reset, stepped or called.
@@ -69,7 +69,6 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             method=context,
             restart=restart,
             timeout=timeout,
-            max_workers=max_concurrency,
         )
         self.num_workers = pool.workers
         try:

@@ -1,5 +1,7 @@
 """Environments that share a worker behave as they do in processes of their own."""
 
+import copy
+import multiprocessing
 import random
 import sys
 import threading
@@ -12,7 +14,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from support import first_time, named, run
+from support import named, run
 from test_vector_env import FORKED, assert_equivalent
 
 import ringfeed
@@ -182,7 +184,7 @@ print(first == same != other)
 
 
 class Holder(gymnasium.Env):
-    """It is no wrapper, and cannot be copied."""
+    """It is no wrapper, and cannot be pickled."""
 
     def __init__(self, inner):
         self.simulators, self.lock = {"main": inner}, threading.Lock()
@@ -218,19 +220,128 @@ def test_functions_that_share_an_environment_give_separate_ones(sharer):
     assert_equivalent(steps(ringfeed.sb3.VecEnv(makers, num_workers=1)), steps(FORKED(makers)))
 
 
-def test_only_a_shared_environment_gets_more_workers_and_none_is_closed_early():
-    class Closing(Noise):
-        def close(self):
-            first_time("closed")
+class Game:
+    def __init__(self, size=1):
+        self.board = np.zeros(size)
+        self.corner, self.moves = self.board[:1], list(range(1000))
 
-    env = Closing()
-    with pytest.raises(ValueError, match="make a new environment in each function"):
-        ringfeed.VectorEnv([lambda: env] * 3, max_concurrency=2)
-    envs = ringfeed.VectorEnv([lambda: env] * 3, num_workers=2)
+    def advance(self):
+        self.board[0] += 1
+        self.moves[0] += 1
+        return np.array([self.corner[0], self.moves[0]])
+
+
+class Playing(gymnasium.Env):
+    observation_space = action_space = spaces.Box(0, 99, (2,), np.float64)
+
+    def __init__(self, game, *others):
+        self.game, self.others = game, others
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2), {}
+
+    def step(self, action):
+        action *= 2
+        return self.game.advance() + action, 0.0, False, False, {}
+
+
+def first_step(makers, action=0.0):
+    """The observations, and the number of workers when two were asked for."""
+    envs = ringfeed.VectorEnv(makers, num_workers=2)
     envs.reset()
-    assert envs.num_workers == 3 and not Path("closed").exists()
-    distinct = [lambda own=Noise(): own for _ in range(3)]  # noqa: B008
-    assert ringfeed.VectorEnv(distinct, num_workers=1).num_workers == 1
+    seen = envs.step([np.full(2, action)] * len(makers))[0]
+    envs.close()
+    return seen.tolist(), envs.num_workers
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_each_environment_has_its_own_copy_of_what_its_function_refers_to(size):
+    game = Game(size)
+    env = Playing(game)
+    for makers in (
+        [lambda: Playing(game)] * 4,
+        [partial(Playing, game) for _ in range(4)],
+        [lambda: copy.copy(env)] * 4,
+        [lambda own=Playing(game): own for _ in range(4)],  # noqa: B008
+    ):
+        assert first_step(makers) == ([[1, 1]] * 4, 2)
+
+
+def test_neighbours_do_not_share_an_action():
+    assert first_step([lambda: Playing(Game())] * 4, 3.0) == ([[7, 7]] * 4, 2)
+
+
+def test_what_processes_share_stays_shared_and_each_constructor_runs_once():
+    count, raw, queue = multiprocessing.Value("i"), multiprocessing.RawArray("d", 2), multiprocessing.Queue()
+    view, tensor, private = np.frombuffer(raw)[1:], torch.zeros(1).share_memory_(), torch.zeros(100_000)
+    table = np.zeros(100_000)
+    table.flags.writeable = False
+
+    def make():
+        with count.get_lock():
+            count.value += 1
+            raw[0] += 1
+            view[0] += 1
+            tensor.add_(1)
+        queue.put((private.add_(1)[0].item(), table.ctypes.data))
+        return Playing(Game())
+
+    assert first_step([make] * 4) == ([[1, 1]] * 4, 2)
+    assert [count.value, *raw, tensor.item()] == [4] * 4
+    assert [queue.get(timeout=60) for _ in range(4)] == [(1, table.ctypes.data)] * 4
+
+
+def test_only_what_is_shared_and_cannot_be_copied_takes_a_worker_each():
+    def uncopyable():
+        game = Game()
+        game.levels = (level for level in range(3))
+        return game
+
+    assert first_step([partial(Playing, uncopyable())] * 4) == ([[1, 1]] * 4, 4)
+    settings = {}
+    assert first_step([partial(Playing, uncopyable(), settings) for _ in range(4)]) == ([[1, 1]] * 4, 2)
+
+
+def test_a_scripts_globals_are_copied_unless_its_classes_use_them():
+    Path("script.py").write_text("""
+import gymnasium, ringfeed
+
+moves, settings = [], {}
+
+class Env(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, moves):
+        moves.append(0)
+        self.seen = len(moves), settings["rank"], level
+
+def load(rank):
+    global level
+    level = 10 * rank
+
+def make(rank):
+    settings["rank"] = rank
+    load(rank)
+    assert level == 10 * rank
+    return Env(moves)
+
+makers = [lambda rank=rank: make(rank) for rank in range(3)]
+print(*ringfeed.VectorEnv(makers, num_workers=1).get_attr("seen"))
+""")
+    assert run([sys.executable, "script.py"]).stdout == "(1, 0, 0) (1, 1, 10) (1, 2, 20)\n"
+
+
+def test_the_gpus_are_seeded_once_for_each_seeded_reset(monkeypatch):
+    class Counting(Noise):
+        def seedings(self):
+            return len(seeds)
+
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: False)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    envs = ringfeed.VectorEnv([Counting] * 5, num_workers=1)
+    envs.reset(seed=0), envs.reset(), envs.reset(seed=0)
+    assert envs.call("seedings") == (3,) * 5
 
 
 class Reusing(gymnasium.Env):

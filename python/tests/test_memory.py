@@ -87,7 +87,7 @@ def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
 
 def test_results_too_large_to_have_many_of_do_not_fail_later_small_ones():
     # A hundred slots of this size would not fit.
-    size = min(psutil.virtual_memory().available // 70, 512 << 20)
+    size = psutil.virtual_memory().available // 70
     with ringfeed.Pool(2) as pool:
         # There are two, so that neither is an outlier.
         large = [pool.submit(np.zeros, size, np.uint8).result() for _ in range(2)]

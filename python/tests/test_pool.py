@@ -206,7 +206,7 @@ def test_an_exception_in_a_chunk_is_raised_in_its_place_and_the_other_calls_run(
     assert calls() == [0, 1, 2, 3]
 
 
-def test_a_waiting_job_has_its_arguments_as_they_were_submitted_or_is_refused():
+def test_a_waiting_job_has_its_arguments_as_they_were_submitted():
     settings, small, large = {}, np.zeros(1000), np.zeros((1000, 1000))
     with Pool(1) as pool:
         # More jobs than a worker is ever handed ahead.
@@ -214,16 +214,52 @@ def test_a_waiting_job_has_its_arguments_as_they_were_submitted_or_is_refused():
             pool.submit(gated)
         futures = []
         for number in range(5):
-            settings["rate"], small[7] = number, number
-            job = lambda settings, small, _: (settings["rate"], small[7], number)  # noqa: B023, E731
+            settings["rate"], small[7], large[3, 5] = number, number, number
+            job = lambda settings, small, large: (settings["rate"], small[7], large.sum(), number)  # noqa: B023, E731
             futures.append(pool.submit(job, settings, small, large))
         overwritten = np.zeros((1000, 2000))[:, ::2]
-        refused = pool.submit(np.sum, overwritten)
-        overwritten += 1
+        before = pool.submit(np.sum, overwritten)
+        overwritten[1, 1] = 1
+        after = pool.submit(np.sum, overwritten)
         Path("gate").touch()
-    assert [future.result() for future in futures] == [(number,) * 3 for number in range(5)]
-    with pytest.raises(RuntimeError, match="submit a copy"):
-        refused.result()
+    assert [future.result() for future in futures] == [(number,) * 4 for number in range(5)]
+    assert (before.result(), after.result()) == (0, 1)
+
+
+def test_jobs_share_the_copy_of_an_array_and_one_change_beyond_the_budget_is_refused():
+    first, second = np.zeros(130 << 20, np.uint8), np.zeros(130 << 20, np.uint8)
+    with Pool(1) as pool:
+        for _ in range(200):
+            pool.submit(gated)
+        copied = [pool.submit(np.count_nonzero, first) for _ in range(2)]
+        refused = pool.submit(np.count_nonzero, second)
+        first[1] = second[1] = 1
+        unchanged = pool.submit(np.count_nonzero, second)
+        Path("gate").touch()
+    assert [future.result() for future in (*copied, unchanged)] == [0, 0, 1]
+    assert "submit a copy" in str(refused.exception())
+
+
+def test_lambdas_see_an_initializers_changes_in_place_and_the_programs_to_what_it_only_read():
+    source = """
+        import types, numpy, torch
+
+        state, table, given = types.SimpleNamespace(scale=1), numpy.zeros(100_000), [[1]]
+        config, read, model = {"model": {"scale": 1}}, {"scale": 10}, torch.ones(3)
+
+        def configure():
+            config["model"]["scale"] = read["scale"] * len(model)
+
+        def set_up(rows):
+            state.scale = table[5] = rows[0][0] = 10
+            configure()
+
+        with ringfeed.Pool(1, None, set_up, [given]) as pool:
+            print(*pool.submit(lambda: (state.scale, table[5], given, config["model"]["scale"])).result())
+            read["scale"] = model[0] = 2
+            print(*pool.submit(lambda: (read["scale"], model[0].item())).result())
+    """
+    assert run(script(source)).stdout == "10 10.0 [[10]] 30\n2 2.0\n"
 
 
 def test_a_long_queue_of_large_arguments_is_not_copied_whole():
