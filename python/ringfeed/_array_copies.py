@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 _LARGE_BYTES = 1 << 16
 _MOST_BYTES = 1 << 30
-"""A larger array is taken for a data set, of which even one more copy might not fit."""
+"""Arrays beyond this in all are taken for a data set, of which even one more copy might not fit."""
 _C_DATA = ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._SimpleCData
 
 
@@ -41,12 +41,17 @@ class ArrayCopies:
     def _is_in_shared_memory(self, address: int) -> bool:
         return any(address in span for span in self._shared_ranges)
 
+    def _has_room_for(self, array: npt.NDArray[Any]) -> bool:
+        if array.nbytes < _LARGE_BYTES or (array.ctypes.data, array.nbytes) in self._offsets:
+            return True
+        return self._size + array.nbytes <= _MOST_BYTES
+
     def stays_shared(self, value: Any) -> bool:
         """Whether `value` is an array that is read-only, too large, or in memory that processes share."""
         kind, torch = type(value), sys.modules.get("torch")
         if issubclass(kind, np.ndarray):
             whole = _whole(value)
-            if not whole.flags.writeable or whole.nbytes > _MOST_BYTES:
+            if not whole.flags.writeable or not self._has_room_for(whole):
                 return True
             return not whole.flags.owndata and self._is_in_shared_memory(whole.ctypes.data)
         if torch and issubclass(kind, torch.Tensor) and value.layout == torch.strided:
@@ -69,7 +74,7 @@ class ArrayCopies:
         if whole is not value:
             # A view stays a view of the same array.
             offset = value.ctypes.data - whole.ctypes.data
-            return _view, (whole, offset, value.shape, value.dtype, value.strides)
+            return _view, (whole, offset, value.shape, value.dtype, value.strides, value.flags.writeable)
         if value.nbytes < _LARGE_BYTES:
             return value.__reduce__()
         return _mapped, (self, self._store(value), value.shape, value.dtype, value.strides)
@@ -95,8 +100,12 @@ def _whole(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return array
 
 
-def _view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> npt.NDArray[Any]:
-    return np.ndarray(shape, dtype, memory, offset, strides)
+def _view(
+    memory: Any, offset: int, shape: Any, dtype: Any, strides: Any, is_writable: bool = True
+) -> npt.NDArray[Any]:
+    view = np.ndarray(shape, dtype, memory, offset, strides)
+    view.flags.writeable = is_writable
+    return view
 
 
 def _mapped(opener: Callable[[], mmap.mmap], *layout: Any) -> npt.NDArray[Any]:

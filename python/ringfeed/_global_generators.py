@@ -108,11 +108,13 @@ class GlobalGenerators:
         self.notice_torch()
 
     def _add(self, generator: _Generator) -> None:
-        self._generators.append(generator)
         state = generator.get_state()
         try:
-            for memory in generator.find_memory():
+            memories = generator.find_memory()
+            for memory in memories:
                 self._states.add_memory(memory)
+            # The libraries' own functions would double the time that a quick environment takes to build.
+            generator = generator._replace(fingerprint=lambda: [memory.tobytes() for memory in memories])
             if generator.spare:
                 self._states.add_property(
                     partial(getattr, *generator.spare), partial(setattr, *generator.spare)
@@ -120,6 +122,7 @@ class GlobalGenerators:
         except UnknownLayout:
             self._states.add_property(generator.get_state, generator.set_state)
         generator.set_state(state)
+        self._generators.append(generator)
 
     def _seed(self, generator: _Generator, seed: int) -> None:
         if generator.name == "torch" and not self.are_gpus_seeded:

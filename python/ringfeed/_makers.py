@@ -27,6 +27,8 @@ Maker = Callable[[], Any]
 
 _MOST_OBJECTS = 2_000_000
 """Copying more than this for all environments together takes longer than forking a worker for each."""
+_OBJECT_BYTES = 128
+"""So many bytes of plain data count as one object."""
 _LONG = 256
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _FIXED = (type, ModuleType, CodeType, MappingProxyType, np.dtype, ctypes.CDLL, ctypes._CFuncPtr)  # type: ignore[attr-defined]
@@ -45,9 +47,10 @@ def separate(makers: Sequence[Maker]) -> list[Maker] | None:
         for key, maker in {id(maker): maker for maker in makers}.items():
             pickler = picklers[key] = _Pickler(arrays, modules, left // uses[key])
             pickler.dump(maker)
-            left -= pickler.count * uses[key]
+            left -= (pickler.count + pickler.file.tell() // _OBJECT_BYTES) * uses[key]
             holders.update(dict.fromkeys(pickler.changeable, uses[key]))
-        if any(holders[address] > 1 for pickler in picklers.values() for address in pickler.uncopyable):
+        uncopyable = (address for pickler in picklers.values() for address in pickler.uncopyable)
+        if left < 0 or any(holders[address] > 1 for address in uncopyable):
             return None
         copies = {
             key: _Copier(pickler.file.getvalue(), pickler.kept, arrays)
@@ -115,7 +118,7 @@ class _Pickler(pickle.Pickler):
         if kind not in (tuple, frozenset, FunctionType):
             self.changeable[id(value)] = value
         if kind in (list, tuple, set, frozenset, dict) and len(value) > _LONG and _is_flat(value):
-            self.count += len(value) // 64
+            self.count += 0 if kind in (tuple, frozenset) else 8 * len(value) // _OBJECT_BYTES
             return self._keep(value, is_copied=True)
         return None
 
