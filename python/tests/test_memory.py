@@ -85,15 +85,15 @@ def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
     )
 
 
-def test_two_large_results_do_not_set_the_size_of_every_later_slot():
-    size, earlier = 8 << 20, set(slot_mappings())
+def test_results_too_large_to_have_many_of_do_not_fail_later_small_ones():
+    files = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    # A hundred slots of this size would not fit, however much memory there is.
+    size = min([psutil.virtual_memory().available, *limits]) // 70
     with ringfeed.Pool(2) as pool:
         # There are two, so that neither is an outlier.
         large = [pool.submit(np.zeros, size, np.uint8).result() for _ in range(2)]
-        assert [pool.submit(abs, -1).result() for _ in range(20)] == [1] * 20
         assert list(pool.map(abs, range(3000))) == list(range(3000)) and large[1].size == size
-        # The small jobs have had about a hundred slots in use at once.
-        assert sum(length for _, length, _ in set(slot_mappings()) - earlier) < 20 * size
 
 
 def test_results_can_be_kept_when_few_mappings_are_left():
