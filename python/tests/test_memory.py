@@ -88,8 +88,8 @@ def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
 def test_results_too_large_to_have_many_of_do_not_fail_later_small_ones():
     files = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
     limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
-    # A hundred slots of this size would not fit, however much memory there is.
-    size = min([psutil.virtual_memory().available, *limits]) // 70
+    # Forty slots of this size would not fit, however much memory there is.
+    size = min([psutil.virtual_memory().available, *limits]) // 40
     with ringfeed.Pool(2) as pool:
         # There are two, so that neither is an outlier.
         large = [pool.submit(np.zeros, size, np.uint8).result() for _ in range(2)]
