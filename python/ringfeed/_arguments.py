@@ -5,6 +5,7 @@ array share one copy, and what is over the pool's budget stays where it is, with
 """
 
 import ctypes
+import itertools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ SMALL_BYTES = 1 << 10
 _SHARED_BYTES = 1 << 16
 """A smaller array is copied more quickly than an earlier copy is found."""
 
+_serials = itertools.count()
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
@@ -54,6 +56,7 @@ class _Copy:
 
     def __init__(self, array: npt.NDArray[Any], budget: Budget) -> None:
         self.array, self._budget, self._size = array.copy(), budget, array.nbytes
+        self.serial = next(_serials)
         budget.left -= self._size
 
     def __del__(self) -> None:
@@ -87,6 +90,8 @@ class Arguments:
                 self._copies.append(copy)
             else:
                 self._checksums[place] = _checksum(array)
+        self.serials = [copy.serial for copy in self._copies] if len(self._copies) == len(arrays) else []
+        """What the arrays are, if all are copies that other jobs may share."""
 
     def _take(self, size: int) -> bool:
         if size > self._budget.left:

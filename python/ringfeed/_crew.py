@@ -237,15 +237,15 @@ class Crew:
         if kept is None:
             return
         try:
-            data, arrays = kept.packed(self._pack) if isinstance(kept, Arguments) else kept
+            data, arrays, serials = (
+                (*kept.packed(self._pack), kept.serials) if isinstance(kept, Arguments) else (*kept, [])
+            )
             if chunk and chunk.outcomes:
-                packed = self._packer.pack(Rest(data, arrays, len(chunk.outcomes)))
-            else:
-                packed = data, arrays and contiguous(arrays)
+                (data, arrays), serials = self._packer.pack(Rest(data, arrays, len(chunk.outcomes))), []
             job.is_sending = True
             try:
                 if self._unsent.pop(job.number, None):
-                    self.jobs.submit(job.number, *packed)
+                    self.jobs.submit(job.number, data, arrays and contiguous(arrays), serials)
             finally:
                 job.is_sending = False
             if chunk:

@@ -297,8 +297,10 @@ class Jobs:
         """What the pool must have been made with."""
 
     def wants_more(self) -> bool: ...
-    def submit(self, job: int, pickle: bytes, arrays: list[npt.NDArray[Any]]) -> None:
-        """The arrays must be contiguous."""
+    def submit(
+        self, job: int, pickle: bytes, arrays: list[npt.NDArray[Any]], serials: list[int] = ...
+    ) -> None:
+        """The arrays must be contiguous. If there are `serials`, the same ones always mean the same arrays."""
 
     def inherit(self, job: int, deaths: list[str]) -> None:
         """Counts deaths against the retries of a job that was just submitted as the rest of a chunk."""

@@ -62,18 +62,34 @@ impl Jobs {
         self.with(|jobs| Ok(jobs.wants_more()))
     }
 
-    fn submit(&self, py: Python<'_>, job: u64, pickle: &[u8], arrays: Vec<Array<'_>>) -> PyResult<()> {
+    /// An input is a head that describes the arrays, then the arrays, and then the pickle.
+    #[pyo3(signature = (job, pickle, arrays, serials = Vec::new()))]
+    fn submit(
+        &self,
+        job: u64,
+        pickle: &Bound<'_, PyBytes>,
+        arrays: Vec<Array<'_>>,
+        serials: Vec<u64>,
+    ) -> PyResult<()> {
+        let (py, pickle) = (pickle.py(), pickle.as_bytes());
         let (mut draft, mut head) = (Draft::default(), Vec::new());
         draft.add_arrays(arrays)?;
-        encode(&(&draft.fields, pickle.len()), &mut head).map_err(raised)?;
+        encode(&(&draft.fields, &serials), &mut head).map_err(raised)?;
         let fill = |place: &mut [u8]| {
             let (start, rest) = place.split_at_mut(head.len());
-            start.copy_from_slice(&head);
-            rest[..pickle.len()].copy_from_slice(pickle);
+            let (values, end) = rest.split_at_mut(draft.len());
+            end.copy_from_slice(pickle);
+            // Workers only read an input, so its slot may still have these arrays from an earlier job.
+            if !serials.is_empty() && *start == *head {
+                return Ok(());
+            }
+            start.fill(0);
             // Copying an array that is not contiguous could let go of the interpreter, so Python has done that.
-            draft.write(py, &mut rest[pickle.len()..]).map_err(broken)
+            draft.write(py, values).map_err(broken)?;
+            start.copy_from_slice(&head);
+            Ok(())
         };
-        self.with(|jobs| jobs.submit(job, head.len() + pickle.len() + draft.len(), fill))
+        self.with(|jobs| jobs.submit(job, head.len() + draft.len() + pickle.len(), fill))
     }
 
     fn inherit(&self, job: u64, deaths: Vec<String>) {
@@ -169,8 +185,8 @@ pub struct Errand {
 
 impl Task for Errand {
     fn run(&mut self, input: &[u8], output: &mut dyn Output, note: &mut Vec<u8>) -> Result<Attempted, Error> {
-        let ((fields, len), rest) = decode_prefix::<(Vec<Field>, usize)>(input)?;
-        let (pickle, values) = rest.split_at(len);
+        let ((fields, _serials), rest) = decode_prefix::<(Vec<Field>, Vec<u64>)>(input)?;
+        let (values, pickle) = rest.split_at(fields.last().map_or(0, |field| field.range().end));
         Python::attach(|py| {
             let call = || {
                 // The function may keep or change its arguments, and a retry needs them as they were.

@@ -416,3 +416,15 @@ def test_ctrl_c_and_kill_end_the_running_jobs(ending, form):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Pool(**options)
+
+
+def test_jobs_that_share_a_large_array_get_it_as_it_was_among_jobs_with_other_arrays():
+    array, other, expected = np.zeros(100_000), np.full(100_000, 0.5), []
+    with ringfeed.Pool(2) as pool:
+        futures = []
+        for number in range(60):
+            array[number] = number % 7 == 0
+            given = other if number % 5 == 0 else array
+            futures.append(pool.submit(lambda array, text: (array.sum(), text), given, "x" * number))
+            expected.append((given.sum(), "x" * number))
+        assert [future.result() for future in futures] == expected
