@@ -300,7 +300,7 @@ class Jobs:
     def submit(
         self, job: int, pickle: bytes, arrays: list[npt.NDArray[Any]], serials: list[int] = ...
     ) -> None:
-        """The arrays must be contiguous. If there are `serials`, the same ones always mean the same arrays."""
+        """The arrays must be contiguous. Equal `serials`, unless empty, always mean equal arrays."""
 
     def inherit(self, job: int, deaths: list[str]) -> None:
         """Counts deaths against the retries of a job that was just submitted as the rest of a chunk."""

@@ -400,7 +400,7 @@ def test_a_scripts_functions_see_what_the_initializer_set_and_exit_waits_for_job
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("form", ["with ringfeed.Pool(2) as pool:", "for pool in [ringfeed.Pool(2)]:"])
+@pytest.mark.parametrize("form", ["with Pool(2) as pool:", "for pool in [ringfeed.Pool(2)]:"])
 def test_ctrl_c_and_kill_end_the_running_jobs(ending, form):
     source = f"""
         {form}
@@ -420,7 +420,7 @@ def test_bad_options_are_refused(options):
 
 def test_jobs_that_share_a_large_array_get_it_as_it_was_among_jobs_with_other_arrays():
     array, other, expected = np.zeros(100_000), np.full(100_000, 0.5), []
-    with ringfeed.Pool(2) as pool:
+    with Pool(2) as pool:
         futures = []
         for number in range(60):
             array[number] = number % 7 == 0
