@@ -143,7 +143,8 @@ class Crew:
 
     def _prepare(self, job: Job, call: Call) -> None:
         """Pickles `call` now, so that the job gets its arguments as they are at this moment."""
-        data, arrays = packed = self._pack(call)
+        plain = self._packer.pack_plain_call(call)
+        data, arrays = packed = (plain, []) if plain else self._pack(call)
         job.packed = Arguments(call, packed, self._budget) if arrays or len(data) > SMALL_BYTES else packed
         if type(call[0]) is ForEach:
             job.chunk = Chunk(call[0], len(call[1][0]))

@@ -24,7 +24,7 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 Answer = tuple[bool, bytes, Arrays]
 """Whether a call failed, and its pickled result or exception."""
 
-# Results of these types need none of a `Packer`'s care.
+# Arguments and results of these types need none of a `Packer`'s care.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -42,6 +42,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, 5, buffer_callback=is_in_band)
         self._arrays: Arrays = []
         self._has_initializer = has_initializer
+        self._named: dict[int, Any] = {}
+        """The functions that have gone by name, by their ids."""
         self._main = vars(sys.modules[main]) if main else {}
         kinds = (FunctionType, type)
         self._shared = {name: value for name, value in self._main.items() if isinstance(value, kinds)}
@@ -49,7 +51,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def twin(self) -> "Packer":
         """Another packer that pickles alike, for another thread."""
         twin = Packer(None, self._has_initializer)
-        twin._main, twin._shared = self._main, self._shared
+        twin._main, twin._shared, twin._named = self._main, self._shared, self._named
         return twin
 
     def reducer_override(self, value: Any) -> Any:
@@ -59,6 +61,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # By value, a function would get a copy of its globals, and not the worker's own.
             is_shared = self._shared.get(name := value.__qualname__) is value is self._main.get(name)
             reduced = NotImplemented if is_shared else super().reducer_override(value)
+            if reduced is NotImplemented:
+                self._named[id(value)] = value
             if self._has_initializer and type(value) is FunctionType and reduced is not NotImplemented:
                 # The last of the six parts of a reduction is the function that sets the state.
                 return *reduced[:5], partial(set_state, reduced[5])
@@ -80,6 +84,20 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.globals_ref.clear()
             # Clearing it would keep its size, and cost that much at every later job.
             self.memo: dict[int, Any] = {}
+
+    def pack_plain_call(self, call: Call) -> bytes | None:
+        """The pickle of a named function with numbers and strings, which is several times quicker to make.
+
+        It is None for any other call. Any thread may ask.
+        """
+        function, arguments, keywords = call
+        if keywords or id(function) not in self._named or not _PLAIN.issuperset(map(type, arguments)):
+            return None
+        try:
+            return pickle.dumps(call, 5)
+        except pickle.PicklingError:
+            # Its name has been given to something else.
+            return None
 
     def pack_call(self, call: Call) -> Pickled:
         """Unlike `pack`, it copies no array, so they need not be contiguous."""
