@@ -42,16 +42,16 @@ class _MapFeed:
             pass
         return self._indices(order.cursor.waiting[1][0])[:1] if 1 in order.cursor.waiting else []
 
-    def _verdict(self, findings: tuple[Any, ...]) -> Any:
-        verdict = self._terms.verdict(findings, self._name)
-        if verdict is OMITTED and (self._terms.recipe.group or (0, 1))[1] > 1 and self._order.is_split():
-            return Raise(
-                RuntimeError(
-                    f"no sample of {self._name()} can be read, and leaving the batch out would put this rank "
-                    "out of step with the others; repair or remove those samples, or use larger batches"
-                )
+    def _omission(self) -> Any:
+        """What takes the place of the current batch, none of whose samples can be read."""
+        if (self._terms.recipe.group or (0, 1))[1] == 1 or not self._order.is_split():
+            return OMITTED
+        return Raise(
+            RuntimeError(
+                f"no sample of {self._name()} can be read, and leaving the batch out would put this rank "
+                "out of step with the others; repair or remove those samples, or use larger batches"
             )
-        return verdict
+        )
 
 
 class LocalMapFeed(_MapFeed):
@@ -70,11 +70,13 @@ class LocalMapFeed(_MapFeed):
         reading = reading_of(self._terms.recipe.dataset, index) if self._is_direct else None
         if reading and (read := reading.here(backend.wrap)):
             batch, findings.slowest = read
-            return self._verdict(findings.pack()) or (backend.pin(batch) if self._terms.pins else batch)
+            return self._terms.verdict(findings.pack(), self._name) or (
+                backend.pin(batch) if self._terms.pins else batch
+            )
         samples = self._fetcher.fetch(number, index, Care(self._spare(number)), findings)
-        return self._verdict(findings.pack()) or self._terms.collate(
-            samples, lambda error: self._name(-1, error)
-        )
+        if verdict := self._terms.verdict(findings.pack(), self._name):
+            return self._omission() if verdict is OMITTED else verdict
+        return self._terms.collate(samples, lambda error: self._name(-1, error))
 
     def commit(self) -> None:
         del self._order.cursor.waiting[self._number]
@@ -151,8 +153,10 @@ class WorkerMapFeed(_MapFeed):
         note = pickle.loads(parcel.note)
         if type(note) is Failure:
             batch = Raise(note.exception(), note.is_final)
+        elif verdict := self._terms.verdict(note, self._name):
+            batch = self._omission() if verdict is OMITTED else verdict
         else:
-            batch = self._verdict(note) or self._opener.open(parcel, self._ready.get(self._number + 1))
+            batch = self._opener.open(parcel, self._ready.get(self._number + 1))
         if type(batch) is Raise and batch.is_owed:
             self._retry(self._care(self._number))
         return batch
