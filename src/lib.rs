@@ -87,9 +87,9 @@ pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary,
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::data::Blocks;
     #[cfg(feature = "images")]
-    pub use crate::data::source::{Bulletin, Field, Kind, Reader, Value, open_reader};
+    pub use crate::data::source::{Bulletin, Field, Kind, Nested, Reader, Value, open_reader};
+    pub use crate::data::{Blocks, Mixing};
     pub use crate::env::{
         Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
     };

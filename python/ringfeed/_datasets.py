@@ -130,8 +130,8 @@ class Safetensors(Source):
 class TokenFile(Source):
     """Flat files of tokens. A sample is a window of `length` of them, as int64.
 
-    A window starts every `stride` tokens, by default where the last one ends. `dtype` is that of a file
-    with no header.
+    A window starts every `stride` tokens, by default where the last one ends. `dtype` is needed for a
+    file that does not state its type.
     """
 
     _format, _form = "tokens", "value"
@@ -142,8 +142,9 @@ class TokenFile(Source):
         length: int,
         *,
         stride: int | None = None,
-        dtype: npt.DTypeLike = "uint16",
+        dtype: npt.DTypeLike | None = None,
         split: str | None = None,
     ) -> None:
         sizes = [max(0, operator.index(size)) for size in (length, length if stride is None else stride)]
-        super().__init__(paths, split=split, windows=(np.dtype(dtype).str.lstrip("<|"), sizes[0], sizes[1]))
+        name = None if dtype is None else np.dtype(dtype).str.lstrip("<|")
+        super().__init__(paths, split=split, windows=(name, sizes[0], sizes[1]))

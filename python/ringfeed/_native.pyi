@@ -147,7 +147,7 @@ class Source:
         format: str,
         paths: list[str],
         choice: tuple[str | None, list[str] | None, int | None],
-        windows: tuple[str, int, int] | None,
+        windows: tuple[str | None, int, int] | None,
         say: Callable[[str], None],
     ) -> Self:
         """`choice` is the split, the columns and the lists' length; `windows` a dtype, length and stride."""
@@ -172,7 +172,9 @@ class Source:
     def has_blocks(self) -> bool:
         """Whether reading the rows in any order would be slow."""
 
-    def order(self, seed: int, epoch: int, positions: Sequence[int]) -> npt.NDArray[np.uint64]:
+    def order(
+        self, seed: int, epoch: int, is_local: bool, positions: Sequence[int]
+    ) -> npt.NDArray[np.uint64]:
         """The rows at these positions of a shuffle that is fast in any case."""
 
 @final

@@ -53,9 +53,10 @@ class Shuffler:
 
     def rows(self, positions: range, seed: int, epoch: int) -> Iterator[int]:
         """The rows at these positions of an epoch's order. `seed` counts only if the sampler has none."""
-        seed = seed if self._seed is None else self._seed
+        seed, is_local = seed if self._seed is None else self._seed, self._has_old_order
         for start in range(0, len(positions), _CHUNK):
-            yield from self._source._native.order(seed, epoch, positions[start : start + _CHUNK]).tolist()
+            chunk = positions[start : start + _CHUNK]
+            yield from self._source._native.order(seed, epoch, is_local, chunk).tolist()
 
 
 def shufflers(samplers: Samplers) -> list[Shuffler]:

@@ -47,7 +47,7 @@ class Source(backend.Dataset[Any]):
         split: str | None = None,
         columns: Sequence[str] | None = None,
         list_length: int | None = None,
-        windows: tuple[str, int, int] | None = None,
+        windows: tuple[str | None, int, int] | None = None,
         transform: Any = None,
         layout: str = "CHW",
         exif_rotate: bool = False,

@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 
 use numpy::{PyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
-use ringfeed::internals::{Blocks, Bulletin, Field, Kind, ReadError, Reader, Value, open_reader};
+use pyo3::types::{PyBytes, PyDict, PyString};
+use ringfeed::internals::{
+    Blocks, Bulletin, Field, Kind, Mixing, Nested, ReadError, Reader, Value, open_reader,
+};
 use ringfeed::{DType, Error, Transform};
 
 use crate::array::Number;
@@ -46,8 +49,28 @@ pub fn object<'py>(py: Python<'py>, field: &Field, value: &Value<'_>) -> PyResul
         (None, Value::Cell(cell)) if field.kind == Kind::Text => {
             Ok(PyString::new(py, &String::from_utf8_lossy(&cell.bytes)).into_any())
         }
+        (None, Value::Cell(cell)) if field.kind == Kind::Nested => nested(py, &Nested::of(cell)),
         (None, Value::Cell(cell)) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
         (None, Value::Image(..)) => unreachable!("an image's field has a type"),
+    }
+}
+
+fn nested<'py>(py: Python<'py>, value: &Nested) -> PyResult<Bound<'py, PyAny>> {
+    match value {
+        Nested::Null => Ok(py.None().into_bound(py)),
+        Nested::Flag(flag) => flag.into_bound_py_any(py),
+        Nested::Integer(number) => number.into_bound_py_any(py),
+        Nested::Float(number) => number.into_bound_py_any(py),
+        Nested::Text(text) => text.into_bound_py_any(py),
+        Nested::Image(bytes) | Nested::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+        Nested::List(values) => {
+            values.iter().map(|value| nested(py, value)).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
+        Nested::Struct(fields) => {
+            let dict = PyDict::new(py);
+            fields.iter().try_for_each(|(name, value)| dict.set_item(name, nested(py, value)?))?;
+            Ok(dict.into_any())
+        }
     }
 }
 
@@ -76,7 +99,7 @@ impl Source {
         format: &str,
         paths: Vec<PathBuf>,
         choice: (Option<String>, Option<Vec<String>>, Option<usize>),
-        windows: Option<(String, usize, usize)>,
+        windows: Option<(Option<String>, usize, usize)>,
         say: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
         let mut builder = match (format, windows) {
@@ -91,9 +114,11 @@ impl Source {
                     DType::I32,
                     DType::I64,
                 ];
-                let dtype = types.into_iter().find(|&dtype| name_of(dtype) == name);
-                let dtype =
-                    dtype.ok_or_else(|| PyValueError::new_err("tokens must be little-endian integers"))?;
+                let named = |name| {
+                    let dtype = types.into_iter().find(|&dtype| name_of(dtype) == name);
+                    dtype.ok_or_else(|| PyValueError::new_err("tokens must be little-endian integers"))
+                };
+                let dtype = name.map(named).transpose()?;
                 ringfeed::Source::tokens(paths, dtype, length, stride)
             }
             ("images", _) => ringfeed::Source::image_folder(&paths[0]),
@@ -177,9 +202,12 @@ impl Source {
         py: Python<'py>,
         seed: u64,
         epoch: u64,
+        is_local: bool,
         positions: Vec<u64>,
     ) -> Bound<'py, PyArray1<u64>> {
-        let order = self.0.blocks().unwrap_or_else(|| Blocks::whole(self.0.rows())).order(seed, epoch);
+        let mixing = if is_local { Mixing::Local } else { Mixing::Spread };
+        let order =
+            self.0.blocks().unwrap_or_else(|| Blocks::whole(self.0.rows())).order(seed, epoch, mixing);
         PyArray1::from_iter(
             py,
             positions.into_iter().map(|position| order.get(position % self.0.rows() as u64)),

@@ -18,7 +18,9 @@ import numpy as np
 import psutil
 import torch
 import waiting
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
+
+import ringfeed
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 HERE = Path(__file__).parent
@@ -145,6 +147,14 @@ def assert_same(ours, theirs):
             assert_same(*pair)
     else:
         assert ours == theirs
+
+
+def whole(dataset):
+    """All of it as one batch, which is the same in place, in this process and sample by sample."""
+    expected = default_collate(list(dataset))
+    for workers in (0, 1):
+        assert_same(list(ringfeed.DataLoader(dataset, len(dataset), num_workers=workers)), [expected])
+    return expected
 
 
 def rows(batches):

@@ -6,6 +6,15 @@ use std::ops::Range;
 
 use super::sampler::{Permutation, Purpose, random_stream};
 
+/// How far apart the rows are that a shuffle in blocks brings together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mixing {
+    /// The rows of a few large blocks. An epoch that was stored in format version 1 is finished like this.
+    Local,
+    /// Short runs of rows from all over the data.
+    Spread,
+}
+
 /// Runs of neighbouring rows, and how many of them can be held at once. Each epoch puts the blocks in
 /// a new order, and shuffles the rows of every so many together.
 #[derive(Clone, Debug)]
@@ -28,7 +37,7 @@ impl Blocks {
     }
 
     /// One epoch's order.
-    pub fn order(&self, seed: u64, epoch: u64) -> BlockOrder {
+    pub fn order(&self, seed: u64, epoch: u64, _mixing: Mixing) -> BlockOrder {
         let count = self.ends.len() as u64;
         let order = Permutation::new(count, random_stream(Purpose::Shuffle, seed, epoch, 0));
         let block =
@@ -92,7 +101,7 @@ mod tests {
             sizes in prop::collection::vec(0..40u64, 1..60), together in 1..8usize, seed: u64,
         ) {
             let ends: Vec<_> = (1..=sizes.len()).map(|count| sizes[..count].iter().sum::<u64>()).collect();
-            let order = Blocks { ends: ends.clone(), together }.order(seed, 2);
+            let order = Blocks { ends: ends.clone(), together }.order(seed, 2, Mixing::Local);
             let (mut left, mut open, mut seen) = (sizes.clone(), HashSet::new(), HashSet::new());
             for row in (0..ends[ends.len() - 1]).map(|position| order.get(position)) {
                 let block = ends.partition_point(|&end| end <= row);

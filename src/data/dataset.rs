@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::blocks::{BlockOrder, Blocks};
+use super::blocks::{BlockOrder, Blocks, Mixing};
 use super::feed::{Note, Request, blame, name_of};
 use super::sampler::Sampler;
 use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
@@ -109,7 +109,7 @@ pub(super) struct Gather<D> {
 impl<D: Dataset> Gather<D> {
     pub fn new(dataset: D, sampler: Sampler, rank: u64, budget: usize, placement: Placement) -> Self {
         let blocks = dataset.blocks().filter(|_| sampler.shuffle);
-        let blocks = blocks.map(|blocks| (blocks.clone(), blocks.order(sampler.seed, 0)));
+        let blocks = blocks.map(|blocks| (blocks.clone(), blocks.order(sampler.seed, 0, Mixing::Spread)));
         Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks }
     }
 
@@ -119,7 +119,7 @@ impl<D: Dataset> Gather<D> {
             return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
         };
         if order.epoch != epoch {
-            *order = blocks.order(self.sampler.seed, epoch);
+            *order = blocks.order(self.sampler.seed, epoch, Mixing::Spread);
         }
         Sampler { shuffle: false, ..self.sampler }.fill(self.rank, epoch, number, &mut self.indices);
         self.indices.iter_mut().for_each(|index| *index = order.get(*index));

@@ -19,7 +19,7 @@ pub(crate) mod source;
 mod state;
 mod stream;
 
-pub use blocks::Blocks;
+pub use blocks::{Blocks, Mixing};
 pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use dataset::Dataset;
 pub use loader::{Epoch, Loader};

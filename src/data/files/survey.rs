@@ -79,7 +79,7 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
 
 fn origin_of(path: &Path, hints: &Hints) -> Result<Option<Origin>> {
     if let Some(window) = hints.media.window {
-        let dtype = hints.media.token_type.map_or(DType::U16, DType::from);
+        let dtype = hints.media.token_type.map(DType::from);
         return Ok(Some(Origin::Tokens(Windows {
             dtype,
             length: window as usize + 1,

@@ -86,15 +86,15 @@ impl Source {
         SourceBuilder::new(Origin::Safetensors, paths)
     }
 
-    /// Flat files of tokens of type `dtype`, unless their header names another. The field `tokens`
-    /// (`i64`) holds a window of `length`, and one starts every `stride` tokens.
+    /// Flat files of tokens of type `dtype`, which may be `None` for files that state their type. The
+    /// field `tokens` (`i64`) holds a window of `length`, and one starts every `stride` tokens.
     pub fn tokens<'a>(
         paths: impl IntoIterator<Item = impl Into<PathBuf>>,
-        dtype: DType,
+        dtype: impl Into<Option<DType>>,
         length: usize,
         stride: usize,
     ) -> SourceBuilder<'a> {
-        SourceBuilder::new(Origin::Tokens(Windows { dtype, length, stride }), paths)
+        SourceBuilder::new(Origin::Tokens(Windows { dtype: dtype.into(), length, stride }), paths)
     }
 
     /// The names of the classes in the order of their numbers, if the data has them.
@@ -217,9 +217,9 @@ impl Origin {
                 return Err(Error::invalid("give an image folder's split as its root"));
             }
             Self::Images => Box::new(Folder::open(&files[0], pace)?),
-            Self::Shards => Box::new(Shards::open(&files, pace)?),
+            Self::Shards => Box::new(Shards::open(&files, columns, pace)?),
             #[cfg(feature = "parquet")]
-            Self::Parquet => Box::new(super::parquet::Parquet::open(&files, pace)?),
+            Self::Parquet => Box::new(super::parquet::Parquet::open(&files, columns, pace)?),
             Self::Safetensors => Box::new(Tensors::open(&files, columns)?),
             Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
         };

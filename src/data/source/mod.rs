@@ -6,8 +6,10 @@ mod builder;
 mod cache;
 mod damage;
 mod digest;
+mod files;
 mod folder;
 mod names;
+mod nested;
 mod npy;
 #[cfg(feature = "parquet")]
 mod parquet;
@@ -20,6 +22,7 @@ mod tokens;
 
 pub use builder::{Origin, Source, SourceBuilder, open_reader};
 pub use digest::OpenStore;
+pub use nested::Nested;
 pub use paths::{Ending, Split, is_folder, is_litter, look_up, unless_missing};
 pub use reader::{Field, Options, Reader, Value, find_column};
 pub use store::{Bulletin, Cell, Column, Kind};

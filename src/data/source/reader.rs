@@ -191,7 +191,7 @@ impl Reader {
             Kind::Image => Some(output.dtype()),
             Kind::Numbers(dtype) => Some(*dtype),
             Kind::Flags => Some(DType::U8),
-            Kind::Text | Kind::Bytes => None,
+            Kind::Text | Kind::Bytes | Kind::Nested => None,
             Kind::Unreadable(what) => {
                 return Err(Error::invalid(format_args!("column `{name}` cannot be read: it is {what}")));
             }

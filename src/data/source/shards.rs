@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::files::{Files, Stamp};
 use super::names::Names;
 use super::npy::Npy;
 use super::paths::is_litter;
-use super::store::{Cell, Column, Files, Kind, Pace, Store};
+use super::store::{Cell, Column, Kind, Pace, Store};
 use crate::data::image::Format;
 use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
@@ -82,7 +83,7 @@ impl Seek for Skipping {
 }
 
 impl Shards {
-    pub fn open(paths: &[PathBuf], pace: &mut Pace<'_, '_>) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], _wanted: Option<&[String]>, pace: &mut Pace<'_, '_>) -> Result<Self> {
         let mut shards = Self {
             files: Files::default(),
             keys: Names::default(),
@@ -95,7 +96,12 @@ impl Shards {
         };
         for path in paths {
             shards.index(path, pace)?;
-            shards.files.push(path, shards.starts.len() - shards.files.rows());
+            shards.files.push(
+                path,
+                Stamp::of(&File::open(path).map_err(|cause| Error::reading(path, cause))?)
+                    .map_err(|cause| Error::reading(path, cause))?,
+                shards.starts.len() - shards.files.rows(),
+            );
         }
         // Samples whose members lie apart look like several, each with one member.
         let mut alone = (0..shards.starts.len()).filter(|&row| shards.members(row).len() == 1).take(100_000);

@@ -3,21 +3,16 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::digest::hash_pieces;
 use crate::data::Blocks;
 use crate::error::{BoxError, Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// The most bytes in one cell, such as an image's file.
 const MAX_CELL: u64 = 1 << 31;
-/// Further files are opened for each read, since there may be more of them than descriptors.
-const OPEN_FILES: usize = 64;
 
 /// What a column's cells hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,8 +25,10 @@ pub enum Kind {
     Flags,
     /// UTF-8.
     Text,
-    /// Anything else.
+    /// Bytes of any other meaning.
     Bytes,
+    /// Lists and structs that are no array, as an encoded [`Nested`](super::Nested).
+    Nested,
     /// A type that cannot be read, by name.
     Unreadable(String),
 }
@@ -45,11 +42,15 @@ pub struct Column {
     pub kind: Kind,
     /// If its numbers stand for classes, their names.
     pub classes: Vec<String>,
+    /// Whether the format's usual reader turns its images as their orientation tag says.
+    pub is_upright: bool,
+    /// Whether a sound row may have no value for it. [`Store::has`] says which rows have one.
+    pub is_optional: bool,
 }
 
 impl Column {
     pub(super) fn new(name: &str, kind: Kind) -> Self {
-        Self { name: name.to_owned(), kind, classes: Vec::new() }
+        Self { name: name.to_owned(), kind, classes: Vec::new(), is_upright: false, is_optional: false }
     }
 }
 
@@ -102,6 +103,11 @@ pub trait Store: Send + Sync {
     /// Fills `cell`, whose shape is empty. A failure is worded to follow the row's description.
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError>;
 
+    /// Whether a row has a value for a column that [is optional](Column::is_optional).
+    fn has(&self, _row: usize, _column: usize) -> Result<bool, ReadError> {
+        Ok(true)
+    }
+
     /// Where a person finds the row.
     fn describe(&self, row: usize) -> String;
 
@@ -121,73 +127,6 @@ pub trait Store: Send + Sync {
     /// How to shuffle these columns, if reading them in any order would be slow.
     fn blocks(&self, _columns: &[usize]) -> Option<Blocks> {
         None
-    }
-}
-
-/// Files that each hold a run of rows.
-#[derive(Default)]
-pub(super) struct Files {
-    paths: Vec<PathBuf>,
-    open: Vec<OnceLock<File>>,
-    /// The row after each file's last.
-    ends: Vec<usize>,
-}
-
-impl Files {
-    pub fn push(&mut self, path: &Path, rows: usize) {
-        self.ends.push(self.rows() + rows);
-        self.paths.push(path.to_owned());
-        self.open.resize_with(self.paths.len().min(OPEN_FILES), OnceLock::new);
-    }
-
-    pub fn rows(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
-    }
-
-    pub fn path(&self, file: usize) -> &Path {
-        &self.paths[file]
-    }
-
-    /// The file that holds `row`, and the row's place in it.
-    pub fn find(&self, row: usize) -> (usize, usize) {
-        let file = self.ends.partition_point(|&end| end <= row);
-        (file, row - file.checked_sub(1).map_or(0, |before| self.ends[before]))
-    }
-
-    pub fn describe(&self, noun: &str, row: usize) -> String {
-        let (file, place) = self.find(row);
-        format!("{noun} {place} of {}", self.paths[file].display())
-    }
-
-    pub fn read(&self, file: usize, start: u64, len: u64, cell: &mut Cell) -> Result<(), ReadError> {
-        let open = || File::open(&self.paths[file]).map_err(ReadError::from);
-        match self.open.get(file) {
-            Some(kept) if let Some(file) = kept.get() => cell.fill(file, start, len),
-            Some(kept) => open().and_then(|file| cell.fill(kept.get_or_init(|| file), start, len)),
-            None => cell.fill(&open()?, start, len),
-        }
-    }
-
-    /// The files' lengths in rows and in bytes, and their first 4 kB.
-    pub fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
-        for (path, &end) in self.paths.iter().zip(&self.ends) {
-            let mut read = || -> io::Result<()> {
-                let file = File::open(path)?;
-                let len = file.metadata()?.len();
-                let mut start = vec![0; len.min(4096) as usize];
-                file.read_exact_at(&mut start, 0)?;
-                hasher.update(bytemuck::cast_slice(&[end as u64, len]));
-                hasher.update(&start);
-                Ok(())
-            };
-            read().map_err(|cause| Error::reading(path, cause))?;
-        }
-        Ok(())
-    }
-
-    /// Pieces from all over each file.
-    pub fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
-        self.paths.iter().try_for_each(|path| hash_pieces(path, self.paths.len(), hasher))
     }
 }
 

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use safetensors::{Dtype, SafeTensors};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::store::{Cell, Column, Files, Kind, Store};
+use super::files::{Files, Stamp};
+use super::store::{Cell, Column, Kind, Store};
 use crate::error::{Error, ReadError, Result};
 use crate::shm::map_file;
 use crate::tensor::DType;
@@ -99,7 +100,12 @@ impl Tensors {
                     format_args!("its tensors' names or types differ from those of {}", paths[0].display());
                 return Err(Error::in_file(path, problem));
             }
-            all.files.push(path, first.rows);
+            all.files.push(
+                path,
+                Stamp::of(&File::open(path).map_err(|cause| Error::reading(path, cause))?)
+                    .map_err(|cause| Error::reading(path, cause))?,
+                first.rows,
+            );
             all.columns = columns;
             all.tensors.push(tensors);
         }

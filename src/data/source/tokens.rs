@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::files::{Files, Stamp};
 use super::npy::{MAGIC, Npy};
-use super::store::{Cell, Column, Files, Kind, Store};
+use super::store::{Cell, Column, Kind, Store};
 use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
@@ -17,7 +18,7 @@ const LLM_C: [(u32, DType); 2] = [(20240520, DType::U16), (20240801, DType::U32)
 #[derive(Clone, Copy, Debug)]
 pub struct Windows {
     /// The type in files that have no header.
-    pub dtype: DType,
+    pub dtype: Option<DType>,
     pub length: usize,
     pub stride: usize,
 }
@@ -38,9 +39,14 @@ impl Tokens {
         }
         let (mut files, mut formats) = (Files::default(), Vec::new());
         for path in paths {
-            let (start, dtype, count) =
-                measure(path, windows.dtype).map_err(|failure| failure.about(path.display()))?;
-            files.push(path, count.checked_sub(length).map_or(0, |rest| rest / stride + 1));
+            let (start, dtype, count) = measure(path, windows.dtype.unwrap_or(DType::U16))
+                .map_err(|failure| failure.about(path.display()))?;
+            files.push(
+                path,
+                Stamp::of(&File::open(path).map_err(|cause| Error::reading(path, cause))?)
+                    .map_err(|cause| Error::reading(path, cause))?,
+                count.checked_sub(length).map_or(0, |rest| rest / stride + 1),
+            );
             formats.push((start, dtype));
         }
         if files.rows() == 0 {

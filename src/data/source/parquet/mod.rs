@@ -21,7 +21,8 @@ use self::block::Decoded;
 use self::footer::read_footer;
 use self::seek::Places;
 use super::damage::catch_damage;
-use super::store::{Cell, Column, Files, Kind, Pace, Store};
+use super::files::{Files, Stamp};
+use super::store::{Cell, Column, Kind, Pace, Store};
 use crate::data::Blocks;
 use crate::data::image::Format;
 use crate::error::{Error, ReadError, Result};
@@ -80,7 +81,7 @@ fn decoded_bytes(chunk: &ColumnChunkMetaData) -> usize {
 }
 
 impl Parquet {
-    pub fn open(paths: &[PathBuf], pace: &mut Pace<'_, '_>) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], _wanted: Option<&[String]>, pace: &mut Pace<'_, '_>) -> Result<Self> {
         let mut all = Self {
             files: Files::default(),
             columns: Vec::new(),
@@ -149,7 +150,12 @@ impl Parquet {
             self.groups.push(Group { file, rows: start..end, chunks });
             start = end;
         }
-        self.files.push(path, start - self.rows());
+        self.files.push(
+            path,
+            Stamp::of(&std::fs::File::open(path).map_err(|cause| Error::reading(path, cause))?)
+                .map_err(|cause| Error::reading(path, cause))?,
+            start - self.rows(),
+        );
         Ok(())
     }
 

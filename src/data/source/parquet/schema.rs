@@ -26,7 +26,7 @@ pub(super) fn columns(file: &FileMetaData) -> Vec<(Column, usize)> {
         };
         let classes = feature["names"].as_array().filter(|_| matches!(kind, Kind::Numbers(_)));
         let classes = classes.into_iter().flatten().filter_map(|name| name.as_str().map(String::from));
-        Some((Column { classes: classes.collect(), name, kind }, place))
+        Some((Column { classes: classes.collect(), ..Column::new(&name, kind) }, place))
     });
     columns.collect()
 }

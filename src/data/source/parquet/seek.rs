@@ -20,7 +20,8 @@ use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::Group;
 use crate::data::source::damage::catch_damage;
-use crate::data::source::store::{Cell, Files};
+use crate::data::source::files::Files;
+use crate::data::source::store::Cell;
 use crate::error::ReadError;
 use crate::shm::{Segment, map_file};
 
