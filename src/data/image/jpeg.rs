@@ -8,22 +8,27 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
 
+use super::decoder::{Channel, Decoder, Fault, mapped};
 use super::raster::{PIXEL, Raster, Size};
+use crate::tensor::DType;
 
 const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];
-const CUT_SHORT: &str = "it is cut short";
 
 pub(super) struct Jpeg<'a> {
     decoder: JpegDecoder<ZCursor<&'a [u8]>>,
     has_its_end: bool,
 }
 
-fn reason(error: DecodeErrors) -> String {
-    if error.is_recoverable_eof() { CUT_SHORT.to_owned() } else { error.to_string().replace('"', "") }
+fn reason(error: DecodeErrors) -> Fault {
+    if error.is_recoverable_eof() {
+        Fault::cut_short()
+    } else {
+        Fault::damaged(error.to_string().replace('"', ""))
+    }
 }
 
 impl<'a> Jpeg<'a> {
-    pub fn open(bytes: &'a [u8]) -> Result<Self, String> {
+    pub fn open(bytes: &'a [u8]) -> Result<Self, Fault> {
         let options = DecoderOptions::default().set_max_width(1 << 16).set_max_height(1 << 16);
         // Stray bytes between headers are common and harmless.
         let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
@@ -36,18 +41,25 @@ impl<'a> Jpeg<'a> {
         decoder.set_options(options.set_strict_mode(true));
         Ok(Self { decoder, has_its_end: bytes.ends_with(&END_OF_IMAGE) })
     }
+}
 
-    pub fn size(&self) -> Size {
+impl Decoder for Jpeg<'_> {
+    fn size(&self) -> Size {
         let (width, height) = self.decoder.dimensions().unwrap_or_default();
         Size::new(height, width)
     }
 
-    pub fn exif(&self) -> Option<&[u8]> {
-        self.decoder.exif().map(Vec::as_slice)
+    fn channel(&self) -> Option<Channel> {
+        (self.decoder.input_colorspace() == Some(ColorSpace::Luma)).then_some(Channel::Grey(DType::U8))
+    }
+
+    fn values(self: Box<Self>) -> Result<Raster, Fault> {
+        let rows = 0..self.size().height;
+        Ok(mapped(self.colours(rows)?, |[grey, ..]| [grey, 0, 0, 0]))
     }
 
     /// A file that may be cut short is read to its end, so that it fails whatever the crop.
-    pub fn decode(mut self, rows: Range<usize>) -> Result<Raster, String> {
+    fn colours(mut self: Box<Self>, rows: Range<usize>) -> Result<Raster, Fault> {
         let size = self.size();
         if self.decoder.output_colorspace() == Some(ColorSpace::RGB) {
             return Ok(Raster::from_rgb(size, &self.decoder.decode().map_err(reason)?, rows));
@@ -65,12 +77,12 @@ impl<'a> Jpeg<'a> {
                 }
             };
             if !matches!(status.map_err(reason)?, ScanlineReadStatus::RowsProcessed { rows: 1.. }) {
-                return Err(CUT_SHORT.to_owned());
+                return Err(Fault::cut_short());
             }
         }
         let goes_on = !self.has_its_end || rows.end == size.height;
         if goes_on && !matches!(session.finish().map_err(reason)?, ScanlineStatus::Complete) {
-            return Err(CUT_SHORT.to_owned());
+            return Err(Fault::cut_short());
         }
         Ok(raster)
     }

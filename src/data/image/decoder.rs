@@ -1,0 +1,91 @@
+//! What the decoders of all formats have in common.
+
+use std::fmt::Display;
+use std::io;
+use std::ops::Range;
+
+use super::raster::{PIXEL, Pixel, Raster, Size};
+use crate::tensor::DType;
+
+/// The red, green and blue of each index.
+pub(super) type Palette = [[u8; 3]; 256];
+
+/// Why a file gives no image.
+pub(super) enum Fault {
+    Damaged(String),
+    /// The file may be sound, but uses the feature that this names.
+    Unsupported(String),
+}
+
+impl Fault {
+    pub fn damaged(cause: impl Display) -> Self {
+        Self::Damaged(cause.to_string())
+    }
+
+    pub fn unsupported(feature: impl Display) -> Self {
+        Self::Unsupported(feature.to_string())
+    }
+
+    pub fn cut_short() -> Self {
+        Self::damaged("it is cut short")
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(cause: io::Error) -> Self {
+        if cause.kind() == io::ErrorKind::UnexpectedEof { Self::cut_short() } else { Self::damaged(cause) }
+    }
+}
+
+/// What the values of an image of one channel mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Channel {
+    /// They are places in a palette.
+    Indices,
+    /// Black is 0 and white is 1.
+    Bits,
+    Grey(DType),
+}
+
+impl Channel {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Indices | Self::Bits => DType::U8,
+            Self::Grey(dtype) => dtype,
+        }
+    }
+}
+
+/// An image whose header has been read.
+pub(super) trait Decoder {
+    /// The size as stored, before any turn.
+    fn size(&self) -> Size;
+
+    /// `None` for an image of several channels.
+    fn channel(&self) -> Option<Channel>;
+
+    /// Red, green and blue. Only `rows` of the result are sure to hold the image.
+    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, Fault>;
+
+    /// The values of an image that has a `channel`, each as the little-endian start of a pixel.
+    fn values(self: Box<Self>) -> Result<Raster, Fault>;
+}
+
+/// All pixels of a raster that has not been cropped.
+pub(super) fn pixels(raster: &mut Raster) -> &mut [Pixel] {
+    raster.bytes_mut().as_chunks_mut::<PIXEL>().0
+}
+
+/// Replaces each pixel of a raster that has not been cropped.
+pub(super) fn mapped(mut raster: Raster, change: impl Fn(Pixel) -> Pixel) -> Raster {
+    for pixel in pixels(&mut raster) {
+        *pixel = change(*pixel);
+    }
+    raster
+}
+
+/// The sample at `place` in a row of samples of 1, 2, 4 or 8 bits, the highest bits first.
+pub(super) fn packed_sample(row: &[u8], place: usize, bits: usize) -> u8 {
+    let start = place * bits;
+    (row[start / 8] >> (8 - bits - start % 8)) & (u8::MAX >> (8 - bits))
+}

@@ -1,0 +1,34 @@
+//! The segments of a JPEG file.
+
+pub(super) const START_OF_SCAN: u8 = 0xDA;
+pub(super) const END_OF_IMAGE: u8 = 0xD9;
+
+pub(super) struct Segment<'a> {
+    pub marker: u8,
+    /// The place of `content` in the file.
+    pub start: usize,
+    pub content: &'a [u8],
+}
+
+/// The segments up to and with the image's end marker. Coded pixels and stray bytes are passed over.
+pub(super) fn segments(bytes: &[u8]) -> impl Iterator<Item = Segment<'_>> {
+    let mut place = 0;
+    std::iter::from_fn(move || {
+        // A stuffed zero, padding, a restart and the start of the image have no length.
+        let is_marker = |pair: &[u8]| pair[0] == 0xFF && !matches!(pair[1], 0 | 1 | 0xD0..=0xD8 | 0xFF);
+        place += bytes.get(place..)?.windows(2).position(is_marker)?;
+        let (marker, start) = (bytes[place + 1], place + 4);
+        if marker == END_OF_IMAGE {
+            place = bytes.len();
+            return Some(Segment { marker, start, content: &[] });
+        }
+        let length = u16::from_be_bytes(*bytes[place + 2..].first_chunk()?);
+        place = start + usize::from(length.saturating_sub(2));
+        Some(Segment { marker, start, content: bytes.get(start..place)? })
+    })
+}
+
+/// The segments before the first scan.
+pub(super) fn headers(bytes: &[u8]) -> impl Iterator<Item = Segment<'_>> {
+    segments(bytes).take_while(|segment| segment.marker != START_OF_SCAN)
+}
