@@ -110,7 +110,6 @@ def huge_jpeg():
 BAD = {
     "empty": (b"", "empty"),
     "html": (b"<html>404</html>", "not a JPEG"),
-    "gif": (encoded(PHOTO, "GIF"), "GIF image"),
     "header only": (JPEGS["4:2:0"][:200], "damaged"),
     **{f"half {kind}": (halved(JPEGS[kind]), "cut short") for kind in ("4:2:0", "progressive", "restarts")},
     "last bytes lost": (JPEGS["4:2:0"][:-40], "cut short"),

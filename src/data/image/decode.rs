@@ -8,9 +8,11 @@ use image::{DynamicImage, ImageFormat, RgbaImage};
 use super::common::Common;
 use super::decoder::{Channel, Decoder, Fault, mapped, pixels};
 use super::format::{Format, unknown};
-use super::jpeg::Jpeg;
-use super::orientation;
+use super::gif::Gif;
+use super::pnm::Pnm;
 use super::raster::{PIXEL, Raster, Size};
+use super::tiff::Tiff;
+use super::{jpeg, orientation};
 use crate::error::ReadError;
 use crate::tensor::DType;
 
@@ -25,22 +27,27 @@ pub struct Encoded<'a> {
     orientation: Orientation,
 }
 
-fn explain(format: Format, fault: Fault) -> String {
+fn explain(format: Format, fault: Fault) -> ReadError {
     let name = format.name();
     match fault {
-        Fault::Damaged(cause) => format!("the {name} image is damaged ({})", cause.trim_end()),
+        Fault::Damaged(cause) => format!("the {name} image is damaged ({})", cause.trim_end()).into(),
         Fault::Unsupported(feature) => {
             format!("the {name} image uses a feature that is not supported ({feature}); convert it to PNG")
+                .into()
         }
+        Fault::System(error) => error,
     }
 }
 
 fn decoder_of(format: Format, bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, Fault> {
     Ok(match format {
-        Format::Jpeg => Box::new(Jpeg::open(bytes)?),
+        Format::Jpeg => jpeg::open(bytes)?,
         Format::Png => Box::new(Common::open(bytes, ImageFormat::Png)?),
         Format::WebP => Box::new(Common::open(bytes, ImageFormat::WebP)?),
         Format::Bmp => Box::new(Common::open(bytes, ImageFormat::Bmp)?),
+        Format::Tiff => Box::new(Tiff::open(bytes)?),
+        Format::Gif => Box::new(Gif::open(bytes)?),
+        Format::Pnm => Box::new(Pnm::open(bytes).ok_or_else(Fault::cut_short)?),
     })
 }
 
@@ -57,18 +64,20 @@ fn turned(mut raster: Raster, orientation: Orientation) -> Raster {
 }
 
 impl<'a> Encoded<'a> {
-    /// With `follows_exif`, the image is turned upright as its orientation tag says.
+    /// With `follows_exif`, the image is turned upright as its orientation tag says. A TIFF always is, as
+    /// in Pillow.
     pub fn open(bytes: &'a [u8], follows_exif: bool) -> Result<Self, String> {
         let format = Format::of(bytes).ok_or_else(|| unknown(bytes))?;
-        let decoder = decoder_of(format, bytes).map_err(|fault| explain(format, fault))?;
+        let decoder = decoder_of(format, bytes).map_err(|fault| explain(format, fault).to_string())?;
         let stored = decoder.size().checked()?;
-        let orientation = if follows_exif { orientation::of(format, bytes) } else { None };
+        let orientation =
+            if follows_exif || format == Format::Tiff { orientation::of(format, bytes) } else { None };
         Ok(Self { format, decoder, stored, orientation: orientation.unwrap_or(Orientation::NoTransforms) })
     }
 
-    /// Whether `decode` turns or mirrors it.
+    /// Whether `follows_exif` has it turned or mirrored, which it otherwise would not be.
     pub fn is_turned(&self) -> bool {
-        self.orientation != Orientation::NoTransforms
+        self.orientation != Orientation::NoTransforms && self.format != Format::Tiff
     }
 
     pub fn size(&self) -> Size {
@@ -95,7 +104,7 @@ impl<'a> Encoded<'a> {
     /// Only `rows` of the result are sure to hold the image.
     pub fn decode(self, rows: Range<usize>) -> Result<Raster, ReadError> {
         self.ask_for_memory()?;
-        let rows = if self.is_turned() { 0..self.stored.height } else { rows };
+        let rows = if self.orientation == Orientation::NoTransforms { rows } else { 0..self.stored.height };
         let raster = self.decoder.colours(rows).map_err(|fault| explain(self.format, fault))?;
         Ok(turned(raster, self.orientation))
     }

@@ -5,16 +5,16 @@ use std::io;
 use std::ops::Range;
 
 use super::raster::{PIXEL, Pixel, Raster, Size};
+use crate::error::ReadError;
 use crate::tensor::DType;
-
-/// The red, green and blue of each index.
-pub(super) type Palette = [[u8; 3]; 256];
 
 /// Why a file gives no image.
 pub(super) enum Fault {
     Damaged(String),
     /// The file may be sound, but uses the feature that this names.
     Unsupported(String),
+    /// The system has refused memory or a thread.
+    System(ReadError),
 }
 
 impl Fault {
@@ -33,7 +33,11 @@ impl Fault {
 
 impl From<io::Error> for Fault {
     fn from(cause: io::Error) -> Self {
-        if cause.kind() == io::ErrorKind::UnexpectedEof { Self::cut_short() } else { Self::damaged(cause) }
+        match cause.kind() {
+            io::ErrorKind::UnexpectedEof => Self::cut_short(),
+            _ if cause.raw_os_error().is_some() => Self::System(cause.into()),
+            _ => Self::damaged(cause),
+        }
     }
 }
 

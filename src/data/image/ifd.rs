@@ -63,9 +63,18 @@ impl<'a> Directory<'a> {
             (length > 0).then_some(field)
         })
     }
+
+    /// The first value of a tag that holds whole numbers.
+    pub fn whole(&self, tag: u16) -> Option<usize> {
+        Some(self.field(tag)?.number(0)? as usize)
+    }
 }
 
 impl Field<'_> {
+    pub fn count(&self) -> usize {
+        value_bytes(self.kind).map_or(0, |bytes| self.bytes.len() / bytes)
+    }
+
     /// The value at `place`. Text has no numbers.
     pub fn number(&self, place: usize) -> Option<f64> {
         let bytes = self.bytes.chunks_exact(value_bytes(self.kind)?).nth(place)?;

@@ -1,17 +1,20 @@
 //! Encoded images, and the transforms that make tensors of them.
 
+mod colour;
 mod common;
 mod decode;
 mod decoder;
 mod draw;
 mod format;
+mod gif;
 mod ifd;
 mod jpeg;
-mod markers;
 mod orientation;
 mod output;
+mod pnm;
 mod raster;
 mod recipe;
+mod tiff;
 mod transform;
 
 pub use decode::Encoded;

@@ -8,9 +8,10 @@ use image::metadata::Orientation;
 
 use super::format::Format;
 use super::ifd::{Directory, unsigned};
-use super::markers;
+use super::jpeg;
 
 const ORIENTATION_TAG: u16 = 274;
+const XMP_TAG: u16 = 700;
 const EXIF_PREFIX: &[u8] = b"Exif\0\0";
 const XMP_PREFIX: &[u8] = b"http://ns.adobe.com/xap/1.0/\0";
 const APP1: u8 = 0xE1;
@@ -29,7 +30,11 @@ pub(super) fn of(format: Format, bytes: &[u8]) -> Option<Orientation> {
         Format::Jpeg => in_jpeg(bytes),
         Format::Png => in_png(bytes),
         Format::WebP => in_webp(bytes),
-        Format::Bmp => return None,
+        Format::Tiff => {
+            let xmp = Directory::first(bytes)?.field(XMP_TAG).map(|xmp| xmp.bytes.into());
+            Metadata { exif: Some(bytes.into()), xmp }
+        }
+        Format::Bmp | Format::Gif | Format::Pnm => return None,
     };
     let mut exif = exif.as_deref().unwrap_or_default();
     while let Some(rest) = exif.strip_prefix(EXIF_PREFIX) {
@@ -52,7 +57,7 @@ fn in_xmp(xmp: &[u8]) -> Option<u8> {
 /// EXIF data that is too long for one segment goes on in the next.
 fn in_jpeg(bytes: &[u8]) -> Metadata<'_> {
     let mut found = Metadata::default();
-    for segment in markers::headers(bytes).filter(|segment| segment.marker == APP1) {
+    for segment in jpeg::headers(bytes).filter(|segment| segment.marker == APP1) {
         if let Some(part) = segment.content.strip_prefix(EXIF_PREFIX) {
             match &mut found.exif {
                 Some(exif) => exif.to_mut().extend(part),

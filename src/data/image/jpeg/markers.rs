@@ -1,12 +1,17 @@
 //! The segments of a JPEG file.
 
+use std::ops::Range;
+
 pub(super) const START_OF_SCAN: u8 = 0xDA;
 pub(super) const END_OF_IMAGE: u8 = 0xD9;
+pub(super) const NUMBER_OF_LINES: u8 = 0xDC;
+pub(super) const JFIF: u8 = 0xE0;
+pub(super) const ADOBE: u8 = 0xEE;
 
-pub(super) struct Segment<'a> {
+pub struct Segment<'a> {
     pub marker: u8,
-    /// The place of `content` in the file.
-    pub start: usize,
+    /// Its bytes in the file, from the marker on.
+    pub place: Range<usize>,
     pub content: &'a [u8],
 }
 
@@ -17,18 +22,18 @@ pub(super) fn segments(bytes: &[u8]) -> impl Iterator<Item = Segment<'_>> {
         // A stuffed zero, padding, a restart and the start of the image have no length.
         let is_marker = |pair: &[u8]| pair[0] == 0xFF && !matches!(pair[1], 0 | 1 | 0xD0..=0xD8 | 0xFF);
         place += bytes.get(place..)?.windows(2).position(is_marker)?;
-        let (marker, start) = (bytes[place + 1], place + 4);
+        let (marker, start) = (bytes[place + 1], place);
         if marker == END_OF_IMAGE {
             place = bytes.len();
-            return Some(Segment { marker, start, content: &[] });
+            return Some(Segment { marker, place: start..start + 2, content: &[] });
         }
         let length = u16::from_be_bytes(*bytes[place + 2..].first_chunk()?);
-        place = start + usize::from(length.saturating_sub(2));
-        Some(Segment { marker, start, content: bytes.get(start..place)? })
+        place = start + 2 + usize::from(length.max(2));
+        Some(Segment { marker, place: start..place, content: bytes.get(start + 4..place)? })
     })
 }
 
 /// The segments before the first scan.
-pub(super) fn headers(bytes: &[u8]) -> impl Iterator<Item = Segment<'_>> {
+pub fn headers(bytes: &[u8]) -> impl Iterator<Item = Segment<'_>> {
     segments(bytes).take_while(|segment| segment.marker != START_OF_SCAN)
 }
