@@ -70,7 +70,8 @@ def tiled_tiff(pixels: np.ndarray, tags: dict[int, list[int]], planar: bool = Fa
     layout |= {284: [1 + planar], 322: [32], 323: [16], 324: offsets, 325: [*map(len, tiles)]}
     values, entries = b"", b""
     for tag, numbers in sorted((layout | tags).items()):
-        entries += struct.pack(">HHII", tag, 4, len(numbers), end + len(values) if numbers[1:] else numbers[0])
+        value_or_place = numbers[0] if len(numbers) == 1 else end + len(values)
+        entries += struct.pack(">HHII", tag, 4, len(numbers), value_or_place)
         values += struct.pack(f">{len(numbers)}I", *numbers)
     directory = struct.pack(">H", len(entries) // 12) + entries + bytes(4)
     return b"MM\0*" + struct.pack(">I", end + len(values)) + b"".join(tiles) + values + directory

@@ -18,6 +18,7 @@ PIXELS = np.asarray(PHOTO)
 GREY = PIXELS[..., 1]
 DEEP = GREY.astype(np.uint16) * 256 + PIXELS[..., 0]
 BITS = Image.fromarray(GREY > 120)
+YCBCR = PHOTO.convert("YCbCr")
 CLEAR = Image.merge("RGBA", [*PHOTO.split(), PHOTO.convert("L").rotate(180)])
 
 
@@ -120,7 +121,7 @@ FACTORS = ["31", "33", "311111", "321111", "131111", "113131", "313131", "411111
 FACTORS += ["112222", "122111", "221212", "411112", "412211", "31111131", "22111122", "12211121"]
 CLOSE = {
     **{f"tiff jpeg {mode}": tiff(MODES[mode], "jpeg") for mode in ("L", "LA", "RGB", "RGBA", "CMYK")},
-    **{f"tiff YCbCr {method}": tiff(PHOTO.convert("YCbCr"), method) for method in ("raw", "tiff_lzw", "jpeg")},
+    **{f"tiff YCbCr {method}": tiff(YCBCR, method) for method in ("raw", "tiff_lzw", "jpeg")},
     "tiff LAB": tiff(PHOTO.convert("LAB")),
     **{f"jpeg factors {factors}": sampled_jpeg([*bytes.fromhex(factors)]) for factors in FACTORS},
     "jpeg factor 3 rgb": sampled_jpeg([0x31, 0x11, 0x11], header=adobe(0)),
@@ -215,7 +216,7 @@ def test_a_bad_file_is_an_error_with_its_path(kind):
 
 @pytest.mark.parametrize(
     "text",
-    ["P1 is the top priority", "P2 10 20 30 items", "P5 2023 12 25 notes", "GIF89a is a format", "II* and MM"],
+    ["P1 is urgent", "P2 10 20 30 items", "P5 2023 12 25 notes", "GIF89a is a format", "II* and MM"],
 )
 def test_text_that_starts_like_an_image_is_none(text):
     with pytest.raises(OSError, match="it is not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image"):
@@ -271,7 +272,7 @@ TURNED = {
     "png prefix": png_with(b"eXIf", PREFIX + SIDEWAYS),
     "png text": png_with(b"tEXt", b"exif\0" + SIDEWAYS),
     "png raw profile": png_with(b"tEXt", b"Raw profile type exif\0" + RAW_PROFILE),
-    "png packed raw profile": png_with(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(RAW_PROFILE), -12),
+    "png packed profile": png_with(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(RAW_PROFILE), -12),
     "png xmp": png_with(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + XMP),
     "png packed xmp": png_with(b"iTXt", b"XML:com.adobe.xmp\0\1\0en\0\0" + zlib.compress(XMP), -12),
     # Pillow takes one prefix off as it saves.

@@ -75,6 +75,14 @@ pub(super) trait Decoder {
     fn values(self: Box<Self>) -> Result<Raster, Fault>;
 }
 
+/// Zeros, or an error where `vec!` would abort. Their pages cost nothing until they are written.
+pub(super) fn zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>, Fault> {
+    let mut room = Vec::<T>::new();
+    room.try_reserve_exact(len).map_err(|cause| Fault::System(cause.into()))?;
+    drop(std::hint::black_box(room));
+    Ok(vec![T::default(); len])
+}
+
 /// All pixels of a raster that has not been cropped.
 pub(super) fn pixels(raster: &mut Raster) -> &mut [Pixel] {
     raster.bytes_mut().as_chunks_mut::<PIXEL>().0

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use super::colour;
-use super::decoder::{Channel, Decoder, Fault, packed_sample, pixels};
+use super::decoder::{Channel, Decoder, Fault, packed_sample, pixels, zeroed};
 use super::ifd::unsigned;
 use super::raster::{Pixel, Raster, Size};
 use crate::tensor::DType;
@@ -139,7 +139,7 @@ impl<'a> Pnm<'a> {
             levels.get(sample as usize).copied().ok_or_else(|| Fault::damaged("a pixel is above the maximum"))
         };
         let (mut raster, mut rest) = (Raster::new(self.size), Words(self.body));
-        let mut samples = vec![0; channels * self.size.width];
+        let mut samples = zeroed(channels * self.size.width)?;
         let Size { height, width } = self.size;
         for row in 0..height {
             self.read_row(&mut rest, &mut samples)?;

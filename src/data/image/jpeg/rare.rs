@@ -76,7 +76,12 @@ impl Rare {
             size.height =
                 u16::from_be_bytes(*lines.ok_or_else(|| Fault::damaged("it states no height"))?).into();
         }
-        Ok(Self { bytes: plain(bytes, size), size, is_grey: frame.components.len() == 1 })
+        let bytes = plain(bytes, size);
+        // A damaged header is an error now, before anyone relies on the size.
+        if frame.has_usual_sampling() {
+            Jpeg::open(&bytes)?;
+        }
+        Ok(Self { bytes, size, is_grey: frame.components.len() == 1 })
     }
 
     /// The colour space, by the rules of libjpeg.

@@ -7,7 +7,7 @@ use flate2::bufread::ZlibDecoder;
 use weezl::{BitOrder, LzwStatus};
 
 use super::fax::{self, Coding};
-use crate::data::image::decoder::Fault;
+use crate::data::image::decoder::{Fault, zeroed};
 use crate::data::image::ifd::Directory;
 use crate::data::image::jpeg;
 use crate::data::image::raster::Size;
@@ -104,9 +104,7 @@ impl<'a> Compression<'a> {
         if self.has_low_bits_first && !self.is_jpeg() {
             stored = stored.iter().map(|byte| byte.reverse_bits()).collect();
         }
-        // The system's refusal must be an error, and zeroed pages cost nothing until they are written.
-        Vec::<u8>::new().try_reserve_exact(wanted).map_err(|cause| Fault::System(cause.into()))?;
-        let mut rows = vec![0; wanted];
+        let mut rows = zeroed(wanted)?;
         match self.method {
             Method::None => rows.copy_from_slice(&stored),
             Method::Fax(_) if shape.channels * shape.bits != 1 => {

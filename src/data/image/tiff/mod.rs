@@ -12,7 +12,7 @@ use std::ops::Range;
 use self::compression::{Compression, Shape};
 use self::samples::{Meaning, Predictor, Storage};
 use super::colour;
-use super::decoder::{Channel, Decoder, Fault, pixels};
+use super::decoder::{Channel, Decoder, Fault, pixels, zeroed};
 use super::ifd::{Directory, Field};
 use super::raster::{Raster, Size};
 
@@ -110,7 +110,8 @@ impl<'a> Tiff<'a> {
             let shape = Shape { rows: height, tile: *tile, channels, bits: storage.bits };
             let planes = (0..self.planes).map(|plane| self.unpack(plane * down * across + number, shape));
             let mut planes = planes.collect::<Result<Vec<_>, _>>()?;
-            let mut samples = vec![vec![0; width * channels]; self.planes];
+            let mut samples =
+                planes.iter().map(|_| zeroed(width * channels)).collect::<Result<Vec<_>, _>>()?;
             for row in 0..height {
                 for (plane, samples) in planes.iter_mut().zip(&mut samples) {
                     let bytes = &mut plane[row * shape.row_bytes()..][..shape.row_bytes()];
