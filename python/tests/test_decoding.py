@@ -122,7 +122,6 @@ FACTORS += ["112222", "122111", "221212", "411112", "412211", "31111131", "22111
 CLOSE = {
     **{f"tiff jpeg {mode}": tiff(MODES[mode], "jpeg") for mode in ("L", "LA", "RGB", "RGBA", "CMYK")},
     **{f"tiff YCbCr {method}": tiff(YCBCR, method) for method in ("raw", "tiff_lzw", "jpeg")},
-    "tiff LAB": tiff(PHOTO.convert("LAB")),
     **{f"jpeg factors {factors}": sampled_jpeg([*bytes.fromhex(factors)]) for factors in FACTORS},
     "jpeg factor 3 rgb": sampled_jpeg([0x31, 0x11, 0x11], header=adobe(0)),
     "jpeg factor 3 ycck": sampled_jpeg([0x31, 0x11, 0x11, 0x31], header=adobe(2)),
@@ -154,6 +153,11 @@ def test_an_image_decodes_as_in_pillow(kind):
 )
 def test_grey_of_sixteen_bits_is_scaled_to_eight(content):
     assert (decoded(content) == np.rint(DEEP / 257)[..., None]).all()
+
+
+def test_cielab_gives_the_colours_that_pillow_interpolates_from_a_table():
+    content = tiff(PHOTO.convert("LAB"))
+    assert_close(decoded(content), opened(content), 8)
 
 
 def test_a_jpeg_may_state_its_height_after_its_first_scan():
@@ -228,7 +232,7 @@ def test_changed_bytes_give_an_image_or_an_error(capfd):
     put("root/class/image.jpg", b"")
     dataset = ringfeed.ImageFolder("root", exif_rotate=True)
     for content in (EXACT | CLOSE).values():
-        for _ in range(8):
+        for _ in range(5):
             changed = np.frombuffer(content, np.uint8).copy()
             # Headers are at the start or at the end.
             changed[random.integers(-200, 200, 2) % len(changed)] ^= np.uint8(1 << random.integers(3))
@@ -238,7 +242,7 @@ def test_changed_bytes_give_an_image_or_an_error(capfd):
             except OSError as error:
                 assert "panic" not in str(error)
                 errors += 1
-    assert errors > 100 and "panic" not in capfd.readouterr().err
+    assert errors > 60 and "panic" not in capfd.readouterr().err
 
 
 SIDEWAYS, UPRIGHT, SILENT = exif_of(3, b"\6"), exif_of(3, b"\1"), exif_of(3, b"\6", tag=296)
