@@ -81,7 +81,8 @@ def test_an_error_of_the_system_has_its_errno_and_is_not_remembered(write):
     last = max(path for path in Path().rglob("*") if path.is_file())
     last.rename("away")
     missing = failure(lambda: dataset[-1])
-    assert type(missing) is FileNotFoundError and missing.errno == errno.ENOENT
+    # An image is one missing sample, and any other file takes many with it.
+    assert missing.errno == (errno.ENOENT if write is images else errno.ESTALE)
     Path("away").rename(last)
     assert_same(dataset[-1], expected)
 

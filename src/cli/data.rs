@@ -27,7 +27,7 @@ pub(super) struct DataFlags {
     /// Read DATA as tokens, this many to a sample and one more as its label
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Data")]
     window: Option<u32>,
-    /// The tokens' type, in a file with no header [default: u16]
+    /// The tokens' type, needed for a file that does not state it
     #[arg(long, value_name = "TYPE", ignore_case = true, requires = "window", help_heading = "Data")]
     token_type: Option<TokenType>,
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::prepare::warn_of_scale;
 use super::{print, written_to_stdout};
-use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, as_text};
+use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, TokenType, as_text};
 use crate::data::{Dataset, Loader, OnError};
 use crate::error::{Attempt, Error, Result};
 use crate::model::softmax;
@@ -27,6 +27,9 @@ pub(super) struct Arguments {
     /// Labels to score the predictions against, if DATA does not hold them
     #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
+    /// The tokens' type, in a file that does not state it [default: the one that training was given]
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    token_type: Option<TokenType>,
     /// Write to this file instead of standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -104,7 +107,9 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
     if let Some(input) = [data, &arguments.run].into_iter().chain(labels).find(|input| is_output(input)) {
         return Err(Error::in_file(input, "--out would overwrite this input"));
     }
-    let table = files::open(Some(data), labels.as_deref(), &encoding.hints(), Purpose::Predicting)?.main;
+    let mut hints = encoding.hints();
+    hints.media.token_type = arguments.token_type.or(hints.media.token_type);
+    let table = files::open(Some(data), labels.as_deref(), &hints, Purpose::Predicting)?.main;
     table.check_values()?;
     warn_of_scale(encoding, &table);
     let mut table = Arc::new(table);

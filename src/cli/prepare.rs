@@ -40,6 +40,7 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
         ));
     }
     config.transform = tables.main.media.transform.clone();
+    config.token_type = hints.media.token_type;
 
     let (seed, mut rows) = (*config.seed.get_or_insert(0), (0..tables.main.rows()).collect());
     let mut split = |own: &Option<Table>, setting: &mut Option<f64>, default, flag| match own {

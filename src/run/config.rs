@@ -112,7 +112,7 @@ pub struct Config {
     /// Read DATA as tokens, and predict each from this many before it
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Data")]
     pub window: Option<u32>,
-    /// The tokens' type, in a file with no header [default: u16]
+    /// The tokens' type, needed for a file that does not state it
     #[arg(long, value_name = "TYPE", ignore_case = true, help_heading = "Data")]
     pub token_type: Option<TokenType>,
     /// What a sample that cannot be read does: end the run, or give its place to another [default: fail]
@@ -244,11 +244,13 @@ impl Config {
     pub fn hints(&self) -> Hints {
         let mut hints =
             Hints::new(self.label_column.clone(), self.ignore_columns.clone().unwrap_or_default());
+        // Only settings that a run stored have a version, and there no token type means `u16`.
+        let is_new_token_run = self.window.is_some() && self.version.is_none();
         hints.media = Media {
             transform: self.transform.clone(),
             exif_rotate: self.exif_rotate.filter(|&rotates| rotates),
             window: self.window,
-            token_type: self.token_type,
+            token_type: self.token_type.or(is_new_token_run.then_some(TokenType::Stated)),
         };
         hints
     }

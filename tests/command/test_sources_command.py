@@ -145,6 +145,28 @@ def test_a_pattern_keeps_its_splits_apart_and_an_unused_folder_is_mentioned():
     assert "train_2 is not used" in ringfeed("check", "photos").stderr
 
 
+def test_a_splits_folder_beats_a_files_name_and_no_file_is_lost_in_silence():
+    def write(name, rows):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"x": range(rows), "label": [0, 1] * (rows // 2)}), f"{name}.parquet")
+
+    def sizes(path):
+        return {split["split"]: split["samples"] for split in checked(path)}
+
+    for name, rows in {"train/a": 2, "train/dev_forums": 4, "test/train": 8, "train/_temporary/a": 2}.items():
+        write(f"a/{name}", rows)
+    assert sizes("a") == {"train": 6, "test": 8}
+    write("a/extra", 2)
+    assert "extra.parquet belongs to none of the splits" in refusal("train", "a")
+    for name, rows in {"train": 2, "validation": 4, "eval": 6, "unsupervised": 8}.items():
+        write(f"b/{name}-00000-of-00001", rows)
+    assert sizes("b") == {"train": 2, "validation": 4, "test": 6}
+    assert "`unsupervised` of b is not used" in ringfeed("check", "b").stderr
+    for name in ("train_sft", "train_gen"):
+        write(f"c/{name}-00000-of-00001", 2)
+    assert "which of train_gen, train_sft is the train split" in refusal("train", "c")
+
+
 def test_a_row_with_a_null_or_an_unknown_class_is_named_or_skipped():
     pq.write_table(pa.table({"x": [None, *range(99)], "label": [0] * 50 + [1] * 50}), "a.parquet")
     assert "row 0 of" in refusal("train", "a.parquet")
@@ -293,11 +315,32 @@ def test_a_model_learns_the_next_token():
         tokens[7000:].astype(np.uint16).tofile("data/test.bin"),
     )
     assert "--window" in refusal("train", "data") and "--window" in refusal("train", "data/train.bin")
-    assert train("data", "--window", 3, *QUICK)["test_accuracy"] == 1
+    assert "--token-type" in refusal("train", "data", "--window", 3)
+    assert "--token-type" in refusal("check", "data", "--window", 3)
+    typed = ["--token-type", "uint16"]
+    assert train("data", "--window", 3, *typed, *QUICK)["test_accuracy"] == 1
     assert [int(row["prediction"]) for row in predictions("data")] == tokens[7003::3].tolist()
     assert "--token-type" in refusal("train", "data", "--window", 3, "--token-type", "uint32")
-    assert checked("data", "--window", 3)[0]["columns"][0]["shapes"] == {"4": 2333}
-    assert "tokens: i64 [1025]" in ringfeed("bench", "data", "--window", 1024, "--seconds", 0.02).stderr
+    assert checked("data", "--window", 3, *typed)[0]["columns"][0]["shapes"] == {"4": 2333}
+    benched = ringfeed("bench", "data", "--window", 1024, *typed, "--seconds", 0.02)
+    assert "tokens: i64 [1025]" in benched.stderr
+
+
+def test_a_run_on_tokens_that_state_their_type_assumes_none_for_others():
+    tokens = np.arange(300, dtype=np.uint32) % 7
+    np.save("a.npy", tokens), tokens.tofile("b.bin")
+    train("a.npy", "--window", 2, *QUICK)
+    assert train("--resume", "--epochs", 11)["epochs"] == 11
+    assert "--token-type" in refusal("predict", "run", "b.bin")
+    assert predictions("b.bin", "--token-type", "uint32") == predictions("a.npy")
+
+
+def test_a_run_that_format_1_stored_with_no_token_type_still_predicts_and_resumes():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "tokens-v1", ".", dirs_exist_ok=True)
+    expected = np.fromfile("tokens.bin", np.uint16)[2::2].tolist()
+    for epochs in (6, 7):
+        assert [int(row["prediction"]) for row in predictions("tokens.bin")] == expected
+        assert train("--resume", "--epochs", epochs)["epochs"] == epochs
 
 
 def test_a_run_on_images_that_format_1_stored_still_predicts_and_resumes():

@@ -23,12 +23,9 @@ pub enum TokenType {
     U32,
     #[value(alias = "int64")]
     I64,
-}
-
-impl From<TokenType> for DType {
-    fn from(kind: TokenType) -> Self {
-        [Self::U8, Self::U16, Self::U32, Self::I64][kind as usize]
-    }
+    /// Each file has to state its type. This is what a run stores if the user gave none.
+    #[value(skip)]
+    Stated,
 }
 
 /// What the user said about images and tokens.
@@ -43,6 +40,18 @@ pub struct Media {
 impl Media {
     pub(super) fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// The type of the tokens in files that do not state theirs. A stored run or model that has no
+    /// `token_type` at all was trained on `u16`.
+    pub(super) fn token_dtype(&self) -> Option<DType> {
+        match self.token_type {
+            Some(TokenType::U8) => Some(DType::U8),
+            Some(TokenType::U16) | None => Some(DType::U16),
+            Some(TokenType::U32) => Some(DType::U32),
+            Some(TokenType::I64) => Some(DType::I64),
+            Some(TokenType::Stated) => None,
+        }
     }
 
     /// What is done to an image for predicting, if the data was images.

@@ -1,5 +1,6 @@
 //! Tells whether a path holds images, shards, Parquet, safetensors or tokens, and finds its splits.
 
+use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -13,12 +14,11 @@ use super::names;
 use super::{Hints, Purpose};
 use crate::data::image::Format;
 use crate::data::source::{
-    Bulletin, Ending, OpenStore, Origin, Split, Windows, is_folder, is_litter, look_up, tensor_names,
+    Bulletin, Ending, OpenStore, Origin, Split, Windows, divide, is_folder, is_litter, look_up, tensor_names,
     unless_missing,
 };
 use crate::error::{Error, Result};
 use crate::process::warn;
-use crate::tensor::DType;
 
 /// The entries of a folder that are looked at to tell what it holds.
 const GLANCE: usize = 10_000;
@@ -47,11 +47,11 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
         Some(_) if look_up(path)?.is_some_and(|found| found.is_file()) => {
             vec![(Split::Train, vec![path.to_owned()])]
         }
-        Some(ending) => file_splits(ending.list(path)?),
+        Some(ending) => file_splits(path, ending)?,
     };
     let mut columns = [None, None, None];
     if let (Origin::Safetensors, [(_, files)]) = (origin, &found[..]) {
-        let (files, names) = (files.clone(), tensor_names(&Ending::SAFETENSORS.expand(files, None)?[0])?);
+        let (files, names) = (files.clone(), tensor_names(&files[0])?);
         let splits: Vec<_> =
             Split::ALL.into_iter().filter(|&split| !names::of_split(&names, split).is_empty()).collect();
         if !splits.is_empty() {
@@ -79,7 +79,7 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
 
 fn origin_of(path: &Path, hints: &Hints) -> Result<Option<Origin>> {
     if let Some(window) = hints.media.window {
-        let dtype = hints.media.token_type.map(DType::from);
+        let dtype = hints.media.token_dtype();
         return Ok(Some(Origin::Tokens(Windows {
             dtype,
             length: window as usize + 1,
@@ -129,9 +129,13 @@ fn folder_origin(folder: &Path) -> Result<Option<Origin>> {
     let (mut images, mut others) = (0, [0; BY_ENDING.len()]);
     let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
     for entry in walk.filter_entry(|entry| !is_litter(entry.file_name())).take(GLANCE) {
+        let path = entry.as_ref().map_or_else(walkdir::Error::path, |entry| Some(entry.path()));
+        let below = path.and_then(|path| path.strip_prefix(folder).ok());
+        let is_scratch =
+            below.is_some_and(|below| below.iter().any(|name| Ending::PARQUET.passes_over(name)));
         let entry = match entry.map_err(|cause| Error::reading(folder, cause)) {
             // Somebody else's folder beside the tables is no part of the data.
-            Err(error) if has_tables && error.raw_os_error() == Some(libc::EACCES) => None,
+            Err(error) if (has_tables || is_scratch) && error.raw_os_error() == Some(libc::EACCES) => None,
             entry => unless_missing(entry)?,
         };
         let Some(entry) = entry.filter(|entry| !entry.file_type().is_dir()) else { continue };
@@ -186,8 +190,9 @@ fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
     let root = &unwrapped(root)?;
     let mut all = folders(root, usize::MAX)?;
     all.sort();
-    let named =
-        all.iter().filter_map(|path| Some((Split::of_path(path.file_name()?.as_ref())?, vec![path.clone()])));
+    let named = all
+        .iter()
+        .filter_map(|path| Some((Split::of_name(&path.file_name()?.to_string_lossy())?, vec![path.clone()])));
     let mut splits: Vec<_> = named.collect();
     splits.sort_by_key(|(split, _)| *split);
     let is_all = splits.len() == all.len();
@@ -207,15 +212,14 @@ fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
     }
 }
 
-/// Files that name no split are the training data, unless others are named so.
-fn file_splits(files: Vec<(PathBuf, Option<Split>)>) -> Vec<(Split, Vec<PathBuf>)> {
-    let unnamed = files.iter().all(|(_, split)| *split != Some(Split::Train)).then_some(Split::Train);
-    let of = |wanted| {
-        files.iter().filter(move |(_, split)| split.or(unnamed) == Some(wanted)).map(|(path, _)| path.clone())
-    };
-    Split::ALL
-        .map(|split| (split, Vec::from_iter(of(split))))
-        .into_iter()
-        .filter(|(_, files)| !files.is_empty())
-        .collect()
+/// The splits of the files that `path` stands for.
+fn file_splits(path: &Path, ending: Ending) -> Result<Vec<(Split, Vec<PathBuf>)>> {
+    let files = ending.list(path)?;
+    let splits = divide(&files).map_err(|problem| Error::in_file(path, problem))?;
+    let used: HashSet<_> = splits.iter().flat_map(|(_, files)| files).collect();
+    let unused = files.iter().filter(|file| !used.contains(&file.path));
+    for name in unused.filter_map(|file| file.split.as_deref()).collect::<BTreeSet<_>>() {
+        warn(&format!("the split `{name}` of {} is not used", path.display()));
+    }
+    Ok(splits)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::digest::OpenStore;
 use super::folder::Folder;
-use super::paths::{Ending, Split};
+use super::paths::Ending;
 use super::reader::{Options, Reader};
 use super::shards::Shards;
 use super::store::{Pace, Store, Watch};
@@ -184,11 +184,7 @@ impl<'a> SourceBuilder<'a> {
 pub fn open_reader(builder: SourceBuilder<'_>) -> Result<Reader> {
     let SourceBuilder { origin, paths, split, options, mut watch } = builder;
     options.transform.check().map_err(Error::invalid)?;
-    let unknown =
-        |name| Error::invalid(format_args!("the split must be train, validation or test, not `{name}`"));
-    let split =
-        split.map(|name| Split::of_word(&name.to_lowercase()).ok_or_else(|| unknown(name))).transpose()?;
-    Reader::new(origin.open(&paths, split, options.columns.as_deref(), &mut *watch)?, options)
+    Reader::new(origin.open(&paths, split.as_deref(), options.columns.as_deref(), &mut *watch)?, options)
 }
 
 impl Origin {
@@ -206,7 +202,7 @@ impl Origin {
     pub(crate) fn open(
         self,
         paths: &[PathBuf],
-        split: Option<Split>,
+        split: Option<&str>,
         columns: Option<&[String]>,
         watch: &mut Watch<'_>,
     ) -> Result<Arc<OpenStore>> {

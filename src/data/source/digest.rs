@@ -73,19 +73,21 @@ fn hash_names(files: &[PathBuf], hasher: &mut Xxh3) {
 /// Adds the length of a file that is one of `files`, and its share of the pieces, evenly spread.
 /// A file that is no longer than those pieces is read whole.
 pub(super) fn hash_pieces(path: &Path, files: usize, hasher: &mut Xxh3) -> Result<()> {
-    let mut read = || -> io::Result<()> {
-        let file = File::open(path)?;
-        let len = file.metadata()?.len();
-        hasher.update(&len.to_le_bytes());
-        let pieces = ((PIECES / files).max(PIECES_PER_FILE) as u64).min(len.div_ceil(PIECE));
-        let mut piece = vec![0; len.min(PIECE) as usize];
-        let last_start = u128::from(len.saturating_sub(PIECE));
-        for number in 0..pieces {
-            let start = last_start * u128::from(number) / u128::from(pieces - 1).max(1);
-            file.read_exact_at(&mut piece, start as u64)?;
-            hasher.update(&piece);
-        }
-        Ok(())
-    };
-    read().map_err(|cause| Error::reading(path, cause))
+    let read = File::open(path).and_then(|file| read_pieces(&file, files, |piece| hasher.update(piece)));
+    read.map_err(|cause| Error::reading(path, cause))
+}
+
+/// Shows `take` what [`hash_pieces`] hashes of an open file.
+pub(super) fn read_pieces(file: &File, files: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+    let len = file.metadata()?.len();
+    take(&len.to_le_bytes());
+    let pieces = ((PIECES / files).max(PIECES_PER_FILE) as u64).min(len.div_ceil(PIECE));
+    let mut piece = vec![0; len.min(PIECE) as usize];
+    let last_start = u128::from(len.saturating_sub(PIECE));
+    for number in 0..pieces {
+        let start = last_start * u128::from(number) / u128::from(pieces - 1).max(1);
+        file.read_exact_at(&mut piece, start as u64)?;
+        take(&piece);
+    }
+    Ok(())
 }

@@ -11,7 +11,8 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::digest::{PIECES, hash_pieces};
 use super::names::Names;
-use super::paths::{Split, broken_link, is_litter, look_up, unless_missing};
+use super::paths::{broken_link, is_litter, look_up, unless_missing};
+use super::splits::Split;
 use super::store::{Cell, Column, Kind, Pace, Store};
 use crate::data::image::Format;
 use crate::error::{Error, ReadError, Result};

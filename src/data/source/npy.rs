@@ -1,8 +1,10 @@
-//! The header of a `.npy` array whose bytes can be used as they lie.
+//! The header of a `.npy` array, and how its elements are brought into the usual order.
 
+use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
 use npyz::{Endianness, NpyHeader, Order, TypeChar};
 
-use super::store::Kind;
+use super::store::{Cell, Kind};
+use crate::error::ReadError;
 use crate::tensor::{DType, byte_size};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
@@ -13,6 +15,10 @@ pub(super) struct Npy {
     /// Of the elements, in bytes.
     pub start: usize,
     pub len: usize,
+    pub is_big_endian: bool,
+    /// Whether the elements lie in another order than C's, with the first axis varying fastest.
+    pub is_fortran: bool,
+    element_size: usize,
 }
 
 impl Npy {
@@ -27,8 +33,6 @@ impl Npy {
         let header = NpyHeader::from_reader(&mut rest).map_err(|_| DAMAGED)?;
         let npyz::DType::Plain(plain) = header.dtype() else { return Err("a structured array".into()) };
         let dtype = match (plain.type_char(), plain.size_field()) {
-            _ if plain.endianness() == Endianness::Big => return Err("a big-endian array".into()),
-            _ if header.order() == Order::Fortran => return Err("an array in Fortran order".into()),
             (TypeChar::Bool | TypeChar::Uint, 1) => DType::U8,
             (TypeChar::Uint, 2) => DType::U16,
             (TypeChar::Uint, 4) => DType::U32,
@@ -47,8 +51,45 @@ impl Npy {
         Ok(Self {
             kind,
             len: byte_size(dtype, &shape).ok_or(DAMAGED)?,
+            is_big_endian: plain.endianness() == Endianness::Big,
+            is_fortran: header.order() == Order::Fortran
+                && shape.iter().filter(|&&extent| extent > 1).count() > 1,
+            element_size: dtype.size(),
             shape,
             start: bytes.len() - rest.len(),
         })
     }
+
+    /// Turns the whole file in `cell` into its array, little-endian and in C's order.
+    pub fn unpack(self, cell: &mut Cell) -> Result<(), ReadError> {
+        if self.is_fortran && self.len > 0 {
+            cell.bytes = self.transposed(&cell.bytes[self.start..])?;
+        } else {
+            cell.bytes.drain(..self.start);
+        }
+        if self.is_big_endian {
+            swap_bytes(&mut cell.bytes, self.element_size);
+        }
+        cell.shape = self.shape;
+        Ok(())
+    }
+
+    fn transposed(&self, elements: &[u8]) -> Result<Vec<u8>, ReadError> {
+        // To NumPy's axes, which vary from the fastest to the slowest, comes one for an element's bytes.
+        let mut shape = vec![self.element_size];
+        shape.extend(self.shape.iter().filter(|&&extent| extent > 1));
+        let stored =
+            ArrayViewD::from_shape(IxDyn(&shape).f(), elements).map_err(|cause| cause.to_string())?;
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(elements.len())?;
+        for element in stored.lanes(Axis(0)) {
+            bytes.extend(element);
+        }
+        Ok(bytes)
+    }
+}
+
+/// Turns big-endian numbers of `size` bytes into little-endian ones.
+pub(super) fn swap_bytes(numbers: &mut [u8], size: usize) {
+    numbers.chunks_exact_mut(size).for_each(<[u8]>::reverse);
 }

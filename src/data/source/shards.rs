@@ -2,38 +2,33 @@
 //! dot of the file name are one sample, and the rest of each name says which column it is.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::archive::{self, Entry};
 use super::files::{Files, Stamp};
+pub(super) use super::members::column_name;
+use super::members::{Extensions, KEY, Name, class};
 use super::names::Names;
 use super::npy::Npy;
-use super::paths::is_litter;
 use super::store::{Cell, Column, Kind, Pace, Store};
-use crate::data::image::Format;
 use crate::error::{Error, ReadError, Result};
-use crate::tensor::DType;
 
-/// More different extensions mean that the names do not follow the convention.
-const MAX_COLUMNS: usize = 256;
-/// Few, since a number among many class names is a name too.
-const PROBES: usize = 3;
-const KEY: usize = 0;
+/// The column of the members whose names have no dot.
+const NO_EXTENSION: &str = "no_extension";
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Member {
     start: u64,
     len: u32,
+    /// Until all shards are indexed, this is the number of its extension.
     column: u32,
 }
 
+#[derive(Default)]
 pub(super) struct Shards {
     files: Files,
     keys: Names,
@@ -43,216 +38,165 @@ pub(super) struct Shards {
     columns: Vec<Column>,
     /// Each column's members are `.npy` files.
     is_npy: Vec<bool>,
-    /// For each column, how many more members are looked at in search of one that shows its kind.
-    doubts: Vec<usize>,
-    by_extension: HashMap<Vec<u8>, u32>,
 }
 
-/// Images are one column whatever their format, and `cls` is the label.
-pub(super) fn column_name(extension: &str) -> &str {
-    let (stem, last) = extension.rsplit_once('.').unwrap_or(("image", extension));
-    match extension {
-        "cls" => "label",
-        _ if Format::is_extension(last.as_bytes()) => stem,
-        _ => extension,
-    }
+/// Shards that are being indexed.
+struct Indexer {
+    shards: Shards,
+    extensions: Extensions,
+    /// The columns that have a member which cannot be read, and what that member is.
+    unread: Vec<(String, String)>,
+    /// Whether the user chose the columns, and so may have left those out.
+    is_chosen: bool,
 }
 
-/// Keeps its buffer when the tar crate seeks past a small member.
-struct Skipping {
-    reader: BufReader<File>,
-    position: u64,
-}
-
-impl Read for Skipping {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.reader.read(buffer).inspect(|&len| self.position += len as u64)
-    }
-}
-
-impl Seek for Skipping {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.position = match to {
-            SeekFrom::Current(by) => {
-                self.reader.seek_relative(by).map(|()| self.position.wrapping_add_signed(by))?
+impl Indexer {
+    fn index(&mut self, path: &Path, pace: &mut Pace<'_, '_>) -> Result<()> {
+        let (file, stamp) = Stamp::open(path)?;
+        // `LICENSE.txt` is a note on the data, unless `LICENSE.jpg` comes next.
+        let mut notes: Vec<Entry> = Vec::new();
+        archive::walk(path, &file, stamp.len, |entry| {
+            let Some(name) = Name::of(&entry.name) else { return Ok(()) };
+            notes.retain(|note| Name::of(&note.name).is_some_and(|note| note.key == name.key));
+            if name.may_be_note() && !self.is_last_key(name.key) {
+                notes.push(entry);
+                return Ok(());
             }
-            _ => self.reader.seek(to)?,
+            for entry in notes.drain(..).chain([entry]) {
+                self.add(&entry, &file, path).map_err(|failure| {
+                    failure.about(format_args!(
+                        "{}: {}",
+                        path.display(),
+                        String::from_utf8_lossy(&entry.name)
+                    ))
+                })?;
+            }
+            pace.found(self.shards.rows())
+        })?;
+        self.shards.files.push(path, stamp, self.shards.rows() - self.shards.files.rows());
+        Ok(())
+    }
+
+    /// Whether `key` is that of the last sample of the shard that is being indexed.
+    fn is_last_key(&self, key: &[u8]) -> bool {
+        let rows = self.shards.rows();
+        rows > self.shards.files.rows() && self.shards.keys.get(rows - 1) == key
+    }
+
+    fn add(&mut self, entry: &Entry, file: &File, path: &Path) -> Result<(), ReadError> {
+        let Some(Name { key, extension, .. }) = Name::of(&entry.name) else { return Ok(()) };
+        let Some(extension) = extension else {
+            self.note_unread(NO_EXTENSION, "a member with no extension to say what it holds", entry, path);
+            return Ok(());
         };
-        Ok(self.position)
+        let (start, len) = match entry.place {
+            Ok(place) => place,
+            Err(what) if self.is_chosen => {
+                let extension = String::from_utf8_lossy(extension).to_lowercase();
+                self.note_unread(&extension, what, entry, path);
+                return Ok(());
+            }
+            Err(what) => return Err(format!("it is {what}").into()),
+        };
+        let column = self.extensions.number(extension, file, start, len)?;
+        let mut is_new = !self.is_last_key(key);
+        if !is_new && self.shards.member(self.shards.rows() - 1, column as usize).is_some() {
+            if !entry.starts_archive {
+                return Err("its sample has a member with this extension already".into());
+            }
+            is_new = true;
+        }
+        let shards = &mut self.shards;
+        if is_new {
+            shards.keys.push(key);
+            shards.starts.push(shards.members.len());
+        }
+        for other in shards.members(shards.rows() - 1) {
+            self.extensions.note_together(other.column, column);
+        }
+        shards.members.push(Member { start, len, column });
+        Ok(())
+    }
+
+    fn note_unread(&mut self, extension: &str, what: &str, entry: &Entry, path: &Path) {
+        if self.unread.iter().all(|(known, _)| known != extension) {
+            let name = String::from_utf8_lossy(&entry.name);
+            self.unread.push((extension.to_owned(), format!("{what} ({name} in {})", path.display())));
+        }
+    }
+
+    fn finish(self) -> Result<Shards> {
+        let Self { mut shards, extensions, unread, .. } = self;
+        let numbers;
+        (shards.columns, shards.is_npy, numbers) = extensions.into_columns();
+        let (rows, mut counts) = (shards.rows(), vec![0; shards.columns.len()]);
+        for member in &mut shards.members {
+            member.column = numbers[member.column as usize];
+            counts[member.column as usize] += 1;
+        }
+        // An image or a number that most samples have is missed where it is not.
+        for (column, &count) in shards.columns.iter_mut().zip(&counts).skip(KEY + 1) {
+            let is_extra = matches!(column.kind, Kind::Text | Kind::Bytes) || count <= rows / 2;
+            column.is_optional = count < rows && is_extra;
+        }
+        if !counts.contains(&rows) {
+            shards.check_together()?;
+        }
+        // These columns come last, since the others' numbers are hashed.
+        for (extension, what) in unread {
+            let named = |name: &str| shards.columns.iter().position(|column| column.name == name);
+            match named(&extension).or_else(|| named(column_name(&extension))) {
+                Some(column) => shards.columns[column].kind = Kind::Unreadable(what),
+                None => shards.columns.push(Column::new(column_name(&extension), Kind::Unreadable(what))),
+            }
+        }
+        shards.is_npy.resize(shards.columns.len(), false);
+        if let (0, Some(Column { kind: Kind::Unreadable(what), .. })) = (rows, shards.columns.last()) {
+            return Err(Error::invalid(format_args!("there are no samples, only {what}")));
+        }
+        Ok(shards)
     }
 }
 
 impl Shards {
-    pub fn open(paths: &[PathBuf], _wanted: Option<&[String]>, pace: &mut Pace<'_, '_>) -> Result<Self> {
-        let mut shards = Self {
-            files: Files::default(),
-            keys: Names::default(),
-            starts: Vec::new(),
-            members: Vec::new(),
-            columns: vec![Column::new("__key__", Kind::Text)],
-            is_npy: vec![false],
-            doubts: vec![0],
-            by_extension: HashMap::new(),
+    /// A member that cannot be read is an error at once, unless the user chose `wanted` columns.
+    pub fn open(paths: &[PathBuf], wanted: Option<&[String]>, pace: &mut Pace<'_, '_>) -> Result<Self> {
+        let mut indexer = Indexer {
+            shards: Self::default(),
+            extensions: Extensions::new(),
+            unread: Vec::new(),
+            is_chosen: wanted.is_some(),
         };
         for path in paths {
-            shards.index(path, pace)?;
-            shards.files.push(
-                path,
-                Stamp::of(&File::open(path).map_err(|cause| Error::reading(path, cause))?)
-                    .map_err(|cause| Error::reading(path, cause))?,
-                shards.starts.len() - shards.files.rows(),
-            );
+            indexer.index(path, pace)?;
         }
-        // Samples whose members lie apart look like several, each with one member.
-        let mut alone = (0..shards.starts.len()).filter(|&row| shards.members(row).len() == 1).take(100_000);
+        indexer.finish()
+    }
+
+    /// Fails if a sample's members lie apart, so that it looks like several with no column in common.
+    fn check_together(&self) -> Result<()> {
         let mut seen = HashMap::new();
-        let is_apart = |&row: &usize| {
-            let column = shards.members(row)[0].column;
-            seen.insert((shards.files.find(row).0, shards.keys.get(row)), column)
-                .is_some_and(|other| other != column)
-        };
-        if let Some(row) = alone.find(is_apart) {
-            let remedy = "pack each sample's files together, as `tar --sort=name` does";
-            return Err(Error::invalid(format_args!(
-                "{}: its members lie apart; {remedy}",
-                shards.describe(row)
-            )));
-        }
-        drop(seen);
-        Ok(shards)
-    }
-
-    fn index(&mut self, path: &Path, pace: &mut Pace<'_, '_>) -> Result<()> {
-        let fault = |problem: &dyn std::fmt::Display| Error::in_file(path, problem);
-        let unread = |cause: io::Error| Error::reading(path, cause);
-        let damaged = |cause: io::Error, problem: &dyn std::fmt::Display| match unread(cause) {
-            error if error.is_system_failure() => error,
-            _ => fault(problem),
-        };
-        let file = File::open(path).map_err(unread)?;
-        let (len, mut start) = (file.metadata().map_err(unread)?.len(), [0; 4]);
-        file.read_exact_at(&mut start, 0).map_err(|cause| damaged(cause, &"the file is empty"))?;
-        if matches!(start, [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', b'z', b'X']) {
-            return Err(fault(&"a compressed shard cannot be read in any order; decompress it to a .tar"));
-        }
-        let reader = BufReader::with_capacity(4096, file.try_clone().map_err(unread)?);
-        let mut archive = tar::Archive::new(Skipping { reader, position: 0 });
-        let (first, mut end) = (self.starts.len(), 0);
-        for entry in archive.entries_with_seek().map_err(unread)? {
-            let entry = entry.map_err(|cause| match end {
-                0 => damaged(cause, &"it is not a tar file"),
-                _ => damaged(cause, &format_args!("the shard is damaged or cut short after byte {end}")),
-            })?;
-            let (start, size) = (entry.raw_file_position(), entry.size());
-            let name = entry.path_bytes();
-            let in_member =
-                |problem: &str| fault(&format_args!("{}: {problem}", String::from_utf8_lossy(&name)));
-            end = start
-                .checked_add(size)
-                .filter(|&end| end <= len)
-                .ok_or_else(|| in_member("the shard is cut short"))?;
-            let kind = entry.header().entry_type();
-            if kind.is_hard_link() || kind.is_symlink() {
-                return Err(in_member("it is a link; pack it with `tar --dereference --hard-dereference`"));
+        for row in 0..self.rows() {
+            if self.files.find(row).1 == 0 {
+                seen.clear();
             }
-            if kind.is_file() {
-                let size = size.try_into().map_err(|_| in_member("it exceeds the limit of 4 GiB"))?;
-                self.add(&name, (start, size), first, &file)
-                    .map_err(|failure| in_member(&failure.to_string()).with_errno(failure.errno()))?;
+            let Some(earlier) = seen.insert(self.keys.get(row), row) else { continue };
+            if self.members(row).iter().all(|member| self.member(earlier, member.column as usize).is_none()) {
+                let remedy = "pack each sample's files together, as `tar --sort=name` does";
+                let sample = self.describe(row);
+                return Err(Error::invalid(format_args!("{sample}: its members lie apart; {remedy}")));
             }
-            pace.found(self.starts.len())?;
-        }
-        // An archive ends with empty blocks. Without them, the copy stopped between two members.
-        if len < end.next_multiple_of(512) + 512 {
-            return Err(fault(&"the shard is cut short"));
         }
         Ok(())
-    }
-
-    /// `first` is the shard's first sample.
-    fn add(
-        &mut self,
-        name: &[u8],
-        (start, len): (u64, u32),
-        first: usize,
-        file: &File,
-    ) -> Result<(), ReadError> {
-        let mut parts = name.split(|&byte| byte == b'/');
-        let base = parts.clone().next_back().unwrap_or_default();
-        let is_litter = parts.any(|part| !matches!(part, b"." | b"..") && is_litter(OsStr::from_bytes(part)));
-        let Some(dot) = base.iter().position(|&byte| byte == b'.').filter(|_| !is_litter) else {
-            return Ok(());
-        };
-        let (key, extension) = (&name[..name.len() - base.len() + dot], &base[dot + 1..]);
-        let column = match self.by_extension.get(extension) {
-            Some(&column) if self.doubts[column as usize] == 0 => column,
-            _ => self.add_column(extension, (start, len), file)?,
-        };
-        let rows = self.starts.len();
-        if rows == first || self.keys.get(rows - 1) != key {
-            self.keys.push(key);
-            self.starts.push(self.members.len());
-        } else if self.members(rows - 1).iter().any(|member| member.column == column) {
-            return Err(format!(
-                "its sample has a member for `{}` already",
-                self.columns[column as usize].name
-            )
-            .into());
-        }
-        self.members.push(Member { start, len, column });
-        Ok(())
-    }
-
-    fn add_column(
-        &mut self,
-        spelling: &[u8],
-        (start, len): (u64, u32),
-        file: &File,
-    ) -> Result<u32, ReadError> {
-        let extension = String::from_utf8_lossy(spelling).to_lowercase();
-        let (name, last) = (column_name(&extension), extension.rsplit('.').next().unwrap_or_default());
-        let mut cell = Cell::default();
-        cell.fill(file, start, len.min(1 << 16).into())?;
-        let kind = match last {
-            _ if Format::is_extension(last.as_bytes()) || Format::of(&cell.bytes).is_some() => Kind::Image,
-            "cls" | "cls2" | "class" | "index" | "inx" | "id" if class(&cell.bytes).is_some() => {
-                Kind::Numbers(DType::I64)
-            }
-            "cls" | "cls2" | "class" | "index" | "inx" | "id" | "txt" | "text" | "json" | "jsn" => Kind::Text,
-            "npy" => Npy::read(&cell.bytes).map_or_else(Kind::Unreadable, |npy| npy.kind),
-            _ => Kind::Bytes,
-        };
-        let column = self.columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
-            self.columns.push(Column::new(name, kind.clone()));
-            self.doubts.push(PROBES);
-            self.is_npy.push(last == "npy");
-            self.columns.len() - 1
-        });
-        // One damaged member must not make text of all labels, or hide all arrays.
-        if self.doubts[column] > 0 {
-            let is_clear = matches!(kind, Kind::Image | Kind::Numbers(_) | Kind::Flags);
-            self.doubts[column] = if is_clear { 0 } else { self.doubts[column] - 1 };
-            if is_clear {
-                self.columns[column].kind = kind;
-            }
-        }
-        if self.columns.len() > MAX_COLUMNS {
-            return Err(format!(
-                "there are over {MAX_COLUMNS} extensions; a sample's name ends at its first dot"
-            )
-            .into());
-        }
-        self.by_extension.insert(spelling.to_owned(), column as u32);
-        Ok(column as u32)
     }
 
     fn members(&self, row: usize) -> &[Member] {
         &self.members[self.starts[row]..self.starts.get(row + 1).copied().unwrap_or(self.members.len())]
     }
-}
 
-fn class(text: &[u8]) -> Option<i64> {
-    str::from_utf8(text).ok()?.trim_start_matches('\u{feff}').trim().parse().ok()
+    fn member(&self, row: usize, column: usize) -> Option<&Member> {
+        self.members(row).iter().find(|member| member.column as usize == column)
+    }
 }
 
 impl Store for Shards {
@@ -270,8 +214,7 @@ impl Store for Shards {
             return Ok(());
         }
         let Column { name, kind, .. } = &self.columns[column];
-        let member = self.members(row).iter().find(|member| member.column as usize == column);
-        let member = member.ok_or_else(|| format!("it has no member for `{name}`"))?;
+        let member = self.member(row, column).ok_or_else(|| format!("it has no member for `{name}`"))?;
         self.files.read(self.files.find(row).0, member.start, member.len.into(), cell)?;
         if self.is_npy[column] {
             let npy = Npy::read(&cell.bytes).map_err(|problem| format!("its `{name}` is {problem}"))?;
@@ -281,13 +224,18 @@ impl Store for Shards {
                 )
                 .into());
             }
-            cell.bytes.drain(..npy.start);
-            cell.shape = npy.shape;
+            npy.unpack(cell)?;
         } else if let Kind::Numbers(_) = kind {
             let class = class(&cell.bytes).ok_or_else(|| format!("its `{name}` is not a whole number"))?;
             cell.set(&class.to_ne_bytes());
+        } else if *kind == Kind::Text && archive::has_empty_block(&cell.bytes) {
+            return Err(format!("its `{name}` has a hole: a block of it is all zeros").into());
         }
         Ok(())
+    }
+
+    fn has(&self, row: usize, column: usize) -> Result<bool, ReadError> {
+        Ok(column == KEY || self.member(row, column).is_some())
     }
 
     fn describe(&self, row: usize) -> String {

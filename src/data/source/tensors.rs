@@ -1,5 +1,6 @@
 //! Safetensors files whose tensors count the samples along their first axis.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use safetensors::{Dtype, SafeTensors};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::files::{Files, Stamp};
+use super::reader::find_column;
 use super::store::{Cell, Column, Kind, Store};
 use crate::error::{Error, ReadError, Result};
 use crate::shm::map_file;
@@ -16,7 +18,8 @@ use crate::tensor::DType;
 struct Tensor {
     column: Column,
     start: u64,
-    rows: usize,
+    /// The extent of its first axis, if it has one.
+    rows: Option<usize>,
     /// Of one row.
     shape: Vec<usize>,
     row_bytes: u64,
@@ -49,23 +52,26 @@ fn kind_of(dtype: Dtype) -> Kind {
     })
 }
 
-/// The tensors that have an axis, by name.
-fn read_header(path: &Path) -> Result<Vec<Tensor>> {
-    let map =
-        File::open(path).and_then(|file| map_file(&file)).map_err(|cause| Error::reading(path, cause))?;
+/// The tensors of the open file at `path`, by name.
+fn read_header(file: &File, path: &Path) -> Result<Vec<Tensor>> {
+    let map = map_file(file).map_err(|cause| Error::reading(path, cause))?;
     let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|cause| {
         Error::in_file(path, format_args!("it is not a whole safetensors file ({cause})"))
     })?;
-    let tensors = metadata.tensors().into_iter().filter_map(|(name, info)| {
-        let ((&rows, shape), (start, end)) = (info.shape.split_first()?, info.data_offsets);
-        Some(Tensor {
-            column: Column::new(&name, kind_of(info.dtype)),
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let (rows, (start, end)) = (info.shape.first().copied(), info.data_offsets);
+        let kind = match rows {
+            Some(_) => kind_of(info.dtype),
+            None => Kind::Unreadable("a single number, with no axis that counts the samples".to_owned()),
+        };
+        Tensor {
+            column: Column::new(&name, kind),
             start: (size_of::<u64>() + header + start) as u64,
             rows,
-            shape: shape.to_vec(),
-            row_bytes: ((end - start) / rows.max(1)) as u64,
+            shape: info.shape.iter().skip(1).copied().collect(),
+            row_bytes: ((end - start) / rows.unwrap_or(1).max(1)) as u64,
             is_bf16: info.dtype == Dtype::BF16,
-        })
+        }
     });
     let mut tensors: Vec<_> = tensors.collect();
     tensors.sort_by(|one, other| one.column.name.cmp(&other.column.name));
@@ -74,39 +80,73 @@ fn read_header(path: &Path) -> Result<Vec<Tensor>> {
 
 /// The names of a file's tensors.
 pub fn tensor_names(path: &Path) -> Result<Vec<String>> {
-    Ok(read_header(path)?.into_iter().map(|tensor| tensor.column.name).collect())
+    let tensors = read_header(&Stamp::open(path)?.0, path)?;
+    Ok(tensors.into_iter().map(|tensor| tensor.column.name).collect())
+}
+
+fn columns_of(tensors: &[Tensor]) -> Vec<Column> {
+    tensors.iter().map(|tensor| tensor.column.clone()).collect()
+}
+
+/// Leaves out the tensors that are not `wanted`.
+fn keep(tensors: &mut Vec<Tensor>, wanted: &[String]) -> Result<(), String> {
+    let columns = columns_of(tensors);
+    let find = |name: &String| Ok(&columns[find_column(&columns, name)?].name);
+    let names = wanted.iter().map(find).collect::<Result<HashSet<_>, String>>()?;
+    tensors.retain(|tensor| names.contains(&tensor.column.name));
+    Ok(())
+}
+
+/// The number of rows that the tensors share.
+fn rows_of(tensors: &[Tensor]) -> Result<usize, String> {
+    let mut lengths = tensors.iter().filter_map(|tensor| Some((&tensor.column.name, tensor.rows?)));
+    let (first, rows) = lengths.next().ok_or("it holds no arrays")?;
+    match lengths.find(|&(_, others)| others != rows) {
+        Some((other, others)) => Err(format!(
+            "`{first}` has {rows} rows and `{other}` has {others}; choose `columns` of one length"
+        )),
+        None => Ok(rows),
+    }
+}
+
+/// Fails unless a file's `columns` are the `expected` ones, which the file at `first` has.
+fn check_alike(columns: &[Column], expected: &[Column], first: &Path) -> Result<(), String> {
+    if columns == expected {
+        return Ok(());
+    }
+    let lacks = |columns: &[Column], name: &str| columns.iter().all(|column| column.name != name);
+    let first = first.display();
+    let problem = if let Some(lost) = expected.iter().find(|column| lacks(columns, &column.name)) {
+        format!("it lacks the tensor `{}`, which {first} has", lost.name)
+    } else {
+        let Some(Column { name, .. }) = columns.iter().find(|column| !expected.contains(column)) else {
+            return Ok(());
+        };
+        if lacks(expected, name) {
+            format!("it has a tensor `{name}`, which {first} lacks")
+        } else {
+            format!("its tensor `{name}` has another type than in {first}")
+        }
+    };
+    Err(format!("{problem}; choose `columns` that all the files share"))
 }
 
 impl Tensors {
-    /// Only the `wanted` tensors have to agree in length.
+    /// Only the `wanted` tensors have to agree in length, and to be in every file.
     pub fn open(paths: &[PathBuf], wanted: Option<&[String]>) -> Result<Self> {
         let mut all = Self { files: Files::default(), tensors: Vec::new(), columns: Vec::new() };
         for path in paths {
-            let mut tensors = read_header(path)?;
-            let has = |name: &String| tensors.iter().any(|tensor| tensor.column.name == *name);
-            if let Some(wanted) = wanted.filter(|wanted| wanted.iter().all(has)) {
-                tensors.retain(|tensor| wanted.contains(&tensor.column.name));
+            let fault = |problem: String| Error::in_file(path, problem);
+            let (file, stamp) = Stamp::open(path)?;
+            let mut tensors = read_header(&file, path)?;
+            if let Some(wanted) = wanted {
+                keep(&mut tensors, wanted).map_err(fault)?;
             }
-            let first = tensors.first().ok_or_else(|| Error::in_file(path, "it holds no arrays"))?;
-            if let Some(other) = tensors.iter().find(|other| other.rows != first.rows) {
-                let [first, other] =
-                    [first, other].map(|tensor| format!("`{}` has {}", tensor.column.name, tensor.rows));
-                let problem = format_args!("{first} rows and {other}; choose `columns` of one length");
-                return Err(Error::in_file(path, problem));
+            if all.tensors.is_empty() {
+                all.columns = columns_of(&tensors);
             }
-            let columns: Vec<_> = tensors.iter().map(|tensor| tensor.column.clone()).collect();
-            if !all.tensors.is_empty() && columns != all.columns {
-                let problem =
-                    format_args!("its tensors' names or types differ from those of {}", paths[0].display());
-                return Err(Error::in_file(path, problem));
-            }
-            all.files.push(
-                path,
-                Stamp::of(&File::open(path).map_err(|cause| Error::reading(path, cause))?)
-                    .map_err(|cause| Error::reading(path, cause))?,
-                first.rows,
-            );
-            all.columns = columns;
+            check_alike(&columns_of(&tensors), &all.columns, &paths[0]).map_err(fault)?;
+            all.files.push(path, stamp, rows_of(&tensors).map_err(fault)?);
             all.tensors.push(tensors);
         }
         Ok(all)

@@ -1,23 +1,19 @@
 //! Flat files of token numbers, cut into windows.
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use xxhash_rust::xxh3::Xxh3;
 
 use super::files::{Files, Stamp};
-use super::npy::{MAGIC, Npy};
+use super::npy::swap_bytes;
 use super::store::{Cell, Column, Kind, Store};
+use super::token_format::TokenFormat;
 use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
-/// The header of llm.c's shards, and the numbers that it starts with for 16 and 32 bits.
-const LLM_C_BYTES: u64 = 1024;
-const LLM_C: [(u32, DType); 2] = [(20240520, DType::U16), (20240801, DType::U32)];
-
 #[derive(Clone, Copy, Debug)]
 pub struct Windows {
-    /// The type in files that have no header.
+    /// The type in files that do not state theirs.
     pub dtype: Option<DType>,
     pub length: usize,
     pub stride: usize,
@@ -25,8 +21,7 @@ pub struct Windows {
 
 pub(super) struct Tokens {
     files: Files,
-    /// Each file's first token's place, and its type.
-    formats: Vec<(u64, DType)>,
+    formats: Vec<TokenFormat>,
     windows: Windows,
     columns: [Column; 1],
 }
@@ -39,15 +34,11 @@ impl Tokens {
         }
         let (mut files, mut formats) = (Files::default(), Vec::new());
         for path in paths {
-            let (start, dtype, count) = measure(path, windows.dtype.unwrap_or(DType::U16))
+            let (file, stamp) = Stamp::open(path)?;
+            let format = TokenFormat::of(path, &file, stamp.len, windows.dtype)
                 .map_err(|failure| failure.about(path.display()))?;
-            files.push(
-                path,
-                Stamp::of(&File::open(path).map_err(|cause| Error::reading(path, cause))?)
-                    .map_err(|cause| Error::reading(path, cause))?,
-                count.checked_sub(length).map_or(0, |rest| rest / stride + 1),
-            );
-            formats.push((start, dtype));
+            files.push(path, stamp, format.count.checked_sub(length).map_or(0, |rest| rest / stride + 1));
+            formats.push(format);
         }
         if files.rows() == 0 {
             return Err(Error::in_file(
@@ -56,34 +47,6 @@ impl Tokens {
             ));
         }
         Ok(Self { files, formats, windows, columns: [Column::new("tokens", Kind::Numbers(DType::I64))] })
-    }
-}
-
-/// Where a file's tokens start, their type and their number.
-fn measure(path: &Path, plain: DType) -> Result<(u64, DType, usize), ReadError> {
-    let file = File::open(path)?;
-    let (len, mut head) = (file.metadata()?.len(), Cell::default());
-    head.fill(&file, 0, len.min(1 << 16))?;
-    let word = |at: usize| head.bytes.as_chunks().0.get(at).copied().map(u32::from_le_bytes);
-    let (start, dtype, declared) = if head.bytes.starts_with(MAGIC) {
-        match Npy::read(&head.bytes).map_err(|problem| format!("it is {problem}"))? {
-            Npy { kind: Kind::Numbers(dtype), start, len, .. } => (start as u64, dtype, Some(len as u64)),
-            _ => return Err("it holds booleans, not tokens".into()),
-        }
-    } else if let Some(&(_, dtype)) = LLM_C.iter().find(|(magic, _)| word(0) == Some(*magic)) {
-        (LLM_C_BYTES, dtype, word(2).map(|count| u64::from(count) * dtype.size() as u64))
-    } else {
-        (0, plain, None)
-    };
-    let (bytes, size) = (len.saturating_sub(start), dtype.size() as u64);
-    if matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64) {
-        Err(format!("tokens must be whole numbers, not {dtype}").into())
-    } else if let Some(declared) = declared.filter(|&declared| declared != bytes) {
-        Err(format!("it declares {declared} bytes of tokens and has {bytes}").into())
-    } else if bytes % size != 0 {
-        Err(format!("its {bytes} bytes are not a whole number of {dtype} tokens").into())
-    } else {
-        Ok((start, dtype, (bytes / size) as usize))
     }
 }
 
@@ -98,9 +61,12 @@ impl Store for Tokens {
 
     fn read(&self, row: usize, _: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let (Windows { length, stride, .. }, (file, window)) = (self.windows, self.files.find(row));
-        let (start, dtype) = self.formats[file];
+        let TokenFormat { start, dtype, is_big_endian, .. } = self.formats[file];
         let size = dtype.size();
         self.files.read(file, start + (window * stride * size) as u64, (length * size) as u64, cell)?;
+        if is_big_endian {
+            swap_bytes(&mut cell.bytes, size);
+        }
         macro_rules! widen {
             ($type:ty) => {
                 cell.widen(|token| i64::from(<$type>::from_le_bytes(token)).to_ne_bytes())
