@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::sampler::{Permutation, Purpose, random_stream};
 
 /// How far apart the rows are that a shuffle in blocks brings together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Mixing {
     /// The rows of a few large blocks. An epoch that was stored in format version 1 is finished like this.
     Local,
@@ -28,6 +28,15 @@ impl Blocks {
     /// One block, whose order is a plain shuffle.
     pub fn whole(rows: usize) -> Self {
         Self { ends: vec![rows as u64], together: 1 }
+    }
+
+    /// Blocks of `size` rows, of which `together` can be held at once.
+    #[cfg(feature = "internals")]
+    pub fn even(rows: usize, size: usize, together: usize) -> Self {
+        Self {
+            ends: (1..=rows.div_ceil(size)).map(|count| rows.min(count * size) as u64).collect(),
+            together,
+        }
     }
 
     /// For a data set of only these rows, which are in rising order.

@@ -102,25 +102,26 @@ pub(super) struct Gather<D> {
     budget: usize,
     placement: Placement,
     pub indices: Vec<u64>,
-    /// What takes the place of the sampler's shuffle, and the latest epoch's order.
-    blocks: Option<(Blocks, BlockOrder)>,
+    /// What takes the place of the sampler's shuffle.
+    blocks: Option<Blocks>,
+    /// The order of those blocks that was used last.
+    order: Option<(Mixing, BlockOrder)>,
 }
 
 impl<D: Dataset> Gather<D> {
     pub fn new(dataset: D, sampler: Sampler, rank: u64, budget: usize, placement: Placement) -> Self {
         let blocks = dataset.blocks().filter(|_| sampler.shuffle);
-        let blocks = blocks.map(|blocks| (blocks.clone(), blocks.order(sampler.seed, 0, Mixing::Spread)));
-        Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks }
+        Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks, order: None }
     }
 
     /// Sets `indices` to a batch's.
-    pub fn choose(&mut self, epoch: u64, number: u64) {
-        let Some((blocks, order)) = &mut self.blocks else {
+    pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
+        let Some(blocks) = &self.blocks else {
             return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
         };
-        if order.epoch != epoch {
-            *order = blocks.order(self.sampler.seed, epoch, Mixing::Spread);
-        }
+        self.order.take_if(|(used, order)| (order.epoch, *used) != (epoch, mixing));
+        let (_, order) =
+            self.order.get_or_insert_with(|| (mixing, blocks.order(self.sampler.seed, epoch, mixing)));
         Sampler { shuffle: false, ..self.sampler }.fill(self.rank, epoch, number, &mut self.indices);
         self.indices.iter_mut().for_each(|index| *index = order.get(*index));
     }
@@ -238,9 +239,9 @@ impl<D: Dataset> Work for Gather<D> {
         note: &mut Vec<u8>,
         beacon: Beacon<'_>,
     ) -> Result<usize> {
-        let Request { key, avoid } = decode(input)?;
+        let Request { key, avoid, mixing } = decode(input)?;
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
-        self.choose(epoch, number);
+        self.choose(epoch, number, mixing);
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
         encode(&self.fill(bytes, (epoch, first_row), avoid, beacon)?, note)?;
         Ok(self.placement.size())

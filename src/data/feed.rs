@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Delivery, LoaderBuilder, LoaderState};
+use super::{Delivery, LoaderBuilder, LoaderState, Mixing};
 use crate::error::{Error, ErrorKind, ReadError, Result};
 use crate::pool::{Dispatcher, Fatality, Outcome};
 use crate::process::{Cause, Kind, Stage, Supervisor, Verdict, during, warn};
@@ -22,6 +22,8 @@ pub(super) struct Request {
     pub key: u64,
     /// Samples that are known to kill their worker.
     pub avoid: Vec<u64>,
+    /// How the job's epoch is shuffled.
+    pub mixing: Mixing,
 }
 
 /// What a worker says about the batch that it built.
@@ -188,7 +190,8 @@ impl Feed {
         let key = start + self.state.first_due(self.submitted.saturating_sub(start));
         if self.input.is_empty() {
             let mut input = Vec::new();
-            encode(&Request { key, avoid: Vec::new() }, &mut input)?;
+            let mixing = self.state.mixing_in(key / self.batches);
+            encode(&Request { key, avoid: Vec::new(), mixing }, &mut input)?;
             let mut read = || source(key, &mut input);
             let is_stream = self.batches == u64::MAX;
             match if is_stream {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::dataset::Gather;
 use super::feed::Note;
-use super::{Dataset, LoaderBuilder};
+use super::{Dataset, LoaderBuilder, Mixing};
 use crate::error::Result;
 use crate::process::Seat;
 use crate::shm::Slot;
@@ -49,10 +49,11 @@ impl<D: Dataset> Picker<D> {
         &mut self,
         epoch: u64,
         number: u64,
+        mixing: Mixing,
         (part, parts): (usize, usize),
         seat: &Seat,
     ) -> Result<Picked> {
-        self.gather.choose(epoch, number);
+        self.gather.choose(epoch, number, mixing);
         let cut = |part: usize| (self.gather.indices.len() * part).div_ceil(parts);
         let rows = cut(part)..cut(part + 1);
         self.gather.indices.truncate(rows.end);

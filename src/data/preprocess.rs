@@ -86,7 +86,7 @@ impl<P: Preprocess> Expand<P> {
         note: &mut Vec<u8>,
         beacon: Beacon<'_>,
     ) -> Result<usize> {
-        let (Request { key, avoid }, items) = decode_prefix(input)?;
+        let (Request { key, avoid, .. }, items) = decode_prefix(input)?;
         let (mut rows, mut failures) = (0, Vec::new());
         for (item, row) in decode::<Vec<P::Item>>(items)?.into_iter().zip(key * self.sampler.batch_size..) {
             let position = self.sampler.position(self.rank, row);

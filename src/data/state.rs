@@ -7,13 +7,13 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Delivery;
 use super::replay::BatchDigest;
 use super::sampler::Sampler;
+use super::{Delivery, Mixing};
 use crate::error::{Error, Result};
 use crate::process::warn;
 
-/// A state with no `checks` is stored without that field, as format 1.
+/// Format 1 has neither `checks` nor `mixing`.
 const VERSION: u32 = 2;
 /// The command words it for its own flag.
 pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
@@ -35,6 +35,8 @@ pub struct LoaderState {
     /// The samples that have been charged to the skip budget.
     pub(super) skipped: BTreeSet<u64>,
     pub(super) checks: Checks,
+    /// How this epoch is shuffled, if the data is read in blocks.
+    mixing: Mixing,
 }
 
 /// What a resume compares, beside the options. Whatever is `None` is not compared.
@@ -60,6 +62,7 @@ impl LoaderState {
             missing: BTreeSet::new(),
             skipped: BTreeSet::new(),
             checks: Checks::default(),
+            mixing: Mixing::Spread,
         }
     }
 
@@ -86,6 +89,11 @@ impl LoaderState {
         self.sampler.batch_size as usize
     }
 
+    /// How `epoch` is shuffled, if the data is read in blocks.
+    pub(crate) fn mixing_in(&self, epoch: u64) -> Mixing {
+        if epoch == self.epoch { self.mixing } else { Mixing::Spread }
+    }
+
     /// The lowest batch number, from `from` on, that has not been delivered.
     pub(crate) fn first_due(&self, from: u64) -> u64 {
         self.missing.range(from..).next().copied().unwrap_or(self.next.max(from))
@@ -96,7 +104,7 @@ impl LoaderState {
         self.missing.extend(self.next..number);
         self.next = self.next.max(number + 1);
         if self.next == batches && self.missing.is_empty() {
-            (self.epoch, self.next) = (self.epoch + 1, 0);
+            (self.epoch, self.next, self.mixing) = (self.epoch + 1, 0, Mixing::Spread);
         }
     }
 
@@ -175,17 +183,19 @@ fn refuse(problem: String) -> Result<()> {
 
 impl Serialize for LoaderState {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let is_short = self.version == VERSION && self.checks == Checks::default();
-        let mut fields = serializer.serialize_struct("LoaderState", if is_short { 6 } else { 7 })?;
-        fields.serialize_field("version", if is_short { &1 } else { &self.version })?;
+        // Only a format that names the fields can do without one.
+        let has_checks = self.checks != Checks::default() || !serializer.is_human_readable();
+        let mut fields = serializer.serialize_struct("LoaderState", 7 + usize::from(has_checks))?;
+        fields.serialize_field("version", &self.version)?;
         fields.serialize_field("sampler", &self.sampler)?;
         fields.serialize_field("epoch", &self.epoch)?;
         fields.serialize_field("next", &self.next)?;
         fields.serialize_field("missing", &self.missing)?;
         fields.serialize_field("skipped", &self.skipped)?;
-        if !is_short {
+        if has_checks {
             fields.serialize_field("checks", &self.checks)?;
         }
+        fields.serialize_field("mixing", &self.mixing)?;
         fields.end()
     }
 }
@@ -202,6 +212,12 @@ struct NamedFields {
     skipped: BTreeSet<u64>,
     #[serde(default)]
     checks: Checks,
+    #[serde(default = "spread")]
+    mixing: Mixing,
+}
+
+fn spread() -> Mixing {
+    Mixing::Spread
 }
 
 /// In a format that names no fields, such as bincode's, only the version says how many there are.
@@ -231,14 +247,20 @@ impl<'de> Visitor<'de> for AnyVersion {
             missing: next(&mut fields)?,
             skipped: next(&mut fields)?,
             checks: if version == 1 { Checks::default() } else { next(&mut fields)? },
+            mixing: if version == 1 { Mixing::Spread } else { next(&mut fields)? },
         })
     }
 }
 
 impl<'de> Deserialize<'de> for LoaderState {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let fields = &["version", "sampler", "epoch", "next", "missing", "skipped", "checks"];
+        let fields = &["version", "sampler", "epoch", "next", "missing", "skipped", "checks", "mixing"];
         let state = deserializer.deserialize_struct("LoaderState", fields, AnyVersion)?;
-        Ok(if state.version == 1 { Self { version: VERSION, ..state } } else { state })
+        if state.version != 1 {
+            return Ok(state);
+        }
+        // An epoch that has begun must go on in its order, or rows would be repeated and left out.
+        let mixing = if state.next > 0 { Mixing::Local } else { Mixing::Spread };
+        Ok(Self { version: VERSION, mixing, ..state })
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clerk::{Post, checked, without_substitutes};
 use super::trainer::BoxedDataset;
-use crate::data::Picker;
+use crate::data::{Mixing, Picker};
 use crate::error::{Error, Result};
 use crate::model::{Model, Score};
 use crate::shm::Snapshot;
@@ -43,6 +43,7 @@ pub(super) fn outboxes(learners: usize, parameters: usize) -> Result<Vec<Outbox>
 pub(super) struct Assignment {
     pub epoch: u64,
     pub number: u64,
+    pub mixing: Mixing,
     /// One of so many parts.
     pub part: (usize, usize),
 }
@@ -64,7 +65,8 @@ impl Contributor<'_> {
         heading: Contribution,
     ) -> Result<()> {
         let started = Instant::now();
-        let (batch, note) = self.picker.part(task.epoch, task.number, task.part, self.post.seat)?;
+        let (batch, note) =
+            self.picker.part(task.epoch, task.number, task.mixing, task.part, self.post.seat)?;
         let data_seconds = started.elapsed().as_secs_f64();
         let is_whole = !batch.is_empty() && note.failures.len() <= self.post.recipe.loader.skip_budget();
         let heading = Contribution { rows: batch.len(), failures: note.failures, data_seconds, ..heading };

@@ -113,17 +113,11 @@ impl Exchange {
                 continue;
             };
             seat.begin(Some(epoch * post.batches + number + 1));
-            let heading = Contribution {
-                answers: version,
-                based_on: post.read(&mut parameters)?.step,
-                ..Contribution::default()
-            };
-            contributor.contribute(
-                model,
-                &parameters,
-                Assignment { epoch, number, part: (0, 1) },
-                heading,
-            )?;
+            let position = post.read(&mut parameters)?;
+            let heading =
+                Contribution { answers: version, based_on: position.step, ..Contribution::default() };
+            let task = Assignment { epoch, number, mixing: position.loader.mixing_in(epoch), part: (0, 1) };
+            contributor.contribute(model, &parameters, task, heading)?;
             answered = version;
             seat.progress();
             (1..=self.tickets.len()).for_each(|peer| seat.board().ring(peer));

@@ -107,7 +107,8 @@ impl Learner<'_> {
         self.home.iter().for_each(Home::go);
         if !self.team.have_done([self.rank].into_iter(), Stage::Gradient, version) {
             let (epoch, number) = (position.loader.epoch(), position.loader.first_due(0));
-            let task = Assignment { epoch, number, part: (self.rank, self.all().len()) };
+            let mixing = position.loader.mixing_in(epoch);
+            let task = Assignment { epoch, number, mixing, part: (self.rank, self.all().len()) };
             let heading =
                 Contribution { answers: version, based_on: position.step, rate, ..Contribution::default() };
             let parameters = &self.post.snapshot.newest()[..self.model.parameter_count()];

@@ -19,6 +19,8 @@ mod faults;
 mod jobs;
 mod leases;
 mod lifetime;
+#[cfg(feature = "internals")]
+mod mixing;
 mod pipelines;
 mod resuming;
 mod shared;
@@ -66,6 +68,8 @@ fn main() {
         jobs::TESTS,
         leases::TESTS,
         lifetime::TESTS,
+        #[cfg(feature = "internals")]
+        mixing::TESTS,
         pipelines::TESTS,
         resuming::TESTS,
         shared::TESTS,
