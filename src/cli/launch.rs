@@ -72,8 +72,12 @@ impl<C: Settings + clap::Args> Arguments<C> {
                 ));
             }
             config = config.over(&stored)?;
-        } else if !config.names_its_subject() && !folder.is_dir() {
-            return Err(Error::in_file(&folder, "there is no run to resume"));
+        } else if !config.names_its_subject() {
+            let remedy = format_args!("check --out, or name {} to start a run there", C::SUBJECT);
+            return Err(Error::in_file(
+                &folder,
+                format_args!("there is no run to resume (no {CONFIG_FILE}); {remedy}"),
+            ));
         } else {
             // A job script can then pass --resume on its first start too.
             say!("{} holds no run yet, so this one starts from the beginning", folder.display());

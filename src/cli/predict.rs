@@ -10,11 +10,11 @@ use super::prepare::warn_of_scale;
 use super::{print, written_to_stdout};
 use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, TokenType, as_text};
 use crate::data::{Dataset, Loader, OnError};
-use crate::error::{Attempt, Error, Result};
+use crate::error::{Error, Result};
 use crate::model::softmax;
 use crate::process::cores;
 use crate::run::config::PolicyName;
-use crate::run::write_atomically;
+use crate::run::write_output;
 use crate::serve::Predictor;
 use crate::tensor::Batch;
 
@@ -83,11 +83,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 /// Returns false if the reader of standard output has had enough.
 fn deliver(out: Option<&PathBuf>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
     match out {
-        // Renaming a file over /dev/null or a pipe would replace it.
-        Some(path) if path.symlink_metadata().is_ok_and(|found| !found.is_file()) => {
-            std::fs::File::create(path).and_then(|mut file| write(&mut file)).writing(path)?;
-        }
-        Some(path) => write_atomically(path, write)?,
+        Some(path) => write_output(path, write)?,
         None => {
             let outcome = write(&mut io::stdout().lock());
             let is_whole = outcome.is_ok();

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use super::print;
-use crate::error::{Attempt, Result};
+use crate::error::Result;
 use crate::observe::report::page;
+use crate::run::write_output;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -18,7 +19,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(Arguments { runs, out }: &Arguments) -> Result<()> {
     let path = out.clone().unwrap_or_else(|| runs[0].join("report.html"));
-    // Not through the folder's one temporary file, which a live run may be using.
-    std::fs::write(&path, page(runs)?).writing(&path)?;
+    let page = page(runs)?;
+    write_output(&path, |file| file.write_all(page.as_bytes()))?;
     print(path.display())
 }

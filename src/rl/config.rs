@@ -104,6 +104,7 @@ pub struct Config {
 
 impl Settings for Config {
     const COMMAND: &str = "rl";
+    const SUBJECT: &str = "ENV";
     const FIXED_KEYS: &[&str] = &["algo", "hidden", "seed"];
 
     fn out(&mut self) -> &mut Option<PathBuf> {

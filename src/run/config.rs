@@ -274,6 +274,7 @@ impl Config {
 
 impl Settings for Config {
     const COMMAND: &str = "train";
+    const SUBJECT: &str = "DATA";
     const FIXED_KEYS: &[&str] = &[
         "hidden",
         "optimizer",

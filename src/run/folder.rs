@@ -1,12 +1,13 @@
-//! Taking a run's folder, and writing files into it so that a crash leaves the old or the new.
+//! Taking a run's folder, and writing files into it.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ndarray::ArrayD;
 
+use super::write_atomically;
 use crate::error::{Attempt, Error, Result};
 use crate::log::{EVENTS_FILE, LOGS_FOLDER, METRICS_FILE};
 
@@ -102,22 +103,4 @@ pub fn lock(folder: &Path) -> Result<File> {
         std::thread::sleep(LOCK_PATIENCE / 100);
     }
     Err(Error::in_file(folder, "another run is using this folder"))
-}
-
-/// Lets `write` fill a temporary file, and gives it `path` once it is on the disk.
-pub(crate) fn write_atomically(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<()> {
-    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    // One name for all files of the folder, so that what a killed run leaves is replaced.
-    let partial = folder.join(".ringfeed-partial");
-    let attempt = || {
-        let mut file = BufWriter::new(File::create(&partial)?);
-        write(&mut file)?;
-        file.into_inner()?.sync_all()?;
-        fs::rename(&partial, path)?;
-        File::open(folder)?.sync_all()
-    };
-    attempt().inspect_err(|_| drop(fs::remove_file(&partial))).writing(path)
 }

@@ -33,6 +33,8 @@ pub fn command_of(path: &Path) -> &'static str {
 /// A struct of optional fields, `version` and `out` among them, that is both flags and a file.
 pub trait Settings: Serialize + DeserializeOwned + Clone {
     const COMMAND: &str;
+    /// The name of the argument that says what to learn from.
+    const SUBJECT: &str;
     /// A resume with other values for these could not continue the same run.
     const FIXED_KEYS: &[&str];
 

@@ -66,7 +66,8 @@ def test_chaos_changes_nothing(start, strategy):
         os.mkdir("run")
         while status != 0:
             machine = ["--workers", chance.randint(0, 3), "--threads", chance.randint(1, 2)]
-            run = start(*recipe, *machine, "--checkpoint-every", 0.05, "--resume")
+            resume = [] if status is None else ["--resume"]
+            run = start(*recipe, *machine, "--checkpoint-every", 0.05, *resume)
             eventually(lambda run=run: "rf:logger" in run.processes() or run.owner.poll() is not None)
             kill_workers(run, chance, tally)
             ending, starts = ENDINGS[starts % len(ENDINGS)], starts + 1

@@ -105,6 +105,19 @@ def test_a_suspended_process_is_replaced_or_continued(start, role):
     assert_resumes_as_if_undisturbed()
 
 
+@pytest.mark.parametrize(
+    ("command", "subject", "flags"),
+    [("train", "data.npz", ["--epochs", 1]), ("rl", "CartPole-v1", ["--max-steps", 1, "--envs", 1])],
+)
+def test_resuming_a_folder_with_no_run_starts_one_only_if_it_is_told_on_what(command, subject, flags):
+    np.savez("data.npz", np.eye(10), np.arange(10) % 2)
+    os.mkdir("run")
+    assert "no run to resume" in refusal(command, "--resume", "--out", "run", *flags)
+    assert not os.listdir("run")
+    assert "holds no run yet" in ringfeed(command, subject, "--resume", "--out", "run", *flags).stderr
+    assert model_bytes()
+
+
 def test_two_runs_cannot_share_a_folder(start):
     start(*ENDLESS).wait_for_step(1)
     assert "another run is using this folder" in refusal("train", "--resume", "--out", "run")

@@ -9,7 +9,7 @@ use rand::Rng;
 use crate::data::source::{Kind, Reader, Value};
 use crate::data::{Permutation, Purpose, random_stream};
 use crate::error::{Attempt, Error, ReadError, Result};
-use crate::run::write_atomically;
+use crate::run::write_output;
 
 pub(super) const DEFAULT_TRANSFORM: &str = "random-resized-crop=128,flip";
 const IMAGES: usize = 64;
@@ -70,7 +70,7 @@ pub(super) fn write(reader: &Reader, seed: u64, path: &Path) -> Result<()> {
     }
     let mut file = Cursor::new(Vec::new());
     sheet.write_to(&mut file, ImageFormat::Png).writing(path)?;
-    write_atomically(path, |out| out.write_all(file.get_ref()))?;
+    write_output(path, |out| out.write_all(file.get_ref()))?;
     say!("wrote {} images to {}", tiles.len(), path.display());
     Ok(())
 }
