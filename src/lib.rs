@@ -27,6 +27,9 @@ mod tensor;
 
 mod process;
 
+#[cfg(any(feature = "cli", feature = "bridge"))]
+mod net;
+
 mod log;
 
 mod pool;
@@ -104,7 +107,7 @@ pub mod internals {
         Terms, Work, serve, work_off,
     };
     pub use crate::process::{
-        Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Role, Seat, Stage,
+        Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Remedy, Role, Seat, Stage,
         Supervisor, UNNAMED, Verdict, cores, during,
     };
     pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 /// Each may use only those before it.
 const ORDER: &[&str] = &[
-    "error", "shm", "tensor", "process", "log", "pool", "data", "env", "model", "run", "train", "rl",
+    "error", "shm", "tensor", "process", "net", "log", "pool", "data", "env", "model", "run", "train", "rl",
     "serve", "pipeline", "bridge", "observe", "cli",
 ];
 

@@ -20,6 +20,7 @@ from ._recipe import Launch, Recipe, Round, Seeds
 from ._remembered import forgetting
 from ._samplers import Samplers
 from ._seeding import kept_seed
+from ._stats import remedies
 from ._stream_feed import LocalStreamFeed, WorkerStreamFeed
 from ._updates import Updates
 from ._workers import Workers
@@ -77,6 +78,7 @@ class BatchIterator(backend.Iterator):
         self._promised = getattr(loader, "_IterableDataset_len_called", None)
         # Only workers read it anew: `Updates` sees the change, and has them started again.
         self._terms.recipe.collate_fn = loader.collate_fn
+        self._remedies = remedies(loader)
         # A resume waits for the first `next`, because only then is the sampler's epoch certain.
         if self._terms.ledger.pending is None:
             self._begin(self._epoch.seeds if self._epoch else None)
@@ -297,7 +299,7 @@ class BatchIterator(backend.Iterator):
             feed = WorkerMapFeed(terms, progress, workers, seeds, news)
         else:
             feed = WorkerStreamFeed(terms, progress, *self._hire(seeds, 0))
-        self._desk = Desk(self._workers.pool if self._workers else None)
+        self._desk = Desk(self._workers.pool if self._workers else None, self._remedies)
         self._epochs_begun = self._samplers.epoch(), self._datasets.epoch()
         world = world_size(self._samplers) or 1
         self._epoch = Epoch(seeds, progress, own_rank(), world, sampler_epoch, dataset_epoch)

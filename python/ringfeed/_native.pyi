@@ -72,7 +72,7 @@ def staged(stage: Stage, call: Callable[..., Any], /, *arguments: Any) -> Any:
 class Desk:
     """The trainer's entry on the board of an epoch's workers, or on one of its own."""
 
-    def __new__(cls, pool: Pool | None) -> Self: ...
+    def __new__(cls, pool: Pool | None, remedies: list[str] = ...) -> Self: ...
     def attend(self, peek: Callable[[], Any], end: object) -> Any:
         """`peek()`, with its stages recorded, and its result counted as a batch unless that is `end`."""
 

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ._backend import backend
 from ._native import Pool
+from ._source import Source
 
 # The data is the bottleneck once the trainer waits for more than this share of its time.
 _STARVED = 0.1
@@ -119,6 +121,23 @@ class Meter:
             restarts=self._restarts + (pool.restarts() if pool else 0),
             skipped=tuple(skipped),
         )
+
+
+def remedies(loader: Any) -> list[str]:
+    """The changes that `loader` is open to, which are all that `ringfeed top` may recommend."""
+    dataset = loader.dataset
+    while type(dataset).__name__ == "Subset" and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    is_own = isinstance(dataset, Source)
+    is_folder = any(base.__name__ == "ImageFolder" for base in type(dataset).__mro__)
+    converts = getattr(loader.collate_fn, "__name__", None) == "default_convert"
+    applies = {
+        "persistent_workers": loader.num_workers > 0 and not loader.persistent_workers,
+        "image_folder": is_folder and not is_own,
+        "native_transforms": is_own and hasattr(dataset, "_pipeline") and bool(dataset._pipeline.rest),
+        "collate": not (converts or backend.is_default(loader.collate_fn)),
+    }
+    return [name for name, is_open in applies.items() if is_open]
 
 
 def _memory(pool: Pool, file: str) -> tuple[WorkerMemory, ...]:

@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfeed::internals::{self, Board, BoardKind, Lineage, OWNER, during};
+use ringfeed::internals::{self, Board, BoardKind, Lineage, OWNER, Remedy, during};
 
 use crate::lock;
 use crate::pool::Pool;
@@ -49,20 +50,34 @@ pub fn staged<'py>(
     during(stage, || call.call1(arguments))
 }
 
+fn remedy(name: &str) -> PyResult<Remedy> {
+    match name {
+        "persistent_workers" => Ok(Remedy::PersistentWorkers),
+        "image_folder" => Ok(Remedy::ImageFolder),
+        "native_transforms" => Ok(Remedy::NativeTransforms),
+        "collate" => Ok(Remedy::Collate),
+        _ => Err(PyValueError::new_err(format!("there is no remedy called {name}"))),
+    }
+}
+
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct Desk {
     board: Mutex<Option<Board>>,
     /// `None` if there are workers, whose board it uses.
     opened: Option<Instant>,
     lineage: Lineage,
+    remedies: Vec<Remedy>,
 }
 
 #[pymethods]
 impl Desk {
     #[new]
-    fn new(pool: Option<&Pool>) -> Self {
+    #[pyo3(signature = (pool, remedies = Vec::new()))]
+    fn new(pool: Option<&Pool>, remedies: Vec<String>) -> PyResult<Self> {
+        let remedies = remedies.iter().map(|name| remedy(name)).collect::<PyResult<Vec<_>>>()?;
         let (board, opened) = (pool.map(Pool::board), pool.is_none().then(Instant::now));
-        Self { board: board.into(), opened, lineage: Lineage::here() }
+        board.iter().for_each(|board| board.offer(remedies.clone()));
+        Ok(Self { board: board.into(), opened, lineage: Lineage::here(), remedies })
     }
 
     fn attend<'py>(&self, peek: &Bound<'py, PyAny>, end: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -83,6 +98,7 @@ impl Desk {
         let mut board = self.lineage.is_here().then(|| lock(&self.board))?;
         if board.is_none() && self.opened.is_some_and(|opened| opened.elapsed() > WORTH_A_BOARD) {
             *board = Board::create(0, 1).ok().inspect(describe);
+            board.iter().for_each(|board| board.offer(self.remedies.clone()));
         }
         board.clone()
     }

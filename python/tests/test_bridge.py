@@ -1,7 +1,10 @@
 """`ringfeed.Bridge`, with both parties in this process."""
 
+import contextlib
 import os
+import resource
 import signal
+import socket
 import sys
 import threading
 import time
@@ -11,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT
-from network import Proxy, address
+from network import Proxy, address, read_to_end
 from support import HERE, assert_same, ours, run, started
 from waiting import eventually
 
@@ -235,6 +238,21 @@ def test_beyond_loopback_it_needs_tls_and_a_stranger_is_kept_out(pair):
         )
         assert [type(error) for error in errors] == [TimeoutError] * 2
         assert not stranger or "certificate" in str(errors[0])
+
+
+def test_when_descriptors_run_out_strangers_are_dropped_and_the_peer_is_not(pair):
+    here, there = address(), address()
+    leader, follower = pair({"listen": here, "peer": there}, {"listen": there, "peer": here})
+    host, port = here.split(":")
+    with contextlib.ExitStack() as stack:
+        for link in links():
+            link.rlimit(resource.RLIMIT_NOFILE, (link.num_fds() + 30,) * 2)
+        idle = [stack.enter_context(socket.create_connection((host, int(port)), 20)) for _ in range(80)]
+        read_to_end(idle[0])
+        assert both(lambda: exchange(leader, {"x": 1}), lambda: exchange(follower, {"x": 2})) == [
+            {"x": 2},
+            {"x": 1},
+        ]
 
 
 def test_connecting_can_be_interrupted_and_starts_no_thread_in_the_trainer():

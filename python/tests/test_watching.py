@@ -6,11 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torchvision
 from harness import COMMAND, history, metrics, top, verdict
+from pictures import photo_folder
 from support import run, started
+from torch.utils.data import Subset
 from waiting import eventually
 
 import ringfeed
+from ringfeed import _stats
 
 PROGRAM = """
     import gymnasium
@@ -178,3 +182,28 @@ def test_a_slow_sink_is_the_commands_verdict():
             assert "--log-every" in verdict(program.pid, "logger")["advice"]
         finally:
             program.kill()
+
+
+@pytest.mark.parametrize("persists", [False, True])
+def test_persistent_workers_are_recommended_only_to_a_loader_without_them(persists):
+    source = f"""
+        options = dict(num_workers=1, worker_init_fn=lambda _: time.sleep(600), persistent_workers={persists})
+        batches = iter(ringfeed.DataLoader(range(20), **options))
+        print("running")
+        next(batches)
+    """
+    with started(source) as program:
+        program.stdout.readline()
+        assert ("persistent_workers" in verdict(program.pid, "start-up")["advice"]) != persists
+
+
+def test_a_loader_is_open_only_to_the_remedies_that_it_lacks():
+    def remedies(dataset, **options):
+        return _stats.remedies(ringfeed.DataLoader(dataset, **options))
+
+    photos = photo_folder(count=3)
+    native = ringfeed.ImageFolder(photos, ringfeed.transforms.Resize(4))
+    assert remedies(native) == remedies(Subset(native, [0])) == remedies(range(9), batch_size=None) == []
+    assert remedies(ringfeed.ImageFolder(photos, repr)) == ["native_transforms"]
+    assert remedies(Subset(torchvision.datasets.ImageFolder(photos), [0])) == ["image_folder"]
+    assert remedies(range(9), collate_fn=list) == ["collate"]

@@ -11,7 +11,7 @@ use super::stock::Stock;
 use super::wire::{Cursor, parse, stage};
 use super::{Side, link};
 use crate::error::{Error, ErrorKind, Result, attempt};
-use crate::process::{Board, Kind, OWNER, Role, Seat, Supervisor};
+use crate::process::{Board, Kind, OWNER, Remedy, Role, Seat, Supervisor};
 use crate::shm::{ChannelReader, ChannelWriter, encode};
 
 const GLANCE: Duration = Duration::from_millis(50);
@@ -61,6 +61,7 @@ impl Session {
         // Both parties may be on this machine.
         let (board, shared) = (Board::create(1, 4)?, Shared::create()?);
         board.describe(Kind::Bridge, None);
+        board.offer((!run.settings.compresses).then_some(Remedy::Compress));
         let (roles, plan) = (vec![Role::new("bridge", "", Some(LINK_DEADLINE))], (&run, shared.address()));
         let supervisor = match &options.fork {
             None => Supervisor::launch(&board, roles, link::entry, &plan)?,

@@ -9,6 +9,7 @@ use clap::value_parser;
 use super::launch::seconds;
 use super::print;
 use crate::error::{Attempt, Error, Result};
+use crate::net::IDLE_LIMIT;
 use crate::process::cores;
 use crate::serve::{Predictor, Service};
 
@@ -37,6 +38,9 @@ pub(super) struct Arguments {
     /// Replace a worker that spends this long on one batch
     #[arg(long, value_name = "SECONDS", default_value_t = 10.0)]
     deadline: f64,
+    /// Drop a connection that neither sends nor reads for this long, unless it waits for an answer
+    #[arg(long, value_name = "SECONDS", default_value_t = IDLE_LIMIT.as_secs_f64())]
+    idle_timeout: f64,
     #[command(flatten)]
     watch: super::watch::Flags,
 }
@@ -46,12 +50,16 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
     if !(1..=1 << 36).contains(&arguments.max_body.as_u64()) {
         return Err(Error::invalid("--max-body must be from 1 byte to 64GiB"));
     }
+    if !(0.001..=1e6).contains(&arguments.idle_timeout) {
+        return Err(Error::invalid("--idle-timeout must be from 0.001 to 1000000 seconds"));
+    }
     let service = Service {
         workers: arguments.workers.unwrap_or(cores().min(16)),
         deadline: seconds("--deadline", arguments.deadline)?,
         batch_size: arguments.batch_size as usize,
         max_body: arguments.max_body.as_u64() as usize,
         max_queue: arguments.max_queue as usize,
+        idle_timeout: seconds("--idle-timeout", arguments.idle_timeout)?,
     };
     let _observer = arguments.watch.start()?;
     let listen = || {

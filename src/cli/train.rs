@@ -12,7 +12,7 @@ use super::{Extension, print};
 use crate::data::Dataset;
 use crate::error::{Error, Result};
 use crate::model::{Mlp, Optimizer, Schedule};
-use crate::process::cores;
+use crate::process::{Remedy, cores};
 use crate::run::Status;
 use crate::run::config::{Config, OptimizerName, ScheduleName, Widths};
 use crate::run::settings::Settings;
@@ -50,6 +50,7 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
         .workers
         .map(|workers| workers as usize)
         .or(train.table().has_images().then(|| cores().min(16)));
+    let lacks_cache = train.table().has_images() && config.cache_bytes()? == 0;
     let mut trainer = Trainer::new(model, train)
         .optimizer(optimizer(config)?)
         .schedule(schedule(config))
@@ -68,6 +69,8 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     trainer = config.threads.map(|threads| threads as usize).into_iter().fold(trainer, Trainer::threads);
     trainer = validation.into_iter().fold(trainer, Trainer::validation);
     trainer = test.into_iter().fold(trainer, Trainer::test);
+    trainer.remedies.push(Remedy::Flags);
+    trainer.remedies.extend(lacks_cache.then_some(Remedy::Cache));
     let mut config = config.clone();
     trainer.config = Some(Box::new(move |choice| {
         record(&mut config, choice);

@@ -2,6 +2,7 @@
 //!
 //! Observers only map the boards, so a run neither knows of them nor waits for them.
 
+mod advice;
 mod part;
 mod prometheus;
 pub mod report;

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
+use super::advice::Options;
 use super::plain;
-use super::verdict::{Usage, activity};
+use super::verdict::{Usage, Verdict, activity, judge, load};
 use super::view::Process;
 use crate::log::Rings;
 use crate::pool::Lanes;
@@ -55,27 +56,37 @@ impl Part {
         self.ends().map_or(0, |(first, last)| last.count.saturating_sub(first.count))
     }
 
-    pub fn usage(&self) -> Vec<Usage> {
-        let seats = self.ends().into_iter().flat_map(|(first, last)| first.seats.iter().zip(&last.seats));
-        let usages = seats.map(|((_, before), (occupant, after))| {
+    fn usage(&self) -> Vec<Usage> {
+        let Some((first, last)) = self.ends() else { return Vec::new() };
+        let usages = last.seats.iter().enumerate().map(|(seat, (now, after))| {
+            let before = &first.seats[seat].1;
             let spent: [_; Stage::ALL.len()] =
                 std::array::from_fn(|stage| after[stage].saturating_sub(before[stage]) as f64);
-            let total = if occupant.has_ended { f64::INFINITY } else { spent.iter().sum::<f64>().max(1.0) };
+            let total = if now.has_ended { f64::INFINITY } else { spent.iter().sum::<f64>().max(1.0) };
+            let earliest =
+                self.samples.iter().find(|sample| sample.seats[seat].0.pid == now.pid).unwrap_or(first);
+            let (then, seconds) = (&earliest.seats[seat].0, (last.time - earliest.time).max(1) as f64 / 1e9);
             Usage {
-                role: plain(&occupant.role),
-                is_suspended: occupant.is_suspended,
+                role: plain(&now.role),
+                is_suspended: now.is_suspended,
                 shares: spent.map(|spent| spent / total),
+                cpu: (now.cpu_seconds - then.cpu_seconds).max(0.0) / seconds,
+                queued: (now.queued_seconds - then.queued_seconds).max(0.0) / seconds,
             }
         });
         usages.collect()
     }
 
+    /// It needs two samples.
+    pub fn verdict(&self) -> Option<Verdict> {
+        let seats = self.usage();
+        let options = Options { remedies: self.board.remedies(), load: load(&seats, self.board.cores()) };
+        judge(self.kind, &seats, &options)
+    }
+
     pub fn processes(&self) -> impl Iterator<Item = Process> {
         self.usage().into_iter().enumerate().filter_map(|(seat, usage)| {
-            let (first, last) = self.ends()?;
-            let (now, stage) = (&last.seats[seat].0, self.board.account(seat).stage());
-            let earliest =
-                self.samples.iter().find(|sample| sample.seats[seat].0.pid == now.pid).unwrap_or(first);
+            let (now, stage) = (&self.samples.back()?.seats[seat].0, self.board.account(seat).stage());
             let state = match stage {
                 _ if now.has_ended => "ended",
                 _ if now.is_suspended => "suspended",
@@ -86,8 +97,7 @@ impl Part {
                 state,
                 item: now.item.as_deref().filter(|_| seat != OWNER && !now.has_ended).map(plain),
                 busy: usage.busy(),
-                cpu: (now.cpu_seconds - earliest.seats[seat].0.cpu_seconds).max(0.0) * 1e9
-                    / (last.time - earliest.time).max(1) as f64,
+                cpu: usage.cpu,
                 memory: now.memory,
                 restarts: now.restarts,
                 role: usage.role,

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::View;
 use super::view::Process;
 use crate::error::{Attempt, Result};
+use crate::net::{IDLE_LIMIT, Listener, serve_http};
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -27,10 +28,9 @@ impl Exporter {
         let router = axum::Router::new().route("/metrics", axum::routing::get(metrics));
         let start = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            listener.set_nonblocking(true)?;
-            let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+            let listener = runtime.block_on(async { Listener::new(listener, IDLE_LIMIT) })?;
             std::thread::Builder::new()
-                .spawn(move || runtime.block_on(axum::serve(listener, router).into_future()))
+                .spawn(move || runtime.block_on(serve_http(listener, router, std::future::pending())))
         };
         start().map(|_| Self(views)).cannot("serve the metrics")
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::advice::{Load, Options};
 use crate::process::{Kind, OWNER, Stage};
 
 /// Prefetchers and the logger work beside the learner, so they are too slow once it waits this much for them.
@@ -12,6 +13,10 @@ const STARVED: f64 = 0.1;
 const OUTPACED: f64 = 0.6;
 /// Workers that are busier than this are the limit.
 const SATURATED: f64 = 0.8;
+/// A worker that is busier than this takes up a core.
+const ACTIVE: f64 = 0.4;
+/// Workers that have or want a core for less of their busy time than this are waiting for a disk or a network.
+const COMPUTING: f64 = 0.7;
 
 #[derive(Clone, Serialize)]
 pub struct Verdict {
@@ -19,7 +24,7 @@ pub struct Verdict {
     /// The share of the time that it accounts for.
     pub share: f64,
     pub finding: String,
-    pub advice: &'static str,
+    pub advice: String,
 }
 
 impl fmt::Display for Verdict {
@@ -33,6 +38,10 @@ pub(super) struct Usage {
     pub role: String,
     pub is_suspended: bool,
     pub shares: [f64; Stage::ALL.len()],
+    /// The cores that it used.
+    pub cpu: f64,
+    /// The share of its time that it waited for a core.
+    pub queued: f64,
 }
 
 impl Usage {
@@ -63,13 +72,34 @@ pub(super) fn activity(kind: Kind, role: &str, stage: Stage) -> &'static str {
     }
 }
 
+/// How many of the `cores` the processes take. `seats` start with the owner's.
+pub(super) fn load(seats: &[Usage], cores: usize) -> Load {
+    let is_feeder = |seat: &Usage| seat.role.starts_with("prefetch") || seat.role.starts_with("env");
+    let has_feeders = seats.iter().any(is_feeder);
+    // A learner that is fed by others leaves its core to them while they are the limit.
+    let is_worker =
+        |seat: &&Usage| seat.role != "logger" && !(has_feeders && seat.role.starts_with("learner"));
+    let workers = || seats[1..].iter().filter(is_worker);
+    let busy: f64 = workers().map(Usage::busy).sum();
+    let computing: f64 = workers().map(|seat| (seat.cpu + seat.queued).min(seat.busy())).sum();
+    if seats.iter().map(|seat| seat.cpu).sum::<f64>() > cores as f64 - 0.5 {
+        Load::Full
+    } else if workers().count() < cores || computing < COMPUTING * busy {
+        Load::Spare
+    } else if workers().filter(|seat| seat.busy() > ACTIVE).count() < cores {
+        Load::WorkerOnEachCore
+    } else {
+        Load::Full
+    }
+}
+
 /// `seats` start with the owner's.
-pub(super) fn judge(kind: Kind, seats: &[Usage]) -> Option<Verdict> {
+pub(super) fn judge(kind: Kind, seats: &[Usage], options: &Options) -> Option<Verdict> {
     let verdict = |stage: &str, share: f64, finding: String| Verdict {
         stage: stage.to_owned(),
         share,
         finding,
-        advice: advice(kind, stage),
+        advice: options.on_stage(kind, stage),
     };
     if let Some(seat) = seats.iter().find(|seat| seat.is_suspended) {
         return Some(verdict(
@@ -81,17 +111,19 @@ pub(super) fn judge(kind: Kind, seats: &[Usage]) -> Option<Verdict> {
     let workers = || seats[1..].iter().filter(|seat| seat.role != "logger");
     match kind {
         Kind::Pipeline => {
-            let busiest = workers().max_by(|one, other| one.busy().total_cmp(&other.busy()))?;
+            let components = seats.iter().enumerate().skip(1).filter(|(_, seat)| seat.role != "logger");
+            let (seat, busiest) =
+                components.max_by(|(_, one), (_, other)| one.busy().total_cmp(&other.busy()))?;
             let finding = format!(
                 "The busiest component, `{}`, works {:.0}% of the time",
                 busiest.role,
                 100.0 * busiest.busy()
             );
-            Some(verdict(
-                if busiest.busy() > SATURATED / 2.0 { &busiest.role } else { "input" },
-                busiest.busy(),
-                finding,
-            ))
+            let share = busiest.busy();
+            if share <= SATURATED / 2.0 {
+                return Some(verdict("input", share, finding));
+            }
+            Some(Verdict { stage: busiest.role.clone(), share, finding, advice: options.on_component(seat) })
         }
         Kind::Pool | Kind::Service => {
             let busy = workers().map(Usage::busy).sum::<f64>() / workers().count() as f64;
@@ -148,51 +180,5 @@ fn slow_stage(kind: Kind, seats: &[Usage]) -> Option<(&'static str, f64)> {
         Kind::Loader | Kind::PythonLoader if 1.0 - own("learner") > STARVED => largest(&shares[1..]),
         _ if is_prefetched && waited > STARVED => largest(&shares[1..]),
         _ => largest(&shares),
-    }
-}
-
-fn advice(kind: Kind, stage: &str) -> &'static str {
-    match (kind, stage) {
-        (_, "suspended") => "Continue it with `kill -CONT`, or with `fg` after Ctrl+Z.",
-        (_, "sampler") => "It runs in the trainer, where workers cannot help. Compute its indices in bulk.",
-        (_, "start-up") => "Workers are started anew for each epoch. Set persistent_workers=True.",
-        (Kind::Pipeline, "input") => "No component is the limit: a source or a `pace` sets the rate.",
-        (Kind::Pipeline, _) => {
-            "Give its slowest routine a component of its own, or shard it; `ringfeed ctl list` has the times."
-        }
-        (Kind::Pool, "workers") => "Raise the pool's workers (max_workers), if there are cores for them.",
-        (Kind::Pool, _) => "Submit more jobs at once, or larger ones (chunksize).",
-        (Kind::Service, "workers") => "Raise --workers, if there are cores for them.",
-        (Kind::Service, _) => "There is room for more requests. If clients wait, send .npy instead of JSON.",
-        (Kind::Training | Kind::Reinforcement, "logger") => {
-            "Log less often (--log-every), or mend the slow sink or disk."
-        }
-        (_, "logger") => "Log less often, or mend the slow sink or disk.",
-        (_, "peer") => {
-            "The other party or the network is the limit. Run `ringfeed top` there; on a slow network, set compress."
-        }
-        (Kind::Training, "reading") => {
-            "Raise --workers (outside `single`, --learners), or keep decoded images with --cache."
-        }
-        (Kind::Training, "transform") => {
-            "Raise --workers, or use a cheaper --transform; --cache keeps its fixed steps."
-        }
-        (Kind::Training, _) => "The data keeps up. Raise --threads or --batch-size, or try --strategy sync.",
-        (Kind::Reinforcement, "environment") => {
-            "Raise --workers and --envs, or overlap it with learning by --algo impala."
-        }
-        (Kind::Reinforcement, _) => "The environments keep up. Use a smaller --hidden, or raise --n-steps.",
-        (Kind::PythonLoader, "reading") => {
-            "Raise num_workers, or speed up the data set; ringfeed.ImageFolder decodes in Rust."
-        }
-        (Kind::PythonLoader, "transform") => {
-            "Raise num_workers, or speed up the transform or collate_fn; ringfeed.transforms run in Rust."
-        }
-        (Kind::Environments, "environment") => {
-            "Raise num_workers (in Rust, workers), if there are cores for them."
-        }
-        (_, "reading") => "Raise the loader's workers, or speed up the data set or the stream's source.",
-        (_, "transform") => "Raise the loader's workers, or speed up the transform.",
-        _ => "It is fed in time, so only a faster model or a larger batch helps.",
     }
 }

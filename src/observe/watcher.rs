@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::part::{Part, WINDOW};
 use super::plain;
-use super::verdict::{Verdict, judge};
+use super::verdict::Verdict;
 use super::view::View;
 use crate::process::{Board, Kind, clock, is_alive};
 
@@ -147,7 +147,7 @@ impl Watcher {
             .parts
             .values()
             .filter(|part| part.samples.len() > 1)
-            .filter_map(|part| Some((part, judge(part.kind, &part.usage())?)));
+            .filter_map(|part| Some((part, part.verdict()?)));
         let rank = |(part, verdict): &(&Part, Verdict)| {
             let is_holding_up = !["learner", "input"].contains(&verdict.stage.as_str());
             (

@@ -3,12 +3,13 @@
 //! Its name is abstract, so nothing is left after `kill -9`. Such a name has no permissions, so each side
 //! asks the kernel who the other is, and talks only to its own user.
 
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Attempt, Error, Result};
 
 const MAX_REQUEST: u64 = 1 << 20;
+/// With more unfinished requests than this, the oldest is dropped.
+const MAX_WAITING: usize = 32;
+/// How long a caller has to send its request, and again to read the answer.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Subcommand, Serialize, Deserialize)]
@@ -102,40 +106,100 @@ pub(crate) fn ask(pid: u32, request: &Request) -> Result<String> {
     exchange().cannot(format_args!("reach a pipeline of yours in process {pid}"))?
 }
 
-pub(super) struct Listener(UnixListener);
+/// It never waits for one caller, so a silent one holds up neither the others nor the pipeline.
+pub(super) struct Listener {
+    socket: UnixListener,
+    /// The callers whose requests are not whole yet, oldest first.
+    waiting: VecDeque<Caller>,
+}
 
-pub(super) struct Caller(UnixStream);
+pub(super) struct Caller {
+    stream: UnixStream,
+    since: Instant,
+    bytes: Vec<u8>,
+}
 
 impl Listener {
     pub fn bind() -> Result<Self> {
-        let listener = address(std::process::id()).and_then(|address| UnixListener::bind_addr(&address));
-        listener
-            .and_then(|listener| listener.set_nonblocking(true).map(|()| Self(listener)))
+        let socket = address(std::process::id()).and_then(|address| UnixListener::bind_addr(&address));
+        socket
+            .and_then(|socket| {
+                socket.set_nonblocking(true).map(|()| Self { socket, waiting: VecDeque::new() })
+            })
             .cannot("open the control socket")
     }
 
     /// Waits for a request, for at most `limit` or until a signal arrives.
-    pub fn wait(&self, limit: Duration) -> Option<(Request, Caller)> {
-        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], limit.as_millis() as u16).ok()?;
-        let (stream, mut bytes) = (own(self.0.accept().ok()?.0).ok()?, Vec::new());
-        stream.set_read_timeout(Some(PATIENCE)).and(stream.set_write_timeout(Some(PATIENCE))).ok()?;
-        (&stream).take(MAX_REQUEST).read_to_end(&mut bytes).ok()?;
-        match serde_json::from_slice(&bytes) {
-            Ok(request) => return Some((request, Caller(stream))),
-            Err(cause) => Caller(stream)
-                .answer(Err(Error::invalid(format_args!("the request is not understood: {cause}")))),
+    pub fn wait(&mut self, limit: Duration) -> Option<(Request, Caller)> {
+        let end = Instant::now() + limit;
+        loop {
+            let left = end.checked_duration_since(Instant::now())?;
+            let streams = self.waiting.iter().map(|caller| caller.stream.as_fd());
+            let mut watched: Vec<_> =
+                streams.chain([self.socket.as_fd()]).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+            poll(&mut watched, left.as_millis() as u16 + 1).ok()?;
+            if let Some(whole) = self.take_request() {
+                return Some(whole);
+            }
+            self.waiting.retain(|caller| caller.since.elapsed() < PATIENCE);
+            match self.socket.accept() {
+                Ok((stream, _)) => self.waiting.extend(Caller::new(stream).ok()),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+                // With no descriptor for the caller, `poll` would return at once again and again.
+                Err(_) => std::thread::sleep(left),
+            }
+            if self.waiting.len() > MAX_WAITING {
+                self.waiting.pop_front();
+            }
         }
-        None
+    }
+
+    fn take_request(&mut self) -> Option<(Request, Caller)> {
+        loop {
+            let place = self.waiting.iter_mut().position(Caller::has_finished)?;
+            let caller = self.waiting.remove(place)?;
+            match serde_json::from_slice(&caller.bytes) {
+                Ok(request) => return Some((request, caller)),
+                Err(cause) => {
+                    caller
+                        .answer(Err(Error::invalid(format_args!("the request is not understood: {cause}"))));
+                }
+            }
+        }
     }
 }
 
 impl Caller {
+    fn new(stream: UnixStream) -> io::Result<Self> {
+        let stream = own(stream)?;
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, since: Instant::now(), bytes: Vec::new() })
+    }
+
+    /// Reads what has arrived, and returns whether no more will.
+    fn has_finished(&mut self) -> bool {
+        let read = (&self.stream).take(MAX_REQUEST - self.bytes.len() as u64).read_to_end(&mut self.bytes);
+        !read.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+    }
+
     pub fn answer(self, answer: Result<String>) {
-        let bytes = serde_json::to_vec(&answer).expect("its keys are strings");
-        // A caller that has gone must not raise SIGPIPE in a program that has not ignored it.
+        let (bytes, end) =
+            (serde_json::to_vec(&answer).expect("its keys are strings"), Instant::now() + PATIENCE);
         let mut rest = &bytes[..];
-        while let Ok(sent @ 1..) = rustix::net::send(&self.0, rest, rustix::net::SendFlags::NOSIGNAL) {
-            rest = &rest[sent..];
+        while !rest.is_empty()
+            && let Some(left) = end.checked_duration_since(Instant::now())
+        {
+            // A caller that has gone must not raise SIGPIPE in a program that has not ignored it.
+            match rustix::net::send(&self.stream, rest, rustix::net::SendFlags::NOSIGNAL) {
+                Ok(sent) => rest = &rest[sent..],
+                Err(rustix::io::Errno::AGAIN) => {
+                    let _ = poll(
+                        &mut [PollFd::new(self.stream.as_fd(), PollFlags::POLLOUT)],
+                        left.as_millis() as u16,
+                    );
+                }
+                Err(_) => return,
+            }
         }
     }
 }

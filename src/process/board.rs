@@ -202,10 +202,10 @@ impl Board {
     pub(crate) fn create_in(held: Option<Held>, workers: usize, busy: usize) -> Result<Self> {
         let len = Self::entry_offset(workers + 1);
         let segment = held.as_ref().map_or_else(|| Segment::create("board", len), Held::segment)?;
-        let board =
-            Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > super::cores() };
+        let cores = super::cores();
+        let board = Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > cores };
         board.header().seats.store(workers as u32 + 1, Relaxed);
-        board.open_accounts();
+        board.open_display(cores);
         board.warn_after(super::oversee::STALL);
         board.header().version.store(VERSION, Release);
         Ok(board)

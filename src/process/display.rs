@@ -46,6 +46,8 @@ pub enum Fitting {
     Log,
     /// A list of gauges that somebody keeps up to date.
     Gauges,
+    /// The changes that the run is open to.
+    Remedies,
 }
 
 #[repr(C, align(128))]
@@ -56,9 +58,11 @@ pub(super) struct Display {
     loss: AtomicU64,
     /// By [`clock`].
     born: AtomicU64,
+    /// The cores that the owner may use, which need not be an observer's.
+    cores: AtomicU64,
     /// The kind, the run's folder, and the owner's start time.
     subject: Note,
-    fittings: [Note; 3],
+    fittings: [Note; 4],
 }
 
 /// A seat as an observer finds it.
@@ -71,6 +75,8 @@ pub(crate) struct Occupant {
     pub is_suspended: bool,
     pub restarts: u64,
     pub cpu_seconds: f64,
+    /// The time that it has waited for a core.
+    pub queued_seconds: f64,
     pub memory: u64,
 }
 
@@ -83,7 +89,8 @@ impl Board {
             || display.subject.write(&(kind, None::<PathBuf>, started));
     }
 
-    pub(super) fn open_accounts(&self) {
+    pub(super) fn open_display(&self, cores: usize) {
+        self.display().cores.store(cores as u64, Relaxed);
         let now = clock();
         self.display().born.store(now, Relaxed);
         (0..self.workers().end).for_each(|seat| self.account(seat).open(now));
@@ -133,6 +140,10 @@ impl Board {
         self.display().fittings[fitting as usize].read()
     }
 
+    pub(crate) fn cores(&self) -> usize {
+        self.display().cores.load(Relaxed) as usize
+    }
+
     pub(crate) fn born(&self) -> u64 {
         self.display().born.load(Relaxed)
     }
@@ -170,9 +181,15 @@ impl Board {
             cpu_seconds: stat
                 .as_ref()
                 .map_or(0.0, |stat| stat.ticks as f64 / rustix::param::clock_ticks_per_second() as f64),
+            queued_seconds: pid.and_then(queued_seconds).unwrap_or(0.0),
             memory: stat.map_or(0, |stat| stat.pages * rustix::param::page_size() as u64),
         }
     }
+}
+
+fn queued_seconds(pid: u32) -> Option<f64> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?;
+    Some(text.split(' ').nth(1)?.parse::<f64>().ok()? / 1e9)
 }
 
 /// Whether the process is there, and not a zombie.

@@ -16,7 +16,7 @@ use crate::env::{Actions, Env, EnvPool, Step, Wiring};
 use crate::error::{BoxError, Error, Result};
 use crate::log::{Hub, Sender, Sink};
 use crate::model::Optimizer;
-use crate::process::{Board, Fork, OWNER, Role, Seat, Signals, Supervisor, cores};
+use crate::process::{Board, Fork, OWNER, Remedy, Role, Seat, Signals, Supervisor, cores};
 use crate::run::config::Widths;
 use crate::run::settings::Settings;
 use crate::run::{Checkpoint, Ending, News, RunFolder, Saved, Session, Start};
@@ -44,6 +44,7 @@ pub struct Plan<'a> {
     /// What must stay the same on a resume. It is also the model's metadata.
     identity: Value,
     config: String,
+    remedies: Vec<Remedy>,
 }
 
 impl fmt::Display for Plan<'_> {
@@ -104,6 +105,10 @@ impl<'a> Plan<'a> {
         let needed = steps.saturating_mul(step).saturating_add(agent.count().saturating_mul(64));
         check_memory(needed, "the networks and their batches", "lower --hidden, --envs or --n-steps")?;
 
+        let mut remedies = vec![Remedy::Flags];
+        remedies.extend((recipe.algorithm != Algorithm::Impala).then_some(Remedy::Impala));
+        remedies.extend((!hidden.is_empty()).then_some(Remedy::Hidden));
+
         let identity = json!({
             "kind": "policy",
             "env": config.env,
@@ -125,6 +130,7 @@ impl<'a> Plan<'a> {
             checkpoint_every,
             identity,
             config: config.to_text()?,
+            remedies,
         })
     }
 
@@ -172,6 +178,7 @@ impl<'a> Plan<'a> {
         roles.extend(others.map(|name| Role::new(name, "step", deadline)));
         let (learner, logger) = (roles.len() - 1, roles.len());
         let board = Board::create(roles.len(), learner)?;
+        board.offer(self.remedies);
         let names =
             ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
         let hub = Hub::create(&folder.path, &board, names.collect(), logger, saved.position.step)?;

@@ -1,17 +1,16 @@
 //! The routes, and the limits on what is accepted.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::{Request, State};
+use axum::extract::{Extension, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
@@ -22,7 +21,8 @@ use super::{Service, json};
 use crate::data::files::{Encoding, Rows, Target};
 use crate::data::image::Format;
 use crate::error::{Attempt, Result};
-use crate::process::Gauge;
+use crate::net::{Client, Listener, serve_http};
+use crate::process::{Gauge, Remedy};
 
 /// A larger body is parsed on a thread of its own, and counts against the room for bodies.
 const SMALL_BYTES: usize = 64 << 10;
@@ -41,6 +41,8 @@ pub(super) struct Desk {
     /// In units of `SMALL_BYTES`.
     room: Semaphore,
     answered: AtomicU64,
+    /// Whether the latest body was JSON.
+    gets_json: AtomicBool,
 }
 
 struct Refusal(StatusCode, String);
@@ -65,7 +67,7 @@ impl Desk {
             Semaphore::new(service.max_queue),
             Semaphore::new(LARGEST_BODIES * (service.max_body / SMALL_BYTES)),
         );
-        Arc::new(Self { service, encoding, inbox, places, room, answered: 0.into() })
+        Arc::new(Self { service, encoding, inbox, places, room, answered: 0.into(), gets_json: false.into() })
     }
 
     /// Serves until `should_stop`, and then until all that was accepted is answered.
@@ -74,9 +76,7 @@ impl Desk {
         listener: std::net::TcpListener,
         should_stop: impl Fn() -> bool,
     ) -> Result<()> {
-        let listener =
-            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
-        let listener = listener.cannot("listen")?.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let listener = Listener::new(listener, self.service.idle_timeout).cannot("listen")?;
         let routes = "the routes are POST /predict, GET /health and GET /config";
         let router = Router::new()
             .route("/predict", post(predict))
@@ -94,11 +94,11 @@ impl Desk {
             })
             .with_state(Arc::clone(&self));
         let (stop, stopped) = oneshot::channel::<()>();
-        let server = axum::serve(listener, router).with_graceful_shutdown(async { drop(stopped.await) });
-        let server = tokio::spawn(server.into_future());
+        let server = tokio::spawn(serve_http(listener, router, async { drop(stopped.await) }));
         while !should_stop() {
             let (used, capacity) = (self.queued() as u64, self.service.max_queue as u64);
             self.inbox.board.show(&[Gauge { name: "requests".to_owned(), used, capacity }]);
+            self.inbox.board.offer(self.gets_json.load(Relaxed).then_some(Remedy::Npy));
             sleep(GLANCE).await;
         }
         drop(stop);
@@ -127,7 +127,7 @@ impl Desk {
     }
 
     fn config(&self) -> Value {
-        let (Service { workers, batch_size, max_body, max_queue, .. }, encoding) =
+        let (Service { workers, batch_size, max_body, max_queue, idle_timeout, .. }, encoding) =
             (&self.service, &self.encoding);
         let classes = if let Target::Classes(classes) = &encoding.target { Some(classes) } else { None };
         json!({
@@ -141,6 +141,7 @@ impl Desk {
             "batch_size": batch_size,
             "max_body": max_body,
             "max_queue": max_queue,
+            "idle_timeout": idle_timeout.as_secs_f64(),
         })
     }
 
@@ -190,7 +191,11 @@ fn internal(cause: impl ToString) -> Refusal {
     Refusal(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
 }
 
-async fn predict(State(desk): State<Arc<Desk>>, request: Request) -> Result<Response, Refusal> {
+async fn predict(
+    State(desk): State<Arc<Desk>>,
+    Extension(client): Extension<Client>,
+    request: Request,
+) -> Result<Response, Refusal> {
     let (is_asking, mut body) = (request.headers().contains_key(header::EXPECT), request.into_body());
     let _permits = match desk.admit(&body) {
         Ok(permits) => permits,
@@ -202,13 +207,14 @@ async fn predict(State(desk): State<Arc<Desk>>, request: Request) -> Result<Resp
         }
     };
     let (body, encoding) = (desk.read(body).await?, Arc::clone(&desk.encoding));
-    let is_image = Format::of(&body).is_some();
-    let rows =
-        compute(body.len() <= SMALL_BYTES && !is_image, move || match body.starts_with(b"\x93NUMPY") {
-            true => Rows::of_npy(body, &encoding),
-            false if is_image => Rows::of_image(&body, &encoding),
-            false => json::rows(&body, &encoding),
-        });
+    let _hold = client.hold();
+    let (is_npy, is_image) = (body.starts_with(b"\x93NUMPY"), Format::of(&body).is_some());
+    desk.gets_json.store(!is_npy && !is_image, Relaxed);
+    let rows = compute(body.len() <= SMALL_BYTES && !is_image, move || match is_npy {
+        true => Rows::of_npy(body, &encoding),
+        false if is_image => Rows::of_image(&body, &encoding),
+        false => json::rows(&body, &encoding),
+    });
     let rows = rows.await?.map_err(|problem| Refusal(StatusCode::BAD_REQUEST, problem))?;
     let (answers, encoding) = (desk.inbox.ask(rows).await.map_err(internal)?, Arc::clone(&desk.encoding));
     if let Some(at) = answers.iter().position(|answer| !answer.is_finite()) {

@@ -34,6 +34,8 @@ pub struct Service {
     pub max_body: usize,
     /// The most requests that are accepted and not yet answered.
     pub max_queue: usize,
+    /// How long a client may keep the service waiting before its connection is dropped.
+    pub idle_timeout: Duration,
 }
 
 impl Task for Predictor {

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::log::{Hub, Sender};
 use crate::model::{Model, use_threads};
 use crate::pool::Lanes;
-use crate::process::{Board, OWNER, Role, Seat, Signals, Supervisor, cores};
+use crate::process::{Board, OWNER, Remedy, Role, Seat, Signals, Supervisor, cores};
 use crate::run::{Checkpoint, Ending, News, RunFolder, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
@@ -59,6 +59,7 @@ impl<M: Model> Trainer<'_, M> {
         let Cast { crew, mut roles, learners, busy } = self.cast(threads)?;
         roles.push(Role::new("logger", "", self.deadline));
         let (board, logger) = (Board::create(roles.len(), busy)?, roles.len());
+        board.offer(self.open_remedies(threads, batches));
         let server = matches!(crew, Crew::Async(_)).then_some("server");
         let names = ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).chain(server);
         let hub = Hub::create(
@@ -156,6 +157,20 @@ impl<M: Model> Trainer<'_, M> {
         let feeders = roles.len();
         roles.extend(numbered("learner", "step", learners, self.deadline));
         Ok(Cast { crew, learners: feeders + 1..=roles.len(), roles, busy: feeders + learners * threads })
+    }
+
+    /// The changes that could make this run faster.
+    fn open_remedies(&self, threads: usize, batches: u64) -> Vec<Remedy> {
+        let is_single = matches!(self.strategy, Kind::Single);
+        let own = [
+            (is_single, Remedy::Workers),
+            (matches!(self.strategy, Kind::Sync(_) | Kind::Async(_)), Remedy::Learners),
+            (self.strategy.computers() * threads < cores(), Remedy::Threads),
+            (batches > 1, Remedy::BatchSize),
+            (is_single && cores() > 1, Remedy::Sync),
+        ];
+        let own = own.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy));
+        own.chain(self.remedies.iter().copied()).collect()
     }
 
     fn splits(&self) -> [Option<&BoxedDataset>; 3] {

@@ -8,7 +8,7 @@ use crate::data::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::error::{Error, Result};
 use crate::log::Sink;
 use crate::model::{Model, Optimizer, Schedule};
-use crate::process::{Fork, check_single_threaded};
+use crate::process::{Fork, Remedy, check_single_threaded};
 
 const MAX_EPOCHS: u64 = 1_000_000_000;
 const MAX_THREADS: usize = 256;
@@ -52,6 +52,8 @@ pub struct Trainer<'a, M> {
     pub(crate) fork: Option<&'a dyn Fork>,
     /// Only the command has one.
     pub(crate) config: Option<ConfigText<'a>>,
+    /// What a verdict may recommend, beside the trainer's own options.
+    pub(crate) remedies: Vec<Remedy>,
 }
 
 impl<'a, M: Model> Trainer<'a, M> {
@@ -74,6 +76,7 @@ impl<'a, M: Model> Trainer<'a, M> {
             sinks: Vec::new(),
             fork: None,
             config: None,
+            remedies: Vec::new(),
         }
     }
 

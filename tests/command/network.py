@@ -55,3 +55,12 @@ class Proxy:
     def __exit__(self, *_):
         self.listener.shutdown(socket.SHUT_RDWR)
         self.listener.close()
+
+
+def read_to_end(link):
+    """All that comes until the other side closes the connection."""
+    received = b""
+    with contextlib.suppress(ConnectionResetError):
+        while part := link.recv(1 << 16):
+            received += part
+    return received

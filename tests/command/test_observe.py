@@ -1,5 +1,6 @@
 """`top`, `--trace`, `--metrics-port`, `report` and `completions`, on the command's runs."""
 
+import contextlib
 import fcntl
 import itertools
 import json
@@ -7,6 +8,7 @@ import os
 import pty
 import re
 import signal
+import socket
 import struct
 import subprocess
 import termios
@@ -119,12 +121,21 @@ def test_a_trace_may_go_into_the_runs_folder_and_a_refused_command_keeps_it():
 def scrape(run):
     url = re.search(r"http://127.0.0.1:\d+/metrics", run.errors.read_text())[0]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    families = text_string_to_metric_families(opener.open(url).read().decode())
+    families = text_string_to_metric_families(opener.open(url, timeout=20).read().decode())
     return {
         (sample.name, *sample.labels.values()): sample.value
         for family in families
         for sample in family.samples
     }
+
+
+def test_idle_connections_do_not_keep_prometheus_out(start):
+    run = start(*ENDLESS, "--metrics-port", 0, prefix=["prlimit", "--nofile=100"]).wait_for_step(20)
+    port = int(re.search(r":(\d+)/metrics", run.errors.read_text())[1])
+    with contextlib.ExitStack() as stack:
+        for _ in range(120):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert eventually(lambda: scrape(run).get(("ringfeed_done_total", "samples"))) > 0
 
 
 def test_a_killed_observer_is_replaced_and_what_it_half_wrote_is_cut_off(start):

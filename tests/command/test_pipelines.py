@@ -1,5 +1,6 @@
 """`ringfeed run` and `ringfeed ctl`, with the built-in routines."""
 
+import contextlib
 import csv
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import COMMAND, ROOT, history, is_alive, refusal, ringfeed, train
+from network import read_to_end
 from pictures import photo_folder, put
 from sklearn import datasets
 from waiting import eventually
@@ -239,6 +241,23 @@ def test_another_user_gets_no_answer(start):
                 return b""
 
     assert b"Ok" in answer(0) and answer(65534) == b""
+
+
+def test_silent_callers_are_dropped_and_keep_nobody_waiting(start):
+    live = Live(start)
+
+    def connect():
+        link = stack.enter_context(socket.socket(socket.AF_UNIX))
+        link.settimeout(30)
+        link.connect(f"\0ringfeed.pipeline.{os.geteuid()}.{live.run.owner.pid}")
+        return link
+
+    with contextlib.ExitStack() as stack:
+        # Served in turn, these would take two minutes.
+        silent, caller = [connect() for _ in range(60)], connect()
+        caller.sendall(b'"Export"'), caller.shutdown(socket.SHUT_WR)
+        assert "components.middle" in json.loads(read_to_end(caller))["Ok"]
+        assert {read_to_end(link) for link in silent} == {b""}
 
 
 def test_killing_the_owner_leaves_nothing(start):

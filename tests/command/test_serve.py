@@ -1,5 +1,6 @@
 """`ringfeed serve`, against `ringfeed predict`."""
 
+import contextlib
 import csv
 import http.client
 import io
@@ -7,12 +8,14 @@ import json
 import os
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import is_alive, ringfeed, train
+from harness import is_alive, refusal, ringfeed, train
+from network import read_to_end
 from pictures import photo_folder
 from sklearn import datasets
 from waiting import eventually
@@ -26,11 +29,16 @@ def npy(array):
 
 
 class Server:
-    def __init__(self, start, *flags):
-        self.run = start("run", "--port", 0, *flags, command="serve", out="server")
+    def __init__(self, start, *flags, prefix=()):
+        self.run = start("run", "--port", 0, *flags, command="serve", out="server", prefix=prefix)
         address = self.run.owner.stdout.readline().decode()
         assert address.startswith("listening on http://127.0.0.1:"), self.run.errors.read_text()
         self.port = int(address.rsplit(":", 1)[1])
+
+    def connect(self, sent):
+        link = socket.create_connection(("127.0.0.1", self.port), timeout=20)
+        link.sendall(sent)
+        return link
 
     def ask(self, body=None, path="/predict"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -188,3 +196,46 @@ def test_a_small_request_overtakes_a_large_one(start, expected):
         eventually(lambda: server.health()["batches"] > before)
         assert server.rows(X[7].tolist()) == [expected[7]]
         assert server.health()["requests"] == 1 and large.result() == expected * 20
+
+
+def post(body):
+    return b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+
+HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
+STALLS = [b"", HEALTH[:20], HEALTH, post(b"[1, 2]")[:-1]]
+
+
+def test_a_connection_is_dropped_wherever_its_client_stalls(start, expected):
+    server = Server(start, "--workers", 1, "--idle-timeout", 0.5)
+    with contextlib.ExitStack() as stack:
+        links = [stack.enter_context(server.connect(sent)) for sent in STALLS]
+        assert [b"200 OK" in read_to_end(link) for link in links] == [False, False, True, False]
+    assert server.health()["queued"] == 0
+
+    # One never ends its headers, and the other never reads its answers.
+    for first, more in [(HEALTH[:-2] + b"X: ", b"x"), (b"", b"GET /config HTTP/1.1\r\n\r\n" * 1000)]:
+        with server.connect(first) as link, pytest.raises(ConnectionError):
+            for _ in range(1000):
+                link.sendall(more)
+                time.sleep(0.02)
+    assert "--idle-timeout" in refusal("serve", "run", "--idle-timeout", 0)
+
+
+def test_a_client_that_waits_for_its_answer_is_not_idle(start, expected):
+    server = Server(start, "--workers", 1, "--idle-timeout", 1, "--deadline", 600)
+    os.kill(worker := server.workers(1)[0], signal.SIGSTOP)
+    with server.connect(post(npy(X[0]))) as waiting:
+        eventually(lambda: server.health()["queued"] == 1)
+        with server.connect(b"") as younger:
+            assert read_to_end(younger) == b""
+        os.kill(worker, signal.SIGCONT)
+        assert json.loads(read_to_end(waiting).split(b"\r\n\r\n")[1])["predictions"] == expected[0][:1]
+
+
+def test_idle_connections_make_room_when_descriptors_run_out(start, expected):
+    server = Server(start, "--workers", 1, "--idle-timeout", 1000, prefix=["prlimit", "--nofile=100"])
+    with contextlib.ExitStack() as stack:
+        for sent in STALLS * 35:
+            stack.enter_context(server.connect(sent))
+        assert server.rows(npy(X[:300])) == expected[:300]

@@ -10,7 +10,6 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::codec::CompressionEncoding;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Link, lock};
@@ -21,6 +20,7 @@ use crate::bridge::proto::{Frame, Hello, Message, Receipt, Role};
 use crate::bridge::shared::{MAX_CHECKPOINTS, MAX_MESSAGES, Peer};
 use crate::bridge::wire::{Cursor, MAX_NAME, MAX_PART, split, stage};
 use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::net::{Client, Connection, IDLE_LIMIT, Listener};
 use crate::process::{OWNER, warn};
 use crate::shm::ChannelWriter;
 
@@ -67,9 +67,12 @@ pub(super) async fn serve(link: &Arc<Link>) -> Result<()> {
             listener = tokio::net::TcpListener::bind(address).await;
         }
     }
-    let incoming =
-        TcpIncoming::from(listener.cannot(format_args!("listen on {address}"))?).with_nodelay(Some(true));
-    link.run.settings.server()?.serve_with_incoming(service, incoming).await.cannot("serve the peer")
+    let listener = listener.and_then(|socket| Listener::new(socket.into_std()?, IDLE_LIMIT));
+    let listener = listener.cannot(format_args!("listen on {address}"))?;
+    let (accepted, incoming) = mpsc::channel::<std::io::Result<Connection>>(1);
+    tokio::spawn(async move { while accepted.send(Ok(listener.accept().await)).await.is_ok() {} });
+    let server = link.run.settings.server()?;
+    server.serve_with_incoming(service, ReceiverStream::new(incoming)).await.cannot("serve the peer")
 }
 
 #[tonic::async_trait]
@@ -82,6 +85,7 @@ impl bridge_server::Bridge for Arc<Desk> {
     ) -> Result<Response<Self::DeliverStream>, Status> {
         let _place =
             self.strangers.try_acquire().map_err(|_| Status::resource_exhausted("too many callers"))?;
+        let hold = request.extensions().get::<Client>().map(Client::hold);
         let mut frames = request.into_inner();
         let first = timeout(HELLO_PATIENCE, next(&mut frames))
             .await
@@ -94,6 +98,8 @@ impl bridge_server::Bridge for Arc<Desk> {
         let first_iteration = self.pair(hello)?;
         let (desk, (receipts, stream)) = (Arc::clone(self), mpsc::channel(1));
         let call = tokio::spawn(async move {
+            // Silence on the peer's own connection is for `peer_timeout` to judge.
+            let _hold = hold;
             if let Err(status) = desk.attend(frames, first_iteration, &receipts).await {
                 let _ = receipts.send(Err(status)).await;
             }

@@ -15,7 +15,7 @@ use super::registry::Registry;
 use super::wiring::{Plan, Reply, Wiring};
 use super::{ComponentReport, QueueReport, Report};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Board, Gauge, Kind, OWNER, Role, Seat, Signals, Supervisor, warn};
+use crate::process::{Board, Gauge, Kind, OWNER, Remedy, Role, Seat, Signals, Supervisor, warn};
 use crate::shm::{Channel, Snapshot};
 
 const TICK: Duration = Duration::from_millis(50);
@@ -155,6 +155,7 @@ impl<'a> Plant<'a> {
             }
             let report = self.report()?;
             self.show(&report);
+            self.offer_remedies();
             if self.is_over(&report) {
                 break;
             }
@@ -174,6 +175,11 @@ impl<'a> Plant<'a> {
             }
         }
         Ok(())
+    }
+
+    fn offer_remedies(&self) {
+        let shared = self.members.iter().filter(|member| self.config.components[&member.name].len() > 1);
+        self.seat.board().offer(shared.map(|member| Remedy::OwnComponent(member.seat)));
     }
 
     /// Kills each source that is stuck in a step, as an idle camera's is, so that the rest can finish.

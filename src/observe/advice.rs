@@ -1,0 +1,218 @@
+//! What to change about the stage that holds a run back. Nothing is recommended that the run does
+//! already, or that does not apply to it.
+
+use crate::process::{Kind, Remedy};
+
+/// How many of its cores a run takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Load {
+    /// More workers would help: there are cores for them, or they mostly wait for a disk or a network.
+    Spare,
+    /// More workers would not help, although these leave time for other work.
+    WorkerOnEachCore,
+    /// Another process or thread would only take turns with those that there are.
+    Full,
+}
+
+/// What a run is open to.
+pub(super) struct Options {
+    pub remedies: Vec<Remedy>,
+    pub load: Load,
+}
+
+/// Changes in words, each with whether it applies.
+type Tips = Vec<(bool, &'static str)>;
+
+impl Options {
+    fn has(&self, remedy: Remedy) -> bool {
+        self.remedies.contains(&remedy)
+    }
+
+    /// `flag` for a run of the command, and `method` for a Rust program's.
+    fn worded(&self, flag: &'static str, method: &'static str) -> &'static str {
+        if self.has(Remedy::Flags) { flag } else { method }
+    }
+
+    /// The advice on the busiest component of a pipeline, which sits in `seat`.
+    pub fn on_component(&self, seat: usize) -> String {
+        let has_core = self.load != Load::Full;
+        let tips = vec![
+            (
+                has_core && self.has(Remedy::OwnComponent(seat)),
+                "give its slowest routine a component of its own",
+            ),
+            (has_core, "shard the slow routine"),
+            (true, "make the slow routine cheaper"),
+        ];
+        format!("{}{} `ringfeed ctl list` has the times.", self.on_cores(), sentence(&tips))
+    }
+
+    /// The advice on any other stage.
+    pub fn on_stage(&self, kind: Kind, stage: &str) -> String {
+        let (preface, tips) = match (kind, stage) {
+            (_, "suspended") => {
+                return "Continue it with `kill -CONT`, or with `fg` after Ctrl+Z.".to_owned();
+            }
+            (_, "sampler") => {
+                return "It runs in the trainer, where workers cannot help. Compute its indices in bulk."
+                    .to_owned();
+            }
+            (Kind::Pipeline, _) => {
+                return "No component is the limit: a source or a `pace` sets the rate.".to_owned();
+            }
+            (_, "start-up") if self.has(Remedy::PersistentWorkers) => {
+                return "Workers are started anew for each epoch. Set persistent_workers=True.".to_owned();
+            }
+            (_, "start-up") => {
+                return "The workers are starting, which includes any worker_init_fn.".to_owned();
+            }
+            (_, "logger") => ("", self.for_logger(kind)),
+            (_, "peer") => (
+                "The other party or the network is the limit. ",
+                vec![
+                    (true, "run `ringfeed top` there"),
+                    (self.has(Remedy::Compress), "set compress on a slow network"),
+                ],
+            ),
+            (Kind::Pool, "input") => ("", vec![(true, "submit more jobs at once, or larger ones")]),
+            (Kind::Service, "input") => (
+                "There is room for more requests. ",
+                vec![(self.has(Remedy::Npy), "send .npy instead of JSON if clients wait")],
+            ),
+            (Kind::Training, "learner") => ("The data keeps up. ", self.for_learner()),
+            (Kind::Reinforcement, "learner") => (
+                "The environments keep up. ",
+                vec![(self.has(Remedy::Hidden), "use a smaller --hidden"), (true, "raise --n-steps")],
+            ),
+            (_, "learner") => {
+                return "It is fed in time, so only a faster model or a larger batch helps.".to_owned();
+            }
+            _ => (self.on_cores(), self.for_workers(kind, stage)),
+        };
+        format!("{preface}{}", sentence(&tips)).trim_end().to_owned()
+    }
+
+    fn on_cores(&self) -> &'static str {
+        if self.load == Load::Full { "All cores are busy. " } else { "" }
+    }
+
+    fn for_logger(&self, kind: Kind) -> Tips {
+        let less = match kind {
+            Kind::Training | Kind::Reinforcement => {
+                self.worded("log less often (--log-every)", "log less often (`log_every`)")
+            }
+            _ => "log less often",
+        };
+        vec![(true, less), (true, "mend the slow sink or disk")]
+    }
+
+    fn for_learner(&self) -> Tips {
+        let has_core = self.load != Load::Full;
+        vec![
+            (has_core && self.has(Remedy::Threads), self.worded("raise --threads", "raise `threads`")),
+            (self.has(Remedy::BatchSize), self.worded("raise --batch-size", "raise `batch_size`")),
+            (has_core && self.has(Remedy::Sync), self.worded("try --strategy sync", "try `Strategy::sync`")),
+            (true, self.worded("use a smaller model", "speed up the model")),
+        ]
+    }
+
+    /// For a stage that workers do: more of them, and then less work for each.
+    fn for_workers(&self, kind: Kind, stage: &str) -> Tips {
+        let more = match kind {
+            Kind::Training if self.has(Remedy::Workers) => {
+                Some(self.worded("raise --workers", "raise `workers`"))
+            }
+            Kind::Training if self.has(Remedy::Learners) => {
+                Some(self.worded("raise --learners", "add learners"))
+            }
+            Kind::Training => None,
+            Kind::Reinforcement => Some("raise --workers and --envs"),
+            Kind::Environments => {
+                Some("raise num_workers (in Rust, workers), with an environment or more for each")
+            }
+            Kind::PythonLoader => Some("raise num_workers"),
+            Kind::Pool => Some("raise the pool's workers (max_workers)"),
+            Kind::Service => Some("raise --workers"),
+            _ => Some("raise the loader's workers"),
+        };
+        let less = match (kind, stage) {
+            (Kind::Pool, _) => vec![(true, "speed up the jobs")],
+            (Kind::Service, _) => vec![(true, "serve a smaller model")],
+            (_, "environment") => vec![
+                (self.has(Remedy::Impala), "learn while they step with --algo impala"),
+                (true, "speed up the environments"),
+            ],
+            (Kind::Training, "transform") => vec![
+                (self.has(Remedy::Cache), "keep the results of its fixed steps with --cache"),
+                (true, self.worded("use a cheaper --transform", "speed up the transform")),
+            ],
+            (_, "transform") => vec![
+                (
+                    self.has(Remedy::NativeTransforms),
+                    "replace the Python steps with ringfeed.transforms, which run in Rust",
+                ),
+                (self.has(Remedy::Collate), "speed up collate_fn"),
+                (true, "make the work on each sample cheaper"),
+            ],
+            (Kind::Training, _) => vec![
+                (self.has(Remedy::Cache), "keep decoded images with --cache"),
+                (true, self.worded("store the data so that it is quicker to read", "speed up the data set")),
+            ],
+            (Kind::Loader, _) => vec![(true, "speed up the data set or the stream's source")],
+            _ => vec![
+                (self.has(Remedy::ImageFolder), "use ringfeed.ImageFolder, which decodes in Rust"),
+                (true, "speed up the data set"),
+            ],
+        };
+        more.map(|tip| (self.load == Load::Spare, tip)).into_iter().chain(less).collect()
+    }
+}
+
+/// The tips that apply, as "This, that, or the other."
+fn sentence(tips: &Tips) -> String {
+    let tips: Vec<_> = tips.iter().filter(|(applies, _)| *applies).map(|(_, tip)| *tip).collect();
+    let mut text = match tips.split_last() {
+        None => return String::new(),
+        Some((only, [])) => format!("{only}."),
+        Some((last, others)) => format!("{}, or {last}.", others.join(", ")),
+    };
+    text[..1].make_ascii_uppercase();
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remedy_is_named_only_if_the_run_is_open_to_it() {
+        for (kind, stage, remedy, words) in [
+            (Kind::Training, "reading", Remedy::Workers, "--workers"),
+            (Kind::Training, "transform", Remedy::Learners, "--learners"),
+            (Kind::Training, "transform", Remedy::Cache, "--cache"),
+            (Kind::Training, "learner", Remedy::Threads, "--threads"),
+            (Kind::Training, "learner", Remedy::Sync, "--strategy sync"),
+            (Kind::Reinforcement, "environment", Remedy::Impala, "impala"),
+            (Kind::Reinforcement, "learner", Remedy::Hidden, "--hidden"),
+            (Kind::PythonLoader, "reading", Remedy::ImageFolder, "ringfeed.ImageFolder"),
+            (Kind::PythonLoader, "transform", Remedy::NativeTransforms, "ringfeed.transforms"),
+            (Kind::Service, "input", Remedy::Npy, ".npy"),
+            (Kind::Bridge, "peer", Remedy::Compress, "compress"),
+        ] {
+            let advice = |remedies| Options { remedies, load: Load::Spare }.on_stage(kind, stage);
+            assert!(advice(vec![Remedy::Flags, remedy]).contains(words), "{words}");
+            assert!(!advice(vec![Remedy::Flags]).contains(words), "{words}");
+        }
+    }
+
+    #[test]
+    fn more_processes_are_recommended_only_if_they_would_get_a_core() {
+        let options = |load| Options { remedies: vec![Remedy::Workers, Remedy::OwnComponent(2)], load };
+        let advice = |load| options(load).on_stage(Kind::Training, "reading");
+        assert_eq!(advice(Load::Spare), "Raise `workers`, or speed up the data set.");
+        assert_eq!(advice(Load::WorkerOnEachCore), "Speed up the data set.");
+        assert_eq!(advice(Load::Full), "All cores are busy. Speed up the data set.");
+        let splits = |load, seat| options(load).on_component(seat).contains("of its own");
+        assert!(splits(Load::Spare, 2) && !splits(Load::Spare, 1) && !splits(Load::Full, 2));
+    }
+}
