@@ -31,8 +31,9 @@ def shards():
 
 
 def table():
-    pq.write_table(pa.table({"x": range(20)}), "a.parquet", row_group_size=10)
-    return lambda: ringfeed.Parquet("a.parquet")
+    for number in range(2):
+        pq.write_table(pa.table({"x": range(10)}), f"{number}.parquet")
+    return lambda: ringfeed.Parquet(".")
 
 
 def table_of_images():

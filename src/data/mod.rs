@@ -19,6 +19,8 @@ pub(crate) mod source;
 mod state;
 mod stream;
 
+#[cfg(feature = "parquet")]
+pub(crate) use blocks::Striping;
 pub use blocks::{Blocks, Mixing};
 pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use dataset::Dataset;

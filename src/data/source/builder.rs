@@ -215,7 +215,7 @@ impl Origin {
             Self::Images => Box::new(Folder::open(&files[0], pace)?),
             Self::Shards => Box::new(Shards::open(&files, columns, pace)?),
             #[cfg(feature = "parquet")]
-            Self::Parquet => Box::new(super::parquet::Parquet::open(&files, columns, pace)?),
+            Self::Parquet => Box::new(super::parquet::Parquet::open(paths, &files, columns, pace)?),
             Self::Safetensors => Box::new(Tensors::open(&files, columns)?),
             Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
         };

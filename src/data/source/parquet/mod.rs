@@ -1,232 +1,212 @@
 //! Parquet, whose pages decode only as a whole.
 //!
-//! An image is cut out of its page by [`seek`], where the compression allows. Everything else is
-//! decoded a block of rows at a time, and each process keeps its latest blocks.
+//! [`schema`] and [`columns`] make one table of the files' footers. An image is cut out of its page by
+//! [`seek`], where the compression allows. Everything else is decoded many rows at a time by [`block`], and
+//! [`kept`] holds the latest of those rows in each process.
 
+mod arrow;
 mod block;
+mod cells;
+mod columns;
+mod cursor;
 mod footer;
+mod kept;
+mod linked;
+mod node;
+mod open;
+mod pages;
+mod partition;
+mod records;
+mod row_count;
+mod scalar;
 mod schema;
 mod seek;
+mod sizes;
+mod snappy;
+mod values;
 
-use std::collections::VecDeque;
+use std::collections::HashMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use parquet::basic::{Compression, Type};
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
+use parquet::file::metadata::ColumnChunkMetaData;
 use xxhash_rust::xxh3::Xxh3;
 
-use self::block::Decoded;
-use self::footer::read_footer;
+use self::block::{Decoded, Part};
+use self::cells::Found;
+use self::columns::Table;
+use self::footer::OpenFile;
+use self::kept::{Block, Kept, Request};
+use self::node::Node;
+use self::pages::Pages;
+use self::scalar::{Leaf, nan_of};
+use self::schema::Content;
 use self::seek::Places;
-use super::damage::catch_damage;
-use super::files::{Files, Stamp};
-use super::store::{Cell, Column, Kind, Pace, Store};
-use crate::data::Blocks;
-use crate::data::image::Format;
-use crate::error::{Error, ReadError, Result};
-use crate::process::warn;
+use self::sizes::{KEPT_BYTES, LOCAL_WINDOW_BYTES, LocalShare, WINDOW_BYTES, decoded_bytes, value_bytes};
+use super::files::Files;
+use super::nested::Nested;
+use super::store::{Cell, Column, Kind, Store};
+use crate::data::{Blocks, Striping};
+use crate::error::{ReadError, Result};
 
-// These three decide the order of a shuffle, so stored states rely on them.
-/// A larger row group is cut into blocks of about this many bytes.
-const BLOCK_BYTES: usize = 16 << 20;
-/// The blocks whose rows are shuffled together take about this much.
-const WINDOW_BYTES: usize = 128 << 20;
-/// What a process keeps: two windows, since a batch can span them. Data within it needs no windows.
-const KEPT_BYTES: usize = 2 * WINDOW_BYTES;
-
+/// A row group that has rows.
 struct Group {
     file: usize,
+    file_len: u64,
     rows: Range<usize>,
-    /// For each column.
+    /// For each of the file's leaves.
     chunks: Vec<ColumnChunkMetaData>,
 }
 
-struct Block {
-    group: usize,
-    rows: Range<usize>,
-}
-
+/// What a process remembers of the files.
 #[derive(Default)]
-struct Kept {
-    /// By block and column. A block that is not kept has no columns.
-    blocks: Vec<Vec<Option<Decoded>>>,
-    oldest_first: VecDeque<usize>,
-    bytes: usize,
-    last_row: usize,
-    /// The rows read and the blocks dropped, since the last look at their ratio.
-    rows: usize,
-    dropped: usize,
-    has_warned: bool,
+struct Memory {
+    kept: Kept,
+    /// By row group and column, for each of the column's leaves.
+    pages: HashMap<(usize, usize), Vec<Pages>>,
 }
 
 pub(super) struct Parquet {
     files: Files,
-    columns: Vec<Column>,
+    table: Table,
     groups: Vec<Group>,
     blocks: Vec<Block>,
-    /// For each column of images whose compression allows it.
+    /// By file and leaf.
+    shares: Vec<Vec<LocalShare>>,
+    /// For each column of files whose compression allows it.
     places: Vec<Option<Places>>,
-    kept: Mutex<Kept>,
+    memory: Mutex<Memory>,
 }
 
-/// What a chunk takes in memory, roughly.
-fn decoded_bytes(chunk: &ColumnChunkMetaData) -> usize {
-    let width = if matches!(chunk.column_type(), Type::INT32 | Type::FLOAT | Type::BOOLEAN) { 4 } else { 8 };
-    // A dictionary stores a repeated text once. Older writers do not say what the texts come to.
-    let texts = chunk.unencoded_byte_array_data_bytes().unwrap_or(0);
-    chunk.num_values().saturating_mul(width).max(chunk.uncompressed_size()).max(texts).clamp(0, 1 << 40)
-        as usize
+fn unreadable(failure: ReadError) -> ReadError {
+    failure.reworded(|cause| format!("cannot be read ({cause})"))
 }
 
 impl Parquet {
-    pub fn open(paths: &[PathBuf], _wanted: Option<&[String]>, pace: &mut Pace<'_, '_>) -> Result<Self> {
-        let mut all = Self {
-            files: Files::default(),
-            columns: Vec::new(),
-            groups: Vec::new(),
-            blocks: Vec::new(),
-            places: Vec::new(),
-            kept: Mutex::default(),
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Fills `cell` with what the table stores. A failure is worded to follow the column's name.
+    fn find(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
+        let block = self.blocks.partition_point(|block| block.rows.end <= row);
+        let group = &self.groups[self.blocks[block].group];
+        match self.table.plans[column].contents.get(group.file).ok_or("cannot be read")? {
+            Content::Stored(node) => {
+                if let Some(places) = &self.places[column] {
+                    let leaf = node.first_leaf().place;
+                    if let Some(found) =
+                        places.read(&self.files, group, leaf, row, cell).map_err(unreadable)?
+                    {
+                        return Ok(found);
+                    }
+                }
+                return self.find_decoded((block, row), (column, node), cell);
+            }
+            Content::Counted { first, step } => {
+                cell.set(&(first + step * self.files.find(row).1 as i64).to_ne_bytes());
+            }
+            Content::Text(text) => cell.set(text.as_bytes()),
+            Content::Null => match &self.table.columns[column].kind {
+                Kind::Nested => Nested::Null.store(cell),
+                kind if !self.table.plans[column].is_compound
+                    && let Some(nan) = nan_of(kind) =>
+                {
+                    cell.set(&nan)
+                }
+                _ => return Ok(Found::Null),
+            },
+        }
+        Ok(Found::Value)
+    }
+
+    fn find_decoded(
+        &self,
+        (block, row): (usize, usize),
+        (column, node): (usize, &Node),
+        cell: &mut Cell,
+    ) -> Result<Found, ReadError> {
+        let number = self.blocks[block].group;
+        let group = &self.groups[number];
+        let Memory { kept, pages } = &mut *self.memory();
+        let decode = |runs: &[Range<usize>]| {
+            // Pages that were found in a file that turns out to have changed are forgotten.
+            let mut known = pages.remove(&(number, column)).unwrap_or_default();
+            known.resize_with(node.leaves().len(), Pages::default);
+            let part = Part { group, node, kind: &self.table.columns[column].kind };
+            let decoded = self.files.with_file(group.file, |file| {
+                Decoded::read(OpenFile { file, len: group.file_len }, part, runs, &mut known)
+            });
+            let decoded = decoded.map_err(unreadable)?;
+            pages.insert((number, column), known);
+            Ok(decoded)
         };
-        for (file, path) in paths.iter().enumerate() {
-            let (footer, len) = read_footer(path)?;
-            let found = schema::columns(footer.file_metadata());
-            if file == 0 {
-                all.columns = found.iter().map(|(column, _)| column.clone()).collect();
-            }
-            let leaf = |wanted: &Column| {
-                let same = found.iter().find(|(column, _)| column == wanted);
-                let first = paths[0].display();
-                let problem = format_args!(
-                    "column `{}` is missing, or has another type or other classes than in {first}",
-                    wanted.name
-                );
-                same.map(|(_, leaf)| *leaf).ok_or_else(|| Error::in_file(path, problem))
-            };
-            let leaves = all.columns.iter().map(leaf).collect::<Result<Vec<_>>>()?;
-            all.add_file(path, file, (&footer, len), &leaves)?;
-            pace.found(all.rows())?;
-        }
-        all.kept =
-            Mutex::new(Kept { blocks: all.blocks.iter().map(|_| Vec::new()).collect(), ..Kept::default() });
-        for column in 0..all.columns.len() {
-            all.add_places(column)?;
-        }
-        Ok(all)
+        let request = Request { row, column, block: &self.blocks[block], group_rows: &group.rows };
+        kept.with(&request, decode, |decoded| decoded.get(node, row, self.files.path(group.file), cell))
     }
 
-    fn add_file(
-        &mut self,
-        path: &Path,
-        file: usize,
-        (footer, len): (&ParquetMetaData, u64),
-        leaves: &[usize],
-    ) -> Result<()> {
-        let mut start = self.rows();
-        for group in footer.row_groups().iter().filter(|group| group.num_rows() != 0) {
-            let chunks: Vec<_> = leaves.iter().map(|&leaf| group.column(leaf).clone()).collect();
-            if chunks
-                .iter()
-                .any(|chunk| matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO))
-            {
-                return Err(Error::in_file(
-                    path,
-                    "Brotli and LZO cannot be read; write it with Snappy, Zstandard, gzip or LZ4",
-                ));
-            }
-            let bytes: usize = chunks.iter().map(decoded_bytes).sum();
-            let rows = usize::try_from(group.num_rows()).ok().filter(|&rows| rows < 1 << 32);
-            let is_inside = |chunk: &ColumnChunkMetaData| {
-                u64::try_from(chunk.compressed_size()).is_ok_and(|size| size <= len)
-            };
-            let rows = rows
-                .filter(|_| chunks.iter().all(is_inside))
-                .ok_or_else(|| Error::in_file(path, "its footer is damaged"))?;
-            let (end, step) = (start + rows, rows.div_ceil(bytes.div_ceil(BLOCK_BYTES).max(1)));
-            let block = |first: usize| Block { group: self.groups.len(), rows: first..end.min(first + step) };
-            self.blocks.extend((start..end).step_by(step).map(block));
-            self.groups.push(Group { file, rows: start..end, chunks });
-            start = end;
-        }
-        self.files.push(
-            path,
-            Stamp::of(&std::fs::File::open(path).map_err(|cause| Error::reading(path, cause))?)
-                .map_err(|cause| Error::reading(path, cause))?,
-            start - self.rows(),
-        );
-        Ok(())
+    /// Fills `cell` with the path that stands in for a row's null, if there is one.
+    fn find_path(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
+        self.table.plans[column].path.map_or(Ok(Found::Null), |path| self.find(row, path, cell))
     }
 
-    /// Also finds out whether a column of bytes holds images.
-    fn add_places(&mut self, column: usize) -> Result<()> {
-        let is_binary = matches!(self.columns[column].kind, Kind::Image | Kind::Bytes);
-        let can_seek = is_binary && self.groups.iter().all(|group| seek::is_possible(&group.chunks[column]));
-        self.places.push(can_seek.then(|| Places::create(self.rows())).transpose()?);
-        if self.columns[column].kind != Kind::Bytes {
+    /// Fills `cell` as for a column of this `kind`. A failure is worded to follow the column's name.
+    fn read_as(&self, kind: &Kind, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
+        if self.find(row, column, cell)? == Found::Value {
             return Ok(());
         }
-        for row in 0..self.rows().min(10) {
-            let mut cell = Cell::default();
-            match catch_damage(|| self.read(row, column, &mut cell)) {
-                Ok(Ok(())) if Format::of(&cell.bytes).is_some() => {
-                    self.columns[column].kind = Kind::Image;
-                    break;
-                }
-                Ok(Err(failure @ ReadError::Unavailable { .. })) => {
-                    return Err(failure.about(self.describe(row)));
-                }
-                _ => {}
-            }
+        if self.find_path(row, column, cell)? == Found::Null {
+            return Err("is missing".into());
         }
-        Ok(())
+        if *kind != Kind::Image {
+            let name = &self.table.columns[column].name;
+            return Err(format!("is stored only as a path, which is the column `{name}.path`").into());
+        }
+        let path = std::mem::take(&mut cell.bytes);
+        linked::read_image(&path, self.files.path(self.files.find(row).0), cell)
     }
 
-    fn read_kept(&self, block: usize, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
-        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-        kept.rows += usize::from(std::mem::replace(&mut kept.last_row, row) != row);
-        let Block { group, rows } = &self.blocks[block];
-        if kept.blocks[block].get(column).is_none_or(Option::is_none) {
-            let Group { file, rows: all, chunks } = &self.groups[*group];
-            let (path, kind) = (self.files.path(*file), &self.columns[column].kind);
-            let decoded = Decoded::read(
-                path,
-                &chunks[column],
-                all.len(),
-                rows.start - all.start..rows.end - all.start,
-                kind,
-            )?;
-            kept.add(block, (column, self.columns.len()), decoded);
-        }
-        Ok(kept.blocks[block][column].as_ref().expect("it was just added").get(row - rows.start, cell)?)
+    fn named(&self, column: usize, failure: ReadError) -> ReadError {
+        failure.reworded(|problem| format!("its `{}` {problem}", self.table.columns[column].name))
     }
-}
 
-impl Kept {
-    fn add(&mut self, block: usize, (column, columns): (usize, usize), decoded: Decoded) {
-        self.bytes += decoded.bytes();
-        while self.bytes > KEPT_BYTES + BLOCK_BYTES
-            && let Some(oldest) = self.oldest_first.pop_front_if(|oldest| *oldest != block)
-        {
-            self.bytes -=
-                std::mem::take(&mut self.blocks[oldest]).iter().flatten().map(Decoded::bytes).sum::<usize>();
-            self.dropped += 1;
-        }
-        if self.blocks[block].is_empty() {
-            self.blocks[block].resize_with(columns, || None);
-            self.oldest_first.push_back(block);
-        }
-        self.blocks[block][column] = Some(decoded);
-        if self.dropped >= 32 {
-            if self.rows < 8 * self.dropped && !std::mem::replace(&mut self.has_warned, true) {
-                warn(
-                    "a block of Parquet rows is decoded for nearly every sample, which is slow; \
-                      read the rows in order, or shuffle them with the data set's own `sampler()`",
-                );
+    /// For each row group, the sum of `size` over the leaves that are decoded to read `columns`.
+    fn sizes(&self, columns: &[usize], size: impl Fn(&Group, &Leaf, &Kind) -> usize) -> Vec<usize> {
+        let paths = columns.iter().filter_map(|&column| self.table.plans[column].path);
+        let mut sizes = vec![0usize; self.groups.len()];
+        for column in columns.iter().copied().chain(paths).filter(|&column| self.places[column].is_none()) {
+            for (group, sum) in self.groups.iter().zip(&mut sizes) {
+                if let Some(Content::Stored(node)) = self.table.plans[column].contents.get(group.file) {
+                    let kind = &self.table.columns[column].kind;
+                    *sum += node.leaves().into_iter().map(|leaf| size(group, leaf, kind)).sum::<usize>();
+                }
             }
-            (self.rows, self.dropped) = (0, 0);
         }
+        sizes
+    }
+
+    fn counts_for_local_windows(&self, group: &Group, leaf: &Leaf) -> bool {
+        self.shares[group.file][leaf.place] == LocalShare::Windows
+    }
+
+    /// The stripes in which `columns` are shuffled, unless they fit in memory.
+    fn striping(&self, columns: &[usize]) -> Option<Striping> {
+        let decoded = |group: &Group, leaf: &Leaf, kind: &Kind| {
+            decoded_bytes(&group.chunks[leaf.place], leaf, kind, group.rows.len())
+        };
+        // What was shuffled as a whole in format version 1 still is, so that its states stay valid.
+        let deciding = self.sizes(columns, |group, leaf, kind| {
+            if self.counts_for_local_windows(group, leaf) {
+                value_bytes(&group.chunks[leaf.place])
+            } else {
+                decoded(group, leaf, kind)
+            }
+        });
+        if deciding.iter().sum::<usize>() <= KEPT_BYTES {
+            return None;
+        }
+        let rows = self.groups.iter().map(|group| group.rows.len());
+        Some(Striping::new(&Vec::from_iter(rows.zip(self.sizes(columns, decoded))), WINDOW_BYTES))
     }
 }
 
@@ -236,24 +216,21 @@ impl Store for Parquet {
     }
 
     fn columns(&self) -> &[Column] {
-        &self.columns
+        &self.table.columns[..self.table.shown]
     }
 
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
-        let block = self.blocks.partition_point(|block| block.rows.end <= row);
-        let group = &self.groups[self.blocks[block].group];
-        let places = self.places[column].as_ref();
-        let sought = places.and_then(|places| places.read(&self.files, group, column, row, cell));
-        let read = sought.unwrap_or_else(|| self.read_kept(block, row, column, cell));
-        let words = |problem: &str| match &self.columns[column] {
-            Column { name, kind: Kind::Image, .. } if problem == block::MISSING => {
-                format!(
-                    "its `{name}` {problem}, or only its path is stored; the file must hold the image itself"
-                )
-            }
-            Column { name, .. } => format!("its `{name}` {problem}"),
+        let read = self.read_as(&self.table.columns[column].kind, row, column, cell);
+        read.map_err(|failure| self.named(column, failure))
+    }
+
+    fn has(&self, row: usize, column: usize) -> Result<bool, ReadError> {
+        let cell = &mut Cell::default();
+        let found = match self.find(row, column, cell) {
+            Ok(Found::Null) => self.find_path(row, column, cell),
+            other => other,
         };
-        read.map_err(|failure| failure.reworded(words))
+        Ok(found.map_err(|failure| self.named(column, failure))? == Found::Value)
     }
 
     fn describe(&self, row: usize) -> String {
@@ -276,22 +253,23 @@ impl Store for Parquet {
         self.files.hash_contents(hasher)
     }
 
-    fn doubts(&self) -> Vec<String> {
-        let folder = self.files.path(0).parent().and_then(Path::file_name).map(|name| name.to_string_lossy());
-        let key = folder.as_ref().and_then(|name| name.split_once('='));
-        Vec::from_iter(
-            key.map(|(key, _)| format!("`{key}` is stored only in the folders' names, so it is no column")),
-        )
-    }
-
     fn blocks(&self, columns: &[usize]) -> Option<Blocks> {
-        let kept = || columns.iter().filter(|&&column| self.places[column].is_none());
-        let of_group =
-            |group: &Group| kept().map(|&column| decoded_bytes(&group.chunks[column])).sum::<usize>();
-        let bytes: usize = self.groups.iter().map(of_group).sum();
-        (bytes > KEPT_BYTES).then(|| Blocks {
-            ends: self.blocks.iter().map(|block| block.rows.end as u64).collect(),
-            together: (WINDOW_BYTES / bytes.div_ceil(self.blocks.len())).max(1),
-        })
+        // The store may have been opened before these columns were chosen.
+        let striping = self.striping(columns);
+        self.memory().kept.expect(striping.as_ref());
+        let blocks = Blocks::striped(&striping?);
+        let local = self.sizes(columns, |group, leaf, _| {
+            if self.counts_for_local_windows(group, leaf) {
+                value_bytes(&group.chunks[leaf.place])
+            } else {
+                0
+            }
+        });
+        let bytes: usize = local.iter().sum();
+        if bytes <= KEPT_BYTES {
+            return Some(blocks);
+        }
+        let ends = self.blocks.iter().map(|block| block.rows.end as u64).collect();
+        Some(blocks.with_local_order(ends, (LOCAL_WINDOW_BYTES / bytes.div_ceil(self.blocks.len())).max(1)))
     }
 }

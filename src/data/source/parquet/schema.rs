@@ -1,79 +1,234 @@
-//! A Parquet schema's leaves as columns.
+//! The columns that one file offers.
 
-use parquet::basic::{ConvertedType, LogicalType, Repetition, Type};
+use parquet::basic::{ConvertedType, Repetition};
 use parquet::file::metadata::FileMetaData;
-use parquet::schema::types::{self, ColumnDescriptor};
-use serde_json::Value;
+use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
+use serde_json::{Value, json};
 
-use crate::data::source::{Column, Kind};
+use super::arrow::{self, Hint};
+use super::node::{Form, Node, named};
+use super::scalar::{Leaf, Scalar};
+use crate::data::source::Kind;
 use crate::tensor::DType;
 
-/// Each column and its leaf. A field of a struct is named `outer.inner`.
-pub(super) fn columns(file: &FileMetaData) -> Vec<(Column, usize)> {
-    let mut names = Vec::new();
-    file.schema().get_fields().iter().for_each(|field| name_leaves(field, field.name(), &mut names));
-    let mut metadata = file.key_value_metadata().into_iter().flatten();
-    let described = metadata.find(|pair| pair.key == "huggingface").and_then(|pair| pair.value.as_deref());
-    let described: Value = described.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-    let leaves = names.into_iter().zip(file.schema_descr().columns()).enumerate();
-    let columns = leaves.filter_map(|(place, (name, leaf))| {
-        // pandas stores its row labels like this.
-        let name = name.filter(|name| !name.starts_with("__index_level_"))?;
-        let feature = &described["info"]["features"][&name];
-        let kind = match kind_of(leaf) {
-            Kind::Bytes if feature["_type"] == "Image" => Kind::Image,
-            kind => kind,
+/// Where a column's values come from in one file.
+#[derive(Clone)]
+pub(super) enum Content {
+    Stored(Node),
+    /// Whole numbers that go on by `step` from row to row.
+    Counted {
+        first: i64,
+        step: i64,
+    },
+    /// The same text in every row.
+    Text(String),
+    Null,
+}
+
+impl Content {
+    /// Its type, to compare it with other files.
+    pub fn node(&self) -> Node {
+        let scalar = match self {
+            Self::Stored(node) => return node.clone(),
+            Self::Counted { .. } => Scalar::Number(DType::I64),
+            Self::Text(_) => Scalar::Text,
+            Self::Null => Scalar::Null,
         };
-        let classes = feature["names"].as_array().filter(|_| matches!(kind, Kind::Numbers(_)));
-        let classes = classes.into_iter().flatten().filter_map(|name| name.as_str().map(String::from));
-        Some((Column { classes: classes.collect(), ..Column::new(&name, kind) }, place))
-    });
-    columns.collect()
-}
-
-/// Lists add nothing to a name. Hugging Face's struct of `bytes` and `path` is its bytes alone.
-fn name_leaves(node: &types::Type, name: &str, names: &mut Vec<Option<String>>) {
-    if node.is_primitive() {
-        return names.push(Some(name.to_owned()));
-    }
-    let (fields, info) = (node.get_fields(), node.get_basic_info());
-    let is_repeated = info.has_repetition() && info.repetition() == Repetition::REPEATED;
-    let is_list = fields.len() == 1 && (is_repeated || info.converted_type() == ConvertedType::LIST);
-    let has = |wanted| fields.iter().any(|field| field.is_primitive() && field.name() == wanted);
-    let is_file = fields.len() == 2 && has("bytes") && has("path");
-    for field in fields {
-        match field.name() {
-            "path" if is_file => names.push(None),
-            _ if is_list || is_file => name_leaves(field, name, names),
-            inner => name_leaves(field, &format!("{name}.{inner}"), names),
-        }
+        Node::Leaf(Leaf { place: 0, defined: 0, stored: scalar, read_as: scalar, tensor: None })
     }
 }
 
-fn kind_of(leaf: &ColumnDescriptor) -> Kind {
-    use ConvertedType::{DECIMAL, ENUM, INT_8, INT_16, JSON, UINT_8, UINT_16, UINT_32, UINT_64, UTF8};
-    Kind::Numbers(match (leaf.physical_type(), leaf.converted_type()) {
-        _ if leaf.logical_type_ref() == Some(&LogicalType::Unknown) => {
-            return Kind::Unreadable("all null".into());
+/// A column of one file.
+pub(super) struct Offer {
+    pub name: String,
+    pub content: Content,
+    pub classes: Vec<String>,
+    /// Whether it is read without being named. The others show the same values in another form, or are no
+    /// data.
+    pub is_default: bool,
+    /// Whether it holds the bytes of files, whose paths are the column `{name}.path`.
+    pub has_path: bool,
+}
+
+impl Offer {
+    pub fn new(name: &str, content: Content) -> Self {
+        Self { name: name.to_owned(), content, classes: Vec::new(), is_default: true, has_path: false }
+    }
+}
+
+/// A file's columns, in their order. A field of a struct is named `outer.inner`.
+pub(super) fn offers(file: &FileMetaData) -> Vec<Offer> {
+    let text = |key| file.key_value_metadata()?.iter().find(|pair| pair.key == key)?.value.as_deref();
+    let parsed =
+        |key| text(key).and_then(|text| serde_json::from_str::<Value>(text).ok()).unwrap_or_default();
+    let leaves = file.schema_descr().columns();
+    let mut walk = Walk { leaves, hints: arrow::hints(text("ARROW:schema"), leaves.len()), place: 0 };
+    let (described, mut offers) = (parsed("huggingface"), Vec::new());
+    let features = &described["info"]["features"];
+    for (name, node) in walk.fields(file.schema().get_fields(), Levels::default(), features) {
+        // pandas stores row labels that have no name like this.
+        offer(&name, &node, &[], !name.starts_with("__index_level_"), &mut offers);
+    }
+    for offer in &mut offers {
+        if let Some(names) = features[&offer.name]["names"].as_array()
+            && matches!(offer.content.node().kind(), Kind::Numbers(_))
+        {
+            offer.classes = names.iter().filter_map(|name| name.as_str().map(String::from)).collect();
         }
-        (_, DECIMAL) => return Kind::Unreadable("of a decimal type; cast it to floats".into()),
-        (Type::BOOLEAN, _) => return Kind::Flags,
-        (Type::INT32, INT_8) => DType::I8,
-        (Type::INT32, INT_16) => DType::I16,
-        (Type::INT32, UINT_8) => DType::U8,
-        (Type::INT32, UINT_16) => DType::U16,
-        (Type::INT32, UINT_32) => DType::U32,
-        (Type::INT32, _) => DType::I32,
-        (Type::INT64, UINT_64) => DType::U64,
-        (Type::INT64, _) => DType::I64,
-        (Type::FLOAT, _) => DType::F32,
-        (Type::DOUBLE, _) => DType::F64,
-        (Type::FIXED_LEN_BYTE_ARRAY, _) if leaf.logical_type_ref() == Some(&LogicalType::Float16) => {
-            DType::F16
+    }
+    let index =
+        parsed("pandas")["index_columns"].get(0).and_then(|index| named_range(index, file.num_rows()));
+    let index = index.filter(|index| offers.iter().all(|offer| offer.name != index.name));
+    offers.extend(index);
+    offers
+}
+
+/// pandas stores an index of evenly spaced numbers only in its metadata.
+fn named_range(index: &Value, rows: i64) -> Option<Offer> {
+    let (first, stop, step) = (index["start"].as_i64()?, index["stop"].as_i64()?, index["step"].as_i64()?);
+    // A table that was filtered or split after it left pandas still has the metadata of the whole.
+    let counted = stop.checked_sub(first)?.checked_sub(step.signum())?.checked_div(step)?.checked_add(1)?;
+    (counted == rows).then_some(Offer::new(index["name"].as_str()?, Content::Counted { first, step }))
+}
+
+/// Offers `node` and its fields. It lies within `lists`, each given by its levels, the outermost first.
+fn offer(name: &str, node: &Node, lists: &[Levels], is_default: bool, offers: &mut Vec<Offer>) {
+    let (mut inner, mut all_lists) = (node, lists.to_vec());
+    while let &Node::List { defined, repeated, ref item } = inner {
+        all_lists.push(Levels { defined, repeated });
+        inner = item;
+    }
+    let mut add = |node: &Node, is_default, has_path| {
+        let wrap =
+            |item, &Levels { defined, repeated }| Node::List { defined, repeated, item: Box::new(item) };
+        let content = Content::Stored(lists.iter().rev().fold(node.clone(), wrap));
+        offers.push(Offer { is_default, has_path, ..Offer::new(name, content) });
+    };
+    let Node::Struct { form, fields, .. } = inner else { return add(node, is_default, false) };
+    // Numbers are arrays, which go straight into a batch. Structs that hold more are of more use whole.
+    let is_numeric = inner.leaves().iter().all(|leaf| leaf.read_as.width() > 0);
+    let is_split = *form == Form::Fields && (all_lists.is_empty() || is_numeric);
+    match named(fields, "bytes") {
+        Some(bytes) if *form == Form::File && all_lists.is_empty() => add(bytes, is_default, true),
+        _ => add(node, is_default && !is_split, false),
+    }
+    for (field, node) in fields {
+        offer(&format!("{name}.{field}"), node, &all_lists, is_default && is_split, offers);
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Levels {
+    defined: i16,
+    repeated: i16,
+}
+
+/// Goes through a schema, beside the features with which Hugging Face describes it.
+struct Walk<'a> {
+    leaves: &'a [ColumnDescPtr],
+    hints: Vec<Hint>,
+    /// The place of the next leaf.
+    place: usize,
+}
+
+fn repetition(field: &Type) -> Repetition {
+    let info = field.get_basic_info();
+    if info.has_repetition() { info.repetition() } else { Repetition::REQUIRED }
+}
+
+/// The feature of the items, if `feature` describes lists.
+fn within_lists(feature: &Value) -> &Value {
+    match feature {
+        Value::Array(items) if items.len() == 1 => within_lists(&items[0]),
+        _ if feature["_type"].is_string() && !feature["feature"].is_null() => {
+            within_lists(&feature["feature"])
         }
-        (Type::INT96, _) => return Kind::Unreadable("of an old timestamp type".into()),
-        _ if leaf.max_rep_level() > 0 => return Kind::Unreadable("a list of texts or files".into()),
-        (_, UTF8 | ENUM | JSON) => return Kind::Text,
-        _ => return Kind::Bytes,
-    })
+        _ => feature,
+    }
+}
+
+impl Walk<'_> {
+    /// A group with no leaves holds nothing, and is left out.
+    fn fields(&mut self, fields: &[TypePtr], levels: Levels, feature: &Value) -> Vec<(String, Node)> {
+        let field = |field: &TypePtr| {
+            let node = self.field(field, levels, within_lists(&feature[field.name()]))?;
+            Some((field.name().to_owned(), node))
+        };
+        fields.iter().filter_map(field).collect()
+    }
+
+    fn field(&mut self, field: &Type, levels: Levels, feature: &Value) -> Option<Node> {
+        match repetition(field) {
+            Repetition::REQUIRED => self.value(field, levels, feature),
+            Repetition::OPTIONAL => {
+                self.value(field, Levels { defined: levels.defined + 1, ..levels }, feature)
+            }
+            Repetition::REPEATED => list(levels, |levels| self.value(field, levels, feature)),
+        }
+    }
+
+    /// One value of `field`. `levels` count the field's own repetition already.
+    fn value(&mut self, field: &Type, levels: Levels, feature: &Value) -> Option<Node> {
+        use ConvertedType::{LIST, MAP, MAP_KEY_VALUE};
+        if field.is_primitive() {
+            return Some(self.leaf(levels, feature));
+        }
+        let entry = match field.get_fields() {
+            [only] if repetition(only) == Repetition::REPEATED => Some(only),
+            _ => None,
+        };
+        let inner = entry.filter(|entry| entry.is_group()).map_or(&[][..], |entry| entry.get_fields());
+        // Old writers repeat the item itself, where others repeat a group around it.
+        let is_item =
+            |entry: &Type| entry.name() == "array" || entry.name() == format!("{}_tuple", field.name());
+        match (field.get_basic_info().converted_type(), entry, inner) {
+            (MAP | MAP_KEY_VALUE, Some(_), [_, _]) => {
+                list(levels, |levels| self.group(inner, Form::Pair, levels, feature))
+            }
+            (LIST | MAP | MAP_KEY_VALUE, Some(entry), [item]) if !is_item(entry) => {
+                list(levels, |levels| self.field(item, levels, feature))
+            }
+            (LIST, Some(entry), _) => self.field(entry, levels, feature),
+            _ => self.group(field.get_fields(), Form::Fields, levels, feature),
+        }
+    }
+
+    fn group(&mut self, fields: &[TypePtr], form: Form, levels: Levels, feature: &Value) -> Option<Node> {
+        let has = |name| fields.iter().any(|field| field.is_primitive() && field.name() == name);
+        if fields.len() == 2 && has("bytes") && has("path") {
+            return Some(self.file(fields, levels, feature));
+        }
+        let fields = self.fields(fields, levels, feature);
+        (!fields.is_empty()).then_some(Node::Struct { defined: levels.defined, form, fields })
+    }
+
+    fn file(&mut self, fields: &[TypePtr], levels: Levels, feature: &Value) -> Node {
+        let mut fields = self.fields(fields, levels, &json!({ "bytes": feature }));
+        // Where only paths are stored, a writer may have seen no bytes to take their type from.
+        if let Some((_, Node::Leaf(leaf))) = fields.iter_mut().find(|(name, _)| name == "bytes")
+            && leaf.read_as == Scalar::Null
+        {
+            leaf.read_as = Scalar::Bytes;
+        }
+        Node::Struct { defined: levels.defined, form: Form::File, fields }
+    }
+
+    fn leaf(&mut self, levels: Levels, feature: &Value) -> Node {
+        let place = self.place;
+        self.place += 1;
+        let stored = Scalar::of(&self.leaves[place], &self.hints[place]);
+        let read_as = match stored {
+            Scalar::Bytes | Scalar::Null if feature["_type"] == "Image" => {
+                Scalar::Image { is_upright: feature["decode"] != false }
+            }
+            _ => stored,
+        };
+        let tensor = self.hints[place].tensor.take().filter(|_| levels.repeated > 0).map(Box::new);
+        Node::Leaf(Leaf { place, defined: levels.defined, stored, read_as, tensor })
+    }
+}
+
+fn list(levels: Levels, item: impl FnOnce(Levels) -> Option<Node>) -> Option<Node> {
+    let inner = Levels { defined: levels.defined + 1, repeated: levels.repeated + 1 };
+    Some(Node::List { defined: levels.defined, repeated: inner.repeated, item: Box::new(item(inner)?) })
 }
