@@ -104,7 +104,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 /// A source is read as it is, so it needs no labels. Other data is read as `train` would read it.
 fn open(config: &mut Config) -> Result<Data> {
     let Some(part) = parts(config)?.into_iter().next() else {
-        let prepared = prepare(config)?;
+        let prepared = prepare(config, false)?;
         prepared.announce();
         return Ok(Arc::new(prepared.train));
     };

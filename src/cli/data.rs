@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::data::files::{self, Part, Purpose, TokenType};
+use crate::data::files::{self, ClassCase, Part, Purpose, TokenType};
 use crate::data::source::{Kind, Reader};
 use crate::error::Result;
 use crate::run::config::Config;
@@ -18,6 +18,12 @@ pub(super) struct DataFlags {
     /// Columns that are not read
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Data")]
     ignore_columns: Option<Vec<String>>,
+    /// Columns that are categories even though they hold numbers
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Data")]
+    category_columns: Option<Vec<String>>,
+    /// What classes are whose names differ only in letter case
+    #[arg(long, value_name = "CHOICE", ignore_case = true, help_heading = "Data")]
+    class_case: Option<ClassCase>,
     /// What is done to images, such as random-resized-crop=224,flip,normalize
     #[arg(long, value_name = "STEPS", help_heading = "Data")]
     transform: Option<String>,
@@ -39,6 +45,7 @@ impl DataFlags {
         (config.data, config.labels, config.test_fraction) = (data, self.labels.clone(), Some(0.0));
         (config.label_column, config.ignore_columns) =
             (self.label_column.clone(), self.ignore_columns.clone());
+        (config.category_columns, config.class_case) = (self.category_columns.clone(), self.class_case);
         (config.transform, config.exif_rotate) = (self.transform.clone(), Some(self.exif_rotate));
         (config.window, config.token_type) = (self.window, self.token_type);
         config

@@ -23,7 +23,7 @@ pub(super) struct Arguments<C: clap::Args> {
     config: Option<PathBuf>,
     /// Continue the run in --out, or else the latest under runs/
     #[arg(long, help_heading = "Run")]
-    resume: bool,
+    pub resume: bool,
     /// Replace the run in --out
     #[arg(long, conflicts_with = "resume", help_heading = "Run")]
     overwrite: bool,

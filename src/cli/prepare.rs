@@ -1,12 +1,20 @@
 //! From settings to data sets and a model.
 
+use std::path::Path;
 use std::sync::Arc;
+
+use serde::Deserialize;
 
 use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, hold_out};
 use crate::data::{Dataset, OnError};
 use crate::error::{Error, Result};
 use crate::model::Score;
+use crate::run::Checkpoint;
 use crate::run::config::{Config, ScheduleName};
+use crate::train::Saved;
+
+/// The rules for columns that are printed. The model's file has them all.
+const SHOWN_RULES: usize = 100;
 
 /// The data of a run, split and scaled.
 pub(super) struct Prepared {
@@ -16,12 +24,21 @@ pub(super) struct Prepared {
     pub test: Option<Examples>,
 }
 
-/// Reads the data, and records in `config` the defaults that it used.
-pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
+/// That of the run in `folder`. What is wrong with its checkpoints is said when the trainer reads them.
+fn stored_encoding(folder: &Path) -> Option<Encoding> {
+    let checkpoint = Checkpoint::<Saved>::read_latest(folder, &mut |_| {}).ok()??;
+    Encoding::deserialize(&checkpoint.state.identity.model).ok().filter(Encoding::is_consistent)
+}
+
+/// Reads the data, and records in `config` the defaults that it used. A run that `resumes` keeps the
+/// classes, the rules and the scaling that it has stored.
+pub(super) fn prepare(config: &mut Config, resumes: bool) -> Result<Prepared> {
     if config.test_labels.is_some() && config.test.is_none() {
         return Err(Error::invalid("--test-labels needs --test"));
     }
-    let (hints, cache) = (config.hints(), config.cache_bytes()?);
+    let stored = config.out.as_deref().filter(|_| resumes).and_then(stored_encoding);
+    let hints = stored.iter().fold(config.hints(), |hints, stored| stored.as_before(hints));
+    let cache = config.cache_bytes()?;
     let mut tables =
         files::open(config.data.as_deref(), config.labels.as_deref(), &hints, Purpose::Training)?;
     if let Some(path) = &config.test {
@@ -60,8 +77,11 @@ pub(super) fn prepare(config: &mut Config) -> Result<Prepared> {
         false => None,
     };
 
-    let encoding =
-        Arc::new(Encoding::fit(&tables.main, &rows, *config.task.get_or_insert_default(), &hints)?);
+    let task = *config.task.get_or_insert_default();
+    let encoding = Arc::new(match stored.filter(|stored| stored.suits(&tables.main, task, &hints)) {
+        Some(stored) => stored,
+        None => Encoding::fit(&tables.main, &rows, task, &hints)?,
+    });
     tables.test.iter().for_each(|test| warn_of_scale(&encoding, test));
     encoding.doubts(&tables.main).iter().for_each(|doubt| say!("warning: {doubt}"));
     let all = Examples::new(&Arc::new(tables.main), &encoding)?;
@@ -107,6 +127,11 @@ impl Prepared {
             self.encoding.inputs,
             transform.unwrap_or_default()
         );
+        let rules = self.encoding.rules();
+        rules.iter().take(SHOWN_RULES).for_each(|rule| say!("  {rule}"));
+        if rules.len() > SHOWN_RULES {
+            say!("  and {} more rules, which the model's metadata lists", rules.len() - SHOWN_RULES);
+        }
     }
 }
 

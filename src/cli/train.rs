@@ -21,7 +21,7 @@ use crate::train::{Summary, Trainer};
 
 pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
     let (mut config, _observer) = (arguments.settings()?, arguments.watch.start()?);
-    let prepared = prepare(&mut config)?;
+    let prepared = prepare(&mut config, arguments.resume)?;
     prepared.announce();
     let mut display = Display::new((*config.epochs.get_or_insert(20)).into());
     let (mut trainer, (sinks, fork)) =

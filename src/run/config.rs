@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
 use crate::data::OnError;
-use crate::data::files::{Hints, Media, Task, TokenType};
+use crate::data::files::{ClassCase, Hints, Media, Task, TokenType};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -88,6 +88,12 @@ pub struct Config {
     /// Columns that are not features, such as an id
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Data")]
     pub ignore_columns: Option<Vec<String>>,
+    /// Columns that are categories even though they hold numbers, such as a postcode
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "Data")]
+    pub category_columns: Option<Vec<String>>,
+    /// What classes are whose names differ only in letter case [default: merge a rare spelling, or else ask]
+    #[arg(long, value_name = "CHOICE", ignore_case = true, help_heading = "Data")]
+    pub class_case: Option<ClassCase>,
     /// The test data, if DATA does not hold it
     #[arg(long, value_name = "DATA", help_heading = "Data")]
     pub test: Option<PathBuf>,
@@ -244,8 +250,8 @@ impl Config {
     pub fn hints(&self) -> Hints {
         let mut hints =
             Hints::new(self.label_column.clone(), self.ignore_columns.clone().unwrap_or_default());
-        // Only settings that a run stored have a version, and there no token type means `u16`.
-        let is_new_token_run = self.window.is_some() && self.version.is_none();
+        hints.category_columns = self.category_columns.clone().unwrap_or_default();
+        hints.class_case = self.class_case;
         hints.media = Media {
             transform: self.transform.clone(),
             exif_rotate: self.exif_rotate.filter(|&rotates| rotates),
@@ -284,6 +290,8 @@ impl Settings for Config {
         "validation_fraction",
         "transform",
         "window",
+        "category_columns",
+        "class_case",
     ];
 
     fn out(&mut self) -> &mut Option<PathBuf> {

@@ -1,12 +1,12 @@
-//! Rows from JSON, and answers as JSON.
+//! Rows from JSON or CSV, and answers as JSON.
 
-use std::collections::HashMap;
 use std::fmt;
 
-use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde::{Deserializer, Serialize};
+use serde_json::Value;
 
-use crate::data::files::{Encoding, Rows, Target};
+use crate::data::files::{Contents, Encoding, Matcher, Rows, Target};
 
 const KEYS: [&str; 2] = ["inputs", "instances"];
 
@@ -17,19 +17,39 @@ struct Flattener<'a> {
     shape: Vec<Option<usize>>,
     /// The depth that the numbers lie at.
     floor: Option<usize>,
-    columns: HashMap<String, usize>,
+    /// What finds a key's column, once a row has had keys.
+    columns: Option<Matcher>,
+    contents: Contents,
+    /// The values in a row.
+    width: usize,
     encoding: &'a Encoding,
 }
 
 struct Level<'a, 'b>(&'a mut Flattener<'b>, usize);
 
 pub(crate) fn rows(body: &[u8], encoding: &Encoding) -> Result<Rows, String> {
-    let mut found =
-        Flattener { values: Vec::new(), shape: Vec::new(), floor: None, columns: HashMap::new(), encoding };
-    let mut reader = serde_json::Deserializer::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body));
+    let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
+    if !body.trim_ascii_start().starts_with(b"[")
+        && !body.trim_ascii_start().starts_with(b"{")
+        && body.iter().any(|byte| b",;\t\n".contains(byte))
+        && let Ok(text) = str::from_utf8(body)
+    {
+        return Rows::of_text(text, encoding);
+    }
+    let (contents, width) = (encoding.contents(), encoding.width());
+    let mut found = Flattener {
+        values: Vec::new(),
+        shape: Vec::new(),
+        floor: None,
+        columns: None,
+        contents,
+        width,
+        encoding,
+    };
+    let mut reader = serde_json::Deserializer::from_slice(body);
     let read = Level(&mut found, 0).deserialize(&mut reader).and_then(|()| reader.end());
-    read.map_err(|cause| format!("the body is neither .npy nor rows in JSON: {cause}"))?;
-    Rows::of_numbers(found.values, found.shape.into_iter().flatten().collect(), encoding)
+    read.map_err(|cause| format!("the body is neither .npy nor rows in JSON or CSV: {cause}"))?;
+    Rows::of_values(found.values, found.shape.into_iter().flatten().collect(), found.contents, encoding)
 }
 
 impl Flattener<'_> {
@@ -48,14 +68,38 @@ impl Flattener<'_> {
         }
     }
 
-    /// As in a table's header, letter case counts only where it tells columns apart.
-    fn column(&mut self, name: &str) -> Option<usize> {
-        if self.columns.is_empty() {
-            let names = || self.encoding.columns.iter().flatten();
-            self.columns
-                .extend(names().map(|name| name.to_lowercase()).zip(0..).chain(names().cloned().zip(0..)));
+    /// As in a table's header, spelling counts only where it tells columns apart.
+    fn column(&mut self, names: &[String], name: &str) -> Option<usize> {
+        let matcher = self.columns.get_or_insert_with(|| Matcher::new(names));
+        matcher.find(name).or_else(|| matcher.find(name.trim()))
+    }
+
+    /// What stands for a cell at `place` of its row. A failure is worded to follow the column's name.
+    fn take(&mut self, place: usize, cell: &Value) -> Result<f64, String> {
+        match cell {
+            Value::Null => self.contents.take_number(place, f64::NAN),
+            Value::String(text) => self.contents.take_text(place, text),
+            Value::Bool(truth) => self.contents.take_text(place, &truth.to_string()),
+            _ if let Some(number) = cell.as_f64() => self.contents.take_number(place, number),
+            _ if self.contents.is_skipped(place) => Ok(f64::NAN),
+            _ => Err("is neither a number nor text".to_owned()),
         }
-        self.columns.get(name).or_else(|| self.columns.get(&name.trim().to_lowercase())).copied()
+    }
+}
+
+impl Level<'_, '_> {
+    /// Adds an entry of a list, if the model is a table's.
+    fn push_cell<E: Error>(self, cell: &Value, kind: Unexpected<'_>) -> Result<(), E> {
+        if !self.0.encoding.takes_cells() {
+            return Err(E::invalid_type(kind, &self));
+        }
+        let Self(found, depth) = self;
+        let place = found.values.len() % found.width;
+        let value = found.take(place, cell);
+        found
+            .values
+            .push(value.map_err(|problem| E::custom(format_args!("value {place} (from 0) {problem}")))?);
+        found.reach(depth)
     }
 }
 
@@ -75,6 +119,9 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
     }
 
     fn visit_f64<E: Error>(self, value: f64) -> Result<(), E> {
+        if !self.0.encoding.rules().is_empty() {
+            return self.push_cell(&value.into(), Unexpected::Float(value));
+        }
         self.0.values.push(value);
         self.0.reach(self.1)
     }
@@ -91,6 +138,14 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
         self.visit_f64(value.into())
     }
 
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        self.push_cell(&text.into(), Unexpected::Str(text))
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<(), E> {
+        self.push_cell(&Value::Null, Unexpected::Unit)
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         let (Self(found, depth), mut len) = (self, 0);
         while entries.next_element_seed(Level(found, depth + 1))?.is_some() {
@@ -102,14 +157,13 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
     /// The object around the rows, or a row with named columns. Other keys are ignored.
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         let Self(found, depth) = self;
-        let names = found.encoding.columns.as_deref().filter(|names| names.len() == found.encoding.inputs);
+        let names = found.encoding.columns.as_deref().filter(|names| names.len() == found.width);
         let (mut row, mut has_rows) = (vec![None; names.map_or(0, <[_]>::len)], false);
         while let Some(key) = entries.next_key::<String>()? {
-            if let Some(column) = names.and_then(|_| found.column(&key)) {
-                let value: serde_json::Value = entries.next_value()?;
-                let number = value.as_f64().or(value.as_bool().map(f64::from));
+            if let Some(column) = names.and_then(|names| found.column(names, &key)) {
+                let value = found.take(column, &entries.next_value()?);
                 row[column] =
-                    Some(number.ok_or_else(|| Error::custom(format_args!("`{key}` is not a number")))?);
+                    Some(value.map_err(|problem| Error::custom(format_args!("`{key}` {problem}")))?);
             } else if depth == 0 && KEYS.contains(&key.as_str()) && found.floor.is_none() {
                 entries.next_value_seed(Level(found, 0))?;
                 has_rows = true;
@@ -121,8 +175,12 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
             let problem = if depth == 0 { "the object has no `inputs`" } else { "a row must be a list" };
             return has_rows.then_some(()).ok_or_else(|| Error::custom(problem));
         };
-        for (value, name) in row.into_iter().zip(names) {
-            found.values.push(value.ok_or_else(|| Error::custom(format_args!("a row has no `{name}`")))?);
+        for (place, (value, name)) in row.into_iter().zip(names).enumerate() {
+            let absent =
+                || Error::custom(format_args!("a row has no `{name}`; give null if it is not known"));
+            found
+                .values
+                .push(value.or(found.contents.is_skipped(place).then_some(f64::NAN)).ok_or_else(absent)?);
         }
         found.reach(depth + 1).and_then(|()| found.close(depth, names.len()))
     }

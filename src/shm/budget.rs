@@ -12,7 +12,7 @@ const RESERVE: u64 = 32 << 20;
 pub fn check_memory(needed: usize, what: &str, remedy: &str) -> Result<()> {
     let machine = entry(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
     let groups = cgroup_dirs().into_iter().filter_map(|dir| headroom(&dir));
-    match groups.chain(machine).min().map(|free| free.saturating_sub(RESERVE)) {
+    match groups.chain(machine).chain(address_space()).min().map(|free| free.saturating_sub(RESERVE)) {
         Some(free) if needed as u64 > free => Err(Error::new(
             ErrorKind::Memory,
             format_args!(
@@ -21,6 +21,12 @@ pub fn check_memory(needed: usize, what: &str, remedy: &str) -> Result<()> {
         )),
         _ => Ok(()),
     }
+}
+
+/// What `ulimit -v` leaves of the address space. An allocation past it aborts the process.
+fn address_space() -> Option<u64> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::As).current?;
+    Some(limit.saturating_sub(entry(Path::new("/proc/self/status"), "VmSize:")? * 1024))
 }
 
 /// This process's memory cgroup and its ancestors, in both versions of the hierarchy. Inside a container

@@ -191,8 +191,8 @@ def with_cell(row, column, cell, end="\n"):
 
 BAD_TEXT = {
     "line 3: column `sepal width` has `3.x`": with_cell(0, 1, "3.x"),
-    "line 103: column `petal length` has no value": with_cell(100, 2, "", end="\r\n"),
-    "line 8: column `sepal length` has no value (`NaN`)": with_cell(5, 0, "NaN"),
+    "line 103: column `petal length` has `l.5`": with_cell(100, 2, "l.5", end="\r\n"),
+    "line 8: column `sepal length` has `inf`": with_cell(5, 0, "inf"),
     "line 8: column `sepal length` has `1e99`": with_cell(5, 0, "1e99"),
     "line 3: column `sepal length` has `#DIV/0!`": with_cell(0, 0, "#DIV/0!"),
     "line 2: column `size` has `big`": "size,label\nbig,0\n2,1\n3,0\n4,1\n",

@@ -168,7 +168,7 @@ def test_a_splits_folder_beats_a_files_name_and_no_file_is_lost_in_silence():
 
 
 def test_a_row_with_a_null_or_an_unknown_class_is_named_or_skipped():
-    pq.write_table(pa.table({"x": [None, *range(99)], "label": [0] * 50 + [1] * 50}), "a.parquet")
+    pq.write_table(pa.table({"x": [1000, *range(99)], "label": [None] + [0] * 49 + [1] * 50}), "a.parquet")
     assert "row 0 of" in refusal("train", "a.parquet")
     assert train("a.parquet", "--on-error", "skip", "--test-fraction", 0, *QUICK)["status"] == "finished"
     assert metadata()["scaling"]["standardize"]["mean"] == [49]
@@ -282,7 +282,7 @@ def test_a_parquet_table_gives_the_model_of_the_same_csv():
     assert model_bytes() == model_bytes("text")
     pq.write_table(pa.table({name: columns[name] for name in "dcba"} | {"note": ["x"] * 150}), "new")
     assert predictions("new") == predictions("iris.csv")
-    pq.write_table(pa.table(columns | {"note": ["x"] * 150}), "noted.parquet")
+    pq.write_table(pa.table(columns | {"note": [b"x"] * 150}), "noted.parquet")
     assert "--ignore-columns" in refusal("train", "noted.parquet")
     train("noted.parquet", "--ignore-columns", "NOTE", *QUICK, out="noted")
     assert all((weights("noted")[name] == tensor).all() for name, tensor in weights().items())

@@ -7,10 +7,11 @@ mod sheet;
 use std::path::PathBuf;
 
 use self::report::Report;
+use self::scan::Scan;
 use super::data::{DataFlags, parts, transformed};
 use super::print;
 use crate::data::files::{self, Purpose};
-use crate::data::source::Kind;
+use crate::data::source::{Kind, Origin};
 use crate::error::{Error, Result};
 use crate::process::cores;
 
@@ -54,16 +55,18 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         let label =
             reader.fields().iter().position(|field| label.is_some_and(|label| label.name == field.name));
         let mut report = Report::new(part.split, &part.source, reader.rows());
-        scan::scan(reader, label, arguments.workers.unwrap_or(cores()), &mut report)?;
+        let fills_gaps = matches!(part.origin, Origin::Parquet) && !has_images(&part);
+        let task = Scan { reader, label, fills_gaps, has_images: has_images(&part) };
+        scan::scan(task, arguments.workers.unwrap_or(cores()), &mut report)?;
         reports.push(report);
     }
     if parts.is_empty() {
         let tables = files::open(Some(&arguments.data), config.labels.as_deref(), &hints, Purpose::Checking)?;
         for (split, table) in tables.named() {
-            reports.push(Report::of_table(split, table)?);
+            reports.push(Report::of_table(split, table, &hints)?);
         }
     }
-    let bad: usize = reports.iter().map(|report| report.bad.len()).sum();
+    let bad: usize = reports.iter().map(Report::bad_samples).sum();
     match arguments.json {
         true => print(serde_json::json!({"bad": bad, "splits": reports}))?,
         false => print(reports.iter().map(Report::to_string).collect::<Vec<_>>().join("\n\n"))?,

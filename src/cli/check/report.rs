@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::data::files::Table;
+use crate::data::files::{Claim, Hints, Table};
 use crate::data::source::Split;
 use crate::error::Result;
 
@@ -20,7 +20,7 @@ type Counts = BTreeMap<String, u64>;
 #[derive(Default, Serialize)]
 pub(super) struct Column {
     pub name: String,
-    /// A dtype, `image`, `text` or `bytes`.
+    /// A dtype, `image`, `text`, `nested` or `bytes`.
     #[serde(rename = "type")]
     pub kind: String,
     /// An image's is its height and width.
@@ -28,6 +28,8 @@ pub(super) struct Column {
     pub formats: Counts,
     /// The images with an EXIF tag that would turn them.
     pub exif_rotated: u64,
+    /// The good samples that have no value for it.
+    pub gaps: u64,
 }
 
 #[derive(Serialize)]
@@ -45,7 +47,12 @@ pub(super) struct Report {
     pub columns: Vec<Column>,
     /// Of the good samples.
     pub classes: Counts,
-    pub bad: Vec<Bad>,
+    /// What training would do with a text table's text and gaps.
+    rules: Vec<String>,
+    /// An entry for each bad cell, in the order of the samples.
+    bad: Vec<Bad>,
+    #[serde(skip)]
+    claim: Claim,
 }
 
 pub(super) fn shape_name(shape: &[impl ToString]) -> String {
@@ -65,26 +72,40 @@ impl Report {
             samples,
             columns: Vec::new(),
             classes: Counts::new(),
+            rules: Vec::new(),
             bad: Vec::new(),
+            claim: Claim::default(),
         }
     }
 
-    pub fn of_table(split: Split, table: &Table) -> Result<Self> {
+    /// Fails if memory is running out.
+    pub fn add(&mut self, bad: Bad) -> Result<()> {
+        let bytes = 3 * (bad.sample.len() + bad.problem.len() + size_of::<Bad>());
+        self.claim.add(bytes, "the list of bad cells", &format!("one is {}: {}", bad.sample, bad.problem))?;
+        self.bad.push(bad);
+        Ok(())
+    }
+
+    /// The number of samples with a bad cell.
+    pub fn bad_samples(&self) -> usize {
+        self.bad.chunk_by(|one, next| one.index == next.index).count()
+    }
+
+    pub fn of_table(split: Split, table: &Table, hints: &Hints) -> Result<Self> {
         let mut report = Self::new(split, &table.source, table.rows());
         let shapes = Counts::from([(table.width().to_string(), table.rows() as u64)]);
         report.columns.push(Column {
             name: "features".into(),
-            kind: "numbers".into(),
+            kind: if table.has_text() { "numbers and text" } else { "numbers" }.into(),
             shapes,
             ..Column::default()
         });
-        report.classes = table.class_counts().into_iter().collect();
-        let bad = |(row, problem): (usize, String)| Bad {
-            index: row as u64,
-            sample: report.source.clone(),
-            problem,
-        };
-        report.bad = table.bad_rows().map(|row| row.map(bad)).collect::<Result<_>>()?;
+        (report.classes, report.rules) = (table.class_counts(hints).into_iter().collect(), table.rules());
+        let source = report.source.clone();
+        table.for_each_fault(|row, problem| {
+            report.add(Bad { index: row as u64, sample: source.clone(), problem })
+        })?;
+        report.bad.sort_by_key(|bad| bad.index);
         Ok(report)
     }
 }
@@ -103,17 +124,22 @@ fn listing(counts: &Counts, shown: usize) -> String {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} ({}): {} samples", self.source, self.split, self.samples)?;
-        for Column { name, kind, shapes, formats, exif_rotated } in &self.columns {
+        for Column { name, kind, shapes, formats, exif_rotated, gaps } in &self.columns {
             let mut parts =
                 vec![if formats.is_empty() { kind.clone() } else { listing(formats, SHOWN_SHAPES) }];
             parts.extend((!shapes.is_empty()).then(|| listing(shapes, SHOWN_SHAPES)));
             parts.extend((*exif_rotated > 0).then(|| format!("{exif_rotated} with an EXIF rotation")));
+            parts.extend((*gaps > 0).then(|| format!("{gaps} with no value")));
             writeln!(f, "  {name}: {}", parts.join("; "))?;
         }
+        self.rules.iter().try_for_each(|rule| writeln!(f, "  {rule}"))?;
         if !self.classes.is_empty() {
             writeln!(f, "  {} classes: {}", self.classes.len(), listing(&self.classes, SHOWN_CLASSES))?;
         }
-        write!(f, "  bad samples: {}", self.bad.len())?;
+        write!(f, "  bad samples: {}", self.bad_samples())?;
+        if self.bad.len() > self.bad_samples() {
+            write!(f, ", with {} bad cells", self.bad.len())?;
+        }
         self.bad.iter().try_for_each(|Bad { sample, problem, .. }| write!(f, "\n    {sample}: {problem}"))
     }
 }

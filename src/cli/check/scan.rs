@@ -4,7 +4,7 @@ use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use super::report::{Bad, Column, Report, shape_name};
-use crate::data::files::for_each_number;
+use crate::data::files::{for_each_number, is_null};
 use crate::data::image::{Encoded, Format, plan};
 use crate::data::source::{Bulletin, Cell, Field, Kind, Reader};
 use crate::data::{Dataset, Loader};
@@ -24,15 +24,23 @@ struct Seen {
     /// A place in `Format::ALL`.
     format: Option<usize>,
     is_turned: bool,
+    is_gap: bool,
 }
 
-/// Each field, and the label.
-type Finding = Result<(Vec<Seen>, Option<String>), String>;
+/// Each field and the label, or what is wrong with each bad cell.
+type Finding = Result<(Vec<Seen>, Option<String>), Vec<String>>;
+/// What a worker sends of that. Of the problems, it has room only for the first and their number.
+type Sent = Result<(Vec<Seen>, Option<String>), (String, usize)>;
 
 /// Its samples are findings, encoded.
-struct Scan {
-    reader: Reader,
-    label: Option<usize>,
+#[derive(Clone)]
+pub(super) struct Scan {
+    pub reader: Reader,
+    /// A field of `reader`.
+    pub label: Option<usize>,
+    /// Whether training fills in a feature that a row has no value for.
+    pub fills_gaps: bool,
+    pub has_images: bool,
 }
 
 fn shortened(text: &str) -> String {
@@ -40,13 +48,17 @@ fn shortened(text: &str) -> String {
 }
 
 impl Scan {
-    fn look(&self, field: &Field, cell: &Cell) -> Result<Seen, ReadError> {
+    fn look(&self, field: &Field, cell: &Cell, may_be_gap: bool) -> Result<Seen, ReadError> {
         if field.kind != Kind::Image {
-            let mut is_finite = true;
+            let (mut is_finite, mut is_gap) = (true, false);
             if field.dtype.is_some() {
-                for_each_number(field, cell, |number| is_finite &= number.is_finite());
+                for_each_number(field, cell, |number| {
+                    is_gap = may_be_gap && number.is_nan() && cell.shape.is_empty();
+                    is_finite &= number.is_finite() || is_gap;
+                });
             }
-            let seen = Seen { shape: cell.shape.iter().take(8).copied().collect(), ..Seen::default() };
+            let seen =
+                Seen { shape: cell.shape.iter().take(8).copied().collect(), is_gap, ..Seen::default() };
             return is_finite.then_some(seen).ok_or_else(|| {
                 format!("its `{}` has a value that is missing or not finite", field.name).into()
             });
@@ -56,14 +68,15 @@ impl Scan {
         let (size, format) = (image.size(), Some(image.format as usize));
         plan(&options.transform.steps, size, 0)?;
         image.decode(0..size.height)?;
-        Ok(Seen { shape: vec![size.height, size.width], format, is_turned })
+        Ok(Seen { shape: vec![size.height, size.width], format, is_turned, is_gap: false })
     }
 
     /// `None` for what is no class.
     fn class(&self, place: usize, cell: &Cell) -> Result<Option<String>, ReadError> {
         let (field, classes) = (&self.reader.fields()[place], self.reader.classes(place));
         if field.kind == Kind::Text {
-            return Ok(Some(shortened(String::from_utf8_lossy(&cell.bytes).trim())));
+            let name = shortened(String::from_utf8_lossy(&cell.bytes).trim());
+            return if name.is_empty() { Err("its label is empty".into()) } else { Ok(Some(name)) };
         }
         let mut label = 0.0f64;
         for_each_number(field, cell, |number| label = number);
@@ -75,20 +88,48 @@ impl Scan {
         }
     }
 
+    fn look_at(&self, row: usize, place: usize) -> Result<Seen, ReadError> {
+        let field = &self.reader.fields()[place];
+        let is_feature = self.label != Some(place) && field.kind != Kind::Image;
+        let is_single = field.shape.as_ref().map_or(true, Vec::is_empty);
+        // Beside images, the other columns are not used.
+        let may_be_gap = is_feature && (self.fills_gaps && is_single || self.has_images);
+        match self.reader.stored(row, place, |cell| self.look(field, cell, may_be_gap)) {
+            Err(failure) if may_be_gap && is_null(&self.reader, row, field, &failure)? => {
+                Ok(Seen { is_gap: true, ..Seen::default() })
+            }
+            seen => seen,
+        }
+    }
+
     /// An error is a failure of the system.
     fn find(&self, row: usize) -> Result<Finding, ReadError> {
-        let look = |(place, field)| self.reader.stored(row, place, |cell| self.look(field, cell));
-        let seen = self.reader.fields().iter().enumerate().map(look).collect::<Result<_, _>>();
-        let class = |place| self.reader.stored(row, place, |cell| self.class(place, cell));
-        match seen.and_then(|seen| Ok((seen, self.label.map_or(Ok(None), class)?))) {
-            Ok(found) => Ok(Ok(found)),
-            Err(failure) => Ok(Err(shortened(&failure.damage()?))),
+        let (mut seen, mut class, mut problems) = (Vec::new(), None, Vec::new());
+        for place in 0..self.reader.fields().len() {
+            let mut found = self.look_at(row, place).map(|found| seen.push(found));
+            if found.is_ok() && self.label == Some(place) {
+                found =
+                    self.reader.stored(row, place, |cell| self.class(place, cell)).map(|name| class = name);
+            }
+            if let Err(failure) = found {
+                problems.push(shortened(&failure.damage()?));
+            }
         }
+        Ok(if problems.is_empty() { Ok((seen, class)) } else { Err(problems) })
+    }
+
+    /// All of a row's problems, given the first and their number. Reading it did not crash the worker.
+    fn problems(&self, row: usize, first: String, count: usize) -> Result<Vec<String>> {
+        if count == 1 {
+            return Ok(vec![first]);
+        }
+        let found = self.find(row).map_err(|failure| failure.about(self.reader.describe(row)))?;
+        Ok(found.err().unwrap_or(vec![first]))
     }
 
     /// A character has up to 4 bytes, and a field 8 extents of up to 5.
     fn finding_bytes(&self) -> usize {
-        16 + 4 * MAX_TEXT + 48 * self.reader.fields().len()
+        32 + 4 * MAX_TEXT + 48 * self.reader.fields().len()
     }
 }
 
@@ -103,7 +144,8 @@ impl Dataset for Scan {
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
         let mut bytes = Vec::new();
-        encode(&self.find(index)?, &mut bytes)?;
+        let sent: Sent = self.find(index)?.map_err(|problems| (problems[0].clone(), problems.len()));
+        encode(&sent, &mut bytes)?;
         sample.slice_mut("finding")?[..bytes.len()].copy_from_slice(&bytes);
         Ok(())
     }
@@ -118,6 +160,7 @@ fn column_of(field: &Field) -> Column {
         (Kind::Image, _) => "image".to_owned(),
         (Kind::Flags, _) => "bool".to_owned(),
         (Kind::Text, _) => "text".to_owned(),
+        (Kind::Nested, _) => "nested".to_owned(),
         (_, dtype) => dtype.map_or("bytes".to_owned(), |dtype| dtype.to_string()),
     };
     Column { name: field.name.clone(), kind, ..Column::default() }
@@ -138,16 +181,17 @@ fn is_unlabelled(reader: &Reader, label: usize) -> Result<bool> {
     Ok(true)
 }
 
-/// `label` is a field of `reader`.
-pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report: &mut Report) -> Result<()> {
-    let label = match label {
+/// Fills `report` with what the workers find.
+pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut Report) -> Result<()> {
+    let reader = scan.reader.clone();
+    let label = match scan.label {
         Some(field) if is_unlabelled(&reader, field)? => None,
         label => label,
     };
     report.columns = reader.fields().iter().map(column_of).collect();
     report.classes =
         label.iter().flat_map(|&label| reader.classes(label)).map(|class| (shortened(class), 0)).collect();
-    let scan = Scan { reader: reader.clone(), label };
+    scan.label = label;
     let (width, mut has_classes) = (scan.finding_bytes(), true);
     let options =
         Loader::builder().batch_size(BATCH).workers(workers).on_error(crate::data::OnError::Skip(usize::MAX));
@@ -156,12 +200,15 @@ pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report:
     // The loader leaves out a sample that keeps killing its worker.
     let crashed = |index| bad(index, "reading it crashes".to_owned());
     let mut row = 0;
-    for batch in options.open(scan)?.epoch() {
+    for batch in options.open(scan.clone())?.epoch() {
         let batch = batch?;
         for (&index, bytes) in batch.indices().iter().zip(batch.slice::<u8>("finding")?.chunks_exact(width)) {
-            report.bad.extend((row..index).map(crashed));
-            match decode_prefix::<Finding>(bytes)?.0 {
-                Err(problem) => report.bad.push(bad(index, problem)),
+            (row..index).try_for_each(|index| report.add(crashed(index)))?;
+            match decode_prefix::<Sent>(bytes)?.0 {
+                Err((first, count)) => {
+                    let problems = scan.problems(index as usize, first, count)?;
+                    problems.into_iter().try_for_each(|problem| report.add(bad(index, problem)))?;
+                }
                 Ok((seen, class)) => {
                     seen.into_iter().zip(&mut report.columns).for_each(|(seen, column)| column.add(seen));
                     has_classes &= class.is_some() && report.classes.len() <= MAX_CLASSES;
@@ -178,24 +225,16 @@ pub(super) fn scan(reader: Reader, label: Option<usize>, workers: usize, report:
             say!("read {row} of {} samples", reader.rows());
         }
     }
-    report.bad.extend((row..reader.rows() as u64).map(crashed));
+    (row..reader.rows() as u64).try_for_each(|index| report.add(crashed(index)))?;
     bar.finish_and_clear();
-    for column in reader.store().columns() {
-        if let Kind::Unreadable(what) = &column.kind {
-            report.columns.push(Column {
-                name: column.name.clone(),
-                kind: format!("not read, since it is {what}"),
-                ..Column::default()
-            });
-        }
-    }
     report.classes.retain(|_, _| has_classes);
     Ok(())
 }
 
 impl Column {
-    fn add(&mut self, Seen { shape, format, is_turned }: Seen) {
-        if !["text", "bytes"].contains(&self.kind.as_str()) {
+    fn add(&mut self, Seen { shape, format, is_turned, is_gap }: Seen) {
+        self.gaps += u64::from(is_gap);
+        if !is_gap && !["text", "bytes", "nested"].contains(&self.kind.as_str()) {
             *self.shapes.entry(shape_name(&shape)).or_default() += 1;
         }
         if let Some(format) = format {

@@ -1,46 +1,67 @@
 //! Checks a table's values, and matches its labels with classes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 
-use super::cells::number;
-use super::encoding::class_number;
+use super::encoding::{class_number, fit_target};
 use super::features::Features;
+use super::input::Claim;
+use super::spelling::Matcher;
 use super::table::Values;
-use super::{Encoding, Hints, Table, Target, Task};
+use super::{ClassCase, Hints, Table, Target, Task, rules};
 use crate::data::SKIP_REMEDY;
 use crate::error::{Error, ReadError, Result};
 
 /// Larger values would overflow the sums of their squares.
 const MAX_MAGNITUDE: f64 = 1e100;
 
+/// Bad cells, each with its row and what is wrong.
+#[derive(Default)]
+pub(super) struct Faults {
+    pub found: Vec<(usize, String)>,
+    claim: Claim,
+}
+
+impl Faults {
+    /// Fails if memory is running out.
+    pub fn add(&mut self, row: usize, problem: String) -> Result<()> {
+        self.claim.add(problem.len() + 64, "the list of bad cells", &format!("one is: {problem}"))?;
+        self.found.push((row, problem));
+        Ok(())
+    }
+}
+
 impl Table {
-    /// The rows with a value that no model can learn from, labels first, and what is wrong.
-    /// An error is a failure of the system.
-    pub fn bad_rows(&self) -> impl Iterator<Item = Result<(usize, String)>> {
+    /// Shows `take` each value that no model can learn from, labels first: its row, and what is wrong.
+    pub fn for_each_fault(&self, mut take: impl FnMut(usize, String) -> Result<()>) -> Result<()> {
+        self.faults.found.iter().try_for_each(|(row, problem)| take(*row, problem.clone()))?;
         let labels = self.labels.iter().filter_map(|labels| match labels {
-            Values::Numbers(array) => Some((Features::Array(array.clone()), "label")),
+            Values::Numbers(array) => Some((Features::Array(array.clone()), "label", None)),
             Values::Names { .. } => None,
         });
-        let arrays =
-            labels.chain([(self.features.clone(), "feature")]).filter(|(array, _)| array.has_floats());
-        arrays.flat_map(move |(array, noun)| {
+        let arrays = labels.chain([(self.features.clone(), "feature", self.contents.as_deref())]);
+        for (array, noun, contents) in arrays.filter(|(array, ..)| array.has_floats()) {
             let mut values = vec![0.0; array.width()];
-            (0..array.rows()).filter(|row| !self.unreadable.contains_key(row)).filter_map(move |row| {
+            for row in (0..array.rows()).filter(|row| !self.unreadable.contains_key(row)) {
                 if let Err(failure) = array.read(row, &mut values) {
-                    return Some(
-                        failure.damage().map(|problem| (row, problem)).map_err(ReadError::into_error),
-                    );
+                    take(row, failure.damage().map_err(ReadError::into_error)?)?;
+                    continue;
                 }
-                let at = values.iter().position(|value| !(-MAX_MAGNITUDE..MAX_MAGNITUDE).contains(value))?;
-                Some(Ok((row, format!("{noun} {at} of row {row} (both from 0) is {:e}", values[at]))))
-            })
-        })
+                for (at, value) in values.iter().enumerate() {
+                    let is_gap = || value.is_nan() && contents.is_some_and(|found| !found.is_in_list(at));
+                    if !(-MAX_MAGNITUDE..MAX_MAGNITUDE).contains(value) && !is_gap() {
+                        take(row, format!("{noun} {at} of row {row} (both from 0) is {value:e}"))?;
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Fails on the first of them.
     pub fn check_values(&self) -> Result<()> {
-        let fault = |(_, problem)| self.error(format_args!("{problem}; replace it, or remove the row"));
-        self.bad_rows().next().transpose()?.map(fault).map_or(Ok(()), Err)
+        self.for_each_fault(|_, problem| {
+            Err(self.error(format_args!("{problem}; replace it, or remove the row")))
+        })
     }
 
     /// Fails on the first row whose label could not be read.
@@ -60,13 +81,29 @@ impl Table {
         rows.first_key_value().map(fault).map_or(Ok(()), Err)
     }
 
-    /// The rows of each class, if the labels look like classes.
-    pub fn class_counts(&self) -> Vec<(String, u64)> {
-        let fitted = Encoding::fit(self, &[], Task::Auto, &Hints::default()).map(|encoding| encoding.target);
+    /// The good rows of each class, if the labels look like classes. Names that training would ask about
+    /// are counted apart.
+    pub fn class_counts(&self, hints: &Hints) -> Vec<(String, u64)> {
+        let fit = |case| fit_target(self, &[], Task::Auto, case);
+        let fitted = fit(hints.class_case).or_else(|_| fit(Some(ClassCase::Keep)));
         let (Ok(Target::Classes(classes)), Some(labels)) = (fitted, &self.labels) else { return Vec::new() };
+        let bad: HashSet<_> = self.faults.found.iter().map(|(row, _)| *row).collect();
         let mut counts = vec![0; classes.len()];
-        self.classify(labels, &classes).into_iter().flatten().for_each(|class| counts[class as usize] += 1);
+        for (row, class) in self.classify(labels, &classes).into_iter().flatten().enumerate() {
+            counts[class as usize] += u64::from(!bad.contains(&row));
+        }
         classes.into_iter().zip(counts).collect()
+    }
+
+    /// The rules for its columns that training on all rows would give, in words. A table with bad cells has none.
+    pub fn rules(&self) -> Vec<String> {
+        let Some(contents) = self.contents.as_ref().filter(|_| self.faults.found.is_empty()) else {
+            return Vec::new();
+        };
+        match rules::fit(self, contents, &Vec::from_iter(0..self.rows())) {
+            Ok((rules, _)) => rules.iter().map(ToString::to_string).collect(),
+            Err(problem) => vec![problem.to_string()],
+        }
     }
 
     /// False with no labels, or if its classes are folders such as `images`, which the training data lacks.
@@ -87,16 +124,11 @@ impl Table {
         self.labels.take().is_some()
     }
 
-    /// Each row's place among `classes`. Letter case counts only where it tells classes apart.
+    /// Each row's place among `classes`. Spelling counts only where it tells classes apart.
     pub(super) fn classify(&self, labels: &Values, classes: &[String]) -> Result<Vec<u32>> {
-        let mut codes = HashMap::new();
-        for (code, class) in (0..).zip(classes) {
-            codes.entry(class.to_lowercase()).and_modify(|clash| *clash = None).or_insert(Some(code));
-            codes.extend(number(class).map(|value| (value.to_string(), Some(code))));
-        }
-        codes.extend(classes.iter().cloned().zip((0..).map(Some)));
+        let matcher = Matcher::new(classes);
         let code_of = |name: &str| {
-            let code = codes.get(name).or_else(|| codes.get(&name.to_lowercase())).copied().flatten();
+            let code = matcher.find(name).map(|place| place as u32);
             code.ok_or_else(|| {
                 self.error(format_args!("the label `{name}` does not occur in the training data"))
             })

@@ -12,6 +12,11 @@ pub(super) fn number(cell: &str) -> Option<f64> {
     Notation::default().parse(cell, 0)
 }
 
+/// The start of a cell, for a message.
+pub(super) fn shown(cell: &str) -> String {
+    cell.chars().take(40).map(|mark| if mark.is_control() { ' ' } else { mark }).collect()
+}
+
 /// A cell that showed something about the notation: its line and its text.
 type Evidence = Option<(u64, String)>;
 
@@ -20,6 +25,8 @@ type Evidence = Option<(u64, String)>;
 pub(super) struct Notation {
     /// Fields are separated by semicolons, as where a point groups thousands.
     pub is_continental: bool,
+    /// A cell with this mark is no number.
+    pub refused: Option<char>,
     comma: Evidence,
     point: Evidence,
     /// Whether any cell had that mark where it cannot be grouping thousands.
@@ -42,6 +49,9 @@ fn may_be_thousands(cell: &str, mark: char) -> bool {
 impl Notation {
     /// A finite number, `true` or `false`. The cell must be trimmed.
     pub fn parse(&mut self, cell: &str, line: u64) -> Option<f64> {
+        if self.refused.is_some_and(|mark| cell.contains(mark)) {
+            return None;
+        }
         let value = cell
             .parse::<f64>()
             .ok()
@@ -64,6 +74,15 @@ impl Notation {
             self.comma_is_decimal |= !may_be_thousands(cell, ',');
         }
         Some(value)
+    }
+
+    /// The mark that is out of place, if `check` fails.
+    pub fn unclear_mark(&self) -> char {
+        if self.is_continental && self.point.is_some() && (self.comma_is_decimal || self.comma.is_none()) {
+            '.'
+        } else {
+            ','
+        }
     }
 
     /// Fails if the numbers could have been meant otherwise than they were read.

@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 
 use super::Hints;
+use super::contents::{Reading, Readings};
 use super::dialect::Dialect;
 use super::input::Input;
-use super::names::is_label_name;
+use super::names::{is_label_name, is_outcome_name};
+use super::spelling::{composed, folded};
 use crate::error::Result;
 
 /// Whether a file is expected to hold the labels.
@@ -14,21 +16,23 @@ pub(super) enum Labels {
     Required,
     IfPresent,
     Elsewhere,
+    /// It holds labels and no features.
+    Alone,
 }
 
 pub(super) struct Sheet<'a> {
     pub input: &'a Input,
     pub dialect: Dialect,
-    /// The columns by their header in lower case. Several may share one.
+    /// The columns by their folded header. Several may share one.
     by_name: HashMap<String, Vec<usize>>,
 }
 
 impl<'a> Sheet<'a> {
-    pub fn open(input: &'a Input, hints: &Hints) -> Result<Self> {
-        let dialect = Dialect::of(input, hints.label_column.as_deref())?;
+    pub fn open(input: &'a Input, hints: &Hints, labels: Labels) -> Result<Self> {
+        let dialect = Dialect::of(input, hints, labels)?;
         let mut by_name = HashMap::<_, Vec<_>>::new();
         for (column, name) in dialect.header.iter().flatten().enumerate() {
-            by_name.entry(name.to_lowercase()).or_default().push(column);
+            by_name.entry(folded(name)).or_default().push(column);
         }
         Ok(Self { input, dialect, by_name })
     }
@@ -58,8 +62,9 @@ impl<'a> Sheet<'a> {
 
     /// The column with this header, preferring the same letter case.
     fn named(&self, name: &str) -> Result<Option<usize>> {
-        let found = self.by_name.get(&name.trim().to_lowercase()).map_or(&[][..], Vec::as_slice);
-        let exact: Vec<_> = found.iter().copied().filter(|&column| self.name(column) == Some(name)).collect();
+        let found = self.by_name.get(&folded(name.trim())).map_or(&[][..], Vec::as_slice);
+        let is_exact = |column: &usize| self.name(*column).map(composed) == Some(composed(name));
+        let exact: Vec<_> = found.iter().copied().filter(is_exact).collect();
         match if exact.is_empty() { found } else { &exact } {
             [] => Ok(None),
             &[column] => Ok(Some(column)),
@@ -103,31 +108,54 @@ impl<'a> Sheet<'a> {
         let those = |holds: &dyn Fn(usize) -> bool| {
             Vec::from_iter(candidates.iter().copied().filter(|&column| holds(column)))
         };
-        let textual = those(&|column| !self.dialect.is_numeric[column]);
-        let mut named = those(&|column| self.name(column).is_some_and(is_label_name));
-        if named.len() > 1 || textual.len() == 1 {
-            // Beside a better candidate, `y` is more likely a coordinate than the label.
-            named.retain(|&column| !matches!(self.name(column), Some("y" | "Y")));
-        }
-        match (named.as_slice(), textual.as_slice(), candidates) {
-            (&[column], ..) | ([], &[column], _) | ([], _, &[column]) => Ok(Some(column)),
-            _ if labels == Labels::IfPresent => Ok(None),
-            _ => Err(self.input.error(format_args!(
-                "say which column holds the labels with --label-column; {}",
+        let is_named = |column: usize, test: fn(&str) -> bool| self.name(column).is_some_and(test);
+        let is_y = |column: usize| matches!(self.name(column), Some("y" | "Y"));
+        let named = those(&|column| is_named(column, is_label_name) && !is_y(column));
+        let outcomes = those(&|column| is_named(column, is_outcome_name));
+        let textual = those(&|column| !self.dialect.is_numeric[column] && !self.dialect.is_blank[column]);
+        // Beside a better candidate, `y` is more likely a coordinate than the label.
+        let guesses = [&named[..], &outcomes, &textual, &those(&is_y), candidates];
+        let guess = guesses.iter().find(|columns| columns.len() == 1).filter(|_| named.len() <= 1);
+        match guess {
+            Some(columns) => Ok(Some(columns[0])),
+            None if labels == Labels::IfPresent => Ok(None),
+            None => Err(self.input.error(format_args!(
+                "it is not clear which column holds the labels, so name it with --label-column; {}",
                 self.listing()
             ))),
         }
     }
 
-    /// The features' columns in the order that the model needs, and the label's.
-    pub fn choose(&self, hints: &Hints, labels: Labels) -> Result<(Vec<usize>, Option<usize>)> {
+    /// How the features are read, as far as the training data or the user says.
+    pub fn readings(&self, hints: &Hints, features: &[Option<usize>]) -> Result<Readings> {
+        let mut readings = hints.readings.clone();
+        for selector in hints.category_columns.iter().filter(|_| hints.width.is_none()) {
+            let column = self.select(selector)?;
+            let Some(place) = features.iter().position(|feature| *feature == column) else {
+                let problem = format_args!("--category-columns names `{selector}`, which is no feature");
+                return Err(self.input.error(format_args!("{problem}; {}", self.listing())));
+            };
+            readings.insert(place, Reading::Text);
+        }
+        Ok(readings)
+    }
+
+    /// The features' columns in the order that the model needs, and the label's. A feature that the model
+    /// does without may have no column.
+    pub fn choose(&self, hints: &Hints, labels: Labels) -> Result<(Vec<Option<usize>>, Option<usize>)> {
         let mut features: Vec<_> = self.columns().collect();
+        // Whether an unnamed column is empty in the first rows says nothing about the training data's.
+        if let Some(width) =
+            hints.width.filter(|&width| self.dialect.header.is_none() && features.len() < width)
+        {
+            features = (0..self.dialect.width.min(width + 1 + hints.ignore_columns.len())).collect();
+        }
         // With nothing to match by name, as many columns as the model has inputs are all features.
         if hints.width == Some(features.len())
             && (hints.columns.is_none() || self.dialect.header.is_none())
             && labels != Labels::Required
         {
-            return Ok((features, None));
+            return Ok((features.into_iter().map(Some).collect(), None));
         }
         for selector in &hints.ignore_columns {
             match self.select(selector)? {
@@ -144,21 +172,25 @@ impl<'a> Sheet<'a> {
         let label =
             if labels == Labels::Elsewhere { None } else { self.label_column(hints, &features, labels)? };
         features.retain(|&column| Some(column) != label);
-        let names = || features.iter().filter_map(|&column| self.name(column));
-        if let Some(wanted) =
-            hints.columns.as_ref().filter(|wanted| self.dialect.header.is_some() && !names().eq(*wanted))
-        {
-            let missing = |name| {
-                self.input
-                    .error(format_args!("the training data's column `{name}` is missing; {}", self.listing()))
-            };
-            features = wanted
-                .iter()
-                .map(|name| self.named(name)?.ok_or_else(|| missing(name)))
-                .collect::<Result<_>>()?;
-        }
+        let names = features.iter().filter_map(|&column| self.name(column));
+        let features = match &hints.columns {
+            Some(wanted) if self.dialect.header.is_some() && !names.eq(wanted) => {
+                self.matching(wanted, hints)?
+            }
+            _ => features.into_iter().map(Some).collect(),
+        };
         // A label that is named by a number, and absent, was taken for the feature in that place.
-        let label = label.filter(|column| !features.contains(column));
+        let label = label.filter(|&column| !features.contains(&Some(column)));
         Ok((features, label))
+    }
+
+    fn matching(&self, wanted: &[String], hints: &Hints) -> Result<Vec<Option<usize>>> {
+        let find = |(place, name): (usize, &String)| match self.named(name)? {
+            None if hints.readings.get(&place) != Some(&Reading::Skipped) => Err(self
+                .input
+                .error(format_args!("the training data's column `{name}` is missing; {}", self.listing()))),
+            found => Ok(found),
+        };
+        wanted.iter().enumerate().map(find).collect()
     }
 }

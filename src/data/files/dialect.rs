@@ -1,113 +1,23 @@
-//! Reads the rows of a text table, and finds its separator and its header from the first of them.
+//! Finds a text table's separator and columns from its first rows, and tells comments from data.
 
-use std::collections::HashSet;
-use std::io::{self, Read};
-
-use csv::StringRecord;
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
+use super::Hints;
 use super::cells::{is_missing, number};
+use super::columns::Labels;
+use super::header::Expected;
 use super::input::Input;
-use super::names::is_label_name;
+use super::records::Rows;
 use crate::error::Result;
+use crate::shm::check_memory;
 
 /// Ties go to the earlier one, so that decimal commas do not pass for separators.
 const SEPARATORS: [u8; 5] = *b"\t;|, ";
-/// The rows that decide the dialect.
+/// The rows that decide the dialect, not counting comments.
 const HEAD_ROWS: usize = 60;
-const HEAD_CELLS: usize = 1 << 20;
-const MAX_ROW_BYTES: usize = 64 << 20;
-
-/// Makes every line end in one `\n`, so that the CSV reader's line numbers are an editor's.
-struct Lines<R> {
-    text: R,
-    after_return: bool,
-    /// The bytes since the last row was taken.
-    pending: usize,
-}
-
-impl<R: Read> Read for Lines<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let (read, mut kept) = (self.text.read(buffer)?, 0);
-            if self.pending > MAX_ROW_BYTES {
-                return Err(io::Error::other("a row is longer than 64 MiB; is a quote left open?"));
-            }
-            if !self.after_return && !buffer[..read].contains(&b'\r') {
-                kept = read;
-            } else {
-                for at in 0..read {
-                    let byte = buffer[at];
-                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                    kept += usize::from(!(byte == b'\n' && self.after_return));
-                    self.after_return = byte == b'\r';
-                }
-            }
-            self.pending += read;
-            if kept > 0 || read == 0 {
-                return Ok(kept);
-            }
-        }
-    }
-}
-
-/// A file's rows that are not blank.
-pub(super) struct Rows<'a> {
-    input: &'a Input,
-    reader: csv::Reader<Lines<Box<dyn Read + 'a>>>,
-    separator: u8,
-    record: StringRecord,
-}
-
-impl<'a> Rows<'a> {
-    pub fn new(input: &'a Input, separator: u8) -> Self {
-        let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(input.reader()).chain(&b"\n"[..]);
-        let lines = Lines { text: Box::new(text) as Box<dyn Read>, after_return: false, pending: 0 };
-        let reader = csv::ReaderBuilder::new()
-            .delimiter(separator)
-            .has_headers(false)
-            .flexible(true)
-            .from_reader(lines);
-        Self { input, reader, separator, record: StringRecord::new() }
-    }
-
-    /// The line on which the current row ends.
-    pub fn line(&self) -> u64 {
-        self.reader.position().line().saturating_sub(1)
-    }
-
-    /// Moves to the next row, and returns whether there is one.
-    pub fn advance(&mut self) -> Result<bool> {
-        loop {
-            self.reader.get_mut().pending = 0;
-            match self.reader.read_record(&mut self.record) {
-                Ok(true) if self.cells().all(str::is_empty) => {}
-                Ok(found) => return Ok(found),
-                Err(cause) if cause.is_io_error() => {
-                    return Err(self.input.error(format_args!("after line {}: {cause}", self.line())));
-                }
-                Err(_) => {
-                    let formats = "ringfeed reads IDX, .npy, .npz, and CSV or TSV saved as UTF-8";
-                    return Err(self
-                        .input
-                        .error(format_args!("line {} is not UTF-8 text; {formats}", self.line())));
-                }
-            }
-        }
-    }
-
-    /// The current row's cells, trimmed.
-    pub fn cells(&self) -> impl Iterator<Item = &str> {
-        // The CSV reader takes quotes literally when a space precedes them.
-        fn unquoted(cell: &str) -> &str {
-            cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
-        }
-        self.record
-            .iter()
-            .filter(|cell| self.separator != b' ' || !cell.is_empty())
-            .map(|cell| unquoted(cell.trim()))
-    }
-}
+const HEAD_BYTES: usize = 64 << 20;
+/// What a cell of those rows takes besides its text.
+const CELL_BYTES: usize = 64;
+/// What is kept about each column while a file is read.
+const COLUMN_BYTES: usize = 512;
 
 /// How a file is laid out.
 pub(super) struct Dialect {
@@ -121,117 +31,258 @@ pub(super) struct Dialect {
     pub is_numeric: Vec<bool>,
     /// For each column, whether its first rows are all empty.
     pub is_blank: Vec<bool>,
+    /// Whether a row that is marked like a comment is one, even if it could be data.
+    trusts_marks: bool,
+    is_format_1: bool,
 }
 
-type Row = Vec<String>;
+/// One of a file's first rows.
+#[derive(Clone)]
+pub(super) struct Row {
+    /// The cells up to the last that is not empty.
+    pub cells: Vec<String>,
+    /// The number of cells, with the empty ones at the end.
+    pub fields: usize,
+    pub line: u64,
+}
 
-fn head(input: &Input, separator: u8) -> Result<Vec<Row>> {
-    let (mut rows, mut head, mut cells) = (Rows::new(input, separator), Vec::new(), 0);
-    while head.len() < HEAD_ROWS && (cells < HEAD_CELLS || head.len() < 4) && rows.advance()? {
-        let mut row: Row = rows.cells().take(super::array::MAX_WIDTH + 2).map(String::from).collect();
-        row.truncate(row.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
-        cells += row.len();
-        head.push(row);
+impl Row {
+    fn of(rows: &Rows<'_>) -> Self {
+        let mut cells: Vec<_> = rows.cells().map(String::from).collect();
+        let fields = cells.len();
+        cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
+        Self { cells, fields, line: rows.line() }
     }
-    Ok(head)
+
+    pub fn cell(&self, column: usize) -> &str {
+        self.cells.get(column).map_or("", String::as_str)
+    }
+
+    pub fn numbers(&self) -> usize {
+        self.cells.iter().filter(|cell| number(cell).is_some()).count()
+    }
+
+    pub fn words(&self) -> usize {
+        self.cells.iter().filter(|cell| is_word(cell)).count()
+    }
+
+    /// Whether it starts with `#` and a space.
+    pub fn is_marked(&self, separator: u8) -> bool {
+        self.cell(0).starts_with("# ") || separator == b' ' && self.cell(0) == "#"
+    }
+
+    /// The row without the `#` at its start. `numpy.savetxt` writes its header as a comment.
+    pub fn unmarked(&self, separator: u8) -> Self {
+        let mut row = self.clone();
+        row.cells[0] = row.cell(0).trim_start_matches(['#', ' ']).to_owned();
+        if separator == b' ' && row.cell(0).is_empty() {
+            row.cells.remove(0);
+            row.fields -= 1;
+        }
+        row
+    }
+
+    /// Whether it reads like a comment, whatever the table's columns are.
+    fn is_prose(&self, separator: u8) -> bool {
+        if !self.cell(0).starts_with('#') {
+            return false;
+        }
+        let text = self.unmarked(separator);
+        self.fields == 1 || self.is_marked(separator) && text.words() > text.numbers()
+    }
 }
 
-/// Whether a row of `cells` cells that starts with `first` is a remark. `#N/A` starts none.
-pub(super) fn is_comment(first: &str, cells: usize, width: usize) -> bool {
-    first.starts_with("# ") || first.starts_with('#') && (cells < width || first == "#")
-}
-
-fn is_word(cell: &str) -> bool {
+pub(super) fn is_word(cell: &str) -> bool {
     number(cell).is_none() && !is_missing(cell)
 }
 
-fn numbers_in(row: &Row) -> usize {
-    row.iter().filter(|cell| number(cell).is_some()).count()
+/// The first rows. The outer error is a limit's, and the inner one may be the fault of a wrong separator.
+fn head(input: &Input, separator: u8) -> Result<Result<Vec<Row>>> {
+    let (mut rows, mut head) = (Rows::new(input, separator), Vec::new());
+    let (mut counted, mut bytes) = (0, 0);
+    while counted < HEAD_ROWS && (bytes < HEAD_BYTES || head.len() < 4) {
+        match rows.advance() {
+            Ok(true) => {}
+            Ok(false) => break,
+            Err(error) if rows.is_too_wide() => return Err(error),
+            Err(error) => return Ok(Err(error)),
+        }
+        if rows.fields() * CELL_BYTES > HEAD_BYTES / 16 {
+            let (what, remedy) = (format!("{} columns", rows.fields()), "save it as a .npy file");
+            check_memory(rows.fields() * COLUMN_BYTES, &what, remedy).map_err(|cause| input.error(cause))?;
+        }
+        let row = Row::of(&rows);
+        bytes += row.cells.iter().map(|cell| CELL_BYTES + cell.len()).sum::<usize>();
+        counted += usize::from(!row.is_prose(separator));
+        head.push(row);
+    }
+    Ok(Ok(head))
+}
+
+/// The rows that are the likeliest to be data: the later ones, and no comments.
+fn body(head: &[Row], separator: u8) -> Vec<&Row> {
+    let is_comment = |row: &Row| row.is_prose(separator) && (row.fields == 1 || row.numbers() == 0);
+    let mut body: Vec<_> = head.iter().filter(|row| !is_comment(row)).collect();
+    if body.is_empty() {
+        body.extend(head);
+    }
+    body.split_off(body.len() / 2)
+}
+
+fn median(values: impl Iterator<Item = usize>) -> Option<usize> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_unstable();
+    values.get(values.len() / 2).copied()
+}
+
+/// What speaks for a separator, the weightiest first.
+#[derive(PartialEq, PartialOrd)]
+struct Merit {
+    shows_known_header: bool,
+    /// Whether it cuts most rows into equally many fields.
+    is_even: bool,
+    numbers: usize,
+    shows_label_name: bool,
+}
+
+fn merit(head: &[Row], separator: u8, expected: &Expected<'_>, is_list: bool) -> Merit {
+    let data = || head.iter().filter(|row| !row.is_prose(separator));
+    let numbers: usize = data().map(Row::numbers).sum();
+    // A stray number in a title says nothing about a file of names.
+    let numbers = numbers * usize::from(4 * numbers >= data().count());
+    let body = body(head, separator);
+    let fields = median(body.iter().map(|row| row.fields)).unwrap_or(0);
+    let is_even = fields > 1 && 5 * body.iter().filter(|row| row.fields == fields).count() >= 4 * body.len();
+    // Names have spaces in them, and those in a list of labels may have anything.
+    let may_separate = !is_list && (separator != b' ' || numbers > 0);
+    Merit {
+        shows_known_header: expected.find_in(head, separator).is_some(),
+        is_even: is_even && may_separate,
+        numbers,
+        shows_label_name: head.iter().flat_map(|row| &row.cells).any(|cell| expected.is_label(cell)),
+    }
 }
 
 impl Dialect {
-    /// `label` is the name that the label column is expected to have.
-    pub fn of(input: &Input, label: Option<&str>) -> Result<Self> {
-        // A number may be a column's place, and stand in any row.
-        let label = label.filter(|label| is_word(label));
-        let heads =
-            SEPARATORS.iter().rev().filter_map(|&separator| Some((separator, head(input, separator).ok()?)));
-        let is_label = |cell: &String| {
-            is_label_name(cell) || label.is_some_and(|label| label.eq_ignore_ascii_case(cell))
+    pub fn of(input: &Input, hints: &Hints, labels: Labels) -> Result<Self> {
+        let (expected, is_list) = (Expected::new(hints, labels), labels == Labels::Alone);
+        let mut best: Option<(Merit, u8, Vec<Row>)> = None;
+        for separator in SEPARATORS {
+            let Ok(head) = head(input, separator)? else { continue };
+            let merit = merit(&head, separator, &expected, is_list);
+            if best.as_ref().is_none_or(|(most, ..)| merit > *most) {
+                best = Some((merit, separator, head));
+            }
+        }
+        let (separator, head) = match best {
+            Some((_, separator, head)) => (separator, head),
+            None => (b',', head(input, b',')??),
         };
-        // The right separator is the one that sets the most numbers free, or else the label's name.
-        let best = heads.max_by_key(|(_, head)| {
-            let numbers: usize = head.iter().map(numbers_in).sum();
-            // A stray number in a title says nothing about a file of names.
-            (numbers * usize::from(4 * numbers >= head.len()), head.iter().flatten().any(is_label))
-        });
-        let (separator, head) = best.map_or_else(|| head(input, b',').map(|head| (b',', head)), Ok)?;
-
-        // Later rows are the likeliest to be data. Comments are not.
-        let mut body: Vec<_> = head.iter().filter(|row| !row[0].starts_with('#')).collect();
-        body.drain(..body.len() / 2);
-        let mut widths: Vec<_> = body.iter().map(|row| row.len()).collect();
-        widths.sort_unstable();
-        let &width = widths.get(widths.len() / 2).ok_or_else(|| input.error("the file has no rows"))?;
-        let column = |at: usize| body.iter().map(move |row| row.get(at).map_or("", String::as_str));
-        let is_numeric: Vec<_> = (0..width)
-            .map(|at| {
-                2 * column(at).filter(|cell| number(cell).is_some()).count()
-                    > column(at).filter(|cell| !is_missing(cell)).count()
-            })
-            .collect();
-        let is_blank = (0..width).map(|at| column(at).all(str::is_empty)).collect();
-        let mut dialect = Self { separator, width, header: None, preamble: 0, is_numeric, is_blank };
-        dialect.find_header(&head, &is_label);
+        let body = body(&head, separator);
+        let usual = median(body.iter().map(|row| row.cells.len()));
+        let width = usual.ok_or_else(|| input.error("the file has no rows"))?;
+        let mut dialect = Self {
+            separator,
+            width,
+            header: None,
+            preamble: 0,
+            is_numeric: numeric_columns(&body, width),
+            is_blank: Vec::new(),
+            // The labels are counted against the features, so none can be lost unnoticed.
+            trusts_marks: is_list && width == 1,
+            is_format_1: hints.is_format_1,
+        };
+        dialect.find_header(&head, &expected).map_err(|problem| input.error(problem))?;
+        let data: Vec<_> = head[dialect.preamble..].iter().filter(|row| !dialect.is_comment(row)).collect();
+        if data.is_empty() {
+            return Err(input.error("the file has no rows of numbers or text below its header"));
+        }
+        // The last columns may be mostly gaps.
+        let fields = median(data.iter().map(|row| row.fields));
+        let longest = data.iter().filter(|row| Some(row.fields) == fields).map(|row| row.cells.len()).max();
+        dialect.width = dialect.header.as_ref().map_or(longest.unwrap_or(width), Vec::len);
+        if let (None, Some(wanted)) = (&dialect.header, hints.width) {
+            dialect.width = dialect.width.max(wanted.min(fields.unwrap_or(0)));
+        }
+        let columns = 0..dialect.width;
+        dialect.is_blank = columns.map(|at| data.iter().all(|row| row.cell(at).is_empty())).collect();
+        dialect.is_numeric = numeric_columns(&data[data.len() / 2..], dialect.width);
         Ok(dialect)
     }
 
-    fn find_header(&mut self, head: &[Row], is_label: &dyn Fn(&String) -> bool) {
-        let is_text_only = !self.is_numeric.contains(&true);
-        let is_data = |row: &Row| {
-            let numeric = || {
-                row.iter().zip(&self.is_numeric).filter(|(_, is_numeric)| **is_numeric).map(|(cell, _)| cell)
-            };
-            let words = numeric().filter(|cell| is_word(cell)).count();
-            // pandas names columns 0, 1, 2 and so on.
-            let numbers =
-                || numeric().skip_while(|cell| cell.is_empty()).map_while(|cell| cell.parse::<usize>().ok());
-            let enough = if row.iter().any(is_label) { 2 } else { 4 };
-            let counts_up =
-                numbers().count() >= enough && numbers().zip(0..).all(|(number, place)| number == place);
-            let has_numbers = 2 * words < numeric().count() && numeric().any(|cell| number(cell).is_some());
-            // In a column of text, "y" or "target" may well be a class.
-            let is_header = counts_up || numeric().any(is_label);
-            let is_remark = 2 * row.len() <= self.width || is_comment(&row[0], row.len(), self.width);
-            (has_numbers || is_text_only) && !is_header && !is_remark
-        };
-        // Among names alone, nothing but the label's name tells a title from data.
-        let is_unique = |cell: &String| head.iter().flatten().filter(|other| *other == cell).count() == 1;
-        let names_labels =
-            |row: &Row| is_text_only && row.iter().any(|cell| is_label(cell) && is_unique(cell));
-        let named = head.iter().take(10).position(names_labels);
-        self.preamble =
-            named.map_or_else(|| head.iter().position(is_data).unwrap_or(head.len()), |header| header + 1);
-        let distinct = |row: &&Row| row.iter().filter(|cell| is_word(cell)).collect::<HashSet<_>>().len();
-        let unmarked = |row: &Row| {
-            let mut row = row.clone();
-            // `numpy.savetxt` writes its header as a comment.
-            row[0] = row[0].trim_start_matches(['#', ' ']).to_owned();
-            row.drain(..usize::from(self.separator == b' ' && row[0].is_empty()));
-            row
-        };
-        let above: Vec<_> = head[..self.preamble].iter().map(unmarked).collect();
-        self.header = above[named.unwrap_or(0)..]
-            .iter()
-            .filter(|row| row.len() >= self.width)
-            .max_by_key(distinct)
-            .cloned();
-        if let Some(header) = &self.header {
-            // Whatever follows the header must be data, or be reported.
-            self.preamble = 1 + above.iter().rposition(|row| row == header).unwrap_or(0);
-            self.width = header.len();
-            self.is_numeric.resize(self.width, false);
-            self.is_blank.resize(self.width, true);
-        }
+    /// The row's cells that stand in columns of numbers.
+    pub fn in_numeric_columns<'a>(&self, row: &'a Row) -> impl Iterator<Item = &'a str> {
+        let cells = row.cells.iter().zip(&self.is_numeric);
+        cells.filter(|(_, is_numeric)| **is_numeric).map(|(cell, _)| cell.as_str())
     }
+
+    /// Whether it has a field for each column, and nothing beyond them.
+    pub fn is_full(&self, row: &Row) -> bool {
+        row.fields >= self.width && row.cells.len() <= self.width
+    }
+
+    /// Whether a row is a comment. One that could be data is not, so it is read, or refused by its line.
+    pub fn is_comment(&self, row: &Row) -> bool {
+        let (first, is_marked) = (row.cell(0), row.is_marked(self.separator));
+        if !first.starts_with('#') {
+            return false;
+        }
+        if self.is_format_1 {
+            return is_marked || first == "#" || row.fields < self.width;
+        }
+        if !self.is_full(row) || self.trusts_marks && is_marked {
+            return row.cells.len() == 1 || row.is_prose(self.separator);
+        }
+        let text = row.unmarked(self.separator);
+        let words = self.in_numeric_columns(&text).filter(|cell| is_word(cell)).count();
+        is_marked && words > self.in_numeric_columns(&text).filter(|cell| number(cell).is_some()).count()
+    }
+
+    /// Whether the current row is a comment, or the header again, as where files were joined end to end.
+    pub fn passes_over(&self, rows: &Rows<'_>) -> bool {
+        rows.cells().next().is_some_and(|first| first.starts_with('#')) && self.is_comment(&Row::of(rows))
+            || self.header.as_ref().is_some_and(|header| rows.cells().take(self.width).eq(header))
+    }
+
+    /// What is wrong with the current row as a whole, with its line.
+    pub fn flaw(&self, rows: &Rows<'_>) -> Option<String> {
+        let (width, line) = (self.width, rows.line());
+        if let Some(text) = rows.spanning_text()
+            && self.could_be_rows(&text)
+        {
+            // A quote that is never closed takes in the last line's end too.
+            let start =
+                line.saturating_sub(text.strip_suffix('\n').unwrap_or(&text).matches('\n').count() as u64);
+            return Some(format!(
+                "line {start}: a quote opens a cell that takes in the rows below it; \
+                 if it is part of a value, write it twice and put the value in quotes"
+            ));
+        }
+        let mut found = rows.fields();
+        if found > width {
+            found = width + rows.cells().skip(width).filter(|cell| !cell.is_empty()).count();
+        }
+        (found != width)
+            .then(|| format!("line {line}: there are {found} fields, where other rows have {width}"))
+    }
+
+    /// Whether most of the lines would be rows if they were not in quotes.
+    fn could_be_rows(&self, text: &str) -> bool {
+        let could_be_row = |line: &&str| {
+            let cells = || line.split(char::from(self.separator)).map(str::trim);
+            let fits = |(cell, is_numeric): (&str, &bool)| !is_numeric || !is_word(cell);
+            cells().count() == self.width && cells().zip(&self.is_numeric).all(fits)
+        };
+        let lines = || text.lines().filter(|line| !line.is_empty());
+        let rows = lines().filter(could_be_row).count();
+        self.width > 1 && rows > 1 && 2 * rows > lines().count()
+    }
+}
+
+fn numeric_columns(rows: &[&Row], width: usize) -> Vec<bool> {
+    let is_numeric = |at| {
+        let count = |holds: fn(&str) -> bool| rows.iter().filter(|row| holds(row.cell(at))).count();
+        count(|cell| number(cell).is_some()) > count(is_word)
+    };
+    (0..width).map(is_numeric).collect()
 }

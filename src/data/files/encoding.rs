@@ -1,16 +1,19 @@
 //! How a table's values become a model's inputs and targets. It is worked out from the training
 //! data and stored with the model, so a change to these types needs a migration.
 
-use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
 use super::array::Array;
 use super::cells::is_missing;
+use super::contents::{Contents, Readings};
 use super::features::Features;
+use super::names::is_label_name;
+use super::rules::{self, Rule};
+use super::spelling::{class_names, composed};
 use super::table::Values;
-use super::{Hints, Media, Table};
+use super::{ClassCase, Hints, Media, Table};
 use crate::error::{ReadError, Result};
 
 pub(super) const MAX_CLASSES: usize = 100_000;
@@ -40,22 +43,34 @@ pub struct Standard {
 
 impl Standard {
     fn of(array: &Features, rows: &[usize]) -> Result<Self, ReadError> {
+        Ok(Self::with_gaps(array, rows)?.0)
+    }
+
+    /// That of the values that are there, and the number of gaps in each column.
+    pub(super) fn with_gaps(array: &Features, rows: &[usize]) -> Result<(Self, Vec<usize>), ReadError> {
         let (mut mean, mut squares) = (vec![0.0; array.width()], vec![0.0; array.width()]);
-        let mut values = mean.clone();
+        let (mut values, mut gaps) = (mean.clone(), vec![0; array.width()]);
         // Welford's method, which a large offset does not disturb.
         for (count, &row) in (1..).zip(rows) {
             array.read(row, &mut values)?;
-            let share = 1.0 / count as f64;
-            for ((mean, squares), value) in mean.iter_mut().zip(&mut squares).zip(&values) {
+            let usual_share = 1.0 / count as f64;
+            for (((mean, squares), gaps), value) in
+                mean.iter_mut().zip(&mut squares).zip(&mut gaps).zip(&values)
+            {
+                if value.is_nan() {
+                    *gaps += 1;
+                    continue;
+                }
+                let share = if *gaps == 0 { usual_share } else { 1.0 / (count - *gaps) as f64 };
                 let step = value - *mean;
                 *mean += step * share;
                 *squares += step * (value - *mean);
             }
         }
-        let std = squares
-            .iter()
-            .map(|squares| if *squares > 0.0 { (squares / rows.len() as f64).sqrt() } else { 1.0 });
-        Ok(Self { mean, std: std.collect() })
+        let std = squares.iter().zip(&gaps).map(|(squares, gaps)| {
+            if *squares > 0.0 { (squares / (rows.len() - gaps) as f64).sqrt() } else { 1.0 }
+        });
+        Ok((Self { mean, std: std.collect() }, gaps))
     }
 
     /// A row in its own units again.
@@ -109,27 +124,43 @@ pub struct Encoding {
     pub columns: Option<Vec<String>>,
     label_column: Option<String>,
     ignore_columns: Vec<String>,
+    /// The rules for the columns of a text table or of Parquet, in order. A model of format 1 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rules: Option<Vec<Rule>>,
     #[serde(default, skip_serializing_if = "Media::is_empty")]
     pub media: Media,
 }
 
 impl Encoding {
-    /// Takes the scaling from `rows` of `table`, and the classes from all of it.
+    /// Takes the rules and the scaling from `rows` of `table`, and the classes from all of it.
     pub fn fit(table: &Table, rows: &[usize], task: Task, hints: &Hints) -> Result<Self> {
         let is_whole =
             |row: &usize| !table.unlabelled.contains_key(row) && !table.unreadable.contains_key(row);
         let rows = &Vec::from_iter(rows.iter().copied().filter(is_whole));
-        let scaling = match &table.features {
-            features if features.is_bytes() => Scaling::DivideBy255,
-            Features::Image { .. } | Features::Tokens { .. } => Scaling::None,
-            features => Scaling::Standardize(Standard::of(features, rows).map_err(ReadError::into_error)?),
+        let target =
+            fit_target(table, rows, task, hints.class_case).map_err(|problem| table.error(problem))?;
+        let (rules, scaling) = match (&table.features, &table.contents) {
+            (features, contents) if features.is_bytes() => {
+                (contents.as_ref().map(|_| Vec::new()), Scaling::DivideBy255)
+            }
+            (Features::Image { .. } | Features::Tokens { .. }, _) => (None, Scaling::None),
+            (_, Some(contents)) => {
+                let (rules, standard) = rules::fit(table, contents, rows)?;
+                (Some(rules), Scaling::Standardize(standard))
+            }
+            (features, None) => {
+                (None, Scaling::Standardize(Standard::of(features, rows).map_err(ReadError::into_error)?))
+            }
         };
-        let labels = table.labels.as_ref().ok_or_else(|| table.error("there are no labels"))?;
         Ok(Self {
-            inputs: table.width(),
+            inputs: if let Scaling::Standardize(standard) = &scaling {
+                standard.mean.len()
+            } else {
+                table.width()
+            },
             scaling,
-            target: fit_target(labels, table.has_fixed_classes, rows, task)
-                .map_err(|problem| table.error(problem))?,
+            target,
+            rules,
             media: table.media.clone(),
             columns: table.columns.clone(),
             label_column: table.label_column.clone(),
@@ -137,11 +168,65 @@ impl Encoding {
         })
     }
 
+    /// `hints`, for reading the training data as it was read when this encoding was fitted.
+    pub fn as_before(&self, hints: Hints) -> Hints {
+        let label_column = hints.label_column.or(self.label_column.clone());
+        Hints { label_column, is_resumed: true, is_format_1: self.rules.is_none(), ..hints }
+    }
+
+    /// Whether a run that stored this encoding can go on with it, given this training data and these settings.
+    pub fn suits(&self, table: &Table, task: Task, hints: &Hints) -> bool {
+        let fits_labels = match (&self.target, &table.labels) {
+            (Target::Classes(classes), Some(labels)) => {
+                task != Task::Regression && table.classify(labels, classes).is_ok()
+            }
+            (Target::Targets(_), Some(Values::Numbers(_))) => task != Task::Classification,
+            _ => false,
+        };
+        let readings = self.readings();
+        let mut texts = table.contents.iter().flat_map(|contents| contents.dictionaries.keys());
+        fits_labels
+            && texts.all(|place| readings.contains_key(place))
+            && (table.width(), &table.columns, &table.media) == (self.features(), &self.columns, &self.media)
+            && (&table.label_column, &hints.ignore_columns) == (&self.label_column, &self.ignore_columns)
+    }
+
+    /// The rules for the columns that are more than numbers.
+    pub fn rules(&self) -> &[Rule] {
+        self.rules.as_deref().unwrap_or_default()
+    }
+
+    /// How the columns are read that are not read as numbers.
+    pub(super) fn readings(&self) -> Readings {
+        self.rules().iter().filter_map(|rule| Some((rule.place, rule.reading()?))).collect()
+    }
+
+    /// The values in a row of a table, before the rules make inputs of them.
+    pub(super) fn features(&self) -> usize {
+        self.inputs + self.rules().len() - self.rules().iter().map(Rule::inputs).sum::<usize>()
+    }
+
+    /// Fails if rows with these contents have gaps, and there is no mean to fill them with.
+    pub(super) fn check_gaps(&self, contents: &Contents) -> Result<(), String> {
+        if contents.has_gaps && !matches!(self.scaling, Scaling::Standardize(_)) {
+            return Err(
+                "a value is missing, and a model of bytes, images or tokens has no rule for that".to_owned()
+            );
+        }
+        Ok(())
+    }
+
+    /// Fills `out` with the model's inputs for a row's `values`.
+    pub(super) fn encode(&self, contents: &Contents, values: &[f64], out: &mut [f32]) {
+        rules::apply(self.rules(), &self.scaling, contents, values, out);
+    }
+
     /// What is probably a mistake in the training data, though it may be meant.
     pub fn doubts(&self, table: &Table) -> Vec<String> {
         let is_id =
             |name: &&String| ["id", "index", "row_id"].iter().any(|known| name.eq_ignore_ascii_case(known));
-        let ids = table.columns.iter().flatten().filter(is_id);
+        let has_rule = |name: &String| self.rules().iter().any(|rule| rule.column == *name);
+        let ids = table.columns.iter().flatten().filter(is_id).filter(|name| !has_rule(name));
         let mut doubts: Vec<_> = ids
             .map(|name| format!("column `{name}` is used as a feature; --ignore-columns leaves it out"))
             .collect();
@@ -149,14 +234,15 @@ impl Encoding {
             (&table.labels, &self.target)
             && !table.has_fixed_classes
         {
+            let known: HashSet<_> = classes.iter().map(|class| composed(class)).collect();
             let slips = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
-                let doubt = match classes.binary_search(name) {
-                    Err(_) => "is joined with a class that differs only in letter case",
-                    Ok(_) if is_missing(name) => "may mean a missing value, but is taken as a class",
-                    Ok(_) if count == 1 && codes.len() >= 10 * classes.len() => {
+                let doubt = match known.contains(&composed(name)) {
+                    false => "is joined with a class that differs only in letter case",
+                    true if is_missing(name) => "may mean a missing value, but is taken as a class",
+                    true if count == 1 && classes.contains(name) && codes.len() >= 10 * classes.len() => {
                         "occurs only once; is it a typo?"
                     }
-                    Ok(_) => return None,
+                    true => return None,
                 };
                 Some(format!("the label {name:?} {doubt}"))
             });
@@ -177,7 +263,10 @@ impl Encoding {
     /// For reading more data like the training data.
     pub fn hints(&self) -> Hints {
         let hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
-        Hints { columns: self.columns.clone(), media: self.media.clone(), width: Some(self.inputs), ..hints }
+        let (columns, media) = (self.columns.clone(), self.media.clone());
+        let left_out =
+            self.rules().iter().filter(|rule| rule.inputs() == 0).map(|rule| rule.column.clone()).collect();
+        Hints { columns, media, readings: self.readings(), left_out, width: Some(self.features()), ..hints }
     }
 
     /// What selected the labels in a text table.
@@ -195,7 +284,12 @@ impl Encoding {
 
     /// False for a stored encoding whose parts do not fit together.
     pub fn is_consistent(&self) -> bool {
-        !matches!(&self.scaling, Scaling::Standardize(standard) if !standard.has_width(self.inputs))
+        let rules = self.rules();
+        let are_rules_sound = rules.iter().map(Rule::inputs).sum::<usize>() <= self.inputs
+            && rules.is_sorted_by(|earlier, later| earlier.place < later.place)
+            && rules.last().is_none_or(|last| last.place < self.features() && self.media.window.is_none());
+        are_rules_sound
+            && !matches!(&self.scaling, Scaling::Standardize(standard) if !standard.has_width(self.inputs))
             && !matches!(&self.target, Target::Targets(standard) if !standard.has_width(self.outputs()))
     }
 }
@@ -230,34 +324,30 @@ fn counts(names: &[String], codes: &[u32]) -> Vec<usize> {
     counts
 }
 
-/// The names in order. Of words that differ only in letter case, the commonest stands for all;
-/// single letters stay apart, since `a` and `A` are different classes of handwriting.
-fn class_names(names: &[String], codes: &[u32]) -> Vec<String> {
-    let key = |name: &String| if name.chars().count() > 1 { name.to_lowercase() } else { name.clone() };
-    let mut ranked: Vec<_> = names
-        .iter()
-        .zip(counts(names, codes))
-        .map(|(name, count)| (key(name), Reverse(count), name))
-        .collect();
-    ranked.sort();
-    ranked.dedup_by(|later, earlier| later.0 == earlier.0);
-    let mut classes: Vec<_> = ranked.into_iter().map(|(.., name)| name.clone()).collect();
-    classes.sort();
-    classes
-}
-
-fn fit_target(
-    labels: &Values,
-    has_fixed_classes: bool,
+/// The error does not name the table.
+pub(super) fn fit_target(
+    table: &Table,
     rows: &[usize],
     task: Task,
+    case: Option<ClassCase>,
 ) -> Result<Target, String> {
-    let classes = match labels {
+    let classes = match table.labels.as_ref().ok_or("there are no labels")? {
         Values::Names { names, .. } if task == Task::Regression => {
             return Err(format!("regression needs numbers, but there are labels such as `{}`", names[0]));
         }
-        Values::Names { names, .. } if has_fixed_classes => names.clone(),
-        Values::Names { names, codes } => class_names(names, codes),
+        Values::Names { names, .. } if table.has_fixed_classes => names.clone(),
+        Values::Names { names, codes }
+            if names.len() == codes.len()
+                && names.len() > FEW_CLASSES
+                && table.label_column.as_deref().is_some_and(|name| !is_label_name(name)) =>
+        {
+            let problem =
+                format!("every label is different, such as `{}`, so there is nothing to learn", names[0]);
+            return Err(format!("{problem}; name the right column with --label-column"));
+        }
+        Values::Names { names, codes } => {
+            class_names(names.iter().map(String::as_str).zip(counts(names, codes)), case)?
+        }
         Values::Numbers(array) => {
             let looks_like_classes = |numbers: &Vec<f64>| {
                 let is_consecutive = (0.0..=1.0).contains(&numbers[0])

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::array::Array;
+use super::contents::Contents;
 use super::encoding::{Scaling, Standard};
 use super::features::{Features, for_each_in_row, read_numbers};
 use super::table::Values;
+use super::typed::Typed;
 use super::{Encoding, Table, Target};
 use crate::data::source::Reader;
 use crate::data::{Blocks, Dataset, Permutation, Purpose, random_stream};
@@ -33,6 +35,8 @@ pub fn hold_out(rows: &mut Vec<usize>, share: f64, seed: u64) -> Result<Vec<usiz
 struct Encoded {
     table: Arc<Table>,
     encoding: Arc<Encoding>,
+    /// What the table's values stand for, if they need more than scaling.
+    contents: Option<Arc<Contents>>,
     /// Each row's class, if there are labels and they are classes.
     classes: Vec<u32>,
     hash: u64,
@@ -51,15 +55,18 @@ pub struct Examples {
 impl Examples {
     /// All of `table`, if it suits `encoding`.
     pub fn new(table: &Arc<Table>, encoding: &Arc<Encoding>) -> Result<Self> {
-        if table.width() != encoding.inputs {
-            let (width, inputs) = (table.width(), encoding.inputs);
+        if table.width() != encoding.features() {
+            let (width, inputs) = (table.width(), encoding.features());
             return Err(
                 table.error(format_args!("rows have {width} features, where the training data has {inputs}"))
             );
         }
         let images =
             if let Features::Image { plain, .. } = &table.features { Some(plain.clone()) } else { None };
-        let is_as_read = matches!(table.features, Features::Array(_) | Features::Columns(_));
+        let is_as_read =
+            matches!(table.features, Features::Array(_) | Features::Columns(_) | Features::Typed(_));
+        let contents = table.contents.clone().unwrap_or_default();
+        encoding.check_gaps(&contents).map_err(|problem| table.error(problem))?;
         if !is_as_read
             && !matches!(
                 (&encoding.scaling, table.features.is_bytes()),
@@ -83,6 +90,7 @@ impl Examples {
         let whole = Encoded {
             table: Arc::clone(table),
             encoding: Arc::clone(encoding),
+            contents: Some(contents).filter(|contents| !contents.is_plain() || !encoding.rules().is_empty()),
             classes,
             hash: hasher.digest(),
         };
@@ -129,6 +137,11 @@ impl Examples {
             _ if let Some(images) = &self.images => {
                 images.write(row, 0, sample.seed(), sample.bytes_mut("x")?)?
             }
+            features if let Some(contents) = &self.whole.contents => {
+                let mut values = vec![0.0; features.width()];
+                features.read(row, &mut values)?;
+                self.whole.encoding.encode(contents, &values, sample.slice_mut("x")?);
+            }
             Features::Array(array) => match (scaling, array.byte_row(row)) {
                 (Scaling::DivideBy255, Some(bytes)) => sample.set("x", bytes)?,
                 (Scaling::Standardize(standard), _) => {
@@ -146,7 +159,9 @@ impl Examples {
                     |token: f64| places.next().into_iter().for_each(|place| place[token as usize] = 1.0);
                 for_each_in_row(reader, row, mark)?;
             }
-            Features::Columns(reader) | Features::Image { plain: reader, .. } => {
+            Features::Columns(reader)
+            | Features::Typed(Typed { reader, .. })
+            | Features::Image { plain: reader, .. } => {
                 let out = sample.slice_mut::<f32>("x")?;
                 let mut values = vec![0.0; out.len()];
                 read_numbers(reader, row, &mut values)?;

@@ -6,6 +6,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::array::{Array, Header, MAX_WIDTH, Number};
 use super::input::Bytes;
+use super::typed::Typed;
 use crate::data::source::{Cell, Field, Kind, Reader};
 use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
@@ -19,6 +20,8 @@ pub(super) enum Features {
     Array(Array),
     /// Numbers from several columns, side by side.
     Columns(Reader),
+    /// The same, with text or gaps among them.
+    Typed(Typed),
     /// One column, read without its transform's random steps, and with them.
     Image {
         plain: Reader,
@@ -29,6 +32,11 @@ pub(super) enum Features {
         reader: Reader,
         vocabulary: usize,
     },
+}
+
+/// Whether a table of this size is read into memory.
+pub(super) fn is_held(rows: usize, width: usize) -> bool {
+    rows.saturating_mul(width) <= HELD_BYTES / size_of::<f32>()
 }
 
 fn width_of(field: &Field) -> usize {
@@ -89,7 +97,7 @@ impl Features {
                 reader.describe(0)
             )));
         }
-        let is_held = rows * width * size_of::<f32>() <= HELD_BYTES;
+        let is_held = is_held(rows, width);
         let number = if is_bytes { Number::Unsigned(1) } else { Number::Float(4) };
         let (mut bytes, mut values) =
             (Vec::with_capacity(usize::from(is_held) * rows * width * number.size()), vec![0.0; width]);
@@ -113,6 +121,7 @@ impl Features {
     pub fn reader(&self) -> Option<&Reader> {
         match self {
             Self::Array(_) => None,
+            Self::Typed(typed) => Some(&typed.reader),
             Self::Columns(reader) | Self::Image { plain: reader, .. } | Self::Tokens { reader, .. } => {
                 Some(reader)
             }
@@ -122,6 +131,7 @@ impl Features {
     pub fn rows(&self) -> usize {
         match self {
             Self::Array(array) => array.rows(),
+            Self::Typed(typed) => typed.reader.rows(),
             Self::Columns(reader) | Self::Image { plain: reader, .. } | Self::Tokens { reader, .. } => {
                 reader.rows()
             }
@@ -131,6 +141,7 @@ impl Features {
     pub fn width(&self) -> usize {
         match self {
             Self::Array(array) => array.width(),
+            Self::Typed(typed) => typed.width,
             Self::Columns(reader) | Self::Image { plain: reader, .. } => {
                 reader.fields().iter().map(width_of).sum()
             }
@@ -143,6 +154,7 @@ impl Features {
         let is_byte = |field: &Field| field.dtype == Some(DType::U8) && field.kind != Kind::Flags;
         match self {
             Self::Array(array) => array.number() == Number::Unsigned(1),
+            Self::Typed(_) => false,
             other => other.reader().is_some_and(|reader| reader.fields().iter().all(is_byte)),
         }
     }
@@ -152,20 +164,22 @@ impl Features {
         let is_float = |field: &Field| matches!(field.dtype, Some(DType::F16 | DType::F32 | DType::F64));
         match self {
             Self::Array(array) => matches!(array.number(), Number::Float(_)),
-            Self::Columns(reader) => reader.fields().iter().any(is_float),
+            Self::Columns(reader) | Self::Typed(Typed { reader, .. }) => reader.fields().iter().any(is_float),
             Self::Image { .. } | Self::Tokens { .. } => false,
         }
     }
 
     /// A row of an array or of columns. A failure names it.
     pub fn read(&self, row: usize, out: &mut [f64]) -> Result<(), ReadError> {
+        let named = |reader: &Reader, failure: ReadError| {
+            failure.reworded(|problem| format!("{}: {problem}", reader.describe(row)))
+        };
         match self {
             Self::Array(array) => array.read(row, 0, out),
             Self::Columns(reader) => {
-                read_numbers(reader, row, out).map_err(|failure| {
-                    failure.reworded(|problem| format!("{}: {problem}", reader.describe(row)))
-                })?;
+                read_numbers(reader, row, out).map_err(|failure| named(reader, failure))?
             }
+            Self::Typed(typed) => typed.read(row, out).map_err(|failure| named(&typed.reader, failure))?,
             Self::Image { .. } | Self::Tokens { .. } => {
                 return Err("images and tokens have no statistics".into());
             }
@@ -177,6 +191,7 @@ impl Features {
     pub fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         match self {
             Self::Array(array) => array.hash_into(hasher),
+            Self::Typed(typed) => typed.reader.store().hash_into(hasher)?,
             Self::Columns(reader) | Self::Image { plain: reader, .. } | Self::Tokens { reader, .. } => {
                 reader.store().hash_into(hasher)?;
             }

@@ -43,6 +43,29 @@ impl Deref for Bytes {
     }
 }
 
+/// Memory that is taken a little at a time, and checked for in large steps before it is.
+#[derive(Clone, Default)]
+pub struct Claim {
+    taken: usize,
+    checked: usize,
+}
+
+impl Claim {
+    /// The bytes that are taken without a check.
+    const FREE: usize = 8 << 20;
+
+    /// Fails if there would soon be no room for `what`.
+    pub fn add(&mut self, bytes: usize, what: &str, remedy: &str) -> Result<()> {
+        self.taken += bytes;
+        if self.taken > self.checked.max(Self::FREE) {
+            // A collection that grows doubles its memory.
+            check_memory(self.taken, what, remedy)?;
+            self.checked = self.taken + self.taken / 4;
+        }
+        Ok(())
+    }
+}
+
 /// What a file's first bytes say it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {

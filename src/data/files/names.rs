@@ -13,6 +13,32 @@ pub(super) fn is_label_name(name: &str) -> bool {
     ["label", "labels", "class", "target", "y"].iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 
+/// Whether a column's header is a usual name for what is to be predicted, though not for labels as such.
+pub(super) fn is_outcome_name(name: &str) -> bool {
+    const OUTCOMES: [&str; 10] = [
+        "outcome",
+        "survived",
+        "churn",
+        "churned",
+        "exited",
+        "attrition",
+        "diagnosis",
+        "fraud",
+        "is_fraud",
+        "isfraud",
+    ];
+    OUTCOMES.iter().any(|known| name.eq_ignore_ascii_case(known))
+}
+
+/// Whether a column's header says that it identifies the rows, as `id`, `user_id` and `PassengerId` do.
+pub(super) fn is_id_name(name: &str) -> bool {
+    let last_word = name.rsplit(|letter: char| !letter.is_alphanumeric()).next().unwrap_or_default();
+    let stem = name.strip_suffix("Id").or(name.strip_suffix("ID"));
+    ["id", "passengerid", "rowid", "rownumber"].iter().any(|known| last_word.eq_ignore_ascii_case(known))
+        || name.eq_ignore_ascii_case("index")
+        || stem.is_some_and(|stem| stem.ends_with(char::is_lowercase))
+}
+
 /// Whether a file in a folder is meant as a text table or an array.
 pub(super) fn is_table_file(name: &str) -> bool {
     let name = name.to_lowercase();

@@ -75,7 +75,7 @@ fn assemble(content: Content, body: impl FnOnce(usize) -> Result<Bytes, String>)
             Some(bytes) => String::from_utf8_lossy(bytes).into_owned(),
             None => points.iter().filter_map(|&point| char::from_u32(point as u32)).collect(),
         };
-        names.push(name.trim_end_matches('\0').trim(), row as u64);
+        names.push(name.trim_end_matches('\0').trim(), row as u64)?;
     }
     names.finish("row", None)
 }

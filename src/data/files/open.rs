@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::columns::Labels;
+use super::contents::{Reading, Readings};
 use super::input::{Bytes, Format, Input};
 use super::names::{self, Pair, is_table_file};
 use super::table::{Table, Values};
-use super::{Media, Part, delimited, idx, npy, parts};
+use super::{ClassCase, Media, Part, delimited, idx, npy, parts};
 use crate::data::source::{Origin, Split, is_folder, look_up};
 use crate::error::{Error, Result};
 use crate::process::warn;
@@ -21,10 +22,24 @@ pub struct Hints {
     pub label_column: Option<String>,
     /// Likewise.
     pub ignore_columns: Vec<String>,
+    /// The columns that are categories even if they hold numbers, named likewise.
+    pub category_columns: Vec<String>,
+    pub class_case: Option<ClassCase>,
     pub media: Media,
     /// The training data's features, by name and by number.
     pub(super) columns: Option<Vec<String>>,
     pub(super) width: Option<usize>,
+    /// How those of them are read that were not numbers.
+    pub(super) readings: Readings,
+    /// The names of those that the model does without.
+    pub(super) left_out: Vec<String>,
+    /// Whether a text table's bad cells are listed, where otherwise the first is an error.
+    pub(super) lists_faults: bool,
+    /// Whether a stored run goes on.
+    pub(super) is_resumed: bool,
+    /// Whether a run goes on whose model has no rules for columns. Its checkpoints count on the rows that
+    /// it had: one with a null in Parquet is a bad sample, and one with a `#` at its start is a comment.
+    pub(super) is_format_1: bool,
 }
 
 impl Hints {
@@ -37,7 +52,9 @@ impl Hints {
     pub fn like(&self, table: &Table) -> Self {
         let label_column = table.label_column.clone().or(self.label_column.clone());
         let (columns, media) = (table.columns.clone(), table.media.clone());
-        Self { label_column, columns, media, width: Some(table.width()), ..self.clone() }
+        let texts = table.contents.iter().flat_map(|contents| contents.dictionaries.keys());
+        let readings = texts.map(|&place| (place, Reading::Text)).collect();
+        Self { label_column, columns, media, readings, width: Some(table.width()), ..self.clone() }
     }
 }
 
@@ -77,6 +94,7 @@ impl Tables {
 /// Reads a file or a folder, or with no path the built-in digits. `labels` is a separate file.
 pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Tables> {
     let alone = |main| Tables { main, validation: None, test: None };
+    let hints = &Hints { lists_faults: purpose == Purpose::Checking, ..hints.clone() };
     let Some(path) = path else {
         let digits = Input { path: "the built-in digits".into(), bytes: Bytes::new(DIGITS) };
         return read_file(&digits, labels, &Hints::new(Some("last".into()), Vec::new()), purpose).map(alone);
@@ -228,11 +246,17 @@ fn read_file(input: &Input, labels: Option<&Path>, hints: &Hints, purpose: Purpo
     attach_labels(table, labels, hints)
 }
 
-fn attach_labels(table: Table, labels: Option<&Path>, hints: &Hints) -> Result<Table> {
+fn attach_labels(mut table: Table, labels: Option<&Path>, hints: &Hints) -> Result<Table> {
     let Some(path) = labels else { return Ok(table) };
     let input = Input::open(path)?;
     let labels = match input.format()? {
-        Format::Text => delimited::read_labels(&input, hints, &table)?,
+        Format::Text => {
+            let (labels, faults) = delimited::read_labels(&input, hints, &table)?;
+            for (row, problem) in faults.found {
+                table.faults.add(row, format!("in {}, {problem}", path.display()))?;
+            }
+            labels
+        }
         format => read_array(&input, format)?,
     };
     table.with_labels(labels, path.display())

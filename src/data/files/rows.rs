@@ -1,22 +1,39 @@
 //! Rows that arrive in memory, to be given to a trained model.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::array::{Array, Header, Number};
+use super::columns::Labels;
+use super::contents::Contents;
 use super::input::{Bytes, Input};
 use super::table::Values;
-use super::{Encoding, Table, features::Features, npy};
+use super::{Encoding, Table, delimited, features::Features, npy};
 use crate::data::source::Value;
 use crate::error::ReadError;
 use crate::tensor::DType;
 
 /// Rows of features as the training data had them, checked against an encoding.
-pub struct Rows(Array);
+pub struct Rows {
+    array: Array,
+    contents: Arc<Contents>,
+}
 
 impl Encoding {
-    /// The numbers in a row, which for tokens are fewer than the inputs.
+    /// The numbers in a row, which for tokens and categories are fewer than the inputs.
     pub fn width(&self) -> usize {
-        self.media.window.map_or(self.inputs, |window| window as usize)
+        self.media.window.map_or(self.features(), |window| window as usize)
+    }
+
+    /// Whether the training data was a table with names or rules for its columns, so that a value in a
+    /// request may be text or missing.
+    pub fn takes_cells(&self) -> bool {
+        self.columns.is_some() || !self.rules().is_empty()
+    }
+
+    /// What takes the cells of rows that are like the training data's.
+    pub fn contents(&self) -> Contents {
+        Contents::new(&self.readings())
     }
 
     /// That of an image after its transform, or else of a flat row.
@@ -44,17 +61,45 @@ impl Rows {
         };
         let header = Header::native(number, shape);
         header.data_len()?;
-        Self::new(Array::new(header, Bytes::new(bytes)), encoding)
+        Self::new(Array::new(header, Bytes::new(bytes)), None, encoding)
     }
 
-    /// From numbers that were written as text. Those of a table are rounded as its file's were.
-    pub fn of_numbers(mut values: Vec<f64>, shape: Vec<usize>, encoding: &Encoding) -> Result<Self, String> {
-        if encoding.columns.is_some() {
+    /// From values that were written as text, and that `contents` has taken. Those of a table are rounded
+    /// as its file's were.
+    pub fn of_values(
+        mut values: Vec<f64>,
+        shape: Vec<usize>,
+        contents: Contents,
+        encoding: &Encoding,
+    ) -> Result<Self, String> {
+        if encoding.takes_cells() {
             values.iter_mut().for_each(|value| *value = f64::from(*value as f32));
         }
         let header = Header::native(Number::Float(8), shape);
         header.data_len()?;
-        Self::new(Array::new(header, Bytes::of(values)), encoding)
+        Self::new(Array::new(header, Bytes::of(values)), Some(Arc::new(contents)), encoding)
+    }
+
+    /// From one row's cells.
+    pub fn of_cells(cells: &[&str], encoding: &Encoding) -> Result<Self, String> {
+        let mut contents = encoding.contents();
+        let take = |(place, cell): (usize, &&str)| {
+            contents.take_text(place, cell).map_err(|problem| format!("value {place} (from 0) {problem}"))
+        };
+        let values = cells.iter().enumerate().map(take).collect::<Result<_, _>>()?;
+        Self::of_values(values, vec![1, cells.len()], contents, encoding)
+    }
+
+    /// From the contents of a CSV or TSV file.
+    pub fn of_text(text: &str, encoding: &Encoding) -> Result<Self, String> {
+        let input = Input { path: "the CSV body".into(), bytes: Bytes::new(text.to_owned()) };
+        let table = delimited::read_table(&input, &encoding.hints(), Labels::IfPresent);
+        let Table { features: Features::Array(array), contents, .. } =
+            table.map_err(|error| error.to_string())?
+        else {
+            return Err("the CSV body holds no rows".to_owned());
+        };
+        Self::new(array, contents, encoding)
     }
 
     /// From the contents of a `.npy` file.
@@ -65,7 +110,7 @@ impl Rows {
         match npy::read(&Input { path: "the .npy body".into(), bytes: Bytes::new(bytes) })
             .map_err(|error| error.to_string())?
         {
-            Values::Numbers(array) => Self::new(array, encoding),
+            Values::Numbers(array) => Self::new(array, None, encoding),
             Values::Names { .. } => Err("the array holds text, where features must be numbers".to_owned()),
         }
     }
@@ -80,8 +125,9 @@ impl Rows {
         Self::of(dtype, image.shape(), image.to_bytes(dtype), encoding)
     }
 
-    /// The first axis counts the rows, unless the whole array is one.
-    fn new(array: Array, encoding: &Encoding) -> Result<Self, String> {
+    /// The first axis counts the rows, unless the whole array is one. Only with `contents` is NaN a gap.
+    fn new(array: Array, contents: Option<Arc<Contents>>, encoding: &Encoding) -> Result<Self, String> {
+        contents.iter().try_for_each(|contents| encoding.check_gaps(contents))?;
         let (width, shape) = (encoding.width(), array.shape().to_vec());
         let array = match array.width() {
             found if found == width => array,
@@ -98,7 +144,7 @@ impl Rows {
         if vocabulary.is_some() || matches!(array.number(), Number::Float(_)) {
             let is_usable = |value: &f64| match vocabulary {
                 Some(tokens) => value.fract() == 0.0 && (0.0..tokens as f64).contains(value),
-                None => (*value as f32).is_finite(),
+                None => (*value as f32).is_finite() || value.is_nan() && contents.is_some(),
             };
             let mut values = vec![0.0; width];
             for row in 0..array.rows() {
@@ -111,27 +157,25 @@ impl Rows {
                 }
             }
         }
-        Ok(Self(array))
+        Ok(Self { array, contents: contents.unwrap_or_default() })
     }
 
     pub fn count(&self) -> usize {
-        self.0.rows()
+        self.array.rows()
     }
 
     /// Appends the model's inputs for `rows`.
     pub fn scale(&self, rows: Range<usize>, encoding: &Encoding, inputs: &mut Vec<f32>) {
-        let mut values = vec![0.0; self.0.width()];
+        let mut values = vec![0.0; self.array.width()];
         for row in rows {
-            self.0.read(row, 0, &mut values);
+            self.array.read(row, 0, &mut values);
             let start = inputs.len();
+            inputs.resize(start + encoding.inputs, 0.0);
             if encoding.media.window.is_some() {
-                inputs.resize(start + encoding.inputs, 0.0);
                 let places = inputs[start..].chunks_exact_mut(encoding.inputs / values.len());
                 places.zip(&values).for_each(|(place, &token)| place[token as usize] = 1.0);
             } else {
-                inputs.extend(
-                    values.iter().enumerate().map(|(column, &value)| encoding.scaling.apply(column, value)),
-                );
+                encoding.encode(&self.contents, &values, &mut inputs[start..]);
             }
         }
     }
@@ -142,6 +186,8 @@ pub enum Raw {
     /// The contents of its file.
     Image(Vec<u8>),
     Numbers(Vec<f64>),
+    /// The row of a table that has text or gaps. A gap is empty.
+    Cells(Vec<String>),
 }
 
 impl Table {
@@ -162,7 +208,12 @@ impl Table {
                 features.read(row, &mut values)?;
             }
         }
-        Ok(Raw::Numbers(values))
+        let Some(contents) = self.contents.as_ref().filter(|contents| !contents.is_plain()) else {
+            return Ok(Raw::Numbers(values));
+        };
+        Ok(Raw::Cells(
+            values.iter().enumerate().map(|(place, &value)| contents.text(place, value).into()).collect(),
+        ))
     }
 
     /// A row's label, if it is a name or one number.

@@ -1,17 +1,22 @@
 //! A store's columns as features and labels.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use super::Hints;
 use super::array::{Array, Header, MAX_WIDTH, Number};
+use super::contents::{Contents, Reading};
 use super::encoding::MAX_CLASSES;
 use super::features::{Features, for_each_in_row, read_numbers};
 use super::input::Bytes;
-use super::names::{find_labels, is_label_name};
+use super::names::{find_labels, is_label_name, is_outcome_name};
+use super::spelling::composed;
 use super::survey::Part;
 use super::table::{Names, Table, Values};
-use crate::data::source::{Column, Kind, Options, Origin, Reader, find_column};
+use super::typed::Typed;
+use crate::data::source::{Column, Field, Kind, Options, Origin, Reader, find_column};
 use crate::error::{Error, Result};
+use crate::process::warn;
 use crate::shm::check_memory;
 
 impl Part {
@@ -30,7 +35,9 @@ impl Part {
 
     fn column(&self, name: &str) -> Result<&Column> {
         let columns = self.store.columns();
-        find_column(columns, name).map(|place| &columns[place]).map_err(|problem| self.error(problem))
+        let respelt = || columns.iter().position(|column| composed(&column.name) == composed(name));
+        let place = find_column(columns, name).or_else(|problem| respelt().ok_or(problem));
+        place.map(|place| &columns[place]).map_err(|problem| self.error(problem))
     }
 
     /// All but those that are to be ignored.
@@ -49,9 +56,7 @@ impl Part {
 
     /// A reader of every column that is not to be ignored, with no transform.
     pub fn everything(&self, hints: &Hints) -> Result<Reader> {
-        self.reader(
-            self.candidates(hints)?.into_iter().filter(|column| !matches!(column.kind, Kind::Unreadable(_))),
-        )
+        self.reader(self.candidates(hints)?)
     }
 
     /// The column that is named, or else the only one that looks like labels.
@@ -64,9 +69,10 @@ impl Part {
         }
         let names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
         let has_images = columns.iter().any(|column| column.kind == Kind::Image);
-        let tests: [&dyn Fn(&Column) -> bool; 4] = [
+        let tests: [&dyn Fn(&Column) -> bool; 5] = [
             &|column| is_label_name(&column.name) && !column.name.eq_ignore_ascii_case("y"),
             &|column| !column.classes.is_empty(),
+            &|column| is_outcome_name(&column.name) && hints.width.is_none(),
             &|column| column.kind == Kind::Text && !has_images && hints.width.is_none(),
             &|column| names.len() > 1 && find_labels(&names) == Some(&column.name),
         ];
@@ -83,16 +89,32 @@ impl Part {
         }
         let (mut columns, label) = (self.candidates(hints)?, self.label_column(hints)?);
         columns.retain(|column| Some(*column) != label);
-        let (mut media, mut unreadable) = (hints.media.clone(), BTreeMap::new());
+        let (mut media, mut unreadable, mut contents) = (hints.media.clone(), BTreeMap::new(), None);
+        let mut names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
         let images: Vec<_> = columns.iter().copied().filter(|column| column.kind == Kind::Image).collect();
         let features = match images[..] {
+            [] if matches!(self.origin, Origin::Parquet) && !hints.is_format_1 => {
+                // One column of lists may stand for all of the training data's, whatever its name.
+                let is_wanted = |wanted: &&Vec<String>| names.len() != 1 || wanted.contains(&names[0]);
+                if let Some(wanted) = hints.columns.as_ref().filter(is_wanted) {
+                    names.clone_from(wanted);
+                }
+                let (features, found) = self.typed_features(&names, hints, &mut unreadable)?;
+                contents = Some(found);
+                features
+            }
             [] => {
-                if let Some(names) = hints.columns.as_ref().filter(|_| columns.len() > 1) {
-                    columns = names.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
+                if let Some(wanted) = hints.columns.as_ref().filter(|_| columns.len() > 1) {
+                    columns = wanted.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
+                    names = columns.iter().map(|column| column.name.clone()).collect();
                 }
                 Features::of_columns(self.numbers(&columns)?, &mut unreadable)?
             }
-            [image] => self.images(media.apply(&self.reader([image])?)?)?,
+            [image] => {
+                columns.retain(|column| *column != image);
+                self.mention_unused(&columns, hints)?;
+                self.images(media.apply(&self.reader([image])?)?)?
+            }
             [first, second, ..] => {
                 let names = format_args!("`{}` and `{}`", first.name, second.name);
                 return Err(
@@ -103,8 +125,8 @@ impl Part {
         let mut table = Table::of(&self.source, features);
         // Of an image folder only the names count, so that a run can go on once a damaged file is replaced.
         table.content_digest.take_if(|_| matches!(self.origin, Origin::Images));
-        let is_named = images.is_empty() && (columns.len() > 1 || matches!(self.origin, Origin::Parquet));
-        table.columns = is_named.then(|| columns.iter().map(|column| column.name.clone()).collect());
+        let is_named = images.is_empty() && (names.len() > 1 || matches!(self.origin, Origin::Parquet));
+        (table.columns, table.contents) = (is_named.then_some(names), contents);
         table.label_column =
             label.filter(|_| !matches!(self.origin, Origin::Images)).map(|label| label.name.clone());
         (table.media, table.unreadable, table.origin) = (media, unreadable, Some(self.reader([])?));
@@ -113,11 +135,65 @@ impl Part {
     }
 
     fn numbers(&self, columns: &[&Column]) -> Result<Reader> {
-        if let Some(other) = columns.iter().find(|column| matches!(column.kind, Kind::Text | Kind::Bytes)) {
-            let remedy = "name it in --ignore-columns, or in --label-column if it is the label";
-            return Err(self.error(format_args!("column `{}` holds no numbers; {remedy}", other.name)));
+        columns
+            .iter()
+            .find(|column| column.kind == Kind::Text)
+            .map_or(Ok(()), |text| Err(self.no_feature(text)))?;
+        self.features(columns)
+    }
+
+    /// A reader of columns of numbers or text.
+    fn features(&self, columns: &[&Column]) -> Result<Reader> {
+        match columns.iter().find(|column| matches!(column.kind, Kind::Bytes | Kind::Nested)) {
+            Some(other) => Err(self.no_feature(other)),
+            None => self.reader(columns.iter().copied()),
         }
-        self.reader(columns.iter().copied())
+    }
+
+    fn no_feature(&self, column: &Column) -> Error {
+        let remedy = "name it in --ignore-columns, or in --label-column if it is the label";
+        self.error(format_args!("column `{}` holds no numbers; {remedy}", column.name))
+    }
+
+    /// The columns with these names, of which those that the model does without need not be there.
+    fn typed_features(
+        &self,
+        names: &[String],
+        hints: &Hints,
+        unreadable: &mut BTreeMap<usize, String>,
+    ) -> Result<(Features, Arc<Contents>)> {
+        let is_read: Vec<_> = names.iter().map(|name| !hints.left_out.contains(name)).collect();
+        let read = names.iter().filter(|name| !hints.left_out.contains(name));
+        let columns: Vec<_> = read.map(|name| self.column(name)).collect::<Result<_>>()?;
+        let named = hints.category_columns.iter().filter(|_| hints.width.is_none());
+        let categories: Vec<_> = named.map(|name| self.column(name)).collect::<Result<_>>()?;
+        let is_text = |field: &Field, place| match hints.width {
+            Some(_) => hints.readings.get(&place) == Some(&Reading::Text),
+            None => field.kind == Kind::Text || categories.iter().any(|column| column.name == field.name),
+        };
+        let typed = Typed::new(self.features(&columns)?, &is_read, is_text)?;
+        if !(1..=MAX_WIDTH).contains(&typed.width) {
+            return Err(self.error(format_args!(
+                "rows have {} features, where 1 to {MAX_WIDTH} are needed",
+                typed.width
+            )));
+        }
+        typed.into_features(unreadable)
+    }
+
+    /// Beside images, no other column is a feature. One that cannot even be read is an error.
+    fn mention_unused(&self, columns: &[&Column], hints: &Hints) -> Result<()> {
+        if columns.is_empty() || hints.width.is_some() || hints.is_resumed {
+            return Ok(());
+        }
+        self.reader(columns.iter().copied().filter(|column| matches!(column.kind, Kind::Unreadable(_))))?;
+        let names: Vec<_> = columns.iter().map(|column| format!("`{}`", column.name)).collect();
+        warn(&format!(
+            "only the images of {} are features, and not {}",
+            self.source.display(),
+            names.join(", ")
+        ));
+        Ok(())
     }
 
     fn images(&self, augmented: Reader) -> Result<Features> {
@@ -136,7 +212,7 @@ impl Part {
         let reader = self.reader([column])?;
         let (Ok(shape), rows) = (&reader.fields()[0].shape, reader.rows()) else { return Ok(()) };
         let mut values = vec![0.0; shape.iter().product()];
-        if matches!(column.kind, Kind::Image | Kind::Bytes) || values.is_empty() {
+        if matches!(column.kind, Kind::Image | Kind::Bytes | Kind::Nested) || values.is_empty() {
             return Err(self.error(format_args!("column `{}` cannot be labels", column.name)));
         }
         check_memory(rows * values.len() * size_of::<f64>(), "the labels", "is it the right column?")?;
@@ -163,20 +239,22 @@ impl Part {
                     let problem = failure.damage().map_err(|failure| failure.about(reader.describe(row)))?;
                     table.unlabelled.insert(row, problem);
                 }
-                Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| match column.kind {
-                    Kind::Text => names.push(&text, row as u64),
-                    _ => numbers.extend(&values),
-                }),
+                Ok(()) if column.kind == Kind::Text => (0..std::mem::take(&mut owed))
+                    .try_for_each(|_| names.push(&text, row as u64))
+                    .map_err(|problem| self.error(problem))?,
+                Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| numbers.extend(&values)),
             }
         }
         if table.unlabelled.len() == rows {
             table.unlabelled.clear();
             return Ok(());
         }
-        (0..owed).for_each(|_| match column.kind {
-            Kind::Text => names.push(&text, rows as u64),
-            _ => numbers.extend_from_within(..values.len()),
-        });
+        for _ in 0..owed {
+            match column.kind {
+                Kind::Text => names.push(&text, rows as u64).map_err(|problem| self.error(problem))?,
+                _ => numbers.extend_from_within(..values.len()),
+            }
+        }
         table.has_fixed_classes = has_classes;
         table.labels = Some(match column.kind {
             Kind::Text => names.finish("row", None).map_err(|problem| self.error(problem))?,

@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Media;
 use super::array::{Array, Header, Number};
-use super::cells::{Notation, is_missing, number};
+use super::audit::Faults;
+use super::cells::{Notation, is_missing, number, shown};
+use super::contents::Contents;
 use super::features::Features;
-use super::input::Bytes;
+use super::input::{Bytes, Claim};
 use crate::data::source::Reader;
 use crate::error::{Error, Result};
 
@@ -34,41 +37,81 @@ pub(super) struct Names {
     /// Each name's code, and the place where it first stands.
     seen: HashMap<String, (u32, u64)>,
     codes: Vec<u32>,
+    claim: Claim,
+}
+
+/// What is wrong with a label, if anything is.
+fn complaint(name: &str, is_numeric: bool) -> Option<String> {
+    if name.is_empty() {
+        return Some("the label is missing".to_owned());
+    }
+    let is_bad = is_numeric && number(name).is_none();
+    is_bad.then(|| format!("the label is `{}`, where the others are numbers", shown(name)))
 }
 
 impl Names {
-    pub fn push(&mut self, name: &str, place: u64) {
+    /// What a different name takes besides its bytes.
+    const OVERHEAD: usize = 96;
+
+    /// Fails if memory is running out.
+    pub fn push(&mut self, name: &str, place: u64) -> Result<(), String> {
         let next = self.seen.len() as u32;
         let code = self.seen.get(name).map_or(next, |&(code, _)| code);
+        let bytes = size_of::<f64>() + if code == next { name.len() + Self::OVERHEAD } else { 0 };
+        self.claim.add(bytes, "the labels", "is it the right column?").map_err(|cause| cause.to_string())?;
         if code == next {
             self.seen.insert(name.to_owned(), (code, place));
         }
         self.codes.push(code);
+        Ok(())
+    }
+
+    fn is_numeric(&self) -> bool {
+        let numeric = self.seen.keys().filter(|name| number(name).is_some()).count();
+        let missing = self.seen.keys().filter(|name| is_missing(name)).count();
+        // "NA" may be a class among names, and "x" among digits, but neither among measurements.
+        numeric > 0 && numeric + missing == self.seen.len()
+            || numeric > 20 && numeric * 10 > self.seen.len() * 9
+    }
+
+    /// Returns each row with a bad label and what is wrong, and gives it a good one as a stand-in. With no
+    /// good one, the rows are taken to be unlabelled on purpose.
+    pub fn replace_bad(&mut self) -> Vec<(usize, String)> {
+        let (is_numeric, mut names) = (self.is_numeric(), Vec::from_iter(&self.seen));
+        names.sort_unstable_by_key(|(_, (code, _))| *code);
+        let complaints: Vec<_> = names.iter().map(|(name, _)| complaint(name, is_numeric)).collect();
+        if complaints.iter().all(Option::is_some) {
+            return Vec::new();
+        }
+        let (mut seen, mut codes, mut bad) = (HashMap::new(), vec![0; names.len()], Vec::new());
+        for (name, &(code, place)) in names {
+            if complaints[code as usize].is_none() {
+                codes[code as usize] = seen.len() as u32;
+                seen.insert(name.clone(), (codes[code as usize], place));
+            }
+        }
+        for (row, code) in self.codes.iter_mut().enumerate() {
+            bad.extend(complaints[*code as usize].clone().map(|problem| (row, problem)));
+            *code = codes[*code as usize];
+        }
+        self.seen = seen;
+        bad
     }
 
     /// Numbers, if all are written as numbers. `unit` is what a place is called, and `notation`
     /// is what the file's other cells showed.
     pub fn finish(self, unit: &str, notation: Option<Notation>) -> Result<Values, String> {
+        let is_numeric = self.is_numeric();
         let mut names: Vec<_> =
             self.seen.into_iter().map(|(name, (code, place))| (code, name, place)).collect();
         names.sort_unstable();
-        let numeric = names.iter().filter(|(_, name, _)| number(name).is_some()).count();
-        let missing = names.iter().filter(|(_, name, _)| is_missing(name)).count();
-        // "NA" may be a class among names, and "x" among digits, but neither among measurements.
-        let is_numeric =
-            numeric > 0 && numeric + missing == names.len() || numeric > 20 && numeric * 10 > names.len() * 9;
-        let mut notation = notation.unwrap_or_default();
-        let mut values = Vec::new();
+        let (mut notation, mut values) = (notation.unwrap_or_default(), Vec::new());
+        notation.refused = None;
         for (_, name, place) in &names {
-            match notation.parse(name, *place) {
-                _ if name.is_empty() => return Err(format!("{unit} {place}: the label is missing")),
-                None if is_numeric => {
-                    return Err(format!(
-                        "{unit} {place}: the label is `{name}`, where the others are numbers"
-                    ));
-                }
-                value => values.extend(value),
+            if let Some(problem) = complaint(name, is_numeric) {
+                return Err(format!("{unit} {place}: {problem}"));
             }
+            values.extend(notation.parse(name, *place));
         }
         if !is_numeric {
             return Ok(Values::Names {
@@ -96,6 +139,10 @@ pub struct Table {
     /// Where the features came from, for messages.
     pub source: PathBuf,
     pub(super) features: Features,
+    /// What the features' values stand for, if they came from a text table or from Parquet.
+    pub(super) contents: Option<Arc<Contents>>,
+    /// A text table's bad cells, if they were to be listed.
+    pub(super) faults: Faults,
     pub(super) labels: Option<Values>,
     /// The labels' names are the classes in their order, whether or not each occurs.
     pub(super) has_fixed_classes: bool,
@@ -112,6 +159,8 @@ pub struct Table {
     pub(super) ids: Option<Ids>,
     /// The features' names, if they came from a file with a header.
     pub(super) columns: Option<Vec<String>>,
+    /// The features' columns from 1, if they came from a text table.
+    pub(super) column_numbers: Vec<usize>,
     /// What selects the label column in such a file.
     pub(super) label_column: Option<String>,
 }
@@ -130,6 +179,8 @@ impl Table {
             origin: features.reader().cloned(),
             content_digest: features.reader().map(|reader| reader.store().content_digest()),
             features,
+            contents: None,
+            faults: Faults::default(),
             unreadable: BTreeMap::new(),
             labels: None,
             has_fixed_classes: false,
@@ -137,6 +188,7 @@ impl Table {
             media: Media::default(),
             ids: None,
             columns: None,
+            column_numbers: Vec::new(),
             label_column: None,
         }
     }
@@ -166,6 +218,16 @@ impl Table {
         self.features.width()
     }
 
+    /// The name of the column that gives the value at `place` of a row, or else its number from 1.
+    pub(super) fn name_at(&self, place: usize) -> String {
+        let column = self.contents.as_ref().map_or(place, |contents| contents.column_at(place));
+        let name = self.columns.as_ref().and_then(|names| names.get(column));
+        name.map_or_else(
+            || self.column_numbers.get(column).unwrap_or(&(column + 1)).to_string(),
+            String::clone,
+        )
+    }
+
     /// Where a person finds a row.
     pub fn describe(&self, row: usize) -> String {
         let plain = || format!("row {row} of {}", self.source.display());
@@ -177,6 +239,11 @@ impl Table {
         matches!(self.features, Features::Image { .. })
     }
 
+    /// Whether some of its features are text.
+    pub fn has_text(&self) -> bool {
+        self.contents.as_ref().is_some_and(|contents| !contents.dictionaries.is_empty())
+    }
+
     /// Whether it has labels.
     pub fn has_labels(&self) -> bool {
         self.labels.is_some()
@@ -185,6 +252,7 @@ impl Table {
     /// Checkpoints store the result, so what is hashed must never change.
     pub(super) fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         self.features.hash_into(hasher)?;
+        self.contents.iter().for_each(|contents| contents.hash_into(hasher));
         match &self.labels {
             Some(Values::Numbers(array)) => array.hash_into(hasher),
             Some(Values::Names { names, codes }) => {

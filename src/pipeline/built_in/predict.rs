@@ -19,8 +19,17 @@ pub(super) struct Predict {
     predictor: Option<Predictor>,
 }
 
+/// The list as one row of a table, if it is all text.
+fn cells_of(values: &[Value]) -> Option<Vec<&str>> {
+    values
+        .iter()
+        .map(|value| if let Value::Text(cell) = value { Some(cell.as_str()) } else { None })
+        .collect()
+}
+
 fn scale(value: Value, encoding: &Encoding, inputs: &mut Vec<f32>) -> Result<(), String> {
     let rows = match value {
+        Value::List(ref values) if let Some(cells) = cells_of(values) => Rows::of_cells(&cells, encoding),
         Value::List(values) => {
             return values.into_iter().try_for_each(|value| scale(value, encoding, inputs));
         }

@@ -142,6 +142,7 @@ fn features(table: &Table, row: usize) -> Result<Item, ReadError> {
     let item = Item::new().with("row", row as i64);
     let item = match table.raw(row)? {
         Raw::Image(bytes) => item.with("image", Value::Bytes(bytes)),
+        Raw::Cells(cells) => item.with("x", Value::List(cells.into_iter().map(Value::Text).collect())),
         Raw::Numbers(values) => item.with("x", Tensor::from(ndarray::aview1(&values))),
     };
     Ok(table.label(row).into_iter().fold(item, |item, label| item.with("label", Value::Text(label))))
