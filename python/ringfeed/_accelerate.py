@@ -63,7 +63,7 @@ def _builder(torch_loader: Any) -> Any:
             if own is not None:
                 from ._loader import DataLoader
 
-                return DataLoader(*arguments, **options, **asdict(own))
+                return DataLoader(*arguments, **(options | asdict(own)))
             return (torch_loader if cls is stand_in else super().__call__)(*arguments, **options)
 
         def __instancecheck__(cls, value: Any) -> bool:

@@ -400,7 +400,7 @@ def test_a_scripts_functions_see_what_the_initializer_set_and_exit_waits_for_job
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("form", ["with Pool(2) as pool:", "for pool in [ringfeed.Pool(2)]:"])
+@pytest.mark.parametrize("form", ["with ringfeed.Pool(2) as pool:", "for pool in [ringfeed.Pool(2)]:"])
 def test_ctrl_c_and_kill_end_the_running_jobs(ending, form):
     source = f"""
         {form}
