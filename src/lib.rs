@@ -73,7 +73,7 @@ pub use data::{
 #[cfg(feature = "images")]
 pub use data::{
     image::Transform,
-    source::{Source, SourceBuilder},
+    source::{BoxFormat, ColumnRole, Source, SourceBuilder},
 };
 pub use env::{
     Actions, Classic, End, Env, EnvPool, EnvPoolBuilder, EnvSpec, Game, Quota, Rollout, Step, Steps,
@@ -90,9 +90,15 @@ pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary,
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    #[cfg(feature = "images")]
-    pub use crate::data::source::{Bulletin, Field, Kind, Nested, Reader, Value, open_reader};
     pub use crate::data::{Blocks, Mixing};
+    #[cfg(feature = "images")]
+    pub use crate::data::{
+        image::{Plan, Size, checked_plan},
+        source::{
+            Bulletin, Cell, Field, Kind, Labels, Nested, Reader, Value, follow_box, is_litter, listed_images,
+            open_reader,
+        },
+    };
     pub use crate::env::{
         Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
     };

@@ -11,6 +11,7 @@ __all__ = [
     "Bridge",
     "DataLoader",
     "ImageFolder",
+    "Images",
     "LoaderStats",
     "Logger",
     "Parquet",
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from ._accelerate import patch_accelerate
     from ._backend import get_worker_info
     from ._bridge import Bridge
-    from ._datasets import ImageFolder, Parquet, Safetensors, TarShards, TokenFile
+    from ._datasets import ImageFolder, Images, Parquet, Safetensors, TarShards, TokenFile
     from ._loader import DataLoader
     from ._logger import Logger
     from ._pool import Pool, PoolStatus, WorkerDied
@@ -52,7 +53,9 @@ else:
         "patch_accelerate": "._accelerate",
     }
     _HOMES |= dict.fromkeys(["Pool", "PoolStatus", "WorkerDied"], "._pool")
-    _HOMES |= dict.fromkeys(["ImageFolder", "Parquet", "Safetensors", "TarShards", "TokenFile"], "._datasets")
+    _HOMES |= dict.fromkeys(
+        ["ImageFolder", "Images", "Parquet", "Safetensors", "TarShards", "TokenFile"], "._datasets"
+    )
 
     def __getattr__(name: str) -> object:
         if name in ("sb3", "transforms"):

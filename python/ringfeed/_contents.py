@@ -157,6 +157,10 @@ class Contents:
                 with suppress(AttributeError):
                     yield slot.__name__, Part(slot.__get__(value))
 
+    def types(self) -> list[type]:
+        """The types of all parts but the plain ones."""
+        return list(self._by_type)
+
     def instances(self, kind: type) -> list[Any]:
         return [value for own, values in self._by_type.items() if issubclass(own, kind) for value in values]
 

@@ -1,77 +1,17 @@
 """The data sets that Rust reads. `docs/sources.md` describes the formats."""
 
 import operator
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from ._source import Path, Paths, Source
+from ._images import ImageFolder, Images
+from ._source import Layout, Paths, Source
 
-Layout = Literal["CHW", "HWC"]
-
-
-class ImageFolder(Source):
-    """A folder with a subfolder of images for each class. A sample is `(image, label)`.
-
-    - `transform` is a list of `ringfeed.transforms`. Any other callable works too, more slowly: it is
-      given what the steps before it make, by default uint8 RGB of shape (3, height, width).
-    - `layout="HWC"` puts the channels last.
-    - `exif_rotate=True` turns images upright as their EXIF tag says.
-    - `cache_bytes` keeps that much of the decoded images in shared memory, for later epochs.
-    """
-
-    _format, _form = "images", "tuple"
-
-    def __init__(
-        self,
-        root: Path,
-        transform: Any = None,
-        target_transform: Callable[[int], Any] | None = None,
-        *,
-        layout: Layout = "CHW",
-        exif_rotate: bool = False,
-        cache_bytes: float = 0,
-    ) -> None:
-        super().__init__(
-            root, transform=transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes
-        )
-        if not self.classes:
-            raise FileNotFoundError(f"{root} has no folder of images for any class")
-        self.root, self.target_transform = root, target_transform
-
-    @cached_property
-    def class_to_idx(self) -> dict[str, int]:
-        return {name: label for label, name in enumerate(self.classes)}
-
-    @cached_property
-    def _targets(self) -> list[int]:
-        return self._native.labels(1)
-
-    @cached_property
-    def _samples(self) -> tuple[tuple[str, int], ...]:
-        paths = map(self._native.describe, range(len(self._native)))
-        return tuple(zip(paths, self._native.labels(1), strict=True))
-
-    @property
-    def targets(self) -> list[int]:
-        """Each sample's label. To change the labels, set `target_transform`."""
-        return self._targets
-
-    @property
-    def samples(self) -> tuple[tuple[str, int], ...]:
-        """Each sample's path and label, made when first asked for. To use fewer, take a `Subset`."""
-        return self._samples
-
-    imgs = samples
-
-    def _label(self, label: int) -> Any:
-        return self.target_transform(label) if self.target_transform else label
-
-    def _is_all_native(self) -> bool:
-        return super()._is_all_native() and self.target_transform is None
+# Stored pickles look for the data sets here.
+__all__ = ["ImageFolder", "Images", "Parquet", "Safetensors", "TarShards", "TokenFile"]
 
 
 class _Columns(Source):
@@ -82,9 +22,11 @@ class _Columns(Source):
         *,
         columns: Sequence[str] | None = None,
         split: str | None = None,
-        list_length: int | None = None,
+        list_length: int | Mapping[str, int] | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        roles: Mapping[str, str] | None = None,
         layout: Layout = "CHW",
-        exif_rotate: bool = False,
+        exif_rotate: bool | None = None,
         cache_bytes: float = 0,
     ) -> None:
         super().__init__(
@@ -92,6 +34,8 @@ class _Columns(Source):
             split=split,
             columns=columns,
             list_length=list_length,
+            pad_values=pad_values,
+            roles=roles,
             transform=transform,
             layout=layout,
             exif_rotate=exif_rotate,
@@ -102,9 +46,14 @@ class _Columns(Source):
 class TarShards(_Columns):
     """Tar shards in the WebDataset convention. A sample is a dict: `image`, `label`, `__key__` and so on.
 
-    `paths` are files, folders or patterns such as `"train-{000..127}.tar"`. `split` chooses among a
-    folder's files, `columns` among a sample's members, and `list_length` cuts flat arrays to one length
-    or pads them with zeros. The other arguments are `ImageFolder`'s.
+    - `paths` are files, folders or patterns such as `"train-{000..127}.tar"`.
+    - `split` chooses among a folder's files, and `columns` among a sample's members.
+    - `list_length` cuts or pads flat arrays to one length, or the columns of a dict each to its own.
+      `pad_values` gives a column's padding, which is otherwise zero.
+    - `roles` says what the transform does to a column: "image", "mask", "boxes", "boxes:xywh",
+      "boxes:cxcywh", "boxes:yolo" or "plain".
+
+    The other arguments are `ImageFolder`'s.
     """
 
     _format = "shards"

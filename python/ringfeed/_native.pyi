@@ -19,6 +19,7 @@ __all__ = [
     "LockId",
     "Logger",
     "Parcel",
+    "Plan",
     "Pool",
     "Reading",
     "Source",
@@ -32,11 +33,11 @@ __all__ = [
     "cores",
     "fetch",
     "has_record_lock",
+    "is_litter",
     "relay",
     "shared_offsets",
     "staged",
     "take_own_offset",
-    "transform",
     "v_trace",
     "wait_for_closed_pools",
 ]
@@ -135,8 +136,30 @@ class Digester:
     def digest_each(self, values: list[Any], chain: int, sum: int) -> tuple[int, int]:
         """Extends two hashes by `values`. The first depends on their order, and the second does not."""
 
-def transform(pixels: npt.NDArray[np.uint8], recipe: str, seed: int) -> npt.NDArray[Any]:
-    """RGB `pixels` of shape (height, width, 3), after the crate's `Transform` whose JSON is `recipe`."""
+def is_litter(name: str) -> bool:
+    """Whether a file or folder of this name was left by a tool."""
+
+@final
+class Plan:
+    """What a transform does to an image of one size under one seed."""
+
+    def __new__(cls, recipe: str, height: int, width: int, seed: int) -> Self: ...
+    @property
+    def size(self) -> tuple[int, int]:
+        """The result's height and width."""
+
+    def pixels(self, rgb: npt.NDArray[np.uint8]) -> npt.NDArray[Any]:
+        """`rgb` has the shape (height, width, 3)."""
+
+    def floats(self, plane: npt.NDArray[np.float32], channel: int) -> npt.NDArray[np.float32]:
+        """The result for one channel, flat as `plane` is."""
+
+    def mask(
+        self, planes: npt.NDArray[np.uint8], height: int, width: int, element: int
+    ) -> tuple[npt.NDArray[np.uint8], tuple[int, int]]:
+        """The bytes and the size of the result, for the bytes of a mask with values of `element` bytes."""
+
+    def boxes(self, boxes: list[list[float]], role: str) -> list[list[float]]: ...
 
 @final
 class Source:
@@ -152,10 +175,25 @@ class Source:
     ) -> Self:
         """`choice` is the split, the columns and the lists' length; `windows` a dtype, length and stride."""
 
-    def with_images(self, transform: str, exif_rotate: bool, cache: int) -> Source: ...
+    @staticmethod
+    def listed(paths: bytes, labels: tuple[str, Sequence[int], bytes] | None, classes: list[str]) -> Source:
+        """A zero byte ends each path. The labels are an array's type, shape and bytes."""
+
+    def with_options(
+        self,
+        transform: str,
+        exif_rotate: bool | None,
+        cache: int,
+        settings: tuple[list[tuple[str, int]], list[tuple[str, float]], list[tuple[str, str]]],
+    ) -> Source:
+        """`settings` are some columns' lengths, padding values and roles."""
+
     def __len__(self) -> int: ...
-    def fields(self) -> list[tuple[str, bool, list[str]]]:
-        """Each one's name, whether it holds images, and the names of its classes."""
+    def fields(self) -> list[tuple[str, str, list[str], str | None, bool, bool, bool, bool]]:
+        """What a `Field` holds, for each."""
+
+    def file(self, row: int) -> str:
+        """The path of a row of image files."""
 
     def doubts(self) -> list[str]: ...
     def describe(self, row: int) -> str: ...
@@ -164,13 +202,13 @@ class Source:
         """63 bits that identify the data as it was when it was opened, wherever its files are."""
 
     def value(self, row: int, field: int, seed: int) -> Any:
-        """An array, a string or bytes."""
+        """An array, a string, bytes, lists and dicts, or None."""
 
     def labels(self, field: int) -> list[int]:
         """All of a field of single int64 values."""
 
-    def has_blocks(self) -> bool:
-        """Whether reading the rows in any order would be slow."""
+    def has_blocks(self, is_local: bool) -> bool:
+        """Whether the rows are shuffled in blocks, or with `is_local`, whether they were in version 1."""
 
     def order(
         self, seed: int, epoch: int, is_local: bool, positions: Sequence[int]

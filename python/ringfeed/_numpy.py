@@ -24,9 +24,15 @@ class Dataset(Generic[T_co]):
     pass
 
 
+_handlers: dict[type, Callable[[Any], Any]] = {}
+add_collate = _handlers.__setitem__
+
+
 def default_collate(samples: Sequence[Any]) -> Any:
     """Gives the structure that torch's function of this name does."""
     first = samples[0]
+    if type(first) in _handlers:
+        return _handlers[type(first)](samples)
     if isinstance(first, str | bytes):
         return samples
     if isinstance(first, np.ndarray):
@@ -192,6 +198,10 @@ def can_pin(loader: Any) -> bool:
     if loader.pin_memory:
         warn("'pin_memory' is true but torch is not installed, so nothing is pinned", stacklevel=2)
     return False
+
+
+def plain_shuffle(length: int, generator: np.random.Generator | None) -> Any:
+    return _Indices(range(length), True, generator)
 
 
 def is_shuffle(sampler: Any) -> bool:

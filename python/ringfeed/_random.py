@@ -60,6 +60,21 @@ def restore(states: States, generators: Mapping[str, Any] = GLOBAL) -> None:
             generator.set_state(state)
 
 
+def rewinder(kept: Mapping[str, Any]) -> Callable[[], None]:
+    """A function that puts the global generators, and those in `kept`, back to where they are now."""
+    python, numpy, own = random.getstate(), np.random.get_state(legacy=False), capture(kept)
+    torch = None if _TORCH is None else _TORCH.get_state()
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        restore(own, kept)
+        if _TORCH is not None:
+            _TORCH.set_state(torch)
+
+    return rewind
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Puts the global generators back afterwards."""
@@ -106,7 +121,7 @@ def _seed_bits(bits: Any, seed: int) -> None:
         bits.state = type(bits)(seed).state
         return
     # NumPy's own seeding takes ten times as long, and a data set may have thousands of generators.
-    words = {"state": seed * _ODD % (1 << 128), "inc": _ODD}
+    words: Any = {"state": seed * _ODD % (1 << 128), "inc": _ODD}
     bits.state = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
 
 

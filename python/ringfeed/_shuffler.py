@@ -18,10 +18,12 @@ class Shuffler:
     shuffle = True
     # A pickled sampler may lack these.
     _splits, _was_in_group, _must_agree, _has_old_order = True, False, False, False
+    _stands_for_shuffle = False
 
     def __init__(self, source: Any, seed: int | None, generator: Any = None, *, splits: bool) -> None:
         self._source, self._seed, self.generator, self.epoch = source, seed, generator, 0
         self._splits, self._was_in_group = splits, backend.rank_and_world() is not None
+        self._stands_for_shuffle = not splits
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -46,6 +48,9 @@ class Shuffler:
         return -(-len(self._source._native) // self._share()[1])
 
     def __iter__(self) -> Iterator[int]:
+        if self._has_old_order and self._stands_for_shuffle and not self._source._native.has_blocks(True):
+            yield from backend.plain_shuffle(len(self), self.generator)
+            return
         rank, world = self._share()
         may_draw = self._seed is None and world == 1 and (self._has_old_order or not self._must_agree)
         seed = backend.draw_seed(self.generator) if may_draw else 0

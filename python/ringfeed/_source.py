@@ -4,18 +4,22 @@ import copy
 import operator
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from . import _native
 from ._backend import backend
+from ._fields import Field, Row
 from ._life import warn
+from ._paired import Paired, image_places
 from ._pickling import dumps
 from ._pipeline import Pipeline
 from ._shuffler import Shuffler
 
+Layout = Literal["CHW", "HWC"]
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 # The types whose single numbers `default_collate` gives back from Python's own.
@@ -26,11 +30,17 @@ def _say(line: str) -> None:
     print(f"ringfeed: {line}", file=sys.stderr, flush=True)
 
 
-def _absolute(path: Path) -> str:
+def absolute(path: Path) -> str:
     """An address is left as it is, for its refusal."""
     return (
         os.fspath(path) if "://" in os.fspath(path) else os.path.join(os.getcwd(), os.path.expanduser(path))
     )
+
+
+def _pairs(argument: str, settings: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    if not isinstance(settings, Mapping | None):
+        raise TypeError(f"{argument} should be a dict from columns' names, not {settings!r}")
+    return list((settings or {}).items())
 
 
 class Source(backend.Dataset[Any]):
@@ -46,11 +56,13 @@ class Source(backend.Dataset[Any]):
         *,
         split: str | None = None,
         columns: Sequence[str] | None = None,
-        list_length: int | None = None,
+        list_length: int | Mapping[str, int] | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        roles: Mapping[str, str] | None = None,
         windows: tuple[str | None, int, int] | None = None,
         transform: Any = None,
         layout: str = "CHW",
-        exif_rotate: bool = False,
+        exif_rotate: bool | None = None,
         cache_bytes: float = 0,
     ) -> None:
         if cache_bytes < 0:
@@ -58,19 +70,35 @@ class Source(backend.Dataset[Any]):
         Pipeline(transform, layout)
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         columns = [columns] if isinstance(columns, str) else columns
-        choice = (split, None if columns is None else list(columns), list_length)
-        self._origin = (
-            self._format,
-            list(map(_absolute, paths)),
-            choice,
-            windows,
+        length, lengths = (None, list_length) if isinstance(list_length, Mapping) else (list_length, {})
+        choice = (split, None if columns is None else list(columns), length)
+        self._origin = (self._format, list(map(absolute, paths)), choice, windows)
+        self._settings = (
+            _pairs("list_length", lengths),
+            _pairs("pad_values", pad_values),
+            _pairs("roles", roles),
         )
-        self._layout, self._exif_rotate, self._cache_bytes = layout, bool(exif_rotate), int(cache_bytes)
-        self._native = _native.Source(*self._origin, _say)
-        self._fields = self._native.fields()
-        for doubt in self._native.doubts():
+        self._layout, self._cache_bytes = layout, int(cache_bytes)
+        self._exif_rotate = None if exif_rotate is None else bool(exif_rotate)
+        self._start()
+        for doubt in self._doubts():
             warn(doubt)
         self.transform = transform
+
+    def _open(self) -> _native.Source:
+        return _native.Source(*self._origin, _say)
+
+    def _start(self) -> None:
+        self._native = self._open()
+        if any(self._settings):
+            self._native = self._native.with_options(
+                Pipeline(None, "CHW").recipe.text(), None, 0, self._settings
+            )
+        self._fields = [Field(*field) for field in self._native.fields()]
+        self._has_lists = any(field.is_nested or field.is_optional for field in self._fields)
+
+    def _doubts(self) -> list[str]:
+        return self._native.doubts()
 
     @property
     def transform(self) -> Any:
@@ -79,16 +107,18 @@ class Source(backend.Dataset[Any]):
 
     @transform.setter
     def transform(self, transform: Any) -> None:
-        pipeline = Pipeline(transform, self._layout)
-        if transform is not None and not any(is_image for _, is_image, _ in self._fields):
+        if transform is not None and not any(field.is_file or field.is_nested for field in self._fields):
             raise ValueError("a transform is for images, and no column holds any")
-        self._native = self._native.with_images(pipeline.recipe.text(), self._exif_rotate, self._cache_bytes)
-        self._transform, self._pipeline = transform, pipeline
+        pipeline = Pipeline(transform, self._layout, is_alone=self._form != "dict")
+        paired = Paired(pipeline, self._fields)
+        recipe = pipeline.recipe.text()
+        self._native = self._native.with_options(recipe, self._exif_rotate, self._cache_bytes, self._settings)
+        self._transform, self._pipeline, self._paired = transform, pipeline, paired
 
-    @property
+    @cached_property
     def classes(self) -> list[str]:
         """The names of the classes in the order of their numbers, if the data has them."""
-        return next((classes for _, _, classes in self._fields if classes), [])
+        return next((field.classes for field in self._fields if field.classes), [])
 
     def describe(self, index: int) -> str:
         """Where a sample is stored."""
@@ -111,21 +141,39 @@ class Source(backend.Dataset[Any]):
         return row % rows
 
     def __getitem__(self, index: Any) -> Any:
-        row, values = self._row(index), []
-        seed = backend.draw_seeds(1)[0] if self._pipeline.is_random else 0
-        for field, (_, is_image, _) in enumerate(self._fields):
-            value = self._native.value(row, field, seed)
-            if isinstance(value, np.ndarray) and not value.ndim and value.dtype in _PLAIN:
-                value = value.item()
-            elif isinstance(value, np.ndarray) and backend.wrap:
-                value = backend.wrap(value)
-            values.append(self._pipeline.finish(value) if is_image else value)
-        if self._form == "dict":
-            return {name: value for (name, _, _), value in zip(self._fields, values, strict=True)}
-        return (values[0], self._label(values[1])) if self._form == "tuple" else values[0]
+        return self._sample(self._row(index))
 
-    def _label(self, label: int) -> Any:
-        return label
+    def _seed(self) -> int:
+        return backend.draw_seeds(1)[0] if self._pipeline.is_random else 0
+
+    def _value(self, row: int, field: int, seed: int) -> Any:
+        value = self._native.value(row, field, seed)
+        if not isinstance(value, np.ndarray):
+            return value
+        if not value.ndim and value.dtype in _PLAIN:
+            return value.item()
+        return backend.wrap(value) if backend.wrap else value
+
+    def _sample(self, row: int) -> Any:
+        if self._form == "value":
+            return self._value(row, 0, 0)
+        seed, images, listed = self._seed(), [], []
+        sample: dict[str, Any] = Row() if self._has_lists else {}
+        for place, field in enumerate(self._fields):
+            sample[field.name] = value = self._value(row, place, seed)
+            if field.is_nested:
+                for holder, key in list(image_places(sample, field.name)):
+                    holder[key] = backend.wrap(holder[key]) if backend.wrap else holder[key]
+                    images.append((holder, key))
+            elif field.role == "image" and value is not None:
+                images.append((sample, field.name))
+            if field.is_nested or field.is_optional:
+                listed.append(field.name)
+        if isinstance(sample, Row):
+            sample.listed = frozenset(listed)
+        if self._pipeline.rest:
+            self._paired.finish(sample, images)
+        return sample
 
     def _is_all_native(self) -> bool:
         return not self._pipeline.rest
@@ -143,24 +191,40 @@ class Source(backend.Dataset[Any]):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": (len(self._native), self._native.fingerprint())}
+        state = {name: value for name, value in vars(self).items() if name not in ("_paired", "_pipeline")}
+        return state | {"_native": (len(self._native), self._native.fingerprint())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It lists the files again. It has no cache, since each spawned worker would get one of its own."""
-        vars(self).update(state, _cache_bytes=0)
-        self._native = _native.Source(*self._origin, _say)
+        vars(self).update(state if "_settings" in state else _from_version_1(state), _cache_bytes=0)
+        self._start()
         if (len(self._native), self._native.fingerprint()) != state["_native"]:
             raise ValueError(f"the data in {self._origin[1][0]} has changed since the data set was made")
         self.transform = self._transform
 
     def __repr__(self) -> str:
-        names = ", ".join(name for name, _, _ in self._fields)
+        names = ", ".join(field.name for field in self._fields)
         return f"<{type(self).__name__} of {len(self._native)} samples ({names}) in {self._origin[1][0]}>"
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It keeps the columns that it had, and those that were no images stay as they are stored."""
+    kind, paths, (split, _, length), windows = state["_origin"]
+    columns = (
+        [name for name, _, _ in state["_fields"]] if kind in ("parquet", "shards") else state["_origin"][2][1]
+    )
+    roles = [(name, "plain") for name, is_image, _ in state["_fields"] if not is_image]
+    origin = (kind, paths, (split, columns, length), windows)
+    return state | {
+        "_origin": origin,
+        "_settings": ([], [], roles),
+        "_exif_rotate": state["_exif_rotate"] or None,
+    }
 
 
 def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
     """What takes the place of `shuffle=True`, if that would decode a block of rows for every sample."""
-    has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks()
+    has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks(False)
     return Shuffler(dataset, None, generator, splits=False) if has_blocks else None
 
 

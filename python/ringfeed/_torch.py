@@ -67,6 +67,11 @@ def initial_seed() -> int | None:
     return torch.initial_seed()
 
 
+def plain_shuffle(length: int, generator: Any) -> Any:
+    """The sampler of `shuffle=True`."""
+    return RandomSampler(range(length), generator=generator)
+
+
 def is_shuffle(sampler: Any) -> bool:
     """Whether it is one of torch's samplers that draw a random order."""
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
@@ -120,6 +125,11 @@ def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
     # Collators that see worker info allocate in /dev/shm with this, for a queue that is not used here.
     private = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))
     torch.UntypedStorage._new_shared = private  # type: ignore[assignment, method-assign]
+
+
+def add_collate(kind: type, handler: Callable[..., Any]) -> None:
+    """Makes `default_collate` leave samples of this type to `handler`."""
+    collate.default_collate_fn_map[kind] = handler
 
 
 def is_default(collate_fn: Any) -> bool:

@@ -1,6 +1,6 @@
 """Image transforms with torchvision's names and arguments. A data set of ringfeed runs them in Rust.
 
-Called on its own, each takes a Pillow image or a uint8 array of shape (channels, height, width).
+Called on its own, each takes a Pillow image or an array of shape (channels, height, width).
 """
 
 import json
@@ -17,6 +17,7 @@ __all__ = [
     "CenterCrop",
     "Compose",
     "Grayscale",
+    "ImagesOnly",
     "Normalize",
     "RandomCrop",
     "RandomHorizontalFlip",
@@ -29,6 +30,7 @@ __all__ = [
 _Size = int | Sequence[int]
 # Pillow's numbers for them.
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_LUMA = np.array([0.2989, 0.587, 0.114], np.float32)
 
 
 def _numbers(value: Any, name: str, *lengths: int, kind: Callable[[Any], Any] = operator.index) -> list[Any]:
@@ -59,16 +61,16 @@ def _filter(interpolation: Any, antialias: bool | None) -> str:
 class _Recipe:
     """Steps that run in one call of Rust. Scaling comes last, whatever its place."""
 
-    def __init__(self, *transforms: "_Transform", layout: str = "CHW") -> None:
+    def __init__(self, *transforms: "_Transform") -> None:
         self.steps: list[dict[str, Any]] = []
         self.normal: Any = None
-        self._layout = layout
+        self.is_channels_last = False
         for transform in transforms:
             transform._add_to(self)
 
     def text(self) -> str:
         normal = self.normal and [values.tolist() for values in self.normal]
-        return json.dumps({"steps": self.steps, "normal": normal, "is_channels_last": self._layout == "HWC"})
+        return json.dumps({"steps": self.steps, "normal": normal, "is_channels_last": self.is_channels_last})
 
     def is_random(self) -> bool:
         return any("Random" in name or "Flip" in name for step in self.steps for name in step)
@@ -76,34 +78,45 @@ class _Recipe:
 
 class _Transform:
     _step: dict[str, Any]
-    _keeps_colours = True
+    _moves_pixels = True
 
-    def _add_to(self, recipe: _Recipe) -> None:
-        if (
-            not self._keeps_colours
-            and recipe.normal
-            and (recipe.normal[0].any() or (recipe.normal[1] != 1).any())
-        ):
-            raise ValueError(f"put {type(self).__name__} before Normalize")
+    def _add_to(self, recipe: _Recipe) -> bool:
+        """Adds the step, unless it would give other values before the recipe's scaling than after it."""
+        if recipe.normal and not self._commutes_with(*recipe.normal):
+            return False
         recipe.steps.append(self._step)
+        return True
 
-    def _on_floats(self, image: Any) -> Any:
-        raise TypeError(f"{type(self).__name__} needs a uint8 image; put it before what makes floats of it")
+    def _commutes_with(self, mean: Any, std: Any) -> bool:
+        return True
+
+    def _on_floats(self, image: Any, seed: int) -> Any:
+        plan = _native.Plan(_Recipe(self).text(), image.shape[1], image.shape[2], seed)
+        planes = [plan.floats(plane.astype(np.float32).ravel(), place) for place, plane in enumerate(image)]
+        return np.stack(planes).reshape(-1, *plan.size)
+
+    def _pixels_of(self, picture: Any) -> Any:
+        is_kept = picture.mode in ("L", "RGB", "YCbCr", "HSV", "LAB") and self._moves_pixels
+        return picture if is_kept or picture.mode == "L" else picture.convert("RGB")
 
     def __call__(self, image: Any) -> Any:
-        if hasattr(image, "convert"):
-            image = np.atleast_3d(image if image.mode == "L" else image.convert("RGB")).transpose(2, 0, 1)
+        return self._run(image, backend.draw_seeds(1)[0] if _Recipe(self).is_random() else 0)
+
+    def _run(self, image: Any, seed: int) -> Any:
+        if hasattr(image, "getbands"):
+            image = np.atleast_3d(self._pixels_of(image)).transpose(2, 0, 1)
         pixels = np.asarray(image)
-        if pixels.ndim != 3 or len(pixels) not in (1, 3):
+        if pixels.ndim != 3 or (pixels.dtype == np.uint8 and len(pixels) not in (1, 3)):
             raise ValueError(f"an image should have the shape (1 or 3, height, width), not {pixels.shape}")
         if pixels.dtype == np.uint8:
             recipe = _Recipe(*[Grayscale()] * (len(pixels) == 1), self)
-            rgb = np.ascontiguousarray(np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0))
-            pixels = _native.transform(
-                rgb, recipe.text(), backend.draw_seeds(1)[0] if recipe.is_random() else 0
-            )
+            plan = _native.Plan(recipe.text(), pixels.shape[1], pixels.shape[2], seed)
+            rgb = np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0)
+            pixels = plan.pixels(np.ascontiguousarray(rgb))
+        elif pixels.dtype.kind == "f":
+            pixels = self._on_floats(pixels, seed)
         else:
-            pixels = self._on_floats(pixels)
+            raise TypeError(f"{type(self).__name__} takes an image of uint8 or floats, not of {pixels.dtype}")
         return backend.wrap(pixels) if backend.wrap else pixels
 
     def __repr__(self) -> str:
@@ -135,6 +148,9 @@ class CenterCrop(_Transform):
 
     def __init__(self, size: _Size) -> None:
         self._step = {"CenterCrop": {"size": _size(size)}}
+
+    def _commutes_with(self, mean: Any, std: Any) -> bool:
+        return not mean.any()
 
 
 class RandomResizedCrop(_Transform):
@@ -176,7 +192,12 @@ class RandomCrop(_Transform):
         )
         options = {"padding": sides, "pads_if_needed": bool(pad_if_needed), "border": border}
         self._step = {"RandomCrop": {"size": _size(size), **options}}
-        self._keeps_colours = padding_mode != "constant" or not (any(sides) or pad_if_needed)
+
+    def _commutes_with(self, mean: Any, std: Any) -> bool:
+        options = self._step["RandomCrop"]
+        if isinstance(options["border"], str) or not (any(options["padding"]) or options["pads_if_needed"]):
+            return True
+        return not mean.any() and not any(options["border"]["constant"])
 
 
 class RandomHorizontalFlip(_Transform):
@@ -196,14 +217,23 @@ class RandomVerticalFlip(_Transform):
 class Grayscale(_Transform):
     """Leaves one channel, or three equal ones."""
 
-    _keeps_colours = False
+    _moves_pixels = False
 
     def __init__(self, num_output_channels: int = 1) -> None:
         self._step = {"Grayscale": {"channels": operator.index(num_output_channels)}}
 
+    def _commutes_with(self, mean: Any, std: Any) -> bool:
+        return not mean.any() and bool((std == 1).all())
+
+    def _on_floats(self, image: Any, seed: int) -> Any:
+        grey = np.tensordot(_LUMA, image, 1) if len(image) == 3 else image[0]
+        return np.stack([grey] * self._step["Grayscale"]["channels"])
+
 
 class Normalize(_Transform):
     """Gives `(value - mean) / std` as float32, where uint8 values are first divided by 255."""
+
+    _moves_pixels = False
 
     def __init__(
         self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False
@@ -211,13 +241,19 @@ class Normalize(_Transform):
         self.mean, self.std = _numbers(mean, "mean", 1, 3, kind=float), _numbers(std, "std", 1, 3, kind=float)
         self._step = {"Normalize": {"mean": self.mean, "std": self.std}}
 
-    def _add_to(self, recipe: _Recipe) -> None:
+    def _add_to(self, recipe: _Recipe) -> bool:
         mean, std = recipe.normal or (np.zeros(3), np.ones(3))
         recipe.normal = (mean + std * self.mean, std * self.std)
+        return True
 
-    def _on_floats(self, image: Any) -> Any:
+    def _pixels_of(self, picture: Any) -> Any:
+        """A picture's own bands as floats, as torchvision's `ToTensor` gives them."""
+        pixels = np.asarray(picture)
+        return pixels.astype(np.float32) / np.float32(255 if pixels.dtype == np.uint8 else 1)
+
+    def _on_floats(self, image: Any, seed: int) -> Any:
         mean, std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (self.mean, self.std))
-        return (image - mean) / std
+        return np.ascontiguousarray((image - mean) / std)
 
 
 class ToTensor(Normalize):
@@ -225,6 +261,19 @@ class ToTensor(Normalize):
 
     def __init__(self) -> None:
         super().__init__(0, 1)
+
+
+class ImagesOnly:
+    """A step of your own that leaves the pixels where they are, so that masks and boxes can pass it by."""
+
+    def __init__(self, step: Callable[[Any], Any]) -> None:
+        self.step = step
+
+    def __call__(self, image: Any) -> Any:
+        return self.step(image)
+
+    def __repr__(self) -> str:
+        return f"ImagesOnly({self.step!r})"
 
 
 class Compose:

@@ -21,6 +21,7 @@ mod locks;
 mod logger;
 mod offsets;
 mod parcel;
+mod plan;
 mod pool;
 mod reading;
 mod replay;
@@ -78,10 +79,11 @@ mod _native {
         logger::Logger,
         offsets::{has_record_lock, shared_offsets, take_own_offset},
         parcel::Parcel,
+        plan::Plan,
         pool::{Fatality, Pool, relay, wait_for_closed_pools},
         reading::Reading,
         returns::{advantages, v_trace},
-        source::{Source, transform},
+        source::{Source, is_litter},
         station::{Station, Stopped, fetch},
         switch::StateSwitch,
     };

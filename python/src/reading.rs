@@ -7,7 +7,7 @@ use pyo3::types::PyList;
 use ringfeed::internals::Reader;
 
 use crate::draft::{self, Draft};
-use crate::source::{Source, number_of, object};
+use crate::source::{Source, Wanted, number_of};
 use crate::structure::{Node, build};
 
 /// The slowest sample's seconds and position.
@@ -20,7 +20,7 @@ pub struct Reading {
     samples: Vec<(usize, u64)>,
     /// For each of the draft's fields, the reader's.
     tensors: Vec<usize>,
-    /// The columns of text and bytes.
+    /// The columns that are no tensors.
     lists: Vec<Py<PyAny>>,
     #[pyo3(get)]
     pub draft: Py<Draft>,
@@ -40,6 +40,8 @@ impl Reading {
         if rows.is_empty() || rows.iter().any(|&row| row >= reader.rows()) {
             return Ok(None);
         }
+        let samples: Vec<_> =
+            rows.iter().copied().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
         let (mut draft, mut tensors, mut lists) = (Draft::default(), Vec::new(), Vec::new());
         draft.nodes.extend(match form {
             "tuple" => Some(Node::List(reader.fields().len())),
@@ -53,13 +55,12 @@ impl Reading {
                 tensors.push(place);
                 continue;
             }
-            let read = |&row| reader.value(row, place, 0, |value| object(py, field, &value)).ok()?.ok();
-            let Some(list) = rows.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
+            let read = |&(row, seed)| Wanted { reader, row, place, seed }.read(py).ok();
+            let Some(list) = samples.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
             lists.push(PyList::new(py, list)?.into_any());
             draft.nodes.push(Node::Object);
         }
         let draft = Py::new(py, draft.with_objects(lists.clone(), dumps)?)?;
-        let samples = rows.into_iter().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
         let lists = lists.into_iter().map(Bound::unbind).collect();
         Ok(Some(Self { reader: reader.clone(), samples, tensors, lists, draft }))
     }
@@ -114,15 +115,21 @@ impl Reading {
         begin: &mut dyn FnMut(usize) -> PyResult<()>,
     ) -> PyResult<bool> {
         let (len, mut started) = (bytes.len() / self.samples.len(), Instant::now());
-        for (position, (&(row, seed), time)) in self.samples.iter().zip(times).enumerate() {
-            begin(position)?;
-            if self.reader.write(row, self.tensors[place], seed, &mut bytes[position * len..][..len]).is_err()
-            {
-                return Ok(false);
+        let reads = || {
+            for (position, (&(row, seed), time)) in self.samples.iter().zip(times).enumerate() {
+                begin(position)?;
+                if self
+                    .reader
+                    .write(row, self.tensors[place], seed, &mut bytes[position * len..][..len])
+                    .is_err()
+                {
+                    return Ok(false);
+                }
+                let before = std::mem::replace(&mut started, Instant::now());
+                *time += started - before;
             }
-            let before = std::mem::replace(&mut started, Instant::now());
-            *time += started - before;
-        }
-        Ok(true)
+            Ok(true)
+        };
+        self.reader.batch(reads).unwrap_or(Ok(false))
     }
 }

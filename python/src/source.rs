@@ -1,27 +1,34 @@
-//! The crate's sources, and their transforms, for the data sets of `_sources.py`.
+//! The crate's sources, for the data sets of `_source.py`.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use numpy::{PyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
+use numpy::PyArray1;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
 use ringfeed::internals::{
-    Blocks, Bulletin, Field, Kind, Mixing, Nested, ReadError, Reader, Value, open_reader,
+    Blocks, Bulletin, Cell, Field, Kind, Labels, Mixing, Nested, ReadError, Reader, Value, listed_images,
+    open_reader,
 };
-use ringfeed::{DType, Error, Transform};
+use ringfeed::{DType, Error};
 
 use crate::array::Number;
+use crate::plan::transform_of;
 use crate::raised;
+
+const INTEGERS: [DType; 8] =
+    [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
+
+/// What `Field` in `_fields.py` holds.
+type Described<'a> = (&'a str, String, Vec<String>, Option<&'a str>, bool, bool, bool, bool);
+/// Some columns' lengths, padding values and roles.
+type Settings = (Vec<(String, usize)>, Vec<(String, f64)>, Vec<(String, String)>);
 
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct Source(pub Reader);
-
-fn transform_of(recipe: &str) -> PyResult<Transform> {
-    serde_json::from_str(recipe)
-        .map_err(|cause| PyValueError::new_err(format!("the transform is invalid: {cause}")))
-}
 
 /// From the error number, Python chooses the subclass of `OSError`, such as `FileNotFoundError`.
 fn refused(error: Error) -> PyErr {
@@ -42,36 +49,77 @@ fn name_of(dtype: DType) -> String {
     format!("{}{}", &dtype.to_string()[..1], dtype.size())
 }
 
-/// Text and bytes as they are. Other values become arrays.
-pub fn object<'py>(py: Python<'py>, field: &Field, value: &Value<'_>) -> PyResult<Bound<'py, PyAny>> {
-    match (number_of(py, field)?, value) {
-        (Some(number), _) => array(py, number, value),
-        (None, Value::Cell(cell)) if field.kind == Kind::Text => {
-            Ok(PyString::new(py, &String::from_utf8_lossy(&cell.bytes)).into_any())
-        }
-        (None, Value::Cell(cell)) if field.kind == Kind::Nested => nested(py, &Nested::of(cell)),
-        (None, Value::Cell(cell)) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
-        (None, Value::Image(..)) => unreachable!("an image's field has a type"),
+fn type_named(name: &str, types: &[DType]) -> Option<DType> {
+    types.iter().copied().find(|&dtype| name_of(dtype) == name)
+}
+
+fn unreadable(reader: &Reader, row: usize, failure: &ReadError) -> PyErr {
+    let message = format!("{}: {failure}", reader.describe(row));
+    match failure.errno() {
+        Some(errno) => PyOSError::new_err((errno, message)),
+        None => PyOSError::new_err(message),
     }
 }
 
-fn nested<'py>(py: Python<'py>, value: &Nested) -> PyResult<Bound<'py, PyAny>> {
-    match value {
-        Nested::Null => Ok(py.None().into_bound(py)),
-        Nested::Flag(flag) => flag.into_bound_py_any(py),
-        Nested::Integer(number) => number.into_bound_py_any(py),
-        Nested::Float(number) => number.into_bound_py_any(py),
-        Nested::Text(text) => text.into_bound_py_any(py),
-        Nested::Image(bytes) | Nested::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
-        Nested::List(values) => {
-            values.iter().map(|value| nested(py, value)).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+/// One field of one sample.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub reader: &'a Reader,
+    pub row: usize,
+    pub place: usize,
+    pub seed: u64,
+}
+
+impl Wanted<'_> {
+    /// An array, text, bytes, lists and dicts, or None where an optional field has no value.
+    pub fn read(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        let Self { reader, row, place, seed } = self;
+        let (field, failed) = (&reader.fields()[place], |failure| unreadable(reader, row, &failure));
+        if !reader.has(row, place).map_err(failed)? {
+            return Ok(py.None().into_bound(py));
         }
-        Nested::Struct(fields) => {
-            let dict = PyDict::new(py);
-            fields.iter().try_for_each(|(name, value)| dict.set_item(name, nested(py, value)?))?;
-            Ok(dict.into_any())
+        let object = |value: Value<'_>| match (number_of(py, field)?, &value, &field.kind) {
+            (Some(number), ..) => array(py, number, &value),
+            (None, Value::Cell(cell), Kind::Text) => {
+                Ok(PyString::new(py, &String::from_utf8_lossy(&cell.bytes)).into_any())
+            }
+            (None, Value::Cell(cell), Kind::Nested) => self.nested(py, &Nested::of(cell)),
+            (None, Value::Cell(cell), _) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
+            (None, Value::Image(..), _) => unreachable!("an image's field has a type"),
+        };
+        reader.value(row, place, seed, object).map_err(failed)?
+    }
+
+    fn nested<'py>(self, py: Python<'py>, value: &Nested) -> PyResult<Bound<'py, PyAny>> {
+        match value {
+            Nested::Null => Ok(py.None().into_bound(py)),
+            Nested::Flag(flag) => flag.into_bound_py_any(py),
+            Nested::Integer(number) => number.into_bound_py_any(py),
+            Nested::Float(number) => number.into_bound_py_any(py),
+            Nested::Text(text) => text.into_bound_py_any(py),
+            Nested::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+            Nested::Image(bytes) => {
+                let (transform, field) =
+                    (&self.reader.options().transform, &self.reader.fields()[self.place]);
+                let image = Value::of_file(bytes, transform, field.follows_exif, self.seed);
+                image_array(py, &image.map_err(|failure| unreadable(self.reader, self.row, &failure))?)
+            }
+            Nested::List(values) => {
+                let values = values.iter().map(|value| self.nested(py, value));
+                values.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+            }
+            Nested::Struct(fields) => {
+                let dict = PyDict::new(py);
+                fields.iter().try_for_each(|(name, value)| dict.set_item(name, self.nested(py, value)?))?;
+                Ok(dict.into_any())
+            }
         }
     }
+}
+
+pub fn image_array<'py>(py: Python<'py>, image: &Value<'_>) -> PyResult<Bound<'py, PyAny>> {
+    let Value::Image(_, output) = image else { unreachable!("pixels are an image") };
+    array(py, Number::named(py, &name_of(output.dtype()))?, image)
 }
 
 fn array<'py>(py: Python<'py>, number: Number, value: &Value<'_>) -> PyResult<Bound<'py, PyAny>> {
@@ -80,16 +128,6 @@ fn array<'py>(py: Python<'py>, number: Number, value: &Value<'_>) -> PyResult<Bo
         Ok(())
     };
     number.filled(py, &value.shape(), fill).map(Bound::into_any)
-}
-
-impl Source {
-    fn unreadable(&self, row: usize, failure: &ReadError) -> PyErr {
-        let message = format!("{}: {failure}", self.0.describe(row));
-        match failure.errno() {
-            Some(errno) => PyOSError::new_err((errno, message)),
-            None => PyOSError::new_err(message),
-        }
-    }
 }
 
 #[pymethods]
@@ -104,21 +142,8 @@ impl Source {
     ) -> PyResult<Self> {
         let mut builder = match (format, windows) {
             (_, Some((name, length, stride))) => {
-                let types = [
-                    DType::U8,
-                    DType::U16,
-                    DType::U32,
-                    DType::U64,
-                    DType::I8,
-                    DType::I16,
-                    DType::I32,
-                    DType::I64,
-                ];
-                let named = |name| {
-                    let dtype = types.into_iter().find(|&dtype| name_of(dtype) == name);
-                    dtype.ok_or_else(|| PyValueError::new_err("tokens must be little-endian integers"))
-                };
-                let dtype = name.map(named).transpose()?;
+                let refusal = || PyValueError::new_err("tokens must be little-endian integers");
+                let dtype = name.map(|name| type_named(&name, &INTEGERS).ok_or_else(refusal)).transpose()?;
                 ringfeed::Source::tokens(paths, dtype, length, stride)
             }
             ("images", _) => ringfeed::Source::image_folder(&paths[0]),
@@ -139,10 +164,36 @@ impl Source {
         interruption.map_or_else(|| opened.map(Self).map_err(refused), Err)
     }
 
-    fn with_images(&self, transform: &str, exif_rotate: bool, cache: usize) -> PyResult<Self> {
-        let transform = transform_of(transform)?;
+    #[staticmethod]
+    fn listed(
+        paths: &[u8],
+        labels: Option<(String, Vec<usize>, Vec<u8>)>,
+        classes: Vec<String>,
+    ) -> PyResult<Self> {
+        let labels = labels.map(|(name, shape, bytes)| {
+            let numbers = type_named(&name, &[&INTEGERS[..], &[DType::F16, DType::F32, DType::F64]].concat());
+            let kind = numbers.map(Kind::Numbers).or((name == "b1").then_some(Kind::Flags));
+            let kind =
+                kind.ok_or_else(|| PyValueError::new_err(format!("labels cannot be of type {name}")))?;
+            PyResult::Ok(Labels { kind, values: Cell { bytes, shape }, classes })
+        });
+        let paths = paths.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
+        open_reader(listed_images(paths, labels.transpose()?)).map(Self).map_err(refused)
+    }
+
+    fn with_options(
+        &self,
+        transform: &str,
+        exif_rotate: Option<bool>,
+        cache: usize,
+        settings: Settings,
+    ) -> PyResult<Self> {
+        let (transform, (lengths, values, roles)) = (transform_of(transform)?, settings);
+        let roles = roles.into_iter().map(|(name, role)| Ok((name, role.parse().map_err(raised)?)));
+        let roles = Some(roles.collect::<PyResult<_>>()?);
         let changed = self.0.with(|options| {
             (options.transform, options.follows_exif, options.cache) = (transform, exif_rotate, cache);
+            (options.column_lengths, options.pad_values, options.roles) = (lengths, values, roles);
         });
         changed.map(Self).map_err(refused)
     }
@@ -151,11 +202,27 @@ impl Source {
         self.0.rows()
     }
 
-    fn fields(&self) -> Vec<(&str, bool, Vec<String>)> {
-        let fields = self.0.fields().iter().enumerate();
-        fields
-            .map(|(place, field)| (&*field.name, field.kind == Kind::Image, self.0.classes(place).to_vec()))
-            .collect()
+    fn fields(&self) -> Vec<Described<'_>> {
+        let describe = |place: usize| {
+            let field @ Field { name, kind, role, objection, is_optional, .. } = &self.0.fields()[place];
+            let (classes, is_padded) = (self.0.classes(place).to_vec(), field.has_own_length());
+            let (is_file, is_nested) = (*kind == Kind::Image, *kind == Kind::Nested);
+            (
+                &**name,
+                role.to_string(),
+                classes,
+                objection.as_deref(),
+                is_file,
+                is_nested,
+                *is_optional,
+                is_padded,
+            )
+        };
+        (0..self.0.fields().len()).map(describe).collect()
+    }
+
+    fn file(&self, row: usize) -> Option<OsString> {
+        self.0.store().file(row).map(PathBuf::into_os_string)
     }
 
     fn doubts(&self) -> Vec<String> {
@@ -181,20 +248,19 @@ impl Source {
         field: usize,
         seed: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let value = self.0.value(row, field, seed, |value| object(py, &self.0.fields()[field], &value));
-        value.map_err(|failure| self.unreadable(row, &failure))?
+        Wanted { reader: &self.0, row, place: field, seed }.read(py)
     }
 
     fn labels(&self, field: usize) -> PyResult<Vec<i64>> {
         let label = |row| {
             let label = self.0.stored(row, field, |cell| Ok(bytemuck::pod_read_unaligned(&cell.bytes)));
-            label.map_err(|failure| self.unreadable(row, &failure))
+            label.map_err(|failure| unreadable(&self.0, row, &failure))
         };
         (0..self.0.rows()).map(label).collect()
     }
 
-    fn has_blocks(&self) -> bool {
-        self.0.blocks().is_some()
+    fn has_blocks(&self, is_local: bool) -> bool {
+        self.0.blocks().is_some_and(|blocks| !is_local || blocks.has_local_order())
     }
 
     fn order<'py>(
@@ -215,15 +281,7 @@ impl Source {
     }
 }
 
-/// `pixels` are RGB, of shape `[height, width, 3]`.
 #[pyfunction]
-pub fn transform<'py>(
-    pixels: PyReadonlyArray3<'py, u8>,
-    recipe: &str,
-    seed: u64,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (py, size) = (pixels.py(), (pixels.shape()[0], pixels.shape()[1]));
-    let value = Value::of_pixels(pixels.as_slice()?, size, &transform_of(recipe)?, seed).map_err(raised)?;
-    let Value::Image(_, output) = &value else { unreachable!("pixels are an image") };
-    array(py, Number::named(py, &name_of(output.dtype()))?, &value)
+pub fn is_litter(name: OsString) -> bool {
+    ringfeed::internals::is_litter(&name)
 }

@@ -101,3 +101,14 @@ def test_the_rows_of_a_removed_file_are_not_skipped(workers):
     Path("b.tar").unlink()
     with pytest.raises(OSError, match=r"b\.tar.* has been removed"):
         list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_that_is_read_in_place_is_checked_too(workers):
+    np.ones(8, np.uint16).tofile("tokens.bin")
+    os.utime("tokens.bin", LONG_AGO)
+    dataset = ringfeed.TokenFile("tokens.bin", 2, dtype="u2")
+    assert dataset[0].tolist() == [1, 1]
+    np.zeros(8, np.uint16).tofile("tokens.bin")
+    with pytest.raises(OSError, match="has changed"):
+        next(iter(ringfeed.DataLoader(dataset, 4, num_workers=workers, on_error="skip")))

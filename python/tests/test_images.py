@@ -244,7 +244,6 @@ def test_any_callable_works_among_the_steps(steps):
         (lambda: ours.RandomHorizontalFlip(50), "probability"),
         (lambda: ours.Normalize(0, 0), "not zero"),
         (lambda: [ours.Grayscale(), ours.Normalize(MEAN, STD)], "one mean"),
-        (lambda: [ours.Normalize(MEAN, STD), ours.RandomCrop(8, 2)], "before Normalize"),
         (lambda: ours.Resize, "callable object"),
         (lambda: ours.RandomCrop(200), "121x163 is too small"),
         (lambda: ours.Resize(60000), "exceeds the limit"),

@@ -139,15 +139,6 @@ impl Blocks {
         self.local.is_some()
     }
 
-    /// Blocks of `size` rows, of which `together` can be held at once.
-    #[cfg(feature = "internals")]
-    pub fn even(rows: usize, size: usize, together: usize) -> Self {
-        Self {
-            ends: (1..=rows.div_ceil(size)).map(|count| rows.min(count * size) as u64).collect(),
-            together,
-        }
-    }
-
     /// For a data set of only these rows, which are in rising order.
     pub fn of_rows(&self, rows: &[usize]) -> Self {
         let place = |row: u64| rows.partition_point(|&other| (other as u64) < row) as u64;

@@ -116,7 +116,8 @@ impl<D: Dataset> Gather<D> {
 
     /// Sets `indices` to a batch's.
     pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
-        let Some(blocks) = &self.blocks else {
+        let is_used = |blocks: &&Blocks| mixing == Mixing::Spread || blocks.has_local_order();
+        let Some(blocks) = self.blocks.as_ref().filter(is_used) else {
             return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
         };
         self.order.take_if(|(used, order)| (order.epoch, *used) != (epoch, mixing));

@@ -252,6 +252,8 @@ impl Config {
             Hints::new(self.label_column.clone(), self.ignore_columns.clone().unwrap_or_default());
         hints.category_columns = self.category_columns.clone().unwrap_or_default();
         hints.class_case = self.class_case;
+        // Only settings that a run stored have a version, and there no token type means `u16`.
+        let is_new_token_run = self.window.is_some() && self.version.is_none();
         hints.media = Media {
             transform: self.transform.clone(),
             exif_rotate: self.exif_rotate.filter(|&rotates| rotates),

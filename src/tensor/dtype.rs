@@ -30,6 +30,21 @@ macro_rules! dtypes {
                 }
             }
 
+            /// An element's value.
+            #[cfg(feature = "images")]
+            pub(crate) fn number(self, element: &[u8]) -> f64 {
+                self.text(element).parse().expect("an element's text is a number")
+            }
+
+            /// The bytes of the element that has this value, or the nearest if it is a float.
+            #[cfg(feature = "images")]
+            pub(crate) fn element(self, number: f64) -> Option<Vec<u8>> {
+                let text = number.to_string();
+                match self {
+                    $(Self::$variant => Some(bytemuck::bytes_of(&text.parse::<$type>().ok()?).to_vec()),)*
+                }
+            }
+
             pub(super) fn text(self, element: &[u8]) -> String {
                 match self {
                     $(Self::$variant => bytemuck::pod_read_unaligned::<$type>(element).to_string(),)*

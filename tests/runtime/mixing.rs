@@ -47,6 +47,7 @@ fn order(epoch: u64, mixing: Mixing) -> Vec<u64> {
 }
 
 fn state_of_format_1(epoch: u64, next: usize) -> Value {
+    assert_ne!(order(epoch, Mixing::Local), order(epoch, Mixing::Spread));
     let sampler = json!({"len": ROWS, "batch_size": BATCH, "shuffle": true, "drop_last": false, "seed": SEED, "world_size": 1});
     json!({"version": 1, "sampler": sampler, "epoch": epoch, "next": next, "missing": [], "skipped": []})
 }

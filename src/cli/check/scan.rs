@@ -64,7 +64,7 @@ impl Scan {
             });
         }
         let (options, is_turned) = (self.reader.options(), Encoded::open(&cell.bytes, true)?.is_turned());
-        let image = Encoded::open(&cell.bytes, options.follows_exif)?;
+        let image = Encoded::open(&cell.bytes, field.follows_exif)?;
         let (size, format) = (image.size(), Some(image.format as usize));
         plan(&options.transform.steps, size, 0)?;
         image.decode(0..size.height)?;

@@ -63,7 +63,7 @@ impl Media {
 
     /// `reader` with the transform, which is settled here if none was given.
     pub fn apply(&mut self, reader: &Reader) -> Result<Reader> {
-        let follows_exif = self.exif_rotate == Some(true);
+        let follows_exif = self.exif_rotate.filter(|&rotate| rotate);
         let with = |transform| {
             reader.with(|options| *options = Options { transform, follows_exif, ..options.clone() })
         };

@@ -7,11 +7,11 @@ use std::ops::Range;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::{Border, Filter, Raster, Size, Step};
+use super::{Border, Filter, Raster, Size, Step, Transform};
 
 const BLACK: Border = Border::Constant([0; 3]);
 
-enum Action {
+pub(super) enum Action {
     Crop((isize, isize), Size, Border),
     Resize(Size, Filter),
     Mirror,
@@ -21,8 +21,9 @@ enum Action {
 
 /// What is done to one image.
 pub struct Plan {
-    actions: Vec<Action>,
-    input: Size,
+    pub(super) actions: Vec<Action>,
+    /// Of the image.
+    pub input: Size,
     /// Of the result.
     pub size: Size,
 }
@@ -38,6 +39,12 @@ impl Dice {
     fn up_to(&mut self, last: usize) -> isize {
         ((u128::from(self.0.next_u64()) * (last as u128 + 1)) >> 64) as isize
     }
+}
+
+/// What `transform`, which may be invalid, does to an image of `input` pixels under `seed`.
+pub fn checked_plan(transform: &Transform, input: Size, seed: u64) -> Result<Plan, String> {
+    transform.check()?;
+    plan(&transform.steps, input.checked()?, seed)
 }
 
 /// What `steps` do to an image of `input` pixels under `seed`.
@@ -114,6 +121,7 @@ impl Plan {
         }
     }
 
+    /// The result for an RGB image.
     pub fn apply(&self, raster: Raster) -> Raster {
         self.actions.iter().fold(raster, |raster, action| match *action {
             Action::Crop(corner, size, border) => raster.crop(corner, size, border),
@@ -157,7 +165,6 @@ fn random_part(Size { height, width }: Size, scale: [f64; 2], ratio: [f64; 2], d
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::image::Transform;
 
     #[test]
     fn a_seed_draws_what_stored_runs_drew() {

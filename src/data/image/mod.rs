@@ -5,6 +5,7 @@ mod common;
 mod decode;
 mod decoder;
 mod draw;
+mod follow;
 mod format;
 mod gif;
 mod ifd;
@@ -18,7 +19,7 @@ mod tiff;
 mod transform;
 
 pub use decode::Encoded;
-pub use draw::plan;
+pub use draw::{Plan, checked_plan, plan};
 pub use format::Format;
 pub use output::Output;
 pub use raster::{Raster, Size};

@@ -26,7 +26,9 @@ thread_local! {
 /// In pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
+    /// The number of rows.
     pub height: usize,
+    /// The number of columns.
     pub width: usize,
 }
 
@@ -34,10 +36,12 @@ impl Size {
     /// Phone cameras reach 200 million.
     pub const MAX_PIXELS: usize = 1 << 28;
 
+    /// Of this many rows and columns.
     pub fn new(height: usize, width: usize) -> Self {
         Self { height, width }
     }
 
+    /// Fails if there are no pixels, or too many.
     pub fn checked(self) -> Result<Self, String> {
         match self.height.saturating_mul(self.width) {
             0 => Err(format!("an image of {self} has no pixels")),
@@ -110,6 +114,14 @@ impl Raster {
         Output::RGB.write(self, rgb);
     }
 
+    /// These bytes of every pixel, row by row.
+    pub fn pixel_bytes(&self, bytes: Range<usize>) -> Vec<u8> {
+        match bytes.len() {
+            1 => self.rows().flatten().map(|pixel| pixel[bytes.start]).collect(),
+            _ => self.rows().flatten().flat_map(|pixel| &pixel[bytes.clone()]).copied().collect(),
+        }
+    }
+
     fn row(&self, row: usize) -> &[Pixel] {
         &self.buffer.as_chunks().0[(self.top + row) * self.whole.width + self.left..][..self.size.width]
     }
@@ -153,12 +165,6 @@ impl Raster {
         if size == self.size {
             return self;
         }
-        let algorithm = match filter {
-            Filter::Nearest => ResizeAlg::Nearest,
-            Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
-            Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
-            Filter::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
-        };
         let mut resized = Self::new(size);
         let sides = |size: Size| (size.width as u32, size.height as u32);
         let (width, height) = sides(self.whole);
@@ -169,7 +175,7 @@ impl Raster {
             .expect(FITS);
         let (width, height) = sides(size);
         let mut target = TypedImage::from_buffer(width, height, resized.bytes_mut()).expect(FITS);
-        let options = ResizeOptions::new().resize_alg(algorithm).use_alpha(false);
+        let options = ResizeOptions::new().resize_alg(filter.algorithm()).use_alpha(false);
         RESIZER.with_borrow_mut(|resizer| resizer.resize_typed(&window, &mut target, &options)).expect(FITS);
         resized
     }
@@ -198,9 +204,20 @@ impl Raster {
     }
 }
 
+impl Filter {
+    pub(super) fn algorithm(self) -> ResizeAlg {
+        match self {
+            Self::Nearest => ResizeAlg::Nearest,
+            Self::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
+            Self::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
+            Self::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
+        }
+    }
+}
+
 impl Border {
     /// The row or column that stands at `at`, if one of the image's `len` does.
-    fn place(self, at: isize, len: usize) -> Option<usize> {
+    pub(super) fn place(self, at: isize, len: usize) -> Option<usize> {
         let len = len as isize;
         let fold = |period: isize, gap: isize| {
             let at = at.rem_euclid(period.max(1));

@@ -201,6 +201,11 @@ impl Transform {
         self
     }
 
+    /// Whether a step crops, flips or scales.
+    pub(crate) fn moves_pixels(&self) -> bool {
+        self.steps.iter().any(|step| !matches!(step, Step::Grayscale { .. }))
+    }
+
     pub(crate) fn output(&self) -> Output {
         let channels = self.steps.iter().rev().find_map(|step| match step {
             Step::Grayscale { channels } => Some(*channels),

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::digest::OpenStore;
+use super::field::Options;
 use super::folder::Folder;
+use super::listed::{Labels, Listed};
 use super::paths::Ending;
-use super::reader::{Options, Reader};
+use super::reader::Reader;
+use super::roles::ColumnRole;
 use super::shards::Shards;
-use super::store::{Pace, Store, Watch};
+use super::store::{Cell, Kind, Pace, Store, Watch};
 use super::tensors::Tensors;
 use super::tokens::{Tokens, Windows};
 use crate::data::image::Transform;
@@ -52,10 +55,16 @@ pub struct Source {
     tensors: Vec<usize>,
 }
 
+/// What a builder's paths are.
+enum Input {
+    Files(Origin),
+    Listed(Option<Labels>),
+}
+
 /// Options for a [`Source`].
 #[must_use]
 pub struct SourceBuilder<'a> {
-    origin: Origin,
+    input: Input,
     paths: Vec<PathBuf>,
     split: Option<String>,
     options: Options,
@@ -65,25 +74,35 @@ pub struct SourceBuilder<'a> {
 impl Source {
     /// A folder with a subfolder of images for each class. The fields are `image` and `label` (`i64`).
     pub fn image_folder<'a>(root: impl Into<PathBuf>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Origin::Images, [root])
+        SourceBuilder::new(Input::Files(Origin::Images), [root])
+    }
+
+    /// Image files with a class for each, as a table lists them. The fields are `image` and `label` (`i64`).
+    pub fn images<'a>(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        labels: impl IntoIterator<Item = i64>,
+    ) -> SourceBuilder<'a> {
+        let bytes: Vec<_> = labels.into_iter().flat_map(i64::to_ne_bytes).collect();
+        let values = Cell { shape: vec![bytes.len() / size_of::<i64>()], bytes };
+        listed_images(paths, Some(Labels { kind: Kind::Numbers(DType::I64), values, classes: Vec::new() }))
     }
 
     /// Tar shards in the WebDataset convention. Images are the field `image`, and `.cls` members `label`.
     ///
     /// Here and below, a path may be a file, a folder, or a pattern with braces and wildcards.
     pub fn tar_shards<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Origin::Shards, paths)
+        SourceBuilder::new(Input::Files(Origin::Shards), paths)
     }
 
     /// Parquet files, with columns of numbers, of lists of numbers, or of encoded images.
     #[cfg(feature = "parquet")]
     pub fn parquet<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Origin::Parquet, paths)
+        SourceBuilder::new(Input::Files(Origin::Parquet), paths)
     }
 
     /// Safetensors files, whose tensors count the samples along their first axis.
     pub fn safetensors<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Origin::Safetensors, paths)
+        SourceBuilder::new(Input::Files(Origin::Safetensors), paths)
     }
 
     /// Flat files of tokens of type `dtype`, which may be `None` for files that state their type. The
@@ -94,7 +113,10 @@ impl Source {
         length: usize,
         stride: usize,
     ) -> SourceBuilder<'a> {
-        SourceBuilder::new(Origin::Tokens(Windows { dtype: dtype.into(), length, stride }), paths)
+        SourceBuilder::new(
+            Input::Files(Origin::Tokens(Windows { dtype: dtype.into(), length, stride })),
+            paths,
+        )
     }
 
     /// The names of the classes in the order of their numbers, if the data has them.
@@ -106,7 +128,7 @@ impl Source {
     pub(crate) fn of(reader: Reader) -> Result<Self> {
         let (mut layout, mut tensors) = (Layout::new(), Vec::new());
         for (place, field) in reader.fields().iter().enumerate() {
-            if let Some(dtype) = field.dtype {
+            if let Some(dtype) = field.dtype.filter(|_| !field.is_optional) {
                 layout = layout.field_of(&field.name, dtype, field.shape.as_ref().map_err(Error::invalid)?);
                 tensors.push(place);
             }
@@ -116,12 +138,14 @@ impl Source {
 }
 
 impl<'a> SourceBuilder<'a> {
-    fn new(origin: Origin, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+    fn new(input: Input, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         let paths = paths.into_iter().map(Into::into).collect();
-        Self { origin, paths, split: None, options: Options::default(), watch: Box::new(|_| Ok(())) }
+        let options = Options { roles: Some(Vec::new()), ..Options::default() };
+        Self { input, paths, split: None, options, watch: Box::new(|_| Ok(())) }
     }
 
-    /// Reads only these columns, in this order. Default: all that hold images or numbers.
+    /// Reads only these columns, in this order. Default: all that have images or numbers in every sample.
+    /// A column that cannot be read is an error unless this leaves it out.
     pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.options.columns = Some(names.into_iter().map(Into::into).collect());
         self
@@ -140,9 +164,10 @@ impl<'a> SourceBuilder<'a> {
         self
     }
 
-    /// Turns images upright as their EXIF tag says. Default: as stored, like Pillow and torchvision.
+    /// Turns images upright as their EXIF tag says. Default: as stored, like Pillow and torchvision, but
+    /// upright in Parquet that Hugging Face's `datasets` wrote, as there.
     pub fn exif_rotate(mut self, rotate: bool) -> Self {
-        self.options.follows_exif = rotate;
+        self.options.follows_exif = Some(rotate);
         self
     }
 
@@ -159,6 +184,25 @@ impl<'a> SourceBuilder<'a> {
         self
     }
 
+    /// Cuts or pads one column's arrays to `length` along their first side, whatever `list_length` says.
+    pub fn column_length(mut self, column: &str, length: usize) -> Self {
+        self.options.column_lengths.push((column.to_owned(), length));
+        self
+    }
+
+    /// What a column's lists are padded with. Default: 0.
+    pub fn pad_value(mut self, column: &str, value: f64) -> Self {
+        self.options.pad_values.push((column.to_owned(), value));
+        self
+    }
+
+    /// States what the transform does to a column. Default: a palette, grey or 16-bit image beside a photo
+    /// is a mask, and a column that looks like boxes is refused under a step that moves pixels.
+    pub fn role(mut self, column: &str, role: ColumnRole) -> Self {
+        self.options.roles.get_or_insert_default().push((column.to_owned(), role));
+        self
+    }
+
     /// Tells `watch` the number of samples found so far, ten times a second. Its error ends the search.
     pub fn on_progress(mut self, watch: impl FnMut(usize) -> Result<(), BoxError> + 'a) -> Self {
         self.watch = Box::new(watch);
@@ -169,22 +213,39 @@ impl<'a> SourceBuilder<'a> {
     pub fn open(self) -> Result<Source> {
         let is_chosen = self.options.columns.is_some();
         let reader = open_reader(self)?;
-        if let Some(field) = reader.fields().iter().find(|field| is_chosen && field.dtype.is_none()) {
-            return Err(Error::invalid(format_args!(
-                "column `{}` holds neither images nor numbers",
-                field.name
-            )));
+        for field in reader.fields().iter().filter(|_| is_chosen) {
+            let problem = match field.dtype {
+                None => "holds neither images nor arrays of numbers",
+                Some(_) if field.is_optional => "is only in some samples",
+                Some(_) => continue,
+            };
+            return Err(Error::invalid(format_args!("column `{}` {problem}", field.name)));
         }
         reader.store().doubts().iter().for_each(|doubt| warn(doubt));
         Source::of(reader)
     }
 }
 
+/// Like [`Source::images`], with labels of any type and shape, or with none.
+pub fn listed_images<'a>(
+    paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+    labels: Option<Labels>,
+) -> SourceBuilder<'a> {
+    SourceBuilder::new(Input::Listed(labels), paths)
+}
+
 /// Like [`SourceBuilder::open`], for callers that also read text and tensors of changing shape.
 pub fn open_reader(builder: SourceBuilder<'_>) -> Result<Reader> {
-    let SourceBuilder { origin, paths, split, options, mut watch } = builder;
+    let SourceBuilder { input, paths, split, options, mut watch } = builder;
     options.transform.check().map_err(Error::invalid)?;
-    Reader::new(origin.open(&paths, split.as_deref(), options.columns.as_deref(), &mut *watch)?, options)
+    let store = match input {
+        Input::Files(origin) => {
+            origin.open(&paths, split.as_deref(), options.columns.as_deref(), &mut *watch)?
+        }
+        Input::Listed(_) if split.is_some() => return Err(Error::invalid("a list of images has no splits")),
+        Input::Listed(labels) => Arc::new(OpenStore::new(Box::new(Listed::open(&paths, labels)?), &[])?),
+    };
+    Reader::new(store, options)
 }
 
 impl Origin {

@@ -11,13 +11,14 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::paths::unless_missing;
 use super::store::Store;
 use crate::error::{Error, Result};
 
 /// The bytes that are read at one place in a file.
 const PIECE: u64 = 8 << 10;
 /// The pieces that a store's files share between them.
-pub(super) const PIECES: usize = 256;
+const PIECES: usize = 256;
 /// However many files there are, each gives its start, its middle and its end.
 const PIECES_PER_FILE: usize = 3;
 
@@ -60,14 +61,29 @@ impl Deref for OpenStore {
 }
 
 /// Adds each file's path from the deepest folder that holds them all.
-fn hash_names(files: &[PathBuf], hasher: &mut Xxh3) {
-    let Some(first) = files.first() else { return };
-    let holds_all = |folder: &&Path| files.iter().all(|file| file.starts_with(folder));
+pub(super) fn hash_names(files: &[impl AsRef<Path>], hasher: &mut Xxh3) {
+    let files = files.iter().map(AsRef::as_ref);
+    let Some(first) = files.clone().next() else { return };
+    let holds_all = |folder: &&Path| files.clone().all(|file| file.starts_with(folder));
     let folder = first.ancestors().skip(1).find(holds_all).unwrap_or(Path::new(""));
     for file in files {
         hasher.update(file.strip_prefix(folder).unwrap_or(file).as_os_str().as_bytes());
         hasher.update(b"\0");
     }
+}
+
+/// Adds pieces of some of many image files, since asking for every one's size would take longer than their listing.
+pub(super) fn hash_some_files(
+    count: usize,
+    path: impl Fn(usize) -> PathBuf,
+    hasher: &mut Xxh3,
+) -> Result<()> {
+    let some = count.min(PIECES);
+    for number in 0..some {
+        // A missing image fails when it is read.
+        unless_missing(hash_pieces(&path(number * (count - 1) / (some - 1).max(1)), some, hasher))?;
+    }
+    Ok(())
 }
 
 /// Adds the length of a file that is one of `files`, and its share of the pieces, evenly spread.

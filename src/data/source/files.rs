@@ -1,8 +1,10 @@
 //! The files that a store has indexed, which are read only while they are as they were then.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -18,9 +20,14 @@ use crate::error::{Error, ReadError, Result};
 /// Further files are opened for each read, since there may be more of them than descriptors.
 const OPEN_FILES: usize = 64;
 
+thread_local! {
+    /// During [`Files::check_after`], the address of the `Files` and those of its files that were read.
+    static UNCHECKED: RefCell<(usize, Vec<usize>)> = const { RefCell::new((0, Vec::new())) };
+}
+
 /// What the file system says about a file that changes when the file is written to or replaced.
 #[derive(Clone, Copy)]
-pub(super) struct Stamp {
+pub struct Stamp {
     pub len: u64,
     /// The time of the last write, in seconds and nanoseconds. Programs can set it.
     modified: (i64, i64),
@@ -110,7 +117,7 @@ impl Indexed {
 
 /// Files that each hold a run of rows.
 #[derive(Default)]
-pub(super) struct Files {
+pub struct Files {
     indexed: Vec<Indexed>,
     open: Vec<OnceLock<File>>,
     /// The row after each file's last.
@@ -170,7 +177,25 @@ impl Files {
     }
 
     pub fn read(&self, file: usize, start: u64, len: u64, cell: &mut Cell) -> Result<(), ReadError> {
-        self.with_file(file, |open| cell.fill(open, start, len))
+        let is_put_off = |(owner, files): &mut (usize, Vec<usize>)| {
+            let is_put_off = *owner == std::ptr::from_ref(self).addr();
+            files.extend((is_put_off && !files.contains(&file)).then_some(file));
+            is_put_off
+        };
+        match self.open.get(file).and_then(OnceLock::get) {
+            Some(open) if UNCHECKED.with_borrow_mut(is_put_off) => cell.fill(open, start, len),
+            _ => self.with_file(file, |open| cell.fill(open, start, len)),
+        }
+    }
+
+    /// Checks each file that `reads` has read once at its end, since a check takes as long as a small read.
+    pub fn check_after<T>(&self, reads: impl FnOnce() -> T) -> Result<T, ReadError> {
+        let outer = UNCHECKED.replace((std::ptr::from_ref(self).addr(), Vec::new()));
+        let outcome = std::panic::catch_unwind(AssertUnwindSafe(reads));
+        let (_, files) = UNCHECKED.replace(outer);
+        let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        files.into_iter().try_for_each(|file| self.with_file(file, |_| Ok(())))?;
+        Ok(outcome)
     }
 
     /// Lets `read` read a file through a descriptor that is not kept.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::digest::{PIECES, hash_pieces};
+use super::digest::hash_some_files;
 use super::names::Names;
 use super::paths::{broken_link, is_litter, look_up, unless_missing};
 use super::splits::Split;
@@ -32,23 +32,38 @@ pub(super) struct Folder {
     names: Names,
     /// Each sample's shelf and name, in torchvision's order.
     samples: Vec<[u32; 2]>,
+    /// The same for each [`Choice::Spare`], during the listing.
+    spares: Vec<[u32; 2]>,
     columns: Vec<Column>,
     /// How many files are no samples, and the first of them.
     strays: Option<(usize, PathBuf)>,
 }
 
-/// Whether a file is meant as an image. Only one whose extension does not say so is opened.
-fn is_image(path: &Path) -> Result<bool> {
+/// Whether a file is a sample.
+#[derive(PartialEq)]
+enum Choice {
+    Sample,
+    /// An image that torchvision would not take, such as a GIF. It is a sample if there are no others.
+    Spare,
+    NoImage,
+}
+
+/// Only a file whose extension does not say what it is gets opened.
+fn choose(path: &Path) -> Result<Choice> {
     if path.extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())) {
-        return Ok(true);
+        return Ok(Choice::Sample);
     }
     if !look_up(path)?.is_some_and(|found| found.is_file()) {
-        return Ok(false);
+        return Ok(Choice::NoImage);
     }
     let mut start = [0; Format::SIGNATURE];
     let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
-    let is_read = unless_missing(read.map_err(|cause| Error::reading(path, cause)))?.is_some();
-    Ok(is_read && Format::of(&start).is_some())
+    let read = unless_missing(read.map_err(|cause| Error::reading(path, cause)))?;
+    Ok(match read.and_then(|()| Format::of(&start)) {
+        Some(Format::Jpeg | Format::Png | Format::WebP | Format::Bmp) => Choice::Sample,
+        Some(_) => Choice::Spare,
+        None => Choice::NoImage,
+    })
 }
 
 impl Folder {
@@ -61,6 +76,7 @@ impl Folder {
             shelves: Vec::new(),
             names: Names::default(),
             samples: Vec::new(),
+            spares: Vec::new(),
             columns: vec![Column::new("image", Kind::Image)],
             strays: None,
         };
@@ -83,7 +99,13 @@ impl Folder {
             pace.found(folder.samples.len())?;
         }
         if folder.samples.is_empty() {
-            return Err(Error::in_file(&root, "there are no JPEG, PNG, WebP or BMP images here"));
+            folder.samples = std::mem::take(&mut folder.spares);
+        }
+        for spare in std::mem::take(&mut folder.spares) {
+            folder.pass_over(&folder.path(spare));
+        }
+        if folder.samples.is_empty() {
+            return Err(Error::in_file(&root, format_args!("there are no {} images here", Format::NAMES)));
         }
         classes.sort();
         folder.label(&classes);
@@ -98,7 +120,9 @@ impl Folder {
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
-        let (Some(parent), Some(name), true) = (path.parent(), path.file_name(), is_image(path)?) else {
+        let choice = choose(path)?;
+        let (Some(parent), Some(name), false) = (path.parent(), path.file_name(), choice == Choice::NoImage)
+        else {
             self.pass_over(path);
             return Ok(());
         };
@@ -106,7 +130,8 @@ impl Folder {
         if self.shelves.last().is_none_or(|shelf| shelf.path != parent) {
             self.shelves.push(Shelf { path: parent.to_owned(), class: 0 });
         }
-        self.samples.push([self.shelves.len() as u32 - 1, self.names.len() as u32]);
+        let list = if choice == Choice::Sample { &mut self.samples } else { &mut self.spares };
+        list.push([self.shelves.len() as u32 - 1, self.names.len() as u32]);
         self.names.push(name.as_bytes());
         Ok(())
     }
@@ -166,12 +191,15 @@ impl Store for Folder {
             cell.set(&(self.shelves[sample[0] as usize].class as i64).to_ne_bytes());
             return Ok(());
         }
-        let file = File::open(self.path(sample))?;
-        cell.fill(&file, 0, file.metadata()?.len())
+        cell.fill_whole(&self.path(sample))
     }
 
     fn describe(&self, row: usize) -> String {
         self.path(self.samples[row]).display().to_string()
+    }
+
+    fn file(&self, row: usize) -> Option<PathBuf> {
+        Some(self.path(self.samples[row]))
     }
 
     /// Only the names, so that a run can go on once a damaged file has been replaced.
@@ -183,15 +211,8 @@ impl Store for Folder {
         Ok(())
     }
 
-    /// Of a large folder only some images, since asking for every file's size would take longer than the listing.
     fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
-        let images = self.samples.len().min(PIECES);
-        for number in 0..images {
-            let path = self.path(self.samples[number * (self.samples.len() - 1) / (images - 1).max(1)]);
-            // A missing image fails when it is read.
-            unless_missing(hash_pieces(&path, images, hasher))?;
-        }
-        Ok(())
+        hash_some_files(self.rows(), |row| self.path(self.samples[row]), hasher)
     }
 
     fn doubts(&self) -> Vec<String> {
@@ -206,7 +227,7 @@ impl Store for Folder {
             format!("{} holds no images, but counts as a class", self.root.join(class).display())
         });
         let strays = self.strays.iter().map(|(count, first)| {
-            let why = "they are outside the classes' folders, or not JPEG, PNG, WebP or BMP";
+            let why = "they are outside the classes' folders, or of a format that torchvision does not list";
             format!("{count} image(s) such as {} are left out: {why}", first.display())
         });
         let are_splits =

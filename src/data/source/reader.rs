@@ -6,129 +6,23 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::damage::catch_damage;
 use super::digest::OpenStore;
+use super::field::{Field, Options};
+use super::masks::Mask;
+use super::nested::Nested;
+use super::roles::ColumnRole;
 use super::shards::column_name;
 use super::store::{Cell, Column, Kind};
+use super::value::Value;
 use crate::data::Blocks;
-use crate::data::image::{Encoded, Output, Raster, Size, Transform, plan};
+use crate::data::image::{Encoded, Plan, Raster, Size, plan};
 use crate::error::{Error, ReadError, Result};
 use crate::process::{Stage, during};
-use crate::tensor::DType;
 
-/// How many rows are tried in search of one that shows a column's shape.
-const PROBES: usize = 1000;
-const MAX_LIST: usize = 1 << 24;
 /// A larger buffer is freed after use.
 const KEPT_BYTES: usize = 64 << 20;
 
 thread_local! {
     static CELL: RefCell<Cell> = RefCell::default();
-}
-
-/// How cells are read.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    /// By default, all that can be read.
-    pub columns: Option<Vec<String>>,
-    /// For every image.
-    pub transform: Transform,
-    /// Whether images are turned as their orientation tag says.
-    pub follows_exif: bool,
-    /// In bytes.
-    pub cache: usize,
-    /// The length that lists of numbers are cut to, or padded to with zeros.
-    pub list_length: Option<usize>,
-}
-
-/// A column that is read.
-#[derive(Clone)]
-pub struct Field {
-    /// The name that it was asked for by.
-    pub name: String,
-    /// What is stored.
-    pub kind: Kind,
-    /// That of its tensors, unless it holds text or bytes.
-    pub dtype: Option<DType>,
-    /// The shape of the first tensor that can be read, or why none can.
-    pub shape: Result<Vec<usize>, String>,
-    column: usize,
-}
-
-impl Field {
-    /// Fails unless `found` is this field's shape.
-    pub(crate) fn expect(&self, found: &[usize]) -> Result<(), String> {
-        let (name, expected) = (&self.name, self.shape.as_ref()?);
-        let remedy = match self.kind {
-            _ if found == expected => return Ok(()),
-            Kind::Image => "resize or crop the images to one size",
-            _ => "a batch needs one shape",
-        };
-        Err(format!("its `{name}` has the shape {found:?} and the first has {expected:?}; {remedy}"))
-    }
-}
-
-/// A cell that has been read.
-pub enum Value<'a> {
-    /// After its transform.
-    Image(Raster, Output),
-    /// As it is stored.
-    Cell(&'a Cell),
-}
-
-impl Value<'_> {
-    /// That of its tensor.
-    pub fn shape(&self) -> Vec<usize> {
-        match self {
-            Self::Image(raster, output) => output.shape(raster.size()).into(),
-            Self::Cell(cell) => cell.shape.clone(),
-        }
-    }
-
-    /// `place` must have the tensor's size and alignment.
-    pub fn write(&self, place: &mut [u8]) {
-        match self {
-            Self::Image(raster, output) => output.write(raster, place),
-            Self::Cell(cell) => place.copy_from_slice(&cell.bytes),
-        }
-    }
-
-    /// Its elements, which are of `dtype`.
-    pub(crate) fn to_bytes(&self, dtype: DType) -> Vec<u8> {
-        let len = self.shape().iter().product::<usize>() * dtype.size();
-        let mut aligned = vec![0u64; len.div_ceil(size_of::<u64>())];
-        let bytes = &mut bytemuck::cast_slice_mut(&mut aligned)[..len];
-        self.write(bytes);
-        bytes.to_vec()
-    }
-
-    /// An image file's contents, after `transform`.
-    pub(crate) fn of_file(
-        bytes: &[u8],
-        transform: &Transform,
-        follows_exif: bool,
-        seed: u64,
-    ) -> Result<Self, ReadError> {
-        let decode = || {
-            let encoded = Encoded::open(bytes, follows_exif)?;
-            let plan = plan(&transform.steps, encoded.size(), seed)?;
-            Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
-        };
-        catch_damage(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
-    }
-
-    /// An RGB image in memory, after `transform`.
-    pub fn of_pixels(
-        pixels: &[u8],
-        (height, width): (usize, usize),
-        transform: &Transform,
-        seed: u64,
-    ) -> Result<Self> {
-        let size = transform.check().and_then(|()| Size::new(height, width).checked());
-        let plan = size.and_then(|size| plan(&transform.steps, size, seed)).map_err(Error::invalid)?;
-        Ok(Self::Image(
-            plan.apply(Raster::from_rgb(Size::new(height, width), pixels, plan.rows())),
-            transform.output(),
-        ))
-    }
 }
 
 /// Reads a store. Its failures are worded to follow a row's description. Clones share everything.
@@ -160,63 +54,18 @@ impl Reader {
     /// Reads a row or so, to learn the shapes.
     pub fn new(store: Arc<OpenStore>, options: Options) -> Result<Self> {
         options.transform.check().map_err(Error::invalid)?;
-        if options.list_length.is_some_and(|length| !(1..=MAX_LIST).contains(&length)) {
-            return Err(Error::invalid(format_args!("the length of lists must be 1 to {MAX_LIST}")));
-        }
-        let columns = store.columns();
-        let chosen: Vec<_> = match &options.columns {
-            Some(names) => {
-                let find =
-                    |name: &String| Ok((name.clone(), find_column(columns, name).map_err(Error::invalid)?));
-                names.iter().map(find).collect::<Result<_>>()?
-            }
-            None => (columns.iter().enumerate())
-                .filter(|(_, column)| !matches!(column.kind, Kind::Unreadable(_)))
-                .map(|(place, column)| (column.name.clone(), place))
-                .collect(),
-        };
-        let images = chosen.iter().filter(|(_, column)| columns[*column].kind == Kind::Image).count();
-        let cache = (images > 0 && options.cache > 0)
-            .then(|| Cache::create(store.rows() * chosen.len(), options.cache));
         let mut reader = Self { store, options: Arc::new(options), fields: Arc::new([]), cache: None };
-        reader.fields =
-            chosen.into_iter().map(|(name, column)| reader.field(name, column)).collect::<Result<_>>()?;
-        reader.cache = cache.transpose()?.map(Arc::new);
-        Ok(reader)
-    }
-
-    fn field(&self, name: String, column: usize) -> Result<Field> {
-        let (kind, output) = (self.store.columns()[column].kind.clone(), self.options.transform.output());
-        let dtype = match &kind {
-            Kind::Image => Some(output.dtype()),
-            Kind::Numbers(dtype) => Some(*dtype),
-            Kind::Flags => Some(DType::U8),
-            Kind::Text | Kind::Bytes | Kind::Nested => None,
-            Kind::Unreadable(what) => {
-                return Err(Error::invalid(format_args!("column `{name}` cannot be read: it is {what}")));
-            }
-        };
-        let probe = |row| match self.options.transform.fixed_size() {
-            _ if dtype.is_none() => Ok(Vec::new()),
-            Some(size) if kind == Kind::Image => Ok(output.shape(size).into()),
-            _ => self.with_cell(row, column, |cell| match kind {
-                Kind::Image => {
-                    let size = Encoded::open(&cell.bytes, self.options.follows_exif)?.size();
-                    Ok(output.shape(plan(&self.options.transform.steps, size, 0)?.size).into())
-                }
-                _ => Ok(cell.shape.clone()),
-            }),
-        };
-        let mut first_problem = None;
-        for row in 0..self.rows().min(PROBES) {
-            let problem = match probe(row) {
-                Ok(shape) => return Ok(Field { name, kind, dtype, shape: Ok(shape), column }),
-                Err(failure) => failure.damage().map_err(|failure| failure.about(self.describe(row)))?,
-            };
-            first_problem.get_or_insert(problem);
+        reader.fields = reader.choose_fields()?.into();
+        reader.fields = (0..reader.fields.len()).map(|place| reader.probed(place)).collect::<Result<_>>()?;
+        let objection = reader.fields.iter().find_map(|field| field.objection.as_ref());
+        if let Some(objection) = objection.filter(|_| reader.options.transform.moves_pixels()) {
+            return Err(Error::invalid(objection));
         }
-        let shape = Err(format!("{}: {}", self.describe(0), first_problem.unwrap_or_default()));
-        Ok(Field { name, kind, dtype, shape, column })
+        if reader.options.cache > 0 && reader.fields.iter().any(|field| field.role == ColumnRole::Image) {
+            let cache = Cache::create(reader.rows() * reader.fields.len(), reader.options.cache)?;
+            reader.cache = Some(Arc::new(cache));
+        }
+        Ok(reader)
     }
 
     /// The same store, read in another way.
@@ -236,7 +85,8 @@ impl Reader {
         &self.fields
     }
 
-    pub(crate) fn options(&self) -> &Options {
+    /// How the cells are read.
+    pub fn options(&self) -> &Options {
         &self.options
     }
 
@@ -268,26 +118,17 @@ impl Reader {
     }
 
     /// A decoder's panic on a strange file is that file's failure.
-    fn with_cell<T>(
+    pub(super) fn with_cell<T>(
         &self,
         row: usize,
         column: usize,
-        then: impl FnOnce(&Cell) -> Result<T, ReadError>,
+        then: impl FnOnce(&mut Cell) -> Result<T, ReadError>,
     ) -> Result<T, ReadError> {
         let mut cell = CELL.take();
         cell.shape.clear();
         let outcome = catch_damage(|| {
             self.store.read(row, column, &mut cell)?;
-            if let (Some(length), &[_]) = (self.options.list_length, &cell.shape[..]) {
-                let size = if let Kind::Numbers(dtype) = self.store.columns()[column].kind {
-                    dtype.size()
-                } else {
-                    1
-                };
-                cell.bytes.resize(length * size, 0);
-                cell.shape[0] = length;
-            }
-            then(&cell)
+            then(&mut cell)
         });
         if cell.bytes.capacity() <= KEPT_BYTES {
             CELL.set(cell);
@@ -302,22 +143,98 @@ impl Reader {
         field: usize,
         then: impl FnOnce(&Cell) -> Result<T, ReadError>,
     ) -> Result<T, ReadError> {
-        self.with_cell(row, self.fields[field].column, then)
+        let field = &self.fields[field];
+        self.with_cell(row, field.column, |cell| {
+            field.padding.iter().try_for_each(|padding| padding.apply(cell))?;
+            then(cell)
+        })
     }
 
-    /// Shows `then` a field's value. A sample's images share one `seed`, and so their random choices.
+    /// Whether a row has a value for a field. Only one that is optional may have none.
+    pub fn has(&self, row: usize, field: usize) -> Result<bool, ReadError> {
+        let field = &self.fields[field];
+        if !field.is_optional {
+            return Ok(true);
+        }
+        let has = catch_damage(|| self.store.has(row, field.column));
+        has.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+    }
+
+    /// Shows `then` a field's value. A sample's fields share one `seed`, and so their random choices.
     pub fn value<T>(
         &self,
         row: usize,
-        field: usize,
+        place: usize,
         seed: u64,
         then: impl FnOnce(Value<'_>) -> T,
     ) -> Result<T, ReadError> {
-        match self.fields[field].kind {
-            Kind::Image => {
-                Ok(then(Value::Image(self.image(row, field, seed)?, self.options.transform.output())))
+        let field = &self.fields[place];
+        match field.role {
+            ColumnRole::Image if field.kind == Kind::Image => {
+                Ok(then(Value::Image(self.image(row, place, seed)?, self.options.transform.output())))
             }
-            _ => self.stored(row, field, |cell| Ok(then(Value::Cell(cell)))),
+            ColumnRole::Mask | ColumnRole::Boxes(_) => {
+                let canvas = self.canvas(row)?;
+                let followed =
+                    self.with_cell(row, field.column, |cell| self.follow(field, cell, canvas, seed));
+                let named = |problem: &str| format!("`{}`: {problem}", field.name);
+                let mut cell = followed.map_err(|failure| failure.reworded(named))?;
+                field.padding.iter().try_for_each(|padding| padding.apply(&mut cell))?;
+                Ok(then(Value::Cell(&cell)))
+            }
+            _ => self.stored(row, place, |cell| Ok(then(Value::Cell(cell)))),
+        }
+    }
+
+    /// The size of the image that a row's masks and boxes belong to, before the transform.
+    pub(super) fn canvas(&self, row: usize) -> Result<Option<Size>, ReadError> {
+        for role in [ColumnRole::Image, ColumnRole::Mask] {
+            for (place, field) in self.fields.iter().enumerate() {
+                if field.kind == Kind::Image && field.role == role && self.has(row, place)? {
+                    let size = |cell: &Cell| Ok(Encoded::open(&cell.bytes, field.follows_exif)?.size());
+                    return self.stored(row, place, size).map(Some);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// A mask or boxes after the transform's geometry.
+    fn follow(
+        &self,
+        field: &Field,
+        cell: &mut Cell,
+        canvas: Option<Size>,
+        seed: u64,
+    ) -> Result<Cell, ReadError> {
+        let transform = &self.options.transform;
+        let plan_for = |size| plan(&transform.steps, size, seed);
+        let boxes_plan = || -> Result<Plan, String> { plan_for(canvas.ok_or("it has no image beside it")?) };
+        let mask = match (field.role, &field.kind, field.dtype) {
+            (ColumnRole::Boxes(format), &Kind::Numbers(dtype), _) => {
+                return Ok(format.follow_array(cell, dtype, &boxes_plan()?)?);
+            }
+            (ColumnRole::Boxes(format), ..) => {
+                let (mut value, mut moved) = (Nested::of(cell), Cell::default());
+                format.follow_nested(&mut value, true, &boxes_plan()?)?;
+                value.store(&mut moved);
+                return Ok(moved);
+            }
+            (_, Kind::Image, Some(dtype)) => {
+                let image = Encoded::open(&cell.bytes, field.follows_exif)?;
+                Mask::decode(image, (dtype, field.channels), transform.is_channels_last)?
+            }
+            (.., dtype) => Mask::of_array(std::mem::take(cell), dtype.expect("a mask has a type"), canvas)?,
+        };
+        let plan = plan_for(canvas.unwrap_or(mask.size()))?;
+        Ok(during(Stage::Transform, || mask.follow(&plan))?)
+    }
+
+    /// Runs a batch's `reads`. What they give counts only if this succeeds: a file may have changed.
+    pub fn batch<T>(&self, reads: impl FnOnce() -> T) -> Result<T, ReadError> {
+        match self.store.files() {
+            Some(files) => files.check_after(reads),
+            None => Ok(reads()),
         }
     }
 
@@ -336,13 +253,14 @@ impl Reader {
     /// The cache holds an image as it is before the first random step.
     fn image(&self, row: usize, field: usize, seed: u64) -> Result<Raster, ReadError> {
         let (steps, entry) = (&self.options.transform.steps, field * self.rows() + row);
+        let follows_exif = self.fields[field].follows_exif;
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
             let plan = plan(random, cached.size, seed)?;
             return Ok(during(Stage::Transform, || plan.apply(cached.load(plan.rows()))));
         }
         self.stored(row, field, |cell| {
-            let encoded = Encoded::open(&cell.bytes, self.options.follows_exif)?;
+            let encoded = Encoded::open(&cell.bytes, follows_exif)?;
             let first = plan(fixed, encoded.size(), seed)?;
             let second = plan(random, first.size, seed)?;
             let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
@@ -356,7 +274,7 @@ impl Reader {
                     raster
                 }
                 // Damage below the crop must not make the result depend on the room in the cache.
-                Err(_) => first.apply(Encoded::open(&cell.bytes, self.options.follows_exif)?.decode(needed)?),
+                Err(_) => first.apply(Encoded::open(&cell.bytes, follows_exif)?.decode(needed)?),
             };
             Ok(second.apply(raster))
         })

@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::files::Files;
 use crate::data::Blocks;
 use crate::error::{BoxError, Error, ReadError, Result};
 use crate::tensor::DType;
@@ -78,6 +80,12 @@ impl Cell {
         self.bytes = wide.into_flattened();
     }
 
+    /// Reads a whole file.
+    pub(super) fn fill_whole(&mut self, path: &Path) -> Result<(), ReadError> {
+        let file = File::open(path)?;
+        self.fill(&file, 0, file.metadata()?.len())
+    }
+
     /// Reads `len` bytes of `file`, from `start` on.
     pub(super) fn fill(&mut self, file: &File, start: u64, len: u64) -> Result<(), ReadError> {
         if len > MAX_CELL {
@@ -110,6 +118,16 @@ pub trait Store: Send + Sync {
 
     /// Where a person finds the row.
     fn describe(&self, row: usize) -> String;
+
+    /// Its files, if the check that they are unchanged may wait until a batch of small reads is over.
+    fn files(&self) -> Option<&Files> {
+        None
+    }
+
+    /// The row's image file, if it has one of its own.
+    fn file(&self, _row: usize) -> Option<PathBuf> {
+        None
+    }
 
     /// Adds what tells this data from other data, wherever it is moved to. Checkpoints store the
     /// result, so what is hashed must never change.

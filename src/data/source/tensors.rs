@@ -173,6 +173,10 @@ impl Store for Tensors {
         Ok(())
     }
 
+    fn files(&self) -> Option<&Files> {
+        Some(&self.files)
+    }
+
     fn describe(&self, row: usize) -> String {
         self.files.describe("row", row)
     }

@@ -85,6 +85,10 @@ impl Store for Tokens {
         Ok(())
     }
 
+    fn files(&self) -> Option<&Files> {
+        Some(&self.files)
+    }
+
     fn describe(&self, row: usize) -> String {
         self.files.describe("window", row)
     }

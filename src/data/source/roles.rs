@@ -1,0 +1,205 @@
+//! What a transform does to each column: the role that was stated, or the one that the data shows.
+
+use std::str::FromStr;
+
+use super::boxes::{BoxFormat, is_corner};
+use super::nested::Nested;
+use super::reader::Reader;
+use super::store::Kind;
+use crate::data::image::{Encoded, Format, Size};
+use crate::error::{Error, ReadError, Result};
+use crate::tensor::DType;
+
+/// The rows that are looked at from the start, and as many from all over the data.
+const SAMPLED: usize = 4;
+const MASK_WORDS: &[&str] = &[
+    "annotation",
+    "annotations",
+    "depth",
+    "disparity",
+    "label",
+    "labels",
+    "mask",
+    "masks",
+    "seg",
+    "segmentation",
+    "trimap",
+];
+const BOX_WORDS: &[&str] = &["bbox", "bboxes", "bndbox", "box", "boxes"];
+const POINT_WORDS: &[&str] = &["keypoints", "landmarks"];
+
+/// What a [`Transform`](crate::Transform) does to a column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ColumnRole {
+    /// It becomes RGB and goes through every step.
+    Image,
+    /// It keeps its values and its channels, and follows the crops, flips and scaling by nearest neighbour.
+    /// It is an image file or an array.
+    Mask,
+    /// Its boxes follow the crops, flips and scaling.
+    Boxes(BoxFormat),
+    /// It stays as it is stored.
+    Plain,
+}
+
+/// What Python calls each role.
+const NAMES: [(&str, ColumnRole); 7] = [
+    ("image", ColumnRole::Image),
+    ("mask", ColumnRole::Mask),
+    ("boxes", ColumnRole::Boxes(BoxFormat::Xyxy)),
+    ("boxes:xywh", ColumnRole::Boxes(BoxFormat::Xywh)),
+    ("boxes:cxcywh", ColumnRole::Boxes(BoxFormat::Cxcywh)),
+    ("boxes:yolo", ColumnRole::Boxes(BoxFormat::Yolo)),
+    ("plain", ColumnRole::Plain),
+];
+
+impl std::fmt::Display for ColumnRole {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(NAMES.iter().find(|(_, role)| role == self).expect("every role has a name").0)
+    }
+}
+
+impl FromStr for ColumnRole {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let plain = name.to_lowercase();
+        let found = NAMES.iter().find(|(known, _)| *known == plain.trim_end_matches(":xyxy"));
+        found.map(|(_, role)| *role).ok_or_else(|| {
+            let roles = NAMES.map(|(known, _)| known).join(", ");
+            Error::invalid(format_args!("`{name}` is no role; the roles are {roles}"))
+        })
+    }
+}
+
+/// The kinds of image, from the least to the most like a photo.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Tone {
+    #[default]
+    Palette,
+    Grey,
+    GreyJpeg,
+    Colour,
+}
+
+/// What some of a column's images are like.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Look {
+    tone: Option<Tone>,
+    /// The widest type of their values, if they have one channel.
+    values: Option<DType>,
+}
+
+impl Look {
+    /// The type and the number of channels that a mask of this look is read with.
+    pub fn as_mask(self) -> (DType, usize) {
+        match self.tone {
+            Some(Tone::Colour) => (DType::U8, 3),
+            _ => (self.values.unwrap_or(DType::U8), 1),
+        }
+    }
+}
+
+fn has_word(name: &str, words: &[&str]) -> bool {
+    let mut parts = name.split(|letter: char| !letter.is_ascii_alphabetic());
+    parts.any(|part| words.iter().any(|word| part.eq_ignore_ascii_case(word)))
+}
+
+pub(super) fn names_boxes(name: &str) -> bool {
+    has_word(name, BOX_WORDS)
+}
+
+fn holds_boxes(value: &Nested) -> bool {
+    match value {
+        Nested::List(items) => items.iter().any(holds_boxes),
+        Nested::Struct(fields) => fields.iter().any(|(name, field)| {
+            let is_list = matches!(field, Nested::List(_));
+            (is_list && names_boxes(name)) || is_corner(name) || holds_boxes(field)
+        }),
+        _ => false,
+    }
+}
+
+impl Reader {
+    /// What `look` makes of those of the sampled rows that are sound.
+    fn sample<T>(&self, look: impl Fn(usize) -> Result<T, ReadError>) -> Result<Vec<T>> {
+        let spread = (1..=SAMPLED).map(|part| (self.rows() - 1) * part / SAMPLED);
+        let mut found = Vec::new();
+        for row in (0..SAMPLED.min(self.rows())).chain(spread.filter(|&row| row >= SAMPLED)) {
+            match look(row).map_err(ReadError::damage) {
+                Ok(seen) => found.push(seen),
+                Err(Ok(_)) => {}
+                Err(Err(failure)) => return Err(failure.about(self.describe(row))),
+            }
+        }
+        Ok(found)
+    }
+
+    pub(super) fn look(&self, column: usize) -> Result<Look> {
+        let looks = self.sample(|row| {
+            self.with_cell(row, column, |cell| {
+                let image = Encoded::open(&cell.bytes, false)?;
+                let tone = match image.value_type() {
+                    None => Tone::Colour,
+                    Some(_) if image.format == Format::Jpeg => Tone::GreyJpeg,
+                    Some(_) if image.is_palette() => Tone::Palette,
+                    Some(_) => Tone::Grey,
+                };
+                Ok((tone, image.value_type()))
+            })
+        })?;
+        Ok(Look {
+            tone: looks.iter().map(|look| look.0).max(),
+            values: looks.iter().filter_map(|look| look.1).max_by_key(|dtype| dtype.size()),
+        })
+    }
+
+    /// The store's columns of images that are masks: those beside a photo, and those whose names say so.
+    pub(super) fn masks(&self) -> Result<Vec<usize>> {
+        let columns = self.store().columns();
+        let images = (0..columns.len()).filter(|&column| columns[column].kind == Kind::Image);
+        let (mut masks, others): (Vec<_>, Vec<_>) =
+            images.partition(|&column| has_word(&columns[column].name, MASK_WORDS));
+        match others.len() {
+            0 => return Ok(Vec::new()),
+            1 => return Ok(masks),
+            _ => {}
+        }
+        let tones = others.iter().map(|&column| Ok(self.look(column)?.tone)).collect::<Result<Vec<_>>>()?;
+        let photo = tones.iter().max().copied().flatten();
+        let plainer = others.iter().zip(tones).filter(|(_, tone)| tone.is_some() && *tone < photo);
+        masks.extend(plainer.map(|(column, _)| column));
+        Ok(masks)
+    }
+
+    /// What a field that is no image seems to hold, if that should follow its image's geometry.
+    pub(super) fn resemblance(&self, place: usize) -> Result<Option<&'static str>> {
+        let field = &self.fields()[place];
+        let name = &self.store().columns()[field.column].name;
+        if field.kind == Kind::Nested {
+            let holds =
+                self.sample(|row| self.stored(row, place, |cell| Ok(holds_boxes(&Nested::of(cell)))))?;
+            return Ok((names_boxes(name) || holds.contains(&true)).then_some("boxes"));
+        }
+        if !matches!(field.kind, Kind::Numbers(_) | Kind::Flags) {
+            return Ok(None);
+        }
+        let is_mask = |row, shape: &[usize]| {
+            let covers = |Size { height, width }| shape.windows(2).any(|sides| sides == [height, width]);
+            Ok::<_, ReadError>(has_word(name, MASK_WORDS) || self.canvas(row)?.is_some_and(covers))
+        };
+        let found = self.sample(|row| {
+            Ok(match self.with_cell(row, field.column, |cell| Ok(cell.shape.clone()))?[..] {
+                _ if is_corner(name) => Some("boxes"),
+                [] => None,
+                [_, 4] => Some("boxes"),
+                [0 | 4] | [_, _] if names_boxes(name) => Some("boxes"),
+                _ if has_word(name, POINT_WORDS) => Some("points"),
+                ref shape @ [_, _, ..] if is_mask(row, shape)? => Some("a mask"),
+                _ => None,
+            })
+        })?;
+        Ok(found.into_iter().flatten().next())
+    }
+}
