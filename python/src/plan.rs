@@ -9,6 +9,9 @@ use ringfeed::{ColumnRole, Transform};
 use crate::raised;
 use crate::source::image_array;
 
+/// A height and a width.
+type Sides = (usize, usize);
+
 pub fn transform_of(recipe: &str) -> PyResult<Transform> {
     serde_json::from_str(recipe)
         .map_err(|cause| PyValueError::new_err(format!("the transform is invalid: {cause}")))
@@ -30,7 +33,7 @@ impl Plan {
     }
 
     #[getter]
-    fn size(&self) -> (usize, usize) {
+    fn size(&self) -> Sides {
         (self.plan.size.height, self.plan.size.width)
     }
 
@@ -52,7 +55,7 @@ impl Plan {
         height: usize,
         width: usize,
         element: usize,
-    ) -> PyResult<(Bound<'py, PyArray1<u8>>, (usize, usize))> {
+    ) -> PyResult<(Bound<'py, PyArray1<u8>>, Sides)> {
         let lookup = self.plan.lookup(Size::new(height, width).checked().map_err(PyValueError::new_err)?);
         let bytes = lookup.apply(planes.as_slice()?, &vec![0; element]);
         Ok((PyArray1::from_vec(planes.py(), bytes), (lookup.size().height, lookup.size().width)))

@@ -46,7 +46,9 @@ impl<'a> Frame<'a> {
 
     pub fn check_support(self) -> Result<(), Fault> {
         let most = self.highest_factors();
-        let is_fractional = self.factors().any(|[across, down]| most[0] % across != 0 || most[1] % down != 0);
+        let is_fractional = self
+            .factors()
+            .any(|[across, down]| !most[0].is_multiple_of(across) || !most[1].is_multiple_of(down));
         let (precision, count) = (self.precision, self.components.len());
         Err(match self.marker {
             JPEG_LS => Fault::unsupported("JPEG-LS coding"),
