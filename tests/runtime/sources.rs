@@ -1,6 +1,6 @@
 //! `Source` through the crate's own interface. The Python tests compare its results with Pillow's.
 
-use ringfeed::{DType, Loader, OnError, Source, Transform};
+use ringfeed::{BoxFormat, ColumnRole, DType, Loader, OnError, Source, Transform};
 
 use crate::support::*;
 
@@ -21,7 +21,54 @@ fn batches(source: Source, workers: usize, mut between: impl FnMut()) -> Vec<(Ve
     found
 }
 
+fn png(width: u32, colour: png::ColorType, pixels: &[u8]) -> Vec<u8> {
+    let mut file = Vec::new();
+    let mut encoder = png::Encoder::new(&mut file, width, 1);
+    encoder.set_color(colour);
+    encoder.write_header().unwrap().write_image_data(pixels).unwrap();
+    file
+}
+
+/// A shard of one sample: a photo of two pixels, its mask, and a box around its left half.
+fn annotated_shard() -> tempfile::NamedTempFile {
+    let header = format!("{:<117}\n", "{'descr': '|u1', 'fortran_order': False, 'shape': (4,), }");
+    let members = [
+        ("a.png", png(2, png::ColorType::Rgb, &[200, 0, 0, 0, 0, 200])),
+        ("a.parts.png", png(2, png::ColorType::Grayscale, &[20, 3])),
+        ("a.box.npy", [b"\x93NUMPY\x01\0\x76\0", header.as_bytes(), &[0, 0, 1, 1]].concat()),
+    ];
+    let mut shard = tar::Builder::new(tempfile::NamedTempFile::with_suffix(".tar").unwrap());
+    for (name, bytes) in members {
+        let mut header = tar::Header::new_ustar();
+        header.set_size(bytes.len() as u64);
+        shard.append_data(&mut header, name, &bytes[..]).unwrap();
+    }
+    shard.into_inner().unwrap()
+}
+
 tests!(
+    fn a_mask_keeps_its_values_and_a_box_needs_a_role_to_follow_its_image() {
+        let shard = annotated_shard();
+        let transform =
+            Transform::new().resize(1, 4).random_horizontal_flip(1.0).normalize([0.5; 3], [0.5; 3]);
+        let builder = || Source::tar_shards([shard.path()]).transform(transform.clone());
+        assert!(builder().open().unwrap_err().to_string().contains("`box.npy` looks like boxes"));
+        let source = builder().role("box.npy", ColumnRole::Boxes(BoxFormat::Xyxy)).open().unwrap();
+        let batch = Loader::builder().batch_size(1).open(source).unwrap().epoch().next().unwrap().unwrap();
+        assert_eq!(batch.slice::<u8>("parts").unwrap(), [3, 3, 20, 20]);
+        assert_eq!(batch.slice::<f32>("box.npy").unwrap(), [2.0, 0.0, 4.0, 1.0]);
+    }
+
+    fn listed_images_come_in_their_order_with_their_labels() {
+        let paths = ["light/0.png", "dark/0.png"].map(|name| format!("{IMAGES}/{name}"));
+        assert!(Source::images(&paths, [7]).open().unwrap_err().to_string().contains("2 paths and 1 labels"));
+        let source = Source::images(&paths, [7, 2]).transform(Transform::new().resize(1, 1)).open().unwrap();
+        let batch = Loader::builder().batch_size(2).open(source).unwrap().epoch().next().unwrap().unwrap();
+        assert_eq!(batch.slice::<i64>("label").unwrap(), [7, 2]);
+        let pixels = batch.slice::<u8>("image").unwrap();
+        assert!(pixels[0] > pixels[3]);
+    }
+
     fn augmented_images_depend_on_neither_the_cache_nor_the_workers_nor_their_deaths() {
         let transform = Transform::new().random_resized_crop(4, 6).random_horizontal_flip(0.5);
         let open =
