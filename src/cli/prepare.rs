@@ -127,6 +127,9 @@ impl Prepared {
             self.encoding.inputs,
             transform.unwrap_or_default()
         );
+        if let Some(name) = self.encoding.label_column().filter(|_| self.train.table().is_label_a_guess) {
+            say!("  column `{name}`: the label, because no other is text; --label-column names another");
+        }
         let rules = self.encoding.rules();
         rules.iter().take(SHOWN_RULES).for_each(|rule| say!("  {rule}"));
         if rules.len() > SHOWN_RULES {

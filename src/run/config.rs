@@ -251,7 +251,7 @@ impl Config {
         let mut hints =
             Hints::new(self.label_column.clone(), self.ignore_columns.clone().unwrap_or_default());
         hints.category_columns = self.category_columns.clone().unwrap_or_default();
-        hints.class_case = self.class_case;
+        (hints.class_case, hints.has_label_file) = (self.class_case, self.labels.is_some());
         // Only settings that a run stored have a version, and there no token type means `u16`.
         let is_new_token_run = self.window.is_some() && self.version.is_none();
         hints.media = Media {

@@ -4,7 +4,7 @@ use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use super::report::{Bad, Column, Report, shape_name};
-use crate::data::files::{for_each_number, is_null};
+use crate::data::files::for_each_number;
 use crate::data::image::{Encoded, Format, plan};
 use crate::data::source::{Bulletin, Cell, Field, Kind, Reader};
 use crate::data::{Dataset, Loader};
@@ -93,9 +93,10 @@ impl Scan {
         let is_feature = self.label != Some(place) && field.kind != Kind::Image;
         let is_single = field.shape.as_ref().map_or(true, Vec::is_empty);
         // Beside images, the other columns are not used.
-        let may_be_gap = is_feature && (self.fills_gaps && is_single || self.has_images);
+        let may_be_gap = is_feature && (self.fills_gaps && is_single || self.has_images)
+            || field.is_optional && self.label != Some(place);
         match self.reader.stored(row, place, |cell| self.look(field, cell, may_be_gap)) {
-            Err(failure) if may_be_gap && is_null(&self.reader, row, field, &failure)? => {
+            Err(ReadError::Corrupt { .. }) if may_be_gap && self.reader.lacks(row, place)? => {
                 Ok(Seen { is_gap: true, ..Seen::default() })
             }
             seen => seen,

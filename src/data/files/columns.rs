@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use super::Hints;
 use super::contents::{Reading, Readings};
 use super::dialect::Dialect;
+use super::guess::{Candidate, Guess, guess_label};
 use super::input::Input;
-use super::names::{is_label_name, is_outcome_name};
 use super::spelling::{composed, folded};
 use crate::error::Result;
 
@@ -95,7 +95,8 @@ impl<'a> Sheet<'a> {
         })
     }
 
-    pub fn label_column(&self, hints: &Hints, candidates: &[usize], labels: Labels) -> Result<Option<usize>> {
+    /// The place in the result is the sheet's column.
+    pub fn label_column(&self, hints: &Hints, candidates: &[usize], labels: Labels) -> Result<Option<Guess>> {
         if let Some(selector) = &hints.label_column {
             let found = self.select(selector)?;
             if found.is_none() && labels == Labels::Required {
@@ -103,21 +104,17 @@ impl<'a> Sheet<'a> {
                     .input
                     .error(format_args!("there is no label column `{selector}`; {}", self.listing())));
             }
-            return Ok(found);
+            return Ok(found.map(Guess::Named));
         }
-        let those = |holds: &dyn Fn(usize) -> bool| {
-            Vec::from_iter(candidates.iter().copied().filter(|&column| holds(column)))
+        let candidate = |&column: &usize| Candidate {
+            name: self.name(column).unwrap_or_default(),
+            is_text: !self.dialect.is_numeric[column] && !self.dialect.is_blank[column],
+            is_list: false,
         };
-        let is_named = |column: usize, test: fn(&str) -> bool| self.name(column).is_some_and(test);
-        let is_y = |column: usize| matches!(self.name(column), Some("y" | "Y"));
-        let named = those(&|column| is_named(column, is_label_name) && !is_y(column));
-        let outcomes = those(&|column| is_named(column, is_outcome_name));
-        let textual = those(&|column| !self.dialect.is_numeric[column] && !self.dialect.is_blank[column]);
-        // Beside a better candidate, `y` is more likely a coordinate than the label.
-        let guesses = [&named[..], &outcomes, &textual, &those(&is_y), candidates];
-        let guess = guesses.iter().find(|columns| columns.len() == 1).filter(|_| named.len() <= 1);
-        match guess {
-            Some(columns) => Ok(Some(columns[0])),
+        match guess_label(&Vec::from_iter(candidates.iter().map(candidate))) {
+            Some(Guess::Named(place)) => Ok(Some(Guess::Named(candidates[place]))),
+            Some(Guess::OnlyText(place)) => Ok(Some(Guess::OnlyText(candidates[place]))),
+            None if candidates.len() == 1 => Ok(Some(Guess::Named(candidates[0]))),
             None if labels == Labels::IfPresent => Ok(None),
             None => Err(self.input.error(format_args!(
                 "it is not clear which column holds the labels, so name it with --label-column; {}",
@@ -142,7 +139,7 @@ impl<'a> Sheet<'a> {
 
     /// The features' columns in the order that the model needs, and the label's. A feature that the model
     /// does without may have no column.
-    pub fn choose(&self, hints: &Hints, labels: Labels) -> Result<(Vec<Option<usize>>, Option<usize>)> {
+    pub fn choose(&self, hints: &Hints, labels: Labels) -> Result<(Vec<Option<usize>>, Option<Guess>)> {
         let mut features: Vec<_> = self.columns().collect();
         // Whether an unnamed column is empty in the first rows says nothing about the training data's.
         if let Some(width) =
@@ -171,7 +168,7 @@ impl<'a> Sheet<'a> {
         }
         let label =
             if labels == Labels::Elsewhere { None } else { self.label_column(hints, &features, labels)? };
-        features.retain(|&column| Some(column) != label);
+        features.retain(|&column| Some(column) != label.map(Guess::place));
         let names = features.iter().filter_map(|&column| self.name(column));
         let features = match &hints.columns {
             Some(wanted) if self.dialect.header.is_some() && !names.eq(wanted) => {
@@ -180,7 +177,7 @@ impl<'a> Sheet<'a> {
             _ => features.into_iter().map(Some).collect(),
         };
         // A label that is named by a number, and absent, was taken for the feature in that place.
-        let label = label.filter(|&column| !features.contains(&Some(column)));
+        let label = label.filter(|label| !features.contains(&Some(label.place())));
         Ok((features, label))
     }
 

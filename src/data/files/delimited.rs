@@ -11,6 +11,7 @@ use super::audit::Faults;
 use super::cells::{Notation, is_missing, shown};
 use super::columns::{Labels, Sheet};
 use super::contents::{Contents, Reading, Readings};
+use super::guess::Guess;
 use super::input::{Bytes, Input};
 use super::records::{Rows, count_lines};
 use super::table::{Ids, Names, Table, Values};
@@ -231,7 +232,8 @@ fn complaint(cell: &str, unclear_mark: Option<char>) -> String {
 
 pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result<Table> {
     let sheet = Sheet::open(input, hints, labels)?;
-    let (features, label) = sheet.choose(hints, labels)?;
+    let (features, guess) = sheet.choose(hints, labels)?;
+    let label = guess.map(Guess::place);
     check_width(features.len(), hints).map_err(|problem| input.error(problem))?;
     let plan = Plan {
         features: &features,
@@ -257,6 +259,7 @@ pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result
         columns: features.iter().enumerate().map(name).collect(),
         column_numbers: features.iter().map(|column| column.map_or(0, |column| column + 1)).collect(),
         label_column: label.map(|column| sheet.name(column).map_or((column + 1).to_string(), String::from)),
+        is_label_a_guess: matches!(guess, Some(Guess::OnlyText(_))),
         ..Table::new(&input.path, Values::Numbers(Array::new(header, Bytes::of(values))))?
     })
 }
@@ -278,7 +281,7 @@ pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result
     let mut sheet = Sheet::open(input, hints, Labels::Alone)?;
     let label = match sheet.columns().collect::<Vec<_>>().as_slice() {
         &[only] => Some(only),
-        columns => sheet.label_column(hints, columns, Labels::Required)?,
+        columns => sheet.label_column(hints, columns, Labels::Required)?.map(Guess::place),
     };
     let plan = || Plan {
         features: &[],

@@ -171,7 +171,9 @@ impl Encoding {
     /// `hints`, for reading the training data as it was read when this encoding was fitted.
     pub fn as_before(&self, hints: Hints) -> Hints {
         let label_column = hints.label_column.or(self.label_column.clone());
-        Hints { label_column, is_resumed: true, is_format_1: self.rules.is_none(), ..hints }
+        let is_format_1 = self.rules.is_none();
+        let resumed_columns = self.columns.clone().filter(|_| is_format_1);
+        Hints { label_column, is_resumed: true, is_format_1, resumed_columns, ..hints }
     }
 
     /// Whether a run that stored this encoding can go on with it, given this training data and these settings.
@@ -262,7 +264,8 @@ impl Encoding {
 
     /// For reading more data like the training data.
     pub fn hints(&self) -> Hints {
-        let hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
+        let mut hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
+        hints.keeps_time_units = self.rules.is_none();
         let (columns, media) = (self.columns.clone(), self.media.clone());
         let left_out =
             self.rules().iter().filter(|rule| rule.inputs() == 0).map(|rule| rule.column.clone()).collect();
@@ -344,6 +347,12 @@ pub(super) fn fit_target(
             let problem =
                 format!("every label is different, such as `{}`, so there is nothing to learn", names[0]);
             return Err(format!("{problem}; name the right column with --label-column"));
+        }
+        Values::Names { names, codes }
+            if table.is_label_a_guess && names.len() > FEW_CLASSES && names.len() * 3 > codes.len() =>
+        {
+            let problem = format!("the only column of text has mostly rare texts, such as `{}`", names[0]);
+            return Err(format!("{problem}; say which column holds the labels with --label-column"));
         }
         Values::Names { names, codes } => {
             class_names(names.iter().map(String::as_str).zip(counts(names, codes)), case)?

@@ -40,12 +40,28 @@ pub struct Hints {
     /// Whether a run goes on whose model has no rules for columns. Its checkpoints count on the rows that
     /// it had: one with a null in Parquet is a bad sample, and one with a `#` at its start is a comment.
     pub(super) is_format_1: bool,
+    /// The features of such a run. A store may show more columns than that run was shown.
+    pub(super) resumed_columns: Option<Vec<String>>,
+    /// Whether the model has no rules for columns, and so takes Parquet's times in their stored unit.
+    pub(super) keeps_time_units: bool,
+    /// Whether the labels are in a file of their own.
+    pub has_label_file: bool,
 }
 
 impl Hints {
     /// What the user said about the training data.
     pub fn new(label_column: Option<String>, ignore_columns: Vec<String>) -> Self {
         Self { label_column, ignore_columns, ..Self::default() }
+    }
+
+    /// Whether the features were chosen before, for a model or from the training split.
+    pub(super) fn is_settled(&self) -> bool {
+        self.width.is_some() || self.is_resumed
+    }
+
+    /// The names of those features, if they have any.
+    pub(super) fn settled_columns(&self) -> Option<&Vec<String>> {
+        self.columns.as_ref().or(self.resumed_columns.as_ref())
     }
 
     /// These hints, for reading more data like `table`.
@@ -94,7 +110,8 @@ impl Tables {
 /// Reads a file or a folder, or with no path the built-in digits. `labels` is a separate file.
 pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Tables> {
     let alone = |main| Tables { main, validation: None, test: None };
-    let hints = &Hints { lists_faults: purpose == Purpose::Checking, ..hints.clone() };
+    let (lists_faults, has_label_file) = (purpose == Purpose::Checking, labels.is_some());
+    let hints = &Hints { lists_faults, has_label_file, ..hints.clone() };
     let Some(path) = path else {
         let digits = Input { path: "the built-in digits".into(), bytes: Bytes::new(DIGITS) };
         return read_file(&digits, labels, &Hints::new(Some("last".into()), Vec::new()), purpose).map(alone);

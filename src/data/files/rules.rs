@@ -89,6 +89,17 @@ impl Step {
         }
         Self::Categories { categories, flags_gaps, matcher: OnceLock::new() }
     }
+
+    /// Whether it gives inputs, of which none is set by nine in ten of the texts that `counts` counts.
+    fn is_faint(&self, dictionary: &Dictionary, counts: &[usize]) -> bool {
+        let Self::Categories { categories, .. } = self else { return false };
+        let (matcher, mut filled, mut covered) = (Matcher::new(categories), 0, 0);
+        for (text, count) in dictionary.texts.iter().zip(counts).filter(|(text, _)| !is_missing(text)) {
+            filled += count;
+            covered += matcher.find(text).map_or(0, |_| *count);
+        }
+        covered * 10 < filled
+    }
 }
 
 impl Rule {
@@ -140,7 +151,7 @@ impl fmt::Display for Rule {
 /// The rules for `rows` of `table`, and the scaling of the inputs that they give.
 pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<(Vec<Rule>, Standard)> {
     let (numbers, gaps) = Standard::with_gaps(&table.features, rows).map_err(ReadError::into_error)?;
-    let mut steps = text_and_id_steps(table, contents, rows).map_err(ReadError::into_error)?;
+    let (mut steps, faint) = text_and_id_steps(table, contents, rows).map_err(ReadError::into_error)?;
     for (place, &gaps) in gaps.iter().enumerate().filter(|(_, gaps)| **gaps > 0) {
         steps.entry(place).or_insert(match gaps == rows.len() {
             true => Step::leave_out("it is empty"),
@@ -152,6 +163,15 @@ pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<
     let inputs = table.width() - rules.len() + rules.iter().map(Rule::inputs).sum::<usize>();
     if let (0, Some(first)) = (inputs, rules.first()) {
         return Err(table.error(format_args!("no column can be a feature; {first}")));
+    }
+    let is_idle = |rule: &Rule| rule.inputs() == 0 || faint.contains(&rule.place);
+    if let Some(&place) = faint.first().filter(|_| rules.len() == table.width() && rules.iter().all(is_idle))
+    {
+        return Err(table.error(format_args!(
+            "no column can be a feature; the texts of `{}` are nearly all rare, and only categories can be \
+             learnt from, so turn free text into numbers first",
+            table.name_at(place)
+        )));
     }
     if inputs > MAX_WIDTH {
         let problem =
@@ -173,11 +193,12 @@ pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<
     Ok((rules, standard))
 }
 
+/// The steps by place, and the places of the columns whose categories cover under a tenth of their texts.
 fn text_and_id_steps(
     table: &Table,
     contents: &Contents,
     rows: &[usize],
-) -> Result<BTreeMap<usize, Step>, ReadError> {
+) -> Result<(BTreeMap<usize, Step>, Vec<usize>), ReadError> {
     let mut texts: Vec<_> = contents
         .dictionaries
         .iter()
@@ -191,7 +212,7 @@ fn text_and_id_steps(
     let named = 0..if table.columns.is_some() { table.width() } else { 0 };
     let mut ids: Vec<_> = named.filter(may_be_id).map(|place| (place, HashSet::new())).collect();
     if texts.is_empty() && ids.is_empty() {
-        return Ok(BTreeMap::new());
+        return Ok(Default::default());
     }
     let mut values = vec![0.0; table.width()];
     for &row in rows {
@@ -204,12 +225,15 @@ fn text_and_id_steps(
     }
     // Long ids that are near each other round to one float.
     ids.retain(|(_, seen)| seen.len() * 10 > rows.len() * 9);
-    let ids = ids.iter().map(|(place, _)| (*place, Step::leave_out("it is an id")));
-    Ok(texts
-        .iter()
-        .map(|(place, found, counts)| (*place, Step::for_text(found, counts)))
-        .chain(ids)
-        .collect())
+    let mut steps: BTreeMap<_, _> =
+        ids.iter().map(|(place, _)| (*place, Step::leave_out("it is an id"))).collect();
+    let mut faint = Vec::new();
+    for (place, dictionary, counts) in &texts {
+        let step = Step::for_text(dictionary, counts);
+        faint.extend(step.is_faint(dictionary, counts).then_some(*place));
+        steps.insert(*place, step);
+    }
+    Ok((steps, faint))
 }
 
 /// Fills `out` with the scaled inputs for a row's `values`.

@@ -5,98 +5,37 @@ use std::sync::Arc;
 
 use super::Hints;
 use super::array::{Array, Header, MAX_WIDTH, Number};
+use super::choice::is_unreadable;
 use super::contents::{Contents, Reading};
 use super::encoding::MAX_CLASSES;
 use super::features::{Features, for_each_in_row, read_numbers};
 use super::input::Bytes;
-use super::names::{find_labels, is_label_name, is_outcome_name};
-use super::spelling::composed;
 use super::survey::Part;
 use super::table::{Names, Table, Values};
-use super::typed::Typed;
-use crate::data::source::{Column, Field, Kind, Options, Origin, Reader, find_column};
+use super::typed::{Typed, has_only_nulls, has_written_numbers};
+use crate::data::source::{Column, Field, Kind, Origin, Reader};
 use crate::error::{Error, Result};
 use crate::process::warn;
 use crate::shm::check_memory;
 
 impl Part {
-    fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error::in_file(&self.source, problem)
-    }
-
-    fn reader<'a>(&self, columns: impl IntoIterator<Item = &'a Column>) -> Result<Reader> {
-        let columns = Some(columns.into_iter().map(|column| column.name.clone()).collect());
-        let reader = Reader::new(self.store.clone(), Options { columns, ..Options::default() });
-        reader.map_err(|error| match error {
-            error if error.is_system_failure() => error,
-            problem => self.error(format_args!("{problem}; --ignore-columns leaves it out")),
-        })
-    }
-
-    fn column(&self, name: &str) -> Result<&Column> {
-        let columns = self.store.columns();
-        let respelt = || columns.iter().position(|column| composed(&column.name) == composed(name));
-        let place = find_column(columns, name).or_else(|problem| respelt().ok_or(problem));
-        place.map(|place| &columns[place]).map_err(|problem| self.error(problem))
-    }
-
-    /// All but those that are to be ignored.
-    fn candidates(&self, hints: &Hints) -> Result<Vec<&Column>> {
-        let mut columns: Vec<_> =
-            self.store.columns().iter().filter(|column| column.name != "__key__").collect();
-        for name in &hints.ignore_columns {
-            match self.column(name) {
-                Ok(ignored) => columns.retain(|column| *column != ignored),
-                Err(problem) if hints.width.is_none() => return Err(problem),
-                Err(_) => {}
-            }
-        }
-        Ok(columns)
-    }
-
-    /// A reader of every column that is not to be ignored, with no transform.
-    pub fn everything(&self, hints: &Hints) -> Result<Reader> {
-        self.reader(self.candidates(hints)?)
-    }
-
-    /// The column that is named, or else the only one that looks like labels.
-    pub fn label_column(&self, hints: &Hints) -> Result<Option<&Column>> {
-        let columns = self.candidates(hints)?;
-        match hints.label_column.as_deref().map(|name| self.column(name)) {
-            Some(Ok(column)) => return Ok(Some(column)),
-            Some(Err(problem)) if hints.width.is_none() => return Err(problem),
-            _ => {}
-        }
-        let names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
-        let has_images = columns.iter().any(|column| column.kind == Kind::Image);
-        let tests: [&dyn Fn(&Column) -> bool; 5] = [
-            &|column| is_label_name(&column.name) && !column.name.eq_ignore_ascii_case("y"),
-            &|column| !column.classes.is_empty(),
-            &|column| is_outcome_name(&column.name) && hints.width.is_none(),
-            &|column| column.kind == Kind::Text && !has_images && hints.width.is_none(),
-            &|column| names.len() > 1 && find_labels(&names) == Some(&column.name),
-        ];
-        let only = |test: &dyn Fn(&Column) -> bool| {
-            let mut found = columns.iter().copied().filter(|column| test(column));
-            found.next().filter(|_| found.next().is_none())
-        };
-        Ok(tests.into_iter().find_map(only))
-    }
-
     pub(super) fn table(&self, hints: &Hints) -> Result<Table> {
         if let Origin::Tokens(_) = self.origin {
             return self.token_table(hints);
         }
-        let (mut columns, label) = (self.candidates(hints)?, self.label_column(hints)?);
-        columns.retain(|column| Some(*column) != label);
+        let (label, is_label_a_guess) = self.choose_label(hints)?.unzip();
+        let mut columns = self.feature_columns(label, hints)?;
         let (mut media, mut unreadable, mut contents) = (hints.media.clone(), BTreeMap::new(), None);
         let mut names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
         let images: Vec<_> = columns.iter().copied().filter(|column| column.kind == Kind::Image).collect();
+        // One column of lists may stand for all of the training data's, whatever its name.
+        let wanted = hints.settled_columns().filter(|wanted| match &names[..] {
+            [only] => wanted.contains(only) || wanted.iter().all(|name| self.column(name).is_ok()),
+            _ => true,
+        });
         let features = match images[..] {
             [] if matches!(self.origin, Origin::Parquet) && !hints.is_format_1 => {
-                // One column of lists may stand for all of the training data's, whatever its name.
-                let is_wanted = |wanted: &&Vec<String>| names.len() != 1 || wanted.contains(&names[0]);
-                if let Some(wanted) = hints.columns.as_ref().filter(is_wanted) {
+                if let Some(wanted) = wanted {
                     names.clone_from(wanted);
                 }
                 let (features, found) = self.typed_features(&names, hints, &mut unreadable)?;
@@ -104,7 +43,7 @@ impl Part {
                 features
             }
             [] => {
-                if let Some(wanted) = hints.columns.as_ref().filter(|_| columns.len() > 1) {
+                if let Some(wanted) = wanted {
                     columns = wanted.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
                     names = columns.iter().map(|column| column.name.clone()).collect();
                 }
@@ -129,25 +68,38 @@ impl Part {
         (table.columns, table.contents) = (is_named.then_some(names), contents);
         table.label_column =
             label.filter(|_| !matches!(self.origin, Origin::Images)).map(|label| label.name.clone());
+        table.is_label_a_guess = is_label_a_guess == Some(true);
         (table.media, table.unreadable, table.origin) = (media, unreadable, Some(self.reader([])?));
         label.into_iter().try_for_each(|label| self.read_labels(label, &mut table))?;
         Ok(table)
     }
 
-    fn numbers(&self, columns: &[&Column]) -> Result<Reader> {
-        columns
-            .iter()
-            .find(|column| column.kind == Kind::Text)
-            .map_or(Ok(()), |text| Err(self.no_feature(text)))?;
-        self.features(columns)
+    /// A model that has its features already does without what cannot be read beside them.
+    fn feature_columns(&self, label: Option<&Column>, hints: &Hints) -> Result<Vec<&Column>> {
+        let mut columns = self.candidates(hints)?;
+        columns.retain(|column| Some(*column) != label);
+        if hints.is_settled() && !columns.iter().copied().all(is_unreadable) {
+            columns.retain(|column| !is_unreadable(column));
+        }
+        Ok(columns)
     }
 
-    /// A reader of columns of numbers or text.
-    fn features(&self, columns: &[&Column]) -> Result<Reader> {
-        match columns.iter().find(|column| matches!(column.kind, Kind::Bytes | Kind::Nested)) {
+    fn numbers(&self, columns: &[&Column]) -> Result<Reader> {
+        match columns.iter().find(|column| matches!(column.kind, Kind::Text | Kind::Bytes | Kind::Nested)) {
             Some(other) => Err(self.no_feature(other)),
             None => self.reader(columns.iter().copied()),
         }
+    }
+
+    /// A reader of columns of numbers, of text, or of nothing but nulls.
+    fn features(&self, columns: &[&Column]) -> Result<Reader> {
+        let reader = self.reader(columns.iter().copied())?;
+        for (place, column) in columns.iter().enumerate() {
+            if matches!(column.kind, Kind::Bytes | Kind::Nested) && !has_only_nulls(&reader, place)? {
+                return Err(self.no_feature(column));
+            }
+        }
+        Ok(reader)
     }
 
     fn no_feature(&self, column: &Column) -> Error {
@@ -167,11 +119,23 @@ impl Part {
         let columns: Vec<_> = read.map(|name| self.column(name)).collect::<Result<_>>()?;
         let named = hints.category_columns.iter().filter(|_| hints.width.is_none());
         let categories: Vec<_> = named.map(|name| self.column(name)).collect::<Result<_>>()?;
+        let (reader, mut texts) = (self.features(&columns)?, HashSet::new());
+        for (place, column) in columns.iter().enumerate().filter(|_| hints.width.is_none()) {
+            if categories.contains(column)
+                || column.kind == Kind::Text && !has_written_numbers(&reader, place)?
+            {
+                texts.insert(&column.name);
+            }
+        }
         let is_text = |field: &Field, place| match hints.width {
             Some(_) => hints.readings.get(&place) == Some(&Reading::Text),
-            None => field.kind == Kind::Text || categories.iter().any(|column| column.name == field.name),
+            None => texts.contains(&field.name),
         };
-        let typed = Typed::new(self.features(&columns)?, &is_read, is_text)?;
+        // Writers differ in the unit of a time, and a model must not depend on that.
+        let in_seconds = |column: &&Column| {
+            column.time_unit.filter(|_| !hints.keeps_time_units).map_or(1.0, |unit| unit as f64 / 1e9)
+        };
+        let typed = Typed::new(reader, columns.iter().map(in_seconds).collect(), &is_read, is_text)?;
         if !(1..=MAX_WIDTH).contains(&typed.width) {
             return Err(self.error(format_args!(
                 "rows have {} features, where 1 to {MAX_WIDTH} are needed",
@@ -183,10 +147,10 @@ impl Part {
 
     /// Beside images, no other column is a feature. One that cannot even be read is an error.
     fn mention_unused(&self, columns: &[&Column], hints: &Hints) -> Result<()> {
-        if columns.is_empty() || hints.width.is_some() || hints.is_resumed {
+        if columns.is_empty() || hints.is_settled() {
             return Ok(());
         }
-        self.reader(columns.iter().copied().filter(|column| matches!(column.kind, Kind::Unreadable(_))))?;
+        self.reader(columns.iter().copied().filter(|column| is_unreadable(column)))?;
         let names: Vec<_> = columns.iter().map(|column| format!("`{}`", column.name)).collect();
         warn(&format!(
             "only the images of {} are features, and not {}",
@@ -211,6 +175,9 @@ impl Part {
     fn read_labels(&self, column: &Column, table: &mut Table) -> Result<()> {
         let reader = self.reader([column])?;
         let (Ok(shape), rows) = (&reader.fields()[0].shape, reader.rows()) else { return Ok(()) };
+        if column.kind == Kind::Nested && has_only_nulls(&reader, 0)? {
+            return Ok(());
+        }
         let mut values = vec![0.0; shape.iter().product()];
         if matches!(column.kind, Kind::Image | Kind::Bytes | Kind::Nested) || values.is_empty() {
             return Err(self.error(format_args!("column `{}` cannot be labels", column.name)));

@@ -36,6 +36,8 @@ pub struct Part {
     /// For messages.
     pub source: PathBuf,
     pub store: Arc<OpenStore>,
+    /// The columns that are no part of the data, whether or not the store has them.
+    pub(super) excused: Vec<String>,
 }
 
 /// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text
@@ -56,6 +58,12 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
             Split::ALL.into_iter().filter(|&split| !names::of_split(&names, split).is_empty()).collect();
         if !splits.is_empty() {
             splits.iter().for_each(|&split| columns[split as usize] = Some(names::of_split(&names, split)));
+            let is_unused = |name: &&String| {
+                !columns.iter().flatten().any(|used| used.contains(name)) && !is_ignored(name, hints)
+            };
+            for name in names.iter().filter(is_unused).filter(|_| !hints.is_settled()) {
+                warn(&format!("the tensor `{name}` of {} names no split, so it is not used", path.display()));
+            }
             found = splits.into_iter().map(|split| (split, files.clone())).collect();
         }
     }
@@ -70,11 +78,53 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
             bulletin.due(found).inspect(|line| warn(line));
             Ok(())
         };
-        let store = origin.open(&files, None, columns[split as usize].as_deref(), watch)?;
+        let (wanted, mut excused) = (columns[split as usize].clone(), Vec::new());
+        let wanted = match origin {
+            Origin::Safetensors => wanted_tensors(&files, wanted, hints, &mut excused)?,
+            Origin::Parquet => {
+                excused.extend(has_split_key(&files[0]).then(|| "split".to_owned()));
+                // A field within a list of structs is a column only if it is asked for.
+                let label = hints.label_column.iter();
+                hints.settled_columns().map(|names| names.iter().chain(label).cloned().collect())
+            }
+            // Members that cannot be read then fail only if their column is used.
+            _ => (hints.is_settled() || !hints.ignore_columns.is_empty()).then(Vec::new),
+        };
+        let root = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
+        let store = origin.open_below(&[root], &files, None, wanted.as_deref(), watch)?;
         store.doubts().iter().for_each(|doubt| warn(doubt));
-        Ok(Part { split, origin, source, store })
+        Ok(Part { split, origin, source, store, excused })
     };
     found.into_iter().map(open).collect()
+}
+
+fn is_ignored(name: &str, hints: &Hints) -> bool {
+    hints.ignore_columns.iter().any(|ignored| ignored.trim().eq_ignore_ascii_case(name))
+}
+
+/// The tensors to open: those of the split, or else all, less the ignored ones, which go into `excused`.
+fn wanted_tensors(
+    files: &[PathBuf],
+    of_split: Option<Vec<String>>,
+    hints: &Hints,
+    excused: &mut Vec<String>,
+) -> Result<Option<Vec<String>>> {
+    if hints.ignore_columns.is_empty() {
+        return Ok(of_split);
+    }
+    let mut all = BTreeSet::new();
+    for file in files {
+        all.extend(tensor_names(file)?);
+    }
+    excused.extend(all.iter().filter(|name| is_ignored(name, hints)).cloned());
+    let mut wanted = of_split.unwrap_or_else(|| all.into_iter().collect());
+    wanted.retain(|name| !is_ignored(name, hints));
+    Ok(Some(wanted))
+}
+
+/// Whether a folder such as `split=train` gives a column, which would tell a model only which split it sees.
+fn has_split_key(file: &Path) -> bool {
+    file.iter().any(|name| name.to_string_lossy().to_lowercase().starts_with("split="))
 }
 
 fn origin_of(path: &Path, hints: &Hints) -> Result<Option<Origin>> {

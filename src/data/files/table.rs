@@ -163,6 +163,8 @@ pub struct Table {
     pub(super) column_numbers: Vec<usize>,
     /// What selects the label column in such a file.
     pub(super) label_column: Option<String>,
+    /// Whether nothing speaks for that column but that it is the only one of text.
+    pub is_label_a_guess: bool,
 }
 
 impl Table {
@@ -190,6 +192,7 @@ impl Table {
             columns: None,
             column_numbers: Vec::new(),
             label_column: None,
+            is_label_a_guess: false,
         }
     }
 

@@ -1,14 +1,18 @@
 //! A Parquet table's features, which may be text and may have gaps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::array::{Array, Header, Number};
 use super::contents::{Contents, Reading, Readings, plain_number, written};
 use super::features::{Features, for_each_number, is_held};
 use super::input::Bytes;
-use crate::data::source::{Cell, Field, Kind, Reader};
+use super::tally::FEW;
+use crate::data::source::{Cell, Field, Kind, Nested, Reader};
 use crate::error::{Error, ReadError, Result};
+
+/// So many of the numbers in a column of text are compared, to see whether they repeat.
+const COMPARED: usize = 10_000;
 
 /// Columns, and where their values go in a row.
 #[derive(Clone)]
@@ -16,6 +20,8 @@ pub(super) struct Typed {
     pub reader: Reader,
     /// The first place of each of the reader's fields.
     places: Arc<[usize]>,
+    /// What each field's numbers are multiplied by.
+    factors: Arc<[f64]>,
     pub width: usize,
     pub contents: Arc<Contents>,
 }
@@ -27,17 +33,40 @@ enum Single<'a> {
     Number(f64),
 }
 
-/// Whether a cell could not be read only because the row has no value for it.
-pub fn is_null(reader: &Reader, row: usize, field: &Field, failure: &ReadError) -> Result<bool, ReadError> {
-    let ReadError::Corrupt { problem, .. } = failure else { return Ok(false) };
-    if problem.ends_with("is missing") {
-        return Ok(true);
+/// Whether a field that holds neither numbers nor text has no value in any row.
+pub(super) fn has_only_nulls(reader: &Reader, place: usize) -> Result<bool> {
+    let is_nested = reader.fields()[place].kind == Kind::Nested;
+    for row in 0..reader.rows() {
+        let is_null =
+            match reader.stored(row, place, |cell| Ok(is_nested && Nested::of(cell) == Nested::Null)) {
+                Err(ReadError::Corrupt { .. }) => reader.lacks(row, place),
+                read => read,
+            };
+        if !is_null.map_err(|failure| failure.about(reader.describe(row)))? {
+            return Ok(false);
+        }
     }
-    let columns = reader.store().columns();
-    match columns.iter().position(|column| column.is_optional && column.name == field.name) {
-        Some(column) => Ok(!reader.store().has(row, column)?),
-        None => Ok(false),
+    Ok(true)
+}
+
+/// Whether a field of text holds only numbers, of which most differ, as a column of amounts does that was
+/// never converted. Codes that come again and again stay text.
+pub(super) fn has_written_numbers(reader: &Reader, place: usize) -> Result<bool> {
+    let (mut numbers, mut different, mut has_fractions) = (0, HashSet::new(), false);
+    for row in 0..reader.rows() {
+        let number = |cell: &Cell| Ok(plain_number(String::from_utf8_lossy(&cell.bytes).trim()).ok());
+        match reader.stored(row, place, number) {
+            Ok(None) => return Ok(false),
+            Ok(Some(number)) if !number.is_nan() && numbers < COMPARED => {
+                numbers += 1;
+                different.insert(number.to_bits());
+                has_fractions |= number.fract() != 0.0;
+            }
+            Err(failure @ ReadError::Unavailable { .. }) => return Err(failure.about(reader.describe(row))),
+            _ => {}
+        }
     }
+    Ok(different.len() > FEW && (has_fractions || different.len() * 2 > numbers))
 }
 
 /// The values in each of a field's cells, if they are lists.
@@ -45,18 +74,21 @@ fn list_length(reader: &Reader, place: usize) -> Result<Option<usize>> {
     let field = &reader.fields()[place];
     match &field.shape {
         Ok(shape) => Ok((!shape.is_empty()).then(|| shape.iter().product())),
-        Err(problem) => match reader.stored(0, place, |_| Ok(())) {
-            // A column may start with more nulls than the reader has looked past.
-            Err(failure) if is_null(reader, 0, field, &failure).map_err(ReadError::into_error)? => Ok(None),
-            _ => Err(Error::invalid(problem)),
-        },
+        // A column may start with more nulls than the reader has looked past.
+        Err(_) if reader.lacks(0, place).map_err(ReadError::into_error)? => Ok(None),
+        Err(problem) => Err(Error::invalid(problem)),
     }
 }
 
 impl Typed {
     /// `is_read` says for each of the table's columns whether `reader` has it. Those for which `is_text`
     /// holds, given their field and their place, are categories.
-    pub fn new(reader: Reader, is_read: &[bool], is_text: impl Fn(&Field, usize) -> bool) -> Result<Self> {
+    pub fn new(
+        reader: Reader,
+        factors: Arc<[f64]>,
+        is_read: &[bool],
+        is_text: impl Fn(&Field, usize) -> bool,
+    ) -> Result<Self> {
         let (mut places, mut lists, mut readings, mut width) = (Vec::new(), Vec::new(), Readings::new(), 0);
         for &is_read in is_read {
             let length = if is_read { list_length(&reader, places.len())? } else { None };
@@ -74,7 +106,7 @@ impl Typed {
         lists.retain(|list| !list.is_empty());
         let mut contents = Contents::new(&readings);
         contents.lists = lists;
-        Ok(Self { reader, places: places.into(), width, contents: Arc::new(contents) })
+        Ok(Self { reader, factors, places: places.into(), width, contents: Arc::new(contents) })
     }
 
     /// Fills `out` with a row, in which `code` says what stands for each single value.
@@ -96,12 +128,17 @@ impl Typed {
                     out[place] = code(Single::Text(String::from_utf8_lossy(&cell.bytes).trim()))?;
                     return Ok(());
                 }
+                // Such a column is a feature only if it has nothing but nulls.
+                if field.kind == Kind::Nested {
+                    out[place] = code(Single::Number(f64::NAN))?;
+                    return Ok(());
+                }
                 if is_list || !cell.shape.is_empty() {
                     field.expect(&cell.shape)?;
                 }
                 let mut slots = out[place..].iter_mut();
                 for_each_number(field, cell, |number| {
-                    slots.next().into_iter().for_each(|slot| *slot = number)
+                    slots.next().into_iter().for_each(|slot| *slot = number * self.factors[index])
                 });
                 if !is_list {
                     out[place] = code(Single::Number(out[place]))?;
@@ -109,7 +146,7 @@ impl Typed {
                 Ok(())
             };
             match self.reader.stored(row, index, take) {
-                Err(failure) if !is_list && is_null(&self.reader, row, field, &failure)? => {
+                Err(ReadError::Corrupt { .. }) if !is_list && self.reader.lacks(row, index)? => {
                     out[place] = code(Single::Number(f64::NAN))?;
                 }
                 read => read?,
@@ -155,7 +192,9 @@ impl Typed {
         let (contents, plain) = (Arc::clone(&self.contents), Features::Columns(self.reader.clone()));
         let array =
             |number, bytes| Features::Array(Array::new(Header::native(number, vec![rows, width]), bytes));
-        let features = match (is_held, contents.is_plain()) {
+        let is_as_stored = self.reader.fields().iter().all(|field| field.dtype.is_some())
+            && self.factors.iter().all(|&factor| factor == 1.0);
+        let features = match (is_held, contents.is_plain() && is_as_stored) {
             (false, true) => plain,
             (false, false) => Features::Typed(self),
             (true, true) if plain.is_bytes() => {

@@ -267,6 +267,19 @@ impl Origin {
         columns: Option<&[String]>,
         watch: &mut Watch<'_>,
     ) -> Result<Arc<OpenStore>> {
+        self.open_below(paths, paths, split, columns, watch)
+    }
+
+    /// The same, for `paths` that were found through `roots`. Those decide which folders give columns.
+    #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
+    pub(crate) fn open_below(
+        self,
+        roots: &[PathBuf],
+        paths: &[PathBuf],
+        split: Option<&str>,
+        columns: Option<&[String]>,
+        watch: &mut Watch<'_>,
+    ) -> Result<Arc<OpenStore>> {
         let files = self.ending().map_or(Ok(paths.to_vec()), |ending| ending.expand(paths, split))?;
         let pace = &mut Pace::new(watch);
         let store: Box<dyn Store> = match self {
@@ -276,7 +289,7 @@ impl Origin {
             Self::Images => Box::new(Folder::open(&files[0], pace)?),
             Self::Shards => Box::new(Shards::open(&files, columns, pace)?),
             #[cfg(feature = "parquet")]
-            Self::Parquet => Box::new(super::parquet::Parquet::open(paths, &files, columns, pace)?),
+            Self::Parquet => Box::new(super::parquet::Parquet::open(roots, &files, columns, pace)?),
             Self::Safetensors => Box::new(Tensors::open(&files, columns)?),
             Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
         };

@@ -160,6 +160,14 @@ impl Reader {
         has.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
     }
 
+    /// Whether a row has a null or no member for a field, optional or not. A damaged cell is neither.
+    pub fn lacks(&self, row: usize, field: usize) -> Result<bool, ReadError> {
+        match catch_damage(|| self.store.has(row, self.fields[field].column)) {
+            Ok(Err(failure @ ReadError::Unavailable { .. })) => Err(failure),
+            has => Ok(matches!(has, Ok(Ok(false)))),
+        }
+    }
+
     /// Shows `then` a field's value. A sample's fields share one `seed`, and so their random choices.
     pub fn value<T>(
         &self,

@@ -44,6 +44,8 @@ pub struct Column {
     pub kind: Kind,
     /// If its numbers stand for classes, their names.
     pub classes: Vec<String>,
+    /// If its numbers are times, dates or durations, the nanoseconds in their unit.
+    pub time_unit: Option<i64>,
     /// Whether the format's usual reader turns its images as their orientation tag says.
     pub is_upright: bool,
     /// Whether a sound row may have no value for it. [`Store::has`] says which rows have one.
@@ -52,7 +54,14 @@ pub struct Column {
 
 impl Column {
     pub(super) fn new(name: &str, kind: Kind) -> Self {
-        Self { name: name.to_owned(), kind, classes: Vec::new(), is_upright: false, is_optional: false }
+        Self {
+            name: name.to_owned(),
+            kind,
+            classes: Vec::new(),
+            time_unit: None,
+            is_upright: false,
+            is_optional: false,
+        }
     }
 }
 
@@ -111,7 +120,7 @@ pub trait Store: Send + Sync {
     /// Fills `cell`, whose shape is empty. A failure is worded to follow the row's description.
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError>;
 
-    /// Whether a row has a value for a column that [is optional](Column::is_optional).
+    /// Whether a row has a value for a column. It need not be asked unless that [is optional](Column::is_optional).
     fn has(&self, _row: usize, _column: usize) -> Result<bool, ReadError> {
         Ok(true)
     }

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use serde_json::{Number, Value as Json};
 
 use crate::data::files::{self, Hints, Purpose, Raw, Table, for_each_number};
-use crate::data::source::{Kind, Reader};
+use crate::data::source::{Kind, Nested, Reader};
 use crate::error::{BoxError, ReadError};
 use crate::pipeline::{Item, Routine, Turn, Value};
 use crate::serve::Predictor;
@@ -118,9 +119,19 @@ fn columns(reader: &Reader, row: usize) -> Result<Item, ReadError> {
         false => Item::new().with("row", row as i64),
     };
     for (place, field) in reader.fields().iter().enumerate() {
+        if !reader.has(row, place)? {
+            let is_binary = matches!(field.kind, Kind::Image | Kind::Bytes);
+            let nothing = if is_binary { Value::Bytes(Vec::new()) } else { Value::Text(String::new()) };
+            item = item.with(&field.name, nothing);
+            continue;
+        }
         let value =
             reader.stored(row, place, |cell| match (&field.kind, field.dtype, reader.classes(place)) {
                 (Kind::Text, ..) => Ok(Value::Text(String::from_utf8_lossy(&cell.bytes).into_owned())),
+                (Kind::Nested, ..) => Ok(Value::Text(match Nested::of(cell) {
+                    Nested::Null => String::new(),
+                    value => json(value).to_string(),
+                })),
                 (Kind::Image, ..) | (_, None, _) => Ok(Value::Bytes(cell.bytes.clone())),
                 (_, _, classes) if !classes.is_empty() && cell.shape.is_empty() => {
                     let mut class = None;
@@ -136,6 +147,20 @@ fn columns(reader: &Reader, row: usize) -> Result<Item, ReadError> {
         item = item.with(&field.name, value?);
     }
     Ok(item)
+}
+
+/// Bytes become lists of numbers, and a number that is not finite becomes null.
+fn json(value: Nested) -> Json {
+    match value {
+        Nested::Null => Json::Null,
+        Nested::Flag(flag) => flag.into(),
+        Nested::Integer(number) => Number::from_i128(number).map_or((number as f64).into(), Json::Number),
+        Nested::Float(number) => number.into(),
+        Nested::Text(text) => text.into(),
+        Nested::Image(bytes) | Nested::Bytes(bytes) => bytes.into(),
+        Nested::List(items) => items.into_iter().map(json).collect(),
+        Nested::Struct(fields) => fields.into_iter().map(|(name, value)| (name, json(value))).collect(),
+    }
 }
 
 fn features(table: &Table, row: usize) -> Result<Item, ReadError> {

@@ -118,6 +118,10 @@ impl<'a> Merged<'a> {
         let kind = self.problem.clone().map_or_else(|| self.node.kind(), Kind::Unreadable);
         let upright = Scalar::Image { is_upright: true };
         Column {
+            time_unit: match self.node.first_leaf().read_as {
+                Scalar::Time { nanoseconds, .. } => Some(nanoseconds),
+                _ => None,
+            },
             classes: self.classes.clone(),
             is_upright: self.node.leaves().iter().any(|leaf| leaf.read_as == upright),
             is_optional: self.may_be_null && matches!(kind, Kind::Text | Kind::Bytes),
