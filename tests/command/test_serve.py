@@ -112,7 +112,7 @@ def test_an_image_model_takes_image_files_and_a_token_model_takes_tokens(start):
     assert "damaged" in server.ask(Path(file).read_bytes()[:900])[1]["error"]
 
     (tokens := np.random.default_rng(0).integers(0, 9, 301, np.uint16)).tofile("text.bin")
-    train("text.bin", "--window", 3, "--epochs", 1, "--overwrite")
+    train("text.bin", "--window", 3, "--token-type", "u16", "--epochs", 1, "--overwrite")
     server = Server(start)
     assert server.rows(tokens[:-1].reshape(-1, 3).tolist()) == predicted("text.bin")
     assert server.ask([1, 2, 9])[0] == 400

@@ -98,6 +98,13 @@ def test_predict_applies_the_rules_to_any_form_of_the_rows(model):
     assert "line 2: column `Age` has `old`" in refusal("predict", "run", "words.csv")
 
 
+def test_a_row_of_nothing_but_gaps_keeps_its_place_among_the_predictions(model):
+    table = strangers().drop(columns=["PassengerId", "Survived"])
+    table.loc[[0, 5, 6]] = None
+    Path("new.csv").write_text(table.to_csv(index=False) + ",,,,,,,\n")
+    assert predicted("new.csv") == chances(table, TRAINING)
+
+
 def test_the_service_applies_the_rules_to_records_lists_and_csv(model, start):
     server, table = Server(start, "--workers", 1), strangers().drop(columns="Survived")
     for body in [

@@ -46,6 +46,8 @@ struct Plan<'a> {
     /// Whether a word among the numbers ends the pass, because its column may turn out to be text.
     is_trial: bool,
     lists_faults: bool,
+    /// Whether a line of nothing but separators is a sample, if a row follows it.
+    keeps_empty_rows: bool,
     /// The mark that makes a number a bad cell, once it is known to be ambiguous.
     unclear_mark: Option<char>,
 }
@@ -138,6 +140,9 @@ impl Sheet<'_> {
         pass.notation.is_continental = self.dialect.separator == b';';
         pass.notation.refused = plan.unclear_mark;
         self.for_each_row(|rows| {
+            if plan.keeps_empty_rows {
+                (0..rows.empty_rows).try_for_each(|_| self.take_empty_row(width, &mut pass))?;
+            }
             self.make_room(&mut pass.values, width)?;
             pass.values.resize(pass.values.len() + width, f32::NAN);
             let flaw = self.dialect.flaw(rows);
@@ -156,6 +161,16 @@ impl Sheet<'_> {
             Ok(!pass.is_abandoned)
         })?;
         Ok(pass)
+    }
+
+    fn take_empty_row(&self, width: usize, pass: &mut Pass) -> Result<()> {
+        self.make_room(&mut pass.values, width)?;
+        for place in 0..width {
+            let gap = pass.contents.take_text(place, "").map_err(|problem| self.input.error(problem))?;
+            pass.values.push(gap as f32);
+        }
+        pass.rows += 1;
+        Ok(())
     }
 
     fn take_row(&self, rows: &Rows<'_>, roles: &[Role], plan: &Plan<'_>, pass: &mut Pass) -> Result<()> {
@@ -240,6 +255,12 @@ pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result
         label,
         readings: sheet.readings(hints, &features)?,
         is_trial: hints.width.is_none(),
+        // Predictions go with the rows by position, and pandas writes a row of gaps like that.
+        keeps_empty_rows: labels == Labels::IfPresent
+            && label.is_none()
+            && hints.width.is_some()
+            && !hints.has_no_rules
+            && !hints.lists_faults,
         lists_faults: hints.lists_faults,
         unclear_mark: None,
     };
@@ -288,6 +309,7 @@ pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result
         label,
         readings: Readings::new(),
         is_trial: false,
+        keeps_empty_rows: false,
         lists_faults: hints.lists_faults,
         unclear_mark: None,
     };

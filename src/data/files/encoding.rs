@@ -265,7 +265,7 @@ impl Encoding {
     /// For reading more data like the training data.
     pub fn hints(&self) -> Hints {
         let mut hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
-        hints.keeps_time_units = self.rules.is_none();
+        hints.has_no_rules = self.rules.is_none();
         let (columns, media) = (self.columns.clone(), self.media.clone());
         let left_out =
             self.rules().iter().filter(|rule| rule.inputs() == 0).map(|rule| rule.column.clone()).collect();

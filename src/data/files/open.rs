@@ -42,8 +42,9 @@ pub struct Hints {
     pub(super) is_format_1: bool,
     /// The features of such a run. A store may show more columns than that run was shown.
     pub(super) resumed_columns: Option<Vec<String>>,
-    /// Whether the model has no rules for columns, and so takes Parquet's times in their stored unit.
-    pub(super) keeps_time_units: bool,
+    /// Whether the model has no rules for columns. It takes Parquet's times in their stored unit, and no
+    /// empty row for a sample.
+    pub(super) has_no_rules: bool,
     /// Whether the labels are in a file of their own.
     pub has_label_file: bool,
 }

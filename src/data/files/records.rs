@@ -65,6 +65,8 @@ impl<R: Read> Read for Lines<R> {
 
 /// A file's rows that are not blank.
 pub(super) struct Rows<'a> {
+    /// The lines of nothing but separators between the current row and the one before it.
+    pub empty_rows: usize,
     input: &'a Input,
     reader: csv::Reader<Lines<Box<dyn Read + 'a>>>,
     separator: u8,
@@ -81,7 +83,7 @@ impl<'a> Rows<'a> {
             .has_headers(false)
             .flexible(true)
             .from_reader(lines);
-        Self { input, reader, separator, record: StringRecord::new() }
+        Self { empty_rows: 0, input, reader, separator, record: StringRecord::new() }
     }
 
     /// The line on which the current row ends.
@@ -107,11 +109,14 @@ impl<'a> Rows<'a> {
 
     /// Moves to the next row, and returns whether there is one.
     pub fn advance(&mut self) -> Result<bool> {
+        self.empty_rows = 0;
         loop {
             let lines = self.reader.get_mut();
             (lines.pending, lines.separators) = (0, 0);
             match self.reader.read_record(&mut self.record) {
-                Ok(true) if self.cells().all(str::is_empty) => {}
+                Ok(true) if self.cells().all(str::is_empty) => {
+                    self.empty_rows += usize::from(self.fields() > 1)
+                }
                 Ok(found) => return Ok(found),
                 Err(cause) if cause.is_io_error() => {
                     return Err(self.input.error(format_args!("line {}: {cause}", self.line() + 1)));

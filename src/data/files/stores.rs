@@ -133,7 +133,7 @@ impl Part {
         };
         // Writers differ in the unit of a time, and a model must not depend on that.
         let in_seconds = |column: &&Column| {
-            column.time_unit.filter(|_| !hints.keeps_time_units).map_or(1.0, |unit| unit as f64 / 1e9)
+            column.time_unit.filter(|_| !hints.has_no_rules).map_or(1.0, |unit| unit as f64 / 1e9)
         };
         let typed = Typed::new(reader, columns.iter().map(in_seconds).collect(), &is_read, is_text)?;
         if !(1..=MAX_WIDTH).contains(&typed.width) {
