@@ -69,7 +69,7 @@ def test_only_columns_that_could_be_read_in_format_version_1_count_for_its_order
     words = pa.ListArray.from_arrays(range(ROWS + 1), pa.DictionaryArray.from_arrays([0] * ROWS, TEXTS))
     pq.write_table(pa.table({"words": words, "row": range(ROWS)}), "a.parquet")
     large, small = ringfeed.Parquet("a.parquet"), ringfeed.Parquet("a.parquet", columns=["row"])
-    assert large._native.has_blocks() and not small._native.has_blocks()
+    assert large._native.has_blocks(False) and not small._native.has_blocks(False)
     assert order(large, True) == order(small, True) == order(small, False) != order(large, False)
 
 

@@ -10,6 +10,8 @@ use crate::data::source::Cell;
 
 /// Failures are worded to follow the column's name.
 pub(super) const UNFIT: &str = "has a value that does not fit a 64-bit integer";
+pub(super) const RAGGED: &str = "is a list of lists of different lengths";
+pub(super) const MISSING_VALUE: &str = "has a missing value";
 
 /// Whether a row has a value.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,8 +124,8 @@ impl Cells {
         if let Ok(at) = self.faults.binary_search_by_key(&row, |&(row, _)| row as usize) {
             return match self.faults[at].1 {
                 Fault::Null => Ok(Found::Null),
-                Fault::MissingValue => Err("has a missing value"),
-                Fault::Ragged => Err("is a list of lists of different lengths"),
+                Fault::MissingValue => Err(MISSING_VALUE),
+                Fault::Ragged => Err(RAGGED),
                 Fault::Unfit => Err(UNFIT),
             };
         }

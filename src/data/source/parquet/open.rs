@@ -1,10 +1,12 @@
-//! Reads the files' footers, and finds out which columns of bytes hold images.
+//! Reads the files' footers, and finds out which columns of bytes hold images and which lists are arrays.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 
+use super::cells::{Found, MISSING_VALUE, RAGGED};
 use super::columns::Merger;
 use super::footer::read_footer;
 use super::kept::Block;
@@ -21,6 +23,8 @@ use crate::error::{Error, ReadError, Result};
 
 /// So many rows of a column of bytes are looked at for an image.
 const PROBES: usize = 10;
+/// So many rows of a column of lists show whether they are arrays.
+const LIST_PROBES: usize = 100;
 
 /// Where the rows of the files so far lie.
 #[derive(Default)]
@@ -92,13 +96,49 @@ impl Parquet {
         // A worker that opens the files for itself is given rows, but never asks how they are shuffled.
         let striping = store.striping(&chosen);
         store.memory().kept.expect(striping.as_ref());
-        for column in chosen {
+        let mut uneven = Vec::new();
+        for &column in &chosen {
+            if store.holds_uneven_lists(column)? {
+                uneven.push(column);
+            }
             if store.table.columns[column].kind == Kind::Bytes && store.holds_images(column)? {
                 let column = &mut store.table.columns[column];
                 (column.kind, column.is_optional) = (Kind::Image, false);
             }
         }
+        if !uneven.is_empty() {
+            uneven.into_iter().for_each(|column| store.table.columns[column].kind = Kind::Nested);
+            // What is kept was decoded as arrays.
+            store.memory = Mutex::default();
+            let striping = store.striping(&chosen);
+            store.memory().kept.expect(striping.as_ref());
+        }
         Ok(store)
+    }
+
+    /// Whether a column's lists of numbers are not meant as arrays, as polygons are not.
+    ///
+    /// A few odd rows among arrays of one shape are bad samples instead, and leave the others fit for a batch.
+    fn holds_uneven_lists(&self, column: usize) -> Result<bool> {
+        let is_array = matches!(self.table.columns[column].kind, Kind::Numbers(_) | Kind::Flags);
+        if !is_array || !self.table.plans[column].is_compound {
+            return Ok(false);
+        }
+        let rows = self.rows().min(LIST_PROBES);
+        let (mut shapes, mut ragged, mut with_nulls) = (HashSet::new(), 0, 0);
+        for row in 0..rows {
+            let mut cell = Cell::default();
+            match catch_damage(|| self.find(row, column, &mut cell)) {
+                Ok(Ok(Found::Value)) => _ = shapes.insert(cell.shape),
+                Ok(Err(ReadError::Corrupt { problem, .. })) => {
+                    ragged += usize::from(problem == RAGGED);
+                    with_nulls += usize::from(problem == MISSING_VALUE);
+                }
+                Ok(Err(failure)) => return Err(self.named(column, failure).about(self.describe(row))),
+                _ => {}
+            }
+        }
+        Ok((ragged > 0 && shapes.len() > 1) || 2 * (ragged + with_nulls) > rows)
     }
 
     fn can_seek(&self, column: usize) -> bool {
