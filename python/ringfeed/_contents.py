@@ -220,7 +220,7 @@ def _of_callable(value: Any) -> Children:
             with suppress(ValueError):
                 yield name, Part(cell.cell_contents)
         yield "__defaults__", Part(value.__defaults__)
-        yield from _globals_of(value.__globals__, _names_in(value.__code__))
+        yield from _globals_of(value.__globals__, names_in(value.__code__))
     elif isinstance(value, MethodType) and not _random.is_generator(value.__self__):
         # Its object may be a whole training module, so only what the method uses is followed.
         namespace, names = getattr(value.__self__, "__dict__", {}), _names_used(value)
@@ -236,15 +236,15 @@ def _names_used(method: MethodType) -> list[str]:
     names = set[str]()
     functions: list[Any] = [method.__func__]
     for function in functions:
-        new = _names_in(function.__code__) - names if isinstance(function, FunctionType) else frozenset()
+        new = names_in(function.__code__) - names if isinstance(function, FunctionType) else frozenset()
         names |= new
         functions += [getattr(type(method.__self__), name, None) for name in new]
     return sorted(names)
 
 
 @cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def names_in(code: CodeType) -> frozenset[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(code.co_names).union(*inner)
 
 
@@ -272,7 +272,7 @@ def _of_members(kind: type, members: dict[str, Any]) -> Children:
     for name, member in members.items():
         if type(member) is FunctionType and name != "__init__":
             _, names = used.setdefault(id(member.__globals__), (member.__globals__, set()))
-            names |= _names_in(member.__code__)
+            names |= names_in(member.__code__)
         elif _random.is_generator(member) or (_is_plain(member) and not name.startswith("__")):
             yield f"<{kind.__name__}>{name}", Part(member)
     for namespace, names in used.values():

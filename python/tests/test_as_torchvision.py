@@ -43,6 +43,11 @@ PIPELINES = {
     ),
     "an array before ToTensor": lambda: theirs.Compose([np.array, theirs.ToTensor()]),
     "a wrapper": TwoViews,
+    "ten crops": lambda: theirs.Compose(
+        [theirs.TenCrop(8), theirs.Lambda(lambda crops: [theirs.ToTensor()(crop) for crop in crops])]
+    ),
+    "the functional API": lambda: lambda picture: theirs.functional.to_tensor(picture.rotate(5)),
+    "one of its functions": lambda: theirs.Compose([theirs.Resize(20), theirs.functional.pil_to_tensor]),
 }
 
 
@@ -54,6 +59,18 @@ def test_a_pipeline_that_was_written_for_pillow_gives_torchvisions_values(name):
         torch.manual_seed(1), random.seed(1), np.random.seed(1)
         samples.append(module.ImageFolder("root", PIPELINES[name]())[0][0])
     torch.testing.assert_close(*samples, rtol=0, atol=0)
+
+
+def to_tensor(image):
+    return image.float()
+
+
+def test_a_function_that_was_written_for_a_tensor_gets_one():
+    put("root/a/0.png", FILE)
+    own = ringfeed.ImageFolder("root", lambda image: to_tensor(image) / 255)
+    by_pillow = [lambda image: theirs.functional.to_pil_image(image), theirs.ToTensor()]
+    for dataset in (own, ringfeed.ImageFolder("root", by_pillow)):
+        assert torch.equal(dataset[0][0], theirs.ToTensor()(PHOTO))
 
 
 def test_ringfeeds_steps_and_steps_for_pillow_can_alternate():
