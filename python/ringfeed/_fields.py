@@ -18,6 +18,8 @@ class Field(NamedTuple):
     is_nested: bool
     is_optional: bool
     is_padded: bool
+    has_mask_files: bool
+    """Whether its image files, also those within lists and structs, are masks."""
 
 
 class Row(dict[str, Any]):

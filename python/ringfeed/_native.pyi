@@ -189,7 +189,7 @@ class Source:
         """`settings` are some columns' lengths, padding values and roles."""
 
     def __len__(self) -> int: ...
-    def fields(self) -> list[tuple[str, str, list[str], str | None, bool, bool, bool, bool]]:
+    def fields(self) -> list[tuple[str, str, list[str], str | None, bool, bool, bool, bool, bool]]:
         """What a `Field` holds, for each."""
 
     def file(self, row: int) -> str:

@@ -14,7 +14,7 @@ from . import _native
 from ._backend import backend
 from ._fields import Field, Row
 from ._life import warn
-from ._paired import Paired, image_places
+from ._paired import Paired, Place, image_places
 from ._pickling import dumps
 from ._pipeline import Pipeline
 from ._shuffler import Shuffler
@@ -157,14 +157,16 @@ class Source(backend.Dataset[Any]):
     def _sample(self, row: int) -> Any:
         if self._form == "value":
             return self._value(row, 0, 0)
-        seed, images, listed = self._seed(), [], []
+        seed, listed = self._seed(), []
+        images: list[Place] = []
+        masks: list[Place] = []
         sample: dict[str, Any] = Row() if self._has_lists else {}
         for place, field in enumerate(self._fields):
             sample[field.name] = value = self._value(row, place, seed)
             if field.is_nested:
                 for holder, key in list(image_places(sample, field.name)):
                     holder[key] = backend.wrap(holder[key]) if backend.wrap else holder[key]
-                    images.append((holder, key))
+                    (masks if field.has_mask_files else images).append((holder, key))
             elif field.role == "image" and value is not None:
                 images.append((sample, field.name))
             if field.is_nested or field.is_optional:
@@ -172,11 +174,13 @@ class Source(backend.Dataset[Any]):
         if isinstance(sample, Row):
             sample.listed = frozenset(listed)
         if self._pipeline.rest:
-            self._paired.finish(sample, images)
+            self._paired.finish(sample, images, masks)
         return sample
 
     def _is_all_native(self) -> bool:
-        return not self._pipeline.rest
+        # Images within lists have no fixed place in a batch.
+        may_have_inner_images = any(field.is_nested and field.role != "plain" for field in self._fields)
+        return not (self._pipeline.rest or may_have_inner_images)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

@@ -13,7 +13,7 @@ use ringfeed::internals::{
     Blocks, Bulletin, Cell, Field, Kind, Labels, Mixing, Nested, ReadError, Reader, Value, listed_images,
     open_reader,
 };
-use ringfeed::{DType, Error};
+use ringfeed::{ColumnRole, DType, Error};
 
 use crate::array::Number;
 use crate::plan::transform_of;
@@ -23,7 +23,7 @@ const INTEGERS: [DType; 8] =
     [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
 
 /// What `Field` in `_fields.py` holds.
-type Described<'a> = (&'a str, String, Vec<String>, Option<&'a str>, bool, bool, bool, bool);
+type Described<'a> = (&'a str, String, Vec<String>, Option<&'a str>, bool, bool, bool, bool, bool);
 /// Some columns' lengths, padding values and roles.
 type Settings = (Vec<(String, usize)>, Vec<(String, f64)>, Vec<(String, String)>);
 
@@ -98,11 +98,13 @@ impl Wanted<'_> {
             Nested::Float(number) => number.into_bound_py_any(py),
             Nested::Text(text) => text.into_bound_py_any(py),
             Nested::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
-            Nested::Image(bytes) => {
-                let (transform, field) =
-                    (&self.reader.options().transform, &self.reader.fields()[self.place]);
-                let image = Value::of_file(bytes, transform, field.follows_exif, self.seed);
-                image_array(py, &image.map_err(|failure| unreadable(self.reader, self.row, &failure))?)
+            Nested::Image(file) if self.reader.fields()[self.place].role == ColumnRole::Plain => {
+                Ok(PyBytes::new(py, file).into_any())
+            }
+            Nested::Image(file) => {
+                let object = |image: Value<'_>, dtype| array(py, Number::named(py, &name_of(dtype))?, &image);
+                let image = self.reader.inner_image((self.row, self.place), file, self.seed, object);
+                image.map_err(|failure| unreadable(self.reader, self.row, &failure))?
             }
             Nested::List(values) => {
                 let values = values.iter().map(|value| self.nested(py, value));
@@ -216,6 +218,7 @@ impl Source {
                 is_nested,
                 *is_optional,
                 is_padded,
+                field.has_mask_files(),
             )
         };
         (0..self.0.fields().len()).map(describe).collect()

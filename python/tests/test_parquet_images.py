@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from pictures import encoded, photograph, put, write_hub_parquet
 from PIL import Image
-from support import assert_same
+from support import assert_same, whole
 from torchvision.transforms.functional import pil_to_tensor
 
 import ringfeed
@@ -123,4 +123,4 @@ def test_a_list_of_images_is_decoded():
     put("linked.png", FILES[1])
     cells = [[{"bytes": FILES[0], "path": None}, *linked("linked.png")], []]
     dataset = ringfeed.Parquet(write("a.parquet", cells, datasets.List(datasets.Image())))
-    assert_same(list(dataset), [{"image": list(map(pil_to_tensor, PICTURES[:2]))}, {"image": []}])
+    assert_same(whole(dataset), {"image": [list(map(pil_to_tensor, PICTURES[:2])), []]})

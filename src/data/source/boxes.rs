@@ -1,7 +1,7 @@
 //! Bounding boxes, which follow their image's geometry.
 
 use super::nested::Nested;
-use super::roles::names_boxes;
+use super::resemblance::{holds_boxes, names_boxes};
 use super::store::Cell;
 use crate::data::image::{Plan, Size};
 use crate::tensor::DType;
@@ -80,6 +80,14 @@ impl BoxFormat {
             Nested::List(items) => {
                 items.iter_mut().try_for_each(|item| self.follow_nested(item, is_boxes, plan))
             }
+            Nested::Struct(fields)
+                if is_boxes
+                    && !fields
+                        .iter()
+                        .any(|(name, field)| names_boxes(name) || is_corner(name) || holds_boxes(field)) =>
+            {
+                Err("no field of it is named for boxes; choose that field as a column of its own".to_owned())
+            }
             Nested::Struct(fields) => fields.iter_mut().try_for_each(|(name, field)| {
                 if is_corner(name) {
                     return Err(format!(
@@ -108,8 +116,13 @@ pub fn follow_box(format: BoxFormat, numbers: [f64; 4], plan: &Plan) -> Result<[
 
 /// Whether `name` is that of one of a box's numbers, such as `xmin`.
 pub(super) fn is_corner(name: &str) -> bool {
-    let name = name.rsplit('.').next().unwrap_or(name).to_lowercase().replace('_', "");
-    ["xmin", "xmax", "ymin", "ymax", "bboxx", "bboxy", "boxx", "boxy"].iter().any(|end| name.ends_with(end))
+    let name = name.trim_end_matches(".npy").to_lowercase();
+    let words: Vec<_> = name.split(|letter: char| !letter.is_ascii_alphabetic()).collect();
+    // Whole words count, since `density_max` is no `ymax`.
+    (1..=words.len().min(2)).any(|count| {
+        let end = words[words.len() - count..].concat();
+        ["xmin", "xmax", "ymin", "ymax", "bboxx", "bboxy", "boxx", "boxy"].contains(&&*end)
+    })
 }
 
 /// Boxes that have been scaled are no whole numbers.

@@ -55,8 +55,8 @@ pub struct Field {
     /// Whether its images are turned as their orientation tag says.
     pub follows_exif: bool,
     pub(super) column: usize,
-    /// The channels of a mask that is an image file.
-    pub(super) channels: usize,
+    /// The type and the number of channels of its image files, if they are masks.
+    pub(super) mask: Option<(DType, usize)>,
     pub(super) padding: Option<Padding>,
 }
 
@@ -66,12 +66,17 @@ pub(super) struct Padding {
     length: usize,
     element: Vec<u8>,
     is_for_flat_lists: bool,
+    /// The shape of an item, which an empty list does not show.
+    item: Option<Vec<usize>>,
 }
 
 impl Padding {
     pub fn apply(&self, cell: &mut Cell) -> Result<(), ReadError> {
         if cell.shape.is_empty() || (self.is_for_flat_lists && cell.shape.len() > 1) {
             return Ok(());
+        }
+        if let (0, Some(item)) = (cell.shape[0], &self.item) {
+            cell.shape.splice(1.., item.iter().copied());
         }
         cell.shape[0] = self.length;
         let elements = byte_size(DType::U8, &cell.shape).ok_or("it is too large to be padded")?;
@@ -87,6 +92,11 @@ impl Padding {
 }
 
 impl Field {
+    /// Whether its image files, also those within lists and structs, are read as masks.
+    pub fn has_mask_files(&self) -> bool {
+        self.mask.is_some()
+    }
+
     /// Whether its arrays are cut or padded along their first side, whatever their shape.
     pub fn has_own_length(&self) -> bool {
         self.padding.as_ref().is_some_and(|padding| !padding.is_for_flat_lists)
@@ -117,10 +127,19 @@ impl Reader {
             let role = match self.stated_role(column)? {
                 Some(role) => role,
                 None if masks.contains(&column) => ColumnRole::Mask,
-                None if columns[column].kind == Kind::Image => ColumnRole::Image,
+                None if columns[column].has_images() => ColumnRole::Image,
                 None => ColumnRole::Plain,
             };
-            self.field(name, column, role)
+            let mut field = self.field(name, column, role)?;
+            let has_masks = match role {
+                ColumnRole::Boxes(_) => masks.contains(&column),
+                _ => role == ColumnRole::Mask && matches!(field.kind, Kind::Image | Kind::Nested),
+            };
+            if has_masks {
+                let mask = self.look(column)?.as_mask();
+                (field.mask, field.dtype) = (Some(mask), (field.kind == Kind::Image).then_some(mask.0));
+            }
+            Ok(field)
         };
         names.into_iter().enumerate().map(field).collect()
     }
@@ -141,7 +160,7 @@ impl Reader {
     }
 
     fn field(&self, name: String, column: usize, role: ColumnRole) -> Result<Field> {
-        let (stored, mut channels) = (&self.store().columns()[column], 0);
+        let stored = &self.store().columns()[column];
         let refuse = |problem: &str| Err(Error::invalid(format_args!("column `{name}` {problem}")));
         let (kind, dtype) = match (stored.kind.clone(), role) {
             (Kind::Unreadable(what), _) => {
@@ -150,11 +169,8 @@ impl Reader {
             (Kind::Image | Kind::Bytes, ColumnRole::Image) => {
                 (Kind::Image, Some(self.options().transform.output().dtype()))
             }
-            (Kind::Image | Kind::Bytes, ColumnRole::Mask) => {
-                let dtype;
-                (dtype, channels) = self.look(column)?.as_mask();
-                (Kind::Image, Some(dtype))
-            }
+            (Kind::Image | Kind::Bytes, ColumnRole::Mask) => (Kind::Image, None),
+            (Kind::Nested, ColumnRole::Mask) if stored.has_inner_images => (Kind::Nested, None),
             (Kind::Image, ColumnRole::Plain) => (Kind::Bytes, None),
             (kind @ Kind::Numbers(dtype), ColumnRole::Boxes(_)) => (kind, Some(result_type(dtype))),
             (kind @ Kind::Numbers(dtype), ColumnRole::Mask | ColumnRole::Plain) => (kind, Some(dtype)),
@@ -179,7 +195,7 @@ impl Reader {
             dtype,
             role,
             column,
-            channels,
+            mask: None,
         })
     }
 
@@ -202,22 +218,31 @@ impl Reader {
         let is_flags = self.store().columns()[column].kind == Kind::Flags;
         let element = dtype.element(value).filter(|_| !is_flags || value <= 1.0);
         let element = element.ok_or_else(|| refuse(&format!("cannot hold the padding value {value}")))?;
-        Ok(Some(Padding { length, element, is_for_flat_lists: own.is_none() }))
+        let item = if own.is_some() { self.item_shape(column)? } else { None };
+        Ok(Some(Padding { length, element, is_for_flat_lists: own.is_none(), item }))
+    }
+
+    /// The shape of the items in the first of a column's arrays that has any.
+    fn item_shape(&self, column: usize) -> Result<Option<Vec<usize>>> {
+        for row in 0..self.rows().min(PROBES) {
+            match self.with_cell(row, column, |cell| Ok(cell.shape.clone())) {
+                Ok(shape) if matches!(shape[..], [0, _, ..]) => {}
+                Ok(shape) => return Ok(shape.get(1..).map(Vec::from)),
+                Err(failure) => _ = failure.damage().map_err(|failure| failure.about(self.describe(row)))?,
+            }
+        }
+        Ok(None)
     }
 
     /// The field with what only its rows can tell.
     pub(super) fn probed(&self, place: usize) -> Result<Field> {
         let mut field = self.fields()[place].clone();
-        let has_images = self.fields().iter().any(|field| field.kind == Kind::Image);
-        let is_open = self.options().roles.is_some() && self.stated_role(field.column)?.is_none();
-        if has_images && is_open {
-            field.objection = self.resemblance(place)?.map(|what| {
-                format!(
-                    "column `{}` looks like {what}, which would not follow the image as it is cropped, flipped \
-                     or scaled; state the column's role (mask, boxes, boxes:xywh or plain), or leave it out",
-                    field.name
-                )
-            });
+        let has_images = |field: &Field| {
+            let has_inner = self.store().columns()[field.column].has_inner_images;
+            field.kind == Kind::Image || (has_inner && field.role != ColumnRole::Plain)
+        };
+        if self.options().roles.is_some() && self.fields().iter().any(has_images) {
+            field.objection = self.objection(place, self.stated_role(field.column)?)?;
         }
         if field.dtype.is_some() && !field.is_optional {
             field.shape = self.first_shape(place)?;

@@ -22,6 +22,7 @@ mod parquet;
 mod paths;
 mod pattern;
 mod reader;
+mod resemblance;
 mod roles;
 mod shards;
 mod splits;

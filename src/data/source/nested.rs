@@ -33,6 +33,16 @@ impl Nested {
         postcard::from_bytes(&cell.bytes).expect("a nested cell was filled by `store`")
     }
 
+    /// The first image file within it.
+    pub(super) fn into_first_image(self) -> Option<Vec<u8>> {
+        match self {
+            Self::Image(file) => Some(file),
+            Self::List(items) => items.into_iter().find_map(Self::into_first_image),
+            Self::Struct(fields) => fields.into_iter().find_map(|(_, field)| field.into_first_image()),
+            _ => None,
+        }
+    }
+
     /// Makes this the value of `cell`.
     pub fn store(&self, cell: &mut Cell) {
         cell.bytes = postcard::to_stdvec(self).expect("a nested value can be encoded");

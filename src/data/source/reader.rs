@@ -17,6 +17,7 @@ use crate::data::Blocks;
 use crate::data::image::{Encoded, Plan, Raster, Size, plan};
 use crate::error::{Error, ReadError, Result};
 use crate::process::{Stage, during};
+use crate::tensor::DType;
 
 /// A larger buffer is freed after use.
 const KEPT_BYTES: usize = 64 << 20;
@@ -181,6 +182,9 @@ impl Reader {
             ColumnRole::Image if field.kind == Kind::Image => {
                 Ok(then(Value::Image(self.image(row, place, seed)?, self.options.transform.output())))
             }
+            ColumnRole::Mask if field.kind == Kind::Nested => {
+                self.stored(row, place, |cell| Ok(then(Value::Cell(cell))))
+            }
             ColumnRole::Mask | ColumnRole::Boxes(_) => {
                 let canvas = self.canvas(row)?;
                 let followed =
@@ -192,6 +196,26 @@ impl Reader {
             }
             _ => self.stored(row, place, |cell| Ok(then(Value::Cell(cell)))),
         }
+    }
+
+    /// Shows `then` an image `file` that lies within a row's nested value, and the type of its elements.
+    pub fn inner_image<T>(
+        &self,
+        (row, place): (usize, usize),
+        file: &[u8],
+        seed: u64,
+        then: impl FnOnce(Value<'_>, DType) -> T,
+    ) -> Result<T, ReadError> {
+        let (field, transform) = (&self.fields[place], &self.options.transform);
+        let named = |failure: ReadError| failure.reworded(|problem| format!("`{}`: {problem}", field.name));
+        let Some((dtype, _)) = field.mask else {
+            let image = Value::of_file(file, transform, field.follows_exif, seed).map_err(named)?;
+            return Ok(then(image, transform.output().dtype()));
+        };
+        let canvas = self.canvas(row)?;
+        let mask = catch_damage(|| self.follow_mask(self.decode_mask(field, file)?, canvas, seed));
+        let mask = mask.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()));
+        Ok(then(Value::Cell(&mask.map_err(named)?), dtype))
     }
 
     /// The size of the image that a row's masks and boxes belong to, before the transform.
@@ -215,9 +239,9 @@ impl Reader {
         canvas: Option<Size>,
         seed: u64,
     ) -> Result<Cell, ReadError> {
-        let transform = &self.options.transform;
-        let plan_for = |size| plan(&transform.steps, size, seed);
-        let boxes_plan = || -> Result<Plan, String> { plan_for(canvas.ok_or("it has no image beside it")?) };
+        let boxes_plan = || -> Result<Plan, String> {
+            plan(&self.options.transform.steps, canvas.ok_or("it has no image beside it")?, seed)
+        };
         let mask = match (field.role, &field.kind, field.dtype) {
             (ColumnRole::Boxes(format), &Kind::Numbers(dtype), _) => {
                 return Ok(format.follow_array(cell, dtype, &boxes_plan()?)?);
@@ -228,13 +252,19 @@ impl Reader {
                 value.store(&mut moved);
                 return Ok(moved);
             }
-            (_, Kind::Image, Some(dtype)) => {
-                let image = Encoded::open(&cell.bytes, field.follows_exif)?;
-                Mask::decode(image, (dtype, field.channels), transform.is_channels_last)?
-            }
+            (_, Kind::Image, _) => self.decode_mask(field, &cell.bytes)?,
             (.., dtype) => Mask::of_array(std::mem::take(cell), dtype.expect("a mask has a type"), canvas)?,
         };
-        let plan = plan_for(canvas.unwrap_or(mask.size()))?;
+        self.follow_mask(mask, canvas, seed)
+    }
+
+    fn decode_mask(&self, field: &Field, file: &[u8]) -> Result<Mask, ReadError> {
+        let (image, look) = (Encoded::open(file, field.follows_exif)?, field.mask.expect("it holds masks"));
+        Mask::decode(image, look, self.options.transform.is_channels_last)
+    }
+
+    fn follow_mask(&self, mask: Mask, canvas: Option<Size>, seed: u64) -> Result<Cell, ReadError> {
+        let plan = plan(&self.options.transform.steps, canvas.unwrap_or(mask.size()), seed)?;
         Ok(during(Stage::Transform, || mask.follow(&plan))?)
     }
 

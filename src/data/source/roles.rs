@@ -2,17 +2,17 @@
 
 use std::str::FromStr;
 
-use super::boxes::{BoxFormat, is_corner};
+use super::boxes::BoxFormat;
 use super::nested::Nested;
 use super::reader::Reader;
 use super::store::Kind;
-use crate::data::image::{Encoded, Format, Size};
+use crate::data::image::{Encoded, Format};
 use crate::error::{Error, ReadError, Result};
 use crate::tensor::DType;
 
 /// The rows that are looked at from the start, and as many from all over the data.
 const SAMPLED: usize = 4;
-const MASK_WORDS: &[&str] = &[
+pub(super) const MASK_WORDS: &[&str] = &[
     "annotation",
     "annotations",
     "depth",
@@ -23,10 +23,9 @@ const MASK_WORDS: &[&str] = &[
     "masks",
     "seg",
     "segmentation",
+    "segmentations",
     "trimap",
 ];
-const BOX_WORDS: &[&str] = &["bbox", "bboxes", "bndbox", "box", "boxes"];
-const POINT_WORDS: &[&str] = &["keypoints", "landmarks"];
 
 /// What a [`Transform`](crate::Transform) does to a column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +34,7 @@ pub enum ColumnRole {
     /// It becomes RGB and goes through every step.
     Image,
     /// It keeps its values and its channels, and follows the crops, flips and scaling by nearest neighbour.
-    /// It is an image file or an array.
+    /// It is an image file, an array, or lists of image files.
     Mask,
     /// Its boxes follow the crops, flips and scaling.
     Boxes(BoxFormat),
@@ -101,29 +100,14 @@ impl Look {
     }
 }
 
-fn has_word(name: &str, words: &[&str]) -> bool {
+pub(super) fn has_word(name: &str, words: &[&str]) -> bool {
     let mut parts = name.split(|letter: char| !letter.is_ascii_alphabetic());
     parts.any(|part| words.iter().any(|word| part.eq_ignore_ascii_case(word)))
 }
 
-pub(super) fn names_boxes(name: &str) -> bool {
-    has_word(name, BOX_WORDS)
-}
-
-fn holds_boxes(value: &Nested) -> bool {
-    match value {
-        Nested::List(items) => items.iter().any(holds_boxes),
-        Nested::Struct(fields) => fields.iter().any(|(name, field)| {
-            let is_list = matches!(field, Nested::List(_));
-            (is_list && names_boxes(name)) || is_corner(name) || holds_boxes(field)
-        }),
-        _ => false,
-    }
-}
-
 impl Reader {
     /// What `look` makes of those of the sampled rows that are sound.
-    fn sample<T>(&self, look: impl Fn(usize) -> Result<T, ReadError>) -> Result<Vec<T>> {
+    pub(super) fn sample<T>(&self, look: impl Fn(usize) -> Result<T, ReadError>) -> Result<Vec<T>> {
         let spread = (1..=SAMPLED).map(|part| (self.rows() - 1) * part / SAMPLED);
         let mut found = Vec::new();
         for row in (0..SAMPLED.min(self.rows())).chain(spread.filter(|&row| row >= SAMPLED)) {
@@ -137,8 +121,12 @@ impl Reader {
     }
 
     pub(super) fn look(&self, column: usize) -> Result<Look> {
+        let is_nested = self.store().columns()[column].kind == Kind::Nested;
         let looks = self.sample(|row| {
             self.with_cell(row, column, |cell| {
+                if is_nested {
+                    cell.bytes = Nested::of(cell).into_first_image().ok_or("it has no image")?;
+                }
                 let image = Encoded::open(&cell.bytes, false)?;
                 let tone = match image.value_type() {
                     None => Tone::Colour,
@@ -158,7 +146,7 @@ impl Reader {
     /// The store's columns of images that are masks: those beside a photo, and those whose names say so.
     pub(super) fn masks(&self) -> Result<Vec<usize>> {
         let columns = self.store().columns();
-        let images = (0..columns.len()).filter(|&column| columns[column].kind == Kind::Image);
+        let images = (0..columns.len()).filter(|&column| columns[column].has_images());
         let (mut masks, others): (Vec<_>, Vec<_>) =
             images.partition(|&column| has_word(&columns[column].name, MASK_WORDS));
         match others.len() {
@@ -171,35 +159,5 @@ impl Reader {
         let plainer = others.iter().zip(tones).filter(|(_, tone)| tone.is_some() && *tone < photo);
         masks.extend(plainer.map(|(column, _)| column));
         Ok(masks)
-    }
-
-    /// What a field that is no image seems to hold, if that should follow its image's geometry.
-    pub(super) fn resemblance(&self, place: usize) -> Result<Option<&'static str>> {
-        let field = &self.fields()[place];
-        let name = &self.store().columns()[field.column].name;
-        if field.kind == Kind::Nested {
-            let holds =
-                self.sample(|row| self.stored(row, place, |cell| Ok(holds_boxes(&Nested::of(cell)))))?;
-            return Ok((names_boxes(name) || holds.contains(&true)).then_some("boxes"));
-        }
-        if !matches!(field.kind, Kind::Numbers(_) | Kind::Flags) {
-            return Ok(None);
-        }
-        let is_mask = |row, shape: &[usize]| {
-            let covers = |Size { height, width }| shape.windows(2).any(|sides| sides == [height, width]);
-            Ok::<_, ReadError>(has_word(name, MASK_WORDS) || self.canvas(row)?.is_some_and(covers))
-        };
-        let found = self.sample(|row| {
-            Ok(match self.with_cell(row, field.column, |cell| Ok(cell.shape.clone()))?[..] {
-                _ if is_corner(name) => Some("boxes"),
-                [] => None,
-                [_, 4] => Some("boxes"),
-                [0 | 4] | [_, _] if names_boxes(name) => Some("boxes"),
-                _ if has_word(name, POINT_WORDS) => Some("points"),
-                ref shape @ [_, _, ..] if is_mask(row, shape)? => Some("a mask"),
-                _ => None,
-            })
-        })?;
-        Ok(found.into_iter().flatten().next())
     }
 }

@@ -48,6 +48,8 @@ pub struct Column {
     pub time_unit: Option<i64>,
     /// Whether the format's usual reader turns its images as their orientation tag says.
     pub is_upright: bool,
+    /// Whether it is nested, and has images among its values.
+    pub has_inner_images: bool,
     /// Whether a sound row may have no value for it. [`Store::has`] says which rows have one.
     pub is_optional: bool,
 }
@@ -60,8 +62,14 @@ impl Column {
             classes: Vec::new(),
             time_unit: None,
             is_upright: false,
+            has_inner_images: false,
             is_optional: false,
         }
+    }
+
+    /// Whether its cells are images, or have some within them.
+    pub(super) fn has_images(&self) -> bool {
+        self.kind == Kind::Image || self.has_inner_images
     }
 }
 

@@ -124,6 +124,8 @@ impl<'a> Merged<'a> {
             },
             classes: self.classes.clone(),
             is_upright: self.node.leaves().iter().any(|leaf| leaf.read_as == upright),
+            has_inner_images: kind == Kind::Nested
+                && self.node.leaves().iter().any(|leaf| leaf.read_as.kind() == Kind::Image),
             is_optional: self.may_be_null && matches!(kind, Kind::Text | Kind::Bytes),
             ..Column::new(&self.name, kind)
         }
