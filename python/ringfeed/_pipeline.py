@@ -26,6 +26,14 @@ def _steps(transform: Any) -> Iterator[Any]:
         raise TypeError(f"a transform should be a callable object or a list of them, not {transform!r}")
 
 
+def for_tensors(transform: Any) -> Any:
+    """`transform` with ringfeed's `ToTensor` for torchvision's, so that the steps before it get a tensor."""
+    steps = list(_steps(transform))
+    if "ToTensor" not in map(name_in_torchvision, steps):
+        return transform
+    return Compose([ToTensor() if name_in_torchvision(step) == "ToTensor" else step for step in steps])
+
+
 def is_native(step: Any) -> bool:
     return isinstance(step, _Transform) and type(step).__call__ is _Transform.__call__
 

@@ -16,7 +16,7 @@ from ._fields import Field, Row
 from ._life import warn
 from ._paired import Paired, Place, image_places
 from ._pickling import dumps
-from ._pipeline import Pipeline
+from ._pipeline import Pipeline, for_tensors
 from ._shuffler import Shuffler
 
 Layout = Literal["CHW", "HWC"]
@@ -212,17 +212,15 @@ class Source(backend.Dataset[Any]):
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It keeps the columns that it had, and those that were no images stay as they are stored."""
-    kind, paths, (split, _, length), windows = state["_origin"]
-    columns = (
-        [name for name, _, _ in state["_fields"]] if kind in ("parquet", "shards") else state["_origin"][2][1]
-    )
-    roles = [(name, "plain") for name, is_image, _ in state["_fields"] if not is_image]
-    origin = (kind, paths, (split, columns, length), windows)
+    """It gives the samples that it gave: the same columns, with no masks, and its steps get tensors."""
+    kind, paths, (split, columns, length), windows = state["_origin"]
+    if kind in ("parquet", "shards"):
+        columns = [name for name, _, _ in state["_fields"]]
+    roles = [(name, "image" if is_image else "plain") for name, is_image, _ in state["_fields"]]
     return state | {
-        "_origin": origin,
+        "_origin": (kind, paths, (split, columns, length), windows),
         "_settings": ([], [], roles),
-        "_exif_rotate": state["_exif_rotate"] or None,
+        "_transform": for_tensors(state["_transform"]),
     }
 
 

@@ -1,11 +1,13 @@
-"""The states that every released version saved."""
+"""The states and the pickles that every released version saved."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
 from stored import LOADERS, listed
-from support import HERE, through_a_file
+from support import HERE, assert_same, through_a_file, whole
+from torch.utils.data import default_collate
 
 
 @pytest.mark.parametrize("file", sorted((HERE / "fixtures").glob("loader-v*.pt")), ids=lambda file: file.stem)
@@ -19,3 +21,17 @@ def test_a_stored_state_resumes_with_the_samples_that_were_left_and_can_be_saved
         # Version 1 seeded the batches of a map-style data set in another way.
         fields = slice(1) if (name, stored["state"]["version"]) == ("map", 1) else slice(None)
         assert [batch[fields] for batch in rest] == [batch[fields] for batch in stored["rest"]], name
+
+
+STORED = HERE / "fixtures" / "datasets-v1"
+
+
+@pytest.mark.parametrize("name", torch.load(STORED / "pickles.pt", weights_only=True))
+def test_a_pickled_data_set_gives_the_samples_that_it_gave_and_can_be_pickled_again(name, monkeypatch):
+    monkeypatch.chdir(STORED)
+    stored = torch.load("pickles.pt", weights_only=True)[name]
+    first = pickle.loads(stored["pickle"])
+    for dataset, sampler in (first, pickle.loads(pickle.dumps(first))):
+        assert_same([dataset[row] for row in range(len(dataset))], stored["samples"])
+        assert_same(whole(dataset), default_collate(stored["samples"]))
+        assert list(sampler) == stored["order"]
