@@ -124,3 +124,11 @@ def test_a_list_of_images_is_decoded():
     cells = [[{"bytes": FILES[0], "path": None}, *linked("linked.png")], []]
     dataset = ringfeed.Parquet(write("a.parquet", cells, datasets.List(datasets.Image())))
     assert_same(whole(dataset), {"image": [list(map(pil_to_tensor, PICTURES[:2])), []]})
+
+
+def test_an_image_that_most_rows_lack_is_none_in_them():
+    rows = {"image_1": PICTURES, "image_2": [None, PICTURES[0], None]}
+    datasets.Dataset.from_dict(rows).to_parquet("a.parquet")
+    batch = whole(ringfeed.Parquet("a.parquet"))
+    assert_same(list(batch["image_1"]), list(map(pil_to_tensor, PICTURES)))
+    assert_same(batch["image_2"], [None, pil_to_tensor(PICTURES[0]), None])

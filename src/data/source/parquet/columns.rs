@@ -22,6 +22,8 @@ pub(super) struct Plan {
     pub is_path: bool,
     /// Whether it holds lists or structs.
     pub is_compound: bool,
+    /// Whether the footers leave it open that some row has no value.
+    pub may_be_null: bool,
 }
 
 /// A column of the files so far.
@@ -199,6 +201,7 @@ impl<'a> Merger<'a> {
             contents: self.columns[place].contents(self.files),
             path: paths.get(at).copied().flatten(),
             is_path: at >= shown,
+            may_be_null: self.columns[place].may_be_null,
             is_compound: !matches!(self.columns[place].node, Node::Leaf(_)),
         };
         Table {

@@ -23,8 +23,8 @@ use crate::error::{Error, ReadError, Result};
 
 /// So many rows of a column of bytes are looked at for an image.
 const PROBES: usize = 10;
-/// So many rows of a column of lists show whether they are arrays.
-const LIST_PROBES: usize = 100;
+/// So many rows show what is usual in a column: whether its lists are arrays, or it has an image at all.
+const USUAL_PROBES: usize = 100;
 
 /// Where the rows of the files so far lie.
 #[derive(Default)]
@@ -105,6 +105,9 @@ impl Parquet {
                 let column = &mut store.table.columns[column];
                 (column.kind, column.is_optional) = (Kind::Image, false);
             }
+            if store.table.columns[column].kind == Kind::Image && store.table.plans[column].may_be_null {
+                store.table.columns[column].is_optional = store.is_mostly_null(column)?;
+            }
         }
         if !uneven.is_empty() {
             uneven.into_iter().for_each(|column| store.table.columns[column].kind = Kind::Nested);
@@ -124,7 +127,7 @@ impl Parquet {
         if !is_array || !self.table.plans[column].is_compound {
             return Ok(false);
         }
-        let rows = self.rows().min(LIST_PROBES);
+        let rows = self.rows().min(USUAL_PROBES);
         let (mut shapes, mut ragged, mut with_nulls) = (HashSet::new(), 0, 0);
         for row in 0..rows {
             let mut cell = Cell::default();
@@ -139,6 +142,20 @@ impl Parquet {
             }
         }
         Ok((ragged > 0 && shapes.len() > 1) || 2 * (ragged + with_nulls) > rows)
+    }
+
+    fn is_mostly_null(&self, column: usize) -> Result<bool> {
+        let (rows, mut nulls) = (self.rows().min(USUAL_PROBES), 0);
+        for row in 0..rows {
+            match catch_damage(|| self.has(row, column)) {
+                Ok(Ok(has)) => nulls += usize::from(!has),
+                Ok(Err(failure @ ReadError::Unavailable { .. })) => {
+                    return Err(failure.about(self.describe(row)));
+                }
+                _ => {}
+            }
+        }
+        Ok(2 * nulls > rows)
     }
 
     fn can_seek(&self, column: usize) -> bool {
