@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::clerk::{Clerk, HeldOut, Post};
 use super::contribution::{Assignment, Contribution, Contributor, Outbox, outboxes, update};
 use super::trainer::BoxedDataset;
+use crate::data::Mixing;
 use crate::error::Result;
 use crate::log::{Hub, Sender};
 use crate::model::Model;
@@ -67,6 +68,8 @@ impl ParameterServer {
 struct Ticket {
     epoch: u64,
     number: u64,
+    /// A slow learner may find the ledger in the next epoch, which no longer says how this one was shuffled.
+    mixing: Mixing,
 }
 
 /// What the server and the learners share. They sit in the seats from 1, and any may be the server.
@@ -108,7 +111,8 @@ impl Exchange {
                 return Server::new(self, post, held_out)?.serve(model);
             }
             let version = own.version();
-            let Some(Ticket { epoch, number }) = own.read(&mut [])?.filter(|_| version != answered) else {
+            let Some(Ticket { epoch, number, mixing }) = own.read(&mut [])?.filter(|_| version != answered)
+            else {
                 seat.wait_at_most(CANVASS, || own.version() != answered);
                 continue;
             };
@@ -116,7 +120,7 @@ impl Exchange {
             let position = post.read(&mut parameters)?;
             let heading =
                 Contribution { answers: version, based_on: position.step, ..Contribution::default() };
-            let task = Assignment { epoch, number, mixing: position.loader.mixing_in(epoch), part: (0, 1) };
+            let task = Assignment { epoch, number, mixing, part: (0, 1) };
             contributor.contribute(model, &parameters, task, heading)?;
             answered = version;
             seat.progress();
@@ -189,7 +193,8 @@ impl<'a> Server<'a> {
         self.tickets[learner] = None;
         let ledger = &self.clerk.position.loader;
         if ledger.epoch() < self.post.recipe.epochs {
-            let ticket = |number| Ticket { epoch: ledger.epoch(), number };
+            let epoch = ledger.epoch();
+            let ticket = |number| Ticket { epoch, number, mixing: ledger.mixing_in(epoch) };
             let due =
                 std::iter::successors(Some(ledger.first_due(0)), |number| Some(ledger.first_due(number + 1)));
             let mut due = due.take_while(|&number| number < self.post.batches).map(ticket);
@@ -206,7 +211,7 @@ impl<'a> Server<'a> {
 
     fn apply(
         &mut self,
-        Ticket { epoch, number }: Ticket,
+        Ticket { epoch, number, .. }: Ticket,
         answer: Contribution,
         gradient: &[f32],
     ) -> Result<()> {
