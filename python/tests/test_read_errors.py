@@ -39,7 +39,8 @@ def table():
 def table_of_images():
     for number in range(2):
         write_hub_parquet(f"{number}.parquet", [PNG], [0], ["a"])
-    return lambda: ringfeed.Parquet(".")
+    # A column beside the images would be sampled for its role, which leaves the last file open.
+    return lambda: ringfeed.Parquet(".", columns=["image"])
 
 
 def tensors():
