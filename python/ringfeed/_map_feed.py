@@ -6,7 +6,7 @@ from typing import Any
 from ._backend import backend
 from ._failure import Failure, error_of, name_of, name_of_batch, story_of
 from ._feed import END, OMITTED, Opener, Raise, Terms
-from ._fetch import Care, Fetcher, Findings
+from ._fetch import NO_CARE, Care, Fetcher, Findings
 from ._ledger import over_budget
 from ._native import UNNAMED, Fatality, Parcel
 from ._order import Order
@@ -73,7 +73,8 @@ class LocalMapFeed(_MapFeed):
             return self._terms.verdict(findings.pack(), self._name) or (
                 backend.pin(batch) if self._terms.pins else batch
             )
-        samples = self._fetcher.fetch(number, index, Care(self._spare(number)), findings)
+        care = Care(self._spare(number)) if self._terms.recipe.skips else NO_CARE
+        samples = self._fetcher.fetch(number, index, care, findings)
         if verdict := self._terms.verdict(findings.pack(), self._name):
             return self._omission() if verdict is OMITTED else verdict
         return self._terms.collate(samples, lambda error: self._name(-1, error))
@@ -99,11 +100,11 @@ class WorkerMapFeed(_MapFeed):
         order = self._order
         while True:
             cursor = order.cursor
-            if self._sent < cursor.pulled:
+            while self._sent < cursor.pulled:
                 if self._sent in cursor.waiting:
                     self._submit(self._sent)
                 self._sent += 1
-            elif len(cursor.waiting) >= target or not order.pull():
+            if len(cursor.waiting) >= target or not order.pull():
                 return
 
     def _care(self, number: int) -> Care:

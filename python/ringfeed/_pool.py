@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -126,6 +127,7 @@ class Pool(Executor):
     ) -> None:
         self.terminate() if isinstance(error, KeyboardInterrupt) else self.shutdown()
 
-    def __del__(self) -> None:
-        if self._crew:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The crew has been closed by then, and this module's names may be gone.
+        if self._crew and not is_finalizing():
             self._end(False)

@@ -1,6 +1,7 @@
 """All that the loader needs to know about torch, including every use of its private names."""
 
 import random
+import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -112,12 +113,24 @@ def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
         graph_settings.apply_sharding(dataset, shards, shard)
 
 
+def _seed_all_devices(seed: int) -> None:
+    # For each kind of device, torch formats the whole stack from its source files, which takes milliseconds.
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
 def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
     """Makes this process what torch's own worker would be."""
     # More threads would hang, if the trainer had used its OpenMP pool before the fork.
     torch.set_num_threads(1)
     random.seed(base_seed + lane)
-    torch.manual_seed(base_seed + lane)
+    _seed_all_devices(base_seed + lane)
     np.random.seed(worker._generate_state(base_seed, lane))
     worker._worker_info = worker.WorkerInfo(
         id=lane, num_workers=workers, seed=base_seed + lane, dataset=dataset
