@@ -95,8 +95,8 @@ class GlobalGenerators:
     """Call `switch(env)` before any code of that environment runs."""
 
     def __init__(self) -> None:
-        self._states = StateSwitch()
-        self.switch = self._states.switch
+        self.states = StateSwitch()
+        self.switch = self.states.switch
         self._generators: list[_Generator] = []
         self._seeds: dict[int, int | None] = {}
         self._builds = Counter[int]()
@@ -112,15 +112,15 @@ class GlobalGenerators:
         try:
             memories = generator.find_memory()
             for memory in memories:
-                self._states.add_memory(memory)
+                self.states.add_memory(memory)
             # The libraries' own functions would double the time that a quick environment takes to build.
             generator = generator._replace(fingerprint=lambda: [memory.tobytes() for memory in memories])
             if generator.spare:
-                self._states.add_property(
+                self.states.add_property(
                     partial(getattr, *generator.spare), partial(setattr, *generator.spare)
                 )
         except UnknownLayout:
-            self._states.add_property(generator.get_state, generator.set_state)
+            self.states.add_property(generator.get_state, generator.set_state)
         generator.set_state(state)
         self._generators.append(generator)
 
@@ -135,7 +135,7 @@ class GlobalGenerators:
         """Takes in torch's generator, if an environment has just imported torch."""
         if self._has_torch or not (generator := _torch()):
             return
-        self._has_torch, importer = True, self._states.current
+        self._has_torch, importer = True, self.states.current
         self._add(generator)
         if importer is None:
             return

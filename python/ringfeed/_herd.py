@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from ._failure import Failure
 from ._global_generators import GlobalGenerators, Origin
-from ._native import Station
+from ._native import StateSwitch, Station
 from ._pickling import Parted
 from ._spaces import Codec, ObservationError, to_reward
 
@@ -114,7 +114,8 @@ class Herd:
         if codec:
             self._plain, self._blank = codec.plain(), np.zeros(codec.size, np.uint8)
 
-    def open(self, message: bytes, rows: bytes) -> None:
+    def open(self, message: bytes, rows: bytes) -> Any:
+        """Returns the job's actions, if it is a step."""
         self._entries, self._failures = [], []
         if message.startswith(CALL):
             # It is unpickled in `call`, where a failure is the call's own.
@@ -127,9 +128,12 @@ class Herd:
                 self._use(self._message.codec)
         if layout := self._message.layout:
             actions = np.frombuffer(bytearray(rows), layout[0])
-            self._actions: Any = list(actions.reshape(-1, *layout[1]) if layout[1] else actions)
-        elif self._message.actions:
-            self._actions = _OwnActions(self._message.actions[self._first :])
+            return list(actions.reshape(-1, *layout[1]) if layout[1] else actions)
+        return self._message.actions and _OwnActions(self._message.actions[self._first :])
+
+    def stepping(self) -> tuple[StateSwitch, dict[int, Any], Any, frozenset[type]]:
+        """What Rust needs to step the environments, and to know the results that it can take as they are."""
+        return self._generators.states, self._envs, self._plain, _NUMBERS
 
     def build(self, env: int) -> None:
         self._discard(env)
@@ -158,21 +162,10 @@ class Herd:
             return self._enter(env, True, seen, info, None)
         return seen
 
-    def step(self, env: int) -> tuple[npt.NDArray[Any], float, bool, bool]:
-        self._switch(env)
-        seen, reward, terminated, truncated, info = self._envs[env].step(self._actions[env - self._first])
-        if (
-            info
-            or type(seen) is not np.ndarray
-            or (seen.dtype, seen.shape) != self._plain
-            or type(reward) not in _NUMBERS
-        ):
-            return self._enter_step(env, seen, to_reward(reward), bool(terminated), bool(truncated), info)
-        return seen, reward, terminated, truncated
-
-    def _enter_step(
-        self, env: int, seen: Any, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]
-    ) -> tuple[npt.NDArray[Any], float, bool, bool]:
+    def enter_step(self, env: int, result: Any) -> tuple[npt.NDArray[Any], float, bool, bool]:
+        """Takes what an environment's `step` returned, if that needs more than the shared columns."""
+        seen, reward, terminated, truncated, info = result
+        reward, terminated, truncated = to_reward(reward), bool(terminated), bool(truncated)
         number, vector = (reward, None) if isinstance(reward, float) else (0.0, reward)
         is_plain = type(seen) is np.ndarray and (seen.dtype, seen.shape) == self._plain
         if self._resets_at_once and (terminated or truncated) and not is_plain:

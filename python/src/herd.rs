@@ -1,16 +1,57 @@
 //! Environments that are written in Python, in a worker. `_herd.py` has the other half.
 
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyFrozenSet};
 use ringfeed::internals::{Beacon, Herd, Keeper, Output, Phase, Work};
 use ringfeed::{Result, Step};
 
 use crate::array::{Array, with_bytes};
 use crate::station::broken;
+use crate::switch::StateSwitch;
 
-pub struct PythonHerd(pub Py<PyAny>);
+type Any<'py> = Bound<'py, PyAny>;
+
+pub struct PythonHerd {
+    herd: Py<PyAny>,
+    /// The number of the worker's first environment.
+    first: usize,
+    /// The current job's actions, from that environment's on.
+    actions: Option<Py<PyAny>>,
+    /// It is asked for at the first step, when the spaces are known.
+    stepper: Option<Stepper>,
+}
+
+/// Steps environments. A call of Python code in between would cost a quick one a twentieth of its speed.
+#[derive(FromPyObject)]
+struct Stepper(Py<StateSwitch>, Py<PyAny>, Option<(Py<PyArrayDescr>, Vec<usize>)>, Py<PyFrozenSet>);
+
+impl Stepper {
+    /// Returns what the environment returned.
+    fn step<'py>(&self, env: usize, action: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, Self(generators, envs, ..)) = (action.py(), self);
+        generators.try_borrow_mut(py)?.switch(py, env)?;
+        envs.bind(py).get_item(env)?.call_method1(intern!(py, "step"), (action,))
+    }
+
+    /// Reads a result that the shared columns hold as it is: an array like a row, a number, and no info.
+    fn read_plain(&self, result: &Bound<'_, PyAny>, observation: &mut [u8]) -> PyResult<Option<Step>> {
+        let (py, Self(_, _, plain, numbers)) = (result.py(), self);
+        let (Some((dtype, shape)), Ok((seen, reward, terminated, truncated, info))) =
+            (plain, result.extract::<(Any<'_>, Any<'_>, Any<'_>, Any<'_>, Any<'_>)>())
+        else {
+            return Ok(None);
+        };
+        let is_row = |row: &&Array<'_>| row.shape() == shape && row.dtype().is_equiv_to(dtype.bind(py));
+        let Some(row) = seen.cast_exact().ok().filter(is_row) else { return Ok(None) };
+        if info.is_truthy()? || !numbers.bind(py).contains(reward.get_type())? {
+            return Ok(None);
+        }
+        read_parts(row, reward.extract()?, &terminated, &truncated, observation).map(Some)
+    }
+}
 
 pub fn copy_row(row: &Array<'_>, place: &mut [u8]) -> PyResult<()> {
     let copy = |bytes: &[u8]| (bytes.len() == place.len()).then(|| place.copy_from_slice(bytes));
@@ -20,15 +61,28 @@ pub fn copy_row(row: &Array<'_>, place: &mut [u8]) -> PyResult<()> {
 
 /// Reads the tuple of an observation, a reward and the two flags.
 pub fn read_step(result: &Bound<'_, PyAny>, observation: &mut [u8]) -> PyResult<Step> {
-    type Flag<'py> = Bound<'py, PyAny>;
-    let (row, reward, terminated, truncated): (Array<'_>, f64, Flag<'_>, Flag<'_>) = result.extract()?;
+    let (row, reward, terminated, truncated): (Array<'_>, f64, Any<'_>, Any<'_>) = result.extract()?;
+    read_parts(&row, reward, &terminated, &truncated, observation)
+}
+
+fn read_parts(
+    row: &Array<'_>,
+    reward: f64,
+    terminated: &Any<'_>,
+    truncated: &Any<'_>,
+    observation: &mut [u8],
+) -> PyResult<Step> {
     let (terminated, truncated) = (terminated.is_truthy()?, truncated.is_truthy()?);
-    copy_row(&row, observation).map(|()| Step::new(reward).terminated(terminated).truncated(truncated))
+    copy_row(row, observation).map(|()| Step::new(reward).terminated(terminated).truncated(truncated))
 }
 
 impl PythonHerd {
+    pub fn new(herd: Py<PyAny>) -> Self {
+        Self { herd, first: 0, actions: None, stepper: None }
+    }
+
     fn ask<T>(&self, action: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
-        Python::attach(|py| action(self.0.bind(py)).map_err(broken))
+        Python::attach(|py| action(self.herd.bind(py)).map_err(broken))
     }
 
     /// Lets the herd keep and word any exception.
@@ -39,7 +93,7 @@ impl PythonHerd {
         action: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>,
     ) -> Result<T, String> {
         Python::attach(|py| {
-            let herd = self.0.bind(py);
+            let herd = self.herd.bind(py);
             action(herd).map_err(|error| {
                 let story = herd.call_method1("fail", (phase.place(env), error.into_value(py)));
                 story.and_then(|story| story.extract()).unwrap_or_else(|error| format!("failed: {error}"))
@@ -50,15 +104,17 @@ impl PythonHerd {
 
 impl Herd for PythonHerd {
     fn found(&mut self, first: usize, _count: usize, setup: &[u8]) -> Result<()> {
+        (self.first, self.stepper) = (first, None);
         self.ask(|herd| herd.call_method1("found", (first, PyBytes::new(herd.py(), setup))).map(drop))
     }
 
     fn open(&mut self, message: &[u8], rows: &[u8]) -> Result<()> {
-        self.ask(|herd| {
+        self.actions = Some(self.ask(|herd| {
             let py = herd.py();
             herd.call_method1(intern!(py, "open"), (PyBytes::new(py, message), PyBytes::new(py, rows)))
-                .map(drop)
-        })
+                .map(Bound::unbind)
+        })?);
+        Ok(())
     }
 
     fn build(&mut self, env: usize) -> Result<(), String> {
@@ -72,8 +128,18 @@ impl Herd for PythonHerd {
     }
 
     fn step(&mut self, env: usize, _action: &[u8], observation: &mut [u8]) -> Result<Step, String> {
+        if self.stepper.is_none() {
+            self.stepper =
+                Some(self.attempt(Phase::Step, env, |herd| herd.call_method0("stepping")?.extract())?);
+        }
+        let (stepper, actions) = self.stepper.as_ref().zip(self.actions.as_ref()).expect("a job is open");
         self.attempt(Phase::Step, env, |herd| {
-            read_step(&herd.call_method1(intern!(herd.py(), "step"), (env,))?, observation)
+            let py = herd.py();
+            let result = stepper.step(env, actions.bind(py).get_item(env - self.first)?)?;
+            match stepper.read_plain(&result, observation)? {
+                Some(step) => Ok(step),
+                None => read_step(&herd.call_method1(intern!(py, "enter_step"), (env, result))?, observation),
+            }
         })
     }
 

@@ -69,7 +69,7 @@ impl Station {
             serve(
                 &self.lanes,
                 &seat,
-                &mut Attached(Keeper::new(PythonHerd(herd), seat.predecessor(), last_words)),
+                &mut Attached(Keeper::new(PythonHerd::new(herd), seat.predecessor(), last_words)),
             )
         };
         py.detach(keep).map_err(raised)

@@ -81,7 +81,7 @@ impl StateSwitch {
         self.properties.push(Property { get, set, saved: Vec::new() });
     }
 
-    fn switch(&mut self, py: Python<'_>, env: usize) -> PyResult<()> {
+    pub fn switch(&mut self, py: Python<'_>, env: usize) -> PyResult<()> {
         let Some(from) = self.current.replace(env).filter(|&from| from != env) else { return Ok(()) };
         self.memories.iter_mut().try_for_each(|memory| memory.switch(py, from, env))?;
         self.properties.iter_mut().try_for_each(|property| property.switch(py, from, env))
