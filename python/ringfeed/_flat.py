@@ -28,6 +28,7 @@ _open: dict[int, Parts] = {}
 class Flat:
     def __init__(self, id: str, time_limit: int | None, seed: int, index: int) -> None:
         self._index, self._generators = index, _generators()
+        self._switch = self._generators.switch
         with self._generators.building(index, Origin.of_seed(seed)):
             self.env: Any = gymnasium.make(id, max_episode_steps=time_limit)
         parts = parts_of(self.env)
@@ -59,7 +60,7 @@ class Flat:
         return np.asarray(np.clip(action, space.low, space.high), space.dtype)
 
     def reset(self, seed: int | None) -> npt.NDArray[np.float32]:
-        self._generators.switch(self._index)
+        self._switch(self._index)
         if seed is not None:
             self._generators.seed(self._index, seed)
         observation, _ = self.env.reset(seed=seed)
@@ -67,16 +68,17 @@ class Flat:
         return self._vector(observation)
 
     def step(self, numbers: list[float]) -> tuple[npt.NDArray[np.float32], float, bool, bool]:
-        self._generators.switch(self._index)
+        self._switch(self._index)
         action = int(numbers[0]) + self._first_action if self._is_discrete else self._box_action(numbers)
         observation, reward, terminated, truncated, _ = self.env.step(action)
         if type(reward) is not float:
             reward = _one_number(reward)
-        return self._vector(observation), reward, terminated, truncated
+        vector = np.asarray(observation, np.float32) if self._is_box else self._vector(observation)
+        return vector, reward, terminated, truncated
 
     def close(self) -> None:
         del _open[self._index]
-        self._generators.switch(self._index)
+        self._switch(self._index)
         self.env.close()
         sys.stdout.flush()
 

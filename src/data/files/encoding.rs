@@ -102,6 +102,21 @@ impl Scaling {
             Self::None => value as f32,
         }
     }
+
+    /// Scales a row of plain numbers, with 0 for a gap. Each scaling has its own loop, to be vectorised.
+    fn apply_to_all(&self, values: &[f64], out: &mut [f32]) {
+        let or_gap = |value: f64, scaled: f32| if value.is_nan() { 0.0 } else { scaled };
+        let cells = out.iter_mut().zip(values.iter().copied());
+        match self {
+            Self::DivideBy255 => cells.for_each(|(out, value)| *out = or_gap(value, value as f32 / 255.0)),
+            Self::Standardize(Standard { mean, std }) => {
+                for ((out, value), (mean, std)) in cells.zip(mean.iter().zip(std)) {
+                    *out = or_gap(value, ((value - mean) / std) as f32);
+                }
+            }
+            Self::None => cells.for_each(|(out, value)| *out = or_gap(value, value as f32)),
+        }
+    }
 }
 
 /// What the model's outputs stand for.
@@ -220,7 +235,10 @@ impl Encoding {
 
     /// Fills `out` with the model's inputs for a row's `values`.
     pub(super) fn encode(&self, contents: &Contents, values: &[f64], out: &mut [f32]) {
-        rules::apply(self.rules(), &self.scaling, contents, values, out);
+        match self.rules() {
+            [] => self.scaling.apply_to_all(values, out),
+            rules => rules::apply(rules, &self.scaling, contents, values, out),
+        }
     }
 
     /// What is probably a mistake in the training data, though it may be meant.
