@@ -22,6 +22,8 @@ struct Flattener<'a> {
     contents: Contents,
     /// The values in a row.
     width: usize,
+    /// Whether a number may be a category, or be left out.
+    has_rules: bool,
     encoding: &'a Encoding,
 }
 
@@ -44,6 +46,7 @@ pub(crate) fn rows(body: &[u8], encoding: &Encoding) -> Result<Rows, String> {
         columns: None,
         contents,
         width,
+        has_rules: !encoding.rules().is_empty(),
         encoding,
     };
     let mut reader = serde_json::Deserializer::from_slice(body);
@@ -88,6 +91,12 @@ impl Flattener<'_> {
 }
 
 impl Level<'_, '_> {
+    /// It is kept out of the loop over plain numbers.
+    #[inline(never)]
+    fn push_number<E: Error>(self, value: f64) -> Result<(), E> {
+        self.push_cell(&value.into(), Unexpected::Float(value))
+    }
+
     /// Adds an entry of a list, if the model is a table's.
     fn push_cell<E: Error>(self, cell: &Value, kind: Unexpected<'_>) -> Result<(), E> {
         if !self.0.encoding.takes_cells() {
@@ -119,8 +128,8 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
     }
 
     fn visit_f64<E: Error>(self, value: f64) -> Result<(), E> {
-        if !self.0.encoding.rules().is_empty() {
-            return self.push_cell(&value.into(), Unexpected::Float(value));
+        if self.0.has_rules {
+            return self.push_number(value);
         }
         self.0.values.push(value);
         self.0.reach(self.1)
