@@ -139,7 +139,8 @@ class Fetcher:
             self._station.begin(None)
         started = perf_counter()
         try:
-            return self._dataset.__getitems__(index)
+            # The list is needed again for a retry, and the data set may change it.
+            return self._dataset.__getitems__(index[:] if type(index) is list else index)
         except Exception as error:
             findings.failure = Failure(name_of_batch(number, list(index)), error)
             return None

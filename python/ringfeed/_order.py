@@ -51,7 +51,9 @@ class _Cursor:
         self._digested = start.batches, start.digest
 
     def pull(self) -> bool:
-        self.digest()
+        # An interrupt may have come between the last batch and its digest.
+        if self._digested[0] < self.pulled:
+            self.digest()
         try:
             for index in self.iterator or ():
                 # A sampler may go on to change the list that it gave.
@@ -61,13 +63,17 @@ class _Cursor:
                     index = list(index)
                 self.waiting[self.pulled], self.last = (index, self.last), index
                 self.pulled += 1
-                return True
+                break
+            else:
+                self.has_ended = True
+                return False
         except BaseException:
             # An error or an interrupt inside a generator ends it, which would cut the epoch short.
             self.iterator = None
             raise
-        self.has_ended = True
-        return False
+        # The data set may change the indices that it is given, as by sorting them.
+        self.digest()
+        return True
 
     def digest(self) -> int:
         """The digest of all the batches that were pulled."""

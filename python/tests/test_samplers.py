@@ -162,3 +162,32 @@ def test_a_sampler_keeps_what_it_has_learnt_in_the_resumed_epoch(has_position, w
     resumed.load_state_dict(loader.state_dict())
     assert flat(resumed) == [3, 4, 5] and resumed.sampler.losses == [1, 2, 3, 0, 0, 0]
     assert flat(resumed) == list(range(6))
+
+
+class SortsItsIndices:
+    """As data sets over HDF5 do, which can read only rising indices."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, indices):
+        indices.sort()
+        return list(indices)
+
+    __getitems__ = __getitem__
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_batched", [True, False])
+def test_a_data_set_that_changes_its_indices_resumes(is_batched, workers):
+    def loader():
+        sampler = data.BatchSampler(data.DistributedSampler(range(40), 1, 0), 4, False)
+        options = {"batch_sampler": sampler} if is_batched else {"sampler": sampler, "batch_size": None}
+        return ringfeed.DataLoader(SortsItsIndices(), num_workers=workers, collate_fn=list, **options)
+
+    first, second = loader(), loader()
+    begun = list(itertools.islice(batches := iter(first), 3))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    rest = list(second)
+    assert rest == list(batches)
+    assert sorted(itertools.chain(*begun, *rest)) == list(range(40))
