@@ -1,6 +1,7 @@
 """The verdict with a delay in each stage in turn, and sinks."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -102,15 +103,18 @@ def test_top_traces_a_loader_whose_workers_last_one_epoch():
         while not os.path.exists("enough"):
             print(len(list(loader)))
     """
+
+    def has_enough():
+        # An epoch is traced only from the moment that it is found, which is late on a busy machine.
+        text = Path("trace.json").read_text() if Path("trace.json").exists() else ""
+        lengths = re.findall(r'"name":"reading".*"dur":([\d.]+)}', text)
+        return text.count('"prefetch-0"') > 2 and sum(float(length) > 10_000 for length in lengths) > 10
+
     with started(source) as program:
         program.stdout.readline()
         assert verdict(program.pid, "reading")
         with subprocess.Popen([COMMAND, "top", str(program.pid), "--trace", "trace.json"]) as tracer:
-            eventually(
-                lambda: (
-                    Path("trace.json").exists() and Path("trace.json").read_text().count('"prefetch-0"') > 2
-                )
-            )
+            eventually(has_enough)
             Path("enough").touch()
     events = json.loads(Path("trace.json").read_text())
     assert tracer.returncode == 0 and len({event.get("tid", 1) for event in events}) <= 6
