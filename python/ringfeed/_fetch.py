@@ -1,8 +1,11 @@
 """Fetches the samples of a map-style batch, in a worker or in the trainer."""
 
+import sys
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ._backend import backend
 from ._failure import Failure, name_of, name_of_batch
@@ -40,6 +43,19 @@ class Findings:
 
     def pack(self) -> tuple[Any, ...]:
         return self.slowest, self.skipped, self.failure, self.is_empty
+
+
+def _copy_of(index: Any) -> Any:
+    """The data set may change a batch's indices, which are needed again for a retry."""
+    if type(index) is int:
+        return index
+    if type(index) is list:
+        return index[:]
+    if isinstance(index, np.ndarray):
+        return index.copy()
+    if (torch := sys.modules.get("torch")) and isinstance(index, torch.Tensor):
+        return index.clone()
+    return index
 
 
 class _OneByOne:
@@ -83,10 +99,10 @@ class Fetcher:
                 samples.append(_HOLE)
                 continue
             stop = next((bad for bad in care.avoid if bad > position), None) if care.avoid else None
+            # Without batching, one index may stand for a whole batch.
+            given = indices[:stop] if self._is_batched else list(map(_copy_of, indices[:stop]))
             try:
-                findings.slowest = max(
-                    findings.slowest, fetch(dataset, indices[:stop], samples, self._station)
-                )
+                findings.slowest = max(findings.slowest, fetch(dataset, given, samples, self._station))
             except Exception as error:
                 failure = Failure(name_of(indices[len(samples)]), error)
                 if not self._skips or failure.is_final:
@@ -139,8 +155,7 @@ class Fetcher:
             self._station.begin(None)
         started = perf_counter()
         try:
-            # The list is needed again for a retry, and the data set may change it.
-            return self._dataset.__getitems__(index[:] if type(index) is list else index)
+            return self._dataset.__getitems__(_copy_of(index))
         except Exception as error:
             findings.failure = Failure(name_of_batch(number, list(index)), error)
             return None

@@ -3,9 +3,11 @@
 import itertools
 import random
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from support import through_a_file
 from torch.utils import data
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
@@ -191,3 +193,34 @@ def test_a_data_set_that_changes_its_indices_resumes(is_batched, workers):
     rest = list(second)
     assert rest == list(batches)
     assert sorted(itertools.chain(*begun, *rest)) == list(range(40))
+
+
+class SpoilsItsIndices:
+    """Overwrites the indices that it is given, and is then interrupted once."""
+
+    was_interrupted = False
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, indices):
+        samples = [int(index) for index in indices]
+        indices[0] = -1
+        if 5 in samples and not self.was_interrupted:
+            self.was_interrupted = True
+            raise KeyboardInterrupt
+        return samples
+
+    __getitems__ = __getitem__
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("is_batched", [True, False])
+def test_a_batch_is_read_again_with_the_indices_that_the_sampler_gave(is_batched, kind):
+    sampler = [kind(range(start, start + 4)) for start in (0, 4, 8)]
+    options = {"batch_sampler": sampler} if is_batched else {"sampler": sampler, "batch_size": None}
+    batches = iter(ringfeed.DataLoader(SpoilsItsIndices(), collate_fn=list, **options))
+    assert next(batches) == [0, 1, 2, 3]
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert list(batches) == [[4, 5, 6, 7], [8, 9, 10, 11]]
