@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
-use crate::data::files::{self, Encoding, Examples, Hints, Purpose, Rows, Task};
-use crate::data::{Loader, OnError};
 use crate::error::{Result, catch_panic};
+use crate::loader::{Loader, OnError};
+use crate::tables::{self, Encoding, Examples, Hints, Purpose, Rows, Task};
 
 const SEEDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/fuzz");
 const WORDS: [&[u8]; 16] = [
@@ -84,7 +84,7 @@ fn read(path: &Path) -> Result<Arc<Encoding>> {
     let mut hints = Hints::default();
     hints.media.window = path.to_string_lossy().contains("tokens").then_some(3);
     hints.media.transform = Some("resize=4x4".to_owned());
-    let table = files::open(Some(path), None, &hints, Purpose::Predicting)?.main;
+    let table = tables::open(Some(path), None, &hints, Purpose::Predicting)?.main;
     table.check_values()?;
     (0..table.rows().min(20)).for_each(|row| drop(table.raw(row)));
     if !table.has_labels() {
@@ -122,11 +122,11 @@ targets! {
     shards_tensors_and_tokens: "shard.tar" "tensors.safetensors" "tokens.npy" "tokens.bin" => read;
     images: "baseline.jpg" "progressive.jpg" "palette.png" => |path| {
         let transform = crate::Transform::new().random_resized_crop(4, 4);
-        crate::data::source::Value::of_file(&bytes(path), &transform, true, 1).map(drop).map_err(crate::Error::invalid)
+        crate::loader::source::Value::of_file(&bytes(path), &transform, true, 1).map(drop).map_err(crate::Error::invalid)
     };
     transforms: "transform.txt" => |path| {
         let transform = crate::Transform::parse(&String::from_utf8_lossy(&bytes(path))).map_err(crate::Error::invalid)?;
-        crate::data::image::plan(&transform.steps, crate::data::image::Size::new(30, 40), 1).map_err(crate::Error::invalid)
+        crate::transforms::plan(&transform.steps, crate::transforms::Size::new(30, 40), 1).map_err(crate::Error::invalid)
     };
     request_bodies: "rows.json" "records.json" "fortran.npy" => |path| {
         let (body, encoding) = (bytes(path), encoding());

@@ -32,9 +32,24 @@ mod net;
 
 mod log;
 
-mod pool;
+mod dispatch;
 
-mod data;
+mod jobs;
+
+mod random;
+
+#[cfg(feature = "images")]
+mod storage;
+
+mod formats;
+
+#[cfg(feature = "images")]
+mod transforms;
+
+mod loader;
+
+#[cfg(feature = "cli")]
+mod tables;
 
 mod env;
 
@@ -67,51 +82,41 @@ pub use ndarray;
 
 #[cfg(feature = "bridge")]
 pub use bridge::{Bridge, BridgeBuilder, Side};
-pub use data::{
-    Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, OnError, Preprocess, Stream,
-};
-#[cfg(feature = "images")]
-pub use data::{
-    image::Transform,
-    source::{BoxFormat, ColumnRole, Source, SourceBuilder},
-};
 pub use env::{
     Actions, Classic, End, Env, EnvPool, EnvPoolBuilder, EnvSpec, Game, Quota, Rollout, Step, Steps,
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
+pub use jobs::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
+pub use loader::{
+    Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, OnError, Preprocess, Stream,
+};
 pub use log::Sink;
 pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
-pub use pool::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
 pub use run::{Start, Status};
 pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor, Tensor};
 pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary, Trainer};
+#[cfg(feature = "images")]
+pub use {
+    loader::source::{BoxFormat, ColumnRole, Source, SourceBuilder},
+    transforms::Transform,
+};
 
 /// The runtime's parts, for this repository's own crates. They have no compatibility promise.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::data::{Blocks, Mixing};
-    #[cfg(feature = "images")]
-    pub use crate::data::{
-        image::{Plan, Size, checked_plan},
-        source::{
-            Bulletin, Cell, Field, Kind, Labels, Nested, Reader, Value, follow_box, is_litter, listed_images,
-            open_reader,
-        },
-    };
+    pub use crate::dispatch::{Dispatcher, Fatality, Lanes, LanesAddress, Outcome, Output, Work, serve};
     pub use crate::env::{
         Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
     };
     pub use crate::error::{ReadError, failure};
+    pub use crate::formats::{Blocks, Mixing};
+    pub use crate::jobs::{Attempted, Doorbell, Ending, Jobs, Task, Terms, work_off};
     pub use crate::log::{
         Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
     };
     #[cfg(feature = "cli")]
     pub use crate::pipeline::registry::Host;
-    pub use crate::pool::{
-        Attempted, Dispatcher, Doorbell, Ending, Fatality, Jobs, Lanes, LanesAddress, Outcome, Output, Task,
-        Terms, Work, serve, work_off,
-    };
     pub use crate::process::{
         Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Remedy, Role, Seat, Stage,
         Supervisor, UNNAMED, Verdict, cores, during,
@@ -123,6 +128,13 @@ pub mod internals {
     pub use crate::shm::{
         Address, Bell, Descriptor, Lease, Lineage, Producer, Ring, Segment, Waiter, decode, decode_prefix,
         encode,
+    };
+    #[cfg(feature = "images")]
+    pub use crate::{
+        formats::{Bulletin, Kind, Labels, Nested},
+        loader::source::{Field, Reader, Value, follow_box, listed_images, open_reader},
+        storage::{Cell, is_litter},
+        transforms::{Plan, Size, checked_plan},
     };
 }
 

@@ -4,8 +4,30 @@ use std::path::{Path, PathBuf};
 
 /// Each may use only those before it.
 const ORDER: &[&str] = &[
-    "error", "shm", "tensor", "process", "net", "log", "pool", "data", "env", "model", "run", "train", "rl",
-    "serve", "pipeline", "bridge", "observe", "cli",
+    "error",
+    "shm",
+    "tensor",
+    "process",
+    "net",
+    "log",
+    "dispatch",
+    "jobs",
+    "random",
+    "storage",
+    "formats",
+    "transforms",
+    "loader",
+    "tables",
+    "env",
+    "model",
+    "run",
+    "train",
+    "rl",
+    "serve",
+    "pipeline",
+    "bridge",
+    "observe",
+    "cli",
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

@@ -15,7 +15,7 @@ const RATE: f32 = 0.2;
 /// The left and the right half of each image, and the labels. A real party has only its own.
 pub fn digits() -> Result<([Array2<f32>; 2], Array1<f32>), BoxError> {
     let mut text = String::new();
-    flate2::read::GzDecoder::new(&include_bytes!("../../src/data/files/digits/digits.csv.gz")[..])
+    flate2::read::GzDecoder::new(&include_bytes!("../../src/tables/digits/digits.csv.gz")[..])
         .read_to_string(&mut text)?;
     let values = text
         .split([',', '\n'])

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use ringfeed::internals::{Board, Body, Fork, Role, Supervisor};
 use ringfeed::{BoxError, BridgeBuilder, DType, Side, Tensor};
 
-use crate::array::{Array, dtype_of, from_tensor, with_bytes};
+use crate::batch::array::{Array, dtype_of, from_tensor, with_bytes};
 use crate::{lock, raised};
 
 #[derive(FromPyObject)]

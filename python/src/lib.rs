@@ -3,35 +3,15 @@
 //! Python supplies the callables and decides what a job means. This crate forks, dispatches, and
 //! moves arrays in and out of slots.
 
-mod array;
+mod batch;
 mod bridge;
-mod chunk;
-mod collate;
-mod copy;
-mod desk;
-mod digest;
-mod draft;
-mod envs;
-mod games;
-mod gymnasium;
-mod herd;
+mod env;
 mod interpreter;
 mod jobs;
-mod locks;
+mod loader;
 mod logger;
-mod offsets;
-mod parcel;
-mod plan;
-mod pool;
-mod reading;
-mod replay;
-mod returns;
-mod routine;
+mod pipeline;
 mod sink;
-mod source;
-mod station;
-mod structure;
-mod switch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -69,23 +49,23 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        batch::native::Reading,
+        batch::reader::Parcel,
+        batch::writer::{Draft, collate},
         bridge::Bridge,
-        desk::{Desk, Stage, staged},
-        digest::Digester,
-        draft::{Draft, collate},
-        envs::Envs,
+        env::client::Envs,
+        env::returns::{advantages, v_trace},
+        env::switch::StateSwitch,
         jobs::Jobs,
-        locks::LockId,
+        loader::digest::Digester,
+        loader::group::{Fatality, Pool, relay, wait_for_closed_pools},
+        loader::locks::LockId,
+        loader::monitor::{Desk, Stage, staged},
+        loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
+        loader::plan::Plan,
+        loader::source::{Source, is_litter},
+        loader::worker::{Station, Stopped, fetch},
         logger::Logger,
-        offsets::{has_record_lock, shared_offsets, take_own_offset},
-        parcel::Parcel,
-        plan::Plan,
-        pool::{Fatality, Pool, relay, wait_for_closed_pools},
-        reading::Reading,
-        returns::{advantages, v_trace},
-        source::{Source, is_litter},
-        station::{Station, Stopped, fetch},
-        switch::StateSwitch,
     };
 
     #[pymodule_export]

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use crate::data::files::{self, ClassCase, Part, Purpose, TokenType};
-use crate::data::source::{Kind, Reader};
 use crate::error::Result;
+use crate::formats::Kind;
+use crate::loader::source::Reader;
 use crate::run::config::Config;
+use crate::tables::{self, ClassCase, Part, Purpose, TokenType};
 
 #[derive(clap::Args)]
 pub(super) struct DataFlags {
@@ -54,7 +55,10 @@ impl DataFlags {
 
 /// The splits of images, shards, Parquet, safetensors or tokens. Other data has none.
 pub(super) fn parts(config: &Config) -> Result<Vec<Part>> {
-    config.data.as_ref().map_or(Ok(Vec::new()), |path| files::parts(path, &config.hints(), Purpose::Training))
+    config
+        .data
+        .as_ref()
+        .map_or(Ok(Vec::new()), |path| tables::parts(path, &config.hints(), Purpose::Training))
 }
 
 /// `reader` with the transform in `config`, or with `train`'s default, which is then recorded there.

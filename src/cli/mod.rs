@@ -31,8 +31,8 @@ use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser};
 
-use crate::data::SKIP_REMEDY;
 use crate::error::{Attempt, ErrorKind, Result};
+use crate::loader::SKIP_REMEDY;
 use crate::log::Sink;
 use crate::pipeline::registry::Host;
 use crate::rl::Foreign;

@@ -8,14 +8,14 @@ use serde_json::json;
 
 use super::prepare::warn_of_scale;
 use super::{print, written_to_stdout};
-use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, TokenType, as_text};
-use crate::data::{Dataset, Loader, OnError};
 use crate::error::{Error, Result};
+use crate::loader::{Dataset, Loader, OnError};
 use crate::model::softmax;
 use crate::process::cores;
 use crate::run::config::PolicyName;
 use crate::run::write_output;
 use crate::serve::Predictor;
+use crate::tables::{self, Encoding, Examples, Purpose, Table, Target, TokenType, as_text};
 use crate::tensor::Batch;
 
 #[derive(clap::Args)]
@@ -105,7 +105,7 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
     }
     let mut hints = encoding.hints();
     hints.media.token_type = arguments.token_type.or(hints.media.token_type);
-    let table = files::open(Some(data), labels.as_deref(), &hints, Purpose::Predicting)?.main;
+    let table = tables::open(Some(data), labels.as_deref(), &hints, Purpose::Predicting)?.main;
     table.check_values()?;
     warn_of_scale(encoding, &table);
     let mut table = Arc::new(table);

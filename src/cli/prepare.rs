@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use crate::data::files::{self, Encoding, Examples, Purpose, Table, Target, hold_out};
-use crate::data::{Dataset, OnError};
 use crate::error::{Error, Result};
+use crate::loader::{Dataset, OnError};
 use crate::model::Score;
 use crate::run::Checkpoint;
 use crate::run::config::{Config, ScheduleName};
+use crate::tables::{self, Encoding, Examples, Purpose, Table, Target, hold_out};
 use crate::train::Saved;
 
 /// The rules for columns that are printed. The model's file has them all.
@@ -40,11 +40,11 @@ pub(super) fn prepare(config: &mut Config, resumes: bool) -> Result<Prepared> {
     let hints = stored.iter().fold(config.hints(), |hints, stored| stored.as_before(hints));
     let cache = config.cache_bytes()?;
     let mut tables =
-        files::open(config.data.as_deref(), config.labels.as_deref(), &hints, Purpose::Training)?;
+        tables::open(config.data.as_deref(), config.labels.as_deref(), &hints, Purpose::Training)?;
     if let Some(path) = &config.test {
         let hints = hints.like(&tables.main);
         tables.test =
-            Some(files::open(Some(path), config.test_labels.as_deref(), &hints, Purpose::Testing)?.main);
+            Some(tables::open(Some(path), config.test_labels.as_deref(), &hints, Purpose::Testing)?.main);
     }
     tables.all().try_for_each(Table::check_values)?;
     if config.policy() == OnError::Fail {

@@ -5,25 +5,25 @@
 //! and `keeper` the worker's. Both see only bytes, so [`EnvPool`] and the Python package share them.
 
 mod classic;
-mod corral;
-mod flock;
-mod keeper;
+mod client;
 mod pool;
 mod protocol;
 mod round;
+mod rust_envs;
 mod table;
+mod worker;
 
 use serde::{Deserialize, Serialize};
 
 pub use classic::{Classic, Game};
-pub use corral::{Corral, Rules};
-pub use flock::Flock;
-pub use keeper::{Herd, Keeper};
+pub use client::{Corral, Rules};
 pub(crate) use pool::Wiring;
 pub use pool::{EnvPool, EnvPoolBuilder, Steps};
 pub use protocol::{Autoreset, FAULT, Phase, TERMINATED, TRUNCATED};
 pub(crate) use round::Stage;
 pub use round::{Quota, Rollout};
+pub use rust_envs::Flock;
+pub use worker::{Herd, Keeper};
 
 use crate::error::{BoxError, Error, Result};
 

@@ -9,8 +9,8 @@ use bytemuck::cast_slice;
 use super::protocol::{Autoreset, end_of, row};
 use super::round::{Actor, Policy, Stage};
 use super::{Corral, End, Env, EnvSpec, Flock, Keeper, Quota, Rollout, Rules, check_actions, mix};
+use crate::dispatch::{Dispatcher, Lanes, serve};
 use crate::error::{BoxError, Error, Result};
-use crate::pool::{Dispatcher, Lanes, serve};
 use crate::process::{Board, OWNER, Role, Seat, Supervisor, cores, warn};
 
 const MAX_ENVS: usize = 1 << 24;

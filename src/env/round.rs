@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::{cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
-use super::corral::MAX_FAULTS;
+use super::client::MAX_FAULTS;
 use super::protocol::{BEGINS, Columns, Command, FAULT, UNSEEN, Verb, end_of, row};
 use super::{End, EnvSpec, Herd, Keeper, Steps, mix};
+use crate::dispatch::Output;
 use crate::error::{Error, Result};
-use crate::pool::Output;
 use crate::process::Beacon;
 use crate::shm::{Segment, Snapshot};
 

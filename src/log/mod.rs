@@ -7,26 +7,26 @@
 //!
 //! A record that cannot be written stays in its ring too, which lets a program's logger outlast a full disk.
 
-mod exhibit;
-mod hub;
 mod machine;
+mod media;
 mod metrics;
 mod process;
 mod resume;
 mod sender;
+mod shared;
 mod sink;
 mod tensorboard;
 mod text;
 mod writer;
 
-pub use exhibit::{Content, Exhibit};
-pub use exhibit::{Histogram, Picture};
-pub use hub::{Hub, Rings};
-pub use hub::{PROGRAM_RING_BYTES, Record};
 pub use machine::machine_facts;
+pub use media::{Content, Exhibit};
+pub use media::{Histogram, Picture};
 pub use metrics::METRICS_FILE;
 pub use metrics::{Metrics, RESERVED_NAMES};
 pub use sender::Sender;
+pub use shared::{Hub, Rings};
+pub use shared::{PROGRAM_RING_BYTES, Record};
 pub use sink::Sink;
 pub use tensorboard::EVENTS_FILE;
 pub use text::LOGS_FOLDER;

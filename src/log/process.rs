@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use super::hub::Command;
+use super::shared::Command;
 use super::sink::Outlet;
 use super::writer::Writer;
 use super::{Hub, Sink};

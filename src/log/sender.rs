@@ -11,8 +11,8 @@ use tracing::dispatcher::DefaultGuard;
 use tracing_subscriber::fmt::format::FmtSpan;
 
 use super::Hub;
-use super::hub::Record;
 use super::metrics::Metrics;
+use super::shared::Record;
 use crate::error::Result;
 use crate::process::{Board, OWNER, Seat, Stage, during};
 use crate::shm::{Lineage, Producer, Segment};

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use prost::Message;
 
-use super::exhibit::{Content, Exhibit, Histogram};
+use super::media::{Content, Exhibit, Histogram};
 use super::metrics::Metrics;
 use crate::error::Result;
 

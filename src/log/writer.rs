@@ -3,9 +3,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::hub::{Commit, Record, Steps};
 use super::metrics::{Metrics, MetricsFiles};
 use super::resume::EarlierSteps;
+use super::shared::{Commit, Record, Steps};
 use super::text::TextLog;
 use super::{Content, Hub};
 use crate::error::Result;

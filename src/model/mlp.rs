@@ -11,8 +11,8 @@ use super::dense::{Layer, Shape, backward, forward, row_norm, spread_errors};
 use super::loss::{cross_entropy, squared_error};
 use super::parallel::{Divisible, threads};
 use super::{Example, Model, Score};
-use crate::data::{Purpose, random_stream};
 use crate::error::{BoxError, Error, Result};
+use crate::random::{Purpose, random_stream};
 use crate::shm::check_memory;
 use crate::tensor::{Batch, DType, Element};
 

@@ -7,8 +7,8 @@ use super::advice::Options;
 use super::plain;
 use super::verdict::{Usage, Verdict, activity, judge, load};
 use super::view::Process;
+use crate::dispatch::Lanes;
 use crate::log::Rings;
-use crate::pool::Lanes;
 use crate::process::{Board, Fitting, Gauge, Kind, OWNER, Occupant, Stage, clock};
 
 /// Rates and shares are over this many nanoseconds.

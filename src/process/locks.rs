@@ -14,8 +14,8 @@ use nix::unistd::{Pid, getpid};
 use serde::{Deserialize, Serialize};
 
 use super::board::Entry;
-use super::child::own_entry;
 use super::inherited::{Mapping, shared_mappings};
+use super::supervisor::child::own_entry;
 
 const SEMAPHORE_PREFIX: &str = "/dev/shm/sem.";
 /// The word of a `pthread` mutex that has waiters, and where its holder's thread id is.

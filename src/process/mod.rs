@@ -16,48 +16,40 @@
 //!   the last worker.
 #![allow(unsafe_code)]
 
-mod account;
+mod affinity;
 mod board;
-mod child;
 mod deadlock;
-mod death;
-mod display;
 mod election;
 mod fork;
-mod handle;
-mod home;
 mod inherited;
-mod launch;
 mod locks;
 mod offsets;
-mod oversee;
 mod remedy;
-mod seat;
+mod restart;
 mod signals;
 mod supervisor;
 mod tree;
-mod worker;
 
 use std::time::Duration;
 
-pub use account::{Account, Stage, during};
+pub use affinity::Home;
+pub use board::handle::{Beacon, Seat};
+pub use board::monitor::{Fitting, Gauge, Kind};
+pub(crate) use board::monitor::{Occupant, is_alive};
+pub use board::stage_times::{Account, Stage, during};
 pub use board::{Board, OWNER, Role, TAG, UNNAMED};
-pub use death::{Cause, Death, Strikes, Verdict};
-pub use display::{Fitting, Gauge, Kind};
-pub(crate) use display::{Occupant, is_alive};
 pub use election::Election;
 #[cfg(feature = "cli")]
 pub use fork::Helper;
 pub use fork::check_single_threaded;
-pub use home::Home;
 pub use inherited::with_new_sockets;
-pub use launch::{Entry, Function};
 pub use locks::LockId;
 pub use offsets::{has_record_lock, shared_offsets, take_own_offset};
 pub use remedy::Remedy;
-pub use seat::{Beacon, Seat};
+pub use restart::{Cause, Death, Strikes, Verdict};
 pub use signals::Signals;
 pub use supervisor::Supervisor;
+pub use supervisor::reexec::{Entry, Function};
 
 /// How long a worker may take to finish its item after its stop event.
 const GRACE: Duration = Duration::from_secs(5);

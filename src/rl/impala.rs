@@ -17,9 +17,9 @@ use super::agent::Agent;
 use super::config::{Defaults, Recipe};
 use super::learner::Learner;
 use super::v_trace;
+use crate::dispatch::{Dispatcher, Lanes, Outcome, Output, Work, serve};
 use crate::env::{EnvPool, EnvSpec, Rollout, Stage, mix};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{Dispatcher, Lanes, Outcome, Output, Work, serve};
 use crate::process::{Beacon, Seat};
 use crate::shm::{Consumer, Ring, Segment, decode, encode};
 

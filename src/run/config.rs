@@ -6,9 +6,9 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
-use crate::data::OnError;
-use crate::data::files::{ClassCase, Hints, Media, Task, TokenType};
 use crate::error::{Error, Result};
+use crate::loader::OnError;
+use crate::tables::{ClassCase, Hints, Media, Task, TokenType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]

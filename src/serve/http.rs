@@ -18,11 +18,11 @@ use tokio::time::{sleep, timeout};
 
 use super::sink::Inbox;
 use super::{Service, json};
-use crate::data::files::{Encoding, Rows, Target};
-use crate::data::image::Format;
 use crate::error::{Attempt, Result};
+use crate::formats::Format;
 use crate::net::{Client, Listener, serve_http};
 use crate::process::{Gauge, Remedy};
+use crate::tables::{Encoding, Rows, Target};
 
 /// A larger body is parsed on a thread of its own, and counts against the room for bodies.
 const SMALL_BYTES: usize = 64 << 10;

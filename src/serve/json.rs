@@ -6,7 +6,7 @@ use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Unexpe
 use serde::{Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::data::files::{Contents, Encoding, Matcher, Rows, Target};
+use crate::tables::{Contents, Encoding, Matcher, Rows, Target};
 
 const KEYS: [&str; 2] = ["inputs", "instances"];
 

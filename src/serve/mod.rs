@@ -17,8 +17,9 @@ pub(crate) use json::rows as json_rows;
 pub use predictor::{Predictor, network};
 
 use self::sink::Inbox;
+use crate::dispatch::Output;
 use crate::error::{Attempt, Result};
-use crate::pool::{Attempted, Jobs, Output, Task, Terms, work_off};
+use crate::jobs::{Attempted, Jobs, Task, Terms, work_off};
 use crate::process::{Signals, Supervisor, cores};
 
 /// The workers run no user code, so their deaths are somebody else's doing.

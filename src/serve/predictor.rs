@@ -6,12 +6,12 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::data::files::{Encoding, Target};
 use crate::error::{Error, Result};
 use crate::model::{Mlp, Model, softmax};
 use crate::process::warn;
 use crate::run::settings::command_of;
 use crate::run::{CONFIG_FILE, Checkpoint, MODEL_FILE, TensorFile};
+use crate::tables::{Encoding, Target};
 use crate::tensor::Batch;
 use crate::train::Saved;
 

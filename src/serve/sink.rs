@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tokio::sync::oneshot;
 
-use crate::data::files::{Encoding, Rows};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{Ending, Jobs};
+use crate::jobs::{Ending, Jobs};
 use crate::process::{Board, Kind, OWNER, warn};
+use crate::tables::{Encoding, Rows};
 
 /// A job has fewer rows if their inputs would be more than this.
 const MAX_INPUTS: usize = 1 << 20;

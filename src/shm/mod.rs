@@ -6,11 +6,11 @@
 
 #[cfg(feature = "images")]
 mod arena;
+mod at_fork;
 mod budget;
 mod channel;
 mod codec;
 mod descriptors;
-mod fork;
 mod mappings;
 mod named;
 mod protocol;
@@ -24,10 +24,10 @@ mod waiter;
 
 #[cfg(feature = "images")]
 pub use arena::Arena;
+pub use at_fork::{Descriptor, Lineage};
 pub use budget::check_memory;
 pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
-pub use fork::{Descriptor, Lineage};
 pub use mappings::are_mappings_scarce;
 pub use named::{Held, names, sweep, visit};
 pub use protocol::Bell;

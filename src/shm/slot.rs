@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use super::fork::{Uninherited, lock, register};
+use super::at_fork::{Uninherited, lock, register};
 use super::mappings::Counted;
 use super::slot_file::{Pages, SlotAddress, SlotFile, SlotFiles};
 use crate::error::Result;

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::position::{Position, Staleness, Tally};
 use super::trainer::{BoxedDataset, Recipe};
-use crate::data::Loader;
 use crate::error::{BoxError, Error, ErrorKind, Result, with_causes};
+use crate::loader::Loader;
 use crate::log::Sender;
 use crate::model::{Model, Score};
 use crate::process::Seat;

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::clerk::{Post, checked, without_substitutes};
 use super::trainer::BoxedDataset;
-use crate::data::{Mixing, Picker};
 use crate::error::{Error, Result};
+use crate::formats::Mixing;
+use crate::loader::Picker;
 use crate::model::{Model, Score};
 use crate::shm::Snapshot;
 

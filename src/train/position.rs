@@ -5,8 +5,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::strategy::Choice;
-use crate::data::LoaderState;
 use crate::error::{Error, Result};
+use crate::loader::LoaderState;
 use crate::model::{Plateau, Score};
 use crate::process::Kind;
 use crate::run::Place;

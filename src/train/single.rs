@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::clerk::{Clerk, HeldOut, Post, checked, without_substitutes};
 use super::trainer::BoxedDataset;
-use crate::data::Loader;
+use crate::dispatch::Lanes;
 use crate::error::Result;
+use crate::loader::Loader;
 use crate::model::Model;
-use crate::pool::Lanes;
 
 /// The most work that a killed learner loses, unless its snapshots are so large that taking them
 /// this often would cost more than `SNAPSHOT_SHARE` of its time.

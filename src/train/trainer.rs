@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::strategy::{Choice, Kind};
 use super::{Event, Strategy};
-use crate::data::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::error::{Error, Result};
+use crate::loader::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::log::Sink;
 use crate::model::{Model, Optimizer, Schedule};
 use crate::process::{Fork, Remedy, check_single_threaded};

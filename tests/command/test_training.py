@@ -48,7 +48,7 @@ def test_the_first_command_trains_the_digits():
 
 
 def test_the_built_in_digits_are_scikit_learns():
-    rows = np.loadtxt(ROOT / "src/data/files/digits/digits.csv.gz", delimiter=",")
+    rows = np.loadtxt(ROOT / "src/tables/digits/digits.csv.gz", delimiter=",")
     assert np.array_equal(rows, np.column_stack(datasets.load_digits(return_X_y=True)))
 
 

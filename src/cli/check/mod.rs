@@ -10,10 +10,11 @@ use self::report::Report;
 use self::scan::Scan;
 use super::data::{DataFlags, parts, transformed};
 use super::print;
-use crate::data::files::{self, Purpose};
-use crate::data::source::{Kind, Origin};
 use crate::error::{Error, Result};
+use crate::formats::Kind;
+use crate::loader::source::Origin;
 use crate::process::cores;
+use crate::tables::{self, Purpose};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -40,7 +41,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
     let mut config = arguments.flags.config(Some(arguments.data.clone()));
     let (hints, parts, mut reports) = (config.hints(), parts(&config)?, Vec::new());
     let has_images =
-        |part: &&files::Part| part.store.columns().iter().any(|column| column.kind == Kind::Image);
+        |part: &&tables::Part| part.store.columns().iter().any(|column| column.kind == Kind::Image);
     if let Some(path) = &arguments.contact_sheet {
         let no_images = || Error::in_file(&arguments.data, "a contact sheet needs a column of images");
         let part = parts.first().filter(has_images).ok_or_else(no_images)?;
@@ -61,7 +62,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         reports.push(report);
     }
     if parts.is_empty() {
-        let tables = files::open(Some(&arguments.data), config.labels.as_deref(), &hints, Purpose::Checking)?;
+        let tables =
+            tables::open(Some(&arguments.data), config.labels.as_deref(), &hints, Purpose::Checking)?;
         for (split, table) in tables.named() {
             reports.push(Report::of_table(split, table, &hints)?);
         }

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::data::files::{Claim, Hints, Table};
-use crate::data::source::Split;
 use crate::error::Result;
+use crate::storage::Split;
+use crate::tables::{Claim, Hints, Table};
 
 /// The shapes and the classes that are printed. JSON has them all.
 const SHOWN_SHAPES: usize = 5;

@@ -4,13 +4,16 @@ use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use super::report::{Bad, Column, Report, shape_name};
-use crate::data::files::for_each_number;
-use crate::data::image::{Encoded, Format, plan};
-use crate::data::source::{Bulletin, Cell, Field, Kind, Reader};
-use crate::data::{Dataset, Loader};
 use crate::error::{BoxError, ReadError, Result};
+use crate::formats::Format;
+use crate::formats::{Bulletin, Kind};
+use crate::loader::source::{Field, Reader};
+use crate::loader::{Dataset, Loader};
 use crate::shm::{decode_prefix, encode};
+use crate::storage::Cell;
+use crate::tables::for_each_number;
 use crate::tensor::{Layout, Sample};
+use crate::transforms::{Encoded, plan};
 
 const BATCH: usize = 32;
 /// In characters.
@@ -194,8 +197,10 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut Report) -> Resul
         label.iter().flat_map(|&label| reader.classes(label)).map(|class| (shortened(class), 0)).collect();
     scan.label = label;
     let (width, mut has_classes) = (scan.finding_bytes(), true);
-    let options =
-        Loader::builder().batch_size(BATCH).workers(workers).on_error(crate::data::OnError::Skip(usize::MAX));
+    let options = Loader::builder()
+        .batch_size(BATCH)
+        .workers(workers)
+        .on_error(crate::loader::OnError::Skip(usize::MAX));
     let (bar, mut bulletin) = (ProgressBar::new(reader.rows() as u64), Bulletin::new());
     let bad = |index: u64, problem| Bad { index, sample: reader.describe(index as usize), problem };
     // The loader leaves out a sample that keeps killing its worker.

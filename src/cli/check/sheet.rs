@@ -6,9 +6,10 @@ use std::path::Path;
 use image::{ImageFormat, Rgb, RgbImage};
 use rand::Rng;
 
-use crate::data::source::{Kind, Reader, Value};
-use crate::data::{Permutation, Purpose, random_stream};
 use crate::error::{Attempt, Error, ReadError, Result};
+use crate::formats::Kind;
+use crate::loader::source::{Reader, Value};
+use crate::random::{Permutation, Purpose, random_stream};
 use crate::run::write_output;
 
 pub(super) const DEFAULT_TRANSFORM: &str = "random-resized-crop=128,flip";

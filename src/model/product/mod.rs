@@ -192,7 +192,7 @@ mod tests {
     use rand::RngExt;
 
     use super::*;
-    use crate::data::{Purpose, random_stream};
+    use crate::random::{Purpose, random_stream};
 
     fn extent() -> impl Strategy<Value = usize> {
         prop_oneof![1..20usize, 60..70usize, 250..300usize]

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::subject;
-use crate::data::files::{Encoding, Rows, Target};
 use crate::error::BoxError;
 use crate::pipeline::{Routine, Turn, Value};
 use crate::serve::Predictor;
+use crate::tables::{Encoding, Rows, Target};
 use crate::tensor::Tensor;
 
 #[derive(Deserialize)]

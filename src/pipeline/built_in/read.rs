@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::{Number, Value as Json};
 
-use crate::data::files::{self, Hints, Purpose, Raw, Table, for_each_number};
-use crate::data::source::{Kind, Nested, Reader};
 use crate::error::{BoxError, ReadError};
+use crate::formats::{Kind, Nested};
+use crate::loader::source::Reader;
 use crate::pipeline::{Item, Routine, Turn, Value};
 use crate::serve::Predictor;
 use crate::shm::{decode, encode};
+use crate::tables::{self, Hints, Purpose, Raw, Table, for_each_number};
 use crate::tensor::Tensor;
 
 #[derive(Deserialize)]
@@ -69,11 +70,11 @@ impl Routine for Read {
         };
         let wants_columns = self.run.is_none() || hints.media.transform.is_some();
         let parts =
-            if wants_columns { files::parts(&self.path, &hints, Purpose::Predicting)? } else { Vec::new() };
+            if wants_columns { tables::parts(&self.path, &hints, Purpose::Predicting)? } else { Vec::new() };
         self.data = Some(match parts.first() {
             Some(part) => Data::Columns(part.everything(&hints)?),
             None => {
-                Data::Features(files::open(Some(&self.path), None, &hints, Purpose::Predicting)?.main.into())
+                Data::Features(tables::open(Some(&self.path), None, &hints, Purpose::Predicting)?.main.into())
             }
         });
         Ok(())

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::data::image::Transform;
-use crate::data::source::Value as Decoded;
 use crate::error::BoxError;
+use crate::loader::source::Value as Decoded;
 use crate::pipeline::{Routine, Turn, Value};
 use crate::serve::Predictor;
 use crate::tensor::Tensor;
+use crate::transforms::Transform;
 
 #[derive(Deserialize)]
 pub(super) struct Decode {

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::data::files::as_text;
 use crate::error::{Attempt, BoxError};
 use crate::pipeline::{Item, Routine, Turn, Value};
 use crate::process::warn;
 use crate::shm::{decode, encode};
+use crate::tables::as_text;
 
 #[derive(Deserialize)]
 pub(super) struct Write {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Scoring;
-use crate::data::{Dataset, Picker};
 use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::loader::{Dataset, Picker};
 use crate::model::{Example, Model, Score};
 use crate::tensor::Batch;
 use crate::train::clerk::{HeldOut, Post, diverged, failed};

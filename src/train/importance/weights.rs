@@ -95,8 +95,8 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::data::{Purpose, random_stream};
     use crate::model::{Example, Score};
+    use crate::random::{Purpose, random_stream};
 
     /// Blocks of two: scored at step 100, at step 50, and never.
     fn sheet() -> Sheet {

@@ -1,0 +1,9 @@
+//! Batches of Python values: writing one into its slot, and taking it out again.
+
+pub mod array;
+pub mod collate;
+pub mod copy;
+pub mod native;
+pub mod reader;
+pub mod structure;
+pub mod writer;

@@ -1,0 +1,135 @@
+//! A batch of a source, which is read straight into its place with no Python in between.
+
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+use ringfeed::internals::Reader;
+
+use super::structure::{Node, build};
+use super::writer::{self, Draft};
+use crate::loader::source::{Source, Wanted, number_of};
+
+/// The slowest sample's seconds and position.
+type Slowest = (f64, usize);
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Reading {
+    reader: Reader,
+    /// Each sample's row and seed.
+    samples: Vec<(usize, u64)>,
+    /// For each of the draft's fields, the reader's.
+    tensors: Vec<usize>,
+    /// The columns that are no tensors.
+    lists: Vec<Py<PyAny>>,
+    #[pyo3(get)]
+    pub draft: Py<Draft>,
+}
+
+#[pymethods]
+impl Reading {
+    #[staticmethod]
+    fn of(
+        source: &Source,
+        rows: Vec<usize>,
+        seeds: Vec<u64>,
+        form: &str,
+        dumps: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<Self>> {
+        let (py, reader) = (dumps.py(), &source.0);
+        if rows.is_empty() || rows.iter().any(|&row| row >= reader.rows()) {
+            return Ok(None);
+        }
+        let samples: Vec<_> =
+            rows.iter().copied().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
+        let (mut draft, mut tensors, mut lists) = (Draft::default(), Vec::new(), Vec::new());
+        draft.nodes.extend(match form {
+            "tuple" => Some(Node::List(reader.fields().len())),
+            "dict" => Some(Node::Dict(reader.fields().iter().map(|field| field.name.clone()).collect())),
+            _ => None,
+        });
+        for (place, field) in reader.fields().iter().enumerate() {
+            if let Some(number) = number_of(py, field)? {
+                let Ok(shape) = &field.shape else { return Ok(None) };
+                draft.add_tensor(number, [&[rows.len()], &shape[..]].concat(), draft::Source::InPlace);
+                tensors.push(place);
+                continue;
+            }
+            let read = |&(row, seed)| Wanted { reader, row, place, seed }.read(py).ok();
+            let Some(list) = samples.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
+            lists.push(PyList::new(py, list)?.into_any());
+            draft.nodes.push(Node::Object);
+        }
+        let draft = Py::new(py, draft.with_objects(lists.clone(), dumps)?)?;
+        let lists = lists.into_iter().map(Bound::unbind).collect();
+        Ok(Some(Self { reader: reader.clone(), samples, tensors, lists, draft }))
+    }
+
+    fn here<'py>(
+        &self,
+        py: Python<'py>,
+        wrap: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Option<(Bound<'py, PyAny>, Slowest)>> {
+        let (draft, mut times) = (self.draft.get(), vec![Duration::ZERO; self.samples.len()]);
+        let (mut arrays, mut is_whole) = (Vec::new(), true);
+        for (place, field) in draft.fields.iter().enumerate() {
+            let fill = |bytes: &mut [u8]| {
+                is_whole =
+                    is_whole && self.fill_field(place, bytes, &mut times, &mut |_| py.check_signals())?;
+                Ok(())
+            };
+            arrays.push(field.number.filled(py, &field.shape, fill)?.into_any().unbind());
+        }
+        let lists = self.lists.iter().map(|list| list.bind(py).clone()).collect();
+        is_whole.then(|| Ok((build(py, &draft.nodes, &arrays, lists, wrap)?, slowest(&times)))).transpose()
+    }
+}
+
+fn slowest(times: &[Duration]) -> Slowest {
+    let (time, position) = times.iter().zip(0..).max().unwrap_or((&Duration::ZERO, 0));
+    (time.as_secs_f64(), position)
+}
+
+impl Reading {
+    /// Fills `slot`, which has the draft's length, and tells `begin` each sample's position.
+    /// Returns `None` if a sample cannot be read.
+    pub fn fill(
+        &self,
+        slot: &mut [u8],
+        begin: &mut dyn FnMut(usize) -> PyResult<()>,
+    ) -> PyResult<Option<Slowest>> {
+        let mut times = vec![Duration::ZERO; self.samples.len()];
+        for (place, field) in self.draft.get().fields.iter().enumerate() {
+            if !self.fill_field(place, &mut slot[field.range()], &mut times, begin)? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(slowest(&times)))
+    }
+
+    fn fill_field(
+        &self,
+        place: usize,
+        bytes: &mut [u8],
+        times: &mut [Duration],
+        begin: &mut dyn FnMut(usize) -> PyResult<()>,
+    ) -> PyResult<bool> {
+        let (len, mut started) = (bytes.len() / self.samples.len(), Instant::now());
+        let reads = || {
+            for (position, (&(row, seed), time)) in self.samples.iter().zip(times).enumerate() {
+                begin(position)?;
+                if self
+                    .reader
+                    .write(row, self.tensors[place], seed, &mut bytes[position * len..][..len])
+                    .is_err()
+                {
+                    return Ok(false);
+                }
+                let before = std::mem::replace(&mut started, Instant::now());
+                *time += started - before;
+            }
+            Ok(true)
+        };
+        self.reader.batch(reads).unwrap_or(Ok(false))
+    }
+}

@@ -1,0 +1,137 @@
+//! A batch in its slot, and how the trainer takes it out.
+//!
+//! The slot holds the fields, and behind them a [`Manifest`].
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+use ringfeed::internals::{Lease, decode};
+
+use super::structure::{Field, Node, build};
+use crate::{lock, raised};
+
+/// Fields up to this size are copied out, so that keeping one pins no slot and costs no mapping.
+const SMALL: usize = 64 << 10;
+
+/// The nodes, the fields, the pickle, and the note from the worker's Python code.
+pub type Manifest<'a> = (Vec<Node>, Vec<Field>, Option<&'a [u8]>, &'a [u8]);
+
+/// Keeps one field's memory alive. It is the base of the field's array.
+#[pyclass(frozen, module = "ringfeed._native")]
+struct Tenancy {
+    lease: Arc<Lease>,
+    range: Range<usize>,
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        // SAFETY: a parcel is opened once, so this was the only owner of the range.
+        unsafe { self.lease.abandon(self.range.clone()) };
+    }
+}
+
+struct Sealed {
+    lease: Lease,
+    nodes: Vec<Node>,
+    fields: Vec<Field>,
+}
+
+/// What `open` has made so far. Only the first step takes memory out of the slot, so a parcel can
+/// be opened again after an interrupt.
+struct Unsealed {
+    nodes: Vec<Node>,
+    arrays: Vec<Py<PyAny>>,
+}
+
+enum Contents {
+    Sealed(Sealed),
+    Unsealed(Arc<Unsealed>),
+    Lost,
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Parcel {
+    contents: Mutex<Contents>,
+    pickle: Option<Py<PyBytes>>,
+    #[pyo3(get)]
+    note: Py<PyBytes>,
+}
+
+impl Parcel {
+    /// The manifest starts at `manifest`.
+    pub fn new(py: Python<'_>, lease: Lease, manifest: usize) -> PyResult<Self> {
+        let (nodes, fields, pickle, note): Manifest<'_> = decode(&lease[manifest..]).map_err(raised)?;
+        let copy = |bytes| PyBytes::new(py, bytes).unbind();
+        let (pickle, note) = (pickle.map(copy), copy(note));
+        // SAFETY: it has been copied.
+        unsafe { lease.abandon(manifest..lease.len()) };
+        Ok(Self { contents: Mutex::new(Contents::Sealed(Sealed { lease, nodes, fields })), pickle, note })
+    }
+
+    fn replace(&self, contents: Contents) -> Contents {
+        std::mem::replace(&mut lock(&self.contents), contents)
+    }
+
+    fn unsealed(&self, py: Python<'_>) -> PyResult<Arc<Unsealed>> {
+        let unsealed = match self.replace(Contents::Lost) {
+            Contents::Sealed(sealed) => Arc::new(sealed.unseal(py)?),
+            Contents::Unsealed(unsealed) => unsealed,
+            Contents::Lost => return Err(PyRuntimeError::new_err("the batch could not be unpacked")),
+        };
+        self.replace(Contents::Unsealed(Arc::clone(&unsealed)));
+        Ok(unsealed)
+    }
+}
+
+impl Sealed {
+    fn unseal(self, py: Python<'_>) -> PyResult<Unsealed> {
+        let lease = Arc::new(self.lease);
+        let is_lent = |field: &Field| field.range().len() > SMALL && lease.in_slot().is_some();
+        let mut arrays = Vec::with_capacity(self.fields.len());
+        // The copies come first, because they read the lease as a whole.
+        for field in &self.fields {
+            let copy = (!is_lent(field)).then(|| field.copied(py, &lease));
+            arrays.push(copy.transpose()?.map_or_else(|| py.None(), |array| array.into_any().unbind()));
+        }
+        let len = lease.len();
+        if let Some(start) = lease.in_slot().filter(|_| self.fields.iter().any(is_lent)) {
+            for (field, array) in self.fields.iter().zip(&mut arrays) {
+                assert!(field.range().end <= len);
+                let tenancy = Tenancy { lease: Arc::clone(&lease), range: field.range() };
+                if is_lent(field) {
+                    let owner = Bound::new(py, tenancy)?.into_any();
+                    // SAFETY: inside the lease, which the owner keeps alive. Fields do not overlap.
+                    let view = unsafe { field.number.view(owner, &field.shape, start.add(field.offset)) };
+                    *array = view?.into_any().unbind();
+                }
+            }
+        }
+        Ok(Unsealed { nodes: self.nodes, arrays })
+    }
+}
+
+#[pymethods]
+impl Parcel {
+    fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(py, &self.unsealed(py)?.arrays)
+    }
+
+    fn open<'py>(
+        &self,
+        wrap: Option<&Bound<'py, PyAny>>,
+        loads: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = loads.py();
+        let Unsealed { nodes, arrays } = &*self.unsealed(py)?;
+        let (tensors, pickled) =
+            arrays.split_at(nodes.iter().filter(|node| matches!(node, Node::Tensor)).count());
+        let objects: Vec<_> = match &self.pickle {
+            Some(pickle) => loads.call1((pickle, PyList::new(py, pickled)?))?.extract()?,
+            None => Vec::new(),
+        };
+        build(py, nodes, tensors, objects, wrap)
+    }
+}

@@ -1,0 +1,159 @@
+//! A batch in a worker, before it is written to its slot.
+//!
+//! Everything that user code can make fail happens while the draft is made, so Python handles it.
+
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+
+use super::array::{Array, Number, with_bytes};
+use super::collate::{Collator, Container};
+use super::copy;
+use super::structure::{Field, Node, build};
+
+/// Torch's kernels are fastest on memory with this alignment.
+const ALIGNMENT: usize = 64;
+/// In the trainer, torch stacks larger fields faster than one thread can.
+const LARGE: usize = 4 << 20;
+/// With several slots in turn, a field of this size has left the cache before it is read.
+const UNCACHED: usize = 16 << 20;
+
+/// Where a field's bytes are now.
+pub enum Source {
+    Bytes(Vec<u8>),
+    Rows(Vec<Py<PyUntypedArray>>),
+    /// A `Reading` writes them.
+    InPlace,
+}
+
+impl Source {
+    fn read(&self, py: Python<'_>, mut read: impl FnMut(&[u8])) -> PyResult<()> {
+        match self {
+            Self::Bytes(bytes) => read(bytes),
+            Self::Rows(rows) => rows.iter().try_for_each(|row| with_bytes(row.bind(py), &mut read))?,
+            Self::InPlace => {}
+        }
+        Ok(())
+    }
+
+    fn write(&self, py: Python<'_>, place: &mut [u8]) -> PyResult<()> {
+        let (mut end, is_uncached) = (0, place.len() >= UNCACHED);
+        self.read(py, |bytes| {
+            end += bytes.len();
+            match place.get_mut(end - bytes.len()..end) {
+                Some(row) if is_uncached => copy::past_cache(bytes, row),
+                Some(row) => row.copy_from_slice(bytes),
+                None => {}
+            }
+        })?;
+        let resized = || PyRuntimeError::new_err("an array was resized while its batch was being built");
+        (end == place.len() || matches!(self, Self::InPlace)).then_some(()).ok_or_else(resized)
+    }
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+#[derive(Default)]
+pub struct Draft {
+    pub nodes: Vec<Node>,
+    /// Those of the `Node::Tensor`s in order, and then the arrays of the pickle.
+    pub fields: Vec<Field>,
+    sources: Vec<Source>,
+    /// The list of the `Node::Object`s.
+    pub pickle: Option<Py<PyBytes>>,
+}
+
+#[pymethods]
+impl Draft {
+    #[staticmethod]
+    fn of(batch: Bound<'_, PyAny>, dumps: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self { nodes: vec![Node::Object], ..Self::default() }.with_objects(vec![batch], dumps)
+    }
+
+    #[staticmethod]
+    fn collate<'py>(
+        samples: &Bound<'py, PyList>,
+        tensor: Option<&Bound<'py, PyAny>>,
+        fallback: &Bound<'py, PyAny>,
+        dumps: &Bound<'py, PyAny>,
+    ) -> PyResult<Self> {
+        let (draft, objects) = Self::plan(samples, tensor, fallback, usize::MAX)?;
+        draft.with_objects(objects, dumps)
+    }
+}
+
+/// Collates in this process, into arrays of their own.
+#[pyfunction]
+pub fn collate<'py>(
+    samples: &Bound<'py, PyList>,
+    fallback: &Bound<'py, PyAny>,
+    wrap: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = samples.py();
+    // Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
+    let (draft, objects) = Draft::plan(samples, None, fallback, LARGE)?;
+    let array = |(field, source): (&Field, &Source)| {
+        Ok(field.number.filled(py, &field.shape, |place| source.write(py, place))?.into_any().unbind())
+    };
+    let arrays = draft.fields.iter().zip(&draft.sources).map(array).collect::<PyResult<Vec<_>>>()?;
+    build(py, &draft.nodes, &arrays, objects, wrap)
+}
+
+impl Draft {
+    fn plan<'py>(
+        samples: &Bound<'py, PyList>,
+        tensor: Option<&Bound<'py, PyAny>>,
+        fallback: &Bound<'py, PyAny>,
+        limit: usize,
+    ) -> PyResult<(Self, Vec<Bound<'py, PyAny>>)> {
+        let mut draft = Self::default();
+        let mut collator = Collator { draft: &mut draft, tensor, fallback, limit, objects: Vec::new() };
+        collator.add(&samples.iter().collect::<Vec<_>>(), Container::List, 0)?;
+        let objects = collator.objects;
+        Ok((draft, objects))
+    }
+
+    /// The bytes that the fields take.
+    pub fn len(&self) -> usize {
+        self.fields.last().map_or(0, |field| field.range().end)
+    }
+
+    pub fn add_tensor(&mut self, number: Number, shape: Vec<usize>, source: Source) {
+        self.nodes.push(Node::Tensor);
+        self.add_field(number, shape, source);
+    }
+
+    fn add_field(&mut self, number: Number, shape: Vec<usize>, source: Source) {
+        self.fields.push(Field { number, shape, offset: self.len().next_multiple_of(ALIGNMENT) });
+        self.sources.push(source);
+    }
+
+    pub fn with_objects<'py>(
+        mut self,
+        objects: Vec<Bound<'py, PyAny>>,
+        dumps: &Bound<'py, PyAny>,
+    ) -> PyResult<Self> {
+        if !objects.is_empty() {
+            let (pickle, arrays): (Py<PyBytes>, Vec<Array<'py>>) = dumps.call1((objects,))?.extract()?;
+            self.pickle = Some(pickle);
+            self.add_arrays(arrays)?;
+        }
+        Ok(self)
+    }
+
+    pub fn add_arrays(&mut self, arrays: Vec<Array<'_>>) -> PyResult<()> {
+        for array in arrays {
+            let number = Number::of(&array.dtype()).ok_or_else(|| PyTypeError::new_err("not numbers"))?;
+            self.add_field(number, array.shape().to_vec(), Source::Rows(vec![array.unbind()]));
+        }
+        Ok(())
+    }
+
+    /// Copies every field into `slot`, which has `len()` bytes.
+    pub fn write(&self, py: Python<'_>, slot: &mut [u8]) -> PyResult<()> {
+        self.fields
+            .iter()
+            .zip(&self.sources)
+            .try_for_each(|(field, source)| source.write(py, &mut slot[field.range()]))
+    }
+}

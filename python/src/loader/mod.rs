@@ -1,0 +1,10 @@
+//! The parts of `ringfeed.DataLoader` and of the data sets that are written in Rust.
+
+pub mod digest;
+pub mod group;
+pub mod locks;
+pub mod monitor;
+pub mod offsets;
+pub mod plan;
+pub mod source;
+pub mod worker;

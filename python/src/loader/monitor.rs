@@ -1,0 +1,105 @@
+//! What a loader's trainer tells the status board.
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use ringfeed::internals::{self, Board, BoardKind, Lineage, OWNER, Remedy, during};
+
+use super::group::Pool;
+use crate::lock;
+
+/// An epoch with no workers gets a board at this age, by when making one is a negligible part of it.
+const WORTH_A_BOARD: Duration = Duration::from_millis(50);
+
+/// The batches of all loaders of this process. Boards last an epoch, so each shows this total.
+static DELIVERED: AtomicU64 = AtomicU64::new(0);
+
+/// Makes `board` that of a Python loader.
+pub fn describe(board: &Board) {
+    board.set_count(DELIVERED.load(Relaxed));
+    board.describe(BoardKind::PythonLoader, None);
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    #[pyo3(name = "SAMPLER")]
+    Sampler,
+    #[pyo3(name = "START")]
+    Start,
+    #[pyo3(name = "TRANSFORM")]
+    Transform,
+}
+
+#[pyfunction]
+#[pyo3(signature = (stage, call, /, *arguments))]
+pub fn staged<'py>(
+    stage: &Stage,
+    call: &Bound<'py, PyAny>,
+    arguments: &Bound<'py, pyo3::types::PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let stage = match stage {
+        Stage::Sampler => internals::Stage::Sampler,
+        Stage::Start => internals::Stage::Start,
+        Stage::Transform => internals::Stage::Transform,
+    };
+    during(stage, || call.call1(arguments))
+}
+
+fn remedy(name: &str) -> PyResult<Remedy> {
+    match name {
+        "persistent_workers" => Ok(Remedy::PersistentWorkers),
+        "image_folder" => Ok(Remedy::ImageFolder),
+        "native_transforms" => Ok(Remedy::NativeTransforms),
+        "collate" => Ok(Remedy::Collate),
+        _ => Err(PyValueError::new_err(format!("there is no remedy called {name}"))),
+    }
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Desk {
+    board: Mutex<Option<Board>>,
+    /// `None` if there are workers, whose board it uses.
+    opened: Option<Instant>,
+    lineage: Lineage,
+    remedies: Vec<Remedy>,
+}
+
+#[pymethods]
+impl Desk {
+    #[new]
+    #[pyo3(signature = (pool, remedies = Vec::new()))]
+    fn new(pool: Option<&Pool>, remedies: Vec<String>) -> PyResult<Self> {
+        let remedies = remedies.iter().map(|name| remedy(name)).collect::<PyResult<Vec<_>>>()?;
+        let (board, opened) = (pool.map(Pool::board), pool.is_none().then(Instant::now));
+        board.iter().for_each(|board| board.offer(remedies.clone()));
+        Ok(Self { board: board.into(), opened, lineage: Lineage::here(), remedies })
+    }
+
+    fn attend<'py>(&self, peek: &Bound<'py, PyAny>, end: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let Some(board) = self.board() else { return peek.call0() };
+        let batch = board.account(OWNER).attend(|| match self.opened {
+            Some(_) => during(internals::Stage::Reading, || peek.call0()),
+            None => peek.call0(),
+        })?;
+        if !batch.is(end) {
+            board.set_count(DELIVERED.fetch_add(1, Relaxed) + 1);
+        }
+        Ok(batch)
+    }
+}
+
+impl Desk {
+    fn board(&self) -> Option<Board> {
+        let mut board = self.lineage.is_here().then(|| lock(&self.board))?;
+        if board.is_none() && self.opened.is_some_and(|opened| opened.elapsed() > WORTH_A_BOARD) {
+            *board = Board::create(0, 1).ok().inspect(describe);
+            board.iter().for_each(|board| board.offer(self.remedies.clone()));
+        }
+        board.clone()
+    }
+}

@@ -1,0 +1,73 @@
+//! A transform's steps for images, masks and boxes that Python holds.
+
+use numpy::{PyArray1, PyReadonlyArray1, PyReadonlyArray3};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use ringfeed::internals::{self, Size, Value, checked_plan, follow_box};
+use ringfeed::{ColumnRole, Transform};
+
+use super::source::image_array;
+use crate::raised;
+
+/// A height and a width.
+type Sides = (usize, usize);
+
+pub fn transform_of(recipe: &str) -> PyResult<Transform> {
+    serde_json::from_str(recipe)
+        .map_err(|cause| PyValueError::new_err(format!("the transform is invalid: {cause}")))
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Plan {
+    transform: Transform,
+    plan: internals::Plan,
+}
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new(recipe: &str, height: usize, width: usize, seed: u64) -> PyResult<Self> {
+        let transform = transform_of(recipe)?;
+        let plan = checked_plan(&transform, Size::new(height, width), seed).map_err(PyValueError::new_err)?;
+        Ok(Self { transform, plan })
+    }
+
+    #[getter]
+    fn size(&self) -> Sides {
+        (self.plan.size.height, self.plan.size.width)
+    }
+
+    fn pixels<'py>(&self, rgb: PyReadonlyArray3<'py, u8>) -> PyResult<Bound<'py, PyAny>> {
+        image_array(rgb.py(), &Value::of_pixels(rgb.as_slice()?, &self.plan, &self.transform))
+    }
+
+    fn floats<'py>(
+        &self,
+        plane: PyReadonlyArray1<'py, f32>,
+        channel: usize,
+    ) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        Ok(PyArray1::from_vec(plane.py(), self.plan.apply_to_floats(plane.as_slice()?.to_vec(), channel)))
+    }
+
+    fn mask<'py>(
+        &self,
+        planes: PyReadonlyArray1<'py, u8>,
+        height: usize,
+        width: usize,
+        element: usize,
+    ) -> PyResult<(Bound<'py, PyArray1<u8>>, Sides)> {
+        let lookup = self.plan.lookup(Size::new(height, width).checked().map_err(PyValueError::new_err)?);
+        let bytes = lookup.apply(planes.as_slice()?, &vec![0; element]);
+        Ok((PyArray1::from_vec(planes.py(), bytes), (lookup.size().height, lookup.size().width)))
+    }
+
+    fn boxes(&self, boxes: Vec<[f64; 4]>, role: &str) -> PyResult<Vec<[f64; 4]>> {
+        let ColumnRole::Boxes(format) = role.parse().map_err(raised)? else {
+            return Err(PyValueError::new_err(format!("`{role}` is no format of boxes")));
+        };
+        boxes
+            .into_iter()
+            .map(|one| follow_box(format, one, &self.plan).map_err(PyValueError::new_err))
+            .collect()
+    }
+}

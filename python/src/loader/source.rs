@@ -1,0 +1,290 @@
+//! The crate's sources, for the data sets of `_source.py`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use numpy::PyArray1;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyString};
+use ringfeed::internals::{
+    Blocks, Bulletin, Cell, Field, Kind, Labels, Mixing, Nested, ReadError, Reader, Value, listed_images,
+    open_reader,
+};
+use ringfeed::{ColumnRole, DType, Error};
+
+use super::plan::transform_of;
+use crate::batch::array::Number;
+use crate::raised;
+
+const INTEGERS: [DType; 8] =
+    [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
+
+/// What `Field` in `_fields.py` holds.
+type Described<'a> = (&'a str, String, Vec<String>, Option<&'a str>, bool, bool, bool, bool, bool);
+/// Some columns' lengths, padding values and roles.
+type Settings = (Vec<(String, usize)>, Vec<(String, f64)>, Vec<(String, String)>);
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Source(pub Reader);
+
+/// From the error number, Python chooses the subclass of `OSError`, such as `FileNotFoundError`.
+fn refused(error: Error) -> PyErr {
+    match error.raw_os_error() {
+        Some(errno) => PyOSError::new_err((errno, error.to_string())),
+        None => raised(error),
+    }
+}
+
+/// The type of a field's arrays, unless it holds text or bytes.
+pub fn number_of(py: Python<'_>, field: &Field) -> PyResult<Option<Number>> {
+    let name = |dtype| if field.kind == Kind::Flags { "bool".to_owned() } else { name_of(dtype) };
+    field.dtype.map(|dtype| Number::named(py, &name(dtype))).transpose()
+}
+
+/// NumPy's short name, such as `f4`.
+fn name_of(dtype: DType) -> String {
+    format!("{}{}", &dtype.to_string()[..1], dtype.size())
+}
+
+fn type_named(name: &str, types: &[DType]) -> Option<DType> {
+    types.iter().copied().find(|&dtype| name_of(dtype) == name)
+}
+
+fn unreadable(reader: &Reader, row: usize, failure: &ReadError) -> PyErr {
+    let message = format!("{}: {failure}", reader.describe(row));
+    match failure.errno() {
+        Some(errno) => PyOSError::new_err((errno, message)),
+        None => PyOSError::new_err(message),
+    }
+}
+
+/// One field of one sample.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub reader: &'a Reader,
+    pub row: usize,
+    pub place: usize,
+    pub seed: u64,
+}
+
+impl Wanted<'_> {
+    /// An array, text, bytes, lists and dicts, or None where an optional field has no value.
+    pub fn read(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        let Self { reader, row, place, seed } = self;
+        let (field, failed) = (&reader.fields()[place], |failure| unreadable(reader, row, &failure));
+        if !reader.has(row, place).map_err(failed)? {
+            return Ok(py.None().into_bound(py));
+        }
+        let object = |value: Value<'_>| match (number_of(py, field)?, &value, &field.kind) {
+            (Some(number), ..) => array(py, number, &value),
+            (None, Value::Cell(cell), Kind::Text) => {
+                Ok(PyString::new(py, &String::from_utf8_lossy(&cell.bytes)).into_any())
+            }
+            (None, Value::Cell(cell), Kind::Nested) => self.nested(py, &Nested::of(cell)),
+            (None, Value::Cell(cell), _) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
+            (None, Value::Image(..), _) => unreachable!("an image's field has a type"),
+        };
+        reader.value(row, place, seed, object).map_err(failed)?
+    }
+
+    fn nested<'py>(self, py: Python<'py>, value: &Nested) -> PyResult<Bound<'py, PyAny>> {
+        match value {
+            Nested::Null => Ok(py.None().into_bound(py)),
+            Nested::Flag(flag) => flag.into_bound_py_any(py),
+            Nested::Integer(number) => number.into_bound_py_any(py),
+            Nested::Float(number) => number.into_bound_py_any(py),
+            Nested::Text(text) => text.into_bound_py_any(py),
+            Nested::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+            Nested::Image(file) if self.reader.fields()[self.place].role == ColumnRole::Plain => {
+                Ok(PyBytes::new(py, file).into_any())
+            }
+            Nested::Image(file) => {
+                let object = |image: Value<'_>, dtype| array(py, Number::named(py, &name_of(dtype))?, &image);
+                let image = self.reader.inner_image((self.row, self.place), file, self.seed, object);
+                image.map_err(|failure| unreadable(self.reader, self.row, &failure))?
+            }
+            Nested::List(values) => {
+                let values = values.iter().map(|value| self.nested(py, value));
+                values.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+            }
+            Nested::Struct(fields) => {
+                let dict = PyDict::new(py);
+                fields.iter().try_for_each(|(name, value)| dict.set_item(name, self.nested(py, value)?))?;
+                Ok(dict.into_any())
+            }
+        }
+    }
+}
+
+pub fn image_array<'py>(py: Python<'py>, image: &Value<'_>) -> PyResult<Bound<'py, PyAny>> {
+    let Value::Image(_, output) = image else { unreachable!("pixels are an image") };
+    array(py, Number::named(py, &name_of(output.dtype()))?, image)
+}
+
+fn array<'py>(py: Python<'py>, number: Number, value: &Value<'_>) -> PyResult<Bound<'py, PyAny>> {
+    let fill = |place: &mut [u8]| {
+        value.write(place);
+        Ok(())
+    };
+    number.filled(py, &value.shape(), fill).map(Bound::into_any)
+}
+
+#[pymethods]
+impl Source {
+    #[new]
+    fn new(
+        format: &str,
+        paths: Vec<PathBuf>,
+        choice: (Option<String>, Option<Vec<String>>, Option<usize>),
+        windows: Option<(Option<String>, usize, usize)>,
+        say: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let mut builder = match (format, windows) {
+            (_, Some((name, length, stride))) => {
+                let refusal = || PyValueError::new_err("tokens must be little-endian integers");
+                let dtype = name.map(|name| type_named(&name, &INTEGERS).ok_or_else(refusal)).transpose()?;
+                ringfeed::Source::tokens(paths, dtype, length, stride)
+            }
+            ("images", _) => ringfeed::Source::image_folder(&paths[0]),
+            ("shards", _) => ringfeed::Source::tar_shards(paths),
+            ("parquet", _) => ringfeed::Source::parquet(paths),
+            _ => ringfeed::Source::safetensors(paths),
+        };
+        let (split, columns, list_length) = choice;
+        builder = split.iter().fold(builder, |builder, split| builder.split(split));
+        builder = columns.into_iter().fold(builder, |builder, columns| builder.columns(columns));
+        builder = list_length.into_iter().fold(builder, |builder, length| builder.list_length(length));
+        let (mut bulletin, mut interruption) = (Bulletin::new(), None);
+        let opened = open_reader(builder.on_progress(|found| {
+            let said = bulletin.due(found).map_or(Ok(()), |line| say.call1((line,)).map(drop));
+            interruption = said.and_then(|()| say.py().check_signals()).err();
+            interruption.as_ref().map_or(Ok(()), |_| Err("interrupted".into()))
+        }));
+        interruption.map_or_else(|| opened.map(Self).map_err(refused), Err)
+    }
+
+    #[staticmethod]
+    fn listed(
+        paths: &[u8],
+        labels: Option<(String, Vec<usize>, Vec<u8>)>,
+        classes: Vec<String>,
+    ) -> PyResult<Self> {
+        let labels = labels.map(|(name, shape, bytes)| {
+            let numbers = type_named(&name, &[&INTEGERS[..], &[DType::F16, DType::F32, DType::F64]].concat());
+            let kind = numbers.map(Kind::Numbers).or((name == "b1").then_some(Kind::Flags));
+            let kind =
+                kind.ok_or_else(|| PyValueError::new_err(format!("labels cannot be of type {name}")))?;
+            PyResult::Ok(Labels { kind, values: Cell { bytes, shape }, classes })
+        });
+        let paths = paths.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
+        open_reader(listed_images(paths, labels.transpose()?)).map(Self).map_err(refused)
+    }
+
+    fn with_options(
+        &self,
+        transform: &str,
+        exif_rotate: Option<bool>,
+        cache: usize,
+        settings: Settings,
+    ) -> PyResult<Self> {
+        let (transform, (lengths, values, roles)) = (transform_of(transform)?, settings);
+        let roles = roles.into_iter().map(|(name, role)| Ok((name, role.parse().map_err(raised)?)));
+        let roles = Some(roles.collect::<PyResult<_>>()?);
+        let changed = self.0.with(|options| {
+            (options.transform, options.follows_exif, options.cache) = (transform, exif_rotate, cache);
+            (options.column_lengths, options.pad_values, options.roles) = (lengths, values, roles);
+        });
+        changed.map(Self).map_err(refused)
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.rows()
+    }
+
+    fn fields(&self) -> Vec<Described<'_>> {
+        let describe = |place: usize| {
+            let field @ Field { name, kind, role, objection, is_optional, .. } = &self.0.fields()[place];
+            let (classes, is_padded) = (self.0.classes(place).to_vec(), field.has_own_length());
+            let (is_file, is_nested) = (*kind == Kind::Image, *kind == Kind::Nested);
+            (
+                &**name,
+                role.to_string(),
+                classes,
+                objection.as_deref(),
+                is_file,
+                is_nested,
+                *is_optional,
+                is_padded,
+                field.has_mask_files(),
+            )
+        };
+        (0..self.0.fields().len()).map(describe).collect()
+    }
+
+    fn file(&self, row: usize) -> Option<OsString> {
+        self.0.store().file(row).map(PathBuf::into_os_string)
+    }
+
+    fn doubts(&self) -> Vec<String> {
+        self.0.store().doubts()
+    }
+
+    fn describe(&self, row: usize) -> String {
+        self.0.describe(row)
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.0.store().fingerprint()
+    }
+
+    fn content_digest(&self) -> u64 {
+        self.0.store().content_digest()
+    }
+
+    fn value<'py>(
+        &self,
+        py: Python<'py>,
+        row: usize,
+        field: usize,
+        seed: u64,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Wanted { reader: &self.0, row, place: field, seed }.read(py)
+    }
+
+    fn labels(&self, field: usize) -> PyResult<Vec<i64>> {
+        let label = |row| {
+            let label = self.0.stored(row, field, |cell| Ok(bytemuck::pod_read_unaligned(&cell.bytes)));
+            label.map_err(|failure| unreadable(&self.0, row, &failure))
+        };
+        (0..self.0.rows()).map(label).collect()
+    }
+
+    fn has_blocks(&self, is_local: bool) -> bool {
+        self.0.blocks().is_some_and(|blocks| !is_local || blocks.has_local_order())
+    }
+
+    fn order<'py>(
+        &self,
+        py: Python<'py>,
+        seed: u64,
+        epoch: u64,
+        is_local: bool,
+        positions: Vec<u64>,
+    ) -> Bound<'py, PyArray1<u64>> {
+        let mixing = if is_local { Mixing::Local } else { Mixing::Spread };
+        let order =
+            self.0.blocks().unwrap_or_else(|| Blocks::whole(self.0.rows())).order(seed, epoch, mixing);
+        PyArray1::from_iter(
+            py,
+            positions.into_iter().map(|position| order.get(position % self.0.rows() as u64)),
+        )
+    }
+}
+
+#[pyfunction]
+pub fn is_litter(name: OsString) -> bool {
+    ringfeed::internals::is_litter(&name)
+}

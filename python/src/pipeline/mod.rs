@@ -1,0 +1,4 @@
+//! Python's routines in a pipeline.
+
+pub mod replay;
+pub mod routine;

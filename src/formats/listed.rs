@@ -1,0 +1,102 @@
+//! Images that are given as a list of paths, with a label for each.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::name_list::Names;
+use super::store::{Column, Kind, Store};
+use crate::error::{Error, ReadError, Result};
+use crate::storage::Cell;
+use crate::storage::digest::{hash_names, hash_some_files};
+use crate::storage::paths::look_up;
+
+/// If none of this many first files exists, the paths are wrong, not the samples.
+const LOOKED_UP: usize = 1000;
+
+/// An array with a row for each image.
+pub struct Labels {
+    /// [`Kind::Numbers`] or [`Kind::Flags`].
+    pub kind: Kind,
+    /// The elements, and a shape that starts with the number of images.
+    pub values: Cell,
+    /// If the numbers stand for classes, their names.
+    pub classes: Vec<String>,
+}
+
+pub(crate) struct Listed {
+    paths: Names,
+    labels: Cell,
+    columns: Vec<Column>,
+}
+
+impl Listed {
+    pub fn open(paths: &[PathBuf], labels: Option<Labels>) -> Result<Self> {
+        let first = paths.first().ok_or_else(|| Error::invalid("there are no paths"))?;
+        let mut listed = Self {
+            paths: Names::default(),
+            labels: Cell::default(),
+            columns: vec![Column::new("image", Kind::Image)],
+        };
+        if let Some(Labels { kind, values, classes }) = labels {
+            let (images, count) = (paths.len(), values.shape.first().copied().unwrap_or(1));
+            if count != images {
+                return Err(Error::invalid(format_args!("there are {images} paths and {count} labels")));
+            }
+            listed.columns.push(Column { classes, ..Column::new("label", kind) });
+            listed.labels = values;
+        }
+        let mut found = paths.iter().take(LOOKED_UP).filter_map(|path| look_up(path).transpose());
+        if found.next().transpose()?.is_none() {
+            let problem = "neither this image nor those after it exist; are the paths from another folder?";
+            return Err(Error::in_file(first, problem).with_errno(Some(libc::ENOENT)));
+        }
+        let here = std::env::current_dir().unwrap_or_default();
+        paths.iter().for_each(|path| listed.paths.push(here.join(path).as_os_str().as_bytes()));
+        Ok(listed)
+    }
+
+    fn path(&self, row: usize) -> &Path {
+        Path::new(OsStr::from_bytes(self.paths.get(row)))
+    }
+}
+
+impl Store for Listed {
+    fn rows(&self) -> usize {
+        self.paths.len()
+    }
+
+    fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
+        if column == 0 {
+            return cell.fill_whole(self.path(row));
+        }
+        let len = self.labels.bytes.len() / self.rows();
+        cell.set(&self.labels.bytes[row * len..][..len]);
+        cell.shape.extend(&self.labels.shape[1..]);
+        Ok(())
+    }
+
+    fn describe(&self, row: usize) -> String {
+        self.path(row).display().to_string()
+    }
+
+    fn file(&self, row: usize) -> Option<PathBuf> {
+        Some(self.path(row).to_owned())
+    }
+
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
+        hash_names(&(0..self.rows()).map(|row| self.path(row)).collect::<Vec<_>>(), hasher);
+        hasher.update(&self.labels.bytes);
+        Ok(())
+    }
+
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        hash_some_files(self.rows(), |row| self.path(row).to_owned(), hasher)
+    }
+}

@@ -1,0 +1,86 @@
+//! A Parquet file's footer, and the reads by position that the library makes through this module.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::reader::{ChunkReader, Length};
+
+use crate::error::{Error, ReadError, Result};
+use crate::formats::panic_guard::catch_damage;
+use crate::storage::files::Stamp;
+
+/// Most headers of pages are shorter than this.
+const HEADER_BYTES: usize = 512;
+
+/// A file that is read without its descriptor's offset, which forked workers share.
+#[derive(Clone, Copy)]
+pub(super) struct OpenFile<'a> {
+    pub file: &'a File,
+    pub len: u64,
+}
+
+/// Reads a file from a position on.
+pub(super) struct Onward<'a>(&'a File, u64);
+
+impl Read for Onward<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read_at(buffer, self.1)?;
+        self.1 += read as u64;
+        Ok(read)
+    }
+}
+
+impl OpenFile<'_> {
+    /// The system refuses an absurd offset, which would look like a failure of its own.
+    fn check(&self, start: u64, length: usize) -> Result<(), ParquetError> {
+        if start.saturating_add(length as u64) > self.len {
+            return Err(ParquetError::EOF("it lies past the end of the file".into()));
+        }
+        Ok(())
+    }
+}
+
+impl Length for OpenFile<'_> {
+    fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+impl<'a> ChunkReader for OpenFile<'a> {
+    type T = BufReader<Onward<'a>>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        self.check(start, 0)?;
+        Ok(BufReader::with_capacity(HEADER_BYTES, Onward(self.file, start)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        self.check(start, length)?;
+        let mut bytes = vec![0; length];
+        self.file.read_exact_at(&mut bytes, start)?;
+        Ok(bytes.into())
+    }
+}
+
+/// Runs code of the library, whose panics are damage like its errors.
+pub(super) fn attempt<T>(code: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, ReadError> {
+    catch_damage(code)?.map_err(|cause| ReadError::caused_by(&cause, &cause))
+}
+
+/// A file's footer, and how the file was before that was read.
+pub(super) fn read_footer(path: &Path) -> Result<(ParquetMetaData, Stamp)> {
+    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    let stamp = Stamp::of(&file).map_err(|cause| Error::reading(path, cause))?;
+    let open = OpenFile { file: &file, len: stamp.len };
+    let failure = match attempt(|| ParquetMetaDataReader::new().parse_and_finish(&open)) {
+        Ok(footer) => return Ok((footer, stamp)),
+        Err(failure) => failure,
+    };
+    let cause = failure.damage().map_err(|failure| failure.about(path.display()))?;
+    Err(Error::in_file(path, format_args!("it is not a whole Parquet file ({cause})")))
+}

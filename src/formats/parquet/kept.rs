@@ -1,0 +1,195 @@
+//! The decoded rows that a process keeps, and which rows it decodes together.
+//!
+//! A store is asked for one cell at a time, and is not told the order. The rows of its own shuffle come from
+//! a few [stripes](Striping) at a time. Any others are decoded in blocks of neighbouring rows. Each column's
+//! latest rows show which of the two it is. That decides only how much is decoded, and never a value.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use super::block::Decoded;
+use super::sizes::{BLOCK_BYTES, KEPT_BYTES};
+use crate::error::ReadError;
+use crate::formats::Striping;
+use crate::process::warn;
+
+/// So many rows that agree are taken for a pattern.
+const STREAK: u8 = 8;
+/// The doubt from which the rows are taken not to follow the stripes.
+const DOUBTFUL: u8 = 16;
+
+/// Neighbouring rows of one row group.
+pub(super) struct Block {
+    pub group: usize,
+    pub rows: Range<usize>,
+}
+
+/// A cell that is asked for, and where it lies.
+pub(super) struct Request<'a> {
+    pub row: usize,
+    pub column: usize,
+    pub block: &'a Block,
+    /// The rows of the block's row group.
+    pub group_rows: &'a Range<usize>,
+}
+
+/// A section, and the number of a stripe in it.
+type Stripe = (usize, usize);
+
+/// Rows that are decoded together.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Unit {
+    /// The block that starts at this row.
+    Block(usize),
+    /// What one row group has of a stripe.
+    Stripe(Stripe, usize),
+}
+
+/// The order in which a column has lately been read.
+#[derive(Clone, Default)]
+struct Trail {
+    row: Option<usize>,
+    /// The number of rows since the last that came before its predecessor.
+    rising: u8,
+    /// For each section, the stripe of its latest row, and how many of its rows in succession were in that
+    /// stripe.
+    sections: [(usize, u8); Striping::SECTIONS],
+    /// It grows when a section leaves a stripe after a single row, and otherwise fades.
+    doubt: u8,
+}
+
+impl Trail {
+    /// Notes a row. Returns the stripe that its section has left for good, since a window takes only one.
+    fn follow(&mut self, row: usize, (section, stripe): Stripe) -> Option<Stripe> {
+        match self.row.replace(row) {
+            Some(last) if last == row => return None,
+            Some(last) if last < row => self.rising = self.rising.saturating_add(1),
+            _ => self.rising = 0,
+        }
+        let (last, streak) = self.sections[section];
+        let has_left = last != stripe;
+        self.sections[section] = (stripe, if has_left { 1 } else { streak.saturating_add(1) });
+        self.doubt = if has_left && streak == 1 {
+            (self.doubt + 3).min(2 * DOUBTFUL)
+        } else {
+            self.doubt.saturating_sub(1)
+        };
+        (has_left && streak >= STREAK).then_some((section, last))
+    }
+
+    fn follows_stripes(&self) -> bool {
+        self.rising < STREAK && self.doubt < DOUBTFUL
+    }
+}
+
+/// What has happened since the last look at how well the kept rows are used.
+#[derive(Default)]
+struct Waste {
+    cells_read: usize,
+    /// The units that were dropped for room, and the sum of their columns.
+    units: usize,
+    columns: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Kept {
+    /// There is none if the columns that are read fit in memory.
+    striping: Option<Striping>,
+    /// By column.
+    trails: Vec<Trail>,
+    /// The decoded columns of each unit.
+    units: BTreeMap<Unit, Vec<Option<Decoded>>>,
+    oldest_first: VecDeque<Unit>,
+    bytes: usize,
+    waste: Waste,
+    has_warned: bool,
+}
+
+impl Kept {
+    /// Prepares for a shuffle with these stripes, or with none.
+    pub fn expect(&mut self, striping: Option<&Striping>) {
+        if self.striping.as_ref() != striping {
+            *self = Self { striping: striping.cloned(), has_warned: self.has_warned, ..Self::default() };
+        }
+    }
+
+    /// Shows `then` the decoded rows that a cell is among. If they are not kept, `decode` is given their
+    /// runs.
+    pub fn with<T>(
+        &mut self,
+        request: &Request<'_>,
+        decode: impl FnOnce(&[Range<usize>]) -> Result<Decoded, ReadError>,
+        then: impl FnOnce(&Decoded) -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
+        self.waste.cells_read += 1;
+        let (unit, other) = self.units_of(request);
+        let kept = |unit| self.units.get(&unit)?.get(request.column)?.as_ref();
+        if let Some(decoded) = kept(unit).or_else(|| kept(other?)) {
+            return then(decoded);
+        }
+        let runs = match (unit, &self.striping) {
+            (Unit::Stripe(stripe, _), Some(all)) => all.runs(stripe, request.group_rows.clone()).collect(),
+            _ => vec![request.block.rows.clone()],
+        };
+        then(self.add(unit, request.column, decode(&runs)?))
+    }
+
+    /// The unit that suits the order in which the cell's column is read, and any other that holds the cell.
+    fn units_of(&mut self, &Request { row, column, block, .. }: &Request<'_>) -> (Unit, Option<Unit>) {
+        let Some(stripe) = self.striping.as_ref().map(|all| all.stripe_of(row)) else {
+            return (Unit::Block(block.rows.start), None);
+        };
+        self.trails.resize(self.trails.len().max(column + 1), Trail::default());
+        if let Some(finished) = self.trails[column].follow(row, stripe) {
+            self.drop_stripe(finished, column);
+        }
+        let (stripe, block) = (Unit::Stripe(stripe, block.group), Unit::Block(block.rows.start));
+        if self.trails[column].follows_stripes() { (stripe, Some(block)) } else { (block, Some(stripe)) }
+    }
+
+    /// The other columns may be behind, since a batch can be read column by column.
+    fn drop_stripe(&mut self, stripe: Stripe, column: usize) {
+        let drop_column = |_: &Unit, columns: &mut Vec<Option<Decoded>>| {
+            self.bytes -=
+                columns.get_mut(column).and_then(Option::take).map_or(0, |decoded| decoded.memory());
+            columns.iter().all(Option::is_none)
+        };
+        let units = Unit::Stripe(stripe, 0)..=Unit::Stripe(stripe, usize::MAX);
+        if self.units.extract_if(units, drop_column).count() > 0 {
+            self.oldest_first.retain(|unit| self.units.contains_key(unit));
+        }
+    }
+
+    fn add(&mut self, unit: Unit, column: usize, decoded: Decoded) -> &Decoded {
+        self.bytes += decoded.memory();
+        while self.bytes > KEPT_BYTES + BLOCK_BYTES
+            && let Some(oldest) = self.oldest_first.pop_front_if(|oldest| *oldest != unit)
+        {
+            for decoded in self.units.remove(&oldest).into_iter().flatten().flatten() {
+                self.bytes -= decoded.memory();
+                self.waste.columns += 1;
+            }
+            self.waste.units += 1;
+        }
+        self.warn_if_wasteful();
+        let columns = self.units.entry(unit).or_insert_with(|| {
+            self.oldest_first.push_back(unit);
+            Vec::new()
+        });
+        columns.resize_with(columns.len().max(column + 1), || None);
+        columns[column].insert(decoded)
+    }
+
+    fn warn_if_wasteful(&mut self) {
+        if self.waste.units < 32 {
+            return;
+        }
+        let Waste { cells_read, columns, .. } = std::mem::take(&mut self.waste);
+        if cells_read < 8 * columns && !std::mem::replace(&mut self.has_warned, true) {
+            warn(
+                "a block of Parquet rows is decoded for nearly every sample, which is slow; \
+                 read the rows in order, or shuffle them with the data set's own `sampler()`",
+            );
+        }
+    }
+}

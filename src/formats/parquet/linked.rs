@@ -1,0 +1,47 @@
+//! Images of which a table stores only the path.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use crate::error::ReadError;
+use crate::formats::Format;
+use crate::storage::Cell;
+
+/// This much of a file shows whether it is an image.
+const START_BYTES: u64 = 512;
+
+/// Fills `cell` with the image file at `path`. A relative path starts at the working directory, as for
+/// Hugging Face's `datasets`, or else beside `table`. A failure is worded to follow the column's name.
+pub(super) fn read_image(path: &[u8], table: &Path, cell: &mut Cell) -> Result<(), ReadError> {
+    let is_address = path.windows(3).any(|part| part == b"://");
+    let path = Path::new(OsStr::from_bytes(path));
+    let read = if is_address {
+        Err("nothing is downloaded; store the images in the table, or give paths on this machine".into())
+    } else if path.try_exists().is_ok_and(|exists| !exists) {
+        read_file(&table.with_file_name("").join(path), cell)
+    } else {
+        read_file(path, cell)
+    };
+    read.map_err(|failure| failure.reworded(|cause| format!("is stored as {}: {cause}", path.display())))
+}
+
+/// Whoever wrote the table chose the path, so nothing but an image in a regular file is read.
+fn read_file(path: &Path, cell: &mut Cell) -> Result<(), ReadError> {
+    let regular = |found: io::Result<std::fs::Metadata>| match found? {
+        found if found.is_file() => Ok(found.len()),
+        _ => Err(ReadError::from("that is no regular file")),
+    };
+    // Opening a device can have effects, and a pipe that takes the file's place would wait for a writer.
+    regular(path.metadata())?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let len = regular(file.metadata())?;
+    cell.fill(&file, 0, len.min(START_BYTES))?;
+    if Format::of(&cell.bytes).is_none() {
+        return Err("that is no image of a format that can be read".into());
+    }
+    cell.fill(&file, 0, len)
+}

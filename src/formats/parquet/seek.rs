@@ -1,0 +1,252 @@
+//! Reads one image without its page, which often holds a hundred.
+//!
+//! Snappy compresses 64 kB at a time, and those pieces decompress on their own. The first read in a
+//! row group goes through it once and notes, in shared memory, which pieces hold each row. That pass also
+//! checks the pages' checksums.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::mpsc::Sender;
+
+use bytes::Bytes;
+use parquet::basic::{Compression, Encoding, Type};
+use parquet::column::page::Page;
+use parquet::column::reader::ColumnReaderImpl;
+use parquet::data_type::ByteArrayType;
+use parquet::errors::Result;
+use parquet::file::metadata::ColumnChunkMetaData;
+
+use super::Group;
+use super::cells::Found;
+use super::cursor::Feed;
+use super::footer::{OpenFile, attempt};
+use super::pages::{Chunk, PagePlace, Pages};
+use super::snappy::cuts;
+use crate::error::ReadError;
+use crate::shm::Segment;
+use crate::storage::Cell;
+use crate::storage::files::Files;
+
+pub(super) fn is_possible(chunk: &ColumnChunkMetaData) -> bool {
+    matches!(chunk.compression(), Compression::UNCOMPRESSED | Compression::SNAPPY)
+        && chunk.column_type() == Type::BYTE_ARRAY
+        && !chunk.encodings().any(|encoding| encoding == Encoding::DELTA_BYTE_ARRAY)
+}
+
+/// Where a row's value lies.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Place {
+    /// In the file. It is 0 until the row has been looked for, and otherwise may be `NOWHERE` or `NULL`.
+    start: u64,
+    stored: u32,
+    /// What those bytes decompress to, or 0 if they are not compressed.
+    plain: u32,
+    /// The value within that.
+    skip: u32,
+    len: u32,
+}
+
+/// The row was not found, and has to be read in the ordinary way.
+const NOWHERE: u64 = u64::MAX;
+/// The row has no value.
+const NULL: u64 = u64::MAX - 1;
+
+impl Place {
+    fn marked(start: u64) -> Self {
+        Self { start, ..Self::default() }
+    }
+}
+
+/// A place for each row. Processes that look at once write the same values, so they need no lock.
+pub(super) struct Places(Segment);
+
+impl Places {
+    pub fn create(rows: usize) -> crate::error::Result<Self> {
+        Segment::create("parquet", rows * size_of::<Place>()).map(Self)
+    }
+
+    fn words(&self, row: usize) -> &[AtomicU64] {
+        self.0.slice(row * size_of::<Place>(), 3)
+    }
+
+    fn get(&self, row: usize) -> Place {
+        let words = self.words(row);
+        // Pairs with the store in `set`.
+        bytemuck::cast([words[0].load(Acquire), words[1].load(Relaxed), words[2].load(Relaxed)])
+    }
+
+    fn set(&self, row: usize, place: Place) {
+        let (words, values): (_, [u64; 3]) = (self.words(row), bytemuck::cast(place));
+        words[1].store(values[1], Relaxed);
+        words[2].store(values[2], Relaxed);
+        words[0].store(values[0], Release);
+    }
+
+    /// Reads `row` from the chunk of this `leaf`. Returns `None` if it has to be read in the ordinary way,
+    /// which also explains damage.
+    pub fn read(
+        &self,
+        files: &Files,
+        group: &Group,
+        leaf: usize,
+        row: usize,
+        cell: &mut Cell,
+    ) -> Result<Option<Found>, ReadError> {
+        if self.get(row).start == 0 {
+            // Other processes rely on the places, so none is noted before the file is known to be unchanged.
+            let places = files.with_file(group.file, |file| {
+                let file = OpenFile { file, len: group.file_len };
+                survey(Chunk { file, about: &group.chunks[leaf] }, group.rows.len())
+            })?;
+            group.rows.clone().zip(places).for_each(|(row, place)| self.set(row, place));
+        }
+        let Place { start, stored, plain, skip, len } = self.get(row);
+        match start {
+            0 | NOWHERE => return Ok(None),
+            NULL => return Ok(Some(Found::Null)),
+            _ => files.read(group.file, start, stored.into(), cell)?,
+        }
+        if plain != 0 {
+            let mut stream = Vec::with_capacity(5 + cell.bytes.len());
+            prost::encoding::encode_varint(plain.into(), &mut stream);
+            stream.extend_from_slice(&cell.bytes);
+            let pieces =
+                snap::raw::Decoder::new().decompress_vec(&stream).map_err(|cause| cause.to_string())?;
+            cell.set(&pieces[skip as usize..][..len as usize]);
+        }
+        Ok(Some(Found::Value))
+    }
+}
+
+/// The places of a chunk's `rows`, as far as its pages can be found.
+fn survey(chunk: Chunk<'_>, rows: usize) -> Result<Vec<Place>, ReadError> {
+    let (mut pages, mut places, mut surveyor) = (Pages::default(), Vec::new(), None);
+    while places.len() < rows {
+        let page = match attempt(|| pages.of_row(chunk, places.len())) {
+            Ok((_, page)) => page,
+            Err(failure) => return failure.damage().map(|_| places),
+        };
+        let end = page.rows.end.min(rows);
+        let surveyed = attempt(|| {
+            // After a failure the next page gets a new one.
+            let mut sound = surveyor.take().map_or_else(|| Surveyor::new(chunk, &pages), Ok)?;
+            sound.add_page(&page, end, &mut places)?;
+            Ok(sound)
+        });
+        match surveyed {
+            Ok(sound) => surveyor = Some(sound),
+            Err(failure) => {
+                failure.damage()?;
+                places.resize(end, Place::marked(NOWHERE));
+            }
+        }
+    }
+    Ok(places)
+}
+
+/// Lets the library decode a chunk's pages. Each value is then a slice of its page, or of the dictionary.
+struct Surveyor<'a> {
+    chunk: Chunk<'a>,
+    reader: ColumnReaderImpl<ByteArrayType>,
+    feed: Sender<Page>,
+    dictionary: Option<PageMap>,
+}
+
+impl<'a> Surveyor<'a> {
+    fn new(chunk: Chunk<'a>, pages: &Pages) -> Result<Self> {
+        let (feed, fed) = Feed::new();
+        let reader = ColumnReaderImpl::new(chunk.about.column_descr_ptr(), fed);
+        let mut surveyor = Self { chunk, reader, feed, dictionary: None };
+        if let Some(bytes) = &pages.dictionary {
+            surveyor.dictionary = surveyor.feed(bytes)?;
+        }
+        Ok(surveyor)
+    }
+
+    /// Hands the reader the page that takes these bytes of the file.
+    fn feed(&self, bytes: &Range<u64>) -> Result<Option<PageMap>> {
+        let whole = self.chunk.stored(bytes)?;
+        let plain = self.chunk.parse(&whole, self.chunk.about.compression())?;
+        let stored = self.chunk.parse(&whole, Compression::UNCOMPRESSED)?;
+        let map = PageMap::new(&plain, &stored, (&whole, bytes.start));
+        let _ = self.feed.send(plain);
+        Ok(map)
+    }
+
+    /// Adds the places of a page's rows, up to the row `end`.
+    fn add_page(&mut self, page: &PagePlace, end: usize, places: &mut Vec<Place>) -> Result<()> {
+        let map = self.feed(&page.bytes)?;
+        let (mut levels, mut values) = (Vec::new(), Vec::new());
+        while places.len() < end {
+            values.clear();
+            levels.clear();
+            let (rows, ..) = self.reader.read_records(1, Some(&mut levels), None, &mut values)?;
+            let place = match values.first() {
+                Some(value) => map.iter().chain(&self.dictionary).find_map(|map| map.place(value.data())),
+                None => (rows == 1).then(|| Place::marked(NULL)),
+            };
+            places.push(place.unwrap_or(Place::marked(NOWHERE)));
+        }
+        Ok(())
+    }
+}
+
+/// How a page's decompressed bytes lie in the file.
+struct PageMap {
+    plain: Bytes,
+    /// In the file.
+    start: u64,
+    /// The offsets, decompressed and as stored, at which pieces start, and then the ends. A page that
+    /// is not compressed has none.
+    cuts: Vec<(usize, usize)>,
+}
+
+impl PageMap {
+    /// `stored` is the page before it is decompressed. It is a slice of `whole`, which lies at `offset` in
+    /// the file.
+    fn new(plain: &Page, stored: &Page, (whole, offset): (&[u8], u64)) -> Option<Self> {
+        if let Some(start) = offset_in(whole, plain.buffer()) {
+            return Some(Self {
+                plain: plain.buffer().clone(),
+                start: offset + start as u64,
+                cuts: Vec::new(),
+            });
+        }
+        // Version 2 leaves the levels before the values uncompressed.
+        let levels = match plain {
+            Page::DataPageV2 { def_levels_byte_len, rep_levels_byte_len, .. } => {
+                (def_levels_byte_len + rep_levels_byte_len) as usize
+            }
+            _ => 0,
+        };
+        let stream = stored.buffer().get(levels..)?;
+        let start = offset + offset_in(whole, stream)? as u64;
+        Some(Self { plain: plain.buffer().slice(levels..), start, cuts: cuts(stream)? })
+    }
+
+    fn place(&self, value: &[u8]) -> Option<Place> {
+        let (offset, len) = (offset_in(&self.plain, value)?, value.len().try_into().ok()?);
+        if self.cuts.is_empty() {
+            return Some(Place { start: self.start + offset as u64, stored: len, plain: 0, skip: 0, len });
+        }
+        let first = self.cuts[self.cuts.partition_point(|cut| cut.0 <= offset) - 1];
+        let last = self.cuts.iter().find(|cut| cut.0 >= offset + value.len())?;
+        Some(Place {
+            start: self.start + first.1 as u64,
+            stored: (last.1 - first.1).try_into().ok()?,
+            plain: (last.0 - first.0).try_into().ok()?,
+            skip: (offset - first.0).try_into().ok()?,
+            len,
+        })
+    }
+}
+
+/// Where `part` starts, if it is a slice of `whole`.
+fn offset_in(whole: &[u8], part: &[u8]) -> Option<usize> {
+    part.as_ptr()
+        .addr()
+        .checked_sub(whole.as_ptr().addr())
+        .filter(|offset| offset + part.len() <= whole.len())
+}

@@ -1,0 +1,192 @@
+//! Safetensors files whose tensors count the samples along their first axis.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use safetensors::{Dtype, SafeTensors};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::find_column;
+use super::store::{Column, Kind, Store};
+use crate::error::{Error, ReadError, Result};
+use crate::shm::map_file;
+use crate::storage::Cell;
+use crate::storage::files::{Files, Stamp};
+use crate::tensor::DType;
+
+/// One file's tensor.
+struct Tensor {
+    column: Column,
+    start: u64,
+    /// The extent of its first axis, if it has one.
+    rows: Option<usize>,
+    /// Of one row.
+    shape: Vec<usize>,
+    row_bytes: u64,
+    /// NumPy has no such type, so it is widened, which loses nothing.
+    is_bf16: bool,
+}
+
+pub(crate) struct Tensors {
+    files: Files,
+    /// For each file, its tensors in the columns' order.
+    tensors: Vec<Vec<Tensor>>,
+    columns: Vec<Column>,
+}
+
+fn kind_of(dtype: Dtype) -> Kind {
+    Kind::Numbers(match dtype {
+        Dtype::BOOL => return Kind::Flags,
+        Dtype::U8 => DType::U8,
+        Dtype::U16 => DType::U16,
+        Dtype::U32 => DType::U32,
+        Dtype::U64 => DType::U64,
+        Dtype::I8 => DType::I8,
+        Dtype::I16 => DType::I16,
+        Dtype::I32 => DType::I32,
+        Dtype::I64 => DType::I64,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 | Dtype::F32 => DType::F32,
+        Dtype::F64 => DType::F64,
+        other => return Kind::Unreadable(format!("a tensor of {other}")),
+    })
+}
+
+/// The tensors of the open file at `path`, by name.
+fn read_header(file: &File, path: &Path) -> Result<Vec<Tensor>> {
+    let map = map_file(file).map_err(|cause| Error::reading(path, cause))?;
+    let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|cause| {
+        Error::in_file(path, format_args!("it is not a whole safetensors file ({cause})"))
+    })?;
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let (rows, (start, end)) = (info.shape.first().copied(), info.data_offsets);
+        let kind = match rows {
+            Some(_) => kind_of(info.dtype),
+            None => Kind::Unreadable("a single number, with no axis that counts the samples".to_owned()),
+        };
+        Tensor {
+            column: Column::new(&name, kind),
+            start: (size_of::<u64>() + header + start) as u64,
+            rows,
+            shape: info.shape.iter().skip(1).copied().collect(),
+            row_bytes: ((end - start) / rows.unwrap_or(1).max(1)) as u64,
+            is_bf16: info.dtype == Dtype::BF16,
+        }
+    });
+    let mut tensors: Vec<_> = tensors.collect();
+    tensors.sort_by(|one, other| one.column.name.cmp(&other.column.name));
+    Ok(tensors)
+}
+
+/// The names of a file's tensors.
+pub fn tensor_names(path: &Path) -> Result<Vec<String>> {
+    let tensors = read_header(&Stamp::open(path)?.0, path)?;
+    Ok(tensors.into_iter().map(|tensor| tensor.column.name).collect())
+}
+
+fn columns_of(tensors: &[Tensor]) -> Vec<Column> {
+    tensors.iter().map(|tensor| tensor.column.clone()).collect()
+}
+
+/// Leaves out the tensors that are not `wanted`.
+fn keep(tensors: &mut Vec<Tensor>, wanted: &[String]) -> Result<(), String> {
+    let columns = columns_of(tensors);
+    let find = |name: &String| Ok(&columns[find_column(&columns, name)?].name);
+    let names = wanted.iter().map(find).collect::<Result<HashSet<_>, String>>()?;
+    tensors.retain(|tensor| names.contains(&tensor.column.name));
+    Ok(())
+}
+
+/// The number of rows that the tensors share.
+fn rows_of(tensors: &[Tensor]) -> Result<usize, String> {
+    let mut lengths = tensors.iter().filter_map(|tensor| Some((&tensor.column.name, tensor.rows?)));
+    let (first, rows) = lengths.next().ok_or("it holds no arrays")?;
+    match lengths.find(|&(_, others)| others != rows) {
+        Some((other, others)) => Err(format!(
+            "`{first}` has {rows} rows and `{other}` has {others}; choose `columns` of one length"
+        )),
+        None => Ok(rows),
+    }
+}
+
+/// Fails unless a file's `columns` are the `expected` ones, which the file at `first` has.
+fn check_alike(columns: &[Column], expected: &[Column], first: &Path) -> Result<(), String> {
+    if columns == expected {
+        return Ok(());
+    }
+    let lacks = |columns: &[Column], name: &str| columns.iter().all(|column| column.name != name);
+    let first = first.display();
+    let problem = if let Some(lost) = expected.iter().find(|column| lacks(columns, &column.name)) {
+        format!("it lacks the tensor `{}`, which {first} has", lost.name)
+    } else {
+        let Some(Column { name, .. }) = columns.iter().find(|column| !expected.contains(column)) else {
+            return Ok(());
+        };
+        if lacks(expected, name) {
+            format!("it has a tensor `{name}`, which {first} lacks")
+        } else {
+            format!("its tensor `{name}` has another type than in {first}")
+        }
+    };
+    Err(format!("{problem}; choose `columns` that all the files share"))
+}
+
+impl Tensors {
+    /// Only the `wanted` tensors have to agree in length, and to be in every file.
+    pub fn open(paths: &[PathBuf], wanted: Option<&[String]>) -> Result<Self> {
+        let mut all = Self { files: Files::default(), tensors: Vec::new(), columns: Vec::new() };
+        for path in paths {
+            let fault = |problem: String| Error::in_file(path, problem);
+            let (file, stamp) = Stamp::open(path)?;
+            let mut tensors = read_header(&file, path)?;
+            if let Some(wanted) = wanted {
+                keep(&mut tensors, wanted).map_err(fault)?;
+            }
+            if all.tensors.is_empty() {
+                all.columns = columns_of(&tensors);
+            }
+            check_alike(&columns_of(&tensors), &all.columns, &paths[0]).map_err(fault)?;
+            all.files.push(path, stamp, rows_of(&tensors).map_err(fault)?);
+            all.tensors.push(tensors);
+        }
+        Ok(all)
+    }
+}
+
+impl Store for Tensors {
+    fn rows(&self) -> usize {
+        self.files.rows()
+    }
+
+    fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
+        let (file, row) = self.files.find(row);
+        let Tensor { start, shape, row_bytes, is_bf16, .. } = &self.tensors[file][column];
+        self.files.read(file, start + row as u64 * row_bytes, *row_bytes, cell)?;
+        if *is_bf16 {
+            cell.widen(|element| half::bf16::from_le_bytes(element).to_f32().to_ne_bytes());
+        }
+        cell.shape.extend(shape);
+        Ok(())
+    }
+
+    fn files(&self) -> Option<&Files> {
+        Some(&self.files)
+    }
+
+    fn describe(&self, row: usize) -> String {
+        self.files.describe("row", row)
+    }
+
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.files.hash_into(hasher)
+    }
+
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
+        self.files.hash_contents(hasher)
+    }
+}

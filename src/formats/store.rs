@@ -1,0 +1,182 @@
+//! What every format provides: rows of cells, in any order.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Blocks;
+use super::members::column_name;
+use crate::error::{BoxError, Error, ReadError, Result};
+use crate::storage::Cell;
+use crate::storage::files::Files;
+use crate::tensor::DType;
+
+/// What a column's cells hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// An image file's contents.
+    Image,
+    /// An array in this machine's byte order.
+    Numbers(DType),
+    /// An array of bytes that are 0 or 1.
+    Flags,
+    /// UTF-8.
+    Text,
+    /// Bytes of any other meaning.
+    Bytes,
+    /// Lists and structs that are no array, as an encoded [`Nested`](super::Nested).
+    Nested,
+    /// A type that cannot be read, by name.
+    Unreadable(String),
+}
+
+/// One of a store's columns.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Column {
+    /// Its name.
+    pub name: String,
+    /// What it holds.
+    pub kind: Kind,
+    /// If its numbers stand for classes, their names.
+    pub classes: Vec<String>,
+    /// If its numbers are times, dates or durations, the nanoseconds in their unit.
+    pub time_unit: Option<i64>,
+    /// Whether the format's usual reader turns its images as their orientation tag says.
+    pub is_upright: bool,
+    /// Whether it is nested, and has images among its values.
+    pub has_inner_images: bool,
+    /// Whether a sound row may have no value for it. [`Store::has`] says which rows have one.
+    pub is_optional: bool,
+}
+
+impl Column {
+    pub(crate) fn new(name: &str, kind: Kind) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            classes: Vec::new(),
+            time_unit: None,
+            is_upright: false,
+            has_inner_images: false,
+            is_optional: false,
+        }
+    }
+
+    /// Whether its cells are images, or have some within them.
+    pub(crate) fn has_images(&self) -> bool {
+        self.kind == Kind::Image || self.has_inner_images
+    }
+}
+
+/// The place of the column that `name` means, preferring the same letter case.
+pub fn find_column(columns: &[Column], name: &str) -> Result<usize, String> {
+    let similar = |name: &str| {
+        let mut found = (0..columns.len()).filter(|&column| columns[column].name.eq_ignore_ascii_case(name));
+        found.next().filter(|_| found.next().is_none())
+    };
+    let found = columns.iter().position(|column| column.name == name);
+    found.or_else(|| similar(name.trim())).or_else(|| similar(column_name(&name.to_lowercase()))).ok_or_else(
+        || {
+            let names: Vec<_> = columns.iter().take(20).map(|column| column.name.as_str()).collect();
+            let more = if columns.len() > names.len() { ", ..." } else { "" };
+            format!("there is no column `{name}`; the columns are {}{more}", names.join(", "))
+        },
+    )
+}
+
+/// A format's index.
+pub trait Store: Send + Sync {
+    /// The number of rows.
+    fn rows(&self) -> usize;
+
+    /// All that it has.
+    fn columns(&self) -> &[Column];
+
+    /// Fills `cell`, whose shape is empty. A failure is worded to follow the row's description.
+    fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError>;
+
+    /// Whether a row has a value for a column. It need not be asked unless that [is optional](Column::is_optional).
+    fn has(&self, _row: usize, _column: usize) -> Result<bool, ReadError> {
+        Ok(true)
+    }
+
+    /// Where a person finds the row.
+    fn describe(&self, row: usize) -> String;
+
+    /// Its files, if the check that they are unchanged may wait until a batch of small reads is over.
+    fn files(&self) -> Option<&Files> {
+        None
+    }
+
+    /// The row's image file, if it has one of its own.
+    fn file(&self, _row: usize) -> Option<PathBuf> {
+        None
+    }
+
+    /// Adds what tells this data from other data, wherever it is moved to. Checkpoints store the
+    /// result, so what is hashed must never change.
+    fn hash_into(&self, hasher: &mut Xxh3) -> Result<()>;
+
+    /// Adds enough of the files' contents to notice that they were rewritten, at a cost that does not
+    /// grow with their size. Loader states store the result, so what is hashed must never change.
+    fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()>;
+
+    /// What is probably a mistake, though it may be meant.
+    fn doubts(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// How to shuffle these columns, if reading them in any order would be slow.
+    fn blocks(&self, _columns: &[usize]) -> Option<Blocks> {
+        None
+    }
+}
+
+/// Is told how many samples have been found, and can end the search with an error.
+pub type Watch<'a> = dyn FnMut(usize) -> Result<(), BoxError> + 'a;
+
+/// Tells a [`Watch`] ten times a second.
+pub(crate) struct Pace<'a, 'w> {
+    watch: &'a mut Watch<'w>,
+    last: Instant,
+}
+
+impl<'a, 'w> Pace<'a, 'w> {
+    pub fn new(watch: &'a mut Watch<'w>) -> Self {
+        Self { watch, last: Instant::now() }
+    }
+
+    pub fn found(&mut self, samples: usize) -> Result<()> {
+        if self.last.elapsed() < Duration::from_millis(100) {
+            return Ok(());
+        }
+        self.last = Instant::now();
+        (self.watch)(samples).map_err(Error::invalid)
+    }
+}
+
+/// Says when a long job is worth a line: after a second, and then every five.
+pub struct Bulletin(Instant);
+
+#[allow(clippy::new_without_default)]
+impl Bulletin {
+    /// For a job that starts now.
+    pub fn new() -> Self {
+        Self(Instant::now() + Duration::from_secs(1))
+    }
+
+    /// Whether it is time for another line.
+    pub fn is_due(&mut self) -> bool {
+        let is_due = Instant::now() >= self.0;
+        if is_due {
+            self.0 = Instant::now() + Duration::from_secs(5);
+        }
+        is_due
+    }
+
+    /// The line for a listing that has found this many samples, if it is time for one.
+    pub fn due(&mut self, found: usize) -> Option<String> {
+        self.is_due().then(|| format!("listing the data: {found} samples so far"))
+    }
+}

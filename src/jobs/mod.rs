@@ -1,0 +1,16 @@
+//! Independent jobs on a dispatcher: a stated number of retries, backups for stragglers, and cancelling.
+//!
+//! [`Jobs`] is the ledger, and moves only bytes. [`Pool`], the Python package's pool and the prediction
+//! service each put a queue and a thread in front of it.
+
+mod builder;
+mod pool;
+mod scheduler;
+mod status;
+mod task;
+
+pub use builder::PoolBuilder;
+pub use pool::{Job, Pool};
+pub use scheduler::{Doorbell, Ending, Jobs, Terms};
+pub use status::{PoolStatus, WorkerStatus};
+pub use task::{Attempted, Task, work_off};

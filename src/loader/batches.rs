@@ -1,0 +1,204 @@
+//! Batches from a data set, epoch after epoch.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::builder::Kind;
+use super::dataset::{Gather, NOTHING_READABLE};
+use super::prefetch::{Feed, Shape};
+use super::{Dataset, LoaderBuilder, LoaderState};
+use crate::dispatch::{Lanes, serve};
+use crate::error::{BoxError, Error, Result};
+use crate::process::Seat;
+use crate::tensor::Batch;
+
+/// Builds batches of a [`Dataset`] ahead of time, in worker processes.
+///
+/// A worker that dies is replaced and its batch is built again, so the stream of batches does not
+/// change. Dropping the loader ends its processes.
+///
+/// ```
+/// use ringfeed::{BoxError, Dataset, Layout, Loader, Sample};
+///
+/// struct Squares;
+///
+/// impl Dataset for Squares {
+///     fn len(&self) -> usize {
+///         1000
+///     }
+///
+///     fn layout(&self) -> Layout {
+///         Layout::new().field::<f32>("square", &[])
+///     }
+///
+///     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
+///         Ok(sample.set("square", &[(index * index) as f32])?)
+///     }
+/// }
+///
+/// let mut loader = Loader::builder().batch_size(100).shuffle(true).workers(2).open(Squares)?;
+/// for batch in loader.epoch() {
+///     assert_eq!(batch?.view::<f32>("square")?.shape(), [100]);
+/// }
+/// # Ok::<(), ringfeed::Error>(())
+/// ```
+pub struct Loader {
+    feed: Feed,
+}
+
+impl<D: Dataset + Send + 'static> Kind<D> for Loader {
+    type Work = Gather<D>;
+
+    fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Shape, Gather<D>)> {
+        let shape = options.shape(dataset.layout(), Some(&dataset))?;
+        let work = Gather::new(
+            dataset,
+            shape.state.sampler,
+            options.rank,
+            options.skip_budget(),
+            shape.placement.clone(),
+        );
+        Ok((shape, work))
+    }
+}
+
+impl LoaderBuilder {
+    /// Forks the workers, which inherit `dataset`.
+    ///
+    /// Forking is safe only while the program has one thread, so this fails otherwise, unless
+    /// there are no workers. [`open_with`](Self::open_with) has no such limit.
+    pub fn open<D: Dataset + Send + 'static>(&self, dataset: D) -> Result<Loader> {
+        self.fork::<D, Loader>(dataset).map(|feed| Loader { feed })
+    }
+
+    /// Like [`open`](Self::open), for programs with threads: rayon, tokio or the test harness.
+    ///
+    /// The supervisor is a fresh start of this executable that never reaches `main`. It calls
+    /// `make(argument)` once and forks the workers from the result. `make` is also called here, to
+    /// learn the length and the layout, and must give the same data set both times.
+    pub fn open_with<A, D>(&self, make: fn(A) -> Result<D, BoxError>, argument: A) -> Result<Loader>
+    where
+        A: Serialize + DeserializeOwned,
+        D: Dataset + Send + 'static,
+    {
+        self.launch::<A, D, Loader>(make, argument).map(|feed| Loader { feed })
+    }
+
+    /// Checks the options, and returns the state that a loader of `dataset` would start in and its
+    /// batches an epoch.
+    pub(crate) fn plan(&self, dataset: &dyn Dataset) -> Result<(LoaderState, u64)> {
+        let shape = self.shape(dataset.layout(), Some(dataset))?;
+        self.check_memory(&shape)?;
+        Ok((shape.state, shape.batches))
+    }
+
+    /// Runs a prefetcher under a supervisor that has other workers too.
+    pub(crate) fn serve(
+        &self,
+        dataset: impl Dataset + Send + 'static,
+        lanes: &Lanes,
+        seat: &Seat,
+    ) -> Result<()> {
+        serve(lanes, seat, &mut Loader::prepare(self, dataset)?.1)
+    }
+
+    /// A loader, in the worker at `seat`, that is fed by such prefetchers.
+    pub(crate) fn attach(
+        &self,
+        dataset: impl Dataset + Send + 'static,
+        lanes: &Lanes,
+        seat: &Seat,
+    ) -> Result<Loader> {
+        let (shape, work) = Loader::prepare(self, dataset)?;
+        let seat = Seat::new(seat.board(), seat.index());
+        Ok(Loader { feed: self.connect(shape, (lanes, seat, None), Some(work)) })
+    }
+}
+
+impl Loader {
+    /// The default options.
+    pub fn builder() -> LoaderBuilder {
+        LoaderBuilder::default()
+    }
+
+    /// The remaining batches of the current epoch. After its last batch the next epoch is current,
+    /// and its first batches are already being built.
+    pub fn epoch(&mut self) -> Epoch<'_> {
+        Epoch { number: Some(self.feed.state.epoch), loader: self }
+    }
+
+    /// Moves to the start of `epoch`, for example after leaving one early.
+    pub fn set_epoch(&mut self, epoch: u64) -> Result<()> {
+        self.feed.seek(epoch)
+    }
+
+    /// The number of batches in a whole epoch, for this rank. An unshuffled loader gives fewer if it
+    /// [skips](crate::OnError::Skip) all samples of a batch.
+    pub fn batches_per_epoch(&self) -> u64 {
+        self.feed.batches
+    }
+
+    /// The place after the last batch delivered.
+    pub fn state(&self) -> LoaderState {
+        self.feed.state.clone()
+    }
+
+    /// How many workers have been replaced.
+    pub fn restarts(&self) -> u64 {
+        self.feed.restarts()
+    }
+
+    /// The outer error stops all batches. The inner one takes the place of a batch.
+    fn next(&mut self) -> Result<Result<Batch>> {
+        let batch = self.feed.next(&mut |_, _| Ok(true))?;
+        let batch = batch.ok_or_else(|| Error::invalid("the loader has no more epochs"))?;
+        let state = &self.feed.state;
+        if batch.as_ref().is_ok_and(Batch::is_empty) && state.skipped.len() as u64 == state.sampler.len {
+            return Ok(Err(Error::in_sample(0, NOTHING_READABLE)));
+        }
+        Ok(batch)
+    }
+
+    /// The next batch of a shuffled loader, of this epoch or the next.
+    pub(crate) fn next_batch(&mut self) -> Result<Batch> {
+        self.next()?
+    }
+
+    /// The rows of the last batch in which another sample stands in for a bad one.
+    pub(crate) fn substitutes(&self) -> &[usize] {
+        &self.feed.substitutes
+    }
+}
+
+impl std::fmt::Debug for Loader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Loader").field("state", &self.feed.state).finish_non_exhaustive()
+    }
+}
+
+/// The batches of one epoch.
+///
+/// A sample's error takes the place of its batch, and the others follow. After an error that
+/// stops all batches, such as the supervisor's death, the iterator ends and the loader's state is
+/// that before the error.
+#[derive(Debug)]
+pub struct Epoch<'a> {
+    loader: &'a mut Loader,
+    /// `None` after such an error.
+    number: Option<u64>,
+}
+
+impl Iterator for Epoch<'_> {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        while self.number? == self.loader.feed.state.epoch {
+            match self.loader.next().inspect_err(|_| self.number = None).flatten() {
+                // A rank with fewer batches than the others would leave them waiting for ever.
+                Ok(batch) if batch.is_empty() && self.loader.feed.state.sampler.world_size == 1 => {}
+                batch => return Some(batch),
+            }
+        }
+        None
+    }
+}

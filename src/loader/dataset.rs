@@ -1,0 +1,254 @@
+//! Data with random access, and how a worker builds a batch from it.
+
+use std::sync::Arc;
+
+use super::prefetch::{Note, Request, blame, name_of};
+use super::sampler::Sampler;
+use crate::dispatch::{Output, Work};
+use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
+use crate::formats::blocks::{BlockOrder, Blocks, Mixing};
+use crate::process::{Beacon, Stage, during};
+use crate::shm::{decode, encode};
+use crate::tensor::{Layout, Placement, Sample};
+
+pub(super) const NOTHING_READABLE: &str = "no sample of the data set can be read";
+
+/// Samples that can be read in any order.
+///
+/// Workers are forked, so they share the data set's memory with the program without a copy.
+/// Changes that `read` makes through interior mutability stay in that worker. They also share its
+/// open files' positions: read those with `read_at`, or map them.
+#[allow(clippy::len_without_is_empty)]
+pub trait Dataset {
+    /// The number of samples.
+    fn len(&self) -> usize;
+
+    /// The fields that every sample has.
+    fn layout(&self) -> Layout;
+
+    /// Writes sample `index` into its place in the batch.
+    ///
+    /// It may run again after a crash. For a reproducible run, take any randomness from
+    /// [`Sample::seed`]. Keep an [`io::Error`](std::io::Error) in the error or among its causes, and not
+    /// only its text, so that a failure of the system is not [skipped](crate::OnError) as a bad sample.
+    fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError>;
+
+    /// A name for sample `index` in error messages, such as its file.
+    fn describe(&self, _index: usize) -> Option<String> {
+        None
+    }
+
+    /// A hash of the contents. A [`Trainer`](crate::Trainer) refuses to resume if it has changed.
+    /// By default only the length and the layout are compared.
+    fn fingerprint(&self) -> u64 {
+        0
+    }
+
+    /// A number that identifies the contents and is quick to get. A [`LoaderState`](crate::LoaderState)
+    /// stores it, and is refused if it has changed. Every `Source` has one. By default there is none.
+    fn content_digest(&self) -> Option<u64> {
+        None
+    }
+
+    /// How to shuffle it, if reading it in any order would be slow. Only `Source` has such an answer.
+    #[doc(hidden)]
+    fn blocks(&self) -> Option<Blocks> {
+        None
+    }
+}
+
+macro_rules! forward_dataset {
+    ($($pointer:ident)*) => {$(
+        impl<D: Dataset + ?Sized> Dataset for $pointer<D> {
+            fn len(&self) -> usize {
+                (**self).len()
+            }
+
+            fn layout(&self) -> Layout {
+                (**self).layout()
+            }
+
+            fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
+                (**self).read(index, sample)
+            }
+
+            fn describe(&self, index: usize) -> Option<String> {
+                (**self).describe(index)
+            }
+
+            fn fingerprint(&self) -> u64 {
+                (**self).fingerprint()
+            }
+
+            fn content_digest(&self) -> Option<u64> {
+                (**self).content_digest()
+            }
+
+            fn blocks(&self) -> Option<Blocks> {
+                (**self).blocks()
+            }
+        }
+    )*};
+}
+
+forward_dataset!(Box Arc);
+
+/// Builds the batch that a request names.
+pub(super) struct Gather<D> {
+    pub dataset: D,
+    pub sampler: Sampler,
+    rank: u64,
+    /// How many samples may be skipped.
+    budget: usize,
+    placement: Placement,
+    pub indices: Vec<u64>,
+    /// What takes the place of the sampler's shuffle.
+    blocks: Option<Blocks>,
+    /// The order of those blocks that was used last.
+    order: Option<(Mixing, BlockOrder)>,
+}
+
+impl<D: Dataset> Gather<D> {
+    pub fn new(dataset: D, sampler: Sampler, rank: u64, budget: usize, placement: Placement) -> Self {
+        let blocks = dataset.blocks().filter(|_| sampler.shuffle);
+        Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks, order: None }
+    }
+
+    /// Sets `indices` to a batch's.
+    pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
+        let is_used = |blocks: &&Blocks| mixing == Mixing::Spread || blocks.has_local_order();
+        let Some(blocks) = self.blocks.as_ref().filter(is_used) else {
+            return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
+        };
+        self.order.take_if(|(used, order)| (order.epoch, *used) != (epoch, mixing));
+        let (_, order) =
+            self.order.get_or_insert_with(|| (mixing, blocks.order(self.sampler.seed, epoch, mixing)));
+        Sampler { shuffle: false, ..self.sampler }.fill(self.rank, epoch, number, &mut self.indices);
+        self.indices.iter_mut().for_each(|index| *index = order.get(*index));
+    }
+
+    /// Reads `indices` into `bytes`, as the rank's samples from `first_row` on.
+    pub fn fill(
+        &self,
+        bytes: &mut [u8],
+        (epoch, first_row): (u64, u64),
+        avoid: Vec<u64>,
+        beacon: Beacon<'_>,
+    ) -> Result<Note> {
+        Placement::write_indices(bytes, 0, &self.indices);
+        let draft =
+            Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new(), substitutes: Vec::new() };
+        during(Stage::Reading, || self.complete(draft))
+    }
+
+    fn complete(&self, mut draft: Draft<'_>) -> Result<Note> {
+        // A sample's `place` among the indices is its row, until one before it has been left out.
+        let (beacon, mut row) = (draft.beacon, 0);
+        for (place, &index) in self.indices.iter().enumerate() {
+            if draft.avoid.is_empty() || !draft.avoid.contains(&index) {
+                if !beacon.begin(Some(index)) {
+                    break;
+                }
+                let Err(failure) = self.read(index, (place, row), &mut draft) else {
+                    row += 1;
+                    continue;
+                };
+                self.record(index, failure, &mut draft)?;
+            }
+            if draft.failures.len() > self.budget {
+                break;
+            }
+            if !self.sampler.shuffle {
+                Placement::write_indices(draft.bytes, row, &self.indices[place + 1..]);
+            } else if self.substitute(index, row, &mut draft)? {
+                row += 1;
+            } else {
+                break;
+            }
+        }
+        let Draft { failures, substitutes, .. } = draft;
+        Ok(Note { rows: row, capacity: self.placement.capacity, failures, substitutes })
+    }
+
+    /// Reads sample `index` into `row`, with the seed of `place` in the batch.
+    #[inline(always)]
+    fn read(&self, index: u64, (place, row): (usize, usize), draft: &mut Draft<'_>) -> Result<(), ReadError> {
+        let (epoch, first_row) = (draft.epoch, draft.first_row);
+        let seed =
+            || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + place as u64));
+        attempt_read(|| {
+            let mut written = 0;
+            let mut sample = Sample::new(&self.placement, draft.bytes, row, &seed, &mut written);
+            self.dataset.read(index as usize, &mut sample)?;
+            Ok(Sample::check_complete(&self.placement, written)?)
+        })
+    }
+
+    /// Notes that sample `index` is bad, or fails if the system is to blame.
+    #[cold]
+    fn record(&self, index: u64, failure: ReadError, draft: &mut Draft<'_>) -> Result<()> {
+        draft.failures.push(blame(index, &name_of("sample", index, self.describe(Some(index))), failure)?);
+        draft.avoid.push(index);
+        Ok(())
+    }
+
+    /// Fills `row` with the first readable substitute for sample `bad`. Returns false if the batch is not
+    /// worth finishing.
+    #[cold]
+    fn substitute(&self, bad: u64, row: usize, draft: &mut Draft<'_>) -> Result<bool> {
+        let position = self.sampler.position(self.rank, draft.first_row + row as u64);
+        for index in self.sampler.substitutes(draft.epoch, position) {
+            if draft.avoid.contains(&index) {
+                continue;
+            }
+            if !draft.beacon.begin(Some(index)) {
+                return Ok(false);
+            }
+            Placement::write_indices(draft.bytes, row, &[index]);
+            let Err(failure) = self.read(index, (row, row), draft) else {
+                draft.substitutes.push(row);
+                return Ok(true);
+            };
+            self.record(index, failure, draft)?;
+            if draft.failures.len() > self.budget {
+                return Ok(false);
+            }
+        }
+        let first = draft.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
+        Err(Error::in_sample(bad, format_args!("{NOTHING_READABLE}{first}")))
+    }
+}
+
+/// A batch that is being built.
+struct Draft<'a> {
+    bytes: &'a mut [u8],
+    beacon: Beacon<'a>,
+    epoch: u64,
+    /// The rank's own number for the batch's first sample.
+    first_row: u64,
+    avoid: Vec<u64>,
+    failures: Vec<Error>,
+    /// The rows that hold a substitute.
+    substitutes: Vec<usize>,
+}
+
+impl<D: Dataset> Work for Gather<D> {
+    fn run(
+        &mut self,
+        input: &[u8],
+        output: &mut dyn Output,
+        note: &mut Vec<u8>,
+        beacon: Beacon<'_>,
+    ) -> Result<usize> {
+        let Request { key, avoid, mixing } = decode(input)?;
+        let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
+        self.choose(epoch, number, mixing);
+        let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
+        encode(&self.fill(bytes, (epoch, first_row), avoid, beacon)?, note)?;
+        Ok(self.placement.size())
+    }
+
+    fn describe(&self, index: Option<u64>) -> Option<String> {
+        self.dataset.describe(index? as usize)
+    }
+}

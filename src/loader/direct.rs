@@ -1,0 +1,92 @@
+//! Batches that a learner or a scorer chooses, and reads for itself.
+
+use std::sync::Arc;
+
+use super::dataset::Gather;
+use super::prefetch::Note;
+use super::{Dataset, LoaderBuilder};
+use crate::error::Result;
+use crate::formats::Mixing;
+use crate::process::Seat;
+use crate::shm::Slot;
+use crate::tensor::{Batch, Origin, Placement};
+
+/// A batch, and what became of its bad samples. It counts only if the skip budget covers them.
+pub(crate) type Picked = (Batch, Note);
+
+pub(crate) struct Picker<D> {
+    gather: Gather<D>,
+    placement: Arc<Placement>,
+    slot: Slot,
+}
+
+impl LoaderBuilder {
+    /// A picker whose batches, seeds and substitutes are those of a loader with these options.
+    pub(crate) fn picker<D: Dataset>(&self, dataset: D) -> Result<Picker<D>> {
+        let shape = self.shape(dataset.layout(), Some(&dataset))?;
+        let gather =
+            Gather::new(dataset, shape.state.sampler, self.rank, self.skip_budget(), shape.placement.clone());
+        Ok(Picker {
+            gather,
+            slot: Slot::create(shape.placement.size())?,
+            placement: Arc::new(shape.placement),
+        })
+    }
+}
+
+impl<D: Dataset> Picker<D> {
+    pub fn dataset(&self) -> &D {
+        &self.gather.dataset
+    }
+
+    /// The samples in batch `number`.
+    pub fn rows(&self, number: u64) -> usize {
+        let rows = self.gather.sampler.rows(number);
+        (rows.end - rows.start) as usize
+    }
+
+    /// One of `parts` even runs of a batch's rows. It is empty if there are too few.
+    pub fn part(
+        &mut self,
+        epoch: u64,
+        number: u64,
+        mixing: Mixing,
+        (part, parts): (usize, usize),
+        seat: &Seat,
+    ) -> Result<Picked> {
+        self.gather.choose(epoch, number, mixing);
+        let cut = |part: usize| (self.gather.indices.len() * part).div_ceil(parts);
+        let rows = cut(part)..cut(part + 1);
+        self.gather.indices.truncate(rows.end);
+        self.gather.indices.drain(..rows.start);
+        self.read(Origin { epoch, number }, rows.start, seat)
+    }
+
+    /// These samples, in the place of a batch that has at least as many.
+    pub fn pick(
+        &mut self,
+        epoch: u64,
+        number: u64,
+        indices: impl Iterator<Item = u64>,
+        seat: &Seat,
+    ) -> Result<Picked> {
+        self.gather.indices.clear();
+        self.gather.indices.extend(indices);
+        self.read(Origin { epoch, number }, 0, seat)
+    }
+
+    fn read(&mut self, origin: Origin, skipped_rows: usize, seat: &Seat) -> Result<Picked> {
+        let size = self.placement.size();
+        if !self.slot.is_idle() {
+            self.slot = Slot::create(size)?;
+        }
+        let first_row = self.gather.sampler.rows(origin.number).start + skipped_rows as u64;
+        let note = self.gather.fill(
+            self.slot.bytes_mut(size)?,
+            (origin.epoch, first_row),
+            Vec::new(),
+            seat.pulse(),
+        )?;
+        Ok((Batch::new(self.slot.lease(size)?, Arc::clone(&self.placement), note.rows, origin), note))
+    }
+}

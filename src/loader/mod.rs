@@ -1,0 +1,24 @@
+//! Data sets, streams, and the loaders that turn them into batches.
+
+mod batches;
+mod builder;
+mod dataset;
+mod direct;
+mod item_digest;
+mod prefetch;
+mod preprocess;
+mod replay;
+mod sampler;
+#[cfg(feature = "images")]
+pub(crate) mod source;
+mod state;
+mod stream;
+
+pub use batches::{Epoch, Loader};
+pub use builder::{Delivery, LoaderBuilder, OnError};
+pub use dataset::Dataset;
+pub(crate) use direct::Picker;
+pub use preprocess::{Emitter, Preprocess};
+pub use state::LoaderState;
+pub(crate) use state::SKIP_REMEDY;
+pub use stream::Stream;

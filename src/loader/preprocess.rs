@@ -1,0 +1,115 @@
+//! How a worker turns a stream's items into a batch.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::prefetch::{Note, Request, blame};
+use super::sampler::Sampler;
+use crate::dispatch::{Output, Work};
+use crate::error::{BoxError, Result, attempt_read};
+use crate::process::{Beacon, Stage, during};
+use crate::shm::{decode, decode_prefix, encode};
+use crate::tensor::{Layout, Placement, Sample};
+
+/// Turns each item of a [`Stream`](crate::Stream) into any number of samples, in a worker.
+pub trait Preprocess {
+    /// What the stream yields. It is serialised to reach a worker, and kept until its batch is done.
+    type Item: Serialize + DeserializeOwned;
+
+    /// The fields that every sample has.
+    fn layout(&self) -> Layout;
+
+    /// Adds `item`'s samples to the batch. It may run again after a crash.
+    fn process(&self, item: Self::Item, samples: &mut Emitter<'_>) -> Result<(), BoxError>;
+}
+
+/// Adds one item's samples to a batch, which grows as needed.
+pub struct Emitter<'a> {
+    output: &'a mut dyn Output,
+    placement: &'a mut Placement,
+    rows: usize,
+    position: u64,
+    seed: &'a dyn Fn() -> u64,
+    /// The fields written of the last sample added.
+    written: u64,
+}
+
+impl Emitter<'_> {
+    /// Adds a sample, to be filled in place. Fails if memory is short, or if the previous sample
+    /// was left incomplete.
+    pub fn push(&mut self) -> Result<Sample<'_>> {
+        Sample::check_complete(self.placement, self.written)?;
+        if self.rows == self.placement.capacity {
+            let larger = Placement::new(self.placement.layout.clone(), 2 * self.rows);
+            larger.spread_from(self.placement, self.rows, self.output.bytes_mut(larger.size())?);
+            *self.placement = larger;
+        }
+        let bytes = self.output.bytes_mut(self.placement.size())?;
+        Placement::write_indices(bytes, self.rows, &[self.position]);
+        self.rows += 1;
+        Ok(Sample::new(self.placement, bytes, self.rows - 1, self.seed, &mut self.written))
+    }
+
+    /// A seed for this item's random choices. It depends only on the stream's seed and the item's
+    /// position, and is also what [`Sample::seed`] returns.
+    pub fn seed(&self) -> u64 {
+        (self.seed)()
+    }
+}
+
+/// Builds a batch from the items that follow a request.
+pub(super) struct Expand<P> {
+    pub preprocess: P,
+    pub sampler: Sampler,
+    pub rank: u64,
+    /// It keeps the largest capacity needed so far, so that later batches are not moved.
+    pub placement: Placement,
+}
+
+impl<P: Preprocess> Work for Expand<P> {
+    fn run(
+        &mut self,
+        input: &[u8],
+        output: &mut dyn Output,
+        note: &mut Vec<u8>,
+        beacon: Beacon<'_>,
+    ) -> Result<usize> {
+        during(Stage::Transform, || self.expand(input, output, note, beacon))
+    }
+}
+
+impl<P: Preprocess> Expand<P> {
+    fn expand(
+        &mut self,
+        input: &[u8],
+        output: &mut dyn Output,
+        note: &mut Vec<u8>,
+        beacon: Beacon<'_>,
+    ) -> Result<usize> {
+        let (Request { key, avoid, .. }, items) = decode_prefix(input)?;
+        let (mut rows, mut failures) = (0, Vec::new());
+        for (item, row) in decode::<Vec<P::Item>>(items)?.into_iter().zip(key * self.sampler.batch_size..) {
+            let position = self.sampler.position(self.rank, row);
+            if avoid.contains(&position) {
+                continue;
+            }
+            if !beacon.begin(Some(position)) {
+                return Ok(0);
+            }
+            let seed = &|| self.sampler.sample_seed(0, position);
+            let mut samples =
+                Emitter { output, placement: &mut self.placement, rows, position, seed, written: !0 };
+            let process = || {
+                self.preprocess.process(item, &mut samples)?;
+                Ok(Sample::check_complete(samples.placement, samples.written)?)
+            };
+            // A failed item's samples are dropped by not counting them.
+            match attempt_read(process) {
+                Ok(()) => rows = samples.rows,
+                Err(failure) => failures.push(blame(position, &format!("item {position}"), failure)?),
+            }
+        }
+        encode(&Note { rows, capacity: self.placement.capacity, failures, substitutes: Vec::new() }, note)?;
+        Ok(self.placement.size())
+    }
+}

@@ -1,0 +1,351 @@
+//! `Source`, and how one is opened.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::field::Options;
+use super::reader::Reader;
+use super::roles::ColumnRole;
+use crate::error::{BoxError, Error, Result};
+use crate::formats::Blocks;
+use crate::formats::OpenStore;
+use crate::formats::folder::Folder;
+use crate::formats::listed::{Labels, Listed};
+use crate::formats::safetensors::Tensors;
+use crate::formats::shards::Shards;
+use crate::formats::store::{Kind, Pace, Store, Watch};
+use crate::formats::tokens::{Tokens, Windows};
+use crate::loader::Dataset;
+use crate::process::warn;
+use crate::storage::Cell;
+use crate::storage::paths::Ending;
+use crate::tensor::{DType, Layout, Sample};
+use crate::transforms::Transform;
+
+/// A format.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Images,
+    Shards,
+    #[cfg(feature = "parquet")]
+    Parquet,
+    Safetensors,
+    Tokens(Windows),
+}
+
+/// A [`Dataset`] that reads files where they lie. Only an index is kept in memory, and clones share it.
+///
+/// Each column of images or numbers is a field. Every sample must have the shapes of the first.
+/// `docs/sources.md` describes the formats.
+///
+/// ```no_run
+/// use ringfeed::{Loader, Source, Transform};
+///
+/// let transform = Transform::new().random_resized_crop(224, 224).random_horizontal_flip(0.5);
+/// let pets = Source::image_folder("pets").transform(transform).open()?;
+/// println!("classes: {:?}", pets.classes());
+/// for batch in Loader::builder().batch_size(64).shuffle(true).open(pets)?.epoch() {
+///     assert_eq!(batch?.view::<u8>("image")?.shape()[1..], [3, 224, 224]);
+/// }
+/// # Ok::<(), ringfeed::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Source {
+    reader: Reader,
+    layout: Layout,
+    /// The reader's fields that are tensors.
+    tensors: Vec<usize>,
+}
+
+/// What a builder's paths are.
+enum Input {
+    Files(Origin),
+    Listed(Option<Labels>),
+}
+
+/// Options for a [`Source`].
+#[must_use]
+pub struct SourceBuilder<'a> {
+    input: Input,
+    paths: Vec<PathBuf>,
+    split: Option<String>,
+    options: Options,
+    watch: Box<Watch<'a>>,
+}
+
+impl Source {
+    /// A folder with a subfolder of images for each class. The fields are `image` and `label` (`i64`).
+    pub fn image_folder<'a>(root: impl Into<PathBuf>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Input::Files(Origin::Images), [root])
+    }
+
+    /// Image files with a class for each, as a table lists them. The fields are `image` and `label` (`i64`).
+    pub fn images<'a>(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        labels: impl IntoIterator<Item = i64>,
+    ) -> SourceBuilder<'a> {
+        let bytes: Vec<_> = labels.into_iter().flat_map(i64::to_ne_bytes).collect();
+        let values = Cell { shape: vec![bytes.len() / size_of::<i64>()], bytes };
+        listed_images(paths, Some(Labels { kind: Kind::Numbers(DType::I64), values, classes: Vec::new() }))
+    }
+
+    /// Tar shards in the WebDataset convention. Images are the field `image`, and `.cls` members `label`.
+    ///
+    /// Here and below, a path may be a file, a folder, or a pattern with braces and wildcards.
+    pub fn tar_shards<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Input::Files(Origin::Shards), paths)
+    }
+
+    /// Parquet files, with columns of numbers, of lists of numbers, or of encoded images.
+    #[cfg(feature = "parquet")]
+    pub fn parquet<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Input::Files(Origin::Parquet), paths)
+    }
+
+    /// Safetensors files, whose tensors count the samples along their first axis.
+    pub fn safetensors<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
+        SourceBuilder::new(Input::Files(Origin::Safetensors), paths)
+    }
+
+    /// Flat files of tokens of type `dtype`, which may be `None` for files that state their type. The
+    /// field `tokens` (`i64`) holds a window of `length`, and one starts every `stride` tokens.
+    pub fn tokens<'a>(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        dtype: impl Into<Option<DType>>,
+        length: usize,
+        stride: usize,
+    ) -> SourceBuilder<'a> {
+        SourceBuilder::new(
+            Input::Files(Origin::Tokens(Windows { dtype: dtype.into(), length, stride })),
+            paths,
+        )
+    }
+
+    /// The names of the classes in the order of their numbers, if the data has them.
+    pub fn classes(&self) -> &[String] {
+        let mut named = (0..self.reader.fields().len()).map(|field| self.reader.classes(field));
+        named.find(|classes| !classes.is_empty()).unwrap_or_default()
+    }
+
+    pub(crate) fn of(reader: Reader) -> Result<Self> {
+        let (mut layout, mut tensors) = (Layout::new(), Vec::new());
+        for (place, field) in reader.fields().iter().enumerate() {
+            if let Some(dtype) = field.dtype.filter(|_| !field.is_optional) {
+                layout = layout.field_of(&field.name, dtype, field.shape.as_ref().map_err(Error::invalid)?);
+                tensors.push(place);
+            }
+        }
+        Ok(Self { reader, layout, tensors })
+    }
+}
+
+impl<'a> SourceBuilder<'a> {
+    fn new(input: Input, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        let paths = paths.into_iter().map(Into::into).collect();
+        let options = Options { roles: Some(Vec::new()), ..Options::default() };
+        Self { input, paths, split: None, options, watch: Box::new(|_| Ok(())) }
+    }
+
+    /// Reads only these columns, in this order. Default: all that have images or numbers in every sample.
+    /// A column that cannot be read is an error unless this leaves it out.
+    pub fn columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.columns = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Of a folder's shards or tables, takes those whose path says `train`, `validation` or `test`.
+    /// A folder with several splits is refused without this.
+    pub fn split(mut self, name: &str) -> Self {
+        self.split = Some(name.to_owned());
+        self
+    }
+
+    /// What is done to each image.
+    pub fn transform(mut self, transform: Transform) -> Self {
+        self.options.transform = transform;
+        self
+    }
+
+    /// Turns images upright as their EXIF tag says. Default: as stored, like Pillow and torchvision, but
+    /// upright in Parquet that Hugging Face's `datasets` wrote, as there.
+    pub fn exif_rotate(mut self, rotate: bool) -> Self {
+        self.options.follows_exif = Some(rotate);
+        self
+    }
+
+    /// Keeps up to this many bytes of decoded images in shared memory, as they are before the first
+    /// random step. The batches are the same with and without it. Default: 0.
+    pub fn cache(mut self, bytes: usize) -> Self {
+        self.options.cache = bytes;
+        self
+    }
+
+    /// Cuts every flat list of numbers to `length`, or pads it with zeros. Default: they must agree.
+    pub fn list_length(mut self, length: usize) -> Self {
+        self.options.list_length = Some(length);
+        self
+    }
+
+    /// Cuts or pads one column's arrays to `length` along their first side, whatever `list_length` says.
+    pub fn column_length(mut self, column: &str, length: usize) -> Self {
+        self.options.column_lengths.push((column.to_owned(), length));
+        self
+    }
+
+    /// What a column's lists are padded with. Default: 0.
+    pub fn pad_value(mut self, column: &str, value: f64) -> Self {
+        self.options.pad_values.push((column.to_owned(), value));
+        self
+    }
+
+    /// States what the transform does to a column. Default: a palette, grey or 16-bit image beside a photo
+    /// is a mask, and a column that looks like boxes is refused under a step that moves pixels.
+    pub fn role(mut self, column: &str, role: ColumnRole) -> Self {
+        self.options.roles.get_or_insert_default().push((column.to_owned(), role));
+        self
+    }
+
+    /// Tells `watch` the number of samples found so far, ten times a second. Its error ends the search.
+    pub fn on_progress(mut self, watch: impl FnMut(usize) -> Result<(), BoxError> + 'a) -> Self {
+        self.watch = Box::new(watch);
+        self
+    }
+
+    /// Lists or indexes the files, and reads a sample to learn the shapes.
+    pub fn open(self) -> Result<Source> {
+        let is_chosen = self.options.columns.is_some();
+        let reader = open_reader(self)?;
+        for field in reader.fields().iter().filter(|_| is_chosen) {
+            let problem = match field.dtype {
+                None => "holds neither images nor arrays of numbers",
+                Some(_) if field.is_optional => "is only in some samples",
+                Some(_) => continue,
+            };
+            return Err(Error::invalid(format_args!("column `{}` {problem}", field.name)));
+        }
+        reader.store().doubts().iter().for_each(|doubt| warn(doubt));
+        Source::of(reader)
+    }
+}
+
+/// Like [`Source::images`], with labels of any type and shape, or with none.
+pub fn listed_images<'a>(
+    paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+    labels: Option<Labels>,
+) -> SourceBuilder<'a> {
+    SourceBuilder::new(Input::Listed(labels), paths)
+}
+
+/// Like [`SourceBuilder::open`], for callers that also read text and tensors of changing shape.
+pub fn open_reader(builder: SourceBuilder<'_>) -> Result<Reader> {
+    let SourceBuilder { input, paths, split, options, mut watch } = builder;
+    options.transform.check().map_err(Error::invalid)?;
+    let store = match input {
+        Input::Files(origin) => {
+            origin.open(&paths, split.as_deref(), options.columns.as_deref(), &mut *watch)?
+        }
+        Input::Listed(_) if split.is_some() => return Err(Error::invalid("a list of images has no splits")),
+        Input::Listed(labels) => Arc::new(OpenStore::new(Box::new(Listed::open(&paths, labels)?), &[])?),
+    };
+    Reader::new(store, options)
+}
+
+impl Origin {
+    pub(crate) fn ending(self) -> Option<Ending> {
+        match self {
+            Self::Images => None,
+            Self::Shards => Some(Ending::TAR),
+            #[cfg(feature = "parquet")]
+            Self::Parquet => Some(Ending::PARQUET),
+            Self::Safetensors => Some(Ending::SAFETENSORS),
+            Self::Tokens(_) => Some(Ending::TOKENS),
+        }
+    }
+
+    pub(crate) fn open(
+        self,
+        paths: &[PathBuf],
+        split: Option<&str>,
+        columns: Option<&[String]>,
+        watch: &mut Watch<'_>,
+    ) -> Result<Arc<OpenStore>> {
+        self.open_below(paths, paths, split, columns, watch)
+    }
+
+    /// The same, for `paths` that were found through `roots`. Those decide which folders give columns.
+    #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
+    pub(crate) fn open_below(
+        self,
+        roots: &[PathBuf],
+        paths: &[PathBuf],
+        split: Option<&str>,
+        columns: Option<&[String]>,
+        watch: &mut Watch<'_>,
+    ) -> Result<Arc<OpenStore>> {
+        let files = self.ending().map_or(Ok(paths.to_vec()), |ending| ending.expand(paths, split))?;
+        let pace = &mut Pace::new(watch);
+        let store: Box<dyn Store> = match self {
+            Self::Images if split.is_some() => {
+                return Err(Error::invalid("give an image folder's split as its root"));
+            }
+            Self::Images => Box::new(Folder::open(&files[0], pace)?),
+            Self::Shards => Box::new(Shards::open(&files, columns, pace)?),
+            #[cfg(feature = "parquet")]
+            Self::Parquet => Box::new(crate::formats::parquet::Parquet::open(roots, &files, columns, pace)?),
+            Self::Safetensors => Box::new(Tensors::open(&files, columns)?),
+            Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
+        };
+        if store.rows() == 0 {
+            return Err(Error::in_file(&files[0], "there are no samples"));
+        }
+        // The name of a lone file or image folder that the user gave only says where the data is.
+        let is_lone = match (paths, &files[..]) {
+            ([given], [found]) => given.file_name() == found.file_name(),
+            _ => false,
+        };
+        OpenStore::new(store, if is_lone { &[] } else { &files }).map(Arc::new)
+    }
+}
+
+impl Dataset for Source {
+    fn len(&self) -> usize {
+        self.reader.rows()
+    }
+
+    fn layout(&self) -> Layout {
+        self.layout.clone()
+    }
+
+    fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
+        let seed = sample.seed();
+        for &field in &self.tensors {
+            self.reader.write(index, field, seed, sample.bytes_mut(&self.reader.fields()[field].name)?)?;
+        }
+        Ok(())
+    }
+
+    fn describe(&self, index: usize) -> Option<String> {
+        Some(self.reader.describe(index))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.reader.store().fingerprint()
+    }
+
+    fn content_digest(&self) -> Option<u64> {
+        Some(self.reader.store().content_digest())
+    }
+
+    fn blocks(&self) -> Option<Blocks> {
+        self.reader.blocks()
+    }
+}
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Source")
+            .field("len", &self.len())
+            .field("layout", &self.layout)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,18 @@
+//! [`Source`]: the data set for files that are read where they lie. A [`Reader`] decodes a store's cells.
+
+mod boxes;
+mod builder;
+mod cache;
+mod field;
+mod masks;
+mod reader;
+mod resemblance;
+mod roles;
+mod value;
+
+pub use boxes::{BoxFormat, follow_box};
+pub use builder::{Origin, Source, SourceBuilder, listed_images, open_reader};
+pub use field::{Field, Options};
+pub use reader::Reader;
+pub use roles::ColumnRole;
+pub use value::Value;

@@ -1,0 +1,304 @@
+//! A store's cells as tensors.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::cache::Cache;
+use super::field::{Field, Options};
+use super::masks::Mask;
+use super::roles::ColumnRole;
+use super::value::Value;
+use crate::error::{Error, ReadError, Result};
+use crate::formats::Blocks;
+use crate::formats::OpenStore;
+use crate::formats::nested::Nested;
+use crate::formats::panic_guard::catch_damage;
+use crate::formats::store::Kind;
+use crate::process::{Stage, during};
+use crate::storage::Cell;
+use crate::tensor::DType;
+use crate::transforms::{Encoded, Plan, Raster, Size, plan};
+
+/// A larger buffer is freed after use.
+const KEPT_BYTES: usize = 64 << 20;
+
+thread_local! {
+    static CELL: RefCell<Cell> = RefCell::default();
+}
+
+/// Reads a store. Its failures are worded to follow a row's description. Clones share everything.
+#[derive(Clone)]
+pub struct Reader {
+    store: Arc<OpenStore>,
+    options: Arc<Options>,
+    fields: Arc<[Field]>,
+    cache: Option<Arc<Cache>>,
+}
+
+impl Reader {
+    /// Reads a row or so, to learn the shapes.
+    pub fn new(store: Arc<OpenStore>, options: Options) -> Result<Self> {
+        options.transform.check().map_err(Error::invalid)?;
+        let mut reader = Self { store, options: Arc::new(options), fields: Arc::new([]), cache: None };
+        reader.fields = reader.choose_fields()?.into();
+        reader.fields = (0..reader.fields.len()).map(|place| reader.probed(place)).collect::<Result<_>>()?;
+        let objection = reader.fields.iter().find_map(|field| field.objection.as_ref());
+        if let Some(objection) = objection.filter(|_| reader.options.transform.moves_pixels()) {
+            return Err(Error::invalid(objection));
+        }
+        if reader.options.cache > 0 && reader.fields.iter().any(|field| field.role == ColumnRole::Image) {
+            let cache = Cache::create(reader.rows() * reader.fields.len(), reader.options.cache)?;
+            reader.cache = Some(Arc::new(cache));
+        }
+        Ok(reader)
+    }
+
+    /// The same store, read in another way.
+    pub fn with(&self, change: impl FnOnce(&mut Options)) -> Result<Self> {
+        let mut options = Options::clone(&self.options);
+        change(&mut options);
+        Self::new(Arc::clone(&self.store), options)
+    }
+
+    /// The number of samples.
+    pub fn rows(&self) -> usize {
+        self.store.rows()
+    }
+
+    /// The columns that are read.
+    pub fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+
+    /// How the cells are read.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The size of the first image, after the transform.
+    pub(crate) fn image_size(&self) -> Option<Size> {
+        let shape = self.fields.iter().find(|field| field.kind == Kind::Image)?.shape.as_ref().ok()?;
+        let sides = &shape[usize::from(!self.options.transform.is_channels_last)..];
+        Some(Size::new(sides[0], sides[1]))
+    }
+
+    /// The format's index.
+    pub fn store(&self) -> &OpenStore {
+        &self.store
+    }
+
+    /// The names of the classes that a field's numbers stand for.
+    pub fn classes(&self, field: usize) -> &[String] {
+        &self.store.columns()[self.fields[field].column].classes
+    }
+
+    /// Where a person finds the row.
+    pub fn describe(&self, row: usize) -> String {
+        self.store.describe(row)
+    }
+
+    /// How to shuffle the fields, if reading them in any order would be slow.
+    pub fn blocks(&self) -> Option<Blocks> {
+        self.store.blocks(&self.fields.iter().map(|field| field.column).collect::<Vec<_>>())
+    }
+
+    /// A decoder's panic on a strange file is that file's failure.
+    pub(super) fn with_cell<T>(
+        &self,
+        row: usize,
+        column: usize,
+        then: impl FnOnce(&mut Cell) -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
+        let mut cell = CELL.take();
+        cell.shape.clear();
+        let outcome = catch_damage(|| {
+            self.store.read(row, column, &mut cell)?;
+            then(&mut cell)
+        });
+        if cell.bytes.capacity() <= KEPT_BYTES {
+            CELL.set(cell);
+        }
+        outcome.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+    }
+
+    /// Shows `then` a cell as it is stored, so an image is still encoded.
+    pub fn stored<T>(
+        &self,
+        row: usize,
+        field: usize,
+        then: impl FnOnce(&Cell) -> Result<T, ReadError>,
+    ) -> Result<T, ReadError> {
+        let field = &self.fields[field];
+        self.with_cell(row, field.column, |cell| {
+            field.padding.iter().try_for_each(|padding| padding.apply(cell))?;
+            then(cell)
+        })
+    }
+
+    /// Whether a row has a value for a field. Only one that is optional may have none.
+    pub fn has(&self, row: usize, field: usize) -> Result<bool, ReadError> {
+        let field = &self.fields[field];
+        if !field.is_optional {
+            return Ok(true);
+        }
+        let has = catch_damage(|| self.store.has(row, field.column));
+        has.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+    }
+
+    /// Whether a row has a null or no member for a field, optional or not. A damaged cell is neither.
+    pub fn lacks(&self, row: usize, field: usize) -> Result<bool, ReadError> {
+        match catch_damage(|| self.store.has(row, self.fields[field].column)) {
+            Ok(Err(failure @ ReadError::Unavailable { .. })) => Err(failure),
+            has => Ok(matches!(has, Ok(Ok(false)))),
+        }
+    }
+
+    /// Shows `then` a field's value. A sample's fields share one `seed`, and so their random choices.
+    pub fn value<T>(
+        &self,
+        row: usize,
+        place: usize,
+        seed: u64,
+        then: impl FnOnce(Value<'_>) -> T,
+    ) -> Result<T, ReadError> {
+        let field = &self.fields[place];
+        match field.role {
+            ColumnRole::Image if field.kind == Kind::Image => {
+                Ok(then(Value::Image(self.image(row, place, seed)?, self.options.transform.output())))
+            }
+            ColumnRole::Mask if field.kind == Kind::Nested => {
+                self.stored(row, place, |cell| Ok(then(Value::Cell(cell))))
+            }
+            ColumnRole::Mask | ColumnRole::Boxes(_) => {
+                let canvas = self.canvas(row)?;
+                let followed =
+                    self.with_cell(row, field.column, |cell| self.follow(field, cell, canvas, seed));
+                let named = |problem: &str| format!("`{}`: {problem}", field.name);
+                let mut cell = followed.map_err(|failure| failure.reworded(named))?;
+                field.padding.iter().try_for_each(|padding| padding.apply(&mut cell))?;
+                Ok(then(Value::Cell(&cell)))
+            }
+            _ => self.stored(row, place, |cell| Ok(then(Value::Cell(cell)))),
+        }
+    }
+
+    /// Shows `then` an image `file` that lies within a row's nested value, and the type of its elements.
+    pub fn inner_image<T>(
+        &self,
+        (row, place): (usize, usize),
+        file: &[u8],
+        seed: u64,
+        then: impl FnOnce(Value<'_>, DType) -> T,
+    ) -> Result<T, ReadError> {
+        let (field, transform) = (&self.fields[place], &self.options.transform);
+        let named = |failure: ReadError| failure.reworded(|problem| format!("`{}`: {problem}", field.name));
+        let Some((dtype, _)) = field.mask else {
+            let image = Value::of_file(file, transform, field.follows_exif, seed).map_err(named)?;
+            return Ok(then(image, transform.output().dtype()));
+        };
+        let canvas = self.canvas(row)?;
+        let mask = catch_damage(|| self.follow_mask(self.decode_mask(field, file)?, canvas, seed));
+        let mask = mask.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()));
+        Ok(then(Value::Cell(&mask.map_err(named)?), dtype))
+    }
+
+    /// The size of the image that a row's masks and boxes belong to, before the transform.
+    pub(super) fn canvas(&self, row: usize) -> Result<Option<Size>, ReadError> {
+        for role in [ColumnRole::Image, ColumnRole::Mask] {
+            for (place, field) in self.fields.iter().enumerate() {
+                if field.kind == Kind::Image && field.role == role && self.has(row, place)? {
+                    let size = |cell: &Cell| Ok(Encoded::open(&cell.bytes, field.follows_exif)?.size());
+                    return self.stored(row, place, size).map(Some);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// A mask or boxes after the transform's geometry.
+    fn follow(
+        &self,
+        field: &Field,
+        cell: &mut Cell,
+        canvas: Option<Size>,
+        seed: u64,
+    ) -> Result<Cell, ReadError> {
+        let boxes_plan = || -> Result<Plan, String> {
+            plan(&self.options.transform.steps, canvas.ok_or("it has no image beside it")?, seed)
+        };
+        let mask = match (field.role, &field.kind, field.dtype) {
+            (ColumnRole::Boxes(format), &Kind::Numbers(dtype), _) => {
+                return Ok(format.follow_array(cell, dtype, &boxes_plan()?)?);
+            }
+            (ColumnRole::Boxes(format), ..) => {
+                let (mut value, mut moved) = (Nested::of(cell), Cell::default());
+                format.follow_nested(&mut value, true, &boxes_plan()?)?;
+                value.store(&mut moved);
+                return Ok(moved);
+            }
+            (_, Kind::Image, _) => self.decode_mask(field, &cell.bytes)?,
+            (.., dtype) => Mask::of_array(std::mem::take(cell), dtype.expect("a mask has a type"), canvas)?,
+        };
+        self.follow_mask(mask, canvas, seed)
+    }
+
+    fn decode_mask(&self, field: &Field, file: &[u8]) -> Result<Mask, ReadError> {
+        let (image, look) = (Encoded::open(file, field.follows_exif)?, field.mask.expect("it holds masks"));
+        Mask::decode(image, look, self.options.transform.is_channels_last)
+    }
+
+    fn follow_mask(&self, mask: Mask, canvas: Option<Size>, seed: u64) -> Result<Cell, ReadError> {
+        let plan = plan(&self.options.transform.steps, canvas.unwrap_or(mask.size()), seed)?;
+        Ok(during(Stage::Transform, || mask.follow(&plan))?)
+    }
+
+    /// Runs a batch's `reads`. What they give counts only if this succeeds: a file may have changed.
+    pub fn batch<T>(&self, reads: impl FnOnce() -> T) -> Result<T, ReadError> {
+        match self.store.files() {
+            Some(files) => files.check_after(reads),
+            None => Ok(reads()),
+        }
+    }
+
+    /// Writes a tensor field into `place`, which is made for the field's shape.
+    pub fn write(&self, row: usize, field: usize, seed: u64, place: &mut [u8]) -> Result<(), ReadError> {
+        self.value(row, field, seed, |value| {
+            match &value {
+                Value::Image(raster, output) => self.fields[field].expect(&output.shape(raster.size()))?,
+                Value::Cell(cell) => self.fields[field].expect(&cell.shape)?,
+            }
+            value.write(place);
+            Ok(())
+        })?
+    }
+
+    /// The cache holds an image as it is before the first random step.
+    fn image(&self, row: usize, field: usize, seed: u64) -> Result<Raster, ReadError> {
+        let (steps, entry) = (&self.options.transform.steps, field * self.rows() + row);
+        let follows_exif = self.fields[field].follows_exif;
+        let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
+        if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
+            let plan = plan(random, cached.size, seed)?;
+            return Ok(during(Stage::Transform, || plan.apply(cached.load(plan.rows()))));
+        }
+        self.stored(row, field, |cell| {
+            let encoded = Encoded::open(&cell.bytes, follows_exif)?;
+            let first = plan(fixed, encoded.size(), seed)?;
+            let second = plan(random, first.size, seed)?;
+            let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
+            let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
+                let raster = encoded.decode(needed)?;
+                return Ok(during(Stage::Transform, || second.apply(first.apply(raster))));
+            };
+            let raster = match encoded.decode(first.rows()).map(|raster| first.apply(raster)) {
+                Ok(raster) => {
+                    cache.add(entry, &raster);
+                    raster
+                }
+                // Damage below the crop must not make the result depend on the room in the cache.
+                Err(_) => first.apply(Encoded::open(&cell.bytes, follows_exif)?.decode(needed)?),
+            };
+            Ok(second.apply(raster))
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! What a reader makes of a cell.
+
+use crate::error::{ReadError, Result};
+use crate::formats::panic_guard::catch_damage;
+use crate::storage::Cell;
+use crate::tensor::DType;
+use crate::transforms::{Encoded, Output, Plan, Raster, Transform, plan};
+
+/// A cell that has been read.
+pub enum Value<'a> {
+    /// After its transform.
+    Image(Raster, Output),
+    /// Anything else.
+    Cell(&'a Cell),
+}
+
+impl Value<'_> {
+    /// That of its tensor.
+    pub fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Image(raster, output) => output.shape(raster.size()).into(),
+            Self::Cell(cell) => cell.shape.clone(),
+        }
+    }
+
+    /// `place` must have the tensor's size and alignment.
+    pub fn write(&self, place: &mut [u8]) {
+        match self {
+            Self::Image(raster, output) => output.write(raster, place),
+            Self::Cell(cell) => place.copy_from_slice(&cell.bytes),
+        }
+    }
+
+    /// Its elements, which are of `dtype`.
+    pub(crate) fn to_bytes(&self, dtype: DType) -> Vec<u8> {
+        let len = self.shape().iter().product::<usize>() * dtype.size();
+        let mut aligned = vec![0u64; len.div_ceil(size_of::<u64>())];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut aligned)[..len];
+        self.write(bytes);
+        bytes.to_vec()
+    }
+
+    /// An image file's contents, after `transform`.
+    pub fn of_file(
+        bytes: &[u8],
+        transform: &Transform,
+        follows_exif: bool,
+        seed: u64,
+    ) -> Result<Self, ReadError> {
+        let decode = || {
+            let encoded = Encoded::open(bytes, follows_exif)?;
+            let plan = plan(&transform.steps, encoded.size(), seed)?;
+            Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
+        };
+        catch_damage(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+    }
+
+    /// An RGB image in memory, after `plan`, which is `transform`'s.
+    pub fn of_pixels(pixels: &[u8], plan: &Plan, transform: &Transform) -> Self {
+        Self::Image(plan.apply(Raster::from_rgb(plan.input, pixels, plan.rows())), transform.output())
+    }
+}

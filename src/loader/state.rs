@@ -1,0 +1,267 @@
+//! Where a loader is.
+
+use std::collections::BTreeSet;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::Delivery;
+use super::replay::BatchDigest;
+use super::sampler::Sampler;
+use crate::error::{Error, Result};
+use crate::formats::Mixing;
+use crate::process::warn;
+
+/// Format 1 has neither `checks` nor `mixing`.
+const VERSION: u32 = 2;
+/// The command words it for its own flag.
+pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
+
+/// A loader's or stream's place, to be stored with serde and given to
+/// [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
+///
+/// Its size does not depend on the data. It holds for any number of workers and, with ordered
+/// delivery, for any rank. It is refused at another world size, and on data that has changed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LoaderState {
+    version: u32,
+    pub(super) sampler: Sampler,
+    pub(super) epoch: u64,
+    /// One past the highest batch number delivered in this epoch.
+    pub(super) next: u64,
+    /// The numbers below `next` that are still to come, which only first-ready delivery leaves.
+    pub(super) missing: BTreeSet<u64>,
+    /// The samples that have been charged to the skip budget.
+    pub(super) skipped: BTreeSet<u64>,
+    pub(super) checks: Checks,
+    /// How this epoch is shuffled, if the data is read in blocks.
+    mixing: Mixing,
+}
+
+/// What a resume compares, beside the options. Whatever is `None` is not compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Checks {
+    /// See [`Dataset::content_digest`](crate::Dataset::content_digest).
+    pub content_digest: Option<u64>,
+    /// The only rank that the place within the epoch holds for, after first-ready delivery.
+    pub rank: Option<u64>,
+    /// The batch that a stream delivered first.
+    pub first_batch: Option<BatchDigest>,
+    /// The batch that a stream delivered last.
+    pub last_batch: Option<BatchDigest>,
+}
+
+impl LoaderState {
+    pub(super) fn new(sampler: Sampler) -> Self {
+        Self {
+            version: VERSION,
+            sampler,
+            epoch: 0,
+            next: 0,
+            missing: BTreeSet::new(),
+            skipped: BTreeSet::new(),
+            checks: Checks::default(),
+            mixing: Mixing::Spread,
+        }
+    }
+
+    /// The epoch that the next batch belongs to.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// How many batches of that epoch have been delivered.
+    pub fn delivered(&self) -> u64 {
+        self.next.saturating_sub(self.missing.len() as u64)
+    }
+
+    /// The samples that were skipped under [`OnError::Skip`](crate::OnError::Skip).
+    pub fn skipped(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.skipped.iter().copied()
+    }
+
+    pub(crate) fn seed(&self) -> u64 {
+        self.sampler.seed
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.sampler.batch_size as usize
+    }
+
+    /// How `epoch` is shuffled, if the data is read in blocks.
+    pub(crate) fn mixing_in(&self, epoch: u64) -> Mixing {
+        if epoch == self.epoch { self.mixing } else { Mixing::Spread }
+    }
+
+    /// The lowest batch number, from `from` on, that has not been delivered.
+    pub(crate) fn first_due(&self, from: u64) -> u64 {
+        self.missing.range(from..).next().copied().unwrap_or(self.next.max(from))
+    }
+
+    pub(crate) fn mark_delivered(&mut self, number: u64, batches: u64) {
+        self.missing.remove(&number);
+        self.missing.extend(self.next..number);
+        self.next = self.next.max(number + 1);
+        if self.next == batches && self.missing.is_empty() {
+            (self.epoch, self.next, self.mixing) = (self.epoch + 1, 0, Mixing::Spread);
+        }
+    }
+
+    /// Charges a bad sample to the budget, or returns its error.
+    pub(crate) fn charge(&mut self, failure: Error, budget: usize) -> Result<()> {
+        let Some(index) = failure.sample() else { return Err(failure) };
+        let remedy = match self.skipped.len() {
+            _ if budget == 0 => SKIP_REMEDY.to_owned(),
+            _ if self.skipped.contains(&index) => return Ok(()),
+            spent if spent >= budget => {
+                format!("{spent} others were skipped already, which is the whole budget")
+            }
+            _ => {
+                warn(&format!("{failure}; skipping it"));
+                self.skipped.insert(index);
+                return Ok(());
+            }
+        };
+        Err(Error::in_sample(index, format_args!("{failure}; {remedy}")))
+    }
+
+    /// Fails unless a loader with `sampler` and `batches` batches an epoch would continue this.
+    pub(super) fn check(&self, sampler: &Sampler, batches: u64) -> Result<()> {
+        if self.version != VERSION {
+            return refuse(format!("it has format {}, which needs a newer ringfeed", self.version));
+        }
+        let settings = |of: &Sampler| {
+            [
+                ("number of samples", of.len.to_string()),
+                ("batch size", of.batch_size.to_string()),
+                ("shuffle setting", of.shuffle.to_string()),
+                ("drop_last setting", of.drop_last.to_string()),
+                ("seed", of.seed.to_string()),
+            ]
+        };
+        for ((name, then), (_, now)) in settings(&self.sampler).into_iter().zip(settings(sampler)) {
+            if then != now {
+                return refuse(format!("the {name} was {then} and is now {now}"));
+            }
+        }
+        let (then, now) = (self.sampler.world_size, sampler.world_size);
+        if then != now {
+            let remedy = format!("run {then} rank(s) again, or open the loader without the state");
+            return refuse(format!("the world size was {then} and is now {now}; {remedy}"));
+        }
+        let is_inside = self.next <= batches && self.first_due(0) < batches;
+        let has_keys = self.epoch.checked_add(1).and_then(|epochs| epochs.checked_mul(batches)).is_some();
+        if !is_inside || !has_keys || self.missing.last().is_some_and(|&last| last >= self.next) {
+            return refuse("its position is outside the data".to_owned());
+        }
+        Ok(())
+    }
+
+    /// Fails if the state is of other data or holds only for another rank, and otherwise records both.
+    pub(super) fn adopt(&mut self, content_digest: Option<u64>, rank: u64, delivery: Delivery) -> Result<()> {
+        if self.checks.content_digest.zip(content_digest).is_some_and(|(then, now)| then != now) {
+            let remedy =
+                "restore them, start without the state, or use `resume_unchecked` to go on inexactly";
+            return refuse(format!("the data set's files have changed since it was saved; {remedy}"));
+        }
+        if let Some(owner) = self.checks.rank.filter(|&owner| owner != rank && self.next > 0) {
+            return refuse(format!(
+                "it is rank {owner}'s and this is rank {rank}; with first-ready delivery, save each rank's own"
+            ));
+        }
+        let is_own = delivery == Delivery::FirstReady || !self.missing.is_empty();
+        self.checks.content_digest = content_digest;
+        self.checks.rank = (is_own && self.sampler.world_size > 1).then_some(rank);
+        Ok(())
+    }
+}
+
+fn refuse(problem: String) -> Result<()> {
+    Err(Error::invalid(format_args!("cannot resume from this state: {problem}")))
+}
+
+impl Serialize for LoaderState {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // Only a format that names the fields can do without one.
+        let has_checks = self.checks != Checks::default() || !serializer.is_human_readable();
+        let mut fields = serializer.serialize_struct("LoaderState", 7 + usize::from(has_checks))?;
+        fields.serialize_field("version", &self.version)?;
+        fields.serialize_field("sampler", &self.sampler)?;
+        fields.serialize_field("epoch", &self.epoch)?;
+        fields.serialize_field("next", &self.next)?;
+        fields.serialize_field("missing", &self.missing)?;
+        fields.serialize_field("skipped", &self.skipped)?;
+        if has_checks {
+            fields.serialize_field("checks", &self.checks)?;
+        }
+        fields.serialize_field("mixing", &self.mixing)?;
+        fields.end()
+    }
+}
+
+/// A state's fields, in a format that names them.
+#[derive(Deserialize)]
+#[serde(remote = "LoaderState")]
+struct NamedFields {
+    version: u32,
+    sampler: Sampler,
+    epoch: u64,
+    next: u64,
+    missing: BTreeSet<u64>,
+    skipped: BTreeSet<u64>,
+    #[serde(default)]
+    checks: Checks,
+    #[serde(default = "spread")]
+    mixing: Mixing,
+}
+
+fn spread() -> Mixing {
+    Mixing::Spread
+}
+
+/// In a format that names no fields, such as bincode's, only the version says how many there are.
+struct AnyVersion;
+
+impl<'de> Visitor<'de> for AnyVersion {
+    type Value = LoaderState;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a loader's state")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<LoaderState, A::Error> {
+        NamedFields::deserialize(MapAccessDeserializer::new(fields))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<LoaderState, A::Error> {
+        fn next<'de, T: Deserialize<'de>, A: SeqAccess<'de>>(fields: &mut A) -> Result<T, A::Error> {
+            fields.next_element()?.ok_or_else(|| de::Error::custom("the loader's state is cut short"))
+        }
+        let version = next(&mut fields)?;
+        Ok(LoaderState {
+            version,
+            sampler: next(&mut fields)?,
+            epoch: next(&mut fields)?,
+            next: next(&mut fields)?,
+            missing: next(&mut fields)?,
+            skipped: next(&mut fields)?,
+            checks: if version == 1 { Checks::default() } else { next(&mut fields)? },
+            mixing: if version == 1 { Mixing::Spread } else { next(&mut fields)? },
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for LoaderState {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = &["version", "sampler", "epoch", "next", "missing", "skipped", "checks", "mixing"];
+        let state = deserializer.deserialize_struct("LoaderState", fields, AnyVersion)?;
+        if state.version != 1 {
+            return Ok(state);
+        }
+        // An epoch that has begun must go on in its order, or rows would be repeated and left out.
+        let mixing = if state.next > 0 { Mixing::Local } else { Mixing::Spread };
+        Ok(Self { version: VERSION, mixing, ..state })
+    }
+}

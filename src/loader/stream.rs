@@ -1,0 +1,142 @@
+//! Batches from an iterator.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::builder::Kind;
+use super::prefetch::{Feed, Shape};
+use super::preprocess::Expand;
+use super::replay::Items;
+use super::{LoaderBuilder, LoaderState, Preprocess};
+use crate::error::{BoxError, Result};
+use crate::tensor::Batch;
+
+/// Preprocesses the items of an endless or finite iterator in worker processes.
+///
+/// A batch holds the samples of `batch_size` consecutive items, however many those are: each is
+/// written once, where the consumer reads it. Batches with no samples are left out. The iterator
+/// runs in the consumer, at most `workers × prefetch` batches ahead. Errors are as for an
+/// [`Epoch`](crate::Epoch), with the item's position as the index.
+///
+/// ```
+/// use ringfeed::{BoxError, Emitter, Layout, Loader, Preprocess};
+///
+/// /// One sample for each word of a line.
+/// struct WordLengths;
+///
+/// impl Preprocess for WordLengths {
+///     type Item = String;
+///
+///     fn layout(&self) -> Layout {
+///         Layout::new().field::<u32>("length", &[])
+///     }
+///
+///     fn process(&self, line: String, samples: &mut Emitter<'_>) -> Result<(), BoxError> {
+///         for word in line.split_whitespace() {
+///             samples.push()?.set("length", &[word.len() as u32])?;
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// let lines = ["keep the", "loop fed"].map(String::from);
+/// for batch in Loader::builder().batch_size(2).stream(lines, WordLengths)? {
+///     assert_eq!(batch?.slice::<u32>("length")?, [4, 3, 4, 3]);
+/// }
+/// # Ok::<(), ringfeed::Error>(())
+/// ```
+pub struct Stream<I> {
+    feed: Feed,
+    items: Items<I>,
+    is_over: bool,
+}
+
+impl<P: Preprocess + Send + 'static> Kind<P> for Stream<()> {
+    type Work = Expand<P>;
+
+    fn prepare(options: &LoaderBuilder, preprocess: P) -> Result<(Shape, Expand<P>)> {
+        let shape = options.shape(preprocess.layout(), None)?;
+        let (sampler, placement) = (shape.state.sampler, shape.placement.clone());
+        Ok((shape, Expand { preprocess, sampler, rank: options.rank, placement }))
+    }
+}
+
+impl LoaderBuilder {
+    /// Forks workers that run `preprocess` on `items`. As for [`open`](Self::open), the program
+    /// must have one thread. To resume, pass the same items from their start: those that were
+    /// delivered are passed over with [`Iterator::nth`], and not preprocessed. If the items of the first
+    /// or the last delivered batch differ, the stream gives an error and ends.
+    pub fn stream<I, P>(&self, items: I, preprocess: P) -> Result<Stream<I::IntoIter>>
+    where
+        I: IntoIterator<Item = P::Item>,
+        P: Preprocess + Send + 'static,
+    {
+        Ok(Stream::new(self.fork::<P, Stream<()>>(preprocess)?, items.into_iter(), self.rank))
+    }
+
+    /// Like [`stream`](Self::stream), for programs with threads. See [`open_with`](Self::open_with).
+    pub fn stream_with<I, A, P>(
+        &self,
+        items: I,
+        make: fn(A) -> Result<P, BoxError>,
+        argument: A,
+    ) -> Result<Stream<I::IntoIter>>
+    where
+        I: IntoIterator<Item = P::Item>,
+        A: Serialize + DeserializeOwned,
+        P: Preprocess + Send + 'static,
+    {
+        Ok(Stream::new(self.launch::<A, P, Stream<()>>(make, argument)?, items.into_iter(), self.rank))
+    }
+}
+
+impl<I: Iterator> Stream<I> {
+    fn new(feed: Feed, items: I, rank: u64) -> Self
+    where
+        I::Item: Serialize + DeserializeOwned,
+    {
+        Self { items: Items::new(items, rank, &feed.state), feed, is_over: false }
+    }
+
+    /// The place after the last batch delivered.
+    pub fn state(&self) -> LoaderState {
+        let mut state = self.feed.state.clone();
+        // It is taken only here, so that a batch whose state nobody asks for costs nothing.
+        state.checks.last_batch = self.items.digest_of(&self.feed.last_input).or(state.checks.last_batch);
+        state
+    }
+
+    /// How many workers have been replaced.
+    pub fn restarts(&self) -> u64 {
+        self.feed.restarts()
+    }
+}
+
+impl<I: Iterator<Item: Serialize>> Iterator for Stream<I> {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        let Self { feed, items, is_over } = self;
+        while !*is_over {
+            let next = feed.next(&mut |number, input| items.append(number, input));
+            if feed.state.checks.first_batch.is_none() {
+                feed.state.checks.first_batch = items.digest_of(&feed.last_input);
+            }
+            match next {
+                Ok(Some(Ok(batch))) if batch.is_empty() => {}
+                Ok(Some(batch)) => return Some(batch),
+                ended => {
+                    *is_over = true;
+                    return ended.err().map(Err);
+                }
+            }
+        }
+        None
+    }
+}
+
+impl<I> std::fmt::Debug for Stream<I> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Stream").field("state", &self.feed.state).finish_non_exhaustive()
+    }
+}

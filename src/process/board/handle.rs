@@ -1,0 +1,161 @@
+//! A process's own entry on the status board.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use super::Entry;
+use crate::process::{Board, Death, Stage};
+use crate::shm::Waiter;
+
+/// The longest sleep. It bounds the delay when a peer dies between publishing and ringing, and
+/// it keeps a healthy waiter's beat going.
+pub(in crate::process) const NAP: Duration = Duration::from_millis(250);
+
+/// Where a process says what it is doing, waits, and learns that it should stop.
+pub struct Seat {
+    board: Board,
+    index: usize,
+    waiter: Waiter,
+}
+
+/// Only the occupant writes these counters, so they need no atomic addition.
+#[inline]
+fn bump(counter: &AtomicU64) {
+    counter.store(counter.load(Relaxed) + 1, Relaxed);
+}
+
+/// Tells the supervisor which item is being worked on.
+#[derive(Clone, Copy)]
+pub struct Beacon<'a> {
+    item: &'a AtomicU64,
+    beat: &'a AtomicU64,
+    stop: &'a AtomicU32,
+}
+
+impl<'a> Beacon<'a> {
+    /// The beacon of `seat`, for its occupant.
+    pub fn of(board: &'a Board, seat: usize) -> Self {
+        let Entry { activity, stop, .. } = board.entry(seat);
+        Self { item: &activity.item, beat: &activity.beat, stop }
+    }
+
+    /// Starts the deadline anew, and puts a crash or a stall from now on down to `item`.
+    /// Returns false if the stop event is set.
+    #[inline]
+    pub fn begin(self, item: Option<u64>) -> bool {
+        self.item.store(item.map_or(0, |item| item.wrapping_add(1)), Relaxed);
+        bump(self.beat);
+        self.stop.load(Acquire) == 0
+    }
+}
+
+impl Seat {
+    /// Takes seat `index`.
+    pub fn new(board: &Board, index: usize) -> Self {
+        Self { board: board.clone(), index, waiter: Waiter::new(board.is_crowded()) }
+    }
+
+    fn entry(&self) -> &Entry {
+        self.board.entry(self.index)
+    }
+
+    /// For a loop that spins by itself: yields, and returns whether it should go on instead of sleeping.
+    #[cfg(feature = "bridge")]
+    pub(crate) fn give_way(&self) -> bool {
+        self.waiter.give_way()
+    }
+
+    /// The seat's number.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The board that the seat is on.
+    pub fn board(&self) -> &Board {
+        &self.board
+    }
+
+    /// For a loop over items, which should not look its entry up each time.
+    pub fn beacon(&self) -> Beacon<'_> {
+        Beacon::of(&self.board, self.index)
+    }
+
+    /// A beacon for parts of the current item: it only starts the deadline anew.
+    pub fn pulse(&self) -> Beacon<'_> {
+        static UNREAD: AtomicU64 = AtomicU64::new(0);
+        static NEVER: AtomicU32 = AtomicU32::new(0);
+        Beacon { item: &UNREAD, stop: &NEVER, ..self.beacon() }
+    }
+
+    /// See [`Beacon::begin`].
+    pub fn begin(&self, item: Option<u64>) {
+        self.beacon().begin(item);
+    }
+
+    /// Runs `code` so that the stages that it enters are this seat's. A worker's always are.
+    pub fn attend<T>(&self, code: impl FnOnce() -> T) -> T {
+        self.entry().account.attend(code)
+    }
+
+    /// Says that lasting work was done, which refills the restart budget.
+    pub fn progress(&self) {
+        bump(&self.entry().activity.progress);
+    }
+
+    /// Takes another role's name, in `ps` and in messages. A replacement has the seat's own again.
+    pub fn rename(&self, name: &str) {
+        self.entry().name.write(&name);
+        crate::process::supervisor::child::take_name(name);
+    }
+
+    /// Likewise another deadline.
+    pub fn set_deadline(&self, limit: Duration) {
+        self.entry().deadline.store(limit.as_millis().clamp(1, u64::MAX.into()) as u64, Relaxed);
+    }
+
+    /// Whether the stop event is set.
+    pub fn should_stop(&self) -> bool {
+        self.entry().stop.load(Acquire) != 0
+    }
+
+    /// Whether the stop event was set because the owner or the supervisor has died.
+    pub fn is_abandoned(&self) -> bool {
+        self.should_stop() && self.entry().abandoned.load(Relaxed) != 0
+    }
+
+    /// How the seat's previous occupant died.
+    pub fn predecessor(&self) -> Option<Death> {
+        self.entry().death.read()
+    }
+
+    /// Waits once, briefly, for `ready` or the stop event. Returns whether either holds.
+    pub fn wait(&self, ready: impl FnMut() -> bool) -> bool {
+        self.wait_at_most(NAP, ready)
+    }
+
+    /// Like `wait`, for another thread of the occupant: it neither spins nor shows on the board.
+    pub fn sleep(&self, mut ready: impl FnMut() -> bool) -> bool {
+        self.entry().bell.sleep_unless(|| ready() || self.should_stop(), NAP);
+        ready() || self.should_stop()
+    }
+
+    /// Like `wait`, for a caller that has something else to do after `limit`.
+    pub fn wait_at_most(&self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
+        let Entry { account, activity, bell, stop, .. } = self.entry();
+        activity.waiting.store(1, Relaxed);
+        bump(&activity.beat);
+        let mut is_over = || ready() || stop.load(Acquire) != 0;
+        let done = is_over() || {
+            // A wait in any other stage is part of that.
+            let before = (account.stage() == Stage::Own).then(|| account.enter(Stage::Waiting));
+            let done = self.waiter.wait(bell, limit.min(NAP), is_over);
+            before.map(|before| account.enter(before));
+            done
+        };
+        bump(&activity.beat);
+        // Pairs with the supervisor's load: once the wait is seen to be over, so is its last beat.
+        activity.waiting.store(0, Release);
+        done
+    }
+}

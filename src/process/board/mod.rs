@@ -1,0 +1,362 @@
+//! The status board: one entry for each process of a run, in memory that all of them map.
+//!
+//! Outsiders find it as `/dev/shm/ringfeed.board.PID.N`. If that cannot be made, the run goes on
+//! with an unnamed one.
+
+pub(super) mod handle;
+pub(super) mod monitor;
+pub(super) mod stage_times;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Account;
+use super::board::monitor::Display;
+use super::deadlock::LockNotes;
+use super::locks::WorkersLocks;
+use crate::error::{Error, ErrorKind, Result};
+use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, names, sweep, visit};
+
+/// The owner's seat. Workers follow, from 1, in the order of their roles.
+pub const OWNER: usize = 0;
+
+/// Items from this number up mean something only to the code that set them, so no notice shows them.
+pub const UNNAMED: u64 = 1 << 62;
+
+/// Multiples of this may be added to an item, to say more about it. Notices leave them out.
+pub const TAG: u64 = 1 << 56;
+
+const VERSION: u32 = 2;
+const NOTICE_BYTES: usize = 16 << 10;
+const NOTE_BYTES: usize = 2048;
+
+/// What a worker is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Role {
+    /// As `ps` shows it after `rf:`.
+    pub name: String,
+    /// What it calls its items in messages, such as "sample".
+    pub noun: String,
+    /// How long it may spend on one item before it is killed and replaced.
+    pub deadline: Option<Duration>,
+}
+
+impl Role {
+    /// A role with the given name, word for an item, and deadline.
+    pub fn new(name: impl Into<String>, noun: &str, deadline: Option<Duration>) -> Self {
+        Self { name: name.into(), noun: noun.to_owned(), deadline }
+    }
+
+    /// " on sample 7", or nothing.
+    pub(in crate::process) fn place(&self, item: Option<u64>) -> String {
+        item.filter(|&item| item < UNNAMED)
+            .map(|item| format!(" on {} {}", self.noun, item % TAG))
+            .unwrap_or_default()
+    }
+}
+
+/// A value that one process leaves for another, which reads it after the writer is done or dead.
+#[repr(C)]
+pub(in crate::process) struct Note {
+    len: AtomicU32,
+    bytes: [AtomicU8; NOTE_BYTES],
+}
+
+impl Note {
+    /// Returns false, leaving the note empty, if `value` does not fit.
+    pub fn write<T: Serialize>(&self, value: &T) -> bool {
+        self.clear();
+        let mut bytes = Vec::new();
+        let fits = encode(value, &mut bytes).is_ok() && bytes.len() <= NOTE_BYTES;
+        if fits {
+            self.bytes.iter().zip(&bytes).for_each(|(cell, &byte)| cell.store(byte, Relaxed));
+            self.len.store(bytes.len() as u32, Release);
+        }
+        fits
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
+        let cells = self.bytes.get(..self.len.load(Acquire) as usize).filter(|cells| !cells.is_empty())?;
+        decode(&cells.iter().map(|cell| cell.load(Relaxed)).collect::<Vec<_>>()).ok()
+    }
+
+    pub fn clear(&self) {
+        self.len.store(0, Release);
+    }
+}
+
+/// The start of `text`, short enough for a note.
+pub(in crate::process) fn clipped(text: &str) -> &str {
+    &text[..text.floor_char_boundary(NOTE_BYTES - 64)]
+}
+
+#[repr(C, align(128))]
+struct Header {
+    version: AtomicU32,
+    seats: AtomicU32,
+    /// 1 + the first seat that failed for good, or 0.
+    failed: AtomicU32,
+    restarts: AtomicU64,
+    /// 1 while the supervisor should stay although no worker runs.
+    is_kept: AtomicU32,
+    /// The seconds on one item after which a worker is reported.
+    stall: AtomicU32,
+    display: Display,
+    locks: LockNotes,
+}
+
+/// What the occupant of a seat writes at every item, on cache lines that nobody else writes.
+#[repr(C, align(128))]
+pub(in crate::process) struct Activity {
+    /// Changes at every item and at every wait.
+    pub beat: AtomicU64,
+    /// 1 + the current item, or 0.
+    pub item: AtomicU64,
+    /// Changes whenever work is done that a replacement would not have to repeat.
+    pub progress: AtomicU64,
+    /// 1 while it waits for a peer.
+    pub waiting: AtomicU32,
+}
+
+#[repr(C)]
+pub(in crate::process) struct Entry {
+    pub bell: Bell,
+    pub activity: Activity,
+    pub account: Account,
+    /// Its `Role`, once the supervisor has started.
+    pub role: Note,
+    pub restarts: AtomicU64,
+    /// The stop event: 1 once the owner wants this worker to end.
+    pub stop: AtomicU32,
+    /// 1 if the worker is left to finish when the owner or the supervisor dies.
+    pub drains: AtomicU32,
+    /// 1 once that has happened.
+    pub abandoned: AtomicU32,
+    /// The user's locks that the occupant holds or waits for.
+    pub locks: WorkersLocks,
+    /// 1 once the owner wants a seat that has ended to be filled again.
+    pub revive: AtomicU32,
+    /// 1 + an item that the owner no longer wants, or 0.
+    pub recall: AtomicU64,
+    /// 1 once the worker's body has returned `Ok`.
+    pub finished: AtomicU32,
+    /// 1 once the worker has been reaped and will not be replaced.
+    pub ended: AtomicU32,
+    /// The live worker's process id, or 0.
+    pub pid: AtomicU32,
+    /// Its start time, which tells it from a later process with the same id.
+    pub started: AtomicU64,
+    /// What the occupant has put in place of its role's deadline, in milliseconds, or 0.
+    pub deadline: AtomicU64,
+    /// Likewise its name.
+    pub name: Note,
+    /// The message of a panic that ended the worker.
+    pub panic: Note,
+    /// The `Death` of the seat's previous occupant.
+    pub death: Note,
+    /// The `Error` that ended the seat for good.
+    pub failure: Note,
+}
+
+impl Entry {
+    /// Tells a worker that drains to finish, because the owner or the supervisor has died.
+    pub fn abandon(&self) {
+        self.abandoned.store(1, Relaxed);
+        self.stop.store(1, Release);
+        self.bell.ring();
+    }
+
+    /// Forgets that the seat has ended, so that a worker can fill it again.
+    pub fn reopen(&self) {
+        self.death.clear();
+        for word in [&self.stop, &self.abandoned, &self.finished, &self.ended] {
+            word.store(0, Relaxed);
+        }
+    }
+}
+
+// SAFETY: only atomics and padding.
+unsafe impl Shared for Header {}
+// SAFETY: only atomics and padding.
+unsafe impl Shared for Entry {}
+
+/// A handle on the board. Clones share one mapping.
+#[derive(Clone)]
+pub struct Board {
+    segment: Arc<Segment>,
+    _name: Option<Arc<Held>>,
+    crowded: bool,
+}
+
+impl Board {
+    /// Makes a board for `workers` workers, of which and the owner `busy` compute at once.
+    pub fn create(workers: usize, busy: usize) -> Result<Self> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        sweep();
+        let name = format!("board.{}.{}", std::process::id(), SERIAL.fetch_add(1, Relaxed));
+        Self::create_in(Held::create(&name, Self::entry_offset(workers + 1)).ok().flatten(), workers, busy)
+    }
+
+    /// Like `create`. If nothing is `held`, outsiders cannot find it.
+    pub(crate) fn create_in(held: Option<Held>, workers: usize, busy: usize) -> Result<Self> {
+        let len = Self::entry_offset(workers + 1);
+        let segment = held.as_ref().map_or_else(|| Segment::create("board", len), Held::segment)?;
+        let cores = super::cores();
+        let board = Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > cores };
+        board.header().seats.store(workers as u32 + 1, Relaxed);
+        board.open_display(cores);
+        board.warn_after(super::supervisor::main_loop::STALL);
+        board.header().version.store(VERSION, Release);
+        Ok(board)
+    }
+
+    /// What `attach` needs.
+    pub fn address(&self) -> (Address, bool) {
+        (self.segment.address(), self.crowded)
+    }
+
+    /// Maps another process's board.
+    pub fn attach((address, crowded): (Address, bool)) -> Result<Self> {
+        Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None, crowded })
+    }
+
+    /// The owner's process id and the serial number of each board that has a name.
+    pub(crate) fn all() -> Vec<(u32, u32)> {
+        let parse = |name: String| {
+            let (owner, serial) = name.strip_prefix("board.")?.split_once('.')?;
+            Some((owner.parse().ok()?, serial.parse().ok()?))
+        };
+        names().filter_map(parse).collect()
+    }
+
+    /// Maps one of those, if it is this user's and of this version, without keeping its name.
+    pub(crate) fn visit((owner, serial): (u32, u32)) -> Option<Self> {
+        let segment = visit(&format!("board.{owner}.{serial}"))
+            .filter(|segment| segment.size() >= Self::entry_offset(1))?;
+        let board = Self { segment: Arc::new(segment), _name: None, crowded: true };
+        let is_known = board.header().version.load(Acquire) == VERSION;
+        (is_known && board.segment.size() >= Self::entry_offset(board.workers().end)).then_some(board)
+    }
+
+    /// A handle that does not keep the board's name in `/dev/shm`.
+    pub fn unnamed(&self) -> Self {
+        Self { _name: None, ..self.clone() }
+    }
+
+    fn entry_offset(seat: usize) -> usize {
+        size_of::<Header>() + Ring::<String>::footprint(NOTICE_BYTES) + seat * size_of::<Entry>()
+    }
+
+    fn header(&self) -> &Header {
+        self.segment.get(0)
+    }
+
+    pub(in crate::process) fn display(&self) -> &Display {
+        &self.header().display
+    }
+
+    pub(in crate::process) fn locks(&self) -> &LockNotes {
+        &self.header().locks
+    }
+
+    #[inline]
+    pub(in crate::process) fn entry(&self, seat: usize) -> &Entry {
+        self.segment.get(Self::entry_offset(seat))
+    }
+
+    /// The supervisor's warnings for the owner.
+    pub(in crate::process) fn notices(&self) -> Ring<String> {
+        Ring::at(&self.segment, size_of::<Header>(), NOTICE_BYTES)
+    }
+
+    pub(in crate::process) fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    /// The workers' seats.
+    pub fn workers(&self) -> std::ops::Range<usize> {
+        1..self.header().seats.load(Relaxed) as usize
+    }
+
+    /// Wakes the occupant of `seat` if it sleeps.
+    pub fn ring(&self, seat: usize) {
+        self.entry(seat).bell.ring();
+    }
+
+    /// Sets the stop event of `seat`: its occupant ends after its current item.
+    pub fn stop(&self, seat: usize) {
+        self.entry(seat).stop.store(1, Release);
+        self.ring(seat);
+    }
+
+    /// Has the worker in `seat` get its stop event, instead of being killed, when the owner or the supervisor
+    /// dies. It must then end by itself.
+    pub fn let_drain(&self, seat: usize) {
+        self.entry(seat).drains.store(1, Relaxed);
+    }
+
+    /// Sets how long a worker may be on one item before that is reported.
+    pub fn warn_after(&self, stall: Duration) {
+        self.header().stall.store(stall.as_secs() as u32, Relaxed);
+    }
+
+    pub(in crate::process) fn stall(&self) -> Duration {
+        Duration::from_secs(self.header().stall.load(Relaxed).into())
+    }
+
+    /// Says whether the supervisor should outlast its workers, so that they can be revived.
+    pub fn keep_supervisor(&self, is_kept: bool) {
+        self.header().is_kept.store(is_kept.into(), Release);
+    }
+
+    pub(in crate::process) fn keeps_supervisor(&self) -> bool {
+        self.header().is_kept.load(Acquire) != 0
+    }
+
+    /// The process id of the live worker in `seat`.
+    pub fn pid(&self, seat: usize) -> Option<u32> {
+        Some(self.entry(seat).pid.load(Acquire)).filter(|&pid| pid != 0)
+    }
+
+    /// Whether the worker in `seat` is gone for good.
+    pub fn has_ended(&self, seat: usize) -> bool {
+        self.entry(seat).ended.load(Acquire) != 0
+    }
+
+    /// How many workers have been replaced.
+    pub fn restarts(&self) -> u64 {
+        self.header().restarts.load(Relaxed)
+    }
+
+    pub(in crate::process) fn count_restart(&self, seat: usize) {
+        self.entry(seat).restarts.fetch_add(1, Relaxed);
+        self.header().restarts.fetch_add(1, Relaxed);
+    }
+
+    /// Records that `seat` cannot go on. The run's error is the first one recorded.
+    pub(in crate::process) fn fail(&self, seat: usize, error: &Error) {
+        let note = &self.entry(seat).failure;
+        if !note.write(error) {
+            note.write(&Error::new(error.kind(), clipped(&error.to_string())));
+        }
+        self.raise(seat);
+    }
+
+    /// Points the owner to the failure that `seat` has recorded.
+    pub(in crate::process) fn raise(&self, seat: usize) {
+        let _ = self.header().failed.compare_exchange(0, seat as u32 + 1, Release, Relaxed);
+        self.ring(OWNER);
+    }
+
+    /// The error that ends the run, if there is one.
+    pub fn failure(&self) -> Option<Error> {
+        let seat = self.header().failed.load(Acquire).checked_sub(1)?;
+        let error = self.entry(seat as usize).failure.read();
+        Some(error.unwrap_or_else(|| Error::new(ErrorKind::Process, "a worker failed and left no message")))
+    }
+}

@@ -1,0 +1,198 @@
+//! What the status board shows to outsiders, beside what its own processes need.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::unistd::{Pid, getpid};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Note;
+use crate::process::tree::Stat;
+use crate::process::{Account, Board, OWNER, Role, clock};
+
+/// What a board's processes are for. Of a program with several, the first gives its throughput.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Kind {
+    Training,
+    Reinforcement,
+    Loader,
+    PythonLoader,
+    Environments,
+    Service,
+    Pipeline,
+    Pool,
+    Bridge,
+    Logger,
+}
+
+/// How full a ring or a queue is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gauge {
+    pub name: String,
+    pub used: u64,
+    pub capacity: u64,
+}
+
+/// A place for a small value that the modules above this one leave for observers.
+#[derive(Clone, Copy)]
+pub enum Fitting {
+    /// A dispatcher's lanes.
+    Lanes,
+    /// The logger's rings.
+    Log,
+    /// A list of gauges that somebody keeps up to date.
+    Gauges,
+    /// The changes that the run is open to.
+    Remedies,
+}
+
+#[repr(C, align(128))]
+pub(in crate::process) struct Display {
+    /// What has been delivered or done, in the unit of its kind.
+    count: AtomicU64,
+    /// The latest loss's bits, inverted so that zero is NaN.
+    loss: AtomicU64,
+    /// By [`clock`].
+    born: AtomicU64,
+    /// The cores that the owner may use, which need not be an observer's.
+    cores: AtomicU64,
+    /// The kind, the run's folder, and the owner's start time.
+    subject: Note,
+    fittings: [Note; 4],
+}
+
+/// A seat as an observer finds it.
+pub(crate) struct Occupant {
+    pub role: String,
+    pub pid: Option<u32>,
+    /// Such as "sample 7".
+    pub item: Option<String>,
+    pub has_ended: bool,
+    pub is_suspended: bool,
+    pub restarts: u64,
+    pub cpu_seconds: f64,
+    /// The time that it has waited for a core.
+    pub queued_seconds: f64,
+    pub memory: u64,
+}
+
+impl Board {
+    /// Says what it is for. Until then, observers pass it over.
+    pub fn describe(&self, kind: Kind, folder: Option<&Path>) {
+        let (display, started) = (self.display(), Stat::of(getpid()).map(|stat| stat.started));
+        let folder = folder.and_then(|folder| folder.canonicalize().ok());
+        let _ = display.subject.write(&(kind, folder, started))
+            || display.subject.write(&(kind, None::<PathBuf>, started));
+    }
+
+    pub(in crate::process) fn open_display(&self, cores: usize) {
+        self.display().cores.store(cores as u64, Relaxed);
+        let now = clock();
+        self.display().born.store(now, Relaxed);
+        (0..self.workers().end).for_each(|seat| self.account(seat).open(now));
+    }
+
+    /// Where the time of the process in `seat` goes.
+    #[inline]
+    pub fn account(&self, seat: usize) -> &Account {
+        &self.entry(seat).account
+    }
+
+    /// Adds to what has been done. One process may call this.
+    pub fn count(&self, more: u64) {
+        self.set_count(self.counted() + more);
+    }
+
+    /// Replaces that count.
+    pub fn set_count(&self, count: u64) {
+        self.display().count.store(count, Relaxed);
+    }
+
+    pub(crate) fn counted(&self) -> u64 {
+        self.display().count.load(Relaxed)
+    }
+
+    /// Shows the latest loss or, in reinforcement learning, the mean return.
+    pub fn set_loss(&self, loss: f64) {
+        self.display().loss.store(!loss.to_bits(), Relaxed);
+    }
+
+    pub(crate) fn loss(&self) -> Option<f64> {
+        Some(f64::from_bits(!self.display().loss.load(Relaxed))).filter(|loss| loss.is_finite())
+    }
+
+    pub(crate) fn fit(&self, fitting: Fitting, value: &impl Serialize) -> bool {
+        self.display().fittings[fitting as usize].write(value)
+    }
+
+    /// Shows as many of `gauges` as there is room for.
+    pub(crate) fn show(&self, mut gauges: &[Gauge]) {
+        while !self.fit(Fitting::Gauges, &gauges) {
+            gauges = &gauges[..gauges.len() / 2];
+        }
+    }
+
+    pub(crate) fn fitting<T: DeserializeOwned>(&self, fitting: Fitting) -> Option<T> {
+        self.display().fittings[fitting as usize].read()
+    }
+
+    pub(crate) fn cores(&self) -> usize {
+        self.display().cores.load(Relaxed) as usize
+    }
+
+    pub(crate) fn born(&self) -> u64 {
+        self.display().born.load(Relaxed)
+    }
+
+    /// Its kind and folder, if `owner` is the live process that described it.
+    pub(crate) fn subject(&self, owner: u32) -> Option<(Kind, Option<PathBuf>)> {
+        let (kind, folder, started) = self.display().subject.read::<(_, _, Option<u64>)>()?;
+        let stat = Stat::of(Pid::from_raw(owner as i32))?;
+        (Some(stat.started) == started && !stat.is_dead()).then_some((kind, folder))
+    }
+
+    pub(crate) fn role(&self, seat: usize) -> Option<Role> {
+        self.entry(seat).role.read()
+    }
+
+    pub(crate) fn name_and_restarts(&self, seat: usize) -> (String, u64) {
+        let unnamed = || if seat == OWNER { "owner".to_owned() } else { format!("worker-{}", seat - 1) };
+        let name = self.entry(seat).name.read().or(self.role(seat).map(|role| role.name));
+        (name.unwrap_or_else(unnamed), self.entry(seat).restarts.load(Relaxed))
+    }
+
+    pub(crate) fn occupant(&self, seat: usize, owner: u32) -> Occupant {
+        let (entry, role) = (self.entry(seat), self.role(seat));
+        let pid = if seat == OWNER { Some(owner) } else { self.pid(seat) };
+        let stat = pid.and_then(|pid| Stat::of(Pid::from_raw(pid as i32)));
+        let place = role.as_ref().map(|role| role.place(entry.activity.item.load(Relaxed).checked_sub(1)));
+        let (role, restarts) = self.name_and_restarts(seat);
+        Occupant {
+            role,
+            pid,
+            item: place.and_then(|place| Some(place.strip_prefix(" on ")?.to_owned())),
+            has_ended: self.has_ended(seat),
+            is_suspended: stat.as_ref().is_some_and(Stat::is_suspended),
+            restarts,
+            cpu_seconds: stat
+                .as_ref()
+                .map_or(0.0, |stat| stat.ticks as f64 / rustix::param::clock_ticks_per_second() as f64),
+            queued_seconds: pid.and_then(queued_seconds).unwrap_or(0.0),
+            memory: stat.map_or(0, |stat| stat.pages * rustix::param::page_size() as u64),
+        }
+    }
+}
+
+fn queued_seconds(pid: u32) -> Option<f64> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?;
+    Some(text.split(' ').nth(1)?.parse::<f64>().ok()? / 1e9)
+}
+
+/// Whether the process is there, and not a zombie.
+pub(crate) fn is_alive(pid: u32) -> bool {
+    Stat::of(Pid::from_raw(pid as i32)).is_some_and(|stat| !stat.is_dead())
+}

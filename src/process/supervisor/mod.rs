@@ -1,0 +1,273 @@
+//! The owner's side of a supervisor: starting it, directing its workers, and cleaning up after it.
+
+pub(super) mod child;
+pub(super) mod handle;
+pub(super) mod main_loop;
+pub(super) mod reexec;
+mod worker;
+
+use std::convert::Infallible;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::{Pid, getpid};
+use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
+use serde::Serialize;
+
+use super::deadlock::{LockWatch, share_suspects};
+use super::fork::{check_single_threaded, exit, fork};
+use super::inherited::release_all_except;
+use super::offsets::with_own_offsets;
+use super::supervisor::handle::{Handle, stop_at_exit};
+use super::supervisor::main_loop::oversee;
+use super::tree::Stat;
+use super::{Board, Body, Entry, Fork, OWNER, Role};
+use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::shm::{Consumer, Descriptor, Lineage, Segment};
+
+pub(in crate::process) fn pidfd(pid: Pid) -> Result<OwnedFd> {
+    let pid =
+        rustix::process::Pid::from_raw(pid.as_raw()).ok_or("no such process").cannot("watch a process")?;
+    pidfd_open(pid, PidfdFlags::empty()).cannot("watch a process (this needs Linux 5.4 or later)")
+}
+
+/// A running supervisor. Dropping it stops every worker and waits until all are gone.
+pub struct Supervisor {
+    board: Board,
+    handle: Arc<Handle>,
+    notices: Consumer<String>,
+    /// Whether the process is this handle's to reap.
+    is_child: bool,
+    /// What a launched supervisor reads as it starts.
+    _plan: Option<Segment>,
+}
+
+impl Supervisor {
+    /// Forks a supervisor whose workers run `body`. If the program has other threads, it fails
+    /// with `remedy` in the message.
+    pub fn fork(board: &Board, roles: Vec<Role>, body: Body<'_>, remedy: &str) -> Result<Self> {
+        check_single_threaded(remedy)?;
+        // SAFETY: checked above.
+        let supervisor = unsafe { Self::fork_unchecked(board, roles, body) }?;
+        stop_at_exit(&supervisor.handle);
+        Ok(supervisor)
+    }
+
+    /// Like `fork`, unless there is an `interpreter` to do it.
+    pub fn fork_by(
+        interpreter: Option<&dyn Fork>,
+        board: &Board,
+        roles: Vec<Role>,
+        body: Body<'_>,
+        remedy: &str,
+    ) -> Result<Self> {
+        match interpreter {
+            Some(interpreter) => interpreter.fork(board, roles, body),
+            None => Self::fork(board, roles, body, remedy),
+        }
+    }
+
+    /// Like `fork`, whatever threads the program has.
+    ///
+    /// # Safety
+    ///
+    /// `body` must need no lock that another thread could be holding. The supervisor itself needs
+    /// only the allocator, which the C library keeps usable across a fork.
+    pub unsafe fn fork_unchecked(board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Self> {
+        let (owner, body) = (getpid(), with_own_offsets(body)?);
+        // SAFETY: passed on to the caller.
+        let pid = unsafe { fork(|| oversee(board, roles, owner, owner, body)) }?;
+        Self::adopt(board, pid, None)
+    }
+
+    /// Like `fork_unchecked`, for workers that run none of the program's code. Once this returns, they
+    /// and the supervisor hold none of its pipes, files and locks, apart from the descriptors in `kept`.
+    /// The board may have had another supervisor before.
+    ///
+    /// # Safety
+    ///
+    /// As for `fork_unchecked`. Also, `body` must use no other descriptor that is open now, and no shared
+    /// mapping that is not ringfeed's.
+    pub unsafe fn fork_isolated(
+        board: &Board,
+        roles: Vec<Role>,
+        body: Body<'_>,
+        kept: &[RawFd],
+    ) -> Result<Self> {
+        let owner = getpid();
+        board.workers().for_each(|seat| board.entry(seat).reopen());
+        let life = || {
+            // SAFETY: passed on to the caller.
+            if let Err(error) = unsafe { release_all_except(kept) } {
+                board.fail(OWNER, &error);
+                return 1;
+            }
+            oversee(board, roles, owner, owner, body)
+        };
+        // SAFETY: passed on to the caller.
+        let supervisor = Self::adopt(board, unsafe { fork(life) }?, None)?;
+        while board.workers().any(|seat| board.pid(seat).is_none() && !board.has_ended(seat)) {
+            supervisor.has_exited(Duration::from_millis(1));
+            supervisor.check()?;
+        }
+        Ok(supervisor)
+    }
+
+    /// Forks a supervisor on behalf of another process, `owner`, and exits when it does. The caller
+    /// is then a *relay*: the owner watches it in the supervisor's place, with [`Self::relayed`].
+    ///
+    /// # Safety
+    ///
+    /// As for `fork_unchecked`.
+    pub unsafe fn relay(board: &Board, roles: Vec<Role>, owner: u32, body: Body<'_>) -> Result<Infallible> {
+        let (owner, relay) = (Pid::from_raw(owner as i32), getpid());
+        let body = with_own_offsets(body)?;
+        // SAFETY: passed on to the caller.
+        let pid = unsafe { fork(|| oversee(board, roles, owner, relay, body)) }?;
+        let _ = nix::sys::prctl::set_name(c"rf:relay");
+        while nix::sys::wait::waitpid(pid, None) == Err(nix::Error::EINTR) {}
+        exit(0)
+    }
+
+    /// The handle on a supervisor that process `relay` forks. Whoever started the relay reaps it.
+    pub fn relayed(board: &Board, relay: u32) -> Result<Self> {
+        let mut supervisor = Self::adopt(board, Pid::from_raw(relay as i32), None)?;
+        supervisor.is_child = false;
+        Ok(supervisor)
+    }
+
+    /// Starts the supervisor from a fresh copy of this program, which is safe with any threads.
+    /// There, `entry` turns `argument` into the workers' body.
+    pub fn launch(board: &Board, roles: Vec<Role>, entry: Entry, argument: &impl Serialize) -> Result<Self> {
+        let (pid, plan) = reexec::launch(board, roles, entry, argument)?;
+        let supervisor = Self::adopt(board, pid, Some(plan))?;
+        stop_at_exit(&supervisor.handle);
+        Ok(supervisor)
+    }
+
+    fn adopt(board: &Board, pid: Pid, plan: Option<Segment>) -> Result<Self> {
+        let process = pidfd(pid).inspect_err(|_| {
+            let _ = killpg(pid, Signal::SIGKILL);
+            let _ = nix::sys::wait::waitpid(pid, None);
+        })?;
+        let handle =
+            Handle { board: board.clone(), process: Descriptor::new(process), lineage: Lineage::here() };
+        Ok(Self {
+            board: board.clone(),
+            handle: Arc::new(handle),
+            notices: board.notices().consumer(),
+            is_child: true,
+            _plan: plan,
+        })
+    }
+
+    /// The next warning: a worker was replaced, or is stuck.
+    pub fn notice(&mut self) -> Option<String> {
+        let notice = self.notices.try_pop().ok().flatten()?;
+        share_suspects(&self.board);
+        Some(notice)
+    }
+
+    /// Fails if the run cannot go on, and continues a suspended supervisor, which replaces nobody.
+    /// It makes system calls, so call it after a fruitless wait.
+    pub fn check(&self) -> Result<()> {
+        share_suspects(&self.board);
+        self.nudge();
+        let is_gone = !self.is_running();
+        if let Some(error) = self.board.failure() {
+            return Err(error);
+        }
+        if is_gone && !self.board.workers().all(|seat| self.board.has_ended(seat)) {
+            self.kill_orphans();
+            return Err(Error::new(ErrorKind::Process, "the supervisor was killed, and its workers with it"));
+        }
+        Ok(())
+    }
+
+    /// Whether the supervisor's process is still there.
+    pub fn is_running(&self) -> bool {
+        !self.has_exited(Duration::ZERO)
+    }
+
+    /// Continues a supervisor that somebody has suspended, and makes it look at the stop events.
+    pub fn nudge(&self) {
+        self.handle.signal(rustix::process::Signal::CONT);
+    }
+
+    /// Sets the stop event of each of `seats`: the worker ends after its current item.
+    pub fn stop(&self, seats: impl IntoIterator<Item = usize>) {
+        seats.into_iter().for_each(|seat| self.board.stop(seat));
+        self.nudge();
+    }
+
+    /// Has the worker in `seat` killed and replaced, without a warning, if it is ever found on `item`.
+    pub fn recall(&self, seat: usize, item: u64) {
+        self.board.entry(seat).recall.store(item + 1, Relaxed);
+        self.nudge();
+    }
+
+    /// Fills a seat that has ended again. It needs [`Board::keep_supervisor`].
+    pub fn revive(&self, seat: usize) {
+        let entry = self.board.entry(seat);
+        entry.reopen();
+        entry.revive.store(1, Release);
+        self.nudge();
+    }
+
+    /// Sets every worker's stop event.
+    pub fn stop_all(&self) {
+        self.handle.stop_all();
+    }
+
+    /// Waits for the supervisor to exit, for at most `patience` or until a signal arrives.
+    pub fn has_exited(&self, patience: Duration) -> bool {
+        self.handle.has_exited(patience)
+    }
+
+    /// Kills what a dead supervisor's workers left, and waits until those workers can write no more.
+    fn kill_orphans(&self) {
+        share_suspects(&self.board);
+        let mut locks = LockWatch::default();
+        for seat in self.board.workers() {
+            let entry = self.board.entry(seat);
+            let pid = Pid::from_raw(entry.pid.swap(0, Acquire) as i32);
+            let is_worker = |stat: &Stat| stat.started == entry.started.load(Relaxed);
+            let is_alive = || Stat::of(pid).is_some_and(|stat| is_worker(&stat) && !stat.is_dead());
+            if pid.as_raw() == 0 || Stat::of(pid).is_some_and(|stat| !is_worker(&stat)) {
+                continue;
+            }
+            // A live worker is busy killing helpers that left its group, so let it finish first.
+            for signal in [Signal::SIGCONT, Signal::SIGKILL] {
+                let _ = killpg(pid, signal);
+                (0..500)
+                    .take_while(|_| is_alive())
+                    .for_each(|_| std::thread::sleep(Duration::from_millis(1)));
+            }
+            if entry.activity.waiting.load(Acquire) == 0 {
+                let story = format!("{} died with its supervisor", self.board.name_and_restarts(seat).0);
+                locks.record_death(&self.board, seat, pid, story);
+                share_suspects(&self.board);
+            }
+        }
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        if !self.handle.lineage.is_here() {
+            return;
+        }
+        self.stop_all();
+        self.handle.wait_for_exit();
+        let options = if self.is_child { WaitIdOptions::empty() } else { WaitIdOptions::NOWAIT }
+            | WaitIdOptions::EXITED;
+        // This fails harmlessly if the program reaps its own children.
+        let _ = self.handle.process.with(|process| {
+            Ok(rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), options))?)
+        });
+        self.kill_orphans();
+    }
+}

@@ -1,0 +1,78 @@
+//! What the supervisor remembers of one worker between two looks at the status board.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use crate::process::board::handle::NAP;
+use crate::process::{Board, Cause, Role, Strikes};
+
+pub(in crate::process) struct Worker {
+    pub role: Role,
+    pub seat: usize,
+    pub pid: Option<Pid>,
+    pub strikes: Strikes,
+    pub progress: u64,
+    beat: u64,
+    /// Whether it was waiting for a peer when its beat was read.
+    pub is_waiting: bool,
+    /// How long its beat has not changed. Like `stopping`, this leaves out time spent suspended.
+    pub quiet: Duration,
+    /// How often that has been reported.
+    pub warnings: u32,
+    /// The time since its stop event or its sentence was first seen.
+    pub stopping: Option<Duration>,
+    /// Why the supervisor killed it.
+    pub sentence: Option<Cause>,
+}
+
+impl Worker {
+    pub fn new(role: Role, seat: usize) -> Self {
+        Self {
+            role,
+            seat,
+            pid: None,
+            strikes: Strikes::default(),
+            progress: 0,
+            beat: 0,
+            is_waiting: false,
+            quiet: Duration::ZERO,
+            warnings: 0,
+            stopping: None,
+            sentence: None,
+        }
+    }
+
+    pub fn name(&self, board: &Board) -> String {
+        board.entry(self.seat).name.read().unwrap_or_else(|| self.role.name.clone())
+    }
+
+    pub fn deadline(&self, board: &Board) -> Option<Duration> {
+        let own = Some(board.entry(self.seat).deadline.load(Relaxed)).filter(|&limit| limit != 0);
+        own.map(Duration::from_millis).or(self.role.deadline)
+    }
+
+    /// Adds `elapsed` to its time on one item, unless it has gone on to another.
+    pub fn follow_beat(&mut self, board: &Board, elapsed: Duration) {
+        let activity = &board.entry(self.seat).activity;
+        self.is_waiting = activity.waiting.load(Acquire) != 0;
+        let beat = activity.beat.load(Relaxed);
+        self.quiet += elapsed;
+        if std::mem::replace(&mut self.beat, beat) != beat {
+            (self.quiet, self.warnings) = (Duration::ZERO, 0);
+        }
+    }
+
+    /// Its deadline, if it has passed that.
+    pub fn missed_deadline(&self, board: &Board) -> Option<Duration> {
+        // A healthy waiter beats once a nap.
+        let slack = if self.is_waiting { 4 * NAP } else { Duration::ZERO };
+        self.deadline(board).filter(|&limit| self.quiet > limit.saturating_add(slack))
+    }
+
+    /// Counts `elapsed` towards its end, apart from the first, which began before it was told.
+    pub fn time_stopping(&mut self, elapsed: Duration) -> Duration {
+        *self.stopping.insert(self.stopping.map_or(Duration::ZERO, |before| before + elapsed))
+    }
+}

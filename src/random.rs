@@ -1,0 +1,76 @@
+//! Random streams and permutations that are computed from a seed and a position, and so have no state to save.
+//!
+//! Stored loader states and checkpoints rely on these functions: their results must never change.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+/// Keeps the uses of one seed independent of each other.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Shuffle = 0,
+    Sample = 1,
+    Substitute = 2,
+    Weights = 3,
+    #[cfg(feature = "cli")]
+    Split = 4,
+    Draw = 5,
+}
+
+pub(crate) fn random_stream(purpose: Purpose, seed: u64, epoch: u64, position: u64) -> ChaCha8Rng {
+    let key = [seed, epoch, position, purpose as u64].map(u64::to_le_bytes);
+    ChaCha8Rng::from_seed(bytemuck::cast(key))
+}
+
+/// A pseudo-random permutation of `0..len`: a Feistel network on the next power of two, applied
+/// again until the result is in range.
+pub(crate) struct Permutation {
+    len: u64,
+    low_bits: u32,
+    high_bits: u32,
+    keys: [[u64; 2]; 3],
+}
+
+impl Permutation {
+    pub fn new(len: u64, mut random: ChaCha8Rng) -> Self {
+        // Six rounds on narrower halves than this would favour some orders.
+        let bits = (u64::BITS - len.saturating_sub(1).leading_zeros()).max(10);
+        let keys = std::array::from_fn(|_| [random.next_u64(), random.next_u64()]);
+        Self { len, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
+    }
+
+    pub fn get(&self, value: u64) -> u64 {
+        let mut values = [value];
+        self.apply(&mut values);
+        values[0]
+    }
+
+    /// Replaces each value with its image.
+    pub fn apply(&self, values: &mut [u64]) {
+        // The rounds of one value depend on each other, so several values go through side by side.
+        for group in values.chunks_mut(4) {
+            let mut lanes = [0; 4];
+            lanes.iter_mut().zip(&*group).for_each(|(lane, value)| *lane = *value);
+            group.iter_mut().zip(self.encipher(lanes)).for_each(|(value, lane)| *value = lane);
+        }
+        for value in values {
+            while *value >= self.len {
+                [*value] = self.encipher([*value]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn encipher<const LANES: usize>(&self, values: [u64; LANES]) -> [u64; LANES] {
+        let scramble = |half: u64, key: u64, bits: u32| {
+            let mixed = (half ^ key).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+            (mixed ^ (mixed >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93) >> (64 - bits)
+        };
+        let mut halves = values.map(|value| (value >> self.low_bits, value & ((1 << self.low_bits) - 1)));
+        for [first, second] in self.keys {
+            halves.iter_mut().for_each(|(high, low)| *high ^= scramble(*low, first, self.high_bits));
+            halves.iter_mut().for_each(|(high, low)| *low ^= scramble(*high, second, self.low_bits));
+        }
+        halves.map(|(high, low)| high << self.low_bits | low)
+    }
+}

@@ -1,0 +1,178 @@
+//! From the paths and patterns that a user gave to a list of files.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
+
+use super::pattern::matches;
+use super::splits::{self, Listed};
+use crate::error::{Error, ReadError, Result};
+
+/// Whether a file or folder is hidden, or is one that an operating system or a tool leaves.
+pub fn is_litter(name: &OsStr) -> bool {
+    let known = [
+        "__MACOSX",
+        "__pycache__",
+        "@eaDir",
+        "#recycle",
+        "$RECYCLE.BIN",
+        "System Volume Information",
+        "lost+found",
+        "Thumbs.db",
+        "desktop.ini",
+    ];
+    name.as_bytes().starts_with(b".") || known.iter().any(|known| name.eq_ignore_ascii_case(known))
+}
+
+/// How one format's files are named.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ending(&'static [&'static str]);
+
+impl Ending {
+    pub(crate) const TAR: Self = Self(&[".tar", ".tar.gz", ".tgz"]);
+    pub(crate) const PARQUET: Self = Self(&[".parquet", ".pq"]);
+    pub(crate) const SAFETENSORS: Self = Self(&[".safetensors"]);
+    pub(crate) const TOKENS: Self = Self(&[".bin", ".npy"]);
+
+    pub(crate) fn ends(self, name: &OsStr) -> bool {
+        let name = name.to_string_lossy().to_lowercase();
+        self.0.iter().any(|ending| name.ends_with(ending))
+    }
+
+    /// Whether a file or folder that the user did not name is no part of this format's data.
+    pub(crate) fn passes_over(self, name: &OsStr) -> bool {
+        is_litter(name)
+            || self == Self::PARQUET && name.as_bytes().starts_with(b"_")
+            || self == Self::TOKENS && is_sample_index(name)
+    }
+
+    /// The files that a path stands for, in order and each with its split: itself, a folder's files of
+    /// this format, or what its braces and wildcards match.
+    #[cfg(feature = "cli")]
+    pub(crate) fn list(self, path: &Path) -> Result<Vec<Listed>> {
+        let mut files = self.files_of(&self.resolve(path)?)?;
+        splits::assign(&mut files);
+        Ok(files)
+    }
+
+    /// The files of the split `wanted` among those of `paths`. Without it, all of them, provided that
+    /// the paths spell out every split that they mix.
+    pub(crate) fn expand(self, paths: &[PathBuf], wanted: Option<&str>) -> Result<Vec<PathBuf>> {
+        let first = paths.first().ok_or_else(|| Error::invalid("no files were given"))?;
+        let (mut files, mut runs) = (Vec::new(), Vec::new());
+        for path in paths {
+            let (path, start) = (self.resolve(path)?, files.len());
+            files.extend(self.files_of(&path)?);
+            runs.push((path, start..files.len()));
+        }
+        splits::assign(&mut files);
+        if let Some(wanted) = wanted {
+            return splits::choose(&files, wanted).map_err(|problem| Error::in_file(first, problem));
+        }
+        let is_mixed = splits::names(&files).len() > 1;
+        for (path, run) in runs {
+            splits::check_asked_for(&path, &files[run], is_mixed)
+                .map_err(|problem| Error::in_file(&path, problem))?;
+        }
+        Ok(files.into_iter().map(|file| file.path).collect())
+    }
+
+    /// The absolute path that the user means.
+    fn resolve(self, path: &Path) -> Result<PathBuf> {
+        let path = std::path::absolute(local(path)?).map_err(|cause| Error::reading(path, cause))?;
+        if self == Self::TOKENS { data_of_prefix(path) } else { Ok(path) }
+    }
+
+    fn files_of(self, path: &Path) -> Result<Vec<Listed>> {
+        let mut typed = path;
+        while !is_folder(typed)?
+            && let Some(parent) = typed.parent()
+        {
+            typed = parent;
+        }
+        let mut files = Vec::new();
+        for path in matches(path, typed, self)? {
+            match path.metadata().map_err(|cause| Error::reading(&path, cause))? {
+                found if found.is_dir() => files.extend(self.below(&path)?),
+                found if found.is_file() => files.push(path),
+                _ => return Err(Error::in_file(&path, "it must be a file, to be read in any order")),
+            }
+        }
+        // A pattern may match both a folder and what is in it.
+        let mut seen = HashSet::new();
+        files.retain(|file| seen.insert(file.clone()));
+        Ok(files.into_iter().map(|path| Listed { path, typed: typed.to_owned(), split: None }).collect())
+    }
+
+    fn below(self, folder: &Path) -> Result<Vec<PathBuf>> {
+        let walk = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
+        let mut files = Vec::new();
+        for entry in walk.into_iter().filter_entry(|entry| !self.passes_over(entry.file_name())) {
+            let path = match entry {
+                Ok(entry) if entry.file_type().is_dir() => continue,
+                Ok(entry) => entry.into_path(),
+                Err(ref cause) if let Some(path) = broken_link(cause) => path.to_owned(),
+                Err(cause) => return Err(Error::reading(folder, cause)),
+            };
+            if self.ends(path.as_os_str()) {
+                files.push(path);
+            }
+        }
+        // An archive that was unpacked where it lay is listed once.
+        files.dedup_by(|later, earlier| later.with_extension("") == *earlier);
+        if files.is_empty() {
+            return Err(Error::in_file(folder, format_args!("the folder holds no {} files", self.0[0])));
+        }
+        Ok(files)
+    }
+}
+
+fn local(path: &Path) -> Result<&Path> {
+    let is_remote = path.to_str().is_some_and(|text| text.contains("://") || text.starts_with("pipe:"));
+    let problem = "only files on this machine can be read; download or mount it";
+    if is_remote && !path.exists() { Err(Error::in_file(path, problem)) } else { Ok(path) }
+}
+
+/// What is at `path`, or `None` if nothing is. Unlike `Path::exists`, it fails if the system cannot tell.
+pub fn look_up(path: &Path) -> Result<Option<Metadata>> {
+    unless_missing(path.metadata().map_err(|cause| Error::reading(path, cause)))
+}
+
+/// Like `Path::is_dir`, but it fails if the system cannot tell.
+pub fn is_folder(path: &Path) -> Result<bool> {
+    Ok(look_up(path)?.is_some_and(|found| found.is_dir()))
+}
+
+/// `None` in place of an error that a file is to blame for. A failure of the system stays an error.
+pub fn unless_missing<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is_system_failure() => Err(error),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
+/// The link that leads nowhere, if that is why a walk failed.
+pub(crate) fn broken_link(error: &walkdir::Error) -> Option<&Path> {
+    let is_missing = matches!(ReadError::caused_by(error, ""), ReadError::Corrupt { errno: Some(_), .. });
+    error.path().filter(|path| is_missing && error.depth() > 0 && path.is_symlink() && !path.exists())
+}
+
+/// The `.bin` file, if `path` is the prefix by which Megatron names it and its index. Otherwise `path`.
+pub(crate) fn data_of_prefix(path: PathBuf) -> Result<PathBuf> {
+    let [data, index] = ["bin", "idx"].map(|extension| path.with_added_extension(extension));
+    let is_prefix = look_up(&path)?.is_none() && look_up(&data)?.is_some() && look_up(&index)?.is_some();
+    Ok(if is_prefix { data } else { path })
+}
+
+/// Whether a file is named like the arrays of sample numbers that Megatron saves beside the tokens.
+pub(crate) fn is_sample_index(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    let Some(stem) = name.strip_suffix("_idx.npy").or_else(|| name.strip_suffix("_index.npy")) else {
+        return false;
+    };
+    ["doc", "document", "sample", "shuffle", "dataset"].iter().any(|what| stem.ends_with(what))
+}

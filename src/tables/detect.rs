@@ -1,0 +1,274 @@
+//! Tells whether a path holds images, shards, Parquet, safetensors or tokens, and finds its splits.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use flate2::read::GzDecoder;
+use walkdir::WalkDir;
+
+use super::names;
+use super::{Hints, Purpose};
+use crate::error::{Error, Result};
+use crate::formats::Format;
+use crate::formats::{Bulletin, OpenStore, Windows, tensor_names};
+use crate::loader::source::Origin;
+use crate::process::warn;
+use crate::storage::{Ending, Split, divide, is_folder, is_litter, look_up, unless_missing};
+
+/// The entries of a folder that are looked at to tell what it holds.
+const GLANCE: usize = 10_000;
+const MANY_IMAGES: usize = 100;
+const BY_ENDING: [(Ending, Origin); 3] = [
+    (Ending::PARQUET, Origin::Parquet),
+    (Ending::TAR, Origin::Shards),
+    (Ending::SAFETENSORS, Origin::Safetensors),
+];
+
+/// One split of a data set.
+pub struct Part {
+    pub split: Split,
+    pub origin: Origin,
+    /// For messages.
+    pub source: PathBuf,
+    pub store: Arc<OpenStore>,
+    /// The columns that are no part of the data, whether or not the store has them.
+    pub(super) excused: Vec<String>,
+}
+
+/// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text
+/// table or NumPy's or IDX arrays.
+pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> {
+    let Some(origin) = origin_of(path, hints)? else { return Ok(Vec::new()) };
+    let mut found = match origin.ending() {
+        None => image_splits(path)?,
+        Some(_) if look_up(path)?.is_some_and(|found| found.is_file()) => {
+            vec![(Split::Train, vec![path.to_owned()])]
+        }
+        Some(ending) => file_splits(path, ending)?,
+    };
+    let mut columns = [None, None, None];
+    if let (Origin::Safetensors, [(_, files)]) = (origin, &found[..]) {
+        let (files, names) = (files.clone(), tensor_names(&files[0])?);
+        let splits: Vec<_> =
+            Split::ALL.into_iter().filter(|&split| !names::of_split(&names, split).is_empty()).collect();
+        if !splits.is_empty() {
+            splits.iter().for_each(|&split| columns[split as usize] = Some(names::of_split(&names, split)));
+            let is_unused = |name: &&String| {
+                !columns.iter().flatten().any(|used| used.contains(name)) && !is_ignored(name, hints)
+            };
+            for name in names.iter().filter(is_unused).filter(|_| !hints.is_settled()) {
+                warn(&format!("the tensor `{name}` of {} names no split, so it is not used", path.display()));
+            }
+            found = splits.into_iter().map(|split| (split, files.clone())).collect();
+        }
+    }
+    if purpose != Purpose::Training {
+        // The test split, or else the validation split.
+        found.drain(..found.len() - 1);
+    }
+    let open = |(split, files): (Split, Vec<PathBuf>)| {
+        let source = if let [only] = &files[..] { only.clone() } else { path.to_owned() };
+        let mut bulletin = Bulletin::new();
+        let watch = &mut |found| {
+            bulletin.due(found).inspect(|line| warn(line));
+            Ok(())
+        };
+        let (wanted, mut excused) = (columns[split as usize].clone(), Vec::new());
+        let wanted = match origin {
+            Origin::Safetensors => wanted_tensors(&files, wanted, hints, &mut excused)?,
+            Origin::Parquet => {
+                excused.extend(has_split_key(&files[0]).then(|| "split".to_owned()));
+                // A field within a list of structs is a column only if it is asked for.
+                let label = hints.label_column.iter();
+                hints.settled_columns().map(|names| names.iter().chain(label).cloned().collect())
+            }
+            // Members that cannot be read then fail only if their column is used.
+            _ => (hints.is_settled() || !hints.ignore_columns.is_empty()).then(Vec::new),
+        };
+        let root = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
+        let store = origin.open_below(&[root], &files, None, wanted.as_deref(), watch)?;
+        store.doubts().iter().for_each(|doubt| warn(doubt));
+        Ok(Part { split, origin, source, store, excused })
+    };
+    found.into_iter().map(open).collect()
+}
+
+fn is_ignored(name: &str, hints: &Hints) -> bool {
+    hints.ignore_columns.iter().any(|ignored| ignored.trim().eq_ignore_ascii_case(name))
+}
+
+/// The tensors to open: those of the split, or else all, less the ignored ones, which go into `excused`.
+fn wanted_tensors(
+    files: &[PathBuf],
+    of_split: Option<Vec<String>>,
+    hints: &Hints,
+    excused: &mut Vec<String>,
+) -> Result<Option<Vec<String>>> {
+    if hints.ignore_columns.is_empty() {
+        return Ok(of_split);
+    }
+    let mut all = BTreeSet::new();
+    for file in files {
+        all.extend(tensor_names(file)?);
+    }
+    excused.extend(all.iter().filter(|name| is_ignored(name, hints)).cloned());
+    let mut wanted = of_split.unwrap_or_else(|| all.into_iter().collect());
+    wanted.retain(|name| !is_ignored(name, hints));
+    Ok(Some(wanted))
+}
+
+/// Whether a folder such as `split=train` gives a column, which would tell a model only which split it sees.
+fn has_split_key(file: &Path) -> bool {
+    file.iter().any(|name| name.to_string_lossy().to_lowercase().starts_with("split="))
+}
+
+fn origin_of(path: &Path, hints: &Hints) -> Result<Option<Origin>> {
+    if let Some(window) = hints.media.window {
+        let dtype = hints.media.token_dtype();
+        return Ok(Some(Origin::Tokens(Windows {
+            dtype,
+            length: window as usize + 1,
+            stride: window as usize,
+        })));
+    }
+    let by_ending =
+        BY_ENDING.iter().find(|(ending, _)| ending.ends(path.as_os_str())).map(|(_, origin)| *origin);
+    match look_up(path)? {
+        Some(found) if found.is_dir() => folder_origin(path),
+        Some(found) if found.is_file() => Ok(file_origin(path)?.or(by_ending)),
+        // A pipe can be read only once.
+        Some(_) => Ok(None),
+        None => Ok(by_ending),
+    }
+}
+
+fn start_of(path: &Path) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path)?.take(512).read_to_end(&mut start)?;
+    if start.starts_with(&[0x1f, 0x8b]) {
+        start.clear();
+        GzDecoder::new(File::open(path)?).take(512).read_to_end(&mut start)?;
+    }
+    Ok(start)
+}
+
+fn file_origin(path: &Path) -> Result<Option<Origin>> {
+    let start = unless_missing(start_of(path).map_err(|cause| Error::reading(path, cause)))?;
+    Ok(match &start.unwrap_or_default()[..] {
+        [b'P', b'A', b'R', b'1', ..0x20, ..] => Some(Origin::Parquet),
+        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Some(Origin::Safetensors),
+        start if start.get(257..262) == Some(b"ustar") && start.contains(&0) => Some(Origin::Shards),
+        start => Format::of(start).map(|_| Origin::Images),
+    })
+}
+
+/// Tables at the top outrank all but many images: a few plots do not make an image folder, nor does a
+/// list of labels unmake one.
+fn folder_origin(folder: &Path) -> Result<Option<Origin>> {
+    let mut has_tables = false;
+    for top in [folder.to_owned(), folder.join("raw")] {
+        for path in entries(&top)?.take(GLANCE) {
+            has_tables |= names::is_feature_file(&path?.file_name().unwrap_or_default().to_string_lossy());
+        }
+    }
+    let (mut images, mut others) = (0, [0; BY_ENDING.len()]);
+    let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
+    for entry in walk.filter_entry(|entry| !is_litter(entry.file_name())).take(GLANCE) {
+        let path = entry.as_ref().map_or_else(walkdir::Error::path, |entry| Some(entry.path()));
+        let below = path.and_then(|path| path.strip_prefix(folder).ok());
+        let is_scratch =
+            below.is_some_and(|below| below.iter().any(|name| Ending::PARQUET.passes_over(name)));
+        let entry = match entry.map_err(|cause| Error::reading(folder, cause)) {
+            // Somebody else's folder beside the tables is no part of the data.
+            Err(error) if (has_tables || is_scratch) && error.raw_os_error() == Some(libc::EACCES) => None,
+            entry => unless_missing(entry)?,
+        };
+        let Some(entry) = entry.filter(|entry| !entry.file_type().is_dir()) else { continue };
+        images += usize::from(
+            entry.path().extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())),
+        );
+        others
+            .iter_mut()
+            .zip(BY_ENDING)
+            .for_each(|(count, (ending, _))| *count += usize::from(ending.ends(entry.file_name())));
+    }
+    let commonest = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count);
+    let Some((most, (_, origin))) = commonest else { return Ok(None) };
+    if images > MANY_IMAGES || !has_tables && images > 3 * most {
+        return Ok(Some(Origin::Images));
+    }
+    Ok((most > 0 && !has_tables).then_some(origin))
+}
+
+/// What `folder` holds, which is nothing if it is missing or is a file.
+fn entries(folder: &Path) -> Result<impl Iterator<Item = Result<PathBuf>>> {
+    let unread = move |cause: io::Error| Error::reading(folder, cause);
+    let entries = unless_missing(folder.read_dir().map_err(unread))?.into_iter().flatten();
+    Ok(entries.map(move |entry| Ok(entry.map_err(unread)?.path())))
+}
+
+/// Up to `most` of the folders in `folder`.
+fn folders(folder: &Path, most: usize) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for path in entries(folder)? {
+        let path = path?;
+        if !is_litter(path.file_name().unwrap_or_default()) && is_folder(&path)? {
+            found.push(path);
+        }
+        if found.len() == most {
+            break;
+        }
+    }
+    Ok(found)
+}
+
+/// Unpacking an archive often leaves one folder around the classes or the splits.
+fn unwrapped(folder: &Path) -> Result<PathBuf> {
+    match &folders(folder, 2)?[..] {
+        [only] if !only.is_symlink() && !folders(only, 1)?.is_empty() => unwrapped(only),
+        _ => Ok(folder.to_owned()),
+    }
+}
+
+/// `train` is a split if it holds folders or has only splits beside it. Otherwise it is a vehicle.
+fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
+    let root = &unwrapped(root)?;
+    let mut all = folders(root, usize::MAX)?;
+    all.sort();
+    let named = all
+        .iter()
+        .filter_map(|path| Some((Split::of_name(&path.file_name()?.to_string_lossy())?, vec![path.clone()])));
+    let mut splits: Vec<_> = named.collect();
+    splits.sort_by_key(|(split, _)| *split);
+    let is_all = splits.len() == all.len();
+    splits.dedup_by_key(|(split, _)| *split);
+    match splits.first() {
+        Some((_, first)) if is_all && splits.len() > 1 || !folders(&first[0], 1)?.is_empty() => {
+            for unused in all.iter().filter(|folder| !splits.iter().any(|(_, used)| used[0] == **folder)) {
+                warn(&format!(
+                    "{} is not used, because {} is taken for a split",
+                    unused.display(),
+                    first[0].display()
+                ));
+            }
+            splits.into_iter().map(|(split, folder)| Ok((split, vec![unwrapped(&folder[0])?]))).collect()
+        }
+        _ => Ok(vec![(Split::Train, vec![root.to_owned()])]),
+    }
+}
+
+/// The splits of the files that `path` stands for.
+fn file_splits(path: &Path, ending: Ending) -> Result<Vec<(Split, Vec<PathBuf>)>> {
+    let files = ending.list(path)?;
+    let splits = divide(&files).map_err(|problem| Error::in_file(path, problem))?;
+    let used: HashSet<_> = splits.iter().flat_map(|(_, files)| files).collect();
+    let unused = files.iter().filter(|file| !used.contains(&file.path));
+    for name in unused.filter_map(|file| file.split.as_deref()).collect::<BTreeSet<_>>() {
+        warn(&format!("the split `{name}` of {} is not used", path.display()));
+    }
+    Ok(splits)
+}

@@ -1,0 +1,272 @@
+//! A store's columns as features and labels.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::Hints;
+use super::array::{Array, Header, MAX_WIDTH, Number};
+use super::choice::is_unreadable;
+use super::contents::{Contents, Reading};
+use super::detect::Part;
+use super::encoding::MAX_CLASSES;
+use super::features::{Features, for_each_in_row, read_numbers};
+use super::input::Bytes;
+use super::table::{Names, Table, Values};
+use super::typed::{Typed, has_only_nulls, has_written_numbers};
+use crate::error::{Error, Result};
+use crate::formats::{Column, Kind};
+use crate::loader::source::{Field, Origin, Reader};
+use crate::process::warn;
+use crate::shm::check_memory;
+
+impl Part {
+    pub(super) fn table(&self, hints: &Hints) -> Result<Table> {
+        if let Origin::Tokens(_) = self.origin {
+            return self.token_table(hints);
+        }
+        let (label, is_label_a_guess) = self.choose_label(hints)?.unzip();
+        let mut columns = self.feature_columns(label, hints)?;
+        let (mut media, mut unreadable, mut contents) = (hints.media.clone(), BTreeMap::new(), None);
+        let mut names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
+        let images: Vec<_> = columns.iter().copied().filter(|column| column.kind == Kind::Image).collect();
+        // One column of lists may stand for all of the training data's, whatever its name.
+        let wanted = hints.settled_columns().filter(|wanted| match &names[..] {
+            [only] => wanted.contains(only) || wanted.iter().all(|name| self.column(name).is_ok()),
+            _ => true,
+        });
+        let features = match images[..] {
+            [] if matches!(self.origin, Origin::Parquet) && !hints.is_format_1 => {
+                if let Some(wanted) = wanted {
+                    names.clone_from(wanted);
+                }
+                let (features, found) = self.typed_features(&names, hints, &mut unreadable)?;
+                contents = Some(found);
+                features
+            }
+            [] => {
+                if let Some(wanted) = wanted {
+                    columns = wanted.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
+                    names = columns.iter().map(|column| column.name.clone()).collect();
+                }
+                Features::of_columns(self.numbers(&columns)?, &mut unreadable)?
+            }
+            [image] => {
+                columns.retain(|column| *column != image);
+                self.mention_unused(&columns, hints)?;
+                self.images(media.apply(&self.reader([image])?)?)?
+            }
+            [first, second, ..] => {
+                let names = format_args!("`{}` and `{}`", first.name, second.name);
+                return Err(
+                    self.error(format_args!("{names} both hold images; leave one out with --ignore-columns"))
+                );
+            }
+        };
+        let mut table = Table::of(&self.source, features);
+        // Of an image folder only the names count, so that a run can go on once a damaged file is replaced.
+        table.content_digest.take_if(|_| matches!(self.origin, Origin::Images));
+        let is_named = images.is_empty() && (names.len() > 1 || matches!(self.origin, Origin::Parquet));
+        (table.columns, table.contents) = (is_named.then_some(names), contents);
+        table.label_column =
+            label.filter(|_| !matches!(self.origin, Origin::Images)).map(|label| label.name.clone());
+        table.is_label_a_guess = is_label_a_guess == Some(true);
+        (table.media, table.unreadable, table.origin) = (media, unreadable, Some(self.reader([])?));
+        label.into_iter().try_for_each(|label| self.read_labels(label, &mut table))?;
+        Ok(table)
+    }
+
+    /// A model that has its features already does without what cannot be read beside them.
+    fn feature_columns(&self, label: Option<&Column>, hints: &Hints) -> Result<Vec<&Column>> {
+        let mut columns = self.candidates(hints)?;
+        columns.retain(|column| Some(*column) != label);
+        if hints.is_settled() && !columns.iter().copied().all(is_unreadable) {
+            columns.retain(|column| !is_unreadable(column));
+        }
+        Ok(columns)
+    }
+
+    fn numbers(&self, columns: &[&Column]) -> Result<Reader> {
+        match columns.iter().find(|column| matches!(column.kind, Kind::Text | Kind::Bytes | Kind::Nested)) {
+            Some(other) => Err(self.no_feature(other)),
+            None => self.reader(columns.iter().copied()),
+        }
+    }
+
+    /// A reader of columns of numbers, of text, or of nothing but nulls.
+    fn features(&self, columns: &[&Column]) -> Result<Reader> {
+        let reader = self.reader(columns.iter().copied())?;
+        for (place, column) in columns.iter().enumerate() {
+            if matches!(column.kind, Kind::Bytes | Kind::Nested) && !has_only_nulls(&reader, place)? {
+                return Err(self.no_feature(column));
+            }
+        }
+        Ok(reader)
+    }
+
+    fn no_feature(&self, column: &Column) -> Error {
+        let remedy = "name it in --ignore-columns, or in --label-column if it is the label";
+        self.error(format_args!("column `{}` holds no numbers; {remedy}", column.name))
+    }
+
+    /// The columns with these names, of which those that the model does without need not be there.
+    fn typed_features(
+        &self,
+        names: &[String],
+        hints: &Hints,
+        unreadable: &mut BTreeMap<usize, String>,
+    ) -> Result<(Features, Arc<Contents>)> {
+        let is_read: Vec<_> = names.iter().map(|name| !hints.left_out.contains(name)).collect();
+        let read = names.iter().filter(|name| !hints.left_out.contains(name));
+        let columns: Vec<_> = read.map(|name| self.column(name)).collect::<Result<_>>()?;
+        let named = hints.category_columns.iter().filter(|_| hints.width.is_none());
+        let categories: Vec<_> = named.map(|name| self.column(name)).collect::<Result<_>>()?;
+        let (reader, mut texts) = (self.features(&columns)?, HashSet::new());
+        for (place, column) in columns.iter().enumerate().filter(|_| hints.width.is_none()) {
+            if categories.contains(column)
+                || column.kind == Kind::Text && !has_written_numbers(&reader, place)?
+            {
+                texts.insert(&column.name);
+            }
+        }
+        let is_text = |field: &Field, place| match hints.width {
+            Some(_) => hints.readings.get(&place) == Some(&Reading::Text),
+            None => texts.contains(&field.name),
+        };
+        // Writers differ in the unit of a time, and a model must not depend on that.
+        let in_seconds = |column: &&Column| {
+            column.time_unit.filter(|_| !hints.has_no_rules).map_or(1.0, |unit| unit as f64 / 1e9)
+        };
+        let typed = Typed::new(reader, columns.iter().map(in_seconds).collect(), &is_read, is_text)?;
+        if !(1..=MAX_WIDTH).contains(&typed.width) {
+            return Err(self.error(format_args!(
+                "rows have {} features, where 1 to {MAX_WIDTH} are needed",
+                typed.width
+            )));
+        }
+        typed.into_features(unreadable)
+    }
+
+    /// Beside images, no other column is a feature. One that cannot even be read is an error.
+    fn mention_unused(&self, columns: &[&Column], hints: &Hints) -> Result<()> {
+        if columns.is_empty() || hints.is_settled() {
+            return Ok(());
+        }
+        self.reader(columns.iter().copied().filter(|column| is_unreadable(column)))?;
+        let names: Vec<_> = columns.iter().map(|column| format!("`{}`", column.name)).collect();
+        warn(&format!(
+            "only the images of {} are features, and not {}",
+            self.source.display(),
+            names.join(", ")
+        ));
+        Ok(())
+    }
+
+    fn images(&self, augmented: Reader) -> Result<Features> {
+        let plain = augmented.with(|options| options.transform = options.transform.without_chance())?;
+        let width: usize = plain.fields()[0].shape.as_ref().map_err(Error::invalid)?.iter().product();
+        if width > MAX_WIDTH {
+            return Err(self.error(format_args!(
+                "{width} values an image exceed the limit of {MAX_WIDTH}; resize them"
+            )));
+        }
+        Ok(Features::Image { plain, augmented })
+    }
+
+    /// A row whose label cannot be read gets the first good one as a stand-in, and fails when it is read.
+    fn read_labels(&self, column: &Column, table: &mut Table) -> Result<()> {
+        let reader = self.reader([column])?;
+        let (Ok(shape), rows) = (&reader.fields()[0].shape, reader.rows()) else { return Ok(()) };
+        if column.kind == Kind::Nested && has_only_nulls(&reader, 0)? {
+            return Ok(());
+        }
+        let mut values = vec![0.0; shape.iter().product()];
+        if matches!(column.kind, Kind::Image | Kind::Bytes | Kind::Nested) || values.is_empty() {
+            return Err(self.error(format_args!("column `{}` cannot be labels", column.name)));
+        }
+        check_memory(rows * values.len() * size_of::<f64>(), "the labels", "is it the right column?")?;
+        let classes = &column.classes;
+        let has_classes = values.len() == 1
+            && !classes.is_empty()
+            && HashSet::<_>::from_iter(classes).len() == classes.len();
+        let (mut names, mut numbers, mut text) = (Names::default(), Vec::new(), String::new());
+        let mut owed = 0;
+        for row in 0..rows {
+            let read = match column.kind {
+                Kind::Text => reader
+                    .stored(row, 0, |cell| Ok(String::from_utf8_lossy(&cell.bytes).trim().to_owned()))
+                    .map(|name| text = name),
+                _ => read_numbers(&reader, row, &mut values),
+            };
+            // Hugging Face's mark for a row with no label is -1.
+            let is_known = !has_classes || (0.0..classes.len() as f64).contains(&values[0]);
+            owed += 1;
+            match read.and_then(|()| {
+                is_known.then_some(()).ok_or_else(|| format!("its label {} is no class", values[0]).into())
+            }) {
+                Err(failure) => {
+                    let problem = failure.damage().map_err(|failure| failure.about(reader.describe(row)))?;
+                    table.unlabelled.insert(row, problem);
+                }
+                Ok(()) if column.kind == Kind::Text => (0..std::mem::take(&mut owed))
+                    .try_for_each(|_| names.push(&text, row as u64))
+                    .map_err(|problem| self.error(problem))?,
+                Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| numbers.extend(&values)),
+            }
+        }
+        if table.unlabelled.len() == rows {
+            table.unlabelled.clear();
+            return Ok(());
+        }
+        for _ in 0..owed {
+            match column.kind {
+                Kind::Text => names.push(&text, rows as u64).map_err(|problem| self.error(problem))?,
+                _ => numbers.extend_from_within(..values.len()),
+            }
+        }
+        table.has_fixed_classes = has_classes;
+        table.labels = Some(match column.kind {
+            Kind::Text => names.finish("row", None).map_err(|problem| self.error(problem))?,
+            _ if has_classes => Values::Names {
+                names: classes.clone(),
+                codes: numbers.iter().map(|&code: &f64| code as u32).collect(),
+            },
+            _ => Values::Numbers(Array::new(
+                Header::native(Number::Float(8), vec![rows, values.len()]),
+                Bytes::of(numbers),
+            )),
+        });
+        Ok(())
+    }
+
+    /// The classes are the tokens from 0 to the training data's highest.
+    fn token_table(&self, hints: &Hints) -> Result<Table> {
+        let reader = self.reader(self.store.columns())?;
+        let window = hints.media.window.unwrap_or(1) as usize;
+        check_memory(reader.rows() * 3 * size_of::<usize>(), "the windows' labels", "use a longer --window")?;
+        let (mut codes, mut highest) = (Vec::with_capacity(reader.rows()), 0.0f64);
+        let limit = hints.width.map_or(MAX_CLASSES, |width| width / window);
+        for row in 0..reader.rows() {
+            let (mut last, mut lowest) = (0.0, 0.0f64);
+            let note = |token| (last, lowest, highest) = (token, lowest.min(token), highest.max(token));
+            let read = for_each_in_row(&reader, row, note);
+            let foreign = if lowest < 0.0 { lowest } else { highest };
+            let is_known = (0.0..limit as f64).contains(&foreign);
+            let unknown = || format!("token {foreign} is not below {limit}; is --token-type right?").into();
+            let read = read.and_then(|()| is_known.then_some(()).ok_or_else(unknown));
+            read.map_err(|failure| failure.about(reader.describe(row)))?;
+            codes.push(last as u32);
+        }
+        let vocabulary = if hints.width.is_some() { limit } else { highest as usize + 1 };
+        if window * vocabulary > MAX_WIDTH {
+            let problem = format_args!(
+                "{window} one-hot tokens of {vocabulary} exceed the limit of {MAX_WIDTH} features"
+            );
+            return Err(self.error(format_args!("{problem}; use a shorter --window")));
+        }
+        let mut table = Table::of(&self.source, Features::Tokens { reader, vocabulary });
+        table.labels =
+            Some(Values::Names { names: (0..vocabulary).map(|token| token.to_string()).collect(), codes });
+        (table.has_fixed_classes, table.media) = (true, hints.media.clone());
+        Ok(table)
+    }
+}

@@ -1,0 +1,43 @@
+//! Labelled tables from the files that people have: IDX, `.npy`, `.npz`, CSV, TSV, and every source.
+
+mod array;
+mod cells;
+mod choice;
+mod columns;
+mod contents;
+mod dataset;
+mod delimited;
+mod detect;
+mod dialect;
+mod encoding;
+mod features;
+mod from_source;
+mod guess;
+mod header;
+mod idx;
+mod input;
+mod media_options;
+mod names;
+mod npy;
+mod open;
+mod records;
+mod rows;
+mod rules;
+mod spelling;
+mod table;
+mod tally;
+mod typed;
+mod validate;
+
+pub use cells::as_text;
+pub use contents::Contents;
+pub use dataset::{Examples, hold_out};
+pub use detect::{Part, parts};
+pub use encoding::{Encoding, Target, Task};
+pub use features::for_each_number;
+pub use input::Claim;
+pub use media_options::{Media, TokenType};
+pub use open::{Hints, Purpose, open};
+pub use rows::{Raw, Rows};
+pub use spelling::{ClassCase, Matcher};
+pub use table::Table;

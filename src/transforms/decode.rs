@@ -1,0 +1,141 @@
+//! From an image file's bytes to RGB pixels, or to the values of its one channel.
+
+use std::ops::Range;
+
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageFormat, RgbaImage};
+
+use super::common::Common;
+use super::decoder::{Channel, Decoder, Fault, mapped, pixels};
+use super::gif::Gif;
+use super::raster::{PIXEL, Raster, Size};
+use super::tiff::Tiff;
+use super::{jpeg, orientation};
+use crate::error::ReadError;
+use crate::formats::Format;
+use crate::formats::image_format::unknown;
+use crate::formats::pnm::Pnm;
+use crate::tensor::DType;
+
+/// Before a larger image is decoded, the system is asked whether it has the memory.
+const LARGE_PIXELS: usize = 1 << 22;
+
+/// An image whose header has been read, and whose size is within the limit.
+pub struct Encoded<'a> {
+    pub format: Format,
+    decoder: Box<dyn Decoder + 'a>,
+    stored: Size,
+    orientation: Orientation,
+}
+
+fn explain(format: Format, fault: Fault) -> ReadError {
+    let name = format.name();
+    match fault {
+        Fault::Damaged(cause) => format!("the {name} image is damaged ({})", cause.trim_end()).into(),
+        Fault::Unsupported(feature) => {
+            format!("the {name} image uses a feature that is not supported ({feature}); convert it to PNG")
+                .into()
+        }
+        Fault::System(error) => error,
+    }
+}
+
+fn decoder_of(format: Format, bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, Fault> {
+    Ok(match format {
+        Format::Jpeg => jpeg::open(bytes)?,
+        Format::Png => Box::new(Common::open(bytes, ImageFormat::Png)?),
+        Format::WebP => Box::new(Common::open(bytes, ImageFormat::WebP)?),
+        Format::Bmp => Box::new(Common::open(bytes, ImageFormat::Bmp)?),
+        Format::Tiff => Box::new(Tiff::open(bytes)?),
+        Format::Gif => Box::new(Gif::open(bytes)?),
+        Format::Pnm => Box::new(Pnm::open(bytes).ok_or_else(Fault::cut_short)?),
+    })
+}
+
+fn turned(mut raster: Raster, orientation: Orientation) -> Raster {
+    if orientation == Orientation::NoTransforms {
+        return raster;
+    }
+    let Size { height, width } = raster.size();
+    let image = RgbaImage::from_raw(width as u32, height as u32, raster.bytes_mut().to_vec());
+    drop(raster);
+    let mut image = DynamicImage::from(image.expect("a raster has four bytes a pixel"));
+    image.apply_orientation(orientation);
+    Raster::of(Size::new(image.height() as usize, image.width() as usize), image.into_bytes())
+}
+
+impl<'a> Encoded<'a> {
+    /// With `follows_exif`, the image is turned upright as its orientation tag says. A TIFF always is, as
+    /// in Pillow.
+    pub fn open(bytes: &'a [u8], follows_exif: bool) -> Result<Self, String> {
+        let format = Format::of(bytes).ok_or_else(|| unknown(bytes))?;
+        let decoder = decoder_of(format, bytes).map_err(|fault| explain(format, fault).to_string())?;
+        let stored = decoder.size().checked()?;
+        let orientation =
+            if follows_exif || format == Format::Tiff { orientation::of(format, bytes) } else { None };
+        Ok(Self { format, decoder, stored, orientation: orientation.unwrap_or(Orientation::NoTransforms) })
+    }
+
+    /// Whether `follows_exif` has it turned or mirrored, which it otherwise would not be.
+    pub fn is_turned(&self) -> bool {
+        self.orientation != Orientation::NoTransforms && self.format != Format::Tiff
+    }
+
+    pub fn size(&self) -> Size {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        match self.orientation {
+            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => {
+                Size::new(self.stored.width, self.stored.height)
+            }
+            _ => self.stored,
+        }
+    }
+
+    /// The type of the values of a grey image, or of a palette image's indices. It is `None` for an image
+    /// of several channels.
+    pub fn value_type(&self) -> Option<DType> {
+        self.decoder.channel().map(Channel::dtype)
+    }
+
+    /// Whether the image's values are places in a palette.
+    pub fn is_palette(&self) -> bool {
+        self.decoder.channel() == Some(Channel::Indices)
+    }
+
+    /// Only `rows` of the result are sure to hold the image.
+    pub fn decode(self, rows: Range<usize>) -> Result<Raster, ReadError> {
+        self.ask_for_memory()?;
+        let rows = if self.orientation == Orientation::NoTransforms { rows } else { 0..self.stored.height };
+        let raster = self.decoder.colours(rows).map_err(|fault| explain(self.format, fault))?;
+        Ok(turned(raster, self.orientation))
+    }
+
+    /// Each pixel of the result starts with the little-endian bytes of a value of `value_type`, and the rest
+    /// of it is zero. An image of several channels gives `u8` values if its red, green and blue are equal.
+    pub fn decode_values(self) -> Result<Raster, ReadError> {
+        if self.decoder.channel().is_none() {
+            let height = self.size().height;
+            let mut raster = self.decode(0..height)?;
+            if pixels(&mut raster).iter().any(|&[red, green, blue, _]| red != green || red != blue) {
+                return Err(
+                    "the image has colours, not one value a pixel; save it as a grey or palette image".into(),
+                );
+            }
+            return Ok(mapped(raster, |[grey, ..]| [grey, 0, 0, 0]));
+        }
+        self.ask_for_memory()?;
+        let raster = self.decoder.values().map_err(|fault| explain(self.format, fault))?;
+        Ok(turned(raster, self.orientation))
+    }
+
+    /// A decoder that runs out of memory aborts, and a crash would be put down to the image.
+    fn ask_for_memory(&self) -> Result<(), ReadError> {
+        let pixels = self.stored.height * self.stored.width;
+        if pixels > LARGE_PIXELS {
+            let mut room = Vec::<u8>::new();
+            room.try_reserve_exact(2 * PIXEL * pixels)?;
+            std::hint::black_box(room);
+        }
+        Ok(())
+    }
+}
