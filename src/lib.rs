@@ -105,28 +105,31 @@ pub use {
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::dispatch::{Dispatcher, Fatality, Lanes, LanesAddress, Outcome, Output, Work, serve};
+    pub use crate::dispatch::{
+        DeathReport, Dispatcher, Outcome, Output, QueuesAddress, Work, WorkerQueues, serve,
+    };
     pub use crate::env::{
-        Autoreset, Corral, FAULT, Flock, Herd, Keeper, Phase, Rules, TERMINATED, TRUNCATED, check_actions,
+        Autoreset, EnvClient, EnvSet, EnvWorker, FAULT, Phase, Rules, RustEnvs, TERMINATED, TRUNCATED,
+        check_actions,
     };
     pub use crate::error::{ReadError, failure};
     pub use crate::formats::{Blocks, Mixing};
-    pub use crate::jobs::{Attempted, Doorbell, Ending, Jobs, Task, Terms, work_off};
+    pub use crate::jobs::{Attempted, JobResult, JobWaiter, RetryPolicy, Scheduler, Task, run_jobs};
     pub use crate::log::{
         Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
     };
     #[cfg(feature = "cli")]
     pub use crate::pipeline::registry::Host;
     pub use crate::process::{
-        Beacon, Board, Body, Cause, Fork, Kind as BoardKind, LAST_WORDS, OWNER, Remedy, Role, Seat, Stage,
-        Supervisor, UNNAMED, Verdict, cores, during,
+        Board, BoardKind, Body, Cause, DUMP_STACK_SIGNAL, Fork, Heartbeat, OWNER, ProcessHandle, Remedy,
+        RestartDecision, Role, Stage, Supervisor, UNNAMED, cores, during,
     };
     pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};
     #[cfg(feature = "cli")]
     pub use crate::rl::{Foreign, Make, advantages, v_trace};
     pub use crate::run::lock;
     pub use crate::shm::{
-        Address, Bell, Descriptor, Lease, Lineage, Producer, Ring, Segment, Waiter, decode, decode_prefix,
+        Address, Bell, Descriptor, ForkGuard, Lease, Producer, Ring, Segment, Waiter, decode, decode_prefix,
         encode,
     };
     #[cfg(feature = "images")]

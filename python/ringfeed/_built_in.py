@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from ._environments import Environments, worker_count
-from ._native import Envs
+from ._native import EnvClient
 from ._vector_env import VectorEnv
 
 
@@ -22,7 +22,7 @@ class BuiltIn(VectorEnv):
             raise ValueError(f"max_episode_steps must be positive or None, but got {limit}")
         self.autoreset_mode, self.observation_mode, self.shared_memory = mode, "same", True
         self.num_workers = worker_count(workers, count, 0)
-        envs, id = Envs.built_in(id, count, self.num_workers, mode.value, restart, limit)
+        envs, id = EnvClient.built_in(id, count, self.num_workers, mode.value, restart, limit)
         pool = Environments(envs, count, self.num_workers)
         with gymnasium.make(id) as model:
             self._adopt(pool, [(model.observation_space, model.action_space, {}, None)])

@@ -95,8 +95,8 @@ class Crew:
         self._is_abandoned = False
         self._figures: tuple[int, int, int, list[tuple[int, float, float]]] = (0, 0, 0, [])
 
-        window = _native.Jobs.window(terms.workers)
-        pool = _native.Pool("worker", "job", terms.workers, window, terms.deadline)
+        window = _native.Scheduler.window(terms.workers)
+        pool = _native.WorkerGroup("worker", "job", terms.workers, window, terms.deadline)
         # A spawned worker has the main module only if it can import it.
         is_shared = terms.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
         setup = Setup("__main__" if is_shared else None, terms.initializer)
@@ -105,7 +105,7 @@ class Crew:
         self._free_packers = [self._packer.twin()]
         self._budget = Budget()
         self._relay = None if terms.has_threads else start(pool, Working, setup, terms.start_method)
-        self.jobs = _native.Jobs(pool, terms.retries, terms.backups)
+        self.jobs = _native.Scheduler(pool, terms.retries, terms.backups)
         for lane in range(terms.workers if terms.has_threads else 0):
             name = f"ringfeed-worker-{lane}"
             threading.Thread(target=self._work, args=(pool.station(lane),), name=name, daemon=True).start()
@@ -262,13 +262,13 @@ class Crew:
         self._receive(job.number, error)
 
     def _receive(
-        self, number: int, outcome: bytes | _native.Parcel | tuple[list[Pickled], list[str]] | Exception
+        self, number: int, outcome: bytes | _native.BatchReader | tuple[list[Pickled], list[str]] | Exception
     ) -> None:
         if not (job := self._open.get(number)):
             return
         if isinstance(outcome, bytes):
             result = vars(job)[f"lane {int(outcome)}"] if self._terms.has_threads else _opened(outcome, [])
-        elif isinstance(outcome, _native.Parcel):
+        elif isinstance(outcome, _native.BatchReader):
             result = _opened(outcome.note, outcome.arrays())
         elif isinstance(outcome, Exception):
             result = True, outcome
@@ -308,7 +308,7 @@ class Crew:
         self._queue.appendleft(job)
         self.jobs.ring()
 
-    def _work(self, station: _native.Station) -> None:
+    def _work(self, station: _native.WorkerHandle) -> None:
         """The life of a worker that is a thread. Nothing is pickled: it is sent a job's number."""
         start = outcome_of(self._terms.initializer or object, (), {})
 

@@ -18,7 +18,7 @@ from ._global_generators import Origin
 from ._herd import CALL, Action, Entry, Herd, Message, Plan, Settings
 from ._life import start, warn
 from ._makers import separate
-from ._native import Envs, Pool, cores
+from ._native import EnvClient, WorkerGroup, cores
 from ._pickling import Parted
 from ._spaces import Codec
 
@@ -48,7 +48,7 @@ def _pack(**fields: Any) -> bytes:
     return pickle.dumps(Parted(tuple(Message(**fields))))
 
 
-def _close(envs: Envs, relay: Any) -> None:
+def _close(envs: EnvClient, relay: Any) -> None:
     envs.close()
     if relay:
         relay.join(0)
@@ -57,7 +57,7 @@ def _close(envs: Envs, relay: Any) -> None:
 class Environments:
     """Each `start_` method begins a job, and one of the waiting methods ends it."""
 
-    def __init__(self, envs: Envs, count: int, workers: int, relay: Any = None) -> None:
+    def __init__(self, envs: EnvClient, count: int, workers: int, relay: Any = None) -> None:
         self.native, self.count, self.workers = envs, count, workers
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
         self.close = util.Finalize(self, _close, (envs, relay), exitpriority=10)
@@ -92,9 +92,9 @@ class Environments:
             separated = separate(makers)
             makers, workers = (separated, workers) if separated else (makers, count)
         plan = Plan([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
-        pool = Pool("env", "environment", workers, workers, timeout or 0)
+        pool = WorkerGroup("env", "environment", workers, workers, timeout or 0)
         relay = start(pool, Herd, plan, method)
-        return cls(Envs(pool, count, mode, restart), count, workers, relay)
+        return cls(EnvClient(pool, count, mode, restart), count, workers, relay)
 
     def _set_up(self) -> None:
         self.native.set_up(pickle.dumps(Parted((self._codec, self._settings))))

@@ -17,7 +17,7 @@ import cloudpickle
 from ._chunk import ForEach
 from ._failure import Parts, Pickled, put_together, take_apart
 from ._initializer import initialize, set_state
-from ._native import Station
+from ._native import WorkerHandle
 from ._pickling import Arrays, is_in_band, loads, reduce_array
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -145,7 +145,7 @@ class Working:
     def __init__(self, plan: Callable[[], Setup]) -> None:
         self._setup = plan
 
-    def serve(self, station: Station, last_words: str | None) -> None:
+    def serve(self, station: WorkerHandle, last_words: str | None) -> None:
         if torch := sys.modules.get("torch"):
             # More threads would hang, if the program had used its OpenMP pool before the fork.
             torch.set_num_threads(1)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ._native import Fatality
+from ._native import DeathReport
 from ._pickling import Arrays, dumps, loads
 from ._skipping import is_samples_fault
 
@@ -138,10 +138,10 @@ def _arrive(place: str, parts: Parts, *details: Any) -> Failure:
     return Failure(place, put_together(parts), *details)
 
 
-def story_of(fatality: Fatality, place: str, timeout: float) -> str:
+def story_of(fatality: DeathReport, place: str, timeout: float) -> str:
     story = fatality.story.replace("{place}", f" on {place}")
     return f"DataLoader timed out after {timeout} seconds: {story}" if fatality.is_timeout else story
 
 
-def error_of(fatality: Fatality, story: str) -> RuntimeError:
+def error_of(fatality: DeathReport, story: str) -> RuntimeError:
     return RuntimeError(story + (f"\n\nIn the worker:\n{fatality.stack}" if fatality.stack else ""))

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from ._backend import backend
 from ._failure import Failure
 from ._ledger import Ledger
-from ._native import Parcel, Stage, collate, staged
+from ._native import BatchReader, Stage, collate, staged
 from ._pickling import loads
 from ._recipe import Recipe
 from ._skipping import is_samples_fault
@@ -83,18 +83,20 @@ class Opener:
 
     def __init__(self, pins: bool) -> None:
         self._thread = backend.pinning_thread() if pins else None
-        self._ahead: tuple[Parcel, Future[Any]] | None = None
+        self._ahead: tuple[BatchReader, Future[Any]] | None = None
 
-    def open(self, parcel: Parcel, following: object) -> Any:
+    def open(self, parcel: BatchReader, following: object) -> Any:
         if self._thread is None:
             return self._open(parcel)
         batch = self._ahead[1].result() if self._ahead and self._ahead[0] is parcel else self._open(parcel)
         self._ahead = (
-            (following, self._thread.submit(self._open, following)) if isinstance(following, Parcel) else None
+            (following, self._thread.submit(self._open, following))
+            if isinstance(following, BatchReader)
+            else None
         )
         return batch
 
-    def _open(self, parcel: Parcel) -> Any:
+    def _open(self, parcel: BatchReader) -> Any:
         try:
             batch = parcel.open(backend.wrap, loads)
             return batch if self._thread is None else backend.pin(batch)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._backend import backend
 from ._failure import Failure, name_of, name_of_batch
-from ._native import Station, fetch
+from ._native import WorkerHandle, fetch
 from ._recipe import Recipe
 
 _HOLE = object()
@@ -67,7 +67,7 @@ class _OneByOne:
 
 
 class Fetcher:
-    def __init__(self, recipe: Recipe, station: Station | None) -> None:
+    def __init__(self, recipe: Recipe, station: WorkerHandle | None) -> None:
         self._dataset, self._is_batched, self._skips = recipe.dataset, recipe.is_batched, recipe.skips
         self._has_getitems = recipe.is_batched and backend.fetches_batches(recipe.dataset)
         self._station, self._refills = station, recipe.is_shuffled

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from ._failure import Failure
 from ._global_generators import GlobalGenerators, Origin
-from ._native import StateSwitch, Station
+from ._native import StateSwitch, WorkerHandle
 from ._pickling import Parted
 from ._spaces import Codec, ObservationError, to_reward
 
@@ -85,7 +85,7 @@ class Herd:
         self._call: Any = None
         self._raw, self._message = b"", Message()
 
-    def serve(self, station: Station, last_words: str | None) -> None:
+    def serve(self, station: WorkerHandle, last_words: str | None) -> None:
         if torch := sys.modules.get("torch"):
             # More threads would hang, if the trainer had used its OpenMP pool before the fork.
             torch.set_num_threads(1)

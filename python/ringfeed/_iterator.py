@@ -12,7 +12,7 @@ from ._feed import END, OMITTED, Feed, Raise, Terms
 from ._ledger import Epoch, Pending, check_world_size, is_spent
 from ._map_feed import LocalMapFeed, WorkerMapFeed
 from ._marks import Mark, Marks, State
-from ._native import Desk
+from ._native import LoaderMonitor
 from ._options import Options
 from ._order import Order, pickled
 from ._ranks import own_rank, world_size
@@ -90,7 +90,7 @@ class BatchIterator(backend.Iterator):
 
     def _drop_workers(self) -> None:
         workers, self._workers, self._updates, self._feed = self._workers, None, None, None
-        self._desk = Desk(None)
+        self._desk = LoaderMonitor(None)
         if workers:
             workers.close()
 
@@ -299,7 +299,7 @@ class BatchIterator(backend.Iterator):
             feed = WorkerMapFeed(terms, progress, workers, seeds, news)
         else:
             feed = WorkerStreamFeed(terms, progress, *self._hire(seeds, 0))
-        self._desk = Desk(self._workers.pool if self._workers else None, self._remedies)
+        self._desk = LoaderMonitor(self._workers.pool if self._workers else None, self._remedies)
         self._epochs_begun = self._samplers.epoch(), self._datasets.epoch()
         world = world_size(self._samplers) or 1
         self._epoch = Epoch(seeds, progress, own_rank(), world, sampler_epoch, dataset_epoch)

@@ -24,7 +24,7 @@ from typing import Any, Protocol
 
 from . import _lifeline
 from ._locks import report_locks
-from ._native import LAST_WORDS, Pool, Station, relay, wait_for_closed_pools
+from ._native import DUMP_STACK_SIGNAL, WorkerGroup, WorkerHandle, relay, wait_for_closed_pools
 from ._open_files import SharedFiles
 
 # Terminals and Slurm send these to every process, and they are the trainer's to handle.
@@ -41,10 +41,10 @@ class Occupation(Protocol):
 
     def __init__(self, plan: Callable[[], Any]) -> None: ...
 
-    def serve(self, station: Station, last_words: str | None) -> None: ...
+    def serve(self, station: WorkerHandle, last_words: str | None) -> None: ...
 
 
-def start(pool: Pool, kind: type[Occupation], plan: Any, method: str | None) -> Any:
+def start(pool: WorkerGroup, kind: type[Occupation], plan: Any, method: str | None) -> Any:
     """Returns the relay's process, if the start method needs one."""
     _wait_at_exit(os.getpid())
     method = method or multiprocessing.get_start_method(allow_none=True)
@@ -102,7 +102,7 @@ class _Life:
         for stack in self._stacks:
             os.close(stack)
 
-    def __call__(self, station: Station) -> None:
+    def __call__(self, station: WorkerHandle) -> None:
         # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
         gc.freeze()
         report_locks()
@@ -116,7 +116,7 @@ class _Life:
         if status:
             os._exit(status)
 
-    def _serve(self, station: Station) -> None:
+    def _serve(self, station: WorkerHandle) -> None:
         file = self._stacks[station.lane]
         lines = os.pread(file, 1 << 16, 0).decode(errors="replace").splitlines()
         os.ftruncate(file, 0)
@@ -124,7 +124,7 @@ class _Life:
         # If it is on already, enabling would not put back a handler that a library has replaced.
         faulthandler.disable()
         faulthandler.enable(file, all_threads=False)
-        faulthandler.register(LAST_WORDS, file, all_threads=False, chain=True)
+        faulthandler.register(DUMP_STACK_SIGNAL, file, all_threads=False, chain=True)
         # Below this file's first frame lies only the trainer's stack as it was at the fork.
         end = next((number for number, line in enumerate(lines) if __file__ in line), len(lines))
         last_words = "\n".join(line for line in lines[:end] if line.startswith(("Stack", "  File")))
@@ -193,7 +193,7 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
-def _start_relay(pool: Pool, kind: type[Occupation], plan: Any, method: str) -> Any:
+def _start_relay(pool: WorkerGroup, kind: type[Occupation], plan: Any, method: str) -> Any:
     context: Any = multiprocessing.get_context(method)
     arguments = (bytes(pool.plan()), len(pool.pids()), kind, _Sealed(plan))
     name = _RelayName("relay")

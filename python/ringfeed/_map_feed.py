@@ -8,7 +8,7 @@ from ._failure import Failure, error_of, name_of, name_of_batch, story_of
 from ._feed import END, OMITTED, Opener, Raise, Terms
 from ._fetch import NO_CARE, Care, Fetcher, Findings
 from ._ledger import over_budget
-from ._native import UNNAMED, Fatality, Parcel
+from ._native import UNNAMED, BatchReader, DeathReport
 from ._order import Order
 from ._pickling import Parted
 from ._recipe import Round, Seeds
@@ -142,7 +142,7 @@ class WorkerMapFeed(_MapFeed):
             self._number = number = first if in_order or not ready else min(ready)
             if number in ready:
                 outcome = ready[number]
-                if type(outcome) is Parcel:
+                if type(outcome) is BatchReader:
                     return self._unpack(outcome)
                 if error := self._recover(outcome):
                     return Raise(error)
@@ -150,7 +150,7 @@ class WorkerMapFeed(_MapFeed):
     def commit(self) -> None:
         del self._order.cursor.waiting[self._number], self._ready[self._number]
 
-    def _unpack(self, parcel: Parcel) -> Any:
+    def _unpack(self, parcel: BatchReader) -> Any:
         note = pickle.loads(parcel.note)
         if type(note) is Failure:
             batch = Raise(note.exception(), note.is_final)
@@ -167,7 +167,7 @@ class WorkerMapFeed(_MapFeed):
         self._submit(self._number)
         del self._ready[self._number]
 
-    def _recover(self, outcome: Fatality | Exception) -> Exception | None:
+    def _recover(self, outcome: DeathReport | Exception) -> Exception | None:
         """Submits the current batch again, or returns the error that takes its place."""
         terms, care = self._terms, self._care(self._number)
         if isinstance(outcome, Exception):

@@ -6,27 +6,27 @@ import numpy as np
 import numpy.typing as npt
 
 __all__ = [
-    "LAST_WORDS",
+    "DUMP_STACK_SIGNAL",
     "UNNAMED",
     "VERSION",
+    "BatchReader",
+    "BatchWriter",
     "Bridge",
-    "Desk",
+    "DeathReport",
     "Digester",
-    "Draft",
-    "Envs",
-    "Fatality",
-    "Jobs",
+    "EnvClient",
+    "LoaderMonitor",
     "LockId",
     "Logger",
-    "Parcel",
+    "NativeBatch",
     "Plan",
-    "Pool",
-    "Reading",
+    "Scheduler",
     "Source",
     "Stage",
     "StateSwitch",
-    "Station",
     "Stopped",
+    "WorkerGroup",
+    "WorkerHandle",
     "advantages",
     "collate",
     "command",
@@ -43,7 +43,7 @@ __all__ = [
 ]
 
 VERSION: str
-LAST_WORDS: int
+DUMP_STACK_SIGNAL: int
 """The signal that a worker gets just before it is killed for passing its deadline."""
 UNNAMED: int
 """An item of `UNNAMED + n` is the sample at position `n` of its batch, whose index is no plain number."""
@@ -52,12 +52,14 @@ def cores() -> int:
     """The cores that this rank may count on."""
 
 def collate(samples: list[Any], fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None) -> Any:
-    """`Draft.collate` and `Parcel.open` in one, with no slot in between."""
+    """`BatchWriter.collate` and `BatchReader.open` in one, with no slot in between."""
 
 def command(arguments: list[str]) -> int:
     """Runs the `ringfeed` command, and returns its exit status."""
 
-def fetch(dataset: Any, indices: list[Any], samples: list[Any], station: Station | None) -> tuple[float, int]:
+def fetch(
+    dataset: Any, indices: list[Any], samples: list[Any], station: WorkerHandle | None
+) -> tuple[float, int]:
     """Appends the samples that `samples` still lacks. Returns the slowest one's seconds and position."""
 
 @final
@@ -70,15 +72,15 @@ def staged(stage: Stage, call: Callable[..., Any], /, *arguments: Any) -> Any:
     """`call(*arguments)`, whose time `ringfeed top` puts down to `stage`."""
 
 @final
-class Desk:
+class LoaderMonitor:
     """The trainer's entry on the board of an epoch's workers, or on one of its own."""
 
-    def __new__(cls, pool: Pool | None, remedies: list[str] = ...) -> Self: ...
+    def __new__(cls, pool: WorkerGroup | None, remedies: list[str] = ...) -> Self: ...
     def attend(self, peek: Callable[[], Any], end: object) -> Any:
         """`peek()`, with its stages recorded, and its result counted as a batch unless that is `end`."""
 
-def relay(plan: bytes, life: Callable[[Station], None]) -> None:
-    """Does `Pool.fork` for a pool in another process, and exits when the supervisor does."""
+def relay(plan: bytes, life: Callable[[WorkerHandle], None]) -> None:
+    """Does `WorkerGroup.fork` for a pool in another process, and exits when the supervisor does."""
 
 def shared_offsets() -> list[int]:
     """The readable descriptors whose offset workers would start by sharing."""
@@ -107,18 +109,18 @@ class Stopped(BaseException):
     """Ends a worker's job, because the pool is closing."""
 
 @final
-class Draft:
+class BatchWriter:
     """A batch that is ready to be written to a slot."""
 
     @staticmethod
-    def of(batch: Any, dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]]) -> Draft: ...
+    def of(batch: Any, dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]]) -> BatchWriter: ...
     @staticmethod
     def collate(
         samples: list[Any],
         tensor: type | None,
         fallback: Callable[[Any], Any],
         dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
-    ) -> Draft:
+    ) -> BatchWriter:
         """The draft of `fallback(samples)`, where `fallback` is `default_collate`."""
 
 @final
@@ -216,7 +218,7 @@ class Source:
         """The rows at these positions of a shuffle that is fast in any case."""
 
 @final
-class Reading:
+class NativeBatch:
     """A batch of a source that is yet to be read."""
 
     @staticmethod
@@ -226,16 +228,16 @@ class Reading:
         seeds: list[int],
         form: str,
         dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
-    ) -> Reading | None:
+    ) -> NativeBatch | None:
         """None if it has to be made sample by sample."""
 
     @property
-    def draft(self) -> Draft: ...
+    def draft(self) -> BatchWriter: ...
     def here(self, wrap: Callable[[Any], Any] | None) -> tuple[Any, tuple[float, int]] | None:
         """The batch, and its slowest sample's seconds and position. None if a sample cannot be read."""
 
 @final
-class Parcel:
+class BatchReader:
     """A batch as it arrives."""
 
     @property
@@ -246,10 +248,10 @@ class Parcel:
     def open(
         self, wrap: Callable[[Any], Any] | None, loads: Callable[[bytes, list[npt.NDArray[Any]]], Any]
     ) -> Any:
-        """Builds the batch. `wrap` turns the arrays that `Draft.collate` stacked into tensors."""
+        """Builds the batch. `wrap` turns the arrays that `BatchWriter.collate` stacked into tensors."""
 
 @final
-class Fatality:
+class DeathReport:
     """A job that kept killing its workers."""
 
     @property
@@ -268,7 +270,7 @@ class Fatality:
     def stack(self) -> str | None: ...
 
 @final
-class Station:
+class WorkerHandle:
     """A worker's side of a pool."""
 
     @property
@@ -277,9 +279,9 @@ class Station:
         """Starts the deadline anew, and puts a crash from now on down to `item`. May raise `Stopped`."""
 
     def serve(self, work: Callable[[bytes], tuple[Any, ...]], last_words: str | None) -> None:
-        """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `Fatality.stack`.
+        """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `DeathReport.stack`.
 
-        `work` may also return a `Reading`, its indices and a function. The batch is then read into the slot,
+        `work` may return a `NativeBatch`, its indices and a function. The batch is then read into the slot,
         and the function is given its slowest sample, or None if one failed, and returns the draft and note.
         """
 
@@ -288,20 +290,20 @@ class Station:
         work: Callable[[bytes, list[npt.NDArray[Any]]], object],
         last_words: str | None,
     ) -> None:
-        """Like `serve`, for a worker of `Jobs`. `work` says whether the job failed, and gives its result."""
+        """Like `serve`, for a worker of `Scheduler`. `work` says if the job failed, and gives its result."""
 
     def keep(self, herd: Any, last_words: str | None) -> None:
-        """Like `serve`, for a worker of `Envs` whose environments are in a `_herd.Herd`."""
+        """Like `serve`, for a worker of `EnvClient` whose environments are in a `_herd.Herd`."""
 
 @final
-class Pool:
+class WorkerGroup:
     """A supervisor, its workers and a dispatcher. At most `window` jobs may be uncollected."""
 
     def __new__(cls, role: str, noun: str, workers: int, window: int, timeout: float) -> Self: ...
-    def fork(self, life: Callable[[Station], None]) -> None:
+    def fork(self, life: Callable[[WorkerHandle], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
 
-    def station(self, lane: int) -> Station:
+    def station(self, lane: int) -> WorkerHandle:
         """For a thread that takes a worker's place."""
 
     def plan(self) -> bytes:
@@ -316,7 +318,9 @@ class Pool:
     def keys(self) -> list[int]:
         """The jobs that have not been collected."""
 
-    def collect(self, ready: dict[int, Parcel | Fatality | Exception], should_wait: bool) -> str | None:
+    def collect(
+        self, ready: dict[int, BatchReader | DeathReport | Exception], should_wait: bool
+    ) -> str | None:
         """Moves finished jobs to `ready`, after at most one short wait. Returns any warning."""
 
     def clear(self) -> None:
@@ -328,10 +332,10 @@ class Pool:
     def close(self) -> None: ...
 
 @final
-class Jobs:
+class Scheduler:
     """Takes over a started pool, for jobs that are retried and backed up. One thread must tend it."""
 
-    def __new__(cls, pool: Pool, retries: int, backups: bool) -> Self: ...
+    def __new__(cls, pool: WorkerGroup, retries: int, backups: bool) -> Self: ...
     @staticmethod
     def window(workers: int) -> int:
         """What the pool must have been made with."""
@@ -345,7 +349,7 @@ class Jobs:
     def inherit(self, job: int, deaths: list[str]) -> None:
         """Counts deaths against the retries of a job that was just submitted as the rest of a chunk."""
 
-    def collect(self) -> list[tuple[int, bytes | Parcel | tuple[list[Any], list[str]] | Exception]]:
+    def collect(self) -> list[tuple[int, bytes | BatchReader | tuple[list[Any], list[str]] | Exception]]:
         """The jobs that have ended: with a pickle, with arrays too, or with saved results and deaths."""
 
     def wait(self, is_busy: bool) -> None:
@@ -398,16 +402,16 @@ _Flags = npt.NDArray[np.bool_]
 _Steps = tuple[list[float], list[float], list[float], list[bool], list[bool]]
 
 @final
-class Envs:
+class EnvClient:
     """Environments in workers. `reset`, `call` and `step` start a job, and need the last one to be done."""
 
-    def __new__(cls, pool: Pool, envs: int, mode: str, restarts: bool) -> Self:
+    def __new__(cls, pool: WorkerGroup, envs: int, mode: str, restarts: bool) -> Self:
         """Takes over a started pool. `mode` is the value of an `AutoresetMode`."""
 
     @staticmethod
     def built_in(
         id: str, envs: int, workers: int, mode: str, restarts: bool, time_limit: int | None
-    ) -> tuple[Envs, str]:
+    ) -> tuple[EnvClient, str]:
         """Also returns the id as Gymnasium spells it."""
 
     def observe(self, size: int) -> None:

@@ -18,7 +18,7 @@ from . import _random
 from ._backend import backend
 from ._contents import Contents
 from ._digest import digest
-from ._native import Station
+from ._native import WorkerHandle
 from ._recipe import Recipe, Seeds
 
 # The generators that the data set keeps have one root between them.
@@ -56,7 +56,7 @@ class Roots:
             self._words[_NAMES.index(name)] = 1 + root
         self._words[-1] = 1
 
-    def wait(self, station: Station) -> dict[str, int]:
+    def wait(self, station: WorkerHandle) -> dict[str, int]:
         while not self._words[-1]:
             station.begin(None)
             time.sleep(0.0005)
@@ -72,7 +72,7 @@ class BatchSeeder:
         self._started: Contents
         """What was in the data set before its first batch."""
 
-    def start(self, station: Station, shared: Roots, contents: Contents) -> None:
+    def start(self, station: WorkerHandle, shared: Roots, contents: Contents) -> None:
         """Runs `worker_init_fn`, and settles the roots. `contents` are the data set's before that."""
         roots, initialised = {}, set()
         if self._recipe.worker_init_fn:

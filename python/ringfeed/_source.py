@@ -230,7 +230,7 @@ def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
     return Shuffler(dataset, None, generator, splits=False) if has_blocks else None
 
 
-def reading_of(dataset: Any, indices: Any) -> _native.Reading | None:
+def reading_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
     """The default batch of these samples, if Rust can make it alone."""
     try:
         while subset := backend.subset_of(dataset):
@@ -241,7 +241,7 @@ def reading_of(dataset: Any, indices: Any) -> _native.Reading | None:
         if not (is_own and dataset._is_all_native()):
             return None
         seeds = backend.draw_seeds(len(indices)) if dataset._pipeline.is_random else []
-        return _native.Reading.of(dataset._native, indices, seeds, dataset._form, dumps)
+        return _native.NativeBatch.of(dataset._native, indices, seeds, dataset._form, dumps)
     except (IndexError, OverflowError, TypeError):
         # Read one by one, a strange index gets its proper error.
         return None

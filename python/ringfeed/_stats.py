@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ._backend import backend
-from ._native import Pool
+from ._native import WorkerGroup
 from ._source import Source
 
 # The data is the bottleneck once the trainer waits for more than this share of its time.
@@ -68,7 +68,7 @@ class LoaderStats:
 
 class Meter:
     def __init__(self) -> None:
-        self.pool: Pool | None = None
+        self.pool: WorkerGroup | None = None
         self.slow_enough = 0.0
         """A sample that took longer belongs with the slowest."""
         self._slowest: dict[str, float] = {}
@@ -97,7 +97,7 @@ class Meter:
         if len(self._slowest) == _SLOWEST_KEPT:
             self.slow_enough = min(self._slowest.values())
 
-    def part_with(self, pool: Pool) -> None:
+    def part_with(self, pool: WorkerGroup) -> None:
         """Keeps the figures of workers that are about to end."""
         self._restarts += pool.restarts()
         if pool is self.pool:
@@ -140,7 +140,7 @@ def remedies(loader: Any) -> list[str]:
     return [name for name, is_open in applies.items() if is_open]
 
 
-def _memory(pool: Pool, file: str) -> tuple[WorkerMemory, ...]:
+def _memory(pool: WorkerGroup, file: str) -> tuple[WorkerMemory, ...]:
     found = []
     for pid in filter(None, pool.pids()):
         with suppress(OSError):

@@ -12,7 +12,7 @@ from ._digest import digest, digest_each, is_checked
 from ._failure import Failure, name_of
 from ._fetch import Findings
 from ._marks import Mark, Position, State
-from ._native import Station
+from ._native import WorkerHandle
 from ._recipe import Recipe
 from ._remembered import Memory, load_own_state
 from ._samplers import is_stateful
@@ -41,7 +41,7 @@ class Stream:
     them, and `advance` moves there.
     """
 
-    def __init__(self, recipe: Recipe, station: Station | None, mark: Mark) -> None:
+    def __init__(self, recipe: Recipe, station: WorkerHandle | None, mark: Mark) -> None:
         """Starts at the origin of `mark`. The data set must have that mark's memory already."""
         self._recipe, self._station = recipe, station
         self._where = f" of worker {station.lane}" if station else ""

@@ -16,7 +16,7 @@ from ._failure import Failure, error_of, name_of, story_of
 from ._feed import END, Opener, Raise, Terms
 from ._fetch import Findings
 from ._marks import Mark, Marks
-from ._native import Fatality, Parcel
+from ._native import BatchReader, DeathReport
 from ._recipe import Round
 from ._remembered import recall
 from ._stream import Stream, mismatch
@@ -111,7 +111,7 @@ class LocalStreamFeed:
 
 
 class _Arrival(NamedTuple):
-    parcel: Parcel
+    parcel: BatchReader
     before: int | None
     """The digest of all that the worker had given before this batch."""
     mark: Mark
@@ -166,7 +166,7 @@ class WorkerStreamFeed:
             lane = key % self._lanes
             if isinstance(outcome, Exception):
                 self._errors.setdefault(lane, partial(copy, outcome))
-            elif isinstance(outcome, Fatality):
+            elif isinstance(outcome, DeathReport):
                 place = "a batch" if outcome.item is None else name_of(outcome.item)
                 error = error_of(
                     outcome, story_of(outcome, f"{place} of worker {lane}", self._workers.timeout)

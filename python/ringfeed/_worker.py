@@ -16,7 +16,7 @@ from ._duplicates import Signer
 from ._failure import Failure, name_of_batch
 from ._fetch import NO_CARE, Care, Fetcher, Findings
 from ._marks import Mark
-from ._native import Draft, Reading, Stage, Station, Stopped, staged
+from ._native import BatchWriter, NativeBatch, Stage, Stopped, WorkerHandle, staged
 from ._pickling import dumps
 from ._recipe import Launch, Recipe, Round
 from ._remembered import recall
@@ -24,8 +24,8 @@ from ._seeding import BatchSeeder, Roots
 from ._source import reading_of
 from ._stream import Stream
 
-Answer = tuple[Draft, bytes]
-Direct = tuple[Reading, list[Any], Callable[[tuple[float, int] | None], Answer]]
+Answer = tuple[BatchWriter, bytes]
+Direct = tuple[NativeBatch, list[Any], Callable[[tuple[float, int] | None], Answer]]
 Work = Callable[[bytes], Answer | Direct]
 
 
@@ -34,7 +34,7 @@ class Prefetching:
         self._launch = plan
         self._roots = Roots()
 
-    def serve(self, station: Station, last_words: str | None) -> None:
+    def serve(self, station: WorkerHandle, last_words: str | None) -> None:
         try:
             work: Work = staged(Stage.START, self._prepare, station)
         except Stopped:
@@ -59,7 +59,7 @@ class Prefetching:
 
         station.serve(guarded, last_words)
 
-    def _prepare(self, station: Station) -> Work:
+    def _prepare(self, station: WorkerHandle) -> Work:
         try:
             launch = self._launch()
             recipe, lane = launch.recipe, station.lane
@@ -86,19 +86,19 @@ def _apply(changes: bytes | None, contents: Contents) -> None:
 
 
 class _Drafter:
-    def __init__(self, recipe: Recipe, station: Station) -> None:
+    def __init__(self, recipe: Recipe, station: WorkerHandle) -> None:
         self._collate_fn, self._station = recipe.collate_fn, station
         self._is_default = backend.is_default(recipe.collate_fn)
-        self.nothing = Draft.of(None, dumps)
+        self.nothing = BatchWriter.of(None, dumps)
 
-    def draft(self, samples: Any, findings: Findings, place: Callable[[Exception], str]) -> Draft:
+    def draft(self, samples: Any, findings: Findings, place: Callable[[Exception], str]) -> BatchWriter:
         if findings.failure or findings.is_empty:
             return self.nothing
         self._station.begin(None)
         try:
             if self._is_default and type(samples) is list:
-                return Draft.collate(samples, backend.TENSOR, self._collate_fn, dumps)
-            return Draft.of(staged(Stage.TRANSFORM, self._collate_fn, samples), dumps)
+                return BatchWriter.collate(samples, backend.TENSOR, self._collate_fn, dumps)
+            return BatchWriter.of(staged(Stage.TRANSFORM, self._collate_fn, samples), dumps)
         except Exception as error:
             findings.failure = Failure(place(error), error)
             return self.nothing
@@ -106,11 +106,13 @@ class _Drafter:
 
 def _refusal(failure: Failure) -> Answer:
     """An answer with `failure` in place of a note."""
-    return Draft.of(None, dumps), pickle.dumps(failure)
+    return BatchWriter.of(None, dumps), pickle.dumps(failure)
 
 
 class _MapWork:
-    def __init__(self, recipe: Recipe, station: Station, contents: Contents, seeder: BatchSeeder) -> None:
+    def __init__(
+        self, recipe: Recipe, station: WorkerHandle, contents: Contents, seeder: BatchSeeder
+    ) -> None:
         self._recipe, self._contents, self._seeder = recipe, contents, seeder
         self._fetcher, self._drafter = Fetcher(recipe, station), _Drafter(recipe, station)
         self._round, self._is_first = Round(-1, None), True
@@ -139,7 +141,7 @@ class _MapWork:
         return self._one_by_one(number, index, care) if should_repeat else answer
 
     def _finish(
-        self, reading: Reading, number: int, index: Any, care: Care, slowest: tuple[float, int] | None
+        self, reading: NativeBatch, number: int, index: Any, care: Care, slowest: tuple[float, int] | None
     ) -> Answer:
         """A batch with a bad sample is made again in the ordinary way, which names or skips it."""
         if slowest is None:
@@ -163,7 +165,7 @@ class _MapWork:
 class _StreamWork:
     """Answers each job with the next batch. A job says only where a new worker has to catch up to."""
 
-    def __init__(self, recipe: Recipe, station: Station, contents: Contents) -> None:
+    def __init__(self, recipe: Recipe, station: WorkerHandle, contents: Contents) -> None:
         self._recipe, self._station, self._drafter = recipe, station, _Drafter(recipe, station)
         self._contents, self._seeded = contents, _random.capture()
         self._round, self._attempt = -1, 0

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ._life import start, warn
-from ._native import Fatality, Parcel, Pool
+from ._native import BatchReader, DeathReport, WorkerGroup
 from ._recipe import Launch
 from ._stats import Meter
 from ._worker import Prefetching
 
-Ready = dict[int, Parcel | Fatality | Exception]
+Ready = dict[int, BatchReader | DeathReport | Exception]
 
 
 class Workers:
     """They end when this is closed or dropped, and at exit."""
 
     def __init__(self, launch: Launch, context: Any, window: int, timeout: float, meter: Meter) -> None:
-        self.pool = Pool("prefetch", "sample", launch.recipe.workers, window, timeout)
+        self.pool = WorkerGroup("prefetch", "sample", launch.recipe.workers, window, timeout)
         self.seeds, self.timeout = launch.seeds, timeout
         relays: list[Any] = []
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
@@ -49,7 +49,7 @@ def _status(pid: int | str, field: str) -> str:
     return Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0]
 
 
-def _close(pool: Pool, relays: list[Any], meter: Meter) -> None:
+def _close(pool: WorkerGroup, relays: list[Any], meter: Meter) -> None:
     meter.part_with(pool)
     pool.close()
     for process in filter(None, relays):

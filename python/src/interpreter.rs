@@ -25,10 +25,10 @@ pub fn forking<T>(_: Python<'_>, fork: impl FnOnce() -> T) -> T {
 
 /// `body`, for the workers of a supervisor that is forked inside [`forking`].
 pub fn reviving(mut body: Body<'_>) -> Body<'_> {
-    Box::new(move |seat| {
+    Box::new(move |process| {
         // SAFETY: this is the thread that called `PyOS_BeforeFork`, and it still holds the interpreter.
         unsafe { pyo3::ffi::PyOS_AfterFork_Child() };
-        body(seat)
+        body(process)
     })
 }
 

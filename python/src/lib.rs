@@ -49,29 +49,29 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        batch::native::Reading,
-        batch::reader::Parcel,
-        batch::writer::{Draft, collate},
+        batch::native::NativeBatch,
+        batch::reader::BatchReader,
+        batch::writer::{BatchWriter, collate},
         bridge::Bridge,
-        env::client::Envs,
+        env::client::EnvClient,
         env::returns::{advantages, v_trace},
         env::switch::StateSwitch,
-        jobs::Jobs,
+        jobs::Scheduler,
         loader::digest::Digester,
-        loader::group::{Fatality, Pool, relay, wait_for_closed_pools},
+        loader::group::{DeathReport, WorkerGroup, relay, wait_for_closed_pools},
         loader::locks::LockId,
-        loader::monitor::{Desk, Stage, staged},
+        loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
         loader::plan::Plan,
         loader::source::{Source, is_litter},
-        loader::worker::{Station, Stopped, fetch},
+        loader::worker::{Stopped, WorkerHandle, fetch},
         logger::Logger,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const LAST_WORDS: i32 = ringfeed::internals::LAST_WORDS;
+    const DUMP_STACK_SIGNAL: i32 = ringfeed::internals::DUMP_STACK_SIGNAL;
     #[pymodule_export]
     const UNNAMED: u64 = ringfeed::internals::UNNAMED;
 

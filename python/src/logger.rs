@@ -10,9 +10,9 @@ use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::internals::{
-    Board, BoardKind, Content, Descriptor, Exhibit, Histogram, Hub, Lineage, Metrics, OWNER,
-    PROGRAM_RING_BYTES, Picture, Producer, RESERVED_NAMES, Record, Role, Seat, Stage, Supervisor, failure,
-    lock, now,
+    Board, BoardKind, Content, Descriptor, Exhibit, ForkGuard, Histogram, Hub, Metrics, OWNER,
+    PROGRAM_RING_BYTES, Picture, ProcessHandle, Producer, RESERVED_NAMES, Record, Role, Stage, Supervisor,
+    failure, lock, now,
 };
 use ringfeed::{Error, ErrorKind};
 
@@ -69,7 +69,7 @@ impl Open {
         })?;
         let kept = [self.hub.descriptors(), &[folder_lock.as_raw_fd()]].concat();
         let roles = vec![Role::new("logger", "record", None)];
-        let body = Box::new(|seat: &Seat| self.hub.serve(seat, &mut []));
+        let body = Box::new(|process: &ProcessHandle| self.hub.serve(process, &mut []));
         // SAFETY: the logger runs no Python, and no other thread of this program writes logs with the
         // libraries that it uses. It needs only the hub, and the files that it opens itself.
         unsafe { Supervisor::fork_isolated(&self.board, roles, body, &kept) }
@@ -86,9 +86,9 @@ impl Open {
             self.board.ring(LOGGER);
         }
         if !is_sent {
-            self.board.account(OWNER).enter(Stage::Logger);
+            self.board.stage_times(OWNER).enter(Stage::Logger);
             let waited = self.wait_for_room();
-            self.board.account(OWNER).enter(Stage::Own);
+            self.board.stage_times(OWNER).enter(Stage::Own);
             return waited.map(|()| (false, self.notice()));
         }
         if std::mem::replace(&mut self.was_failing, is_failing) || !is_failing {
@@ -131,7 +131,7 @@ impl Open {
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct Logger {
     board: Board,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     open: Mutex<Option<Open>>,
 }
 
@@ -147,7 +147,7 @@ impl Logger {
         py: Python<'_>,
         action: impl FnOnce(&mut Open) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        if !self.lineage.is_here() {
+        if !self.fork_guard.is_here() {
             return Err(PyRuntimeError::new_err("this logger belongs to the process that made it"));
         }
         let outcome = py.detach(|| crate::lock(&self.open).as_mut().map(action));
@@ -193,7 +193,11 @@ impl Logger {
     fn new(folder: PathBuf) -> PyResult<Self> {
         let start = || {
             let open = Open::new(&folder)?;
-            Ok(Self { board: open.board.unnamed(), lineage: Lineage::here(), open: Mutex::new(Some(open)) })
+            Ok(Self {
+                board: open.board.unnamed(),
+                fork_guard: ForkGuard::here(),
+                open: Mutex::new(Some(open)),
+            })
         };
         start().map_err(raised)
     }
@@ -211,7 +215,7 @@ impl Logger {
     }
 
     fn blocked(&self, is_blocked: bool) {
-        self.board.account(OWNER).enter(if is_blocked { Stage::Logger } else { Stage::Own });
+        self.board.stage_times(OWNER).enter(if is_blocked { Stage::Logger } else { Stage::Own });
     }
 
     fn text(&self, py: Python<'_>, name: String, text: String, step: u64) -> PyResult<()> {
@@ -254,6 +258,6 @@ impl Logger {
             *open = None;
             Ok(())
         };
-        if self.lineage.is_here() { py.detach(finish).map_err(raised) } else { Ok(()) }
+        if self.fork_guard.is_here() { py.detach(finish).map_err(raised) } else { Ok(()) }
     }
 }

@@ -33,7 +33,7 @@ from support import (
 from torch.utils import data
 
 import ringfeed
-from ringfeed._native import LAST_WORDS
+from ringfeed._native import DUMP_STACK_SIGNAL
 
 
 def seeded(dataset, *arguments, **options):
@@ -105,11 +105,11 @@ def test_a_bad_sample_is_named_with_the_workers_stack(kind, fault):
 
 
 def hang_and_hear_late():
-    signal.pthread_sigmask(signal.SIG_BLOCK, [LAST_WORDS])
-    while LAST_WORDS not in signal.sigpending():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP_STACK_SIGNAL])
+    while DUMP_STACK_SIGNAL not in signal.sigpending():
         time.sleep(0.01)
     time.sleep(0.3)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [LAST_WORDS])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [DUMP_STACK_SIGNAL])
 
 
 @pytest.mark.filterwarnings("ignore:ringfeed")

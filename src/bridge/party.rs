@@ -10,7 +10,7 @@ use super::stock::Stock;
 use super::wire::{Cursor, number_of};
 use super::{BridgeBuilder, Side};
 use crate::error::{Error, ErrorKind, Result};
-use crate::shm::{Lineage, check_memory};
+use crate::shm::{ForkGuard, check_memory};
 use crate::tensor::{DType, Tensor};
 
 /// A part stays in the processor's cache on its way through.
@@ -37,7 +37,7 @@ const FAREWELL: Duration = Duration::from_secs(3);
 pub struct Bridge {
     options: BridgeBuilder,
     session: Option<Session>,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     iteration: Option<Iteration>,
     /// The blocks announced in this run.
     announced: u64,
@@ -56,7 +56,7 @@ impl Bridge {
     }
 
     pub(super) fn new(options: BridgeBuilder) -> Self {
-        Self { options, session: None, lineage: Lineage::here(), iteration: None, announced: 0 }
+        Self { options, session: None, fork_guard: ForkGuard::here(), iteration: None, announced: 0 }
     }
 
     /// Begins a new run, and waits for the peer to begin one too. Call it again after
@@ -66,7 +66,7 @@ impl Bridge {
     /// highest that both have, or 0: load that checkpoint. It is also the next iteration's number.
     pub fn connect(&mut self, checkpoints: &[u64]) -> Result<u64> {
         self.disconnect();
-        self.lineage = Lineage::here();
+        self.fork_guard = ForkGuard::here();
         let (mut session, goal) = (
             Session::start(&self.options, checkpoints)?,
             format!("the peer at {}", self.options.settings.peer),
@@ -93,7 +93,7 @@ impl Bridge {
     }
 
     fn session(&mut self) -> Result<(&mut Session, &mut BridgeBuilder)> {
-        let session = self.session.as_mut().filter(|_| self.lineage.is_here());
+        let session = self.session.as_mut().filter(|_| self.fork_guard.is_here());
         Ok((
             session.ok_or_else(|| Error::invalid("the bridge is not connected in this process"))?,
             &mut self.options,

@@ -11,7 +11,7 @@ use super::stock::Stock;
 use super::wire::{Cursor, parse, stage};
 use super::{Side, link};
 use crate::error::{Error, ErrorKind, Result, attempt};
-use crate::process::{Board, Kind, OWNER, Remedy, Role, Seat, Supervisor};
+use crate::process::{Board, BoardKind, OWNER, ProcessHandle, Remedy, Role, Supervisor};
 use crate::shm::{ChannelReader, ChannelWriter, encode};
 
 const GLANCE: Duration = Duration::from_millis(50);
@@ -22,7 +22,7 @@ const LINK_DEADLINE: Duration = Duration::from_secs(5);
 pub(super) struct Session {
     /// It is dropped first, so that `rf:bridge` never finds the memory gone.
     supervisor: Supervisor,
-    seat: Seat,
+    process: ProcessHandle,
     shared: Shared,
     side: Side,
     outgoing: ChannelWriter,
@@ -60,7 +60,7 @@ impl Session {
         let run = Run { settings: options.settings.clone(), id, checkpoints };
         // Both parties may be on this machine.
         let (board, shared) = (Board::create(1, 4)?, Shared::create()?);
-        board.describe(Kind::Bridge, None);
+        board.describe(BoardKind::Bridge, None);
         board.offer((!run.settings.compresses).then_some(Remedy::Compress));
         let (roles, plan) = (vec![Role::new("bridge", "", Some(LINK_DEADLINE))], (&run, shared.address()));
         let supervisor = match &options.fork {
@@ -73,7 +73,7 @@ impl Session {
         };
         Ok(Self {
             supervisor,
-            seat: Seat::new(&board, OWNER),
+            process: ProcessHandle::new(&board, OWNER),
             side: run.settings.side,
             outgoing: shared.outgoing.writer()?,
             incoming: shared.incoming.reader(),
@@ -106,10 +106,10 @@ impl Session {
     pub fn push(&mut self, body: Body, data: &[u8]) -> Result<()> {
         let cursor = self.check(&body, data.len()).map_err(Error::invalid)?;
         stage(&mut self.outgoing, body, data)?;
-        self.seat.board().count(cursor.iteration - self.cursor.iteration);
+        self.process.board().count(cursor.iteration - self.cursor.iteration);
         self.cursor = cursor;
         self.shared.outgoing.publish(self.outgoing.end());
-        self.seat.board().ring(LINK);
+        self.process.board().ring(LINK);
         Ok(())
     }
 
@@ -198,7 +198,7 @@ impl Session {
                         || !wait.needs_message && outgoing.held() != held
                         || standing.version() != self.seen
                 };
-                self.seat.wait_at_most(GLANCE, is_ready);
+                self.process.wait_at_most(GLANCE, is_ready);
             }
             if glanced.elapsed() >= GLANCE {
                 // A longer gap means that this process was suspended.

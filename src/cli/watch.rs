@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::error::{Attempt, Result};
 use crate::observe::{Trace, follow};
-use crate::process::{Board, Role, Seat, Supervisor};
+use crate::process::{Board, ProcessHandle, Role, Supervisor};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Watching")]
@@ -45,13 +45,13 @@ impl Flags {
             return Ok(None);
         }
         let (owner, (mut trace, mut listener)) = (std::process::id(), self.open()?);
-        let observe = move |seat: &Seat| {
-            if let Some(death) = seat.predecessor() {
+        let observe = move |process: &ProcessHandle| {
+            if let Some(death) = process.predecessor() {
                 say!("warning: observer {} and was replaced", death.cause);
             }
             let pause = |limit| {
-                seat.progress();
-                !seat.wait_at_most(limit, || false)
+                process.progress();
+                !process.wait_at_most(limit, || false)
             };
             follow(owner, trace.take(), listener.take(), pause)
                 .unwrap_or_else(|error| say!("warning: {error}"));

@@ -9,9 +9,9 @@ use std::ops::Range;
 use super::queues::{Order, Report, Status};
 use super::slots::Slots;
 use super::worker::perform;
-use super::{Lanes, Work};
+use super::{Work, WorkerQueues};
 use crate::error::{Error, Result};
-use crate::process::{Death, Fitting, Kind, OWNER, Seat, Strikes, Verdict};
+use crate::process::{Attachment, BoardKind, Death, OWNER, ProcessHandle, RestartBudget, RestartDecision};
 use crate::shm::{Consumer, Lease, Producer};
 
 /// How a job ended.
@@ -24,17 +24,17 @@ pub enum Outcome {
         note: usize,
     },
     /// It kept killing its workers.
-    Fatal(Fatality),
+    Fatal(DeathReport),
     /// It could not be run.
     Failed(Error),
 }
 
 /// The last of the deaths that a job caused.
-pub struct Fatality {
+pub struct DeathReport {
     /// The worker that died last.
     pub lane: usize,
     /// Why the job is given up.
-    pub verdict: Verdict,
+    pub decision: RestartDecision,
     /// How that worker died.
     pub death: Death,
     /// What [`Work::describe`] said about it.
@@ -53,7 +53,7 @@ enum State {
         note: usize,
     },
     Fatal {
-        fatality: Box<Fatality>,
+        report: Box<DeathReport>,
         /// The bytes of output that the last attempt saved.
         saved: usize,
     },
@@ -67,7 +67,7 @@ struct Job {
     slot: usize,
     /// The only lane that may run it.
     pin: Option<usize>,
-    strikes: Strikes,
+    budget: RestartBudget,
     state: State,
 }
 
@@ -103,8 +103,8 @@ impl Lane {
 
 /// The consumer's side of a pool. Nothing in it blocks for longer than one nap.
 pub struct Dispatcher {
-    shared: Lanes,
-    seat: Seat,
+    shared: WorkerQueues,
+    process: ProcessHandle,
     lanes: Vec<Lane>,
     /// Does the work in this process when there are no workers.
     inline: Option<Box<dyn Work + Send>>,
@@ -118,10 +118,12 @@ pub struct Dispatcher {
 impl Dispatcher {
     /// Takes over `shared`, voiding the orders of any dispatcher before it. At most `window` jobs
     /// are under way, in slots that start with `slot_size` bytes.
-    pub fn new(shared: &Lanes, seat: Seat, window: usize, slot_size: usize) -> Self {
+    pub fn new(shared: &WorkerQueues, process: ProcessHandle, window: usize, slot_size: usize) -> Self {
         shared.withdraw_all();
         if shared.shape.workers > 0 {
-            seat.board().fit(Fitting::Lanes, &(shared.address(), shared.shape.first, window));
+            process
+                .board()
+                .set_attachment(Attachment::WorkerQueues, &(shared.address(), shared.shape.first, window));
         }
         let lane = |n| Lane {
             orders: shared.orders(n).producer(),
@@ -132,7 +134,7 @@ impl Dispatcher {
         };
         Self {
             shared: shared.clone(),
-            seat,
+            process,
             lanes: (0..shared.shape.workers).map(lane).collect(),
             inline: None,
             jobs: VecDeque::with_capacity(window),
@@ -148,21 +150,21 @@ impl Dispatcher {
     }
 
     /// The consumer's seat.
-    pub fn seat(&self) -> &Seat {
-        &self.seat
+    pub fn process(&self) -> &ProcessHandle {
+        &self.process
     }
 
     /// Says on the board what the pool is for, unless it is only a part of a run.
-    pub fn describe(&self, kind: Kind) {
-        if self.seat.index() == OWNER {
-            self.seat.board().describe(kind, None);
+    pub fn describe(&self, kind: BoardKind) {
+        if self.process.index() == OWNER {
+            self.process.board().describe(kind, None);
         }
     }
 
     /// Likewise adds to what it has delivered.
     pub fn count(&self, more: usize) {
-        if self.seat.index() == OWNER {
-            self.seat.board().count(more as u64);
+        if self.process.index() == OWNER {
+            self.process.board().count(more as u64);
         }
     }
 
@@ -201,9 +203,9 @@ impl Dispatcher {
     pub(crate) fn enter(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
         assert!(self.has_room());
         let slot = self.slots.reserve(pin.or_else(|| self.lightest_lane()).unwrap_or(0))?;
-        let (input, strikes) = (std::mem::take(input), Strikes::default());
+        let (input, budget) = (std::mem::take(input), RestartBudget::default());
         let index = self.jobs.partition_point(|job| job.key <= key);
-        self.jobs.insert(index, Job { key, input, slot, pin, strikes, state: State::Unassigned });
+        self.jobs.insert(index, Job { key, input, slot, pin, budget, state: State::Unassigned });
         self.assign(index);
         Ok(())
     }
@@ -228,16 +230,16 @@ impl Dispatcher {
                 Ok(bytes) => (Outcome::Done { bytes, note: body }, None),
                 Err(error) => (Outcome::Failed(error), None),
             },
-            State::Fatal { fatality, saved } if saved > 0 && !self.retries => {
+            State::Fatal { report, saved } if saved > 0 && !self.retries => {
                 match self.slots.lease(slot, saved) {
-                    Ok(bytes) => (Outcome::Fatal(*fatality), Some(bytes)),
+                    Ok(bytes) => (Outcome::Fatal(*report), Some(bytes)),
                     Err(error) => (Outcome::Failed(error), None),
                 }
             }
             // There is no telling how much the worker wrote.
-            State::Fatal { fatality, .. } => {
+            State::Fatal { report, .. } => {
                 self.slots.discard(slot);
-                (Outcome::Fatal(*fatality), None)
+                (Outcome::Fatal(*report), None)
             }
             State::Failed(error) => {
                 self.slots.discard(slot);
@@ -251,7 +253,7 @@ impl Dispatcher {
     /// Waits once for a report or the stop event. After false, check that the workers are alive.
     pub fn wait(&mut self) -> bool {
         self.rebalance(2);
-        let woken = self.seat.wait(|| self.lanes.iter().any(|lane| lane.reports.is_ready()));
+        let woken = self.process.wait(|| self.lanes.iter().any(|lane| lane.reports.is_ready()));
         if !woken {
             // A worker that has not started its only order in a whole nap is stuck.
             self.rebalance(1);
@@ -273,11 +275,11 @@ impl Dispatcher {
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             // A worker whose ring is full is stuck, and is left to the stop event.
             let _ = lane.orders.try_push(&Order::Pill);
-            self.seat.board().ring(self.shared.shape.first + index);
+            self.process.board().ring(self.shared.shape.first + index);
         }
     }
 
-    pub(crate) fn shared(&self) -> &Lanes {
+    pub(crate) fn shared(&self) -> &WorkerQueues {
         &self.shared
     }
 
@@ -340,9 +342,9 @@ impl Dispatcher {
         let lane = job.pin.or_else(|| self.lightest_lane());
         if let Some(work) = &mut self.inline {
             let slot = self.slots.get(job.slot);
-            let (body, note) = self
-                .seat
-                .attend(|| perform(&mut **work, &job.input, slot, &mut Vec::new(), self.seat.pulse()))?;
+            let (body, note) = self.process.with_timer(|| {
+                perform(&mut **work, &job.input, slot, &mut Vec::new(), self.process.part_heartbeat())
+            })?;
             return Ok(State::Done { body, note });
         }
         let Some(lane) = lane else { return Ok(State::Unassigned) };
@@ -353,7 +355,7 @@ impl Dispatcher {
             return Ok(State::Unassigned);
         }
         self.lanes[lane].load += 1;
-        self.seat.board().ring(self.shared.shape.first + lane);
+        self.process.board().ring(self.shared.shape.first + lane);
         Ok(State::Assigned { lane, ticket })
     }
 
@@ -378,10 +380,10 @@ impl Dispatcher {
         job.state = match status {
             Status::Done { body, note } => State::Done { body, note },
             Status::Broken(error) => State::Failed(error),
-            Status::Died { death, label, saved } => match job.strikes.add(&death) {
-                Verdict::Retry if self.retries => return self.assign(index),
-                verdict => {
-                    State::Fatal { fatality: Box::new(Fatality { lane, verdict, death, label }), saved }
+            Status::Died { death, label, saved } => match job.budget.add(&death) {
+                RestartDecision::Retry if self.retries => return self.assign(index),
+                decision => {
+                    State::Fatal { report: Box::new(DeathReport { lane, decision, death, label }), saved }
                 }
             },
         };

@@ -10,6 +10,6 @@ mod sizes;
 pub(crate) mod slots;
 pub(crate) mod worker;
 
-pub use dispatcher::{Dispatcher, Fatality, Outcome};
-pub use queues::{Lanes, LanesAddress};
+pub use dispatcher::{DeathReport, Dispatcher, Outcome};
+pub use queues::{QueuesAddress, WorkerQueues};
 pub use worker::{Output, Work, serve};

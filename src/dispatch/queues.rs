@@ -66,9 +66,9 @@ pub(crate) struct Shape {
     pub consumer: usize,
 }
 
-/// What [`Lanes::attach`] needs.
+/// What [`WorkerQueues::attach`] needs.
 #[derive(Serialize, Deserialize)]
-pub struct LanesAddress(Address, Shape);
+pub struct QueuesAddress(Address, Shape);
 
 /// The rings of all workers. It outlives any of them, and the dispatcher too.
 ///
@@ -77,12 +77,12 @@ pub struct LanesAddress(Address, Shape);
 /// is never worked on twice at once. The word after it holds the time of the start, and the next
 /// tells observers that the slot holds a result. The last tells workers which slot has that number now.
 #[derive(Clone)]
-pub struct Lanes {
+pub struct WorkerQueues {
     segment: Arc<Segment>,
     pub(crate) shape: Shape,
 }
 
-impl Lanes {
+impl WorkerQueues {
     /// Makes lanes for `workers` workers, which share at most `slots` slots.
     pub fn create(workers: usize, slots: usize, consumer: usize) -> Result<Self> {
         let segment = Segment::create("lanes", workers * LANE_BYTES + (2 + slots + workers) * WORD_BYTES)?;
@@ -91,17 +91,17 @@ impl Lanes {
     }
 
     /// The same lanes, for workers whose seats start at `first` instead of 1.
-    pub fn seated_from(self, first: usize) -> Self {
+    pub fn starting_at(self, first: usize) -> Self {
         Self { shape: Shape { first, ..self.shape }, ..self }
     }
 
     /// For a supervisor that does not inherit the mapping.
-    pub fn address(&self) -> LanesAddress {
-        LanesAddress(self.segment.address(), self.shape)
+    pub fn address(&self) -> QueuesAddress {
+        QueuesAddress(self.segment.address(), self.shape)
     }
 
     /// Maps another process's lanes.
-    pub fn attach(LanesAddress(address, shape): LanesAddress) -> Result<Self> {
+    pub fn attach(QueuesAddress(address, shape): QueuesAddress) -> Result<Self> {
         Ok(Self { segment: Arc::new(Segment::attach(address)?), shape })
     }
 

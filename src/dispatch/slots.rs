@@ -2,7 +2,7 @@
 //!
 //! A slot grows when a job needs more. One that is far larger than recent jobs have needed is discarded.
 
-use super::Lanes;
+use super::WorkerQueues;
 use super::sizes::RecentSizes;
 use crate::error::Result;
 use crate::shm::{Lease, Slot, SlotFiles, are_mappings_scarce, check_memory};
@@ -41,7 +41,7 @@ pub(crate) struct Slots {
     places: Vec<Option<Place>>,
     files: SlotFiles,
     /// Where workers learn which slots are gone.
-    lanes: Option<Lanes>,
+    lanes: Option<WorkerQueues>,
     limit: usize,
     /// How many results the consumer can hold before a slot has to be retired.
     spare: usize,
@@ -56,7 +56,7 @@ pub(crate) struct Slots {
 
 impl Slots {
     /// The slots that the orders in `lanes` name. At most `window` are reserved, each with `size` bytes or more.
-    pub fn new(lanes: &Lanes, window: usize, size: usize) -> Self {
+    pub fn new(lanes: &WorkerQueues, window: usize, size: usize) -> Self {
         let limit = lanes.shape.slots;
         assert!(window < limit);
         Self {

@@ -1,10 +1,10 @@
 //! The loop of a worker in a pool.
 
-use super::Lanes;
+use super::WorkerQueues;
 use super::progress::{Progress, Reached};
 use super::queues::{Claim, Order, Report, Status};
 use crate::error::Result;
-use crate::process::{Beacon, Death, Seat};
+use crate::process::{Death, Heartbeat, ProcessHandle};
 use crate::shm::{Slot, SlotAddress, SlotWriter};
 
 /// In characters. Even at four bytes each, a label fits in a report.
@@ -26,7 +26,7 @@ pub trait Output {
 struct OrderOutput<'a> {
     writer: &'a mut SlotWriter,
     progress: Progress<'a>,
-    seat: &'a Seat,
+    process: &'a ProcessHandle,
 }
 
 impl Output for OrderOutput<'_> {
@@ -36,7 +36,7 @@ impl Output for OrderOutput<'_> {
 
     fn save(&mut self, len: usize) {
         self.progress.save(len);
-        self.seat.pulse().begin(None);
+        self.process.part_heartbeat().begin(None);
     }
 }
 
@@ -49,14 +49,14 @@ impl Output for Slot {
 /// What a pool's workers do. The same input must give the same output, however often it is run.
 pub trait Work {
     /// Does one job: writes its output, puts anything to be said about it in `note`, and returns
-    /// the output's length. It calls `beacon.begin` before each item, and may give up, returning any
+    /// the output's length. It calls `heartbeat.begin` before each item, and may give up, returning any
     /// length, once that returns false.
     fn run(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize>;
 
     /// What to add to a message about a death on `item`, such as the name of its file.
@@ -71,10 +71,10 @@ pub(crate) fn perform(
     input: &[u8],
     output: &mut dyn Output,
     note: &mut Vec<u8>,
-    beacon: Beacon<'_>,
+    heartbeat: Heartbeat<'_>,
 ) -> Result<(usize, usize)> {
     note.clear();
-    let body = work.run(input, output, note, beacon)?;
+    let body = work.run(input, output, note, heartbeat)?;
     output.bytes_mut(body + note.len())?[body..].copy_from_slice(note);
     Ok((body, note.len()))
 }
@@ -87,13 +87,13 @@ pub(crate) fn free_if_large(buffer: &mut Vec<u8>) {
 }
 
 struct Worker<'a> {
-    lanes: &'a Lanes,
+    lanes: &'a WorkerQueues,
     lane: usize,
     progress: Progress<'a>,
-    seat: &'a Seat,
+    process: &'a ProcessHandle,
     work: &'a mut dyn Work,
     slots: Vec<Option<SlotWriter>>,
-    /// What [`Lanes::retirements`] was when `slots` was last checked.
+    /// What [`WorkerQueues::retirements`] was when `slots` was last checked.
     retirements: u64,
     input: Vec<u8>,
     note: Vec<u8>,
@@ -104,16 +104,16 @@ struct Worker<'a> {
 /// An order is released only after its report is published. So a replacement finds the order that
 /// its predecessor died on at the head of the ring, and reports that death. If the work had not
 /// begun, it does the work instead, and if the work was done, it reports the result.
-pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
-    let lane = seat.index() - lanes.shape.first;
+pub fn serve(lanes: &WorkerQueues, process: &ProcessHandle, work: &mut dyn Work) -> Result<()> {
+    let lane = process.index() - lanes.shape.first;
     let (mut orders, mut reports) = (lanes.orders(lane).consumer(), lanes.reports(lane).producer());
-    let mut worker = Worker::new(lanes, seat, work);
-    while !seat.should_stop() {
+    let mut worker = Worker::new(lanes, process, work);
+    while !process.should_stop() {
         worker.unmap_retired();
         let (ticket, status) = match orders.try_read()? {
             None => {
-                seat.progress();
-                seat.wait(|| orders.is_ready());
+                process.progress();
+                process.wait(|| orders.is_ready());
                 continue;
             }
             Some(Order::Pill) => break,
@@ -121,7 +121,7 @@ pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
                 Claim::Won => (ticket, worker.run(ticket, slot, address, input)),
                 Claim::Abandoned => match worker.progress.reached(ticket) {
                     Reached::Nothing => (ticket, worker.run(ticket, slot, address, input)),
-                    Reached::Part { saved } => (ticket, worker.obituary(saved)),
+                    Reached::Part { saved } => (ticket, worker.death_report(saved)),
                     Reached::End { body, note } => (ticket, Status::Done { body, note }),
                 },
                 Claim::Withdrawn => {
@@ -130,25 +130,25 @@ pub fn serve(lanes: &Lanes, seat: &Seat, work: &mut dyn Work) -> Result<()> {
                 }
             },
         };
-        seat.begin(None);
+        process.begin(None);
         let report = Report { ticket, status };
         // A job that the stop event cut short must not be reported as done.
-        while !seat.should_stop() && !reports.try_push(&report)? {
-            seat.wait(|| false);
+        while !process.should_stop() && !reports.try_push(&report)? {
+            process.wait(|| false);
         }
-        seat.board().ring(lanes.shape.consumer);
+        process.board().ring(lanes.shape.consumer);
         orders.release();
-        seat.progress();
+        process.progress();
     }
     Ok(())
 }
 
 impl<'a> Worker<'a> {
-    fn new(lanes: &'a Lanes, seat: &'a Seat, work: &'a mut dyn Work) -> Self {
-        let lane = seat.index() - lanes.shape.first;
+    fn new(lanes: &'a WorkerQueues, process: &'a ProcessHandle, work: &'a mut dyn Work) -> Self {
+        let lane = process.index() - lanes.shape.first;
         let slots = (0..lanes.shape.slots).map(|_| None).collect();
         let (progress, input, note) = (lanes.progress(lane), Vec::new(), Vec::new());
-        Self { lanes, lane, progress, seat, work, slots, retirements: 0, input, note }
+        Self { lanes, lane, progress, process, work, slots, retirements: 0, input, note }
     }
 
     /// Lets go of the slots that the dispatcher has given up, whose memory would otherwise stay in use.
@@ -171,21 +171,21 @@ impl<'a> Worker<'a> {
     }
 
     fn try_run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Result<Status> {
-        let Self { seat, progress, .. } = *self;
+        let Self { process, progress, .. } = *self;
         let writer = SlotWriter::reuse(&mut self.slots[slot], address)?;
         self.input.clear();
         self.input.extend_from_slice(writer.bytes_mut(input)?);
         progress.begin(ticket);
-        let mut output = OrderOutput { writer, progress, seat };
-        let (body, note) = perform(self.work, &self.input, &mut output, &mut self.note, seat.beacon())?;
-        if !seat.should_stop() {
+        let mut output = OrderOutput { writer, progress, process };
+        let (body, note) = perform(self.work, &self.input, &mut output, &mut self.note, process.heartbeat())?;
+        if !process.should_stop() {
             progress.finish(ticket, body, note);
         }
         Ok(Status::Done { body, note })
     }
 
-    fn obituary(&self, saved: usize) -> Status {
-        let death = self.seat.predecessor().unwrap_or_else(Death::unexplained);
+    fn death_report(&self, saved: usize) -> Status {
+        let death = self.process.predecessor().unwrap_or_else(Death::unexplained);
         let label = self.work.describe(death.item);
         Status::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()), saved }
     }
@@ -206,7 +206,7 @@ mod tests {
             input: &[u8],
             output: &mut dyn Output,
             _: &mut Vec<u8>,
-            _: Beacon<'_>,
+            _: Heartbeat<'_>,
         ) -> Result<usize> {
             self.0 += 1;
             output.bytes_mut(2 * input.len())?.copy_from_slice(&input.repeat(2));
@@ -218,8 +218,9 @@ mod tests {
     #[test]
     fn a_job_runs_once_if_its_worker_dies_just_before_the_work_or_just_before_the_report() {
         for has_finished in [false, true] {
-            let (board, lanes) = (Board::create_in(None, 1, 2).unwrap(), Lanes::create(1, 2, OWNER).unwrap());
-            let mut dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), 1, 0);
+            let (board, lanes) =
+                (Board::create_in(None, 1, 2).unwrap(), WorkerQueues::create(1, 2, OWNER).unwrap());
+            let mut dispatcher = Dispatcher::new(&lanes, ProcessHandle::new(&board, OWNER), 1, 0);
             dispatcher.retries = false;
             dispatcher.submit(0, &mut b"ab".to_vec()).unwrap();
             let mut work = Doubling(0);
@@ -229,10 +230,11 @@ mod tests {
             };
             assert!(matches!(lanes.claim(slot, ticket), Claim::Won));
             if has_finished {
-                Worker::new(&lanes, &Seat::new(&board, 1), &mut work).run(ticket, slot, address, input);
+                Worker::new(&lanes, &ProcessHandle::new(&board, 1), &mut work)
+                    .run(ticket, slot, address, input);
             }
             let outcome = std::thread::scope(|scope| {
-                scope.spawn(|| serve(&lanes, &Seat::new(&board, 1), &mut work).unwrap());
+                scope.spawn(|| serve(&lanes, &ProcessHandle::new(&board, 1), &mut work).unwrap());
                 while !dispatcher.wait() {}
                 board.stop(1);
                 dispatcher.take(0..1).unwrap().unwrap().2

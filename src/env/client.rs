@@ -11,15 +11,15 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::protocol::{
-    Autoreset, Command, FAULT, Founding, NOT_STEPPED, Phase, Reply, Sizes, TERMINATED, TRUNCATED, Trouble,
+    Autoreset, Command, FAULT, Init, NOT_STEPPED, Phase, Reply, Sizes, TERMINATED, TRUNCATED, Trouble,
     UNSEEN, Verb,
 };
 use super::table::Table;
 use super::{Quota, mix};
-use crate::dispatch::{Dispatcher, Fatality, Outcome};
+use crate::dispatch::{DeathReport, Dispatcher, Outcome};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Death, Kind, Seat, Supervisor, Verdict};
-use crate::shm::{Lineage, check_memory, decode, encode};
+use crate::process::{BoardKind, Death, ProcessHandle, RestartDecision, Supervisor};
+use crate::shm::{ForkGuard, check_memory, decode, encode};
 
 /// An environment that fails this often with no good step in between is not restarted again.
 pub(super) const MAX_FAULTS: u32 = 10;
@@ -49,17 +49,17 @@ struct Lane {
 }
 
 /// A pool of environments whose observations and actions are bytes.
-pub struct Corral {
+pub struct EnvClient {
     dispatcher: Dispatcher,
     /// `None` with no workers, and in a learner, whose owner has the supervisor.
     pub supervisor: Option<Supervisor>,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     rules: Rules,
     lanes: Vec<Lane>,
     action: usize,
     /// The results.
     pub table: Table,
-    /// What [`Herd::found`](super::Herd::found) gets.
+    /// What [`EnvSet::found`](super::EnvSet::found) gets.
     pub setup: Vec<u8>,
     /// The herds' notes that are not empty, for the caller to take.
     pub notes: Vec<Vec<u8>>,
@@ -77,10 +77,10 @@ pub struct Corral {
     input: Vec<u8>,
 }
 
-impl Corral {
+impl EnvClient {
     /// The dispatcher needs room for one job in each lane.
     pub fn new(dispatcher: Dispatcher, supervisor: Option<Supervisor>, rules: Rules) -> Self {
-        dispatcher.describe(Kind::Environments);
+        dispatcher.describe(BoardKind::Environments);
         let count = rules.workers.max(1);
         let lane = |lane: usize| Lane {
             envs: (lane * rules.envs).div_ceil(count)..((lane + 1) * rules.envs).div_ceil(count),
@@ -92,7 +92,7 @@ impl Corral {
         Self {
             dispatcher,
             supervisor,
-            lineage: Lineage::here(),
+            fork_guard: ForkGuard::here(),
             rules,
             lanes: (0..count).map(lane).collect(),
             action: 0,
@@ -128,7 +128,7 @@ impl Corral {
 
     /// How many workers have been replaced.
     pub fn restarts(&self) -> u64 {
-        self.dispatcher.seat().board().restarts()
+        self.dispatcher.process().board().restarts()
     }
 
     /// Whether every job is done.
@@ -240,7 +240,7 @@ impl Corral {
     }
 
     fn submit(&mut self, lane: usize, command: Command<'_>) -> Result<()> {
-        if !self.lineage.is_here() {
+        if !self.fork_guard.is_here() {
             return Err(Error::new(
                 ErrorKind::Process,
                 "these environments belong to the process that made them",
@@ -255,7 +255,7 @@ impl Corral {
         let is_rebirth = self.lanes[lane].founding == Some(true);
         let were_running =
             is_rebirth.then(|| self.lanes[lane].envs.clone().map(|env| self.is_running(env)).collect());
-        let founding = self.lanes[lane].founding.map(|_| Founding {
+        let founding = self.lanes[lane].founding.map(|_| Init {
             envs: self.lanes[lane].envs.clone(),
             lane: (lane, self.rules.workers),
             autoreset,
@@ -283,7 +283,7 @@ impl Corral {
         if self.collect()? || !should_wait || self.is_idle() {
             return Ok(());
         }
-        if self.dispatcher.seat().should_stop() {
+        if self.dispatcher.process().should_stop() {
             return Err(Error::new(ErrorKind::Process, "the run is stopping"));
         }
         if !self.dispatcher.wait()
@@ -297,9 +297,10 @@ impl Corral {
     /// Enters the jobs that are done, waiting for one no longer than `limit` or a nap. An error here ends
     /// the pool.
     pub fn poll_at_most(&mut self, limit: Duration) -> Result<()> {
-        let seat = Seat::new(self.dispatcher.seat().board(), self.dispatcher.seat().index());
+        let process =
+            ProcessHandle::new(self.dispatcher.process().board(), self.dispatcher.process().index());
         let mut has_any = Ok(self.is_idle());
-        seat.wait_at_most(limit, || {
+        process.wait_at_most(limit, || {
             if matches!(has_any, Ok(false)) {
                 has_any = self.collect();
             }
@@ -313,11 +314,11 @@ impl Corral {
 
     /// Stops the workers, and kills those that are in the middle of a job.
     pub fn terminate(&self) {
-        let Some(supervisor) = self.supervisor.as_ref().filter(|_| self.lineage.is_here()) else { return };
+        let Some(supervisor) = self.supervisor.as_ref().filter(|_| self.fork_guard.is_here()) else { return };
         supervisor.stop_all();
-        let board = self.dispatcher.seat().board();
+        let board = self.dispatcher.process().board();
         let busy = board.workers().zip(&self.lanes).filter(|(_, lane)| lane.is_busy);
-        for pid in busy.filter_map(|(seat, _)| board.pid(seat)) {
+        for pid in busy.filter_map(|(process, _)| board.pid(process)) {
             let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
         }
     }
@@ -339,15 +340,16 @@ impl Corral {
         let (bytes, note) = match outcome {
             Outcome::Done { bytes, note } => (bytes, note),
             Outcome::Failed(error) => return self.give_up(lane, error),
-            Outcome::Fatal(Fatality { verdict, death, label, .. }) => {
-                return self.give_up(lane, self.obituary(lane, verdict, &death, label));
+            Outcome::Fatal(DeathReport { decision, death, label, .. }) => {
+                return self.give_up(lane, self.death_report(lane, decision, &death, label));
             }
         };
         match decode(&bytes[note..])? {
             Reply::Lost { death, stack } => {
                 let culprit = death.item.filter(|_| !death.is_from_outside()).map(|item| Phase::of(item).1);
                 if !self.rules.restarts || culprit.is_some_and(|env| !self.forgive(env)) {
-                    return self.give_up(lane, self.obituary(lane, Verdict::Retry, &death, stack));
+                    return self
+                        .give_up(lane, self.death_report(lane, RestartDecision::Retry, &death, stack));
                 }
                 self.lanes[lane].founding = Some(true);
                 self.submit(lane, command)
@@ -405,7 +407,13 @@ impl Corral {
         Ok(())
     }
 
-    fn obituary(&self, lane: usize, verdict: Verdict, death: &Death, stack: Option<String>) -> Error {
+    fn death_report(
+        &self,
+        lane: usize,
+        decision: RestartDecision,
+        death: &Death,
+        stack: Option<String>,
+    ) -> Error {
         let (culprit, envs) = (death.item.map(Phase::of), &self.lanes[lane].envs);
         let place = match culprit {
             Some((phase, env)) => format!(" on {}", phase.place(env)),
@@ -417,7 +425,7 @@ impl Corral {
             "; turn `restart` on to rebuild its environments and go on"
         };
         let stack = stack.map(|stack| format!("\n\nIn the worker:\n{stack}")).unwrap_or_default();
-        let story = format!("{}{remedy}{stack}", verdict.explain(&format!("env-{lane}"), death, &place));
+        let story = format!("{}{remedy}{stack}", decision.explain(&format!("env-{lane}"), death, &place));
         Error::in_environment(culprit.map_or(envs.start, |(_, env)| env), story)
     }
 }

@@ -1,8 +1,8 @@
 //! Environments in worker processes.
 //!
 //! An environment stays in one worker, so each job is pinned to its lane, and a lane has one job at a
-//! time. Actions and results lie in the job's slot as plain columns. `corral` is the consumer's side
-//! and `keeper` the worker's. Both see only bytes, so [`EnvPool`] and the Python package share them.
+//! time. Actions and results lie in the job's slot as plain columns. `client` is the consumer's side
+//! and `worker` the worker's. Both see only bytes, so [`EnvPool`] and the Python package share them.
 
 mod classic;
 mod client;
@@ -16,14 +16,14 @@ mod worker;
 use serde::{Deserialize, Serialize};
 
 pub use classic::{Classic, Game};
-pub use client::{Corral, Rules};
+pub use client::{EnvClient, Rules};
 pub(crate) use pool::Wiring;
 pub use pool::{EnvPool, EnvPoolBuilder, Steps};
 pub use protocol::{Autoreset, FAULT, Phase, TERMINATED, TRUNCATED};
-pub(crate) use round::Stage;
+pub(crate) use round::SharedPolicy;
 pub use round::{Quota, Rollout};
-pub use rust_envs::Flock;
-pub use worker::{Herd, Keeper};
+pub use rust_envs::RustEnvs;
+pub use worker::{EnvSet, EnvWorker};
 
 use crate::error::{BoxError, Error, Result};
 

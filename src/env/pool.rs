@@ -7,11 +7,11 @@ use std::time::Duration;
 use bytemuck::cast_slice;
 
 use super::protocol::{Autoreset, end_of, row};
-use super::round::{Actor, Policy, Stage};
-use super::{Corral, End, Env, EnvSpec, Flock, Keeper, Quota, Rollout, Rules, check_actions, mix};
-use crate::dispatch::{Dispatcher, Lanes, serve};
+use super::round::{Actor, Policy, SharedPolicy};
+use super::{End, Env, EnvClient, EnvSpec, EnvWorker, Quota, Rollout, Rules, RustEnvs, check_actions, mix};
+use crate::dispatch::{Dispatcher, WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
-use crate::process::{Board, OWNER, Role, Seat, Supervisor, cores, warn};
+use crate::process::{Board, OWNER, ProcessHandle, Role, Supervisor, cores, warn};
 
 const MAX_ENVS: usize = 1 << 24;
 const MAX_WORKERS: usize = 1024;
@@ -67,9 +67,9 @@ impl EnvPoolBuilder {
         let roles = wiring.roles();
         let board = Board::create(roles.len(), roles.len() + 1)?;
         let remedy = "open the pool before the program starts threads, or give it no workers";
-        let fork = || Supervisor::fork(&board, roles, Box::new(|seat| wiring.serve(seat)), remedy);
+        let fork = || Supervisor::fork(&board, roles, Box::new(|process| wiring.serve(process)), remedy);
         let supervisor = (!board.workers().is_empty()).then(fork).transpose()?;
-        wiring.attach(&Seat::new(&board, OWNER), supervisor)
+        wiring.attach(&ProcessHandle::new(&board, OWNER), supervisor)
     }
 
     /// The workers will have the seats from 1 on.
@@ -88,16 +88,16 @@ impl EnvPoolBuilder {
             let limits = format_args!("1 to {MAX_ENVS} environments, at most {MAX_WORKERS} workers");
             return Err(Error::invalid(format_args!("a pool needs {limits}, and a deadline above zero")));
         }
-        let stage = Stage::create(policy.as_ref().map_or(0, |(parameters, _)| *parameters))?;
+        let shared = SharedPolicy::create(policy.as_ref().map_or(0, |(parameters, _)| *parameters))?;
         let actor =
-            policy.map(|(_, policy)| Actor { policy, stage: Arc::clone(&stage), action: spec.action() });
+            policy.map(|(_, policy)| Actor { policy, shared: Arc::clone(&shared), action: spec.action() });
         Ok(Wiring {
             rules: Rules { envs, workers, autoreset: Autoreset::SameStep, restarts },
-            lanes: Lanes::create(workers, workers.max(1) + 2, consumer)?,
-            parts: Some((Flock::new(make), actor)),
+            lanes: WorkerQueues::create(workers, workers.max(1) + 2, consumer)?,
+            parts: Some((RustEnvs::new(make), actor)),
             spec,
             deadline,
-            stage,
+            shared,
         })
     }
 }
@@ -107,9 +107,9 @@ pub(crate) struct Wiring<E> {
     spec: EnvSpec,
     rules: Rules,
     deadline: Option<Duration>,
-    lanes: Lanes,
-    pub stage: Arc<Stage>,
-    parts: Option<(Flock<E>, Option<Actor>)>,
+    lanes: WorkerQueues,
+    pub shared: Arc<SharedPolicy>,
+    parts: Option<(RustEnvs<E>, Option<Actor>)>,
 }
 
 impl<E: Env + Send + 'static> Wiring<E> {
@@ -119,30 +119,31 @@ impl<E: Env + Send + 'static> Wiring<E> {
             .collect()
     }
 
-    fn keeper(&mut self, seat: &Seat) -> Keeper<Flock<E>> {
+    fn worker(&mut self, process: &ProcessHandle) -> EnvWorker<RustEnvs<E>> {
         let (flock, actor) = self.parts.take().expect("each worker is a new copy of the supervisor");
-        let mut keeper = Keeper::new(flock, seat.predecessor(), None);
-        keeper.actor = actor;
-        keeper
+        let mut worker = EnvWorker::new(flock, process.predecessor(), None);
+        worker.actor = actor;
+        worker
     }
 
-    pub fn serve(&mut self, seat: &Seat) -> Result<()> {
-        let mut keeper = self.keeper(seat);
-        serve(&self.lanes, seat, &mut keeper)
+    pub fn serve(&mut self, process: &ProcessHandle) -> Result<()> {
+        let mut worker = self.worker(process);
+        serve(&self.lanes, process, &mut worker)
     }
 
-    pub fn attach(&mut self, seat: &Seat, supervisor: Option<Supervisor>) -> Result<EnvPool> {
+    pub fn attach(&mut self, process: &ProcessHandle, supervisor: Option<Supervisor>) -> Result<EnvPool> {
         let window = self.rules.workers.max(1);
-        let mut dispatcher = Dispatcher::new(&self.lanes, Seat::new(seat.board(), seat.index()), window, 0);
+        let mut dispatcher =
+            Dispatcher::new(&self.lanes, ProcessHandle::new(process.board(), process.index()), window, 0);
         if self.rules.workers == 0 {
-            dispatcher.work_inline(Box::new(self.keeper(seat)));
+            dispatcher.work_inline(Box::new(self.worker(process)));
         }
-        let mut corral = Corral::new(dispatcher, supervisor, self.rules);
-        corral.observe(self.spec.observation.saturating_mul(size_of::<f32>()))?;
+        let mut client = EnvClient::new(dispatcher, supervisor, self.rules);
+        client.observe(self.spec.observation.saturating_mul(size_of::<f32>()))?;
         Ok(EnvPool {
-            corral,
+            client,
             spec: self.spec.clone(),
-            stage: Arc::clone(&self.stage),
+            shared: Arc::clone(&self.shared),
             is_sent: vec![false; self.rules.envs],
             begins: vec![true; self.rules.envs],
             seed: None,
@@ -189,9 +190,9 @@ pub struct Steps {
 /// # Ok::<(), ringfeed::Error>(())
 /// ```
 pub struct EnvPool {
-    corral: Corral,
+    client: EnvClient,
     spec: EnvSpec,
-    stage: Arc<Stage>,
+    shared: Arc<SharedPolicy>,
     /// Which environments have been sent an action and not been received.
     is_sent: Vec<bool>,
     /// Which have taken no step in their episode.
@@ -210,24 +211,24 @@ impl EnvPool {
 
     /// How many workers have been replaced.
     pub fn restarts(&self) -> u64 {
-        self.corral.restarts()
+        self.client.restarts()
     }
 
     /// Resets environment `n` with the seed `seed + n`. Steps that are under way are finished and dropped.
     pub fn reset(&mut self, seed: u64) -> Result<&Steps> {
-        while !self.corral.is_idle() {
-            self.corral.poll(true)?;
+        while !self.client.is_idle() {
+            self.client.poll(true)?;
         }
-        let _ = self.corral.take_error();
-        self.corral.ready.clear();
+        let _ = self.client.take_error();
+        self.client.ready.clear();
         self.is_sent.fill(false);
         let seeds: Vec<_> =
             (0..self.is_sent.len() as u64).map(|env| Some(Some(seed.wrapping_add(env)))).collect();
-        self.corral.reset(&seeds, &[])?;
+        self.client.reset(&seeds, &[])?;
         (self.seed, self.rounds) = (Some(seed), 0);
-        self.wait(Corral::is_idle)?;
+        self.wait(EnvClient::is_idle)?;
         self.begins.fill(true);
-        self.corral.ready.push_back(0..seeds.len());
+        self.client.ready.push_back(0..seeds.len());
         Ok(self.deliver(seeds.len(), true))
     }
 
@@ -235,9 +236,9 @@ impl EnvPool {
     pub fn step(&mut self, actions: &[f32]) -> Result<&Steps> {
         self.check_idle()?;
         check_actions(&self.spec, self.is_sent.len(), actions)?;
-        self.corral.step(cast_slice(actions), &[])?;
-        self.wait(Corral::is_idle)?;
-        self.corral.ready.make_contiguous().sort_by_key(|run| run.start);
+        self.client.step(cast_slice(actions), &[])?;
+        self.wait(EnvClient::is_idle)?;
+        self.client.ready.make_contiguous().sort_by_key(|run| run.start);
         Ok(self.deliver(self.is_sent.len(), false))
     }
 
@@ -253,7 +254,7 @@ impl EnvPool {
                 )));
             }
         }
-        self.corral.send(envs, cast_slice(actions))
+        self.client.send(envs, cast_slice(actions))
     }
 
     /// Waits for the first `count` environments to finish their step. None is overtaken once it has.
@@ -274,7 +275,7 @@ impl EnvPool {
                 "cannot wait for {least} environments: {sent} have an action"
             )));
         }
-        self.wait(|corral| corral.ready.iter().map(ExactSizeIterator::len).sum::<usize>() >= least)?;
+        self.wait(|client| client.ready.iter().map(ExactSizeIterator::len).sum::<usize>() >= least)?;
         Ok(self.deliver(most, false))
     }
 
@@ -283,14 +284,14 @@ impl EnvPool {
     /// Every step of the result was taken in this round. If a worker dies, its share is played again.
     /// So is an episode whose first step fails.
     pub fn round(&mut self, parameters: &[f32], quota: Quota) -> Result<Rollout> {
-        let (seed, expected) = (self.check_idle()?, self.stage.parameters.value_count());
+        let (seed, expected) = (self.check_idle()?, self.shared.parameters.value_count());
         if parameters.len() != expected {
             return Err(Error::invalid(format_args!(
                 "the policy has {expected} parameters, not {}",
                 parameters.len()
             )));
         }
-        self.stage.parameters.publish(&self.rounds, parameters)?;
+        self.shared.parameters.publish(&self.rounds, parameters)?;
         let share = match quota {
             Quota::Steps(steps) => Quota::Steps(steps.div_ceil(self.is_sent.len())),
             episodes => episodes,
@@ -298,13 +299,13 @@ impl EnvPool {
         let (mut rollout, mut is_met) = (Rollout::default(), false);
         while !is_met {
             // The episodes that a dead worker had begun are handed out again.
-            self.stage.episodes().store(rollout.episodes() as u64, Relaxed);
+            self.shared.episodes().store(rollout.episodes() as u64, Relaxed);
             self.rounds += 1;
-            self.corral.played.clear();
-            self.corral.play(share, mix(&[seed, self.rounds]), &self.begins)?;
-            self.wait(Corral::is_idle)?;
-            self.corral.played.sort_by_key(|(lane, _)| *lane);
-            self.corral.played.drain(..).for_each(|(_, records)| rollout.extend(&records, &self.spec));
+            self.client.played.clear();
+            self.client.play(share, mix(&[seed, self.rounds]), &self.begins)?;
+            self.wait(EnvClient::is_idle)?;
+            self.client.played.sort_by_key(|(lane, _)| *lane);
+            self.client.played.drain(..).for_each(|(_, records)| rollout.extend(&records, &self.spec));
             is_met = !matches!(quota, Quota::Episodes(episodes) if rollout.episodes() < episodes);
         }
         for (&env, end) in rollout.envs.iter().zip(&rollout.ends) {
@@ -314,7 +315,7 @@ impl EnvPool {
             // Those that got no episode were reset too.
             self.begins.fill(true);
         }
-        self.corral.count(rollout.len());
+        self.client.count(rollout.len());
         Ok(rollout)
     }
 
@@ -331,12 +332,12 @@ impl EnvPool {
         }
     }
 
-    fn wait(&mut self, is_done: impl Fn(&Corral) -> bool) -> Result<()> {
+    fn wait(&mut self, is_done: impl Fn(&EnvClient) -> bool) -> Result<()> {
         loop {
-            let outcome = self.corral.poll(!is_done(&self.corral)).and_then(|()| self.corral.take_error());
-            self.corral.warnings.drain(..).for_each(|warning| warn(&warning));
+            let outcome = self.client.poll(!is_done(&self.client)).and_then(|()| self.client.take_error());
+            self.client.warnings.drain(..).for_each(|warning| warn(&warning));
             outcome.inspect_err(|_| self.seed = None)?;
-            if is_done(&self.corral) {
+            if is_done(&self.client) {
                 return Ok(());
             }
         }
@@ -346,14 +347,14 @@ impl EnvPool {
     fn deliver(&mut self, most: usize, is_reset: bool) -> &Steps {
         let Steps { envs, observations, rewards, ends, next_observations, width } = &mut self.steps;
         envs.clear();
-        while let Some(run) = self.corral.ready.front_mut().filter(|_| envs.len() < most) {
+        while let Some(run) = self.client.ready.front_mut().filter(|_| envs.len() < most) {
             envs.extend(run.by_ref().take(most - envs.len()));
-            self.corral.ready.pop_front_if(|run| run.start == run.end);
+            self.client.ready.pop_front_if(|run| run.start == run.end);
         }
         [&mut *observations, &mut *next_observations].into_iter().for_each(Vec::clear);
         rewards.clear();
         ends.clear();
-        let (table, seen): (_, &[f32]) = (&self.corral.table, cast_slice(self.corral.table.observations()));
+        let (table, seen): (_, &[f32]) = (&self.client.table, cast_slice(self.client.table.observations()));
         for &env in envs.iter() {
             let (observation, end) = (&seen[row(env, *width)], end_of(table.flags[env]));
             observations.extend_from_slice(observation);
@@ -368,6 +369,6 @@ impl EnvPool {
 
 impl std::fmt::Debug for EnvPool {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("EnvPool").field("spec", &self.spec).field("shares", &self.corral.shares()).finish()
+        f.debug_struct("EnvPool").field("spec", &self.spec).field("shares", &self.client.shares()).finish()
     }
 }

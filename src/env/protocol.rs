@@ -93,7 +93,7 @@ pub(super) enum Verb {
 
 /// Makes a worker build its environments, in place of any that it has.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Founding<'a> {
+pub(super) struct Init<'a> {
     pub envs: Range<usize>,
     /// Its lane, and how many there are.
     pub lane: (usize, usize),
@@ -111,7 +111,7 @@ pub(super) struct Founding<'a> {
 pub(super) struct Command<'a> {
     pub verb: Verb,
     #[serde(borrow)]
-    pub founding: Option<Founding<'a>>,
+    pub founding: Option<Init<'a>>,
     pub sizes: Sizes,
     /// The chosen environments, as runs of neighbours.
     pub envs: Vec<Range<usize>>,

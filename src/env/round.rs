@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::client::MAX_FAULTS;
 use super::protocol::{BEGINS, Columns, Command, FAULT, UNSEEN, Verb, end_of, row};
-use super::{End, EnvSpec, Herd, Keeper, Steps, mix};
+use super::{End, EnvSet, EnvSpec, EnvWorker, Steps, mix};
 use crate::dispatch::Output;
 use crate::error::{Error, Result};
-use crate::process::Beacon;
+use crate::process::Heartbeat;
 use crate::shm::{Segment, Snapshot};
 
 /// When a round is over.
@@ -113,13 +113,13 @@ impl Rollout {
 }
 
 /// What the consumer and all workers share. Make it before forking.
-pub(crate) struct Stage {
+pub(crate) struct SharedPolicy {
     /// The policy's parameters, with the number of the update that made them.
     pub parameters: Snapshot<u64>,
     counter: Segment,
 }
 
-impl Stage {
+impl SharedPolicy {
     pub fn create(parameters: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             parameters: Snapshot::create(16, parameters)?,
@@ -137,7 +137,7 @@ pub(super) type Policy = Box<dyn FnMut(&[f32], &[f32], &[u64], &mut [f32]) + Sen
 
 pub(super) struct Actor {
     pub policy: Policy,
-    pub stage: Arc<Stage>,
+    pub shared: Arc<SharedPolicy>,
     /// The numbers in an action.
     pub action: usize,
 }
@@ -155,13 +155,13 @@ struct Player {
     records: Vec<f32>,
 }
 
-impl<H: Herd> Keeper<H> {
+impl<H: EnvSet> EnvWorker<H> {
     pub(super) fn play_round(
         &mut self,
         command: &Command<'_>,
         rows: &[u8],
         output: &mut dyn Output,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let (Verb::Round { quota, seed, begins }, size) = (&command.verb, command.sizes.observation) else {
             unreachable!()
@@ -172,7 +172,7 @@ impl<H: Herd> Keeper<H> {
             let mut observation = cast_slice(&rows[row(at, size)]).to_vec();
             let needs_reset = !self.is_running(env) || matches!(quota, Quota::Episodes(_));
             let is_active =
-                !needs_reset || self.reset(env, None, cast_slice_mut(&mut observation), beacon) == 0;
+                !needs_reset || self.reset(env, None, cast_slice_mut(&mut observation), heartbeat) == 0;
             players.push(Player {
                 env,
                 observation,
@@ -183,7 +183,7 @@ impl<H: Herd> Keeper<H> {
                 records: Vec::new(),
             });
         }
-        let played = self.play(&mut actor, &mut players, (*quota, *seed), beacon);
+        let played = self.play(&mut actor, &mut players, (*quota, *seed), heartbeat);
         self.actor = Some(actor);
         played?;
 
@@ -204,10 +204,10 @@ impl<H: Herd> Keeper<H> {
         actor: &mut Actor,
         players: &mut [Player],
         (quota, seed): (Quota, u64),
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<()> {
-        let mut parameters = vec![0.0; actor.stage.parameters.value_count()];
-        actor.stage.parameters.read(&mut parameters)?;
+        let mut parameters = vec![0.0; actor.shared.parameters.value_count()];
+        actor.shared.parameters.read(&mut parameters)?;
         let (mut observations, mut seeds, mut actions) = (Vec::new(), Vec::new(), Vec::new());
         let mut last = players[0].observation.clone();
         for time in 0.. {
@@ -215,7 +215,7 @@ impl<H: Herd> Keeper<H> {
                 player.is_active = match quota {
                     Quota::Steps(steps) => player.steps < steps,
                     Quota::Episodes(episodes) => {
-                        !player.begins || actor.stage.episodes().fetch_add(1, Relaxed) < episodes as u64
+                        !player.begins || actor.shared.episodes().fetch_add(1, Relaxed) < episodes as u64
                     }
                 };
             }
@@ -225,7 +225,7 @@ impl<H: Herd> Keeper<H> {
                 observations.extend_from_slice(&player.observation);
                 seeds.push(mix(&[seed, player.env as u64, time as u64]));
             }
-            if seeds.is_empty() || !beacon.begin(None) {
+            if seeds.is_empty() || !heartbeat.begin(None) {
                 break;
             }
             actions.resize(seeds.len() * actor.action, 0.0);
@@ -234,7 +234,7 @@ impl<H: Herd> Keeper<H> {
             let moves = observations.chunks_exact(last.len()).zip(actions.chunks_exact(actor.action));
             for (player, (seen, action)) in players.iter_mut().filter(|player| player.is_active).zip(moves) {
                 let places = (cast_slice_mut(&mut player.observation), cast_slice_mut(&mut last));
-                let (reward, flags) = self.step(player.env, cast_slice(action), places, beacon);
+                let (reward, flags) = self.step(player.env, cast_slice(action), places, heartbeat);
                 if player.begins && flags & FAULT != 0 {
                     // After so many, the consumer ends the round with an error.
                     player.false_starts += 1;

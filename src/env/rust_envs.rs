@@ -2,19 +2,19 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Env, Herd, Step};
+use super::{Env, EnvSet, Step};
 use crate::error::{BoxError, Result, attempt};
 
 type Make<E> = Box<dyn FnMut(usize) -> Result<E, BoxError> + Send>;
 
 /// A worker's [`Env`]s.
-pub struct Flock<E> {
+pub struct RustEnvs<E> {
     make: Make<E>,
     first: usize,
     envs: Vec<Option<E>>,
 }
 
-impl<E> Flock<E> {
+impl<E> RustEnvs<E> {
     /// `make` builds the environment with a given index.
     pub fn new(make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static) -> Self {
         Self { make: Box::new(make), first: 0, envs: Vec::new() }
@@ -27,7 +27,7 @@ impl<E> Flock<E> {
     }
 }
 
-impl<E: Env> Herd for Flock<E> {
+impl<E: Env> EnvSet for RustEnvs<E> {
     fn found(&mut self, first: usize, count: usize, _setup: &[u8]) -> Result<()> {
         (self.first, self.envs) = (first, (0..count).map(|_| None).collect());
         Ok(())

@@ -1,21 +1,21 @@
 //! A worker's side: it resets environments when their episodes end, and rebuilds those that fail.
 
 use super::protocol::{
-    Aligned, Autoreset, Columns, Command, FAULT, Founding, NOT_STEPPED, Phase, Reply, Results, Sizes,
-    TERMINATED, TRUNCATED, Trouble, UNSEEN, Verb, row,
+    Aligned, Autoreset, Columns, Command, FAULT, Init, NOT_STEPPED, Phase, Reply, Results, Sizes, TERMINATED,
+    TRUNCATED, Trouble, UNSEEN, Verb, row,
 };
 use super::round::Actor;
 use super::{Step, mix};
 use crate::dispatch::{Output, Work};
 use crate::error::Result;
-use crate::process::{Beacon, Death, Home, Stage, during};
+use crate::process::{Affinity, Death, Heartbeat, Stage, during};
 use crate::shm::{decode, encode};
 
 /// How often an environment that fails as it is built or reset is tried, if it may be restarted.
 const ATTEMPTS: usize = 3;
 
 /// A worker's environments, by their index in the whole pool. An error is text that follows their name.
-pub trait Herd {
+pub trait EnvSet {
     /// Forgets every environment. `setup` is what the consumer wants all later ones to know.
     fn found(&mut self, first: usize, count: usize, setup: &[u8]) -> Result<()>;
 
@@ -54,7 +54,7 @@ enum State {
 }
 
 #[derive(Clone, Copy)]
-struct Pen {
+struct EnvState {
     state: State,
     is_built: bool,
     has_worked: bool,
@@ -64,7 +64,7 @@ struct Pen {
     needs_seed: bool,
 }
 
-impl Pen {
+impl EnvState {
     /// For its next reset, unless that brings a seed.
     fn fresh_seed(self) -> Option<u64> {
         // Some environments take no seed of more than 32 bits.
@@ -79,16 +79,16 @@ impl Pen {
 }
 
 /// The [`Work`] of an environment worker.
-pub struct Keeper<H> {
+pub struct EnvWorker<H> {
     herd: H,
     /// Empty until it is founded.
-    pens: Vec<Pen>,
+    pens: Vec<EnvState>,
     first: usize,
     autoreset: Autoreset,
     restarts: bool,
     /// Whether it has been given a job before the present one.
     has_answered: bool,
-    home: Option<Home>,
+    home: Option<Affinity>,
     troubles: Vec<Trouble>,
     rows: Aligned,
     note: Vec<u8>,
@@ -96,7 +96,7 @@ pub struct Keeper<H> {
     pub(super) actor: Option<Actor>,
 }
 
-impl<H: Herd> Keeper<H> {
+impl<H: EnvSet> EnvWorker<H> {
     /// `death` and `stack` are what is known of the seat's previous occupant.
     pub fn new(herd: H, death: Option<Death>, stack: Option<String>) -> Self {
         Self {
@@ -115,15 +115,15 @@ impl<H: Herd> Keeper<H> {
         }
     }
 
-    fn found(&mut self, founding: &Founding<'_>) -> Result<()> {
-        let Founding { envs, lane, autoreset, restarts, seed, were_running, setup } = founding;
-        self.home = Home::of(lane.0, lane.1);
+    fn found(&mut self, founding: &Init<'_>) -> Result<()> {
+        let Init { envs, lane, autoreset, restarts, seed, were_running, setup } = founding;
+        self.home = Affinity::of(lane.0, lane.1);
         self.herd.found(envs.start, envs.len(), setup)?;
         (self.first, self.autoreset, self.restarts) = (envs.start, *autoreset, *restarts);
         // A replacement first answers that it is lost. If it has not, this job has killed a worker before,
         // and must not lead to the same crash by the same draws.
         let salt = if self.has_answered { 0 } else { std::process::id().into() };
-        let pen = |env: usize| Pen {
+        let pen = |env: usize| EnvState {
             state: State::Over,
             is_built: false,
             has_worked: false,
@@ -151,20 +151,20 @@ impl<H: Herd> Keeper<H> {
         &mut self,
         env: usize,
         phase: Phase,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
         mut action: impl FnMut(&mut H, Option<u64>) -> Result<(), String>,
     ) -> bool {
         for left in (0..if self.restarts { ATTEMPTS } else { 1 }).rev() {
             let pen = self.pens[env - self.first];
             if !pen.is_built {
-                beacon.begin(Some(Phase::Build.item(env)));
+                heartbeat.begin(Some(Phase::Build.item(env)));
                 if let Err(problem) = self.herd.build(env) {
                     self.blame(env, Phase::Build, &problem, left == 0);
                     continue;
                 }
                 self.pens[env - self.first].is_built = true;
             }
-            beacon.begin(Some(phase.item(env)));
+            heartbeat.begin(Some(phase.item(env)));
             match action(&mut self.herd, pen.fresh_seed()) {
                 Ok(()) => return true,
                 Err(problem) => self.blame(env, phase, &problem, left == 0),
@@ -179,10 +179,10 @@ impl<H: Herd> Keeper<H> {
         env: usize,
         seed: Option<u64>,
         observation: &mut [u8],
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> u8 {
         let reset = |herd: &mut H, fresh| herd.reset(env, seed.or(fresh), observation);
-        if !self.attempt(env, Phase::Reset, beacon, reset) {
+        if !self.attempt(env, Phase::Reset, heartbeat, reset) {
             return UNSEEN;
         }
         let pen = &mut self.pens[env - self.first];
@@ -204,14 +204,14 @@ impl<H: Herd> Keeper<H> {
         env: usize,
         action: &[u8],
         (observation, last): (&mut [u8], &mut [u8]),
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> (f64, u8) {
         match self.pens[env - self.first].state {
             State::Running => {}
-            State::Over => return (0.0, NOT_STEPPED | self.reset(env, None, observation, beacon)),
-            State::Lost => return (0.0, self.report_fault(env, observation, beacon)),
+            State::Over => return (0.0, NOT_STEPPED | self.reset(env, None, observation, heartbeat)),
+            State::Lost => return (0.0, self.report_fault(env, observation, heartbeat)),
         }
-        beacon.begin(Some(Phase::Step.item(env)));
+        heartbeat.begin(Some(Phase::Step.item(env)));
         let outcome = self.herd.step(env, action, observation);
         self.pens[env - self.first].has_worked |= outcome.is_ok();
         match outcome {
@@ -221,22 +221,22 @@ impl<H: Herd> Keeper<H> {
                 self.pens[env - self.first].state = State::Over;
                 if self.autoreset == Autoreset::SameStep {
                     last.copy_from_slice(observation);
-                    flags |= self.reset(env, None, observation, beacon);
+                    flags |= self.reset(env, None, observation, heartbeat);
                 }
                 (reward, flags)
             }
             Err(problem) => {
                 self.blame(env, Phase::Step, &problem, !self.restarts);
-                (0.0, if self.restarts { self.report_fault(env, observation, beacon) } else { UNSEEN })
+                (0.0, if self.restarts { self.report_fault(env, observation, heartbeat) } else { UNSEEN })
             }
         }
     }
 
     #[cold]
-    fn report_fault(&mut self, env: usize, observation: &mut [u8], beacon: Beacon<'_>) -> u8 {
+    fn report_fault(&mut self, env: usize, observation: &mut [u8], heartbeat: Heartbeat<'_>) -> u8 {
         self.pens[env - self.first].state = State::Over;
         let seen = if self.autoreset == Autoreset::SameStep {
-            self.reset(env, None, observation, beacon)
+            self.reset(env, None, observation, heartbeat)
         } else {
             UNSEEN
         };
@@ -248,7 +248,7 @@ impl<H: Herd> Keeper<H> {
         command: &Command<'_>,
         rows: &[u8],
         output: &mut dyn Output,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let Sizes { observation: size, action } = command.sizes;
         let envs = command.envs.iter().cloned().flatten().enumerate();
@@ -260,35 +260,35 @@ impl<H: Herd> Keeper<H> {
             Verb::Step => {
                 for (at, env) in envs {
                     let places = (&mut observations[row(at, size)], &mut finals[row(at, size)]);
-                    (rewards[at], flags[at]) = self.step(env, &rows[row(at, action)], places, beacon);
+                    (rewards[at], flags[at]) = self.step(env, &rows[row(at, action)], places, heartbeat);
                 }
             }
             Verb::Reset(seeds) => {
                 for (at, env) in envs {
                     let observation = &mut observations[row(at, size)];
-                    (rewards[at], flags[at]) = (0.0, self.reset(env, seeds[at], observation, beacon));
+                    (rewards[at], flags[at]) = (0.0, self.reset(env, seeds[at], observation, heartbeat));
                 }
             }
             Verb::Call => {
                 for env in command.envs.iter().cloned().flatten() {
-                    if self.attempt(env, Phase::Call, beacon, |_, _| Ok(())) {
+                    if self.attempt(env, Phase::Call, heartbeat, |_, _| Ok(())) {
                         self.herd.call(env)?;
                     }
                 }
             }
-            Verb::Round { .. } => return self.play_round(command, rows, output, beacon),
+            Verb::Round { .. } => return self.play_round(command, rows, output, heartbeat),
         }
         Ok(columns.len())
     }
 }
 
-impl<H: Herd> Work for Keeper<H> {
+impl<H: EnvSet> Work for EnvWorker<H> {
     fn run(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let command: Command<'_> = decode(input)?;
         command.founding.iter().try_for_each(|founding| self.found(founding))?;
@@ -299,13 +299,13 @@ impl<H: Herd> Work for Keeper<H> {
                 .map(|()| 0);
         }
         self.troubles.clear();
-        self.home.iter().for_each(Home::go);
+        self.home.iter().for_each(Affinity::go);
         let mut rows = std::mem::take(&mut self.rows);
         rows.resize(command.rows.len()).copy_from_slice(command.rows);
         self.herd.open(command.message, command.rows)?;
-        let len = during(Stage::Environment, || self.obey(&command, rows.bytes(), output, beacon))?;
+        let len = during(Stage::Environment, || self.obey(&command, rows.bytes(), output, heartbeat))?;
         self.rows = rows;
-        beacon.begin(None);
+        heartbeat.begin(None);
         self.note.clear();
         self.herd.close(&mut self.note)?;
         encode(&Reply::Done { troubles: std::mem::take(&mut self.troubles), note: &self.note }, note)?;

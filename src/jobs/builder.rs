@@ -8,11 +8,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::pool::Reporter;
-use super::{Attempted, Jobs, Pool, PoolStatus, Task, Terms, work_off};
+use super::{Attempted, Pool, PoolStatus, RetryPolicy, Scheduler, Task, run_jobs};
 use crate::dispatch::worker::free_if_large;
-use crate::dispatch::{Lanes, LanesAddress, Output};
+use crate::dispatch::{Output, QueuesAddress, WorkerQueues};
 use crate::error::{Attempt, BoxError, Error, Result, catch_panic, with_causes};
-use crate::process::{Board, Body, Entry, Function, Role, Seat, Supervisor, cores};
+use crate::process::{Board, Body, Entry, Function, ProcessHandle, Role, Supervisor, cores};
 use crate::shm::{decode, encode};
 
 /// Options for a [`Pool`].
@@ -20,7 +20,7 @@ use crate::shm::{decode, encode};
 pub struct PoolBuilder {
     workers: usize,
     deadline: Option<Duration>,
-    terms: Terms,
+    terms: RetryPolicy,
     reporter: Option<Reporter>,
 }
 
@@ -29,7 +29,7 @@ impl Default for PoolBuilder {
         Self {
             workers: cores().min(256),
             deadline: None,
-            terms: Terms { retries: 0, backups: false },
+            terms: RetryPolicy { retries: 0, backups: false },
             reporter: None,
         }
     }
@@ -49,13 +49,13 @@ impl PoolBuilder {
     /// How often a job whose worker dies is started again. It may have done part of its work by then.
     /// Default: 0, so that a job runs at most once.
     pub fn retries(self, retries: u32) -> Self {
-        Self { terms: Terms { retries, ..self.terms }, ..self }
+        Self { terms: RetryPolicy { retries, ..self.terms }, ..self }
     }
 
     /// Starts a job that runs far longer than the others again on an idle worker. The first result wins,
     /// and the other worker is killed, so the jobs must be safe to repeat and to cut short. Default: off.
     pub fn backups(self, backups: bool) -> Self {
-        Self { terms: Terms { backups, ..self.terms }, ..self }
+        Self { terms: RetryPolicy { backups, ..self.terms }, ..self }
     }
 
     /// Calls `report` this often while there are jobs, on the pool's own thread.
@@ -73,7 +73,7 @@ impl PoolBuilder {
         let (mut task, remedy) =
             (Typed::new(work), "use `open_with`, or open the pool before starting threads");
         self.start(|board, lanes, roles| {
-            Supervisor::fork(board, roles, Box::new(|seat| work_off(lanes, seat, &mut task)), remedy)
+            Supervisor::fork(board, roles, Box::new(|process| run_jobs(lanes, process, &mut task)), remedy)
                 .map(Some)
         })
     }
@@ -106,9 +106,9 @@ impl PoolBuilder {
         let work = Arc::new(work);
         self.start(|board, lanes, roles| {
             for (index, role) in board.workers().zip(roles) {
-                let (seat, lanes, work) =
-                    (Seat::new(&board.unnamed(), index), lanes.clone(), Arc::clone(&work));
-                let life = move || work_off(&lanes, &seat, &mut Typed::new(&*work));
+                let (process, lanes, work) =
+                    (ProcessHandle::new(&board.unnamed(), index), lanes.clone(), Arc::clone(&work));
+                let life = move || run_jobs(&lanes, &process, &mut Typed::new(&*work));
                 std::thread::Builder::new().name(role.name).spawn(life).cannot("start a thread")?;
             }
             Ok(None)
@@ -117,9 +117,9 @@ impl PoolBuilder {
 
     fn start<A, R>(
         self,
-        start: impl FnOnce(&Board, &Lanes, Vec<Role>) -> Result<Option<Supervisor>>,
+        start: impl FnOnce(&Board, &WorkerQueues, Vec<Role>) -> Result<Option<Supervisor>>,
     ) -> Result<Pool<A, R>> {
-        Pool::new(Jobs::start((self.workers, self.deadline), self.terms, start)?, self.reporter)
+        Pool::new(Scheduler::start((self.workers, self.deadline), self.terms, start)?, self.reporter)
     }
 }
 
@@ -130,11 +130,11 @@ where
     A: DeserializeOwned + 'static,
     R: Serialize + 'static,
 {
-    let (lanes, make, argument) = decode::<(LanesAddress, Function<S, Result<W, BoxError>>, S)>(bytes)?;
+    let (lanes, make, argument) = decode::<(QueuesAddress, Function<S, Result<W, BoxError>>, S)>(bytes)?;
     let refusal =
         |cause: BoxError| Error::invalid(format_args!("cannot make the work: {}", with_causes(&*cause)));
-    let (lanes, mut task) = (Lanes::attach(lanes)?, Typed::new(make.call(argument).map_err(refusal)?));
-    Ok(Box::new(move |seat| work_off(&lanes, seat, &mut task)))
+    let (lanes, mut task) = (WorkerQueues::attach(lanes)?, Typed::new(make.call(argument).map_err(refusal)?));
+    Ok(Box::new(move |process| run_jobs(&lanes, process, &mut task)))
 }
 
 /// The output is the result. A failure has none, and its note says why.

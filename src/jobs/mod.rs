@@ -1,6 +1,6 @@
 //! Independent jobs on a dispatcher: a stated number of retries, backups for stragglers, and cancelling.
 //!
-//! [`Jobs`] is the ledger, and moves only bytes. [`Pool`], the Python package's pool and the prediction
+//! [`Scheduler`] is the ledger, and moves only bytes. [`Pool`], the Python package's pool and the prediction
 //! service each put a queue and a thread in front of it.
 
 mod builder;
@@ -11,6 +11,6 @@ mod task;
 
 pub use builder::PoolBuilder;
 pub use pool::{Job, Pool};
-pub use scheduler::{Doorbell, Ending, Jobs, Terms};
+pub use scheduler::{JobResult, JobWaiter, RetryPolicy, Scheduler};
 pub use status::{PoolStatus, WorkerStatus};
-pub use task::{Attempted, Task, work_off};
+pub use task::{Attempted, Task, run_jobs};

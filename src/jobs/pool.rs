@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Ending, Jobs, PoolBuilder, PoolStatus};
+use super::{JobResult, PoolBuilder, PoolStatus, Scheduler};
 use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
 use crate::process::{Board, OWNER, warn};
-use crate::shm::{Lineage, decode, encode};
+use crate::shm::{ForkGuard, decode, encode};
 
 pub(super) type Reporter = (Duration, Box<dyn FnMut(&PoolStatus) + Send>);
 
@@ -37,7 +37,7 @@ pub(super) type Reporter = (Duration, Box<dyn FnMut(&PoolStatus) + Send>);
 pub struct Pool<A, R> {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     signature: PhantomData<fn(A) -> R>,
 }
 
@@ -45,7 +45,7 @@ pub struct Pool<A, R> {
 pub struct Job<R> {
     number: u64,
     shared: Arc<Shared>,
-    ending: Receiver<Ending>,
+    ending: Receiver<JobResult>,
     result: PhantomData<fn() -> R>,
 }
 
@@ -64,11 +64,11 @@ enum Phase {
 
 struct State {
     /// Once the pool has ended, why no job can run.
-    jobs: Result<Jobs>,
+    jobs: Result<Scheduler>,
     /// The arguments of the jobs that `jobs` has not been given yet.
     queue: BTreeMap<u64, Vec<u8>>,
     /// The jobs that have not ended. Dropping a sender cancels its job.
-    open: HashMap<u64, SyncSender<Ending>>,
+    open: HashMap<u64, SyncSender<JobResult>>,
     submitted: u64,
     phase: Phase,
     last_status: PoolStatus,
@@ -82,7 +82,7 @@ impl Pool<(), ()> {
 }
 
 impl<A, R> Pool<A, R> {
-    pub(super) fn new(jobs: Jobs, reporter: Option<Reporter>) -> Result<Self> {
+    pub(super) fn new(jobs: Scheduler, reporter: Option<Reporter>) -> Result<Self> {
         let (board, last_status) = (jobs.board().unnamed(), jobs.status(0, 0));
         let (queue, open) = Default::default();
         let state = State { jobs: Ok(jobs), queue, open, submitted: 0, phase: Phase::Open, last_status };
@@ -91,7 +91,7 @@ impl<A, R> Pool<A, R> {
         let thread =
             std::thread::Builder::new().name("ringfeed-pool".to_owned()).spawn(move || own.tend(reporter));
         let thread = Some(thread.cannot("start a thread")?);
-        Ok(Self { shared, thread, lineage: Lineage::here(), signature: PhantomData })
+        Ok(Self { shared, thread, fork_guard: ForkGuard::here(), signature: PhantomData })
     }
 
     /// Queues a job, and returns at once. Jobs start in about this order.
@@ -108,9 +108,9 @@ impl<A, R> Pool<A, R> {
             .map_err(|cause| failure(number, format_args!("has an argument that cannot be sent: {cause}")));
         let stranger = || Error::new(ErrorKind::Process, "this pool belongs to the process that opened it");
         let alive = state.jobs.as_ref().map(drop).map_err(Error::clone);
-        match encoded.and(alive).and(self.lineage.is_here().then_some(()).ok_or_else(stranger)) {
+        match encoded.and(alive).and(self.fork_guard.is_here().then_some(()).ok_or_else(stranger)) {
             Ok(()) => drop((state.queue.insert(number, input), state.open.insert(number, sender))),
-            Err(error) => drop(sender.send(Ending::Failed(error))),
+            Err(error) => drop(sender.send(JobResult::Failed(error))),
         }
         drop(state);
         self.shared.ring();
@@ -134,7 +134,7 @@ impl<A, R> Pool<A, R> {
 
     fn close(&mut self, phase: Phase) -> Option<JoinHandle<()>> {
         let thread = self.thread.take()?;
-        if !self.lineage.is_here() {
+        if !self.fork_guard.is_here() {
             std::mem::forget(thread);
             return None;
         }
@@ -176,18 +176,18 @@ impl<R: DeserializeOwned> Job<R> {
         is_dropped && state.open.remove(&self.number).is_some()
     }
 
-    fn result(&self, ending: Option<Ending>) -> Result<R> {
+    fn result(&self, ending: Option<JobResult>) -> Result<R> {
         let problem = match ending {
-            Some(Ending::Done { bytes, note }) if note.is_empty() => match decode(&bytes) {
+            Some(JobResult::Done { bytes, note }) if note.is_empty() => match decode(&bytes) {
                 Ok(result) => return Ok(result),
                 Err(cause) => format!("has a result that did not arrive: {cause}"),
             },
-            Some(Ending::Done { bytes, note }) => String::from_utf8_lossy(&bytes[note]).into_owned(),
-            Some(Ending::Lost { history, .. }) => match &history[..] {
+            Some(JobResult::Done { bytes, note }) => String::from_utf8_lossy(&bytes[note]).into_owned(),
+            Some(JobResult::Lost { history, .. }) => match &history[..] {
                 [story] => format!("lost its worker: {story}; if jobs are safe to repeat, set `retries`"),
                 _ => format!("lost {} workers: {}", history.len(), history.join("; ")),
             },
-            Some(Ending::Failed(error)) => return Err(error),
+            Some(JobResult::Failed(error)) => return Err(error),
             None => "was cancelled".to_owned(),
         };
         Err(failure(self.number, problem))
@@ -206,14 +206,17 @@ impl Shared {
 
     /// The life of the pool's thread.
     fn tend(&self, mut reporter: Option<Reporter>) {
-        let Ok(doorbell) = self.lock().jobs.as_ref().map(Jobs::doorbell).map_err(drop) else { return };
+        let Ok(waiter) = self.lock().jobs.as_ref().map(Scheduler::waiter).map_err(drop) else { return };
         let mut reported = Instant::now();
         // The lock is held until the pool is marked as ended, or a job could be let in that nobody fails.
         let (mut state, reason) = loop {
             self.has_news.store(false, SeqCst);
             let mut state = self.lock();
             if let Err(error) = state.advance() {
-                state.open.drain().for_each(|(_, sender)| drop(sender.send(Ending::Failed(error.clone()))));
+                state
+                    .open
+                    .drain()
+                    .for_each(|(_, sender)| drop(sender.send(JobResult::Failed(error.clone()))));
                 break (state, error);
             }
             let is_busy = !state.open.is_empty();
@@ -227,13 +230,13 @@ impl Shared {
                 let _ = catch_panic(|| report(&status));
                 reported = Instant::now();
             }
-            doorbell.wait(is_busy, || self.has_news.load(SeqCst));
+            waiter.wait(is_busy, || self.has_news.load(SeqCst));
         };
         state.last_status = PoolStatus { in_flight: 0, ..state.status() };
         (state.queue, state.open) = Default::default();
         let jobs = std::mem::replace(&mut state.jobs, Err(reason));
         drop(state);
-        jobs.iter().for_each(Jobs::stop);
+        jobs.iter().for_each(Scheduler::stop);
     }
 }
 
@@ -254,7 +257,7 @@ impl State {
                 place.copy_from_slice(&input);
                 Ok(())
             });
-            ended.extend(submitted.err().map(|error| (number, Ending::Failed(error))));
+            ended.extend(submitted.err().map(|error| (number, JobResult::Failed(error))));
         }
         std::iter::from_fn(|| jobs.notice()).for_each(|notice| warn(&notice));
         for (number, ending) in ended {

@@ -9,9 +9,9 @@ use super::status::{Times, percentile};
 use super::task::{Heading, Trailer};
 use crate::dispatch::dispatcher::Taken;
 use crate::dispatch::slots::Slots;
-use crate::dispatch::{Dispatcher, Fatality, Lanes, Outcome};
+use crate::dispatch::{DeathReport, Dispatcher, Outcome, WorkerQueues};
 use crate::error::{Error, Result};
-use crate::process::{Board, Cause, Kind, OWNER, Role, Seat, Supervisor, TAG, clock};
+use crate::process::{Board, BoardKind, Cause, OWNER, ProcessHandle, Role, Supervisor, TAG, clock};
 use crate::shm::{Lease, encode};
 
 const MAX_WORKERS: usize = 256;
@@ -33,7 +33,7 @@ const SPARE_SLOTS: usize = 16;
 
 /// What happens to jobs that die or straggle.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct RetryPolicy {
     /// The attempts after the first.
     pub retries: u32,
     /// Whether stragglers are started again.
@@ -41,7 +41,7 @@ pub struct Terms {
 }
 
 /// How a job ended.
-pub enum Ending {
+pub enum JobResult {
     /// A worker ran it to its end.
     Done {
         /// Its output, and then its note.
@@ -73,12 +73,12 @@ struct Entry {
     has_ended: bool,
 }
 
-/// A dispatcher with the rules of a job pool. Nothing in it blocks: wait on its [`Doorbell`].
-pub struct Jobs {
+/// A dispatcher with the rules of a job pool. Nothing in it blocks: wait on its [`JobWaiter`].
+pub struct Scheduler {
     /// `None` if the workers are threads. It is dropped first, so that they never find a slot gone.
     supervisor: Option<Supervisor>,
     dispatcher: Dispatcher,
-    terms: Terms,
+    terms: RetryPolicy,
     entries: BTreeMap<u64, Entry>,
     attachments: Slots,
     /// The number of entries that have an attachment.
@@ -95,19 +95,19 @@ pub struct Jobs {
 }
 
 /// Where the thread that tends the jobs waits, without holding them.
-pub struct Doorbell {
-    seat: Seat,
-    lanes: Lanes,
+pub struct JobWaiter {
+    process: ProcessHandle,
+    lanes: WorkerQueues,
 }
 
-impl Doorbell {
+impl JobWaiter {
     /// Waits briefly for a report, or until `ready` holds. Whoever makes it hold rings the owner's seat.
     pub fn wait(&self, is_busy: bool, mut ready: impl FnMut() -> bool) {
-        self.seat.wait_at_most(if is_busy { TICK } else { CHECK }, || ready() || self.lanes.has_reports());
+        self.process.wait_at_most(if is_busy { TICK } else { CHECK }, || ready() || self.lanes.has_reports());
     }
 }
 
-impl Jobs {
+impl Scheduler {
     /// The window that the dispatcher needs.
     pub fn window(workers: usize) -> usize {
         Self::most(workers) + workers
@@ -121,8 +121,8 @@ impl Jobs {
     /// Starts workers called `worker-N` with `start`, which returns no supervisor if they are threads.
     pub fn start(
         (workers, deadline): (usize, Option<Duration>),
-        terms: Terms,
-        start: impl FnOnce(&Board, &Lanes, Vec<Role>) -> Result<Option<Supervisor>>,
+        terms: RetryPolicy,
+        start: impl FnOnce(&Board, &WorkerQueues, Vec<Role>) -> Result<Option<Supervisor>>,
     ) -> Result<Self> {
         if !(1..=MAX_WORKERS).contains(&workers) {
             return Err(Error::invalid(format_args!("there must be 1 to {MAX_WORKERS} workers")));
@@ -131,17 +131,21 @@ impl Jobs {
             return Err(Error::invalid("the deadline must be above zero"));
         }
         let (board, window) = (Board::create(workers, workers + 1)?, Self::window(workers));
-        let lanes = Lanes::create(workers, window + SPARE_SLOTS, OWNER)?;
+        let lanes = WorkerQueues::create(workers, window + SPARE_SLOTS, OWNER)?;
         let roles = (0..workers).map(|lane| Role::new(format!("worker-{lane}"), "job", deadline));
         let supervisor = start(&board, &lanes, roles.collect())?;
-        Ok(Self::new(Dispatcher::new(&lanes, Seat::new(&board, OWNER), window, 0), supervisor, terms))
+        Ok(Self::new(
+            Dispatcher::new(&lanes, ProcessHandle::new(&board, OWNER), window, 0),
+            supervisor,
+            terms,
+        ))
     }
 
     /// Takes over workers that have been started.
-    pub fn new(mut dispatcher: Dispatcher, supervisor: Option<Supervisor>, terms: Terms) -> Self {
+    pub fn new(mut dispatcher: Dispatcher, supervisor: Option<Supervisor>, terms: RetryPolicy) -> Self {
         dispatcher.retries = false;
-        dispatcher.describe(Kind::Pool);
-        dispatcher.seat().board().warn_after(STALL);
+        dispatcher.describe(BoardKind::Pool);
+        dispatcher.process().board().warn_after(STALL);
         Self {
             times: vec![Times::default(); dispatcher.shared().shape.workers],
             supervisor,
@@ -161,12 +165,15 @@ impl Jobs {
 
     /// The workers' board.
     pub fn board(&self) -> &Board {
-        self.dispatcher.seat().board()
+        self.dispatcher.process().board()
     }
 
     /// A way to wait for these jobs.
-    pub fn doorbell(&self) -> Doorbell {
-        Doorbell { seat: Seat::new(self.board(), OWNER), lanes: self.dispatcher.shared().clone() }
+    pub fn waiter(&self) -> JobWaiter {
+        JobWaiter {
+            process: ProcessHandle::new(self.board(), OWNER),
+            lanes: self.dispatcher.shared().clone(),
+        }
     }
 
     /// Whether another job is wanted now. Short ones are handed out further ahead than long or large ones.
@@ -261,14 +268,14 @@ impl Jobs {
     }
 
     /// Adds the jobs that have ended to `ended`, and looks after the rest. After an error, none will end.
-    pub fn tend(&mut self, ended: &mut Vec<(u64, Ending)>) -> Result<()> {
+    pub fn tend(&mut self, ended: &mut Vec<(u64, JobResult)>) -> Result<()> {
         while let Some(Taken { key, outcome, saved, .. }) = self.dispatcher.take_whole(0..u64::MAX)? {
-            let ending = self.judge(key, outcome, saved);
-            if ending.is_some() || self.entries[&(key / 2)].has_ended {
+            let result = self.judge(key, outcome, saved);
+            if result.is_some() || self.entries[&(key / 2)].has_ended {
                 self.end(key / 2);
             }
-            self.dispatcher.count(ending.iter().len());
-            ended.extend(ending.map(|ending| (key / 2, ending)));
+            self.dispatcher.count(result.iter().len());
+            ended.extend(result.map(|result| (key / 2, result)));
         }
         self.dispatcher.rebalance(2);
         if self.ticked.elapsed() >= TICK {
@@ -298,7 +305,7 @@ impl Jobs {
     }
 
     /// Returns the job's ending, if this attempt's outcome is that.
-    fn judge(&mut self, key: u64, outcome: Outcome, saved: Option<Lease>) -> Option<Ending> {
+    fn judge(&mut self, key: u64, outcome: Outcome, saved: Option<Lease>) -> Option<JobResult> {
         let entry = self.entries.get_mut(&(key / 2)).expect("an entry outlasts its attempts");
         entry.attempts -= 1;
         let is_backup = key % 2 == 1;
@@ -310,12 +317,12 @@ impl Jobs {
                 self.times[lane as usize].add(nanos);
                 self.pace = (7 * self.pace + nanos) / 8;
                 if !is_backup || has_failed == 0 {
-                    return Some(Ending::Done { bytes, note: note..end });
+                    return Some(JobResult::Done { bytes, note: note..end });
                 }
             }
             _ if is_backup => {}
-            Outcome::Failed(error) => return Some(Ending::Failed(error)),
-            Outcome::Fatal(Fatality { lane, death, label, .. }) => {
+            Outcome::Failed(error) => return Some(JobResult::Failed(error)),
+            Outcome::Fatal(DeathReport { lane, death, label, .. }) => {
                 if saved.is_some() {
                     entry.history.clear();
                 }
@@ -325,11 +332,11 @@ impl Jobs {
                     entry.history.push(format!("worker-{lane} {}{stack}", death.cause));
                 }
                 if saved.is_some() {
-                    return Some(Ending::Lost { history: std::mem::take(&mut entry.history), saved });
+                    return Some(JobResult::Lost { history: std::mem::take(&mut entry.history), saved });
                 }
                 if entry.history.len() <= self.terms.retries as usize {
                     self.retries += 1;
-                    return self.attempt(key).err().map(Ending::Failed);
+                    return self.attempt(key).err().map(JobResult::Failed);
                 }
             }
         }
@@ -337,7 +344,7 @@ impl Jobs {
         if entry.attempts > 0 {
             return None;
         }
-        Some(Ending::Lost { history: std::mem::take(&mut entry.history), saved: None })
+        Some(JobResult::Lost { history: std::mem::take(&mut entry.history), saved: None })
     }
 
     /// Starts the longest straggler again, if a worker is idle.
@@ -371,7 +378,7 @@ impl Jobs {
 
     /// Ends the workers. A process that is on a job is killed, and a thread finishes it.
     pub fn stop(&self) {
-        self.board().workers().for_each(|seat| self.board().stop(seat));
+        self.board().workers().for_each(|process| self.board().stop(process));
         self.recall(|_| true);
     }
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dispatch::{Lanes, Output, Work, serve};
+use crate::dispatch::{Output, Work, WorkerQueues, serve};
 use crate::error::Result;
-use crate::process::{Beacon, Seat, clock};
+use crate::process::{Heartbeat, ProcessHandle, clock};
 use crate::shm::{SlotAddress, SlotWriter, decode_prefix};
 
-/// What the workers of [`Jobs`](super::Jobs) do.
+/// What the workers of [`Scheduler`](super::Scheduler) do.
 pub trait Task {
     /// Like [`Work::run`], for one item.
     fn run(&mut self, input: &[u8], output: &mut dyn Output, note: &mut Vec<u8>) -> Result<Attempted>;
@@ -46,27 +46,27 @@ pub(super) struct Trailer {
     pub has_failed: u32,
 }
 
-struct Errands<'a> {
+struct TaskAdapter<'a> {
     task: &'a mut dyn Task,
     lane: usize,
     attachments: HashMap<usize, Option<SlotWriter>>,
 }
 
 /// Does jobs until the stop event.
-pub fn work_off(lanes: &Lanes, seat: &Seat, task: &mut dyn Task) -> Result<()> {
-    serve(lanes, seat, &mut Errands { task, lane: seat.index() - 1, attachments: HashMap::new() })
+pub fn run_jobs(lanes: &WorkerQueues, process: &ProcessHandle, task: &mut dyn Task) -> Result<()> {
+    serve(lanes, process, &mut TaskAdapter { task, lane: process.index() - 1, attachments: HashMap::new() })
 }
 
-impl Work for Errands<'_> {
+impl Work for TaskAdapter<'_> {
     fn run(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let (Heading { item, attachment }, mut input) = decode_prefix(input)?;
-        if !beacon.begin(Some(item)) {
+        if !heartbeat.begin(Some(item)) {
             return Ok(0);
         }
         let started = clock();

@@ -7,9 +7,9 @@ use super::builder::Kind;
 use super::dataset::{Gather, NOTHING_READABLE};
 use super::prefetch::{Feed, Shape};
 use super::{Dataset, LoaderBuilder, LoaderState};
-use crate::dispatch::{Lanes, serve};
+use crate::dispatch::{WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
-use crate::process::Seat;
+use crate::process::ProcessHandle;
 use crate::tensor::Batch;
 
 /// Builds batches of a [`Dataset`] ahead of time, in worker processes.
@@ -96,22 +96,22 @@ impl LoaderBuilder {
     pub(crate) fn serve(
         &self,
         dataset: impl Dataset + Send + 'static,
-        lanes: &Lanes,
-        seat: &Seat,
+        lanes: &WorkerQueues,
+        process: &ProcessHandle,
     ) -> Result<()> {
-        serve(lanes, seat, &mut Loader::prepare(self, dataset)?.1)
+        serve(lanes, process, &mut Loader::prepare(self, dataset)?.1)
     }
 
-    /// A loader, in the worker at `seat`, that is fed by such prefetchers.
+    /// A loader, in the worker at `process`, that is fed by such prefetchers.
     pub(crate) fn attach(
         &self,
         dataset: impl Dataset + Send + 'static,
-        lanes: &Lanes,
-        seat: &Seat,
+        lanes: &WorkerQueues,
+        process: &ProcessHandle,
     ) -> Result<Loader> {
         let (shape, work) = Loader::prepare(self, dataset)?;
-        let seat = Seat::new(seat.board(), seat.index());
-        Ok(Loader { feed: self.connect(shape, (lanes, seat, None), Some(work)) })
+        let process = ProcessHandle::new(process.board(), process.index());
+        Ok(Loader { feed: self.connect(shape, (lanes, process, None), Some(work)) })
     }
 }
 

@@ -9,9 +9,9 @@ use super::prefetch::{Feed, Shape};
 use super::sampler::Sampler;
 use super::state::Checks;
 use super::{Dataset, LoaderState};
-use crate::dispatch::{Dispatcher, Lanes, LanesAddress, Work, serve};
+use crate::dispatch::{Dispatcher, QueuesAddress, Work, WorkerQueues, serve};
 use crate::error::{BoxError, Error, ReadError, Result, with_causes};
-use crate::process::{Board, Body, Entry, Function, OWNER, Role, Seat, Supervisor, cores};
+use crate::process::{Board, Body, Entry, Function, OWNER, ProcessHandle, Role, Supervisor, cores};
 use crate::shm::{check_memory, decode};
 use crate::tensor::{Layout, Placement};
 
@@ -241,18 +241,19 @@ impl LoaderBuilder {
     }
 
     /// The workers' lanes, to the dispatcher in seat `consumer`.
-    pub(crate) fn lanes(&self, consumer: usize) -> Result<Lanes> {
-        Lanes::create(self.workers, self.window() + SPARE_SLOTS, consumer)
+    pub(crate) fn lanes(&self, consumer: usize) -> Result<WorkerQueues> {
+        WorkerQueues::create(self.workers, self.window() + SPARE_SLOTS, consumer)
     }
 
     /// A feed from `lanes`. With no workers, it does `work` itself.
     pub(super) fn connect(
         &self,
         shape: Shape,
-        (lanes, seat, supervisor): (&Lanes, Seat, Option<Supervisor>),
+        (lanes, process, supervisor): (&WorkerQueues, ProcessHandle, Option<Supervisor>),
         work: Option<impl Work + Send + 'static>,
     ) -> Feed {
-        let mut dispatcher = Dispatcher::new(lanes, seat, self.window(), shape.placement.size() + NOTE_BYTES);
+        let mut dispatcher =
+            Dispatcher::new(lanes, process, self.window(), shape.placement.size() + NOTE_BYTES);
         if let Some(work) = work.filter(|_| self.workers == 0) {
             dispatcher.work_inline(Box::new(work));
         }
@@ -263,7 +264,7 @@ impl LoaderBuilder {
     fn start<W: Work + Send + 'static>(
         &self,
         (shape, work): (Shape, W),
-        start: impl FnOnce(&Board, &Lanes, Vec<Role>, W) -> Result<Supervisor>,
+        start: impl FnOnce(&Board, &WorkerQueues, Vec<Role>, W) -> Result<Supervisor>,
     ) -> Result<Feed> {
         self.check_memory(&shape)?;
         let (board, lanes) = (Board::create(self.workers, self.workers + 1)?, self.lanes(OWNER)?);
@@ -271,14 +272,14 @@ impl LoaderBuilder {
             0 => (None, Some(work)),
             _ => (Some(start(&board, &lanes, self.roles(shape.noun), work)?), None),
         };
-        Ok(self.connect(shape, (&lanes, Seat::new(&board, OWNER), supervisor), work))
+        Ok(self.connect(shape, (&lanes, ProcessHandle::new(&board, OWNER), supervisor), work))
     }
 
     /// Forks workers that inherit `source`.
     pub(super) fn fork<S, K: Kind<S>>(&self, source: S) -> Result<Feed> {
         self.start(K::prepare(self, source)?, |board, lanes, roles, mut work| {
             let remedy = "use `open_with` or `stream_with`, or open the loader before starting threads";
-            Supervisor::fork(board, roles, Box::new(|seat| serve(lanes, seat, &mut work)), remedy)
+            Supervisor::fork(board, roles, Box::new(|process| serve(lanes, process, &mut work)), remedy)
         })
     }
 
@@ -314,8 +315,8 @@ fn opened<S>(made: Result<S, BoxError>) -> Result<S> {
 
 fn relaunched<A: DeserializeOwned, S, K: Kind<S>>(bytes: &[u8]) -> Result<Body<'static>> {
     let (options, lanes, make, argument) =
-        decode::<(LoaderBuilder, LanesAddress, Maker<A, S>, &[u8])>(bytes)?;
-    let lanes = Lanes::attach(lanes)?;
+        decode::<(LoaderBuilder, QueuesAddress, Maker<A, S>, &[u8])>(bytes)?;
+    let lanes = WorkerQueues::attach(lanes)?;
     let (_, mut work) = K::prepare(&options, opened(make.call(decode(argument)?))?)?;
-    Ok(Box::new(move |seat| serve(&lanes, seat, &mut work)))
+    Ok(Box::new(move |process| serve(&lanes, process, &mut work)))
 }

@@ -7,7 +7,7 @@ use super::sampler::Sampler;
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
 use crate::formats::blocks::{BlockOrder, Blocks, Mixing};
-use crate::process::{Beacon, Stage, during};
+use crate::process::{Heartbeat, Stage, during};
 use crate::shm::{decode, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -133,20 +133,27 @@ impl<D: Dataset> Gather<D> {
         bytes: &mut [u8],
         (epoch, first_row): (u64, u64),
         avoid: Vec<u64>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<Note> {
         Placement::write_indices(bytes, 0, &self.indices);
-        let draft =
-            Draft { bytes, beacon, epoch, first_row, avoid, failures: Vec::new(), substitutes: Vec::new() };
+        let draft = Draft {
+            bytes,
+            heartbeat,
+            epoch,
+            first_row,
+            avoid,
+            failures: Vec::new(),
+            substitutes: Vec::new(),
+        };
         during(Stage::Reading, || self.complete(draft))
     }
 
     fn complete(&self, mut draft: Draft<'_>) -> Result<Note> {
         // A sample's `place` among the indices is its row, until one before it has been left out.
-        let (beacon, mut row) = (draft.beacon, 0);
+        let (heartbeat, mut row) = (draft.heartbeat, 0);
         for (place, &index) in self.indices.iter().enumerate() {
             if draft.avoid.is_empty() || !draft.avoid.contains(&index) {
-                if !beacon.begin(Some(index)) {
+                if !heartbeat.begin(Some(index)) {
                     break;
                 }
                 let Err(failure) = self.read(index, (place, row), &mut draft) else {
@@ -201,7 +208,7 @@ impl<D: Dataset> Gather<D> {
             if draft.avoid.contains(&index) {
                 continue;
             }
-            if !draft.beacon.begin(Some(index)) {
+            if !draft.heartbeat.begin(Some(index)) {
                 return Ok(false);
             }
             Placement::write_indices(draft.bytes, row, &[index]);
@@ -222,7 +229,7 @@ impl<D: Dataset> Gather<D> {
 /// A batch that is being built.
 struct Draft<'a> {
     bytes: &'a mut [u8],
-    beacon: Beacon<'a>,
+    heartbeat: Heartbeat<'a>,
     epoch: u64,
     /// The rank's own number for the batch's first sample.
     first_row: u64,
@@ -238,13 +245,13 @@ impl<D: Dataset> Work for Gather<D> {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let Request { key, avoid, mixing } = decode(input)?;
         let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
         self.choose(epoch, number, mixing);
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
-        encode(&self.fill(bytes, (epoch, first_row), avoid, beacon)?, note)?;
+        encode(&self.fill(bytes, (epoch, first_row), avoid, heartbeat)?, note)?;
         Ok(self.placement.size())
     }
 

@@ -7,7 +7,7 @@ use super::prefetch::Note;
 use super::{Dataset, LoaderBuilder};
 use crate::error::Result;
 use crate::formats::Mixing;
-use crate::process::Seat;
+use crate::process::ProcessHandle;
 use crate::shm::Slot;
 use crate::tensor::{Batch, Origin, Placement};
 
@@ -52,14 +52,14 @@ impl<D: Dataset> Picker<D> {
         number: u64,
         mixing: Mixing,
         (part, parts): (usize, usize),
-        seat: &Seat,
+        process: &ProcessHandle,
     ) -> Result<Picked> {
         self.gather.choose(epoch, number, mixing);
         let cut = |part: usize| (self.gather.indices.len() * part).div_ceil(parts);
         let rows = cut(part)..cut(part + 1);
         self.gather.indices.truncate(rows.end);
         self.gather.indices.drain(..rows.start);
-        self.read(Origin { epoch, number }, rows.start, seat)
+        self.read(Origin { epoch, number }, rows.start, process)
     }
 
     /// These samples, in the place of a batch that has at least as many.
@@ -68,14 +68,14 @@ impl<D: Dataset> Picker<D> {
         epoch: u64,
         number: u64,
         indices: impl Iterator<Item = u64>,
-        seat: &Seat,
+        process: &ProcessHandle,
     ) -> Result<Picked> {
         self.gather.indices.clear();
         self.gather.indices.extend(indices);
-        self.read(Origin { epoch, number }, 0, seat)
+        self.read(Origin { epoch, number }, 0, process)
     }
 
-    fn read(&mut self, origin: Origin, skipped_rows: usize, seat: &Seat) -> Result<Picked> {
+    fn read(&mut self, origin: Origin, skipped_rows: usize, process: &ProcessHandle) -> Result<Picked> {
         let size = self.placement.size();
         if !self.slot.is_idle() {
             self.slot = Slot::create(size)?;
@@ -85,7 +85,7 @@ impl<D: Dataset> Picker<D> {
             self.slot.bytes_mut(size)?,
             (origin.epoch, first_row),
             Vec::new(),
-            seat.pulse(),
+            process.part_heartbeat(),
         )?;
         Ok((Batch::new(self.slot.lease(size)?, Arc::clone(&self.placement), note.rows, origin), note))
     }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Delivery, LoaderBuilder, LoaderState};
-use crate::dispatch::{Dispatcher, Fatality, Outcome};
+use crate::dispatch::{DeathReport, Dispatcher, Outcome};
 use crate::error::{Error, ErrorKind, ReadError, Result};
 use crate::formats::Mixing;
-use crate::process::{Cause, Kind, Stage, Supervisor, Verdict, during, warn};
-use crate::shm::{Lease, Lineage, decode, decode_prefix, encode};
+use crate::process::{BoardKind, Cause, RestartDecision, Stage, Supervisor, during, warn};
+use crate::shm::{ForkGuard, Lease, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
 const NOT_SKIPPED: &str = "that is the system's failure, so nothing is skipped; go on once it is put right";
@@ -68,7 +68,7 @@ pub(super) struct Feed {
     /// `None` with no workers, and in a learner, whose owner has the supervisor.
     supervisor: Option<Supervisor>,
     dispatcher: Dispatcher,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     placement: Arc<Placement>,
     pub state: LoaderState,
     pub batches: u64,
@@ -100,11 +100,11 @@ impl Feed {
         supervisor: Option<Supervisor>,
     ) -> Self {
         let Shape { state, placement, batches, noun } = shape;
-        dispatcher.describe(Kind::Loader);
+        dispatcher.describe(BoardKind::Loader);
         Self {
             supervisor,
             dispatcher,
-            lineage: Lineage::here(),
+            fork_guard: ForkGuard::here(),
             placement: Arc::new(placement),
             submitted: state.epoch * batches,
             state,
@@ -122,12 +122,12 @@ impl Feed {
     }
 
     pub fn restarts(&self) -> u64 {
-        self.dispatcher.seat().board().restarts()
+        self.dispatcher.process().board().restarts()
     }
 
     fn check_process(&self) -> Result<()> {
         let problem = "this loader belongs to the process that opened it; open another after forking";
-        self.lineage.is_here().then_some(()).ok_or_else(|| Error::new(ErrorKind::Process, problem))
+        self.fork_guard.is_here().then_some(()).ok_or_else(|| Error::new(ErrorKind::Process, problem))
     }
 
     /// Moves to the start of `epoch`.
@@ -158,7 +158,7 @@ impl Feed {
                 warn(&notice);
             }
             // With first-ready delivery, the other workers could hide a lost one for ever.
-            self.dispatcher.seat().board().failure().map_or(Ok(()), Err)?;
+            self.dispatcher.process().board().failure().map_or(Ok(()), Err)?;
             if let Some(batch) = self.poll()? {
                 if !self.dispatcher.is_inline() {
                     // If this fails, it fails again when its batch is due.
@@ -196,7 +196,7 @@ impl Feed {
             let mut read = || source(key, &mut input);
             let is_stream = self.batches == u64::MAX;
             match if is_stream {
-                self.dispatcher.seat().attend(|| during(Stage::Reading, read))
+                self.dispatcher.process().with_timer(|| during(Stage::Reading, read))
             } else {
                 read()
             } {
@@ -221,7 +221,7 @@ impl Feed {
     }
 
     fn wait(&mut self) -> Result<()> {
-        if self.dispatcher.seat().should_stop() {
+        if self.dispatcher.process().should_stop() {
             return Err(Error::new(ErrorKind::Process, "the run is stopping"));
         }
         if !self.dispatcher.wait()
@@ -245,7 +245,7 @@ impl Feed {
                 return self.submit_owed().map(|()| None);
             }
             Outcome::Failed(error) => Err(error),
-            Outcome::Fatal(fatality) => match self.retry_without_culprit(fatality, origin, &input) {
+            Outcome::Fatal(report) => match self.retry_without_culprit(report, origin, &input) {
                 Ok(()) => return self.submit_owed().map(|()| None),
                 Err(error) => Err(error),
             },
@@ -272,12 +272,12 @@ impl Feed {
     }
 
     /// Leaves the job owed, with the sample that killed its worker to be avoided.
-    fn retry_without_culprit(&mut self, fatality: Fatality, origin: Origin, input: &[u8]) -> Result<()> {
-        let Fatality { lane, verdict, death, label } = fatality;
+    fn retry_without_culprit(&mut self, report: DeathReport, origin: Origin, input: &[u8]) -> Result<()> {
+        let DeathReport { lane, decision, death, label } = report;
         let place =
             death.item.map_or(format!("batch {}", origin.number), |item| name_of(self.noun, item, label));
-        let story = verdict.explain(&format!("prefetch-{lane}"), &death, &format!(" on {place}"));
-        let (Verdict::Guilty(_), Some(culprit)) = (verdict, death.item) else {
+        let story = decision.explain(&format!("prefetch-{lane}"), &death, &format!(" on {place}"));
+        let (RestartDecision::BadItem(_), Some(culprit)) = (decision, death.item) else {
             return Err(Error::new(ErrorKind::Process, story));
         };
         // This is how the system reports that a mapped file cannot be read, or that memory is short.

@@ -7,7 +7,7 @@ use super::prefetch::{Note, Request, blame};
 use super::sampler::Sampler;
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Result, attempt_read};
-use crate::process::{Beacon, Stage, during};
+use crate::process::{Heartbeat, Stage, during};
 use crate::shm::{decode, decode_prefix, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -72,9 +72,9 @@ impl<P: Preprocess> Work for Expand<P> {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
-        during(Stage::Transform, || self.expand(input, output, note, beacon))
+        during(Stage::Transform, || self.expand(input, output, note, heartbeat))
     }
 }
 
@@ -84,7 +84,7 @@ impl<P: Preprocess> Expand<P> {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let (Request { key, avoid, .. }, items) = decode_prefix(input)?;
         let (mut rows, mut failures) = (0, Vec::new());
@@ -93,7 +93,7 @@ impl<P: Preprocess> Expand<P> {
             if avoid.contains(&position) {
                 continue;
             }
-            if !beacon.begin(Some(position)) {
+            if !heartbeat.begin(Some(position)) {
                 return Ok(0);
             }
             let seed = &|| self.sampler.sample_seed(0, position);

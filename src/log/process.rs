@@ -8,7 +8,7 @@ use super::sink::Outlet;
 use super::writer::Writer;
 use super::{Hub, Sink};
 use crate::error::{Attempt, ErrorKind, Result};
-use crate::process::{OWNER, Seat};
+use crate::process::{OWNER, ProcessHandle};
 
 /// How long a logger whose program has died goes on trying a disk that fails. The folder stays locked for
 /// that time, so it is shorter than a new run waits for the lock.
@@ -16,21 +16,21 @@ const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 impl Hub {
     /// The logger's body: writes until its stop event, and then what is left.
-    pub fn serve(&self, seat: &Seat, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
+    pub fn serve(&self, process: &ProcessHandle, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
         let sinks = if self.finale().load(Acquire) == 2 { &mut [] } else { sinks };
         let (mut writer, mut outlet, mut last_chance) = (None, Outlet::new(sinks), None);
         loop {
             // These are read before draining, so that what was sent before them is written.
-            let (sent, is_last) = (self.sent().load(Acquire), seat.should_stop());
+            let (sent, is_last) = (self.sent().load(Acquire), process.should_stop());
             let is_finale = is_last || self.finale().load(Acquire) == 1;
             let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
             if flush.is_some() || is_finale || !outlet.is_behind() {
                 let should_sync = flush.is_some() || is_last || self.is_failing();
                 self.note_outcome(self.write(&mut writer, &mut outlet, should_sync))?;
-                seat.progress();
+                process.progress();
             }
             if self.is_failing()
-                && seat.is_abandoned()
+                && process.is_abandoned()
                 && last_chance.get_or_insert_with(Instant::now).elapsed() < LAST_CHANCE
             {
                 std::thread::sleep(LAST_CHANCE / 20);
@@ -40,16 +40,16 @@ impl Hub {
                 self.replies.0.send(number).cannot("answer the owner")?;
             }
             if is_finale {
-                outlet.finish(seat);
+                outlet.finish(process);
                 self.finale().store(2, Release);
                 self.board.ring(OWNER);
             }
             if is_last {
                 return Ok(());
             }
-            if outlet.feed(seat) {
-                seat.begin(None);
-                seat.wait(|| {
+            if outlet.feed(process) {
+                process.begin(None);
+                process.wait(|| {
                     self.sent().load(Acquire) != sent
                         || (writer.as_ref().is_some_and(Writer::is_filling) && !self.is_failing())
                         || self.finale().load(Acquire) == 1

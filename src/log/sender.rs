@@ -14,8 +14,8 @@ use super::Hub;
 use super::metrics::Metrics;
 use super::shared::Record;
 use crate::error::Result;
-use crate::process::{Board, OWNER, Seat, Stage, during};
-use crate::shm::{Lineage, Producer, Segment};
+use crate::process::{Board, OWNER, ProcessHandle, Stage, during};
+use crate::shm::{ForkGuard, Producer, Segment};
 
 /// Longer lines are cut.
 const MAX_LINE: usize = 16 << 10;
@@ -23,7 +23,7 @@ const MAX_LINE: usize = 16 << 10;
 struct Link {
     /// Locked only against this process's own threads.
     ring: Mutex<Producer<Record>>,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     segment: Arc<Segment>,
     dropped: usize,
     board: Board,
@@ -46,7 +46,7 @@ impl Link {
 impl io::Write for &Link {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // A helper forked by this process must not become the ring's second producer.
-        if self.lineage.is_here() {
+        if self.fork_guard.is_here() {
             let text = String::from_utf8_lossy(&line[..line.len().min(MAX_LINE)]);
             if self.try_send(&Record::Line(text.trim_end().to_owned())) != Ok(true) {
                 self.segment.get::<AtomicU64>(self.dropped).fetch_add(1, Relaxed);
@@ -67,20 +67,20 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// Connects the process in `seat`.
-    pub fn connect(hub: &Hub, seat: usize) -> Self {
+    /// Connects the process in `process`.
+    pub fn connect(hub: &Hub, process: usize) -> Self {
         let link = Arc::new(Link {
-            ring: Mutex::new(hub.ring(seat).producer()),
-            lineage: Lineage::here(),
+            ring: Mutex::new(hub.ring(process).producer()),
+            fork_guard: ForkGuard::here(),
             segment: Arc::clone(&hub.segment),
-            dropped: hub.dropped(seat),
+            dropped: hub.dropped(process),
             board: hub.board.clone(),
             logger: hub.logger,
         });
         let format =
             tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE).with_target(false).with_ansi(false);
         let dispatch = Dispatch::new(format.with_writer(Arc::clone(&link)).finish());
-        if seat != OWNER {
+        if process != OWNER {
             // Covers threads that the worker starts. It can be set once, and the program may have.
             let _ = tracing::dispatcher::set_global_default(dispatch.clone());
         }
@@ -89,13 +89,13 @@ impl Sender {
 
     /// Sends one step's metrics. Unlike a line, they wait for room; returns false if the stop
     /// event came first.
-    pub fn metrics(&self, seat: &Seat, step: u64, values: Vec<(String, f64)>) -> Result<bool> {
+    pub fn metrics(&self, process: &ProcessHandle, step: u64, values: Vec<(String, f64)>) -> Result<bool> {
         let record = Record::Metrics(Metrics { step, time: super::now(), values });
         while !self.link.try_send(&record)? {
-            if seat.should_stop() {
+            if process.should_stop() {
                 return Ok(false);
             }
-            during(Stage::Logger, || seat.wait_at_most(Duration::from_millis(10), || false));
+            during(Stage::Logger, || process.wait_at_most(Duration::from_millis(10), || false));
         }
         Ok(true)
     }

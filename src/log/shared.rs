@@ -16,7 +16,7 @@ use super::metrics::{Metrics, MetricsFiles};
 use super::resume::EarlierSteps;
 use super::writer::Writer;
 use crate::error::{Attempt, Error, Result};
-use crate::process::{Board, Fitting, with_new_sockets};
+use crate::process::{Attachment, Board, with_new_sockets};
 use crate::shm::{Ring, Segment, Snapshot};
 
 /// A run logs only numbers and lines.
@@ -85,10 +85,10 @@ pub struct Rings(Vec<Ring<Record>>, usize);
 impl Rings {
     /// Those of the run that has `board`, if it has a logger.
     pub fn of(board: &Board) -> Option<Self> {
-        let (address, senders, bytes) = board.fitting(Fitting::Log)?;
+        let (address, senders, bytes) = board.attachment(Attachment::Log)?;
         let segment = Arc::new(Segment::attach(address).ok()?);
         Some(Self(
-            (0..senders).map(|seat| Ring::at(&segment, seat * sender_bytes(bytes), bytes)).collect(),
+            (0..senders).map(|process| Ring::at(&segment, process * sender_bytes(bytes), bytes)).collect(),
             bytes,
         ))
     }
@@ -160,7 +160,7 @@ impl Hub {
         let commit = Snapshot::create(64 + 10 * names.len(), 0)?;
         commit.publish(start, &[])?;
         let segment = Arc::new(Segment::create("log", names.len() * sender_bytes(ring_bytes) + 16)?);
-        board.fit(Fitting::Log, &(segment.address(), names.len(), ring_bytes));
+        board.set_attachment(Attachment::Log, &(segment.address(), names.len(), ring_bytes));
         let ((commands, replies), sockets) = with_new_sockets(|| {
             let commands = ipc::channel().cannot("open a channel to the logger")?;
             Ok((commands, ipc::channel().cannot("open a channel from the logger")?))
@@ -209,14 +209,14 @@ impl Hub {
         self.names.len()
     }
 
-    /// The ring on which `seat` sends.
-    pub fn ring(&self, seat: usize) -> Ring<Record> {
-        Ring::at(&self.segment, seat * sender_bytes(self.ring_bytes), self.ring_bytes)
+    /// The ring on which `process` sends.
+    pub fn ring(&self, process: usize) -> Ring<Record> {
+        Ring::at(&self.segment, process * sender_bytes(self.ring_bytes), self.ring_bytes)
     }
 
     /// The offset of a sender's count of dropped lines.
-    pub(super) fn dropped(&self, seat: usize) -> usize {
-        seat * sender_bytes(self.ring_bytes) + Ring::<Record>::footprint(self.ring_bytes)
+    pub(super) fn dropped(&self, process: usize) -> usize {
+        process * sender_bytes(self.ring_bytes) + Ring::<Record>::footprint(self.ring_bytes)
     }
 
     /// The commands sent. ipc-channel has nothing that a sleeper could wait on, so this stands in.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Metrics;
 use crate::error::{BoxError, attempt};
-use crate::process::Seat;
+use crate::process::ProcessHandle;
 
 /// With this many lines waiting for the sinks, the logger reads no more, so that senders have to wait.
 const BACKLOG: usize = 1000;
@@ -61,30 +61,30 @@ impl<'a, 'b> Outlet<'a, 'b> {
     }
 
     /// Feeds the sinks for a moment. Returns whether they have had everything.
-    pub fn feed(&mut self, seat: &Seat) -> bool {
+    pub fn feed(&mut self, process: &ProcessHandle) -> bool {
         let started = Instant::now();
         while started.elapsed() < SLICE
             && let Some(Metrics { step, values, .. }) = self.backlog.pop_front()
         {
-            self.call(seat, Some(step), |sink| sink.metrics(step, &values));
+            self.call(process, Some(step), |sink| sink.metrics(step, &values));
         }
         self.backlog.is_empty()
     }
 
-    pub fn finish(&mut self, seat: &Seat) {
-        while !self.feed(seat) {}
-        self.call(seat, None, |sink| sink.finish());
+    pub fn finish(&mut self, process: &ProcessHandle) {
+        while !self.feed(process) {}
+        self.call(process, None, |sink| sink.finish());
         self.sinks = &mut [];
     }
 
     fn call(
         &mut self,
-        seat: &Seat,
+        process: &ProcessHandle,
         step: Option<u64>,
         method: impl Fn(&mut dyn Sink) -> Result<(), BoxError>,
     ) {
         for (sink, has_failed) in self.sinks.iter_mut().zip(&mut self.has_failed) {
-            seat.begin(step);
+            process.begin(step);
             if let Err(problem) = attempt(|| method(&mut **sink))
                 && !std::mem::replace(has_failed, true)
             {

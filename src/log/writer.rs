@@ -28,7 +28,7 @@ impl<'a> Writer<'a> {
     /// Goes on from the last commit.
     pub fn open(hub: &'a Hub) -> Result<Self> {
         let Commit { positions, lengths, steps } = hub.commit.read(&mut [])?.unwrap_or_default();
-        let mut rings: Vec<_> = (0..hub.names.len()).map(|seat| hub.ring(seat).consumer()).collect();
+        let mut rings: Vec<_> = (0..hub.names.len()).map(|process| hub.ring(process).consumer()).collect();
         rings.iter_mut().zip(positions).for_each(|(ring, position)| ring.skip_to(position));
         let (metrics, text) = (MetricsFiles::open(&hub.folder, lengths)?, TextLog::open(&hub.folder)?);
         Ok(Self { hub, rings, metrics, text, steps, earlier: None })
@@ -41,30 +41,30 @@ impl<'a> Writer<'a> {
     /// Writes what has been sent up to now, and gives `written` the metrics. A busy sender cannot keep it
     /// from returning. After an error, another call goes on from where this one got to.
     pub fn drain(&mut self, mut written: impl FnMut(Metrics)) -> Result<()> {
-        for seat in 0..self.rings.len() {
-            let end = self.rings[seat].published();
-            while self.rings[seat].position() < end {
+        for process in 0..self.rings.len() {
+            let end = self.rings[process].published();
+            while self.rings[process].position() < end {
                 if self.metrics.pending() > BATCH_BYTES {
                     self.commit()?;
                 }
-                self.add_next(seat, &mut written)?;
+                self.add_next(process, &mut written)?;
             }
-            let dropped = self.hub.segment.get::<AtomicU64>(self.hub.dropped(seat)).swap(0, Relaxed);
+            let dropped = self.hub.segment.get::<AtomicU64>(self.hub.dropped(process)).swap(0, Relaxed);
             if dropped > 0 {
                 let line = format!("{dropped} lines were dropped because the logger was behind");
-                self.text.add(&self.hub.names[seat], &line);
+                self.text.add(&self.hub.names[process], &line);
             }
         }
         self.commit()
     }
 
-    fn add_next(&mut self, seat: usize, written: &mut impl FnMut(Metrics)) -> Result<()> {
+    fn add_next(&mut self, process: usize, written: &mut impl FnMut(Metrics)) -> Result<()> {
         let earlier = match &mut self.earlier {
             Some(earlier) => earlier,
             unread => unread.insert(self.hub.earlier_steps()?),
         };
-        let name = &self.hub.names[seat];
-        match self.rings[seat].try_read()? {
+        let name = &self.hub.names[process];
+        match self.rings[process].try_read()? {
             Some(Record::Line(line)) => self.text.add(name, &line),
             Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
                 self.metrics.add(&metrics, earlier);

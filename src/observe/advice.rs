@@ -1,7 +1,7 @@
 //! What to change about the stage that holds a run back. Nothing is recommended that the run does
 //! already, or that does not apply to it.
 
-use crate::process::{Kind, Remedy};
+use crate::process::{BoardKind, Remedy};
 
 /// How many of its cores a run takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,12 +33,12 @@ impl Options {
         if self.has(Remedy::Flags) { flag } else { method }
     }
 
-    /// The advice on the busiest component of a pipeline, which sits in `seat`.
-    pub fn on_component(&self, seat: usize) -> String {
+    /// The advice on the busiest component of a pipeline, which sits in `process`.
+    pub fn on_component(&self, process: usize) -> String {
         let has_core = self.load != Load::Full;
         let tips = vec![
             (
-                has_core && self.has(Remedy::OwnComponent(seat)),
+                has_core && self.has(Remedy::OwnComponent(process)),
                 "give its slowest routine a component of its own",
             ),
             (has_core, "shard the slow routine"),
@@ -48,7 +48,7 @@ impl Options {
     }
 
     /// The advice on any other stage.
-    pub fn on_stage(&self, kind: Kind, stage: &str) -> String {
+    pub fn on_stage(&self, kind: BoardKind, stage: &str) -> String {
         let (preface, tips) = match (kind, stage) {
             (_, "suspended") => {
                 return "Continue it with `kill -CONT`, or with `fg` after Ctrl+Z.".to_owned();
@@ -57,7 +57,7 @@ impl Options {
                 return "It runs in the trainer, where workers cannot help. Compute its indices in bulk."
                     .to_owned();
             }
-            (Kind::Pipeline, _) => {
+            (BoardKind::Pipeline, _) => {
                 return "No component is the limit: a source or a `pace` sets the rate.".to_owned();
             }
             (_, "start-up") if self.has(Remedy::PersistentWorkers) => {
@@ -74,13 +74,13 @@ impl Options {
                     (self.has(Remedy::Compress), "set compress on a slow network"),
                 ],
             ),
-            (Kind::Pool, "input") => ("", vec![(true, "submit more jobs at once, or larger ones")]),
-            (Kind::Service, "input") => (
+            (BoardKind::Pool, "input") => ("", vec![(true, "submit more jobs at once, or larger ones")]),
+            (BoardKind::Service, "input") => (
                 "There is room for more requests. ",
                 vec![(self.has(Remedy::Npy), "send .npy instead of JSON if clients wait")],
             ),
-            (Kind::Training, "learner") => ("The data keeps up. ", self.for_learner()),
-            (Kind::Reinforcement, "learner") => (
+            (BoardKind::Training, "learner") => ("The data keeps up. ", self.for_learner()),
+            (BoardKind::Reinforcement, "learner") => (
                 "The environments keep up. ",
                 vec![(self.has(Remedy::Hidden), "use a smaller --hidden"), (true, "raise --n-steps")],
             ),
@@ -96,9 +96,9 @@ impl Options {
         if self.load == Load::Full { "All cores are busy. " } else { "" }
     }
 
-    fn for_logger(&self, kind: Kind) -> Tips {
+    fn for_logger(&self, kind: BoardKind) -> Tips {
         let less = match kind {
-            Kind::Training | Kind::Reinforcement => {
+            BoardKind::Training | BoardKind::Reinforcement => {
                 self.worded("log less often (--log-every)", "log less often (`log_every`)")
             }
             _ => "log less often",
@@ -117,32 +117,32 @@ impl Options {
     }
 
     /// For a stage that workers do: more of them, and then less work for each.
-    fn for_workers(&self, kind: Kind, stage: &str) -> Tips {
+    fn for_workers(&self, kind: BoardKind, stage: &str) -> Tips {
         let more = match kind {
-            Kind::Training if self.has(Remedy::Workers) => {
+            BoardKind::Training if self.has(Remedy::Workers) => {
                 Some(self.worded("raise --workers", "raise `workers`"))
             }
-            Kind::Training if self.has(Remedy::Learners) => {
+            BoardKind::Training if self.has(Remedy::Learners) => {
                 Some(self.worded("raise --learners", "add learners"))
             }
-            Kind::Training => None,
-            Kind::Reinforcement => Some("raise --workers and --envs"),
-            Kind::Environments => {
+            BoardKind::Training => None,
+            BoardKind::Reinforcement => Some("raise --workers and --envs"),
+            BoardKind::Environments => {
                 Some("raise num_workers (in Rust, workers), with an environment or more for each")
             }
-            Kind::PythonLoader => Some("raise num_workers"),
-            Kind::Pool => Some("raise the pool's workers (max_workers)"),
-            Kind::Service => Some("raise --workers"),
+            BoardKind::PythonLoader => Some("raise num_workers"),
+            BoardKind::Pool => Some("raise the pool's workers (max_workers)"),
+            BoardKind::Service => Some("raise --workers"),
             _ => Some("raise the loader's workers"),
         };
         let less = match (kind, stage) {
-            (Kind::Pool, _) => vec![(true, "speed up the jobs")],
-            (Kind::Service, _) => vec![(true, "serve a smaller model")],
+            (BoardKind::Pool, _) => vec![(true, "speed up the jobs")],
+            (BoardKind::Service, _) => vec![(true, "serve a smaller model")],
             (_, "environment") => vec![
                 (self.has(Remedy::Impala), "learn while they step with --algo impala"),
                 (true, "speed up the environments"),
             ],
-            (Kind::Training, "transform") => vec![
+            (BoardKind::Training, "transform") => vec![
                 (self.has(Remedy::Cache), "keep the results of its fixed steps with --cache"),
                 (true, self.worded("use a cheaper --transform", "speed up the transform")),
             ],
@@ -154,11 +154,11 @@ impl Options {
                 (self.has(Remedy::Collate), "speed up collate_fn"),
                 (true, "make the work on each sample cheaper"),
             ],
-            (Kind::Training, _) => vec![
+            (BoardKind::Training, _) => vec![
                 (self.has(Remedy::Cache), "keep decoded images with --cache"),
                 (true, self.worded("store the data so that it is quicker to read", "speed up the data set")),
             ],
-            (Kind::Loader, _) => vec![(true, "speed up the data set or the stream's source")],
+            (BoardKind::Loader, _) => vec![(true, "speed up the data set or the stream's source")],
             _ => vec![
                 (self.has(Remedy::ImageFolder), "use ringfeed.ImageFolder, which decodes in Rust"),
                 (true, "speed up the data set"),
@@ -187,17 +187,17 @@ mod tests {
     #[test]
     fn a_remedy_is_named_only_if_the_run_is_open_to_it() {
         for (kind, stage, remedy, words) in [
-            (Kind::Training, "reading", Remedy::Workers, "--workers"),
-            (Kind::Training, "transform", Remedy::Learners, "--learners"),
-            (Kind::Training, "transform", Remedy::Cache, "--cache"),
-            (Kind::Training, "learner", Remedy::Threads, "--threads"),
-            (Kind::Training, "learner", Remedy::Sync, "--strategy sync"),
-            (Kind::Reinforcement, "environment", Remedy::Impala, "impala"),
-            (Kind::Reinforcement, "learner", Remedy::Hidden, "--hidden"),
-            (Kind::PythonLoader, "reading", Remedy::ImageFolder, "ringfeed.ImageFolder"),
-            (Kind::PythonLoader, "transform", Remedy::NativeTransforms, "ringfeed.transforms"),
-            (Kind::Service, "input", Remedy::Npy, ".npy"),
-            (Kind::Bridge, "peer", Remedy::Compress, "compress"),
+            (BoardKind::Training, "reading", Remedy::Workers, "--workers"),
+            (BoardKind::Training, "transform", Remedy::Learners, "--learners"),
+            (BoardKind::Training, "transform", Remedy::Cache, "--cache"),
+            (BoardKind::Training, "learner", Remedy::Threads, "--threads"),
+            (BoardKind::Training, "learner", Remedy::Sync, "--strategy sync"),
+            (BoardKind::Reinforcement, "environment", Remedy::Impala, "impala"),
+            (BoardKind::Reinforcement, "learner", Remedy::Hidden, "--hidden"),
+            (BoardKind::PythonLoader, "reading", Remedy::ImageFolder, "ringfeed.ImageFolder"),
+            (BoardKind::PythonLoader, "transform", Remedy::NativeTransforms, "ringfeed.transforms"),
+            (BoardKind::Service, "input", Remedy::Npy, ".npy"),
+            (BoardKind::Bridge, "peer", Remedy::Compress, "compress"),
         ] {
             let advice = |remedies| Options { remedies, load: Load::Spare }.on_stage(kind, stage);
             assert!(advice(vec![Remedy::Flags, remedy]).contains(words), "{words}");
@@ -208,11 +208,11 @@ mod tests {
     #[test]
     fn more_processes_are_recommended_only_if_they_would_get_a_core() {
         let options = |load| Options { remedies: vec![Remedy::Workers, Remedy::OwnComponent(2)], load };
-        let advice = |load| options(load).on_stage(Kind::Training, "reading");
+        let advice = |load| options(load).on_stage(BoardKind::Training, "reading");
         assert_eq!(advice(Load::Spare), "Raise `workers`, or speed up the data set.");
         assert_eq!(advice(Load::WorkerOnEachCore), "Speed up the data set.");
         assert_eq!(advice(Load::Full), "All cores are busy. Speed up the data set.");
-        let splits = |load, seat| options(load).on_component(seat).contains("of its own");
+        let splits = |load, process| options(load).on_component(process).contains("of its own");
         assert!(splits(Load::Spare, 2) && !splits(Load::Spare, 1) && !splits(Load::Full, 2));
     }
 }

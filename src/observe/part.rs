@@ -7,9 +7,9 @@ use super::advice::Options;
 use super::plain;
 use super::verdict::{Usage, Verdict, activity, judge, load};
 use super::view::Process;
-use crate::dispatch::Lanes;
+use crate::dispatch::WorkerQueues;
 use crate::log::Rings;
-use crate::process::{Board, Fitting, Gauge, Kind, OWNER, Occupant, Stage, clock};
+use crate::process::{Attachment, Board, BoardKind, Gauge, OWNER, ProcessInfo, Stage, clock};
 
 /// Rates and shares are over this many nanoseconds.
 pub(super) const WINDOW: u64 = 2_000_000_000;
@@ -17,12 +17,12 @@ pub(super) const WINDOW: u64 = 2_000_000_000;
 pub(super) struct Sample {
     pub time: u64,
     count: u64,
-    seats: Vec<(Occupant, [u64; Stage::ALL.len()])>,
+    processes: Vec<(ProcessInfo, [u64; Stage::ALL.len()])>,
 }
 
 pub(super) struct Part {
     pub board: Board,
-    pub kind: Kind,
+    pub kind: BoardKind,
     pub folder: Option<PathBuf>,
     /// A board that has lost its name stays for one window, since each epoch may have a new one.
     pub is_live: bool,
@@ -31,10 +31,11 @@ pub(super) struct Part {
 
 impl Part {
     pub fn sample(&mut self, owner: u32) {
-        let seats = (0..self.board.workers().end)
-            .map(|seat| (self.board.occupant(seat, owner), self.board.account(seat).spent()));
-        let (seats, time) = (seats.collect(), clock());
-        self.samples.push_back(Sample { time, count: self.board.counted(), seats });
+        let processes = (0..self.board.workers().end).map(|process| {
+            (self.board.process_info(process, owner), self.board.stage_times(process).spent())
+        });
+        let (processes, time) = (processes.collect(), clock());
+        self.samples.push_back(Sample { time, count: self.board.counted(), processes });
         while self.samples.get(1).is_some_and(|second| time - second.time >= WINDOW) {
             self.samples.pop_front();
         }
@@ -45,7 +46,7 @@ impl Part {
         self.sample(owner);
         let first = &mut self.samples[0];
         (first.time, first.count) = (self.board.born(), 0);
-        first.seats.iter_mut().for_each(|(_, spent)| *spent = Default::default());
+        first.processes.iter_mut().for_each(|(_, spent)| *spent = Default::default());
     }
 
     fn ends(&self) -> Option<(&Sample, &Sample)> {
@@ -58,14 +59,18 @@ impl Part {
 
     fn usage(&self) -> Vec<Usage> {
         let Some((first, last)) = self.ends() else { return Vec::new() };
-        let usages = last.seats.iter().enumerate().map(|(seat, (now, after))| {
-            let before = &first.seats[seat].1;
+        let usages = last.processes.iter().enumerate().map(|(process, (now, after))| {
+            let before = &first.processes[process].1;
             let spent: [_; Stage::ALL.len()] =
                 std::array::from_fn(|stage| after[stage].saturating_sub(before[stage]) as f64);
             let total = if now.has_ended { f64::INFINITY } else { spent.iter().sum::<f64>().max(1.0) };
-            let earliest =
-                self.samples.iter().find(|sample| sample.seats[seat].0.pid == now.pid).unwrap_or(first);
-            let (then, seconds) = (&earliest.seats[seat].0, (last.time - earliest.time).max(1) as f64 / 1e9);
+            let earliest = self
+                .samples
+                .iter()
+                .find(|sample| sample.processes[process].0.pid == now.pid)
+                .unwrap_or(first);
+            let (then, seconds) =
+                (&earliest.processes[process].0, (last.time - earliest.time).max(1) as f64 / 1e9);
             Usage {
                 role: plain(&now.role),
                 is_suspended: now.is_suspended,
@@ -79,14 +84,15 @@ impl Part {
 
     /// It needs two samples.
     pub fn verdict(&self) -> Option<Verdict> {
-        let seats = self.usage();
-        let options = Options { remedies: self.board.remedies(), load: load(&seats, self.board.cores()) };
-        judge(self.kind, &seats, &options)
+        let processes = self.usage();
+        let options = Options { remedies: self.board.remedies(), load: load(&processes, self.board.cores()) };
+        judge(self.kind, &processes, &options)
     }
 
     pub fn processes(&self) -> impl Iterator<Item = Process> {
-        self.usage().into_iter().enumerate().filter_map(|(seat, usage)| {
-            let (now, stage) = (&self.samples.back()?.seats[seat].0, self.board.account(seat).stage());
+        self.usage().into_iter().enumerate().filter_map(|(process, usage)| {
+            let (now, stage) =
+                (&self.samples.back()?.processes[process].0, self.board.stage_times(process).stage());
             let state = match stage {
                 _ if now.has_ended => "ended",
                 _ if now.is_suspended => "suspended",
@@ -95,7 +101,7 @@ impl Part {
             Some(Process {
                 pid: now.pid,
                 state,
-                item: now.item.as_deref().filter(|_| seat != OWNER && !now.has_ended).map(plain),
+                item: now.item.as_deref().filter(|_| process != OWNER && !now.has_ended).map(plain),
                 busy: usage.busy(),
                 cpu: usage.cpu,
                 memory: now.memory,
@@ -107,12 +113,14 @@ impl Part {
 
     /// They are mapped for this moment only, so that the run's memory ends with the run.
     pub fn rings(&self) -> Vec<Gauge> {
-        let mut rings: Vec<Gauge> = self.board.fitting(Fitting::Gauges).unwrap_or_default();
-        if let Some((address, first, window)) = self.board.fitting::<(_, usize, u64)>(Fitting::Lanes) {
-            let filled = Lanes::attach(address).map(|lanes| lanes.filled()).unwrap_or_default();
+        let mut rings: Vec<Gauge> = self.board.attachment(Attachment::Gauges).unwrap_or_default();
+        if let Some((address, first, window)) =
+            self.board.attachment::<(_, usize, u64)>(Attachment::WorkerQueues)
+        {
+            let filled = WorkerQueues::attach(address).map(|lanes| lanes.filled()).unwrap_or_default();
             let share = window / filled.len().max(1) as u64;
-            let gauge = |(used, seat): (u64, _)| {
-                Some(Gauge { name: self.board.role(seat)?.name, used, capacity: share.max(used) })
+            let gauge = |(used, process): (u64, _)| {
+                Some(Gauge { name: self.board.role(process)?.name, used, capacity: share.max(used) })
             };
             rings.extend(filled.into_iter().zip(first..).filter_map(gauge));
         }

@@ -17,7 +17,7 @@ use super::Watcher;
 use super::verdict::activity;
 use super::watcher::lasts;
 use crate::error::{Attempt, Result};
-use crate::process::{Board, Kind, OWNER, Stage, clock, warn};
+use crate::process::{Board, BoardKind, OWNER, Stage, clock, warn};
 use crate::shm::Segment;
 
 /// About 150 MB, which Perfetto still opens in a browser.
@@ -41,7 +41,7 @@ pub struct Trace {
     /// By the board's serial number, and the seat.
     tracks: BTreeMap<(u32, usize), Track>,
     /// The kind and the latest board of each group of tracks. A loader's epochs share one.
-    groups: Vec<(Kind, u32)>,
+    groups: Vec<(BoardKind, u32)>,
     owner: u32,
     started: u64,
     /// When a track last began, or changed faster than `CALM`.
@@ -51,7 +51,7 @@ pub struct Trace {
 
 struct Track {
     board: Board,
-    kind: Kind,
+    kind: BoardKind,
     is_live: bool,
     role: String,
     id: usize,
@@ -119,15 +119,16 @@ impl Trace {
             let group = vacant.unwrap_or(self.groups.len());
             self.groups.resize(self.groups.len().max(group + 1), (part.kind, serial));
             (self.groups[group].1, self.hurried) = (serial, Instant::now());
-            for seat in 0..part.board.workers().end {
-                let ((next, stage), board) = (part.board.account(seat).trace(true), part.board.clone());
+            for process in 0..part.board.workers().end {
+                let ((next, stage), board) =
+                    (part.board.stage_times(process).trace(true), part.board.clone());
                 let (id, since, restarts) = (
-                    1 + (self.earlier_groups + group) * 10_000 + seat,
+                    1 + (self.earlier_groups + group) * 10_000 + process,
                     (clock(), stage),
-                    board.name_and_restarts(seat).1,
+                    board.name_and_restarts(process).1,
                 );
                 self.tracks.insert(
-                    (serial, seat),
+                    (serial, process),
                     Track {
                         board,
                         kind: part.kind,
@@ -157,8 +158,8 @@ impl Trace {
         let Some(length) = self.length else { return Ok(()) };
         let (pid, micros) = (self.owner, |time: u64| time.saturating_sub(self.started) as f64 / 1e3);
         let was_open = self.slices < MAX_SLICES;
-        for (&(_, seat), track) in &mut self.tracks {
-            let ((role, restarts), tid) = (track.board.name_and_restarts(seat), track.id);
+        for (&(_, process), track) in &mut self.tracks {
+            let ((role, restarts), tid) = (track.board.name_and_restarts(process), track.id);
             if track.role != role {
                 let _ = writeln!(
                     self.pending,
@@ -174,17 +175,18 @@ impl Trace {
                     json!({"ph": "i", "name": "replaced", "pid": pid, "tid": tid, "ts": micros(clock())})
                 );
             }
-            let (mut changes, mut has_gap) = track.board.account(seat).changes(&mut track.next);
+            let (mut changes, mut has_gap) = track.board.stage_times(process).changes(&mut track.next);
             let seconds = clock().saturating_sub(track.since.0) as f64 / 1e9;
             if changes.len() as f64 > CALM * seconds.min(LEISURE.as_secs_f64()) {
                 self.hurried = Instant::now();
             }
             track.is_live &= was_open;
-            changes.extend((!track.is_live).then(|| (clock(), track.board.account(seat).trace(false).1)));
+            changes
+                .extend((!track.is_live).then(|| (clock(), track.board.stage_times(process).trace(false).1)));
             for change in changes {
                 let (start, stage) = std::mem::replace(&mut track.since, change);
                 // A logger's board knows nothing else of its owner.
-                let is_known = (track.kind, seat) != (Kind::Logger, OWNER) || stage == Stage::Logger;
+                let is_known = (track.kind, process) != (BoardKind::Logger, OWNER) || stage == Stage::Logger;
                 if !std::mem::take(&mut has_gap) && change.0 > start && is_known {
                     let (name, ts, dur) = (
                         activity(track.kind, &track.role, stage),

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::advice::{Load, Options};
-use crate::process::{Kind, OWNER, Stage};
+use crate::process::{BoardKind, OWNER, Stage};
 
 /// Prefetchers and the logger work beside the learner, so they are too slow once it waits this much for them.
 const STARVED: f64 = 0.1;
@@ -54,7 +54,7 @@ impl Usage {
 }
 
 /// What a role is doing in a stage, as traces and tables show it.
-pub(super) fn activity(kind: Kind, role: &str, stage: Stage) -> &'static str {
+pub(super) fn activity(kind: BoardKind, role: &str, stage: Stage) -> &'static str {
     match (stage, kind) {
         (Stage::Waiting, _) => "waiting",
         (Stage::Reading, _) => "reading",
@@ -63,56 +63,57 @@ pub(super) fn activity(kind: Kind, role: &str, stage: Stage) -> &'static str {
         (Stage::Logger, _) => "logger",
         (Stage::Sampler, _) => "sampler",
         (Stage::Start, _) => "start-up",
-        (_, Kind::Pipeline | Kind::Pool | Kind::Service) => "working",
-        (_, Kind::Training | Kind::Reinforcement) if role == "owner" => "working",
+        (_, BoardKind::Pipeline | BoardKind::Pool | BoardKind::Service) => "working",
+        (_, BoardKind::Training | BoardKind::Reinforcement) if role == "owner" => "working",
         _ if role == "logger" || role == "bridge" => "working",
         _ if role.starts_with("env") => "environment",
-        _ if role.starts_with("prefetch") && kind != Kind::Reinforcement => "reading",
+        _ if role.starts_with("prefetch") && kind != BoardKind::Reinforcement => "reading",
         _ => "learner",
     }
 }
 
-/// How many of the `cores` the processes take. `seats` start with the owner's.
-pub(super) fn load(seats: &[Usage], cores: usize) -> Load {
-    let is_feeder = |seat: &Usage| seat.role.starts_with("prefetch") || seat.role.starts_with("env");
-    let has_feeders = seats.iter().any(is_feeder);
+/// How many of the `cores` the processes take. `processes` start with the owner's.
+pub(super) fn load(processes: &[Usage], cores: usize) -> Load {
+    let is_feeder = |process: &Usage| process.role.starts_with("prefetch") || process.role.starts_with("env");
+    let has_feeders = processes.iter().any(is_feeder);
     // A learner that is fed by others leaves its core to them while they are the limit.
     let is_worker =
-        |seat: &&Usage| seat.role != "logger" && !(has_feeders && seat.role.starts_with("learner"));
-    let workers = || seats[1..].iter().filter(is_worker);
+        |process: &&Usage| process.role != "logger" && !(has_feeders && process.role.starts_with("learner"));
+    let workers = || processes[1..].iter().filter(is_worker);
     let busy: f64 = workers().map(Usage::busy).sum();
-    let computing: f64 = workers().map(|seat| (seat.cpu + seat.queued).min(seat.busy())).sum();
-    if seats.iter().map(|seat| seat.cpu).sum::<f64>() > cores as f64 - 0.5 {
+    let computing: f64 = workers().map(|process| (process.cpu + process.queued).min(process.busy())).sum();
+    if processes.iter().map(|process| process.cpu).sum::<f64>() > cores as f64 - 0.5 {
         Load::Full
     } else if workers().count() < cores || computing < COMPUTING * busy {
         Load::Spare
-    } else if workers().filter(|seat| seat.busy() > ACTIVE).count() < cores {
+    } else if workers().filter(|process| process.busy() > ACTIVE).count() < cores {
         Load::WorkerOnEachCore
     } else {
         Load::Full
     }
 }
 
-/// `seats` start with the owner's.
-pub(super) fn judge(kind: Kind, seats: &[Usage], options: &Options) -> Option<Verdict> {
+/// `processes` start with the owner's.
+pub(super) fn judge(kind: BoardKind, processes: &[Usage], options: &Options) -> Option<Verdict> {
     let verdict = |stage: &str, share: f64, finding: String| Verdict {
         stage: stage.to_owned(),
         share,
         finding,
         advice: options.on_stage(kind, stage),
     };
-    if let Some(seat) = seats.iter().find(|seat| seat.is_suspended) {
+    if let Some(process) = processes.iter().find(|process| process.is_suspended) {
         return Some(verdict(
             "suspended",
             1.0,
-            format!("A signal or a debugger has stopped `{}`", seat.role),
+            format!("A signal or a debugger has stopped `{}`", process.role),
         ));
     }
-    let workers = || seats[1..].iter().filter(|seat| seat.role != "logger");
+    let workers = || processes[1..].iter().filter(|process| process.role != "logger");
     match kind {
-        Kind::Pipeline => {
-            let components = seats.iter().enumerate().skip(1).filter(|(_, seat)| seat.role != "logger");
-            let (seat, busiest) =
+        BoardKind::Pipeline => {
+            let components =
+                processes.iter().enumerate().skip(1).filter(|(_, process)| process.role != "logger");
+            let (process, busiest) =
                 components.max_by(|(_, one), (_, other)| one.busy().total_cmp(&other.busy()))?;
             let finding = format!(
                 "The busiest component, `{}`, works {:.0}% of the time",
@@ -123,9 +124,14 @@ pub(super) fn judge(kind: Kind, seats: &[Usage], options: &Options) -> Option<Ve
             if share <= SATURATED / 2.0 {
                 return Some(verdict("input", share, finding));
             }
-            Some(Verdict { stage: busiest.role.clone(), share, finding, advice: options.on_component(seat) })
+            Some(Verdict {
+                stage: busiest.role.clone(),
+                share,
+                finding,
+                advice: options.on_component(process),
+            })
         }
-        Kind::Pool | Kind::Service => {
+        BoardKind::Pool | BoardKind::Service => {
             let busy = workers().map(Usage::busy).sum::<f64>() / workers().count() as f64;
             Some(verdict(
                 if busy > SATURATED { "workers" } else { "input" },
@@ -134,7 +140,7 @@ pub(super) fn judge(kind: Kind, seats: &[Usage], options: &Options) -> Option<Ve
             ))
         }
         _ => {
-            let (stage, share) = slow_stage(kind, seats)?;
+            let (stage, share) = slow_stage(kind, processes)?;
             let finding = match stage {
                 "learner" => format!("It waits for nothing else {:.0}% of the time", 100.0 * share),
                 _ => format!("It takes {:.0}% of the learner's time", 100.0 * share),
@@ -145,24 +151,26 @@ pub(super) fn judge(kind: Kind, seats: &[Usage], options: &Options) -> Option<Ve
 }
 
 /// Divides the learners' time among the stages. Their waiting goes to what the other workers were doing.
-fn slow_stage(kind: Kind, seats: &[Usage]) -> Option<(&'static str, f64)> {
-    let is_run = matches!(kind, Kind::Training | Kind::Reinforcement);
-    let is_learner =
-        |seat: usize| if is_run { seats[seat].role.starts_with("learner") } else { seat == OWNER };
+fn slow_stage(kind: BoardKind, processes: &[Usage]) -> Option<(&'static str, f64)> {
+    let is_run = matches!(kind, BoardKind::Training | BoardKind::Reinforcement);
+    let is_learner = |process: usize| {
+        if is_run { processes[process].role.starts_with("learner") } else { process == OWNER }
+    };
     let time_of = |chosen: &dyn Fn(usize) -> bool, name: &str| -> f64 {
-        let seats = (0..seats.len()).filter(|&seat| chosen(seat)).map(|seat| &seats[seat]);
-        let stages = seats.flat_map(|seat| {
-            Stage::ALL.map(|stage| (activity(kind, &seat.role, stage), seat.shares[stage as usize]))
+        let processes =
+            (0..processes.len()).filter(|&process| chosen(process)).map(|process| &processes[process]);
+        let stages = processes.flat_map(|process| {
+            Stage::ALL.map(|stage| (activity(kind, &process.role, stage), process.shares[stage as usize]))
         });
         stages.filter(|(own, _)| *own == name).map(|(_, share)| share).sum()
     };
-    let learners = (0..seats.len()).filter(|&seat| is_learner(seat)).count().max(1) as f64;
+    let learners = (0..processes.len()).filter(|&process| is_learner(process)).count().max(1) as f64;
     let (own, waited) =
         (|name| time_of(&is_learner, name) / learners, time_of(&is_learner, "waiting") / learners);
     let names = ["learner", "reading", "transform", "environment", "sampler", "start-up"];
-    let mut causes = names.map(|name| time_of(&|seat| seat != OWNER && !is_learner(seat), name));
-    let is_prefetched =
-        kind != Kind::Reinforcement && seats.iter().any(|seat| seat.role.starts_with("prefetch"));
+    let mut causes = names.map(|name| time_of(&|process| process != OWNER && !is_learner(process), name));
+    let is_prefetched = kind != BoardKind::Reinforcement
+        && processes.iter().any(|process| process.role.starts_with("prefetch"));
     if causes.iter().sum::<f64>() == 0.0 {
         causes = names.map(|name| f64::from(name == if is_prefetched { "reading" } else { "learner" }));
     }
@@ -174,10 +182,12 @@ fn slow_stage(kind: Kind, seats: &[Usage]) -> Option<(&'static str, f64)> {
     };
     match kind {
         _ if own("logger") > STARVED => Some(("logger", own("logger"))),
-        Kind::Logger => None,
-        Kind::Bridge if waited > OUTPACED => Some(("peer", waited)),
-        Kind::Bridge => Some(("learner", 1.0 - waited)),
-        Kind::Loader | Kind::PythonLoader if 1.0 - own("learner") > STARVED => largest(&shares[1..]),
+        BoardKind::Logger => None,
+        BoardKind::Bridge if waited > OUTPACED => Some(("peer", waited)),
+        BoardKind::Bridge => Some(("learner", 1.0 - waited)),
+        BoardKind::Loader | BoardKind::PythonLoader if 1.0 - own("learner") > STARVED => {
+            largest(&shares[1..])
+        }
         _ if is_prefetched && waited > STARVED => largest(&shares[1..]),
         _ => largest(&shares),
     }

@@ -5,13 +5,13 @@ use std::fmt;
 use serde::Serialize;
 
 use super::verdict::Verdict;
-use crate::process::{Gauge, Kind};
+use crate::process::{BoardKind, Gauge};
 
 #[derive(Clone, Serialize)]
 pub struct View {
     pub pid: u32,
     pub command: String,
-    pub kind: Option<Kind>,
+    pub kind: Option<BoardKind>,
     pub folder: Option<String>,
     /// What `count` and `throughput` are of.
     pub unit: &'static str,
@@ -85,7 +85,7 @@ impl View {
 
     /// The loss or the mean return, with its name.
     pub fn score(&self) -> (&'static str, Option<f64>) {
-        if self.kind == Some(Kind::Reinforcement) {
+        if self.kind == Some(BoardKind::Reinforcement) {
             ("mean return", self.mean_return)
         } else {
             ("loss", self.loss)

@@ -6,7 +6,7 @@ use super::part::{Part, WINDOW};
 use super::plain;
 use super::verdict::Verdict;
 use super::view::View;
-use crate::process::{Board, Kind, clock, is_alive};
+use crate::process::{Board, BoardKind, clock, is_alive};
 
 /// The process ids of this user's programs that have a board.
 pub fn owners() -> BTreeSet<u32> {
@@ -22,7 +22,7 @@ pub struct Watcher {
     pub(super) parts: BTreeMap<u32, Part>,
     started: u64,
     /// The counts of the parts that are gone.
-    retired: BTreeMap<Kind, u64>,
+    retired: BTreeMap<BoardKind, u64>,
     /// Times, and the batches of all Python loaders by then. Each of their boards shows that total.
     batches: VecDeque<(u64, u64)>,
 }
@@ -93,8 +93,8 @@ impl Watcher {
             unit: kind.map_or("items", unit_of),
             count,
             throughput,
-            loss: score.filter(|_| kind != Some(Kind::Reinforcement)),
-            mean_return: score.filter(|_| kind == Some(Kind::Reinforcement)),
+            loss: score.filter(|_| kind != Some(BoardKind::Reinforcement)),
+            mean_return: score.filter(|_| kind == Some(BoardKind::Reinforcement)),
             verdict: self.verdict(main),
             processes: Vec::new(),
             rings: Vec::new(),
@@ -112,7 +112,7 @@ impl Watcher {
     }
 
     fn count_batches(&mut self) {
-        let loaders = self.parts.values().filter(|part| part.kind == Kind::PythonLoader);
+        let loaders = self.parts.values().filter(|part| part.kind == BoardKind::PythonLoader);
         let (time, known) = (clock(), self.batches.back().map(|(_, count)| *count));
         self.batches
             .extend(loaders.map(|part| part.board.counted()).chain(known).max().map(|count| (time, count)));
@@ -122,9 +122,9 @@ impl Watcher {
     }
 
     /// The count and the rate of all parts of a kind.
-    fn progress(&self, kind: Kind) -> (u64, f64) {
+    fn progress(&self, kind: BoardKind) -> (u64, f64) {
         let rate = |count: u64, span: u64| count as f64 * 1e9 / span.max(1) as f64;
-        if let (Kind::PythonLoader, Some(first), Some(last)) =
+        if let (BoardKind::PythonLoader, Some(first), Some(last)) =
             (kind, self.batches.front(), self.batches.back())
         {
             return (last.1, rate(last.1 - first.1, last.0 - first.0));
@@ -163,18 +163,18 @@ impl Watcher {
 }
 
 /// Whether a board of this kind serves a whole run. Others may come and go, as a loader's do with its epochs.
-pub(super) fn lasts(kind: Kind) -> bool {
-    matches!(kind, Kind::Training | Kind::Reinforcement)
+pub(super) fn lasts(kind: BoardKind) -> bool {
+    matches!(kind, BoardKind::Training | BoardKind::Reinforcement)
 }
 
-fn unit_of(kind: Kind) -> &'static str {
+fn unit_of(kind: BoardKind) -> &'static str {
     match kind {
-        Kind::Training | Kind::Loader => "samples",
-        Kind::Reinforcement | Kind::Environments => "steps",
-        Kind::PythonLoader | Kind::Service => "batches",
-        Kind::Pool => "jobs",
-        Kind::Bridge => "iterations",
-        Kind::Pipeline | Kind::Logger => "items",
+        BoardKind::Training | BoardKind::Loader => "samples",
+        BoardKind::Reinforcement | BoardKind::Environments => "steps",
+        BoardKind::PythonLoader | BoardKind::Service => "batches",
+        BoardKind::Pool => "jobs",
+        BoardKind::Bridge => "iterations",
+        BoardKind::Pipeline | BoardKind::Logger => "items",
     }
 }
 

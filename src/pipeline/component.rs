@@ -7,11 +7,11 @@ use super::registry::Registry;
 use super::runner::Runner;
 use super::wiring::{Plan, Reply};
 use crate::error::{Attempt, Result};
-use crate::process::{OWNER, Seat};
+use crate::process::{OWNER, ProcessHandle};
 use crate::shm::Snapshot;
 
 pub(super) struct Component<'a> {
-    pub seat: &'a Seat,
+    pub process: &'a ProcessHandle,
     pub registry: &'a Registry<'a>,
     pub folder: &'a Path,
     pub plans: &'a Snapshot<Plan>,
@@ -31,7 +31,7 @@ impl<'a> Component<'a> {
     fn work(&self, runners: &mut Vec<Runner<'a>>) -> Result<()> {
         std::env::set_current_dir(self.folder).cannot(format_args!("enter {}", self.folder.display()))?;
         let (mut version, mut is_draining) = (0, false);
-        while !self.seat.should_stop() {
+        while !self.process.should_stop() {
             if self.plans.version() != version {
                 let is_first = std::mem::replace(&mut version, self.plans.version()) == 0;
                 let plan = self.plans.read(&mut [])?.unwrap_or_default();
@@ -41,21 +41,21 @@ impl<'a> Component<'a> {
                     &Reply { version, refusal: refusal.map(|error| error.to_string()), failure: None },
                     &[],
                 )?;
-                self.seat.board().ring(OWNER);
+                self.process.board().ring(OWNER);
                 is_draining = plan.is_draining;
             }
             let mut has_worked = false;
             for runner in runners.iter_mut() {
-                has_worked |= !self.seat.should_stop() && runner.advance(is_draining)?;
+                has_worked |= !self.process.should_stop() && runner.advance(is_draining)?;
             }
             if !has_worked {
-                self.seat.begin(None);
-                self.seat.progress();
+                self.process.begin(None);
+                self.process.progress();
                 let now = Instant::now();
                 let alarms = runners.iter().flat_map(Runner::alarms).filter(|&alarm| alarm > now);
                 let limit = alarms.min().map_or(Duration::MAX, |alarm| alarm - now);
                 let has_work = || runners.iter().any(|runner| runner.chore(is_draining).is_some());
-                self.seat.wait_at_most(limit, || self.plans.version() != version || has_work());
+                self.process.wait_at_most(limit, || self.plans.version() != version || has_work());
             }
         }
         Ok(())
@@ -63,7 +63,7 @@ impl<'a> Component<'a> {
 
     /// The inner error is of a routine that cannot be added or changed, and leaves the rest as it was.
     fn follow(&self, plan: &Plan, runners: &mut Vec<Runner<'a>>) -> Result<Result<()>> {
-        let posts = || plan.posts.iter().filter(|post| post.seat == self.seat.index());
+        let posts = || plan.posts.iter().filter(|post| post.process == self.process.index());
         for mut removed in runners.extract_if(.., |runner| posts().all(|post| post.id != runner.id())) {
             removed.flush().and(removed.clean_up())?;
         }
@@ -71,7 +71,7 @@ impl<'a> Component<'a> {
         for post in posts() {
             followed = followed.and(match runners.iter_mut().find(|runner| runner.id() == post.id) {
                 Some(runner) => runner.follow(post, &make)?,
-                None => Runner::open(post, self.seat, &make).map(|runner| runners.push(runner)),
+                None => Runner::open(post, self.process, &make).map(|runner| runners.push(runner)),
             });
         }
         Ok(followed)

@@ -23,7 +23,7 @@ pub(super) struct Plan {
 pub(super) struct Post {
     /// One that is removed and added again gets another.
     pub id: u64,
-    pub seat: usize,
+    pub process: usize,
     pub name: String,
     /// As TOML.
     pub spec: String,
@@ -118,17 +118,17 @@ impl Wiring {
         Ok(())
     }
 
-    /// `seat_of` gives a component's seat, and whether it is running.
+    /// `process_of` gives a component's seat, and whether it is running.
     pub fn plan(
         &self,
         config: &Config,
         is_draining: bool,
-        seat_of: impl Fn(&str) -> (usize, bool),
+        process_of: impl Fn(&str) -> (usize, bool),
     ) -> Result<Plan> {
         let end = |link: &Link, peer: Option<Name>| {
             let (queue, peer) =
                 (config.queues.get(&link.queue)?, peer.filter(|peer| config.spec(peer).is_some()));
-            let (peer, is_running) = peer.map_or((OWNER, false), |(component, _)| seat_of(&component));
+            let (peer, is_running) = peer.map_or((OWNER, false), |(component, _)| process_of(&component));
             let (address, drops) = (link.channel.address(), queue.when_full == WhenFull::DropOldest);
             Some(End {
                 link: link.id,
@@ -144,7 +144,7 @@ impl Wiring {
             let outputs = self.links.iter().filter(|link| link.writer.as_ref() == Some(&name));
             Ok(Post {
                 id: self.ledgers[&name].0,
-                seat: seat_of(&name.0).0,
+                process: process_of(&name.0).0,
                 name: format!("{}.{}", name.0, name.1),
                 spec: toml::to_string(spec).map_err(Error::invalid)?,
                 ledger: self.ledgers[&name].1.address(),

@@ -6,12 +6,12 @@
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// One worker's core.
-pub struct Home {
+pub struct Affinity {
     core: usize,
     allowed: CpuSet,
 }
 
-impl Home {
+impl Affinity {
     /// There is one only if the workers are as many as the cores, since any others may be other programs'.
     pub fn of(worker: usize, workers: usize) -> Option<Self> {
         let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize == workers)?;

@@ -91,7 +91,7 @@ pub(super) struct LockNotes {
 
 /// A live worker that is not waiting for work.
 pub(super) struct Busy {
-    pub seat: usize,
+    pub process: usize,
     pub pid: Pid,
     /// How long it has been on its item.
     pub quiet: Duration,
@@ -101,7 +101,7 @@ pub(super) struct Busy {
 
 /// The workers that will wait for ever, by seat, and the error that says why.
 pub(super) struct Deadlock {
-    pub seats: Vec<usize>,
+    pub processes: Vec<usize>,
     pub error: Error,
 }
 
@@ -118,11 +118,11 @@ pub(super) struct LockWatch {
 }
 
 impl LockWatch {
-    /// Notes the locks that the dead worker `pid` in `seat` held. `story` tells how it died.
-    pub fn record_death(&mut self, board: &Board, seat: usize, pid: Pid, story: String) {
+    /// Notes the locks that the dead worker `pid` in `process` held. `story` tells how it died.
+    pub fn record_death(&mut self, board: &Board, process: usize, pid: Pid, story: String) {
         // The other waiters have been still for as long as before.
-        self.waits.retain(|(waiter, _)| *waiter != seat);
-        let locks = board.entry(seat).locks.held().collect();
+        self.waits.retain(|(waiter, _)| *waiter != process);
+        let locks = board.entry(process).locks.held().collect();
         merge(&mut self.suspects, vec![Suspect { time: clock(), pid: pid.as_raw(), story, locks }]);
         self.clear_freed(board);
     }
@@ -141,13 +141,16 @@ impl LockWatch {
         let has_owner_waited =
             std::mem::replace(&mut self.owner_beat, beat) != beat && owner.waiting.load(Acquire) != 0;
         let (waiters, others): (Vec<&Busy>, Vec<&Busy>) =
-            busy.iter().partition(|worker| self.waits.iter().any(|(seat, _)| *seat == worker.seat));
+            busy.iter().partition(|worker| self.waits.iter().any(|(process, _)| *process == worker.process));
         if self.still.is_zero() || others.iter().any(|worker| worker.quiet >= self.still) {
             return None;
         }
         // A missed deadline would be put down to the waiter's item.
         let is_due = (self.still >= PATIENCE && has_owner_waited) || waiters.iter().any(|one| one.is_overdue);
-        is_due.then(|| Deadlock { seats: waiters.iter().map(|one| one.seat).collect(), error: self.error() })
+        is_due.then(|| Deadlock {
+            processes: waiters.iter().map(|one| one.process).collect(),
+            error: self.error(),
+        })
     }
 
     fn clear_freed(&mut self, board: &Board) {
@@ -163,9 +166,9 @@ impl LockWatch {
     fn follow_waits(&mut self, board: &Board, busy: &[Busy], elapsed: Duration) {
         let mut found = Vec::new();
         for worker in busy.iter().filter(|worker| !worker.quiet.is_zero()) {
-            for wait in waits(worker.pid, board.entry(worker.seat)) {
+            for wait in waits(worker.pid, board.entry(worker.process)) {
                 if self.suspects.iter().any(|suspect| suspect.holds(wait.lock)) {
-                    found.push((worker.seat, wait));
+                    found.push((worker.process, wait));
                 }
             }
         }

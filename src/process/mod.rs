@@ -32,11 +32,11 @@ mod tree;
 
 use std::time::Duration;
 
-pub use affinity::Home;
-pub use board::handle::{Beacon, Seat};
-pub use board::monitor::{Fitting, Gauge, Kind};
-pub(crate) use board::monitor::{Occupant, is_alive};
-pub use board::stage_times::{Account, Stage, during};
+pub use affinity::Affinity;
+pub use board::handle::{Heartbeat, ProcessHandle};
+pub use board::monitor::{Attachment, BoardKind, Gauge};
+pub(crate) use board::monitor::{ProcessInfo, is_alive};
+pub use board::stage_times::{Stage, StageTimes, during};
 pub use board::{Board, OWNER, Role, TAG, UNNAMED};
 pub use election::Election;
 #[cfg(feature = "cli")]
@@ -46,7 +46,7 @@ pub use inherited::with_new_sockets;
 pub use locks::LockId;
 pub use offsets::{has_record_lock, shared_offsets, take_own_offset};
 pub use remedy::Remedy;
-pub use restart::{Cause, Death, Strikes, Verdict};
+pub use restart::{Cause, Death, RestartBudget, RestartDecision};
 pub use signals::Signals;
 pub use supervisor::Supervisor;
 pub use supervisor::reexec::{Entry, Function};
@@ -56,10 +56,10 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// Sent to a worker that has passed its deadline, a moment before SIGKILL. A worker that can say
 /// where it is stuck handles it; any other dies of it. It is a real-time signal, so it dumps no core.
-pub const LAST_WORDS: i32 = 60;
+pub const DUMP_STACK_SIGNAL: i32 = 60;
 
 /// What every worker of a supervisor runs. The seat says which worker it is.
-pub type Body<'a> = Box<dyn FnMut(&Seat) -> crate::error::Result<()> + 'a>;
+pub type Body<'a> = Box<dyn FnMut(&ProcessHandle) -> crate::error::Result<()> + 'a>;
 
 /// The cores that this program may count on: its affinity mask and cgroup quota, shared among the
 /// ranks that a launcher such as `torchrun` has put on the machine.

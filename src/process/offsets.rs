@@ -42,9 +42,9 @@ struct OpenFile {
 /// Notes the offsets as they are now, and returns a body that gives its worker those before it runs `body`.
 pub(super) fn with_own_offsets(mut body: Body<'_>) -> Result<Body<'_>> {
     let files: Vec<_> = readable_files()?.filter(|file| !file.starts_shared()).collect();
-    Ok(Box::new(move |seat| {
+    Ok(Box::new(move |process| {
         files.iter().try_for_each(OpenFile::take_own_offset)?;
-        body(seat)
+        body(process)
     }))
 }
 

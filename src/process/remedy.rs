@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Board, Fitting};
+use super::{Attachment, Board};
 
 /// A change that applies to a run and that it has not made yet. Changes that apply to every run of a
-/// [`Kind`](super::Kind) are not listed.
+/// [`BoardKind`](super::BoardKind) are not listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Remedy {
     /// The command's flags, in place of the crate's methods.
@@ -48,11 +48,11 @@ impl Board {
         let remedies = Vec::from_iter(remedies);
         // An observer finds none while they are being written.
         if remedies != self.remedies() {
-            self.fit(Fitting::Remedies, &remedies);
+            self.set_attachment(Attachment::Remedies, &remedies);
         }
     }
 
     pub(crate) fn remedies(&self) -> Vec<Remedy> {
-        self.fitting(Fitting::Remedies).unwrap_or_default()
+        self.attachment(Attachment::Remedies).unwrap_or_default()
     }
 }

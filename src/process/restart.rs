@@ -66,23 +66,23 @@ impl Death {
 
 /// What to do after a death.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum RestartDecision {
     /// Nothing is proven yet.
     Retry,
     /// The same item failed this often in a row, by the worker's own fault.
-    Guilty(u32),
+    BadItem(u32),
     /// There were this many deaths without progress, but no item is proven to be the cause.
-    Hopeless(u32),
+    NoProgress(u32),
 }
 
-impl Verdict {
+impl RestartDecision {
     /// The sentence for an error message: `worker` `cause` so many times `place`.
     pub fn explain(self, worker: &str, death: &Death, place: &str) -> String {
         let cause = &death.cause;
         match self {
             Self::Retry => format!("{worker} {cause}{place}"),
-            Self::Guilty(times) => format!("{worker} {cause} {times} times{place}"),
-            Self::Hopeless(times) => format!(
+            Self::BadItem(times) => format!("{worker} {cause} {times} times{place}"),
+            Self::NoProgress(times) => format!(
                 "{worker} {cause}{place}, the last of {times} deaths without progress; \
                  if nobody is killing it, the machine is probably out of memory"
             ),
@@ -92,24 +92,24 @@ impl Verdict {
 
 /// The restart budget: the deaths since the last progress.
 #[derive(Default)]
-pub struct Strikes {
+pub struct RestartBudget {
     deaths: u32,
     faults: u32,
     suspect: Option<u64>,
 }
 
-impl Strikes {
+impl RestartBudget {
     /// Counts `death`.
-    pub fn add(&mut self, death: &Death) -> Verdict {
+    pub fn add(&mut self, death: &Death) -> RestartDecision {
         self.deaths += 1;
         if !death.is_from_outside() {
             self.faults = if self.suspect == death.item { self.faults + 1 } else { 1 };
             self.suspect = death.item;
         }
         match *self {
-            Self { faults: FAULTS.., .. } => Verdict::Guilty(self.faults),
-            Self { deaths: DEATHS.., .. } => Verdict::Hopeless(self.deaths),
-            _ => Verdict::Retry,
+            Self { faults: FAULTS.., .. } => RestartDecision::BadItem(self.faults),
+            Self { deaths: DEATHS.., .. } => RestartDecision::NoProgress(self.deaths),
+            _ => RestartDecision::Retry,
         }
     }
 }
@@ -118,23 +118,23 @@ impl Strikes {
 mod tests {
     use super::*;
 
-    fn verdict(deaths: impl IntoIterator<Item = (i32, u64)>) -> Verdict {
-        let mut strikes = Strikes::default();
+    fn decision(deaths: impl IntoIterator<Item = (i32, u64)>) -> RestartDecision {
+        let mut budget = RestartBudget::default();
         let deaths =
             deaths.into_iter().map(|(signal, item)| Death { cause: Cause::Signal(signal), item: Some(item) });
         deaths
-            .map(|death| strikes.add(&death))
-            .find(|verdict| *verdict != Verdict::Retry)
-            .unwrap_or(Verdict::Retry)
+            .map(|death| budget.add(&death))
+            .find(|decision| *decision != RestartDecision::Retry)
+            .unwrap_or(RestartDecision::Retry)
     }
 
     #[test]
     fn only_repeated_faults_on_one_item_convict_it() {
         let (crash, kill) = (libc::SIGSEGV, libc::SIGKILL);
-        assert_eq!(verdict([(crash, 7), (kill, 2), (crash, 7), (crash, 7)]), Verdict::Guilty(3));
-        assert_eq!(verdict([(crash, 7), (crash, 7), (crash, 8), (crash, 7)]), Verdict::Retry);
-        assert_eq!(verdict([(kill, 7); 24]), Verdict::Retry);
-        assert_eq!(verdict([(kill, 7); 99]), Verdict::Hopeless(25));
-        assert_eq!(verdict((0..99).map(|item| (crash, item))), Verdict::Hopeless(25));
+        assert_eq!(decision([(crash, 7), (kill, 2), (crash, 7), (crash, 7)]), RestartDecision::BadItem(3));
+        assert_eq!(decision([(crash, 7), (crash, 7), (crash, 8), (crash, 7)]), RestartDecision::Retry);
+        assert_eq!(decision([(kill, 7); 24]), RestartDecision::Retry);
+        assert_eq!(decision([(kill, 7); 99]), RestartDecision::NoProgress(25));
+        assert_eq!(decision((0..99).map(|item| (crash, item))), RestartDecision::NoProgress(25));
     }
 }

@@ -17,10 +17,10 @@ use super::agent::Agent;
 use super::config::{Defaults, Recipe};
 use super::learner::Learner;
 use super::v_trace;
-use crate::dispatch::{Dispatcher, Lanes, Outcome, Output, Work, serve};
-use crate::env::{EnvPool, EnvSpec, Rollout, Stage, mix};
+use crate::dispatch::{Dispatcher, Outcome, Output, Work, WorkerQueues, serve};
+use crate::env::{EnvPool, EnvSpec, Rollout, SharedPolicy, mix};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Beacon, Seat};
+use crate::process::{Heartbeat, ProcessHandle};
 use crate::shm::{Consumer, Ring, Segment, decode, encode};
 
 pub(super) const DEFAULTS: Defaults = Defaults { rate: 1e-3, n_steps: 16, batch_size: 16, entropy: 0.001 };
@@ -38,7 +38,7 @@ struct Trajectories {
 /// What the three kinds of process share. Their seats are in a row.
 pub(super) struct Conveyor {
     inference: usize,
-    lanes: Lanes,
+    lanes: WorkerQueues,
     segment: Arc<Segment>,
     capacity: usize,
 }
@@ -51,7 +51,7 @@ impl Conveyor {
         let segment = Arc::new(Segment::create("trajectories", Ring::<Trajectories>::footprint(capacity))?);
         Ok(Self {
             inference,
-            lanes: Lanes::create(1, 4, inference + 2)?.seated_from(inference + 1),
+            lanes: WorkerQueues::create(1, 4, inference + 2)?.starting_at(inference + 1),
             segment,
             capacity,
         })
@@ -67,18 +67,19 @@ impl Conveyor {
         recipe: &Recipe,
         mut agent: Agent,
         mut pool: EnvPool,
-        stage: &Stage,
-        seat: &Seat,
+        shared: &SharedPolicy,
+        process: &ProcessHandle,
     ) -> Result<()> {
         let (mut ring, mut parameters) = (self.ring().producer(), vec![0.0; agent.policy_count()]);
-        let seed = mix(&[recipe.seed, stage.parameters.read(&mut [])?.unwrap_or(0), seat.board().restarts()]);
+        let seed =
+            mix(&[recipe.seed, shared.parameters.read(&mut [])?.unwrap_or(0), process.board().restarts()]);
         let mut store: Vec<Trajectories> = (0..recipe.envs).map(|_| Trajectories::default()).collect();
         let (mut results, mut draws) = (pool.reset(seed >> 33)?.clone(), 0..);
         let mut choices =
             Choices::new(recipe.envs, results.observations.len() / recipe.envs, agent.action_size());
-        while !seat.should_stop() {
+        while !process.should_stop() {
             let version =
-                stage.parameters.read(&mut parameters)?.expect("the owner publishes before it forks");
+                shared.parameters.read(&mut parameters)?.expect("the owner publishes before it forks");
             let seeds: Vec<_> =
                 draws.by_ref().take(results.envs.len()).map(|draw| mix(&[seed, draw])).collect();
             let mut actions = vec![0.0; seeds.len() * agent.action_size()];
@@ -96,11 +97,11 @@ impl Conveyor {
                 store[env].steps.push(&results, at, (begins, &choices.observations, &choices.actions));
                 if store[env].steps.len() == recipe.n_steps {
                     let trajectory = std::mem::take(&mut store[env]);
-                    while !ring.try_push(&trajectory)? && !seat.should_stop() {
-                        seat.wait(|| ring.has_room_again());
+                    while !ring.try_push(&trajectory)? && !process.should_stop() {
+                        process.wait(|| ring.has_room_again());
                     }
-                    seat.board().ring(self.inference + 1);
-                    seat.progress();
+                    process.board().ring(self.inference + 1);
+                    process.progress();
                 }
             }
         }
@@ -108,17 +109,18 @@ impl Conveyor {
     }
 
     /// The prefetcher.
-    pub fn stack(&self, recipe: &Recipe, seat: &Seat) -> Result<()> {
+    pub fn stack(&self, recipe: &Recipe, process: &ProcessHandle) -> Result<()> {
         let ring = self.ring().consumer();
-        serve(&self.lanes, seat, &mut Stacker { recipe, seat, inference: self.inference, ring })
+        serve(&self.lanes, process, &mut Stacker { recipe, process, inference: self.inference, ring })
     }
 
     /// The learner.
-    pub fn learn(&self, learner: &mut Learner<'_>, stage: &Stage) -> Result<()> {
-        let (recipe, seat) = (learner.recipe, learner.seat);
-        let mut batches = Dispatcher::new(&self.lanes, Seat::new(seat.board(), seat.index()), 1, 0);
+    pub fn learn(&self, learner: &mut Learner<'_>, shared: &SharedPolicy) -> Result<()> {
+        let (recipe, process) = (learner.recipe, learner.process);
+        let mut batches =
+            Dispatcher::new(&self.lanes, ProcessHandle::new(process.board(), process.index()), 1, 0);
         batches.submit(0, &mut Vec::new())?;
-        stage.parameters.publish(&learner.position.updates, learner.policy())?;
+        shared.parameters.publish(&learner.position.updates, learner.policy())?;
         while !learner.is_done() {
             let (Trajectories { mut steps, scores, versions }, end): (_, u64) = match batches.take(0..1)? {
                 Some((_, _, Outcome::Done { bytes, note })) => decode(&bytes[note..])?,
@@ -148,7 +150,7 @@ impl Conveyor {
                 (recipe.gamma, &ratios),
             );
             learner.update(&steps.observations, &steps.actions, &advantages, &targets)?;
-            stage.parameters.publish(&learner.position.updates, learner.policy())?;
+            shared.parameters.publish(&learner.position.updates, learner.policy())?;
             learner.report(&[("lag", lag as f64 / steps.len() as f64)])?;
         }
         Ok(())
@@ -185,22 +187,28 @@ impl Choices {
 /// begun, so a prefetcher that is killed drops none.
 struct Stacker<'a> {
     recipe: &'a Recipe,
-    seat: &'a Seat,
+    process: &'a ProcessHandle,
     inference: usize,
     ring: Consumer<Trajectories>,
 }
 
 impl Work for Stacker<'_> {
-    fn run(&mut self, input: &[u8], _: &mut dyn Output, note: &mut Vec<u8>, _: Beacon<'_>) -> Result<usize> {
+    fn run(
+        &mut self,
+        input: &[u8],
+        _: &mut dyn Output,
+        note: &mut Vec<u8>,
+        _: Heartbeat<'_>,
+    ) -> Result<usize> {
         // The learner says where its last batch ended, so a replacement repeats none either.
         self.ring.skip_to(input.try_into().map_or(0, u64::from_ne_bytes));
-        self.seat.board().ring(self.inference);
+        self.process.board().ring(self.inference);
         let mut parts = Vec::new();
         while parts.len() < self.recipe.batch_size {
             match self.ring.try_read()? {
                 Some(trajectory) => parts.push(trajectory),
-                None if self.seat.should_stop() => return Ok(0),
-                None => drop(self.seat.wait(|| self.ring.is_ready())),
+                None if self.process.should_stop() => return Ok(0),
+                None => drop(self.process.wait(|| self.ring.is_ready())),
             }
         }
         let mut batch = Trajectories::default();

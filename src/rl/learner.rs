@@ -9,7 +9,7 @@ use crate::env::{End, Rollout, mix};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Sender;
 use crate::model::Optimizer;
-use crate::process::Seat;
+use crate::process::ProcessHandle;
 use crate::shm::Snapshot;
 
 /// The most work that a killed learner loses.
@@ -19,7 +19,7 @@ const REWARD_SIZE: f64 = 0.1;
 
 pub(super) struct Learner<'a> {
     pub recipe: &'a Recipe,
-    pub seat: &'a Seat,
+    pub process: &'a ProcessHandle,
     pub agent: Agent,
     pub position: Position,
     log: &'a Sender,
@@ -41,7 +41,7 @@ impl<'a> Learner<'a> {
     pub fn new(
         recipe: &'a Recipe,
         agent: Agent,
-        seat: &'a Seat,
+        process: &'a ProcessHandle,
         log: &'a Sender,
         snapshot: &'a Snapshot<Position>,
     ) -> Result<Self> {
@@ -56,7 +56,7 @@ impl<'a> Learner<'a> {
             lap: Instant::now(),
             next_snapshot: Instant::now(),
             recipe,
-            seat,
+            process,
             agent,
             position,
             log,
@@ -66,7 +66,7 @@ impl<'a> Learner<'a> {
     }
 
     pub fn is_done(&self) -> bool {
-        self.recipe.is_finished(&self.position) || self.seat.should_stop()
+        self.recipe.is_finished(&self.position) || self.process.should_stop()
     }
 
     /// A seed that differs with `purpose` and with the step. Some environments take no more than 32 bits.
@@ -129,7 +129,7 @@ impl<'a> Learner<'a> {
         weights: &[f32],
         targets: &[f32],
     ) -> Result<()> {
-        self.seat.begin(Some(self.position.step));
+        self.process.begin(Some(self.position.step));
         let lesson = Lesson { observations, actions, weights, targets, entropy_bonus: self.recipe.entropy };
         let (parameters, state) = self.values.split_at_mut(self.gradient.len());
         self.losses = self.agent.gradient(parameters, &lesson, &mut self.gradient);
@@ -159,12 +159,12 @@ impl<'a> Learner<'a> {
             let mean = self.position.mean_return().map(|mean| ("mean_return", mean));
             let values =
                 mean.iter().chain(&own).chain(more).map(|(name, value)| ((*name).to_owned(), *value));
-            self.log.metrics(self.seat, step, values.collect())?;
+            self.log.metrics(self.process, step, values.collect())?;
             self.logged = step;
         }
         if self.lap >= self.next_snapshot || self.is_done() {
             self.save()?;
-            self.seat.progress();
+            self.process.progress();
             self.next_snapshot = self.lap + SNAPSHOT_INTERVAL;
         }
         Ok(())

@@ -16,7 +16,7 @@ use crate::env::{Actions, Env, EnvPool, Step, Wiring};
 use crate::error::{BoxError, Error, Result};
 use crate::log::{Hub, Sender, Sink};
 use crate::model::Optimizer;
-use crate::process::{Board, Fork, OWNER, Remedy, Role, Seat, Signals, Supervisor, cores};
+use crate::process::{Board, Fork, OWNER, ProcessHandle, Remedy, Role, Signals, Supervisor, cores};
 use crate::run::config::Widths;
 use crate::run::settings::Settings;
 use crate::run::{Checkpoint, Ending, News, RunFolder, Saved, Session, Start};
@@ -167,7 +167,7 @@ impl<'a> Plan<'a> {
             starting_point(&folder, (&recipe, &agent), self.identity, &self.config, observer)?;
         let snapshot = Snapshot::create(2048, values.len())?;
         snapshot.publish(&saved.position, &values)?;
-        wiring.stage.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
+        wiring.shared.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
 
         let mut roles = wiring.roles();
         let others = ["inference", "prefetch-0", "learner-0", "logger"].into_iter().skip(if is_impala {
@@ -183,23 +183,27 @@ impl<'a> Plan<'a> {
             ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
         let hub = Hub::create(&folder.path, &board, names.collect(), logger, saved.position.step)?;
         let has_sinks = !sinks.is_empty();
-        let body = Box::new(|seat: &Seat| {
-            let log = &Sender::connect(&hub, seat.index());
-            let outcome = match (seat.index(), &conveyor) {
-                (index, _) if index == logger => return hub.serve(seat, &mut sinks),
-                (index, _) if index < driver => wiring.serve(seat),
+        let body = Box::new(|process: &ProcessHandle| {
+            let log = &Sender::connect(&hub, process.index());
+            let outcome = match (process.index(), &conveyor) {
+                (index, _) if index == logger => return hub.serve(process, &mut sinks),
+                (index, _) if index < driver => wiring.serve(process),
                 (index, _) if index == learner => learn(
-                    Learner::new(&recipe, agent.clone(), seat, log, &snapshot)?,
+                    Learner::new(&recipe, agent.clone(), process, log, &snapshot)?,
                     &mut wiring,
                     conveyor.as_ref(),
                 ),
-                (index, Some(conveyor)) if index == driver => {
-                    conveyor.infer(&recipe, agent.clone(), wiring.attach(seat, None)?, &wiring.stage, seat)
-                }
-                (_, conveyor) => conveyor.iter().try_for_each(|conveyor| conveyor.stack(&recipe, seat)),
+                (index, Some(conveyor)) if index == driver => conveyor.infer(
+                    &recipe,
+                    agent.clone(),
+                    wiring.attach(process, None)?,
+                    &wiring.shared,
+                    process,
+                ),
+                (_, conveyor) => conveyor.iter().try_for_each(|conveyor| conveyor.stack(&recipe, process)),
             };
             // The stop event ends any wait with an error.
-            if seat.should_stop() { Ok(()) } else { outcome }
+            if process.should_stop() { Ok(()) } else { outcome }
         });
         let fork = foreign.map(|foreign| foreign as _).or(fork);
         let supervisor =
@@ -210,7 +214,7 @@ impl<'a> Plan<'a> {
             hub: &hub,
             snapshot: &snapshot,
             supervisor: Some(supervisor),
-            seat: Seat::new(&board, OWNER),
+            process: ProcessHandle::new(&board, OWNER),
             learners: learner..=learner,
             is_vetted: true,
             has_sinks,
@@ -230,15 +234,15 @@ impl<'a> Plan<'a> {
 }
 
 fn learn(mut learner: Learner<'_>, wiring: &mut Wiring<Bounded>, conveyor: Option<&Conveyor>) -> Result<()> {
-    let seat = learner.seat;
+    let process = learner.process;
     let outcome = match (conveyor, learner.recipe.algorithm) {
         _ if learner.is_done() => Ok(()),
-        (Some(conveyor), _) => conveyor.learn(&mut learner, &wiring.stage),
-        (None, Algorithm::A2c) => a2c::learn(&mut learner, wiring.attach(seat, None)?),
-        (None, _) => ppo::learn(&mut learner, wiring.attach(seat, None)?),
+        (Some(conveyor), _) => conveyor.learn(&mut learner, &wiring.shared),
+        (None, Algorithm::A2c) => a2c::learn(&mut learner, wiring.attach(process, None)?),
+        (None, _) => ppo::learn(&mut learner, wiring.attach(process, None)?),
     };
     // A stop comes only between iterations, or in a wait for steps that have not been counted yet.
-    if seat.should_stop() { learner.save() } else { outcome }
+    if process.should_stop() { learner.save() } else { outcome }
 }
 
 /// Reads the last checkpoint or makes the first. Nothing is written until a resume is accepted.

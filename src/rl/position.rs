@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::process::Kind;
+use crate::process::BoardKind;
 use crate::run::Place;
 
 /// The episodes that the mean return is over.
@@ -29,7 +29,7 @@ pub struct Position {
 }
 
 impl Place for Position {
-    const KIND: Kind = Kind::Reinforcement;
+    const KIND: BoardKind = BoardKind::Reinforcement;
 
     fn step(&self) -> u64 {
         self.step

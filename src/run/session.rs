@@ -12,7 +12,7 @@ use super::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{Hub, machine_facts};
 use crate::model::vector_instructions;
-use crate::process::{Kind, Seat, Signals, Supervisor};
+use crate::process::{BoardKind, ProcessHandle, Signals, Supervisor};
 use crate::shm::Snapshot;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -55,7 +55,7 @@ impl RunFolder {
 
 /// How far a learner has got.
 pub(crate) trait Place: Serialize + DeserializeOwned {
-    const KIND: Kind;
+    const KIND: BoardKind;
 
     fn step(&self) -> u64;
 
@@ -83,7 +83,7 @@ pub(crate) struct Session<'a, I, P> {
     pub snapshot: &'a Snapshot<P>,
     /// `None` once every other process is gone.
     pub supervisor: Option<Supervisor>,
-    pub seat: Seat,
+    pub process: ProcessHandle,
     /// The learners' seats. The run is over when one ends. Those of the processes that feed them come first.
     pub learners: RangeInclusive<usize>,
     /// Whether parameters are published only once they have given a finite loss. If not, the model's
@@ -104,14 +104,17 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     /// `conclude` gets the last checkpoint, writes the model if the run is finished, and returns whether it is.
     pub fn run(mut self, conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>) -> Result<Ending<P>> {
         tracing::info!("starting at step {}", self.saved.position.step());
-        self.seat.board().set_count(self.saved.position.figures().0);
-        self.seat.board().describe(P::KIND, Some(&self.folder.path));
+        self.process.board().set_count(self.saved.position.figures().0);
+        self.process.board().describe(P::KIND, Some(&self.folder.path));
         let watched = self.watch();
         self.stop_learners();
-        let spoilt =
-            self.seat.board().failure().filter(|error| error.kind() == ErrorKind::Model && !self.is_vetted);
+        let spoilt = self
+            .process
+            .board()
+            .failure()
+            .filter(|error| error.kind() == ErrorKind::Model && !self.is_vetted);
         let saved = spoilt.map_or_else(|| self.checkpoint(), Err);
-        let failure = self.seat.board().failure().map_or(Ok(()), Err);
+        let failure = self.process.board().failure().map_or(Ok(()), Err);
         let outcome =
             watched.and(failure).and(saved).and_then(|values| self.status(conclude(&self.saved, &values)?));
         if let Err(error) = &outcome {
@@ -120,7 +123,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         self.finish_sinks();
         self.supervisor = None;
         let drained = self.hub.drain_here();
-        let (position, restarts) = (self.saved.position, self.seat.board().restarts());
+        let (position, restarts) = (self.saved.position, self.process.board().restarts());
         outcome.and_then(|status| drained.map(|()| Ending { status, position, restarts }))
     }
 
@@ -128,7 +131,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     fn finish_sinks(&self) {
         let Some(supervisor) = &self.supervisor else { return };
         let can_wait = || self.signals.stop().is_none() && supervisor.is_running() && self.hub.has_logger();
-        while self.has_sinks && can_wait() && !self.seat.wait(|| self.hub.finish_sinks()) {}
+        while self.has_sinks && can_wait() && !self.process.wait(|| self.hub.finish_sinks()) {}
     }
 
     fn check(&self) -> Result<()> {
@@ -144,15 +147,15 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
             if let Some(position) = position {
                 shown = Some(position.step());
                 let (count, loss) = position.figures();
-                self.seat.board().set_count(count);
-                self.seat.board().set_loss(loss.unwrap_or(f64::NAN));
+                self.process.board().set_count(count);
+                self.process.board().set_loss(loss.unwrap_or(f64::NAN));
                 (self.observer)(News::Position(&position));
             }
             self.check()?;
-            let (board, signals) = (self.seat.board(), self.signals);
+            let (board, signals) = (self.process.board(), self.signals);
             let is_over =
-                || self.learners.clone().any(|seat| board.has_ended(seat)) || signals.stop().is_some();
-            if self.seat.wait_at_most(TICK, is_over) {
+                || self.learners.clone().any(|process| board.has_ended(process)) || signals.stop().is_some();
+            if self.process.wait_at_most(TICK, is_over) {
                 return Ok(());
             }
             let is_due = last_checkpoint.elapsed() >= self.checkpoint_every
@@ -179,8 +182,8 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
     fn stop_learners(&mut self) {
         let Some(supervisor) = &self.supervisor else { return };
         supervisor.stop(1..=*self.learners.end());
-        let have_ended = || self.learners.clone().all(|seat| self.seat.board().has_ended(seat));
-        while !self.seat.wait(have_ended) && supervisor.is_running() {
+        let have_ended = || self.learners.clone().all(|process| self.process.board().has_ended(process));
+        while !self.process.wait(have_ended) && supervisor.is_running() {
             supervisor.nudge();
         }
         self.pass_on_notices();

@@ -118,7 +118,7 @@ impl Desk {
         let board = &self.inbox.board;
         json!({
             "status": "ok",
-            "workers": board.workers().filter_map(|seat| board.pid(seat)).count(),
+            "workers": board.workers().filter_map(|process| board.pid(process)).count(),
             "restarts": board.restarts(),
             "queued": self.queued(),
             "requests": self.answered.load(Relaxed),

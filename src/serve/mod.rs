@@ -19,7 +19,7 @@ pub use predictor::{Predictor, network};
 use self::sink::Inbox;
 use crate::dispatch::Output;
 use crate::error::{Attempt, Result};
-use crate::jobs::{Attempted, Jobs, Task, Terms, work_off};
+use crate::jobs::{Attempted, RetryPolicy, Scheduler, Task, run_jobs};
 use crate::process::{Signals, Supervisor, cores};
 
 /// The workers run no user code, so their deaths are somebody else's doing.
@@ -52,9 +52,9 @@ impl Service {
     /// Serves on the socket that `listen` opens until a signal comes, and returns that signal.
     pub fn run(self, mut predictor: Predictor, listen: impl FnOnce() -> Result<TcpListener>) -> Result<i32> {
         let (signals, encoding) = (Signals::listen()?, Arc::clone(&predictor.encoding));
-        let terms = Terms { retries: RETRIES, backups: false };
-        let jobs = Jobs::start((self.workers, Some(self.deadline)), terms, |board, lanes, roles| {
-            let body = Box::new(|seat: &_| work_off(lanes, seat, &mut predictor));
+        let terms = RetryPolicy { retries: RETRIES, backups: false };
+        let jobs = Scheduler::start((self.workers, Some(self.deadline)), terms, |board, lanes, roles| {
+            let body = Box::new(|process: &_| run_jobs(lanes, process, &mut predictor));
             Supervisor::fork(board, roles, body, "start the service before any thread").map(Some)
         })?;
         // After the fork, so that no worker keeps the port open.

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use tokio::sync::oneshot;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::jobs::{Ending, Jobs};
-use crate::process::{Board, Kind, OWNER, warn};
+use crate::jobs::{JobResult, Scheduler};
+use crate::process::{Board, BoardKind, OWNER, warn};
 use crate::tables::{Encoding, Rows};
 
 /// A job has fewer rows if their inputs would be more than this.
@@ -87,7 +87,7 @@ struct Ticket {
 }
 
 struct Sink<'a> {
-    jobs: Jobs,
+    jobs: Scheduler,
     encoding: &'a Encoding,
     batch_size: usize,
     requests: HashMap<u64, Request>,
@@ -99,9 +99,9 @@ struct Sink<'a> {
 }
 
 /// Runs until the inbox is closed, or the workers are lost.
-pub(super) fn run(jobs: Jobs, inbox: &Inbox, encoding: &Encoding, batch_size: usize) -> Result<()> {
-    let (doorbell, batch_size) = (jobs.doorbell(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
-    jobs.board().describe(Kind::Service, None);
+pub(super) fn run(jobs: Scheduler, inbox: &Inbox, encoding: &Encoding, batch_size: usize) -> Result<()> {
+    let (waiter, batch_size) = (jobs.waiter(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
+    jobs.board().describe(BoardKind::Service, None);
     let (requests, lines, tickets, inputs) = Default::default();
     let mut sink = Sink { jobs, encoding, batch_size, requests, lines, tickets, numbers: 0.., inputs };
     while let Some(arrivals) = inbox.change(|waiting| waiting.as_mut().map(std::mem::take)) {
@@ -109,10 +109,10 @@ pub(super) fn run(jobs: Jobs, inbox: &Inbox, encoding: &Encoding, batch_size: us
         let mut ended = Vec::new();
         sink.jobs.tend(&mut ended).inspect_err(|_| inbox.close())?;
         inbox.batches.fetch_add(ended.len() as u64, Relaxed);
-        ended.into_iter().for_each(|(job, ending)| sink.receive(job, ending));
+        ended.into_iter().for_each(|(job, result)| sink.receive(job, result));
         sink.send();
         std::iter::from_fn(|| sink.jobs.notice()).for_each(|notice| warn(&notice));
-        doorbell.wait(!sink.tickets.is_empty(), || inbox.has_news.load(SeqCst));
+        waiter.wait(!sink.tickets.is_empty(), || inbox.has_news.load(SeqCst));
         inbox.has_news.store(false, SeqCst);
     }
     sink.jobs.stop();
@@ -146,7 +146,7 @@ impl Sink<'_> {
                     place.copy_from_slice(input);
                     Ok(())
                 });
-                submitted.unwrap_or_else(|error| self.receive(job, Ending::Failed(error)));
+                submitted.unwrap_or_else(|error| self.receive(job, JobResult::Failed(error)));
             }
         }
     }
@@ -177,13 +177,13 @@ impl Sink<'_> {
         pieces
     }
 
-    fn receive(&mut self, job: u64, ending: Ending) {
+    fn receive(&mut self, job: u64, result: JobResult) {
         let Ticket { pieces, is_large } = self.tickets.remove(&job).expect("every job has a ticket");
         self.lines[usize::from(is_large)].jobs -= 1;
-        let outcome = match &ending {
-            Ending::Done { bytes, note } => Ok(bytemuck::cast_slice::<_, f64>(&bytes[..note.start])),
-            Ending::Lost { history, .. } => Err(Error::new(ErrorKind::Process, history.join("; "))),
-            Ending::Failed(error) => Err(error.clone()),
+        let outcome = match &result {
+            JobResult::Done { bytes, note } => Ok(bytemuck::cast_slice::<_, f64>(&bytes[..note.start])),
+            JobResult::Lost { history, .. } => Err(Error::new(ErrorKind::Process, history.join("; "))),
+            JobResult::Failed(error) => Err(error.clone()),
         };
         let (width, mut offset) = (self.encoding.answer_width(), 0);
         for (number, rows) in pieces {

@@ -11,15 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 /// Something that a forked child must let go of.
-pub(super) trait Uninherited: Send + Sync {
+pub(super) trait AtFork: Send + Sync {
     /// Runs in the parent.
     fn before_fork(&self) {}
 
     /// Runs in the child, which has only the forking thread: it must not block on a lock.
-    fn disinherit(&self);
+    fn in_child(&self);
 }
 
-type Registry = Vec<Weak<dyn Uninherited>>;
+type Registry = Vec<Weak<dyn AtFork>>;
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Vec::new());
 static DEPTH: AtomicU64 = AtomicU64::new(0);
@@ -46,7 +46,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     DEPTH.fetch_add(1, Relaxed);
     if let Some(mut registry) = FORKING.take() {
-        registry.drain(..).filter_map(|entry| entry.upgrade()).for_each(|entry| entry.disinherit());
+        registry.drain(..).filter_map(|entry| entry.upgrade()).for_each(|entry| entry.in_child());
     }
 }
 
@@ -58,22 +58,22 @@ fn watch_forks() {
     });
 }
 
-pub(super) fn register<T: Uninherited + 'static>(value: T) -> Arc<T> {
+pub(super) fn register<T: AtFork + 'static>(value: T) -> Arc<T> {
     watch_forks();
     let value = Arc::new(value);
     let mut registry = lock(&REGISTRY);
     if registry.len() == registry.capacity() {
         registry.retain(|entry| entry.strong_count() > 0);
     }
-    registry.push(Arc::downgrade(&value) as Weak<dyn Uninherited>);
+    registry.push(Arc::downgrade(&value) as Weak<dyn AtFork>);
     value
 }
 
 /// Tells the process that made a value from a forked copy of it, without a system call.
 #[derive(Clone, Copy)]
-pub struct Lineage(u64);
+pub struct ForkGuard(u64);
 
-impl Lineage {
+impl ForkGuard {
     /// Marks the calling process.
     pub fn here() -> Self {
         watch_forks();
@@ -88,8 +88,8 @@ impl Lineage {
 
 struct OpenFile(Mutex<Option<File>>);
 
-impl Uninherited for OpenFile {
-    fn disinherit(&self) {
+impl AtFork for OpenFile {
+    fn in_child(&self) {
         if let Ok(mut file) = self.0.try_lock() {
             file.take();
         }

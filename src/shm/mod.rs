@@ -24,12 +24,12 @@ mod waiter;
 
 #[cfg(feature = "images")]
 pub use arena::Arena;
-pub use at_fork::{Descriptor, Lineage};
+pub use at_fork::{Descriptor, ForkGuard};
 pub use budget::check_memory;
 pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
 pub use mappings::are_mappings_scarce;
-pub use named::{Held, names, sweep, visit};
+pub use named::{NamedSegment, names, sweep, visit};
 pub use protocol::Bell;
 pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};

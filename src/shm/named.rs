@@ -23,18 +23,18 @@ const PREFIX: &str = "ringfeed.";
 const BIRTH: Duration = Duration::from_secs(5);
 
 /// A hold on a named segment, which keeps the name alive.
-pub struct Held {
+pub struct NamedSegment {
     memory: Shmem,
     path: PathBuf,
     lock: Descriptor,
 }
 
 // SAFETY: `Shmem` is a mapping and a descriptor, neither of which is tied to a thread.
-unsafe impl Send for Held {}
+unsafe impl Send for NamedSegment {}
 // SAFETY: shared references give only reads, or a separate mapping.
-unsafe impl Sync for Held {}
+unsafe impl Sync for NamedSegment {}
 
-impl Held {
+impl NamedSegment {
     /// Creates `len` zeroed bytes under `name`, or returns `None` if a live program has the name.
     pub fn create(name: &str, len: usize) -> Result<Option<Self>> {
         let path = path_of(name);
@@ -92,7 +92,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for NamedSegment {
     fn drop(&mut self) {
         self.lock.close();
         remove_if_unheld(&self.path);

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use super::at_fork::{Uninherited, lock, register};
+use super::at_fork::{AtFork, lock, register};
 use super::mappings::Counted;
 use super::slot_file::{Pages, SlotAddress, SlotFile, SlotFiles};
 use crate::error::Result;
@@ -66,12 +66,12 @@ impl Memory {
     }
 }
 
-impl Uninherited for Memory {
+impl AtFork for Memory {
     fn before_fork(&self) {
         self.detach();
     }
 
-    fn disinherit(&self) {
+    fn in_child(&self) {
         if !self.is_held() {
             let (start, flags) = (self.map.as_mut_ptr().cast(), MapFlags::PRIVATE | MapFlags::FIXED);
             // SAFETY: the range is this slot's own mapping, which nothing in the child borrows.

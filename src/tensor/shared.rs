@@ -12,7 +12,7 @@ use super::dtype::byte_size;
 use super::layout::{cast, cast_mut};
 use super::{DType, Element};
 use crate::error::{BoxError, Error, Result, with_causes};
-use crate::shm::{Held, check_memory, sweep};
+use crate::shm::{NamedSegment, check_memory, sweep};
 
 /// The memory starts with a word that is 0 until the tensor is filled, and then this version.
 const VERSION: u32 = 1;
@@ -46,7 +46,7 @@ struct Header {
 /// # Ok::<(), ringfeed::Error>(())
 /// ```
 pub struct SharedTensor<T> {
-    held: Held,
+    held: NamedSegment,
     shape: Vec<usize>,
     element: PhantomData<T>,
 }
@@ -80,7 +80,7 @@ impl<T: Element> SharedTensor<T> {
                 }
                 None => check_memory(size, "a shared tensor", "use a smaller one")?,
             }
-            match Held::create(&qualified(name)?, DATA + size)? {
+            match NamedSegment::create(&qualified(name)?, DATA + size)? {
                 Some(held) => break held,
                 None => pause(),
             }
@@ -101,7 +101,7 @@ impl<T: Element> SharedTensor<T> {
     fn try_open(name: &str) -> Result<Option<Self>> {
         let unusable =
             |problem: &dyn std::fmt::Display| Error::invalid(format_args!("tensor `{name}` {problem}"));
-        while let Some(held) = Held::open(&qualified(name)?)? {
+        while let Some(held) = NamedSegment::open(&qualified(name)?)? {
             let segment = held.segment()?;
             match (segment.size() >= DATA).then(|| segment.get::<AtomicU32>(0).load(Acquire)) {
                 Some(VERSION) => {}

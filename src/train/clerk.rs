@@ -8,14 +8,14 @@ use crate::error::{BoxError, Error, ErrorKind, Result, with_causes};
 use crate::loader::Loader;
 use crate::log::Sender;
 use crate::model::{Model, Score};
-use crate::process::Seat;
+use crate::process::ProcessHandle;
 use crate::shm::Snapshot;
 use crate::tensor::Batch;
 
 /// A worker's surroundings.
 #[derive(Clone, Copy)]
 pub(super) struct Post<'a> {
-    pub seat: &'a Seat,
+    pub process: &'a ProcessHandle,
     pub log: &'a Sender,
     pub recipe: &'a Recipe,
     /// The batches in an epoch.
@@ -33,18 +33,18 @@ impl Post<'_> {
     /// Returns false if the stop event came first.
     pub fn wait_for(&self, mut ready: impl FnMut() -> bool) -> bool {
         while !ready() {
-            if self.seat.should_stop() {
+            if self.process.should_stop() {
                 return false;
             }
-            self.seat.wait(&mut ready);
+            self.process.wait(&mut ready);
         }
         true
     }
 
     /// Lets the owner finish copying a checkpoint, if updates have kept overtaking it.
     pub fn give_way(&self) {
-        while self.snapshot.is_held() && !self.seat.should_stop() {
-            self.seat.wait_at_most(std::time::Duration::from_millis(1), || false);
+        while self.snapshot.is_held() && !self.process.should_stop() {
+            self.process.wait_at_most(std::time::Duration::from_millis(1), || false);
         }
     }
 }
@@ -62,9 +62,9 @@ pub(super) struct Clerk<'a> {
 
 impl<'a> Clerk<'a> {
     pub fn new(post: Post<'a>, position: Position, held_out: HeldOut) -> Result<Self> {
-        let (in_order, seat) = (post.recipe.loader.clone().shuffle(false).workers(0), post.seat);
+        let (in_order, process) = (post.recipe.loader.clone().shuffle(false).workers(0), post.process);
         let [validation, test] = held_out.map(|data| {
-            data.map(|data| in_order.attach(data, &in_order.lanes(seat.index())?, seat)).transpose()
+            data.map(|data| in_order.attach(data, &in_order.lanes(process.index())?, process)).transpose()
         });
         Ok(Self { post, position, held_out: [validation?, test?], now: Instant::now() })
     }
@@ -80,7 +80,7 @@ impl<'a> Clerk<'a> {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.is_finished() && !self.post.seat.should_stop()
+        !self.is_finished() && !self.post.process.should_stop()
     }
 
     /// The next step's learning rate.
@@ -122,12 +122,12 @@ impl<'a> Clerk<'a> {
         parameters: &[f32],
         more: Vec<(String, f64)>,
     ) -> Result<()> {
-        let (seat, step) = (self.post.seat, self.position.step);
+        let (process, step) = (self.post.process, self.position.step);
         let ends_epoch = self.position.loader.delivered() == 0;
         let (mut validation, mut test) = (None, None);
         if ends_epoch {
-            validation = evaluate(model, parameters, self.held_out[0].as_mut(), seat, step)?;
-            test = evaluate(model, parameters, self.held_out[1].as_mut(), seat, step)?;
+            validation = evaluate(model, parameters, self.held_out[0].as_mut(), process, step)?;
+            test = evaluate(model, parameters, self.held_out[1].as_mut(), process, step)?;
             self.position.seconds.evaluation += self.lap();
         }
         let train = self.position.recent.mean();
@@ -142,7 +142,7 @@ impl<'a> Clerk<'a> {
             );
         }
         values.extend(more);
-        if seat.should_stop() || !self.post.log.metrics(seat, step, values)? {
+        if process.should_stop() || !self.post.log.metrics(process, step, values)? {
             return Ok(());
         }
 
@@ -177,15 +177,15 @@ fn evaluate(
     model: &mut dyn Model,
     parameters: &[f32],
     data: Option<&mut Loader>,
-    seat: &Seat,
+    process: &ProcessHandle,
     step: u64,
 ) -> Result<Option<Score>> {
     let (mut tally, Some(data)) = (Tally::default(), data) else { return Ok(None) };
     // The samples' seeds must not depend on how many evaluations this learner has lived through.
     data.set_epoch(0)?;
-    for batch in data.epoch().take_while(|_| !seat.should_stop()) {
+    for batch in data.epoch().take_while(|_| !process.should_stop()) {
         let batch = batch?;
-        seat.begin(Some(step));
+        process.begin(Some(step));
         tally.add(checked(model.evaluate(parameters, &batch), step)?, batch.len());
     }
     Ok(tally.mean())

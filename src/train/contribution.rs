@@ -67,7 +67,7 @@ impl Contributor<'_> {
     ) -> Result<()> {
         let started = Instant::now();
         let (batch, note) =
-            self.picker.part(task.epoch, task.number, task.mixing, task.part, self.post.seat)?;
+            self.picker.part(task.epoch, task.number, task.mixing, task.part, self.post.process)?;
         let data_seconds = started.elapsed().as_secs_f64();
         let is_whole = !batch.is_empty() && note.failures.len() <= self.post.recipe.loader.skip_budget();
         let heading = Contribution { rows: batch.len(), failures: note.failures, data_seconds, ..heading };

@@ -12,17 +12,17 @@ use super::strategy::{Choice, Kind};
 use super::sync::Team;
 use super::trainer::{BoxedDataset, Recipe, THREADS_REMEDY};
 use super::{Event, Progress, Summary, Trainer, single};
-use crate::dispatch::Lanes;
+use crate::dispatch::WorkerQueues;
 use crate::error::{Error, Result};
 use crate::log::{Hub, Sender};
 use crate::model::{Model, use_threads};
-use crate::process::{Board, OWNER, Remedy, Role, Seat, Signals, Supervisor, cores};
+use crate::process::{Board, OWNER, ProcessHandle, Remedy, Role, Signals, Supervisor, cores};
 use crate::run::{Checkpoint, Ending, News, RunFolder, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
 /// What a strategy's processes share.
 enum Crew {
-    Single(Lanes),
+    Single(WorkerQueues),
     Sync(Team),
     Async(Exchange),
     Importance(Box<Scoring>),
@@ -84,17 +84,17 @@ impl<M: Model> Trainer<'_, M> {
         } = self;
         let has_sinks = !sinks.is_empty();
         let mut data = Some((train, [validation, test]));
-        let body = |seat: &Seat| {
+        let body = |process: &ProcessHandle| {
             let post = Post {
-                seat,
-                log: &Sender::connect(&hub, seat.index()),
+                process,
+                log: &Sender::connect(&hub, process.index()),
                 recipe: &recipe,
                 batches,
                 snapshot: &snapshot,
             };
             let (train, held_out) = data.take().expect("each worker is a new copy of the supervisor");
-            match seat.index() {
-                index if index == logger => hub.serve(seat, &mut sinks),
+            match process.index() {
+                index if index == logger => hub.serve(process, &mut sinks),
                 index if learners.contains(&index) => {
                     use_threads(threads).and_then(|()| crew.learn(post, &hub, &mut model, train, held_out))
                 }
@@ -114,7 +114,7 @@ impl<M: Model> Trainer<'_, M> {
             hub: &hub,
             snapshot: &snapshot,
             supervisor: Some(supervisor),
-            seat: Seat::new(&board, OWNER),
+            process: ProcessHandle::new(&board, OWNER),
             learners,
             is_vetted: matches!(crew, Crew::Single(_)),
             has_sinks,
@@ -253,7 +253,7 @@ impl Crew {
         held_out: HeldOut,
     ) -> Result<()> {
         match self {
-            Self::Single(lanes) => post.recipe.loader.serve(train, lanes, post.seat),
+            Self::Single(lanes) => post.recipe.loader.serve(train, lanes, post.process),
             Self::Importance(scoring) => scoring.score(post, model, train, held_out),
             Self::Sync(_) | Self::Async(_) => unreachable!("these learners read their own samples"),
         }

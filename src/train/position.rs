@@ -8,7 +8,7 @@ use super::strategy::Choice;
 use crate::error::{Error, Result};
 use crate::loader::LoaderState;
 use crate::model::{Plateau, Score};
-use crate::process::Kind;
+use crate::process::BoardKind;
 use crate::run::Place;
 
 /// A running mean of scores.
@@ -107,7 +107,7 @@ pub(crate) struct Position {
 }
 
 impl Place for Position {
-    const KIND: Kind = Kind::Training;
+    const KIND: BoardKind = BoardKind::Training;
 
     fn step(&self) -> u64 {
         self.step

@@ -97,34 +97,34 @@ impl Exchange {
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let (seat, candidacy) = (post.seat, self.election.stand()?);
-        let (own, outbox) = (&self.tickets[seat.index() - 1], &self.outboxes[seat.index() - 1]);
+        let (process, candidacy) = (post.process, self.election.stand()?);
+        let (own, outbox) = (&self.tickets[process.index() - 1], &self.outboxes[process.index() - 1]);
         let mut contributor = Contributor { post, picker: post.recipe.loader.picker(train)?, outbox };
         let mut parameters = vec![0.0; model.parameter_count()];
         let mut answered = outbox.read(&mut [])?.map_or(0, |last| last.answers);
         // The first server is the last peer, so that the learners start out numbered from 0.
-        let may_stand = || seat.index() == self.tickets.len() || self.tickets[0].version() > 0;
-        while !seat.should_stop() {
+        let may_stand = || process.index() == self.tickets.len() || self.tickets[0].version() > 0;
+        while !process.should_stop() {
             if may_stand() && candidacy.wins() {
-                seat.rename("server");
+                process.rename("server");
                 let post = Post { log: &Sender::connect(hub, hub.senders() - 1), ..post };
                 return Server::new(self, post, held_out)?.serve(model);
             }
             let version = own.version();
             let Some(Ticket { epoch, number, mixing }) = own.read(&mut [])?.filter(|_| version != answered)
             else {
-                seat.wait_at_most(CANVASS, || own.version() != answered);
+                process.wait_at_most(CANVASS, || own.version() != answered);
                 continue;
             };
-            seat.begin(Some(epoch * post.batches + number + 1));
+            process.begin(Some(epoch * post.batches + number + 1));
             let position = post.read(&mut parameters)?;
             let heading =
                 Contribution { answers: version, based_on: position.step, ..Contribution::default() };
             let task = Assignment { epoch, number, mixing, part: (0, 1) };
             contributor.contribute(model, &parameters, task, heading)?;
             answered = version;
-            seat.progress();
-            (1..=self.tickets.len()).for_each(|peer| seat.board().ring(peer));
+            process.progress();
+            (1..=self.tickets.len()).for_each(|peer| process.board().ring(peer));
         }
         Ok(())
     }
@@ -145,12 +145,12 @@ impl<'a> Server<'a> {
         tracing::info!("process {} is the server from step {}", std::process::id(), clerk.position.step);
         let mut tickets: Vec<_> =
             exchange.tickets.iter().map(|ticket| ticket.read(&mut [])).collect::<Result<_>>()?;
-        tickets[post.seat.index() - 1] = None;
+        tickets[post.process.index() - 1] = None;
         Ok(Self { exchange, post, clerk, seen: vec![0; tickets.len()], tickets })
     }
 
     fn learners(&self) -> impl Iterator<Item = usize> + use<> {
-        let own = self.post.seat.index() - 1;
+        let own = self.post.process.index() - 1;
         (0..self.tickets.len()).filter(move |&peer| peer != own)
     }
 
@@ -159,28 +159,28 @@ impl<'a> Server<'a> {
     }
 
     fn serve(mut self, model: &mut dyn Model) -> Result<()> {
-        let (Post { seat, snapshot, .. }, count) = (self.post, model.parameter_count());
+        let (Post { process, snapshot, .. }, count) = (self.post, model.parameter_count());
         let mut turns = self.learners().collect::<Vec<_>>().into_iter().cycle();
         while self.clerk.has_work() {
             let (position, options) = (&self.clerk.position, &self.exchange.options);
             let gradient = position.seconds.gradient / position.step.max(1) as f64 * options.learners as f64;
-            seat.set_deadline(options.patience.max(Duration::from_secs_f64(SLOW_MODEL * gradient)));
-            seat.begin(Some(position.step + 1));
+            process.set_deadline(options.patience.max(Duration::from_secs_f64(SLOW_MODEL * gradient)));
+            process.begin(Some(position.step + 1));
             if position.owes_metrics {
                 self.clerk.send_metrics(model, &snapshot.newest()[..count], position.staleness.named())?;
             } else if let Some(learner) =
                 turns.by_ref().take(options.learners).find(|&learner| self.has_news(learner))
             {
-                self.attend(learner, count)?;
+                self.with_timer(learner, count)?;
             } else {
-                seat.wait(|| self.learners().any(|learner| self.has_news(learner)));
+                process.wait(|| self.learners().any(|learner| self.has_news(learner)));
             }
         }
         self.clerk.close(snapshot.newest())
     }
 
     /// Takes a learner's answer, if it is to its latest ticket, and gives it the next.
-    fn attend(&mut self, learner: usize, count: usize) -> Result<()> {
+    fn with_timer(&mut self, learner: usize, count: usize) -> Result<()> {
         let (tickets, outbox) = (&self.exchange.tickets[learner], &self.exchange.outboxes[learner]);
         self.seen[learner] = outbox.version();
         if let Some(ticket) = self.tickets[learner] {
@@ -204,7 +204,7 @@ impl<'a> Server<'a> {
                 .unwrap_or(ticket(ledger.first_due(0)));
             tickets.publish(&next, &[])?;
             self.tickets[learner] = Some(next);
-            self.post.seat.board().ring(1 + learner);
+            self.post.process.board().ring(1 + learner);
         }
         Ok(())
     }
@@ -233,7 +233,7 @@ impl<'a> Server<'a> {
         clerk.position.staleness.add(staleness);
         clerk.enter_batch(number, score, answer.scored, answer.rows);
         self.post.snapshot.commit(&clerk.position)?;
-        self.post.seat.progress();
+        self.post.process.progress();
         Ok(())
     }
 }

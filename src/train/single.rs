@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::clerk::{Clerk, HeldOut, Post, checked, without_substitutes};
 use super::trainer::BoxedDataset;
-use crate::dispatch::Lanes;
+use crate::dispatch::WorkerQueues;
 use crate::error::Result;
 use crate::loader::Loader;
 use crate::model::Model;
@@ -29,14 +29,15 @@ struct Learner<'a> {
 /// Trains from the last snapshot until the last epoch or the stop event.
 pub(super) fn learn(
     post: Post<'_>,
-    lanes: &Lanes,
+    lanes: &WorkerQueues,
     model: &mut dyn Model,
     train: BoxedDataset,
     held_out: HeldOut,
 ) -> Result<()> {
     let (count, mut values) = (model.parameter_count(), vec![0.0; post.snapshot.value_count()]);
     let position = post.read(&mut values)?;
-    let train = post.recipe.loader.clone().resume(position.loader.clone()).attach(train, lanes, post.seat)?;
+    let train =
+        post.recipe.loader.clone().resume(position.loader.clone()).attach(train, lanes, post.process)?;
     let clerk = Clerk::new(post, position, held_out)?;
     let (born, gradient) = (clerk.now, vec![0.0; count]);
     let mut learner = Learner { post, clerk, model, train, values, gradient, born, next_snapshot: born };
@@ -51,10 +52,10 @@ pub(super) fn learn(
 
 impl Learner<'_> {
     fn step(&mut self) -> Result<()> {
-        let (seat, step, count) = (self.post.seat, self.clerk.position.step + 1, self.gradient.len());
-        seat.begin(Some(step));
+        let (process, step, count) = (self.post.process, self.clerk.position.step + 1, self.gradient.len());
+        process.begin(Some(step));
         let batch = match self.train.next_batch() {
-            Err(_) if seat.should_stop() => return Ok(()),
+            Err(_) if process.should_stop() => return Ok(()),
             batch => batch?,
         };
         self.clerk.position.seconds.data += self.clerk.lap();
@@ -81,7 +82,7 @@ impl Learner<'_> {
         self.post.snapshot.publish(&self.clerk.position, &self.values)?;
         // The first one only repeats the state that this learner started from.
         if !is_first {
-            self.post.seat.progress();
+            self.post.process.progress();
         }
         let (cost, now) = (self.clerk.lap(), self.clerk.now);
         self.clerk.position.seconds.bookkeeping += cost;

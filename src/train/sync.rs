@@ -13,7 +13,7 @@ use super::position::{Position, Tally};
 use super::trainer::BoxedDataset;
 use crate::error::Result;
 use crate::model::Model;
-use crate::process::Home;
+use crate::process::Affinity;
 use crate::shm::Segment;
 
 /// Each mark has two cache lines of its own.
@@ -40,7 +40,7 @@ struct Learner<'a> {
     rank: usize,
     model: &'a mut dyn Model,
     contributor: Contributor<'a>,
-    home: Option<Home>,
+    home: Option<Affinity>,
 }
 
 impl Team {
@@ -68,11 +68,17 @@ impl Team {
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let rank = post.seat.index() - 1;
+        let rank = post.process.index() - 1;
         let contributor =
             Contributor { post, picker: post.recipe.loader.picker(train)?, outbox: &self.outboxes[rank] };
-        let mut learner =
-            Learner { team: self, post, rank, model, contributor, home: Home::of(rank, self.outboxes.len()) };
+        let mut learner = Learner {
+            team: self,
+            post,
+            rank,
+            model,
+            contributor,
+            home: Affinity::of(rank, self.outboxes.len()),
+        };
         if rank == 0 {
             learner.lead(Clerk::new(post, post.read(&mut [])?, held_out)?)
         } else {
@@ -87,12 +93,12 @@ impl Learner<'_> {
     }
 
     fn ring_all(&self) {
-        self.all().for_each(|learner| self.post.seat.board().ring(1 + learner));
+        self.all().for_each(|learner| self.post.process.board().ring(1 + learner));
     }
 
     fn finish(&self, stage: Stage, version: u64) {
         self.team.mark(self.rank, stage).store(version, Release);
-        self.post.seat.progress();
+        self.post.process.progress();
         self.ring_all();
     }
 
@@ -103,8 +109,8 @@ impl Learner<'_> {
         version: u64,
         rate: f64,
     ) -> Result<Option<Vec<Contribution>>> {
-        self.post.seat.begin(Some(position.step + 1));
-        self.home.iter().for_each(Home::go);
+        self.post.process.begin(Some(position.step + 1));
+        self.home.iter().for_each(Affinity::go);
         if !self.team.have_done([self.rank].into_iter(), Stage::Gradient, version) {
             let (epoch, number) = (position.loader.epoch(), position.loader.first_due(0));
             let mixing = position.loader.mixing_in(epoch);
@@ -169,7 +175,7 @@ impl Learner<'_> {
 
     fn follow(&mut self) -> Result<()> {
         let snapshot = self.post.snapshot;
-        while !self.post.seat.should_stop() {
+        while !self.post.process.should_stop() {
             // The version moves on only after this learner's update, so without one these two agree.
             let (version, position) = (snapshot.version(), self.post.read(&mut [])?);
             let is_done = self.team.have_done([self.rank].into_iter(), Stage::Update, version);

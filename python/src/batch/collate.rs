@@ -10,7 +10,7 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use super::array::{Array, Number};
 use super::structure::Node;
-use super::writer::{Draft, Source};
+use super::writer::{BatchWriter, Source};
 
 type Column<'py> = [Bound<'py, PyAny>];
 
@@ -22,7 +22,7 @@ pub enum Container {
 }
 
 pub struct Collator<'a, 'py> {
-    pub draft: &'a mut Draft,
+    pub draft: &'a mut BatchWriter,
     pub tensor: Option<&'a Bound<'py, PyAny>>,
     pub fallback: &'a Bound<'py, PyAny>,
     /// A field of more bytes is left to `fallback`.

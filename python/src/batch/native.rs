@@ -7,14 +7,14 @@ use pyo3::types::PyList;
 use ringfeed::internals::Reader;
 
 use super::structure::{Node, build};
-use super::writer::{self, Draft};
+use super::writer::{self, BatchWriter};
 use crate::loader::source::{Source, Wanted, number_of};
 
 /// The slowest sample's seconds and position.
 type Slowest = (f64, usize);
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Reading {
+pub struct NativeBatch {
     reader: Reader,
     /// Each sample's row and seed.
     samples: Vec<(usize, u64)>,
@@ -23,11 +23,11 @@ pub struct Reading {
     /// The columns that are no tensors.
     lists: Vec<Py<PyAny>>,
     #[pyo3(get)]
-    pub draft: Py<Draft>,
+    pub draft: Py<BatchWriter>,
 }
 
 #[pymethods]
-impl Reading {
+impl NativeBatch {
     #[staticmethod]
     fn of(
         source: &Source,
@@ -42,7 +42,7 @@ impl Reading {
         }
         let samples: Vec<_> =
             rows.iter().copied().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
-        let (mut draft, mut tensors, mut lists) = (Draft::default(), Vec::new(), Vec::new());
+        let (mut draft, mut tensors, mut lists) = (BatchWriter::default(), Vec::new(), Vec::new());
         draft.nodes.extend(match form {
             "tuple" => Some(Node::List(reader.fields().len())),
             "dict" => Some(Node::Dict(reader.fields().iter().map(|field| field.name.clone()).collect())),
@@ -51,7 +51,7 @@ impl Reading {
         for (place, field) in reader.fields().iter().enumerate() {
             if let Some(number) = number_of(py, field)? {
                 let Ok(shape) = &field.shape else { return Ok(None) };
-                draft.add_tensor(number, [&[rows.len()], &shape[..]].concat(), draft::Source::InPlace);
+                draft.add_tensor(number, [&[rows.len()], &shape[..]].concat(), writer::Source::InPlace);
                 tensors.push(place);
                 continue;
             }
@@ -90,7 +90,7 @@ fn slowest(times: &[Duration]) -> Slowest {
     (time.as_secs_f64(), position)
 }
 
-impl Reading {
+impl NativeBatch {
     /// Fills `slot`, which has the draft's length, and tells `begin` each sample's position.
     /// Returns `None` if a sample cannot be read.
     pub fn fill(

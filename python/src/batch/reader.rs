@@ -21,12 +21,12 @@ pub type Manifest<'a> = (Vec<Node>, Vec<Field>, Option<&'a [u8]>, &'a [u8]);
 
 /// Keeps one field's memory alive. It is the base of the field's array.
 #[pyclass(frozen, module = "ringfeed._native")]
-struct Tenancy {
+struct FieldOwner {
     lease: Arc<Lease>,
     range: Range<usize>,
 }
 
-impl Drop for Tenancy {
+impl Drop for FieldOwner {
     fn drop(&mut self) {
         // SAFETY: a parcel is opened once, so this was the only owner of the range.
         unsafe { self.lease.abandon(self.range.clone()) };
@@ -53,14 +53,14 @@ enum Contents {
 }
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Parcel {
+pub struct BatchReader {
     contents: Mutex<Contents>,
     pickle: Option<Py<PyBytes>>,
     #[pyo3(get)]
     note: Py<PyBytes>,
 }
 
-impl Parcel {
+impl BatchReader {
     /// The manifest starts at `manifest`.
     pub fn new(py: Python<'_>, lease: Lease, manifest: usize) -> PyResult<Self> {
         let (nodes, fields, pickle, note): Manifest<'_> = decode(&lease[manifest..]).map_err(raised)?;
@@ -100,7 +100,7 @@ impl Sealed {
         if let Some(start) = lease.in_slot().filter(|_| self.fields.iter().any(is_lent)) {
             for (field, array) in self.fields.iter().zip(&mut arrays) {
                 assert!(field.range().end <= len);
-                let tenancy = Tenancy { lease: Arc::clone(&lease), range: field.range() };
+                let tenancy = FieldOwner { lease: Arc::clone(&lease), range: field.range() };
                 if is_lent(field) {
                     let owner = Bound::new(py, tenancy)?.into_any();
                     // SAFETY: inside the lease, which the owner keeps alive. Fields do not overlap.
@@ -114,7 +114,7 @@ impl Sealed {
 }
 
 #[pymethods]
-impl Parcel {
+impl BatchReader {
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         PyList::new(py, &self.unsealed(py)?.arrays)
     }

@@ -23,7 +23,7 @@ const UNCACHED: usize = 16 << 20;
 pub enum Source {
     Bytes(Vec<u8>),
     Rows(Vec<Py<PyUntypedArray>>),
-    /// A `Reading` writes them.
+    /// A `NativeBatch` writes them.
     InPlace,
 }
 
@@ -54,7 +54,7 @@ impl Source {
 
 #[pyclass(frozen, module = "ringfeed._native")]
 #[derive(Default)]
-pub struct Draft {
+pub struct BatchWriter {
     pub nodes: Vec<Node>,
     /// Those of the `Node::Tensor`s in order, and then the arrays of the pickle.
     pub fields: Vec<Field>,
@@ -64,7 +64,7 @@ pub struct Draft {
 }
 
 #[pymethods]
-impl Draft {
+impl BatchWriter {
     #[staticmethod]
     fn of(batch: Bound<'_, PyAny>, dumps: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self { nodes: vec![Node::Object], ..Self::default() }.with_objects(vec![batch], dumps)
@@ -91,7 +91,7 @@ pub fn collate<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = samples.py();
     // Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
-    let (draft, objects) = Draft::plan(samples, None, fallback, LARGE)?;
+    let (draft, objects) = BatchWriter::plan(samples, None, fallback, LARGE)?;
     let array = |(field, source): (&Field, &Source)| {
         Ok(field.number.filled(py, &field.shape, |place| source.write(py, place))?.into_any().unbind())
     };
@@ -99,7 +99,7 @@ pub fn collate<'py>(
     build(py, &draft.nodes, &arrays, objects, wrap)
 }
 
-impl Draft {
+impl BatchWriter {
     fn plan<'py>(
         samples: &Bound<'py, PyList>,
         tensor: Option<&Bound<'py, PyAny>>,

@@ -1,25 +1,25 @@
 //! The built-in environments, with a way to read and set their state.
 
-use ringfeed::internals::{Flock, Herd};
+use ringfeed::internals::{EnvSet, RustEnvs};
 use ringfeed::{Classic, Game, Result, Step};
 
 /// A call's message holds every environment's new state, or nothing. Its note holds the index and the
 /// state of each. All are `f64`s.
-pub struct Games {
-    flock: Flock<Classic>,
+pub struct BuiltInEnvs {
+    flock: RustEnvs<Classic>,
     message: Vec<f64>,
     note: Vec<f64>,
 }
 
-impl Games {
+impl BuiltInEnvs {
     pub fn new(game: Game, time_limit: Option<u32>) -> Self {
         let flock =
-            Flock::new(move |_| Ok(time_limit.into_iter().fold(Classic::new(game), Classic::time_limit)));
+            RustEnvs::new(move |_| Ok(time_limit.into_iter().fold(Classic::new(game), Classic::time_limit)));
         Self { flock, message: Vec::new(), note: Vec::new() }
     }
 }
 
-impl Herd for Games {
+impl EnvSet for BuiltInEnvs {
     fn found(&mut self, first: usize, count: usize, setup: &[u8]) -> Result<()> {
         self.flock.found(first, count, setup)
     }

@@ -8,20 +8,20 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use ringfeed::internals::{
-    Autoreset, Board, Corral, Dispatcher, FAULT, Keeper, Lanes, Lineage, OWNER, Role, Rules, Seat,
-    Supervisor, TERMINATED, TRUNCATED, check_actions, serve,
+    self, Autoreset, Board, Dispatcher, EnvWorker, FAULT, ForkGuard, OWNER, ProcessHandle, Role, Rules,
+    Supervisor, TERMINATED, TRUNCATED, WorkerQueues, check_actions, serve,
 };
 use ringfeed::{EnvSpec, Error, Game};
 
-use super::built_in::Games;
+use super::built_in::BuiltInEnvs;
 use crate::batch::array::{Array, overwrite, with_bytes};
-use crate::loader::group::{Pool, dismiss};
+use crate::loader::group::{WorkerGroup, dismiss};
 use crate::raised;
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Envs {
-    lineage: Lineage,
-    corral: Mutex<Option<Corral>>,
+pub struct EnvClient {
+    fork_guard: ForkGuard,
+    client: Mutex<Option<internals::EnvClient>>,
     /// Of a built-in environment, whose actions nothing else would check.
     spec: Option<EnvSpec>,
 }
@@ -40,27 +40,27 @@ fn autoreset(mode: &str) -> Autoreset {
     }
 }
 
-impl Envs {
-    fn of(corral: Corral, spec: Option<EnvSpec>) -> Self {
-        Self { lineage: Lineage::here(), corral: Mutex::new(Some(corral)), spec }
+impl EnvClient {
+    fn of(client: internals::EnvClient, spec: Option<EnvSpec>) -> Self {
+        Self { fork_guard: ForkGuard::here(), client: Mutex::new(Some(client)), spec }
     }
 
-    fn with<T>(&self, action: impl FnOnce(&mut Corral) -> Result<T, Error>) -> PyResult<T> {
+    fn with<T>(&self, action: impl FnOnce(&mut internals::EnvClient) -> Result<T, Error>) -> PyResult<T> {
         // Waiting for the lock could wait for a thread that waits for the interpreter.
         let busy = |_| PyRuntimeError::new_err("the environments are in use by another thread");
-        let outcome = self.corral.try_lock().map_err(busy)?.as_mut().map(action);
+        let outcome = self.client.try_lock().map_err(busy)?.as_mut().map(action);
         outcome.ok_or_else(|| PyRuntimeError::new_err("the environments are closed"))?.map_err(raised)
     }
 }
 
 #[pymethods]
-impl Envs {
+impl EnvClient {
     #[new]
-    fn new(pool: &Pool, envs: usize, mode: &str, restarts: bool) -> PyResult<Self> {
+    fn new(pool: &WorkerGroup, envs: usize, mode: &str, restarts: bool) -> PyResult<Self> {
         let (dispatcher, supervisor) = pool.hand_over()?;
-        let workers = dispatcher.seat().board().workers().len();
+        let workers = dispatcher.process().board().workers().len();
         let rules = Rules { envs, workers, autoreset: autoreset(mode), restarts };
-        Ok(Self::of(Corral::new(dispatcher, supervisor, rules), None))
+        Ok(Self::of(internals::EnvClient::new(dispatcher, supervisor, rules), None))
     }
 
     #[staticmethod]
@@ -74,38 +74,41 @@ impl Envs {
     ) -> PyResult<(Self, &'static str)> {
         let start = || {
             let game: Game = id.parse()?;
-            let keeper = |seat: &Seat| Keeper::new(Games::new(game, time_limit), seat.predecessor(), None);
+            let worker = |process: &ProcessHandle| {
+                EnvWorker::new(BuiltInEnvs::new(game, time_limit), process.predecessor(), None)
+            };
             let (board, lanes) =
-                (Board::create(workers, workers + 1)?, Lanes::create(workers, workers + 3, OWNER)?);
-            let mut dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), workers.max(1), 0);
+                (Board::create(workers, workers + 1)?, WorkerQueues::create(workers, workers + 3, OWNER)?);
+            let mut dispatcher =
+                Dispatcher::new(&lanes, ProcessHandle::new(&board, OWNER), workers.max(1), 0);
             let mut supervisor = None;
             if workers == 0 {
-                dispatcher.work_inline(Box::new(keeper(&Seat::new(&board, OWNER))));
+                dispatcher.work_inline(Box::new(worker(&ProcessHandle::new(&board, OWNER))));
             } else {
                 let roles =
                     (0..workers).map(|lane| Role::new(format!("env-{lane}"), "environment", None)).collect();
-                let body = Box::new(|seat: &Seat| serve(&lanes, seat, &mut keeper(seat)));
+                let body = Box::new(|process: &ProcessHandle| serve(&lanes, process, &mut worker(process)));
                 // SAFETY: the workers run no Python, and only compute. They use no inherited descriptor but
                 // standard error.
                 supervisor = Some(unsafe { Supervisor::fork_isolated(&board, roles, body, &[2]) }?);
             }
-            let corral = Corral::new(
+            let client = internals::EnvClient::new(
                 dispatcher,
                 supervisor,
                 Rules { envs, workers, autoreset: autoreset(mode), restarts },
             );
-            Ok((Self::of(corral, Some(game.spec())), game.id()))
+            Ok((Self::of(client, Some(game.spec())), game.id()))
         };
         start().map_err(raised)
     }
 
     fn observe(&self, size: usize) -> PyResult<()> {
-        self.with(|corral| corral.observe(size))
+        self.with(|client| client.observe(size))
     }
 
     fn set_up(&self, setup: &[u8]) -> PyResult<()> {
-        self.with(|corral| {
-            setup.clone_into(&mut corral.setup);
+        self.with(|client| {
+            setup.clone_into(&mut client.setup);
             Ok(())
         })
     }
@@ -113,20 +116,20 @@ impl Envs {
     fn reset(&self, mask: Vec<bool>, seeds: Vec<Option<u64>>, message: &[u8]) -> PyResult<()> {
         let seeds: Vec<_> =
             mask.into_iter().zip(seeds).map(|(is_chosen, seed)| is_chosen.then_some(seed)).collect();
-        self.with(|corral| corral.reset(&seeds, message))
+        self.with(|client| client.reset(&seeds, message))
     }
 
     fn call(&self, mask: Vec<bool>, message: &[u8]) -> PyResult<()> {
-        self.with(|corral| corral.call(|env| mask[env], message))
+        self.with(|client| client.call(|env| mask[env], message))
     }
 
     fn step(&self, actions: Option<&Array<'_>>, message: &[u8]) -> PyResult<()> {
         let step = |rows: &[u8]| {
-            self.with(|corral| {
+            self.with(|client| {
                 self.spec.iter().try_for_each(|spec| {
-                    check_actions(spec, corral.table.flags.len(), bytemuck::cast_slice(rows))
+                    check_actions(spec, client.table.flags.len(), bytemuck::cast_slice(rows))
                 })?;
-                corral.step(rows, message)
+                client.step(rows, message)
             })
         };
         match actions {
@@ -139,36 +142,36 @@ impl Envs {
     }
 
     fn is_idle(&self) -> PyResult<bool> {
-        self.with(|corral| Ok(corral.is_idle()))
+        self.with(|client| Ok(client.is_idle()))
     }
 
     fn wait<'py>(&self, py: Python<'py>, limit: Option<f64>) -> PyResult<(bool, Report<'py>)> {
-        let poll = |should_wait| self.with(|corral| corral.poll(should_wait).map(|()| corral.is_idle()));
+        let poll = |should_wait| self.with(|client| client.poll(should_wait).map(|()| client.is_idle()));
         let wait = || match limit.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok()) {
-            Some(limit) => self.with(|corral| corral.poll_at_most(limit).map(|()| corral.is_idle())),
+            Some(limit) => self.with(|client| client.poll_at_most(limit).map(|()| client.is_idle())),
             None => Ok(poll(true)? || poll(true)?),
         };
         let is_idle = poll(false)? || py.detach(wait)?;
-        self.with(|corral| {
-            let warnings = std::mem::take(&mut corral.warnings);
+        self.with(|client| {
+            let warnings = std::mem::take(&mut client.warnings);
             if !is_idle {
                 return Ok((false, (Vec::new(), warnings, None)));
             }
-            let notes = corral.notes.drain(..).map(|note| PyBytes::new(py, &note)).collect();
-            Ok((true, (notes, warnings, corral.take_error().err().map(|error| error.to_string()))))
+            let notes = client.notes.drain(..).map(|note| PyBytes::new(py, &note)).collect();
+            Ok((true, (notes, warnings, client.take_error().err().map(|error| error.to_string()))))
         })
     }
 
     fn observations(&self, out: &Array<'_>) -> PyResult<()> {
-        self.with(|corral| Ok(overwrite(out, corral.table.observations())))?
+        self.with(|client| Ok(overwrite(out, client.table.observations())))?
     }
 
     fn last(&self, env: usize, out: &Array<'_>) -> PyResult<()> {
-        self.with(|corral| Ok(overwrite(out, corral.table.last(env))))?
+        self.with(|client| Ok(overwrite(out, client.table.last(env))))?
     }
 
     fn outcomes<'py>(&self, py: Python<'py>) -> PyResult<Outcomes<'py>> {
-        self.with(|Corral { table, .. }| {
+        self.with(|internals::EnvClient { table, .. }| {
             let column = |bit| {
                 PyArray1::from_slice(
                     py,
@@ -186,21 +189,21 @@ impl Envs {
     }
 
     fn restarts(&self) -> PyResult<u64> {
-        self.with(|corral| Ok(corral.restarts()))
+        self.with(|client| Ok(client.restarts()))
     }
 
     fn terminate(&self) -> PyResult<()> {
-        self.with(|corral| {
-            corral.terminate();
+        self.with(|client| {
+            client.terminate();
             Ok(())
         })
     }
 
     fn close(&self, py: Python<'_>) {
-        if self.lineage.is_here() {
+        if self.fork_guard.is_here() {
             py.detach(|| {
-                let corral = self.corral.lock().unwrap_or_else(PoisonError::into_inner).take();
-                corral.and_then(|corral| corral.supervisor).into_iter().for_each(dismiss);
+                let client = self.client.lock().unwrap_or_else(PoisonError::into_inner).take();
+                client.and_then(|client| client.supervisor).into_iter().for_each(dismiss);
             });
         }
     }

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFrozenSet};
-use ringfeed::internals::{Beacon, Herd, Keeper, Output, Phase, Work};
+use ringfeed::internals::{EnvSet, EnvWorker, Heartbeat, Output, Phase, Work};
 use ringfeed::{Result, Step};
 
 use super::switch::StateSwitch;
@@ -14,7 +14,7 @@ use crate::loader::worker::broken;
 
 type Any<'py> = Bound<'py, PyAny>;
 
-pub struct PythonHerd {
+pub struct PythonEnvs {
     herd: Py<PyAny>,
     /// The number of the worker's first environment.
     first: usize,
@@ -76,7 +76,7 @@ fn read_parts(
     copy_row(row, observation).map(|()| Step::new(reward).terminated(terminated).truncated(truncated))
 }
 
-impl PythonHerd {
+impl PythonEnvs {
     pub fn new(herd: Py<PyAny>) -> Self {
         Self { herd, first: 0, actions: None, stepper: None }
     }
@@ -102,7 +102,7 @@ impl PythonHerd {
     }
 }
 
-impl Herd for PythonHerd {
+impl EnvSet for PythonEnvs {
     fn found(&mut self, first: usize, _count: usize, setup: &[u8]) -> Result<()> {
         (self.first, self.stepper) = (first, None);
         self.ask(|herd| herd.call_method1("found", (first, PyBytes::new(herd.py(), setup))).map(drop))
@@ -158,7 +158,7 @@ impl Herd for PythonHerd {
 }
 
 /// Takes the interpreter once for each job, instead of once for each environment.
-pub struct Attached(pub Keeper<PythonHerd>);
+pub struct Attached(pub EnvWorker<PythonEnvs>);
 
 impl Work for Attached {
     fn run(
@@ -166,9 +166,9 @@ impl Work for Attached {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
-        Python::attach(|_| self.0.run(input, output, note, beacon))
+        Python::attach(|_| self.0.run(input, output, note, heartbeat))
     }
 
     fn describe(&self, item: Option<u64>) -> Option<String> {

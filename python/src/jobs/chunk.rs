@@ -1,4 +1,4 @@
-//! The results of a chunk of `Pool.map`. Each is saved in the slot as its call ends, so a death loses none.
+//! The results of a chunk of `WorkerGroup.map`. Each is saved in the slot as its call ends, so a death loses none.
 //!
 //! A record is a result's fields and pickle, followed by its arrays.
 

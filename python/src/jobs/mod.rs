@@ -1,4 +1,4 @@
-//! Both sides of `ringfeed.Pool`. A job's input and its output are each a pickle and its arrays.
+//! Both sides of `ringfeed.WorkerGroup`. A job's input and its output are each a pickle and its arrays.
 
 mod chunk;
 
@@ -12,16 +12,15 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyIterator};
 use ringfeed::Error;
 use ringfeed::internals::{
-    self, Attempted, Doorbell, Ending, OWNER, Output, Task, Terms, decode_prefix, encode,
+    self, Attempted, JobResult, JobWaiter, OWNER, Output, RetryPolicy, Task, decode_prefix, encode,
 };
 use serde_bytes::Bytes;
 
 use crate::batch::array::Array;
-use crate::batch::reader::Parcel;
+use crate::batch::reader::BatchReader;
 use crate::batch::structure::Field;
-use crate::batch::writer::Draft;
-use crate::jobs::chunk;
-use crate::loader::group::Pool;
+use crate::batch::writer::BatchWriter;
+use crate::loader::group::WorkerGroup;
 use crate::loader::worker::broken;
 use crate::{lock, raised};
 
@@ -32,33 +31,33 @@ const CHUNK_NOTE: &[u8] = b"c";
 type Status = (usize, u64, u64, Vec<(u64, f64, f64)>);
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Jobs {
+pub struct Scheduler {
     /// Whoever holds this keeps the interpreter throughout, so no thread waits for it while holding that.
-    ledger: Mutex<Option<internals::Jobs>>,
-    doorbell: Mutex<Option<Doorbell>>,
+    ledger: Mutex<Option<internals::Scheduler>>,
+    waiter: Mutex<Option<JobWaiter>>,
     has_news: AtomicBool,
 }
 
-impl Jobs {
-    fn with<T>(&self, action: impl FnOnce(&mut internals::Jobs) -> Result<T, Error>) -> PyResult<T> {
+impl Scheduler {
+    fn with<T>(&self, action: impl FnOnce(&mut internals::Scheduler) -> Result<T, Error>) -> PyResult<T> {
         let outcome = lock(&self.ledger).as_mut().map(action);
         outcome.ok_or_else(|| PyRuntimeError::new_err("the pool is closed"))?.map_err(raised)
     }
 }
 
 #[pymethods]
-impl Jobs {
+impl Scheduler {
     #[new]
-    fn new(pool: &Pool, retries: u32, backups: bool) -> PyResult<Self> {
+    fn new(pool: &WorkerGroup, retries: u32, backups: bool) -> PyResult<Self> {
         let (dispatcher, supervisor) = pool.hand_over()?;
-        let jobs = internals::Jobs::new(dispatcher, supervisor, Terms { retries, backups });
-        let doorbell = Some(jobs.doorbell()).into();
-        Ok(Self { ledger: Some(jobs).into(), doorbell, has_news: AtomicBool::new(false) })
+        let jobs = internals::Scheduler::new(dispatcher, supervisor, RetryPolicy { retries, backups });
+        let waiter = Some(jobs.waiter()).into();
+        Ok(Self { ledger: Some(jobs).into(), waiter, has_news: AtomicBool::new(false) })
     }
 
     #[staticmethod]
     fn window(workers: usize) -> usize {
-        internals::Jobs::window(workers)
+        internals::Scheduler::window(workers)
     }
 
     fn wants_more(&self) -> PyResult<bool> {
@@ -75,7 +74,7 @@ impl Jobs {
         serials: Vec<u64>,
     ) -> PyResult<()> {
         let (py, pickle) = (pickle.py(), pickle.as_bytes());
-        let (mut draft, mut head) = (Draft::default(), Vec::new());
+        let (mut draft, mut head) = (BatchWriter::default(), Vec::new());
         draft.add_arrays(arrays)?;
         encode(&(&draft.fields, &serials), &mut head).map_err(raised)?;
         let fill = |place: &mut [u8]| {
@@ -105,26 +104,28 @@ impl Jobs {
         let mut ended = Vec::new();
         self.has_news.store(false, SeqCst);
         self.with(|jobs| jobs.tend(&mut ended))?;
-        let object = |ending| match ending {
-            Ending::Done { bytes, note } if note.is_empty() => {
+        let object = |result| match result {
+            JobResult::Done { bytes, note } if note.is_empty() => {
                 Ok(PyBytes::new(py, &bytes[..note.start]).into_any().unbind())
             }
-            Ending::Done { bytes, note } if bytes[note.clone()] == *CHUNK_NOTE => {
+            JobResult::Done { bytes, note } if bytes[note.clone()] == *CHUNK_NOTE => {
                 (chunk::read(py, &bytes[..note.start])?, Vec::<String>::new()).into_py_any(py)
             }
-            Ending::Done { bytes, note } => Ok(Py::new(py, Parcel::new(py, bytes, note.start)?)?.into_any()),
-            Ending::Lost { history, saved } => {
+            JobResult::Done { bytes, note } => {
+                Ok(Py::new(py, BatchReader::new(py, bytes, note.start)?)?.into_any())
+            }
+            JobResult::Lost { history, saved } => {
                 (chunk::read(py, saved.as_deref().unwrap_or_default())?, history).into_py_any(py)
             }
-            Ending::Failed(error) => Err(raised(error)),
+            JobResult::Failed(error) => Err(raised(error)),
         };
-        let object = |ending| object(ending).unwrap_or_else(|error: PyErr| error.into_value(py).into_any());
-        Ok(ended.into_iter().map(|(job, ending)| (job, object(ending))).collect())
+        let object = |result| object(result).unwrap_or_else(|error: PyErr| error.into_value(py).into_any());
+        Ok(ended.into_iter().map(|(job, result)| (job, object(result))).collect())
     }
 
     fn wait(&self, py: Python<'_>, is_busy: bool) {
         py.detach(|| {
-            lock(&self.doorbell).iter().for_each(|bell| bell.wait(is_busy, || self.has_news.load(SeqCst)))
+            lock(&self.waiter).iter().for_each(|bell| bell.wait(is_busy, || self.has_news.load(SeqCst)))
         });
     }
 
@@ -156,8 +157,8 @@ impl Jobs {
 
     fn close(&self, py: Python<'_>) {
         let jobs = lock(&self.ledger).take();
-        lock(&self.doorbell).take();
-        py.detach(move || jobs.iter().for_each(internals::Jobs::stop));
+        lock(&self.waiter).take();
+        py.detach(move || jobs.iter().for_each(internals::Scheduler::stop));
     }
 }
 
@@ -167,14 +168,14 @@ pub struct Answer<'py> {
     /// The result or the exception, without its arrays.
     pub pickle: Bound<'py, PyBytes>,
     /// The arrays.
-    pub draft: Draft,
+    pub draft: BatchWriter,
 }
 
 impl<'py> Answer<'py> {
     pub fn of(answer: &Bound<'py, PyAny>) -> PyResult<Self> {
         let (has_failed, pickle, arrays) =
             answer.extract::<(bool, Bound<'py, PyBytes>, Vec<Array<'py>>)>()?;
-        let mut draft = Draft::default();
+        let mut draft = BatchWriter::default();
         draft.add_arrays(arrays)?;
         Ok(Self { has_failed, pickle, draft })
     }

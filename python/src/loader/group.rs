@@ -12,12 +12,12 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use ringfeed::Error;
 use ringfeed::internals::{
-    self, Address, Board, Cause, Dispatcher, Lanes, LanesAddress, Lineage, OWNER, Outcome, Role, Seat, Stage,
-    Supervisor, Verdict, decode, encode,
+    self, Address, Board, Cause, Dispatcher, ForkGuard, OWNER, Outcome, ProcessHandle, QueuesAddress,
+    RestartDecision, Role, Stage, Supervisor, WorkerQueues, decode, encode,
 };
 
 use super::worker;
-use crate::batch::reader::Parcel;
+use crate::batch::reader::BatchReader;
 use crate::interpreter::forking;
 use crate::{lock, raised};
 
@@ -28,10 +28,10 @@ const PATIENCE: Duration = Duration::from_millis(250);
 
 /// The threads that wait for busy workers of closed pools, each with the process that started it. Whoever
 /// holds the lock holds the interpreter too, so no fork copies it locked.
-static CLOSING: Mutex<Vec<(Lineage, JoinHandle<()>)>> = Mutex::new(Vec::new());
+static CLOSING: Mutex<Vec<(ForkGuard, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 /// What a relay needs to start the supervisor.
-type Plan = ((Address, bool), LanesAddress, Vec<Role>, u32);
+type Plan = ((Address, bool), QueuesAddress, Vec<Role>, u32);
 
 struct Running {
     dispatcher: Dispatcher,
@@ -39,16 +39,16 @@ struct Running {
 }
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Pool {
+pub struct WorkerGroup {
     board: Board,
-    lanes: Lanes,
+    lanes: WorkerQueues,
     roles: Vec<Role>,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     running: Mutex<Option<Running>>,
 }
 
 #[pyclass(frozen, get_all, module = "ringfeed._native")]
-pub struct Fatality {
+pub struct DeathReport {
     story: String,
     item: Option<u64>,
     is_guilty: bool,
@@ -56,26 +56,26 @@ pub struct Fatality {
     stack: Option<String>,
 }
 
-impl From<internals::Fatality> for Fatality {
-    fn from(internals::Fatality { lane, verdict, death, label }: internals::Fatality) -> Self {
+impl From<internals::DeathReport> for DeathReport {
+    fn from(internals::DeathReport { lane, decision, death, label }: internals::DeathReport) -> Self {
         Self {
-            story: verdict.explain(&format!("prefetch-{lane}"), &death, "{place}"),
+            story: decision.explain(&format!("prefetch-{lane}"), &death, "{place}"),
             item: death.item,
-            is_guilty: matches!(verdict, Verdict::Guilty(_)),
+            is_guilty: matches!(decision, RestartDecision::BadItem(_)),
             is_timeout: matches!(death.cause, Cause::Deadline(_)),
             stack: label,
         }
     }
 }
 
-impl Pool {
+impl WorkerGroup {
     fn lock(&self) -> MutexGuard<'_, Option<Running>> {
         lock(&self.running)
     }
 
     /// `action` must not need the interpreter, whose lock another thread may hold while it waits here.
     fn with<T>(&self, action: impl FnOnce(&mut Running) -> Result<T, Error>) -> PyResult<T> {
-        if !self.lineage.is_here() {
+        if !self.fork_guard.is_here() {
             return Err(PyRuntimeError::new_err("this iterator belongs to the process that made it"));
         }
         let outcome = self.lock().as_mut().map(action);
@@ -116,39 +116,39 @@ impl Running {
 }
 
 #[pymethods]
-impl Pool {
+impl WorkerGroup {
     #[new]
     fn new(role: &str, noun: &str, workers: usize, window: usize, timeout: f64) -> PyResult<Self> {
         let deadline = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
         let board = Board::create(workers, workers + 1).map_err(raised)?;
-        let lanes = Lanes::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
-        let dispatcher = Dispatcher::new(&lanes, Seat::new(&board, OWNER), window, 0);
+        let lanes = WorkerQueues::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
+        let dispatcher = Dispatcher::new(&lanes, ProcessHandle::new(&board, OWNER), window, 0);
         super::monitor::describe(&board);
         Ok(Self {
             board: board.unnamed(),
             lanes,
             roles: (0..workers).map(|lane| Role::new(format!("{role}-{lane}"), noun, deadline)).collect(),
-            lineage: Lineage::here(),
+            fork_guard: ForkGuard::here(),
             running: Mutex::new(Some(Running { dispatcher, supervisor: None })),
         })
     }
 
     fn fork(&self, life: &Bound<'_, PyAny>) -> PyResult<()> {
         let body = worker::body(self.lanes.clone(), life);
-        let account = self.board.account(OWNER);
-        account.enter(Stage::Start);
+        let stage_times = self.board.stage_times(OWNER);
+        stage_times.enter(Stage::Start);
         let (supervisor, signalled) = forking(life.py(), || {
             // SAFETY: see `forking`.
             let supervisor = unsafe { Supervisor::fork_unchecked(&self.board, self.roles.clone(), body) };
             // A fork takes long enough for a Ctrl+C, which would be raised in a fork hook and ignored.
             (supervisor, life.py().check_signals())
         });
-        account.enter(Stage::Own);
+        stage_times.enter(Stage::Own);
         self.supervise(supervisor).and(signalled)
     }
 
-    fn station(&self, lane: usize) -> worker::Station {
-        worker::Station::new(&self.board, &self.lanes, lane)
+    fn station(&self, lane: usize) -> worker::WorkerHandle {
+        worker::WorkerHandle::new(&self.board, &self.lanes, lane)
     }
 
     fn plan(&self) -> PyResult<Vec<u8>> {
@@ -182,8 +182,8 @@ impl Pool {
         }
         for (key, outcome) in outcomes {
             match outcome {
-                Outcome::Done { bytes, note } => ready.set_item(key, Parcel::new(py, bytes, note)?),
-                Outcome::Fatal(fatality) => ready.set_item(key, Fatality::from(fatality)),
+                Outcome::Done { bytes, note } => ready.set_item(key, BatchReader::new(py, bytes, note)?),
+                Outcome::Fatal(report) => ready.set_item(key, DeathReport::from(report)),
                 Outcome::Failed(error) => ready.set_item(key, raised(error).into_value(py)),
             }?;
         }
@@ -210,7 +210,7 @@ impl Pool {
     }
 
     fn pids(&self) -> Vec<Option<u32>> {
-        self.board.workers().map(|seat| self.board.pid(seat)).collect()
+        self.board.workers().map(|process| self.board.pid(process)).collect()
     }
 
     fn restarts(&self) -> u64 {
@@ -218,8 +218,8 @@ impl Pool {
     }
 
     fn close(&self, py: Python<'_>) {
-        if self.lineage.is_here() {
-            self.board.account(OWNER).enter(Stage::Start);
+        if self.fork_guard.is_here() {
+            self.board.stage_times(OWNER).enter(Stage::Start);
             py.detach(|| {
                 let running = self.lock().take();
                 running.and_then(|running| running.supervisor).into_iter().for_each(dismiss);
@@ -237,15 +237,15 @@ pub fn dismiss(supervisor: Supervisor) {
     }
     // The worker gets its whole grace period, but an interrupt must not wait for that.
     if let Ok(thread) = std::thread::Builder::new().spawn(move || drop(supervisor)) {
-        Python::try_attach(|py| closing(py).push((Lineage::here(), thread)));
+        Python::try_attach(|py| closing(py).push((ForkGuard::here(), thread)));
     }
 }
 
 /// This process's entries in `CLOSING` that are not done yet.
-fn closing(_: Python<'_>) -> MutexGuard<'static, Vec<(Lineage, JoinHandle<()>)>> {
+fn closing(_: Python<'_>) -> MutexGuard<'static, Vec<(ForkGuard, JoinHandle<()>)>> {
     let mut threads = lock(&CLOSING);
     // The threads of the process that this one was forked from do not exist here.
-    threads.extract_if(.., |(lineage, _)| !lineage.is_here()).for_each(std::mem::forget);
+    threads.extract_if(.., |(fork_guard, _)| !fork_guard.is_here()).for_each(std::mem::forget);
     threads.retain(|(_, thread)| !thread.is_finished());
     threads
 }
@@ -262,7 +262,8 @@ pub fn wait_for_closed_pools(py: Python<'_>) -> PyResult<()> {
 #[pyfunction]
 pub fn relay(plan: &[u8], life: &Bound<'_, PyAny>) -> PyResult<()> {
     let (board, lanes, roles, owner): Plan = decode(plan).map_err(raised)?;
-    let (board, lanes) = (Board::attach(board).map_err(raised)?, Lanes::attach(lanes).map_err(raised)?);
+    let (board, lanes) =
+        (Board::attach(board).map_err(raised)?, WorkerQueues::attach(lanes).map_err(raised)?);
     let body = worker::body(lanes, life);
     // SAFETY: see `forking`. The relay returns only if it cannot fork.
     let Err(error) = forking(life.py(), || unsafe { Supervisor::relay(&board, roles, owner, body) });

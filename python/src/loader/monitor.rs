@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfeed::internals::{self, Board, BoardKind, Lineage, OWNER, Remedy, during};
+use ringfeed::internals::{self, Board, BoardKind, ForkGuard, OWNER, Remedy, during};
 
-use super::group::Pool;
+use super::group::WorkerGroup;
 use crate::lock;
 
 /// An epoch with no workers gets a board at this age, by when making one is a negligible part of it.
@@ -61,28 +61,32 @@ fn remedy(name: &str) -> PyResult<Remedy> {
 }
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Desk {
+pub struct LoaderMonitor {
     board: Mutex<Option<Board>>,
     /// `None` if there are workers, whose board it uses.
     opened: Option<Instant>,
-    lineage: Lineage,
+    fork_guard: ForkGuard,
     remedies: Vec<Remedy>,
 }
 
 #[pymethods]
-impl Desk {
+impl LoaderMonitor {
     #[new]
     #[pyo3(signature = (pool, remedies = Vec::new()))]
-    fn new(pool: Option<&Pool>, remedies: Vec<String>) -> PyResult<Self> {
+    fn new(pool: Option<&WorkerGroup>, remedies: Vec<String>) -> PyResult<Self> {
         let remedies = remedies.iter().map(|name| remedy(name)).collect::<PyResult<Vec<_>>>()?;
-        let (board, opened) = (pool.map(Pool::board), pool.is_none().then(Instant::now));
+        let (board, opened) = (pool.map(WorkerGroup::board), pool.is_none().then(Instant::now));
         board.iter().for_each(|board| board.offer(remedies.clone()));
-        Ok(Self { board: board.into(), opened, lineage: Lineage::here(), remedies })
+        Ok(Self { board: board.into(), opened, fork_guard: ForkGuard::here(), remedies })
     }
 
-    fn attend<'py>(&self, peek: &Bound<'py, PyAny>, end: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    fn with_timer<'py>(
+        &self,
+        peek: &Bound<'py, PyAny>,
+        end: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let Some(board) = self.board() else { return peek.call0() };
-        let batch = board.account(OWNER).attend(|| match self.opened {
+        let batch = board.stage_times(OWNER).with_timer(|| match self.opened {
             Some(_) => during(internals::Stage::Reading, || peek.call0()),
             None => peek.call0(),
         })?;
@@ -93,9 +97,9 @@ impl Desk {
     }
 }
 
-impl Desk {
+impl LoaderMonitor {
     fn board(&self) -> Option<Board> {
-        let mut board = self.lineage.is_here().then(|| lock(&self.board))?;
+        let mut board = self.fork_guard.is_here().then(|| lock(&self.board))?;
         if board.is_none() && self.opened.is_some_and(|opened| opened.elapsed() > WORTH_A_BOARD) {
             *board = Board::create(0, 1).ok().inspect(describe);
             board.iter().for_each(|board| board.offer(self.remedies.clone()));

@@ -6,14 +6,15 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use ringfeed::internals::{
-    Beacon, Board, Body, Keeper, Lanes, Output, Seat, UNNAMED, Work, encode, failure, serve, work_off,
+    Board, Body, EnvWorker, Heartbeat, Output, ProcessHandle, UNNAMED, Work, WorkerQueues, encode, failure,
+    run_jobs, serve,
 };
 use ringfeed::{Error, ErrorKind};
 use serde_bytes::Bytes;
 
-use crate::batch::native::Reading;
-use crate::batch::writer::Draft;
-use crate::env::python_envs::{Attached, PythonHerd};
+use crate::batch::native::NativeBatch;
+use crate::batch::writer::BatchWriter;
+use crate::env::python_envs::{Attached, PythonEnvs};
 use crate::interpreter::reviving;
 use crate::jobs::Errand;
 use crate::raised;
@@ -21,9 +22,9 @@ use crate::raised;
 pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Station {
+pub struct WorkerHandle {
     board: Board,
-    lanes: Lanes,
+    lanes: WorkerQueues,
     #[pyo3(get)]
     lane: usize,
 }
@@ -33,43 +34,49 @@ pub fn broken(error: PyErr) -> Error {
 }
 
 /// What each worker runs: `life`, with its station.
-pub fn body<'a>(lanes: Lanes, life: &'a Bound<'_, PyAny>) -> Body<'a> {
-    reviving(Box::new(move |seat| {
-        life.call1((Station::new(seat.board(), &lanes, seat.index() - 1),)).map(drop).map_err(broken)
+pub fn body<'a>(lanes: WorkerQueues, life: &'a Bound<'_, PyAny>) -> Body<'a> {
+    reviving(Box::new(move |process| {
+        life.call1((WorkerHandle::new(process.board(), &lanes, process.index() - 1),))
+            .map(drop)
+            .map_err(broken)
     }))
 }
 
-impl Station {
-    pub fn new(board: &Board, lanes: &Lanes, lane: usize) -> Self {
+impl WorkerHandle {
+    pub fn new(board: &Board, lanes: &WorkerQueues, lane: usize) -> Self {
         Self { board: board.clone(), lanes: lanes.clone(), lane }
     }
 }
 
 #[pymethods]
-impl Station {
+impl WorkerHandle {
     fn begin(&self, item: Option<u64>) -> PyResult<()> {
-        Beacon::of(&self.board, 1 + self.lane).begin(item).then_some(()).ok_or_else(|| Stopped::new_err(()))
+        Heartbeat::of(&self.board, 1 + self.lane)
+            .begin(item)
+            .then_some(())
+            .ok_or_else(|| Stopped::new_err(()))
     }
 
     fn serve(&self, py: Python<'_>, work: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
         let mut work = Callable { work, last_words };
         // The data set's own threads go on while this one waits.
-        py.detach(|| serve(&self.lanes, &Seat::new(&self.board, 1 + self.lane), &mut work)).map_err(raised)
+        py.detach(|| serve(&self.lanes, &ProcessHandle::new(&self.board, 1 + self.lane), &mut work))
+            .map_err(raised)
     }
 
     fn work(&self, py: Python<'_>, work: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
         let mut errand = Errand { work, last_words };
-        py.detach(|| work_off(&self.lanes, &Seat::new(&self.board, 1 + self.lane), &mut errand))
+        py.detach(|| run_jobs(&self.lanes, &ProcessHandle::new(&self.board, 1 + self.lane), &mut errand))
             .map_err(raised)
     }
 
     fn keep(&self, py: Python<'_>, herd: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
         let keep = || {
-            let seat = Seat::new(&self.board, 1 + self.lane);
+            let process = ProcessHandle::new(&self.board, 1 + self.lane);
             serve(
                 &self.lanes,
-                &seat,
-                &mut Attached(Keeper::new(PythonHerd::new(herd), seat.predecessor(), last_words)),
+                &process,
+                &mut Attached(EnvWorker::new(PythonEnvs::new(herd), process.predecessor(), last_words)),
             )
         };
         py.detach(keep).map_err(raised)
@@ -84,7 +91,7 @@ struct Callable {
 
 /// What the work returns to have a batch read into the slot: that, its indices, and a function that
 /// is told how it went and returns what the work otherwise would.
-type Direct<'py> = (Bound<'py, Reading>, Vec<Bound<'py, PyAny>>, Bound<'py, PyAny>);
+type Direct<'py> = (Bound<'py, NativeBatch>, Vec<Bound<'py, PyAny>>, Bound<'py, PyAny>);
 
 impl Work for Callable {
     fn run(
@@ -92,7 +99,7 @@ impl Work for Callable {
         input: &[u8],
         output: &mut dyn Output,
         note: &mut Vec<u8>,
-        beacon: Beacon<'_>,
+        heartbeat: Heartbeat<'_>,
     ) -> Result<usize, Error> {
         Python::attach(|py| {
             let mut result = self.work.bind(py).call1((PyBytes::new(py, input),));
@@ -105,7 +112,7 @@ impl Work for Callable {
                 let items: Vec<_> =
                     indices.iter().enumerate().map(|(position, index)| item_of(index, position)).collect();
                 let begin = &mut |position: usize| {
-                    beacon.begin(Some(items[position])).then_some(()).ok_or_else(|| Stopped::new_err(()))
+                    heartbeat.begin(Some(items[position])).then_some(()).ok_or_else(|| Stopped::new_err(()))
                 };
                 let slot = output.bytes_mut(reading.get().draft.get().len())?;
                 result = reading.get().fill(slot, begin).and_then(|slowest| finish.call1((slowest,)));
@@ -114,7 +121,8 @@ impl Work for Callable {
                 Err(error) if error.is_instance_of::<Stopped>(py) => return Ok(0),
                 result => result.map_err(broken)?,
             };
-            let (draft, remark): (Bound<'_, Draft>, Bound<'_, PyBytes>) = result.extract().map_err(broken)?;
+            let (draft, remark): (Bound<'_, BatchWriter>, Bound<'_, PyBytes>) =
+                result.extract().map_err(broken)?;
             let draft = draft.get();
             let pickle = draft.pickle.as_ref().map(|pickle| Bytes::new(pickle.as_bytes(py)));
             encode(&(&draft.nodes, &draft.fields, pickle, Bytes::new(remark.as_bytes())), note)?;
@@ -140,7 +148,7 @@ pub fn fetch(
     dataset: &Bound<'_, PyAny>,
     indices: &Bound<'_, PyList>,
     samples: &Bound<'_, PyList>,
-    station: Option<&Station>,
+    station: Option<&WorkerHandle>,
 ) -> PyResult<(f64, usize)> {
     let (mut slowest, mut started) = ((Duration::ZERO, 0), Instant::now());
     for (position, index) in indices.iter().enumerate().skip(samples.len()) {

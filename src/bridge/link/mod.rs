@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::shared::{LINK, MAX_MESSAGES, Run, Shared, SharedAddress, Standing};
 use crate::error::{Attempt, Error, ErrorKind, Result};
-use crate::process::{Board, Body, Gauge, OWNER, Seat, Stage, clock, keep_freed_memory};
+use crate::process::{Board, Body, Gauge, OWNER, ProcessHandle, Stage, clock, keep_freed_memory};
 use crate::shm::decode;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -46,11 +46,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The process's body, from its serialised plan.
 pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
     let (run, address) = decode::<(Run, SharedAddress)>(plan)?;
-    Ok(Box::new(move |seat| {
+    Ok(Box::new(move |process| {
         keep_freed_memory();
         let shared = Shared::attach(address)?;
         let (is_heard, active, queued, stirred, called) = Default::default();
-        let (standing, board) = (shared.standing()?.into(), seat.board().clone());
+        let (standing, board) = (shared.standing()?.into(), process.board().clone());
         let link = Arc::new(Link {
             run: run.clone(),
             shared,
@@ -68,7 +68,7 @@ pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
             tokio::select! {
                 outcome = receive::serve(&link) => outcome,
                 outcome = send::run(&link) => outcome,
-                outcome = link.keep_watch(seat) => outcome,
+                outcome = link.keep_watch(process) => outcome,
                 outcome = async { tokio::spawn(Arc::clone(&link).follow_trainer()).await } => outcome.cannot("follow the trainer"),
             }
         });
@@ -97,12 +97,12 @@ impl Link {
     }
 
     /// Finds a dead peer. It counts ticks, so time spent suspended counts for nothing.
-    async fn keep_watch(&self, seat: &Seat) -> Result<()> {
+    async fn keep_watch(&self, process: &ProcessHandle) -> Result<()> {
         let (mut silence, limit) = (Duration::ZERO, self.run.settings.peer_timeout);
         loop {
-            seat.begin(None);
+            process.begin(None);
             sleep(TICK).await;
-            seat.progress();
+            process.progress();
             let channels = [("outgoing", &self.shared.outgoing), ("incoming", &self.shared.incoming)];
             self.board.show(&channels.map(|(name, channel)| Gauge {
                 name: name.to_owned(),
@@ -125,22 +125,22 @@ impl Link {
     async fn follow_trainer(self: Arc<Self>) {
         let (link, (arm, armed)) = (Arc::clone(&self), mpsc::sync_channel(1));
         std::thread::spawn(move || {
-            let seat = Seat::new(&link.board, LINK);
+            let process = ProcessHandle::new(&link.board, LINK);
             for seen in armed {
-                while !seat.sleep(|| link.shared.outgoing.count() != seen) {}
+                while !process.sleep(|| link.shared.outgoing.count() != seen) {}
                 link.stirred.notify_one();
             }
         });
-        let (seat, mut seen) = (Seat::new(&self.board, LINK), self.shared.outgoing.count());
-        while !seat.should_stop() {
+        let (process, mut seen) = (ProcessHandle::new(&self.board, LINK), self.shared.outgoing.count());
+        while !process.should_stop() {
             if std::mem::replace(&mut seen, self.shared.outgoing.count()) != seen {
                 self.active.store(clock(), Relaxed);
                 self.queued.notify_one();
-            } else if clock() - self.active.load(Relaxed) >= SPIN || !seat.give_way() {
+            } else if clock() - self.active.load(Relaxed) >= SPIN || !process.give_way() {
                 let _ = arm.try_send(seen);
-                self.board.account(LINK).enter(Stage::Waiting);
+                self.board.stage_times(LINK).enter(Stage::Waiting);
                 self.stirred.notified().await;
-                self.board.account(LINK).enter(Stage::Own);
+                self.board.stage_times(LINK).enter(Stage::Own);
                 continue;
             }
             tokio::task::yield_now().await;

@@ -100,7 +100,7 @@ impl bridge_server::Bridge for Arc<Desk> {
         let call = tokio::spawn(async move {
             // Silence on the peer's own connection is for `peer_timeout` to judge.
             let _hold = hold;
-            if let Err(status) = desk.attend(frames, first_iteration, &receipts).await {
+            if let Err(status) = desk.with_timer(frames, first_iteration, &receipts).await {
                 let _ = receipts.send(Err(status)).await;
             }
         });
@@ -181,7 +181,7 @@ impl Desk {
     }
 
     /// Receipts go on while the trainer has no room for more, since they are the heartbeats too.
-    async fn attend(
+    async fn with_timer(
         &self,
         mut frames: Streaming<Frame>,
         first_iteration: u64,

@@ -139,14 +139,14 @@ impl Plant<'_> {
     }
 
     fn stop(&mut self, member: usize) -> Result<String> {
-        self.supervisor.stop([self.members[member].seat]);
+        self.supervisor.stop([self.members[member].process]);
         self.wait_until(|plant| Ok(plant.members[member].state != State::Running)).map(|()| String::new())
     }
 
     fn revive(&mut self, member: usize) -> Result<String> {
         if std::mem::replace(&mut self.members[member].state, State::Running) != State::Running {
             self.members[member].replies.publish(&Default::default(), &[])?;
-            self.supervisor.revive(self.members[member].seat);
+            self.supervisor.revive(self.members[member].process);
         }
         self.wait_until(|plant| plant.has_followed(member))?;
         let State::Failed(failure) = &self.members[member].state else { return Ok(String::new()) };
@@ -191,7 +191,7 @@ impl Plant<'_> {
             if started.elapsed() > PATIENCE || self.signals.stop().is_some() {
                 return Err(Error::invalid("a component is still busy with a step"));
             }
-            if !self.seat.wait_at_most(TICK, || holds(self) != Ok(false))
+            if !self.process.wait_at_most(TICK, || holds(self) != Ok(false))
                 && let Some((request, caller)) = self.listener.wait(Duration::ZERO)
             {
                 caller.answer(self.tell(&request));

@@ -15,7 +15,9 @@ use super::registry::Registry;
 use super::wiring::{Plan, Reply, Wiring};
 use super::{ComponentReport, QueueReport, Report};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Board, Gauge, Kind, OWNER, Remedy, Role, Seat, Signals, Supervisor, warn};
+use crate::process::{
+    Board, BoardKind, Gauge, OWNER, ProcessHandle, Remedy, Role, Signals, Supervisor, warn,
+};
 use crate::shm::{Channel, Snapshot};
 
 const TICK: Duration = Duration::from_millis(50);
@@ -33,7 +35,7 @@ enum State {
 
 struct Member {
     name: String,
-    seat: usize,
+    process: usize,
     state: State,
     replies: Snapshot<Reply>,
 }
@@ -46,7 +48,7 @@ pub(super) struct Plant<'a> {
     wiring: Wiring,
     plans: Snapshot<Plan>,
     members: Vec<Member>,
-    seat: Seat,
+    process: ProcessHandle,
     signals: Signals,
     listener: Listener,
     meter: Option<Meter>,
@@ -60,11 +62,11 @@ fn publish(
     members: &[Member],
     is_draining: bool,
 ) -> Result<()> {
-    let seat_of = |name: &str| {
+    let process_of = |name: &str| {
         let member = members.iter().find(|member| member.name == name).expect("the components never change");
-        (member.seat, member.state == State::Running)
+        (member.process, member.state == State::Running)
     };
-    plans.publish(&wiring.plan(config, is_draining, seat_of)?, &[])
+    plans.publish(&wiring.plan(config, is_draining, process_of)?, &[])
 }
 
 impl<'a> Plant<'a> {
@@ -72,10 +74,10 @@ impl<'a> Plant<'a> {
     pub fn start(config: Config, registry: &'a Registry<'a>, out: Option<&Path>) -> Result<Self> {
         let (signals, deadline) = (Signals::listen()?, config.deadline.map(Duration::from_secs_f64));
         let mut roles = Vec::from_iter(out.map(|_| Role::new("logger", "", None)));
-        let member = |(name, seat): (&String, _)| {
+        let member = |(name, process): (&String, _)| {
             Ok(Member {
                 name: name.clone(),
-                seat,
+                process,
                 state: State::Running,
                 replies: Snapshot::create(MESSAGE_BYTES, 0)?,
             })
@@ -92,18 +94,20 @@ impl<'a> Plant<'a> {
         wiring.grow(&config)?;
         publish(&plans, &wiring, &config, &members, false)?;
         board.keep_supervisor(true);
-        let body = Box::new(|seat: &Seat| match members.iter().find(|member| member.seat == seat.index()) {
-            Some(Member { replies, .. }) => {
-                Component { seat, registry, folder: &config.folder, plans: &plans, replies }.run()
+        let body = Box::new(|process: &ProcessHandle| {
+            match members.iter().find(|member| member.process == process.index()) {
+                Some(Member { replies, .. }) => {
+                    Component { process, registry, folder: &config.folder, plans: &plans, replies }.run()
+                }
+                None => meter.iter().try_for_each(|meter| meter.hub.serve(process, &mut [])),
             }
-            None => meter.iter().try_for_each(|meter| meter.hub.serve(seat, &mut [])),
         });
         let fork = registry.host.map(|host| host as _);
         let supervisor =
             Supervisor::fork_by(fork, &board, roles, body, "run the pipeline before starting threads")?;
-        board.describe(Kind::Pipeline, out);
+        board.describe(BoardKind::Pipeline, out);
         // After the fork, so that no component keeps the socket open.
-        let (seat, listener) = (Seat::new(&board, OWNER), Listener::bind()?);
+        let (process, listener) = (ProcessHandle::new(&board, OWNER), Listener::bind()?);
         Ok(Self {
             supervisor,
             config,
@@ -111,7 +115,7 @@ impl<'a> Plant<'a> {
             wiring,
             plans,
             members,
-            seat,
+            process,
             signals,
             listener,
             meter,
@@ -121,9 +125,9 @@ impl<'a> Plant<'a> {
 
     pub fn run(mut self) -> Result<Report> {
         let watched = self.watch();
-        let seats: Vec<_> = self.members.iter().map(|member| member.seat).collect();
-        self.supervisor.stop(seats.clone());
-        while !self.seat.wait(|| seats.iter().all(|&seat| self.seat.board().has_ended(seat)))
+        let processes: Vec<_> = self.members.iter().map(|member| member.process).collect();
+        self.supervisor.stop(processes.clone());
+        while !self.process.wait(|| processes.iter().all(|&process| self.process.board().has_ended(process)))
             && self.supervisor.is_running()
         {
             self.supervisor.nudge();
@@ -179,16 +183,17 @@ impl<'a> Plant<'a> {
 
     fn offer_remedies(&self) {
         let shared = self.members.iter().filter(|member| self.config.components[&member.name].len() > 1);
-        self.seat.board().offer(shared.map(|member| Remedy::OwnComponent(member.seat)));
+        self.process.board().offer(shared.map(|member| Remedy::OwnComponent(member.process)));
     }
 
     /// Kills each source that is stuck in a step, as an idle camera's is, so that the rest can finish.
     fn cut_off_sources(&self) -> Result<()> {
         for (name, _) in self.config.routines().filter(|(_, spec)| spec.input.is_none()) {
-            let (ledger, seat) = (&self.wiring.ledgers[&name].1, self.members[self.member(&name.0)?].seat);
+            let (ledger, process) =
+                (&self.wiring.ledgers[&name].1, self.members[self.member(&name.0)?].process);
             if ledger.busy().load(Relaxed) != 0 {
-                self.supervisor.stop([seat]);
-                self.supervisor.recall(seat, ledger.last()?.steps);
+                self.supervisor.stop([process]);
+                self.supervisor.recall(process, ledger.last()?.steps);
             }
         }
         Ok(())
@@ -201,9 +206,9 @@ impl<'a> Plant<'a> {
             used: queue.depth as u64,
             capacity: queue.capacity as u64,
         };
-        self.seat.board().show(&Vec::from_iter(report.queues.iter().map(gauge)));
+        self.process.board().show(&Vec::from_iter(report.queues.iter().map(gauge)));
         let last = report.routines.iter().filter(|routine| routine.latency_seconds.is_some());
-        self.seat.board().set_count(last.map(|routine| routine.steps).sum());
+        self.process.board().set_count(last.map(|routine| routine.steps).sum());
     }
 
     fn is_over(&self, report: &Report) -> bool {
@@ -224,7 +229,7 @@ impl<'a> Plant<'a> {
         self.supervisor.check()?;
         let mut has_lost_one = false;
         for member in self.members.iter_mut().filter(|member| member.state == State::Running) {
-            if self.seat.board().has_ended(member.seat) {
+            if self.process.board().has_ended(member.process) {
                 let failure = member.replies.read(&mut [])?.and_then(|reply| reply.failure);
                 if let Some(failure) = failure.as_ref().filter(|_| self.config.stay) {
                     warn(&format!("component `{}` has stopped: {failure}", member.name));
@@ -237,15 +242,15 @@ impl<'a> Plant<'a> {
 
     fn publish(&self) -> Result<()> {
         publish(&self.plans, &self.wiring, &self.config, &self.members, self.is_draining)?;
-        self.members.iter().for_each(|member| self.seat.board().ring(member.seat));
+        self.members.iter().for_each(|member| self.process.board().ring(member.process));
         Ok(())
     }
 
     fn report(&self) -> Result<Report> {
-        let board = self.seat.board();
-        let components = self.members.iter().map(|Member { name, seat, state, .. }| ComponentReport {
+        let board = self.process.board();
+        let components = self.members.iter().map(|Member { name, process, state, .. }| ComponentReport {
             name: name.clone(),
-            pid: board.pid(*seat),
+            pid: board.pid(*process),
             failure: if let State::Failed(failure) = state { Some(failure.clone()) } else { None },
         });
         Ok(Report {

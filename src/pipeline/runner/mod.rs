@@ -9,7 +9,7 @@ use super::registry::Objection;
 use super::wiring::{End, Post};
 use super::{Item, Routine, Spec, Turn};
 use crate::error::{Error, ErrorKind, Result, attempt};
-use crate::process::{OWNER, Seat, clock};
+use crate::process::{OWNER, ProcessHandle, clock};
 use crate::shm::{Channel, ChannelReader, ChannelWriter, decode};
 
 /// Stands for a flush where a step is identified.
@@ -28,7 +28,7 @@ pub(super) enum Chore {
 pub(super) struct Runner<'a> {
     post: Post,
     spec: Spec,
-    seat: &'a Seat,
+    process: &'a ProcessHandle,
     /// `None` once it has been cleaned up.
     routine: Option<Box<dyn Routine + 'a>>,
     ledger: Ledger,
@@ -45,7 +45,7 @@ pub(super) struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     /// Goes on from the last commit.
-    pub fn open(post: &Post, seat: &'a Seat, make: Make<'a, '_>) -> Result<Self> {
+    pub fn open(post: &Post, process: &'a ProcessHandle, make: Make<'a, '_>) -> Result<Self> {
         let (ledger, spec) =
             (Ledger::attach(post.ledger)?, toml::from_str(&post.spec).map_err(Error::invalid)?);
         let (commit, ends) = (ledger.last()?, post.inputs.iter().chain(&post.outputs));
@@ -59,7 +59,7 @@ impl<'a> Runner<'a> {
         let mut runner = Self {
             post: post.clone(),
             spec,
-            seat,
+            process,
             routine,
             ledger,
             commit,
@@ -87,7 +87,7 @@ impl<'a> Runner<'a> {
     }
 
     fn build(&self, spec: &Spec, make: Make<'a, '_>) -> Result<Box<dyn Routine + 'a>> {
-        self.seat.begin(None);
+        self.process.begin(None);
         let mut routine =
             make(spec).map_err(|(_, problem)| self.failure(format_args!("cannot be made: {problem}")))?;
         attempt(|| routine.set_up(&self.commit.saved))
@@ -194,11 +194,11 @@ impl<'a> Runner<'a> {
             (step, born, turn.item) = (end.link << 48 ^ reader.position(), time, Some(item));
             // A sleeping writer is left alone until it can write several.
             if end.peer != OWNER && reader.channel.depth() <= end.capacity / 2 {
-                self.seat.board().ring(end.peer);
+                self.process.board().ring(end.peer);
             }
         }
         self.born = Some(self.born.unwrap_or(born).min(born));
-        self.seat.begin(Some(turn.number));
+        self.process.begin(Some(turn.number));
         let has_worked = self.perform(step, &mut turn, |routine, turn| {
             routine
                 .before_step(turn)
@@ -223,7 +223,7 @@ impl<'a> Runner<'a> {
 
     fn empty(&mut self, turn: Turn) -> Result<()> {
         if self.routine.is_some() {
-            self.seat.begin(None);
+            self.process.begin(None);
             self.perform(FLUSH, &mut Turn { number: self.commit.steps, ..turn }, |routine, turn| {
                 routine.flush(turn)
             })?;
@@ -237,7 +237,7 @@ impl<'a> Runner<'a> {
         self.empty(turn)?;
         self.commit.is_finished = true;
         self.commit()?;
-        self.seat.board().ring(OWNER);
+        self.process.board().ring(OWNER);
         self.clean_up()
     }
 
@@ -258,16 +258,16 @@ impl<'a> Runner<'a> {
             if end.drops {
                 writer.keep_newest(end.capacity);
             }
-            self.seat.board().ring(end.peer);
+            self.process.board().ring(end.peer);
         }
         self.born = None;
-        self.seat.progress();
+        self.process.progress();
         Ok(())
     }
 
     pub fn clean_up(&mut self) -> Result<()> {
         let Some(mut routine) = self.routine.take() else { return Ok(()) };
-        self.seat.begin(None);
+        self.process.begin(None);
         attempt(|| routine.clean_up())
             .map_err(|problem| self.failure(format_args!("in its clean-up {problem}")))
     }

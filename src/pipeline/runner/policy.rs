@@ -18,7 +18,7 @@ impl Runner<'_> {
     /// Counts the predecessor's death against the step that it was in, if that was this routine's.
     pub(super) fn hold_inquest(&mut self) -> Result<()> {
         let step = self.ledger.busy().swap(0, Relaxed);
-        let Some(death) = self.seat.predecessor().filter(|death| step != 0 && !death.is_from_outside())
+        let Some(death) = self.process.predecessor().filter(|death| step != 0 && !death.is_from_outside())
         else {
             return Ok(());
         };
@@ -28,7 +28,7 @@ impl Runner<'_> {
             self.commit.convicts.push((step, format!("{} {faults} times", death.cause)));
         }
         // The policy decides about this step, so the supervisor must not give up first.
-        self.seat.progress();
+        self.process.progress();
         self.ledger.commit.publish(&self.commit, &[])
     }
 

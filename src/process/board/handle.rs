@@ -10,10 +10,10 @@ use crate::shm::Waiter;
 
 /// The longest sleep. It bounds the delay when a peer dies between publishing and ringing, and
 /// it keeps a healthy waiter's beat going.
-pub(in crate::process) const NAP: Duration = Duration::from_millis(250);
+pub(in crate::process) const MAX_SLEEP: Duration = Duration::from_millis(250);
 
 /// Where a process says what it is doing, waits, and learns that it should stop.
-pub struct Seat {
+pub struct ProcessHandle {
     board: Board,
     index: usize,
     waiter: Waiter,
@@ -27,16 +27,16 @@ fn bump(counter: &AtomicU64) {
 
 /// Tells the supervisor which item is being worked on.
 #[derive(Clone, Copy)]
-pub struct Beacon<'a> {
+pub struct Heartbeat<'a> {
     item: &'a AtomicU64,
     beat: &'a AtomicU64,
     stop: &'a AtomicU32,
 }
 
-impl<'a> Beacon<'a> {
-    /// The beacon of `seat`, for its occupant.
-    pub fn of(board: &'a Board, seat: usize) -> Self {
-        let Entry { activity, stop, .. } = board.entry(seat);
+impl<'a> Heartbeat<'a> {
+    /// The beacon of `process`, for its occupant.
+    pub fn of(board: &'a Board, process: usize) -> Self {
+        let Entry { activity, stop, .. } = board.entry(process);
         Self { item: &activity.item, beat: &activity.beat, stop }
     }
 
@@ -50,7 +50,7 @@ impl<'a> Beacon<'a> {
     }
 }
 
-impl Seat {
+impl ProcessHandle {
     /// Takes seat `index`.
     pub fn new(board: &Board, index: usize) -> Self {
         Self { board: board.clone(), index, waiter: Waiter::new(board.is_crowded()) }
@@ -77,25 +77,25 @@ impl Seat {
     }
 
     /// For a loop over items, which should not look its entry up each time.
-    pub fn beacon(&self) -> Beacon<'_> {
-        Beacon::of(&self.board, self.index)
+    pub fn heartbeat(&self) -> Heartbeat<'_> {
+        Heartbeat::of(&self.board, self.index)
     }
 
     /// A beacon for parts of the current item: it only starts the deadline anew.
-    pub fn pulse(&self) -> Beacon<'_> {
+    pub fn part_heartbeat(&self) -> Heartbeat<'_> {
         static UNREAD: AtomicU64 = AtomicU64::new(0);
         static NEVER: AtomicU32 = AtomicU32::new(0);
-        Beacon { item: &UNREAD, stop: &NEVER, ..self.beacon() }
+        Heartbeat { item: &UNREAD, stop: &NEVER, ..self.heartbeat() }
     }
 
-    /// See [`Beacon::begin`].
+    /// See [`Heartbeat::begin`].
     pub fn begin(&self, item: Option<u64>) {
-        self.beacon().begin(item);
+        self.heartbeat().begin(item);
     }
 
     /// Runs `code` so that the stages that it enters are this seat's. A worker's always are.
-    pub fn attend<T>(&self, code: impl FnOnce() -> T) -> T {
-        self.entry().account.attend(code)
+    pub fn with_timer<T>(&self, code: impl FnOnce() -> T) -> T {
+        self.entry().stage_times.with_timer(code)
     }
 
     /// Says that lasting work was done, which refills the restart budget.
@@ -131,26 +131,26 @@ impl Seat {
 
     /// Waits once, briefly, for `ready` or the stop event. Returns whether either holds.
     pub fn wait(&self, ready: impl FnMut() -> bool) -> bool {
-        self.wait_at_most(NAP, ready)
+        self.wait_at_most(MAX_SLEEP, ready)
     }
 
     /// Like `wait`, for another thread of the occupant: it neither spins nor shows on the board.
     pub fn sleep(&self, mut ready: impl FnMut() -> bool) -> bool {
-        self.entry().bell.sleep_unless(|| ready() || self.should_stop(), NAP);
+        self.entry().bell.sleep_unless(|| ready() || self.should_stop(), MAX_SLEEP);
         ready() || self.should_stop()
     }
 
     /// Like `wait`, for a caller that has something else to do after `limit`.
     pub fn wait_at_most(&self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
-        let Entry { account, activity, bell, stop, .. } = self.entry();
+        let Entry { stage_times, activity, bell, stop, .. } = self.entry();
         activity.waiting.store(1, Relaxed);
         bump(&activity.beat);
         let mut is_over = || ready() || stop.load(Acquire) != 0;
         let done = is_over() || {
             // A wait in any other stage is part of that.
-            let before = (account.stage() == Stage::Own).then(|| account.enter(Stage::Waiting));
-            let done = self.waiter.wait(bell, limit.min(NAP), is_over);
-            before.map(|before| account.enter(before));
+            let before = (stage_times.stage() == Stage::Own).then(|| stage_times.enter(Stage::Waiting));
+            let done = self.waiter.wait(bell, limit.min(MAX_SLEEP), is_over);
+            before.map(|before| stage_times.enter(before));
             done
         };
         bump(&activity.beat);

@@ -15,12 +15,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Account;
-use super::board::monitor::Display;
+use super::StageTimes;
+use super::board::monitor::Monitor;
 use super::deadlock::LockNotes;
 use super::locks::WorkersLocks;
 use crate::error::{Error, ErrorKind, Result};
-use crate::shm::{Address, Bell, Held, Ring, Segment, Shared, decode, encode, names, sweep, visit};
+use crate::shm::{Address, Bell, NamedSegment, Ring, Segment, Shared, decode, encode, names, sweep, visit};
 
 /// The owner's seat. Workers follow, from 1, in the order of their roles.
 pub const OWNER: usize = 0;
@@ -98,7 +98,7 @@ pub(in crate::process) fn clipped(text: &str) -> &str {
 #[repr(C, align(128))]
 struct Header {
     version: AtomicU32,
-    seats: AtomicU32,
+    processes: AtomicU32,
     /// 1 + the first seat that failed for good, or 0.
     failed: AtomicU32,
     restarts: AtomicU64,
@@ -106,7 +106,7 @@ struct Header {
     is_kept: AtomicU32,
     /// The seconds on one item after which a worker is reported.
     stall: AtomicU32,
-    display: Display,
+    monitor: Monitor,
     locks: LockNotes,
 }
 
@@ -127,7 +127,7 @@ pub(in crate::process) struct Activity {
 pub(in crate::process) struct Entry {
     pub bell: Bell,
     pub activity: Activity,
-    pub account: Account,
+    pub stage_times: StageTimes,
     /// Its `Role`, once the supervisor has started.
     pub role: Note,
     pub restarts: AtomicU64,
@@ -189,7 +189,7 @@ unsafe impl Shared for Entry {}
 #[derive(Clone)]
 pub struct Board {
     segment: Arc<Segment>,
-    _name: Option<Arc<Held>>,
+    _name: Option<Arc<NamedSegment>>,
     crowded: bool,
 }
 
@@ -199,17 +199,21 @@ impl Board {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         sweep();
         let name = format!("board.{}.{}", std::process::id(), SERIAL.fetch_add(1, Relaxed));
-        Self::create_in(Held::create(&name, Self::entry_offset(workers + 1)).ok().flatten(), workers, busy)
+        Self::create_in(
+            NamedSegment::create(&name, Self::entry_offset(workers + 1)).ok().flatten(),
+            workers,
+            busy,
+        )
     }
 
     /// Like `create`. If nothing is `held`, outsiders cannot find it.
-    pub(crate) fn create_in(held: Option<Held>, workers: usize, busy: usize) -> Result<Self> {
+    pub(crate) fn create_in(held: Option<NamedSegment>, workers: usize, busy: usize) -> Result<Self> {
         let len = Self::entry_offset(workers + 1);
-        let segment = held.as_ref().map_or_else(|| Segment::create("board", len), Held::segment)?;
+        let segment = held.as_ref().map_or_else(|| Segment::create("board", len), NamedSegment::segment)?;
         let cores = super::cores();
         let board = Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > cores };
-        board.header().seats.store(workers as u32 + 1, Relaxed);
-        board.open_display(cores);
+        board.header().processes.store(workers as u32 + 1, Relaxed);
+        board.open_monitor(cores);
         board.warn_after(super::supervisor::main_loop::STALL);
         board.header().version.store(VERSION, Release);
         Ok(board)
@@ -248,16 +252,16 @@ impl Board {
         Self { _name: None, ..self.clone() }
     }
 
-    fn entry_offset(seat: usize) -> usize {
-        size_of::<Header>() + Ring::<String>::footprint(NOTICE_BYTES) + seat * size_of::<Entry>()
+    fn entry_offset(process: usize) -> usize {
+        size_of::<Header>() + Ring::<String>::footprint(NOTICE_BYTES) + process * size_of::<Entry>()
     }
 
     fn header(&self) -> &Header {
         self.segment.get(0)
     }
 
-    pub(in crate::process) fn display(&self) -> &Display {
-        &self.header().display
+    pub(in crate::process) fn monitor(&self) -> &Monitor {
+        &self.header().monitor
     }
 
     pub(in crate::process) fn locks(&self) -> &LockNotes {
@@ -265,8 +269,8 @@ impl Board {
     }
 
     #[inline]
-    pub(in crate::process) fn entry(&self, seat: usize) -> &Entry {
-        self.segment.get(Self::entry_offset(seat))
+    pub(in crate::process) fn entry(&self, process: usize) -> &Entry {
+        self.segment.get(Self::entry_offset(process))
     }
 
     /// The supervisor's warnings for the owner.
@@ -280,24 +284,24 @@ impl Board {
 
     /// The workers' seats.
     pub fn workers(&self) -> std::ops::Range<usize> {
-        1..self.header().seats.load(Relaxed) as usize
+        1..self.header().processes.load(Relaxed) as usize
     }
 
-    /// Wakes the occupant of `seat` if it sleeps.
-    pub fn ring(&self, seat: usize) {
-        self.entry(seat).bell.ring();
+    /// Wakes the occupant of `process` if it sleeps.
+    pub fn ring(&self, process: usize) {
+        self.entry(process).bell.ring();
     }
 
-    /// Sets the stop event of `seat`: its occupant ends after its current item.
-    pub fn stop(&self, seat: usize) {
-        self.entry(seat).stop.store(1, Release);
-        self.ring(seat);
+    /// Sets the stop event of `process`: its occupant ends after its current item.
+    pub fn stop(&self, process: usize) {
+        self.entry(process).stop.store(1, Release);
+        self.ring(process);
     }
 
-    /// Has the worker in `seat` get its stop event, instead of being killed, when the owner or the supervisor
+    /// Has the worker in `process` get its stop event, instead of being killed, when the owner or the supervisor
     /// dies. It must then end by itself.
-    pub fn let_drain(&self, seat: usize) {
-        self.entry(seat).drains.store(1, Relaxed);
+    pub fn let_drain(&self, process: usize) {
+        self.entry(process).drains.store(1, Relaxed);
     }
 
     /// Sets how long a worker may be on one item before that is reported.
@@ -318,14 +322,14 @@ impl Board {
         self.header().is_kept.load(Acquire) != 0
     }
 
-    /// The process id of the live worker in `seat`.
-    pub fn pid(&self, seat: usize) -> Option<u32> {
-        Some(self.entry(seat).pid.load(Acquire)).filter(|&pid| pid != 0)
+    /// The process id of the live worker in `process`.
+    pub fn pid(&self, process: usize) -> Option<u32> {
+        Some(self.entry(process).pid.load(Acquire)).filter(|&pid| pid != 0)
     }
 
-    /// Whether the worker in `seat` is gone for good.
-    pub fn has_ended(&self, seat: usize) -> bool {
-        self.entry(seat).ended.load(Acquire) != 0
+    /// Whether the worker in `process` is gone for good.
+    pub fn has_ended(&self, process: usize) -> bool {
+        self.entry(process).ended.load(Acquire) != 0
     }
 
     /// How many workers have been replaced.
@@ -333,30 +337,30 @@ impl Board {
         self.header().restarts.load(Relaxed)
     }
 
-    pub(in crate::process) fn count_restart(&self, seat: usize) {
-        self.entry(seat).restarts.fetch_add(1, Relaxed);
+    pub(in crate::process) fn count_restart(&self, process: usize) {
+        self.entry(process).restarts.fetch_add(1, Relaxed);
         self.header().restarts.fetch_add(1, Relaxed);
     }
 
-    /// Records that `seat` cannot go on. The run's error is the first one recorded.
-    pub(in crate::process) fn fail(&self, seat: usize, error: &Error) {
-        let note = &self.entry(seat).failure;
+    /// Records that `process` cannot go on. The run's error is the first one recorded.
+    pub(in crate::process) fn fail(&self, process: usize, error: &Error) {
+        let note = &self.entry(process).failure;
         if !note.write(error) {
             note.write(&Error::new(error.kind(), clipped(&error.to_string())));
         }
-        self.raise(seat);
+        self.raise(process);
     }
 
-    /// Points the owner to the failure that `seat` has recorded.
-    pub(in crate::process) fn raise(&self, seat: usize) {
-        let _ = self.header().failed.compare_exchange(0, seat as u32 + 1, Release, Relaxed);
+    /// Points the owner to the failure that `process` has recorded.
+    pub(in crate::process) fn raise(&self, process: usize) {
+        let _ = self.header().failed.compare_exchange(0, process as u32 + 1, Release, Relaxed);
         self.ring(OWNER);
     }
 
     /// The error that ends the run, if there is one.
     pub fn failure(&self) -> Option<Error> {
-        let seat = self.header().failed.load(Acquire).checked_sub(1)?;
-        let error = self.entry(seat as usize).failure.read();
+        let process = self.header().failed.load(Acquire).checked_sub(1)?;
+        let error = self.entry(process as usize).failure.read();
         Some(error.unwrap_or_else(|| Error::new(ErrorKind::Process, "a worker failed and left no message")))
     }
 }

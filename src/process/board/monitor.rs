@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Note;
 use crate::process::tree::Stat;
-use crate::process::{Account, Board, OWNER, Role, clock};
+use crate::process::{Board, OWNER, Role, StageTimes, clock};
 
 /// What a board's processes are for. Of a program with several, the first gives its throughput.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
-pub enum Kind {
+pub enum BoardKind {
     Training,
     Reinforcement,
     Loader,
@@ -39,9 +39,9 @@ pub struct Gauge {
 
 /// A place for a small value that the modules above this one leave for observers.
 #[derive(Clone, Copy)]
-pub enum Fitting {
+pub enum Attachment {
     /// A dispatcher's lanes.
-    Lanes,
+    WorkerQueues,
     /// The logger's rings.
     Log,
     /// A list of gauges that somebody keeps up to date.
@@ -51,7 +51,7 @@ pub enum Fitting {
 }
 
 #[repr(C, align(128))]
-pub(in crate::process) struct Display {
+pub(in crate::process) struct Monitor {
     /// What has been delivered or done, in the unit of its kind.
     count: AtomicU64,
     /// The latest loss's bits, inverted so that zero is NaN.
@@ -62,11 +62,11 @@ pub(in crate::process) struct Display {
     cores: AtomicU64,
     /// The kind, the run's folder, and the owner's start time.
     subject: Note,
-    fittings: [Note; 4],
+    attachments: [Note; 4],
 }
 
 /// A seat as an observer finds it.
-pub(crate) struct Occupant {
+pub(crate) struct ProcessInfo {
     pub role: String,
     pub pid: Option<u32>,
     /// Such as "sample 7".
@@ -82,24 +82,24 @@ pub(crate) struct Occupant {
 
 impl Board {
     /// Says what it is for. Until then, observers pass it over.
-    pub fn describe(&self, kind: Kind, folder: Option<&Path>) {
-        let (display, started) = (self.display(), Stat::of(getpid()).map(|stat| stat.started));
+    pub fn describe(&self, kind: BoardKind, folder: Option<&Path>) {
+        let (monitor, started) = (self.monitor(), Stat::of(getpid()).map(|stat| stat.started));
         let folder = folder.and_then(|folder| folder.canonicalize().ok());
-        let _ = display.subject.write(&(kind, folder, started))
-            || display.subject.write(&(kind, None::<PathBuf>, started));
+        let _ = monitor.subject.write(&(kind, folder, started))
+            || monitor.subject.write(&(kind, None::<PathBuf>, started));
     }
 
-    pub(in crate::process) fn open_display(&self, cores: usize) {
-        self.display().cores.store(cores as u64, Relaxed);
+    pub(in crate::process) fn open_monitor(&self, cores: usize) {
+        self.monitor().cores.store(cores as u64, Relaxed);
         let now = clock();
-        self.display().born.store(now, Relaxed);
-        (0..self.workers().end).for_each(|seat| self.account(seat).open(now));
+        self.monitor().born.store(now, Relaxed);
+        (0..self.workers().end).for_each(|process| self.stage_times(process).open(now));
     }
 
-    /// Where the time of the process in `seat` goes.
+    /// Where the time of the process in `process` goes.
     #[inline]
-    pub fn account(&self, seat: usize) -> &Account {
-        &self.entry(seat).account
+    pub fn stage_times(&self, process: usize) -> &StageTimes {
+        &self.entry(process).stage_times
     }
 
     /// Adds to what has been done. One process may call this.
@@ -109,73 +109,74 @@ impl Board {
 
     /// Replaces that count.
     pub fn set_count(&self, count: u64) {
-        self.display().count.store(count, Relaxed);
+        self.monitor().count.store(count, Relaxed);
     }
 
     pub(crate) fn counted(&self) -> u64 {
-        self.display().count.load(Relaxed)
+        self.monitor().count.load(Relaxed)
     }
 
     /// Shows the latest loss or, in reinforcement learning, the mean return.
     pub fn set_loss(&self, loss: f64) {
-        self.display().loss.store(!loss.to_bits(), Relaxed);
+        self.monitor().loss.store(!loss.to_bits(), Relaxed);
     }
 
     pub(crate) fn loss(&self) -> Option<f64> {
-        Some(f64::from_bits(!self.display().loss.load(Relaxed))).filter(|loss| loss.is_finite())
+        Some(f64::from_bits(!self.monitor().loss.load(Relaxed))).filter(|loss| loss.is_finite())
     }
 
-    pub(crate) fn fit(&self, fitting: Fitting, value: &impl Serialize) -> bool {
-        self.display().fittings[fitting as usize].write(value)
+    pub(crate) fn set_attachment(&self, attachment: Attachment, value: &impl Serialize) -> bool {
+        self.monitor().attachments[attachment as usize].write(value)
     }
 
     /// Shows as many of `gauges` as there is room for.
     pub(crate) fn show(&self, mut gauges: &[Gauge]) {
-        while !self.fit(Fitting::Gauges, &gauges) {
+        while !self.set_attachment(Attachment::Gauges, &gauges) {
             gauges = &gauges[..gauges.len() / 2];
         }
     }
 
-    pub(crate) fn fitting<T: DeserializeOwned>(&self, fitting: Fitting) -> Option<T> {
-        self.display().fittings[fitting as usize].read()
+    pub(crate) fn attachment<T: DeserializeOwned>(&self, attachment: Attachment) -> Option<T> {
+        self.monitor().attachments[attachment as usize].read()
     }
 
     pub(crate) fn cores(&self) -> usize {
-        self.display().cores.load(Relaxed) as usize
+        self.monitor().cores.load(Relaxed) as usize
     }
 
     pub(crate) fn born(&self) -> u64 {
-        self.display().born.load(Relaxed)
+        self.monitor().born.load(Relaxed)
     }
 
     /// Its kind and folder, if `owner` is the live process that described it.
-    pub(crate) fn subject(&self, owner: u32) -> Option<(Kind, Option<PathBuf>)> {
-        let (kind, folder, started) = self.display().subject.read::<(_, _, Option<u64>)>()?;
+    pub(crate) fn subject(&self, owner: u32) -> Option<(BoardKind, Option<PathBuf>)> {
+        let (kind, folder, started) = self.monitor().subject.read::<(_, _, Option<u64>)>()?;
         let stat = Stat::of(Pid::from_raw(owner as i32))?;
         (Some(stat.started) == started && !stat.is_dead()).then_some((kind, folder))
     }
 
-    pub(crate) fn role(&self, seat: usize) -> Option<Role> {
-        self.entry(seat).role.read()
+    pub(crate) fn role(&self, process: usize) -> Option<Role> {
+        self.entry(process).role.read()
     }
 
-    pub(crate) fn name_and_restarts(&self, seat: usize) -> (String, u64) {
-        let unnamed = || if seat == OWNER { "owner".to_owned() } else { format!("worker-{}", seat - 1) };
-        let name = self.entry(seat).name.read().or(self.role(seat).map(|role| role.name));
-        (name.unwrap_or_else(unnamed), self.entry(seat).restarts.load(Relaxed))
+    pub(crate) fn name_and_restarts(&self, process: usize) -> (String, u64) {
+        let unnamed =
+            || if process == OWNER { "owner".to_owned() } else { format!("worker-{}", process - 1) };
+        let name = self.entry(process).name.read().or(self.role(process).map(|role| role.name));
+        (name.unwrap_or_else(unnamed), self.entry(process).restarts.load(Relaxed))
     }
 
-    pub(crate) fn occupant(&self, seat: usize, owner: u32) -> Occupant {
-        let (entry, role) = (self.entry(seat), self.role(seat));
-        let pid = if seat == OWNER { Some(owner) } else { self.pid(seat) };
+    pub(crate) fn process_info(&self, process: usize, owner: u32) -> ProcessInfo {
+        let (entry, role) = (self.entry(process), self.role(process));
+        let pid = if process == OWNER { Some(owner) } else { self.pid(process) };
         let stat = pid.and_then(|pid| Stat::of(Pid::from_raw(pid as i32)));
         let place = role.as_ref().map(|role| role.place(entry.activity.item.load(Relaxed).checked_sub(1)));
-        let (role, restarts) = self.name_and_restarts(seat);
-        Occupant {
+        let (role, restarts) = self.name_and_restarts(process);
+        ProcessInfo {
             role,
             pid,
             item: place.and_then(|place| Some(place.strip_prefix(" on ")?.to_owned())),
-            has_ended: self.has_ended(seat),
+            has_ended: self.has_ended(process),
             is_suspended: stat.as_ref().is_some_and(Stat::is_suspended),
             restarts,
             cpu_seconds: stat

@@ -45,7 +45,7 @@ fn unpack(mark: u64) -> (u64, Stage) {
 
 /// Only the seat's occupant writes it, apart from `tracers`.
 #[repr(C, align(128))]
-pub struct Account {
+pub struct StageTimes {
     mark: AtomicU64,
     /// Nanoseconds in each stage, up to the mark.
     spent: [AtomicU64; Stage::ALL.len()],
@@ -57,10 +57,10 @@ pub struct Account {
 
 thread_local! {
     /// The account that this thread's stages go to, or null.
-    static CURRENT: Cell<*const Account> = const { Cell::new(std::ptr::null()) };
+    static CURRENT: Cell<*const StageTimes> = const { Cell::new(std::ptr::null()) };
 }
 
-impl Account {
+impl StageTimes {
     pub(in crate::process) fn open(&self, now: u64) {
         self.mark.store(now << 3, Relaxed);
     }
@@ -87,8 +87,8 @@ impl Account {
     }
 
     /// Runs `code` with this as the account of [`during`].
-    pub fn attend<T>(&self, code: impl FnOnce() -> T) -> T {
-        struct Restore(*const Account);
+    pub fn with_timer<T>(&self, code: impl FnOnce() -> T) -> T {
+        struct Restore(*const StageTimes);
         impl Drop for Restore {
             fn drop(&mut self) {
                 CURRENT.set(self.0);
@@ -126,8 +126,8 @@ impl Account {
 /// Changes the stage of the worker, or the consumer, that this thread is at work for. Returns the one before.
 #[inline]
 fn enter(stage: Stage) -> Stage {
-    // SAFETY: the pointer is set only while `attend` borrows the account.
-    unsafe { CURRENT.get().as_ref() }.map_or(Stage::Own, |account| account.enter(stage))
+    // SAFETY: the pointer is set only while `with_timer` borrows the account.
+    unsafe { CURRENT.get().as_ref() }.map_or(Stage::Own, |stage_times| stage_times.enter(stage))
 }
 
 /// Runs `code` in that stage.

@@ -11,7 +11,7 @@ use nix::unistd::{Pid, getpid, getppid};
 use crate::error::catch_panic;
 use crate::process::board::{Entry, clipped};
 use crate::process::tree::{for_each_child, kill_tree};
-use crate::process::{Body, Role, Seat};
+use crate::process::{Body, ProcessHandle, Role};
 
 /// Terminals and Slurm send these to every process of a job. The owner decides what they mean.
 const OWNERS_SIGNALS: [c_int; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
@@ -73,9 +73,14 @@ pub(in crate::process) fn take_name(name: &str) {
 }
 
 /// The life of a worker, which starts with all signals blocked. Returns its exit status.
-pub(in crate::process) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &mut Body<'_>) -> i32 {
+pub(in crate::process) fn run(
+    role: &Role,
+    process: &ProcessHandle,
+    supervisor: Pid,
+    body: &mut Body<'_>,
+) -> i32 {
     take_name(&role.name);
-    let entry = seat.board().entry(seat.index());
+    let entry = process.board().entry(process.index());
     ENTRY.store(std::ptr::from_ref(entry).cast_mut(), Relaxed);
     SELF.store(getpid().as_raw(), Relaxed);
     for signal in OWNERS_SIGNALS {
@@ -96,13 +101,13 @@ pub(in crate::process) fn run(role: &Role, seat: &Seat, supervisor: Pid, body: &
         return 1;
     }
 
-    match catch_panic(|| seat.attend(|| body(seat))) {
+    match catch_panic(|| process.with_timer(|| body(process))) {
         Ok(Ok(())) => {
             entry.finished.store(1, Release);
             0
         }
         Ok(Err(error)) => {
-            seat.board().fail(seat.index(), &error);
+            process.board().fail(process.index(), &error);
             1
         }
         Err(message) => {

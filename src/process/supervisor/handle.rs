@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use rustix::process::pidfd_send_signal;
 
 use crate::process::{Board, GRACE};
-use crate::shm::{Descriptor, Lineage};
+use crate::shm::{Descriptor, ForkGuard};
 
 /// Owner's waits are sums of these, so that time spent suspended counts for at most one.
 const SLICE: Duration = Duration::from_millis(50);
@@ -16,26 +16,26 @@ const SLICE: Duration = Duration::from_millis(50);
 /// The supervisor's process, as any thread of the owner can reach it.
 pub(in crate::process) struct Handle {
     pub board: Board,
-    pub process: Descriptor,
-    pub lineage: Lineage,
+    pub pidfd: Descriptor,
+    pub fork_guard: ForkGuard,
 }
 
 impl Handle {
     pub fn signal(&self, signal: rustix::process::Signal) {
-        let _ = self.process.with(|process| Ok(pidfd_send_signal(process, signal)?));
+        let _ = self.pidfd.with(|pidfd| Ok(pidfd_send_signal(pidfd, signal)?));
     }
 
     pub fn stop_all(&self) {
         self.board.keep_supervisor(false);
-        self.board.workers().for_each(|seat| self.board.stop(seat));
+        self.board.workers().for_each(|process| self.board.stop(process));
         self.signal(rustix::process::Signal::CONT);
     }
 
     pub fn has_exited(&self, patience: Duration) -> bool {
         let timeout = patience.as_millis() as u16;
-        let polled = self.process.with(|process| {
-            Ok(poll(&mut [PollFd::new(process.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1))
-        });
+        let polled = self
+            .pidfd
+            .with(|pidfd| Ok(poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)));
         polled.unwrap_or(true)
     }
 
@@ -78,7 +78,7 @@ pub(in crate::process) fn stop_at_exit(handle: &Arc<Handle>) {
 extern "C" fn stop_running() {
     let Ok(running) = RUNNING.try_lock() else { return };
     let own: Vec<_> =
-        running.iter().filter_map(Weak::upgrade).filter(|handle| handle.lineage.is_here()).collect();
+        running.iter().filter_map(Weak::upgrade).filter(|handle| handle.fork_guard.is_here()).collect();
     own.iter().for_each(|handle| handle.stop_all());
     own.iter().for_each(|handle| handle.wait_for_exit());
 }

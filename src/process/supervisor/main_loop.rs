@@ -13,24 +13,27 @@ use nix::unistd::{Pid, getpid, getppid};
 use super::child;
 use super::worker::Worker;
 use crate::error::{Attempt, Error, ErrorKind, Result};
-use crate::process::board::handle::NAP;
+use crate::process::board::handle::MAX_SLEEP;
 use crate::process::deadlock::{Busy, Deadlock, LockWatch};
 use crate::process::fork::fork;
 use crate::process::restart::Cause;
 use crate::process::tree::{Stat, for_each_child, kill_tree};
-use crate::process::{Board, Body, Death, GRACE, LAST_WORDS, OWNER, Role, Seat, Stage, Strikes, Verdict};
+use crate::process::{
+    Board, Body, DUMP_STACK_SIGNAL, Death, GRACE, OWNER, ProcessHandle, RestartBudget, RestartDecision, Role,
+    Stage,
+};
 use crate::shm::{Producer, sweep};
 
 /// By default, a worker that is this long on one item is reported, and again each time that the wait doubles.
 pub(in crate::process) const STALL: Duration = Duration::from_secs(30);
 
-/// How long a worker may take over its [`LAST_WORDS`]. One that has said them dies by itself.
-const REPRIEVE: Duration = Duration::from_secs(2);
+/// How long a worker may take over its [`DUMP_STACK_SIGNAL`]. One that has said them dies by itself.
+const DUMP_STACK_TIME: Duration = Duration::from_secs(2);
 
 /// How long a worker that drains may outlive its owner. It ends by itself unless its disk hangs.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 
-struct Overseer<'a> {
+struct MainLoop<'a> {
     board: Board,
     body: Body<'a>,
     workers: Vec<Worker>,
@@ -47,7 +50,7 @@ struct Overseer<'a> {
 
 /// Supervises until every worker has ended or the owner dies. The caller is the child of
 /// `parent`, has one thread and has blocked all signals. Returns the exit status.
-pub(in crate::process) fn oversee(
+pub(in crate::process) fn supervise(
     board: &Board,
     roles: Vec<Role>,
     owner: Pid,
@@ -57,12 +60,12 @@ pub(in crate::process) fn oversee(
     child::take_name("supervisor");
     // If the owner ignored SIGCHLD, the kernel would discard the workers' exit statuses.
     child::set_handler(libc::SIGCHLD, libc::SIG_DFL);
-    let outcome = Overseer::new(board, roles, owner, parent, body).and_then(|mut overseer| {
-        let outcome = overseer.run();
-        overseer.let_workers_drain();
-        overseer.signal_all(Signal::SIGKILL);
+    let outcome = MainLoop::new(board, roles, owner, parent, body).and_then(|mut main_loop| {
+        let outcome = main_loop.run();
+        main_loop.let_workers_drain();
+        main_loop.signal_all(Signal::SIGKILL);
         // The body is the owner's value: its destructors are not ours to run.
-        std::mem::forget(overseer);
+        std::mem::forget(main_loop);
         outcome
     });
     kill_remaining_children();
@@ -72,11 +75,12 @@ pub(in crate::process) fn oversee(
     outcome.inspect_err(|error| board.fail(OWNER, error)).map_or(1, |()| 0)
 }
 
-impl<'a> Overseer<'a> {
+impl<'a> MainLoop<'a> {
     fn new(board: &Board, roles: Vec<Role>, owner: Pid, parent: Pid, body: Body<'a>) -> Result<Self> {
         let wakers = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGCONT]);
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let workers = roles.into_iter().zip(board.workers()).map(|(role, seat)| Worker::new(role, seat));
+        let workers =
+            roles.into_iter().zip(board.workers()).map(|(role, process)| Worker::new(role, process));
         Ok(Self {
             board: board.clone(),
             body,
@@ -94,7 +98,8 @@ impl<'a> Overseer<'a> {
     fn run(&mut self) -> Result<()> {
         (0..self.workers.len()).try_for_each(|index| self.spawn(index))?;
         let shortest = self.workers.iter().filter_map(|worker| worker.role.deadline).min();
-        let tick = shortest.map_or(NAP, |deadline| (deadline / 4).clamp(Duration::from_millis(5), NAP));
+        let tick =
+            shortest.map_or(MAX_SLEEP, |deadline| (deadline / 4).clamp(Duration::from_millis(5), MAX_SLEEP));
         let mut last_look = Instant::now();
         // The parent check covers an owner that died before its pidfd was opened.
         while self.is_needed() && getppid() == self.parent {
@@ -104,9 +109,9 @@ impl<'a> Overseer<'a> {
             if sources[0].any() == Some(true) {
                 break;
             }
-            self.bury_the_dead()?;
+            self.reap_dead_children()?;
             for index in 0..self.workers.len() {
-                if self.board.entry(self.workers[index].seat).revive.swap(0, Acquire) != 0 {
+                if self.board.entry(self.workers[index].process).revive.swap(0, Acquire) != 0 {
                     self.spawn(index)?;
                 }
             }
@@ -125,14 +130,14 @@ impl<'a> Overseer<'a> {
     /// Kills the other workers, and waits until those that drain have finished. One that dies is replaced.
     fn let_workers_drain(&mut self) {
         let board = self.board.clone();
-        let drains = |worker: &Worker| board.entry(worker.seat).drains.load(Relaxed) != 0;
+        let drains = |worker: &Worker| board.entry(worker.process).drains.load(Relaxed) != 0;
         for worker in &self.workers {
             let Some(pid) = worker.pid else { continue };
             if drains(worker) {
-                board.entry(worker.seat).abandon();
+                board.entry(worker.process).abandon();
                 let _ = killpg(pid, Signal::SIGCONT);
             } else {
-                board.stop(worker.seat);
+                board.stop(worker.process);
                 let _ = killpg(pid, Signal::SIGKILL);
             }
         }
@@ -141,17 +146,20 @@ impl<'a> Overseer<'a> {
         while self.workers.iter().any(|worker| drains(worker) && worker.pid.is_some())
             && started.elapsed() < DRAIN_LIMIT
         {
-            let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], NAP.as_millis() as u16);
-            if self.bury_the_dead().is_err() {
+            let _ = poll(
+                &mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)],
+                MAX_SLEEP.as_millis() as u16,
+            );
+            if self.reap_dead_children().is_err() {
                 return;
             }
         }
     }
 
-    fn bury_the_dead(&mut self) -> Result<()> {
+    fn reap_dead_children(&mut self) -> Result<()> {
         while let Ok(Some(_)) = self.signals.read_signal() {}
         while let Some((pid, cause)) = peek_dead_child() {
-            self.bury(pid, cause)?;
+            self.reap(pid, cause)?;
         }
         Ok(())
     }
@@ -163,13 +171,13 @@ impl<'a> Overseer<'a> {
     fn spawn(&mut self, index: usize) -> Result<()> {
         let Self { board, body, workers, owner_fd, signals, .. } = self;
         let worker = &mut workers[index];
-        let entry = board.entry(worker.seat);
+        let entry = board.entry(worker.process);
         entry.activity.item.store(0, Relaxed);
         entry.activity.waiting.store(0, Relaxed);
         entry.deadline.store(0, Relaxed);
         entry.locks.clear();
         entry.role.write(&worker.role);
-        entry.account.enter(Stage::Own);
+        entry.stage_times.enter(Stage::Own);
         entry.name.clear();
         entry.panic.clear();
         let supervisor = getpid();
@@ -178,14 +186,14 @@ impl<'a> Overseer<'a> {
                 // SAFETY: the child never returns to the values that own these.
                 unsafe { libc::close(fd) };
             }
-            child::run(&worker.role, &Seat::new(board, worker.seat), supervisor, body)
+            child::run(&worker.role, &ProcessHandle::new(board, worker.process), supervisor, body)
         };
         // SAFETY: the supervisor has one thread.
         let pid = unsafe { fork(life) }?;
         entry.started.store(Stat::of(pid).map_or(0, |stat| stat.started), Relaxed);
         entry.pid.store(pid.as_raw() as u32, Release);
         (worker.pid, worker.quiet, worker.warnings) = (Some(pid), Duration::ZERO, 0);
-        (worker.stopping, worker.sentence) = (None, None);
+        (worker.stopping, worker.kill_reason) = (None, None);
         if self.paused {
             let _ = killpg(pid, Signal::SIGSTOP);
         }
@@ -193,17 +201,17 @@ impl<'a> Overseer<'a> {
     }
 
     /// Reaps a dead child and, if it was a worker, replaces it or ends its seat.
-    fn bury(&mut self, pid: Pid, cause: Cause) -> Result<()> {
+    fn reap(&mut self, pid: Pid, cause: Cause) -> Result<()> {
         let Some(index) = self.workers.iter().position(|worker| worker.pid == Some(pid)) else {
-            reap(pid);
+            reap_child(pid);
             return Ok(());
         };
         // The zombie keeps the group's id from being reused until after this.
         let _ = killpg(pid, Signal::SIGKILL);
-        let seat = self.workers[index].seat;
-        self.board.entry(seat).pid.store(0, Release);
+        let process = self.workers[index].process;
+        self.board.entry(process).pid.store(0, Release);
         self.workers[index].pid = None;
-        reap(pid);
+        reap_child(pid);
 
         if self.should_replace(index, pid, cause) {
             self.spawn(index)?;
@@ -215,7 +223,7 @@ impl<'a> Overseer<'a> {
                 }
             });
         } else {
-            self.board.entry(seat).ended.store(1, Release);
+            self.board.entry(process).ended.store(1, Release);
             self.board.ring(OWNER);
         }
         Ok(())
@@ -223,36 +231,36 @@ impl<'a> Overseer<'a> {
 
     fn should_replace(&mut self, index: usize, pid: Pid, cause: Cause) -> bool {
         let worker = &mut self.workers[index];
-        let entry = self.board.entry(worker.seat);
+        let entry = self.board.entry(worker.process);
         if entry.failure.read::<Error>().is_some() {
             // It may have been killed between leaving the note and raising the alarm.
-            self.board.raise(worker.seat);
+            self.board.raise(worker.process);
             return false;
         }
         if entry.finished.load(Acquire) != 0 {
             return false;
         }
-        let cause = worker.sentence.take().or(entry.panic.read().map(Cause::Panic)).unwrap_or(cause);
+        let cause = worker.kill_reason.take().or(entry.panic.read().map(Cause::Panic)).unwrap_or(cause);
         let death = Death { cause, item: entry.activity.item.load(Relaxed).checked_sub(1) };
         let (name, place) = (worker.name(&self.board), worker.role.place(death.item));
-        let story = Verdict::Retry.explain(&name, &death, &place);
-        self.locks.record_death(&self.board, worker.seat, pid, story);
+        let story = RestartDecision::Retry.explain(&name, &death, &place);
+        self.locks.record_death(&self.board, worker.process, pid, story);
         if entry.stop.load(Acquire) != 0 && entry.abandoned.load(Relaxed) == 0 {
             return false;
         }
         let progress = entry.activity.progress.load(Relaxed);
         if std::mem::replace(&mut worker.progress, progress) != progress {
-            worker.strikes = Strikes::default();
+            worker.budget = RestartBudget::default();
         }
-        let verdict = worker.strikes.add(&death);
-        let story = verdict.explain(&name, &death, &place);
-        if verdict != Verdict::Retry {
-            self.board.fail(worker.seat, &Error::new(ErrorKind::Process, story));
+        let decision = worker.budget.add(&death);
+        let story = decision.explain(&name, &death, &place);
+        if decision != RestartDecision::Retry {
+            self.board.fail(worker.process, &Error::new(ErrorKind::Process, story));
             return false;
         }
         entry.death.write(&death);
         if death.cause != Cause::Recalled {
-            self.board.count_restart(worker.seat);
+            self.board.count_restart(worker.process);
             self.notify(format!("{story} and was replaced"));
         }
         true
@@ -262,12 +270,14 @@ impl<'a> Overseer<'a> {
     fn end_deadlock(&mut self, elapsed: Duration) {
         let busy = self.workers.iter().filter(|worker| !worker.is_waiting).filter_map(|worker| {
             let is_overdue = worker.missed_deadline(&self.board).is_some();
-            Some(Busy { seat: worker.seat, pid: worker.pid?, quiet: worker.quiet, is_overdue })
+            Some(Busy { process: worker.process, pid: worker.pid?, quiet: worker.quiet, is_overdue })
         });
         let busy: Vec<_> = busy.collect();
-        let Some(Deadlock { seats, error }) = self.locks.look(&self.board, &busy, elapsed) else { return };
-        for worker in busy.iter().filter(|worker| seats.contains(&worker.seat)) {
-            self.board.fail(worker.seat, &error);
+        let Some(Deadlock { processes, error }) = self.locks.look(&self.board, &busy, elapsed) else {
+            return;
+        };
+        for worker in busy.iter().filter(|worker| processes.contains(&worker.process)) {
+            self.board.fail(worker.process, &error);
             let _ = kill(worker.pid, Signal::SIGKILL);
         }
     }
@@ -276,26 +286,27 @@ impl<'a> Overseer<'a> {
     fn inspect(&mut self, index: usize, elapsed: Duration) {
         let worker = &mut self.workers[index];
         let Some(pid) = worker.pid else { return };
-        let entry = self.board.entry(worker.seat);
+        let entry = self.board.entry(worker.process);
         let item = entry.activity.item.load(Relaxed);
 
         let mut notice = None;
-        if let Some(sentence) = &worker.sentence {
-            if matches!(sentence, Cause::Suspended) || worker.time_stopping(elapsed) > REPRIEVE {
+        if let Some(kill_reason) = &worker.kill_reason {
+            if matches!(kill_reason, Cause::Suspended) || worker.time_stopping(elapsed) > DUMP_STACK_TIME {
                 let _ = kill(pid, Signal::SIGKILL);
             }
         } else if item != 0 && item == entry.recall.load(Relaxed) {
-            worker.sentence = Some(Cause::Recalled);
+            worker.kill_reason = Some(Cause::Recalled);
             let _ = kill(pid, Signal::SIGKILL);
         } else if entry.stop.load(Acquire) != 0 {
             let is_late = worker.time_stopping(elapsed) > GRACE;
             let _ = killpg(pid, if is_late { Signal::SIGKILL } else { Signal::SIGCONT });
         } else if let Some(deadline) = worker.missed_deadline(&self.board) {
             let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
-            worker.sentence = Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
+            worker.kill_reason =
+                Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
             // It goes to the main thread, whose stack is the one that is wanted.
             // SAFETY: only sends a signal, which nix has no name for.
-            unsafe { libc::syscall(libc::SYS_tgkill, pid.as_raw(), pid.as_raw(), LAST_WORDS) };
+            unsafe { libc::syscall(libc::SYS_tgkill, pid.as_raw(), pid.as_raw(), DUMP_STACK_SIGNAL) };
         } else if worker.quiet > self.board.stall() * (1 << worker.warnings) {
             let seconds = worker.quiet.as_secs();
             notice = Some(format!(
@@ -341,7 +352,7 @@ fn peek_dead_child() -> Option<(Pid, Cause)> {
     (pid != 0).then_some((Pid::from_raw(pid), cause))
 }
 
-fn reap(pid: Pid) {
+fn reap_child(pid: Pid) {
     let _ = nix::sys::wait::waitpid(pid, None);
 }
 

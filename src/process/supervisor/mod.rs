@@ -22,11 +22,11 @@ use super::fork::{check_single_threaded, exit, fork};
 use super::inherited::release_all_except;
 use super::offsets::with_own_offsets;
 use super::supervisor::handle::{Handle, stop_at_exit};
-use super::supervisor::main_loop::oversee;
+use super::supervisor::main_loop::supervise;
 use super::tree::Stat;
 use super::{Board, Body, Entry, Fork, OWNER, Role};
 use crate::error::{Attempt, Error, ErrorKind, Result};
-use crate::shm::{Consumer, Descriptor, Lineage, Segment};
+use crate::shm::{Consumer, Descriptor, ForkGuard, Segment};
 
 pub(in crate::process) fn pidfd(pid: Pid) -> Result<OwnedFd> {
     let pid =
@@ -79,7 +79,7 @@ impl Supervisor {
     pub unsafe fn fork_unchecked(board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Self> {
         let (owner, body) = (getpid(), with_own_offsets(body)?);
         // SAFETY: passed on to the caller.
-        let pid = unsafe { fork(|| oversee(board, roles, owner, owner, body)) }?;
+        let pid = unsafe { fork(|| supervise(board, roles, owner, owner, body)) }?;
         Self::adopt(board, pid, None)
     }
 
@@ -98,18 +98,18 @@ impl Supervisor {
         kept: &[RawFd],
     ) -> Result<Self> {
         let owner = getpid();
-        board.workers().for_each(|seat| board.entry(seat).reopen());
+        board.workers().for_each(|process| board.entry(process).reopen());
         let life = || {
             // SAFETY: passed on to the caller.
             if let Err(error) = unsafe { release_all_except(kept) } {
                 board.fail(OWNER, &error);
                 return 1;
             }
-            oversee(board, roles, owner, owner, body)
+            supervise(board, roles, owner, owner, body)
         };
         // SAFETY: passed on to the caller.
         let supervisor = Self::adopt(board, unsafe { fork(life) }?, None)?;
-        while board.workers().any(|seat| board.pid(seat).is_none() && !board.has_ended(seat)) {
+        while board.workers().any(|process| board.pid(process).is_none() && !board.has_ended(process)) {
             supervisor.has_exited(Duration::from_millis(1));
             supervisor.check()?;
         }
@@ -126,7 +126,7 @@ impl Supervisor {
         let (owner, relay) = (Pid::from_raw(owner as i32), getpid());
         let body = with_own_offsets(body)?;
         // SAFETY: passed on to the caller.
-        let pid = unsafe { fork(|| oversee(board, roles, owner, relay, body)) }?;
+        let pid = unsafe { fork(|| supervise(board, roles, owner, relay, body)) }?;
         let _ = nix::sys::prctl::set_name(c"rf:relay");
         while nix::sys::wait::waitpid(pid, None) == Err(nix::Error::EINTR) {}
         exit(0)
@@ -149,12 +149,15 @@ impl Supervisor {
     }
 
     fn adopt(board: &Board, pid: Pid, plan: Option<Segment>) -> Result<Self> {
-        let process = pidfd(pid).inspect_err(|_| {
+        let descriptor = pidfd(pid).inspect_err(|_| {
             let _ = killpg(pid, Signal::SIGKILL);
             let _ = nix::sys::wait::waitpid(pid, None);
         })?;
-        let handle =
-            Handle { board: board.clone(), process: Descriptor::new(process), lineage: Lineage::here() };
+        let handle = Handle {
+            board: board.clone(),
+            pidfd: Descriptor::new(descriptor),
+            fork_guard: ForkGuard::here(),
+        };
         Ok(Self {
             board: board.clone(),
             handle: Arc::new(handle),
@@ -180,7 +183,7 @@ impl Supervisor {
         if let Some(error) = self.board.failure() {
             return Err(error);
         }
-        if is_gone && !self.board.workers().all(|seat| self.board.has_ended(seat)) {
+        if is_gone && !self.board.workers().all(|process| self.board.has_ended(process)) {
             self.kill_orphans();
             return Err(Error::new(ErrorKind::Process, "the supervisor was killed, and its workers with it"));
         }
@@ -197,21 +200,21 @@ impl Supervisor {
         self.handle.signal(rustix::process::Signal::CONT);
     }
 
-    /// Sets the stop event of each of `seats`: the worker ends after its current item.
-    pub fn stop(&self, seats: impl IntoIterator<Item = usize>) {
-        seats.into_iter().for_each(|seat| self.board.stop(seat));
+    /// Sets the stop event of each of `processes`: the worker ends after its current item.
+    pub fn stop(&self, processes: impl IntoIterator<Item = usize>) {
+        processes.into_iter().for_each(|process| self.board.stop(process));
         self.nudge();
     }
 
-    /// Has the worker in `seat` killed and replaced, without a warning, if it is ever found on `item`.
-    pub fn recall(&self, seat: usize, item: u64) {
-        self.board.entry(seat).recall.store(item + 1, Relaxed);
+    /// Has the worker in `process` killed and replaced, without a warning, if it is ever found on `item`.
+    pub fn recall(&self, process: usize, item: u64) {
+        self.board.entry(process).recall.store(item + 1, Relaxed);
         self.nudge();
     }
 
     /// Fills a seat that has ended again. It needs [`Board::keep_supervisor`].
-    pub fn revive(&self, seat: usize) {
-        let entry = self.board.entry(seat);
+    pub fn revive(&self, process: usize) {
+        let entry = self.board.entry(process);
         entry.reopen();
         entry.revive.store(1, Release);
         self.nudge();
@@ -231,8 +234,8 @@ impl Supervisor {
     fn kill_orphans(&self) {
         share_suspects(&self.board);
         let mut locks = LockWatch::default();
-        for seat in self.board.workers() {
-            let entry = self.board.entry(seat);
+        for process in self.board.workers() {
+            let entry = self.board.entry(process);
             let pid = Pid::from_raw(entry.pid.swap(0, Acquire) as i32);
             let is_worker = |stat: &Stat| stat.started == entry.started.load(Relaxed);
             let is_alive = || Stat::of(pid).is_some_and(|stat| is_worker(&stat) && !stat.is_dead());
@@ -247,8 +250,8 @@ impl Supervisor {
                     .for_each(|_| std::thread::sleep(Duration::from_millis(1)));
             }
             if entry.activity.waiting.load(Acquire) == 0 {
-                let story = format!("{} died with its supervisor", self.board.name_and_restarts(seat).0);
-                locks.record_death(&self.board, seat, pid, story);
+                let story = format!("{} died with its supervisor", self.board.name_and_restarts(process).0);
+                locks.record_death(&self.board, process, pid, story);
                 share_suspects(&self.board);
             }
         }
@@ -257,7 +260,7 @@ impl Supervisor {
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        if !self.handle.lineage.is_here() {
+        if !self.handle.fork_guard.is_here() {
             return;
         }
         self.stop_all();
@@ -265,9 +268,10 @@ impl Drop for Supervisor {
         let options = if self.is_child { WaitIdOptions::empty() } else { WaitIdOptions::NOWAIT }
             | WaitIdOptions::EXITED;
         // This fails harmlessly if the program reaps its own children.
-        let _ = self.handle.process.with(|process| {
-            Ok(rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), options))?)
-        });
+        let _ = self
+            .handle
+            .pidfd
+            .with(|pidfd| Ok(rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(pidfd.as_fd()), options))?));
         self.kill_orphans();
     }
 }

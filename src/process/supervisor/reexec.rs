@@ -16,7 +16,7 @@ use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, getpid, getppid};
 use serde::{Deserialize, Serialize};
 
-use super::main_loop::{STALL, oversee};
+use super::main_loop::{STALL, supervise};
 use super::pidfd;
 use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
 use crate::process::fork::{check_single_threaded, exit};
@@ -76,7 +76,7 @@ fn address_at(offset: usize) -> *const () {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Plan {
+struct Handover {
     owner: i32,
     board: (Address, bool),
     roles: Vec<Role>,
@@ -92,7 +92,7 @@ pub(in crate::process) fn launch(
     argument: &impl Serialize,
 ) -> Result<(Pid, Segment)> {
     let (owner, entry) = (getpid().as_raw(), offset_of(entry as *const ())?);
-    let mut plan = Plan { owner, board: board.address(), roles, entry, argument: Vec::new() };
+    let mut plan = Handover { owner, board: board.address(), roles, entry, argument: Vec::new() };
     encode(argument, &mut plan.argument)?;
     let mut bytes = Vec::new();
     encode(&plan, &mut bytes)?;
@@ -124,7 +124,7 @@ extern "C" fn constructor() {
     }
     let _ = SigSet::all().thread_set_mask();
     let address = serde_json::from_slice(address.as_encoded_bytes()).map_err(Error::invalid);
-    exit(address.and_then(supervise).unwrap_or_else(|error| {
+    exit(address.and_then(become_supervisor).unwrap_or_else(|error| {
         eprintln!("ringfeed: the supervisor cannot start: {error}");
         1
     }))
@@ -160,11 +160,11 @@ fn while_owner_lives<T>(board: &Board, owner: Pid, code: impl FnOnce() -> T) -> 
     }))
 }
 
-fn supervise(address: Address) -> Result<i32> {
+fn become_supervisor(address: Address) -> Result<i32> {
     let segment = Segment::attach(address)?;
     let bytes: Vec<_> =
         segment.slice::<AtomicU8>(0, segment.size()).iter().map(|cell| cell.load(Relaxed)).collect();
-    let Plan { owner, board, roles, entry, argument } = decode(&bytes)?;
+    let Handover { owner, board, roles, entry, argument } = decode(&bytes)?;
     drop((segment, bytes));
     let board = Board::attach(board)?;
     let prepare = || {
@@ -181,7 +181,7 @@ fn supervise(address: Address) -> Result<i32> {
         with_own_offsets(body)
     };
     Ok(match prepare() {
-        Ok(body) => oversee(&board, roles, Pid::from_raw(owner), Pid::from_raw(owner), body),
+        Ok(body) => supervise(&board, roles, Pid::from_raw(owner), Pid::from_raw(owner), body),
         Err(error) => {
             board.fail(OWNER, &error);
             1

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use crate::process::board::handle::NAP;
-use crate::process::{Board, Cause, Role, Strikes};
+use crate::process::board::handle::MAX_SLEEP;
+use crate::process::{Board, Cause, RestartBudget, Role};
 
 pub(in crate::process) struct Worker {
     pub role: Role,
-    pub seat: usize,
+    pub process: usize,
     pub pid: Option<Pid>,
-    pub strikes: Strikes,
+    pub budget: RestartBudget,
     pub progress: u64,
     beat: u64,
     /// Whether it was waiting for a peer when its beat was read.
@@ -24,38 +24,38 @@ pub(in crate::process) struct Worker {
     /// The time since its stop event or its sentence was first seen.
     pub stopping: Option<Duration>,
     /// Why the supervisor killed it.
-    pub sentence: Option<Cause>,
+    pub kill_reason: Option<Cause>,
 }
 
 impl Worker {
-    pub fn new(role: Role, seat: usize) -> Self {
+    pub fn new(role: Role, process: usize) -> Self {
         Self {
             role,
-            seat,
+            process,
             pid: None,
-            strikes: Strikes::default(),
+            budget: RestartBudget::default(),
             progress: 0,
             beat: 0,
             is_waiting: false,
             quiet: Duration::ZERO,
             warnings: 0,
             stopping: None,
-            sentence: None,
+            kill_reason: None,
         }
     }
 
     pub fn name(&self, board: &Board) -> String {
-        board.entry(self.seat).name.read().unwrap_or_else(|| self.role.name.clone())
+        board.entry(self.process).name.read().unwrap_or_else(|| self.role.name.clone())
     }
 
     pub fn deadline(&self, board: &Board) -> Option<Duration> {
-        let own = Some(board.entry(self.seat).deadline.load(Relaxed)).filter(|&limit| limit != 0);
+        let own = Some(board.entry(self.process).deadline.load(Relaxed)).filter(|&limit| limit != 0);
         own.map(Duration::from_millis).or(self.role.deadline)
     }
 
     /// Adds `elapsed` to its time on one item, unless it has gone on to another.
     pub fn follow_beat(&mut self, board: &Board, elapsed: Duration) {
-        let activity = &board.entry(self.seat).activity;
+        let activity = &board.entry(self.process).activity;
         self.is_waiting = activity.waiting.load(Acquire) != 0;
         let beat = activity.beat.load(Relaxed);
         self.quiet += elapsed;
@@ -67,7 +67,7 @@ impl Worker {
     /// Its deadline, if it has passed that.
     pub fn missed_deadline(&self, board: &Board) -> Option<Duration> {
         // A healthy waiter beats once a nap.
-        let slack = if self.is_waiting { 4 * NAP } else { Duration::ZERO };
+        let slack = if self.is_waiting { 4 * MAX_SLEEP } else { Duration::ZERO };
         self.deadline(board).filter(|&limit| self.quiet > limit.saturating_add(slack))
     }
 

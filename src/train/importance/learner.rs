@@ -76,8 +76,8 @@ impl Learner<'_> {
         if std::mem::replace(&mut self.published, self.clerk.position.step) != self.published {
             self.post.give_way();
             self.post.snapshot.publish(&self.clerk.position, &self.values)?;
-            self.post.seat.progress();
-            (1..=self.scoring.options.scorers).for_each(|scorer| self.post.seat.board().ring(scorer));
+            self.post.process.progress();
+            (1..=self.scoring.options.scorers).for_each(|scorer| self.post.process.board().ring(scorer));
         }
         Ok(())
     }
@@ -111,9 +111,9 @@ impl Learner<'_> {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (seat, ledger, step) =
-            (self.post.seat, &self.clerk.position.loader, self.clerk.position.step + 1);
-        seat.begin(Some(step));
+        let (process, ledger, step) =
+            (self.post.process, &self.clerk.position.loader, self.clerk.position.step + 1);
+        process.begin(Some(step));
         let (epoch, number, len) =
             (ledger.epoch(), ledger.first_due(0), self.scoring.table.sheets[0].len as u64);
         let mut random = random_stream(Purpose::Draw, ledger.seed(), 0, step);
@@ -121,7 +121,7 @@ impl Learner<'_> {
         let draw =
             |_| if is_uniform { (random.random_range(0..len), 1.0) } else { self.weights.draw(&mut random) };
         let (indices, mut scales): (Vec<_>, Vec<_>) = (0..self.picker.rows(number)).map(draw).unzip();
-        let (batch, note) = self.picker.pick(epoch, number, indices.into_iter(), seat)?;
+        let (batch, note) = self.picker.pick(epoch, number, indices.into_iter(), process)?;
         self.clerk.excuse(note.failures)?;
         self.clerk.position.seconds.data += self.clerk.lap();
 

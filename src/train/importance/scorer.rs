@@ -51,15 +51,15 @@ impl Scoring {
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let (Self { options, table }, seat) = (self, post.seat);
+        let (Self { options, table }, process) = (self, post.process);
         let in_blocks = post.recipe.loader.clone().shuffle(false).batch_size(options.block_size);
         let all = [Some(train)].into_iter().chain(held_out);
         let mut pickers: Vec<Option<Picker<_>>> =
             all.map(|data| data.map(|data| in_blocks.picker(data)).transpose()).collect::<Result<_>>()?;
-        let (scorer, mut parameters) = (seat.index() - 1, vec![0.0; model.parameter_count()]);
+        let (scorer, mut parameters) = (process.index() - 1, vec![0.0; model.parameter_count()]);
         let (mut version, mut step, mut since_fetch) = (0, 0, options.fetch_every);
         let mut passed_over = 0;
-        while !seat.should_stop() {
+        while !process.should_stop() {
             let turn = table.take(scorer);
             let (split, block) = table.place(turn, options.ratio);
             let (sheet, picker) = (&table.sheets[split], pickers[split].as_mut().expect("it has blocks"));
@@ -71,14 +71,14 @@ impl Scoring {
                 table.give_back(scorer);
                 passed_over += 1;
                 if passed_over >= table.sheets[0].blocks() && self.is_fresh(step) {
-                    seat.wait(|| post.snapshot.version() != version);
+                    process.wait(|| post.snapshot.version() != version);
                     passed_over = 0;
                 }
                 continue;
             }
-            seat.begin(Some(block as u64));
+            process.begin(Some(block as u64));
             let (batch, note) =
-                picker.pick(0, block as u64, sheet.rows(block).map(|row| row as u64), seat)?;
+                picker.pick(0, block as u64, sheet.rows(block).map(|row| row as u64), process)?;
             // Within the budget, a bad sample is charged when the learner meets it.
             if note.failures.len() > post.recipe.loader.skip_budget() {
                 let mut ledger = post.read(&mut [])?.loader;
@@ -97,8 +97,8 @@ impl Scoring {
             sheet.write(block, &examples, step);
             table.give_back(scorer);
             (since_fetch, passed_over) = (since_fetch + 1, 0);
-            seat.progress();
-            seat.board().ring(1 + options.scorers);
+            process.progress();
+            process.board().ring(1 + options.scorers);
         }
         Ok(())
     }
