@@ -1,4 +1,4 @@
-"""The data sets that Rust reads. `docs/sources.md` describes the formats."""
+"""The data sets that Rust reads. `docs/reference/sources.md` describes the formats."""
 
 import operator
 from collections.abc import Mapping, Sequence

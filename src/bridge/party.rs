@@ -19,7 +19,7 @@ const PART_BYTES: usize = 256 << 10;
 const FAREWELL: Duration = Duration::from_secs(3);
 
 /// One party's end of a link over gRPC. Each message takes effect once and in order, whatever happens to
-/// the connection. `docs/bridge.md` has the rules.
+/// the connection. `docs/reference/bridge.md` has the rules.
 ///
 /// ```no_run
 /// use ringfeed::{Bridge, Side, ndarray::arr1};

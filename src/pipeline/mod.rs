@@ -1,4 +1,4 @@
-//! Routines in supervised processes, joined by bounded queues. `docs/pipelines.md` has the rules.
+//! Routines in supervised processes, joined by bounded queues. `docs/reference/pipelines.md` has the rules.
 //!
 //! ```no_run
 //! use ringfeed::BoxError;

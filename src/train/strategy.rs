@@ -14,7 +14,7 @@ const MIN_WORK: usize = 1 << 21;
 const MAX_AUTO: usize = 16;
 
 /// How a [`Trainer`](crate::Trainer) divides its work. [`ParameterServer`] and [`Importance`] convert
-/// into one. `docs/strategies.md` compares them.
+/// into one. `docs/reference/strategies.md` compares them.
 #[derive(Clone, Debug, Default)]
 pub struct Strategy(pub(super) Kind);
 

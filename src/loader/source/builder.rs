@@ -36,7 +36,7 @@ pub enum Origin {
 /// A [`Dataset`] that reads files where they lie. Only an index is kept in memory, and clones share it.
 ///
 /// Each column of images or numbers is a field. Every sample must have the shapes of the first.
-/// `docs/sources.md` describes the formats.
+/// `docs/reference/sources.md` describes the formats.
 ///
 /// ```no_run
 /// use ringfeed::{Loader, Source, Transform};
