@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::sink::Inbox;
+use super::batcher::RequestQueue;
 use super::{Service, json};
 use crate::error::{Attempt, Result};
 use crate::formats::Format;
@@ -24,22 +24,23 @@ use crate::net::{Client, Listener, serve_http};
 use crate::process::{Gauge, Remedy};
 use crate::tables::{Encoding, Rows, Target};
 
-/// A larger body is parsed on a thread of its own, and counts against the room for bodies.
+/// A body larger than this is parsed on a thread of its own, and counts against the memory for bodies.
 const SMALL_BYTES: usize = 64 << 10;
-/// That room, in bodies of the largest size.
+/// The memory for all bodies together, in bodies of the largest size.
 const LARGEST_BODIES: usize = 8;
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a refused body is read on, and how long connections get after the last answer.
-const COURTESY: Duration = Duration::from_secs(5);
-const GLANCE: Duration = Duration::from_millis(50);
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub(super) struct Desk {
+/// What the routes share.
+pub(super) struct AppState {
     service: Service,
     encoding: Arc<Encoding>,
-    inbox: Arc<Inbox>,
-    places: Semaphore,
-    /// In units of `SMALL_BYTES`.
-    room: Semaphore,
+    queue: Arc<RequestQueue>,
+    request_permits: Semaphore,
+    /// The memory that is left for bodies, in units of `SMALL_BYTES`.
+    body_permits: Semaphore,
     answered: AtomicU64,
     /// Whether the latest body was JSON.
     gets_json: AtomicBool,
@@ -61,13 +62,17 @@ impl IntoResponse for Refusal {
     }
 }
 
-impl Desk {
-    pub fn new(service: Service, encoding: Arc<Encoding>, inbox: Arc<Inbox>) -> Arc<Self> {
-        let (places, room) = (
-            Semaphore::new(service.max_queue),
-            Semaphore::new(LARGEST_BODIES * (service.max_body / SMALL_BYTES)),
-        );
-        Arc::new(Self { service, encoding, inbox, places, room, answered: 0.into(), gets_json: false.into() })
+impl AppState {
+    pub fn new(service: Service, encoding: Arc<Encoding>, queue: Arc<RequestQueue>) -> Arc<Self> {
+        Arc::new(Self {
+            request_permits: Semaphore::new(service.max_queue),
+            body_permits: Semaphore::new(LARGEST_BODIES * (service.max_body / SMALL_BYTES)),
+            answered: 0.into(),
+            gets_json: false.into(),
+            service,
+            encoding,
+            queue,
+        })
     }
 
     /// Serves until `should_stop`, and then until all that was accepted is answered.
@@ -82,11 +87,15 @@ impl Desk {
             .route("/predict", post(predict))
             .route(
                 "/health",
-                get(async |State(desk): State<Arc<Self>>| respond(StatusCode::OK, desk.health().to_string())),
+                get(async |State(state): State<Arc<Self>>| {
+                    respond(StatusCode::OK, state.health().to_string())
+                }),
             )
             .route(
                 "/config",
-                get(async |State(desk): State<Arc<Self>>| respond(StatusCode::OK, desk.config().to_string())),
+                get(async |State(state): State<Arc<Self>>| {
+                    respond(StatusCode::OK, state.config().to_string())
+                }),
             )
             .fallback(async move || Refusal(StatusCode::NOT_FOUND, routes.to_owned()))
             .method_not_allowed_fallback(async move || {
@@ -97,38 +106,38 @@ impl Desk {
         let server = tokio::spawn(serve_http(listener, router, async { drop(stopped.await) }));
         while !should_stop() {
             let (used, capacity) = (self.queued() as u64, self.service.max_queue as u64);
-            self.inbox.board.show(&[Gauge { name: "requests".to_owned(), used, capacity }]);
-            self.inbox.board.offer(self.gets_json.load(Relaxed).then_some(Remedy::Npy));
-            sleep(GLANCE).await;
+            self.queue.board.show(&[Gauge { name: "requests".to_owned(), used, capacity }]);
+            self.queue.board.offer(self.gets_json.load(Relaxed).then_some(Remedy::Npy));
+            sleep(POLL_INTERVAL).await;
         }
         drop(stop);
         while self.queued() > 0 {
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
         // A client that never finishes its request, or never reads its answer, must not keep the service up.
-        let _ = timeout(COURTESY, server).await;
+        let _ = timeout(GRACE_PERIOD, server).await;
         Ok(())
     }
 
     fn queued(&self) -> usize {
-        self.service.max_queue - self.places.available_permits()
+        self.service.max_queue - self.request_permits.available_permits()
     }
 
     fn health(&self) -> Value {
-        let board = &self.inbox.board;
+        let board = &self.queue.board;
         json!({
             "status": "ok",
             "workers": board.workers().filter_map(|process| board.pid(process)).count(),
             "restarts": board.restarts(),
             "queued": self.queued(),
             "requests": self.answered.load(Relaxed),
-            "batches": self.inbox.batches.load(Relaxed),
+            "batches": self.queue.batches.load(Relaxed),
         })
     }
 
     fn config(&self) -> Value {
-        let (Service { workers, batch_size, max_body, max_queue, idle_timeout, .. }, encoding) =
-            (&self.service, &self.encoding);
+        let Service { workers, batch_size, max_body, max_queue, idle_timeout, .. } = &self.service;
+        let encoding = &self.encoding;
         let classes = if let Target::Classes(classes) = &encoding.target { Some(classes) } else { None };
         json!({
             "task": if classes.is_some() { "classification" } else { "regression" },
@@ -151,7 +160,7 @@ impl Desk {
         Refusal(StatusCode::PAYLOAD_TOO_LARGE, problem)
     }
 
-    /// A body of unknown length is taken to have the largest.
+    /// Reserves room for a request. A body of unknown length counts as one of the largest size.
     fn admit(&self, body: &Body) -> Result<[SemaphorePermit<'_>; 2], Refusal> {
         let len = body.size_hint().exact().map_or(self.service.max_body, |len| len as usize);
         if len > self.service.max_body {
@@ -160,20 +169,20 @@ impl Desk {
         let full =
             |_| Refusal(StatusCode::SERVICE_UNAVAILABLE, "the queue is full; try again shortly".to_owned());
         Ok([
-            self.places.try_acquire().map_err(full)?,
-            self.room.try_acquire_many((len / SMALL_BYTES) as u32).map_err(full)?,
+            self.request_permits.try_acquire().map_err(full)?,
+            self.body_permits.try_acquire_many((len / SMALL_BYTES) as u32).map_err(full)?,
         ])
     }
 
     async fn read(&self, body: Body) -> Result<Bytes, Refusal> {
-        match timeout(BODY_PATIENCE, Limited::new(body, self.service.max_body).collect()).await {
+        match timeout(BODY_TIMEOUT, Limited::new(body, self.service.max_body).collect()).await {
             Ok(Ok(whole)) => Ok(whole.to_bytes()),
             Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(self.too_large()),
             Ok(Err(cause)) => {
                 Err(Refusal(StatusCode::BAD_REQUEST, format!("the body cannot be read: {cause}")))
             }
             Err(_) => {
-                Err(Refusal(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_PATIENCE:?}")))
+                Err(Refusal(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_TIMEOUT:?}")))
             }
         }
     }
@@ -192,31 +201,31 @@ fn internal(cause: impl ToString) -> Refusal {
 }
 
 async fn predict(
-    State(desk): State<Arc<Desk>>,
+    State(state): State<Arc<AppState>>,
     Extension(client): Extension<Client>,
     request: Request,
 ) -> Result<Response, Refusal> {
-    let (is_asking, mut body) = (request.headers().contains_key(header::EXPECT), request.into_body());
-    let _permits = match desk.admit(&body) {
+    let (expects_continue, mut body) = (request.headers().contains_key(header::EXPECT), request.into_body());
+    let _permits = match state.admit(&body) {
         Ok(permits) => permits,
         Err(refusal) => {
             // Most clients read no answer before they have sent everything.
-            let discard = async { while !is_asking && let Some(Ok(_)) = body.frame().await {} };
-            let _ = timeout(COURTESY, discard).await;
+            let discard = async { while !expects_continue && let Some(Ok(_)) = body.frame().await {} };
+            let _ = timeout(GRACE_PERIOD, discard).await;
             return Err(refusal);
         }
     };
-    let (body, encoding) = (desk.read(body).await?, Arc::clone(&desk.encoding));
+    let (body, encoding) = (state.read(body).await?, Arc::clone(&state.encoding));
     let _hold = client.hold();
     let (is_npy, is_image) = (body.starts_with(b"\x93NUMPY"), Format::of(&body).is_some());
-    desk.gets_json.store(!is_npy && !is_image, Relaxed);
+    state.gets_json.store(!is_npy && !is_image, Relaxed);
     let rows = compute(body.len() <= SMALL_BYTES && !is_image, move || match is_npy {
         true => Rows::of_npy(body, &encoding),
         false if is_image => Rows::of_image(&body, &encoding),
         false => json::rows(&body, &encoding),
     });
     let rows = rows.await?.map_err(|problem| Refusal(StatusCode::BAD_REQUEST, problem))?;
-    let (answers, encoding) = (desk.inbox.ask(rows).await.map_err(internal)?, Arc::clone(&desk.encoding));
+    let (answers, encoding) = (state.queue.ask(rows).await.map_err(internal)?, Arc::clone(&state.encoding));
     if let Some(at) = answers.iter().position(|answer| !answer.is_finite()) {
         let problem =
             format!("the values of row {} (from 0) overflow the model", at / encoding.answer_width());
@@ -224,6 +233,6 @@ async fn predict(
     }
     let text =
         compute(size_of_val(&*answers) <= SMALL_BYTES, move || json::answer(&answers, &encoding)).await?;
-    desk.answered.fetch_add(1, Relaxed);
+    state.answered.fetch_add(1, Relaxed);
     Ok(respond(StatusCode::OK, text))
 }

@@ -16,7 +16,7 @@ struct Flattener<'a> {
     /// The length of the lists at each depth, once the first there has ended.
     shape: Vec<Option<usize>>,
     /// The depth that the numbers lie at.
-    floor: Option<usize>,
+    number_depth: Option<usize>,
     /// What finds a key's column, once a row has had keys.
     columns: Option<Matcher>,
     contents: Contents,
@@ -42,7 +42,7 @@ pub(crate) fn rows(body: &[u8], encoding: &Encoding) -> Result<Rows, String> {
     let mut found = Flattener {
         values: Vec::new(),
         shape: Vec::new(),
-        floor: None,
+        number_depth: None,
         columns: None,
         contents,
         width,
@@ -56,12 +56,14 @@ pub(crate) fn rows(body: &[u8], encoding: &Encoding) -> Result<Rows, String> {
 }
 
 impl Flattener<'_> {
-    fn reach<E: Error>(&mut self, depth: usize) -> Result<(), E> {
-        let is_level = *self.floor.get_or_insert(depth) == depth;
-        is_level.then_some(()).ok_or_else(|| E::custom("the lists are not equally deep"))
+    fn check_depth<E: Error>(&mut self, depth: usize) -> Result<(), E> {
+        if *self.number_depth.get_or_insert(depth) != depth {
+            return Err(E::custom("the lists are not equally deep"));
+        }
+        Ok(())
     }
 
-    fn close<E: Error>(&mut self, depth: usize, len: usize) -> Result<(), E> {
+    fn check_len<E: Error>(&mut self, depth: usize, len: usize) -> Result<(), E> {
         self.shape.resize(self.shape.len().max(depth + 1), None);
         match *self.shape[depth].get_or_insert(len) {
             first if first == len => Ok(()),
@@ -71,27 +73,27 @@ impl Flattener<'_> {
         }
     }
 
-    /// As in a table's header, spelling counts only where it tells columns apart.
+    /// Finds the column for a key. As in a table's header, spelling counts only where it tells columns apart.
     fn column(&mut self, names: &[String], name: &str) -> Option<usize> {
         let matcher = self.columns.get_or_insert_with(|| Matcher::new(names));
         matcher.find(name).or_else(|| matcher.find(name.trim()))
     }
 
-    /// What stands for a cell at `place` of its row. A failure is worded to follow the column's name.
-    fn take(&mut self, place: usize, cell: &Value) -> Result<f64, String> {
+    /// The number that stands for a cell in `column`. A failure is worded to follow the column's name.
+    fn take(&mut self, column: usize, cell: &Value) -> Result<f64, String> {
         match cell {
-            Value::Null => self.contents.take_number(place, f64::NAN),
-            Value::String(text) => self.contents.take_text(place, text),
-            Value::Bool(truth) => self.contents.take_text(place, &truth.to_string()),
-            _ if let Some(number) = cell.as_f64() => self.contents.take_number(place, number),
-            _ if self.contents.is_skipped(place) => Ok(f64::NAN),
+            Value::Null => self.contents.take_number(column, f64::NAN),
+            Value::String(text) => self.contents.take_text(column, text),
+            Value::Bool(truth) => self.contents.take_text(column, &truth.to_string()),
+            _ if let Some(number) = cell.as_f64() => self.contents.take_number(column, number),
+            _ if self.contents.is_skipped(column) => Ok(f64::NAN),
             _ => Err("is neither a number nor text".to_owned()),
         }
     }
 }
 
 impl Level<'_, '_> {
-    /// It is kept out of the loop over plain numbers.
+    /// Adds a number that a rule may apply to. Not inlined, to keep the loop over plain numbers small.
     #[inline(never)]
     fn push_number<E: Error>(self, value: f64) -> Result<(), E> {
         self.push_cell(&value.into(), Unexpected::Float(value))
@@ -103,12 +105,12 @@ impl Level<'_, '_> {
             return Err(E::invalid_type(kind, &self));
         }
         let Self(found, depth) = self;
-        let place = found.values.len() % found.width;
-        let value = found.take(place, cell);
+        let column = found.values.len() % found.width;
+        let value = found.take(column, cell);
         found
             .values
-            .push(value.map_err(|problem| E::custom(format_args!("value {place} (from 0) {problem}")))?);
-        found.reach(depth)
+            .push(value.map_err(|problem| E::custom(format_args!("value {column} (from 0) {problem}")))?);
+        found.check_depth(depth)
     }
 }
 
@@ -132,7 +134,7 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
             return self.push_number(value);
         }
         self.0.values.push(value);
-        self.0.reach(self.1)
+        self.0.check_depth(self.1)
     }
 
     fn visit_u64<E: Error>(self, value: u64) -> Result<(), E> {
@@ -160,7 +162,7 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
         while entries.next_element_seed(Level(found, depth + 1))?.is_some() {
             len += 1;
         }
-        if len == 0 { Err(Error::custom("a list is empty")) } else { found.close(depth, len) }
+        if len == 0 { Err(Error::custom("a list is empty")) } else { found.check_len(depth, len) }
     }
 
     /// The object around the rows, or a row with named columns. Other keys are ignored.
@@ -173,7 +175,7 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
                 let value = found.take(column, &entries.next_value()?);
                 row[column] =
                     Some(value.map_err(|problem| Error::custom(format_args!("`{key}` {problem}")))?);
-            } else if depth == 0 && KEYS.contains(&key.as_str()) && found.floor.is_none() {
+            } else if depth == 0 && KEYS.contains(&key.as_str()) && found.number_depth.is_none() {
                 entries.next_value_seed(Level(found, 0))?;
                 has_rows = true;
             } else {
@@ -181,17 +183,25 @@ impl<'de> Visitor<'de> for Level<'_, '_> {
             }
         }
         let Some(names) = names.filter(|_| !has_rows) else {
-            let problem = if depth == 0 { "the object has no `inputs`" } else { "a row must be a list" };
-            return has_rows.then_some(()).ok_or_else(|| Error::custom(problem));
+            if has_rows {
+                return Ok(());
+            }
+            return Err(Error::custom(if depth == 0 {
+                "the object has no `inputs`"
+            } else {
+                "a row must be a list"
+            }));
         };
-        for (place, (value, name)) in row.into_iter().zip(names).enumerate() {
-            let absent =
-                || Error::custom(format_args!("a row has no `{name}`; give null if it is not known"));
-            found
-                .values
-                .push(value.or(found.contents.is_skipped(place).then_some(f64::NAN)).ok_or_else(absent)?);
+        for (column, (value, name)) in row.into_iter().zip(names).enumerate() {
+            if value.is_none() && !found.contents.is_skipped(column) {
+                return Err(Error::custom(format_args!(
+                    "a row has no `{name}`; give null if it is not known"
+                )));
+            }
+            found.values.push(value.unwrap_or(f64::NAN));
         }
-        found.reach(depth + 1).and_then(|()| found.close(depth, names.len()))
+        found.check_depth(depth + 1)?;
+        found.check_len(depth, names.len())
     }
 }
 

@@ -1,12 +1,12 @@
 //! The prediction service.
 //!
-//! The owner answers HTTP and parses the bodies. Its *sink* thread cuts the rows into jobs for the
+//! The owner answers HTTP and parses the bodies. Its *batcher* thread cuts the rows into jobs for the
 //! workers, and puts their answers together again.
 
+mod batcher;
 mod http;
 mod json;
 mod predictor;
-mod sink;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use std::time::Duration;
 pub(crate) use json::rows as json_rows;
 pub use predictor::{Predictor, network};
 
-use self::sink::Inbox;
+use self::batcher::RequestQueue;
 use crate::dispatch::Output;
 use crate::error::{Attempt, Result};
 use crate::jobs::{Attempted, RetryPolicy, Scheduler, Task, run_jobs};
@@ -31,7 +31,7 @@ pub struct Service {
     pub deadline: Duration,
     /// The most rows in one job.
     pub batch_size: usize,
-    /// In bytes.
+    /// The most bytes in a request's body.
     pub max_body: usize,
     /// The most requests that are accepted and not yet answered.
     pub max_queue: usize,
@@ -52,26 +52,27 @@ impl Service {
     /// Serves on the socket that `listen` opens until a signal comes, and returns that signal.
     pub fn run(self, mut predictor: Predictor, listen: impl FnOnce() -> Result<TcpListener>) -> Result<i32> {
         let (signals, encoding) = (Signals::listen()?, Arc::clone(&predictor.encoding));
-        let terms = RetryPolicy { retries: RETRIES, backups: false };
-        let jobs = Scheduler::start((self.workers, Some(self.deadline)), terms, |board, lanes, roles| {
-            let body = Box::new(|process: &_| run_jobs(lanes, process, &mut predictor));
-            Supervisor::fork(board, roles, body, "start the service before any thread").map(Some)
-        })?;
+        let retry_policy = RetryPolicy { retries: RETRIES, backups: false };
+        let jobs =
+            Scheduler::start((self.workers, Some(self.deadline)), retry_policy, |board, queues, roles| {
+                let body = Box::new(|process: &_| run_jobs(queues, process, &mut predictor));
+                Supervisor::fork(board, roles, body, "start the service before any thread").map(Some)
+            })?;
         // After the fork, so that no worker keeps the port open.
         let listener = listen()?;
-        let inbox = Arc::new(Inbox::new(jobs.board()));
+        let queue = Arc::new(RequestQueue::new(jobs.board()));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime =
             runtime.worker_threads(cores().div_ceil(4)).enable_all().build().cannot("start the server")?;
-        let (batch_size, desk) =
-            (self.batch_size, http::Desk::new(self, Arc::clone(&encoding), Arc::clone(&inbox)));
+        let (batch_size, state) =
+            (self.batch_size, http::AppState::new(self, Arc::clone(&encoding), Arc::clone(&queue)));
         std::thread::scope(|scope| {
-            let sink = scope.spawn(|| sink::run(jobs, &inbox, &encoding, batch_size));
+            let batcher = scope.spawn(|| batcher::run(jobs, &queue, &encoding, batch_size));
             let served =
-                runtime.block_on(desk.serve(listener, || signals.stop().is_some() || sink.is_finished()));
-            inbox.close();
+                runtime.block_on(state.serve(listener, || signals.stop().is_some() || batcher.is_finished()));
+            queue.close();
             runtime.shutdown_background();
-            sink.join().expect("the sink does not panic").and(served)
+            batcher.join().expect("the batcher does not panic").and(served)
         })?;
         Ok(signals.stop().unwrap_or_default())
     }

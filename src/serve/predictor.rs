@@ -60,9 +60,10 @@ impl Predictor {
         let widths = Vec::<usize>::deserialize(&metadata["widths"]).unwrap_or_default();
         let [_, hidden @ .., _] = widths.as_slice() else { return Err(foreign()) };
         let model = network(&encoding, hidden)?;
-        let parameters = Some(parameters(&model)?)
-            .filter(|found| found.len() == model.parameter_count())
-            .ok_or_else(foreign)?;
+        let parameters = parameters(&model)?;
+        if parameters.len() != model.parameter_count() {
+            return Err(foreign());
+        }
         Ok(Self { encoding: Arc::new(encoding), model, parameters })
     }
 
@@ -71,13 +72,10 @@ impl Predictor {
         self.model.predict(&self.parameters, batch)
     }
 
-    /// For each row of scaled inputs, its class's number and probability, or its targets in their own units.
+    /// The answer for each row of scaled inputs: its class's number and probability, or its targets in their own units.
     pub fn answers(&mut self, inputs: &[f32]) -> Result<Vec<f64>> {
-        let (rows, mut answers) = (
-            self.model.pass(&self.parameters, inputs)?.chunks_exact_mut(self.encoding.outputs()),
-            Vec::new(),
-        );
-        for outputs in rows {
+        let mut answers = Vec::new();
+        for outputs in self.model.pass(&self.parameters, inputs)?.chunks_exact_mut(self.encoding.outputs()) {
             match &self.encoding.target {
                 Target::Classes(_) => {
                     let (best, _) = softmax(outputs);

@@ -1,7 +1,7 @@
 //! Cuts requests into jobs, and puts the answers together by row offset, in whatever order they come.
 //!
 //! Small requests share a job, and gather while the workers have one each. Large ones take turns with a
-//! part each, and have places of their own, so a small one waits for two parts at most.
+//! part each, and have a limit on jobs of their own, so a small one waits for two parts at most.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -21,9 +21,9 @@ const MAX_INPUTS: usize = 1 << 20;
 
 type Reply = oneshot::Sender<Result<Vec<f64>>>;
 
-/// Where the server leaves requests for the sink.
-pub(super) struct Inbox {
-    /// `None` once the sink has ended.
+/// Where the server leaves requests for the batcher.
+pub(super) struct RequestQueue {
+    /// The requests that the batcher has not taken yet, or `None` once the batcher has ended.
     waiting: Mutex<Option<Vec<(Rows, Reply)>>>,
     has_news: AtomicBool,
     pub board: Board,
@@ -31,7 +31,7 @@ pub(super) struct Inbox {
     pub batches: AtomicU64,
 }
 
-impl Inbox {
+impl RequestQueue {
     pub fn new(board: &Board) -> Self {
         Self {
             waiting: Some(Vec::new()).into(),
@@ -75,72 +75,80 @@ struct Request {
 
 /// Requests of one size class, and the jobs that they have under way.
 #[derive(Default)]
-struct Line {
+struct SizeClass {
     queue: VecDeque<u64>,
     jobs: usize,
 }
 
-/// Which rows of which requests a job has, in order, and from which line.
-struct Ticket {
+/// Which rows of which requests a job has, in order, and from which size class.
+struct JobRows {
     pieces: Vec<(u64, Range<usize>)>,
     is_large: bool,
 }
 
-struct Sink<'a> {
+struct Batcher<'a> {
     jobs: Scheduler,
     encoding: &'a Encoding,
     batch_size: usize,
     requests: HashMap<u64, Request>,
-    /// The small and the large.
-    lines: [Line; 2],
-    tickets: HashMap<u64, Ticket>,
+    /// The small requests and the large ones.
+    classes: [SizeClass; 2],
+    job_rows: HashMap<u64, JobRows>,
     numbers: std::ops::RangeFrom<u64>,
     inputs: Vec<f32>,
 }
 
-/// Runs until the inbox is closed, or the workers are lost.
-pub(super) fn run(jobs: Scheduler, inbox: &Inbox, encoding: &Encoding, batch_size: usize) -> Result<()> {
+/// Runs until the queue is closed, or the workers are lost.
+pub(super) fn run(
+    jobs: Scheduler,
+    queue: &RequestQueue,
+    encoding: &Encoding,
+    batch_size: usize,
+) -> Result<()> {
     let (waiter, batch_size) = (jobs.waiter(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
     jobs.board().describe(BoardKind::Service, None);
-    let (requests, lines, tickets, inputs) = Default::default();
-    let mut sink = Sink { jobs, encoding, batch_size, requests, lines, tickets, numbers: 0.., inputs };
-    while let Some(arrivals) = inbox.change(|waiting| waiting.as_mut().map(std::mem::take)) {
-        arrivals.into_iter().for_each(|(rows, reply)| sink.admit(rows, reply));
+    let (requests, classes, job_rows, inputs) = Default::default();
+    let mut batcher =
+        Batcher { jobs, encoding, batch_size, requests, classes, job_rows, numbers: 0.., inputs };
+    while let Some(arrivals) = queue.change(|waiting| waiting.as_mut().map(std::mem::take)) {
+        arrivals.into_iter().for_each(|(rows, reply)| batcher.admit(rows, reply));
         let mut ended = Vec::new();
-        sink.jobs.tend(&mut ended).inspect_err(|_| inbox.close())?;
-        inbox.batches.fetch_add(ended.len() as u64, Relaxed);
-        ended.into_iter().for_each(|(job, result)| sink.receive(job, result));
-        sink.send();
-        std::iter::from_fn(|| sink.jobs.notice()).for_each(|notice| warn(&notice));
-        waiter.wait(!sink.tickets.is_empty(), || inbox.has_news.load(SeqCst));
-        inbox.has_news.store(false, SeqCst);
+        batcher.jobs.tend(&mut ended).inspect_err(|_| queue.close())?;
+        queue.batches.fetch_add(ended.len() as u64, Relaxed);
+        ended.into_iter().for_each(|(job, result)| batcher.receive(job, result));
+        batcher.send();
+        std::iter::from_fn(|| batcher.jobs.notice()).for_each(|notice| warn(&notice));
+        waiter.wait(!batcher.job_rows.is_empty(), || queue.has_news.load(SeqCst));
+        queue.has_news.store(false, SeqCst);
     }
-    sink.jobs.stop();
+    batcher.jobs.stop();
     Ok(())
 }
 
-impl Sink<'_> {
+impl Batcher<'_> {
     fn number(&mut self) -> u64 {
         self.numbers.next().expect("the range has no end")
     }
 
     fn admit(&mut self, rows: Rows, reply: Reply) {
         let (number, answers) = (self.number(), vec![0.0; rows.count() * self.encoding.answer_width()]);
-        self.lines[usize::from(rows.count() > self.batch_size)].queue.push_back(number);
+        self.classes[usize::from(rows.count() > self.batch_size)].queue.push_back(number);
         self.requests.insert(number, Request { rows, reply, answers, sent: 0, answered: 0 });
     }
 
     fn send(&mut self) {
         let workers = self.jobs.board().workers().len();
-        for (line, places) in [(0, workers), (1, 2 * workers)] {
-            while self.lines[line].jobs < places && self.jobs.has_room() && !self.lines[line].queue.is_empty()
+        for (class, max_jobs) in [(0, workers), (1, 2 * workers)] {
+            while self.classes[class].jobs < max_jobs
+                && self.jobs.has_room()
+                && !self.classes[class].queue.is_empty()
             {
-                let (job, pieces) = (self.number(), self.cut(line));
+                let (job, pieces) = (self.number(), self.cut(class));
                 if pieces.is_empty() {
                     continue;
                 }
-                self.lines[line].jobs += 1;
-                self.tickets.insert(job, Ticket { pieces, is_large: line == 1 });
+                self.classes[class].jobs += 1;
+                self.job_rows.insert(job, JobRows { pieces, is_large: class == 1 });
                 let input = bytemuck::cast_slice(&self.inputs);
                 let submitted = self.jobs.submit(job, input.len(), |place| {
                     place.copy_from_slice(input);
@@ -151,14 +159,14 @@ impl Sink<'_> {
         }
     }
 
-    /// Takes up to a batch of rows from the front of a line, and leaves their inputs in `inputs`.
-    fn cut(&mut self, line: usize) -> Vec<(u64, Range<usize>)> {
-        let (queue, mut pieces, mut room) = (&mut self.lines[line].queue, Vec::new(), self.batch_size);
+    /// Takes up to a batch of rows from the front of a size class, and leaves their inputs in `inputs`.
+    fn cut(&mut self, class: usize) -> Vec<(u64, Range<usize>)> {
+        let (queue, mut pieces, mut room) = (&mut self.classes[class].queue, Vec::new(), self.batch_size);
         self.inputs.clear();
         while room > 0
             && let Some(number) = queue.pop_front()
         {
-            // It may have failed, or its client may have gone.
+            // The request may have failed, or its client may have gone.
             let Some(request) = self.requests.get_mut(&number).filter(|request| !request.reply.is_closed())
             else {
                 self.requests.remove(&number);
@@ -167,7 +175,7 @@ impl Sink<'_> {
             let rows = request.sent..request.rows.count().min(request.sent + room);
             request.rows.scale(rows.clone(), self.encoding, &mut self.inputs);
             (request.sent, room) = (rows.end, room - rows.len());
-            match (request.sent < request.rows.count(), line) {
+            match (request.sent < request.rows.count(), class) {
                 (true, 0) => queue.push_front(number),
                 (true, _) => queue.push_back(number),
                 (false, _) => {}
@@ -178,8 +186,8 @@ impl Sink<'_> {
     }
 
     fn receive(&mut self, job: u64, result: JobResult) {
-        let Ticket { pieces, is_large } = self.tickets.remove(&job).expect("every job has a ticket");
-        self.lines[usize::from(is_large)].jobs -= 1;
+        let JobRows { pieces, is_large } = self.job_rows.remove(&job).expect("every job has its rows");
+        self.classes[usize::from(is_large)].jobs -= 1;
         let outcome = match &result {
             JobResult::Done { bytes, note } => Ok(bytemuck::cast_slice::<_, f64>(&bytes[..note.start])),
             JobResult::Lost { history, .. } => Err(Error::new(ErrorKind::Process, history.join("; "))),
