@@ -122,7 +122,7 @@ pub mod internals {
     pub use crate::pipeline::registry::Host;
     pub use crate::process::{
         Board, BoardKind, Body, Cause, DUMP_STACK_SIGNAL, Fork, Heartbeat, OWNER, ProcessHandle, Remedy,
-        RestartDecision, Role, Stage, Supervisor, UNNAMED, cores, during,
+        RestartDecision, Role, RoleKind, Stage, Supervisor, UNNAMED, cores, during,
     };
     pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};
     #[cfg(feature = "cli")]

@@ -11,8 +11,8 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::internals::{
     Board, BoardKind, Content, Descriptor, Exhibit, ForkGuard, Histogram, Hub, Metrics, OWNER,
-    PROGRAM_RING_BYTES, Picture, ProcessHandle, Producer, RESERVED_NAMES, Record, Role, Stage, Supervisor,
-    failure, lock, now,
+    PROGRAM_RING_BYTES, Picture, ProcessHandle, Producer, RESERVED_NAMES, Record, Role, RoleKind, Stage,
+    Supervisor, failure, lock, now,
 };
 use ringfeed::{Error, ErrorKind};
 
@@ -68,7 +68,7 @@ impl Open {
             failure(ErrorKind::Io, format_args!("cannot give the logger its folder's lock: {cause}"))
         })?;
         let kept = [self.hub.descriptors(), &[folder_lock.as_raw_fd()]].concat();
-        let roles = vec![Role::new("logger", "record", None)];
+        let roles = vec![Role::new(RoleKind::Logger, "record", None)];
         let body = Box::new(|process: &ProcessHandle| self.hub.serve(process, &mut []));
         // SAFETY: the logger runs no Python, and no other thread of this program writes logs with the
         // libraries that it uses. It needs only the hub, and the files that it opens itself.

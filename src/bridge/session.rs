@@ -11,7 +11,7 @@ use super::stock::Stock;
 use super::wire::{Cursor, parse, stage};
 use super::{Side, link};
 use crate::error::{Error, ErrorKind, Result, attempt};
-use crate::process::{Board, BoardKind, OWNER, ProcessHandle, Remedy, Role, Supervisor};
+use crate::process::{Board, BoardKind, OWNER, ProcessHandle, Remedy, Role, RoleKind, Supervisor};
 use crate::shm::{ChannelReader, ChannelWriter, encode};
 
 const GLANCE: Duration = Duration::from_millis(50);
@@ -62,7 +62,8 @@ impl Session {
         let (board, shared) = (Board::create(1, 4)?, Shared::create()?);
         board.describe(BoardKind::Bridge, None);
         board.offer((!run.settings.compresses).then_some(Remedy::Compress));
-        let (roles, plan) = (vec![Role::new("bridge", "", Some(LINK_DEADLINE))], (&run, shared.address()));
+        let (roles, plan) =
+            (vec![Role::new(RoleKind::Bridge, "", Some(LINK_DEADLINE))], (&run, shared.address()));
         let supervisor = match &options.fork {
             None => Supervisor::launch(&board, roles, link::entry, &plan)?,
             Some(fork) => {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::error::{Attempt, Result};
 use crate::observe::{Trace, follow};
-use crate::process::{Board, ProcessHandle, Role, Supervisor};
+use crate::process::{Board, ProcessHandle, Role, RoleKind, Supervisor};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Watching")]
@@ -57,7 +57,8 @@ impl Flags {
                 .unwrap_or_else(|error| say!("warning: {error}"));
             Ok(())
         };
-        let (board, roles) = (Board::create_in(None, 1, 0)?, vec![Role::new("observer", "look", None)]);
+        let (board, roles) =
+            (Board::create_in(None, 1, 0)?, vec![Role::new(RoleKind::Observer, "look", None)]);
         Supervisor::fork(&board, roles, Box::new(observe), "watch it with `ringfeed top`").map(Some)
     }
 }

@@ -11,7 +11,7 @@ use super::round::{Actor, Policy, SharedPolicy};
 use super::{End, Env, EnvClient, EnvSpec, EnvWorker, Quota, Rollout, Rules, RustEnvs, check_actions, mix};
 use crate::dispatch::{Dispatcher, WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
-use crate::process::{Board, OWNER, ProcessHandle, Role, Supervisor, cores, warn};
+use crate::process::{Board, OWNER, ProcessHandle, Role, RoleKind, Supervisor, cores, warn};
 
 const MAX_ENVS: usize = 1 << 24;
 const MAX_WORKERS: usize = 1024;
@@ -114,9 +114,7 @@ pub(crate) struct Wiring<E> {
 
 impl<E: Env + Send + 'static> Wiring<E> {
     pub fn roles(&self) -> Vec<Role> {
-        (0..self.rules.workers)
-            .map(|lane| Role::new(format!("env-{lane}"), "environment", self.deadline))
-            .collect()
+        Role::new(RoleKind::Environment, "environment", self.deadline).numbered(self.rules.workers)
     }
 
     fn worker(&mut self, process: &ProcessHandle) -> EnvWorker<RustEnvs<E>> {

@@ -11,7 +11,7 @@ use crate::dispatch::dispatcher::Taken;
 use crate::dispatch::slots::Slots;
 use crate::dispatch::{DeathReport, Dispatcher, Outcome, WorkerQueues};
 use crate::error::{Error, Result};
-use crate::process::{Board, BoardKind, Cause, OWNER, ProcessHandle, Role, Supervisor, TAG, clock};
+use crate::process::{Board, BoardKind, Cause, OWNER, ProcessHandle, Role, RoleKind, Supervisor, TAG, clock};
 use crate::shm::{Lease, encode};
 
 const MAX_WORKERS: usize = 256;
@@ -132,8 +132,8 @@ impl Scheduler {
         }
         let (board, window) = (Board::create(workers, workers + 1)?, Self::window(workers));
         let lanes = WorkerQueues::create(workers, window + SPARE_SLOTS, OWNER)?;
-        let roles = (0..workers).map(|lane| Role::new(format!("worker-{lane}"), "job", deadline));
-        let supervisor = start(&board, &lanes, roles.collect())?;
+        let roles = Role::new(RoleKind::Worker, "job", deadline).numbered(workers);
+        let supervisor = start(&board, &lanes, roles)?;
         Ok(Self::new(
             Dispatcher::new(&lanes, ProcessHandle::new(&board, OWNER), window, 0),
             supervisor,

@@ -11,7 +11,7 @@ use super::state::Checks;
 use super::{Dataset, LoaderState};
 use crate::dispatch::{Dispatcher, QueuesAddress, Work, WorkerQueues, serve};
 use crate::error::{BoxError, Error, ReadError, Result, with_causes};
-use crate::process::{Board, Body, Entry, Function, OWNER, ProcessHandle, Role, Supervisor, cores};
+use crate::process::{Board, Body, Entry, Function, OWNER, ProcessHandle, Role, RoleKind, Supervisor, cores};
 use crate::shm::{check_memory, decode};
 use crate::tensor::{Layout, Placement};
 
@@ -237,7 +237,7 @@ impl LoaderBuilder {
 
     /// The workers' roles, which come first on their board.
     pub(crate) fn roles(&self, noun: &str) -> Vec<Role> {
-        (0..self.workers).map(|lane| Role::new(format!("prefetch-{lane}"), noun, self.deadline)).collect()
+        Role::new(RoleKind::Prefetcher, noun, self.deadline).numbered(self.workers)
     }
 
     /// The workers' lanes, to the dispatcher in seat `consumer`.

@@ -72,7 +72,8 @@ impl Part {
             let (then, seconds) =
                 (&earliest.processes[process].0, (last.time - earliest.time).max(1) as f64 / 1e9);
             Usage {
-                role: plain(&now.role),
+                name: plain(&now.role.name),
+                kind: now.role.kind,
                 is_suspended: now.is_suspended,
                 shares: spent.map(|spent| spent / total),
                 cpu: (now.cpu_seconds - then.cpu_seconds).max(0.0) / seconds,
@@ -96,7 +97,7 @@ impl Part {
             let state = match stage {
                 _ if now.has_ended => "ended",
                 _ if now.is_suspended => "suspended",
-                _ => activity(self.kind, &usage.role, stage),
+                _ => activity(self.kind, usage.kind, stage),
             };
             Some(Process {
                 pid: now.pid,
@@ -106,7 +107,7 @@ impl Part {
                 cpu: usage.cpu,
                 memory: now.memory,
                 restarts: now.restarts,
-                role: usage.role,
+                role: usage.name,
             })
         })
     }

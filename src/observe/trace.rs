@@ -53,7 +53,7 @@ struct Track {
     board: Board,
     kind: BoardKind,
     is_live: bool,
-    role: String,
+    name: String,
     id: usize,
     next: u64,
     /// When its present stage began.
@@ -125,7 +125,7 @@ impl Trace {
                 let (id, since, restarts) = (
                     1 + (self.earlier_groups + group) * 10_000 + process,
                     (clock(), stage),
-                    board.name_and_restarts(process).1,
+                    board.restarts_of(process),
                 );
                 self.tracks.insert(
                     (serial, process),
@@ -133,7 +133,7 @@ impl Trace {
                         board,
                         kind: part.kind,
                         is_live: true,
-                        role: String::new(),
+                        name: String::new(),
                         id,
                         next,
                         since,
@@ -159,14 +159,15 @@ impl Trace {
         let (pid, micros) = (self.owner, |time: u64| time.saturating_sub(self.started) as f64 / 1e3);
         let was_open = self.slices < MAX_SLICES;
         for (&(_, process), track) in &mut self.tracks {
-            let ((role, restarts), tid) = (track.board.name_and_restarts(process), track.id);
-            if track.role != role {
+            let (role, restarts, tid) =
+                (track.board.shown_role(process), track.board.restarts_of(process), track.id);
+            if track.name != role.name {
                 let _ = writeln!(
                     self.pending,
                     "{},",
-                    json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": role}})
+                    json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": role.name}})
                 );
-                track.role = role;
+                track.name = role.name;
             }
             if std::mem::replace(&mut track.restarts, restarts) != restarts {
                 let _ = writeln!(
@@ -189,7 +190,7 @@ impl Trace {
                 let is_known = (track.kind, process) != (BoardKind::Logger, OWNER) || stage == Stage::Logger;
                 if !std::mem::take(&mut has_gap) && change.0 > start && is_known {
                     let (name, ts, dur) = (
-                        activity(track.kind, &track.role, stage),
+                        activity(track.kind, role.kind, stage),
                         micros(start),
                         (change.0 - start) as f64 / 1e3,
                     );

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::advice::{Load, Options};
-use crate::process::{BoardKind, OWNER, Stage};
+use crate::process::{BoardKind, OWNER, RoleKind, Stage};
 
 /// Prefetchers and the logger work beside the learner, so they are too slow once it waits this much for them.
 const STARVED: f64 = 0.1;
@@ -35,7 +35,8 @@ impl fmt::Display for Verdict {
 
 /// A seat's role, and the share of its recent time in each [`Stage`].
 pub(super) struct Usage {
-    pub role: String,
+    pub name: String,
+    pub kind: RoleKind,
     pub is_suspended: bool,
     pub shares: [f64; Stage::ALL.len()],
     /// The cores that it used.
@@ -54,7 +55,7 @@ impl Usage {
 }
 
 /// What a role is doing in a stage, as traces and tables show it.
-pub(super) fn activity(kind: BoardKind, role: &str, stage: Stage) -> &'static str {
+pub(super) fn activity(kind: BoardKind, role: RoleKind, stage: Stage) -> &'static str {
     match (stage, kind) {
         (Stage::Waiting, _) => "waiting",
         (Stage::Reading, _) => "reading",
@@ -64,21 +65,22 @@ pub(super) fn activity(kind: BoardKind, role: &str, stage: Stage) -> &'static st
         (Stage::Sampler, _) => "sampler",
         (Stage::Start, _) => "start-up",
         (_, BoardKind::Pipeline | BoardKind::Pool | BoardKind::Service) => "working",
-        (_, BoardKind::Training | BoardKind::Reinforcement) if role == "owner" => "working",
-        _ if role == "logger" || role == "bridge" => "working",
-        _ if role.starts_with("env") => "environment",
-        _ if role.starts_with("prefetch") && kind != BoardKind::Reinforcement => "reading",
+        (_, BoardKind::Training | BoardKind::Reinforcement) if role == RoleKind::Owner => "working",
+        _ if matches!(role, RoleKind::Logger | RoleKind::Bridge) => "working",
+        _ if role == RoleKind::Environment => "environment",
+        _ if role == RoleKind::Prefetcher && kind != BoardKind::Reinforcement => "reading",
         _ => "learner",
     }
 }
 
 /// How many of the `cores` the processes take. `processes` start with the owner's.
 pub(super) fn load(processes: &[Usage], cores: usize) -> Load {
-    let is_feeder = |process: &Usage| process.role.starts_with("prefetch") || process.role.starts_with("env");
+    let is_feeder = |process: &Usage| matches!(process.kind, RoleKind::Prefetcher | RoleKind::Environment);
     let has_feeders = processes.iter().any(is_feeder);
     // A learner that is fed by others leaves its core to them while they are the limit.
-    let is_worker =
-        |process: &&Usage| process.role != "logger" && !(has_feeders && process.role.starts_with("learner"));
+    let is_worker = |process: &&Usage| {
+        process.kind != RoleKind::Logger && !(has_feeders && process.kind == RoleKind::Learner)
+    };
     let workers = || processes[1..].iter().filter(is_worker);
     let busy: f64 = workers().map(Usage::busy).sum();
     let computing: f64 = workers().map(|process| (process.cpu + process.queued).min(process.busy())).sum();
@@ -105,19 +107,19 @@ pub(super) fn judge(kind: BoardKind, processes: &[Usage], options: &Options) -> 
         return Some(verdict(
             "suspended",
             1.0,
-            format!("A signal or a debugger has stopped `{}`", process.role),
+            format!("A signal or a debugger has stopped `{}`", process.name),
         ));
     }
-    let workers = || processes[1..].iter().filter(|process| process.role != "logger");
+    let workers = || processes[1..].iter().filter(|process| process.kind != RoleKind::Logger);
     match kind {
         BoardKind::Pipeline => {
             let components =
-                processes.iter().enumerate().skip(1).filter(|(_, process)| process.role != "logger");
+                processes.iter().enumerate().skip(1).filter(|(_, process)| process.kind != RoleKind::Logger);
             let (process, busiest) =
                 components.max_by(|(_, one), (_, other)| one.busy().total_cmp(&other.busy()))?;
             let finding = format!(
                 "The busiest component, `{}`, works {:.0}% of the time",
-                busiest.role,
+                busiest.name,
                 100.0 * busiest.busy()
             );
             let share = busiest.busy();
@@ -125,7 +127,7 @@ pub(super) fn judge(kind: BoardKind, processes: &[Usage], options: &Options) -> 
                 return Some(verdict("input", share, finding));
             }
             Some(Verdict {
-                stage: busiest.role.clone(),
+                stage: busiest.name.clone(),
                 share,
                 finding,
                 advice: options.on_component(process),
@@ -154,13 +156,13 @@ pub(super) fn judge(kind: BoardKind, processes: &[Usage], options: &Options) -> 
 fn slow_stage(kind: BoardKind, processes: &[Usage]) -> Option<(&'static str, f64)> {
     let is_run = matches!(kind, BoardKind::Training | BoardKind::Reinforcement);
     let is_learner = |process: usize| {
-        if is_run { processes[process].role.starts_with("learner") } else { process == OWNER }
+        if is_run { processes[process].kind == RoleKind::Learner } else { process == OWNER }
     };
     let time_of = |chosen: &dyn Fn(usize) -> bool, name: &str| -> f64 {
         let processes =
             (0..processes.len()).filter(|&process| chosen(process)).map(|process| &processes[process]);
         let stages = processes.flat_map(|process| {
-            Stage::ALL.map(|stage| (activity(kind, &process.role, stage), process.shares[stage as usize]))
+            Stage::ALL.map(|stage| (activity(kind, process.kind, stage), process.shares[stage as usize]))
         });
         stages.filter(|(own, _)| *own == name).map(|(_, share)| share).sum()
     };
@@ -170,7 +172,7 @@ fn slow_stage(kind: BoardKind, processes: &[Usage]) -> Option<(&'static str, f64
     let names = ["learner", "reading", "transform", "environment", "sampler", "start-up"];
     let mut causes = names.map(|name| time_of(&|process| process != OWNER && !is_learner(process), name));
     let is_prefetched = kind != BoardKind::Reinforcement
-        && processes.iter().any(|process| process.role.starts_with("prefetch"));
+        && processes.iter().any(|process| process.kind == RoleKind::Prefetcher);
     if causes.iter().sum::<f64>() == 0.0 {
         causes = names.map(|name| f64::from(name == if is_prefetched { "reading" } else { "learner" }));
     }

@@ -36,8 +36,9 @@ pub use affinity::Affinity;
 pub use board::handle::{Heartbeat, ProcessHandle};
 pub use board::monitor::{Attachment, BoardKind, Gauge};
 pub(crate) use board::monitor::{ProcessInfo, is_alive};
+pub use board::role::{Role, RoleKind};
 pub use board::stage_times::{Stage, StageTimes, during};
-pub use board::{Board, OWNER, Role, TAG, UNNAMED};
+pub use board::{Board, OWNER, TAG, UNNAMED};
 pub use election::Election;
 #[cfg(feature = "cli")]
 pub use fork::Helper;

@@ -16,7 +16,7 @@ use crate::env::{Actions, Env, EnvPool, Step, Wiring};
 use crate::error::{BoxError, Error, Result};
 use crate::log::{Hub, Sender, Sink};
 use crate::model::Optimizer;
-use crate::process::{Board, Fork, OWNER, ProcessHandle, Remedy, Role, Signals, Supervisor, cores};
+use crate::process::{Board, Fork, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, cores};
 use crate::run::config::Widths;
 use crate::run::settings::Settings;
 use crate::run::{Checkpoint, Ending, News, RunFolder, Saved, Session, Start};
@@ -170,12 +170,13 @@ impl<'a> Plan<'a> {
         wiring.shared.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
 
         let mut roles = wiring.roles();
-        let others = ["inference", "prefetch-0", "learner-0", "logger"].into_iter().skip(if is_impala {
-            0
-        } else {
-            2
-        });
-        roles.extend(others.map(|name| Role::new(name, "step", deadline)));
+        let role = |kind| Role::new(kind, "step", deadline);
+        if is_impala {
+            roles.push(role(RoleKind::Inference));
+            roles.extend(role(RoleKind::Prefetcher).numbered(1));
+        }
+        roles.extend(role(RoleKind::Learner).numbered(1));
+        roles.push(role(RoleKind::Logger));
         let (learner, logger) = (roles.len() - 1, roles.len());
         let board = Board::create(roles.len(), learner)?;
         board.offer(self.remedies);

@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 use std::path::Path;
-use std::time::Duration;
 
 use super::clerk::{HeldOut, Post};
 use super::importance::Scoring;
@@ -16,7 +15,7 @@ use crate::dispatch::WorkerQueues;
 use crate::error::{Error, Result};
 use crate::log::{Hub, Sender};
 use crate::model::{Model, use_threads};
-use crate::process::{Board, OWNER, ProcessHandle, Remedy, Role, Signals, Supervisor, cores};
+use crate::process::{Board, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, cores};
 use crate::run::{Checkpoint, Ending, News, RunFolder, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
@@ -57,7 +56,7 @@ impl<M: Model> Trainer<'_, M> {
 
         let threads = self.threads.unwrap_or(self.strategy.threads());
         let Cast { crew, mut roles, learners, busy } = self.cast(threads)?;
-        roles.push(Role::new("logger", "", self.deadline));
+        roles.push(Role::new(RoleKind::Logger, "", self.deadline));
         let (board, logger) = (Board::create(roles.len(), busy)?, roles.len());
         board.offer(self.open_remedies(threads, batches));
         let server = matches!(crew, Crew::Async(_)).then_some("server");
@@ -150,12 +149,12 @@ impl<M: Model> Trainer<'_, M> {
             ),
             Kind::Importance(options) => {
                 let sizes = self.splits().map(|data| data.map_or(0, |data| data.len()));
-                let scorers = numbered("scorer", "block", options.scorers, self.deadline).collect();
+                let scorers = Role::new(RoleKind::Scorer, "block", self.deadline).numbered(options.scorers);
                 (Crew::Importance(Scoring::create(options.clone(), sizes)?.into()), scorers, 1)
             }
         };
         let feeders = roles.len();
-        roles.extend(numbered("learner", "step", learners, self.deadline));
+        roles.extend(Role::new(RoleKind::Learner, "step", self.deadline).numbered(learners));
         Ok(Cast { crew, learners: feeders + 1..=roles.len(), roles, busy: feeders + learners * threads })
     }
 
@@ -258,10 +257,6 @@ impl Crew {
             Self::Sync(_) | Self::Async(_) => unreachable!("these learners read their own samples"),
         }
     }
-}
-
-fn numbered(name: &str, noun: &str, count: usize, deadline: Option<Duration>) -> impl Iterator<Item = Role> {
-    (0..count).map(move |number| Role::new(format!("{name}-{number}"), noun, deadline))
 }
 
 fn summarise(data: &BoxedDataset) -> String {

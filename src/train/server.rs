@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::formats::Mixing;
 use crate::log::{Hub, Sender};
 use crate::model::Model;
-use crate::process::Election;
+use crate::process::{Election, RoleKind};
 use crate::shm::Snapshot;
 
 /// How often a learner that waits for the server tries to take its place.
@@ -106,7 +106,7 @@ impl Exchange {
         let may_stand = || process.index() == self.tickets.len() || self.tickets[0].version() > 0;
         while !process.should_stop() {
             if may_stand() && candidacy.wins() {
-                process.rename("server");
+                process.take_role(RoleKind::Server);
                 let post = Post { log: &Sender::connect(hub, hub.senders() - 1), ..post };
                 return Server::new(self, post, held_out)?.serve(model);
             }

@@ -8,8 +8,8 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use ringfeed::internals::{
-    self, Autoreset, Board, Dispatcher, EnvWorker, FAULT, ForkGuard, OWNER, ProcessHandle, Role, Rules,
-    Supervisor, TERMINATED, TRUNCATED, WorkerQueues, check_actions, serve,
+    self, Autoreset, Board, Dispatcher, EnvWorker, FAULT, ForkGuard, OWNER, ProcessHandle, Role, RoleKind,
+    Rules, Supervisor, TERMINATED, TRUNCATED, WorkerQueues, check_actions, serve,
 };
 use ringfeed::{EnvSpec, Error, Game};
 
@@ -85,8 +85,7 @@ impl EnvClient {
             if workers == 0 {
                 dispatcher.work_inline(Box::new(worker(&ProcessHandle::new(&board, OWNER))));
             } else {
-                let roles =
-                    (0..workers).map(|lane| Role::new(format!("env-{lane}"), "environment", None)).collect();
+                let roles = Role::new(RoleKind::Environment, "environment", None).numbered(workers);
                 let body = Box::new(|process: &ProcessHandle| serve(&lanes, process, &mut worker(process)));
                 // SAFETY: the workers run no Python, and only compute. They use no inherited descriptor but
                 // standard error.

@@ -13,7 +13,7 @@ use pyo3::types::PyDict;
 use ringfeed::Error;
 use ringfeed::internals::{
     self, Address, Board, Cause, Dispatcher, ForkGuard, OWNER, Outcome, ProcessHandle, QueuesAddress,
-    RestartDecision, Role, Stage, Supervisor, WorkerQueues, decode, encode,
+    RestartDecision, Role, RoleKind, Stage, Supervisor, WorkerQueues, decode, encode,
 };
 
 use super::worker;
@@ -119,6 +119,9 @@ impl Running {
 impl WorkerGroup {
     #[new]
     fn new(role: &str, noun: &str, workers: usize, window: usize, timeout: f64) -> PyResult<Self> {
+        let kinds = [RoleKind::Prefetcher, RoleKind::Environment, RoleKind::Worker];
+        let kind =
+            kinds.into_iter().find(|kind| kind.name() == role).expect("the package names one of these");
         let deadline = Duration::try_from_secs_f64(timeout).ok().filter(|limit| !limit.is_zero());
         let board = Board::create(workers, workers + 1).map_err(raised)?;
         let lanes = WorkerQueues::create(workers, window + SPARE_SLOTS, OWNER).map_err(raised)?;
@@ -127,7 +130,7 @@ impl WorkerGroup {
         Ok(Self {
             board: board.unnamed(),
             lanes,
-            roles: (0..workers).map(|lane| Role::new(format!("{role}-{lane}"), noun, deadline)).collect(),
+            roles: Role::new(kind, noun, deadline).numbered(workers),
             fork_guard: ForkGuard::here(),
             running: Mutex::new(Some(Running { dispatcher, supervisor: None })),
         })

@@ -16,7 +16,7 @@ use super::wiring::{Plan, Reply, Wiring};
 use super::{ComponentReport, QueueReport, Report};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{
-    Board, BoardKind, Gauge, OWNER, ProcessHandle, Remedy, Role, Signals, Supervisor, warn,
+    Board, BoardKind, Gauge, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, warn,
 };
 use crate::shm::{Channel, Snapshot};
 
@@ -73,7 +73,7 @@ impl<'a> Plant<'a> {
     /// With `out`, the logger has the first seat.
     pub fn start(config: Config, registry: &'a Registry<'a>, out: Option<&Path>) -> Result<Self> {
         let (signals, deadline) = (Signals::listen()?, config.deadline.map(Duration::from_secs_f64));
-        let mut roles = Vec::from_iter(out.map(|_| Role::new("logger", "", None)));
+        let mut roles = Vec::from_iter(out.map(|_| Role::new(RoleKind::Logger, "", None)));
         let member = |(name, process): (&String, _)| {
             Ok(Member {
                 name: name.clone(),
@@ -84,7 +84,10 @@ impl<'a> Plant<'a> {
         };
         let members =
             config.components.keys().zip(1 + roles.len()..).map(member).collect::<Result<Vec<_>>>()?;
-        roles.extend(members.iter().map(|member| Role::new(&member.name, "item", deadline)));
+        roles.extend(members.iter().map(|member| Role {
+            name: member.name.clone(),
+            ..Role::new(RoleKind::Worker, "item", deadline)
+        }));
         let (board, plans, mut wiring) = (
             Board::create(roles.len(), members.len())?,
             Snapshot::create(MESSAGE_BYTES, 0)?,

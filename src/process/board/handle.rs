@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::Entry;
-use crate::process::{Board, Death, Stage};
+use crate::process::{Board, Death, Role, RoleKind, Stage};
 use crate::shm::Waiter;
 
 /// The longest sleep. It bounds the delay when a peer dies between publishing and ringing, and
@@ -103,13 +103,15 @@ impl ProcessHandle {
         bump(&self.entry().activity.progress);
     }
 
-    /// Takes another role's name, in `ps` and in messages. A replacement has the seat's own again.
-    pub fn rename(&self, name: &str) {
-        self.entry().name.write(&name);
-        crate::process::supervisor::child::take_name(name);
+    /// Takes on another job, and its name in `ps` and in messages. A replacement has the original role again.
+    pub fn take_role(&self, kind: RoleKind) {
+        if let Some(role) = self.board.role(self.index) {
+            self.entry().role.write(&Role::new(kind, &role.noun, role.deadline));
+        }
+        crate::process::supervisor::child::take_name(kind.name());
     }
 
-    /// Likewise another deadline.
+    /// Replaces the role's deadline for this process.
     pub fn set_deadline(&self, limit: Duration) {
         self.entry().deadline.store(limit.as_millis().clamp(1, u64::MAX.into()) as u64, Relaxed);
     }

@@ -5,6 +5,7 @@
 
 pub(super) mod handle;
 pub(super) mod monitor;
+pub(super) mod role;
 pub(super) mod stage_times;
 
 use std::sync::Arc;
@@ -12,8 +13,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::StageTimes;
 use super::board::monitor::Monitor;
@@ -31,34 +32,9 @@ pub const UNNAMED: u64 = 1 << 62;
 /// Multiples of this may be added to an item, to say more about it. Notices leave them out.
 pub const TAG: u64 = 1 << 56;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const NOTICE_BYTES: usize = 16 << 10;
 const NOTE_BYTES: usize = 2048;
-
-/// What a worker is for.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Role {
-    /// As `ps` shows it after `rf:`.
-    pub name: String,
-    /// What it calls its items in messages, such as "sample".
-    pub noun: String,
-    /// How long it may spend on one item before it is killed and replaced.
-    pub deadline: Option<Duration>,
-}
-
-impl Role {
-    /// A role with the given name, word for an item, and deadline.
-    pub fn new(name: impl Into<String>, noun: &str, deadline: Option<Duration>) -> Self {
-        Self { name: name.into(), noun: noun.to_owned(), deadline }
-    }
-
-    /// " on sample 7", or nothing.
-    pub(in crate::process) fn place(&self, item: Option<u64>) -> String {
-        item.filter(|&item| item < UNNAMED)
-            .map(|item| format!(" on {} {}", self.noun, item % TAG))
-            .unwrap_or_default()
-    }
-}
 
 /// A value that one process leaves for another, which reads it after the writer is done or dead.
 #[repr(C)]
@@ -153,8 +129,6 @@ pub(in crate::process) struct Entry {
     pub started: AtomicU64,
     /// What the occupant has put in place of its role's deadline, in milliseconds, or 0.
     pub deadline: AtomicU64,
-    /// Likewise its name.
-    pub name: Note,
     /// The message of a panic that ended the worker.
     pub panic: Note,
     /// The `Death` of the seat's previous occupant.

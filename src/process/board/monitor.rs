@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Note;
 use crate::process::tree::Stat;
-use crate::process::{Board, OWNER, Role, StageTimes, clock};
+use crate::process::{Board, OWNER, Role, RoleKind, StageTimes, clock};
 
 /// What a board's processes are for. Of a program with several, the first gives its throughput.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ pub(in crate::process) struct Monitor {
 
 /// A seat as an observer finds it.
 pub(crate) struct ProcessInfo {
-    pub role: String,
+    pub role: Role,
     pub pid: Option<u32>,
     /// Such as "sample 7".
     pub item: Option<String>,
@@ -159,26 +159,32 @@ impl Board {
         self.entry(process).role.read()
     }
 
-    pub(crate) fn name_and_restarts(&self, process: usize) -> (String, u64) {
-        let unnamed =
-            || if process == OWNER { "owner".to_owned() } else { format!("worker-{}", process - 1) };
-        let name = self.entry(process).name.read().or(self.role(process).map(|role| role.name));
-        (name.unwrap_or_else(unnamed), self.entry(process).restarts.load(Relaxed))
+    /// The role of `process`, or a stand-in for the owner and for a worker that has not started.
+    pub(crate) fn shown_role(&self, process: usize) -> Role {
+        if process == OWNER {
+            return Role::new(RoleKind::Owner, "", None);
+        }
+        let stand_in =
+            || Role { name: format!("worker-{}", process - 1), ..Role::new(RoleKind::Worker, "", None) };
+        self.role(process).unwrap_or_else(stand_in)
+    }
+
+    /// How often the worker in `process` has been replaced.
+    pub(crate) fn restarts_of(&self, process: usize) -> u64 {
+        self.entry(process).restarts.load(Relaxed)
     }
 
     pub(crate) fn process_info(&self, process: usize, owner: u32) -> ProcessInfo {
-        let (entry, role) = (self.entry(process), self.role(process));
+        let role = self.shown_role(process);
         let pid = if process == OWNER { Some(owner) } else { self.pid(process) };
         let stat = pid.and_then(|pid| Stat::of(Pid::from_raw(pid as i32)));
-        let place = role.as_ref().map(|role| role.place(entry.activity.item.load(Relaxed).checked_sub(1)));
-        let (role, restarts) = self.name_and_restarts(process);
         ProcessInfo {
+            item: role.item_name(self.entry(process).activity.item.load(Relaxed).checked_sub(1)),
             role,
             pid,
-            item: place.and_then(|place| Some(place.strip_prefix(" on ")?.to_owned())),
             has_ended: self.has_ended(process),
             is_suspended: stat.as_ref().is_some_and(Stat::is_suspended),
-            restarts,
+            restarts: self.restarts_of(process),
             cpu_seconds: stat
                 .as_ref()
                 .map_or(0.0, |stat| stat.ticks as f64 / rustix::param::clock_ticks_per_second() as f64),

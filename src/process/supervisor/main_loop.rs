@@ -178,7 +178,6 @@ impl<'a> MainLoop<'a> {
         entry.locks.clear();
         entry.role.write(&worker.role);
         entry.stage_times.enter(Stage::Own);
-        entry.name.clear();
         entry.panic.clear();
         let supervisor = getpid();
         let life = || {

@@ -250,7 +250,7 @@ impl Supervisor {
                     .for_each(|_| std::thread::sleep(Duration::from_millis(1)));
             }
             if entry.activity.waiting.load(Acquire) == 0 {
-                let story = format!("{} died with its supervisor", self.board.name_and_restarts(process).0);
+                let story = format!("{} died with its supervisor", self.board.shown_role(process).name);
                 locks.record_death(&self.board, process, pid, story);
                 share_suspects(&self.board);
             }

@@ -45,7 +45,7 @@ impl Worker {
     }
 
     pub fn name(&self, board: &Board) -> String {
-        board.entry(self.process).name.read().unwrap_or_else(|| self.role.name.clone())
+        board.role(self.process).unwrap_or_else(|| self.role.clone()).name
     }
 
     pub fn deadline(&self, board: &Board) -> Option<Duration> {
