@@ -116,7 +116,8 @@ pub mod internals {
     pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, JobWaiter, RetryPolicy, Scheduler, Task, run_jobs};
     pub use crate::log::{
-        Content, Exhibit, Histogram, Hub, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record, now,
+        Histogram, MediaContent, MediaRecord, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record,
+        SharedLog, now,
     };
     #[cfg(feature = "cli")]
     pub use crate::pipeline::registry::Host;
@@ -126,7 +127,7 @@ pub mod internals {
     };
     pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};
     #[cfg(feature = "cli")]
-    pub use crate::rl::{Foreign, Make, advantages, v_trace};
+    pub use crate::rl::{GymnasiumProvider, MakeEnv, advantages, v_trace};
     pub use crate::run::lock;
     pub use crate::shm::{
         Address, Bell, Descriptor, ForkGuard, Lease, Producer, Ring, Segment, Waiter, decode, decode_prefix,

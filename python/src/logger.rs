@@ -10,9 +10,9 @@ use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::internals::{
-    Board, BoardKind, Content, Descriptor, Exhibit, ForkGuard, Histogram, Hub, Metrics, OWNER,
-    PROGRAM_RING_BYTES, Picture, ProcessHandle, Producer, RESERVED_NAMES, Record, Role, RoleKind, Stage,
-    Supervisor, failure, lock, now,
+    Board, BoardKind, Descriptor, ForkGuard, Histogram, MediaContent, MediaRecord, Metrics, OWNER,
+    PROGRAM_RING_BYTES, Picture, ProcessHandle, Producer, RESERVED_NAMES, Record, Role, RoleKind, SharedLog,
+    Stage, Supervisor, failure, lock, now,
 };
 use ringfeed::{Error, ErrorKind};
 
@@ -25,7 +25,7 @@ const MAX_CONTENT: usize = PROGRAM_RING_BYTES - (1 << 20);
 /// The program's side of a logger that has not been finished.
 struct Open {
     board: Board,
-    hub: Hub,
+    shared_log: SharedLog,
     ring: Producer<Record>,
     /// `None` if another could not be started.
     supervisor: Option<Supervisor>,
@@ -40,10 +40,17 @@ impl Open {
     fn new(folder: &Path) -> Result<Self, Error> {
         let (folder_lock, board) = (Descriptor::new(lock(folder)?), Board::create(1, 1)?);
         board.describe(BoardKind::Logger, Some(folder));
-        let hub = Hub::append(folder, &board)?.outlasting_write_errors()?;
-        let ring = hub.ring(OWNER).producer();
-        let mut open =
-            Self { board, hub, ring, supervisor: None, folder_lock, replacement: None, was_failing: false };
+        let shared_log = SharedLog::append(folder, &board)?.outlasting_write_errors()?;
+        let ring = shared_log.ring(OWNER).producer();
+        let mut open = Self {
+            board,
+            shared_log,
+            ring,
+            supervisor: None,
+            folder_lock,
+            replacement: None,
+            was_failing: false,
+        };
         open.supervisor()?;
         Ok(open)
     }
@@ -67,9 +74,9 @@ impl Open {
         let folder_lock = self.folder_lock.with(File::try_clone).map_err(|cause| {
             failure(ErrorKind::Io, format_args!("cannot give the logger its folder's lock: {cause}"))
         })?;
-        let kept = [self.hub.descriptors(), &[folder_lock.as_raw_fd()]].concat();
+        let kept = [self.shared_log.descriptors(), &[folder_lock.as_raw_fd()]].concat();
         let roles = vec![Role::new(RoleKind::Logger, "record", None)];
-        let body = Box::new(|process: &ProcessHandle| self.hub.serve(process, &mut []));
+        let body = Box::new(|process: &ProcessHandle| self.shared_log.serve(process, &mut []));
         // SAFETY: the logger runs no Python, and no other thread of this program writes logs with the
         // libraries that it uses. It needs only the hub, and the files that it opens itself.
         unsafe { Supervisor::fork_isolated(&self.board, roles, body, &kept) }
@@ -81,7 +88,7 @@ impl Open {
         let is_sent = self.ring.try_push(record)?;
         // If the supervisor is alive after the push, its logger writes the record whoever dies next.
         self.supervisor()?;
-        let is_failing = self.hub.is_failing();
+        let is_failing = self.shared_log.is_failing();
         if !is_failing && (!is_sent || self.ring.is_filling()) {
             self.board.ring(LOGGER);
         }
@@ -95,12 +102,12 @@ impl Open {
             return Ok((true, None));
         }
         let warning = |error| format!("{error}; the logger keeps what it is given, and tries again");
-        Ok((true, self.hub.write_error().map(warning)))
+        Ok((true, self.shared_log.write_error().map(warning)))
     }
 
     /// Waits briefly. It fails if the logger cannot write, since then no room may ever come.
     fn wait_for_room(&mut self) -> Result<(), Error> {
-        if self.hub.is_failing() {
+        if self.shared_log.is_failing() {
             return self.flush().map(drop);
         }
         let supervisor = self.supervisor()?;
@@ -112,8 +119,8 @@ impl Open {
     fn flush(&mut self) -> Result<bool, Error> {
         self.supervisor()?.nudge();
         let is_served =
-            || self.supervisor.as_ref().is_some_and(Supervisor::is_running) && self.hub.has_logger();
-        let is_done = self.hub.flush(&is_served)?;
+            || self.supervisor.as_ref().is_some_and(Supervisor::is_running) && self.shared_log.has_logger();
+        let is_done = self.shared_log.flush(&is_served)?;
         self.board.failure().map_or(Ok(is_done), Err)
     }
 
@@ -124,7 +131,7 @@ impl Open {
     /// Writes what is left. If that fails, a logger goes on trying.
     fn finish(&mut self) -> Result<(), Error> {
         self.supervisor = None;
-        self.hub.drain_here().inspect_err(|_| _ = self.supervisor())
+        self.shared_log.drain_here().inspect_err(|_| _ = self.supervisor())
     }
 }
 
@@ -168,8 +175,8 @@ impl Logger {
         }
     }
 
-    fn show(&self, py: Python<'_>, name: String, step: u64, content: Content) -> PyResult<()> {
-        self.send(py, &Record::Exhibit(Exhibit { step, time: now(), name, content }))
+    fn show(&self, py: Python<'_>, name: String, step: u64, content: MediaContent) -> PyResult<()> {
+        self.send(py, &Record::MediaRecord(MediaRecord { step, time: now(), name, content }))
     }
 }
 
@@ -220,7 +227,7 @@ impl Logger {
 
     fn text(&self, py: Python<'_>, name: String, text: String, step: u64) -> PyResult<()> {
         check_size(&name, text.len())?;
-        self.show(py, name, step, Content::Text(text))
+        self.show(py, name, step, MediaContent::Text(text))
     }
 
     fn image(
@@ -232,7 +239,7 @@ impl Logger {
     ) -> PyResult<()> {
         check_size(&name, pixels.len())?;
         let shape = [0, 1, 2].map(|axis| pixels.shape()[axis] as u32);
-        self.show(py, name, step, Content::Image(Picture { shape, pixels: pixels.as_slice()?.to_vec() }))
+        self.show(py, name, step, MediaContent::Image(Picture { shape, pixels: pixels.as_slice()?.to_vec() }))
     }
 
     fn histogram(&self, py: Python<'_>, name: String, values: Values<'_>, step: u64) -> PyResult<()> {
@@ -240,7 +247,7 @@ impl Logger {
             Values::Single(values) => Histogram::of(values.as_slice()?),
             Values::Double(values) => Histogram::of(values.as_slice()?),
         };
-        self.show(py, name, step, Content::Histogram(histogram))
+        self.show(py, name, step, MediaContent::Histogram(histogram))
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<bool> {

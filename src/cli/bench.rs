@@ -16,8 +16,8 @@ use crate::error::{Attempt, Error, Result};
 use crate::loader::source::Source;
 use crate::loader::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::process::{Helper, cores};
-use crate::run::config::{Config, PolicyName};
 use crate::tensor::Batch;
+use crate::train::config::{Config, PolicyName};
 
 /// A setting is as good as the best if it reaches this share of it.
 const GOOD_ENOUGH: f64 = 0.95;

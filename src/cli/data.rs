@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use crate::error::Result;
 use crate::formats::Kind;
 use crate::loader::source::Reader;
-use crate::run::config::Config;
 use crate::tables::{self, ClassCase, Part, Purpose, TokenType};
+use crate::train::config::Config;
 
 #[derive(clap::Args)]
 pub(super) struct DataFlags {

@@ -12,13 +12,13 @@ mod bench;
 mod check;
 mod ctl;
 mod data;
-mod launch;
 mod predict;
 mod prepare;
 mod progress;
 mod report;
 mod rl;
 mod run;
+mod run_arguments;
 mod serve;
 mod strategy;
 mod top;
@@ -35,7 +35,7 @@ use crate::error::{Attempt, ErrorKind, Result};
 use crate::loader::SKIP_REMEDY;
 use crate::log::Sink;
 use crate::pipeline::registry::Host;
-use crate::rl::Foreign;
+use crate::rl::GymnasiumProvider;
 
 /// The command as it was called. In the Python package, the process's own first argument is the interpreter.
 static PROGRAM: OnceLock<String> = OnceLock::new();
@@ -50,10 +50,10 @@ fn program() -> &'static str {
 enum Command {
     /// Train a multi-layer perceptron
     #[command(allow_negative_numbers = true)]
-    Train(Box<launch::Arguments<crate::run::config::Config>>),
+    Train(Box<run_arguments::RunArguments<crate::train::config::Config>>),
     /// Train a policy by reinforcement learning
     #[command(allow_negative_numbers = true)]
-    Rl(Box<launch::Arguments<crate::rl::Config>>),
+    Rl(Box<run_arguments::RunArguments<crate::rl::Config>>),
     /// Write a trained run's predictions as CSV
     Predict(predict::Arguments),
     /// Measure how fast batches arrive, and recommend a setting
@@ -80,7 +80,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 /// What the Python package adds: environments, routines and sinks.
-pub trait Extension: Foreign + Host {
+pub trait Extension: GymnasiumProvider + Host {
     /// The callable `module:name`.
     fn sink(&self, name: &str) -> Result<Box<dyn Sink>>;
 }

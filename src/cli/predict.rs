@@ -12,11 +12,11 @@ use crate::error::{Error, Result};
 use crate::loader::{Dataset, Loader, OnError};
 use crate::model::softmax;
 use crate::process::cores;
-use crate::run::config::PolicyName;
 use crate::run::write_output;
 use crate::serve::Predictor;
 use crate::tables::{self, Encoding, Examples, Purpose, Table, Target, TokenType, as_text};
 use crate::tensor::Batch;
+use crate::train::config::PolicyName;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

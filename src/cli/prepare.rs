@@ -9,9 +9,9 @@ use crate::error::{Error, Result};
 use crate::loader::{Dataset, OnError};
 use crate::model::Score;
 use crate::run::Checkpoint;
-use crate::run::config::{Config, ScheduleName};
 use crate::tables::{self, Encoding, Examples, Purpose, Table, Target, hold_out};
 use crate::train::Saved;
+use crate::train::config::{Config, ScheduleName};
 
 /// The rules for columns that are printed. The model's file has them all.
 const SHOWN_RULES: usize = 100;

@@ -5,31 +5,31 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::launch::{Arguments, seconds};
+use super::run_arguments::{RunArguments, seconds};
 use super::{Extension, print};
 use crate::error::Result;
-use crate::rl::{Config, Plan, Position};
-use crate::run::{Ending, News, Status};
+use crate::rl::{Config, Position, RlRun};
+use crate::run::{RunEvent, RunOutcome, Status};
 
 /// Without a terminal, progress is a line this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
+pub(super) fn run(arguments: &RunArguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
     let (mut config, _observer) = (arguments.settings()?, arguments.watch.start()?);
-    let (sinks, foreign) = (arguments.sinks(extension)?, extension.map(|extension| extension as _));
+    let (sinks, gymnasium) = (arguments.sinks(extension)?, extension.map(|extension| extension as _));
     let deadline =
         Some(seconds("--deadline", *config.deadline.get_or_insert(300.0))?).filter(|limit| !limit.is_zero());
     let checkpoint_every = seconds("--checkpoint-every", *config.checkpoint_every.get_or_insert(60.0))?;
-    let plan = Plan::new(&mut config, foreign, deadline, checkpoint_every)?;
+    let plan = RlRun::new(&mut config, gymnasium, deadline, checkpoint_every)?;
     say!("{plan}");
     let name = config.env.as_deref().unwrap_or_default().replace(['/', ':'], "-");
-    let launch = arguments.launch(config.out.clone(), &name)?;
+    let run_target = arguments.target(config.out.clone(), &name)?;
 
     let style = ProgressStyle::with_template("[{bar:24}] {wide_msg}").expect("the template is valid");
-    let bar = ProgressBar::new(plan.recipe.max_steps).with_style(style.progress_chars("=> "));
-    let (mut last_line, target) = (None, plan.recipe.target);
-    let outcome = plan.run(&launch.folder, launch.start, sinks, &mut |news| match news {
-        News::Position(position) => {
+    let bar = ProgressBar::new(plan.options.max_steps).with_style(style.progress_chars("=> "));
+    let (mut last_line, target) = (None, plan.options.target);
+    let outcome = plan.run(&run_target.folder, run_target.start, sinks, &mut |event| match event {
+        RunEvent::Position(position) => {
             if last_line.is_none() && position.step > 0 {
                 say!("resuming at step {}", position.step);
             }
@@ -40,12 +40,12 @@ pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extensio
             bar.set_position(position.step);
             bar.set_message(figures(position));
         }
-        News::Warning(text) => bar.suspend(|| say!("warning: {text}")),
-        News::Checkpoint(_) => {}
+        RunEvent::Warning(text) => bar.suspend(|| say!("warning: {text}")),
+        RunEvent::Checkpoint(_) => {}
     });
     bar.finish_and_clear();
-    let Ending { status, position, restarts } =
-        outcome.map_err(|error| launch.failed(error, last_line.is_some()))?;
+    let RunOutcome { status, position, restarts } =
+        outcome.map_err(|error| run_target.failed(error, last_line.is_some()))?;
 
     let word = if status == Status::Finished { "finished" } else { "interrupted" };
     let has_reached = target.map(|target| position.has_reached(target));
@@ -58,7 +58,7 @@ pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extensio
             "episodes": position.episodes,
             "reached_target": has_reached,
             "restarts": restarts,
-            "run": launch.folder.to_string_lossy(),
+            "run": run_target.folder.to_string_lossy(),
         }))
     } else {
         let mut lines = vec![format!("{word} after {:.1} s: {}", position.seconds, figures(&position))];
@@ -67,9 +67,9 @@ pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extensio
         };
         lines.extend(target.zip(has_reached).map(verdict));
         lines.extend((restarts > 0).then(|| format!("processes replaced: {restarts}")));
-        print(format_args!("{}\nrun folder: {}", lines.join("\n"), launch.folder.display()))
+        print(format_args!("{}\nrun folder: {}", lines.join("\n"), run_target.folder.display()))
     };
-    launch.ended(status, reported)
+    run_target.ended(status, reported)
 }
 
 fn figures(position: &Position) -> String {

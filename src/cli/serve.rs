@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::value_parser;
 
-use super::launch::seconds;
 use super::print;
+use super::run_arguments::seconds;
 use crate::error::{Attempt, Error, Result};
 use crate::net::IDLE_LIMIT;
 use crate::process::cores;

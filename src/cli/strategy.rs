@@ -1,10 +1,10 @@
 //! From `train`'s settings to a strategy.
 
-use super::launch::seconds;
+use super::run_arguments::seconds;
 use crate::error::{Error, Result};
 use crate::process::cores;
-use crate::run::config::{Config, StrategyName};
 use crate::run::settings::Settings;
+use crate::train::config::{Config, StrategyName};
 use crate::train::{Choice, Importance, ParameterServer, Strategy};
 
 /// The settings that only some strategies read.

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::launch::{Arguments, seconds};
 use super::prepare::{Prepared, describe, prepare};
 use super::progress::Display;
+use super::run_arguments::{RunArguments, seconds};
 use super::strategy::{record, strategy};
 use super::{Extension, print};
 use crate::error::{Error, Result};
@@ -14,12 +14,12 @@ use crate::loader::Dataset;
 use crate::model::{Mlp, Optimizer, Schedule};
 use crate::process::{Remedy, cores};
 use crate::run::Status;
-use crate::run::config::{Config, OptimizerName, ScheduleName, Widths};
-use crate::run::settings::Settings;
+use crate::run::settings::{Settings, Widths};
 use crate::serve::network;
+use crate::train::config::{Config, OptimizerName, ScheduleName};
 use crate::train::{Summary, Trainer};
 
-pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
+pub(super) fn run(arguments: &RunArguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
     let (mut config, _observer) = (arguments.settings()?, arguments.watch.start()?);
     let prepared = prepare(&mut config, arguments.resume)?;
     prepared.announce();
@@ -32,11 +32,11 @@ pub(super) fn run(arguments: &Arguments<Config>, extension: Option<&dyn Extensio
         .as_deref()
         .and_then(Path::file_prefix)
         .map_or("digits".into(), |name| name.to_string_lossy());
-    let launch = arguments.launch(config.out.clone(), &name)?;
-    let outcome = trainer.run(&launch.folder, launch.start);
+    let target = arguments.target(config.out.clone(), &name)?;
+    let outcome = trainer.run(&target.folder, target.start);
     display.close();
-    let summary = outcome.map_err(|error| launch.failed(error, display.has_started))?;
-    launch.ended(summary.status, report(&summary, &launch.folder, arguments.json))
+    let summary = outcome.map_err(|error| target.failed(error, display.has_started))?;
+    target.ended(summary.status, report(&summary, &target.folder, arguments.json))
 }
 
 /// Records in `config` the defaults that it uses, so that a later release resumes with the same.

@@ -8,7 +8,7 @@ const BUCKETS: usize = 64;
 
 /// One thing to show at one step.
 #[derive(Serialize, Deserialize)]
-pub struct Exhibit {
+pub struct MediaRecord {
     /// Its place on the slider.
     pub step: u64,
     /// Seconds since 1970.
@@ -16,12 +16,12 @@ pub struct Exhibit {
     /// TensorBoard's tag.
     pub name: String,
     /// The thing itself.
-    pub content: Content,
+    pub content: MediaContent,
 }
 
 /// The kinds of exhibit.
 #[derive(Serialize, Deserialize)]
-pub enum Content {
+pub enum MediaContent {
     /// It goes to the text log too.
     Text(String),
     /// The logger compresses it, so the sender does not wait for that.

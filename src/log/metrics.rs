@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::resume::EarlierSteps;
-use super::{EVENTS_FILE, Exhibit, tensorboard};
+use super::{EVENTS_FILE, MediaRecord, tensorboard};
 use crate::error::{Attempt, Result};
 
 /// One JSON object a line, with `version`, `step`, `time` and the step's values.
@@ -32,7 +32,7 @@ pub struct Metrics {
 
 /// A line of the file.
 #[derive(Serialize, Deserialize)]
-struct Line {
+struct JsonLine {
     step: u64,
     time: f64,
     #[serde(flatten)]
@@ -46,19 +46,19 @@ impl Metrics {
         let number =
             |value: f64| if value == value as i64 as f64 { Value::from(value as i64) } else { value.into() };
         let values = self.values.iter().map(|(name, value)| (name.clone(), number(*value))).collect();
-        let line = Line { step: self.step, time: self.time, values, version: VERSION };
+        let line = JsonLine { step: self.step, time: self.time, values, version: VERSION };
         serde_json::to_vec(&line).expect("its keys are strings")
     }
 
     pub(crate) fn from_json(line: &[u8]) -> Option<Self> {
-        let Line { step, time, values, .. } = serde_json::from_slice(line).ok()?;
+        let JsonLine { step, time, values, .. } = serde_json::from_slice(line).ok()?;
         let values = values.into_iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
         Some(Self { step, time, values: values.collect() })
     }
 }
 
 /// A file that only grows, in whole records.
-struct Journal {
+struct AppendFile {
     path: PathBuf,
     file: File,
     len: u64,
@@ -66,7 +66,7 @@ struct Journal {
     is_synced: bool,
 }
 
-impl Journal {
+impl AppendFile {
     /// Drops whatever follows the first `len` bytes.
     fn open(path: PathBuf, len: u64) -> Result<Self> {
         let file = File::options().create(true).append(true).open(&path).writing(&path)?;
@@ -109,14 +109,14 @@ fn whole_lines(mut file: BufReader<File>, _len: u64) -> std::io::Result<u64> {
 }
 
 pub(super) struct MetricsFiles {
-    lines: Journal,
-    events: Journal,
+    lines: AppendFile,
+    events: AppendFile,
 }
 
 impl MetricsFiles {
     pub fn open(folder: &Path, [lines, events]: [u64; 2]) -> Result<Self> {
-        let lines = Journal::open(folder.join(METRICS_FILE), lines)?;
-        Ok(Self { lines, events: Journal::open(folder.join(EVENTS_FILE), events)? })
+        let lines = AppendFile::open(folder.join(METRICS_FILE), lines)?;
+        Ok(Self { lines, events: AppendFile::open(folder.join(EVENTS_FILE), events)? })
     }
 
     /// Cuts off the steps after `last_step` and any unfinished line, and writes the events anew
@@ -141,16 +141,16 @@ impl MetricsFiles {
             kept += line.len() as u64;
             line.clear();
         }
-        Ok(([Journal::open(lines.path, kept)?.len, events.write()?], last_kept))
+        Ok(([AppendFile::open(lines.path, kept)?.len, events.write()?], last_kept))
     }
 
     /// Cuts off an unfinished line or event, and returns the files' lengths.
     pub fn mend(folder: &Path) -> Result<[u64; 2]> {
         let Self { lines, events } = Self::open(folder, [u64::MAX; 2])?;
-        let whole = |journal: Journal, measure: fn(BufReader<File>, u64) -> std::io::Result<u64>| {
-            let len = File::open(&journal.path).and_then(|file| measure(BufReader::new(file), journal.len));
-            let len = len.cannot(format_args!("read {}", journal.path.display()))?;
-            Journal::open(journal.path, len)
+        let whole = |appended: AppendFile, measure: fn(BufReader<File>, u64) -> std::io::Result<u64>| {
+            let len = File::open(&appended.path).and_then(|file| measure(BufReader::new(file), appended.len));
+            let len = len.cannot(format_args!("read {}", appended.path.display()))?;
+            AppendFile::open(appended.path, len)
         };
         let (lines, mut events) = (whole(lines, whole_lines)?, whole(events, tensorboard::whole_frames)?);
         if events.len == 0 {
@@ -159,13 +159,13 @@ impl MetricsFiles {
         Ok([lines.len, events.write()?])
     }
 
-    pub fn show(&mut self, exhibit: Exhibit, earlier: &mut EarlierSteps) -> Result<()> {
-        let (step, time, events) = (exhibit.step, exhibit.time, &mut self.events.pending);
-        if !earlier.replace(&exhibit.name, step) {
-            return tensorboard::show(exhibit, events);
+    pub fn show(&mut self, media: MediaRecord, earlier: &mut EarlierSteps) -> Result<()> {
+        let (step, time, events) = (media.step, media.time, &mut self.events.pending);
+        if !earlier.replace(&media.name, step) {
+            return tensorboard::show(media, events);
         }
         let mut shown = Ok(());
-        tensorboard::replacing(step, time, events, |events| shown = tensorboard::show(exhibit, events));
+        tensorboard::replacing(step, time, events, |events| shown = tensorboard::show(media, events));
         shown
     }
 

@@ -8,9 +8,9 @@
 //! A record that cannot be written stays in its ring too, which lets a program's logger outlast a full disk.
 
 mod machine;
+mod main_loop;
 mod media;
 mod metrics;
-mod process;
 mod resume;
 mod sender;
 mod shared;
@@ -20,12 +20,12 @@ mod text;
 mod writer;
 
 pub use machine::machine_facts;
-pub use media::{Content, Exhibit};
 pub use media::{Histogram, Picture};
+pub use media::{MediaContent, MediaRecord};
 pub use metrics::METRICS_FILE;
 pub use metrics::{Metrics, RESERVED_NAMES};
-pub use sender::Sender;
-pub use shared::{Hub, Rings};
+pub use sender::LogSender;
+pub use shared::{LogRings, SharedLog};
 pub use shared::{PROGRAM_RING_BYTES, Record};
 pub use sink::Sink;
 pub use tensorboard::EVENTS_FILE;

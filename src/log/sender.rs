@@ -10,7 +10,7 @@ use tracing::Dispatch;
 use tracing::dispatcher::DefaultGuard;
 use tracing_subscriber::fmt::format::FmtSpan;
 
-use super::Hub;
+use super::SharedLog;
 use super::metrics::Metrics;
 use super::shared::Record;
 use crate::error::Result;
@@ -20,7 +20,7 @@ use crate::shm::{ForkGuard, Producer, Segment};
 /// Longer lines are cut.
 const MAX_LINE: usize = 16 << 10;
 
-struct Link {
+struct SenderRing {
     /// Locked only against this process's own threads.
     ring: Mutex<Producer<Record>>,
     fork_guard: ForkGuard,
@@ -30,7 +30,7 @@ struct Link {
     logger: usize,
 }
 
-impl Link {
+impl SenderRing {
     fn try_send(&self, record: &Record) -> Result<bool> {
         let mut ring = self.ring.lock().unwrap_or_else(PoisonError::into_inner);
         let sent = ring.try_push(record)?;
@@ -43,7 +43,7 @@ impl Link {
 }
 
 /// tracing's formatter writes each event with one call.
-impl io::Write for &Link {
+impl io::Write for &SenderRing {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // A helper forked by this process must not become the ring's second producer.
         if self.fork_guard.is_here() {
@@ -61,37 +61,37 @@ impl io::Write for &Link {
 }
 
 /// While this lives, the thread's tracing events and spans, from `INFO` up, go to the logger.
-pub struct Sender {
-    link: Arc<Link>,
+pub struct LogSender {
+    ring: Arc<SenderRing>,
     _subscription: DefaultGuard,
 }
 
-impl Sender {
+impl LogSender {
     /// Connects the process in `process`.
-    pub fn connect(hub: &Hub, process: usize) -> Self {
-        let link = Arc::new(Link {
-            ring: Mutex::new(hub.ring(process).producer()),
+    pub fn connect(log: &SharedLog, process: usize) -> Self {
+        let ring = Arc::new(SenderRing {
+            ring: Mutex::new(log.ring(process).producer()),
             fork_guard: ForkGuard::here(),
-            segment: Arc::clone(&hub.segment),
-            dropped: hub.dropped(process),
-            board: hub.board.clone(),
-            logger: hub.logger,
+            segment: Arc::clone(&log.segment),
+            dropped: log.dropped(process),
+            board: log.board.clone(),
+            logger: log.logger,
         });
         let format =
             tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE).with_target(false).with_ansi(false);
-        let dispatch = Dispatch::new(format.with_writer(Arc::clone(&link)).finish());
+        let dispatch = Dispatch::new(format.with_writer(Arc::clone(&ring)).finish());
         if process != OWNER {
             // Covers threads that the worker starts. It can be set once, and the program may have.
             let _ = tracing::dispatcher::set_global_default(dispatch.clone());
         }
-        Self { link, _subscription: tracing::dispatcher::set_default(&dispatch) }
+        Self { ring, _subscription: tracing::dispatcher::set_default(&dispatch) }
     }
 
     /// Sends one step's metrics. Unlike a line, they wait for room; returns false if the stop
     /// event came first.
     pub fn metrics(&self, process: &ProcessHandle, step: u64, values: Vec<(String, f64)>) -> Result<bool> {
         let record = Record::Metrics(Metrics { step, time: super::now(), values });
-        while !self.link.try_send(&record)? {
+        while !self.ring.try_send(&record)? {
             if process.should_stop() {
                 return Ok(false);
             }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use ipc_channel::ipc::{self, IpcReceiver, IpcSender};
 use serde::{Deserialize, Serialize};
 
-use super::Exhibit;
+use super::MediaRecord;
 use super::metrics::{Metrics, MetricsFiles};
 use super::resume::EarlierSteps;
 use super::writer::Writer;
@@ -39,27 +39,27 @@ pub enum Record {
     /// For `metrics.jsonl` and TensorBoard.
     Metrics(Metrics),
     /// For TensorBoard alone.
-    Exhibit(Exhibit),
+    MediaRecord(MediaRecord),
 }
 
 /// How far the logger has got.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Commit {
+pub(super) struct LogCommit {
     pub positions: Vec<u64>,
     pub lengths: [u64; 2],
-    pub steps: Steps,
+    pub steps: StepFilter,
 }
 
 /// Which steps' metrics are written.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) enum Steps {
+pub(super) enum StepFilter {
     #[default]
     All,
     /// Only later ones, because a restarted learner sends its last steps again.
     After(Option<u64>),
 }
 
-impl Steps {
+impl StepFilter {
     pub fn admit(&mut self, step: u64) -> bool {
         match self {
             Self::All => true,
@@ -69,7 +69,7 @@ impl Steps {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Command {
+pub(super) enum LogCommand {
     /// Write everything sent so far, wait for the disk, and reply with this number.
     Flush(u64),
 }
@@ -80,9 +80,9 @@ fn sender_bytes(ring_bytes: usize) -> usize {
 }
 
 /// The senders' rings, as an observer maps them.
-pub struct Rings(Vec<Ring<Record>>, usize);
+pub struct LogRings(Vec<Ring<Record>>, usize);
 
-impl Rings {
+impl LogRings {
     /// Those of the run that has `board`, if it has a logger.
     pub fn of(board: &Board) -> Option<Self> {
         let (address, senders, bytes) = board.attachment(Attachment::Log)?;
@@ -100,7 +100,7 @@ impl Rings {
 }
 
 /// Made by the owner before the supervisor is forked, and inherited by every process.
-pub struct Hub {
+pub struct SharedLog {
     pub(super) folder: PathBuf,
     /// The senders' names, by seat. A role that moves between seats may follow them.
     pub(super) names: Vec<String>,
@@ -109,8 +109,8 @@ pub struct Hub {
     pub(super) logger: usize,
     pub(super) segment: Arc<Segment>,
     ring_bytes: usize,
-    pub(super) commit: Snapshot<Commit>,
-    pub(super) commands: (IpcSender<Command>, IpcReceiver<Command>),
+    pub(super) commit: Snapshot<LogCommit>,
+    pub(super) commands: (IpcSender<LogCommand>, IpcReceiver<LogCommand>),
     pub(super) replies: (IpcSender<u64>, IpcReceiver<u64>),
     /// The descriptors of `commands` and `replies`.
     sockets: Vec<RawFd>,
@@ -121,7 +121,7 @@ pub struct Hub {
     pub(super) write_error: Option<Snapshot<Option<Error>>>,
 }
 
-impl Hub {
+impl SharedLog {
     /// Prepares to log into `folder`, dropping any metrics there that are later than `last_step`.
     pub fn create(
         folder: &Path,
@@ -131,17 +131,19 @@ impl Hub {
         last_step: u64,
     ) -> Result<Self> {
         let (lengths, last_step) = MetricsFiles::rewind(folder, last_step)?;
-        let start = Commit { positions: vec![0; names.len()], lengths, steps: Steps::After(last_step) };
+        let start =
+            LogCommit { positions: vec![0; names.len()], lengths, steps: StepFilter::After(last_step) };
         Self::new(folder, board, names, logger, RUN_RING_BYTES, &start)
     }
 
     /// Prepares for the owner alone to add to the files in `folder`, at any steps. The logger is
     /// the board's first worker, and writes what it was sent even if the owner dies.
     pub fn append(folder: &Path, board: &Board) -> Result<Self> {
-        let start = Commit { positions: vec![0], lengths: MetricsFiles::mend(folder)?, steps: Steps::All };
-        let hub = Self::new(folder, board, vec!["owner".to_owned()], 1, PROGRAM_RING_BYTES, &start)?;
-        board.let_drain(hub.logger);
-        Ok(Self { earlier_bytes: Some(start.lengths[1]), ..hub })
+        let start =
+            LogCommit { positions: vec![0], lengths: MetricsFiles::mend(folder)?, steps: StepFilter::All };
+        let log = Self::new(folder, board, vec!["owner".to_owned()], 1, PROGRAM_RING_BYTES, &start)?;
+        board.let_drain(log.logger);
+        Ok(Self { earlier_bytes: Some(start.lengths[1]), ..log })
     }
 
     /// Has the logger keep what it cannot write and try again, instead of failing the run.
@@ -155,7 +157,7 @@ impl Hub {
         names: Vec<String>,
         logger: usize,
         ring_bytes: usize,
-        start: &Commit,
+        start: &LogCommit,
     ) -> Result<Self> {
         let commit = Snapshot::create(64 + 10 * names.len(), 0)?;
         commit.publish(start, &[])?;
@@ -250,7 +252,7 @@ impl Hub {
             // A logger that died may have taken the command with it.
             let (restarts, number) = (self.board.restarts(), self.sent().load(Acquire) + 1);
             if asked_at != Some(restarts) && number - self.answered.get() <= MAX_UNANSWERED {
-                self.commands.0.send(Command::Flush(number)).cannot("reach the logger")?;
+                self.commands.0.send(LogCommand::Flush(number)).cannot("reach the logger")?;
                 self.sent().store(number, Release);
                 self.board.ring(self.logger);
                 asked_at = Some(restarts);

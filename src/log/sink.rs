@@ -40,14 +40,14 @@ impl<F: FnMut(u64, &[(String, f64)]) -> Result<(), BoxError>> Sink for F {
 }
 
 /// A logger's sinks, and the lines that they have not had yet.
-pub(super) struct Outlet<'a, 'b> {
+pub(super) struct SinkQueue<'a, 'b> {
     sinks: &'a mut [Box<dyn Sink + 'b>],
     backlog: VecDeque<Metrics>,
     /// Each sink's first failure is the only one reported.
     has_failed: Vec<bool>,
 }
 
-impl<'a, 'b> Outlet<'a, 'b> {
+impl<'a, 'b> SinkQueue<'a, 'b> {
     pub fn new(sinks: &'a mut [Box<dyn Sink + 'b>]) -> Self {
         Self { has_failed: vec![false; sinks.len()], sinks, backlog: VecDeque::new() }
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use prost::Message;
 
-use super::media::{Content, Exhibit, Histogram};
+use super::media::{Histogram, MediaContent, MediaRecord};
 use super::metrics::Metrics;
 use crate::error::Result;
 
@@ -162,18 +162,18 @@ pub(super) fn add(metrics: &Metrics, file: &mut Vec<u8>) {
     summarise(metrics.step, metrics.time, metrics.values.iter().map(scalar).collect(), file);
 }
 
-pub(super) fn show(Exhibit { step, time, name, content }: Exhibit, file: &mut Vec<u8>) -> Result<()> {
+pub(super) fn show(MediaRecord { step, time, name, content }: MediaRecord, file: &mut Vec<u8>) -> Result<()> {
     let mut value = Value { tag: name, ..Value::default() };
     match content {
-        Content::Text(text) => {
+        MediaContent::Text(text) => {
             value.tensor = Some(Tensor { dtype: STRING_DTYPE, string_val: vec![text] });
             value.metadata = Some(Metadata { plugin_data: Plugin { plugin_name: "text".to_owned() } });
         }
-        Content::Image(picture) => {
+        MediaContent::Image(picture) => {
             let [height, width, colorspace] = picture.shape;
             value.image = Some(Image { height, width, colorspace, encoded_image_string: picture.to_png()? });
         }
-        Content::Histogram(histogram) => value.histo = Some(histogram),
+        MediaContent::Histogram(histogram) => value.histo = Some(histogram),
     }
     summarise(step, time, vec![value], file);
     Ok(())

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::metrics::{Metrics, MetricsFiles};
 use super::resume::EarlierSteps;
-use super::shared::{Commit, Record, Steps};
+use super::shared::{LogCommit, Record, StepFilter};
 use super::text::TextLog;
-use super::{Content, Hub};
+use super::{MediaContent, SharedLog};
 use crate::error::Result;
 use crate::shm::Consumer;
 
@@ -15,23 +15,23 @@ use crate::shm::Consumer;
 const BATCH_BYTES: usize = 1 << 20;
 
 pub(super) struct Writer<'a> {
-    hub: &'a Hub,
+    log: &'a SharedLog,
     rings: Vec<Consumer<Record>>,
     metrics: MetricsFiles,
     text: TextLog,
-    steps: Steps,
+    steps: StepFilter,
     /// Read before the first record is added.
     earlier: Option<EarlierSteps>,
 }
 
 impl<'a> Writer<'a> {
     /// Goes on from the last commit.
-    pub fn open(hub: &'a Hub) -> Result<Self> {
-        let Commit { positions, lengths, steps } = hub.commit.read(&mut [])?.unwrap_or_default();
-        let mut rings: Vec<_> = (0..hub.names.len()).map(|process| hub.ring(process).consumer()).collect();
+    pub fn open(log: &'a SharedLog) -> Result<Self> {
+        let LogCommit { positions, lengths, steps } = log.commit.read(&mut [])?.unwrap_or_default();
+        let mut rings: Vec<_> = (0..log.names.len()).map(|process| log.ring(process).consumer()).collect();
         rings.iter_mut().zip(positions).for_each(|(ring, position)| ring.skip_to(position));
-        let (metrics, text) = (MetricsFiles::open(&hub.folder, lengths)?, TextLog::open(&hub.folder)?);
-        Ok(Self { hub, rings, metrics, text, steps, earlier: None })
+        let (metrics, text) = (MetricsFiles::open(&log.folder, lengths)?, TextLog::open(&log.folder)?);
+        Ok(Self { log, rings, metrics, text, steps, earlier: None })
     }
 
     pub fn is_filling(&self) -> bool {
@@ -49,10 +49,10 @@ impl<'a> Writer<'a> {
                 }
                 self.add_next(process, &mut written)?;
             }
-            let dropped = self.hub.segment.get::<AtomicU64>(self.hub.dropped(process)).swap(0, Relaxed);
+            let dropped = self.log.segment.get::<AtomicU64>(self.log.dropped(process)).swap(0, Relaxed);
             if dropped > 0 {
                 let line = format!("{dropped} lines were dropped because the logger was behind");
-                self.text.add(&self.hub.names[process], &line);
+                self.text.add(&self.log.names[process], &line);
             }
         }
         self.commit()
@@ -61,20 +61,20 @@ impl<'a> Writer<'a> {
     fn add_next(&mut self, process: usize, written: &mut impl FnMut(Metrics)) -> Result<()> {
         let earlier = match &mut self.earlier {
             Some(earlier) => earlier,
-            unread => unread.insert(self.hub.earlier_steps()?),
+            unread => unread.insert(self.log.earlier_steps()?),
         };
-        let name = &self.hub.names[process];
+        let name = &self.log.names[process];
         match self.rings[process].try_read()? {
             Some(Record::Line(line)) => self.text.add(name, &line),
             Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
                 self.metrics.add(&metrics, earlier);
                 written(metrics);
             }
-            Some(Record::Exhibit(exhibit)) => {
-                if let Content::Text(text) = &exhibit.content {
-                    self.text.add(name, &format!("step {}, {}: {text}", exhibit.step, exhibit.name));
+            Some(Record::MediaRecord(media)) => {
+                if let MediaContent::Text(text) = &media.content {
+                    self.text.add(name, &format!("step {}, {}: {text}", media.step, media.name));
                 }
-                self.metrics.show(exhibit, earlier)?;
+                self.metrics.show(media, earlier)?;
             }
             _ => {}
         }
@@ -86,7 +86,7 @@ impl<'a> Writer<'a> {
         let lengths = self.metrics.write()?;
         self.text.write()?;
         let positions = self.rings.iter().map(Consumer::position).collect();
-        self.hub.commit.publish(&Commit { positions, lengths, steps: self.steps }, &[])?;
+        self.log.commit.publish(&LogCommit { positions, lengths, steps: self.steps }, &[])?;
         self.rings.iter().for_each(Consumer::release);
         Ok(())
     }

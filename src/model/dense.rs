@@ -7,7 +7,7 @@ use super::product::{Finish, Matrix, correlate, multiply};
 use super::squares;
 
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct LayerShape {
     pub inputs: usize,
     pub outputs: usize,
     /// Where its parameters start: the weights as `[inputs, outputs]`, then the biases.
@@ -16,14 +16,14 @@ pub(super) struct Shape {
 
 #[derive(Clone)]
 pub(super) struct Layer {
-    pub shape: Shape,
+    pub shape: LayerShape,
     /// The batch's outputs. The last layer's become the loss's gradient.
     pub values: Vec<f32>,
     /// The gradient at the outputs, before the ReLU.
     pub errors: Vec<f32>,
 }
 
-impl Shape {
+impl LayerShape {
     pub fn weights(&self) -> Range<usize> {
         self.start..self.start + self.inputs * self.outputs
     }
@@ -49,7 +49,7 @@ pub(super) fn forward<'a>(layers: &'a mut [Layer], parameters: &[f32], inputs: &
 
 /// Writes the gradient of `layer`, given the `errors` at its outputs, and of all those `before` it.
 pub(super) fn backward(
-    layer: Shape,
+    layer: LayerShape,
     errors: &[f32],
     before: &mut [Layer],
     inputs: &[f32],

@@ -7,7 +7,7 @@ use pulp::{Arch, Simd, WithSimd};
 use rand::RngExt;
 use serde_json::json;
 
-use super::dense::{Layer, Shape, backward, forward, row_norm, spread_errors};
+use super::dense::{Layer, LayerShape, backward, forward, row_norm, spread_errors};
 use super::loss::{cross_entropy, squared_error};
 use super::parallel::{Divisible, threads};
 use super::{Example, Model, Score};
@@ -21,7 +21,7 @@ const MAX_WIDTH: usize = 1 << 24;
 const MAX_HIDDEN: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
-enum Task {
+enum Objective {
     Classification,
     Regression,
 }
@@ -35,7 +35,7 @@ enum Task {
 #[derive(Clone)]
 pub struct Mlp {
     layers: Vec<Layer>,
-    task: Task,
+    objective: Objective,
     /// A batch of `u8` inputs, divided by 255.
     scaled: Vec<f32>,
     /// More entries for `metadata`.
@@ -45,15 +45,15 @@ pub struct Mlp {
 impl Mlp {
     /// A network trained on softmax cross-entropy.
     pub fn classifier(inputs: usize, hidden: &[usize], classes: usize) -> Result<Self> {
-        Self::new(&[&[inputs], hidden, &[classes]].concat(), Task::Classification)
+        Self::new(&[&[inputs], hidden, &[classes]].concat(), Objective::Classification)
     }
 
     /// A network trained on mean squared error.
     pub fn regressor(inputs: usize, hidden: &[usize], outputs: usize) -> Result<Self> {
-        Self::new(&[&[inputs], hidden, &[outputs]].concat(), Task::Regression)
+        Self::new(&[&[inputs], hidden, &[outputs]].concat(), Objective::Regression)
     }
 
-    fn new(widths: &[usize], task: Task) -> Result<Self> {
+    fn new(widths: &[usize], objective: Objective) -> Result<Self> {
         if let Some(width) = widths.iter().find(|width| !(1..=MAX_WIDTH).contains(width)) {
             return Err(Error::invalid(format_args!("a layer needs 1 to {MAX_WIDTH} units, not {width}")));
         }
@@ -66,12 +66,12 @@ impl Mlp {
         for pair in widths.windows(2) {
             let start = layers.last().map_or(0, |layer| layer.shape.biases().end);
             layers.push(Layer {
-                shape: Shape { inputs: pair[0], outputs: pair[1], start },
+                shape: LayerShape { inputs: pair[0], outputs: pair[1], start },
                 values: Vec::new(),
                 errors: Vec::new(),
             });
         }
-        Ok(Self { layers, task, scaled: Vec::new(), annotations: Default::default() })
+        Ok(Self { layers, objective, scaled: Vec::new(), annotations: Default::default() })
     }
 
     /// The outputs for a batch, one row after another: logits, for a classifier. It needs no `y`.
@@ -124,12 +124,12 @@ impl Mlp {
         batch: &Batch,
         each: impl FnMut(Score),
     ) -> Result<Score, BoxError> {
-        let task = self.task;
+        let objective = self.objective;
         let outputs = self.predict(parameters, batch)?;
         let width = outputs.len() / batch.len();
-        match task {
-            Task::Classification => cross_entropy(outputs, field(batch, "y", 1)?, each),
-            Task::Regression => Ok(squared_error(outputs, field(batch, "y", width)?, width, each)),
+        match objective {
+            Objective::Classification => cross_entropy(outputs, field(batch, "y", 1)?, each),
+            Objective::Regression => Ok(squared_error(outputs, field(batch, "y", width)?, width, each)),
         }
     }
 
@@ -168,7 +168,7 @@ impl Mlp {
     #[cfg(feature = "cli")]
     pub(crate) fn import(&self, tensor: impl Fn(&str, &[usize]) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
         let mut parameters = Vec::new();
-        for (index, Shape { inputs, outputs, .. }) in self.shapes().enumerate() {
+        for (index, LayerShape { inputs, outputs, .. }) in self.shapes().enumerate() {
             let weights = tensor(&format!("layers.{index}.weight"), &[outputs, inputs])?;
             parameters.extend((0..inputs * outputs).map(|at| weights[at % outputs * inputs + at / outputs]));
             parameters.extend(tensor(&format!("layers.{index}.bias"), &[outputs])?);
@@ -176,7 +176,7 @@ impl Mlp {
         Ok(parameters)
     }
 
-    fn shapes(&self) -> impl Iterator<Item = Shape> {
+    fn shapes(&self) -> impl Iterator<Item = LayerShape> {
         self.layers.iter().map(|layer| layer.shape)
     }
 
@@ -301,11 +301,11 @@ impl Model for Mlp {
     }
 
     fn metadata(&self) -> serde_json::Value {
-        let task = match self.task {
-            Task::Classification => "classification",
-            Task::Regression => "regression",
+        let objective = match self.objective {
+            Objective::Classification => "classification",
+            Objective::Regression => "regression",
         };
-        let mut metadata = json!({"kind": "mlp", "task": task, "widths": self.widths()});
+        let mut metadata = json!({"kind": "mlp", "task": objective, "widths": self.widths()});
         self.annotations.iter().for_each(|(key, value)| metadata[key] = value.clone());
         metadata
     }
@@ -313,6 +313,6 @@ impl Model for Mlp {
 
 impl std::fmt::Debug for Mlp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Mlp").field("task", &self.task).field("widths", &self.widths()).finish()
+        f.debug_struct("Mlp").field("task", &self.objective).field("widths", &self.widths()).finish()
     }
 }

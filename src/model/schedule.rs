@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 const IMPROVEMENT: f64 = 1e-4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Shape {
+enum ScheduleKind {
     #[default]
     Constant,
     Cosine,
@@ -20,7 +20,7 @@ enum Shape {
 
 /// How the learning rate changes over a run. By default it does not.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Schedule(Shape);
+pub struct Schedule(ScheduleKind);
 
 /// What a plateau schedule remembers.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -33,26 +33,26 @@ pub(crate) struct Plateau {
 impl Schedule {
     /// The same rate throughout.
     pub fn constant() -> Self {
-        Self(Shape::Constant)
+        Self(ScheduleKind::Constant)
     }
 
     /// Falls at every step, along half a cosine, to zero at the end of the last epoch.
     pub fn cosine() -> Self {
-        Self(Shape::Cosine)
+        Self(ScheduleKind::Cosine)
     }
 
     /// Multiplies the rate by `factor` once the validation loss has not improved for more than
     /// `patience` epochs, like PyTorch's `ReduceLROnPlateau`.
     pub fn plateau(patience: u64, factor: f64) -> Self {
-        Self(Shape::Plateau { patience, factor })
+        Self(ScheduleKind::Plateau { patience, factor })
     }
 
     pub(crate) fn validate(&self, has_validation: bool) -> Result<()> {
         match self.0 {
-            Shape::Plateau { .. } if !has_validation => {
+            ScheduleKind::Plateau { .. } if !has_validation => {
                 Err(Error::invalid("a plateau schedule needs validation data"))
             }
-            Shape::Plateau { factor, .. } if !(factor > 0.0 && factor < 1.0) => {
+            ScheduleKind::Plateau { factor, .. } if !(factor > 0.0 && factor < 1.0) => {
                 Err(Error::invalid("a plateau schedule's factor must be between 0 and 1"))
             }
             _ => Ok(()),
@@ -62,15 +62,15 @@ impl Schedule {
     /// The share of the base rate for the step after `done` of `total`.
     pub(crate) fn factor(&self, done: u64, total: u64, plateau: &Plateau) -> f64 {
         match self.0 {
-            Shape::Constant => 1.0,
-            Shape::Cosine => (1.0 + (std::f64::consts::PI * done as f64 / total as f64).cos()) / 2.0,
-            Shape::Plateau { factor, .. } => factor.powi(plateau.reductions),
+            ScheduleKind::Constant => 1.0,
+            ScheduleKind::Cosine => (1.0 + (std::f64::consts::PI * done as f64 / total as f64).cos()) / 2.0,
+            ScheduleKind::Plateau { factor, .. } => factor.powi(plateau.reductions),
         }
     }
 
     /// Takes note of an epoch's validation loss.
     pub(crate) fn observe(&self, loss: f64, plateau: &mut Plateau) {
-        let Shape::Plateau { patience, .. } = self.0 else { return };
+        let ScheduleKind::Plateau { patience, .. } = self.0 else { return };
         plateau.epochs_since += 1;
         if plateau.best.is_none_or(|best| loss < best - best.abs() * IMPROVEMENT) {
             (plateau.best, plateau.epochs_since) = (Some(loss), 0);

@@ -8,7 +8,7 @@ use super::plain;
 use super::verdict::{Usage, Verdict, activity, judge, load};
 use super::view::Process;
 use crate::dispatch::WorkerQueues;
-use crate::log::Rings;
+use crate::log::LogRings;
 use crate::process::{Attachment, Board, BoardKind, Gauge, OWNER, ProcessInfo, Stage, clock};
 
 /// Rates and shares are over this many nanoseconds.
@@ -125,7 +125,7 @@ impl Part {
             };
             rings.extend(filled.into_iter().zip(first..).filter_map(gauge));
         }
-        let log = Rings::of(&self.board).map(|rings| rings.fullest());
+        let log = LogRings::of(&self.board).map(|rings| rings.fullest());
         rings.extend(log.map(|(used, capacity)| Gauge { name: "log bytes".to_owned(), used, capacity }));
         rings.into_iter().map(|ring| Gauge { name: plain(&ring.name), ..ring }).collect()
     }

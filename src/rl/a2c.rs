@@ -12,14 +12,14 @@ use crate::error::Result;
 pub(super) const DEFAULTS: Defaults = Defaults { rate: 1e-3, n_steps: 5, batch_size: 1, entropy: 0.001 };
 
 pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> {
-    let recipe = learner.recipe;
+    let options = learner.options;
     let mut observations = pool.reset(learner.seed(0))?.observations.clone();
     let (mut actions, mut begins) =
-        (vec![0.0; recipe.envs * learner.agent.action_size()], vec![true; recipe.envs]);
+        (vec![0.0; options.envs * learner.agent.action_size()], vec![true; options.envs]);
     while !learner.is_done() {
         let (mut steps, seed) = (Rollout::default(), learner.seed(1));
-        for time in 0..recipe.n_steps as u64 {
-            let seeds: Vec<_> = (0..recipe.envs as u64).map(|env| mix(&[seed, time, env])).collect();
+        for time in 0..options.n_steps as u64 {
+            let seeds: Vec<_> = (0..options.envs as u64).map(|env| mix(&[seed, time, env])).collect();
             let (agent, parameters) = learner.parts();
             agent.act(parameters, &observations, &seeds, &mut actions)?;
             let results = pool.step(&actions)?;
@@ -29,15 +29,15 @@ pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> 
             }
             observations.copy_from_slice(&results.observations);
         }
-        learner.absorb(&mut steps, recipe.envs)?;
+        learner.count_steps(&mut steps, options.envs)?;
 
-        let (values, next_values) = learner.appraise(&steps)?;
+        let (values, next_values) = learner.values_of(&steps)?;
         let advantages = advantages(
             &steps.rewards,
             (&values, &next_values),
             &steps.ends,
-            recipe.envs,
-            (recipe.gamma, 1.0),
+            options.envs,
+            (options.gamma, 1.0),
         );
         let returns: Vec<_> =
             advantages.iter().zip(&values).map(|(advantage, value)| advantage + value).collect();

@@ -26,7 +26,7 @@ pub(super) struct Agent {
 }
 
 /// Some steps, and what is to be learnt from each.
-pub(super) struct Lesson<'a> {
+pub(super) struct Minibatch<'a> {
     pub observations: &'a [f32],
     pub actions: &'a [f32],
     /// The policy's loss is minus the mean of these times the log probabilities.
@@ -89,7 +89,7 @@ impl Agent {
     }
 
     /// Runs the policy. Logits become log probabilities.
-    fn consider(&mut self, parameters: &[f32], observations: &[f32]) -> Result<()> {
+    fn run_policy(&mut self, parameters: &[f32], observations: &[f32]) -> Result<()> {
         let outputs = self.policy.pass(parameters, observations)?;
         for logits in outputs.chunks_exact_mut(self.width).filter(|_| self.spread.is_empty()) {
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -107,7 +107,7 @@ impl Agent {
         seeds: &[u64],
         actions: &mut [f32],
     ) -> Result<()> {
-        self.consider(parameters, observations)?;
+        self.run_policy(parameters, observations)?;
         let rows = self.policy.outputs().chunks_exact(self.width).zip(seeds);
         for ((outputs, &seed), action) in rows.zip(actions.chunks_exact_mut(self.spread.len().max(1))) {
             if self.spread.is_empty() {
@@ -128,7 +128,7 @@ impl Agent {
 
     /// The log probability of each action. `gradient` needs this to have been called last.
     pub fn score(&mut self, parameters: &[f32], observations: &[f32], actions: &[f32]) -> Result<Vec<f32>> {
-        self.consider(parameters, observations)?;
+        self.run_policy(parameters, observations)?;
         Ok(self.rescore(parameters, actions))
     }
 
@@ -160,8 +160,13 @@ impl Agent {
     }
 
     /// Overwrites `gradient` with that of the lesson's loss, after `score` and `values` on its steps.
-    pub fn gradient(&mut self, parameters: &[f32], lesson: &Lesson<'_>, gradient: &mut [f32]) -> Losses {
-        let Lesson { observations, actions, weights, targets, entropy_bonus } = *lesson;
+    pub fn gradient(
+        &mut self,
+        parameters: &[f32],
+        minibatch: &Minibatch<'_>,
+        gradient: &mut [f32],
+    ) -> Losses {
+        let Minibatch { observations, actions, weights, targets, entropy_bonus } = *minibatch;
         let (share, spreads) = (1.0 / weights.len() as f32, &parameters[self.spread.clone()]);
         let mut losses = Losses::default();
         let of_spreads = &mut gradient[self.spread.clone()];
@@ -213,7 +218,7 @@ mod tests {
         for (mut agent, mut parameters) in agents() {
             let mut actions = vec![0.0; 3 * agent.action_size()];
             agent.act(&parameters, &observations, &[1, 2, 3], &mut actions).unwrap();
-            let lesson = Lesson {
+            let minibatch = Minibatch {
                 observations: &observations,
                 actions: &actions,
                 weights: &weights,
@@ -224,7 +229,7 @@ mod tests {
                 let mut gradient = vec![9.0; parameters.len()];
                 let scores = agent.score(parameters, &observations, &actions).unwrap();
                 agent.values(parameters, &observations).unwrap();
-                let Losses { entropy, value_loss } = agent.gradient(parameters, &lesson, &mut gradient);
+                let Losses { entropy, value_loss } = agent.gradient(parameters, &minibatch, &mut gradient);
                 let gain: f32 = scores.iter().zip(weights).map(|(score, weight)| score * weight / 3.0).sum();
                 (CRITIC_WEIGHT * value_loss - gain - 0.3 * entropy, gradient)
             };
@@ -248,14 +253,14 @@ mod tests {
                 -agent.rescore(&parameters, &actions).into_iter().map(f64::from).sum::<f64>() / 50_000.0;
             agent.score(&parameters, &observations[..2], &actions).unwrap();
             agent.values(&parameters, &observations[..2]).unwrap();
-            let lesson = Lesson {
+            let minibatch = Minibatch {
                 observations: &observations[..2],
                 actions: &actions,
                 weights: &[0.0],
                 targets: &[0.0],
                 entropy_bonus: 0.0,
             };
-            let entropy = agent.gradient(&parameters, &lesson, &mut parameters.clone()).entropy;
+            let entropy = agent.gradient(&parameters, &minibatch, &mut parameters.clone()).entropy;
             assert!((surprise - f64::from(entropy)).abs() < 0.01, "{surprise} and {entropy}");
         }
     }

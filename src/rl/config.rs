@@ -6,8 +6,8 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::run::config::Widths;
 use crate::run::settings::Settings;
+use crate::run::settings::Widths;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -129,7 +129,7 @@ pub(super) struct Defaults {
 }
 
 /// The settings that the learner needs, checked.
-pub struct Recipe {
+pub struct RlOptions {
     pub(super) algorithm: Algorithm,
     pub(super) envs: usize,
     pub(super) seed: u64,
@@ -161,7 +161,7 @@ fn between(flag: &str, value: f64, most: f64) -> Result<f32> {
     (0.0..=most).contains(&value).then_some(value as f32).ok_or_else(refusal)
 }
 
-impl Recipe {
+impl RlOptions {
     /// Records in `config` the defaults that it uses, so that a later release resumes with the same.
     pub(super) fn new(config: &mut Config, threshold: Option<f64>) -> Result<Self> {
         let algorithm = *config.algo.get_or_insert(Algorithm::Ppo);

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::agent::Agent;
-use super::config::{Defaults, Recipe};
+use super::config::{Defaults, RlOptions};
 use super::learner::Learner;
 use super::v_trace;
 use crate::dispatch::{Dispatcher, Outcome, Output, Work, WorkerQueues, serve};
@@ -36,18 +36,18 @@ struct Trajectories {
 }
 
 /// What the three kinds of process share. Their seats are in a row.
-pub(super) struct Conveyor {
+pub(super) struct ImpalaQueues {
     inference: usize,
     lanes: WorkerQueues,
     segment: Arc<Segment>,
     capacity: usize,
 }
 
-impl Conveyor {
-    pub fn create(recipe: &Recipe, spec: &EnvSpec, inference: usize) -> Result<Self> {
-        let longest = 64 + recipe.n_steps * (32 + 4 * (2 * spec.observation + spec.action()));
+impl ImpalaQueues {
+    pub fn create(options: &RlOptions, spec: &EnvSpec, inference: usize) -> Result<Self> {
+        let longest = 64 + options.n_steps * (32 + 4 * (2 * spec.observation + spec.action()));
         // A batch stays in the ring until the next is begun. More room than that would only add lag.
-        let capacity = (recipe.batch_size * longest).next_power_of_two();
+        let capacity = (options.batch_size * longest).next_power_of_two();
         let segment = Arc::new(Segment::create("trajectories", Ring::<Trajectories>::footprint(capacity))?);
         Ok(Self {
             inference,
@@ -64,7 +64,7 @@ impl Conveyor {
     /// The inference process: it acts for whichever environments are waiting, and cuts their steps into trajectories.
     pub fn infer(
         &self,
-        recipe: &Recipe,
+        options: &RlOptions,
         mut agent: Agent,
         mut pool: EnvPool,
         shared: &SharedPolicy,
@@ -72,11 +72,11 @@ impl Conveyor {
     ) -> Result<()> {
         let (mut ring, mut parameters) = (self.ring().producer(), vec![0.0; agent.policy_count()]);
         let seed =
-            mix(&[recipe.seed, shared.parameters.read(&mut [])?.unwrap_or(0), process.board().restarts()]);
-        let mut store: Vec<Trajectories> = (0..recipe.envs).map(|_| Trajectories::default()).collect();
+            mix(&[options.seed, shared.parameters.read(&mut [])?.unwrap_or(0), process.board().restarts()]);
+        let mut store: Vec<Trajectories> = (0..options.envs).map(|_| Trajectories::default()).collect();
         let (mut results, mut draws) = (pool.reset(seed >> 33)?.clone(), 0..);
         let mut choices =
-            Choices::new(recipe.envs, results.observations.len() / recipe.envs, agent.action_size());
+            Choices::new(options.envs, results.observations.len() / options.envs, agent.action_size());
         while !process.should_stop() {
             let version =
                 shared.parameters.read(&mut parameters)?.expect("the owner publishes before it forks");
@@ -95,7 +95,7 @@ impl Conveyor {
             for (at, &env) in results.envs.iter().enumerate() {
                 let begins = std::mem::replace(&mut choices.begins[env], results.ends[at].is_some());
                 store[env].steps.push(&results, at, (begins, &choices.observations, &choices.actions));
-                if store[env].steps.len() == recipe.n_steps {
+                if store[env].steps.len() == options.n_steps {
                     let trajectory = std::mem::take(&mut store[env]);
                     while !ring.try_push(&trajectory)? && !process.should_stop() {
                         process.wait(|| ring.has_room_again());
@@ -109,14 +109,14 @@ impl Conveyor {
     }
 
     /// The prefetcher.
-    pub fn stack(&self, recipe: &Recipe, process: &ProcessHandle) -> Result<()> {
+    pub fn stack(&self, options: &RlOptions, process: &ProcessHandle) -> Result<()> {
         let ring = self.ring().consumer();
-        serve(&self.lanes, process, &mut Stacker { recipe, process, inference: self.inference, ring })
+        serve(&self.lanes, process, &mut Stacker { options, process, inference: self.inference, ring })
     }
 
     /// The learner.
     pub fn learn(&self, learner: &mut Learner<'_>, shared: &SharedPolicy) -> Result<()> {
-        let (recipe, process) = (learner.recipe, learner.process);
+        let (options, process) = (learner.options, learner.process);
         let mut batches =
             Dispatcher::new(&self.lanes, ProcessHandle::new(process.board(), process.index()), 1, 0);
         batches.submit(0, &mut Vec::new())?;
@@ -134,11 +134,11 @@ impl Conveyor {
                 }
             };
             batches.submit(0, &mut end.to_ne_bytes().to_vec())?;
-            learner.absorb(&mut steps, recipe.batch_size)?;
+            learner.count_steps(&mut steps, options.batch_size)?;
             let lag =
                 versions.iter().map(|&version| learner.position.updates.saturating_sub(version)).sum::<u64>();
 
-            let (values, next_values) = learner.appraise(&steps)?;
+            let (values, next_values) = learner.values_of(&steps)?;
             let (agent, parameters) = learner.parts();
             let now = agent.score(parameters, &steps.observations, &steps.actions)?;
             let ratios: Vec<_> = now.iter().zip(&scores).map(|(now, then)| (now - then).exp()).collect();
@@ -146,8 +146,8 @@ impl Conveyor {
                 &steps.rewards,
                 (&values, &next_values),
                 &steps.ends,
-                recipe.batch_size,
-                (recipe.gamma, &ratios),
+                options.batch_size,
+                (options.gamma, &ratios),
             );
             learner.update(&steps.observations, &steps.actions, &advantages, &targets)?;
             shared.parameters.publish(&learner.position.updates, learner.policy())?;
@@ -186,7 +186,7 @@ impl Choices {
 /// Waits for B trajectories, however long that takes. They leave the ring only when the next batch is
 /// begun, so a prefetcher that is killed drops none.
 struct Stacker<'a> {
-    recipe: &'a Recipe,
+    options: &'a RlOptions,
     process: &'a ProcessHandle,
     inference: usize,
     ring: Consumer<Trajectories>,
@@ -204,7 +204,7 @@ impl Work for Stacker<'_> {
         self.ring.skip_to(input.try_into().map_or(0, u64::from_ne_bytes));
         self.process.board().ring(self.inference);
         let mut parts = Vec::new();
-        while parts.len() < self.recipe.batch_size {
+        while parts.len() < self.options.batch_size {
             match self.ring.try_read()? {
                 Some(trajectory) => parts.push(trajectory),
                 None if self.process.should_stop() => return Ok(0),
@@ -213,7 +213,7 @@ impl Work for Stacker<'_> {
         }
         let mut batch = Trajectories::default();
         for (time, part) in
-            (0..self.recipe.n_steps).flat_map(|time| parts.iter().map(move |part| (time, part)))
+            (0..self.options.n_steps).flat_map(|time| parts.iter().map(move |part| (time, part)))
         {
             batch.steps.copy(&part.steps, time);
             batch.scores.push(part.scores[time]);

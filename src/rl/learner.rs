@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Position;
-use super::agent::{Agent, Lesson, Losses};
-use super::config::Recipe;
+use super::agent::{Agent, Losses, Minibatch};
+use super::config::RlOptions;
 use crate::env::{End, Rollout, mix};
 use crate::error::{Error, ErrorKind, Result};
-use crate::log::Sender;
+use crate::log::LogSender;
 use crate::model::Optimizer;
 use crate::process::ProcessHandle;
 use crate::shm::Snapshot;
@@ -18,11 +18,11 @@ const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(20);
 const REWARD_SIZE: f64 = 0.1;
 
 pub(super) struct Learner<'a> {
-    pub recipe: &'a Recipe,
+    pub options: &'a RlOptions,
     pub process: &'a ProcessHandle,
     pub agent: Agent,
     pub position: Position,
-    log: &'a Sender,
+    log: &'a LogSender,
     snapshot: &'a Snapshot<Position>,
     optimizer: Optimizer,
     /// The parameters, followed by the optimiser's state.
@@ -39,10 +39,10 @@ pub(super) struct Learner<'a> {
 impl<'a> Learner<'a> {
     /// Goes on from the last snapshot.
     pub fn new(
-        recipe: &'a Recipe,
+        options: &'a RlOptions,
         agent: Agent,
         process: &'a ProcessHandle,
-        log: &'a Sender,
+        log: &'a LogSender,
         snapshot: &'a Snapshot<Position>,
     ) -> Result<Self> {
         let mut values = vec![0.0; snapshot.value_count()];
@@ -50,12 +50,12 @@ impl<'a> Learner<'a> {
         Ok(Self {
             gradient: vec![0.0; agent.count()],
             logged: position.step,
-            optimizer: recipe.optimizer(),
-            running: vec![None; recipe.envs],
+            optimizer: options.optimizer(),
+            running: vec![None; options.envs],
             losses: Losses::default(),
             lap: Instant::now(),
             next_snapshot: Instant::now(),
-            recipe,
+            options,
             process,
             agent,
             position,
@@ -66,12 +66,12 @@ impl<'a> Learner<'a> {
     }
 
     pub fn is_done(&self) -> bool {
-        self.recipe.is_finished(&self.position) || self.process.should_stop()
+        self.options.is_finished(&self.position) || self.process.should_stop()
     }
 
     /// A seed that differs with `purpose` and with the step. Some environments take no more than 32 bits.
     pub fn seed(&self, purpose: u64) -> u64 {
-        mix(&[self.recipe.seed, self.position.step, purpose]) >> 33
+        mix(&[self.options.seed, self.position.step, purpose]) >> 33
     }
 
     /// What acting needs.
@@ -85,8 +85,8 @@ impl<'a> Learner<'a> {
     }
 
     /// Counts new steps, which are `[T, width]`, and turns their rewards into those to learn from.
-    pub fn absorb(&mut self, steps: &mut Rollout, width: usize) -> Result<()> {
-        let (position, limit) = (&mut self.position, self.recipe.clip_reward);
+    pub fn count_steps(&mut self, steps: &mut Rollout, width: usize) -> Result<()> {
+        let (position, limit) = (&mut self.position, self.options.clip_reward);
         let is_finite = [&steps.rewards, &steps.next_observations]
             .iter()
             .all(|column| column.iter().all(|value| value.is_finite()));
@@ -115,7 +115,7 @@ impl<'a> Learner<'a> {
     }
 
     /// The values of the steps' observations and of their next ones. The critic is left ready for `update`.
-    pub fn appraise(&mut self, steps: &Rollout) -> Result<(Vec<f32>, Vec<f32>)> {
+    pub fn values_of(&mut self, steps: &Rollout) -> Result<(Vec<f32>, Vec<f32>)> {
         let (agent, parameters) = self.parts();
         let next_values = agent.values(parameters, &steps.next_observations)?;
         Ok((agent.values(parameters, &steps.observations)?, next_values))
@@ -130,16 +130,17 @@ impl<'a> Learner<'a> {
         targets: &[f32],
     ) -> Result<()> {
         self.process.begin(Some(self.position.step));
-        let lesson = Lesson { observations, actions, weights, targets, entropy_bonus: self.recipe.entropy };
+        let minibatch =
+            Minibatch { observations, actions, weights, targets, entropy_bonus: self.options.entropy };
         let (parameters, state) = self.values.split_at_mut(self.gradient.len());
-        self.losses = self.agent.gradient(parameters, &lesson, &mut self.gradient);
+        self.losses = self.agent.gradient(parameters, &minibatch, &mut self.gradient);
         if !self.gradient.iter().sum::<f32>().is_finite() {
             let remedy = "the last good checkpoint is kept; lower the learning rate";
             let problem = format_args!("the gradient is not finite at step {}; {remedy}", self.position.step);
             return Err(Error::new(ErrorKind::Model, problem));
         }
         self.position.updates += 1;
-        self.optimizer.apply(self.position.updates, self.recipe.rate, parameters, state, &self.gradient);
+        self.optimizer.apply(self.position.updates, self.options.rate, parameters, state, &self.gradient);
         Ok(())
     }
 
@@ -148,7 +149,7 @@ impl<'a> Learner<'a> {
         let started = std::mem::replace(&mut self.lap, Instant::now());
         self.position.seconds += (self.lap - started).as_secs_f64();
         let Position { step, episodes, faults, seconds, .. } = self.position;
-        if step - self.logged >= self.recipe.log_every || self.recipe.is_finished(&self.position) {
+        if step - self.logged >= self.options.log_every || self.options.is_finished(&self.position) {
             let own = [
                 ("episodes", episodes as f64),
                 ("faults", faults as f64),

@@ -1,4 +1,4 @@
-//! Reinforcement learning: `plan` starts a run, `learner` is what the algorithms share, and each
+//! Reinforcement learning: `start` starts a run, `learner` is what the algorithms share, and each
 //! algorithm has a file.
 
 mod a2c;
@@ -6,14 +6,14 @@ mod agent;
 mod config;
 mod impala;
 mod learner;
-mod plan;
 mod position;
 mod ppo;
 mod returns;
 mod source;
+mod start;
 
 pub(crate) use config::Config;
-pub(crate) use plan::Plan;
 pub(crate) use position::Position;
 pub use returns::{advantages, v_trace};
-pub use source::{Foreign, Make};
+pub use source::{GymnasiumProvider, MakeEnv};
+pub(crate) use start::RlRun;

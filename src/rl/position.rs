@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use crate::process::BoardKind;
-use crate::run::Place;
+use crate::run::RunPosition;
 
 /// The episodes that the mean return is over.
 const RECENT: usize = 100;
@@ -28,7 +28,7 @@ pub struct Position {
     pub seconds: f64,
 }
 
-impl Place for Position {
+impl RunPosition for Position {
     const KIND: BoardKind = BoardKind::Reinforcement;
 
     fn step(&self) -> u64 {

@@ -20,37 +20,37 @@ struct Round {
 }
 
 pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> {
-    let recipe = learner.recipe;
+    let options = learner.options;
     pool.reset(learner.seed(0))?;
     while !learner.is_done() {
-        let mut steps = pool.round(learner.policy(), Quota::Steps(recipe.envs * recipe.n_steps))?;
-        learner.absorb(&mut steps, 1)?;
+        let mut steps = pool.round(learner.policy(), Quota::Steps(options.envs * options.n_steps))?;
+        learner.count_steps(&mut steps, 1)?;
         let round = assess(learner, steps)?;
         let mut order: Vec<_> =
             (0..round.steps.len()).filter(|&at| round.steps.ends[at] != Some(End::Fault)).collect();
         let mut clipped = 0;
-        for epoch in 0..recipe.epochs as u64 {
+        for epoch in 0..options.epochs as u64 {
             let seed = learner.seed(1 + epoch);
             (1..order.len())
                 .for_each(|at| order.swap(at, (mix(&[seed, at as u64]) % (at as u64 + 1)) as usize));
-            for minibatch in order.chunks(recipe.batch_size) {
+            for minibatch in order.chunks(options.batch_size) {
                 clipped += improve(learner, &round, minibatch)?;
             }
         }
-        learner.report(&[("clipped", clipped as f64 / (recipe.epochs * round.steps.len()) as f64)])?;
+        learner.report(&[("clipped", clipped as f64 / (options.epochs * round.steps.len()) as f64)])?;
     }
     Ok(())
 }
 
 fn assess(learner: &mut Learner<'_>, steps: Rollout) -> Result<Round> {
-    let recipe = learner.recipe;
-    let (values, next_values) = learner.appraise(&steps)?;
+    let options = learner.options;
+    let (values, next_values) = learner.values_of(&steps)?;
     let of_env = |env: usize| {
-        let own = env * recipe.n_steps..(env + 1) * recipe.n_steps;
+        let own = env * options.n_steps..(env + 1) * options.n_steps;
         let values = (&values[own.clone()], &next_values[own.clone()]);
-        advantages(&steps.rewards[own.clone()], values, &steps.ends[own], 1, (recipe.gamma, recipe.lambda))
+        advantages(&steps.rewards[own.clone()], values, &steps.ends[own], 1, (options.gamma, options.lambda))
     };
-    let mut advantages: Vec<_> = (0..recipe.envs).flat_map(of_env).collect();
+    let mut advantages: Vec<_> = (0..options.envs).flat_map(of_env).collect();
     let targets = advantages.iter().zip(&values).map(|(advantage, value)| advantage + value).collect();
 
     let mean = advantages.iter().sum::<f32>() / steps.len() as f32;
@@ -71,7 +71,7 @@ fn improve(learner: &mut Learner<'_>, round: &Round, minibatch: &[usize]) -> Res
         minibatch.iter().flat_map(|at| &column[at * width..][..width]).copied().collect::<Vec<_>>()
     };
     let (observations, actions) = (pick(&round.steps.observations), pick(&round.steps.actions));
-    let (range, mut clipped) = (learner.recipe.clip_range, 0);
+    let (range, mut clipped) = (learner.options.clip_range, 0);
     let (agent, parameters) = learner.parts();
     agent.values(parameters, &observations)?;
     // The slope of min(ratio × advantage, clipped ratio × advantage) in the log probability.

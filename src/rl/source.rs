@@ -6,26 +6,26 @@ use crate::error::{BoxError, Error, Result};
 use crate::process::Fork;
 
 /// Builds the environment with a given index.
-pub type Make = Box<dyn FnMut(usize) -> Result<Box<dyn Env + Send>, BoxError> + Send>;
+pub type MakeEnv = Box<dyn FnMut(usize) -> Result<Box<dyn Env + Send>, BoxError> + Send>;
 
 /// Gymnasium's environments, as the Python package supplies them.
-pub trait Foreign: Fork {
+pub trait GymnasiumProvider: Fork {
     /// Their sizes, the return at which they count as solved, and how a worker builds one. What their
     /// constructors draw from global generators follows `seed`.
-    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, Make)>;
+    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, MakeEnv)>;
 }
 
-pub(super) struct Source<'a> {
+pub(super) struct EnvSource<'a> {
     pub spec: EnvSpec,
     pub threshold: Option<f64>,
-    pub make: Make,
+    pub make: MakeEnv,
     /// `None` for a built-in environment.
-    pub foreign: Option<&'a dyn Foreign>,
+    pub gymnasium: Option<&'a dyn GymnasiumProvider>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> EnvSource<'a> {
     /// Records in `config` the name that it has understood.
-    pub fn find(config: &mut Config, foreign: Option<&'a dyn Foreign>) -> Result<Self> {
+    pub fn find(config: &mut Config, gymnasium: Option<&'a dyn GymnasiumProvider>) -> Result<Self> {
         let (id, limit) = (config.env.get_or_insert(Game::CartPole.id().to_owned()), config.time_limit);
         let refusal = match id.parse::<Game>() {
             Ok(game) if config.gymnasium != Some(true) => {
@@ -37,16 +37,16 @@ impl<'a> Source<'a> {
                     spec: game.spec(),
                     threshold: Some(threshold(game)),
                     make: Box::new(make),
-                    foreign: None,
+                    gymnasium: None,
                 });
             }
             Ok(_) => "--gymnasium needs".to_owned(),
             Err(unknown) => format!("{unknown}. Gymnasium's environments need"),
         };
         let remedy = "the `ringfeed` command of the Python package";
-        let finder = foreign.ok_or_else(|| Error::invalid(format_args!("{refusal} {remedy}")))?;
+        let finder = gymnasium.ok_or_else(|| Error::invalid(format_args!("{refusal} {remedy}")))?;
         let (spec, threshold, make) = finder.find(id, limit, config.seed.unwrap_or_default())?;
-        spec.validate().map(|()| Self { spec, threshold, make, foreign })
+        spec.validate().map(|()| Self { spec, threshold, make, gymnasium })
     }
 }
 

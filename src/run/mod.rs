@@ -1,8 +1,6 @@
 //! A run's folder: its configuration, checkpoints and final model.
 
 mod checkpoint;
-#[cfg(feature = "cli")]
-pub(crate) mod config;
 mod folder;
 mod replace;
 mod session;
@@ -15,5 +13,5 @@ pub(crate) use folder::{CONFIG_FILE, MACHINE_FILE, MODEL_FILE, RunFolder};
 pub use folder::{Start, lock};
 pub(crate) use replace::{write_atomically, write_output};
 pub use session::Status;
-pub(crate) use session::{Ending, News, Place, Saved, Session};
+pub(crate) use session::{RunEvent, RunOutcome, RunPosition, Saved, Session};
 pub(crate) use tensors::TensorFile;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder};
 use crate::error::{Error, ErrorKind, Result};
-use crate::log::{Hub, machine_facts};
+use crate::log::{SharedLog, machine_facts};
 use crate::model::vector_instructions;
 use crate::process::{BoardKind, ProcessHandle, Signals, Supervisor};
 use crate::shm::Snapshot;
@@ -54,7 +54,7 @@ impl RunFolder {
 }
 
 /// How far a learner has got.
-pub(crate) trait Place: Serialize + DeserializeOwned {
+pub(crate) trait RunPosition: Serialize + DeserializeOwned {
     const KIND: BoardKind;
 
     fn step(&self) -> u64;
@@ -64,14 +64,14 @@ pub(crate) trait Place: Serialize + DeserializeOwned {
 }
 
 /// What a session tells its observer.
-pub(crate) enum News<'a, P> {
+pub(crate) enum RunEvent<'a, P> {
     Position(&'a P),
     Warning(&'a str),
     Checkpoint(&'a Path),
 }
 
 /// How a session ended.
-pub(crate) struct Ending<P> {
+pub(crate) struct RunOutcome<P> {
     pub status: Status,
     pub position: P,
     pub restarts: u64,
@@ -79,7 +79,7 @@ pub(crate) struct Ending<P> {
 
 pub(crate) struct Session<'a, I, P> {
     pub folder: &'a RunFolder,
-    pub hub: &'a Hub,
+    pub shared_log: &'a SharedLog,
     pub snapshot: &'a Snapshot<P>,
     /// `None` once every other process is gone.
     pub supervisor: Option<Supervisor>,
@@ -91,18 +91,21 @@ pub(crate) struct Session<'a, I, P> {
     pub is_vetted: bool,
     pub has_sinks: bool,
     pub signals: &'a Signals,
-    pub observer: &'a mut dyn FnMut(News<'_, P>),
+    pub observer: &'a mut dyn FnMut(RunEvent<'_, P>),
     pub checkpoint_every: Duration,
     /// What the newest checkpoint holds.
     pub saved: Saved<I, P>,
 }
 
-impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
+impl<I: Serialize + DeserializeOwned + Clone, P: RunPosition> Session<'_, I, P> {
     /// Sees the run to its end. Producers stop first, then the checkpoint is written, and the
     /// logger drains last. That order holds after an error too, and the first error is returned.
     ///
     /// `conclude` gets the last checkpoint, writes the model if the run is finished, and returns whether it is.
-    pub fn run(mut self, conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>) -> Result<Ending<P>> {
+    pub fn run(
+        mut self,
+        conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>,
+    ) -> Result<RunOutcome<P>> {
         tracing::info!("starting at step {}", self.saved.position.step());
         self.process.board().set_count(self.saved.position.figures().0);
         self.process.board().describe(P::KIND, Some(&self.folder.path));
@@ -122,16 +125,17 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         }
         self.finish_sinks();
         self.supervisor = None;
-        let drained = self.hub.drain_here();
+        let drained = self.shared_log.drain_here();
         let (position, restarts) = (self.saved.position, self.process.board().restarts());
-        outcome.and_then(|status| drained.map(|()| Ending { status, position, restarts }))
+        outcome.and_then(|status| drained.map(|()| RunOutcome { status, position, restarts }))
     }
 
     /// Slow sinks get all the time that they need, unless a signal has asked for a stop.
     fn finish_sinks(&self) {
         let Some(supervisor) = &self.supervisor else { return };
-        let can_wait = || self.signals.stop().is_none() && supervisor.is_running() && self.hub.has_logger();
-        while self.has_sinks && can_wait() && !self.process.wait(|| self.hub.finish_sinks()) {}
+        let can_wait =
+            || self.signals.stop().is_none() && supervisor.is_running() && self.shared_log.has_logger();
+        while self.has_sinks && can_wait() && !self.process.wait(|| self.shared_log.finish_sinks()) {}
     }
 
     fn check(&self) -> Result<()> {
@@ -149,7 +153,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
                 let (count, loss) = position.figures();
                 self.process.board().set_count(count);
                 self.process.board().set_loss(loss.unwrap_or(f64::NAN));
-                (self.observer)(News::Position(&position));
+                (self.observer)(RunEvent::Position(&position));
             }
             self.check()?;
             let (board, signals) = (self.process.board(), self.signals);
@@ -175,7 +179,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
 
     fn warn(&mut self, text: &str) {
         tracing::warn!("{text}");
-        (self.observer)(News::Warning(text));
+        (self.observer)(RunEvent::Warning(text));
     }
 
     /// Lets the learners finish their step. Their feeders are not waited for: one may be stuck.
@@ -206,14 +210,14 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         let path = Checkpoint::write(&self.folder.path, saved.position.step(), &saved, &values)?;
         self.saved = saved;
         tracing::info!("wrote {}", path.display());
-        (self.observer)(News::Checkpoint(&path));
+        (self.observer)(RunEvent::Checkpoint(&path));
         flushed.map(|()| values)
     }
 
     fn flush(&mut self) -> Result<()> {
         let is_served =
-            || self.supervisor.as_ref().is_some_and(Supervisor::is_running) && self.hub.has_logger();
-        if self.hub.flush(&is_served)? {
+            || self.supervisor.as_ref().is_some_and(Supervisor::is_running) && self.shared_log.has_logger();
+        if self.shared_log.flush(&is_served)? {
             return Ok(());
         }
         if is_served() {
@@ -223,7 +227,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
         // With every process gone, this one can take the logger's place.
         let cause = self.check();
         self.supervisor = None;
-        cause.and(self.hub.drain_here())
+        cause.and(self.shared_log.drain_here())
     }
 
     fn status(&mut self, is_finished: bool) -> Result<Status> {
@@ -233,7 +237,7 @@ impl<I: Serialize + DeserializeOwned + Clone, P: Place> Session<'_, I, P> {
             false => Status::Interrupted(self.signals.stop().ok_or_else(unexplained)?),
         };
         tracing::info!("{status:?} at step {}", self.saved.position.step());
-        (self.observer)(News::Position(&self.saved.position));
+        (self.observer)(RunEvent::Position(&self.saved.position));
         Ok(status)
     }
 }

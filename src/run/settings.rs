@@ -3,12 +3,31 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
 const VERSION: i64 = 1;
+
+/// The widths of the hidden layers. As a flag, `none` gives a linear model.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Widths(pub Vec<usize>);
+
+impl std::str::FromStr for Widths {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let widths =
+            text.split([',', ' ']).filter(|width| !width.is_empty() && !text.eq_ignore_ascii_case("none"));
+        widths
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
+            .map_err(|_| "expected widths such as 256,128, or `none`")
+    }
+}
 
 /// A settings file's text, of up to 1 MiB.
 pub fn read_text(path: &Path) -> Result<String> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::clerk::{Post, checked, without_substitutes};
+use super::bookkeeping::{TrainContext, checked, without_substitutes};
 use super::trainer::BoxedDataset;
 use crate::error::{Error, Result};
 use crate::formats::Mixing;
@@ -41,7 +41,7 @@ pub(super) fn outboxes(learners: usize, parameters: usize) -> Result<Vec<Outbox>
 }
 
 /// Which rows a gradient is of.
-pub(super) struct Assignment {
+pub(super) struct BatchPart {
     pub epoch: u64,
     pub number: u64,
     pub mixing: Mixing,
@@ -51,53 +51,53 @@ pub(super) struct Assignment {
 
 /// A learner's side.
 pub(super) struct Contributor<'a> {
-    pub post: Post<'a>,
+    pub context: TrainContext<'a>,
     pub picker: Picker<BoxedDataset>,
     pub outbox: &'a Outbox,
 }
 
 impl Contributor<'_> {
-    /// Computes the gradient straight into the outbox, and commits it with `heading` filled in.
+    /// Computes the gradient straight into the outbox, and commits it with `header` filled in.
     pub fn contribute(
         &mut self,
         model: &mut dyn Model,
         parameters: &[f32],
-        task: Assignment,
-        heading: Contribution,
+        task: BatchPart,
+        header: Contribution,
     ) -> Result<()> {
         let started = Instant::now();
         let (batch, note) =
-            self.picker.part(task.epoch, task.number, task.mixing, task.part, self.post.process)?;
+            self.picker.part(task.epoch, task.number, task.mixing, task.part, self.context.process)?;
         let data_seconds = started.elapsed().as_secs_f64();
-        let is_whole = !batch.is_empty() && note.failures.len() <= self.post.recipe.loader.skip_budget();
-        let heading = Contribution { rows: batch.len(), failures: note.failures, data_seconds, ..heading };
+        let is_whole = !batch.is_empty() && note.failures.len() <= self.context.options.loader.skip_budget();
+        let header = Contribution { rows: batch.len(), failures: note.failures, data_seconds, ..header };
         if !is_whole {
-            return self.outbox.commit(&heading);
+            return self.outbox.commit(&header);
         }
         let whole = 0..parameters.len();
         let score =
             self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
-        let score = checked(score, heading.based_on + 1)?;
+        let score = checked(score, header.based_on + 1)?;
         let (score, scored) = without_substitutes(score, (&batch, &note.substitutes), model, parameters);
-        self.outbox.commit(&Contribution { score: Some(score), scored, ..heading })
+        self.outbox.commit(&Contribution { score: Some(score), scored, ..header })
     }
 }
 
 /// Prepares `part` of the snapshot's next version, by one step along the weighted sum of `gradients`.
 /// It reads only what is committed, so it can be done again after a crash.
 pub(super) fn update(
-    post: Post<'_>,
+    context: TrainContext<'_>,
     (step, rate): (u64, f64),
     gradients: &[(f32, &[f32])],
     part: Range<usize>,
 ) {
-    let (optimizer, count) = (&post.recipe.optimizer, gradients[0].1.len());
+    let (optimizer, count) = (&context.options.optimizer, gradients[0].1.len());
     let in_row = |row: usize| match row <= optimizer.state_width() {
         true => row * count + part.start..row * count + part.end,
-        false => post.snapshot.value_count()..post.snapshot.value_count(),
+        false => context.snapshot.value_count()..context.snapshot.value_count(),
     };
-    post.give_way();
-    post.snapshot.prepare([0, 1, 2].map(in_row), |values| {
+    context.give_way();
+    context.snapshot.prepare([0, 1, 2].map(in_row), |values| {
         optimizer.advance((step, rate), gradients, part.start, values)
     });
 }

@@ -1,14 +1,16 @@
-//! Supervised training. `trainer` has the options, `launch` starts the processes, and `single`,
+//! Supervised training. `trainer` has the options, `start` starts the processes, and `single`,
 //! `sync`, `server` and `importance` are the strategies.
 
-mod clerk;
+mod bookkeeping;
+#[cfg(feature = "cli")]
+pub(crate) mod config;
 mod contribution;
 mod importance;
-mod launch;
 mod position;
 mod report;
 mod server;
 mod single;
+mod start;
 mod strategy;
 mod sync;
 mod trainer;

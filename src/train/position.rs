@@ -9,17 +9,17 @@ use crate::error::{Error, Result};
 use crate::loader::LoaderState;
 use crate::model::{Plateau, Score};
 use crate::process::BoardKind;
-use crate::run::Place;
+use crate::run::RunPosition;
 
 /// A running mean of scores.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct MeanScore {
     samples: u64,
     loss: f64,
     correct: Option<f64>,
 }
 
-impl Tally {
+impl MeanScore {
     pub fn add(&mut self, score: Score, samples: usize) {
         self.samples += samples as u64;
         self.loss += score.loss * samples as f64;
@@ -96,7 +96,7 @@ pub(crate) struct Position {
     pub(super) rate: f64,
     pub(super) plateau: Plateau,
     /// The training score since the last metrics, and the one in them.
-    pub(super) recent: Tally,
+    pub(super) recent: MeanScore,
     pub(super) train: Option<Score>,
     /// The scores after the last whole epoch.
     pub(super) validation: Option<Score>,
@@ -106,7 +106,7 @@ pub(crate) struct Position {
     pub(super) staleness: Staleness,
 }
 
-impl Place for Position {
+impl RunPosition for Position {
     const KIND: BoardKind = BoardKind::Training;
 
     fn step(&self) -> u64 {
@@ -127,7 +127,7 @@ impl Position {
             owes_metrics: false,
             rate: 0.0,
             plateau: Plateau::default(),
-            recent: Tally::default(),
+            recent: MeanScore::default(),
             train: None,
             validation: None,
             test: None,

@@ -9,18 +9,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::clerk::{Clerk, HeldOut, Post};
-use super::contribution::{Assignment, Contribution, Contributor, Outbox, outboxes, update};
+use super::bookkeeping::{Bookkeeper, HeldOut, TrainContext};
+use super::contribution::{BatchPart, Contribution, Contributor, Outbox, outboxes, update};
 use super::trainer::BoxedDataset;
 use crate::error::Result;
 use crate::formats::Mixing;
-use crate::log::{Hub, Sender};
+use crate::log::{LogSender, SharedLog};
 use crate::model::Model;
 use crate::process::{Election, RoleKind};
 use crate::shm::Snapshot;
 
 /// How often a learner that waits for the server tries to take its place.
-const CANVASS: Duration = Duration::from_millis(10);
+const ELECTION_POLL: Duration = Duration::from_millis(10);
 /// The server's timeout is at least this many of the learners' gradients, since it evaluates too.
 const SLOW_MODEL: f64 = 10.0;
 
@@ -73,14 +73,14 @@ struct Ticket {
 }
 
 /// What the server and the learners share. They sit in the seats from 1, and any may be the server.
-pub(super) struct Exchange {
+pub(super) struct AsyncShared {
     options: ParameterServer,
     election: Election,
     tickets: Vec<Snapshot<Ticket>>,
     outboxes: Vec<Outbox>,
 }
 
-impl Exchange {
+impl AsyncShared {
     pub fn create(options: ParameterServer, parameters: usize) -> Result<Self> {
         let peers = options.learners + 1;
         let tickets = (0..peers).map(|_| Snapshot::create(32, 0)).collect::<Result<_>>()?;
@@ -91,15 +91,15 @@ impl Exchange {
     /// so that its metrics stay in order whoever sends them.
     pub fn join(
         &self,
-        post: Post<'_>,
-        hub: &Hub,
+        context: TrainContext<'_>,
+        shared_log: &SharedLog,
         model: &mut dyn Model,
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let (process, candidacy) = (post.process, self.election.stand()?);
+        let (process, candidacy) = (context.process, self.election.stand()?);
         let (own, outbox) = (&self.tickets[process.index() - 1], &self.outboxes[process.index() - 1]);
-        let mut contributor = Contributor { post, picker: post.recipe.loader.picker(train)?, outbox };
+        let mut contributor = Contributor { context, picker: context.options.loader.picker(train)?, outbox };
         let mut parameters = vec![0.0; model.parameter_count()];
         let mut answered = outbox.read(&mut [])?.map_or(0, |last| last.answers);
         // The first server is the last peer, so that the learners start out numbered from 0.
@@ -107,21 +107,24 @@ impl Exchange {
         while !process.should_stop() {
             if may_stand() && candidacy.wins() {
                 process.take_role(RoleKind::Server);
-                let post = Post { log: &Sender::connect(hub, hub.senders() - 1), ..post };
-                return Server::new(self, post, held_out)?.serve(model);
+                let context = TrainContext {
+                    log: &LogSender::connect(shared_log, shared_log.senders() - 1),
+                    ..context
+                };
+                return Server::new(self, context, held_out)?.serve(model);
             }
             let version = own.version();
             let Some(Ticket { epoch, number, mixing }) = own.read(&mut [])?.filter(|_| version != answered)
             else {
-                process.wait_at_most(CANVASS, || own.version() != answered);
+                process.wait_at_most(ELECTION_POLL, || own.version() != answered);
                 continue;
             };
-            process.begin(Some(epoch * post.batches + number + 1));
-            let position = post.read(&mut parameters)?;
-            let heading =
+            process.begin(Some(epoch * context.batches + number + 1));
+            let position = context.read(&mut parameters)?;
+            let header =
                 Contribution { answers: version, based_on: position.step, ..Contribution::default() };
-            let task = Assignment { epoch, number, mixing, part: (0, 1) };
-            contributor.contribute(model, &parameters, task, heading)?;
+            let task = BatchPart { epoch, number, mixing, part: (0, 1) };
+            contributor.contribute(model, &parameters, task, header)?;
             answered = version;
             process.progress();
             (1..=self.tickets.len()).for_each(|peer| process.board().ring(peer));
@@ -131,57 +134,61 @@ impl Exchange {
 }
 
 struct Server<'a> {
-    exchange: &'a Exchange,
-    post: Post<'a>,
-    clerk: Clerk<'a>,
+    shared: &'a AsyncShared,
+    context: TrainContext<'a>,
+    bookkeeper: Bookkeeper<'a>,
     /// Each peer's latest ticket, and the version of its outbox that was last looked at.
     tickets: Vec<Option<Ticket>>,
     seen: Vec<u64>,
 }
 
 impl<'a> Server<'a> {
-    fn new(exchange: &'a Exchange, post: Post<'a>, held_out: HeldOut) -> Result<Self> {
-        let clerk = Clerk::new(post, post.read(&mut [])?, held_out)?;
-        tracing::info!("process {} is the server from step {}", std::process::id(), clerk.position.step);
+    fn new(shared: &'a AsyncShared, context: TrainContext<'a>, held_out: HeldOut) -> Result<Self> {
+        let bookkeeper = Bookkeeper::new(context, context.read(&mut [])?, held_out)?;
+        tracing::info!("process {} is the server from step {}", std::process::id(), bookkeeper.position.step);
         let mut tickets: Vec<_> =
-            exchange.tickets.iter().map(|ticket| ticket.read(&mut [])).collect::<Result<_>>()?;
-        tickets[post.process.index() - 1] = None;
-        Ok(Self { exchange, post, clerk, seen: vec![0; tickets.len()], tickets })
+            shared.tickets.iter().map(|ticket| ticket.read(&mut [])).collect::<Result<_>>()?;
+        tickets[context.process.index() - 1] = None;
+        Ok(Self { shared, context, bookkeeper, seen: vec![0; tickets.len()], tickets })
     }
 
     fn learners(&self) -> impl Iterator<Item = usize> + use<> {
-        let own = self.post.process.index() - 1;
+        let own = self.context.process.index() - 1;
         (0..self.tickets.len()).filter(move |&peer| peer != own)
     }
 
-    fn has_news(&self, learner: usize) -> bool {
-        self.tickets[learner].is_none() || self.exchange.outboxes[learner].version() != self.seen[learner]
+    fn needs_attention(&self, learner: usize) -> bool {
+        self.tickets[learner].is_none() || self.shared.outboxes[learner].version() != self.seen[learner]
     }
 
     fn serve(mut self, model: &mut dyn Model) -> Result<()> {
-        let (Post { process, snapshot, .. }, count) = (self.post, model.parameter_count());
+        let (TrainContext { process, snapshot, .. }, count) = (self.context, model.parameter_count());
         let mut turns = self.learners().collect::<Vec<_>>().into_iter().cycle();
-        while self.clerk.has_work() {
-            let (position, options) = (&self.clerk.position, &self.exchange.options);
+        while self.bookkeeper.has_work() {
+            let (position, options) = (&self.bookkeeper.position, &self.shared.options);
             let gradient = position.seconds.gradient / position.step.max(1) as f64 * options.learners as f64;
             process.set_deadline(options.patience.max(Duration::from_secs_f64(SLOW_MODEL * gradient)));
             process.begin(Some(position.step + 1));
             if position.owes_metrics {
-                self.clerk.send_metrics(model, &snapshot.newest()[..count], position.staleness.named())?;
+                self.bookkeeper.send_metrics(
+                    model,
+                    &snapshot.newest()[..count],
+                    position.staleness.named(),
+                )?;
             } else if let Some(learner) =
-                turns.by_ref().take(options.learners).find(|&learner| self.has_news(learner))
+                turns.by_ref().take(options.learners).find(|&learner| self.needs_attention(learner))
             {
-                self.with_timer(learner, count)?;
+                self.take_answer(learner, count)?;
             } else {
-                process.wait(|| self.learners().any(|learner| self.has_news(learner)));
+                process.wait(|| self.learners().any(|learner| self.needs_attention(learner)));
             }
         }
-        self.clerk.close(snapshot.newest())
+        self.bookkeeper.close(snapshot.newest())
     }
 
     /// Takes a learner's answer, if it is to its latest ticket, and gives it the next.
-    fn with_timer(&mut self, learner: usize, count: usize) -> Result<()> {
-        let (tickets, outbox) = (&self.exchange.tickets[learner], &self.exchange.outboxes[learner]);
+    fn take_answer(&mut self, learner: usize, count: usize) -> Result<()> {
+        let (tickets, outbox) = (&self.shared.tickets[learner], &self.shared.outboxes[learner]);
         self.seen[learner] = outbox.version();
         if let Some(ticket) = self.tickets[learner] {
             let Some(answer) = outbox.read(&mut [])?.filter(|answer| answer.answers == tickets.version())
@@ -191,20 +198,21 @@ impl<'a> Server<'a> {
             self.apply(ticket, answer, &outbox.newest()[..count])?;
         }
         self.tickets[learner] = None;
-        let ledger = &self.clerk.position.loader;
-        if ledger.epoch() < self.post.recipe.epochs {
-            let epoch = ledger.epoch();
-            let ticket = |number| Ticket { epoch, number, mixing: ledger.mixing_in(epoch) };
-            let due =
-                std::iter::successors(Some(ledger.first_due(0)), |number| Some(ledger.first_due(number + 1)));
-            let mut due = due.take_while(|&number| number < self.post.batches).map(ticket);
+        let loader_state = &self.bookkeeper.position.loader;
+        if loader_state.epoch() < self.context.options.epochs {
+            let epoch = loader_state.epoch();
+            let ticket = |number| Ticket { epoch, number, mixing: loader_state.mixing_in(epoch) };
+            let due = std::iter::successors(Some(loader_state.first_due(0)), |number| {
+                Some(loader_state.first_due(number + 1))
+            });
+            let mut due = due.take_while(|&number| number < self.context.batches).map(ticket);
             // With none free, it repeats the oldest, so that a slow learner cannot hold up the epoch.
             let next = due
                 .find(|ticket| !self.tickets.contains(&Some(*ticket)))
-                .unwrap_or(ticket(ledger.first_due(0)));
+                .unwrap_or(ticket(loader_state.first_due(0)));
             tickets.publish(&next, &[])?;
             self.tickets[learner] = Some(next);
-            self.post.process.board().ring(1 + learner);
+            self.context.process.board().ring(1 + learner);
         }
         Ok(())
     }
@@ -215,25 +223,32 @@ impl<'a> Server<'a> {
         answer: Contribution,
         gradient: &[f32],
     ) -> Result<()> {
-        let (clerk, options) = (&mut self.clerk, &self.exchange.options);
-        let waited = clerk.lap();
+        let (bookkeeper, options) = (&mut self.bookkeeper, &self.shared.options);
+        let waited = bookkeeper.lap();
         let data = waited.min(answer.data_seconds / options.learners as f64);
-        clerk.position.seconds.data += data;
-        clerk.position.seconds.gradient += waited - data;
-        if epoch != clerk.position.loader.epoch() || clerk.position.loader.first_due(number) != number {
+        bookkeeper.position.seconds.data += data;
+        bookkeeper.position.seconds.gradient += waited - data;
+        if epoch != bookkeeper.position.loader.epoch()
+            || bookkeeper.position.loader.first_due(number) != number
+        {
             return Ok(());
         }
-        clerk.excuse(answer.failures)?;
-        let staleness = clerk.position.step - answer.based_on;
+        bookkeeper.charge_skipped(answer.failures)?;
+        let staleness = bookkeeper.position.step - answer.based_on;
         let Some(score) = answer.score.filter(|_| staleness <= options.max_staleness) else {
-            clerk.position.staleness.refused += 1;
+            bookkeeper.position.staleness.refused += 1;
             return Ok(());
         };
-        update(self.post, (clerk.position.step + 1, clerk.rate()), &[(1.0, gradient)], 0..gradient.len());
-        clerk.position.staleness.add(staleness);
-        clerk.enter_batch(number, score, answer.scored, answer.rows);
-        self.post.snapshot.commit(&clerk.position)?;
-        self.post.process.progress();
+        update(
+            self.context,
+            (bookkeeper.position.step + 1, bookkeeper.rate()),
+            &[(1.0, gradient)],
+            0..gradient.len(),
+        );
+        bookkeeper.position.staleness.add(staleness);
+        bookkeeper.enter_batch(number, score, answer.scored, answer.rows);
+        self.context.snapshot.commit(&bookkeeper.position)?;
+        self.context.process.progress();
         Ok(())
     }
 }

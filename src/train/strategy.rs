@@ -16,10 +16,10 @@ const MAX_AUTO: usize = 16;
 /// How a [`Trainer`](crate::Trainer) divides its work. [`ParameterServer`] and [`Importance`] convert
 /// into one. `docs/reference/strategies.md` compares them.
 #[derive(Clone, Debug, Default)]
-pub struct Strategy(pub(super) Kind);
+pub struct Strategy(pub(super) StrategyKind);
 
 #[derive(Clone, Debug, Default)]
-pub(super) enum Kind {
+pub(super) enum StrategyKind {
     #[default]
     Single,
     Sync(usize),
@@ -40,30 +40,30 @@ pub(crate) enum Choice {
 impl Strategy {
     /// One learner, fed by prefetchers. A seed gives one result on any number of cores. It is the default.
     pub fn single() -> Self {
-        Self(Kind::Single)
+        Self(StrategyKind::Single)
     }
 
     /// Each of up to 256 learners takes a part of every batch, and a part of the update. For a given
     /// number of them the result is the same, byte for byte, and it equals `single`'s within rounding.
     pub fn sync(learners: usize) -> Self {
-        Self(Kind::Sync(learners))
+        Self(StrategyKind::Sync(learners))
     }
 
     /// `single` or `sync`, by the cores and the model's size. A resumed run keeps its choice.
     pub fn auto() -> Self {
-        Self(Kind::Auto)
+        Self(StrategyKind::Auto)
     }
 }
 
 impl From<ParameterServer> for Strategy {
     fn from(options: ParameterServer) -> Self {
-        Self(Kind::Async(options))
+        Self(StrategyKind::Async(options))
     }
 }
 
 impl From<Importance> for Strategy {
     fn from(options: Importance) -> Self {
-        Self(Kind::Importance(options))
+        Self(StrategyKind::Importance(options))
     }
 }
 
@@ -74,7 +74,7 @@ impl Choice {
     }
 }
 
-impl From<Choice> for Kind {
+impl From<Choice> for StrategyKind {
     fn from(choice: Choice) -> Self {
         match choice {
             Choice::Single => Self::Single,
@@ -83,7 +83,7 @@ impl From<Choice> for Kind {
     }
 }
 
-impl Kind {
+impl StrategyKind {
     pub fn choice(&self) -> Option<Choice> {
         match *self {
             Self::Single => Some(Choice::Single),
@@ -93,7 +93,7 @@ impl Kind {
     }
 
     /// The processes that compute gradients or scores.
-    pub fn computers(&self) -> usize {
+    pub fn computing_processes(&self) -> usize {
         match self {
             Self::Single | Self::Auto => 1,
             Self::Sync(learners) => *learners,
@@ -104,13 +104,13 @@ impl Kind {
 
     /// Each learner's, unless the user has said.
     pub fn threads(&self) -> usize {
-        (cores() / self.computers().max(1)).clamp(1, 4)
+        (cores() / self.computing_processes().max(1)).clamp(1, 4)
     }
 
     pub fn validate(&self) -> Result<()> {
         match self {
             Self::Importance(options) => options.validate(),
-            _ if !(1..=MAX_LEARNERS).contains(&self.computers()) => {
+            _ if !(1..=MAX_LEARNERS).contains(&self.computing_processes()) => {
                 Err(Error::invalid(format_args!("there must be 1 to {MAX_LEARNERS} learners")))
             }
             Self::Async(options) if options.patience.is_zero() => {

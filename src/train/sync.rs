@@ -7,9 +7,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::clerk::{Clerk, HeldOut, Post};
-use super::contribution::{Assignment, Contribution, Contributor, Outbox, outboxes, update};
-use super::position::{Position, Tally};
+use super::bookkeeping::{Bookkeeper, HeldOut, TrainContext};
+use super::contribution::{BatchPart, Contribution, Contributor, Outbox, outboxes, update};
+use super::position::{MeanScore, Position};
 use super::trainer::BoxedDataset;
 use crate::error::Result;
 use crate::model::Model;
@@ -22,28 +22,28 @@ const MARK_BYTES: usize = 128;
 const LINE: usize = 16;
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum StepPhase {
     Gradient,
     Update,
 }
 
 /// What the learners share. They sit in the seats from 1.
-pub(super) struct Team {
+pub(super) struct SyncShared {
     outboxes: Vec<Outbox>,
     /// For each learner and stage, the last version of the snapshot that it has done it for.
     marks: Segment,
 }
 
 struct Learner<'a> {
-    team: &'a Team,
-    post: Post<'a>,
+    shared: &'a SyncShared,
+    context: TrainContext<'a>,
     rank: usize,
     model: &'a mut dyn Model,
     contributor: Contributor<'a>,
-    home: Option<Affinity>,
+    affinity: Option<Affinity>,
 }
 
-impl Team {
+impl SyncShared {
     pub fn create(learners: usize, parameters: usize) -> Result<Self> {
         Ok(Self {
             outboxes: outboxes(learners, parameters)?,
@@ -51,36 +51,39 @@ impl Team {
         })
     }
 
-    fn mark(&self, learner: usize, stage: Stage) -> &AtomicU64 {
-        self.marks.get((2 * learner + stage as usize) * MARK_BYTES)
+    fn mark(&self, learner: usize, phase: StepPhase) -> &AtomicU64 {
+        self.marks.get((2 * learner + phase as usize) * MARK_BYTES)
     }
 
     /// The loads pair with the store in `Learner::finish`.
-    fn have_done(&self, mut learners: impl Iterator<Item = usize>, stage: Stage, version: u64) -> bool {
-        learners.all(|learner| self.mark(learner, stage).load(Acquire) == version)
+    fn have_done(&self, mut learners: impl Iterator<Item = usize>, phase: StepPhase, version: u64) -> bool {
+        learners.all(|learner| self.mark(learner, phase).load(Acquire) == version)
     }
 
     /// Trains until the last epoch or the stop event.
     pub fn learn(
         &self,
-        post: Post<'_>,
+        context: TrainContext<'_>,
         model: &mut dyn Model,
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let rank = post.process.index() - 1;
-        let contributor =
-            Contributor { post, picker: post.recipe.loader.picker(train)?, outbox: &self.outboxes[rank] };
+        let rank = context.process.index() - 1;
+        let contributor = Contributor {
+            context,
+            picker: context.options.loader.picker(train)?,
+            outbox: &self.outboxes[rank],
+        };
         let mut learner = Learner {
-            team: self,
-            post,
+            shared: self,
+            context,
             rank,
             model,
             contributor,
-            home: Affinity::of(rank, self.outboxes.len()),
+            affinity: Affinity::of(rank, self.outboxes.len()),
         };
         if rank == 0 {
-            learner.lead(Clerk::new(post, post.read(&mut [])?, held_out)?)
+            learner.lead(Bookkeeper::new(context, context.read(&mut [])?, held_out)?)
         } else {
             learner.follow()
         }
@@ -89,16 +92,16 @@ impl Team {
 
 impl Learner<'_> {
     fn all(&self) -> std::ops::Range<usize> {
-        0..self.team.outboxes.len()
+        0..self.shared.outboxes.len()
     }
 
     fn ring_all(&self) {
-        self.all().for_each(|learner| self.post.process.board().ring(1 + learner));
+        self.all().for_each(|learner| self.context.process.board().ring(1 + learner));
     }
 
-    fn finish(&self, stage: Stage, version: u64) {
-        self.team.mark(self.rank, stage).store(version, Release);
-        self.post.process.progress();
+    fn finish(&self, phase: StepPhase, version: u64) {
+        self.shared.mark(self.rank, phase).store(version, Release);
+        self.context.process.progress();
         self.ring_all();
     }
 
@@ -109,82 +112,86 @@ impl Learner<'_> {
         version: u64,
         rate: f64,
     ) -> Result<Option<Vec<Contribution>>> {
-        self.post.process.begin(Some(position.step + 1));
-        self.home.iter().for_each(Affinity::go);
-        if !self.team.have_done([self.rank].into_iter(), Stage::Gradient, version) {
+        self.context.process.begin(Some(position.step + 1));
+        self.affinity.iter().for_each(Affinity::go);
+        if !self.shared.have_done([self.rank].into_iter(), StepPhase::Gradient, version) {
             let (epoch, number) = (position.loader.epoch(), position.loader.first_due(0));
             let mixing = position.loader.mixing_in(epoch);
-            let task = Assignment { epoch, number, mixing, part: (self.rank, self.all().len()) };
-            let heading =
+            let task = BatchPart { epoch, number, mixing, part: (self.rank, self.all().len()) };
+            let header =
                 Contribution { answers: version, based_on: position.step, rate, ..Contribution::default() };
-            let parameters = &self.post.snapshot.newest()[..self.model.parameter_count()];
-            self.contributor.contribute(self.model, parameters, task, heading)?;
-            self.finish(Stage::Gradient, version);
+            let parameters = &self.context.snapshot.newest()[..self.model.parameter_count()];
+            self.contributor.contribute(self.model, parameters, task, header)?;
+            self.finish(StepPhase::Gradient, version);
         }
-        if !self.post.wait_for(|| self.team.have_done(self.all(), Stage::Gradient, version)) {
+        if !self.context.wait_for(|| self.shared.have_done(self.all(), StepPhase::Gradient, version)) {
             return Ok(None);
         }
-        self.team.outboxes.iter().map(|outbox| outbox.read(&mut [])).collect()
+        self.shared.outboxes.iter().map(|outbox| outbox.read(&mut [])).collect()
     }
 
     fn update(&self, contributions: &[Contribution]) {
         let (count, rows) =
             (self.model.parameter_count(), contributions.iter().map(|part| part.rows).sum::<usize>());
-        let parts = contributions.iter().zip(&self.team.outboxes).filter(|(part, _)| part.rows > 0);
+        let parts = contributions.iter().zip(&self.shared.outboxes).filter(|(part, _)| part.rows > 0);
         let gradients: Vec<_> =
             parts.map(|(part, outbox)| (part.rows as f32 / rows as f32, outbox.newest())).collect();
         let cut = |rank: usize| (count * rank / self.all().len()).next_multiple_of(LINE).min(count);
         let Contribution { based_on, rate, .. } = contributions[0];
-        update(self.post, (based_on + 1, rate), &gradients, cut(self.rank)..cut(self.rank + 1));
+        update(self.context, (based_on + 1, rate), &gradients, cut(self.rank)..cut(self.rank + 1));
     }
 
-    fn lead(&mut self, mut clerk: Clerk<'_>) -> Result<()> {
-        let (snapshot, count) = (self.post.snapshot, self.model.parameter_count());
-        while clerk.has_work() {
-            if clerk.position.owes_metrics {
-                clerk.send_metrics(self.model, &snapshot.newest()[..count], Vec::new())?;
+    fn lead(&mut self, mut bookkeeper: Bookkeeper<'_>) -> Result<()> {
+        let (snapshot, count) = (self.context.snapshot, self.model.parameter_count());
+        while bookkeeper.has_work() {
+            if bookkeeper.position.owes_metrics {
+                bookkeeper.send_metrics(self.model, &snapshot.newest()[..count], Vec::new())?;
                 continue;
             }
             let version = snapshot.version();
-            let Some(mut contributions) = self.exchange(&clerk.position, version, clerk.rate())? else {
+            let Some(mut contributions) = self.exchange(&bookkeeper.position, version, bookkeeper.rate())?
+            else {
                 break;
             };
-            let seconds = clerk.lap();
+            let seconds = bookkeeper.lap();
             let data = seconds.min(contributions[0].data_seconds);
-            clerk.position.seconds.data += data;
-            clerk.position.seconds.gradient += seconds - data;
-            let mut tally = Tally::default();
+            bookkeeper.position.seconds.data += data;
+            bookkeeper.position.seconds.gradient += seconds - data;
+            let mut mean_score = MeanScore::default();
             for part in &mut contributions {
-                clerk.excuse(std::mem::take(&mut part.failures))?;
-                part.score.inspect(|&score| tally.add(score, part.scored));
+                bookkeeper.charge_skipped(std::mem::take(&mut part.failures))?;
+                part.score.inspect(|&score| mean_score.add(score, part.scored));
             }
             self.update(&contributions);
-            if !self.post.wait_for(|| self.team.have_done(self.all().skip(1), Stage::Update, version)) {
+            if !self
+                .context
+                .wait_for(|| self.shared.have_done(self.all().skip(1), StepPhase::Update, version))
+            {
                 break;
             }
-            let score = tally.mean().or(contributions[0].score).expect("the first part has rows");
+            let score = mean_score.mean().or(contributions[0].score).expect("the first part has rows");
             let rows = contributions.iter().map(|part| part.rows).sum();
             let scored = contributions.iter().map(|part| part.scored).sum();
-            clerk.enter_batch(clerk.position.loader.first_due(0), score, scored, rows);
-            snapshot.commit(&clerk.position)?;
+            bookkeeper.enter_batch(bookkeeper.position.loader.first_due(0), score, scored, rows);
+            snapshot.commit(&bookkeeper.position)?;
             self.ring_all();
         }
         // Before the end, the others may still be writing the next version.
-        if clerk.is_finished() { clerk.close(snapshot.newest()) } else { Ok(()) }
+        if bookkeeper.is_finished() { bookkeeper.close(snapshot.newest()) } else { Ok(()) }
     }
 
     fn follow(&mut self) -> Result<()> {
-        let snapshot = self.post.snapshot;
-        while !self.post.process.should_stop() {
+        let snapshot = self.context.snapshot;
+        while !self.context.process.should_stop() {
             // The version moves on only after this learner's update, so without one these two agree.
-            let (version, position) = (snapshot.version(), self.post.read(&mut [])?);
-            let is_done = self.team.have_done([self.rank].into_iter(), Stage::Update, version);
-            if !is_done && position.loader.epoch() < self.post.recipe.epochs {
+            let (version, position) = (snapshot.version(), self.context.read(&mut [])?);
+            let is_done = self.shared.have_done([self.rank].into_iter(), StepPhase::Update, version);
+            if !is_done && position.loader.epoch() < self.context.options.epochs {
                 let Some(contributions) = self.exchange(&position, version, 0.0)? else { break };
                 self.update(&contributions);
-                self.finish(Stage::Update, version);
+                self.finish(StepPhase::Update, version);
             }
-            self.post.wait_for(|| snapshot.version() != version);
+            self.context.wait_for(|| snapshot.version() != version);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::strategy::{Choice, Kind};
+use super::strategy::{Choice, StrategyKind};
 use super::{Event, Strategy};
 use crate::error::{Error, Result};
 use crate::loader::{Dataset, Loader, LoaderBuilder, OnError};
@@ -20,7 +20,7 @@ pub(super) type BoxedDataset = Box<dyn Dataset + Send>;
 pub(crate) type ConfigText<'a> = Box<dyn FnOnce(Option<Choice>) -> Result<String> + 'a>;
 
 /// The options that learners need.
-pub(super) struct Recipe {
+pub(super) struct LearnerOptions {
     pub loader: LoaderBuilder,
     pub optimizer: Optimizer,
     pub schedule: Schedule,
@@ -40,8 +40,8 @@ pub struct Trainer<'a, M> {
     pub(super) train: BoxedDataset,
     pub(super) validation: Option<BoxedDataset>,
     pub(super) test: Option<BoxedDataset>,
-    pub(super) recipe: Recipe,
-    pub(super) strategy: Kind,
+    pub(super) options: LearnerOptions,
+    pub(super) strategy: StrategyKind,
     pub(super) threads: Option<usize>,
     pub(super) seed: u64,
     pub(super) deadline: Option<Duration>,
@@ -66,8 +66,14 @@ impl<'a, M: Model> Trainer<'a, M> {
             train: Box::new(data),
             validation: None,
             test: None,
-            recipe: Recipe { loader, optimizer, schedule: Schedule::constant(), epochs: 1, log_every: 10 },
-            strategy: Kind::Single,
+            options: LearnerOptions {
+                loader,
+                optimizer,
+                schedule: Schedule::constant(),
+                epochs: 1,
+                log_every: 10,
+            },
+            strategy: StrategyKind::Single,
             threads: None,
             seed: 0,
             deadline: None,
@@ -81,7 +87,7 @@ impl<'a, M: Model> Trainer<'a, M> {
     }
 
     fn with_loader(mut self, change: impl FnOnce(LoaderBuilder) -> LoaderBuilder) -> Self {
-        self.recipe.loader = change(self.recipe.loader);
+        self.options.loader = change(self.options.loader);
         self
     }
 
@@ -99,19 +105,19 @@ impl<'a, M: Model> Trainer<'a, M> {
 
     /// The update rule.
     pub fn optimizer(mut self, optimizer: Optimizer) -> Self {
-        self.recipe.optimizer = optimizer;
+        self.options.optimizer = optimizer;
         self
     }
 
     /// How the learning rate changes.
     pub fn schedule(mut self, schedule: Schedule) -> Self {
-        self.recipe.schedule = schedule;
+        self.options.schedule = schedule;
         self
     }
 
     /// The passes over the data. A resume may raise it.
     pub fn epochs(mut self, epochs: u64) -> Self {
-        self.recipe.epochs = epochs;
+        self.options.epochs = epochs;
         self
     }
 
@@ -165,7 +171,7 @@ impl<'a, M: Model> Trainer<'a, M> {
 
     /// The steps between lines of metrics. An epoch's last step always gets one. Default: 10.
     pub fn log_every(mut self, steps: u64) -> Self {
-        self.recipe.log_every = steps;
+        self.options.log_every = steps;
         self
     }
 
@@ -182,7 +188,7 @@ impl<'a, M: Model> Trainer<'a, M> {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let Recipe { loader, optimizer, schedule, epochs, log_every } = &self.recipe;
+        let LearnerOptions { loader, optimizer, schedule, epochs, log_every } = &self.options;
         self.strategy.validate()?;
         optimizer.validate()?;
         schedule.validate(self.validation.is_some())?;

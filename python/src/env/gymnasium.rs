@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use ringfeed::internals::{Foreign, Make, failure};
+use ringfeed::internals::{GymnasiumProvider, MakeEnv, failure};
 use ringfeed::{Actions, BoxError, Env, EnvSpec, ErrorKind, Result, Step};
 
 use super::python_envs::{copy_row, read_step};
@@ -36,8 +36,8 @@ impl Drop for Flat {
     }
 }
 
-impl Foreign for Interpreter<'_> {
-    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, Make)> {
+impl GymnasiumProvider for Interpreter<'_> {
+    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, MakeEnv)> {
         type Found = (usize, Option<usize>, Vec<(f32, f32)>, Option<f64>, Py<PyAny>);
         let find = || {
             self.0.import("ringfeed._flat")?.call_method1("find", (id, time_limit, seed))?.extract::<Found>()

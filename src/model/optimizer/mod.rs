@@ -5,7 +5,7 @@ mod update;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Rule {
+enum Method {
     Sgd,
     Adam,
     RmsProp,
@@ -26,7 +26,7 @@ enum Momentum {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Optimizer {
-    rule: Rule,
+    method: Method,
     pub(crate) rate: f64,
     momentum: Momentum,
     weight_decay: f32,
@@ -34,23 +34,23 @@ pub struct Optimizer {
 }
 
 impl Optimizer {
-    fn new(rule: Rule, rate: f64) -> Self {
-        Self { rule, rate, momentum: Momentum::None, weight_decay: 0.0, clip_norm: None }
+    fn new(method: Method, rate: f64) -> Self {
+        Self { method, rate, momentum: Momentum::None, weight_decay: 0.0, clip_norm: None }
     }
 
     /// Stochastic gradient descent with this learning rate.
     pub fn sgd(rate: f64) -> Self {
-        Self::new(Rule::Sgd, rate)
+        Self::new(Method::Sgd, rate)
     }
 
     /// Adam with β = (0.9, 0.999) and ε = 10⁻⁸.
     pub fn adam(rate: f64) -> Self {
-        Self::new(Rule::Adam, rate)
+        Self::new(Method::Adam, rate)
     }
 
     /// RMSProp with α = 0.99 and ε = 10⁻⁸.
     pub fn rmsprop(rate: f64) -> Self {
-        Self::new(Rule::RmsProp, rate)
+        Self::new(Method::RmsProp, rate)
     }
 
     /// Gives SGD momentum.
@@ -83,7 +83,7 @@ impl Optimizer {
             _ if !self.clip_norm.is_none_or(is_positive) => {
                 "the gradient norm limit must be a positive number"
             }
-            Momentum::Classic(_) | Momentum::Nesterov(_) if self.rule != Rule::Sgd => {
+            Momentum::Classic(_) | Momentum::Nesterov(_) if self.method != Method::Sgd => {
                 "only SGD takes a momentum"
             }
             Momentum::Classic(share) | Momentum::Nesterov(share) if !(0.0..1.0).contains(&share) => {
@@ -95,15 +95,15 @@ impl Optimizer {
 
     /// Says what the state means. It is stored in checkpoints.
     pub(crate) fn name(&self) -> &'static str {
-        match self.rule {
-            Rule::Sgd => "sgd",
-            Rule::Adam => "adam",
-            Rule::RmsProp => "rmsprop",
+        match self.method {
+            Method::Sgd => "sgd",
+            Method::Adam => "adam",
+            Method::RmsProp => "rmsprop",
         }
     }
 
     /// The numbers that it keeps for each parameter. They start at zero.
     pub(crate) fn state_width(&self) -> usize {
-        if self.rule == Rule::Adam { 2 } else { 1 }
+        if self.method == Method::Adam { 2 } else { 1 }
     }
 }

@@ -2,7 +2,7 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{Momentum, Optimizer, Rule};
+use super::{Method, Momentum, Optimizer};
 use crate::model::parallel::{Divisible, threads};
 use crate::model::{flush, squares};
 
@@ -26,7 +26,7 @@ impl Optimizer {
         let scale = self.clipping(|| squares(gradient));
         let (first, second) = state.split_at_mut(parameters.len());
         let update = Update {
-            stride: Stride { optimizer: self, step, rate, scale },
+            rule: UpdateRule { optimizer: self, step, rate, scale },
             parameters,
             first,
             second,
@@ -52,7 +52,7 @@ impl Optimizer {
         };
         let scale = self.clipping(|| (0..len).step_by(PIECE).map(piece).sum());
         Arch::new().dispatch(Advance {
-            stride: Stride { optimizer: self, step, rate, scale },
+            rule: UpdateRule { optimizer: self, step, rate, scale },
             gradients,
             start,
             values,
@@ -66,7 +66,7 @@ impl Optimizer {
 }
 
 struct Update<'a> {
-    stride: Stride<'a>,
+    rule: UpdateRule<'a>,
     parameters: &'a mut [f32],
     first: &'a mut [f32],
     /// Empty except for Adam.
@@ -99,20 +99,20 @@ impl WithSimd for Update<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
-        let Self { stride, parameters, first, second, gradient } = self;
-        stride.take(parameters.iter_mut(), first.iter_mut(), second.iter_mut(), gradient);
+        let Self { rule, parameters, first, second, gradient } = self;
+        rule.take(parameters.iter_mut(), first.iter_mut(), second.iter_mut(), gradient);
     }
 }
 
 /// A number that an update replaces, in place or elsewhere.
-trait Cell {
+trait Updated {
     fn old(&self) -> f32;
 
     /// Returns what it has stored.
     fn store(self, value: f32) -> f32;
 }
 
-impl Cell for &mut f32 {
+impl Updated for &mut f32 {
     #[inline(always)]
     fn old(&self) -> f32 {
         **self
@@ -125,7 +125,7 @@ impl Cell for &mut f32 {
     }
 }
 
-impl Cell for (&f32, &mut f32) {
+impl Updated for (&f32, &mut f32) {
     #[inline(always)]
     fn old(&self) -> f32 {
         *self.0
@@ -139,7 +139,7 @@ impl Cell for (&f32, &mut f32) {
 
 /// All that one step's update depends on, besides the gradient.
 #[derive(Clone, Copy)]
-struct Stride<'a> {
+struct UpdateRule<'a> {
     optimizer: &'a Optimizer,
     step: u64,
     rate: f64,
@@ -147,15 +147,15 @@ struct Stride<'a> {
     scale: f32,
 }
 
-impl Stride<'_> {
+impl UpdateRule<'_> {
     /// The compiler vectorises these loops with the instructions that the caller has enabled.
     #[inline(always)]
-    fn take<I: Iterator<Item: Cell>>(self, parameters: I, first: I, second: I, gradient: &[f32]) {
+    fn take<I: Iterator<Item: Updated>>(self, parameters: I, first: I, second: I, gradient: &[f32]) {
         let Self { optimizer, step, rate, scale } = self;
         let decay = optimizer.weight_decay;
         let cells = parameters.zip(gradient).zip(first);
-        match optimizer.rule {
-            Rule::Sgd => {
+        match optimizer.method {
+            Method::Sgd => {
                 // The update is `own × gradient + carried × velocity`.
                 let (momentum, own, carried) = match optimizer.momentum {
                     Momentum::None => (0.0, 1.0, 0.0),
@@ -169,7 +169,7 @@ impl Stride<'_> {
                     parameter.store(value - rate as f32 * (own * slope + carried * speed));
                 }
             }
-            Rule::RmsProp => {
+            Method::RmsProp => {
                 let (keep, take) = (RMSPROP_DECAY as f32, (1.0 - RMSPROP_DECAY) as f32);
                 for ((parameter, slope), square) in cells {
                     let (value, old) = (parameter.old(), square.old());
@@ -178,7 +178,7 @@ impl Stride<'_> {
                     parameter.store(value - rate as f32 * slope / (square.sqrt() + EPSILON));
                 }
             }
-            Rule::Adam => {
+            Method::Adam => {
                 let (fast, slow) = ADAM_DECAYS;
                 let rate = (rate / (1.0 - fast.powf(step as f64))) as f32;
                 let correction = (1.0 - slow.powf(step as f64)).sqrt().recip() as f32;
@@ -206,7 +206,7 @@ fn add_up(gradients: &[(f32, &[f32])], start: usize, sum: &mut [f32]) {
 
 /// An update whose results go elsewhere, a piece at a time so that the gradients' sum stays in the L1 cache.
 struct Advance<'a> {
-    stride: Stride<'a>,
+    rule: UpdateRule<'a>,
     gradients: &'a [(f32, &'a [f32])],
     start: usize,
     values: [(&'a [f32], &'a mut [f32]); 3],
@@ -217,7 +217,7 @@ impl WithSimd for Advance<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, _: S) {
-        let Self { stride, gradients, start, mut values } = self;
+        let Self { rule, gradients, start, mut values } = self;
         let (len, mut sum) = (values[0].0.len(), [0.0; PIECE]);
         for from in (0..len).step_by(PIECE) {
             let gradient = &mut sum[..PIECE.min(len - from)];
@@ -226,7 +226,7 @@ impl WithSimd for Advance<'_> {
                 let piece = from.min(old.len())..(from + PIECE).min(old.len());
                 old[piece.clone()].iter().zip(&mut new[piece])
             });
-            stride.take(parameters, first, second, gradient);
+            rule.take(parameters, first, second, gradient);
         }
     }
 }

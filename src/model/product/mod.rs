@@ -33,15 +33,15 @@ const MIN_SHARE: usize = 1 << 19;
 
 /// The name of the instructions in use.
 pub(crate) fn vector_instructions() -> &'static str {
-    struct WorkerQueues;
-    impl WithSimd for WorkerQueues {
+    struct VectorWidth;
+    impl WithSimd for VectorWidth {
         type Output = usize;
 
         fn with_simd<S: Simd>(self, _: S) -> usize {
             S::F32_LANES
         }
     }
-    match Arch::new().dispatch(WorkerQueues) {
+    match Arch::new().dispatch(VectorWidth) {
         16 => "AVX-512",
         8 => "AVX2",
         4 => "128-bit",

@@ -6,14 +6,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::error::{Attempt, Result};
-use crate::log::{Hub, Metrics, Record, now};
+use crate::log::{Metrics, Record, SharedLog, now};
 use crate::pipeline::Report;
 use crate::pipeline::wiring::Wiring;
 use crate::process::{Board, OWNER};
 use crate::run::lock;
 
 pub(super) struct Meter {
-    pub hub: Hub,
+    pub hub: SharedLog,
     pub due: Instant,
     lines: u64,
     /// Each histogram's count and sum at the last line.
@@ -25,7 +25,7 @@ impl Meter {
     pub fn open(folder: &Path, board: &Board) -> Result<Self> {
         std::fs::create_dir_all(folder).cannot(format_args!("create {}", folder.display()))?;
         let (_lock, due) = (lock(folder)?, Instant::now() + Duration::from_secs(1));
-        Ok(Self { hub: Hub::append(folder, board)?, due, lines: 0, totals: HashMap::new(), _lock })
+        Ok(Self { hub: SharedLog::append(folder, board)?, due, lines: 0, totals: HashMap::new(), _lock })
     }
 
     /// The times are means since the last line.

@@ -14,18 +14,18 @@ mod weights;
 
 pub use options::Importance;
 
-use self::table::Table;
+use self::table::ScoreTables;
 use crate::error::Result;
 
 /// What the scorers and the learner share. The scorers sit in the seats from 1, and then the learner.
-pub(super) struct Scoring {
+pub(super) struct ImportanceShared {
     options: Importance,
-    table: Table,
+    tables: ScoreTables,
 }
 
-impl Scoring {
+impl ImportanceShared {
     /// `sizes` are those of the training, validation and test data.
     pub fn create(options: Importance, sizes: [usize; 3]) -> Result<Self> {
-        Ok(Self { table: Table::create(sizes, options.block_size, options.scorers)?, options })
+        Ok(Self { tables: ScoreTables::create(sizes, options.block_size, options.scorers)?, options })
     }
 }

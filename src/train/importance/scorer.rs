@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use super::Scoring;
+use super::ImportanceShared;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::loader::{Dataset, Picker};
 use crate::model::{Example, Model, Score};
 use crate::tensor::Batch;
-use crate::train::clerk::{HeldOut, Post, diverged, failed};
+use crate::train::bookkeeping::{HeldOut, TrainContext, diverged, failed};
 use crate::train::trainer::BoxedDataset;
 
 pub(super) const SPLITS: [&str; 3] = ["train", "validation", "test"];
 
 /// A model's answer for `batch` of `data`, if it is whole and finite.
-pub(super) fn vetted(
+pub(super) fn checked_examples(
     examples: Result<Vec<Example>, BoxError>,
     batch: &Batch,
     (split, data): (usize, &dyn Dataset),
@@ -42,17 +42,17 @@ fn with_gaps(rows: Range<usize>, read: &[u64], examples: Vec<Example>) -> Vec<Ex
     all
 }
 
-impl Scoring {
+impl ImportanceShared {
     /// Scores block after block until the stop event.
     pub fn score(
         &self,
-        post: Post<'_>,
+        context: TrainContext<'_>,
         model: &mut dyn Model,
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let (Self { options, table }, process) = (self, post.process);
-        let in_blocks = post.recipe.loader.clone().shuffle(false).batch_size(options.block_size);
+        let (Self { options, tables }, process) = (self, context.process);
+        let in_blocks = context.options.loader.clone().shuffle(false).batch_size(options.block_size);
         let all = [Some(train)].into_iter().chain(held_out);
         let mut pickers: Vec<Option<Picker<_>>> =
             all.map(|data| data.map(|data| in_blocks.picker(data)).transpose()).collect::<Result<_>>()?;
@@ -60,42 +60,49 @@ impl Scoring {
         let (mut version, mut step, mut since_fetch) = (0, 0, options.fetch_every);
         let mut passed_over = 0;
         while !process.should_stop() {
-            let turn = table.take(scorer);
-            let (split, block) = table.place(turn, options.ratio);
-            let (sheet, picker) = (&table.sheets[split], pickers[split].as_mut().expect("it has blocks"));
-            let is_scored = |step| sheet.stamp(block).is_some_and(|stamp| stamp.step >= step);
-            if (since_fetch >= options.fetch_every || is_scored(step)) && post.snapshot.version() != version {
-                (version, step, since_fetch) = (post.snapshot.version(), post.read(&mut parameters)?.step, 0);
+            let turn = tables.take(scorer);
+            let (split, block) = tables.place(turn, options.ratio);
+            let (table, picker) = (&tables.splits[split], pickers[split].as_mut().expect("it has blocks"));
+            let is_scored = |step| table.stamp(block).is_some_and(|stamp| stamp.step >= step);
+            if (since_fetch >= options.fetch_every || is_scored(step))
+                && context.snapshot.version() != version
+            {
+                (version, step, since_fetch) =
+                    (context.snapshot.version(), context.read(&mut parameters)?.step, 0);
             }
             if is_scored(step) {
-                table.give_back(scorer);
+                tables.give_back(scorer);
                 passed_over += 1;
-                if passed_over >= table.sheets[0].blocks() && self.is_fresh(step) {
-                    process.wait(|| post.snapshot.version() != version);
+                if passed_over >= tables.splits[0].blocks() && self.is_fresh(step) {
+                    process.wait(|| context.snapshot.version() != version);
                     passed_over = 0;
                 }
                 continue;
             }
             process.begin(Some(block as u64));
             let (batch, note) =
-                picker.pick(0, block as u64, sheet.rows(block).map(|row| row as u64), process)?;
+                picker.pick(0, block as u64, table.rows(block).map(|row| row as u64), process)?;
             // Within the budget, a bad sample is charged when the learner meets it.
-            if note.failures.len() > post.recipe.loader.skip_budget() {
-                let mut ledger = post.read(&mut [])?.loader;
-                note.failures
-                    .into_iter()
-                    .try_for_each(|failure| ledger.charge(failure, post.recipe.loader.skip_budget()))?;
+            if note.failures.len() > context.options.loader.skip_budget() {
+                let mut loader_state = context.read(&mut [])?.loader;
+                note.failures.into_iter().try_for_each(|failure| {
+                    loader_state.charge(failure, context.options.loader.skip_budget())
+                })?;
             }
             let mut examples = Vec::new();
             if !batch.is_empty() {
-                examples =
-                    vetted(model.assess(&parameters, &batch), &batch, (split, picker.dataset()), step)?;
+                examples = checked_examples(
+                    model.assess(&parameters, &batch),
+                    &batch,
+                    (split, picker.dataset()),
+                    step,
+                )?;
             }
-            if batch.len() < sheet.rows(block).len() {
-                examples = with_gaps(sheet.rows(block), batch.indices(), examples);
+            if batch.len() < table.rows(block).len() {
+                examples = with_gaps(table.rows(block), batch.indices(), examples);
             }
-            sheet.write(block, &examples, step);
-            table.give_back(scorer);
+            table.write(block, &examples, step);
+            tables.give_back(scorer);
             (since_fetch, passed_over) = (since_fetch + 1, 0);
             process.progress();
             process.board().ring(1 + options.scorers);
@@ -105,7 +112,7 @@ impl Scoring {
 
     /// Whether every training example has been scored with the parameters of `step`, or later ones.
     pub(super) fn is_fresh(&self, step: u64) -> bool {
-        let sheet = &self.table.sheets[0];
-        (0..sheet.blocks()).all(|block| sheet.stamp(block).is_some_and(|stamp| stamp.step >= step))
+        let table = &self.tables.splits[0];
+        (0..table.blocks()).all(|block| table.stamp(block).is_some_and(|stamp| stamp.step >= step))
     }
 }

@@ -12,7 +12,7 @@ use crate::shm::{Segment, check_memory};
 /// Two words: the norm and the one before it; the loss and the correctness.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(super) struct Entry {
+pub(super) struct ScoreEntry {
     pub norm: f32,
     /// NaN if there was none.
     pub previous: f32,
@@ -22,7 +22,7 @@ pub(super) struct Entry {
     correct: f32,
 }
 
-impl Entry {
+impl ScoreEntry {
     /// `None` for a sample that was skipped.
     pub fn score(&self) -> Option<Score> {
         if self.loss.is_nan() {
@@ -43,15 +43,15 @@ pub(super) struct Stamp {
 }
 
 /// One split: two words for each block's stamp, and then its entries.
-pub(super) struct Sheet {
+pub(super) struct ScoreTable {
     segment: Segment,
     pub len: usize,
     block_size: usize,
 }
 
-impl Sheet {
+impl ScoreTable {
     pub fn create(len: usize, block_size: usize) -> Result<Self> {
-        let bytes = (len.div_ceil(block_size) + len) * size_of::<Entry>();
+        let bytes = (len.div_ceil(block_size) + len) * size_of::<ScoreEntry>();
         // The learner's weights take as much again.
         check_memory(2 * bytes, "the examples' scores", "use another strategy")?;
         Ok(Self { segment: Segment::create("scores", bytes)?, len, block_size })
@@ -79,7 +79,7 @@ impl Sheet {
         Some(Stamp { step: step.load(Acquire).checked_sub(1)?, time: f64::from_bits(time.load(Relaxed)) })
     }
 
-    pub fn entries(&self, block: usize) -> impl Iterator<Item = Entry> {
+    pub fn entries(&self, block: usize) -> impl Iterator<Item = ScoreEntry> {
         self.cells(block).iter().map(|words| bytemuck::cast(words.each_ref().map(|word| word.load(Relaxed))))
     }
 
@@ -88,7 +88,7 @@ impl Sheet {
         for ((words, old), Example { score, norm }) in
             self.cells(block).iter().zip(self.entries(block)).zip(examples)
         {
-            let entry = Entry {
+            let entry = ScoreEntry {
                 norm: *norm as f32,
                 previous: if is_first { f32::NAN } else { old.norm },
                 loss: score.loss as f32,
@@ -105,18 +105,18 @@ impl Sheet {
     }
 }
 
-pub(super) struct Table {
+pub(super) struct ScoreTables {
     /// Training, validation and test.
-    pub sheets: [Sheet; 3],
+    pub splits: [ScoreTable; 3],
     /// The next turn, and then for each scorer 1 + the turn that it holds, or 0.
     queue: Segment,
 }
 
-impl Table {
+impl ScoreTables {
     pub fn create(sizes: [usize; 3], block_size: usize, scorers: usize) -> Result<Self> {
-        let [train, validation, test] = sizes.map(|len| Sheet::create(len, block_size.min(len.max(1))));
+        let [train, validation, test] = sizes.map(|len| ScoreTable::create(len, block_size.min(len.max(1))));
         let queue = Segment::create("blocks", (1 + scorers) * size_of::<u64>())?;
-        Ok(Self { sheets: [train?, validation?, test?], queue })
+        Ok(Self { splits: [train?, validation?, test?], queue })
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
@@ -143,13 +143,13 @@ impl Table {
 
     /// A turn's split and block. A split with no data gets no turns.
     pub fn place(&self, turn: u64, ratio: [u32; 3]) -> (usize, usize) {
-        let shares = [0, 1, 2].map(|split| u64::from(ratio[split]) * u64::from(self.sheets[split].len > 0));
+        let shares = [0, 1, 2].map(|split| u64::from(ratio[split]) * u64::from(self.splits[split].len > 0));
         let cycle: u64 = shares.iter().sum();
         let (mut split, mut place) = (0, turn % cycle);
         while place >= shares[split] {
             (split, place) = (split + 1, place - shares[split]);
         }
-        (split, ((turn / cycle * shares[split] + place) % self.sheets[split].blocks() as u64) as usize)
+        (split, ((turn / cycle * shares[split] + place) % self.splits[split].blocks() as u64) as usize)
     }
 }
 
@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn blocks_go_round_in_the_ratio_and_a_dead_scorers_is_taken_again() {
-        let table = Table::create([25, 0, 20], 10, 2).unwrap();
+        let table = ScoreTables::create([25, 0, 20], 10, 2).unwrap();
         let places: Vec<_> = (0..8).map(|turn| table.place(turn, [2, 5, 1])).collect();
         assert_eq!(places, [(0, 0), (0, 1), (2, 0), (0, 2), (0, 0), (2, 1), (0, 1), (0, 2)]);
         assert_eq!([table.take(0), table.take(1), table.take(0)], [0, 1, 0]);
@@ -169,12 +169,12 @@ mod tests {
 
     #[test]
     fn an_entry_keeps_the_norm_before_it() {
-        let sheet = Sheet::create(3, 2).unwrap();
+        let table = ScoreTable::create(3, 2).unwrap();
         let example = |norm| [Example::new(Score::new(0.5).with_accuracy(1.0), norm)];
-        sheet.write(1, &example(3.0), 0);
-        sheet.write(1, &example(4.0), 7);
-        let entry = sheet.entries(1).next().unwrap();
+        table.write(1, &example(3.0), 0);
+        table.write(1, &example(4.0), 7);
+        let entry = table.entries(1).next().unwrap();
         assert_eq!((entry.norm, entry.previous, entry.score()), (4.0, 3.0, Some(example(0.0)[0].score)));
-        assert_eq!([0, 1].map(|block| sheet.stamp(block).map(|stamp| stamp.step)), [None, Some(7)]);
+        assert_eq!([0, 1].map(|block| table.stamp(block).map(|stamp| stamp.step)), [None, Some(7)]);
     }
 }

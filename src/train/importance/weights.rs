@@ -3,7 +3,7 @@
 use rand::{Rng, RngExt};
 
 use super::Importance;
-use super::table::{Sheet, Stamp};
+use super::table::{ScoreTable, Stamp};
 use crate::log::now;
 
 /// Whether a block's norms are used at `step`. Those of the present parameters always are, so a
@@ -14,11 +14,11 @@ fn is_usable(stamp: Stamp, options: &Importance, step: u64, time: f64) -> bool {
 }
 
 /// The share of the examples whose norms are usable.
-pub(super) fn usable_share(sheet: &Sheet, options: &Importance, step: u64) -> f64 {
+pub(super) fn usable_share(table: &ScoreTable, options: &Importance, step: u64) -> f64 {
     let time = now();
-    let usable = (0..sheet.blocks())
-        .filter(|&block| sheet.stamp(block).is_some_and(|stamp| is_usable(stamp, options, step, time)));
-    usable.map(|block| sheet.rows(block).len()).sum::<usize>() as f64 / sheet.len as f64
+    let usable = (0..table.blocks())
+        .filter(|&block| table.stamp(block).is_some_and(|stamp| is_usable(stamp, options, step, time)));
+    usable.map(|block| table.rows(block).len()).sum::<usize>() as f64 / table.len as f64
 }
 
 #[derive(Default)]
@@ -35,23 +35,23 @@ pub(super) struct Weights {
 impl Weights {
     /// An example with no usable norm gets the mean ω, which is its uniform chance. So all are equal
     /// if too few are usable.
-    pub fn refresh(&mut self, sheet: &Sheet, options: &Importance, step: u64) {
+    pub fn refresh(&mut self, table: &ScoreTable, options: &Importance, step: u64) {
         let (time, mut usable, mut total, mut made) = (now(), 0.0, 0.0, (0.0, 0.0));
         self.own.clear();
-        for block in 0..sheet.blocks() {
-            let rows = sheet.rows(block);
-            let Some(stamp) = sheet.stamp(block).filter(|&stamp| is_usable(stamp, options, step, time))
+        for block in 0..table.blocks() {
+            let rows = table.rows(block);
+            let Some(stamp) = table.stamp(block).filter(|&stamp| is_usable(stamp, options, step, time))
             else {
                 self.own.resize(rows.end, f32::NAN);
                 continue;
             };
-            self.own.extend(sheet.entries(block).map(|entry| entry.norm.abs()));
+            self.own.extend(table.entries(block).map(|entry| entry.norm.abs()));
             let count = rows.len() as f64;
             total += self.own[rows].iter().map(|&weight| f64::from(weight)).sum::<f64>();
             (usable, made) =
                 (usable + count, (made.0 + count * stamp.step as f64, made.1 + count * stamp.time));
         }
-        self.usable_share = usable / sheet.len as f64;
+        self.usable_share = usable / table.len as f64;
         self.made = (usable > 0.0).then(|| (made.0 / usable, made.1 / usable));
         let mut mean = (total / usable) as f32;
         if usable == 0.0 || self.usable_share < options.min_usable {
@@ -99,20 +99,20 @@ mod tests {
     use crate::random::{Purpose, random_stream};
 
     /// Blocks of two: scored at step 100, at step 50, and never.
-    fn sheet() -> Sheet {
-        let sheet = Sheet::create(6, 2).unwrap();
+    fn table() -> ScoreTable {
+        let table = ScoreTable::create(6, 2).unwrap();
         let examples = |norms: [f64; 2]| norms.map(|norm| Example::new(Score::new(0.0), norm));
-        sheet.write(0, &examples([0.0, 8.0]), 100);
-        sheet.write(1, &examples([90.0, 0.0]), 50);
+        table.write(0, &examples([0.0, 8.0]), 100);
+        table.write(1, &examples([90.0, 0.0]), 50);
         // The stamps count milliseconds.
         std::thread::sleep(Duration::from_millis(2));
-        sheet
+        table
     }
 
     fn weights(options: &Importance, step: u64) -> Weights {
         let mut weights = Weights::default();
-        weights.refresh(&sheet(), options, step);
-        assert_eq!(weights.usable_share, usable_share(&sheet(), options, step));
+        weights.refresh(&table(), options, step);
+        assert_eq!(weights.usable_share, usable_share(&table(), options, step));
         weights
     }
 

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use super::shared::Command;
-use super::sink::Outlet;
+use super::shared::LogCommand;
+use super::sink::SinkQueue;
 use super::writer::Writer;
-use super::{Hub, Sink};
+use super::{SharedLog, Sink};
 use crate::error::{Attempt, ErrorKind, Result};
 use crate::process::{OWNER, ProcessHandle};
 
@@ -14,19 +14,19 @@ use crate::process::{OWNER, ProcessHandle};
 /// that time, so it is shorter than a new run waits for the lock.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 
-impl Hub {
+impl SharedLog {
     /// The logger's body: writes until its stop event, and then what is left.
     pub fn serve(&self, process: &ProcessHandle, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
         let sinks = if self.finale().load(Acquire) == 2 { &mut [] } else { sinks };
-        let (mut writer, mut outlet, mut last_chance) = (None, Outlet::new(sinks), None);
+        let (mut writer, mut sink_queue, mut last_chance) = (None, SinkQueue::new(sinks), None);
         loop {
             // These are read before draining, so that what was sent before them is written.
             let (sent, is_last) = (self.sent().load(Acquire), process.should_stop());
             let is_finale = is_last || self.finale().load(Acquire) == 1;
             let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
-            if flush.is_some() || is_finale || !outlet.is_behind() {
+            if flush.is_some() || is_finale || !sink_queue.is_behind() {
                 let should_sync = flush.is_some() || is_last || self.is_failing();
-                self.note_outcome(self.write(&mut writer, &mut outlet, should_sync))?;
+                self.note_outcome(self.write(&mut writer, &mut sink_queue, should_sync))?;
                 process.progress();
             }
             if self.is_failing()
@@ -36,18 +36,18 @@ impl Hub {
                 std::thread::sleep(LAST_CHANCE / 20);
                 continue;
             }
-            if let Some(Command::Flush(number)) = flush {
+            if let Some(LogCommand::Flush(number)) = flush {
                 self.replies.0.send(number).cannot("answer the owner")?;
             }
             if is_finale {
-                outlet.finish(process);
+                sink_queue.finish(process);
                 self.finale().store(2, Release);
                 self.board.ring(OWNER);
             }
             if is_last {
                 return Ok(());
             }
-            if outlet.feed(process) {
+            if sink_queue.feed(process) {
                 process.begin(None);
                 process.wait(|| {
                     self.sent().load(Acquire) != sent
@@ -61,14 +61,14 @@ impl Hub {
     fn write<'a>(
         &'a self,
         writer: &mut Option<Writer<'a>>,
-        outlet: &mut Outlet,
+        sink_queue: &mut SinkQueue,
         should_sync: bool,
     ) -> Result<()> {
         let writer = match writer {
             Some(writer) => writer,
             unopened => unopened.insert(Writer::open(self)?),
         };
-        writer.drain(|metrics| outlet.add(metrics))?;
+        writer.drain(|metrics| sink_queue.add(metrics))?;
         if should_sync { writer.sync() } else { Ok(()) }
     }
 

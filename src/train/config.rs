@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::settings::Settings;
 use crate::error::{Error, Result};
 use crate::loader::OnError;
+use crate::run::settings::{Settings, Widths};
 use crate::tables::{ClassCase, Hints, Media, Task, TokenType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -49,25 +49,6 @@ pub enum StrategyName {
     Importance,
     /// `single` or `sync`, by the cores and the model's size
     Auto,
-}
-
-/// The widths of the hidden layers. As a flag, `none` gives a linear model.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Widths(pub Vec<usize>);
-
-impl std::str::FromStr for Widths {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let widths =
-            text.split([',', ' ']).filter(|width| !width.is_empty() && !text.eq_ignore_ascii_case("none"));
-        widths
-            .map(str::parse)
-            .collect::<Result<_, _>>()
-            .map(Self)
-            .map_err(|_| "expected widths such as 256,128, or `none`")
-    }
 }
 
 /// Every field is optional, so that flags can be laid over a file, and that over a stored run.

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use super::position::{Position, Staleness, Tally};
-use super::trainer::{BoxedDataset, Recipe};
+use super::position::{MeanScore, Position, Staleness};
+use super::trainer::{BoxedDataset, LearnerOptions};
 use crate::error::{BoxError, Error, ErrorKind, Result, with_causes};
 use crate::loader::Loader;
-use crate::log::Sender;
+use crate::log::LogSender;
 use crate::model::{Model, Score};
 use crate::process::ProcessHandle;
 use crate::shm::Snapshot;
@@ -14,17 +14,17 @@ use crate::tensor::Batch;
 
 /// A worker's surroundings.
 #[derive(Clone, Copy)]
-pub(super) struct Post<'a> {
+pub(super) struct TrainContext<'a> {
     pub process: &'a ProcessHandle,
-    pub log: &'a Sender,
-    pub recipe: &'a Recipe,
+    pub log: &'a LogSender,
+    pub options: &'a LearnerOptions,
     /// The batches in an epoch.
     pub batches: u64,
     /// The parameters, followed by the optimiser's state.
     pub snapshot: &'a Snapshot<Position>,
 }
 
-impl Post<'_> {
+impl TrainContext<'_> {
     /// The newest position. `values` is filled from the start of the snapshot's.
     pub fn read(&self, values: &mut [f32]) -> Result<Position> {
         Ok(self.snapshot.read(values)?.expect("the owner publishes before it forks"))
@@ -52,21 +52,21 @@ impl Post<'_> {
 /// The validation and the test data.
 pub(super) type HeldOut = [Option<BoxedDataset>; 2];
 
-pub(super) struct Clerk<'a> {
-    post: Post<'a>,
+pub(super) struct Bookkeeper<'a> {
+    context: TrainContext<'a>,
     pub position: Position,
     held_out: [Option<Loader>; 2],
     /// When `lap` was last called.
     pub now: Instant,
 }
 
-impl<'a> Clerk<'a> {
-    pub fn new(post: Post<'a>, position: Position, held_out: HeldOut) -> Result<Self> {
-        let (in_order, process) = (post.recipe.loader.clone().shuffle(false).workers(0), post.process);
+impl<'a> Bookkeeper<'a> {
+    pub fn new(context: TrainContext<'a>, position: Position, held_out: HeldOut) -> Result<Self> {
+        let (in_order, process) = (context.options.loader.clone().shuffle(false).workers(0), context.process);
         let [validation, test] = held_out.map(|data| {
             data.map(|data| in_order.attach(data, &in_order.lanes(process.index())?, process)).transpose()
         });
-        Ok(Self { post, position, held_out: [validation?, test?], now: Instant::now() })
+        Ok(Self { context, position, held_out: [validation?, test?], now: Instant::now() })
     }
 
     /// The seconds since the last call.
@@ -76,23 +76,23 @@ impl<'a> Clerk<'a> {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.position.is_finished(self.post.recipe.epochs)
+        self.position.is_finished(self.context.options.epochs)
     }
 
     pub fn has_work(&self) -> bool {
-        !self.is_finished() && !self.post.process.should_stop()
+        !self.is_finished() && !self.context.process.should_stop()
     }
 
     /// The next step's learning rate.
     pub fn rate(&self) -> f64 {
-        let Recipe { optimizer, schedule, epochs, .. } = self.post.recipe;
+        let LearnerOptions { optimizer, schedule, epochs, .. } = self.context.options;
         optimizer.rate
-            * schedule.factor(self.position.step, epochs * self.post.batches, &self.position.plateau)
+            * schedule.factor(self.position.step, epochs * self.context.batches, &self.position.plateau)
     }
 
     /// Charges a batch's bad samples to the budget.
-    pub fn excuse(&mut self, failures: Vec<Error>) -> Result<()> {
-        let budget = self.post.recipe.loader.skip_budget();
+    pub fn charge_skipped(&mut self, failures: Vec<Error>) -> Result<()> {
+        let budget = self.context.options.loader.skip_budget();
         failures.into_iter().try_for_each(|failure| self.position.loader.charge(failure, budget))
     }
 
@@ -104,13 +104,13 @@ impl<'a> Clerk<'a> {
         position.samples += rows as u64;
         position.recent.add(score, scored);
         position.owes_metrics =
-            position.step.is_multiple_of(self.post.recipe.log_every) || position.loader.delivered() == 0;
+            position.step.is_multiple_of(self.context.options.log_every) || position.loader.delivered() == 0;
         self.position.seconds.update += self.lap();
     }
 
     /// The same, for batch `number` of the current epoch.
     pub fn enter_batch(&mut self, number: u64, score: Score, scored: usize, rows: usize) {
-        self.position.loader.mark_delivered(number, self.post.batches);
+        self.position.loader.mark_delivered(number, self.context.batches);
         self.enter(score, scored, rows);
     }
 
@@ -122,7 +122,7 @@ impl<'a> Clerk<'a> {
         parameters: &[f32],
         more: Vec<(String, f64)>,
     ) -> Result<()> {
-        let (process, step) = (self.post.process, self.position.step);
+        let (process, step) = (self.context.process, self.position.step);
         let ends_epoch = self.position.loader.delivered() == 0;
         let (mut validation, mut test) = (None, None);
         if ends_epoch {
@@ -142,16 +142,17 @@ impl<'a> Clerk<'a> {
             );
         }
         values.extend(more);
-        if process.should_stop() || !self.post.log.metrics(process, step, values)? {
+        if process.should_stop() || !self.context.log.metrics(process, step, values)? {
             return Ok(());
         }
 
         let position = &mut self.position;
-        (position.owes_metrics, position.recent, position.train) = (false, Tally::default(), train);
+        (position.owes_metrics, position.recent, position.train) = (false, MeanScore::default(), train);
         position.staleness = Staleness { refused: position.staleness.refused, ..Staleness::default() };
         if ends_epoch {
             (position.validation, position.test) = (validation, test);
-            validation.inspect(|score| self.post.recipe.schedule.observe(score.loss, &mut position.plateau));
+            validation
+                .inspect(|score| self.context.options.schedule.observe(score.loss, &mut position.plateau));
             tracing::info!(step, loss = train.map(|score| score.loss), "epoch {epoch} is done");
         }
         self.position.seconds.bookkeeping += self.lap();
@@ -163,7 +164,7 @@ impl<'a> Clerk<'a> {
         if !values.iter().all(|value| value.is_finite()) {
             return Err(diverged("the parameters are", self.position.step));
         }
-        self.post.snapshot.publish(&self.position, values)
+        self.context.snapshot.publish(&self.position, values)
     }
 }
 
@@ -180,15 +181,15 @@ fn evaluate(
     process: &ProcessHandle,
     step: u64,
 ) -> Result<Option<Score>> {
-    let (mut tally, Some(data)) = (Tally::default(), data) else { return Ok(None) };
+    let (mut mean_score, Some(data)) = (MeanScore::default(), data) else { return Ok(None) };
     // The samples' seeds must not depend on how many evaluations this learner has lived through.
     data.set_epoch(0)?;
     for batch in data.epoch().take_while(|_| !process.should_stop()) {
         let batch = batch?;
         process.begin(Some(step));
-        tally.add(checked(model.evaluate(parameters, &batch), step)?, batch.len());
+        mean_score.add(checked(model.evaluate(parameters, &batch), step)?, batch.len());
     }
-    Ok(tally.mean())
+    Ok(mean_score.mean())
 }
 
 /// The score of a batch's own samples and their number, given `whole`, the score of all its rows. A

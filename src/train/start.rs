@@ -3,33 +3,33 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::clerk::{HeldOut, Post};
-use super::importance::Scoring;
+use super::bookkeeping::{HeldOut, TrainContext};
+use super::importance::ImportanceShared;
 use super::position::{Identity, Position, Saved};
-use super::server::Exchange;
-use super::strategy::{Choice, Kind};
-use super::sync::Team;
-use super::trainer::{BoxedDataset, Recipe, THREADS_REMEDY};
+use super::server::AsyncShared;
+use super::strategy::{Choice, StrategyKind};
+use super::sync::SyncShared;
+use super::trainer::{BoxedDataset, LearnerOptions, THREADS_REMEDY};
 use super::{Event, Progress, Summary, Trainer, single};
 use crate::dispatch::WorkerQueues;
 use crate::error::{Error, Result};
-use crate::log::{Hub, Sender};
+use crate::log::{LogSender, SharedLog};
 use crate::model::{Model, use_threads};
 use crate::process::{Board, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, cores};
-use crate::run::{Checkpoint, Ending, News, RunFolder, Session, Start};
+use crate::run::{Checkpoint, RunEvent, RunFolder, RunOutcome, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
 /// What a strategy's processes share.
-enum Crew {
+enum StrategyState {
     Single(WorkerQueues),
-    Sync(Team),
-    Async(Exchange),
-    Importance(Box<Scoring>),
+    Sync(SyncShared),
+    Async(AsyncShared),
+    Importance(Box<ImportanceShared>),
 }
 
 /// The workers of a run. The logger comes after them.
-struct Cast {
-    crew: Crew,
+struct ProcessPlan {
+    state: StrategyState,
     roles: Vec<Role>,
     /// The seats of the learners. Those before them feed them.
     learners: RangeInclusive<usize>,
@@ -43,25 +43,25 @@ impl<M: Model> Trainer<'_, M> {
     /// After an error the folder holds the last good state, and can be resumed.
     pub fn run(mut self, folder: impl AsRef<Path>, start: Start) -> Result<Summary> {
         self.validate()?;
-        let (loader, batches) = self.recipe.loader.plan(&self.train)?;
+        let (loader, batches) = self.options.loader.plan(&self.train)?;
         let signals = Signals::listen()?;
         let folder = RunFolder::open(folder.as_ref(), start)?;
         let (saved, values) = self.starting_point(&folder, Position::new(loader))?;
 
         // A parameter server's ledger names up to one open batch for each learner.
-        let header_bytes = 4096 + 10 * self.recipe.loader.skip_budget().min(self.train.len());
+        let header_bytes = 4096 + 10 * self.options.loader.skip_budget().min(self.train.len());
         let snapshot = Snapshot::create(header_bytes, values.len())?;
         snapshot.publish(&saved.position, &values)?;
         drop(values);
 
         let threads = self.threads.unwrap_or(self.strategy.threads());
-        let Cast { crew, mut roles, learners, busy } = self.cast(threads)?;
+        let ProcessPlan { state, mut roles, learners, busy } = self.cast(threads)?;
         roles.push(Role::new(RoleKind::Logger, "", self.deadline));
         let (board, logger) = (Board::create(roles.len(), busy)?, roles.len());
         board.offer(self.open_remedies(threads, batches));
-        let server = matches!(crew, Crew::Async(_)).then_some("server");
+        let server = matches!(state, StrategyState::Async(_)).then_some("server");
         let names = ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).chain(server);
-        let hub = Hub::create(
+        let shared_log = SharedLog::create(
             &folder.path,
             &board,
             names.map(String::from).collect(),
@@ -74,7 +74,7 @@ impl<M: Model> Trainer<'_, M> {
             train,
             validation,
             test,
-            recipe,
+            options,
             checkpoint_every,
             mut observer,
             mut sinks,
@@ -84,87 +84,99 @@ impl<M: Model> Trainer<'_, M> {
         let has_sinks = !sinks.is_empty();
         let mut data = Some((train, [validation, test]));
         let body = |process: &ProcessHandle| {
-            let post = Post {
+            let context = TrainContext {
                 process,
-                log: &Sender::connect(&hub, process.index()),
-                recipe: &recipe,
+                log: &LogSender::connect(&shared_log, process.index()),
+                options: &options,
                 batches,
                 snapshot: &snapshot,
             };
             let (train, held_out) = data.take().expect("each worker is a new copy of the supervisor");
             match process.index() {
-                index if index == logger => hub.serve(process, &mut sinks),
-                index if learners.contains(&index) => {
-                    use_threads(threads).and_then(|()| crew.learn(post, &hub, &mut model, train, held_out))
-                }
-                _ => crew.feed(post, &mut model, train, held_out),
+                index if index == logger => shared_log.serve(process, &mut sinks),
+                index if learners.contains(&index) => use_threads(threads)
+                    .and_then(|()| state.learn(context, &shared_log, &mut model, train, held_out)),
+                _ => state.feed(context, &mut model, train, held_out),
             }
         };
         let supervisor = Supervisor::fork_by(fork, &board, roles, Box::new(body), THREADS_REMEDY)?;
-        let _log = Sender::connect(&hub, OWNER);
-        let progress = |position: &Position| Progress::at(position, recipe.epochs * batches);
-        let observer = &mut |news: News<'_, Position>| match news {
-            News::Position(position) => observer(Event::Progress(&progress(position))),
-            News::Warning(text) => observer(Event::Warning(text)),
-            News::Checkpoint(path) => observer(Event::Checkpoint(path)),
+        let _log = LogSender::connect(&shared_log, OWNER);
+        let progress = |position: &Position| Progress::at(position, options.epochs * batches);
+        let observer = &mut |event: RunEvent<'_, Position>| match event {
+            RunEvent::Position(position) => observer(Event::Progress(&progress(position))),
+            RunEvent::Warning(text) => observer(Event::Warning(text)),
+            RunEvent::Checkpoint(path) => observer(Event::Checkpoint(path)),
         };
         let session = Session {
             folder: &folder,
-            hub: &hub,
+            shared_log: &shared_log,
             snapshot: &snapshot,
             supervisor: Some(supervisor),
             process: ProcessHandle::new(&board, OWNER),
             learners,
-            is_vetted: matches!(crew, Crew::Single(_)),
+            is_vetted: matches!(state, StrategyState::Single(_)),
             has_sinks,
             signals: &signals,
             observer,
             checkpoint_every,
             saved,
         };
-        let Ending { status, position, restarts } = session.run(|Saved { identity, position }, values| {
-            let phases = position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
-            tracing::info!("time per phase: {}", phases.join(", "));
-            let is_finished = position.is_finished(recipe.epochs);
-            if is_finished {
-                folder.write_model(&identity.model, &model.export(&values[..identity.parameters]))?;
-            }
-            Ok(is_finished)
-        })?;
+        let RunOutcome { status, position, restarts } =
+            session.run(|Saved { identity, position }, values| {
+                let phases =
+                    position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
+                tracing::info!("time per phase: {}", phases.join(", "));
+                let is_finished = position.is_finished(options.epochs);
+                if is_finished {
+                    folder.write_model(&identity.model, &model.export(&values[..identity.parameters]))?;
+                }
+                Ok(is_finished)
+            })?;
         Ok(Summary { status, progress: progress(&position), restarts })
     }
 
-    fn cast(&self, threads: usize) -> Result<Cast> {
-        let (Recipe { loader, .. }, parameters) = (&self.recipe, self.model.parameter_count());
-        let (crew, mut roles, learners) = match &self.strategy {
-            Kind::Single | Kind::Auto => {
+    fn cast(&self, threads: usize) -> Result<ProcessPlan> {
+        let (LearnerOptions { loader, .. }, parameters) = (&self.options, self.model.parameter_count());
+        let (state, mut roles, learners) = match &self.strategy {
+            StrategyKind::Single | StrategyKind::Auto => {
                 let roles = loader.roles("sample");
-                (Crew::Single(loader.lanes(roles.len() + 1)?), roles, 1)
+                (StrategyState::Single(loader.lanes(roles.len() + 1)?), roles, 1)
             }
-            Kind::Sync(learners) => (Crew::Sync(Team::create(*learners, parameters)?), Vec::new(), *learners),
-            Kind::Async(options) => (
-                Crew::Async(Exchange::create(options.clone(), parameters)?),
+            StrategyKind::Sync(learners) => {
+                (StrategyState::Sync(SyncShared::create(*learners, parameters)?), Vec::new(), *learners)
+            }
+            StrategyKind::Async(options) => (
+                StrategyState::Async(AsyncShared::create(options.clone(), parameters)?),
                 Vec::new(),
                 options.learners + 1,
             ),
-            Kind::Importance(options) => {
+            StrategyKind::Importance(options) => {
                 let sizes = self.splits().map(|data| data.map_or(0, |data| data.len()));
                 let scorers = Role::new(RoleKind::Scorer, "block", self.deadline).numbered(options.scorers);
-                (Crew::Importance(Scoring::create(options.clone(), sizes)?.into()), scorers, 1)
+                (
+                    StrategyState::Importance(ImportanceShared::create(options.clone(), sizes)?.into()),
+                    scorers,
+                    1,
+                )
             }
         };
         let feeders = roles.len();
         roles.extend(Role::new(RoleKind::Learner, "step", self.deadline).numbered(learners));
-        Ok(Cast { crew, learners: feeders + 1..=roles.len(), roles, busy: feeders + learners * threads })
+        Ok(ProcessPlan {
+            state,
+            learners: feeders + 1..=roles.len(),
+            roles,
+            busy: feeders + learners * threads,
+        })
     }
 
     /// The changes that could make this run faster.
     fn open_remedies(&self, threads: usize, batches: u64) -> Vec<Remedy> {
-        let is_single = matches!(self.strategy, Kind::Single);
+        let is_single = matches!(self.strategy, StrategyKind::Single);
         let own = [
             (is_single, Remedy::Workers),
-            (matches!(self.strategy, Kind::Sync(_) | Kind::Async(_)), Remedy::Learners),
-            (self.strategy.computers() * threads < cores(), Remedy::Threads),
+            (matches!(self.strategy, StrategyKind::Sync(_) | StrategyKind::Async(_)), Remedy::Learners),
+            (self.strategy.computing_processes() * threads < cores(), Remedy::Threads),
             (batches > 1, Remedy::BatchSize),
             (is_single && cores() > 1, Remedy::Sync),
         ];
@@ -183,21 +195,21 @@ impl<M: Model> Trainer<'_, M> {
             (self.observer)(Event::Warning(&text))
         })?;
         let parameters = self.model.parameter_count();
-        if let Kind::Auto = self.strategy {
+        if let StrategyKind::Auto = self.strategy {
             let recorded = found.as_ref().and_then(|found| found.state.identity.strategy);
             let rows = beginning.loader.batch_size().min(self.train.len());
             self.strategy = recorded.unwrap_or(Choice::suiting(cores(), parameters, rows)).into();
         }
         // Two copies in the snapshot, a learner's and one for checkpoints; and two gradients and the
         // parameters for each process.
-        let copies = 4 * (1 + self.recipe.optimizer.state_width()) + 3 * self.strategy.computers();
+        let copies = 4 * (1 + self.options.optimizer.state_width()) + 3 * self.strategy.computing_processes();
         check_memory(parameters.saturating_mul(copies * size_of::<f32>()), "the model", "use a smaller one")?;
         let identity = Identity {
             data: self.splits().map(|data| data.map(summarise)),
             content_digests: self.splits().map(|data| data?.content_digest()),
             model: self.model.metadata(),
             parameters,
-            optimizer: self.recipe.optimizer.name().to_owned(),
+            optimizer: self.options.optimizer.name().to_owned(),
             strategy: self.strategy.choice(),
         };
         if let Some(Checkpoint { state, .. }) = &found {
@@ -206,7 +218,7 @@ impl<M: Model> Trainer<'_, M> {
         }
         let config = self.config.take().map(|config| config(identity.strategy)).transpose()?;
         let (saved, values) = folder.begin(config.as_deref(), found, || {
-            let mut values = vec![0.0; parameters * (1 + self.recipe.optimizer.state_width())];
+            let mut values = vec![0.0; parameters * (1 + self.options.optimizer.state_width())];
             self.model.initialize(self.seed, &mut values[..parameters]);
             (Saved { identity: identity.clone(), position: beginning }, values)
         })?;
@@ -216,8 +228,8 @@ impl<M: Model> Trainer<'_, M> {
     fn check_resume(&self, saved: &Saved, now: &Identity) -> Result<()> {
         saved.identity.check(now)?;
         let (_, batches) =
-            self.recipe.loader.clone().resume(saved.position.loader.clone()).plan(&self.train)?;
-        let (begun, epochs) = (saved.position.step.div_ceil(batches), self.recipe.epochs);
+            self.options.loader.clone().resume(saved.position.loader.clone()).plan(&self.train)?;
+        let (begun, epochs) = (saved.position.step.div_ceil(batches), self.options.epochs);
         if begun > epochs {
             return Err(Error::invalid(format_args!(
                 "the run has reached epoch {begun}, which is past {epochs}"
@@ -227,33 +239,33 @@ impl<M: Model> Trainer<'_, M> {
     }
 }
 
-impl Crew {
+impl StrategyState {
     fn learn(
         &self,
-        post: Post<'_>,
-        hub: &Hub,
+        context: TrainContext<'_>,
+        shared_log: &SharedLog,
         model: &mut dyn Model,
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
         match self {
-            Self::Single(lanes) => single::learn(post, lanes, model, train, held_out),
-            Self::Sync(team) => team.learn(post, model, train, held_out),
-            Self::Async(exchange) => exchange.join(post, hub, model, train, held_out),
-            Self::Importance(scoring) => scoring.learn(post, model, train, held_out),
+            Self::Single(lanes) => single::learn(context, lanes, model, train, held_out),
+            Self::Sync(shared) => shared.learn(context, model, train, held_out),
+            Self::Async(exchange) => exchange.join(context, shared_log, model, train, held_out),
+            Self::Importance(shared) => shared.learn(context, model, train, held_out),
         }
     }
 
     fn feed(
         &self,
-        post: Post<'_>,
+        context: TrainContext<'_>,
         model: &mut dyn Model,
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
         match self {
-            Self::Single(lanes) => post.recipe.loader.serve(train, lanes, post.process),
-            Self::Importance(scoring) => scoring.score(post, model, train, held_out),
+            Self::Single(lanes) => context.options.loader.serve(train, lanes, context.process),
+            Self::Importance(shared) => shared.score(context, model, train, held_out),
             Self::Sync(_) | Self::Async(_) => unreachable!("these learners read their own samples"),
         }
     }

@@ -15,7 +15,7 @@ const RUNS: &str = "runs";
 type Sinks<'a> = (Vec<Box<dyn Sink>>, Option<&'a dyn Fork>);
 
 #[derive(clap::Args)]
-pub(super) struct Arguments<C: clap::Args> {
+pub(super) struct RunArguments<C: clap::Args> {
     #[command(flatten)]
     flags: C,
     /// Read settings from a file like a run's config.toml; flags override it
@@ -38,14 +38,14 @@ pub(super) struct Arguments<C: clap::Args> {
 }
 
 /// A run that is about to start.
-pub(super) struct Launch {
+pub(super) struct RunTarget {
     pub folder: PathBuf,
     pub start: Start,
     is_own_folder: bool,
     resume: String,
 }
 
-impl<C: Settings + clap::Args> Arguments<C> {
+impl<C: Settings + clap::Args> RunArguments<C> {
     /// The flags, over the `--config` file, over the run that is being resumed.
     pub fn settings(&self) -> Result<C> {
         let mut config = self.flags.clone().anchored(Path::new(""))?;
@@ -95,7 +95,7 @@ impl<C: Settings + clap::Args> Arguments<C> {
     }
 
     /// Without `out`, it makes a folder that is called after `name`.
-    pub fn launch(&self, out: Option<PathBuf>, name: &str) -> Result<Launch> {
+    pub fn target(&self, out: Option<PathBuf>, name: &str) -> Result<RunTarget> {
         let (is_own_folder, folder) = (out.is_none(), out.map_or_else(|| new_folder(name), Ok)?);
         let start = match self {
             Self { resume: true, .. } => Start::Resume,
@@ -106,11 +106,11 @@ impl<C: Settings + clap::Args> Arguments<C> {
         std::mem::forget(Signals::listen()?);
         let resume =
             format!("resume with: {} {} --resume --out {}", super::program(), C::COMMAND, quoted(&folder));
-        Ok(Launch { folder, start, is_own_folder, resume })
+        Ok(RunTarget { folder, start, is_own_folder, resume })
     }
 }
 
-impl Launch {
+impl RunTarget {
     pub fn failed(&self, error: Error, has_started: bool) -> Error {
         if has_started {
             return Error::new(error.kind(), format_args!("{error}\n{}", self.resume));

@@ -7,22 +7,22 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::agent::Agent;
-use super::config::{Algorithm, Recipe};
-use super::impala::Conveyor;
+use super::config::{Algorithm, RlOptions};
+use super::impala::ImpalaQueues;
 use super::learner::Learner;
-use super::source::{Foreign, Source};
+use super::source::{EnvSource, GymnasiumProvider};
 use super::{Config, Position, a2c, ppo};
 use crate::env::{Actions, Env, EnvPool, Step, Wiring};
 use crate::error::{BoxError, Error, Result};
-use crate::log::{Hub, Sender, Sink};
+use crate::log::{LogSender, SharedLog, Sink};
 use crate::model::Optimizer;
 use crate::process::{Board, Fork, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, cores};
-use crate::run::config::Widths;
 use crate::run::settings::Settings;
-use crate::run::{Checkpoint, Ending, News, RunFolder, Saved, Session, Start};
+use crate::run::settings::Widths;
+use crate::run::{Checkpoint, RunEvent, RunFolder, RunOutcome, Saved, Session, Start};
 use crate::shm::{Snapshot, check_memory};
 
-impl Recipe {
+impl RlOptions {
     pub(super) fn optimizer(&self) -> Optimizer {
         let rule = if self.algorithm == Algorithm::Ppo { Optimizer::adam } else { Optimizer::rmsprop };
         rule(self.rate).clip_norm(self.clip_norm)
@@ -34,9 +34,9 @@ impl Recipe {
 }
 
 /// A run whose settings have been checked.
-pub struct Plan<'a> {
-    pub recipe: Recipe,
-    source: Source<'a>,
+pub struct RlRun<'a> {
+    pub options: RlOptions,
+    source: EnvSource<'a>,
     agent: Agent,
     workers: usize,
     deadline: Option<Duration>,
@@ -47,15 +47,15 @@ pub struct Plan<'a> {
     remedies: Vec<Remedy>,
 }
 
-impl fmt::Display for Plan<'_> {
+impl fmt::Display for RlRun<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [algorithm, env] =
             ["algorithm", "env"].map(|key| self.identity[key].as_str().unwrap_or_default());
-        let origin = if self.source.foreign.is_some() { "Gymnasium's" } else { "the built-in" };
+        let origin = if self.source.gymnasium.is_some() { "Gymnasium's" } else { "the built-in" };
         write!(
             f,
             "{algorithm} on {origin} {env}; environments: {}, workers: {}",
-            self.recipe.envs, self.workers
+            self.options.envs, self.workers
         )
     }
 }
@@ -82,23 +82,23 @@ impl Env for Bounded {
     }
 }
 
-impl<'a> Plan<'a> {
+impl<'a> RlRun<'a> {
     pub fn new(
         config: &mut Config,
-        foreign: Option<&'a dyn Foreign>,
+        gymnasium: Option<&'a dyn GymnasiumProvider>,
         deadline: Option<Duration>,
         checkpoint_every: Duration,
     ) -> Result<Self> {
-        let source = Source::find(config, foreign)?;
-        let recipe = Recipe::new(config, source.threshold)?;
-        recipe.optimizer().validate()?;
+        let source = EnvSource::find(config, gymnasium)?;
+        let options = RlOptions::new(config, source.threshold)?;
+        options.optimizer().validate()?;
         let hidden = &config.hidden.get_or_insert(Widths(vec![64, 64])).0;
         let (spec, agent) = (&source.spec, Agent::new(&source.spec, hidden)?);
         // Several copies of the model, and of a batch's steps with the networks' activations.
         let step = 16 * (2 * spec.observation + spec.action() + hidden.iter().sum::<usize>());
         let steps =
-            recipe.n_steps.saturating_mul(recipe.envs.max(if recipe.algorithm == Algorithm::Impala {
-                recipe.batch_size
+            options.n_steps.saturating_mul(options.envs.max(if options.algorithm == Algorithm::Impala {
+                options.batch_size
             } else {
                 0
             }));
@@ -106,23 +106,23 @@ impl<'a> Plan<'a> {
         check_memory(needed, "the networks and their batches", "lower --hidden, --envs or --n-steps")?;
 
         let mut remedies = vec![Remedy::Flags];
-        remedies.extend((recipe.algorithm != Algorithm::Impala).then_some(Remedy::Impala));
+        remedies.extend((options.algorithm != Algorithm::Impala).then_some(Remedy::Impala));
         remedies.extend((!hidden.is_empty()).then_some(Remedy::Hidden));
 
         let identity = json!({
             "kind": "policy",
             "env": config.env,
-            "algorithm": recipe.algorithm,
+            "algorithm": options.algorithm,
             "observation": spec.observation,
             "actions": spec.actions,
             "hidden": hidden,
         });
         let workers = config
             .workers
-            .map_or(if source.foreign.is_some() { cores() } else { 1 }, |workers| workers as usize);
-        let workers = workers.min(recipe.envs);
+            .map_or(if source.gymnasium.is_some() { cores() } else { 1 }, |workers| workers as usize);
+        let workers = workers.min(options.envs);
         Ok(Self {
-            recipe,
+            options,
             source,
             agent,
             workers,
@@ -140,11 +140,17 @@ impl<'a> Plan<'a> {
         folder: &Path,
         start: Start,
         (mut sinks, fork): (Vec<Box<dyn Sink>>, Option<&dyn Fork>),
-        observer: &mut dyn FnMut(News<'_, Position>),
-    ) -> Result<Ending<Position>> {
-        let Self { recipe, source: Source { spec, mut make, foreign, .. }, agent, workers, deadline, .. } =
-            self;
-        let is_impala = recipe.algorithm == Algorithm::Impala;
+        observer: &mut dyn FnMut(RunEvent<'_, Position>),
+    ) -> Result<RunOutcome<Position>> {
+        let Self {
+            options,
+            source: EnvSource { spec, mut make, gymnasium, .. },
+            agent,
+            workers,
+            deadline,
+            ..
+        } = self;
+        let is_impala = options.algorithm == Algorithm::Impala;
         // The process after the environments' workers drives them.
         let (driver, mut actor) = (workers + 1, agent.clone());
         let bounds =
@@ -152,19 +158,19 @@ impl<'a> Plan<'a> {
         let act = move |parameters: &[f32], observations: &[f32], seeds: &[u64], actions: &mut [f32]| {
             actor.act(parameters, observations, seeds, actions).expect("the plan has checked the memory");
         };
-        let builder = EnvPool::builder(spec.clone(), recipe.envs).workers(workers).restart(true);
+        let builder = EnvPool::builder(spec.clone(), options.envs).workers(workers).restart(true);
         let builder = deadline
             .into_iter()
             .fold(builder.policy(agent.policy_count(), act), |builder, limit| builder.deadline(limit));
         let mut wiring = builder.wire(driver, move |env| {
             Ok(Bounded { env: make(env)?, bounds: bounds.clone(), action: Vec::new() })
         })?;
-        let conveyor = is_impala.then(|| Conveyor::create(&recipe, &spec, driver)).transpose()?;
+        let impala = is_impala.then(|| ImpalaQueues::create(&options, &spec, driver)).transpose()?;
 
         let signals = Signals::listen()?;
         let folder = RunFolder::open(folder, start)?;
         let (saved, values) =
-            starting_point(&folder, (&recipe, &agent), self.identity, &self.config, observer)?;
+            starting_point(&folder, (&options, &agent), self.identity, &self.config, observer)?;
         let snapshot = Snapshot::create(2048, values.len())?;
         snapshot.publish(&saved.position, &values)?;
         wiring.shared.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
@@ -182,37 +188,38 @@ impl<'a> Plan<'a> {
         board.offer(self.remedies);
         let names =
             ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).map(String::from);
-        let hub = Hub::create(&folder.path, &board, names.collect(), logger, saved.position.step)?;
+        let shared_log =
+            SharedLog::create(&folder.path, &board, names.collect(), logger, saved.position.step)?;
         let has_sinks = !sinks.is_empty();
         let body = Box::new(|process: &ProcessHandle| {
-            let log = &Sender::connect(&hub, process.index());
-            let outcome = match (process.index(), &conveyor) {
-                (index, _) if index == logger => return hub.serve(process, &mut sinks),
+            let log = &LogSender::connect(&shared_log, process.index());
+            let outcome = match (process.index(), &impala) {
+                (index, _) if index == logger => return shared_log.serve(process, &mut sinks),
                 (index, _) if index < driver => wiring.serve(process),
                 (index, _) if index == learner => learn(
-                    Learner::new(&recipe, agent.clone(), process, log, &snapshot)?,
+                    Learner::new(&options, agent.clone(), process, log, &snapshot)?,
                     &mut wiring,
-                    conveyor.as_ref(),
+                    impala.as_ref(),
                 ),
-                (index, Some(conveyor)) if index == driver => conveyor.infer(
-                    &recipe,
+                (index, Some(impala)) if index == driver => impala.infer(
+                    &options,
                     agent.clone(),
                     wiring.attach(process, None)?,
                     &wiring.shared,
                     process,
                 ),
-                (_, conveyor) => conveyor.iter().try_for_each(|conveyor| conveyor.stack(&recipe, process)),
+                (_, impala) => impala.iter().try_for_each(|impala| impala.stack(&options, process)),
             };
             // The stop event ends any wait with an error.
             if process.should_stop() { Ok(()) } else { outcome }
         });
-        let fork = foreign.map(|foreign| foreign as _).or(fork);
+        let fork = gymnasium.map(|gymnasium| gymnasium as _).or(fork);
         let supervisor =
             Supervisor::fork_by(fork, &board, roles, body, "start the command in a process of its own")?;
-        let _log = Sender::connect(&hub, OWNER);
+        let _log = LogSender::connect(&shared_log, OWNER);
         let session = Session {
             folder: &folder,
-            hub: &hub,
+            shared_log: &shared_log,
             snapshot: &snapshot,
             supervisor: Some(supervisor),
             process: ProcessHandle::new(&board, OWNER),
@@ -225,7 +232,7 @@ impl<'a> Plan<'a> {
             saved,
         };
         session.run(|Saved { identity, position }, values| {
-            let is_finished = recipe.is_finished(position);
+            let is_finished = options.is_finished(position);
             is_finished
                 .then(|| folder.write_model(identity, &agent.export(values)))
                 .transpose()
@@ -234,11 +241,15 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn learn(mut learner: Learner<'_>, wiring: &mut Wiring<Bounded>, conveyor: Option<&Conveyor>) -> Result<()> {
+fn learn(
+    mut learner: Learner<'_>,
+    wiring: &mut Wiring<Bounded>,
+    impala: Option<&ImpalaQueues>,
+) -> Result<()> {
     let process = learner.process;
-    let outcome = match (conveyor, learner.recipe.algorithm) {
+    let outcome = match (impala, learner.options.algorithm) {
         _ if learner.is_done() => Ok(()),
-        (Some(conveyor), _) => conveyor.learn(&mut learner, &wiring.shared),
+        (Some(impala), _) => impala.learn(&mut learner, &wiring.shared),
         (None, Algorithm::A2c) => a2c::learn(&mut learner, wiring.attach(process, None)?),
         (None, _) => ppo::learn(&mut learner, wiring.attach(process, None)?),
     };
@@ -249,13 +260,13 @@ fn learn(mut learner: Learner<'_>, wiring: &mut Wiring<Bounded>, conveyor: Optio
 /// Reads the last checkpoint or makes the first. Nothing is written until a resume is accepted.
 fn starting_point(
     folder: &RunFolder,
-    (recipe, agent): (&Recipe, &Agent),
+    (options, agent): (&RlOptions, &Agent),
     identity: Value,
     config: &str,
-    observer: &mut dyn FnMut(News<'_, Position>),
+    observer: &mut dyn FnMut(RunEvent<'_, Position>),
 ) -> Result<(Saved<Value, Position>, Vec<f32>)> {
     let found = Checkpoint::<Saved<Value, Position>>::read_latest(&folder.path, &mut |text| {
-        observer(News::Warning(&text))
+        observer(RunEvent::Warning(&text))
     })?;
     if let Some(Checkpoint { state: Saved { identity: then, .. }, .. }) = &found
         && let Some(key) = ["env", "observation", "actions", "algorithm", "hidden"]
@@ -266,8 +277,8 @@ fn starting_point(
         return Err(Error::in_file(&folder.path, problem));
     }
     folder.begin(Some(config), found, || {
-        let mut values = vec![0.0; agent.count() * (1 + recipe.optimizer().state_width())];
-        agent.initialize(recipe.seed, &mut values[..agent.count()]);
+        let mut values = vec![0.0; agent.count() * (1 + options.optimizer().state_width())];
+        agent.initialize(options.seed, &mut values[..agent.count()]);
         (Saved { identity, position: Position::default() }, values)
     })
 }
