@@ -1,9 +1,11 @@
 """ringfeed keeps a training loop fed on one Linux machine, and never loses the run."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._native import VERSION
+from ._old_pickles import OldModules
 
 __version__ = VERSION
 # `VectorEnv` and `sb3` need other packages, so `import *` leaves them out.
@@ -27,35 +29,45 @@ __all__ = [
     "transforms",
 ]
 
+sys.meta_path.append(OldModules())
+
 if TYPE_CHECKING:
     from . import sb3 as sb3
     from . import transforms
-    from ._accelerate import patch_accelerate
     from ._backend import get_worker_info
     from ._bridge import Bridge
-    from ._datasets import ImageFolder, Images, Parquet, Safetensors, TarShards, TokenFile
-    from ._loader import DataLoader
-    from ._logger import Logger
-    from ._pool import Pool, PoolStatus, WorkerDied
-    from ._shared_list import SharedList
-    from ._stats import LoaderStats
-    from ._vector_env import VectorEnv as VectorEnv
+    from ._datasets.formats import Parquet, Safetensors, TarShards, TokenFile
+    from ._datasets.images import ImageFolder, Images
+    from ._datasets.shared_list import SharedList
+    from ._env.vector_env import VectorEnv as VectorEnv
+    from ._integrations.accelerate import patch_accelerate
+    from ._loader.loader import DataLoader
+    from ._loader.stats import LoaderStats
+    from ._log.logger import Logger
+    from ._pool.executor import Pool
+    from ._pool.manager import WorkerDied
+    from ._pool.status import PoolStatus
 else:
     # Importing NumPy or torch starts threads, and the `ringfeed` command must fork without any.
-    _HOMES = {
-        "Bridge": "._bridge",
-        "DataLoader": "._loader",
-        "LoaderStats": "._stats",
-        "Logger": "._logger",
-        "SharedList": "._shared_list",
-        "VectorEnv": "._vector_env",
-        "get_worker_info": "._backend",
-        "patch_accelerate": "._accelerate",
+    # The names beyond `__all__` are classes that public methods return, which pickles find here.
+    _NAMES = {
+        "._backend": ["get_worker_info"],
+        "._bridge": ["Bridge"],
+        "._datasets.fields": ["Row"],
+        "._datasets.formats": ["Parquet", "Safetensors", "TarShards", "TokenFile"],
+        "._datasets.images": ["ImageFolder", "Images"],
+        "._datasets.shared_list": ["SharedList"],
+        "._datasets.shuffler": ["Shuffler"],
+        "._env.vector_env": ["VectorEnv"],
+        "._integrations.accelerate": ["patch_accelerate"],
+        "._loader.loader": ["DataLoader"],
+        "._loader.stats": ["LoaderStats", "SlowSample", "WorkerMemory"],
+        "._log.logger": ["Logger"],
+        "._pool.executor": ["Pool"],
+        "._pool.manager": ["WorkerDied"],
+        "._pool.status": ["PoolStatus", "WorkerStatus"],
     }
-    _HOMES |= dict.fromkeys(["Pool", "PoolStatus", "WorkerDied"], "._pool")
-    _HOMES |= dict.fromkeys(
-        ["ImageFolder", "Images", "Parquet", "Safetensors", "TarShards", "TokenFile"], "._datasets"
-    )
+    _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
     def __getattr__(name: str) -> object:
         if name in ("sb3", "transforms"):

@@ -10,11 +10,13 @@ from typing import Any, Literal, Self, SupportsIndex
 import numpy as np
 
 from . import _native
-from ._life import warn
+from ._common.public import public
+from ._common.warning import warn
 
 _Path = str | os.PathLike[str]
 
 
+@public
 class Bridge:
     """One party's end of a link over gRPC. Each message takes effect once and in order, whatever breaks.
 

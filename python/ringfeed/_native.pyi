@@ -76,7 +76,7 @@ class LoaderMonitor:
     """The trainer's entry on the board of an epoch's workers, or on one of its own."""
 
     def __new__(cls, pool: WorkerGroup | None, remedies: list[str] = ...) -> Self: ...
-    def attend(self, peek: Callable[[], Any], end: object) -> Any:
+    def with_timer(self, peek: Callable[[], Any], end: object) -> Any:
         """`peek()`, with its stages recorded, and its result counted as a batch unless that is `end`."""
 
 def relay(plan: bytes, life: Callable[[WorkerHandle], None]) -> None:
@@ -293,7 +293,7 @@ class WorkerHandle:
         """Like `serve`, for a worker of `Scheduler`. `work` says if the job failed, and gives its result."""
 
     def keep(self, herd: Any, last_words: str | None) -> None:
-        """Like `serve`, for a worker of `EnvClient` whose environments are in a `_herd.Herd`."""
+        """Like `serve`, for a worker of `EnvClient` whose environments are in a `_env.worker.PythonEnvs`."""
 
 @final
 class WorkerGroup:

@@ -10,8 +10,8 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from . import _environments
-from ._spaces import Codec
+from ._env import client
+from ._env.spaces import Codec
 
 __all__ = ["VecEnv"]
 
@@ -39,14 +39,14 @@ class VecEnv(vec_env.VecEnv):
         restart: bool = False,
         timeout: float | None = None,
     ) -> None:
-        workers = _environments.worker_count(num_workers, len(env_fns), 1)
-        self._pool = _environments.Environments.start(
+        workers = client.worker_count(num_workers, len(env_fns), 1)
+        self._pool = client.Environments.start(
             env_fns, workers, "SameStep", method=start_method, restart=restart, timeout=timeout
         )
         self.num_workers = self._pool.workers
         self.waiting = self.closed = self._was_reset = False
         try:
-            observation_space, action_space, *_ = self._pool.call(_environments.describe)[0]
+            observation_space, action_space, *_ = self._pool.call(client.describe)[0]
             self._pool.observe(Codec(observation_space, is_shared=True, converts=False))
             super().__init__(len(env_fns), observation_space, action_space)
         except BaseException:
@@ -118,7 +118,7 @@ class VecEnv(vec_env.VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
-        call = _environments.get_or_call
+        call = client.get_or_call
         return self._pool.call(call, method_name, method_args, method_kwargs, envs=self._get_indices(indices))
 
     def env_is_wrapped(

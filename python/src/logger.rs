@@ -166,7 +166,7 @@ impl Logger {
         loop {
             let (is_sent, warning) = self.with(py, |open| open.try_send(record))?;
             if let Some(warning) = warning {
-                py.import("ringfeed._life")?.call_method1("warn", (warning,))?;
+                py.import("ringfeed._common.warning")?.call_method1("warn", (warning,))?;
             }
             if is_sent {
                 return Ok(());

@@ -18,7 +18,7 @@ from support import named, run
 from test_vector_env import FORKED, assert_equivalent
 
 import ringfeed
-from ringfeed import _generator_memory
+from ringfeed._env import generator_memory
 
 ASYNC = partial(AsyncVectorEnv, context="fork")
 
@@ -82,10 +82,10 @@ def test_global_draws_differ_and_follow_the_seed_at_any_worker_count(first):
 @pytest.mark.parametrize("is_layout_known", [True, False])
 def test_environments_that_seed_the_global_generators_draw_as_in_gymnasium(is_layout_known, monkeypatch):
     def unknown(window, expected):
-        raise _generator_memory.UnknownLayout
+        raise generator_memory.UnknownLayout
 
     if not is_layout_known:
-        monkeypatch.setattr(_generator_memory, "_find", unknown)
+        monkeypatch.setattr(generator_memory, "_find", unknown)
     makers = [partial(Noise, seeds_itself=True)] * 3
     np.testing.assert_array_equal(
         played(ringfeed.VectorEnv, makers, 7, num_workers=1), played(ASYNC, makers, 7)
@@ -95,8 +95,8 @@ def test_environments_that_seed_the_global_generators_draw_as_in_gymnasium(is_la
 def test_the_quick_way_to_switch_generators_works_with_the_installed_libraries():
     numpy = np.random.RandomState(bits := np.random.MT19937())
     with torch.random.fork_rng(devices=[]):
-        memories = _generator_memory.of_torch(torch)
-    memories += _generator_memory.of_python(random.Random()) + _generator_memory.of_numpy(numpy, bits)
+        memories = generator_memory.of_torch(torch)
+    memories += generator_memory.of_python(random.Random()) + generator_memory.of_numpy(numpy, bits)
     assert [len(memory) for memory in memories] == [2544, 2500, 2500, 16]
 
 

@@ -16,7 +16,7 @@ from support import Shards, first_time, kill_workers, rows, run, script, seed_al
 from torch.utils import data
 
 import ringfeed
-from ringfeed._digest import digest
+from ringfeed._inspect.digest import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:ringfeed", "ignore::UserWarning")
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]

@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 from waiting import eventually
 
 import ringfeed
-from ringfeed import _stats
+from ringfeed._loader.stats import remedies as remedies_of
 
 PROGRAM = """
     import gymnasium
@@ -203,7 +203,7 @@ def test_persistent_workers_are_recommended_only_to_a_loader_without_them(persis
 
 def test_a_loader_is_open_only_to_the_remedies_that_it_lacks():
     def remedies(dataset, **options):
-        return _stats.remedies(ringfeed.DataLoader(dataset, **options))
+        return remedies_of(ringfeed.DataLoader(dataset, **options))
 
     photos = photo_folder(count=3)
     native = ringfeed.ImageFolder(photos, ringfeed.transforms.Resize(4))

@@ -1,4 +1,4 @@
-//! Gymnasium's environments for `ringfeed rl`. `_flat.py` has the other half.
+//! Gymnasium's environments for `ringfeed rl`. `_env/flatten.py` has the other half.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -40,7 +40,10 @@ impl GymnasiumProvider for Interpreter<'_> {
     fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, MakeEnv)> {
         type Found = (usize, Option<usize>, Vec<(f32, f32)>, Option<f64>, Py<PyAny>);
         let find = || {
-            self.0.import("ringfeed._flat")?.call_method1("find", (id, time_limit, seed))?.extract::<Found>()
+            self.0
+                .import("ringfeed._env.flatten")?
+                .call_method1("find", (id, time_limit, seed))?
+                .extract::<Found>()
         };
         let (observation, choices, bounds, threshold, make) = find().map_err(|error| {
             failure(ErrorKind::Invalid, format_args!("cannot use `{id}`: {}", error.value(self.0)))

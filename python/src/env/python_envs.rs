@@ -1,4 +1,4 @@
-//! Environments that are written in Python, in a worker. `_herd.py` has the other half.
+//! Environments that are written in Python, in a worker. `_env/worker.py` has the other half.
 
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;

@@ -1,5 +1,5 @@
 //! Keeps a copy of the global generators' states for each environment of a worker.
-//! `_global_generators.py` has the other half. This one is here because it runs for every step.
+//! `_env/global_generators.py` has the other half. This one is here because it runs for every step.
 
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;

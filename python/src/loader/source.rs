@@ -1,4 +1,4 @@
-//! The crate's sources, for the data sets of `_source.py`.
+//! The crate's sources, for the data sets of `_datasets/source.py`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -22,7 +22,7 @@ use crate::raised;
 const INTEGERS: [DType; 8] =
     [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
 
-/// What `Field` in `_fields.py` holds.
+/// What `Field` in `_datasets/fields.py` holds.
 type Described<'a> = (&'a str, String, Vec<String>, Option<&'a str>, bool, bool, bool, bool, bool);
 /// Some columns' lengths, padding values and roles.
 type Settings = (Vec<(String, usize)>, Vec<(String, f64)>, Vec<(String, String)>);

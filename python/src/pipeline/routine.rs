@@ -1,4 +1,4 @@
-//! Python callables as a pipeline's routines. `_routine.py` has the other half.
+//! Python callables as a pipeline's routines. `_routines/adapter.py` has the other half.
 
 use std::path::Path;
 
@@ -32,7 +32,9 @@ impl Host for Interpreter<'_> {
         folder: &Path,
     ) -> Result<Box<dyn Routine>, (Option<String>, String)> {
         let adapt = || {
-            self.0.import("ringfeed._routine")?.call_method1("Adapter", (kind, parameters, is_source, folder))
+            self.0
+                .import("ringfeed._routines.adapter")?
+                .call_method1("Adapter", (kind, parameters, is_source, folder))
         };
         match adapt() {
             Ok(adapter) => Ok(Box::new(Hosted {

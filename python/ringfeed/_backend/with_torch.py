@@ -1,0 +1,200 @@
+"""All that the loader needs to know about torch, including every use of its private names."""
+
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed
+from torch.utils.data import DataLoader as Loader
+from torch.utils.data import (
+    Dataset,
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+    graph_settings,
+)
+from torch.utils.data import get_worker_info as worker_info
+from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
+from torch.utils.data.dataloader import _share_dist_seed
+
+__all__ = ["Dataset", "Iterator", "Loader", "default_collate", "worker_info"]
+
+TENSOR: type | None = torch.Tensor
+wrap: Callable[[Any], Any] | None = torch.from_numpy
+GENERATORS: dict[str, Any] = {"torch": torch.default_generator}
+GENERATOR_TYPES: tuple[type, ...] = (torch.Generator,)
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def fetches_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that is more than a loop, which would hide the sample at fault."""
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return True
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def subset_of(dataset: Any) -> tuple[Any, Any] | None:
+    """The data set and the indices of a plain `Subset`."""
+    return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
+
+
+def draw_seeds(count: int) -> list[int]:
+    """The same numbers, whether they are drawn together or one by one."""
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
+
+
+def draw_seed(generator: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def initial_seed() -> int | None:
+    return torch.initial_seed()
+
+
+def plain_shuffle(length: int, generator: Any) -> Any:
+    """The sampler of `shuffle=True`."""
+    return RandomSampler(range(length), generator=generator)
+
+
+def is_shuffle(sampler: Any) -> bool:
+    """Whether it is one of torch's samplers that draw a random order."""
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+
+
+def rank_and_world() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def from_rank_zero(value: Any) -> Any:
+    """Rank 0's `value`. All ranks of the process group must ask together."""
+    values = [value]
+    if rank_and_world():
+        torch.distributed.broadcast_object_list(values)
+    return values[0]
+
+
+def draw_pipe_seed(dataset: Any, generator: Any) -> int | None:
+    """The seed that all workers of all ranks shuffle a DataPipe with."""
+    if not isinstance(dataset, IterDataPipe):
+        return None
+    group = torch.distributed.new_group(backend="gloo") if rank_and_world() else None
+    seed = int(_share_dist_seed(generator, group))
+    if group is not None:
+        torch.distributed.destroy_process_group(group)
+    return seed
+
+
+def seed_pipe(dataset: Any, seed: int | None) -> None:
+    if seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        graph_settings.apply_sharding(dataset, shards, shard)
+
+
+def _seed_all_devices(seed: int) -> None:
+    # For each kind of device, torch formats the whole stack from its source files, which takes milliseconds.
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
+def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
+    """Makes this process what torch's own worker would be."""
+    # More threads would hang, if the trainer had used its OpenMP pool before the fork.
+    torch.set_num_threads(1)
+    random.seed(base_seed + lane)
+    _seed_all_devices(base_seed + lane)
+    np.random.seed(worker._generate_state(base_seed, lane))
+    worker._worker_info = worker.WorkerInfo(
+        id=lane, num_workers=workers, seed=base_seed + lane, dataset=dataset
+    )
+    # Collators that see worker info allocate in /dev/shm with this, for a queue that is not used here.
+    private = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))
+    torch.UntypedStorage._new_shared = private  # type: ignore[assignment, method-assign]
+
+
+def add_collate(kind: type, handler: Callable[..., Any]) -> None:
+    """Makes `default_collate` leave samples of this type to `handler`."""
+    collate.default_collate_fn_map[kind] = handler
+
+
+def is_default(collate_fn: Any) -> bool:
+    """Whether it is `default_collate`, with no handler registered for the types that Rust collates."""
+    known = (torch.Tensor, np.ndarray, np.generic, bool, int, float, dict, list, tuple)
+    return collate_fn is default_collate and not any(
+        getattr(handler, "__module__", None) != collate.__name__
+        and any(issubclass(kind, key) or np.generic in getattr(key, "__mro__", ()) for kind in known)
+        for key, handler in collate.default_collate_fn_map.items()
+    )
+
+
+def dense_tensors(tensor: Any) -> Any:
+    """Plain tensors on the CPU with the values of any tensor."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_nested:
+            return list(tensor.unbind())
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_sparse_coo().coalesce()
+            return tensor.indices(), tensor.values()
+        return tensor.detach().cpu().as_subclass(torch.Tensor)
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether it is a tensor, or a model such as some collators hold, whose every step would be a change."""
+    if issubclass(type(value), torch.nn.Module):
+        return next(value.parameters(), None) is not None
+    return issubclass(type(value), torch.Tensor)
+
+
+def version_of(tensor: Any) -> int:
+    """A number that grows when a tensor is changed in place, unless it is shared or being trained."""
+    is_shared = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared()
+    return 0 if is_shared or tensor.requires_grad or tensor.is_inference() else int(tensor._version)
+
+
+def can_pin(loader: Any) -> bool:
+    if loader.pin_memory and loader.pin_memory_device:
+        warnings.warn("pin_memory_device is deprecated; the current accelerator is used", stacklevel=2)
+    if loader.pin_memory and not torch.accelerator.is_available():
+        warnings.warn("'pin_memory' is true but no accelerator is found, so nothing is pinned", stacklevel=2)
+        return False
+    return bool(loader.pin_memory)
+
+
+def pin(batch: Any) -> Any:
+    """Copies to torch's own pinned memory, which it does not reuse before a non-blocking copy is over."""
+    return pin_memory.pin_memory(batch)
+
+
+def pinning_thread() -> ThreadPoolExecutor:
+    def prepare(device: int) -> None:
+        torch.set_num_threads(1)
+        torch.accelerator.set_device_index(device)
+
+    return ThreadPoolExecutor(1, "ringfeed-pin", prepare, (torch.accelerator.current_device_index(),))

@@ -1,0 +1,147 @@
+"""An exception on its way from a worker to the trainer, and the wording of a worker's death."""
+
+import re
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .._native import DeathReport
+from .pickling import Arrays, dumps, loads
+from .skipping import is_samples_fault
+
+Pickled = tuple[bytes, Arrays]
+Parts = tuple[str, Pickled | None, list[Pickled | None], Pickled | None]
+
+
+def name_of(index: Any) -> str:
+    """`sample 237`, whether the index is a Python, NumPy or torch integer, or anything else."""
+    with suppress(TypeError, AttributeError, RuntimeError):
+        index = index.__index__()
+    return f"sample {index!r}"
+
+
+def name_of_batch(number: int, indices: list[Any], error: Exception | None = None) -> str:
+    shown = ", ".join(name_of(index).removeprefix("sample ") for index in indices[:8])
+    # Torch says which entry of the batch does not fit the first.
+    entry = re.search(r" at entry (\d+)$", _message(error)) if error else None
+    misfit = (
+        "".join(f"; entry {entry[1]} is {name_of(index)}" for index in indices[int(entry[1]) :][:1])
+        if entry
+        else ""
+    )
+    return f"batch {number} (samples {shown}{', ...' if len(indices) > 8 else ''}{misfit})"
+
+
+class _Text(str):
+    """Keeps a KeyError, which shows its argument's `repr`, readable."""
+
+    __repr__ = str.__str__
+
+
+@dataclass
+class Failure:
+    """What user code raised, and where. It can always be pickled."""
+
+    place: str
+    error: Exception
+    # Set once it has come from a worker.
+    stack: str = ""
+    message: str = field(default="")
+    is_final: bool = False
+    """Whether it must not be passed over, by skipping or by asking for the next batch."""
+    remark: str = ""
+
+    def __post_init__(self) -> None:
+        self.message = self.message or _message(self.error)
+        self.is_final = self.is_final or not is_samples_fault(self.error)
+
+    def final(self, remark: str = "") -> "Failure":
+        return replace(self, is_final=True, remark=remark)
+
+    def __str__(self) -> str:
+        return f"{self.place} raised {type(self.error).__name__}: {self.message}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stack = "".join(traceback.format_exception(self.error))
+        parts = take_apart(self.error, dumps)
+        return _arrive, (self.place, parts, stack, self.message, self.is_final, self.remark)
+
+    def exception(self, remark: str = "") -> Exception:
+        """The exception, of its own type, saying where it was raised."""
+        error, remark = self.error, remark or self.remark
+        if isinstance(error, StopIteration):
+            # It would end the trainer's loop as if the data had run out.
+            error = RuntimeError()
+            error.__cause__ = self.error
+        details = "".join(
+            f"\n\n{part}" for part in (remark, self.stack and f"In the worker:\n{self.stack}") if part
+        )
+        text = _Text(f"{self.place}: {self.message or type(self.error).__name__}{details}")
+        with suppress(AttributeError):
+            if isinstance(error, OSError) and error.strerror:
+                error.strerror = f"{self.place}: {error.strerror.removeprefix(f'{self.place}: ')}"
+            elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
+                error.reason = f"{error.reason.removesuffix(f' in {self.place}')} in {self.place}"
+            elif isinstance(error, ImportError | SyntaxError):
+                error.msg = "".join(text)
+            else:
+                arguments, error.args = error.args, (text,)
+                if _message(error) != text:
+                    error.args = arguments
+        if text not in _message(error):
+            error.add_note(f"Raised on {self.place}{details}")
+        return error
+
+
+def _message(error: BaseException) -> str:
+    with suppress(Exception):
+        return str(error)
+    return ""
+
+
+def take_apart(error: BaseException, dumps: Callable[[Any], Pickled]) -> Parts:
+    """Whatever of it can be pickled, for `put_together`."""
+
+    def pickled(value: Any) -> Pickled | None:
+        with suppress(Exception):
+            return dumps(value)
+        return None
+
+    kinds = [pickled(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+    return _message(error), pickled(error), kinds, pickled(vars(error))
+
+
+def _unpickled(pickled: Pickled | None) -> Any:
+    with suppress(Exception):
+        return pickled and loads(*pickled)
+    return None
+
+
+def put_together(parts: Parts) -> Any:
+    """The exception, of its own type or else of the nearest that this process has."""
+    message, whole, kinds, fields = parts
+    error = _unpickled(whole)
+    # An exception whose constructor takes other arguments than its `args` does not survive pickling.
+    for kind in map(_unpickled, kinds if error is None else ()):
+        with suppress(Exception):
+            error = kind.__new__(kind, message)
+            error.args = (message,)
+            vars(error).update(_unpickled(fields) or {})
+            str(error)
+            break
+    return error
+
+
+def _arrive(place: str, parts: Parts, *details: Any) -> Failure:
+    return Failure(place, put_together(parts), *details)
+
+
+def story_of(fatality: DeathReport, place: str, timeout: float) -> str:
+    story = fatality.story.replace("{place}", f" on {place}")
+    return f"DataLoader timed out after {timeout} seconds: {story}" if fatality.is_timeout else story
+
+
+def error_of(fatality: DeathReport, story: str) -> RuntimeError:
+    return RuntimeError(story + (f"\n\nIn the worker:\n{fatality.stack}" if fatality.stack else ""))

@@ -1,0 +1,255 @@
+"""What the data sets that Rust reads have in common."""
+
+import copy
+import operator
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from .. import _native
+from .._backend import backend
+from .._common.pickling import dumps
+from .._common.warning import warn
+from .fields import Field, Row
+from .paired import Paired, Place, image_places
+from .shuffler import Shuffler
+from .transform_split import Pipeline, for_tensors
+
+Layout = Literal["CHW", "HWC"]
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+# The types whose single numbers `default_collate` gives back from Python's own.
+_PLAIN = frozenset(map(np.dtype, (np.int64, np.float64, np.bool_)))
+
+
+def _say(line: str) -> None:
+    print(f"ringfeed: {line}", file=sys.stderr, flush=True)
+
+
+def absolute(path: Path) -> str:
+    """An address is left as it is, for its refusal."""
+    return (
+        os.fspath(path) if "://" in os.fspath(path) else os.path.join(os.getcwd(), os.path.expanduser(path))
+    )
+
+
+def _pairs(argument: str, settings: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    if not isinstance(settings, Mapping | None):
+        raise TypeError(f"{argument} should be a dict from columns' names, not {settings!r}")
+    return list((settings or {}).items())
+
+
+class Source(backend.Dataset[Any]):
+    """A map-style data set whose index is held once, by Rust."""
+
+    _format: str
+    _form = "dict"
+    """What a sample is: a dict, a tuple of image and label, or its only field."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        split: str | None = None,
+        columns: Sequence[str] | None = None,
+        list_length: int | Mapping[str, int] | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        roles: Mapping[str, str] | None = None,
+        windows: tuple[str | None, int, int] | None = None,
+        transform: Any = None,
+        layout: str = "CHW",
+        exif_rotate: bool | None = None,
+        cache_bytes: float = 0,
+    ) -> None:
+        if cache_bytes < 0:
+            raise ValueError(f"cache_bytes should not be negative, but got {cache_bytes}")
+        Pipeline(transform, layout)
+        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+        columns = [columns] if isinstance(columns, str) else columns
+        length, lengths = (None, list_length) if isinstance(list_length, Mapping) else (list_length, {})
+        choice = (split, None if columns is None else list(columns), length)
+        self._origin = (self._format, list(map(absolute, paths)), choice, windows)
+        self._settings = (
+            _pairs("list_length", lengths),
+            _pairs("pad_values", pad_values),
+            _pairs("roles", roles),
+        )
+        self._layout, self._cache_bytes = layout, int(cache_bytes)
+        self._exif_rotate = None if exif_rotate is None else bool(exif_rotate)
+        self._start()
+        for doubt in self._doubts():
+            warn(doubt)
+        self.transform = transform
+
+    def _open(self) -> _native.Source:
+        return _native.Source(*self._origin, _say)
+
+    def _start(self) -> None:
+        self._native = self._open()
+        if any(self._settings):
+            self._native = self._native.with_options(
+                Pipeline(None, "CHW").recipe.text(), None, 0, self._settings
+            )
+        self._fields = [Field(*field) for field in self._native.fields()]
+        self._has_lists = any(field.is_nested or field.is_optional for field in self._fields)
+
+    def _doubts(self) -> list[str]:
+        return self._native.doubts()
+
+    @property
+    def transform(self) -> Any:
+        """What is done to each image. Setting it starts a new cache."""
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Any) -> None:
+        if transform is not None and not any(field.is_file or field.is_nested for field in self._fields):
+            raise ValueError("a transform is for images, and no column holds any")
+        pipeline = Pipeline(transform, self._layout, is_alone=self._form != "dict")
+        paired = Paired(pipeline, self._fields)
+        recipe = pipeline.recipe.text()
+        self._native = self._native.with_options(recipe, self._exif_rotate, self._cache_bytes, self._settings)
+        self._transform, self._pipeline, self._paired = transform, pipeline, paired
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """The names of the classes in the order of their numbers, if the data has them."""
+        return next((field.classes for field in self._fields if field.classes), [])
+
+    def describe(self, index: int) -> str:
+        """Where a sample is stored."""
+        return self._native.describe(self._row(index))
+
+    def sampler(self, seed: int | None = None) -> Shuffler:
+        """A shuffle that is fast on data of any size, and gives each rank its share.
+
+        With no seed and one rank, it draws as `shuffle=True` does. Otherwise call its `set_epoch`.
+        """
+        return Shuffler(self, seed, splits=True)
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def _row(self, index: Any) -> int:
+        row, rows = operator.index(index), len(self._native)
+        if not -rows <= row < rows:
+            raise IndexError(f"there is no sample {row} among {rows}")
+        return row % rows
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._sample(self._row(index))
+
+    def _seed(self) -> int:
+        return backend.draw_seeds(1)[0] if self._pipeline.is_random else 0
+
+    def _value(self, row: int, field: int, seed: int) -> Any:
+        value = self._native.value(row, field, seed)
+        if not isinstance(value, np.ndarray):
+            return value
+        if not value.ndim and value.dtype in _PLAIN:
+            return value.item()
+        return backend.wrap(value) if backend.wrap else value
+
+    def _sample(self, row: int) -> Any:
+        if self._form == "value":
+            return self._value(row, 0, 0)
+        seed, listed = self._seed(), []
+        images: list[Place] = []
+        masks: list[Place] = []
+        sample: dict[str, Any] = Row() if self._has_lists else {}
+        for place, field in enumerate(self._fields):
+            sample[field.name] = value = self._value(row, place, seed)
+            if field.is_nested:
+                for holder, key in list(image_places(sample, field.name)):
+                    holder[key] = backend.wrap(holder[key]) if backend.wrap else holder[key]
+                    (masks if field.has_mask_files else images).append((holder, key))
+            elif field.role == "image" and value is not None:
+                images.append((sample, field.name))
+            if field.is_nested or field.is_optional:
+                listed.append(field.name)
+        if isinstance(sample, Row):
+            sample.listed = frozenset(listed)
+        if self._pipeline.rest:
+            self._paired.finish(sample, images, masks)
+        return sample
+
+    def _is_all_native(self) -> bool:
+        # Images within lists have no fixed place in a batch.
+        may_have_inner_images = any(field.is_nested and field.role != "plain" for field in self._fields)
+        return not (self._pipeline.rest or may_have_inner_images)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The index and the cache never change, so they are shared."""
+        memo[id(self)] = twin = object.__new__(type(self))
+        memo[id(self._native)] = self._native
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        # These are made again from the files, and would tie the pickle to private classes.
+        derived = ("_fields", "_paired", "_pipeline")
+        state = {name: value for name, value in vars(self).items() if name not in derived}
+        return state | {"_native": (len(self._native), self._native.fingerprint())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It lists the files again. It has no cache, since each spawned worker would get one of its own."""
+        vars(self).update(state if "_settings" in state else _from_version_1(state), _cache_bytes=0)
+        self._start()
+        if (len(self._native), self._native.fingerprint()) != state["_native"]:
+            raise ValueError(f"the data in {self._origin[1][0]} has changed since the data set was made")
+        self.transform = self._transform
+
+    def __repr__(self) -> str:
+        names = ", ".join(field.name for field in self._fields)
+        return f"<{type(self).__name__} of {len(self._native)} samples ({names}) in {self._origin[1][0]}>"
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It gives the samples that it gave: the same columns, with no masks, and its steps get tensors."""
+    kind, paths, (split, columns, length), windows = state["_origin"]
+    if kind in ("parquet", "shards"):
+        columns = [name for name, _, _ in state["_fields"]]
+    roles = [(name, "image" if is_image else "plain") for name, is_image, _ in state["_fields"]]
+    return {name: value for name, value in state.items() if name != "_pipeline"} | {
+        "_origin": (kind, paths, (split, columns, length), windows),
+        "_settings": ([], [], roles),
+        "_transform": for_tensors(state["_transform"]),
+    }
+
+
+def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
+    """What takes the place of `shuffle=True`, if that would decode a block of rows for every sample."""
+    has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks(False)
+    return Shuffler(dataset, None, generator, splits=False) if has_blocks else None
+
+
+def reading_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
+    """The default batch of these samples, if Rust can make it alone."""
+    try:
+        while subset := backend.subset_of(dataset):
+            dataset, indices = subset[0], list(map(subset[1].__getitem__, indices))
+        is_own = getattr(type(dataset), "__getitem__", None) is Source.__getitem__ and not hasattr(
+            dataset, "__getitems__"
+        )
+        if not (is_own and dataset._is_all_native()):
+            return None
+        seeds = backend.draw_seeds(len(indices)) if dataset._pipeline.is_random else []
+        return _native.NativeBatch.of(dataset._native, indices, seeds, dataset._form, dumps)
+    except (IndexError, OverflowError, TypeError):
+        # Read one by one, a strange index gets its proper error.
+        return None
+
+
+def is_source(dataset: Any) -> bool:
+    while subset := backend.subset_of(dataset):
+        dataset = subset[0]
+    return isinstance(dataset, Source)

@@ -1,0 +1,1 @@
+"""`VectorEnv`, and the workers that run Python environments."""

@@ -1,0 +1,66 @@
+"""What `VectorEnv.native` returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from .._native import EnvClient
+from .client import Environments, worker_count
+from .vector_env import VectorEnv
+
+
+class BuiltIn(VectorEnv):
+    """Their only attribute is `state`, and they take no options."""
+
+    def __init__(
+        self, id: str, count: int, workers: int, mode: AutoresetMode, limit: int | None, restart: bool
+    ) -> None:
+        if limit is not None and limit < 1:
+            raise ValueError(f"max_episode_steps must be positive or None, but got {limit}")
+        self.autoreset_mode, self.observation_mode, self.shared_memory = mode, "same", True
+        self.num_workers = worker_count(workers, count, 0)
+        envs, id = EnvClient.built_in(id, count, self.num_workers, mode.value, restart, limit)
+        pool = Environments(envs, count, self.num_workers)
+        with gymnasium.make(id) as model:
+            self._adopt(pool, [(model.observation_space, model.action_space, {}, None)])
+            self.spec = model.spec
+
+    def _start_reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
+        if options:
+            raise ValueError(
+                f"the built-in environments take no options but reset_mask, and got {list(options)}"
+            )
+        self._pool.start_reset(self._mask.tolist(), seeds, None)
+
+    def _start_step(self, actions: Any) -> None:
+        self._pool.native.step(np.asarray(actions, np.float32), b"")
+
+    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+        self._start_state(name, b"")
+
+    def _start_state(self, name: str, states: bytes) -> None:
+        self._begin("call")
+        if name != "state":
+            raise AttributeError(f"the built-in environments have only the attribute 'state', not {name!r}")
+        self._pool.settle()
+        self._pool.native.call([True] * self.num_envs, states)
+        self._pending = "call"
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        notes, error = self._end("call", self._pool.notes, timeout)
+        if error:
+            raise RuntimeError(error)
+        rows = np.frombuffer(b"".join(notes)).reshape(self.num_envs, -1)
+        return tuple(rows[rows[:, 0].argsort(), 1:])
+
+    def set_attr(self, name: str, values: Any) -> None:
+        shape = self.num_envs, len(self.get_attr(name)[0])
+        self._start_state(name, np.array(self._one_each(values), np.float64).reshape(shape).tobytes())
+        self.call_wait()
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()

@@ -1,0 +1,284 @@
+"""What `VectorEnv` and `sb3.VecEnv` share: the trainer's side of a pool of environments."""
+
+import itertools
+import multiprocessing
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from multiprocessing import util
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from .._common.bootstrap import start
+from .._common.failure import Failure
+from .._common.pickling import Parted
+from .._common.warning import warn
+from .._native import EnvClient, WorkerGroup, cores
+from .env_fns import separate
+from .global_generators import Origin
+from .spaces import Codec
+from .worker import CALL, Action, Entry, Herd, Message, Plan, Settings
+
+Flags = npt.NDArray[np.bool_]
+
+_POOLS = itertools.count()
+
+
+class Outcome(NamedTuple):
+    observations: Any
+    rewards: npt.NDArray[np.float64]
+    terminated: Flags
+    truncated: Flags
+    faults: Flags | None
+    entries: list[Entry]
+
+
+def worker_count(workers: int | None, envs: int, least: int) -> int:
+    if envs < 1:
+        raise ValueError("there must be at least one environment")
+    if workers is not None and workers < least:
+        raise ValueError(f"num_workers must be at least {least}, but got {workers}")
+    return min(cores() if workers is None else workers, envs)
+
+
+def _pack(**fields: Any) -> bytes:
+    return pickle.dumps(Parted(tuple(Message(**fields))))
+
+
+def _close(envs: EnvClient, relay: Any) -> None:
+    envs.close()
+    if relay:
+        relay.join(0)
+
+
+class Environments:
+    """Each `start_` method begins a job, and one of the waiting methods ends it."""
+
+    def __init__(self, envs: EnvClient, count: int, workers: int, relay: Any = None) -> None:
+        self.native, self.count, self.workers = envs, count, workers
+        # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
+        self.close = util.Finalize(self, _close, (envs, relay), exitpriority=10)
+        self._codec: Codec | None = None
+        self._settings: Settings = {}
+        self._layouts: dict[Any, bytes] = {}
+        self._queued_reset: tuple[list[bool], list[int | None], bytes] | None = None
+        # The observations that came pickled: each environment's latest, and the last step's final ones.
+        self._latest: dict[int, Any] = {}
+        self._finals: dict[int, Any] = {}
+        self._reward_shape: tuple[int, ...] = ()
+        self._set_up()
+
+    @classmethod
+    def start(
+        cls,
+        makers: Sequence[Callable[[], Any]],
+        workers: int,
+        mode: str,
+        *,
+        method: str | None,
+        restart: bool,
+        timeout: float | None,
+    ) -> "Environments":
+        """If the functions share something that only a fork can copy, each environment gets a worker."""
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
+        count, origin = len(makers), Origin.of_this_process(next(_POOLS))
+        method = method or multiprocessing.get_start_method(allow_none=True) or "fork"
+        # Any other method pickles each function by itself.
+        if method == "fork" and workers < count:
+            separated = separate(makers)
+            makers, workers = (separated, workers) if separated else (makers, count)
+        plan = Plan([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
+        pool = WorkerGroup("env", "environment", workers, workers, timeout or 0)
+        relay = start(pool, Herd, plan, method)
+        return cls(EnvClient(pool, count, mode, restart), count, workers, relay)
+
+    def _set_up(self) -> None:
+        self.native.set_up(pickle.dumps(Parted((self._codec, self._settings))))
+
+    def observe(self, codec: Codec) -> None:
+        """Says what observations are, before the first reset."""
+        self._codec = codec
+        self.native.observe(codec.size)
+        self._set_up()
+
+    def settle(self) -> None:
+        """Finishes a job that an interrupt has left, and drops its result."""
+        self._queued_reset = None
+        if not self.native.is_idle():
+            self.notes()
+
+    def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
+        """Built-in environments get no `options`. A job that is under way is dropped, as part of the wait."""
+        reset = mask, list(seeds), b"" if options is None else _pack(options=options, codec=self._codec)
+        if self.native.is_idle():
+            self._queued_reset = None
+            self.native.reset(*reset)
+        else:
+            self._queued_reset = reset
+
+    def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
+        """An array of numbers has a row for each environment, and travels as it is."""
+        if isinstance(actions, list):
+            return self.native.step(None, _pack(actions=actions))
+        if (key := (actions.dtype, actions.shape)) not in self._layouts:
+            self._layouts[key] = _pack(layout=(actions.dtype.str, actions.shape[1:]))
+        return self.native.step(actions, self._layouts[key])
+
+    def start_call(
+        self, action: Action, arguments: dict[int, tuple[Any, ...]], is_setting: bool = False
+    ) -> None:
+        self.settle()
+        mask = [env in arguments for env in range(self.count)]
+        distinct = {id(own): own for own in arguments.values()}
+        pickles = {key: pickle.dumps(Parted(own)) for key, own in distinct.items()}
+        pickled = {env: pickles[id(own)] for env, own in arguments.items()}
+        self.native.call(mask, CALL + pickle.dumps(Parted((action, pickled, is_setting))))
+
+    def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
+        """Returns `action(env, *arguments)` for each of `envs`, or for all."""
+        chosen = [range(self.count)[env] for env in (range(self.count) if envs is None else envs)]
+        self.start_call(action, dict.fromkeys(chosen, arguments))
+        results = self.results()
+        return [results[env] for env in chosen]
+
+    def set(self, action: Action, name: str, values: dict[int, Any]) -> None:
+        """Does `action(env, name, value)` now, and again whenever an environment is rebuilt."""
+        # One value for all is sent once.
+        pairs = {id(value): (name, value) for value in values.values()}
+        self.start_call(action, {env: pairs[id(value)] for env, value in values.items()}, is_setting=True)
+        self.results()
+        self._settings.setdefault((action, name), {}).update(deepcopy(values))
+        self._set_up()
+
+    def results(self, timeout: float | None = None) -> dict[int, Any]:
+        return {entry.env: entry.value for entry in self._entries(timeout)}
+
+    def notes(self, timeout: float | None = None) -> tuple[list[bytes], str | None]:
+        """Waits for the job. Returns the workers' notes, and the first failure that no restart dealt with."""
+        deadline = None if timeout is None else monotonic() + timeout
+        while True:
+            is_done, (notes, warnings, error) = self.native.wait(deadline and deadline - monotonic())
+            for warning in warnings:
+                warn(warning)
+            if is_done and self._queued_reset:
+                reset, self._queued_reset = self._queued_reset, None
+                self.native.reset(*reset)
+            elif is_done:
+                return notes, error
+            elif deadline is not None and monotonic() >= deadline:
+                raise multiprocessing.TimeoutError(f"the environments have not answered in {timeout} seconds")
+
+    def _entries(self, timeout: float | None) -> list[Entry]:
+        notes, error = self.notes(timeout)
+        entries: list[Entry] = []
+        failures: list[tuple[Failure, bool]] = []
+        for own_entries, own_failures in map(pickle.loads, notes):
+            entries += [Entry(*pickle.loads(entry)) for entry in own_entries]
+            failures += own_failures
+        for failure, is_always_raised in reversed(failures):
+            # A restart has dealt with any other.
+            if is_always_raised or (error or "").startswith(failure.place):
+                raise failure.exception()
+        if error:
+            raise RuntimeError(error)
+        return sorted(entries, key=lambda entry: entry.env) if len(notes) > 1 else entries
+
+    def outcome(self, timeout: float | None = None) -> Outcome:
+        entries, codec = self._entries(timeout), self._codec
+        assert codec
+        rewards, terminated, truncated, faults = self.native.outcomes()
+        if entries or self._latest or self._finals or self._reward_shape:
+            self._keep_observations(entries, faults)
+            rewards = self._with_vectors(rewards, entries)
+        if not codec.size:
+            batch = codec.stack([self._latest.get(env) for env in range(self.count)])
+            return Outcome(batch, rewards, terminated, truncated, faults, entries)
+        self.native.observations(rows := codec.empty(self.count))
+        batch = self._with_latest(codec, rows) if self._latest else codec.batch(rows)
+        return Outcome(batch, rewards, terminated, truncated, faults, entries)
+
+    def _keep_observations(self, entries: list[Entry], faults: Flags | None) -> None:
+        assert self._codec
+        self._finals = (
+            {} if faults is None else {env: seen for env, seen in self._latest.items() if faults[env]}
+        )
+        if self._codec.size:
+            # Only SB3's come both ways, and there every job gives each environment a new one.
+            self._latest = {}
+        for entry in entries:
+            if entry.has_observation:
+                (self._finals if entry.is_final else self._latest)[entry.env] = entry.observation
+
+    def _with_latest(self, codec: Codec, rows: npt.NDArray[Any]) -> Any:
+        latest, envs = self._latest, range(self.count)
+        return codec.stack(
+            [latest[env] if env in latest else codec.single(rows[env : env + 1]) for env in envs]
+        )
+
+    def _with_vectors(
+        self, numbers: npt.NDArray[np.float64], entries: list[Entry]
+    ) -> npt.NDArray[np.float64]:
+        """Once a reward has had several numbers, a single one, such as the 0 of a reset, stands for all."""
+        vectors = {entry.env: entry.reward for entry in entries if entry.reward is not None}
+        self._reward_shape = next((vector.shape for vector in vectors.values()), self._reward_shape)
+        if not self._reward_shape:
+            return numbers
+        return np.stack(
+            [vectors.get(env, np.full(self._reward_shape, number)) for env, number in enumerate(numbers)]
+        )
+
+    def final(self, env: int) -> Any:
+        """The last observation of an episode that the last step has ended and reset."""
+        assert self._codec
+        if env in self._finals:
+            return self._finals[env]
+        self.native.last(env, rows := self._codec.empty(1))
+        return self._codec.single(rows)
+
+    def shut_down(self, timeout: float | None = None) -> None:
+        """Closes the environments. Workers that are still busy after `timeout` seconds are killed.
+
+        Without one, closing may take as long as it needs, but a job that is under way is not waited for.
+        """
+        self._queued_reset = None
+        try:
+            if self.close.still_active():
+                self._close_envs(timeout)
+        except multiprocessing.TimeoutError:
+            self.native.terminate()
+        except RuntimeError as error:
+            warn(f"while closing: {error}")
+        finally:
+            self.close()
+
+    def _close_envs(self, timeout: float | None) -> None:
+        if timeout is None:
+            if self.native.is_idle():
+                self.call(close_env)
+            return
+        deadline = monotonic() + timeout
+        self.notes(timeout)
+        # With no time left, the workers close their environments as they end.
+        if monotonic() < deadline:
+            self.start_call(close_env, dict.fromkeys(range(self.count), ()))
+            self.results(deadline - monotonic())
+
+
+def close_env(env: Any) -> None:
+    env.close()
+    # The worker would close it again as it ends.
+    env.close = lambda: None
+
+
+def get_or_call(env: Any, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    found = env.get_wrapper_attr(name)
+    return found(*arguments, **keywords) if callable(found) else found
+
+
+def describe(env: Any) -> tuple[Any, ...]:
+    return env.observation_space, env.action_space, env.metadata, env.render_mode

@@ -1,0 +1,1 @@
+"""Patches for Accelerate and Lightning, which `_common.import_hooks` applies."""

@@ -1,0 +1,245 @@
+"""Keeps ringfeed's loaders through Accelerate. `import_hooks` applies it.
+
+Accelerate takes a loader apart and builds torch's own from the attributes in one table. The patch adds
+ringfeed's options to that table and changes what is built. It replaces no function that a program may
+have imported already. It imports ringfeed's other modules late, because it may run while one of them is
+being imported.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial, wraps
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .._loader.options import OnError, OnMismatch, Options
+
+if TYPE_CHECKING:
+    from .._loader.config import Seeds
+
+
+def patch_accelerate(
+    *,
+    on_error: OnError = "raise",
+    max_skipped: int = 100,
+    on_mismatch: OnMismatch = "raise",
+    allow_duplicates: bool = False,
+) -> None:
+    """Makes Accelerate prepare torch's loaders as `ringfeed.DataLoader`s, with these options.
+
+    Hugging Face's Trainer makes such loaders. A ringfeed loader needs no call, and keeps its own options.
+    """
+    from accelerate import data_loader
+
+    from .._common import import_hooks
+
+    import_hooks.watch()
+    options = Options(on_error, max_skipped, on_mismatch, allow_duplicates)
+    data_loader._PYTORCH_DATALOADER_KWARGS["_ringfeed_options"] = options
+
+
+def patch(accelerator_module: ModuleType) -> None:
+    module: Any = sys.modules["accelerate.data_loader"]
+    attrgetter("DataLoaderAdapter._update_state_dict", "DataLoaderDispatcher._fetch_batches")(module)
+    module._PYTORCH_DATALOADER_KWARGS.update(_ringfeed_options=None, _ringfeed_serial=0)
+    module.DataLoader = _builder(module.DataLoader)
+    _patch_adapter(module.DataLoaderAdapter)
+    _patch_shard(module.DataLoaderShard)
+    _patch_dispatcher(module.DataLoaderDispatcher)
+    _patch_accelerator(accelerator_module.Accelerator)
+
+
+def _builder(torch_loader: Any) -> Any:
+    """Stands for torch's class in Accelerate's module. Given ringfeed's options, it builds its loader."""
+
+    class Building(type):
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            own = options.pop("_ringfeed_options", None)
+            options.pop("_ringfeed_serial", None)
+            if own is not None:
+                from .._loader.loader import DataLoader
+
+                return DataLoader(*arguments, **(options | asdict(own)))
+            return (torch_loader if cls is stand_in else super().__call__)(*arguments, **options)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, torch_loader) if cls is stand_in else super().__instancecheck__(value)
+
+    stand_in = Building("DataLoader", (torch_loader,), {})
+    return stand_in
+
+
+def _is_ours(adapter: Any) -> bool:
+    return "_ringfeed_serial" in getattr(adapter, "__dict__", ())
+
+
+def _shufflers(adapter: Any) -> list[Any]:
+    from .._datasets.shuffler import shufflers
+    from .._inspect.samplers import Samplers
+
+    return shufflers(Samplers(adapter.base_dataloader._index_sampler))
+
+
+class _Anchor:
+    """Derives the workers' seeds from what a resumed Trainer has again: its seed, epoch and step.
+
+    The seed that the loader draws would not do, because the Trainer restores its generators only after
+    it has made a new loader for the rest of the epoch.
+    """
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = weakref.ref(adapter)
+
+    def __call__(self, seeds: "Seeds") -> "Seeds":
+        import torch
+
+        from .._inspect.rng import mix
+
+        if (adapter := self._adapter()) is None:
+            return seeds
+        loader = adapter.base_dataloader
+        epoch = max(seeds.epoch, getattr(adapter, "iteration", 0))
+        root = (loader.generator or torch).initial_seed(), adapter._ringfeed_serial
+        seeds = seeds._replace(epoch=epoch, offset=getattr(loader._index_sampler, "skip_batches", 0))
+        if loader.persistent_workers:
+            return seeds._replace(base=mix(*root) >> 1, round=epoch)
+        return seeds._replace(base=mix(*root, epoch) >> 1, round=0)
+
+
+def _patch_adapter(adapter: Any) -> None:
+    make, update, load = adapter.__init__, adapter._update_state_dict, adapter.load_state_dict
+
+    @wraps(make)
+    def make_ringfeed(self: Any, dataset: Any, use_stateful_dataloader: bool = False, **options: Any) -> None:
+        serial = options.pop("_ringfeed_serial", 0)
+        if options.get("_ringfeed_options") is None:
+            options.pop("_ringfeed_options", None)
+            make(self, dataset, use_stateful_dataloader, **options)
+        else:
+            make(self, dataset, False, **options)
+            self.use_stateful_dataloader, self._ringfeed_serial = use_stateful_dataloader, serial
+            self.base_dataloader._anchor = _Anchor(self)
+        for sampler in _shufflers(self):
+            # Accelerate splits the batches itself, and gives the sampler a generator if it will share one.
+            sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(self))
+
+    @wraps(update)
+    def update_with_epoch(self: Any) -> None:
+        update(self)
+        if _is_ours(self):
+            # Accelerate gives the sampler this number at each `iter`, and does not save it.
+            self.dl_state_dict["iteration"] = getattr(self, "iteration", 0)
+
+    @wraps(load)
+    def load_with_epoch(self: Any, state_dict: dict[str, Any]) -> None:
+        if not _is_ours(self):
+            load(self, state_dict)
+            return
+        state_dict = vars(self).pop("_own_state", None) or state_dict
+        load(self, state_dict)
+        self.dl_state_dict = self.base_dataloader.state_dict()
+        if seeds := state_dict["seeds"]:
+            self.iteration = state_dict.get("iteration", seeds["epoch"]) + state_dict["finished"]
+
+    adapter.__init__, adapter._update_state_dict = make_ringfeed, update_with_epoch
+    adapter.load_state_dict = load_with_epoch
+
+
+def _is_split(adapter: Any) -> bool:
+    from .._inspect.samplers import Samplers
+
+    chain = Samplers(adapter.base_dataloader._index_sampler).chain().values()
+    return any(getattr(sampler, "num_processes", 1) > 1 for sampler in chain)
+
+
+def _patch_shard(shard: Any) -> None:
+    iterate, set_epoch = shard.__iter__, shard.set_epoch
+
+    @wraps(iterate)
+    def iterate_in_one_order(self: Any) -> Iterator[Any]:
+        if (_is_ours(self) or _shufflers(self)) and _is_split(self):
+            _agree_on_order(self)
+        yield from iterate(self)
+
+    @wraps(set_epoch)
+    def set_every_epoch(self: Any, epoch: int) -> None:
+        set_epoch(self, epoch)
+        if _is_ours(self) or _shufflers(self):
+            from .._inspect.samplers import Samplers
+
+            # Accelerate's own search ends before the sampler of a loader that skips batches.
+            Samplers(self.base_dataloader._index_sampler).set_epoch(epoch)
+
+    shard.__iter__, shard.set_epoch = iterate_in_one_order, set_every_epoch
+
+
+def _agree_on_order(shard: Any) -> None:
+    """Each rank takes its batches from the whole order, so all need rank 0's, however they were seeded."""
+    from accelerate.data_loader import SeedableRandomSampler
+
+    from .._backend.with_torch import from_rank_zero
+    from .._inspect.samplers import Samplers
+
+    for sampler in Samplers(shard.base_dataloader._index_sampler).chain().values():
+        if isinstance(sampler, SeedableRandomSampler):
+            sampler.initial_seed = from_rank_zero(sampler.initial_seed)
+    for sampler in _shufflers(shard):
+        sampler._seed = from_rank_zero(sampler._seed)
+    generator = shard.synchronized_generator
+    if generator is not None and "generator" not in (shard.rng_types or ()):
+        generator.set_state(from_rank_zero(generator.get_state()))
+
+
+def _patch_dispatcher(dispatcher: Any) -> None:
+    """It reads one batch ahead for every rank, and would keep the state from before the last of them."""
+    fetch = dispatcher._fetch_batches
+
+    @wraps(fetch)
+    def fetch_after_saving(self: Any, iterator: Any) -> Any:
+        if not _is_ours(self) or self.state.process_index != 0:
+            return fetch(self, iterator)
+        self._update_state_dict()
+        before = self.dl_state_dict
+        try:
+            return fetch(self, iterator)
+        finally:
+            self.dl_state_dict = before
+
+    dispatcher._fetch_batches = fetch_after_saving
+
+
+def _patch_accelerator(accelerator: Any) -> None:
+    prepare = accelerator.prepare_data_loader
+
+    @wraps(prepare)
+    def prepare_and_number(self: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
+        prepared = prepare(self, data_loader, *arguments, **options)
+        if prepared is not data_loader and _is_ours(prepared):
+            # Two loaders of one program must not make the same draws.
+            prepared._ringfeed_serial = len(self._dataloaders)
+            if prepared.use_stateful_dataloader and self.num_processes > 1:
+                name = f"ringfeed_state_{len(self._dataloaders) - 1}_rank_{self.process_index}.bin"
+                self.register_save_state_pre_hook(partial(_save_own_state, weakref.ref(prepared), name))
+                self.register_load_state_pre_hook(partial(_find_own_state, weakref.ref(prepared), name))
+        return prepared
+
+    accelerator.prepare_data_loader = prepare_and_number
+
+
+def _save_own_state(adapter: Any, name: str, _models: Any, _weights: Any, folder: str) -> None:
+    """In `save_state`, all ranks write their loader's state to one file. So each gets its own too."""
+    import torch
+
+    if (prepared := adapter()) is not None:
+        torch.save(prepared.state_dict(), Path(folder, name))
+
+
+def _find_own_state(adapter: Any, name: str, _models: Any, folder: str) -> None:
+    import torch
+
+    if (prepared := adapter()) is not None and Path(folder, name).exists():
+        prepared._own_state = torch.load(Path(folder, name), weights_only=True)

@@ -1,0 +1,104 @@
+"""What the ways of getting batches have in common.
+
+A KeyboardInterrupt can come between almost any two steps of Python, and a signal handler can take a
+`state_dict()` there. So `peek` may be cut short and repeated anywhere, and only `commit` moves the
+position. CPython handles signals at calls and at jumps back, so `commit` has neither between its stores.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .._backend import backend
+from .._common.failure import Failure
+from .._common.pickling import loads
+from .._common.skipping import is_samples_fault
+from .._native import BatchReader, Stage, collate, staged
+from .config import Recipe
+from .state import Ledger
+
+END = object()
+"""What `peek` returns after the last batch."""
+OMITTED = object()
+"""What `peek` returns for a batch that has no samples."""
+
+
+@dataclass
+class Raise:
+    """What `peek` returns for an error that takes a batch's place."""
+
+    error: Exception
+    is_owed: bool = False
+    """Whether no sample is to blame, so that the next `peek` has to try the same batch again."""
+
+
+class Feed(Protocol):
+    def peek(self) -> Any: ...
+    def commit(self) -> None: ...
+
+
+@dataclass
+class Terms:
+    """The trainer's side of the loader's options."""
+
+    recipe: Recipe
+    ledger: Ledger
+    prefetch: int
+    in_order: bool
+    pins: bool
+
+    def __post_init__(self) -> None:
+        self.is_default = backend.is_default(self.recipe.collate_fn)
+        self.budget = self.recipe.options.max_skipped
+
+    def verdict(self, findings: tuple[Any, ...], name: Callable[[int], str]) -> Any:
+        """What takes the place of the batch that `findings` are about, or None if it stands."""
+        (seconds, position), skipped, failure, is_empty = findings
+        if seconds > self.ledger.meter.slow_enough:
+            self.ledger.meter.record_slow(name(position), seconds)
+        if failure and failure.is_final:
+            return Raise(failure.exception(), is_owed=True)
+        if skipped and (error := self.ledger.excuse(skipped, self.budget)):
+            return Raise(error)
+        if failure:
+            return Raise(failure.exception())
+        return OMITTED if is_empty else None
+
+    def collate(self, samples: Any, place: Callable[[Exception], str]) -> Any:
+        """Makes a batch in the trainer."""
+        try:
+            if self.is_default and type(samples) is list:
+                batch = collate(samples, self.recipe.collate_fn, backend.wrap)
+            else:
+                batch = staged(Stage.TRANSFORM, self.recipe.collate_fn, samples)
+            return backend.pin(batch) if self.pins else batch
+        except Exception as error:
+            failure = Failure(place(error), error)
+            return Raise(failure.exception(), failure.is_final)
+
+
+class Opener:
+    """Turns parcels into batches. It pins the next one on a thread, while the trainer computes."""
+
+    def __init__(self, pins: bool) -> None:
+        self._thread = backend.pinning_thread() if pins else None
+        self._ahead: tuple[BatchReader, Future[Any]] | None = None
+
+    def open(self, parcel: BatchReader, following: object) -> Any:
+        if self._thread is None:
+            return self._open(parcel)
+        batch = self._ahead[1].result() if self._ahead and self._ahead[0] is parcel else self._open(parcel)
+        self._ahead = (
+            (following, self._thread.submit(self._open, following))
+            if isinstance(following, BatchReader)
+            else None
+        )
+        return batch
+
+    def _open(self, parcel: BatchReader) -> Any:
+        try:
+            batch = parcel.open(backend.wrap, loads)
+            return batch if self._thread is None else backend.pin(batch)
+        except Exception as error:
+            return Raise(error, not is_samples_fault(error))

@@ -1,0 +1,163 @@
+"""Fetches the samples of a map-style batch, in a worker or in the trainer."""
+
+import sys
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import backend
+from .._common.failure import Failure, name_of, name_of_batch
+from .._native import WorkerHandle, fetch
+from .config import Recipe
+
+_HOLE = object()
+
+
+class Care(NamedTuple):
+    """What a job needs once samples may be bad."""
+
+    spare: list[Any]
+    """In a shuffled pass, an index of the batch before. It stands in when a whole batch is bad."""
+    avoid: Sequence[int] = ()
+    """The positions, in order, of samples that kill their worker. The spare follows the last."""
+    is_probing: bool = False
+    """Whether to try each sample alone, because `__getitems__` has crashed on the batch."""
+
+
+NO_CARE = Care([])
+
+
+class Findings:
+    """What there is to say about a batch."""
+
+    __slots__ = ("failure", "is_empty", "skipped", "slowest")
+
+    def __init__(self) -> None:
+        self.slowest = (0.0, -1)
+        """Seconds, and the position in the batch or -1 for all of it."""
+        self.skipped: list[Failure] = []
+        self.failure: Failure | None = None
+        self.is_empty = False
+
+    def pack(self) -> tuple[Any, ...]:
+        return self.slowest, self.skipped, self.failure, self.is_empty
+
+
+def _copy_of(index: Any) -> Any:
+    """The data set may change a batch's indices, which are needed again for a retry."""
+    if type(index) is int:
+        return index
+    if type(index) is list:
+        return index[:]
+    if isinstance(index, np.ndarray):
+        return index.copy()
+    if (torch := sys.modules.get("torch")) and isinstance(index, torch.Tensor):
+        return index.clone()
+    return index
+
+
+class _OneByOne:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset.__getitems__([index])
+
+
+class Fetcher:
+    def __init__(self, recipe: Recipe, station: WorkerHandle | None) -> None:
+        self._dataset, self._is_batched, self._skips = recipe.dataset, recipe.is_batched, recipe.skips
+        self._has_getitems = recipe.is_batched and backend.fetches_batches(recipe.dataset)
+        self._station, self._refills = station, recipe.is_shuffled
+
+    def fetch(self, number: int, index: Any, care: Care, findings: Findings) -> Any:
+        """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `findings`."""
+        if self._has_getitems:
+            return self._fetch_together(number, index, care, findings)
+        indices = list(index) if self._is_batched else [index]
+        samples = self._fetch_each(self._dataset, indices, [], care, findings)
+        if findings.failure:
+            return None
+        if findings.skipped or care.avoid:
+            substitutes = self._substitutes(self._dataset, indices, samples, care, findings)
+            for position, substitute in substitutes.items():
+                # Fetched anew, because a `collate_fn` may change the samples that it is given.
+                again = self._fetch_each(self._dataset, [substitute], [], NO_CARE, findings)
+                samples[position] = again[0] if again else _HOLE
+            samples = [sample for sample in samples if sample is not _HOLE]
+            findings.is_empty = not samples and not findings.failure
+        return samples if self._is_batched or not samples else samples[0]
+
+    def _fetch_each(
+        self, dataset: Any, indices: list[Any], samples: list[Any], care: Care, findings: Findings
+    ) -> list[Any]:
+        """Extends `samples` to the length of `indices`, with holes for the bad ones."""
+        while (position := len(samples)) < len(indices):
+            if position in care.avoid:
+                samples.append(_HOLE)
+                continue
+            stop = next((bad for bad in care.avoid if bad > position), None) if care.avoid else None
+            # Without batching, one index may stand for a whole batch.
+            given = indices[:stop] if self._is_batched else list(map(_copy_of, indices[:stop]))
+            try:
+                findings.slowest = max(findings.slowest, fetch(dataset, given, samples, self._station))
+            except Exception as error:
+                failure = Failure(name_of(indices[len(samples)]), error)
+                if not self._skips or failure.is_final:
+                    findings.failure = failure
+                    break
+                findings.skipped.append(failure)
+                samples.append(_HOLE)
+        return samples
+
+    def _substitutes(
+        self, dataset: Any, indices: list[Any], samples: list[Any], care: Care, findings: Findings
+    ) -> dict[int, Any]:
+        """For each hole, the next good index of the batch. Any other index could be a held-out one.
+
+        A pass that is not shuffled gets none, because it may be for a score that counts each sample once.
+        """
+        if not self._refills:
+            return {}
+        holes = [position for position, sample in enumerate(samples) if sample is _HOLE]
+        good = [position for position, sample in enumerate(samples) if sample is not _HOLE]
+        if good:
+            return {hole: indices[next((other for other in good if other > hole), good[0])] for hole in holes}
+        slowest = findings.slowest
+        tried = self._fetch_each(dataset, indices + care.spare, list(samples), care, findings)
+        findings.slowest = slowest
+        return {} if findings.failure or tried[-1] is _HOLE else dict.fromkeys(holes, care.spare[0])
+
+    def _fetch_together(self, number: int, index: Any, care: Care, findings: Findings) -> Any:
+        if not (care.is_probing or care.avoid):
+            samples = self._call_getitems(number, index, findings)
+            if not findings.failure or findings.failure.is_final:
+                return samples
+        indices, alone, failure = list(index), _OneByOne(self._dataset), findings.failure
+        findings.failure = None
+        samples = self._fetch_each(alone, indices, [], care, findings)
+        if findings.failure or (failure and not findings.skipped):
+            findings.failure = findings.failure or failure
+            return None
+        substitutes = self._substitutes(alone, indices, samples, care, findings)
+        kept = [
+            substitutes.get(position, index)
+            for position, index in enumerate(indices)
+            if position in substitutes or samples[position] is not _HOLE
+        ]
+        findings.is_empty = not kept and not findings.failure
+        return None if findings.failure or not kept else self._call_getitems(number, kept, findings)
+
+    def _call_getitems(self, number: int, index: Any, findings: Findings) -> Any:
+        if self._station:
+            self._station.begin(None)
+        started = perf_counter()
+        try:
+            return self._dataset.__getitems__(_copy_of(index))
+        except Exception as error:
+            findings.failure = Failure(name_of_batch(number, list(index)), error)
+            return None
+        finally:
+            findings.slowest = (perf_counter() - started, -1)

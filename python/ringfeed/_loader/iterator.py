@@ -1,0 +1,320 @@
+"""What `iter(loader)` returns. It begins epochs, new or resumed, with torch's draws at torch's moments."""
+
+import warnings
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter, sleep
+from typing import Any, NoReturn, Self
+
+from .._backend import backend
+from .._inspect import rng
+from .._inspect.ranks import own_rank, world_size
+from .._inspect.samplers import Samplers
+from .._native import LoaderMonitor
+from . import resuming
+from .batch_queue import END, OMITTED, Feed, Raise, Terms
+from .config import Launch, Recipe, Round, Seeds
+from .epoch_memory import forgetting
+from .group import Workers
+from .map_queue import LocalMapFeed, WorkerMapFeed
+from .options import Options
+from .positions import Mark, Marks, State
+from .sampler import Order, pickled
+from .seeding import kept_seed
+from .state import Epoch, Pending, check_world_size, is_spent
+from .stats import remedies
+from .stream_queue import LocalStreamFeed, WorkerStreamFeed
+from .updates import Updates
+
+
+def _terms(loader: Any, samplers: Samplers) -> Terms:
+    if loader.num_workers == 0 and loader.timeout != 0:
+        raise AssertionError("a loader with no workers requires timeout == 0")
+    # As in torch, a loader that was made with no workers has none set.
+    prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor
+    if prefetch <= 0:
+        raise AssertionError("prefetch_factor must be greater than 0")
+    recipe = Recipe(
+        dataset=loader.dataset,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        workers=loader.num_workers,
+        is_iterable=backend.is_iterable(loader.dataset),
+        is_batched=loader.batch_sampler is not None,
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        options=Options.of(loader),
+        is_shuffled=samplers.is_shuffled(),
+        group=backend.rank_and_world(),
+    )
+    return Terms(recipe, loader._ledger, prefetch, loader.in_order, backend.can_pin(loader))
+
+
+class BatchIterator(backend.Iterator):
+    """It does not refer to its loader, so dropping it ends the workers at once."""
+
+    def __init__(self, loader: Any) -> None:
+        self._samplers = Samplers(loader._index_sampler, loader.generator)
+        self._datasets = Samplers.of_dataset(loader.dataset)
+        self._terms = _terms(loader, self._samplers)
+        self._generator, self._context, self._timeout = (
+            loader.generator,
+            loader.multiprocessing_context,
+            loader.timeout,
+        )
+        self._persists = bool(loader.persistent_workers and loader.num_workers)
+        self._anchor: Callable[[Seeds], Seeds] | None = loader._anchor
+        self._workers: Workers | None = None
+        self._updates: Updates | None = None
+        self._epoch: Epoch | None = None
+        self._thread: int | None = None
+        """The thread that is in `__next__`."""
+        if not loader.num_workers:
+            self._terms.recipe.shard(0)
+        self._reset(loader)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._feed: Feed | None = None
+        self._is_new, self._has_failed, self._num_yielded = True, False, 0
+        self._promised = getattr(loader, "_IterableDataset_len_called", None)
+        # Only workers read it anew: `Updates` sees the change, and has them started again.
+        self._terms.recipe.collate_fn = loader.collate_fn
+        self._remedies = remedies(loader)
+        # A resume waits for the first `next`, because only then is the sampler's epoch certain.
+        if self._terms.ledger.pending is None:
+            self._begin(self._epoch.seeds if self._epoch else None)
+
+    def _shutdown_workers(self) -> None:
+        self._drop_workers()
+        # A loaded state is still to be resumed.
+        self._is_new, self._has_failed = self._terms.ledger.pending is not None, False
+
+    def _drop_workers(self) -> None:
+        workers, self._workers, self._updates, self._feed = self._workers, None, None, None
+        self._desk = LoaderMonitor(None)
+        if workers:
+            workers.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._samplers.sampler)
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError("a loader's iterator cannot be pickled; save loader.state_dict() instead")
+
+    def __next__(self) -> Any:
+        # Releasing a lock is a call, which would let an interrupt in between the commit and the return.
+        # Threads, like signals, get their turn only at calls and at jumps back, so a plain flag is enough.
+        thread = get_ident()
+        while self._thread is not None:
+            if self._thread == thread:
+                raise RuntimeError("a loader's iterator was asked for a batch while it was making one")
+            sleep(0.0002)
+        self._thread = thread
+        try:
+            return self._next()
+        finally:
+            self._thread = None
+
+    def _next(self) -> Any:
+        asked = perf_counter()
+        if self._is_new:
+            self._settle()
+        if self._has_failed and self._feed:
+            # Until the program asks for more, a saved state still has the batch that failed.
+            self._feed.commit()
+            self._has_failed = False
+        while (feed := self._feed) and (epoch := self._epoch):
+            batch = self._desk.with_timer(feed.peek, END)
+            if batch is END:
+                self._finish(epoch)
+            elif batch is OMITTED:
+                feed.commit()
+            elif type(batch) is Raise:
+                self._has_failed = not batch.is_owed
+                try:
+                    raise batch.error
+                finally:
+                    # The traceback refers to this frame, and a cycle would keep the workers alive.
+                    del batch
+            else:
+                self._num_yielded += 1
+                if self._promised is not None and self._num_yielded > self._promised:
+                    warnings.warn(
+                        f"the iterable data set is longer than its len() of {self._promised}", stacklevel=3
+                    )
+                ledger = self._terms.ledger
+                ledger.meter.record(asked, perf_counter())
+                feed.commit()
+                epoch.delivered += 1
+                # Another iterator of the loader may have begun an epoch in between.
+                ledger.epoch = epoch
+                return batch
+        raise StopIteration
+
+    def _finish(self, epoch: Epoch) -> None:
+        epoch.is_finished, self._feed, self._terms.ledger.epoch = True, None, epoch
+        if not self._persists:
+            self._drop_workers()
+
+    def _settle(self) -> None:
+        """Runs before an epoch's first batch."""
+        ledger, epoch = self._terms.ledger, self._epoch
+        if ledger.pending and ledger.pending.state.pop("waits_for_others", False):
+            # Its epoch had ended before that of the loaders that a framework has combined it with.
+            self._feed = None
+        elif ledger.pending:
+            self._resume(ledger.pending)
+            ledger.pending = None
+        elif self._feed is None or epoch is None:
+            self._begin(epoch.seeds if epoch else None)
+        elif (self._samplers.epoch(), self._datasets.epoch()) != self._epochs_begun:
+            self._take_late_epoch(epoch)
+        ledger.meter.start_epoch()
+        self._is_new = False
+
+    def _take_late_epoch(self, epoch: Epoch) -> None:
+        """Lightning calls `set_epoch` after `iter`, when the first batches have been asked for."""
+        recipe, progress = self._terms.recipe, epoch.progress
+        if not recipe.workers:
+            epoch.sampler_epoch, epoch.dataset_epoch = self._samplers.epoch(), self._datasets.epoch()
+            if isinstance(progress, Order) and not progress.cursor.pulled:
+                progress.epoch = epoch.sampler_epoch
+            return
+        if self._datasets.epoch() != self._epochs_begun[1]:
+            self._drop_workers()
+        seeds = epoch.seeds._replace(epoch=max(epoch.seeds.epoch, self._samplers.epoch() or 0))
+        self._run(seeds, progress if isinstance(progress, Marks) else Order(self._samplers, recipe.options))
+
+    def _begin(
+        self, last: Seeds | None, marks: list[Mark] | None = None, *, is_resumed: bool = False
+    ) -> None:
+        """Begins a new epoch. `last` is of the one before, if its workers would still be there."""
+        recipe, ledger, samplers = self._terms.recipe, self._terms.ledger, self._samplers
+        number = max(ledger.next_epoch, samplers.epoch() or 0)
+        pipe_seed = backend.draw_pipe_seed(recipe.dataset, self._generator)
+        order = None if recipe.is_iterable else Order(samplers, recipe.options, may_be_spent=is_resumed)
+        if marks is None and (self._persists or not recipe.workers) and not is_resumed:
+            before = self._epoch if recipe.workers else ledger.epoch
+            marks = before.progress.carried_over() if before and isinstance(before.progress, Marks) else None
+        ledger.contents = contents = recipe.contents() if recipe.workers else None
+        if contents and self._updates and not self._updates.follow(contents):
+            changed = self._updates.changed_paths()
+            marks = marks and [Mark(memory=forgetting(mark.memory, changed)) for mark in marks]
+            self._drop_workers()
+        if self._persists and last:
+            seeds = last._replace(round=last.round + 1, epoch=number, offset=0)
+        else:
+            seeds = Seeds(
+                backend.draw_seed(self._generator), 0, number, 0, kept_seed(contents) if contents else 0
+            )
+            if recipe.workers:
+                # Torch does both a second time as it starts workers, and either may draw.
+                backend.draw_pipe_seed(recipe.dataset, self._generator)
+                order = order and Order(samplers, recipe.options, may_be_spent=is_resumed)
+        progress = order or Marks(marks or [Mark()] * max(1, recipe.workers), 0, pipe_seed)
+        self._run(self._anchor(seeds) if self._anchor else seeds, progress, is_resumed=is_resumed)
+
+    def _resume(self, pending: Pending) -> None:
+        state, samplers, recipe = pending.state, self._samplers, self._terms.recipe
+        self._drop_workers()
+        self._epoch = self._terms.ledger.contents = None
+        seeds = state["seeds"] and Seeds(**state["seeds"])
+        self._terms.ledger.next_epoch = seeds.epoch + 1 if seeds else 0
+        is_own = state["rank"] in (None, own_rank())
+        asked_for = samplers.epoch()
+        is_over = is_spent(state) or self._has_moved_on(state)
+        if not is_over:
+            check_world_size(state, world_size(samplers) or 1)
+            if not is_own:
+                resuming.check_other_rank(state, recipe, samplers)
+        progress = resuming.progress_of(state, recipe, samplers, is_own=is_own, is_over=is_over)
+        resuming.restore_generators(state, recipe, is_own=is_own)
+        if is_over or progress is None:
+            samplers.load(pickled(state["samplers"]))
+            samplers.advance_to(asked_for)
+            self._begin_after(pending, seeds, progress, is_own=is_own)
+            return
+        if state["random"]:
+            samplers.restore_own(state["random"])
+        if not is_own and not recipe.is_iterable:
+            seeds = seeds._replace(kept=kept_seed(recipe.contents()))
+        self._run(seeds, progress, is_resumed=True)
+        assert self._epoch
+        self._epoch.delivered = state["delivered"]
+        if not is_own and recipe.is_iterable:
+            self._pass_over(state["delivered"])
+
+    def _has_moved_on(self, state: State) -> bool:
+        """Whether the program has set a later epoch since it loaded the state."""
+        now, saved = self._samplers.epoch(), state["sampler_epoch"]
+        if self._terms.recipe.is_iterable:
+            now, saved = self._datasets.epoch(), state["dataset_epoch"]
+        return now is not None and saved is not None and now > saved
+
+    def _pass_over(self, batches: int) -> None:
+        """Of another rank's progress through an iterable, only the count holds for this rank."""
+        assert self._feed
+        while batches and (batch := self._feed.peek()) is not END:
+            if type(batch) is Raise and batch.is_owed:
+                raise batch.error
+            batches -= batch is not OMITTED and type(batch) is not Raise
+            self._feed.commit()
+
+    def _begin_after(
+        self, pending: Pending, seeds: Seeds | None, progress: Order | Marks | None, *, is_own: bool
+    ) -> None:
+        """Begins the epoch that follows a loaded state's."""
+        state, recipe = pending.state, self._terms.recipe
+        lives_on = (self._persists or not recipe.workers) and state["shape"]["num_workers"] == recipe.workers
+        marks = progress.carried_over() if isinstance(progress, Marks) and lives_on else None
+        recorded = state["random"] if is_own or resuming.is_seeded_alike(state) else None
+        if recorded:
+            self._samplers.restore_own(recorded)
+        # A generator that the trainer has set since the load is left alone. Others give the recorded draws.
+        untouched = [name for name, now in rng.capture().items() if now == pending.random[name]]
+        with rng.borrowed(
+            {name: recorded["global"][name] for name in untouched if recorded and name in recorded["global"]}
+        ):
+            self._begin(seeds, marks, is_resumed=True)
+            assert self._epoch
+            if isinstance(order := self._epoch.progress, Order) and not order.cursor.pulled:
+                order.pull()
+
+    def _run(self, seeds: Seeds, progress: Order | Marks, *, is_resumed: bool = False) -> None:
+        terms, recipe = self._terms, self._terms.recipe
+        # The samplers may count their own epochs as they start.
+        sampler_epoch = progress.epoch if isinstance(progress, Order) else None
+        dataset_epoch = self._datasets.epoch()
+        feed: Feed
+        if not recipe.workers:
+            feed = (
+                LocalMapFeed(terms, progress)
+                if isinstance(progress, Order)
+                else LocalStreamFeed(terms, progress, is_resumed=is_resumed)
+            )
+        elif isinstance(progress, Order):
+            workers, news = self._hire(seeds, len(progress.cursor.waiting))
+            feed = WorkerMapFeed(terms, progress, workers, seeds, news)
+        else:
+            feed = WorkerStreamFeed(terms, progress, *self._hire(seeds, 0))
+        self._desk = LoaderMonitor(self._workers.pool if self._workers else None, self._remedies)
+        self._epochs_begun = self._samplers.epoch(), self._datasets.epoch()
+        world = world_size(self._samplers) or 1
+        self._epoch = Epoch(seeds, progress, own_rank(), world, sampler_epoch, dataset_epoch)
+        self._feed, terms.ledger.epoch, terms.ledger.next_epoch = feed, self._epoch, seeds.epoch + 1
+
+    def _hire(self, seeds: Seeds, backlog: int) -> tuple[Workers, Round]:
+        terms, workers = self._terms, self._workers
+        if workers is None or workers.seeds.base != seeds.base or not workers.is_usable():
+            self._drop_workers()
+            if self._persists:
+                self._updates = Updates(terms.recipe.contents(), is_iterable=terms.recipe.is_iterable)
+            window = max((terms.prefetch + 1) * terms.recipe.workers, backlog)
+            launch = Launch(terms.recipe, seeds)
+            self._workers = workers = Workers(
+                launch, self._context, window, self._timeout, terms.ledger.meter
+            )
+        return workers, Round(seeds.round, self._updates.changes if self._updates else None)

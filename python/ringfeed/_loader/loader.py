@@ -1,0 +1,164 @@
+"""`ringfeed.DataLoader`."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+from .._backend import backend
+from .._common.public import public
+from .._datasets.source import Source, own_sampler
+from .._inspect.digest import digest
+from .._inspect.samplers import Samplers
+from .._native import cores
+from .config import Seeds, contents_of
+from .iterator import BatchIterator
+from .migration import upgraded_pickle
+from .options import OnError, OnMismatch, Options
+from .state import Ledger, Pending, Subject
+from .stats import LoaderStats
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+def _auto_workers() -> int:
+    """One core is left to the trainer, unless there are only two."""
+    return cores() if cores() <= 2 else min(cores() - 1, 16)
+
+
+@public
+class DataLoader(backend.Loader[T_co]):
+    """`torch.utils.data.DataLoader` on shared-memory rings, with workers that are replaced when they die.
+
+    The arguments are PyTorch's, and these:
+
+    - `num_workers="auto"` takes a number that suits this rank's share of the cores.
+    - `on_error="skip"` passes over a sample that is damaged or missing, crashes or passes `timeout`, and
+      warns. After `max_skipped` different samples, the next is an error.
+    - `on_mismatch` says what to do if an iterable or a sampler, run again after a kill or for a resume,
+      differs from what was delivered. `"skip"` passes over as many batches anyway, and `"continue"` goes on
+      from where an iterable stands, which suits a live source. Both may repeat or lose samples.
+    - `allow_duplicates=True` lets an iterable give every worker the same records.
+    - `snapshot_every_n_steps` is how many batches lie between two calls of an iterable's or a sampler's own
+      `state_dict`. The batches after the last call are replayed.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+        on_error: OnError = "raise",
+        max_skipped: int = 100,
+        on_mismatch: OnMismatch = "raise",
+        allow_duplicates: bool = False,
+    ) -> None:
+        if isinstance(num_workers, str) and num_workers != "auto":
+            raise ValueError(f'num_workers should be a number or "auto", but got {num_workers!r}')
+        options = Options(on_error, max_skipped, on_mismatch, allow_duplicates, snapshot_every_n_steps)
+        own = (
+            own_sampler(dataset, generator) if shuffle and sampler is None and batch_sampler is None else None
+        )
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=None if own else shuffle,
+            sampler=own or sampler,
+            batch_sampler=batch_sampler,
+            num_workers=_auto_workers() if isinstance(num_workers, str) else num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        # Lightning rebuilds a loader from the attributes that are named like its arguments.
+        vars(self).update(vars(options), shuffle=shuffle)
+        self._ledger = Ledger()
+        self._anchor: Callable[[Seeds], Seeds] | None = None
+
+    @property
+    def _ringfeed_options(self) -> Options:
+        """Accelerate passes this on to the loader that it builds."""
+        return Options.of(self)
+
+    def __iter__(self) -> BatchIterator:
+        if not (self.persistent_workers and self.num_workers > 0):
+            return self._get_iterator()
+        # A subclass may have wrapped the iterator.
+        iterator: Any = self._iterator
+        if iterator is None:
+            iterator = self._iterator = self._get_iterator()
+        else:
+            iterator._reset(self)
+        return iterator  # type: ignore[no-any-return]
+
+    def _get_iterator(self) -> BatchIterator:
+        iterator = BatchIterator(self)
+        self._ledger.newest_iterator = weakref.ref(iterator)
+        return iterator
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Of its progress, a pickled loader keeps only a state that was loaded and not yet resumed."""
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_ledger", "_anchor")}
+        pending = self._ledger.pending
+        return attributes | {"_iterator": None, "_pending": pending and (pending.state, pending.random)}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        attributes = upgraded_pickle(attributes)
+        pending = attributes.pop("_pending")
+        vars(self).update(attributes, _ledger=Ledger(), _anchor=None)
+        self._ledger.pending = pending and Pending(*pending)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered. It starts no workers."""
+        return self._ledger.state(self._subject())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next iteration go on from `state`."""
+        self._ledger.load(state, self._subject())
+        iterator = self._ledger.newest_iterator()
+        if self._iterator is not None and iterator is not None:
+            iterator._shutdown_workers()
+
+    def stats(self) -> LoaderStats:
+        """Says whether the data or the model is the bottleneck, and where time and memory go."""
+        return self._ledger.meter.stats(self._ledger.skipped)
+
+    def _subject(self) -> Subject:
+        is_iterable = backend.is_iterable(self.dataset)
+        batch_size = getattr(self.batch_sampler, "batch_size", None)
+        contents = self._ledger.contents = self._ledger.contents or contents_of(self)
+        sources = contents.instances(Source)
+        shape = {
+            "iterable": is_iterable,
+            "len(dataset)": len(self.dataset)
+            if not is_iterable and hasattr(self.dataset, "__len__")
+            else None,
+            "batch_size": batch_size if isinstance(batch_size, int) else None,
+            "num_workers": self.num_workers if is_iterable else None,
+            "files": digest([source._native.content_digest() for source in sources]) if sources else None,
+        }
+        samplers = Samplers(self._index_sampler, self.generator)
+        return Subject(samplers, Samplers.of_dataset(self.dataset), contents, shape)

@@ -1,0 +1,63 @@
+"""Turns a loaded state into the progress that an epoch goes on from."""
+
+from dataclasses import replace
+
+from .._backend import backend
+from .._inspect import rng
+from .._inspect.digest import digest
+from .._inspect.samplers import Samplers
+from .config import Recipe
+from .positions import Mark, Marks, State
+from .sampler import Order
+
+
+def is_seeded_alike(state: State) -> bool:
+    """Whether the program that saved the state had given torch the same seed as this one."""
+    return state["initial_seed"] in (None, backend.initial_seed())
+
+
+def check_other_rank(state: State, recipe: Recipe, samplers: Samplers) -> None:
+    """Refuses another rank's state unless it says where this rank was too."""
+    progress = state["progress"]
+    if recipe.is_iterable:
+        remembers = state["seeds"]["epoch"] > 0 and any(mark["memory"] for mark in progress["marks"])
+        is_enough = is_seeded_alike(state) and not remembers
+    else:
+        has_own_order = recipe.is_shuffled and samplers.ranks() is None and not is_seeded_alike(state)
+        is_enough = not (has_own_order or progress["first_snapshot"])
+    if not is_enough and recipe.options.on_mismatch == "raise":
+        raise ValueError(
+            f"the loader's state is that of rank {state['rank']}, and does not say where this rank was, so "
+            "going on would repeat or lose samples. Save each rank's state_dict(), and load it on the same "
+            'rank. To go on inexactly, pass on_mismatch="skip"'
+        )
+
+
+def progress_of(
+    state: State, recipe: Recipe, samplers: Samplers, *, is_own: bool, is_over: bool
+) -> Order | Marks | None:
+    """Replays the sampler, if there is one. `is_over` says that no more of the epoch is needed."""
+    saved = state["progress"]
+    if not saved:
+        return None
+    if recipe.is_iterable:
+        marks = Marks.load(saved)
+        return marks if is_own else Marks([Mark()] * len(marks.marks), 0, marks.pipe_seed)
+    if not is_own:
+        saved = saved | {"checks": [], "last_crc": None, "latest_snapshot": None, "recent": None}
+    return Order(
+        samplers, replace(recipe.options, on_mismatch="skip") if is_over else recipe.options, state=saved
+    )
+
+
+def restore_generators(state: State, recipe: Recipe, *, is_own: bool) -> None:
+    """Restores the generators that a map-style data set keeps."""
+    if not state["generators"]:
+        return
+    generators = recipe.contents().generators
+    if is_own:
+        rng.restore(state["generators"], generators)
+    elif not recipe.workers:
+        # Another rank's states would make the ranks alike, and this rank's own would repeat its first draws.
+        for path, own in rng.capture(generators).items():
+            rng.seeder(generators[path])(digest((own, state["generators"].get(path))))

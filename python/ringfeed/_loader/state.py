@@ -1,0 +1,155 @@
+"""What a loader remembers between epochs, and its saved form."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from .._backend import backend
+from .._common.failure import Failure
+from .._common.warning import warn
+from .._inspect import rng
+from .._inspect.contents import Contents
+from .._inspect.ranks import own_rank, world_size
+from .._inspect.samplers import Samplers
+from .config import Seeds
+from .migration import VERSION, upgraded
+from .positions import State
+from .sampler import unpickled
+from .stats import Meter
+
+
+class Progress(Protocol):
+    def state(self) -> State: ...
+
+
+@dataclass
+class Epoch:
+    """It refers to no worker, so the loader can keep it after its iterator is gone."""
+
+    seeds: Seeds
+    progress: Progress
+    rank: int
+    world_size: int
+    sampler_epoch: int | None
+    dataset_epoch: int | None
+    delivered: int = 0
+    is_finished: bool = False
+
+
+@dataclass
+class Pending:
+    """A loaded state that no batch has been asked of yet."""
+
+    state: State
+    random: rng.States
+    """The trainer's random state as the state was loaded."""
+
+
+class Subject(NamedTuple):
+    """The parts of a loader that its state is about."""
+
+    samplers: Samplers
+    datasets: Samplers
+    contents: Contents
+    shape: State
+    """What a position in an epoch depends on."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.epoch: Epoch | None = None
+        self.pending: Pending | None = None
+        self.next_epoch = 0
+        self.contents: Contents | None = None
+        """What was in the data set when it was last searched, if that was in this epoch."""
+        self.newest_iterator: Callable[[], Any] = type(None)
+        """A weak reference."""
+        self.skipped: dict[str, bool] = {}
+        """The names of skipped samples, each with whether it kills its worker."""
+        self.meter = Meter()
+
+    def skip(self, name: str, story: str, budget: int, *, is_fatal: bool = False) -> bool:
+        """Charges a bad sample to the budget. Returns false if that is spent."""
+        if name not in self.skipped:
+            if len(self.skipped) >= budget:
+                return False
+            self.skipped[name] = is_fatal
+            warn(f"{story}; skipping it")
+        return True
+
+    def excuse(self, failures: Iterable[Failure], budget: int) -> Exception | None:
+        """Skips all of `failures`, or returns the error of the first that is over the budget."""
+        for failure in failures:
+            if not self.skip(failure.place, str(failure), budget):
+                return failure.exception(over_budget(budget))
+        return None
+
+    def state(self, subject: Subject) -> State:
+        if self.pending:
+            return dict(self.pending.state)
+        epoch, samplers, is_iterable = self.epoch, subject.samplers, subject.shape["iterable"]
+        running = None if epoch is None or epoch.is_finished else epoch
+        return {
+            "version": VERSION,
+            "shape": subject.shape,
+            "rank": epoch and epoch.rank,
+            "world_size": epoch and epoch.world_size,
+            "initial_seed": backend.initial_seed(),
+            "seeds": epoch and epoch.seeds._asdict(),
+            "skipped": dict(self.skipped),
+            "finished": not running,
+            "delivered": epoch.delivered if epoch else 0,
+            "progress": epoch.progress.state() if epoch and (is_iterable or running) else None,
+            "sampler_epoch": running.sampler_epoch if running else samplers.epoch(),
+            "dataset_epoch": running.dataset_epoch if running else subject.datasets.epoch(),
+            # In an epoch, replaying the sampler restores the generators. An iterable has no sampler.
+            "random": (samplers.capture({}) if is_iterable else None) if running else samplers.capture(),
+            "samplers": None if running else unpickled(samplers.snapshot()),
+            # An iterable's generators are in its marks.
+            "generators": {} if is_iterable else rng.capture(subject.contents.generators),
+        }
+
+    def load(self, state: State, subject: Subject) -> None:
+        state = _own_part(upgraded(state))
+        is_over = is_spent(state)
+        for name, value in subject.shape.items():
+            if state["shape"].get(name, value) != value and (name == "iterable" or not is_over):
+                raise _misfit(name, state["shape"][name], value)
+        if not is_over:
+            check_world_size(state, world_size(subject.samplers))
+        for holder, name in ((subject.samplers, "sampler_epoch"), (subject.datasets, "dataset_epoch")):
+            # After a finished epoch, the program may have set the next one already.
+            (holder.advance_to if is_over else holder.set_epoch)(state[name])
+        self.skipped = dict(state["skipped"])
+        self.pending = Pending(state, rng.capture())
+
+
+def is_spent(state: State) -> bool:
+    """Whether the next iteration is a new epoch. A framework may say so of an epoch that it has cut short."""
+    return bool(state["finished"] or state.get("is_spent"))
+
+
+def _own_part(state: State) -> State:
+    """A framework that saves one state for all ranks has those of the others in it."""
+    rank, others = own_rank(), state.get("other_ranks", [])
+    own = next((other for other in others if other["rank"] == rank), state)
+    return {name: value for name, value in (state | own).items() if name != "other_ranks"}
+
+
+def check_world_size(state: State, size: int | None) -> None:
+    if None not in (size, state["world_size"]) and size != state["world_size"]:
+        raise _misfit("world_size", state["world_size"], size)
+
+
+def _misfit(name: str, saved: Any, value: Any) -> ValueError:
+    difference = f"the state was saved with {name}={saved}, and this loader has {name}={value}"
+    if name == "files":
+        difference = "the data set's files have changed since the state was saved"
+    return ValueError(
+        f"cannot resume in the middle of an epoch: {difference}. Go back to what the state was saved with, "
+        "or start a new epoch by not loading it"
+    )
+
+
+def over_budget(budget: int) -> str:
+    return f"{budget} other samples were skipped already, which is all that max_skipped allows"

@@ -1,0 +1,156 @@
+"""Where a loader's time and memory go."""
+
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .._backend import backend
+from .._common.public import public
+from .._datasets.source import Source
+from .._native import WorkerGroup
+
+# The data is the bottleneck once the trainer waits for more than this share of its time.
+_STARVED = 0.1
+_SLOWEST_KEPT = 10
+_WAITS_KEPT = 10_000
+
+
+@public
+class SlowSample(NamedTuple):
+    name: str
+    seconds: float
+
+
+@public
+class WorkerMemory(NamedTuple):
+    pid: int
+    rss: int
+    """Bytes in memory, including those shared with the trainer."""
+    private: int | None
+    """Bytes that only this worker has, where copy-on-write growth shows. None once it has ended."""
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class LoaderStats:
+    """What `DataLoader.stats()` returns. Printing it gives a short report."""
+
+    bottleneck: Literal["data", "model", "unknown"]
+    batches: int
+    wait_fraction: float
+    """The share of the loop's time that is spent waiting for batches, leaving out each epoch's first."""
+    wait_p50: float
+    """Seconds, over the last 10,000 batches."""
+    wait_p90: float
+    wait_p99: float
+    first_batch: float
+    """The seconds that the last epoch's first batch was waited for."""
+    slowest: tuple[SlowSample, ...]
+    workers: tuple[WorkerMemory, ...]
+    restarts: int
+    skipped: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if not self.batches:
+            return "no batch has been delivered yet"
+        waits = ", ".join(f"p{at} {getattr(self, f'wait_p{at}') * 1000:.2f} ms" for at in (50, 90, 99))
+        lines = [
+            f"bottleneck: {self.bottleneck} (the loop waits for data {self.wait_fraction:.0%} of the time)",
+            f"waits over {self.batches} batches: {waits}; first batch {self.first_batch * 1000:.0f} ms",
+            "slowest: " + ", ".join(f"{name} {seconds * 1000:.2f} ms" for name, seconds in self.slowest[:3]),
+        ]
+        for lane, (pid, rss, private) in enumerate(self.workers):
+            own = "" if private is None else f", {private / 1e6:.0f} MB of it private"
+            lines.append(f"worker {lane} (process {pid}): {rss / 1e6:.0f} MB{own}")
+        return "\n".join([*lines, f"{self.restarts} workers replaced, {len(self.skipped)} samples skipped"])
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.pool: WorkerGroup | None = None
+        self.slow_enough = 0.0
+        """A sample that took longer belongs with the slowest."""
+        self._slowest: dict[str, float] = {}
+        self._waits: deque[float] = deque(maxlen=_WAITS_KEPT)
+        self._batches = self._restarts = 0
+        self._waited = self._worked = self._first = 0.0
+        self._returned: float | None = None
+        self._last_memory: tuple[WorkerMemory, ...] = ()
+
+    def start_epoch(self) -> None:
+        self._returned = None
+
+    def record(self, asked: float, returned: float) -> None:
+        self._batches += 1
+        if self._returned is None:
+            self._first = returned - asked
+        else:
+            self._waits.append(returned - asked)
+            self._waited += returned - asked
+            self._worked += asked - self._returned
+        self._returned = returned
+
+    def record_slow(self, name: str, seconds: float) -> None:
+        slowest = {**self._slowest, name: max(seconds, self._slowest.get(name, 0))}
+        self._slowest = dict(sorted(slowest.items(), key=lambda item: -item[1])[:_SLOWEST_KEPT])
+        if len(self._slowest) == _SLOWEST_KEPT:
+            self.slow_enough = min(self._slowest.values())
+
+    def part_with(self, pool: WorkerGroup) -> None:
+        """Keeps the figures of workers that are about to end."""
+        self._restarts += pool.restarts()
+        if pool is self.pool:
+            # Private memory takes a walk through the page tables, which every epoch would pay for.
+            self.pool, self._last_memory = None, _memory(pool, "status")
+
+    def stats(self, skipped: Iterable[str]) -> LoaderStats:
+        pool, waits = self.pool, self._waits.copy()
+        fraction = self._waited / (self._waited + self._worked) if self._waited else 0.0
+        p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99]).tolist()
+        return LoaderStats(
+            bottleneck="unknown" if not waits else "data" if fraction > _STARVED else "model",
+            batches=self._batches,
+            wait_fraction=fraction,
+            wait_p50=p50,
+            wait_p90=p90,
+            wait_p99=p99,
+            first_batch=self._first,
+            slowest=tuple(map(SlowSample._make, self._slowest.items())),
+            workers=_memory(pool, "smaps_rollup") if pool else self._last_memory,
+            restarts=self._restarts + (pool.restarts() if pool else 0),
+            skipped=tuple(skipped),
+        )
+
+
+def remedies(loader: Any) -> list[str]:
+    """The changes that `loader` is open to, which are all that `ringfeed top` may recommend."""
+    dataset = loader.dataset
+    while type(dataset).__name__ == "Subset" and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    is_own = isinstance(dataset, Source)
+    is_folder = any(base.__name__ == "ImageFolder" for base in type(dataset).__mro__)
+    converts = getattr(loader.collate_fn, "__name__", None) == "default_convert"
+    applies = {
+        "persistent_workers": loader.num_workers > 0 and not loader.persistent_workers,
+        "image_folder": is_folder and not is_own,
+        "native_transforms": is_own and hasattr(dataset, "_pipeline") and bool(dataset._pipeline.rest),
+        "collate": not (converts or backend.is_default(loader.collate_fn)),
+    }
+    return [name for name, is_open in applies.items() if is_open]
+
+
+def _memory(pool: WorkerGroup, file: str) -> tuple[WorkerMemory, ...]:
+    found = []
+    for pid in filter(None, pool.pids()):
+        with suppress(OSError):
+            lines = [line.split() for line in Path(f"/proc/{pid}/{file}").read_text().splitlines()]
+            sizes = {words[0]: 1024 * int(words[1]) for words in lines if words[-1] == "kB"}
+            found.append(
+                WorkerMemory(pid, sizes.get("Rss:", sizes.get("VmRSS:", 0)), sizes.get("Private_Dirty:"))
+            )
+    return tuple(found)

@@ -1,0 +1,1 @@
+"""`Logger`, and Python callables as sinks."""

@@ -1,0 +1,3 @@
+"""`Pool`: its manager thread in the program, and what its workers do."""
+
+from .._old_pickles import find_class as __getattr__  # noqa: F401

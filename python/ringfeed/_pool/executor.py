@@ -1,0 +1,133 @@
+"""`ringfeed.Pool`."""
+
+import itertools
+import multiprocessing
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from functools import partial
+from multiprocessing.context import BaseContext
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+from .._common.public import public
+from .._native import cores
+from .chunk import ForEach, results_of
+from .manager import Crew, Terms, shut_down
+from .status import PoolStatus
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+@public
+class Pool(Executor):
+    """Like `ProcessPoolExecutor`, for lambdas and closures too, with arrays going through shared memory.
+
+    A job runs at most once. If its worker dies, or spends more than `deadline` seconds on it, its future
+    fails with `WorkerDied`, and the pool goes on. With `retries`, it is first started again that many times.
+    With `backups`, a job that runs far longer than the others is started again on an idle worker, and the
+    loser is killed. With `threads`, the workers are threads and nothing is pickled. `on_status` gets a
+    `PoolStatus` every `status_every` seconds while there are jobs.
+    """
+
+    _crew: Crew | None = None
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: BaseContext | str | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        threads: bool = False,
+        deadline: float | None = None,
+        retries: int = 0,
+        backups: bool = False,
+        on_status: Callable[[PoolStatus], object] | None = None,
+        status_every: float = 10.0,
+    ) -> None:
+        workers = min(cores(), 256) if max_workers is None else operator.index(max_workers)
+        for is_right, problem in [
+            (1 <= workers <= 256, "max_workers must be 1 to 256"),
+            (deadline is None or deadline > 0, "deadline must be above zero"),
+            (deadline is None or not threads, "a deadline needs processes: a thread cannot be killed"),
+            (0 <= operator.index(retries) < 2**32, "retries must be 0 or more"),
+            (status_every > 0, "status_every must be above zero"),
+        ]:
+            if not is_right:
+                raise ValueError(problem)
+        if not all(hook is None or callable(hook) for hook in (initializer, on_status)):
+            raise TypeError("initializer and on_status must be callable")
+        context = multiprocessing.get_context(mp_context) if isinstance(mp_context, str) else mp_context
+        method = (context or multiprocessing).get_start_method(allow_none=True) or "fork"
+        start = initializer and partial(initializer, *initargs)
+        self._terms = Terms(
+            workers, threads, method, start, deadline or 0, retries, backups, on_status, status_every
+        )
+        self._max_workers, self._pid, self._is_shut = workers, os.getpid(), False
+        self._starting = threading.Lock()
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """The first job starts the workers, which are copies of the program as it is then."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("this pool belongs to the process that made it")
+        return (self._crew or self._start()).submit((fn, args, kwargs))
+
+    def _start(self) -> Crew:
+        with self._starting:
+            if self._is_shut:
+                raise shut_down()
+            self._crew = self._crew or Crew(self._terms)
+            return self._crew
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[_T]:
+        """The results in order. `chunksize` calls travel as one job, but each succeeds or fails alone."""
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
+        if chunksize == 1:
+            return super().map(fn, *iterables, timeout=timeout)
+        calls = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
+        for_each = ForEach(fn)
+        return results_of(for_each, super().map(for_each, chunks, timeout=timeout))
+
+    def status(self) -> PoolStatus:
+        """How far the jobs have got, and how long each worker takes over one."""
+        return self._crew.status() if self._crew else PoolStatus(0, 0, 0, 0, 0, ())
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more jobs. The workers end after the last."""
+        self._end(wait, cancel=cancel_futures)
+
+    def terminate(self) -> None:
+        """Cancels every job at once, and kills the processes that are on one."""
+        self._end(True, abandon=True)
+
+    def _end(self, wait: bool, **how: bool) -> None:
+        if os.getpid() == self._pid:
+            with self._starting:
+                self._is_shut = True
+            if self._crew:
+                self._crew.close(**how)
+                if wait:
+                    self._crew.join()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
+    ) -> None:
+        self.terminate() if isinstance(error, KeyboardInterrupt) else self.shutdown()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The crew has been closed by then, and this module's names may be gone.
+        if self._crew and not is_finalizing():
+            self._end(False)
