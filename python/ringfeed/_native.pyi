@@ -58,7 +58,7 @@ def command(arguments: list[str]) -> int:
     """Runs the `ringfeed` command, and returns its exit status."""
 
 def fetch(
-    dataset: Any, indices: list[Any], samples: list[Any], station: WorkerHandle | None
+    dataset: Any, indices: list[Any], samples: list[Any], handle: WorkerHandle | None
 ) -> tuple[float, int]:
     """Appends the samples that `samples` still lacks. Returns the slowest one's seconds and position."""
 
@@ -121,7 +121,7 @@ class BatchWriter:
         fallback: Callable[[Any], Any],
         dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
     ) -> BatchWriter:
-        """The draft of `fallback(samples)`, where `fallback` is `default_collate`."""
+        """The writer of `fallback(samples)`, where `fallback` is `default_collate`."""
 
 @final
 class Digester:
@@ -232,8 +232,8 @@ class NativeBatch:
         """None if it has to be made sample by sample."""
 
     @property
-    def draft(self) -> BatchWriter: ...
-    def here(self, wrap: Callable[[Any], Any] | None) -> tuple[Any, tuple[float, int]] | None:
+    def writer(self) -> BatchWriter: ...
+    def read_here(self, wrap: Callable[[Any], Any] | None) -> tuple[Any, tuple[float, int]] | None:
         """The batch, and its slowest sample's seconds and position. None if a sample cannot be read."""
 
 @final
@@ -418,7 +418,7 @@ class EnvClient:
         """Sets the bytes of an observation."""
 
     def set_up(self, setup: bytes) -> None:
-        """Sets what `Herd.found` gets."""
+        """Sets what `PythonEnvs.found` gets."""
 
     def reset(self, mask: list[bool], seeds: list[int | None], message: bytes) -> None: ...
     def call(self, mask: list[bool], message: bytes) -> None: ...

@@ -40,27 +40,27 @@ class VecEnv(vec_env.VecEnv):
         timeout: float | None = None,
     ) -> None:
         workers = client.worker_count(num_workers, len(env_fns), 1)
-        self._pool = client.Environments.start(
+        self._envs = client.Environments.start(
             env_fns, workers, "SameStep", method=start_method, restart=restart, timeout=timeout
         )
-        self.num_workers = self._pool.workers
+        self.num_workers = self._envs.workers
         self.waiting = self.closed = self._was_reset = False
         try:
-            observation_space, action_space, *_ = self._pool.call(client.describe)[0]
-            self._pool.observe(Codec(observation_space, is_shared=True, converts=False))
+            observation_space, action_space, *_ = self._envs.call(client.describe)[0]
+            self._envs.observe(Codec(observation_space, is_shared=True, converts=False))
             super().__init__(len(env_fns), observation_space, action_space)
         except BaseException:
-            self._pool.close()
+            self._envs.close()
             raise
 
     def reset(self) -> Any:
-        self._pool.start_reset(
+        self._envs.start_reset(
             [True] * self.num_envs, self._seeds, [options or None for options in self._options]
         )
-        outcome = self._pool.outcome()
+        outcome = self._envs.outcome()
         self.reset_infos = [{} for _ in range(self.num_envs)]
-        for entry in outcome.entries:
-            self.reset_infos[entry.env] = entry.value
+        for report in outcome.reports:
+            self.reset_infos[report.env] = report.value
         self._reset_seeds()
         self._reset_options()
         self.waiting, self._was_reset = False, True
@@ -71,32 +71,32 @@ class VecEnv(vec_env.VecEnv):
             raise gymnasium.error.ResetNeeded("the environments must be reset before a step")
         if len(actions) != self.num_envs:
             raise ValueError(f"{self.num_envs} environments need as many actions, but got {len(actions)}")
-        self._pool.settle()
+        self._envs.settle()
         is_raw = type(actions) is np.ndarray and actions.dtype.kind in "biuf"
-        self._pool.start_step(actions if is_raw else list(actions))
+        self._envs.start_step(actions if is_raw else list(actions))
         self.waiting = True
 
     def step_wait(self) -> Any:
-        if not self.waiting or self._pool.native.is_idle():
+        if not self.waiting or self._envs.native.is_idle():
             problem = "`step_wait` needs `step_async` first, with no other call in between"
             raise gymnasium.error.NoAsyncCallError(problem, "step")
-        observations, rewards, terminated, truncated, faults, entries = self._pool.outcome()
+        observations, rewards, terminated, truncated, faults, reports = self._envs.outcome()
         self.waiting, dones = False, terminated | truncated
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for env in np.flatnonzero(dones).tolist():
             self.reset_infos[env] = {}
-        for entry in entries:
-            (self.reset_infos if entry.is_reset else infos)[entry.env] = entry.value
+        for report in reports:
+            (self.reset_infos if report.is_reset else infos)[report.env] = report.value
         for info, is_cut in zip(infos, (truncated & ~terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = is_cut
         for env in np.flatnonzero(dones).tolist():
-            infos[env]["terminal_observation"] = self._pool.final(env)
+            infos[env]["terminal_observation"] = self._envs.final(env)
             if faults is not None and faults[env]:
                 infos[env]["fault"] = True
         return observations, rewards, dones, infos
 
     def close(self) -> None:
-        self._pool.shut_down()
+        self._envs.shut_down()
         self.closed = True
 
     def get_images(self) -> Sequence[Any]:
@@ -106,22 +106,22 @@ class VecEnv(vec_env.VecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._pool.call(_has, attr_name))
+        return all(self._envs.call(_has, attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._pool.call(_get, attr_name, envs=self._get_indices(indices))
+        return self._envs.call(_get, attr_name, envs=self._get_indices(indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         envs = [range(self.num_envs)[env] for env in self._get_indices(indices)]
-        self._pool.set(setattr, attr_name, dict.fromkeys(envs, value))
+        self._envs.set(setattr, attr_name, dict.fromkeys(envs, value))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         call = client.get_or_call
-        return self._pool.call(call, method_name, method_args, method_kwargs, envs=self._get_indices(indices))
+        return self._envs.call(call, method_name, method_args, method_kwargs, envs=self._get_indices(indices))
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
     ) -> list[bool]:
-        return self._pool.call(is_wrapped, wrapper_class, envs=self._get_indices(indices))
+        return self._envs.call(is_wrapped, wrapper_class, envs=self._get_indices(indices))

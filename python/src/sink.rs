@@ -12,7 +12,11 @@ struct Hosted(Py<PyAny>);
 
 impl Extension for Interpreter<'_> {
     fn sink(&self, name: &str) -> ringfeed::Result<Box<dyn Sink>> {
-        match self.0.import("ringfeed._log.sinks").and_then(|module| module.call_method1("Hosted", (name,))) {
+        match self
+            .0
+            .import("ringfeed._log.sinks")
+            .and_then(|module| module.call_method1("CommandSink", (name,)))
+        {
             Ok(sink) => Ok(Box::new(Hosted(sink.unbind()))),
             Err(error) => {
                 Err(failure(ErrorKind::Invalid, format_args!("cannot use the sink `{name}`: {error}")))

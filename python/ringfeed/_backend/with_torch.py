@@ -124,15 +124,15 @@ def _seed_all_devices(seed: int) -> None:
             sys.tracebacklimit = limit
 
 
-def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
+def enter_worker(worker_id: int, workers: int, base_seed: int, dataset: Any) -> None:
     """Makes this process what torch's own worker would be."""
     # More threads would hang, if the trainer had used its OpenMP pool before the fork.
     torch.set_num_threads(1)
-    random.seed(base_seed + lane)
-    _seed_all_devices(base_seed + lane)
-    np.random.seed(worker._generate_state(base_seed, lane))
+    random.seed(base_seed + worker_id)
+    _seed_all_devices(base_seed + worker_id)
+    np.random.seed(worker._generate_state(base_seed, worker_id))
     worker._worker_info = worker.WorkerInfo(
-        id=lane, num_workers=workers, seed=base_seed + lane, dataset=dataset
+        id=worker_id, num_workers=workers, seed=base_seed + worker_id, dataset=dataset
     )
     # Collators that see worker info allocate in /dev/shm with this, for a queue that is not used here.
     private = classmethod(lambda cls, size, *, device="cpu": cls(size, device=device))

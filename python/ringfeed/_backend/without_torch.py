@@ -163,11 +163,11 @@ def worker_info() -> WorkerInfo | None:
     return _worker_info
 
 
-def enter_worker(lane: int, workers: int, base_seed: int, dataset: Any) -> None:
+def enter_worker(worker_id: int, workers: int, base_seed: int, dataset: Any) -> None:
     global _worker_info
-    random.seed(base_seed + lane)
-    np.random.seed(np.random.SeedSequence([base_seed, lane]).generate_state(4))
-    _worker_info = WorkerInfo(lane, workers, base_seed + lane, dataset)
+    random.seed(base_seed + worker_id)
+    np.random.seed(np.random.SeedSequence([base_seed, worker_id]).generate_state(4))
+    _worker_info = WorkerInfo(worker_id, workers, base_seed + worker_id, dataset)
 
 
 def is_iterable(dataset: Any) -> bool:

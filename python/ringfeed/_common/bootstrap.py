@@ -30,29 +30,29 @@ from .open_files import SharedFiles
 _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
 
-class Occupation(Protocol):
+class WorkerProgram(Protocol):
     """What workers do. It is made before the fork, from a function that returns their plan."""
 
-    def __init__(self, plan: Callable[[], Any]) -> None: ...
+    def __init__(self, load_config: Callable[[], Any]) -> None: ...
 
-    def serve(self, station: WorkerHandle, last_words: str | None) -> None: ...
+    def serve(self, handle: WorkerHandle, crash_stack: str | None) -> None: ...
 
 
-def start(pool: WorkerGroup, kind: type[Occupation], plan: Any, method: str | None) -> Any:
+def start(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: str | None) -> Any:
     """Returns the relay's process, if the start method needs one."""
     _wait_at_exit(os.getpid())
     method = method or multiprocessing.get_start_method(allow_none=True)
     if method not in (None, "fork"):
-        return _start_relay(pool, kind, plan, method)
+        return _start_relay(group, kind, config, method)
     # Otherwise each worker would print the buffered text again.
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, ValueError, OSError):
             stream.flush()
-    life = _Life(len(pool.pids()), kind(lambda: plan))
+    main = _WorkerMain(len(group.pids()), kind(lambda: config))
     try:
-        pool.fork(life)
+        group.fork(main)
     finally:
-        life.close()
+        main.close()
     return None
 
 
@@ -84,11 +84,11 @@ def _stack_files(workers: int) -> list[int]:
     return files
 
 
-class _Life:
+class _WorkerMain:
     """Made just before the supervisor is forked, so all workers and their replacements share it."""
 
-    def __init__(self, workers: int, occupation: Occupation) -> None:
-        self._occupation, self._files = occupation, SharedFiles(workers)
+    def __init__(self, workers: int, program: WorkerProgram) -> None:
+        self._program, self._files = program, SharedFiles(workers)
         # Where each worker's Python stack goes as it dies.
         self._stacks = _stack_files(workers)
 
@@ -96,22 +96,20 @@ class _Life:
         for stack in self._stacks:
             os.close(stack)
 
-    def __call__(self, station: WorkerHandle) -> None:
+    def __call__(self, handle: WorkerHandle) -> None:
         # The trainer's garbage is not this process's to finalise, and scanning it would copy its pages.
         gc.freeze()
         report_locks()
         self._files.follow()
         # This renews the queues, locks and proxies that user code holds, as multiprocessing does.
-        process = ForkProcess(
-            target=self._serve, args=(station,), name=f"worker-{station.lane}", daemon=False
-        )
+        process = ForkProcess(target=self._serve, args=(handle,), name=f"worker-{handle.lane}", daemon=False)
         status = process._bootstrap()  # type: ignore[attr-defined]
         util._exit_function()  # type: ignore[attr-defined]
         if status:
             os._exit(status)
 
-    def _serve(self, station: WorkerHandle) -> None:
-        file = self._stacks[station.lane]
+    def _serve(self, handle: WorkerHandle) -> None:
+        file = self._stacks[handle.lane]
         lines = os.pread(file, 1 << 16, 0).decode(errors="replace").splitlines()
         os.ftruncate(file, 0)
         os.lseek(file, 0, os.SEEK_SET)
@@ -121,21 +119,21 @@ class _Life:
         faulthandler.register(DUMP_STACK_SIGNAL, file, all_threads=False, chain=True)
         # Below this file's first frame lies only the trainer's stack as it was at the fork.
         end = next((number for number, line in enumerate(lines) if __file__ in line), len(lines))
-        last_words = "\n".join(line for line in lines[:end] if line.startswith(("Stack", "  File")))
-        self._occupation.serve(station, last_words or None)
+        crash_stack = "\n".join(line for line in lines[:end] if line.startswith(("Stack", "  File")))
+        self._program.serve(handle, crash_stack or None)
 
 
-class _Sealed:
+class _LatePickle:
     """Arrives as a pickle that is still unopened, so that CUDA, say, is first used after the last fork.
 
     Locks and shared tensors can be pickled only while a process is being started, hence the detour.
     """
 
-    def __init__(self, plan: Any) -> None:
-        self._plan = plan
+    def __init__(self, config: Any) -> None:
+        self._config = config
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bytes, (bytes(ForkingPickler.dumps(self._plan)),)
+        return bytes, (bytes(ForkingPickler.dumps(self._config)),)
 
 
 class _Call:
@@ -149,7 +147,7 @@ class _Call:
 
 
 class _RelayName(str):
-    """Runs `_lifeline` as it arrives. A process's name is all that is sent ahead of the program's imports."""
+    """Runs `lifeline` as it arrives. A process's name is all that is sent ahead of the program's imports."""
 
     path: str | None = None
 
@@ -187,9 +185,9 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
-def _start_relay(pool: WorkerGroup, kind: type[Occupation], plan: Any, method: str) -> Any:
+def _start_relay(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: str) -> Any:
     context: Any = multiprocessing.get_context(method)
-    arguments = (bytes(pool.plan()), len(pool.pids()), kind, _Sealed(plan))
+    arguments = (bytes(group.plan()), len(group.pids()), kind, _LatePickle(config))
     name = _RelayName("relay")
     process = context.Process(target=_relay, args=arguments, name=name, daemon=True)
     name.path = _new_lifeline(process)
@@ -198,13 +196,13 @@ def _start_relay(pool: WorkerGroup, kind: type[Occupation], plan: Any, method: s
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS_SIGNALS if method == "spawn" else ())
     try:
         process.start()
-        pool.adopt(process.pid)
+        group.adopt(process.pid)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process
 
 
-def _relay(address: bytes, workers: int, kind: type[Occupation], plan: bytes) -> None:
+def _relay(address: bytes, workers: int, kind: type[WorkerProgram], config: bytes) -> None:
     for number in _TRAINERS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    relay(address, _Life(workers, kind(lambda: pickle.loads(plan))))
+    relay(address, _WorkerMain(workers, kind(lambda: pickle.loads(config))))

@@ -66,7 +66,7 @@ class Failure:
     def __reduce__(self) -> tuple[Any, ...]:
         stack = "".join(traceback.format_exception(self.error))
         parts = take_apart(self.error, dumps)
-        return _arrive, (self.place, parts, stack, self.message, self.is_final, self.remark)
+        return _unpickle_failure, (self.place, parts, stack, self.message, self.is_final, self.remark)
 
     def exception(self, remark: str = "") -> Exception:
         """The exception, of its own type, saying where it was raised."""
@@ -134,14 +134,14 @@ def put_together(parts: Parts) -> Any:
     return error
 
 
-def _arrive(place: str, parts: Parts, *details: Any) -> Failure:
+def _unpickle_failure(place: str, parts: Parts, *details: Any) -> Failure:
     return Failure(place, put_together(parts), *details)
 
 
-def story_of(fatality: DeathReport, place: str, timeout: float) -> str:
-    story = fatality.story.replace("{place}", f" on {place}")
-    return f"DataLoader timed out after {timeout} seconds: {story}" if fatality.is_timeout else story
+def describe_death(death: DeathReport, place: str, timeout: float) -> str:
+    message = death.story.replace("{place}", f" on {place}")
+    return f"DataLoader timed out after {timeout} seconds: {message}" if death.is_timeout else message
 
 
-def error_of(fatality: DeathReport, story: str) -> RuntimeError:
-    return RuntimeError(story + (f"\n\nIn the worker:\n{fatality.stack}" if fatality.stack else ""))
+def death_error(death: DeathReport, message: str) -> RuntimeError:
+    return RuntimeError(message + (f"\n\nIn the worker:\n{death.stack}" if death.stack else ""))

@@ -105,9 +105,9 @@ class _ImageFiles(Source):
 
     def _sample(self, row: int) -> Any:
         if self.loader is open_with_pillow:
-            image = self._pipeline.finish(self._value(row, 0, self._seed()))
+            image = self._transform_split.finish(self._value(row, 0, self._seed()))
         else:
-            image = self._pipeline.run_all(self.loader(self._native.file(row)))
+            image = self._transform_split.run_all(self.loader(self._native.file(row)))
         if self._form == "value":
             return image
         label = self._value(row, 1, 0)

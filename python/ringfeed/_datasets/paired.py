@@ -12,9 +12,9 @@ from .._native import Plan, Stage, staged
 from ..transforms import ImagesOnly, _Recipe, _Transform
 from .fields import Field
 from .foreign import changes_only_colours, joint_transform
-from .transform_split import Conversion, Pipeline, Step, _channels_last, is_native
+from .transform_split import Conversion, Step, TransformSplit, _channels_last, is_native
 
-Place = tuple[Any, Any]
+ValueRef = tuple[Any, Any]
 """A container, and a key in it."""
 _FORMATS = {"boxes": "XYXY", "boxes:xywh": "XYWH", "boxes:cxcywh": "CXCYWH", "boxes:yolo": "CXCYWH"}
 
@@ -33,7 +33,7 @@ def _wrapped(array: Any) -> Any:
     return backend.wrap(array) if backend.wrap else array
 
 
-def image_places(holder: Any, key: Any) -> Iterator[Place]:
+def image_places(holder: Any, key: Any) -> Iterator[ValueRef]:
     """The container and the key of each image in a nested value, where no other arrays are."""
     value = holder[key]
     if isinstance(value, np.ndarray):
@@ -46,8 +46,8 @@ def image_places(holder: Any, key: Any) -> Iterator[Place]:
 class Paired:
     """Every image gets the same random choices, and masks and boxes follow the first."""
 
-    def __init__(self, pipeline: Pipeline, fields: list[Field]) -> None:
-        self._pipeline = pipeline
+    def __init__(self, split: TransformSplit, fields: list[Field]) -> None:
+        self._transform_split = split
         following = [field for field in fields if field.role not in ("image", "plain")]
         self._roles = {field.name: field.role for field in following if not field.is_nested}
         self._first_follower = following[0].name if following else None
@@ -55,7 +55,7 @@ class Paired:
         self._plain = [field.name for field in fields if field.role == "plain"]
         self._joint: dict[int, Any] = {}
         """For each of torchvision's steps that moves pixels, the transform that takes the whole sample."""
-        for place, step in enumerate(pipeline.rest):
+        for place, step in enumerate(split.rest):
             if _may_move_pixels(step):
                 self._prepare(place, step, fields)
 
@@ -83,7 +83,7 @@ class Paired:
                 "a step of ringfeed's or torchvision's, or a subclass of torchvision's v2.Transform"
             )
 
-    def finish(self, sample: dict[str, Any], places: list[Place], inner_masks: list[Place]) -> None:
+    def finish(self, sample: dict[str, Any], places: list[ValueRef], inner_masks: list[ValueRef]) -> None:
         """Changes `sample`. `places` are those of its images, and `inner_masks` lie in its nested values."""
         images = [holder[key] for holder, key in places]
         followers = {name: role for name, role in self._roles.items() if sample[name] is not None}
@@ -94,7 +94,7 @@ class Paired:
         sample.update({name: holder[key] for name, (holder, key) in lifted.items()})
         followers |= dict.fromkeys(lifted, "mask")
         images = self._run(images, sample, followers)
-        if self._pipeline.ends_channels_last:
+        if self._transform_split.ends_channels_last:
             images = list(map(_channels_last, images))
             turned += [name for name in (*self._mask_files, *lifted) if name in followers]
         sample.update({name: _channels_last(sample[name]) for name in turned})
@@ -104,8 +104,8 @@ class Paired:
 
     def _run(self, images: list[Any], sample: dict[str, Any], followers: dict[str, str]) -> list[Any]:
         """Returns the images after the steps. It changes the others in `sample`, and their roles."""
-        generators = Contents({"steps": self._pipeline.rest}).generators if len(images) > 1 else {}
-        for place, step in enumerate(self._pipeline.rest):
+        generators = Contents({"steps": self._transform_split.rest}).generators if len(images) > 1 else {}
+        for place, step in enumerate(self._transform_split.rest):
             if is_native(step) and _may_move_pixels(step):
                 images = _run_native(step, images, sample, followers)
                 continue

@@ -15,9 +15,9 @@ from .._backend import backend
 from .._common.pickling import dumps
 from .._common.warning import warn
 from .fields import Field, Row
-from .paired import Paired, Place, image_places
+from .paired import Paired, ValueRef, image_places
 from .shuffler import Shuffler
-from .transform_split import Pipeline, for_tensors
+from .transform_split import TransformSplit, for_tensors
 
 Layout = Literal["CHW", "HWC"]
 Path = str | os.PathLike[str]
@@ -67,7 +67,7 @@ class Source(backend.Dataset[Any]):
     ) -> None:
         if cache_bytes < 0:
             raise ValueError(f"cache_bytes should not be negative, but got {cache_bytes}")
-        Pipeline(transform, layout)
+        TransformSplit(transform, layout)
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         columns = [columns] if isinstance(columns, str) else columns
         length, lengths = (None, list_length) if isinstance(list_length, Mapping) else (list_length, {})
@@ -92,7 +92,7 @@ class Source(backend.Dataset[Any]):
         self._native = self._open()
         if any(self._settings):
             self._native = self._native.with_options(
-                Pipeline(None, "CHW").recipe.text(), None, 0, self._settings
+                TransformSplit(None, "CHW").recipe.text(), None, 0, self._settings
             )
         self._fields = [Field(*field) for field in self._native.fields()]
         self._has_lists = any(field.is_nested or field.is_optional for field in self._fields)
@@ -109,11 +109,11 @@ class Source(backend.Dataset[Any]):
     def transform(self, transform: Any) -> None:
         if transform is not None and not any(field.is_file or field.is_nested for field in self._fields):
             raise ValueError("a transform is for images, and no column holds any")
-        pipeline = Pipeline(transform, self._layout, is_alone=self._form != "dict")
-        paired = Paired(pipeline, self._fields)
-        recipe = pipeline.recipe.text()
+        split = TransformSplit(transform, self._layout, is_alone=self._form != "dict")
+        paired = Paired(split, self._fields)
+        recipe = split.recipe.text()
         self._native = self._native.with_options(recipe, self._exif_rotate, self._cache_bytes, self._settings)
-        self._transform, self._pipeline, self._paired = transform, pipeline, paired
+        self._transform, self._transform_split, self._paired = transform, split, paired
 
     @cached_property
     def classes(self) -> list[str]:
@@ -144,7 +144,7 @@ class Source(backend.Dataset[Any]):
         return self._sample(self._row(index))
 
     def _seed(self) -> int:
-        return backend.draw_seeds(1)[0] if self._pipeline.is_random else 0
+        return backend.draw_seeds(1)[0] if self._transform_split.is_random else 0
 
     def _value(self, row: int, field: int, seed: int) -> Any:
         value = self._native.value(row, field, seed)
@@ -158,8 +158,8 @@ class Source(backend.Dataset[Any]):
         if self._form == "value":
             return self._value(row, 0, 0)
         seed, listed = self._seed(), []
-        images: list[Place] = []
-        masks: list[Place] = []
+        images: list[ValueRef] = []
+        masks: list[ValueRef] = []
         sample: dict[str, Any] = Row() if self._has_lists else {}
         for place, field in enumerate(self._fields):
             sample[field.name] = value = self._value(row, place, seed)
@@ -173,14 +173,14 @@ class Source(backend.Dataset[Any]):
                 listed.append(field.name)
         if isinstance(sample, Row):
             sample.listed = frozenset(listed)
-        if self._pipeline.rest:
+        if self._transform_split.rest:
             self._paired.finish(sample, images, masks)
         return sample
 
     def _is_all_native(self) -> bool:
         # Images within lists have no fixed place in a batch.
         may_have_inner_images = any(field.is_nested and field.role != "plain" for field in self._fields)
-        return not (self._pipeline.rest or may_have_inner_images)
+        return not (self._transform_split.rest or may_have_inner_images)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -196,7 +196,7 @@ class Source(backend.Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # These are made again from the files, and would tie the pickle to private classes.
-        derived = ("_fields", "_paired", "_pipeline")
+        derived = ("_fields", "_paired", "_transform_split")
         state = {name: value for name, value in vars(self).items() if name not in derived}
         return state | {"_native": (len(self._native), self._native.fingerprint())}
 
@@ -232,7 +232,7 @@ def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
     return Shuffler(dataset, None, generator, splits=False) if has_blocks else None
 
 
-def reading_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
+def native_batch_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
     """The default batch of these samples, if Rust can make it alone."""
     try:
         while subset := backend.subset_of(dataset):
@@ -242,7 +242,7 @@ def reading_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
         )
         if not (is_own and dataset._is_all_native()):
             return None
-        seeds = backend.draw_seeds(len(indices)) if dataset._pipeline.is_random else []
+        seeds = backend.draw_seeds(len(indices)) if dataset._transform_split.is_random else []
         return _native.NativeBatch.of(dataset._native, indices, seeds, dataset._form, dumps)
     except (IndexError, OverflowError, TypeError):
         # Read one by one, a strange index gets its proper error.

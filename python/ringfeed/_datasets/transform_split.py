@@ -88,7 +88,7 @@ def _with_conversions(steps: list[Any]) -> list[Step]:
     return result
 
 
-class Pipeline:
+class TransformSplit:
     """`is_alone` says that a sample has one image and nothing that follows it."""
 
     def __init__(self, transform: Any, layout: str, *, is_alone: bool = True) -> None:

@@ -22,10 +22,10 @@ class BuiltIn(VectorEnv):
             raise ValueError(f"max_episode_steps must be positive or None, but got {limit}")
         self.autoreset_mode, self.observation_mode, self.shared_memory = mode, "same", True
         self.num_workers = worker_count(workers, count, 0)
-        envs, id = EnvClient.built_in(id, count, self.num_workers, mode.value, restart, limit)
-        pool = Environments(envs, count, self.num_workers)
+        client, id = EnvClient.built_in(id, count, self.num_workers, mode.value, restart, limit)
+        envs = Environments(client, count, self.num_workers)
         with gymnasium.make(id) as model:
-            self._adopt(pool, [(model.observation_space, model.action_space, {}, None)])
+            self._adopt(envs, [(model.observation_space, model.action_space, {}, None)])
             self.spec = model.spec
 
     def _start_reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
@@ -33,10 +33,10 @@ class BuiltIn(VectorEnv):
             raise ValueError(
                 f"the built-in environments take no options but reset_mask, and got {list(options)}"
             )
-        self._pool.start_reset(self._mask.tolist(), seeds, None)
+        self._envs.start_reset(self._mask.tolist(), seeds, None)
 
     def _start_step(self, actions: Any) -> None:
-        self._pool.native.step(np.asarray(actions, np.float32), b"")
+        self._envs.native.step(np.asarray(actions, np.float32), b"")
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         self._start_state(name, b"")
@@ -45,12 +45,12 @@ class BuiltIn(VectorEnv):
         self._begin("call")
         if name != "state":
             raise AttributeError(f"the built-in environments have only the attribute 'state', not {name!r}")
-        self._pool.settle()
-        self._pool.native.call([True] * self.num_envs, states)
+        self._envs.settle()
+        self._envs.native.call([True] * self.num_envs, states)
         self._pending = "call"
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        notes, error = self._end("call", self._pool.notes, timeout)
+        notes, error = self._end("call", self._envs.notes, timeout)
         if error:
             raise RuntimeError(error)
         rows = np.frombuffer(b"".join(notes)).reshape(self.num_envs, -1)
@@ -62,5 +62,5 @@ class BuiltIn(VectorEnv):
         self.call_wait()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
-        if hasattr(self, "_pool"):
-            self._pool.close()
+        if hasattr(self, "_envs"):
+            self._envs.close()

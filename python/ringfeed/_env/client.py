@@ -21,20 +21,20 @@ from .._native import EnvClient, WorkerGroup, cores
 from .env_fns import separate
 from .global_generators import Origin
 from .spaces import Codec
-from .worker import CALL, Action, Entry, Herd, Message, Plan, Settings
+from .worker import CALL, Action, EnvConfig, EnvReport, Message, PythonEnvs, Settings
 
 Flags = npt.NDArray[np.bool_]
 
 _POOLS = itertools.count()
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     observations: Any
     rewards: npt.NDArray[np.float64]
     terminated: Flags
     truncated: Flags
     faults: Flags | None
-    entries: list[Entry]
+    reports: list[EnvReport]
 
 
 def worker_count(workers: int | None, envs: int, least: int) -> int:
@@ -92,10 +92,10 @@ class Environments:
         if method == "fork" and workers < count:
             separated = separate(makers)
             makers, workers = (separated, workers) if separated else (makers, count)
-        plan = Plan([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
-        pool = WorkerGroup("env", "environment", workers, workers, timeout or 0)
-        relay = start(pool, Herd, plan, method)
-        return cls(EnvClient(pool, count, mode, restart), count, workers, relay)
+        config = EnvConfig([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
+        group = WorkerGroup("env", "environment", workers, workers, timeout or 0)
+        relay = start(group, PythonEnvs, config, method)
+        return cls(EnvClient(group, count, mode, restart), count, workers, relay)
 
     def _set_up(self) -> None:
         self.native.set_up(pickle.dumps(Parted((self._codec, self._settings))))
@@ -156,7 +156,7 @@ class Environments:
         self._set_up()
 
     def results(self, timeout: float | None = None) -> dict[int, Any]:
-        return {entry.env: entry.value for entry in self._entries(timeout)}
+        return {report.env: report.value for report in self._reports(timeout)}
 
     def notes(self, timeout: float | None = None) -> tuple[list[bytes], str | None]:
         """Waits for the job. Returns the workers' notes, and the first failure that no restart dealt with."""
@@ -173,12 +173,12 @@ class Environments:
             elif deadline is not None and monotonic() >= deadline:
                 raise multiprocessing.TimeoutError(f"the environments have not answered in {timeout} seconds")
 
-    def _entries(self, timeout: float | None) -> list[Entry]:
+    def _reports(self, timeout: float | None) -> list[EnvReport]:
         notes, error = self.notes(timeout)
-        entries: list[Entry] = []
+        reports: list[EnvReport] = []
         failures: list[tuple[Failure, bool]] = []
-        for own_entries, own_failures in map(pickle.loads, notes):
-            entries += [Entry(*pickle.loads(entry)) for entry in own_entries]
+        for own_reports, own_failures in map(pickle.loads, notes):
+            reports += [EnvReport(*pickle.loads(report)) for report in own_reports]
             failures += own_failures
         for failure, is_always_raised in reversed(failures):
             # A restart has dealt with any other.
@@ -186,23 +186,23 @@ class Environments:
                 raise failure.exception()
         if error:
             raise RuntimeError(error)
-        return sorted(entries, key=lambda entry: entry.env) if len(notes) > 1 else entries
+        return sorted(reports, key=lambda report: report.env) if len(notes) > 1 else reports
 
-    def outcome(self, timeout: float | None = None) -> Outcome:
-        entries, codec = self._entries(timeout), self._codec
+    def outcome(self, timeout: float | None = None) -> StepResult:
+        reports, codec = self._reports(timeout), self._codec
         assert codec
         rewards, terminated, truncated, faults = self.native.outcomes()
-        if entries or self._latest or self._finals or self._reward_shape:
-            self._keep_observations(entries, faults)
-            rewards = self._with_vectors(rewards, entries)
+        if reports or self._latest or self._finals or self._reward_shape:
+            self._keep_observations(reports, faults)
+            rewards = self._with_vectors(rewards, reports)
         if not codec.size:
             batch = codec.stack([self._latest.get(env) for env in range(self.count)])
-            return Outcome(batch, rewards, terminated, truncated, faults, entries)
+            return StepResult(batch, rewards, terminated, truncated, faults, reports)
         self.native.observations(rows := codec.empty(self.count))
         batch = self._with_latest(codec, rows) if self._latest else codec.batch(rows)
-        return Outcome(batch, rewards, terminated, truncated, faults, entries)
+        return StepResult(batch, rewards, terminated, truncated, faults, reports)
 
-    def _keep_observations(self, entries: list[Entry], faults: Flags | None) -> None:
+    def _keep_observations(self, reports: list[EnvReport], faults: Flags | None) -> None:
         assert self._codec
         self._finals = (
             {} if faults is None else {env: seen for env, seen in self._latest.items() if faults[env]}
@@ -210,9 +210,9 @@ class Environments:
         if self._codec.size:
             # Only SB3's come both ways, and there every job gives each environment a new one.
             self._latest = {}
-        for entry in entries:
-            if entry.has_observation:
-                (self._finals if entry.is_final else self._latest)[entry.env] = entry.observation
+        for report in reports:
+            if report.has_observation:
+                (self._finals if report.is_final else self._latest)[report.env] = report.observation
 
     def _with_latest(self, codec: Codec, rows: npt.NDArray[Any]) -> Any:
         latest, envs = self._latest, range(self.count)
@@ -221,10 +221,10 @@ class Environments:
         )
 
     def _with_vectors(
-        self, numbers: npt.NDArray[np.float64], entries: list[Entry]
+        self, numbers: npt.NDArray[np.float64], reports: list[EnvReport]
     ) -> npt.NDArray[np.float64]:
         """Once a reward has had several numbers, a single one, such as the 0 of a reset, stands for all."""
-        vectors = {entry.env: entry.reward for entry in entries if entry.reward is not None}
+        vectors = {report.env: report.reward for report in reports if report.reward is not None}
         self._reward_shape = next((vector.shape for vector in vectors.values()), self._reward_shape)
         if not self._reward_shape:
             return numbers

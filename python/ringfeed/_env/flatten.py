@@ -25,7 +25,7 @@ _generators = cache(GlobalGenerators)
 _open: dict[int, Parts] = {}
 
 
-class Flat:
+class FlatEnv:
     def __init__(self, id: str, time_limit: int | None, seed: int, index: int) -> None:
         self._index, self._generators = index, _generators()
         self._switch = self._generators.switch
@@ -94,12 +94,12 @@ def _one_number(reward: Any) -> float:
 
 def find(
     id: str, time_limit: int | None, seed: int
-) -> tuple[int, int | None, list[tuple[float, float]], float | None, Callable[[int], Flat]]:
+) -> tuple[int, int | None, list[tuple[float, float]], float | None, Callable[[int], FlatEnv]]:
     """The observation's size, the number of actions or their bounds, the solved return, and a maker.
 
     The maker takes an environment's index.
     """
-    make = partial(Flat, id, time_limit, seed)
+    make = partial(FlatEnv, id, time_limit, seed)
     env = (probe := make(0)).env
     observations, actions, threshold = env.observation_space, env.action_space, env.spec.reward_threshold
     probe.close()

@@ -11,10 +11,10 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from .._common.public import public
-from .client import Environments, Outcome, describe, get_or_call, worker_count
+from .client import Environments, StepResult, describe, get_or_call, worker_count
 from .infos import batch_infos
 from .spaces import ARRAY_SPACES, Codec
-from .worker import Entry
+from .worker import EnvReport
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.context, self.daemon, self.observation_mode = context, daemon, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         workers = worker_count(num_workers, min(len(self.env_fns), max_concurrency or len(self.env_fns)), 1)
-        pool = Environments.start(
+        envs = Environments.start(
             self.env_fns,
             workers,
             self.autoreset_mode.value,
@@ -72,11 +72,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             restart=restart,
             timeout=timeout,
         )
-        self.num_workers = pool.workers
+        self.num_workers = envs.workers
         try:
-            self._adopt(pool, pool.call(describe))
+            self._adopt(envs, envs.call(describe))
         except BaseException:
-            pool.close()
+            envs.close()
             raise
 
     @staticmethod
@@ -97,12 +97,12 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
         return BuiltIn(id, num_envs, num_workers, AutoresetMode(autoreset_mode), max_episode_steps, restart)
 
-    def _adopt(self, pool: Environments, descriptions: list[tuple[Any, ...]]) -> None:
+    def _adopt(self, envs: Environments, descriptions: list[tuple[Any, ...]]) -> None:
         """`descriptions` has an entry for each environment, or one for all."""
         observation_spaces, action_spaces, (metadata, *_), (self.render_mode, *_) = zip(
             *descriptions, strict=True
         )
-        self._pool, self.num_envs, mode = pool, pool.count, self.observation_mode
+        self._envs, self.num_envs, mode = envs, envs.count, self.observation_mode
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
         self.single_observation_space, self.single_action_space = observation_spaces[0], action_spaces[0]
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -124,7 +124,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
                 raise RuntimeError(
                     f"environment {env} has the action space {actions}, not {self.single_action_space}"
                 )
-        pool.observe(Codec(single, is_shared=self.shared_memory, converts=True))
+        envs.observe(Codec(single, is_shared=self.shared_memory, converts=True))
         self._takes_arrays = isinstance(self.action_space, ARRAY_SPACES)
         self._pending: str | None = None
         self._needs_reset = np.ones(self.num_envs, np.bool_)
@@ -133,7 +133,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     @property
     def restarts(self) -> int:
         """How many workers have been replaced."""
-        return self._pool.native.restarts()
+        return self._envs.native.restarts()
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -159,7 +159,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             return wait(timeout)
         finally:
             # After an interrupt or a timeout, it can be waited for again.
-            self._pending = None if self._pool.native.is_idle() else call
+            self._pending = None if self._envs.native.is_idle() else call
 
     def reset(
         self, *, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
@@ -187,13 +187,13 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._pending, self._may_step = "reset", False
 
     def _start_reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
-        self._pool.start_reset(self._mask.tolist(), seeds, [options] * self.num_envs)
+        self._envs.start_reset(self._mask.tolist(), seeds, [options] * self.num_envs)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        outcome = self._end("reset", self._pool.outcome, timeout)
+        outcome = self._end("reset", self._envs.outcome, timeout)
         self._needs_reset &= ~self._mask
         self._may_step = not self._needs_reset.any()
-        return outcome.observations, self._batched(outcome.entries)
+        return outcome.observations, self._batched(outcome.reports)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
@@ -205,7 +205,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise ResetNeeded(
                 f"environments {np.flatnonzero(self._needs_reset).tolist()} must be reset before a step"
             )
-        self._pool.settle()
+        self._envs.settle()
         self._start_step(actions)
         self._pending = "step"
 
@@ -219,11 +219,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         actions = actions if is_raw else list(iterate(self.action_space, actions))
         if len(actions) != self.num_envs:
             raise ValueError(f"{self.num_envs} environments need as many actions, but got {len(actions)}")
-        self._pool.start_step(actions)
+        self._envs.start_step(actions)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         try:
-            outcome = self._end("step", self._pool.outcome, timeout)
+            outcome = self._end("step", self._envs.outcome, timeout)
         except NoAsyncCallError:
             raise
         except BaseException:
@@ -236,29 +236,29 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             self._may_step = not self._needs_reset.any()
         return *outcome[:4], self._infos(outcome)
 
-    def _infos(self, outcome: Outcome) -> dict[str, Any]:
+    def _infos(self, outcome: StepResult) -> dict[str, Any]:
         if self.autoreset_mode is AutoresetMode.SAME_STEP:
             infos = batch_infos(self._with_finals(outcome), self.num_envs)
         else:
-            infos = self._batched(outcome.entries) if outcome.entries else {}
+            infos = self._batched(outcome.reports) if outcome.reports else {}
         if outcome.faults is not None:
             infos["fault"], infos["_fault"] = outcome.faults, outcome.faults.copy()
         return infos
 
-    def _batched(self, entries: list[Entry]) -> dict[str, Any]:
-        return batch_infos(((entry.env, entry.value) for entry in entries), self.num_envs)
+    def _batched(self, reports: list[EnvReport]) -> dict[str, Any]:
+        return batch_infos(((report.env, report.value) for report in reports), self.num_envs)
 
-    def _with_finals(self, outcome: Outcome) -> list[tuple[int, dict[str, Any]]]:
+    def _with_finals(self, outcome: StepResult) -> list[tuple[int, dict[str, Any]]]:
         finals = {
-            env: {"final_obs": self._pool.final(env), "final_info": {}}
+            env: {"final_obs": self._envs.final(env), "final_info": {}}
             for env in np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
         }
         infos = list(finals.items())
-        for entry in outcome.entries:
-            if entry.env in finals and not entry.is_reset:
-                finals[entry.env]["final_info"] = entry.value
+        for report in outcome.reports:
+            if report.env in finals and not report.is_reset:
+                finals[report.env]["final_info"] = report.value
             else:
-                infos.append((entry.env, entry.value))
+                infos.append((report.env, report.value))
         return infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -270,11 +270,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._begin("call")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use `{name}` itself, and not `call`")
-        self._pool.start_call(get_or_call, dict.fromkeys(range(self.num_envs), (name, args, kwargs)))
+        self._envs.start_call(get_or_call, dict.fromkeys(range(self.num_envs), (name, args, kwargs)))
         self._pending = "call"
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._end("call", self._pool.results, timeout).values())
+        return tuple(self._end("call", self._envs.results, timeout).values())
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -282,7 +282,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple has a value for each environment. A rebuilt environment gets its value again."""
         self._begin("set_attr")
-        self._pool.set(_set_wrapper_attr, name, dict(enumerate(self._one_each(values))))
+        self._envs.set(_set_wrapper_attr, name, dict(enumerate(self._one_each(values))))
 
     def _one_each(self, values: Any) -> Sequence[Any]:
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
@@ -295,8 +295,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
         """Workers that are still busy after `timeout` seconds are killed. `terminate` is a timeout of 0."""
-        if hasattr(self, "_pool"):
-            self._pool.shut_down(0 if terminate else timeout)
+        if hasattr(self, "_envs"):
+            self._envs.shut_down(0 if terminate else timeout)
 
 
 def _checked_mask(mask: Any, count: int) -> Any:

@@ -25,7 +25,7 @@ Settings = dict[tuple[Action, str], dict[int, Any]]
 _NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64])
 
 
-class Plan(NamedTuple):
+class EnvConfig(NamedTuple):
     """What every worker is given as it starts."""
 
     makers: Sequence[Callable[[], Any]]
@@ -46,7 +46,7 @@ class Message(NamedTuple):
     codec: Codec | None = None
 
 
-class Entry(NamedTuple):
+class EnvReport(NamedTuple):
     """What a reset, a step or a call gave besides the shared columns."""
 
     env: int
@@ -73,26 +73,26 @@ class _OwnActions:
         return action if type(action) in _NUMBERS else deepcopy(action)
 
 
-class Herd:
-    def __init__(self, plan: Callable[[], Plan]) -> None:
-        self._load_plan = plan
-        self._plan: Plan | None = None
+class PythonEnvs:
+    def __init__(self, load_config: Callable[[], EnvConfig]) -> None:
+        self._load_config = load_config
+        self._config: EnvConfig | None = None
         self._envs: dict[int, Any] = {}
-        self._entries: list[bytes] = []
+        self._reports: list[bytes] = []
         # With each, whether it is raised even after a restart.
         self._failures: list[tuple[Failure, bool]] = []
         self._unreset: set[int] = set()
         self._call: Any = None
         self._raw, self._message = b"", Message()
 
-    def serve(self, station: WorkerHandle, last_words: str | None) -> None:
+    def serve(self, handle: WorkerHandle, crash_stack: str | None) -> None:
         if torch := sys.modules.get("torch"):
             # More threads would hang, if the trainer had used its OpenMP pool before the fork.
             torch.set_num_threads(1)
         self._generators = GlobalGenerators()
         self._switch = self._generators.switch
         try:
-            station.keep(self, last_words)
+            handle.keep(self, crash_stack)
         finally:
             for env in list(self._envs):
                 self._discard(env)
@@ -116,7 +116,7 @@ class Herd:
 
     def open(self, message: bytes, rows: bytes) -> Any:
         """Returns the job's actions, if it is a step."""
-        self._entries, self._failures = [], []
+        self._reports, self._failures = [], []
         if message.startswith(CALL):
             # It is unpickled in `call`, where a failure is the call's own.
             self._raw, self._message, self._call = message, Message(), None
@@ -137,10 +137,10 @@ class Herd:
 
     def build(self, env: int) -> None:
         self._discard(env)
-        self._plan = self._plan or self._load_plan()
-        self._resets_at_once = self._plan.resets_at_once
-        with self._generators.building(env, self._plan.origin):
-            self._envs[env] = self._plan.makers[env]()
+        self._config = self._config or self._load_config()
+        self._resets_at_once = self._config.resets_at_once
+        with self._generators.building(env, self._config.origin):
+            self._envs[env] = self._config.makers[env]()
         for (action, name), values in self._settings.items():
             if env in values:
                 action(self._envs[env], name, deepcopy(values[env]))
@@ -181,9 +181,9 @@ class Herd:
         return self._blank if row is None else row
 
     def _send(self, env: int, *fields: Any) -> None:
-        """Pickles an `Entry` now, since a reset or another environment may change the same objects."""
+        """Pickles an `EnvReport` now, since a reset or another environment may change the same objects."""
         try:
-            self._entries.append(_dumps((env, *fields)))
+            self._reports.append(_dumps((env, *fields)))
         except Exception as error:
             self._failures.append((Failure(f"sending the info or result of environment {env}", error), True))
 
@@ -212,7 +212,7 @@ class Herd:
         return str(failure).removeprefix(f"{place} ")
 
     def note(self) -> bytes:
-        return pickle.dumps((self._entries, self._failures)) if self._entries or self._failures else b""
+        return pickle.dumps((self._reports, self._failures)) if self._reports or self._failures else b""
 
 
 def _failure(place: str, error: BaseException) -> Failure:

@@ -84,7 +84,7 @@ def _shufflers(adapter: Any) -> list[Any]:
     return shufflers(Samplers(adapter.base_dataloader._index_sampler))
 
 
-class _Anchor:
+class _SeedOverride:
     """Derives the workers' seeds from what a resumed Trainer has again: its seed, epoch and step.
 
     The seed that the loader draws would not do, because the Trainer restores its generators only after
@@ -122,7 +122,7 @@ def _patch_adapter(adapter: Any) -> None:
         else:
             make(self, dataset, False, **options)
             self.use_stateful_dataloader, self._ringfeed_serial = use_stateful_dataloader, serial
-            self.base_dataloader._anchor = _Anchor(self)
+            self.base_dataloader._seed_override = _SeedOverride(self)
         for sampler in _shufflers(self):
             # Accelerate splits the batches itself, and gives the sampler a generator if it will share one.
             sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(self))

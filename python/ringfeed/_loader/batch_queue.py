@@ -15,8 +15,8 @@ from .._common.failure import Failure
 from .._common.pickling import loads
 from .._common.skipping import is_samples_fault
 from .._native import BatchReader, Stage, collate, staged
-from .config import Recipe
-from .state import Ledger
+from .config import LoaderConfig
+from .state import StateTracker
 
 END = object()
 """What `peek` returns after the last batch."""
@@ -33,33 +33,33 @@ class Raise:
     """Whether no sample is to blame, so that the next `peek` has to try the same batch again."""
 
 
-class Feed(Protocol):
+class BatchQueue(Protocol):
     def peek(self) -> Any: ...
     def commit(self) -> None: ...
 
 
 @dataclass
-class Terms:
+class QueueContext:
     """The trainer's side of the loader's options."""
 
-    recipe: Recipe
-    ledger: Ledger
+    config: LoaderConfig
+    tracker: StateTracker
     prefetch: int
     in_order: bool
     pins: bool
 
     def __post_init__(self) -> None:
-        self.is_default = backend.is_default(self.recipe.collate_fn)
-        self.budget = self.recipe.options.max_skipped
+        self.is_default = backend.is_default(self.config.collate_fn)
+        self.budget = self.config.options.max_skipped
 
-    def verdict(self, findings: tuple[Any, ...], name: Callable[[int], str]) -> Any:
-        """What takes the place of the batch that `findings` are about, or None if it stands."""
-        (seconds, position), skipped, failure, is_empty = findings
-        if seconds > self.ledger.meter.slow_enough:
-            self.ledger.meter.record_slow(name(position), seconds)
+    def replacement_for(self, report: tuple[Any, ...], name: Callable[[int], str]) -> Any:
+        """What takes the place of the batch that `report` are about, or None if it stands."""
+        (seconds, position), skipped, failure, is_empty = report
+        if seconds > self.tracker.recorder.slow_enough:
+            self.tracker.recorder.record_slow(name(position), seconds)
         if failure and failure.is_final:
             return Raise(failure.exception(), is_owed=True)
-        if skipped and (error := self.ledger.excuse(skipped, self.budget)):
+        if skipped and (error := self.tracker.skip_all(skipped, self.budget)):
             return Raise(error)
         if failure:
             return Raise(failure.exception())
@@ -69,26 +69,26 @@ class Terms:
         """Makes a batch in the trainer."""
         try:
             if self.is_default and type(samples) is list:
-                batch = collate(samples, self.recipe.collate_fn, backend.wrap)
+                batch = collate(samples, self.config.collate_fn, backend.wrap)
             else:
-                batch = staged(Stage.TRANSFORM, self.recipe.collate_fn, samples)
+                batch = staged(Stage.TRANSFORM, self.config.collate_fn, samples)
             return backend.pin(batch) if self.pins else batch
         except Exception as error:
             failure = Failure(place(error), error)
             return Raise(failure.exception(), failure.is_final)
 
 
-class Opener:
+class BatchOpener:
     """Turns parcels into batches. It pins the next one on a thread, while the trainer computes."""
 
     def __init__(self, pins: bool) -> None:
         self._thread = backend.pinning_thread() if pins else None
         self._ahead: tuple[BatchReader, Future[Any]] | None = None
 
-    def open(self, parcel: BatchReader, following: object) -> Any:
+    def open(self, reader: BatchReader, following: object) -> Any:
         if self._thread is None:
-            return self._open(parcel)
-        batch = self._ahead[1].result() if self._ahead and self._ahead[0] is parcel else self._open(parcel)
+            return self._open(reader)
+        batch = self._ahead[1].result() if self._ahead and self._ahead[0] is reader else self._open(reader)
         self._ahead = (
             (following, self._thread.submit(self._open, following))
             if isinstance(following, BatchReader)
@@ -96,9 +96,9 @@ class Opener:
         )
         return batch
 
-    def _open(self, parcel: BatchReader) -> Any:
+    def _open(self, reader: BatchReader) -> Any:
         try:
-            batch = parcel.open(backend.wrap, loads)
+            batch = reader.open(backend.wrap, loads)
             return batch if self._thread is None else backend.pin(batch)
         except Exception as error:
             return Raise(error, not is_samples_fault(error))

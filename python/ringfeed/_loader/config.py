@@ -34,7 +34,7 @@ class Round(NamedTuple):
 
 
 @dataclass
-class Recipe:
+class LoaderConfig:
     """How batches are made."""
 
     dataset: Any
@@ -48,7 +48,7 @@ class Recipe:
     options: Options
     is_shuffled: bool
     """Whether the sampler is known to draw a random order."""
-    group: tuple[int, int] | None
+    process_group: tuple[int, int] | None
     """The rank and the size of the process group, if there is one."""
 
     def __post_init__(self) -> None:
@@ -58,13 +58,13 @@ class Recipe:
         return contents_of(self)
 
     def reads_directly(self) -> bool:
-        """Whether it is worth asking `reading_of` for a batch."""
+        """Whether it is worth asking `native_batch_of` for a batch."""
         return self.is_batched and is_source(self.dataset) and backend.is_default(self.collate_fn)
 
-    def shard(self, lane: int) -> None:
+    def shard(self, worker: int) -> None:
         """Gives a DataPipe its part of the data."""
-        rank, world = self.group or (0, 1)
-        backend.shard_pipe(self.dataset, lane * world + rank, max(1, self.workers) * world)
+        rank, world = self.process_group or (0, 1)
+        backend.shard_pipe(self.dataset, worker * world + rank, max(1, self.workers) * world)
 
 
 def contents_of(holder: Any) -> Contents:
@@ -75,5 +75,5 @@ def contents_of(holder: Any) -> Contents:
 class Launch(NamedTuple):
     """What workers start with."""
 
-    recipe: Recipe
+    config: LoaderConfig
     seeds: Seeds

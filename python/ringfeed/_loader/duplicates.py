@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._inspect.digest import digest
-from .positions import Mark
+from .positions import ResumePoint
 
 # Workers that agree on this many different records have not done so by chance.
 _ENOUGH = 8
@@ -18,7 +18,7 @@ class Signer:
         self._different: set[int] = set()
         self._is_open, self._read = True, 0
 
-    def signatures(self, samples: list[Any], mark: Mark) -> list[tuple[int | None, ...]]:
+    def signatures(self, samples: list[Any], point: ResumePoint) -> list[tuple[int | None, ...]]:
         """One for the first few records in their order, and at the end one for all, in any order."""
         found: list[tuple[int | None, ...]] = []
         if self._is_open:
@@ -26,12 +26,12 @@ class Signer:
             self._read += len(samples)
             self._is_open = len(self._different) < _ENOUGH and self._read < _MOST_READ
             if len(self._different) >= _ENOUGH:
-                found.append((mark.position.digest,))
+                found.append((point.position.digest,))
         # Workers may well have the same labels or bits in another order.
         different = len(self._different)
         is_varied = 2 * different > self._read if different >= _ENOUGH else 2 < different == self._read
-        if mark.has_ended and is_varied:
-            found.append((mark.position.samples, mark.position.digest_sum))
+        if point.has_ended and is_varied:
+            found.append((point.position.samples, point.position.digest_sum))
         return found
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._inspect import rng
 from .._inspect.samplers import Samplers
-from .config import Recipe
+from .config import LoaderConfig
 from .positions import State
 
 
@@ -21,15 +21,15 @@ def load_own_state(dataset: Any, state: Any) -> None:
         dataset.load_state_dict(state)
 
 
-def recall(recipe: Recipe, memory: bytes | None, *, is_new_epoch: bool) -> None:
+def recall(config: LoaderConfig, memory: bytes | None, *, is_new_epoch: bool) -> None:
     """Gives the data set its memory back."""
     if memory is None:
         return
-    saved, epochs = pickle.loads(memory), Samplers.of_dataset(recipe.dataset)
+    saved, epochs = pickle.loads(memory), Samplers.of_dataset(config.dataset)
     asked_for = epochs.epoch()
     if "dataset" in saved:
-        load_own_state(recipe.dataset, saved["dataset"])
-    contents = recipe.contents()
+        load_own_state(config.dataset, saved["dataset"])
+    contents = config.contents()
     contents.set(saved.get("attributes", {}))
     rng.restore(saved.get("generators", {}), contents.generators)
     if is_new_epoch:
@@ -61,8 +61,8 @@ def _is_memory(before: Any, after: Any, *, has_set_up: bool) -> bool:
 class Memory:
     """Follows a data set through one epoch."""
 
-    def __init__(self, recipe: Recipe, earlier: bytes | None) -> None:
-        self._recipe, self.contents = recipe, recipe.contents()
+    def __init__(self, config: LoaderConfig, earlier: bytes | None) -> None:
+        self._config, self.contents = config, config.contents()
         self._start: State = pickle.loads(earlier) if earlier else {}
         self._paths = set(self._start.get("attributes", ()))
         self._generators = rng.capture(self.contents.generators)
@@ -75,7 +75,7 @@ class Memory:
         return self._pickled(self._start, self.contents.plain, self._generators)
 
     def now(self, own_state: State) -> bytes | None:
-        contents = self._recipe.contents()
+        contents = self._config.contents()
         has_set_up = bool(contents.replaced_since(self.contents))
         for path, value in contents.changes_since(self.contents).items():
             if _is_memory(self.contents.plain.get(path), value, has_set_up=has_set_up):

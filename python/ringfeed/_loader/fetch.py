@@ -10,12 +10,12 @@ import numpy as np
 from .._backend import backend
 from .._common.failure import Failure, name_of, name_of_batch
 from .._native import WorkerHandle, fetch
-from .config import Recipe
+from .config import LoaderConfig
 
 _HOLE = object()
 
 
-class Care(NamedTuple):
+class SkipPlan(NamedTuple):
     """What a job needs once samples may be bad."""
 
     spare: list[Any]
@@ -26,10 +26,10 @@ class Care(NamedTuple):
     """Whether to try each sample alone, because `__getitems__` has crashed on the batch."""
 
 
-NO_CARE = Care([])
+NO_SKIPS = SkipPlan([])
 
 
-class Findings:
+class BatchReport:
     """What there is to say about a batch."""
 
     __slots__ = ("failure", "is_empty", "skipped", "slowest")
@@ -67,53 +67,53 @@ class _OneByOne:
 
 
 class Fetcher:
-    def __init__(self, recipe: Recipe, station: WorkerHandle | None) -> None:
-        self._dataset, self._is_batched, self._skips = recipe.dataset, recipe.is_batched, recipe.skips
-        self._has_getitems = recipe.is_batched and backend.fetches_batches(recipe.dataset)
-        self._station, self._refills = station, recipe.is_shuffled
+    def __init__(self, config: LoaderConfig, handle: WorkerHandle | None) -> None:
+        self._dataset, self._is_batched, self._skips = config.dataset, config.is_batched, config.skips
+        self._has_getitems = config.is_batched and backend.fetches_batches(config.dataset)
+        self._station, self._refills = handle, config.is_shuffled
 
-    def fetch(self, number: int, index: Any, care: Care, findings: Findings) -> Any:
-        """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `findings`."""
+    def fetch(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
+        """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `report`."""
         if self._has_getitems:
-            return self._fetch_together(number, index, care, findings)
+            return self._fetch_together(number, index, plan, report)
         indices = list(index) if self._is_batched else [index]
-        samples = self._fetch_each(self._dataset, indices, [], care, findings)
-        if findings.failure:
+        samples = self._fetch_each(self._dataset, indices, [], plan, report)
+        if report.failure:
             return None
-        if findings.skipped or care.avoid:
-            substitutes = self._substitutes(self._dataset, indices, samples, care, findings)
+        if report.skipped or plan.avoid:
+            substitutes = self._substitutes(self._dataset, indices, samples, plan, report)
             for position, substitute in substitutes.items():
                 # Fetched anew, because a `collate_fn` may change the samples that it is given.
-                again = self._fetch_each(self._dataset, [substitute], [], NO_CARE, findings)
+                again = self._fetch_each(self._dataset, [substitute], [], NO_SKIPS, report)
                 samples[position] = again[0] if again else _HOLE
             samples = [sample for sample in samples if sample is not _HOLE]
-            findings.is_empty = not samples and not findings.failure
+            report.is_empty = not samples and not report.failure
         return samples if self._is_batched or not samples else samples[0]
 
     def _fetch_each(
-        self, dataset: Any, indices: list[Any], samples: list[Any], care: Care, findings: Findings
+        self, dataset: Any, indices: list[Any], samples: list[Any], plan: SkipPlan, report: BatchReport
     ) -> list[Any]:
         """Extends `samples` to the length of `indices`, with holes for the bad ones."""
         while (position := len(samples)) < len(indices):
-            if position in care.avoid:
+            if position in plan.avoid:
                 samples.append(_HOLE)
                 continue
-            stop = next((bad for bad in care.avoid if bad > position), None) if care.avoid else None
+            stop = next((bad for bad in plan.avoid if bad > position), None) if plan.avoid else None
             # Without batching, one index may stand for a whole batch.
             given = indices[:stop] if self._is_batched else list(map(_copy_of, indices[:stop]))
             try:
-                findings.slowest = max(findings.slowest, fetch(dataset, given, samples, self._station))
+                report.slowest = max(report.slowest, fetch(dataset, given, samples, self._station))
             except Exception as error:
                 failure = Failure(name_of(indices[len(samples)]), error)
                 if not self._skips or failure.is_final:
-                    findings.failure = failure
+                    report.failure = failure
                     break
-                findings.skipped.append(failure)
+                report.skipped.append(failure)
                 samples.append(_HOLE)
         return samples
 
     def _substitutes(
-        self, dataset: Any, indices: list[Any], samples: list[Any], care: Care, findings: Findings
+        self, dataset: Any, indices: list[Any], samples: list[Any], plan: SkipPlan, report: BatchReport
     ) -> dict[int, Any]:
         """For each hole, the next good index of the batch. Any other index could be a held-out one.
 
@@ -125,39 +125,39 @@ class Fetcher:
         good = [position for position, sample in enumerate(samples) if sample is not _HOLE]
         if good:
             return {hole: indices[next((other for other in good if other > hole), good[0])] for hole in holes}
-        slowest = findings.slowest
-        tried = self._fetch_each(dataset, indices + care.spare, list(samples), care, findings)
-        findings.slowest = slowest
-        return {} if findings.failure or tried[-1] is _HOLE else dict.fromkeys(holes, care.spare[0])
+        slowest = report.slowest
+        tried = self._fetch_each(dataset, indices + plan.spare, list(samples), plan, report)
+        report.slowest = slowest
+        return {} if report.failure or tried[-1] is _HOLE else dict.fromkeys(holes, plan.spare[0])
 
-    def _fetch_together(self, number: int, index: Any, care: Care, findings: Findings) -> Any:
-        if not (care.is_probing or care.avoid):
-            samples = self._call_getitems(number, index, findings)
-            if not findings.failure or findings.failure.is_final:
+    def _fetch_together(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
+        if not (plan.is_probing or plan.avoid):
+            samples = self._call_getitems(number, index, report)
+            if not report.failure or report.failure.is_final:
                 return samples
-        indices, alone, failure = list(index), _OneByOne(self._dataset), findings.failure
-        findings.failure = None
-        samples = self._fetch_each(alone, indices, [], care, findings)
-        if findings.failure or (failure and not findings.skipped):
-            findings.failure = findings.failure or failure
+        indices, alone, failure = list(index), _OneByOne(self._dataset), report.failure
+        report.failure = None
+        samples = self._fetch_each(alone, indices, [], plan, report)
+        if report.failure or (failure and not report.skipped):
+            report.failure = report.failure or failure
             return None
-        substitutes = self._substitutes(alone, indices, samples, care, findings)
+        substitutes = self._substitutes(alone, indices, samples, plan, report)
         kept = [
             substitutes.get(position, index)
             for position, index in enumerate(indices)
             if position in substitutes or samples[position] is not _HOLE
         ]
-        findings.is_empty = not kept and not findings.failure
-        return None if findings.failure or not kept else self._call_getitems(number, kept, findings)
+        report.is_empty = not kept and not report.failure
+        return None if report.failure or not kept else self._call_getitems(number, kept, report)
 
-    def _call_getitems(self, number: int, index: Any, findings: Findings) -> Any:
+    def _call_getitems(self, number: int, index: Any, report: BatchReport) -> Any:
         if self._station:
             self._station.begin(None)
         started = perf_counter()
         try:
             return self._dataset.__getitems__(_copy_of(index))
         except Exception as error:
-            findings.failure = Failure(name_of_batch(number, list(index)), error)
+            report.failure = Failure(name_of_batch(number, list(index)), error)
             return None
         finally:
-            findings.slowest = (perf_counter() - started, -1)
+            report.slowest = (perf_counter() - started, -1)

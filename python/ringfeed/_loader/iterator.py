@@ -12,29 +12,29 @@ from .._inspect.ranks import own_rank, world_size
 from .._inspect.samplers import Samplers
 from .._native import LoaderMonitor
 from . import resuming
-from .batch_queue import END, OMITTED, Feed, Raise, Terms
-from .config import Launch, Recipe, Round, Seeds
+from .batch_queue import END, OMITTED, BatchQueue, QueueContext, Raise
+from .config import Launch, LoaderConfig, Round, Seeds
 from .epoch_memory import forgetting
 from .group import Workers
-from .map_queue import LocalMapFeed, WorkerMapFeed
+from .map_queue import LocalMapQueue, WorkerMapQueue
 from .options import Options
-from .positions import Mark, Marks, State
-from .sampler import Order, pickled
+from .positions import ResumePoint, State, StreamPositions
+from .sampler import SamplerRun, pickled
 from .seeding import kept_seed
 from .state import Epoch, Pending, check_world_size, is_spent
 from .stats import remedies
-from .stream_queue import LocalStreamFeed, WorkerStreamFeed
+from .stream_queue import LocalStreamQueue, WorkerStreamQueue
 from .updates import Updates
 
 
-def _terms(loader: Any, samplers: Samplers) -> Terms:
+def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
     if loader.num_workers == 0 and loader.timeout != 0:
         raise AssertionError("a loader with no workers requires timeout == 0")
     # As in torch, a loader that was made with no workers has none set.
     prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor
     if prefetch <= 0:
         raise AssertionError("prefetch_factor must be greater than 0")
-    recipe = Recipe(
+    config = LoaderConfig(
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
@@ -45,9 +45,9 @@ def _terms(loader: Any, samplers: Samplers) -> Terms:
         drop_last=loader.drop_last,
         options=Options.of(loader),
         is_shuffled=samplers.is_shuffled(),
-        group=backend.rank_and_world(),
+        process_group=backend.rank_and_world(),
     )
-    return Terms(recipe, loader._ledger, prefetch, loader.in_order, backend.can_pin(loader))
+    return QueueContext(config, loader._tracker, prefetch, loader.in_order, backend.can_pin(loader))
 
 
 class BatchIterator(backend.Iterator):
@@ -56,42 +56,42 @@ class BatchIterator(backend.Iterator):
     def __init__(self, loader: Any) -> None:
         self._samplers = Samplers(loader._index_sampler, loader.generator)
         self._datasets = Samplers.of_dataset(loader.dataset)
-        self._terms = _terms(loader, self._samplers)
-        self._generator, self._context, self._timeout = (
+        self._context = _context_of(loader, self._samplers)
+        self._generator, self._start_context, self._timeout = (
             loader.generator,
             loader.multiprocessing_context,
             loader.timeout,
         )
         self._persists = bool(loader.persistent_workers and loader.num_workers)
-        self._anchor: Callable[[Seeds], Seeds] | None = loader._anchor
+        self._seed_override: Callable[[Seeds], Seeds] | None = loader._seed_override
         self._workers: Workers | None = None
         self._updates: Updates | None = None
         self._epoch: Epoch | None = None
         self._thread: int | None = None
         """The thread that is in `__next__`."""
         if not loader.num_workers:
-            self._terms.recipe.shard(0)
+            self._context.config.shard(0)
         self._reset(loader)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._feed: Feed | None = None
+        self._queue: BatchQueue | None = None
         self._is_new, self._has_failed, self._num_yielded = True, False, 0
         self._promised = getattr(loader, "_IterableDataset_len_called", None)
         # Only workers read it anew: `Updates` sees the change, and has them started again.
-        self._terms.recipe.collate_fn = loader.collate_fn
+        self._context.config.collate_fn = loader.collate_fn
         self._remedies = remedies(loader)
         # A resume waits for the first `next`, because only then is the sampler's epoch certain.
-        if self._terms.ledger.pending is None:
+        if self._context.tracker.pending is None:
             self._begin(self._epoch.seeds if self._epoch else None)
 
     def _shutdown_workers(self) -> None:
         self._drop_workers()
         # A loaded state is still to be resumed.
-        self._is_new, self._has_failed = self._terms.ledger.pending is not None, False
+        self._is_new, self._has_failed = self._context.tracker.pending is not None, False
 
     def _drop_workers(self) -> None:
-        workers, self._workers, self._updates, self._feed = self._workers, None, None, None
-        self._desk = LoaderMonitor(None)
+        workers, self._workers, self._updates, self._queue = self._workers, None, None, None
+        self._monitor = LoaderMonitor(None)
         if workers:
             workers.close()
 
@@ -122,16 +122,16 @@ class BatchIterator(backend.Iterator):
         asked = perf_counter()
         if self._is_new:
             self._settle()
-        if self._has_failed and self._feed:
+        if self._has_failed and self._queue:
             # Until the program asks for more, a saved state still has the batch that failed.
-            self._feed.commit()
+            self._queue.commit()
             self._has_failed = False
-        while (feed := self._feed) and (epoch := self._epoch):
-            batch = self._desk.with_timer(feed.peek, END)
+        while (queue := self._queue) and (epoch := self._epoch):
+            batch = self._monitor.with_timer(queue.peek, END)
             if batch is END:
                 self._finish(epoch)
             elif batch is OMITTED:
-                feed.commit()
+                queue.commit()
             elif type(batch) is Raise:
                 self._has_failed = not batch.is_owed
                 try:
@@ -145,64 +145,71 @@ class BatchIterator(backend.Iterator):
                     warnings.warn(
                         f"the iterable data set is longer than its len() of {self._promised}", stacklevel=3
                     )
-                ledger = self._terms.ledger
-                ledger.meter.record(asked, perf_counter())
-                feed.commit()
+                tracker = self._context.tracker
+                tracker.recorder.record(asked, perf_counter())
+                queue.commit()
                 epoch.delivered += 1
                 # Another iterator of the loader may have begun an epoch in between.
-                ledger.epoch = epoch
+                tracker.epoch = epoch
                 return batch
         raise StopIteration
 
     def _finish(self, epoch: Epoch) -> None:
-        epoch.is_finished, self._feed, self._terms.ledger.epoch = True, None, epoch
+        epoch.is_finished, self._queue, self._context.tracker.epoch = True, None, epoch
         if not self._persists:
             self._drop_workers()
 
     def _settle(self) -> None:
         """Runs before an epoch's first batch."""
-        ledger, epoch = self._terms.ledger, self._epoch
-        if ledger.pending and ledger.pending.state.pop("waits_for_others", False):
+        tracker, epoch = self._context.tracker, self._epoch
+        if tracker.pending and tracker.pending.state.pop("waits_for_others", False):
             # Its epoch had ended before that of the loaders that a framework has combined it with.
-            self._feed = None
-        elif ledger.pending:
-            self._resume(ledger.pending)
-            ledger.pending = None
-        elif self._feed is None or epoch is None:
+            self._queue = None
+        elif tracker.pending:
+            self._resume(tracker.pending)
+            tracker.pending = None
+        elif self._queue is None or epoch is None:
             self._begin(epoch.seeds if epoch else None)
         elif (self._samplers.epoch(), self._datasets.epoch()) != self._epochs_begun:
             self._take_late_epoch(epoch)
-        ledger.meter.start_epoch()
+        tracker.recorder.start_epoch()
         self._is_new = False
 
     def _take_late_epoch(self, epoch: Epoch) -> None:
         """Lightning calls `set_epoch` after `iter`, when the first batches have been asked for."""
-        recipe, progress = self._terms.recipe, epoch.progress
-        if not recipe.workers:
+        config, progress = self._context.config, epoch.progress
+        if not config.workers:
             epoch.sampler_epoch, epoch.dataset_epoch = self._samplers.epoch(), self._datasets.epoch()
-            if isinstance(progress, Order) and not progress.cursor.pulled:
+            if isinstance(progress, SamplerRun) and not progress.cursor.pulled:
                 progress.epoch = epoch.sampler_epoch
             return
         if self._datasets.epoch() != self._epochs_begun[1]:
             self._drop_workers()
         seeds = epoch.seeds._replace(epoch=max(epoch.seeds.epoch, self._samplers.epoch() or 0))
-        self._run(seeds, progress if isinstance(progress, Marks) else Order(self._samplers, recipe.options))
+        self._run(
+            seeds,
+            progress if isinstance(progress, StreamPositions) else SamplerRun(self._samplers, config.options),
+        )
 
     def _begin(
-        self, last: Seeds | None, marks: list[Mark] | None = None, *, is_resumed: bool = False
+        self, last: Seeds | None, points: list[ResumePoint] | None = None, *, is_resumed: bool = False
     ) -> None:
         """Begins a new epoch. `last` is of the one before, if its workers would still be there."""
-        recipe, ledger, samplers = self._terms.recipe, self._terms.ledger, self._samplers
-        number = max(ledger.next_epoch, samplers.epoch() or 0)
-        pipe_seed = backend.draw_pipe_seed(recipe.dataset, self._generator)
-        order = None if recipe.is_iterable else Order(samplers, recipe.options, may_be_spent=is_resumed)
-        if marks is None and (self._persists or not recipe.workers) and not is_resumed:
-            before = self._epoch if recipe.workers else ledger.epoch
-            marks = before.progress.carried_over() if before and isinstance(before.progress, Marks) else None
-        ledger.contents = contents = recipe.contents() if recipe.workers else None
+        config, tracker, samplers = self._context.config, self._context.tracker, self._samplers
+        number = max(tracker.next_epoch, samplers.epoch() or 0)
+        pipe_seed = backend.draw_pipe_seed(config.dataset, self._generator)
+        order = None if config.is_iterable else SamplerRun(samplers, config.options, may_be_spent=is_resumed)
+        if points is None and (self._persists or not config.workers) and not is_resumed:
+            before = self._epoch if config.workers else tracker.epoch
+            points = (
+                before.progress.carried_over()
+                if before and isinstance(before.progress, StreamPositions)
+                else None
+            )
+        tracker.contents = contents = config.contents() if config.workers else None
         if contents and self._updates and not self._updates.follow(contents):
             changed = self._updates.changed_paths()
-            marks = marks and [Mark(memory=forgetting(mark.memory, changed)) for mark in marks]
+            points = points and [ResumePoint(memory=forgetting(point.memory, changed)) for point in points]
             self._drop_workers()
         if self._persists and last:
             seeds = last._replace(round=last.round + 1, epoch=number, offset=0)
@@ -210,28 +217,30 @@ class BatchIterator(backend.Iterator):
             seeds = Seeds(
                 backend.draw_seed(self._generator), 0, number, 0, kept_seed(contents) if contents else 0
             )
-            if recipe.workers:
+            if config.workers:
                 # Torch does both a second time as it starts workers, and either may draw.
-                backend.draw_pipe_seed(recipe.dataset, self._generator)
-                order = order and Order(samplers, recipe.options, may_be_spent=is_resumed)
-        progress = order or Marks(marks or [Mark()] * max(1, recipe.workers), 0, pipe_seed)
-        self._run(self._anchor(seeds) if self._anchor else seeds, progress, is_resumed=is_resumed)
+                backend.draw_pipe_seed(config.dataset, self._generator)
+                order = order and SamplerRun(samplers, config.options, may_be_spent=is_resumed)
+        progress = order or StreamPositions(points or [ResumePoint()] * max(1, config.workers), 0, pipe_seed)
+        self._run(
+            self._seed_override(seeds) if self._seed_override else seeds, progress, is_resumed=is_resumed
+        )
 
     def _resume(self, pending: Pending) -> None:
-        state, samplers, recipe = pending.state, self._samplers, self._terms.recipe
+        state, samplers, config = pending.state, self._samplers, self._context.config
         self._drop_workers()
-        self._epoch = self._terms.ledger.contents = None
+        self._epoch = self._context.tracker.contents = None
         seeds = state["seeds"] and Seeds(**state["seeds"])
-        self._terms.ledger.next_epoch = seeds.epoch + 1 if seeds else 0
+        self._context.tracker.next_epoch = seeds.epoch + 1 if seeds else 0
         is_own = state["rank"] in (None, own_rank())
         asked_for = samplers.epoch()
         is_over = is_spent(state) or self._has_moved_on(state)
         if not is_over:
             check_world_size(state, world_size(samplers) or 1)
             if not is_own:
-                resuming.check_other_rank(state, recipe, samplers)
-        progress = resuming.progress_of(state, recipe, samplers, is_own=is_own, is_over=is_over)
-        resuming.restore_generators(state, recipe, is_own=is_own)
+                resuming.check_other_rank(state, config, samplers)
+        progress = resuming.progress_of(state, config, samplers, is_own=is_own, is_over=is_over)
+        resuming.restore_generators(state, config, is_own=is_own)
         if is_over or progress is None:
             samplers.load(pickled(state["samplers"]))
             samplers.advance_to(asked_for)
@@ -239,37 +248,42 @@ class BatchIterator(backend.Iterator):
             return
         if state["random"]:
             samplers.restore_own(state["random"])
-        if not is_own and not recipe.is_iterable:
-            seeds = seeds._replace(kept=kept_seed(recipe.contents()))
+        if not is_own and not config.is_iterable:
+            seeds = seeds._replace(kept=kept_seed(config.contents()))
         self._run(seeds, progress, is_resumed=True)
         assert self._epoch
         self._epoch.delivered = state["delivered"]
-        if not is_own and recipe.is_iterable:
+        if not is_own and config.is_iterable:
             self._pass_over(state["delivered"])
 
     def _has_moved_on(self, state: State) -> bool:
         """Whether the program has set a later epoch since it loaded the state."""
         now, saved = self._samplers.epoch(), state["sampler_epoch"]
-        if self._terms.recipe.is_iterable:
+        if self._context.config.is_iterable:
             now, saved = self._datasets.epoch(), state["dataset_epoch"]
         return now is not None and saved is not None and now > saved
 
     def _pass_over(self, batches: int) -> None:
         """Of another rank's progress through an iterable, only the count holds for this rank."""
-        assert self._feed
-        while batches and (batch := self._feed.peek()) is not END:
+        assert self._queue
+        while batches and (batch := self._queue.peek()) is not END:
             if type(batch) is Raise and batch.is_owed:
                 raise batch.error
             batches -= batch is not OMITTED and type(batch) is not Raise
-            self._feed.commit()
+            self._queue.commit()
 
     def _begin_after(
-        self, pending: Pending, seeds: Seeds | None, progress: Order | Marks | None, *, is_own: bool
+        self,
+        pending: Pending,
+        seeds: Seeds | None,
+        progress: SamplerRun | StreamPositions | None,
+        *,
+        is_own: bool,
     ) -> None:
         """Begins the epoch that follows a loaded state's."""
-        state, recipe = pending.state, self._terms.recipe
-        lives_on = (self._persists or not recipe.workers) and state["shape"]["num_workers"] == recipe.workers
-        marks = progress.carried_over() if isinstance(progress, Marks) and lives_on else None
+        state, config = pending.state, self._context.config
+        lives_on = (self._persists or not config.workers) and state["shape"]["num_workers"] == config.workers
+        points = progress.carried_over() if isinstance(progress, StreamPositions) and lives_on else None
         recorded = state["random"] if is_own or resuming.is_seeded_alike(state) else None
         if recorded:
             self._samplers.restore_own(recorded)
@@ -278,43 +292,43 @@ class BatchIterator(backend.Iterator):
         with rng.borrowed(
             {name: recorded["global"][name] for name in untouched if recorded and name in recorded["global"]}
         ):
-            self._begin(seeds, marks, is_resumed=True)
+            self._begin(seeds, points, is_resumed=True)
             assert self._epoch
-            if isinstance(order := self._epoch.progress, Order) and not order.cursor.pulled:
+            if isinstance(order := self._epoch.progress, SamplerRun) and not order.cursor.pulled:
                 order.pull()
 
-    def _run(self, seeds: Seeds, progress: Order | Marks, *, is_resumed: bool = False) -> None:
-        terms, recipe = self._terms, self._terms.recipe
+    def _run(self, seeds: Seeds, progress: SamplerRun | StreamPositions, *, is_resumed: bool = False) -> None:
+        context, config = self._context, self._context.config
         # The samplers may count their own epochs as they start.
-        sampler_epoch = progress.epoch if isinstance(progress, Order) else None
+        sampler_epoch = progress.epoch if isinstance(progress, SamplerRun) else None
         dataset_epoch = self._datasets.epoch()
-        feed: Feed
-        if not recipe.workers:
-            feed = (
-                LocalMapFeed(terms, progress)
-                if isinstance(progress, Order)
-                else LocalStreamFeed(terms, progress, is_resumed=is_resumed)
+        queue: BatchQueue
+        if not config.workers:
+            queue = (
+                LocalMapQueue(context, progress)
+                if isinstance(progress, SamplerRun)
+                else LocalStreamQueue(context, progress, is_resumed=is_resumed)
             )
-        elif isinstance(progress, Order):
-            workers, news = self._hire(seeds, len(progress.cursor.waiting))
-            feed = WorkerMapFeed(terms, progress, workers, seeds, news)
+        elif isinstance(progress, SamplerRun):
+            workers, this_round = self._ensure_workers(seeds, len(progress.cursor.waiting))
+            queue = WorkerMapQueue(context, progress, workers, seeds, this_round)
         else:
-            feed = WorkerStreamFeed(terms, progress, *self._hire(seeds, 0))
-        self._desk = LoaderMonitor(self._workers.pool if self._workers else None, self._remedies)
+            queue = WorkerStreamQueue(context, progress, *self._ensure_workers(seeds, 0))
+        self._monitor = LoaderMonitor(self._workers.group if self._workers else None, self._remedies)
         self._epochs_begun = self._samplers.epoch(), self._datasets.epoch()
         world = world_size(self._samplers) or 1
         self._epoch = Epoch(seeds, progress, own_rank(), world, sampler_epoch, dataset_epoch)
-        self._feed, terms.ledger.epoch, terms.ledger.next_epoch = feed, self._epoch, seeds.epoch + 1
+        self._queue, context.tracker.epoch, context.tracker.next_epoch = queue, self._epoch, seeds.epoch + 1
 
-    def _hire(self, seeds: Seeds, backlog: int) -> tuple[Workers, Round]:
-        terms, workers = self._terms, self._workers
+    def _ensure_workers(self, seeds: Seeds, backlog: int) -> tuple[Workers, Round]:
+        context, workers = self._context, self._workers
         if workers is None or workers.seeds.base != seeds.base or not workers.is_usable():
             self._drop_workers()
             if self._persists:
-                self._updates = Updates(terms.recipe.contents(), is_iterable=terms.recipe.is_iterable)
-            window = max((terms.prefetch + 1) * terms.recipe.workers, backlog)
-            launch = Launch(terms.recipe, seeds)
+                self._updates = Updates(context.config.contents(), is_iterable=context.config.is_iterable)
+            window = max((context.prefetch + 1) * context.config.workers, backlog)
+            launch = Launch(context.config, seeds)
             self._workers = workers = Workers(
-                launch, self._context, window, self._timeout, terms.ledger.meter
+                launch, self._start_context, window, self._timeout, context.tracker.recorder
             )
         return workers, Round(seeds.round, self._updates.changes if self._updates else None)

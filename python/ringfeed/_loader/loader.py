@@ -14,7 +14,7 @@ from .config import Seeds, contents_of
 from .iterator import BatchIterator
 from .migration import upgraded_pickle
 from .options import OnError, OnMismatch, Options
-from .state import Ledger, Pending, Subject
+from .state import LoaderParts, Pending, StateTracker
 from .stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
@@ -95,8 +95,8 @@ class DataLoader(backend.Loader[T_co]):
         )
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
         vars(self).update(vars(options), shuffle=shuffle)
-        self._ledger = Ledger()
-        self._anchor: Callable[[Seeds], Seeds] | None = None
+        self._tracker = StateTracker()
+        self._seed_override: Callable[[Seeds], Seeds] | None = None
 
     @property
     def _ringfeed_options(self) -> Options:
@@ -116,40 +116,42 @@ class DataLoader(backend.Loader[T_co]):
 
     def _get_iterator(self) -> BatchIterator:
         iterator = BatchIterator(self)
-        self._ledger.newest_iterator = weakref.ref(iterator)
+        self._tracker.newest_iterator = weakref.ref(iterator)
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:
         """Of its progress, a pickled loader keeps only a state that was loaded and not yet resumed."""
-        attributes = {name: value for name, value in vars(self).items() if name not in ("_ledger", "_anchor")}
-        pending = self._ledger.pending
+        attributes = {
+            name: value for name, value in vars(self).items() if name not in ("_tracker", "_seed_override")
+        }
+        pending = self._tracker.pending
         return attributes | {"_iterator": None, "_pending": pending and (pending.state, pending.random)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         attributes = upgraded_pickle(attributes)
         pending = attributes.pop("_pending")
-        vars(self).update(attributes, _ledger=Ledger(), _anchor=None)
-        self._ledger.pending = pending and Pending(*pending)
+        vars(self).update(attributes, _tracker=StateTracker(), _seed_override=None)
+        self._tracker.pending = pending and Pending(*pending)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered. It starts no workers."""
-        return self._ledger.state(self._subject())
+        return self._tracker.state(self._parts())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iteration go on from `state`."""
-        self._ledger.load(state, self._subject())
-        iterator = self._ledger.newest_iterator()
+        self._tracker.load(state, self._parts())
+        iterator = self._tracker.newest_iterator()
         if self._iterator is not None and iterator is not None:
             iterator._shutdown_workers()
 
     def stats(self) -> LoaderStats:
         """Says whether the data or the model is the bottleneck, and where time and memory go."""
-        return self._ledger.meter.stats(self._ledger.skipped)
+        return self._tracker.recorder.stats(self._tracker.skipped)
 
-    def _subject(self) -> Subject:
+    def _parts(self) -> LoaderParts:
         is_iterable = backend.is_iterable(self.dataset)
         batch_size = getattr(self.batch_sampler, "batch_size", None)
-        contents = self._ledger.contents = self._ledger.contents or contents_of(self)
+        contents = self._tracker.contents = self._tracker.contents or contents_of(self)
         sources = contents.instances(Source)
         shape = {
             "iterable": is_iterable,
@@ -161,4 +163,4 @@ class DataLoader(backend.Loader[T_co]):
             "files": digest([source._native.content_digest() for source in sources]) if sources else None,
         }
         samplers = Samplers(self._index_sampler, self.generator)
-        return Subject(samplers, Samplers.of_dataset(self.dataset), contents, shape)
+        return LoaderParts(samplers, Samplers.of_dataset(self.dataset), contents, shape)

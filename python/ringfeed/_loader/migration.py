@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .positions import Mark, Position, State
+from .positions import Position, ResumePoint, State
 
 VERSION = 2
 
@@ -36,10 +36,10 @@ def _from_version_1(old: State) -> State:
     progress = old["progress"]
     if progress and old["shape"]["iterable"]:
         size = old["shape"]["batch_size"] or 1
-        state["delivered"] = sum(_delivered(mark, size) for mark in progress["marks"])
+        state["delivered"] = sum(_delivered(point, size) for point in progress["marks"])
         state["dataset_epoch"] = _hugging_face_epoch(progress["marks"][0]["snapshot"])
         state["progress"] = progress | {
-            "marks": list(map(_mark_from_version_1, progress["marks"])),
+            "marks": list(map(_point_from_version_1, progress["marks"])),
             "random": progress["random"] and {"opened": progress["random"]},
         }
     elif progress:
@@ -54,10 +54,10 @@ def _from_version_1(old: State) -> State:
     return state
 
 
-def _delivered(mark: State, batch_size: int) -> int:
+def _delivered(point: State, batch_size: int) -> int:
     """A worker's last answer counted as a batch, even if it had no samples."""
-    batches: int = mark["batches"]
-    return min(batches, -(-mark["samples"] // batch_size)) if mark["has_ended"] else batches
+    batches: int = point["batches"]
+    return min(batches, -(-point["samples"] // batch_size)) if point["has_ended"] else batches
 
 
 def _hugging_face_epoch(snapshot: State | None) -> int | None:
@@ -66,15 +66,15 @@ def _hugging_face_epoch(snapshot: State | None) -> int | None:
     return own.get("epoch") if isinstance(own, dict) and "examples_iterable" in own else None
 
 
-def _mark_from_version_1(old: State) -> State:
+def _point_from_version_1(old: State) -> State:
     position = Position(old["batches"], old["samples"], None if old["batches"] else 0)
-    mark, snapshot = Mark(position, old["has_ended"]).saved(), old["snapshot"]
+    point, snapshot = ResumePoint(position, old["has_ended"]).saved(), old["snapshot"]
     if not snapshot or _hugging_face_epoch(snapshot) is not None:
-        return mark
+        return point
     own = {"dataset": snapshot["dataset"]} if "dataset" in snapshot else None
     if not old["batches"]:
-        return mark | {"memory": own}
-    return mark | {
+        return point | {"memory": own}
+    return point | {
         "origin": list(position),
         "snapshot": snapshot,
         "next_memory": own if old["has_ended"] else None,

@@ -18,7 +18,7 @@ class Position(NamedTuple):
     """A digest of the samples that does not depend on their order."""
 
 
-class Mark(NamedTuple):
+class ResumePoint(NamedTuple):
     """How far one worker has got, with all that a new worker needs to get there too.
 
     The new worker restores `memory`, loads `snapshot` if there is one, and replays the batches from `origin`
@@ -69,26 +69,26 @@ class Mark(NamedTuple):
 _PICKLED = ("snapshot", "memory", "next_memory")
 
 
-class Marks:
+class StreamPositions:
     """How much of each worker's iterable the trainer has had. With no workers there is one mark."""
 
-    def __init__(self, marks: list[Mark], turn: int, pipe_seed: int | None) -> None:
-        self.marks, self.turn, self.pipe_seed = marks, turn, pipe_seed
+    def __init__(self, points: list[ResumePoint], turn: int, pipe_seed: int | None) -> None:
+        self.points, self.turn, self.pipe_seed = points, turn, pipe_seed
         self.random: State | None = None
         """With no workers, the global random states at the iterable's `iter` and at its first `next`."""
         self.refresh: Callable[[], None] = lambda: None
 
     @classmethod
     def load(cls, state: State) -> Self:
-        marks = cls(list(map(Mark.load, state["marks"])), state["turn"], state["pipe_seed"])
-        marks.random = state["random"]
-        return marks
+        positions = cls(list(map(ResumePoint.load, state["marks"])), state["turn"], state["pipe_seed"])
+        positions.random = state["random"]
+        return positions
 
     def state(self) -> State:
         self.refresh()
-        marks = list(map(Mark.saved, self.marks))
-        return {"marks": marks, "turn": self.turn, "pipe_seed": self.pipe_seed, "random": self.random}
+        points = list(map(ResumePoint.saved, self.points))
+        return {"marks": points, "turn": self.turn, "pipe_seed": self.pipe_seed, "random": self.random}
 
-    def carried_over(self) -> list[Mark]:
+    def carried_over(self) -> list[ResumePoint]:
         """The next epoch's marks, for data sets that live on from one epoch to the next."""
-        return [Mark(memory=mark.next_memory or mark.memory) for mark in self.marks]
+        return [ResumePoint(memory=point.next_memory or point.memory) for point in self.points]

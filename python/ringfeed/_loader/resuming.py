@@ -6,9 +6,9 @@ from .._backend import backend
 from .._inspect import rng
 from .._inspect.digest import digest
 from .._inspect.samplers import Samplers
-from .config import Recipe
-from .positions import Mark, Marks, State
-from .sampler import Order
+from .config import LoaderConfig
+from .positions import ResumePoint, State, StreamPositions
+from .sampler import SamplerRun
 
 
 def is_seeded_alike(state: State) -> bool:
@@ -16,16 +16,16 @@ def is_seeded_alike(state: State) -> bool:
     return state["initial_seed"] in (None, backend.initial_seed())
 
 
-def check_other_rank(state: State, recipe: Recipe, samplers: Samplers) -> None:
+def check_other_rank(state: State, config: LoaderConfig, samplers: Samplers) -> None:
     """Refuses another rank's state unless it says where this rank was too."""
     progress = state["progress"]
-    if recipe.is_iterable:
-        remembers = state["seeds"]["epoch"] > 0 and any(mark["memory"] for mark in progress["marks"])
+    if config.is_iterable:
+        remembers = state["seeds"]["epoch"] > 0 and any(point["memory"] for point in progress["marks"])
         is_enough = is_seeded_alike(state) and not remembers
     else:
-        has_own_order = recipe.is_shuffled and samplers.ranks() is None and not is_seeded_alike(state)
+        has_own_order = config.is_shuffled and samplers.ranks() is None and not is_seeded_alike(state)
         is_enough = not (has_own_order or progress["first_snapshot"])
-    if not is_enough and recipe.options.on_mismatch == "raise":
+    if not is_enough and config.options.on_mismatch == "raise":
         raise ValueError(
             f"the loader's state is that of rank {state['rank']}, and does not say where this rank was, so "
             "going on would repeat or lose samples. Save each rank's state_dict(), and load it on the same "
@@ -34,30 +34,34 @@ def check_other_rank(state: State, recipe: Recipe, samplers: Samplers) -> None:
 
 
 def progress_of(
-    state: State, recipe: Recipe, samplers: Samplers, *, is_own: bool, is_over: bool
-) -> Order | Marks | None:
+    state: State, config: LoaderConfig, samplers: Samplers, *, is_own: bool, is_over: bool
+) -> SamplerRun | StreamPositions | None:
     """Replays the sampler, if there is one. `is_over` says that no more of the epoch is needed."""
     saved = state["progress"]
     if not saved:
         return None
-    if recipe.is_iterable:
-        marks = Marks.load(saved)
-        return marks if is_own else Marks([Mark()] * len(marks.marks), 0, marks.pipe_seed)
+    if config.is_iterable:
+        positions = StreamPositions.load(saved)
+        return (
+            positions
+            if is_own
+            else StreamPositions([ResumePoint()] * len(positions.points), 0, positions.pipe_seed)
+        )
     if not is_own:
         saved = saved | {"checks": [], "last_crc": None, "latest_snapshot": None, "recent": None}
-    return Order(
-        samplers, replace(recipe.options, on_mismatch="skip") if is_over else recipe.options, state=saved
+    return SamplerRun(
+        samplers, replace(config.options, on_mismatch="skip") if is_over else config.options, state=saved
     )
 
 
-def restore_generators(state: State, recipe: Recipe, *, is_own: bool) -> None:
+def restore_generators(state: State, config: LoaderConfig, *, is_own: bool) -> None:
     """Restores the generators that a map-style data set keeps."""
     if not state["generators"]:
         return
-    generators = recipe.contents().generators
+    generators = config.contents().generators
     if is_own:
         rng.restore(state["generators"], generators)
-    elif not recipe.workers:
+    elif not config.workers:
         # Another rank's states would make the ranks alike, and this rank's own would repeat its first draws.
         for path, own in rng.capture(generators).items():
             rng.seeder(generators[path])(digest((own, state["generators"].get(path))))

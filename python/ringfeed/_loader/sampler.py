@@ -86,7 +86,7 @@ class _Cursor:
         return chain
 
 
-class Order:
+class SamplerRun:
     """The batches that the sampler has given, and which of them the trainer has yet to get."""
 
     def __init__(

@@ -19,7 +19,7 @@ from .._inspect import rng
 from .._inspect.contents import Contents
 from .._inspect.digest import digest
 from .._native import WorkerHandle
-from .config import Recipe, Seeds
+from .config import LoaderConfig, Seeds
 
 # The generators that the data set keeps have one root between them.
 _KEPT = "kept"
@@ -56,36 +56,36 @@ class Roots:
             self._words[_NAMES.index(name)] = 1 + root
         self._words[-1] = 1
 
-    def wait(self, station: WorkerHandle) -> dict[str, int]:
+    def wait(self, handle: WorkerHandle) -> dict[str, int]:
         while not self._words[-1]:
-            station.begin(None)
+            handle.begin(None)
             time.sleep(0.0005)
         return {name: word - 1 for name, word in zip(_NAMES, self._words, strict=False) if word}
 
 
 class BatchSeeder:
-    def __init__(self, recipe: Recipe, seeds: Seeds) -> None:
-        self._recipe, self._seeds = recipe, seeds
+    def __init__(self, config: LoaderConfig, seeds: Seeds) -> None:
+        self._config, self._seeds = config, seeds
         self._seeders: list[tuple[Callable[[int], object], int]] = []
         """For each generator, the function that seeds it, and its root."""
         self._paths: set[str] = set()
         self._started: Contents
         """What was in the data set before its first batch."""
 
-    def start(self, station: WorkerHandle, shared: Roots, contents: Contents) -> None:
+    def start(self, handle: WorkerHandle, shared: Roots, contents: Contents) -> None:
         """Runs `worker_init_fn`, and settles the roots. `contents` are the data set's before that."""
         roots, initialised = {}, set()
-        if self._recipe.worker_init_fn:
+        if self._config.worker_init_fn:
             before = rng.capture(rng.GLOBAL | contents.generators)
-            self._recipe.worker_init_fn(station.lane)
-            contents = self._recipe.contents()
+            self._config.worker_init_fn(handle.lane)
+            contents = self._config.contents()
             after = rng.capture(rng.GLOBAL | contents.generators)
             initialised = {name for name, state in after.items() if state != before.get(name)}
-            if station.lane == 0:
+            if handle.lane == 0:
                 seeded = {name: digest(after[name]) for name in initialised}
                 kept = {path: seeded.pop(path) for path in initialised & contents.generators.keys()}
                 shared.publish(seeded | ({_KEPT: digest(kept)} if kept else {}))
-            roots = shared.wait(station)
+            roots = shared.wait(handle)
         self._started = contents
         for name, generator in rng.GLOBAL.items():
             self._seeders.append((rng.seeder(generator), digest((name, roots.get(name, self._seeds.base)))))
@@ -96,7 +96,7 @@ class BatchSeeder:
 
         Returns whether that batch should be made again, now that they can be seeded.
         """
-        count, before, now = len(self._seeders), self._started, self._recipe.contents()
+        count, before, now = len(self._seeders), self._started, self._config.contents()
         changes = now.changes_since(before)
         for path, value in (now.replaced_since(before) | changes).items() if before.generators else ():
             if _is_shuffle(value, before.plain.get(path)):

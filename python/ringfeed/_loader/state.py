@@ -15,7 +15,7 @@ from .config import Seeds
 from .migration import VERSION, upgraded
 from .positions import State
 from .sampler import unpickled
-from .stats import Meter
+from .stats import StatsRecorder
 
 
 class Progress(Protocol):
@@ -45,7 +45,7 @@ class Pending:
     """The trainer's random state as the state was loaded."""
 
 
-class Subject(NamedTuple):
+class LoaderParts(NamedTuple):
     """The parts of a loader that its state is about."""
 
     samplers: Samplers
@@ -55,7 +55,7 @@ class Subject(NamedTuple):
     """What a position in an epoch depends on."""
 
 
-class Ledger:
+class StateTracker:
     def __init__(self) -> None:
         self.epoch: Epoch | None = None
         self.pending: Pending | None = None
@@ -66,32 +66,32 @@ class Ledger:
         """A weak reference."""
         self.skipped: dict[str, bool] = {}
         """The names of skipped samples, each with whether it kills its worker."""
-        self.meter = Meter()
+        self.recorder = StatsRecorder()
 
-    def skip(self, name: str, story: str, budget: int, *, is_fatal: bool = False) -> bool:
+    def skip(self, name: str, message: str, budget: int, *, is_fatal: bool = False) -> bool:
         """Charges a bad sample to the budget. Returns false if that is spent."""
         if name not in self.skipped:
             if len(self.skipped) >= budget:
                 return False
             self.skipped[name] = is_fatal
-            warn(f"{story}; skipping it")
+            warn(f"{message}; skipping it")
         return True
 
-    def excuse(self, failures: Iterable[Failure], budget: int) -> Exception | None:
+    def skip_all(self, failures: Iterable[Failure], budget: int) -> Exception | None:
         """Skips all of `failures`, or returns the error of the first that is over the budget."""
         for failure in failures:
             if not self.skip(failure.place, str(failure), budget):
                 return failure.exception(over_budget(budget))
         return None
 
-    def state(self, subject: Subject) -> State:
+    def state(self, parts: LoaderParts) -> State:
         if self.pending:
             return dict(self.pending.state)
-        epoch, samplers, is_iterable = self.epoch, subject.samplers, subject.shape["iterable"]
+        epoch, samplers, is_iterable = self.epoch, parts.samplers, parts.shape["iterable"]
         running = None if epoch is None or epoch.is_finished else epoch
         return {
             "version": VERSION,
-            "shape": subject.shape,
+            "shape": parts.shape,
             "rank": epoch and epoch.rank,
             "world_size": epoch and epoch.world_size,
             "initial_seed": backend.initial_seed(),
@@ -101,23 +101,23 @@ class Ledger:
             "delivered": epoch.delivered if epoch else 0,
             "progress": epoch.progress.state() if epoch and (is_iterable or running) else None,
             "sampler_epoch": running.sampler_epoch if running else samplers.epoch(),
-            "dataset_epoch": running.dataset_epoch if running else subject.datasets.epoch(),
+            "dataset_epoch": running.dataset_epoch if running else parts.datasets.epoch(),
             # In an epoch, replaying the sampler restores the generators. An iterable has no sampler.
             "random": (samplers.capture({}) if is_iterable else None) if running else samplers.capture(),
             "samplers": None if running else unpickled(samplers.snapshot()),
             # An iterable's generators are in its marks.
-            "generators": {} if is_iterable else rng.capture(subject.contents.generators),
+            "generators": {} if is_iterable else rng.capture(parts.contents.generators),
         }
 
-    def load(self, state: State, subject: Subject) -> None:
+    def load(self, state: State, parts: LoaderParts) -> None:
         state = _own_part(upgraded(state))
         is_over = is_spent(state)
-        for name, value in subject.shape.items():
+        for name, value in parts.shape.items():
             if state["shape"].get(name, value) != value and (name == "iterable" or not is_over):
                 raise _misfit(name, state["shape"][name], value)
         if not is_over:
-            check_world_size(state, world_size(subject.samplers))
-        for holder, name in ((subject.samplers, "sampler_epoch"), (subject.datasets, "dataset_epoch")):
+            check_world_size(state, world_size(parts.samplers))
+        for holder, name in ((parts.samplers, "sampler_epoch"), (parts.datasets, "dataset_epoch")):
             # After a finished epoch, the program may have set the next one already.
             (holder.advance_to if is_over else holder.set_epoch)(state[name])
         self.skipped = dict(state["skipped"])

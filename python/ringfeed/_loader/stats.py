@@ -64,15 +64,15 @@ class LoaderStats:
             f"waits over {self.batches} batches: {waits}; first batch {self.first_batch * 1000:.0f} ms",
             "slowest: " + ", ".join(f"{name} {seconds * 1000:.2f} ms" for name, seconds in self.slowest[:3]),
         ]
-        for lane, (pid, rss, private) in enumerate(self.workers):
+        for worker, (pid, rss, private) in enumerate(self.workers):
             own = "" if private is None else f", {private / 1e6:.0f} MB of it private"
-            lines.append(f"worker {lane} (process {pid}): {rss / 1e6:.0f} MB{own}")
+            lines.append(f"worker {worker} (process {pid}): {rss / 1e6:.0f} MB{own}")
         return "\n".join([*lines, f"{self.restarts} workers replaced, {len(self.skipped)} samples skipped"])
 
 
-class Meter:
+class StatsRecorder:
     def __init__(self) -> None:
-        self.pool: WorkerGroup | None = None
+        self.group: WorkerGroup | None = None
         self.slow_enough = 0.0
         """A sample that took longer belongs with the slowest."""
         self._slowest: dict[str, float] = {}
@@ -101,15 +101,15 @@ class Meter:
         if len(self._slowest) == _SLOWEST_KEPT:
             self.slow_enough = min(self._slowest.values())
 
-    def part_with(self, pool: WorkerGroup) -> None:
+    def keep_figures_of(self, group: WorkerGroup) -> None:
         """Keeps the figures of workers that are about to end."""
-        self._restarts += pool.restarts()
-        if pool is self.pool:
+        self._restarts += group.restarts()
+        if group is self.group:
             # Private memory takes a walk through the page tables, which every epoch would pay for.
-            self.pool, self._last_memory = None, _memory(pool, "status")
+            self.group, self._last_memory = None, _memory(group, "status")
 
     def stats(self, skipped: Iterable[str]) -> LoaderStats:
-        pool, waits = self.pool, self._waits.copy()
+        group, waits = self.group, self._waits.copy()
         fraction = self._waited / (self._waited + self._worked) if self._waited else 0.0
         p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99]).tolist()
         return LoaderStats(
@@ -121,8 +121,8 @@ class Meter:
             wait_p99=p99,
             first_batch=self._first,
             slowest=tuple(map(SlowSample._make, self._slowest.items())),
-            workers=_memory(pool, "smaps_rollup") if pool else self._last_memory,
-            restarts=self._restarts + (pool.restarts() if pool else 0),
+            workers=_memory(group, "smaps_rollup") if group else self._last_memory,
+            restarts=self._restarts + (group.restarts() if group else 0),
             skipped=tuple(skipped),
         )
 
@@ -138,15 +138,17 @@ def remedies(loader: Any) -> list[str]:
     applies = {
         "persistent_workers": loader.num_workers > 0 and not loader.persistent_workers,
         "image_folder": is_folder and not is_own,
-        "native_transforms": is_own and hasattr(dataset, "_pipeline") and bool(dataset._pipeline.rest),
+        "native_transforms": is_own
+        and hasattr(dataset, "_transform_split")
+        and bool(dataset._transform_split.rest),
         "collate": not (converts or backend.is_default(loader.collate_fn)),
     }
     return [name for name, is_open in applies.items() if is_open]
 
 
-def _memory(pool: WorkerGroup, file: str) -> tuple[WorkerMemory, ...]:
+def _memory(group: WorkerGroup, file: str) -> tuple[WorkerMemory, ...]:
     found = []
-    for pid in filter(None, pool.pids()):
+    for pid in filter(None, group.pids()):
         with suppress(OSError):
             lines = [line.split() for line in Path(f"/proc/{pid}/{file}").read_text().splitlines()]
             sizes = {words[0]: 1024 * int(words[1]) for words in lines if words[-1] == "kB"}

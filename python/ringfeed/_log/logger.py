@@ -12,7 +12,7 @@ import numpy.typing as npt
 from .. import _native
 from .._common.public import public
 from .._common.warning import warn
-from .sinks import Outlet, Sink
+from .sinks import Sink, SinkQueue
 
 
 @public
@@ -29,9 +29,9 @@ class Logger:
             raise TypeError("a sink must be callable, with the values and the step")
         os.makedirs(folder, exist_ok=True)
         self._logger = _native.Logger(os.path.abspath(folder))
-        self._outlet = Outlet(sinks, self._logger.blocked) if sinks else None
+        self._sink_queue = SinkQueue(sinks, self._logger.blocked) if sinks else None
         # Unlike atexit's, this runs in a process that multiprocessing has started too.
-        self._finish = util.Finalize(self, _finish, (self._logger, self._outlet), exitpriority=0)
+        self._finish = util.Finalize(self, _finish, (self._logger, self._sink_queue), exitpriority=0)
 
     def scalar(self, name: str, value: SupportsFloat, step: SupportsIndex) -> None:
         """Logs one number."""
@@ -41,8 +41,8 @@ class Logger:
         """Logs several numbers, as one line of `metrics.jsonl`."""
         numbers, step = [(name, _number(value)) for name, value in values.items()], _step(step)
         self._logger.scalars(numbers, step)
-        if self._outlet:
-            self._outlet.put(numbers, step)
+        if self._sink_queue:
+            self._sink_queue.put(numbers, step)
 
     def text(self, name: str, text: str, step: SupportsIndex) -> None:
         """Logs text to TensorBoard and to the text log."""
@@ -69,8 +69,8 @@ class Logger:
 
     def flush(self) -> None:
         """Returns once all that was logged is on the disk, and the sinks have had it."""
-        if self._outlet:
-            self._outlet.flush()
+        if self._sink_queue:
+            self._sink_queue.flush()
         is_done = False
         while not is_done:
             is_done = self._logger.flush()
@@ -92,12 +92,12 @@ class Logger:
         self.finish()
 
 
-def _finish(logger: _native.Logger, outlet: Outlet | None) -> None:
+def _finish(logger: _native.Logger, sink_queue: SinkQueue | None) -> None:
     try:
         logger.finish()
     finally:
-        if outlet:
-            outlet.finish()
+        if sink_queue:
+            sink_queue.finish()
 
 
 def _step(step: SupportsIndex) -> int:

@@ -19,13 +19,13 @@ Sink = Callable[[dict[str, float], int], object]
 _BACKLOG = 1000
 
 
-class Outlet:
+class SinkQueue:
     """Feeds a `Logger`'s sinks from a thread, since their clients belong to the process that made them."""
 
     def __init__(self, sinks: list[Sink], blocked: Callable[[bool], None]) -> None:
         self._sinks, self._blocked = sinks, blocked
         self._lines = queue.Queue[tuple[list[tuple[str, float]], int] | None](_BACKLOG)
-        self._thread = threading.Thread(target=self._feed, name="ringfeed-sinks", daemon=True)
+        self._thread = threading.Thread(target=self._call_sinks, name="ringfeed-sinks", daemon=True)
         self._thread.start()
 
     def put(self, values: list[tuple[str, float]], step: int) -> None:
@@ -43,7 +43,7 @@ class Outlet:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _feed(self) -> None:
+    def _call_sinks(self) -> None:
         failed = set[int]()
         while line := self._lines.get():
             for number, sink in enumerate(self._sinks):
@@ -58,7 +58,7 @@ class Outlet:
         self._lines.task_done()
 
 
-class Hosted:
+class CommandSink:
     """A command's `--sink`. It is found in the owner, and called in the logger's process."""
 
     def __init__(self, name: str) -> None:

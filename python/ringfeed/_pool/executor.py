@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 from .._common.public import public
 from .._native import cores
 from .chunk import ForEach, results_of
-from .manager import Crew, Terms, shut_down
+from .manager import Manager, PoolOptions, shut_down
 from .status import PoolStatus
 
 _P = ParamSpec("_P")
@@ -34,7 +34,7 @@ class Pool(Executor):
     `PoolStatus` every `status_every` seconds while there are jobs.
     """
 
-    _crew: Crew | None = None
+    _manager: Manager | None = None
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Pool(Executor):
         context = multiprocessing.get_context(mp_context) if isinstance(mp_context, str) else mp_context
         method = (context or multiprocessing).get_start_method(allow_none=True) or "fork"
         start = initializer and partial(initializer, *initargs)
-        self._terms = Terms(
+        self._options = PoolOptions(
             workers, threads, method, start, deadline or 0, retries, backups, on_status, status_every
         )
         self._max_workers, self._pid, self._is_shut = workers, os.getpid(), False
@@ -75,14 +75,14 @@ class Pool(Executor):
         """The first job starts the workers, which are copies of the program as it is then."""
         if os.getpid() != self._pid:
             raise RuntimeError("this pool belongs to the process that made it")
-        return (self._crew or self._start()).submit((fn, args, kwargs))
+        return (self._manager or self._start()).submit((fn, args, kwargs))
 
-    def _start(self) -> Crew:
+    def _start(self) -> Manager:
         with self._starting:
             if self._is_shut:
                 raise shut_down()
-            self._crew = self._crew or Crew(self._terms)
-            return self._crew
+            self._manager = self._manager or Manager(self._options)
+            return self._manager
 
     def map(
         self,
@@ -103,7 +103,7 @@ class Pool(Executor):
 
     def status(self) -> PoolStatus:
         """How far the jobs have got, and how long each worker takes over one."""
-        return self._crew.status() if self._crew else PoolStatus(0, 0, 0, 0, 0, ())
+        return self._manager.status() if self._manager else PoolStatus(0, 0, 0, 0, 0, ())
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more jobs. The workers end after the last."""
@@ -117,10 +117,10 @@ class Pool(Executor):
         if os.getpid() == self._pid:
             with self._starting:
                 self._is_shut = True
-            if self._crew:
-                self._crew.close(**how)
+            if self._manager:
+                self._manager.close(**how)
                 if wait:
-                    self._crew.join()
+                    self._manager.join()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
@@ -129,5 +129,5 @@ class Pool(Executor):
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The crew has been closed by then, and this module's names may be gone.
-        if self._crew and not is_finalizing():
+        if self._manager and not is_finalizing():
             self._end(False)

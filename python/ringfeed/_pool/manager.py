@@ -28,7 +28,7 @@ from .._common.warning import warn
 from .arguments import SMALL_BYTES, Arguments, Budget
 from .chunk import Chunk, ForEach, Outcome, Rest, outcome_of
 from .status import PoolStatus, WorkerStatus
-from .worker import Call, Packer, Raised, Setup, Working, contiguous
+from .worker import Call, JobWorker, Packer, Raised, WorkerSetup, contiguous
 
 
 @public
@@ -42,12 +42,12 @@ class WorkerDied(RuntimeError):
     def __str__(self) -> str:
         if len(self.history) == 1:
             return f"the job lost its worker; if jobs are safe to repeat, pass `retries`\n{self.history[0]}"
-        attempts = (f"\nattempt {number}: {story}" for number, story in enumerate(self.history, 1))
+        attempts = (f"\nattempt {number}: {death}" for number, death in enumerate(self.history, 1))
         return f"the job lost {len(self.history)} workers{''.join(attempts)}"
 
 
 @dataclass(frozen=True)
-class Terms:
+class PoolOptions:
     workers: int
     has_threads: bool
     start_method: str | None
@@ -62,7 +62,7 @@ class Terms:
 class Job(Future[Any]):
     """It counts as pending until its end, so that it can be cancelled until a worker really starts it."""
 
-    crew: "Crew"
+    manager: "Manager"
     number: int
     call: Call | None = None
     """What a thread runs."""
@@ -74,12 +74,12 @@ class Job(Future[Any]):
     """Whether it is the rest of a chunk whose worker died, which counts as started."""
 
     def cancel(self) -> bool:
-        if self.crew.withdraw(self):
+        if self.manager.withdraw(self):
             self.drop()
         return self.cancelled()
 
     def running(self) -> bool:
-        return self.crew.jobs.is_running(self.number) and not self.done()
+        return self.manager.jobs.is_running(self.number) and not self.done()
 
     def drop(self) -> None:
         self.call = self.packed = self.chunk = None
@@ -87,9 +87,9 @@ class Job(Future[Any]):
             self.set_running_or_notify_cancel()
 
 
-class Crew:
-    def __init__(self, terms: Terms) -> None:
-        self._terms, self._numbers, self._submitted = terms, itertools.count(), 0
+class Manager:
+    def __init__(self, options: PoolOptions) -> None:
+        self._options, self._numbers, self._submitted = options, itertools.count(), 0
         self._queue: deque[Job] = deque()
         self._open: dict[int, Job] = {}
         # Those that have been neither cancelled nor taken up for sending.
@@ -98,28 +98,28 @@ class Crew:
         self._is_abandoned = False
         self._figures: tuple[int, int, int, list[tuple[int, float, float]]] = (0, 0, 0, [])
 
-        window = _native.Scheduler.window(terms.workers)
-        pool = _native.WorkerGroup("worker", "job", terms.workers, window, terms.deadline)
+        window = _native.Scheduler.window(options.workers)
+        group = _native.WorkerGroup("worker", "job", options.workers, window, options.deadline)
         # A spawned worker has the main module only if it can import it.
-        is_shared = terms.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
-        setup = Setup("__main__" if is_shared else None, terms.initializer)
-        self._packer = Packer(setup.main, terms.initializer is not None)
+        is_shared = options.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
+        setup = WorkerSetup("__main__" if is_shared else None, options.initializer)
+        self._packer = Packer(setup.main, options.initializer is not None)
         # Whoever pickles takes one of these out, since several threads may submit at once.
         self._free_packers = [self._packer.twin()]
         self._budget = Budget()
-        self._relay = None if terms.has_threads else start(pool, Working, setup, terms.start_method)
-        self.jobs = _native.Scheduler(pool, terms.retries, terms.backups)
-        for lane in range(terms.workers if terms.has_threads else 0):
-            name = f"ringfeed-worker-{lane}"
-            threading.Thread(target=self._work, args=(pool.station(lane),), name=name, daemon=True).start()
+        self._relay = None if options.has_threads else start(group, JobWorker, setup, options.start_method)
+        self.jobs = _native.Scheduler(group, options.retries, options.backups)
+        for worker in range(options.workers if options.has_threads else 0):
+            name = f"ringfeed-worker-{worker}"
+            threading.Thread(target=self._work, args=(group.station(worker),), name=name, daemon=True).start()
         self._thread = threading.Thread(target=self._tend, name="ringfeed-pool", daemon=True)
         self._thread.start()
-        _CREWS.add(self)
+        _MANAGERS.add(self)
 
     def submit(self, call: Call) -> Job:
         job = Job()
-        job.crew, problem = self, None
-        if self._terms.has_threads:
+        job.manager, problem = self, None
+        if self._options.has_threads:
             job.call = call
         else:
             try:
@@ -214,7 +214,7 @@ class Crew:
             self._relay.join(1)
 
     def _run(self) -> None:
-        jobs, queue, terms, reported = self.jobs, self._queue, self._terms, time.monotonic()
+        jobs, queue, options, reported = self.jobs, self._queue, self._options, time.monotonic()
         while not self._is_abandoned and (not self._refusal or self._open):
             ended = jobs.collect()
             # The workers are fed first, since results take a while to open.
@@ -227,9 +227,9 @@ class Crew:
                 # Under `-W error`, there is nobody to catch it.
                 with suppress(RuntimeWarning):
                     warn(notice)
-            if terms.on_status and self._open and time.monotonic() >= reported + terms.status_every:
+            if options.on_status and self._open and time.monotonic() >= reported + options.status_every:
                 try:
-                    terms.on_status(self.status())
+                    options.on_status(self.status())
                 except Exception:
                     traceback.print_exc()
                 reported = time.monotonic()
@@ -270,7 +270,9 @@ class Crew:
         if not (job := self._open.get(number)):
             return
         if isinstance(outcome, bytes):
-            result = vars(job)[f"lane {int(outcome)}"] if self._terms.has_threads else _opened(outcome, [])
+            result = (
+                vars(job)[f"worker {int(outcome)}"] if self._options.has_threads else _opened(outcome, [])
+            )
         elif isinstance(outcome, _native.BatchReader):
             result = _opened(outcome.note, outcome.arrays())
         elif isinstance(outcome, Exception):
@@ -288,7 +290,7 @@ class Crew:
     def _receive_chunk(self, job: Job, chunk: Chunk, results: list[Pickled], deaths: list[str]) -> None:
         """Takes the results of a chunk's finished calls, and queues the calls that a death has left."""
         chunk.outcomes += [_opened(*result) for result in results]
-        has_failed = len(chunk.outcomes) < chunk.length and len(deaths) > self._terms.retries
+        has_failed = len(chunk.outcomes) < chunk.length and len(deaths) > self._options.retries
         if has_failed:
             chunk.outcomes.append((True, WorkerDied(deaths)))
         chunk.deaths = [] if has_failed else deaths
@@ -298,7 +300,7 @@ class Crew:
         if not is_over:
             # The caller learns of a failure at once, so the rest then needs a future of its own.
             rest = Job() if has_failed else job
-            rest.crew, rest.packed, rest.chunk = self, job.packed, chunk
+            rest.manager, rest.packed, rest.chunk = self, job.packed, chunk
             self._queue_rest(rest)
         if self._open.pop(number, None) and (is_over or has_failed):
             _settle(job, False, chunk.outcomes.copy())
@@ -311,19 +313,19 @@ class Crew:
         self._queue.appendleft(job)
         self.jobs.ring()
 
-    def _work(self, station: _native.WorkerHandle) -> None:
+    def _work(self, handle: _native.WorkerHandle) -> None:
         """The life of a worker that is a thread. Nothing is pickled: it is sent a job's number."""
-        start = outcome_of(self._terms.initializer or object, (), {})
+        start = outcome_of(self._options.initializer or object, (), {})
 
         def work(data: bytes, _: Arrays) -> tuple[bool, bytes, Arrays]:
             job = self._open.get(int(data))
             result = outcome_of(*call) if job and (call := job.call) and not start[0] else start
             if job:
                 # A backup has a result of its own.
-                vars(job)[f"lane {station.lane}"] = result
-            return result[0], b"%d" % station.lane, []
+                vars(job)[f"worker {handle.lane}"] = result
+            return result[0], b"%d" % handle.lane, []
 
-        station.work(work, None)
+        handle.work(work, None)
 
 
 def shut_down() -> Exception:
@@ -348,16 +350,16 @@ def _settle(job: Job, has_failed: bool, value: Any) -> None:
         pass
 
 
-_CREWS = weakref.WeakSet[Crew]()
+_MANAGERS = weakref.WeakSet[Manager]()
 
 
 def _at_exit() -> None:
     """Waits for the jobs, as the standard executors do, unless Ctrl+C is what ends the program."""
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     # In a forked child, the threads are gone.
-    for crew in [crew for crew in _CREWS if crew._thread.is_alive()]:
-        crew.close(abandon=is_interrupted)
-        crew.join()
+    for manager in [manager for manager in _MANAGERS if manager._thread.is_alive()]:
+        manager.close(abandon=is_interrupted)
+        manager.join()
 
 
 # Unlike atexit's, this runs while other threads and multiprocessing's children are still there.

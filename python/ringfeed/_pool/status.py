@@ -29,7 +29,7 @@ class PoolStatus:
 
     def __str__(self) -> str:
         return f"{self.done} of {self.submitted} done, {self.in_flight} in flight" + "".join(
-            f"; worker-{lane} median {worker.median:.3g} s, p95 {worker.p95:.3g} s"
-            for lane, worker in enumerate(self.workers)
+            f"; worker-{index} median {worker.median:.3g} s, p95 {worker.p95:.3g} s"
+            for index, worker in enumerate(self.workers)
             if worker.jobs
         )

@@ -134,18 +134,18 @@ class Raised:
 
 
 @dataclass
-class Setup:
+class WorkerSetup:
     main: str | None
     initializer: Callable[[], object] | None
 
 
-class Working:
+class JobWorker:
     """What a pool's processes do."""
 
-    def __init__(self, plan: Callable[[], Setup]) -> None:
-        self._setup = plan
+    def __init__(self, load_setup: Callable[[], WorkerSetup]) -> None:
+        self._load_setup = load_setup
 
-    def serve(self, station: WorkerHandle, last_words: str | None) -> None:
+    def serve(self, handle: WorkerHandle, crash_stack: str | None) -> None:
         if torch := sys.modules.get("torch"):
             # More threads would hang, if the program had used its OpenMP pool before the fork.
             torch.set_num_threads(1)
@@ -155,16 +155,16 @@ class Working:
             numpy_random.seed()
         self._pid, self._packer = os.getpid(), Packer(None)
         try:
-            setup = self._setup()
+            setup = self._load_setup()
             self._packer = Packer(setup.main)
             if setup.initializer:
                 initialize(setup.initializer)
         except BaseException as error:
             error.add_note("It was raised as the pool's worker started.")
-            refusal = self._failure(error)
-            station.work(lambda *_: refusal, last_words)
+            answer = self._failure(error)
+            handle.work(lambda *_: answer, crash_stack)
         else:
-            station.work(self._work, last_words)
+            handle.work(self._work, crash_stack)
 
     def _work(self, data: bytes, arrays: Arrays) -> Answer | Iterator[Answer]:
         try:

@@ -10,7 +10,7 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use super::array::{Array, Number};
 use super::structure::Node;
-use super::writer::{BatchWriter, Source};
+use super::writer::{BatchWriter, FieldData};
 
 type Column<'py> = [Bound<'py, PyAny>];
 
@@ -22,12 +22,12 @@ pub enum Container {
 }
 
 pub struct Collator<'a, 'py> {
-    pub draft: &'a mut BatchWriter,
+    pub writer: &'a mut BatchWriter,
     pub tensor: Option<&'a Bound<'py, PyAny>>,
     pub fallback: &'a Bound<'py, PyAny>,
     /// A field of more bytes is left to `fallback`.
     pub limit: usize,
-    /// What `fallback` returned, for the draft's `Node::Object`s in order.
+    /// What `fallback` returned, for the writer's `Node::Object`s in order.
     pub objects: Vec<Bound<'py, PyAny>>,
 }
 
@@ -44,7 +44,7 @@ impl<'py> Collator<'_, 'py> {
             Container::Tuple => PyTuple::new(py, column)?.into_any(),
         };
         self.objects.push(self.fallback.call1((column,))?);
-        self.draft.nodes.push(Node::Object);
+        self.writer.nodes.push(Node::Object);
         Ok(())
     }
 
@@ -63,11 +63,11 @@ impl<'py> Collator<'_, 'py> {
             // This fails for all that is not plain memory: sparse, on a device, needing gradients.
             stack(column.iter().map(|tensor| tensor.call_method0(intern!(tensor.py(), "numpy")).ok()))
         } else {
-            numbers(column).map(|(number, bytes)| (number, vec![column.len()], Source::Bytes(bytes)))
+            numbers(column).map(|(number, bytes)| (number, vec![column.len()], FieldData::Bytes(bytes)))
         };
         let field =
             field.filter(|(number, shape, _)| shape.iter().product::<usize>() * number.size <= self.limit);
-        Ok(field.map(|(number, shape, source)| self.draft.add_tensor(number, shape, source)).is_some())
+        Ok(field.map(|(number, shape, data)| self.writer.add_tensor(number, shape, data)).is_some())
     }
 
     fn add_sequences(&mut self, column: &Column<'py>, depth: usize) -> PyResult<bool> {
@@ -75,7 +75,7 @@ impl<'py> Collator<'_, 'py> {
         if !column.iter().all(|sample| sample.len().is_ok_and(|own| own == len)) {
             return Ok(false);
         }
-        self.draft.nodes.push(Node::List(len));
+        self.writer.nodes.push(Node::List(len));
         for position in 0..len {
             let item = |sample: &Bound<'py, PyAny>| match sample.cast::<PyTuple>() {
                 Ok(tuple) => tuple.get_item(position),
@@ -95,7 +95,7 @@ impl<'py> Collator<'_, 'py> {
         let keys = first.keys();
         let name = |key: Bound<'_, PyAny>| Some(key.cast_exact::<PyString>().ok()?.to_str().ok()?.to_owned());
         let Some(names) = keys.iter().map(name).collect() else { return Ok(false) };
-        self.draft.nodes.push(Node::Dict(names));
+        self.writer.nodes.push(Node::Dict(names));
         for key in keys {
             let values = column.iter().map(|sample| sample.get_item(&key));
             self.add(&values.collect::<PyResult<Vec<_>>>()?, Container::List, depth)?;
@@ -105,7 +105,9 @@ impl<'py> Collator<'_, 'py> {
 }
 
 /// The field made of arrays of one type and shape.
-fn stack<'py>(rows: impl Iterator<Item = Option<Bound<'py, PyAny>>>) -> Option<(Number, Vec<usize>, Source)> {
+fn stack<'py>(
+    rows: impl Iterator<Item = Option<Bound<'py, PyAny>>>,
+) -> Option<(Number, Vec<usize>, FieldData)> {
     let rows: Vec<Array<'py>> = rows.map(|row| row?.cast_into().ok()).collect::<Option<_>>()?;
     let (dtype, shape) = (rows[0].dtype(), rows[0].shape());
     let number = Number::of(&dtype)?;
@@ -113,7 +115,7 @@ fn stack<'py>(rows: impl Iterator<Item = Option<Bound<'py, PyAny>>>) -> Option<(
         row.shape() == shape && (row.dtype().is(&dtype) || Number::of(&row.dtype()) == Some(number))
     };
     let shape = rows.iter().all(fits).then(|| [&[rows.len()], shape].concat())?;
-    Some((number, shape, Source::Rows(rows.into_iter().map(Bound::unbind).collect())))
+    Some((number, shape, FieldData::Rows(rows.into_iter().map(Bound::unbind).collect())))
 }
 
 /// The bytes of a column of numbers, which all have one Python type.

@@ -7,7 +7,7 @@ use pyo3::types::PyList;
 use ringfeed::internals::Reader;
 
 use super::structure::{Node, build};
-use super::writer::{self, BatchWriter};
+use super::writer::{BatchWriter, FieldData};
 use crate::loader::source::{Source, Wanted, number_of};
 
 /// The slowest sample's seconds and position.
@@ -18,12 +18,12 @@ pub struct NativeBatch {
     reader: Reader,
     /// Each sample's row and seed.
     samples: Vec<(usize, u64)>,
-    /// For each of the draft's fields, the reader's.
+    /// For each of the writer's fields, the reader's.
     tensors: Vec<usize>,
     /// The columns that are no tensors.
     lists: Vec<Py<PyAny>>,
     #[pyo3(get)]
-    pub draft: Py<BatchWriter>,
+    pub writer: Py<BatchWriter>,
 }
 
 #[pymethods]
@@ -42,8 +42,8 @@ impl NativeBatch {
         }
         let samples: Vec<_> =
             rows.iter().copied().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
-        let (mut draft, mut tensors, mut lists) = (BatchWriter::default(), Vec::new(), Vec::new());
-        draft.nodes.extend(match form {
+        let (mut writer, mut tensors, mut lists) = (BatchWriter::default(), Vec::new(), Vec::new());
+        writer.nodes.extend(match form {
             "tuple" => Some(Node::List(reader.fields().len())),
             "dict" => Some(Node::Dict(reader.fields().iter().map(|field| field.name.clone()).collect())),
             _ => None,
@@ -51,28 +51,28 @@ impl NativeBatch {
         for (place, field) in reader.fields().iter().enumerate() {
             if let Some(number) = number_of(py, field)? {
                 let Ok(shape) = &field.shape else { return Ok(None) };
-                draft.add_tensor(number, [&[rows.len()], &shape[..]].concat(), writer::Source::InPlace);
+                writer.add_tensor(number, [&[rows.len()], &shape[..]].concat(), FieldData::InPlace);
                 tensors.push(place);
                 continue;
             }
             let read = |&(row, seed)| Wanted { reader, row, place, seed }.read(py).ok();
             let Some(list) = samples.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
             lists.push(PyList::new(py, list)?.into_any());
-            draft.nodes.push(Node::Object);
+            writer.nodes.push(Node::Object);
         }
-        let draft = Py::new(py, draft.with_objects(lists.clone(), dumps)?)?;
+        let writer = Py::new(py, writer.with_objects(lists.clone(), dumps)?)?;
         let lists = lists.into_iter().map(Bound::unbind).collect();
-        Ok(Some(Self { reader: reader.clone(), samples, tensors, lists, draft }))
+        Ok(Some(Self { reader: reader.clone(), samples, tensors, lists, writer }))
     }
 
-    fn here<'py>(
+    fn read_here<'py>(
         &self,
         py: Python<'py>,
         wrap: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Option<(Bound<'py, PyAny>, Slowest)>> {
-        let (draft, mut times) = (self.draft.get(), vec![Duration::ZERO; self.samples.len()]);
+        let (writer, mut times) = (self.writer.get(), vec![Duration::ZERO; self.samples.len()]);
         let (mut arrays, mut is_whole) = (Vec::new(), true);
-        for (place, field) in draft.fields.iter().enumerate() {
+        for (place, field) in writer.fields.iter().enumerate() {
             let fill = |bytes: &mut [u8]| {
                 is_whole =
                     is_whole && self.fill_field(place, bytes, &mut times, &mut |_| py.check_signals())?;
@@ -81,7 +81,7 @@ impl NativeBatch {
             arrays.push(field.number.filled(py, &field.shape, fill)?.into_any().unbind());
         }
         let lists = self.lists.iter().map(|list| list.bind(py).clone()).collect();
-        is_whole.then(|| Ok((build(py, &draft.nodes, &arrays, lists, wrap)?, slowest(&times)))).transpose()
+        is_whole.then(|| Ok((build(py, &writer.nodes, &arrays, lists, wrap)?, slowest(&times)))).transpose()
     }
 }
 
@@ -91,7 +91,7 @@ fn slowest(times: &[Duration]) -> Slowest {
 }
 
 impl NativeBatch {
-    /// Fills `slot`, which has the draft's length, and tells `begin` each sample's position.
+    /// Fills `slot`, which has the writer's length, and tells `begin` each sample's position.
     /// Returns `None` if a sample cannot be read.
     pub fn fill(
         &self,
@@ -99,7 +99,7 @@ impl NativeBatch {
         begin: &mut dyn FnMut(usize) -> PyResult<()>,
     ) -> PyResult<Option<Slowest>> {
         let mut times = vec![Duration::ZERO; self.samples.len()];
-        for (place, field) in self.draft.get().fields.iter().enumerate() {
+        for (place, field) in self.writer.get().fields.iter().enumerate() {
             if !self.fill_field(place, &mut slot[field.range()], &mut times, begin)? {
                 return Ok(None);
             }

@@ -28,7 +28,7 @@ struct FieldOwner {
 
 impl Drop for FieldOwner {
     fn drop(&mut self) {
-        // SAFETY: a parcel is opened once, so this was the only owner of the range.
+        // SAFETY: a reader is opened once, so this was the only owner of the range.
         unsafe { self.lease.abandon(self.range.clone()) };
     }
 }
@@ -39,7 +39,7 @@ struct Sealed {
     fields: Vec<Field>,
 }
 
-/// What `open` has made so far. Only the first step takes memory out of the slot, so a parcel can
+/// What `open` has made so far. Only the first step takes memory out of the slot, so a reader can
 /// be opened again after an interrupt.
 struct Unsealed {
     nodes: Vec<Node>,
@@ -100,9 +100,9 @@ impl Sealed {
         if let Some(start) = lease.in_slot().filter(|_| self.fields.iter().any(is_lent)) {
             for (field, array) in self.fields.iter().zip(&mut arrays) {
                 assert!(field.range().end <= len);
-                let tenancy = FieldOwner { lease: Arc::clone(&lease), range: field.range() };
+                let owner = FieldOwner { lease: Arc::clone(&lease), range: field.range() };
                 if is_lent(field) {
-                    let owner = Bound::new(py, tenancy)?.into_any();
+                    let owner = Bound::new(py, owner)?.into_any();
                     // SAFETY: inside the lease, which the owner keeps alive. Fields do not overlap.
                     let view = unsafe { field.number.view(owner, &field.shape, start.add(field.offset)) };
                     *array = view?.into_any().unbind();

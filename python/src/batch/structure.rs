@@ -62,7 +62,7 @@ struct Builder<'a, 'py> {
 
 impl<'py> Builder<'_, 'py> {
     fn build(&mut self) -> PyResult<Bound<'py, PyAny>> {
-        const WHOLE: &str = "a draft has a part for each node";
+        const WHOLE: &str = "a writer has a part for each node";
         Ok(match self.nodes.next().expect(WHOLE) {
             Node::List(len) => {
                 let items = (0..*len).map(|_| self.build()).collect::<PyResult<Vec<_>>>()?;

@@ -1,6 +1,6 @@
 //! A batch in a worker, before it is written to its slot.
 //!
-//! Everything that user code can make fail happens while the draft is made, so Python handles it.
+//! Everything that user code can make fail happens while the writer is made, so Python handles it.
 
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
@@ -20,14 +20,14 @@ const LARGE: usize = 4 << 20;
 const UNCACHED: usize = 16 << 20;
 
 /// Where a field's bytes are now.
-pub enum Source {
+pub enum FieldData {
     Bytes(Vec<u8>),
     Rows(Vec<Py<PyUntypedArray>>),
     /// A `NativeBatch` writes them.
     InPlace,
 }
 
-impl Source {
+impl FieldData {
     fn read(&self, py: Python<'_>, mut read: impl FnMut(&[u8])) -> PyResult<()> {
         match self {
             Self::Bytes(bytes) => read(bytes),
@@ -58,7 +58,7 @@ pub struct BatchWriter {
     pub nodes: Vec<Node>,
     /// Those of the `Node::Tensor`s in order, and then the arrays of the pickle.
     pub fields: Vec<Field>,
-    sources: Vec<Source>,
+    data: Vec<FieldData>,
     /// The list of the `Node::Object`s.
     pub pickle: Option<Py<PyBytes>>,
 }
@@ -77,8 +77,8 @@ impl BatchWriter {
         fallback: &Bound<'py, PyAny>,
         dumps: &Bound<'py, PyAny>,
     ) -> PyResult<Self> {
-        let (draft, objects) = Self::plan(samples, tensor, fallback, usize::MAX)?;
-        draft.with_objects(objects, dumps)
+        let (writer, objects) = Self::plan(samples, tensor, fallback, usize::MAX)?;
+        writer.with_objects(objects, dumps)
     }
 }
 
@@ -91,12 +91,12 @@ pub fn collate<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = samples.py();
     // Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
-    let (draft, objects) = BatchWriter::plan(samples, None, fallback, LARGE)?;
-    let array = |(field, source): (&Field, &Source)| {
-        Ok(field.number.filled(py, &field.shape, |place| source.write(py, place))?.into_any().unbind())
+    let (writer, objects) = BatchWriter::plan(samples, None, fallback, LARGE)?;
+    let array = |(field, data): (&Field, &FieldData)| {
+        Ok(field.number.filled(py, &field.shape, |place| data.write(py, place))?.into_any().unbind())
     };
-    let arrays = draft.fields.iter().zip(&draft.sources).map(array).collect::<PyResult<Vec<_>>>()?;
-    build(py, &draft.nodes, &arrays, objects, wrap)
+    let arrays = writer.fields.iter().zip(&writer.data).map(array).collect::<PyResult<Vec<_>>>()?;
+    build(py, &writer.nodes, &arrays, objects, wrap)
 }
 
 impl BatchWriter {
@@ -106,11 +106,11 @@ impl BatchWriter {
         fallback: &Bound<'py, PyAny>,
         limit: usize,
     ) -> PyResult<(Self, Vec<Bound<'py, PyAny>>)> {
-        let mut draft = Self::default();
-        let mut collator = Collator { draft: &mut draft, tensor, fallback, limit, objects: Vec::new() };
+        let mut writer = Self::default();
+        let mut collator = Collator { writer: &mut writer, tensor, fallback, limit, objects: Vec::new() };
         collator.add(&samples.iter().collect::<Vec<_>>(), Container::List, 0)?;
         let objects = collator.objects;
-        Ok((draft, objects))
+        Ok((writer, objects))
     }
 
     /// The bytes that the fields take.
@@ -118,14 +118,14 @@ impl BatchWriter {
         self.fields.last().map_or(0, |field| field.range().end)
     }
 
-    pub fn add_tensor(&mut self, number: Number, shape: Vec<usize>, source: Source) {
+    pub fn add_tensor(&mut self, number: Number, shape: Vec<usize>, data: FieldData) {
         self.nodes.push(Node::Tensor);
-        self.add_field(number, shape, source);
+        self.add_field(number, shape, data);
     }
 
-    fn add_field(&mut self, number: Number, shape: Vec<usize>, source: Source) {
+    fn add_field(&mut self, number: Number, shape: Vec<usize>, data: FieldData) {
         self.fields.push(Field { number, shape, offset: self.len().next_multiple_of(ALIGNMENT) });
-        self.sources.push(source);
+        self.data.push(data);
     }
 
     pub fn with_objects<'py>(
@@ -144,7 +144,7 @@ impl BatchWriter {
     pub fn add_arrays(&mut self, arrays: Vec<Array<'_>>) -> PyResult<()> {
         for array in arrays {
             let number = Number::of(&array.dtype()).ok_or_else(|| PyTypeError::new_err("not numbers"))?;
-            self.add_field(number, array.shape().to_vec(), Source::Rows(vec![array.unbind()]));
+            self.add_field(number, array.shape().to_vec(), FieldData::Rows(vec![array.unbind()]));
         }
         Ok(())
     }
@@ -153,7 +153,7 @@ impl BatchWriter {
     pub fn write(&self, py: Python<'_>, slot: &mut [u8]) -> PyResult<()> {
         self.fields
             .iter()
-            .zip(&self.sources)
-            .try_for_each(|(field, source)| source.write(py, &mut slot[field.range()]))
+            .zip(&self.data)
+            .try_for_each(|(field, data)| data.write(py, &mut slot[field.range()]))
     }
 }

@@ -114,7 +114,7 @@ impl Work for Callable {
                 let begin = &mut |position: usize| {
                     heartbeat.begin(Some(items[position])).then_some(()).ok_or_else(|| Stopped::new_err(()))
                 };
-                let slot = output.bytes_mut(reading.get().draft.get().len())?;
+                let slot = output.bytes_mut(reading.get().writer.get().len())?;
                 result = reading.get().fill(slot, begin).and_then(|slowest| finish.call1((slowest,)));
             }
             let result = match result {
