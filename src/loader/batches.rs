@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::builder::Kind;
-use super::dataset::{Gather, NOTHING_READABLE};
+use super::dataset::{DatasetWorker, NOTHING_READABLE};
 use super::prefetch::{Feed, Shape};
 use super::{Dataset, LoaderBuilder, LoaderState};
 use crate::dispatch::{WorkerQueues, serve};
@@ -47,11 +47,11 @@ pub struct Loader {
 }
 
 impl<D: Dataset + Send + 'static> Kind<D> for Loader {
-    type Work = Gather<D>;
+    type Work = DatasetWorker<D>;
 
-    fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Shape, Gather<D>)> {
+    fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Shape, DatasetWorker<D>)> {
         let shape = options.shape(dataset.layout(), Some(&dataset))?;
-        let work = Gather::new(
+        let work = DatasetWorker::new(
             dataset,
             shape.state.sampler,
             options.rank,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::prefetch::{Note, Request, blame, name_of};
+use super::prefetch::{BatchReport, Request, blame, name_of};
 use super::sampler::Sampler;
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
@@ -94,7 +94,7 @@ macro_rules! forward_dataset {
 forward_dataset!(Box Arc);
 
 /// Builds the batch that a request names.
-pub(super) struct Gather<D> {
+pub(super) struct DatasetWorker<D> {
     pub dataset: D,
     pub sampler: Sampler,
     rank: u64,
@@ -108,7 +108,7 @@ pub(super) struct Gather<D> {
     order: Option<(Mixing, BlockOrder)>,
 }
 
-impl<D: Dataset> Gather<D> {
+impl<D: Dataset> DatasetWorker<D> {
     pub fn new(dataset: D, sampler: Sampler, rank: u64, budget: usize, placement: Placement) -> Self {
         let blocks = dataset.blocks().filter(|_| sampler.shuffle);
         Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks, order: None }
@@ -134,9 +134,9 @@ impl<D: Dataset> Gather<D> {
         (epoch, first_row): (u64, u64),
         avoid: Vec<u64>,
         heartbeat: Heartbeat<'_>,
-    ) -> Result<Note> {
+    ) -> Result<BatchReport> {
         Placement::write_indices(bytes, 0, &self.indices);
-        let draft = Draft {
+        let batch = UnfinishedBatch {
             bytes,
             heartbeat,
             epoch,
@@ -145,47 +145,52 @@ impl<D: Dataset> Gather<D> {
             failures: Vec::new(),
             substitutes: Vec::new(),
         };
-        during(Stage::Reading, || self.complete(draft))
+        during(Stage::Reading, || self.complete(batch))
     }
 
-    fn complete(&self, mut draft: Draft<'_>) -> Result<Note> {
+    fn complete(&self, mut batch: UnfinishedBatch<'_>) -> Result<BatchReport> {
         // A sample's `place` among the indices is its row, until one before it has been left out.
-        let (heartbeat, mut row) = (draft.heartbeat, 0);
+        let (heartbeat, mut row) = (batch.heartbeat, 0);
         for (place, &index) in self.indices.iter().enumerate() {
-            if draft.avoid.is_empty() || !draft.avoid.contains(&index) {
+            if batch.avoid.is_empty() || !batch.avoid.contains(&index) {
                 if !heartbeat.begin(Some(index)) {
                     break;
                 }
-                let Err(failure) = self.read(index, (place, row), &mut draft) else {
+                let Err(failure) = self.read(index, (place, row), &mut batch) else {
                     row += 1;
                     continue;
                 };
-                self.record(index, failure, &mut draft)?;
+                self.record(index, failure, &mut batch)?;
             }
-            if draft.failures.len() > self.budget {
+            if batch.failures.len() > self.budget {
                 break;
             }
             if !self.sampler.shuffle {
-                Placement::write_indices(draft.bytes, row, &self.indices[place + 1..]);
-            } else if self.substitute(index, row, &mut draft)? {
+                Placement::write_indices(batch.bytes, row, &self.indices[place + 1..]);
+            } else if self.substitute(index, row, &mut batch)? {
                 row += 1;
             } else {
                 break;
             }
         }
-        let Draft { failures, substitutes, .. } = draft;
-        Ok(Note { rows: row, capacity: self.placement.capacity, failures, substitutes })
+        let UnfinishedBatch { failures, substitutes, .. } = batch;
+        Ok(BatchReport { rows: row, capacity: self.placement.capacity, failures, substitutes })
     }
 
     /// Reads sample `index` into `row`, with the seed of `place` in the batch.
     #[inline(always)]
-    fn read(&self, index: u64, (place, row): (usize, usize), draft: &mut Draft<'_>) -> Result<(), ReadError> {
-        let (epoch, first_row) = (draft.epoch, draft.first_row);
+    fn read(
+        &self,
+        index: u64,
+        (place, row): (usize, usize),
+        batch: &mut UnfinishedBatch<'_>,
+    ) -> Result<(), ReadError> {
+        let (epoch, first_row) = (batch.epoch, batch.first_row);
         let seed =
             || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + place as u64));
         attempt_read(|| {
             let mut written = 0;
-            let mut sample = Sample::new(&self.placement, draft.bytes, row, &seed, &mut written);
+            let mut sample = Sample::new(&self.placement, batch.bytes, row, &seed, &mut written);
             self.dataset.read(index as usize, &mut sample)?;
             Ok(Sample::check_complete(&self.placement, written)?)
         })
@@ -193,41 +198,41 @@ impl<D: Dataset> Gather<D> {
 
     /// Notes that sample `index` is bad, or fails if the system is to blame.
     #[cold]
-    fn record(&self, index: u64, failure: ReadError, draft: &mut Draft<'_>) -> Result<()> {
-        draft.failures.push(blame(index, &name_of("sample", index, self.describe(Some(index))), failure)?);
-        draft.avoid.push(index);
+    fn record(&self, index: u64, failure: ReadError, batch: &mut UnfinishedBatch<'_>) -> Result<()> {
+        batch.failures.push(blame(index, &name_of("sample", index, self.describe(Some(index))), failure)?);
+        batch.avoid.push(index);
         Ok(())
     }
 
     /// Fills `row` with the first readable substitute for sample `bad`. Returns false if the batch is not
     /// worth finishing.
     #[cold]
-    fn substitute(&self, bad: u64, row: usize, draft: &mut Draft<'_>) -> Result<bool> {
-        let position = self.sampler.position(self.rank, draft.first_row + row as u64);
-        for index in self.sampler.substitutes(draft.epoch, position) {
-            if draft.avoid.contains(&index) {
+    fn substitute(&self, bad: u64, row: usize, batch: &mut UnfinishedBatch<'_>) -> Result<bool> {
+        let position = self.sampler.position(self.rank, batch.first_row + row as u64);
+        for index in self.sampler.substitutes(batch.epoch, position) {
+            if batch.avoid.contains(&index) {
                 continue;
             }
-            if !draft.heartbeat.begin(Some(index)) {
+            if !batch.heartbeat.begin(Some(index)) {
                 return Ok(false);
             }
-            Placement::write_indices(draft.bytes, row, &[index]);
-            let Err(failure) = self.read(index, (row, row), draft) else {
-                draft.substitutes.push(row);
+            Placement::write_indices(batch.bytes, row, &[index]);
+            let Err(failure) = self.read(index, (row, row), batch) else {
+                batch.substitutes.push(row);
                 return Ok(true);
             };
-            self.record(index, failure, draft)?;
-            if draft.failures.len() > self.budget {
+            self.record(index, failure, batch)?;
+            if batch.failures.len() > self.budget {
                 return Ok(false);
             }
         }
-        let first = draft.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
+        let first = batch.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
         Err(Error::in_sample(bad, format_args!("{NOTHING_READABLE}{first}")))
     }
 }
 
 /// A batch that is being built.
-struct Draft<'a> {
+struct UnfinishedBatch<'a> {
     bytes: &'a mut [u8],
     heartbeat: Heartbeat<'a>,
     epoch: u64,
@@ -239,7 +244,7 @@ struct Draft<'a> {
     substitutes: Vec<usize>,
 }
 
-impl<D: Dataset> Work for Gather<D> {
+impl<D: Dataset> Work for DatasetWorker<D> {
     fn run(
         &mut self,
         input: &[u8],

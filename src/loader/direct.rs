@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::dataset::Gather;
-use super::prefetch::Note;
+use super::dataset::DatasetWorker;
+use super::prefetch::BatchReport;
 use super::{Dataset, LoaderBuilder};
 use crate::error::Result;
 use crate::formats::Mixing;
@@ -12,36 +12,41 @@ use crate::shm::Slot;
 use crate::tensor::{Batch, Origin, Placement};
 
 /// A batch, and what became of its bad samples. It counts only if the skip budget covers them.
-pub(crate) type Picked = (Batch, Note);
+pub(crate) type Picked = (Batch, BatchReport);
 
-pub(crate) struct Picker<D> {
-    gather: Gather<D>,
+pub(crate) struct DirectReader<D> {
+    worker: DatasetWorker<D>,
     placement: Arc<Placement>,
     slot: Slot,
 }
 
 impl LoaderBuilder {
     /// A picker whose batches, seeds and substitutes are those of a loader with these options.
-    pub(crate) fn picker<D: Dataset>(&self, dataset: D) -> Result<Picker<D>> {
+    pub(crate) fn direct_reader<D: Dataset>(&self, dataset: D) -> Result<DirectReader<D>> {
         let shape = self.shape(dataset.layout(), Some(&dataset))?;
-        let gather =
-            Gather::new(dataset, shape.state.sampler, self.rank, self.skip_budget(), shape.placement.clone());
-        Ok(Picker {
-            gather,
+        let worker = DatasetWorker::new(
+            dataset,
+            shape.state.sampler,
+            self.rank,
+            self.skip_budget(),
+            shape.placement.clone(),
+        );
+        Ok(DirectReader {
+            worker,
             slot: Slot::create(shape.placement.size())?,
             placement: Arc::new(shape.placement),
         })
     }
 }
 
-impl<D: Dataset> Picker<D> {
+impl<D: Dataset> DirectReader<D> {
     pub fn dataset(&self) -> &D {
-        &self.gather.dataset
+        &self.worker.dataset
     }
 
     /// The samples in batch `number`.
     pub fn rows(&self, number: u64) -> usize {
-        let rows = self.gather.sampler.rows(number);
+        let rows = self.worker.sampler.rows(number);
         (rows.end - rows.start) as usize
     }
 
@@ -54,11 +59,11 @@ impl<D: Dataset> Picker<D> {
         (part, parts): (usize, usize),
         process: &ProcessHandle,
     ) -> Result<Picked> {
-        self.gather.choose(epoch, number, mixing);
-        let cut = |part: usize| (self.gather.indices.len() * part).div_ceil(parts);
+        self.worker.choose(epoch, number, mixing);
+        let cut = |part: usize| (self.worker.indices.len() * part).div_ceil(parts);
         let rows = cut(part)..cut(part + 1);
-        self.gather.indices.truncate(rows.end);
-        self.gather.indices.drain(..rows.start);
+        self.worker.indices.truncate(rows.end);
+        self.worker.indices.drain(..rows.start);
         self.read(Origin { epoch, number }, rows.start, process)
     }
 
@@ -70,8 +75,8 @@ impl<D: Dataset> Picker<D> {
         indices: impl Iterator<Item = u64>,
         process: &ProcessHandle,
     ) -> Result<Picked> {
-        self.gather.indices.clear();
-        self.gather.indices.extend(indices);
+        self.worker.indices.clear();
+        self.worker.indices.extend(indices);
         self.read(Origin { epoch, number }, 0, process)
     }
 
@@ -80,8 +85,8 @@ impl<D: Dataset> Picker<D> {
         if !self.slot.is_idle() {
             self.slot = Slot::create(size)?;
         }
-        let first_row = self.gather.sampler.rows(origin.number).start + skipped_rows as u64;
-        let note = self.gather.fill(
+        let first_row = self.worker.sampler.rows(origin.number).start + skipped_rows as u64;
+        let note = self.worker.fill(
             self.slot.bytes_mut(size)?,
             (origin.epoch, first_row),
             Vec::new(),

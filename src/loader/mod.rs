@@ -17,7 +17,7 @@ mod stream;
 pub use batches::{Epoch, Loader};
 pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use dataset::Dataset;
-pub(crate) use direct::Picker;
+pub(crate) use direct::DirectReader;
 pub use preprocess::{Emitter, Preprocess};
 pub use state::LoaderState;
 pub(crate) use state::SKIP_REMEDY;

@@ -29,7 +29,7 @@ pub(super) struct Request {
 
 /// What a worker says about the batch that it built.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Note {
+pub(crate) struct BatchReport {
     pub rows: usize,
     pub capacity: usize,
     /// The samples that it left out. The batch counts only if the skip budget covers them.
@@ -261,7 +261,7 @@ impl Feed {
     }
 
     fn unpack(&mut self, bytes: Lease, note: usize, origin: Origin) -> Result<Batch> {
-        let Note { rows, capacity, failures, substitutes } = decode(&bytes[note..])?;
+        let BatchReport { rows, capacity, failures, substitutes } = decode(&bytes[note..])?;
         self.substitutes = substitutes;
         failures.into_iter().try_for_each(|failure| self.state.charge(failure, self.budget))?;
         if capacity != self.placement.capacity {

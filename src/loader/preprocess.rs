@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::prefetch::{Note, Request, blame};
+use super::prefetch::{BatchReport, Request, blame};
 use super::sampler::Sampler;
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Result, attempt_read};
@@ -58,7 +58,7 @@ impl Emitter<'_> {
 }
 
 /// Builds a batch from the items that follow a request.
-pub(super) struct Expand<P> {
+pub(super) struct StreamWorker<P> {
     pub preprocess: P,
     pub sampler: Sampler,
     pub rank: u64,
@@ -66,7 +66,7 @@ pub(super) struct Expand<P> {
     pub placement: Placement,
 }
 
-impl<P: Preprocess> Work for Expand<P> {
+impl<P: Preprocess> Work for StreamWorker<P> {
     fn run(
         &mut self,
         input: &[u8],
@@ -74,12 +74,12 @@ impl<P: Preprocess> Work for Expand<P> {
         note: &mut Vec<u8>,
         heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
-        during(Stage::Transform, || self.expand(input, output, note, heartbeat))
+        during(Stage::Transform, || self.build_batch(input, output, note, heartbeat))
     }
 }
 
-impl<P: Preprocess> Expand<P> {
-    fn expand(
+impl<P: Preprocess> StreamWorker<P> {
+    fn build_batch(
         &mut self,
         input: &[u8],
         output: &mut dyn Output,
@@ -109,7 +109,10 @@ impl<P: Preprocess> Expand<P> {
                 Err(failure) => failures.push(blame(position, &format!("item {position}"), failure)?),
             }
         }
-        encode(&Note { rows, capacity: self.placement.capacity, failures, substitutes: Vec::new() }, note)?;
+        encode(
+            &BatchReport { rows, capacity: self.placement.capacity, failures, substitutes: Vec::new() },
+            note,
+        )?;
         Ok(self.placement.size())
     }
 }

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::builder::Kind;
 use super::prefetch::{Feed, Shape};
-use super::preprocess::Expand;
+use super::preprocess::StreamWorker;
 use super::replay::Items;
 use super::{LoaderBuilder, LoaderState, Preprocess};
 use crate::error::{BoxError, Result};
@@ -52,12 +52,12 @@ pub struct Stream<I> {
 }
 
 impl<P: Preprocess + Send + 'static> Kind<P> for Stream<()> {
-    type Work = Expand<P>;
+    type Work = StreamWorker<P>;
 
-    fn prepare(options: &LoaderBuilder, preprocess: P) -> Result<(Shape, Expand<P>)> {
+    fn prepare(options: &LoaderBuilder, preprocess: P) -> Result<(Shape, StreamWorker<P>)> {
         let shape = options.shape(preprocess.layout(), None)?;
         let (sampler, placement) = (shape.state.sampler, shape.placement.clone());
-        Ok((shape, Expand { preprocess, sampler, rank: options.rank, placement }))
+        Ok((shape, StreamWorker { preprocess, sampler, rank: options.rank, placement }))
     }
 }
 

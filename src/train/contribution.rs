@@ -9,7 +9,7 @@ use super::bookkeeping::{TrainContext, checked, without_substitutes};
 use super::trainer::BoxedDataset;
 use crate::error::{Error, Result};
 use crate::formats::Mixing;
-use crate::loader::Picker;
+use crate::loader::DirectReader;
 use crate::model::{Model, Score};
 use crate::shm::Snapshot;
 
@@ -52,7 +52,7 @@ pub(super) struct BatchPart {
 /// A learner's side.
 pub(super) struct Contributor<'a> {
     pub context: TrainContext<'a>,
-    pub picker: Picker<BoxedDataset>,
+    pub reader: DirectReader<BoxedDataset>,
     pub outbox: &'a Outbox,
 }
 
@@ -67,7 +67,7 @@ impl Contributor<'_> {
     ) -> Result<()> {
         let started = Instant::now();
         let (batch, note) =
-            self.picker.part(task.epoch, task.number, task.mixing, task.part, self.context.process)?;
+            self.reader.part(task.epoch, task.number, task.mixing, task.part, self.context.process)?;
         let data_seconds = started.elapsed().as_secs_f64();
         let is_whole = !batch.is_empty() && note.failures.len() <= self.context.options.loader.skip_budget();
         let header = Contribution { rows: batch.len(), failures: note.failures, data_seconds, ..header };

@@ -99,7 +99,8 @@ impl AsyncShared {
     ) -> Result<()> {
         let (process, candidacy) = (context.process, self.election.stand()?);
         let (own, outbox) = (&self.tickets[process.index() - 1], &self.outboxes[process.index() - 1]);
-        let mut contributor = Contributor { context, picker: context.options.loader.picker(train)?, outbox };
+        let mut contributor =
+            Contributor { context, reader: context.options.loader.direct_reader(train)?, outbox };
         let mut parameters = vec![0.0; model.parameter_count()];
         let mut answered = outbox.read(&mut [])?.map_or(0, |last| last.answers);
         // The first server is the last peer, so that the learners start out numbered from 0.

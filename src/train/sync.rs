@@ -71,7 +71,7 @@ impl SyncShared {
         let rank = context.process.index() - 1;
         let contributor = Contributor {
             context,
-            picker: context.options.loader.picker(train)?,
+            reader: context.options.loader.direct_reader(train)?,
             outbox: &self.outboxes[rank],
         };
         let mut learner = Learner {

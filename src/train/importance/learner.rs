@@ -8,7 +8,7 @@ use super::table::ScoreTable;
 use super::traces::Traces;
 use super::weights::{Weights, usable_share};
 use crate::error::Result;
-use crate::loader::Picker;
+use crate::loader::DirectReader;
 use crate::log::now;
 use crate::model::{Model, Score};
 use crate::random::{Purpose, random_stream};
@@ -21,7 +21,7 @@ struct Learner<'a> {
     context: TrainContext<'a>,
     bookkeeper: Bookkeeper<'a>,
     model: &'a mut dyn Model,
-    picker: Picker<BoxedDataset>,
+    reader: DirectReader<BoxedDataset>,
     /// The parameters, followed by the optimiser's state.
     values: Vec<f32>,
     gradient: Vec<f32>,
@@ -51,7 +51,7 @@ impl ImportanceShared {
             published: bookkeeper.position.step,
             bookkeeper,
             model,
-            picker: context.options.loader.picker(train)?,
+            reader: context.options.loader.direct_reader(train)?,
             values,
             gradient: vec![0.0; count],
             refreshed: None,
@@ -120,14 +120,14 @@ impl Learner<'_> {
         let is_uniform = random.random::<f64>() < self.shared.options.uniform_probability;
         let draw =
             |_| if is_uniform { (random.random_range(0..len), 1.0) } else { self.weights.draw(&mut random) };
-        let (indices, mut scales): (Vec<_>, Vec<_>) = (0..self.picker.rows(number)).map(draw).unzip();
-        let (batch, note) = self.picker.pick(epoch, number, indices.into_iter(), process)?;
+        let (indices, mut scales): (Vec<_>, Vec<_>) = (0..self.reader.rows(number)).map(draw).unzip();
+        let (batch, note) = self.reader.pick(epoch, number, indices.into_iter(), process)?;
         self.bookkeeper.charge_skipped(note.failures)?;
         self.bookkeeper.position.seconds.data += self.bookkeeper.lap();
 
         let (parameters, state) = self.values.split_at_mut(self.gradient.len());
         let examples = self.model.weighted_gradient(parameters, &batch, &scales, &mut self.gradient);
-        let examples = checked_examples(examples, &batch, (0, self.picker.dataset()), step)?;
+        let examples = checked_examples(examples, &batch, (0, self.reader.dataset()), step)?;
         self.traces.add(&examples, &scales, &self.gradient);
         // A substitute is left out of the score. With nothing else, the score has no weight.
         let scored = batch.len() - note.substitutes.len();

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::ImportanceShared;
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::loader::{Dataset, Picker};
+use crate::loader::{Dataset, DirectReader};
 use crate::model::{Example, Model, Score};
 use crate::tensor::Batch;
 use crate::train::bookkeeping::{HeldOut, TrainContext, diverged, failed};
@@ -54,15 +54,16 @@ impl ImportanceShared {
         let (Self { options, tables }, process) = (self, context.process);
         let in_blocks = context.options.loader.clone().shuffle(false).batch_size(options.block_size);
         let all = [Some(train)].into_iter().chain(held_out);
-        let mut pickers: Vec<Option<Picker<_>>> =
-            all.map(|data| data.map(|data| in_blocks.picker(data)).transpose()).collect::<Result<_>>()?;
+        let mut readers: Vec<Option<DirectReader<_>>> = all
+            .map(|data| data.map(|data| in_blocks.direct_reader(data)).transpose())
+            .collect::<Result<_>>()?;
         let (scorer, mut parameters) = (process.index() - 1, vec![0.0; model.parameter_count()]);
         let (mut version, mut step, mut since_fetch) = (0, 0, options.fetch_every);
         let mut passed_over = 0;
         while !process.should_stop() {
             let turn = tables.take(scorer);
             let (split, block) = tables.place(turn, options.ratio);
-            let (table, picker) = (&tables.splits[split], pickers[split].as_mut().expect("it has blocks"));
+            let (table, reader) = (&tables.splits[split], readers[split].as_mut().expect("it has blocks"));
             let is_scored = |step| table.stamp(block).is_some_and(|stamp| stamp.step >= step);
             if (since_fetch >= options.fetch_every || is_scored(step))
                 && context.snapshot.version() != version
@@ -81,7 +82,7 @@ impl ImportanceShared {
             }
             process.begin(Some(block as u64));
             let (batch, note) =
-                picker.pick(0, block as u64, table.rows(block).map(|row| row as u64), process)?;
+                reader.pick(0, block as u64, table.rows(block).map(|row| row as u64), process)?;
             // Within the budget, a bad sample is charged when the learner meets it.
             if note.failures.len() > context.options.loader.skip_budget() {
                 let mut loader_state = context.read(&mut [])?.loader;
@@ -94,7 +95,7 @@ impl ImportanceShared {
                 examples = checked_examples(
                     model.assess(&parameters, &batch),
                     &batch,
-                    (split, picker.dataset()),
+                    (split, reader.dataset()),
                     step,
                 )?;
             }
