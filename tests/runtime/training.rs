@@ -1,4 +1,4 @@
-//! The trainer with a model and data that misbehave. `tests/command` covers it with real ones.
+//! The trainer with a model and data that misbehave. `tests/python/command` covers it with real ones.
 
 use std::path::Path;
 use std::time::Duration;

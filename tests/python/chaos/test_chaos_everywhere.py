@@ -1,0 +1,157 @@
+"""Every mode, while its processes are killed and suspended at random: no hang, orphan or wrong result.
+
+RINGFEED_CHAOS_FAULTS, the faults in each mode, and RINGFEED_CHAOS_SEED turn this into the long test.
+"""
+
+import collections
+import contextlib
+import io
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from helpers.command import COMMAND, history, is_alive, metrics, model_bytes, ringfeed, train
+from helpers.network import address
+from helpers.paths import SCRIPTS
+from helpers.processes import ours
+from helpers.waiting import eventually
+
+FAULTS = int(os.environ.get("RINGFEED_CHAOS_FAULTS", 20))
+SEED = int(os.environ.get("RINGFEED_CHAOS_SEED", 0))
+
+
+@contextlib.contextmanager
+def tormented(command, progress, status=0):
+    """Runs `command`, harms it, and then lets the caller end it. Its work changes the file `progress`."""
+    with Path("stderr").open("w") as errors:
+        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=errors)
+    chance, tally, victims = random.Random(SEED), collections.Counter(), set()
+
+    def has_worked(since):
+        assert process.poll() is None, Path("stderr").read_text()[-3000:]
+        return Path(progress).exists() and Path(progress).stat().st_mtime > since
+
+    try:
+        while tally.total() < FAULTS:
+            if tally.total() % 10 == 0:
+                eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
+            time.sleep(chance.choice([0, 0.002, 0.01, 0.04]) * chance.random())
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim = chance.choice(eventually(lambda: ours(process.pid)))
+                # A killed supervisor ends the run, which other tests cover. One in fifty stays suspended.
+                harm = chance.choices(["kill", "pause", "suspend"], [35, 14, 1])[0]
+                harm = "suspend" if victim.name() == "rf:supervisor" and harm == "kill" else harm
+                victim.send_signal(signal.SIGKILL if harm == "kill" else signal.SIGSTOP)
+                tally[harm] += 1
+                victims.add(victim.pid)
+                if harm == "pause":
+                    time.sleep(0.03 * chance.random())
+                    victim.resume()
+        eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
+        victims |= {found.pid for found in ours(process.pid)}
+        yield process
+        assert process.wait(timeout=120) == status, Path("stderr").read_text()[-3000:]
+        eventually(lambda: not any(map(is_alive, victims)), limit=10)
+        print(dict(tally))
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("strategy", ["single", "sync", "async", "importance"])
+def test_train(strategy):
+    flags = ["--strategy", strategy, "--hidden", 32, "--log-every", 23, "--deadline", 1]
+    command = [COMMAND, "train", *flags, "--server-timeout", 1, "--epochs", 10**7, "--out", "run", "--json"]
+    with tormented(command, "run/metrics.jsonl", 130) as process:
+        process.send_signal(signal.SIGINT)
+    epochs = json.load(process.stdout)["epochs"] + 20
+    assert train("--resume", "--epochs", epochs, "--deadline", 300)["test_accuracy"] > 0.9
+    assert [line["step"] for line in metrics()] == list(range(23, 23 * epochs + 1, 23))
+    if strategy in ("single", "sync"):
+        train(*flags, "--epochs", epochs, out="calm")
+        assert model_bytes() == model_bytes("calm") and history() == history("calm")
+
+
+@pytest.mark.parametrize("algorithm", ["a2c", "ppo", "impala"])
+def test_rl(algorithm):
+    flags = [
+        "--algo",
+        algorithm,
+        "--workers",
+        2,
+        "--deadline",
+        1,
+        "--target-return",
+        501,
+        "--max-steps",
+        10**10,
+    ]
+    with tormented([COMMAND, "rl", *flags, "--out", "run", "--json"], "run/metrics.jsonl", 130) as process:
+        process.send_signal(signal.SIGINT)
+    steps = [line["step"] for line in metrics()]
+    assert steps == sorted(set(steps)) and steps[-1] <= json.load(process.stdout)["steps"]
+    assert all(0 < line.get("mean_return", 1) <= 500 for line in metrics())
+
+
+@pytest.mark.parametrize("part", ["loader", "environments", "pool", "bridge"])
+def test_package(part):
+    addresses = [address(), address()] if part == "bridge" else []
+    with tormented([sys.executable, SCRIPTS / "under_chaos.py", part, *addresses], "progress"):
+        Path("enough").touch()
+
+
+def test_serve():
+    train("--epochs", 1)
+    np.save("x.npy", x := np.random.default_rng(0).integers(0, 16, (300, 64)))
+    expected = [line.split(",")[0] for line in ringfeed("predict", "run", "x.npy").stdout.split()[1:]]
+    where, opener = address(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def client(rows):
+        np.save(body := io.BytesIO(), x[:rows])
+        eventually(
+            lambda: "LISTEN" in {link.status for link in psutil.net_connections() if link.laddr.port == port}
+        )
+        while not Path("enough").exists():
+            assert (
+                json.load(opener.open(f"http://{where}/predict", body.getvalue()))["predictions"]
+                == expected[:rows]
+            )
+            Path("progress").touch()
+
+    port = int(where.split(":")[1])
+    command = [COMMAND, "serve", "run", "--port", port, "--workers", 3, "--batch-size", 16, "--deadline", 1]
+    with ThreadPoolExecutor() as threads:
+        clients = [threads.submit(client, rows) for rows in (1, 300)]
+        try:
+            with tormented(command, "progress", 143) as process:
+                Path("enough").touch()
+                assert [future.result() for future in clients] == [None] * 2
+                process.terminate()
+        finally:
+            Path("enough").touch()
+
+
+def test_pipeline():
+    np.save("x.npy", np.zeros((1000, 2)))
+    Path("pipeline.toml").write_text("""deadline = 1
+        queues = { rows = {}, batches = {} }
+        [components]
+        source.read = { type = "read", path = "x.npy", repeat = true, output = "rows" }
+        middle.batch = { type = "batch", size = 7, input = "rows", output = "batches" }
+        sink.write = { type = "write", path = "out.csv", input = "batches" }
+    """)
+    with tormented([COMMAND, "run", "pipeline.toml", "--json", "--out", "logs"], "out.csv", 143) as process:
+        process.terminate()
+    rows = np.loadtxt("out.csv", skiprows=1)
+    assert np.array_equal(rows, np.arange(json.load(process.stdout)["routines"][2]["steps"]) % 1000)

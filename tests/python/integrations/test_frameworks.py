@@ -1,0 +1,141 @@
+"""Two ranks on gloo. The programs are in `scripts/`. Each leaves a record of every step of every rank."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ringfeed
+from helpers.loaders import assert_same
+from helpers.paths import ROOT
+from helpers.processes import run, script
+from helpers.rank_records import SAMPLES, read, shuffled_stream
+
+BATCHES = SAMPLES // 2 // 4
+
+
+def torchrun(program, *arguments, restarts=0):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+    return run([*launcher, "--max-restarts", restarts, "-m", f"scripts.{program}", *arguments])
+
+
+def assert_whole_epochs(name, epochs):
+    """ringfeed's workers made every batch, each epoch saw each sample once, and no two epochs are alike."""
+    ranks = read(name)
+    assert {lane for steps in ranks for step in steps for lane in step["lane"]} == {0, 1}
+    assert [len(steps) for steps in ranks] == [epochs * BATCHES] * 2
+    orders = [
+        [index for steps in ranks for step in steps[epoch * BATCHES :][:BATCHES] for index in step["index"]]
+        for epoch in range(epochs)
+    ]
+    assert all(sorted(order) == list(range(SAMPLES)) for order in orders)
+    assert len(set(map(tuple, orders))) == epochs
+    noise = [value for steps in ranks for step in steps for value in step["noise"]]
+    assert len(set(noise)) == len(noise)
+
+
+def assert_resumes(name, whole, done):
+    """The run that resumed after `done` steps had the same samples and draws, and the same result."""
+    assert read(name) == [steps[done:] for steps in read(whole)], name
+    assert_same(torch.load(f"{name}.pt"), torch.load(f"{whole}.pt"))
+
+
+def assert_covered(count):
+    """In each run that only records indices, every epoch has every sample once, in an order of its own."""
+    names = {file.stem for file in Path().glob("cover-*")}
+    assert len(names) == count
+    for name in names:
+        epochs = [first + second for first, second in zip(*read(name), strict=True)]
+        assert all(sorted(epoch) == list(range(SAMPLES)) for epoch in epochs), name
+        assert len(set(map(tuple, epochs))) == len(epochs) > 1, name
+
+
+def test_the_torchrun_example_resumes_after_a_rank_is_killed():
+    torchrun("in_torchrun", ROOT / "examples", "calm", 0)
+    assert_whole_epochs("calm-0", 3)
+    torchrun("in_torchrun", ROOT / "examples", "killed", 13, restarts=1)
+    assert_resumes("killed-1", "calm-0", 10)
+
+
+def test_lightning_fits_resumes_and_predicts():
+    torchrun("in_lightning")
+    for workers in ("fresh", "persistent"):
+        assert_whole_epochs(workers, 3)
+        assert_resumes(f"{workers}-middle", workers, BATCHES + 2)
+        assert_resumes(f"{workers}-last", workers, 2 * BATCHES)
+        assert_resumes(f"{workers}-end", workers, 2 * BATCHES)
+    assert_covered(6)
+    assert_whole_epochs("stream", 3)
+    assert_resumes("stream-middle", "stream", BATCHES + 2)
+    assert_whole_epochs("predict", 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("batches", [BATCHES, BATCHES - 2])
+def test_lightning_on_one_device_loses_no_epoch_after_a_last_batch(batches):
+    from scripts.in_lightning import fit
+
+    options = {"devices": 1, "limit": batches, "generator": torch.Generator()}
+    fit("whole", **options)
+    fit("resumed", checkpoint=f"whole-{2 * batches}.ckpt", **options)
+    assert_resumes("resumed", "whole", 2 * batches)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_reading_ahead_costs_a_stream_no_batch():
+    from scripts.in_lightning import stream
+
+    stream("whole", shuffled_stream(), devices=1)
+    for checkpoint, done in [(1, 1), (11, 11), (12, 12), ("end0", 12), (13, 13)]:
+        stream(f"after-{checkpoint}", shuffled_stream(), f"whole-{checkpoint}.ckpt", devices=1)
+        assert_resumes(f"after-{checkpoint}", "whole", done)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["min_size", "max_size", "max_size_cycle"])
+def test_lightning_resumes_combined_loaders_of_different_lengths(mode):
+    from lightning.pytorch.utilities import CombinedLoader
+
+    from scripts.in_lightning import Line, trainer
+
+    class Pairs(Line):
+        def training_step(self, batch):
+            seen.append(batch)
+            return self.layer(torch.ones(2))
+
+    def fit(name, checkpoint=None):
+        loaders = [ringfeed.DataLoader(range(length), None) for length in (2, 5)]
+        trainer(1).fit(Pairs(name), CombinedLoader(loaders, mode), ckpt_path=checkpoint)
+        return seen[:], seen.clear()
+
+    seen = []
+    whole, _ = fit("whole")
+    for done in (2, 3, 5):
+        assert fit("resumed", f"whole-{done}.ckpt")[0] == whole[done:]
+
+
+def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
+    torchrun("in_accelerate")
+    for name in ("stateful", "skipping", "trainer"):
+        assert_whole_epochs(name, 3)
+        assert_resumes(f"{name}-middle", name, BATCHES + 2)
+        assert_resumes(f"{name}-last", name, 2 * BATCHES)
+    assert_whole_epochs("iterable", 1)
+    assert_covered(11)
+    assert_resumes("trainer-stream-middle", "trainer-stream", 2)
+    for name in ("dispatched", "sharded"):
+        for epoch in (slice(BATCHES), slice(BATCHES, None)):
+            indices = [index for steps in read(name) for step in steps[epoch] for index in step["index"]]
+            assert sorted(indices) == list(range(SAMPLES))
+        assert read(f"{name}-middle") == [steps[BATCHES + 2 :] for steps in read(name)]
+
+
+def test_the_frameworks_are_patched_when_they_are_imported_after_the_loader_was_made():
+    source = """
+        loader = ringfeed.DataLoader(range(8), 2, on_error="skip", snapshot_every_n_steps=5)
+        from accelerate import Accelerator
+        prepared = Accelerator(cpu=True).prepare(loader).base_dataloader
+        print(type(prepared) is ringfeed.DataLoader, prepared.on_error, prepared.snapshot_every_n_steps)
+    """
+    assert run(script(source)).stdout == "True skip 5\n"

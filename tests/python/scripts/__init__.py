@@ -1,0 +1,1 @@
+"""Programs that the tests start, and those that wrote the fixtures."""
