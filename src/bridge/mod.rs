@@ -4,12 +4,12 @@
 //! channels. A message's sequence number is its place in its channel, and it is released only when the
 //! peer has acknowledged it. So a broken connection and a killed `rf:bridge` are mended in the same way.
 
+mod inbox;
 mod link;
 mod options;
 mod party;
 mod session;
 mod shared;
-mod stock;
 mod wire;
 
 pub use options::{BridgeBuilder, Side};

@@ -33,7 +33,7 @@ impl Side {
 
 /// What `rf:bridge` needs to know.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Settings {
+pub(super) struct LinkSettings {
     pub side: Side,
     pub listen: String,
     pub peer: String,
@@ -55,7 +55,7 @@ pub(super) type HintHandler = Box<dyn FnMut(u64, &[i64]) -> Result<(), BoxError>
 /// Options for a [`Bridge`].
 #[must_use]
 pub struct BridgeBuilder {
-    pub(super) settings: Settings,
+    pub(super) settings: LinkSettings,
     problem: Option<Error>,
     is_insecure: bool,
     pub(super) connect_timeout: Duration,
@@ -72,7 +72,7 @@ impl BridgeBuilder {
         let [listen, peer, app_id, secret] = [listen, peer, app_id, ""].map(str::to_owned);
         let (peer_timeout, queue_bytes, max_bytes) = (Duration::from_secs(60), 64 << 20, 1 << 30);
         Self {
-            settings: Settings {
+            settings: LinkSettings {
                 side,
                 listen,
                 peer,
@@ -198,7 +198,7 @@ impl BridgeBuilder {
 
     /// Checks the options. Nothing listens before [`Bridge::connect`].
     pub fn open(self) -> Result<Bridge> {
-        let Settings { listen, peer, app_id, secret, tls, peer_timeout, queue_bytes, max_bytes, .. } =
+        let LinkSettings { listen, peer, app_id, secret, tls, peer_timeout, queue_bytes, max_bytes, .. } =
             &self.settings;
         self.problem.clone().map_or(Ok(()), Err)?;
         for address in [listen, peer] {
@@ -230,7 +230,7 @@ impl BridgeBuilder {
     }
 }
 
-impl Settings {
+impl LinkSettings {
     pub fn endpoint(&self) -> Result<Endpoint> {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let endpoint = Endpoint::from_shared(format!("{scheme}://{}", self.peer))

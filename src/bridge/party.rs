@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
+use super::inbox::Inbox;
 use super::proto::message::Body;
 use super::proto::{Block, Commit, Prefetch, TensorPart, Terminate};
 use super::session::{Session, Wait};
-use super::stock::Stock;
 use super::wire::{Cursor, number_of};
 use super::{BridgeBuilder, Side};
 use crate::error::{Error, ErrorKind, Result};
@@ -16,7 +16,7 @@ use crate::tensor::{DType, Tensor};
 /// A part stays in the processor's cache on its way through.
 const PART_BYTES: usize = 256 << 10;
 /// How long a party that has the peer's terminate waits for a last receipt from a peer that has gone.
-const FAREWELL: Duration = Duration::from_secs(3);
+const LAST_RECEIPT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One party's end of a link over gRPC. Each message takes effect once and in order, whatever happens to
 /// the connection. `docs/reference/bridge.md` has the rules.
@@ -73,11 +73,11 @@ impl Bridge {
         );
         let wait = Wait { goal: &goal, limit: Some(self.options.connect_timeout), needs_message: true };
         let peer = session.wait(&mut self.options, wait, |session| {
-            session.standing.peer.clone().filter(|_| session.standing.has_answered)
+            session.peer_status.peer.clone().filter(|_| session.peer_status.has_answered)
         })?;
         let first = peer.first_iteration;
-        (session.cursor, session.stock, session.max_bytes) =
-            (Cursor::at(first), Stock::at(first), peer.max_bytes);
+        (session.cursor, session.inbox, session.max_bytes) =
+            (Cursor::at(first), Inbox::at(first), peer.max_bytes);
         if first == 0 && checkpoints.iter().any(|&checkpoint| checkpoint > 0) {
             (self.options.warn)(
                 "the peer has none of this party's checkpoints, so both start from the beginning",
@@ -117,7 +117,7 @@ impl Bridge {
     }
 
     fn wait_for_room(&mut self, messages: usize, bytes: usize) -> Result<()> {
-        self.session()?.0.check_fate()?;
+        self.session()?.0.check_fatal_error()?;
         self.wait(&"room in the send queue", false, |session| session.has_room(messages, bytes).then_some(()))
     }
 
@@ -139,7 +139,7 @@ impl Bridge {
         let (session, _) = self.session()?;
         let iteration = session.cursor.iteration;
         session.push(Body::Commit(Commit { iteration }), &[])?;
-        session.stock.forget(session.cursor.iteration);
+        session.inbox.forget(session.cursor.iteration);
         Ok(iteration)
     }
 
@@ -165,7 +165,7 @@ impl Bridge {
         self.wait_for_room(1, 0)?;
         // A follower that never has to wait must still see the leader's blocks and hints.
         let (session, options) = self.session()?;
-        while session.stock.iteration <= session.cursor.iteration && session.pump(options)? {}
+        while session.inbox.iteration <= session.cursor.iteration && session.take_message(options)? {}
         let number = session.cursor.iteration;
         self.iteration =
             Some(Iteration { started: Instant::now(), sent: HashSet::new(), received: HashSet::new() });
@@ -188,7 +188,7 @@ impl Bridge {
             return Err(refusal("its bytes do not fit its shape"));
         }
         let shape = shape.iter().map(|&extent| extent as u64).collect();
-        let heading = TensorPart {
+        let header = TensorPart {
             iteration,
             name: name.to_owned(),
             dtype: number_of(dtype),
@@ -197,7 +197,7 @@ impl Bridge {
         };
         self.session()?
             .0
-            .check(&Body::Part(heading.clone()), bytes.len().min(PART_BYTES))
+            .check(&Body::Part(header.clone()), bytes.len().min(PART_BYTES))
             .map_err(|problem| refusal(&problem))?;
         // From here on nothing waits, so an interrupt cannot leave half a tensor.
         self.wait_for_room(bytes.len().div_ceil(PART_BYTES), bytes.len())?;
@@ -205,7 +205,7 @@ impl Bridge {
             check_memory(bytes.len(), "the send queue", "send smaller tensors")?;
         }
         for offset in (0..bytes.len().max(1)).step_by(PART_BYTES) {
-            let part = Body::Part(TensorPart { offset: offset as u64, ..heading.clone() });
+            let part = Body::Part(TensorPart { offset: offset as u64, ..header.clone() });
             self.session()?.0.push(part, &bytes[offset..bytes.len().min(offset + PART_BYTES)])?;
         }
         self.iteration.iter_mut().for_each(|open| _ = open.sent.insert(name.to_owned()));
@@ -223,9 +223,9 @@ impl Bridge {
         let found = self.wait(
             &format_args!("`{name}` of iteration {iteration}"),
             true,
-            |Session { stock, .. }| match stock.take(&key) {
-                None if stock.iteration > iteration => Some(Err("committed")),
-                None if stock.is_terminated => Some(Err("terminated")),
+            |Session { inbox, .. }| match inbox.take(&key) {
+                None if inbox.iteration > iteration => Some(Err("committed")),
+                None if inbox.is_terminated => Some(Err("terminated")),
                 tensor => tensor.map(Ok),
             },
         )?;
@@ -252,14 +252,14 @@ impl Bridge {
         self.session()?.0.push(Body::Block(Block { id: block.to_owned() }), &[])?;
         self.announced += 1;
         let announced = self.announced;
-        let verdict =
-            self.wait(&format_args!("the verdict on block `{block}`"), true, |Session { stock, .. }| {
-                match stock.verdicts {
+        let decision =
+            self.wait(&format_args!("the verdict on block `{block}`"), true, |Session { inbox, .. }| {
+                match inbox.decisions {
                     (count, is_accepted) if count >= announced => Some(Some(is_accepted)),
-                    _ => stock.is_terminated.then_some(None),
+                    _ => inbox.is_terminated.then_some(None),
                 }
             })?;
-        verdict.ok_or_else(|| {
+        decision.ok_or_else(|| {
             Error::new(
                 ErrorKind::Missing,
                 format_args!("the peer terminated without judging block `{block}`"),
@@ -272,8 +272,8 @@ impl Bridge {
         if self.options.settings.side == Side::Leader {
             return Err(Error::invalid("only the follower gets blocks"));
         }
-        self.wait(&"a block", true, |Session { stock, .. }| {
-            stock.take_block().map(Some).or(stock.is_terminated.then_some(None))
+        self.wait(&"a block", true, |Session { inbox, .. }| {
+            inbox.take_block().map(Some).or(inbox.is_terminated.then_some(None))
         })
     }
 
@@ -291,16 +291,17 @@ impl Bridge {
         if !session.cursor.is_terminated {
             session.push(Body::Terminate(Terminate {}), &[])?;
         }
-        session.stock.forget(u64::MAX);
-        while session.stock.take_block().is_some() {}
+        session.inbox.forget(u64::MAX);
+        while session.inbox.take_block().is_some() {}
         let mut silent = Instant::now();
         let wait = Wait { goal: &"the peer to terminate", limit: None, needs_message: false };
         let outcome = session.wait(options, wait, |session| {
-            if session.standing.trouble.is_none() {
+            if session.peer_status.call_error.is_none() {
                 silent = Instant::now();
             }
-            let has_gone = silent.elapsed() > FAREWELL || session.standing.fate.is_some();
-            (session.stock.is_terminated && (session.is_acknowledged() || has_gone)).then_some(())
+            let has_gone =
+                silent.elapsed() > LAST_RECEIPT_TIMEOUT || session.peer_status.fatal_error.is_some();
+            (session.inbox.is_terminated && (session.is_acknowledged() || has_gone)).then_some(())
         });
         if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
             self.session = None;

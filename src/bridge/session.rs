@@ -3,18 +3,18 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
+use super::inbox::Inbox;
 use super::options::BridgeBuilder;
 use super::proto::Verdict;
 use super::proto::message::Body;
-use super::shared::{LINK, MAX_CHECKPOINTS, MAX_MESSAGES, Run, Shared, Standing};
-use super::stock::Stock;
+use super::shared::{LINK, MAX_CHECKPOINTS, MAX_MESSAGES, PeerStatus, RunConfig, SharedState};
 use super::wire::{Cursor, parse, stage};
 use super::{Side, link};
 use crate::error::{Error, ErrorKind, Result, attempt};
 use crate::process::{Board, BoardKind, OWNER, ProcessHandle, Remedy, Role, RoleKind, Supervisor};
 use crate::shm::{ChannelReader, ChannelWriter, encode};
 
-const GLANCE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REMINDER: Duration = Duration::from_secs(10);
 /// `rf:bridge` is replaced if it does nothing for this long.
 const LINK_DEADLINE: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ pub(super) struct Session {
     /// It is dropped first, so that `rf:bridge` never finds the memory gone.
     supervisor: Supervisor,
     process: ProcessHandle,
-    shared: Shared,
+    shared: SharedState,
     side: Side,
     outgoing: ChannelWriter,
     incoming: ChannelReader,
@@ -32,9 +32,9 @@ pub(super) struct Session {
     pub max_bytes: usize,
     /// Of this party's own messages.
     pub cursor: Cursor,
-    pub stock: Stock,
-    pub standing: Standing,
-    /// The version of `standing`.
+    pub inbox: Inbox,
+    pub peer_status: PeerStatus,
+    /// The version of `peer_status`.
     seen: u64,
 }
 
@@ -57,9 +57,9 @@ impl Session {
             "{:016x}",
             RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
         );
-        let run = Run { settings: options.settings.clone(), id, checkpoints };
+        let run = RunConfig { settings: options.settings.clone(), id, checkpoints };
         // Both parties may be on this machine.
-        let (board, shared) = (Board::create(1, 4)?, Shared::create()?);
+        let (board, shared) = (Board::create(1, 4)?, SharedState::create()?);
         board.describe(BoardKind::Bridge, None);
         board.offer((!run.settings.compresses).then_some(Remedy::Compress));
         let (roles, plan) =
@@ -82,8 +82,8 @@ impl Session {
             queue_bytes: run.settings.queue_bytes,
             max_bytes: usize::MAX,
             cursor: Cursor::default(),
-            stock: Stock::default(),
-            standing: Standing::default(),
+            inbox: Inbox::default(),
+            peer_status: PeerStatus::default(),
             seen: 0,
         })
     }
@@ -115,8 +115,8 @@ impl Session {
     }
 
     /// Takes in the peer's next message. Returns false if there is none, or no room for it.
-    pub fn pump(&mut self, options: &mut BridgeBuilder) -> Result<bool> {
-        if self.stock.bytes > options.settings.max_bytes || !self.standing.has_answered {
+    pub fn take_message(&mut self, options: &mut BridgeBuilder) -> Result<bool> {
+        if self.inbox.bytes > options.settings.max_bytes || !self.peer_status.has_answered {
             return Ok(false);
         }
         let Some((body, data)) = self.incoming.try_read()?.map(parse).transpose()? else { return Ok(false) };
@@ -126,42 +126,42 @@ impl Session {
         let outcome = match body {
             // After its own terminate, this party asks for nothing more.
             Body::Part(_) | Body::Block(_) | Body::Prefetch(_) if self.cursor.is_terminated => Ok(()),
-            Body::Part(part) => self.stock.add_part(part, data, self.cursor.iteration),
+            Body::Part(part) => self.inbox.add_part(part, data, self.cursor.iteration),
             Body::Block(block) => {
-                let verdict =
+                let decision =
                     attempt(|| (options.on_block)(&block.id)).map_err(|problem| handled("blocks", problem));
-                let accepted = verdict == Ok(true);
+                let accepted = decision == Ok(true);
                 if accepted {
-                    self.stock.add_block(block.id);
+                    self.inbox.add_block(block.id);
                 }
-                self.push(Body::Verdict(Verdict { accepted }), &[]).and(verdict.map(drop))
+                self.push(Body::Verdict(Verdict { accepted }), &[]).and(decision.map(drop))
             }
             Body::Prefetch(hint) => attempt(|| (options.on_prefetch)(hint.iteration, &hint.sample_ids))
                 .map_err(|problem| handled("hints", problem)),
             Body::Commit(commit) => {
-                Ok(()).inspect(|()| self.stock.iteration = commit.iteration.saturating_add(1))
+                Ok(()).inspect(|()| self.inbox.iteration = commit.iteration.saturating_add(1))
             }
-            Body::Verdict(verdict) => {
-                Ok(()).inspect(|()| self.stock.verdicts = (self.stock.verdicts.0 + 1, verdict.accepted))
+            Body::Verdict(decision) => {
+                Ok(()).inspect(|()| self.inbox.decisions = (self.inbox.decisions.0 + 1, decision.accepted))
             }
-            Body::Terminate(_) => Ok(()).inspect(|()| self.stock.is_terminated = true),
+            Body::Terminate(_) => Ok(()).inspect(|()| self.inbox.is_terminated = true),
         };
         self.shared.incoming.release(self.incoming.position());
         outcome.map(|()| true)
     }
 
     /// Reads what `rf:bridge` says of the peer, and returns whether that is news.
-    fn look(&mut self) -> Result<bool> {
-        let is_news = std::mem::replace(&mut self.seen, self.shared.standing.version()) != self.seen;
+    fn refresh_status(&mut self) -> Result<bool> {
+        let is_news = std::mem::replace(&mut self.seen, self.shared.peer_status.version()) != self.seen;
         if is_news {
-            self.standing = self.shared.standing()?;
+            self.peer_status = self.shared.peer_status()?;
         }
         Ok(is_news)
     }
 
     /// Fails if the run cannot go on.
-    pub fn check_fate(&mut self) -> Result<()> {
-        self.look().and(self.standing.fate.clone().map_or(Ok(()), Err))
+    pub fn check_fatal_error(&mut self) -> Result<()> {
+        self.refresh_status().and(self.peer_status.fatal_error.clone().map_or(Ok(()), Err))
     }
 
     /// Takes in the peer's messages until `outcome` has one. What came before the peer was lost still counts.
@@ -171,18 +171,18 @@ impl Session {
         wait: Wait<'_>,
         mut outcome: impl FnMut(&mut Self) -> Option<T>,
     ) -> Result<T> {
-        let (mut glanced, mut waited, mut reminder) = (Instant::now(), Duration::ZERO, REMINDER);
+        let (mut polled, mut waited, mut reminder) = (Instant::now(), Duration::ZERO, REMINDER);
         loop {
             let held = self.shared.outgoing.held();
             if let Some(outcome) = outcome(self) {
                 return Ok(outcome);
             }
-            if !self.pump(options)? && !self.look()? {
-                self.standing.fate.clone().map_or(Ok(()), Err)?;
-                let (limit, Shared { incoming, outgoing, standing, .. }) =
+            if !self.take_message(options)? && !self.refresh_status()? {
+                self.peer_status.fatal_error.clone().map_or(Ok(()), Err)?;
+                let (limit, SharedState { incoming, outgoing, peer_status, .. }) =
                     (options.settings.max_bytes, &self.shared);
-                let can_pump = self.stock.bytes <= limit && self.standing.has_answered;
-                if wait.needs_message && self.stock.bytes > limit {
+                let can_take = self.inbox.bytes <= limit && self.peer_status.has_answered;
+                if wait.needs_message && self.inbox.bytes > limit {
                     let problem = format_args!(
                         "the peer has sent over {limit} bytes that were not asked for, ahead of {}",
                         wait.goal
@@ -195,26 +195,29 @@ impl Session {
                     ));
                 }
                 let is_ready = || {
-                    can_pump && incoming.depth() > 0
+                    can_take && incoming.depth() > 0
                         || !wait.needs_message && outgoing.held() != held
-                        || standing.version() != self.seen
+                        || peer_status.version() != self.seen
                 };
-                self.process.wait_at_most(GLANCE, is_ready);
+                self.process.wait_at_most(POLL_INTERVAL, is_ready);
             }
-            if glanced.elapsed() >= GLANCE {
+            if polled.elapsed() >= POLL_INTERVAL {
                 // A longer gap means that this process was suspended.
-                waited += std::mem::replace(&mut glanced, Instant::now()).elapsed().min(20 * GLANCE);
-                self.glance(options, &wait, waited)?;
+                waited += std::mem::replace(&mut polled, Instant::now()).elapsed().min(20 * POLL_INTERVAL);
+                self.check_can_wait(options, &wait, waited)?;
                 if waited >= reminder {
-                    let troubles = self.troubles(options);
-                    (options.warn)(&format!("still waiting for {} after {reminder:?}{troubles}", wait.goal));
+                    let describe_problems = self.describe_problems(options);
+                    (options.warn)(&format!(
+                        "still waiting for {} after {reminder:?}{describe_problems}",
+                        wait.goal
+                    ));
                     reminder += REMINDER;
                 }
             }
         }
     }
 
-    fn glance(
+    fn check_can_wait(
         &mut self,
         options: &mut BridgeBuilder,
         Wait { goal, limit, .. }: &Wait<'_>,
@@ -228,22 +231,22 @@ impl Session {
             }
             Some(limit) if waited >= *limit => Err(Error::new(
                 ErrorKind::Timeout,
-                format_args!("the time ran out while waiting for {goal}{}", self.troubles(options)),
+                format_args!("the time ran out while waiting for {goal}{}", self.describe_problems(options)),
             )),
             _ => Ok(()),
         }
     }
 
-    fn troubles(&self, options: &BridgeBuilder) -> String {
-        let is_full = self.stock.bytes > options.settings.max_bytes;
-        let Standing { trouble, refusal, has_answered, .. } = &self.standing;
+    fn describe_problems(&self, options: &BridgeBuilder) -> String {
+        let is_full = self.inbox.bytes > options.settings.max_bytes;
+        let PeerStatus { call_error, refusal, has_answered, .. } = &self.peer_status;
         let refusal = refusal
             .iter()
             .filter(|_| !has_answered)
             .map(|refusal| format!("; a caller was refused: {refusal}"));
-        trouble
+        call_error
             .iter()
-            .map(|trouble| format!("; the last call failed: {trouble}"))
+            .map(|call_error| format!("; the last call failed: {call_error}"))
             .chain(refusal)
             .chain(is_full.then(|| {
                 "; this party has max_bytes that it has not received, so the peer may be waiting too"

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::options::Settings;
+use super::options::LinkSettings;
 use super::wire::Cursor;
 use crate::error::{Error, Result};
 use crate::shm::{Address, Channel, Snapshot, SnapshotAddress};
@@ -15,8 +15,8 @@ pub(super) const MAX_CHECKPOINTS: usize = 1024;
 
 /// One run's constants.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Run {
-    pub settings: Settings,
+pub(super) struct RunConfig {
+    pub settings: LinkSettings,
     pub id: String,
     pub checkpoints: Vec<u64>,
 }
@@ -32,50 +32,53 @@ pub(super) struct Peer {
 
 /// What `rf:bridge` knows of the peer.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct PeerStatus {
     /// Set by its first hello, for good.
     pub peer: Option<Peer>,
     /// Whether it has accepted a hello in turn.
     pub has_answered: bool,
     /// Why the last call to it failed, unless a later one works.
-    pub trouble: Option<String>,
+    pub call_error: Option<String>,
     /// Why the last caller was refused.
     pub refusal: Option<String>,
     /// Why this run cannot go on.
-    pub fate: Option<Error>,
+    pub fatal_error: Option<Error>,
 }
 
-pub(super) struct Shared {
+pub(super) struct SharedState {
     pub outgoing: Channel,
     pub incoming: Channel,
-    pub standing: Snapshot<Standing>,
+    pub peer_status: Snapshot<PeerStatus>,
     /// The end of the incoming messages that have taken effect, and the cursor there.
-    pub inflow: Snapshot<(u64, Cursor)>,
+    pub accepted: Snapshot<(u64, Cursor)>,
 }
 
-pub(super) type SharedAddress = ([Address; 2], [SnapshotAddress; 2]);
+pub(super) type SharedStateAddress = ([Address; 2], [SnapshotAddress; 2]);
 
-impl Shared {
+impl SharedState {
     pub fn create() -> Result<Self> {
-        let (standing, inflow) = (Snapshot::create(1 << 20, 0)?, Snapshot::create(128, 0)?);
-        Ok(Self { outgoing: Channel::create()?, incoming: Channel::create()?, standing, inflow })
+        let (peer_status, accepted) = (Snapshot::create(1 << 20, 0)?, Snapshot::create(128, 0)?);
+        Ok(Self { outgoing: Channel::create()?, incoming: Channel::create()?, peer_status, accepted })
     }
 
-    pub fn address(&self) -> SharedAddress {
-        ([self.outgoing.address(), self.incoming.address()], [self.standing.address(), self.inflow.address()])
+    pub fn address(&self) -> SharedStateAddress {
+        (
+            [self.outgoing.address(), self.incoming.address()],
+            [self.peer_status.address(), self.accepted.address()],
+        )
     }
 
-    pub fn attach(([outgoing, incoming], [standing, inflow]): SharedAddress) -> Result<Self> {
-        let (standing, inflow) = (Snapshot::attach(standing)?, Snapshot::attach(inflow)?);
+    pub fn attach(([outgoing, incoming], [peer_status, accepted]): SharedStateAddress) -> Result<Self> {
+        let (peer_status, accepted) = (Snapshot::attach(peer_status)?, Snapshot::attach(accepted)?);
         Ok(Self {
             outgoing: Channel::attach(outgoing)?,
             incoming: Channel::attach(incoming)?,
-            standing,
-            inflow,
+            peer_status,
+            accepted,
         })
     }
 
-    pub fn standing(&self) -> Result<Standing> {
-        self.standing.read(&mut []).map(Option::unwrap_or_default)
+    pub fn peer_status(&self) -> Result<PeerStatus> {
+        self.peer_status.read(&mut []).map(Option::unwrap_or_default)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::print;
 use crate::error::{Error, Result};
-use crate::pipeline::control::{Request, ask, pipelines};
+use crate::pipeline::control::{ControlRequest, ask, pipelines};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -10,7 +10,7 @@ pub(super) struct Arguments {
     #[arg(long, global = true)]
     pid: Option<u32>,
     #[command(subcommand)]
-    request: Request,
+    request: ControlRequest,
 }
 
 pub(super) fn run(Arguments { pid, request }: Arguments) -> Result<()> {

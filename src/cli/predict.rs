@@ -41,7 +41,7 @@ pub(super) struct Arguments {
     json: bool,
 }
 
-struct Scorer {
+struct PredictionWriter {
     predictor: Predictor,
     encoding: Arc<Encoding>,
     /// Correct classes, or squared errors in the targets' own units.
@@ -52,8 +52,9 @@ struct Scorer {
 
 pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let predictor = Predictor::load(&arguments.run)?;
-    let mut scorer = Scorer { encoding: Arc::clone(&predictor.encoding), predictor, score: 0.0, rows: 0 };
-    let examples = read_examples(arguments, &scorer.encoding)?;
+    let mut writer =
+        PredictionWriter { encoding: Arc::clone(&predictor.encoding), predictor, score: 0.0, rows: 0 };
+    let examples = read_examples(arguments, &writer.encoding)?;
     let has_labels = examples.layout().fields().len() > 1;
     let workers = if examples.table().has_images() { cores() } else { 0 };
     let policy =
@@ -62,16 +63,16 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         Loader::builder().batch_size(256).workers(workers).on_error(policy).open(examples.clone())?;
     let mut failure = None;
     let batches = loader.epoch().map(|batch| batch.inspect_err(|error| failure = Some(error.clone())));
-    let outcome = deliver(arguments.out.as_ref(), |file| scorer.write_all(batches, examples.table(), file));
+    let outcome = deliver(arguments.out.as_ref(), |file| writer.write_all(batches, examples.table(), file));
     // A bad sample is no failure to write.
     if !failure.map_or(outcome, Err)? {
         return Ok(());
     }
-    let rows = scorer.rows;
-    let mean = scorer.score / rows as f64;
-    let (name, score) = match scorer.encoding.target {
+    let rows = writer.rows;
+    let mean = writer.score / rows as f64;
+    let (name, score) = match writer.encoding.target {
         Target::Classes(_) => ("accuracy", mean),
-        Target::Targets(_) => ("rmse", (mean / scorer.encoding.outputs() as f64).sqrt()),
+        Target::Targets(_) => ("rmse", (mean / writer.encoding.outputs() as f64).sqrt()),
     };
     if arguments.json {
         return print(json!({"rows": rows, name: has_labels.then_some(score)}));
@@ -119,7 +120,7 @@ fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Exam
     })
 }
 
-impl Scorer {
+impl PredictionWriter {
     fn write_all(
         &mut self,
         batches: impl Iterator<Item = Result<Batch>>,

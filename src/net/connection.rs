@@ -67,14 +67,14 @@ pub(crate) struct Connection {
     stream: TcpStream,
     client: Client,
     /// It is given back after the socket has been closed.
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Connection {
-    pub(super) fn new(stream: TcpStream, place: OwnedSemaphorePermit) -> Self {
+    pub(super) fn new(stream: TcpStream, permit: OwnedSemaphorePermit) -> Self {
         let activity =
             Activity { last: Instant::now(), holds: 0, is_closed: false, waker: Waker::noop().clone() };
-        Self { stream, client: Client(Arc::new(activity.into())), _place: place }
+        Self { stream, client: Client(Arc::new(activity.into())), _permit: permit }
     }
 
     pub fn client(&self) -> Client {

@@ -53,7 +53,7 @@ pub(crate) struct Listener {
     socket: TcpListener,
     pub(super) idle_limit: Duration,
     /// One for each connection that may be open.
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     clients: Clients,
 }
 
@@ -63,7 +63,7 @@ impl Listener {
         socket.set_nonblocking(true)?;
         let (socket, clients) = (TcpListener::from_std(socket)?, Clients::default());
         tokio::spawn(clients.clone().close_idle(idle_limit));
-        Ok(Self { socket, idle_limit, places: Arc::new(Semaphore::new(capacity())), clients })
+        Ok(Self { socket, idle_limit, permits: Arc::new(Semaphore::new(capacity())), clients })
     }
 
     /// Waits for the next connection. No failure of `accept` is final, so it tries until there is one.
@@ -87,11 +87,11 @@ impl Listener {
 
     async fn make_room(&self) -> OwnedSemaphorePermit {
         loop {
-            if self.places.available_permits() == 0 {
+            if self.permits.available_permits() == 0 {
                 self.clients.close_idlest();
             }
-            if let Ok(Ok(place)) = timeout(PAUSE, Arc::clone(&self.places).acquire_owned()).await {
-                return place;
+            if let Ok(Ok(permit)) = timeout(PAUSE, Arc::clone(&self.permits).acquire_owned()).await {
+                return permit;
             }
         }
     }

@@ -15,7 +15,7 @@ pub(super) enum Load {
 }
 
 /// What a run is open to.
-pub(super) struct Options {
+pub(super) struct Advisor {
     pub remedies: Vec<Remedy>,
     pub load: Load,
 }
@@ -23,7 +23,7 @@ pub(super) struct Options {
 /// Changes in words, each with whether it applies.
 type Tips = Vec<(bool, &'static str)>;
 
-impl Options {
+impl Advisor {
     fn has(&self, remedy: Remedy) -> bool {
         self.remedies.contains(&remedy)
     }
@@ -199,7 +199,7 @@ mod tests {
             (BoardKind::Service, "input", Remedy::Npy, ".npy"),
             (BoardKind::Bridge, "peer", Remedy::Compress, "compress"),
         ] {
-            let advice = |remedies| Options { remedies, load: Load::Spare }.on_stage(kind, stage);
+            let advice = |remedies| Advisor { remedies, load: Load::Spare }.on_stage(kind, stage);
             assert!(advice(vec![Remedy::Flags, remedy]).contains(words), "{words}");
             assert!(!advice(vec![Remedy::Flags]).contains(words), "{words}");
         }
@@ -207,12 +207,12 @@ mod tests {
 
     #[test]
     fn more_processes_are_recommended_only_if_they_would_get_a_core() {
-        let options = |load| Options { remedies: vec![Remedy::Workers, Remedy::OwnComponent(2)], load };
-        let advice = |load| options(load).on_stage(BoardKind::Training, "reading");
+        let advisor = |load| Advisor { remedies: vec![Remedy::Workers, Remedy::OwnComponent(2)], load };
+        let advice = |load| advisor(load).on_stage(BoardKind::Training, "reading");
         assert_eq!(advice(Load::Spare), "Raise `workers`, or speed up the data set.");
         assert_eq!(advice(Load::WorkerOnEachCore), "Speed up the data set.");
         assert_eq!(advice(Load::Full), "All cores are busy. Speed up the data set.");
-        let splits = |load, process| options(load).on_component(process).contains("of its own");
+        let splits = |load, process| advisor(load).on_component(process).contains("of its own");
         assert!(splits(Load::Spare, 2) && !splits(Load::Spare, 1) && !splits(Load::Full, 2));
     }
 }

@@ -3,7 +3,7 @@
 //! Observers only map the boards, so a run neither knows of them nor waits for them.
 
 mod advice;
-mod part;
+mod board;
 mod prometheus;
 pub mod report;
 pub mod top;
@@ -40,7 +40,7 @@ pub fn follow(
             (looked, goes_on) = (Some(Instant::now()), watcher.is_alive());
             exporter.iter().for_each(|exporter| exporter.show(watcher.look()));
         }
-        goes_on = goes_on && pause(trace.as_ref().map_or(PERIOD, Trace::patience));
+        goes_on = goes_on && pause(trace.as_ref().map_or(PERIOD, Trace::poll_interval));
         trace.iter_mut().try_for_each(Trace::collect)?;
     }
     trace.map_or(Ok(()), Trace::finish)

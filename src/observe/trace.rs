@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::Watcher;
 use super::verdict::activity;
-use super::watcher::lasts;
+use super::watcher::serves_whole_run;
 use crate::error::{Attempt, Result};
 use crate::process::{Board, BoardKind, OWNER, Stage, clock, warn};
 use crate::shm::Segment;
@@ -23,9 +23,9 @@ use crate::shm::Segment;
 /// About 150 MB, which Perfetto still opens in a browser.
 const MAX_SLICES: u64 = 2_000_000;
 /// How often the journals are emptied and new boards are looked for, and how often that is enough for a calm run.
-const HASTE: Duration = Duration::from_millis(10);
-const LEISURE: Duration = Duration::from_millis(50);
-/// The changes of stage a second at which `LEISURE` fills a quarter of what a journal can give.
+const FAST_POLL: Duration = Duration::from_millis(10);
+const SLOW_POLL: Duration = Duration::from_millis(50);
+/// The changes of stage a second at which `SLOW_POLL` fills a quarter of what a journal can give.
 const CALM: f64 = 5000.0;
 
 pub struct Trace {
@@ -33,7 +33,7 @@ pub struct Trace {
     file: File,
     pending: Vec<u8>,
     /// The groups, slices and bytes that are whole in the file, for a replacement of this process.
-    bookmark: Segment,
+    progress: Segment,
     /// The groups of the processes that this one replaces, whose tracks it leaves alone.
     earlier_groups: usize,
     /// The bytes that are whole in the file, once there is a run to trace.
@@ -45,7 +45,7 @@ pub struct Trace {
     owner: u32,
     started: u64,
     /// When a track last began, or changed faster than `CALM`.
-    hurried: Instant,
+    last_busy: Instant,
     slices: u64,
 }
 
@@ -71,25 +71,25 @@ impl Trace {
             path: path.to_owned(),
             file,
             pending: Vec::new(),
-            bookmark: Segment::create("trace", size_of::<[AtomicU64; 3]>())?,
+            progress: Segment::create("trace", size_of::<[AtomicU64; 3]>())?,
             earlier_groups: 0,
             length: None,
             tracks,
             groups,
             owner: 0,
             started: clock(),
-            hurried: Instant::now(),
+            last_busy: Instant::now(),
             slices: 0,
         })
     }
 
-    fn marks(&self) -> [&AtomicU64; 3] {
-        std::array::from_fn(|index| self.bookmark.get(index * size_of::<AtomicU64>()))
+    fn progress_words(&self) -> [&AtomicU64; 3] {
+        std::array::from_fn(|index| self.progress.get(index * size_of::<AtomicU64>()))
     }
 
     /// Cuts off an earlier trace, or what a killed predecessor had half written.
     fn begin(&mut self, has_run: bool) {
-        let [groups, slices, length] = self.marks().map(|mark| mark.load(SeqCst));
+        let [groups, slices, length] = self.progress_words().map(|mark| mark.load(SeqCst));
         if length == 0 && !has_run {
             return;
         }
@@ -105,23 +105,23 @@ impl Trace {
     pub(super) fn attach(&mut self, watcher: &Watcher) {
         self.owner = watcher.owner;
         if self.length.is_none() {
-            self.begin(watcher.parts.values().any(|part| part.is_live));
+            self.begin(watcher.boards.values().any(|watched| watched.is_live));
         }
-        let is_live = |serial: &u32| watcher.parts.get(serial).is_some_and(|part| part.is_live);
+        let is_live = |serial: &u32| watcher.boards.get(serial).is_some_and(|watched| watched.is_live);
         self.tracks.iter_mut().for_each(|((serial, _), track)| track.is_live = is_live(serial));
-        for (&serial, part) in
-            watcher.parts.iter().filter(|(_, part)| part.is_live && self.slices < MAX_SLICES)
+        for (&serial, watched) in
+            watcher.boards.iter().filter(|(_, watched)| watched.is_live && self.slices < MAX_SLICES)
         {
             if self.tracks.contains_key(&(serial, 0)) {
                 continue;
             }
-            let vacant = self.groups.iter().position(|(kind, last)| *kind == part.kind && !is_live(last));
+            let vacant = self.groups.iter().position(|(kind, last)| *kind == watched.kind && !is_live(last));
             let group = vacant.unwrap_or(self.groups.len());
-            self.groups.resize(self.groups.len().max(group + 1), (part.kind, serial));
-            (self.groups[group].1, self.hurried) = (serial, Instant::now());
-            for process in 0..part.board.workers().end {
+            self.groups.resize(self.groups.len().max(group + 1), (watched.kind, serial));
+            (self.groups[group].1, self.last_busy) = (serial, Instant::now());
+            for process in 0..watched.board.workers().end {
                 let ((next, stage), board) =
-                    (part.board.stage_times(process).trace(true), part.board.clone());
+                    (watched.board.stage_times(process).trace(true), watched.board.clone());
                 let (id, since, restarts) = (
                     1 + (self.earlier_groups + group) * 10_000 + process,
                     (clock(), stage),
@@ -131,7 +131,7 @@ impl Trace {
                     (serial, process),
                     Track {
                         board,
-                        kind: part.kind,
+                        kind: watched.kind,
                         is_live: true,
                         name: String::new(),
                         id,
@@ -146,11 +146,11 @@ impl Trace {
 
     /// How long `collect` can wait. Each wake-up takes a core from the run, and with it holds up all of a learner's
     /// threads. Boards that come and go must still be looked for often.
-    pub(super) fn patience(&self) -> Duration {
-        let is_lasting = self.tracks.values().any(|track| lasts(track.kind));
+    pub(super) fn poll_interval(&self) -> Duration {
+        let is_lasting = self.tracks.values().any(|track| serves_whole_run(track.kind));
         // A run that works in rounds is calm between them.
-        let is_calm = self.hurried.elapsed() > Duration::from_secs(1);
-        if is_lasting && is_calm { LEISURE } else { HASTE }
+        let is_calm = self.last_busy.elapsed() > Duration::from_secs(1);
+        if is_lasting && is_calm { SLOW_POLL } else { FAST_POLL }
     }
 
     /// Writes the slices that have ended.
@@ -178,8 +178,8 @@ impl Trace {
             }
             let (mut changes, mut has_gap) = track.board.stage_times(process).changes(&mut track.next);
             let seconds = clock().saturating_sub(track.since.0) as f64 / 1e9;
-            if changes.len() as f64 > CALM * seconds.min(LEISURE.as_secs_f64()) {
-                self.hurried = Instant::now();
+            if changes.len() as f64 > CALM * seconds.min(SLOW_POLL.as_secs_f64()) {
+                self.last_busy = Instant::now();
             }
             track.is_live &= was_open;
             changes
@@ -210,7 +210,7 @@ impl Trace {
         let length = *self.length.insert(length + std::mem::take(&mut self.pending).len() as u64);
         // The length comes last, so the other two are never too low for it.
         let counts = [(self.earlier_groups + self.groups.len()) as u64, self.slices, length];
-        self.marks().into_iter().zip(counts).for_each(|(mark, count)| mark.store(count, SeqCst));
+        self.progress_words().into_iter().zip(counts).for_each(|(mark, count)| mark.store(count, SeqCst));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::advice::{Load, Options};
+use super::advice::{Advisor, Load};
 use crate::process::{BoardKind, OWNER, RoleKind, Stage};
 
 /// Prefetchers and the logger work beside the learner, so they are too slow once it waits this much for them.
@@ -96,12 +96,12 @@ pub(super) fn load(processes: &[Usage], cores: usize) -> Load {
 }
 
 /// `processes` start with the owner's.
-pub(super) fn judge(kind: BoardKind, processes: &[Usage], options: &Options) -> Option<Verdict> {
+pub(super) fn judge(kind: BoardKind, processes: &[Usage], advisor: &Advisor) -> Option<Verdict> {
     let verdict = |stage: &str, share: f64, finding: String| Verdict {
         stage: stage.to_owned(),
         share,
         finding,
-        advice: options.on_stage(kind, stage),
+        advice: advisor.on_stage(kind, stage),
     };
     if let Some(process) = processes.iter().find(|process| process.is_suspended) {
         return Some(verdict(
@@ -130,7 +130,7 @@ pub(super) fn judge(kind: BoardKind, processes: &[Usage], options: &Options) -> 
                 stage: busiest.name.clone(),
                 share,
                 finding,
-                advice: options.on_component(process),
+                advice: advisor.on_component(process),
             })
         }
         BoardKind::Pool | BoardKind::Service => {

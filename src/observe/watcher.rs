@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::part::{Part, WINDOW};
+use super::board::{WINDOW, WatchedBoard};
 use super::plain;
 use super::verdict::Verdict;
 use super::view::View;
@@ -19,7 +19,7 @@ pub fn owners() -> BTreeSet<u32> {
 
 pub struct Watcher {
     pub(super) owner: u32,
-    pub(super) parts: BTreeMap<u32, Part>,
+    pub(super) boards: BTreeMap<u32, WatchedBoard>,
     started: u64,
     /// The counts of the parts that are gone.
     retired: BTreeMap<BoardKind, u64>,
@@ -31,7 +31,7 @@ impl Watcher {
     pub fn new(owner: u32) -> Self {
         Self {
             owner,
-            parts: BTreeMap::new(),
+            boards: BTreeMap::new(),
             started: clock(),
             retired: BTreeMap::new(),
             batches: VecDeque::new(),
@@ -49,25 +49,26 @@ impl Watcher {
             .filter(|(owner, _)| *owner == self.owner)
             .map(|(_, serial)| serial)
             .collect();
-        for (serial, part) in &mut self.parts {
-            part.is_live &= serials.contains(serial);
+        for (serial, watched) in &mut self.boards {
+            watched.is_live &= serials.contains(serial);
         }
-        let is_stale = |part: &Part| {
-            !part.is_live && part.samples.back().is_none_or(|last| clock() - last.time > WINDOW)
+        let is_stale = |watched: &WatchedBoard| {
+            !watched.is_live && watched.samples.back().is_none_or(|last| clock() - last.time > WINDOW)
         };
-        for (_, part) in self.parts.extract_if(.., |_, part| is_stale(part)) {
-            *self.retired.entry(part.kind).or_default() += part.board.counted();
+        for (_, watched) in self.boards.extract_if(.., |_, watched| is_stale(watched)) {
+            *self.retired.entry(watched.kind).or_default() += watched.board.counted();
         }
         for serial in serials {
-            if !self.parts.contains_key(&serial)
+            if !self.boards.contains_key(&serial)
                 && let Some(board) = Board::visit((self.owner, serial))
                 && let Some((kind, folder)) = board.subject(self.owner)
             {
-                let mut part = Part { board, kind, folder, is_live: true, samples: VecDeque::new() };
-                if part.board.born() > self.started && !lasts(kind) {
-                    part.sample_birth(self.owner);
+                let mut watched =
+                    WatchedBoard { board, kind, folder, is_live: true, samples: VecDeque::new() };
+                if watched.board.born() > self.started && !serves_whole_run(kind) {
+                    watched.sample_birth(self.owner);
                 }
-                self.parts.insert(serial, part);
+                self.boards.insert(serial, watched);
             }
         }
     }
@@ -75,20 +76,23 @@ impl Watcher {
     /// Takes a sample. Rates need two.
     pub fn look(&mut self) -> View {
         self.scan();
-        self.parts.values_mut().filter(|part| part.is_live).for_each(|part| part.sample(self.owner));
+        self.boards
+            .values_mut()
+            .filter(|watched| watched.is_live)
+            .for_each(|watched| watched.sample(self.owner));
         self.count_batches();
-        let parts = || self.parts.values();
-        let main = parts().min_by_key(|part| (part.delivered() == 0, part.kind, !part.is_live));
-        let kind = main.map(|part| part.kind);
+        let boards = || self.boards.values();
+        let main = boards().min_by_key(|watched| (watched.delivered() == 0, watched.kind, !watched.is_live));
+        let kind = main.map(|watched| watched.kind);
         let (count, throughput) = kind.map(|kind| self.progress(kind)).unwrap_or_default();
         let command = std::fs::read(format!("/proc/{}/cmdline", self.owner)).unwrap_or_default();
-        let score = parts().find_map(|part| part.board.loss());
+        let score = boards().find_map(|watched| watched.board.loss());
         let mut view = View {
             pid: self.owner,
             command: plain(&String::from_utf8_lossy(&command)).chars().take(200).collect(),
             kind,
-            folder: parts()
-                .find_map(|part| part.folder.as_ref())
+            folder: boards()
+                .find_map(|watched| watched.folder.as_ref())
                 .map(|folder| plain(&folder.to_string_lossy())),
             unit: kind.map_or("items", unit_of),
             count,
@@ -99,23 +103,24 @@ impl Watcher {
             processes: Vec::new(),
             rings: Vec::new(),
         };
-        let mut live: Vec<_> = parts().filter(|part| part.is_live).collect();
-        live.sort_by_key(|part| main.is_none_or(|main| !std::ptr::eq(main, *part)));
-        for (number, part) in live.into_iter().enumerate() {
+        let mut live: Vec<_> = boards().filter(|watched| watched.is_live).collect();
+        live.sort_by_key(|watched| main.is_none_or(|main| !std::ptr::eq(main, *watched)));
+        for (number, watched) in live.into_iter().enumerate() {
             // The owner is one process, whatever it owns.
-            view.processes.extend(part.processes().skip(number.min(1)));
-            view.rings.extend(part.rings());
+            view.processes.extend(watched.processes().skip(number.min(1)));
+            view.rings.extend(watched.rings());
         }
-        tell_apart(view.processes.iter_mut().map(|process| &mut process.role));
-        tell_apart(view.rings.iter_mut().map(|ring| &mut ring.name));
+        number_duplicates(view.processes.iter_mut().map(|process| &mut process.role));
+        number_duplicates(view.rings.iter_mut().map(|ring| &mut ring.name));
         view
     }
 
     fn count_batches(&mut self) {
-        let loaders = self.parts.values().filter(|part| part.kind == BoardKind::PythonLoader);
+        let loaders = self.boards.values().filter(|watched| watched.kind == BoardKind::PythonLoader);
         let (time, known) = (clock(), self.batches.back().map(|(_, count)| *count));
-        self.batches
-            .extend(loaders.map(|part| part.board.counted()).chain(known).max().map(|count| (time, count)));
+        self.batches.extend(
+            loaders.map(|watched| watched.board.counted()).chain(known).max().map(|count| (time, count)),
+        );
         while self.batches.get(1).is_some_and(|second| time - second.0 >= WINDOW) {
             self.batches.pop_front();
         }
@@ -129,32 +134,32 @@ impl Watcher {
         {
             return (last.1, rate(last.1 - first.1, last.0 - first.0));
         }
-        let peers = || self.parts.values().filter(|part| part.kind == kind);
+        let peers = || self.boards.values().filter(|watched| watched.kind == kind);
         let times = || {
             peers()
-                .filter(|part| part.delivered() > 0)
-                .flat_map(|part| &part.samples)
+                .filter(|watched| watched.delivered() > 0)
+                .flat_map(|watched| &watched.samples)
                 .map(|sample| sample.time)
         };
         let span = times().max().zip(times().min()).map_or(1, |(last, first)| last - first);
-        let counts = peers().map(|part| part.board.counted()).chain(self.retired.get(&kind).copied());
-        (counts.sum(), rate(peers().map(Part::delivered).sum(), span))
+        let counts = peers().map(|watched| watched.board.counted()).chain(self.retired.get(&kind).copied());
+        (counts.sum(), rate(peers().map(WatchedBoard::delivered).sum(), span))
     }
 
     /// To each board, time that the program waits on another looks like the learner's.
-    fn verdict(&self, main: Option<&Part>) -> Option<Verdict> {
+    fn verdict(&self, main: Option<&WatchedBoard>) -> Option<Verdict> {
         let verdicts = self
-            .parts
+            .boards
             .values()
-            .filter(|part| part.samples.len() > 1)
-            .filter_map(|part| Some((part, part.verdict()?)));
-        let rank = |(part, verdict): &(&Part, Verdict)| {
+            .filter(|watched| watched.samples.len() > 1)
+            .filter_map(|watched| Some((watched, watched.verdict()?)));
+        let rank = |(watched, verdict): &(&WatchedBoard, Verdict)| {
             let is_holding_up = !["learner", "input"].contains(&verdict.stage.as_str());
             (
-                verdict.stage == "suspended" && part.is_live,
+                verdict.stage == "suspended" && watched.is_live,
                 is_holding_up,
-                main.is_some_and(|main| main.kind == part.kind),
-                part.delivered(),
+                main.is_some_and(|main| main.kind == watched.kind),
+                watched.delivered(),
                 (verdict.share * 1e6) as u64,
             )
         };
@@ -163,7 +168,7 @@ impl Watcher {
 }
 
 /// Whether a board of this kind serves a whole run. Others may come and go, as a loader's do with its epochs.
-pub(super) fn lasts(kind: BoardKind) -> bool {
+pub(super) fn serves_whole_run(kind: BoardKind) -> bool {
     matches!(kind, BoardKind::Training | BoardKind::Reinforcement)
 }
 
@@ -178,7 +183,7 @@ fn unit_of(kind: BoardKind) -> &'static str {
     }
 }
 
-fn tell_apart<'a>(names: impl Iterator<Item = &'a mut String>) {
+fn number_duplicates<'a>(names: impl Iterator<Item = &'a mut String>) {
     let mut counts = BTreeMap::new();
     for name in names {
         if let count @ 2.. = *counts.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1) {

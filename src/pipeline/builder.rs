@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::config::{Config, VERSION};
-use super::plant::Plant;
+use super::controller::Controller;
 use super::registry::{Host, Registry};
 use super::{Queue, Report, Routine, Spec, built_in};
 use crate::error::{BoxError, Error, Result};
@@ -100,12 +100,12 @@ impl<'a> Pipeline<'a> {
         self.config.version = Some(VERSION);
         let checked = self.config.check(&self.registry);
         let checked = checked.and_then(|()| if self.config.stay { Ok(()) } else { self.config.check_ends() });
-        checked.map_err(|fault| match &self.file {
+        checked.map_err(|config_error| match &self.file {
             Some((path, text)) => {
-                let line = fault.line(text).map(|line| format!("line {line}: ")).unwrap_or_default();
-                Error::in_file(path, format_args!("{line}{}", fault.problem))
+                let line = config_error.line(text).map(|line| format!("line {line}: ")).unwrap_or_default();
+                Error::in_file(path, format_args!("{line}{}", config_error.problem))
             }
-            None => Error::invalid(fault.problem),
+            None => Error::invalid(config_error.problem),
         })
     }
 
@@ -114,6 +114,6 @@ impl<'a> Pipeline<'a> {
     pub fn run(mut self) -> Result<Report> {
         self.check()?;
         self.config.match_readers();
-        Plant::start(self.config, &self.registry, self.out.as_deref())?.run()
+        Controller::start(self.config, &self.registry, self.out.as_deref())?.run()
     }
 }

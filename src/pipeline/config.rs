@@ -23,24 +23,24 @@ pub(super) struct Config {
 }
 
 /// A routine's component, and its name there.
-pub(super) type Name = (String, String);
+pub(super) type RoutineName = (String, String);
 
 impl Config {
-    pub fn routines(&self) -> impl Iterator<Item = (Name, &Spec)> {
+    pub fn routines(&self) -> impl Iterator<Item = (RoutineName, &Spec)> {
         self.components.iter().flat_map(|(component, routines)| {
             routines.iter().map(move |(routine, spec)| ((component.clone(), routine.clone()), spec))
         })
     }
 
-    pub fn spec(&self, (component, routine): &Name) -> Option<&Spec> {
+    pub fn spec(&self, (component, routine): &RoutineName) -> Option<&Spec> {
         self.components.get(component)?.get(routine)
     }
 
-    pub fn reader_of(&self, queue: &str) -> Option<Name> {
+    pub fn reader_of(&self, queue: &str) -> Option<RoutineName> {
         self.routines().find(|(_, spec)| spec.input.as_deref() == Some(queue)).map(|(name, _)| name)
     }
 
-    pub fn writers_of(&self, queue: &str) -> impl Iterator<Item = Name> {
+    pub fn writers_of(&self, queue: &str) -> impl Iterator<Item = RoutineName> {
         self.routines()
             .filter(move |(_, spec)| spec.output.iter().any(|output| output == queue))
             .map(|(name, _)| name)
@@ -84,7 +84,7 @@ impl Queue {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Policy {
+pub(super) enum ErrorPolicy {
     #[default]
     #[serde(alias = "fail")]
     Stop,
@@ -101,12 +101,12 @@ pub struct Spec {
     #[serde(default, deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub(super) output: Vec<String>,
     #[serde(default)]
-    pub(super) on_error: Policy,
+    pub(super) on_error: ErrorPolicy,
     #[serde(flatten)]
     pub(super) parameters: toml::Table,
     /// The first parameter that TOML has no form for.
     #[serde(skip)]
-    pub(super) misfit: Option<String>,
+    pub(super) invalid_parameter: Option<String>,
 }
 
 fn one_or_many<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<String>, D::Error> {
@@ -125,8 +125,8 @@ fn one_or_many<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<String>, D::E
 impl Spec {
     /// A routine of a built-in or registered type.
     pub fn new(kind: &str) -> Self {
-        let (input, output, on_error, parameters, misfit) = Default::default();
-        Self { kind: kind.to_owned(), input, output, on_error, parameters, misfit }
+        let (input, output, on_error, parameters, invalid_parameter) = Default::default();
+        Self { kind: kind.to_owned(), input, output, on_error, parameters, invalid_parameter }
     }
 
     pub(super) fn is(&self, kind: &str) -> bool {
@@ -146,14 +146,14 @@ impl Spec {
 
     /// Skips an item whose step fails, with a warning. By default, that stops the component.
     pub fn skip_errors(self) -> Self {
-        Self { on_error: Policy::Skip, ..self }
+        Self { on_error: ErrorPolicy::Skip, ..self }
     }
 
     /// Sets a parameter.
     pub fn set(mut self, name: &str, value: impl Serialize) -> Self {
         match toml::Value::try_from(value) {
             Ok(value) => drop(self.parameters.insert(name.to_owned(), value)),
-            Err(_) => self.misfit = self.misfit.or(Some(name.to_owned())),
+            Err(_) => self.invalid_parameter = self.invalid_parameter.or(Some(name.to_owned())),
         }
         self
     }

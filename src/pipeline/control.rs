@@ -20,10 +20,10 @@ const MAX_REQUEST: u64 = 1 << 20;
 /// With more unfinished requests than this, the oldest is dropped.
 const MAX_WAITING: usize = 32;
 /// How long a caller has to send its request, and again to read the answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Subcommand, Serialize, Deserialize)]
-pub(crate) enum Request {
+pub(crate) enum ControlRequest {
     /// Show the components, the routines and the queues, with their metrics
     List {
         /// As one JSON object
@@ -96,7 +96,7 @@ pub(crate) fn pipelines() -> Result<Vec<u32>> {
 }
 
 /// Returns the pipeline's answer.
-pub(crate) fn ask(pid: u32, request: &Request) -> Result<String> {
+pub(crate) fn ask(pid: u32, request: &ControlRequest) -> Result<String> {
     let exchange = || -> io::Result<Result<String>> {
         let stream = own(UnixStream::connect_addr(&address(pid)?)?)?;
         (&stream).write_all(&serde_json::to_vec(request)?)?;
@@ -107,7 +107,7 @@ pub(crate) fn ask(pid: u32, request: &Request) -> Result<String> {
 }
 
 /// It never waits for one caller, so a silent one holds up neither the others nor the pipeline.
-pub(super) struct Listener {
+pub(super) struct ControlSocket {
     socket: UnixListener,
     /// The callers whose requests are not whole yet, oldest first.
     waiting: VecDeque<Caller>,
@@ -119,7 +119,7 @@ pub(super) struct Caller {
     bytes: Vec<u8>,
 }
 
-impl Listener {
+impl ControlSocket {
     pub fn bind() -> Result<Self> {
         let socket = address(std::process::id()).and_then(|address| UnixListener::bind_addr(&address));
         socket
@@ -130,7 +130,7 @@ impl Listener {
     }
 
     /// Waits for a request, for at most `limit` or until a signal arrives.
-    pub fn wait(&mut self, limit: Duration) -> Option<(Request, Caller)> {
+    pub fn wait(&mut self, limit: Duration) -> Option<(ControlRequest, Caller)> {
         let end = Instant::now() + limit;
         loop {
             let left = end.checked_duration_since(Instant::now())?;
@@ -141,7 +141,7 @@ impl Listener {
             if let Some(whole) = self.take_request() {
                 return Some(whole);
             }
-            self.waiting.retain(|caller| caller.since.elapsed() < PATIENCE);
+            self.waiting.retain(|caller| caller.since.elapsed() < CALLER_TIMEOUT);
             match self.socket.accept() {
                 Ok((stream, _)) => self.waiting.extend(Caller::new(stream).ok()),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
@@ -154,7 +154,7 @@ impl Listener {
         }
     }
 
-    fn take_request(&mut self) -> Option<(Request, Caller)> {
+    fn take_request(&mut self) -> Option<(ControlRequest, Caller)> {
         loop {
             let place = self.waiting.iter_mut().position(Caller::has_finished)?;
             let caller = self.waiting.remove(place)?;
@@ -184,7 +184,7 @@ impl Caller {
 
     pub fn answer(self, answer: Result<String>) {
         let (bytes, end) =
-            (serde_json::to_vec(&answer).expect("its keys are strings"), Instant::now() + PATIENCE);
+            (serde_json::to_vec(&answer).expect("its keys are strings"), Instant::now() + CALLER_TIMEOUT);
         let mut rest = &bytes[..];
         while !rest.is_empty()
             && let Some(left) = end.checked_duration_since(Instant::now())

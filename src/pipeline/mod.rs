@@ -34,13 +34,13 @@ mod built_in;
 mod component;
 mod config;
 pub(crate) mod control;
+mod controller;
 mod item;
-mod ledger;
-mod plant;
 pub(crate) mod registry;
 mod report;
 mod routine;
 mod runner;
+mod state;
 mod validate;
 mod wiring;
 

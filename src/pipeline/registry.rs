@@ -11,17 +11,17 @@ use crate::error::{BoxError, with_causes};
 use crate::process::Fork;
 
 /// The key that is at fault, if one is, and what is wrong.
-pub type Objection = (Option<String>, String);
+pub type SpecError = (Option<String>, String);
 
 trait Factory {
-    fn make(&self, parameters: &toml::Table) -> Result<Box<dyn Routine + '_>, Objection>;
+    fn make(&self, parameters: &toml::Table) -> Result<Box<dyn Routine + '_>, SpecError>;
 }
 
 /// A function from parameters `P` to a routine `R`.
 struct Typed<F, P, R>(F, PhantomData<fn(P) -> R>);
 
 impl<F: Fn(P) -> Result<R, BoxError>, P: DeserializeOwned, R: Routine> Factory for Typed<F, P, R> {
-    fn make(&self, parameters: &toml::Table) -> Result<Box<dyn Routine + '_>, Objection> {
+    fn make(&self, parameters: &toml::Table) -> Result<Box<dyn Routine + '_>, SpecError> {
         let mut unknown = None;
         let mut note = |path: serde_ignored::Path<'_>| _ = unknown.get_or_insert(path.to_string());
         let parameters =
@@ -47,7 +47,7 @@ pub trait Host: Fork {
         parameters: &str,
         is_source: bool,
         folder: &Path,
-    ) -> Result<Box<dyn Routine>, Objection>;
+    ) -> Result<Box<dyn Routine>, SpecError>;
 }
 
 #[derive(Default)]
@@ -65,8 +65,8 @@ impl<'a> Registry<'a> {
         self.factories.insert(kind.to_lowercase(), Box::new(Typed(make, PhantomData)));
     }
 
-    pub fn make(&self, spec: &Spec, folder: &Path) -> Result<Box<dyn Routine + '_>, Objection> {
-        if let Some(name) = &spec.misfit {
+    pub fn make(&self, spec: &Spec, folder: &Path) -> Result<Box<dyn Routine + '_>, SpecError> {
+        if let Some(name) = &spec.invalid_parameter {
             return Err((None, format!("TOML has no form for the value of `{name}`")));
         }
         if let Some(factory) = self.factories.get(&spec.kind.to_lowercase()) {

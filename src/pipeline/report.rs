@@ -76,11 +76,11 @@ pub struct QueueReport {
 impl Wiring {
     pub(super) fn routine_reports(&self, config: &Config) -> Result<Vec<RoutineReport>> {
         let report = |(name, spec): (_, &super::Spec)| {
-            let (ledger, (component, routine)) = (&self.ledgers[&name].1, &name);
-            let [step_seconds, latency_seconds] = [ledger.step_times(), ledger.latencies()].map(|times| {
+            let (state, (component, routine)) = (&self.states[&name].1, &name);
+            let [step_seconds, latency_seconds] = [state.step_times(), state.latencies()].map(|times| {
                 Some([times.percentile(50)?, times.percentile(95)?].map(|time| time.as_secs_f64()))
             });
-            let (commit, name, kind) = (ledger.last()?, format!("{component}.{routine}"), spec.kind.clone());
+            let (commit, name, kind) = (state.last()?, format!("{component}.{routine}"), spec.kind.clone());
             let (finished, steps, skipped) = (commit.is_finished, commit.steps, commit.skipped);
             Ok(RoutineReport { name, kind, finished, steps, skipped, step_seconds, latency_seconds })
         };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use toml::de::DeTable;
 
 use super::Spec;
-use super::config::{Config, Name};
+use super::config::{Config, RoutineName};
 use super::registry::Registry;
 
 const MAX_CAPACITY: usize = 10_000;
@@ -14,16 +14,16 @@ const MAX_COMPONENTS: usize = 255;
 const MAX_ROUTINES: usize = 256;
 
 /// What is wrong, and the keys that lead to it.
-pub(super) struct Fault {
+pub(super) struct ConfigError {
     keys: Vec<String>,
     pub problem: String,
 }
 
-fn fault(keys: &[&str], problem: impl ToString) -> Result<(), Fault> {
-    Err(Fault { keys: keys.iter().map(ToString::to_string).collect(), problem: problem.to_string() })
+fn config_error(keys: &[&str], problem: impl ToString) -> Result<(), ConfigError> {
+    Err(ConfigError { keys: keys.iter().map(ToString::to_string).collect(), problem: problem.to_string() })
 }
 
-impl Fault {
+impl ConfigError {
     /// The line of the deepest of its keys that `text` has.
     pub fn line(&self, text: &str) -> Option<usize> {
         let root = DeTable::parse(text).ok()?;
@@ -38,13 +38,13 @@ impl Fault {
     }
 }
 
-fn check_name(keys: &[&str]) -> Result<(), Fault> {
+fn check_name(keys: &[&str]) -> Result<(), ConfigError> {
     let name = keys[keys.len() - 1];
     match name.chars().all(|letter| letter.is_alphanumeric() || "-_".contains(letter))
         && (1..=64).contains(&name.len())
     {
         true => Ok(()),
-        false => fault(
+        false => config_error(
             keys,
             format_args!("{name:?} is no name: use up to 64 letters, digits, hyphens and underscores"),
         ),
@@ -52,13 +52,13 @@ fn check_name(keys: &[&str]) -> Result<(), Fault> {
 }
 
 impl Config {
-    pub(super) fn check(&self, registry: &Registry<'_>) -> Result<(), Fault> {
+    pub(super) fn check(&self, registry: &Registry<'_>) -> Result<(), ConfigError> {
         if self.deadline.is_some_and(|seconds| !(1e-3..1e9).contains(&seconds)) {
-            return fault(&["deadline"], "the deadline must be a positive number of seconds");
+            return config_error(&["deadline"], "the deadline must be a positive number of seconds");
         }
         if !(1..=MAX_COMPONENTS).contains(&self.components.len()) || self.routines().count() > MAX_ROUTINES {
             let limits = format_args!("1 to {MAX_COMPONENTS} components, and up to {MAX_ROUTINES} routines");
-            return fault(
+            return config_error(
                 &["components"],
                 format_args!("a pipeline has {limits}, as [components.COMPONENT.ROUTINE]"),
             );
@@ -66,7 +66,7 @@ impl Config {
         for (name, queue) in &self.queues {
             check_name(&["queues", name])?;
             if !(1..=MAX_CAPACITY).contains(&queue.capacity) {
-                return fault(
+                return config_error(
                     &["queues", name, "capacity"],
                     format_args!("the capacity must be 1 to {MAX_CAPACITY}"),
                 );
@@ -76,10 +76,15 @@ impl Config {
         self.routines().try_for_each(|(name, spec)| self.check_routine(&name, spec, registry))
     }
 
-    fn check_routine(&self, name: &Name, spec: &Spec, registry: &Registry<'_>) -> Result<(), Fault> {
+    fn check_routine(
+        &self,
+        name: &RoutineName,
+        spec: &Spec,
+        registry: &Registry<'_>,
+    ) -> Result<(), ConfigError> {
         let (component, routine) = name;
         let refuse = |key: &str, problem: &dyn std::fmt::Display| {
-            fault(
+            config_error(
                 &["components", component, routine, key],
                 format_args!("routine `{component}.{routine}`: {problem}"),
             )
@@ -108,7 +113,7 @@ impl Config {
                     &format_args!("`{first}.{other}` reads `{queue}` too, and a queue has one reader"),
                 )
             }
-            _ if let Some((first, other)) = self.rival_for_file(name, spec) => {
+            _ if let Some((first, other)) = self.other_user_of_file(name, spec) => {
                 refuse("path", &format_args!("it would overwrite the file of `{first}.{other}`"))
             }
             Some(queue) if self.reaches(spec, queue) => {
@@ -119,7 +124,7 @@ impl Config {
     }
 
     /// Another built-in routine that reads or writes the file that this one writes.
-    fn rival_for_file(&self, name: &Name, spec: &Spec) -> Option<Name> {
+    fn other_user_of_file(&self, name: &RoutineName, spec: &Spec) -> Option<RoutineName> {
         let file = |spec: &Spec| {
             let path = self.folder.join(spec.parameters.get("path")?.as_str().filter(|&path| path != "-")?);
             Some(path.canonicalize().unwrap_or(path)).filter(|path| path.is_file() || !path.exists())
@@ -179,14 +184,14 @@ impl Config {
     }
 
     /// A queue with only one end would wait for ever, unless the other is added later.
-    pub(super) fn check_ends(&self) -> Result<(), Fault> {
+    pub(super) fn check_ends(&self) -> Result<(), ConfigError> {
         self.queues.keys().try_for_each(|queue| {
             match (self.writers_of(queue).next(), self.reader_of(queue)) {
                 (Some(_), None) => {
-                    fault(&["queues", queue], format_args!("no routine reads the queue `{queue}`"))
+                    config_error(&["queues", queue], format_args!("no routine reads the queue `{queue}`"))
                 }
                 (None, Some(_)) => {
-                    fault(&["queues", queue], format_args!("no routine writes to the queue `{queue}`"))
+                    config_error(&["queues", queue], format_args!("no routine writes to the queue `{queue}`"))
                 }
                 _ => Ok(()),
             }

@@ -4,37 +4,37 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, Name, WhenFull};
-use super::ledger::{Commit, Ledger, LedgerAddress};
+use super::config::{Config, RoutineName, WhenFull};
+use super::state::{Commit, RoutineState, RoutineStateAddress};
 use crate::error::{Error, Result};
 use crate::process::OWNER;
 use crate::shm::{Address, Channel};
 
 /// What the components should be running.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Plan {
+pub(super) struct Deployment {
     /// The sources are to end, and the rest to finish what is under way.
     pub is_draining: bool,
-    pub posts: Vec<Post>,
+    pub assignments: Vec<Assignment>,
 }
 
 /// One routine.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Post {
+pub(super) struct Assignment {
     /// One that is removed and added again gets another.
     pub id: u64,
     pub process: usize,
     pub name: String,
     /// As TOML.
     pub spec: String,
-    pub ledger: LedgerAddress,
-    pub inputs: Vec<End>,
-    pub outputs: Vec<End>,
+    pub state: RoutineStateAddress,
+    pub inputs: Vec<LinkEnd>,
+    pub outputs: Vec<LinkEnd>,
 }
 
 /// One end of a link.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct End {
+pub(super) struct LinkEnd {
     pub link: u64,
     pub address: Address,
     pub capacity: usize,
@@ -42,12 +42,12 @@ pub(super) struct End {
     /// The seat at the other end, or the owner's if no routine is there.
     pub peer: usize,
     /// The pipeline is draining, and the other end is not running.
-    pub is_severed: bool,
+    pub is_peer_stopped: bool,
 }
 
 /// What a component has made of a plan.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Reply {
+pub(super) struct ComponentReply {
     pub version: u64,
     /// Why it has not followed it.
     pub refusal: Option<String>,
@@ -56,21 +56,21 @@ pub(super) struct Reply {
 }
 
 /// The ring from one writer to a queue.
-pub(super) struct Link {
+pub(super) struct QueueLink {
     id: u64,
     pub queue: String,
     /// `None` once it has been removed. What it left is still read.
-    writer: Option<Name>,
+    writer: Option<RoutineName>,
     pub channel: Channel,
 }
 
 #[derive(Default)]
 pub(super) struct Wiring {
-    pub ledgers: BTreeMap<Name, (u64, Ledger)>,
-    pub links: Vec<Link>,
+    pub states: BTreeMap<RoutineName, (u64, RoutineState)>,
+    pub links: Vec<QueueLink>,
     /// Each routine's type, and the last commit of those that were removed.
-    kinds: BTreeMap<Name, String>,
-    legacies: BTreeMap<Name, Commit>,
+    kinds: BTreeMap<RoutineName, String>,
+    removed_commits: BTreeMap<RoutineName, Commit>,
     last_id: u64,
 }
 
@@ -78,20 +78,20 @@ impl Wiring {
     /// Makes what `config` needs and there is not yet.
     pub fn grow(&mut self, config: &Config) -> Result<()> {
         for (name, spec) in config.routines() {
-            if !self.ledgers.contains_key(&name) {
+            if !self.states.contains_key(&name) {
                 self.last_id += 1;
-                let (ledger, before) =
-                    (Ledger::create()?, self.kinds.insert(name.clone(), spec.kind.clone()));
+                let (state, before) =
+                    (RoutineState::create()?, self.kinds.insert(name.clone(), spec.kind.clone()));
                 // One that comes back goes on where it was, so that a `write` keeps its rows.
                 if let Some(Commit { steps, saved, .. }) =
-                    self.legacies.remove(&name).filter(|_| before.as_ref() == Some(&spec.kind))
+                    self.removed_commits.remove(&name).filter(|_| before.as_ref() == Some(&spec.kind))
                 {
-                    ledger.commit.publish(&Commit { steps, saved, ..Commit::default() }, &[])?;
+                    state.commit.publish(&Commit { steps, saved, ..Commit::default() }, &[])?;
                 }
-                self.ledgers.insert(name.clone(), (self.last_id, ledger));
+                self.states.insert(name.clone(), (self.last_id, state));
                 for queue in spec.output.clone() {
                     self.last_id += 1;
-                    self.links.push(Link {
+                    self.links.push(QueueLink {
                         id: self.last_id,
                         queue,
                         writer: Some(name.clone()),
@@ -105,11 +105,11 @@ impl Wiring {
 
     /// Drops what `config` does not need. No component may still be using it.
     pub fn prune(&mut self, config: &Config) -> Result<()> {
-        for (name, (_, ledger)) in self.ledgers.extract_if(.., |name, _| config.spec(name).is_none()) {
-            let commit = ledger.last()?;
+        for (name, (_, state)) in self.states.extract_if(.., |name, _| config.spec(name).is_none()) {
+            let commit = state.last()?;
             // Its component may have died halfway through that.
             commit.apply(|id| self.links.iter().find(|link| link.id == id).map(|link| &link.channel));
-            self.legacies.insert(name, commit);
+            self.removed_commits.insert(name, commit);
         }
         self.links
             .iter_mut()
@@ -119,40 +119,40 @@ impl Wiring {
     }
 
     /// `process_of` gives a component's seat, and whether it is running.
-    pub fn plan(
+    pub fn deployment(
         &self,
         config: &Config,
         is_draining: bool,
         process_of: impl Fn(&str) -> (usize, bool),
-    ) -> Result<Plan> {
-        let end = |link: &Link, peer: Option<Name>| {
+    ) -> Result<Deployment> {
+        let end = |link: &QueueLink, peer: Option<RoutineName>| {
             let (queue, peer) =
                 (config.queues.get(&link.queue)?, peer.filter(|peer| config.spec(peer).is_some()));
             let (peer, is_running) = peer.map_or((OWNER, false), |(component, _)| process_of(&component));
             let (address, drops) = (link.channel.address(), queue.when_full == WhenFull::DropOldest);
-            Some(End {
+            Some(LinkEnd {
                 link: link.id,
                 address,
                 capacity: queue.capacity,
                 drops,
                 peer,
-                is_severed: is_draining && !is_running,
+                is_peer_stopped: is_draining && !is_running,
             })
         };
-        let posts = config.routines().map(|(name, spec)| {
+        let assignments = config.routines().map(|(name, spec)| {
             let inputs = self.links.iter().filter(|link| Some(&link.queue) == spec.input.as_ref());
             let outputs = self.links.iter().filter(|link| link.writer.as_ref() == Some(&name));
-            Ok(Post {
-                id: self.ledgers[&name].0,
+            Ok(Assignment {
+                id: self.states[&name].0,
                 process: process_of(&name.0).0,
                 name: format!("{}.{}", name.0, name.1),
                 spec: toml::to_string(spec).map_err(Error::invalid)?,
-                ledger: self.ledgers[&name].1.address(),
+                state: self.states[&name].1.address(),
                 inputs: inputs.filter_map(|link| end(link, link.writer.clone())).collect(),
                 outputs: outputs.filter_map(|link| end(link, config.reader_of(&link.queue))).collect(),
             })
         });
-        Ok(Plan { is_draining, posts: posts.collect::<Result<_>>()? })
+        Ok(Deployment { is_draining, assignments: assignments.collect::<Result<_>>()? })
     }
 
     /// The sum of `measure` over a queue's rings.

@@ -14,17 +14,17 @@ pub struct Replay {
     /// The digest of all those steps.
     digest: u64,
     /// The steps and the digest after each of the first 64 steps, each power of two, and the furthest step.
-    marks: Vec<(u64, u64)>,
+    checkpoints: Vec<(u64, u64)>,
 }
 
 impl Replay {
     pub fn restore(saved: &[u8]) -> Self {
-        Self { marks: decode(saved).unwrap_or_default(), ..Self::default() }
+        Self { checkpoints: decode(saved).unwrap_or_default(), ..Self::default() }
     }
 
     pub fn save(&self) -> Vec<u8> {
         let mut saved = Vec::new();
-        encode(&self.marks, &mut saved).map(|()| saved).unwrap_or_default()
+        encode(&self.checkpoints, &mut saved).map(|()| saved).unwrap_or_default()
     }
 
     /// Counts a step that gave `items`. Returns false if an earlier run had given others by then.
@@ -41,14 +41,17 @@ impl Replay {
             }
         }
         (self.steps, self.digest) = (self.steps + 1, hasher.finish());
-        let furthest = self.marks.last().map_or(0, |&(steps, _)| steps);
+        let furthest = self.checkpoints.last().map_or(0, |&(steps, _)| steps);
         if self.steps <= furthest {
-            return self.marks.iter().all(|&(steps, digest)| steps != self.steps || digest == self.digest);
+            return self
+                .checkpoints
+                .iter()
+                .all(|&(steps, digest)| steps != self.steps || digest == self.digest);
         }
         if furthest > 64 && !furthest.is_power_of_two() {
-            self.marks.pop();
+            self.checkpoints.pop();
         }
-        self.marks.push((self.steps, self.digest));
+        self.checkpoints.push((self.steps, self.digest));
         true
     }
 }

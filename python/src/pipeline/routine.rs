@@ -14,7 +14,7 @@ use super::replay::Replay;
 use crate::batch::array::{from_tensor, to_tensor};
 use crate::interpreter::{Interpreter, in_python};
 
-struct Hosted {
+struct PythonRoutine {
     adapter: Py<PyAny>,
     is_source: bool,
     /// `None` unless it is a source that is run from its beginning after a restart.
@@ -37,7 +37,7 @@ impl Host for Interpreter<'_> {
                 .call_method1("Adapter", (kind, parameters, is_source, folder))
         };
         match adapt() {
-            Ok(adapter) => Ok(Box::new(Hosted {
+            Ok(adapter) => Ok(Box::new(PythonRoutine {
                 adapter: adapter.unbind(),
                 is_source,
                 replay: None,
@@ -81,7 +81,7 @@ fn from_python(value: &Bound<'_, PyAny>) -> PyResult<Value> {
     })
 }
 
-impl Hosted {
+impl PythonRoutine {
     /// Also returns whether the call has ended the stream, or has failed in a way that cannot be skipped.
     fn call(&self, method: &str, turn: &mut Turn) -> (Result<(), BoxError>, bool) {
         let mut has_ended = false;
@@ -114,7 +114,7 @@ impl Hosted {
     }
 }
 
-impl Routine for Hosted {
+impl Routine for PythonRoutine {
     fn is_source(&self) -> bool {
         self.is_source
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::shared::{LINK, MAX_MESSAGES, Run, Shared, SharedAddress, Standing};
+use super::shared::{LINK, MAX_MESSAGES, PeerStatus, RunConfig, SharedState, SharedStateAddress};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::process::{Board, Body, Gauge, OWNER, ProcessHandle, Stage, clock, keep_freed_memory};
 use crate::shm::decode;
@@ -23,10 +23,10 @@ const SPIN: u64 = 400_000;
 const LINGER: Duration = Duration::from_millis(20);
 
 struct Link {
-    run: Run,
-    shared: Shared,
+    run: RunConfig,
+    shared: SharedState,
     board: Board,
-    standing: Mutex<Standing>,
+    peer_status: Mutex<PeerStatus>,
     /// Whether the peer has given a sign of life since the last tick.
     is_heard: AtomicBool,
     /// When there was last any traffic, by [`clock`].
@@ -34,7 +34,7 @@ struct Link {
     /// The trainer has queued a message.
     queued: Notify,
     /// There is traffic, or the bell has rung.
-    stirred: Notify,
+    traffic: Notify,
     /// Somebody has called, so calling back is worth a try.
     called: Notify,
 }
@@ -45,21 +45,21 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The process's body, from its serialised plan.
 pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
-    let (run, address) = decode::<(Run, SharedAddress)>(plan)?;
+    let (run, address) = decode::<(RunConfig, SharedStateAddress)>(plan)?;
     Ok(Box::new(move |process| {
         keep_freed_memory();
-        let shared = Shared::attach(address)?;
-        let (is_heard, active, queued, stirred, called) = Default::default();
-        let (standing, board) = (shared.standing()?.into(), process.board().clone());
+        let shared = SharedState::attach(address)?;
+        let (is_heard, active, queued, traffic, called) = Default::default();
+        let (peer_status, board) = (shared.peer_status()?.into(), process.board().clone());
         let link = Arc::new(Link {
             run: run.clone(),
             shared,
             board,
-            standing,
+            peer_status,
             is_heard,
             active,
             queued,
-            stirred,
+            traffic,
             called,
         });
         let runtime =
@@ -68,7 +68,7 @@ pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
             tokio::select! {
                 outcome = receive::serve(&link) => outcome,
                 outcome = send::run(&link) => outcome,
-                outcome = link.keep_watch(process) => outcome,
+                outcome = link.watch_peer(process) => outcome,
                 outcome = async { tokio::spawn(Arc::clone(&link).follow_trainer()).await } => outcome.cannot("follow the trainer"),
             }
         });
@@ -78,26 +78,26 @@ pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
 }
 
 impl Link {
-    fn change<T>(&self, change: impl FnOnce(&mut Standing) -> T) -> T {
-        let mut standing = lock(&self.standing);
-        let result = change(&mut standing);
-        self.shared.standing.publish(&standing, &[]).expect("its texts are short");
+    fn change<T>(&self, change: impl FnOnce(&mut PeerStatus) -> T) -> T {
+        let mut peer_status = lock(&self.peer_status);
+        let result = change(&mut peer_status);
+        self.shared.peer_status.publish(&peer_status, &[]).expect("its texts are short");
         self.board.ring(OWNER);
         result
     }
 
-    fn doom(&self, kind: ErrorKind, message: impl std::fmt::Display) {
-        self.change(|standing| _ = standing.fate.get_or_insert(Error::new(kind, message)));
+    fn fail(&self, kind: ErrorKind, message: impl std::fmt::Display) {
+        self.change(|peer_status| _ = peer_status.fatal_error.get_or_insert(Error::new(kind, message)));
     }
 
-    fn stir(&self) {
+    fn note_traffic(&self) {
         if clock() - self.active.swap(clock(), Relaxed) > SPIN {
-            self.stirred.notify_one();
+            self.traffic.notify_one();
         }
     }
 
     /// Finds a dead peer. It counts ticks, so time spent suspended counts for nothing.
-    async fn keep_watch(&self, process: &ProcessHandle) -> Result<()> {
+    async fn watch_peer(&self, process: &ProcessHandle) -> Result<()> {
         let (mut silence, limit) = (Duration::ZERO, self.run.settings.peer_timeout);
         loop {
             process.begin(None);
@@ -109,10 +109,10 @@ impl Link {
                 used: channel.held() as u64,
                 capacity: MAX_MESSAGES as u64,
             }));
-            let is_silent = !self.is_heard.swap(false, Relaxed) && lock(&self.standing).has_answered;
+            let is_silent = !self.is_heard.swap(false, Relaxed) && lock(&self.peer_status).has_answered;
             silence = if is_silent { silence + TICK } else { Duration::ZERO };
             if (limit..limit.saturating_add(TICK)).contains(&silence) {
-                self.doom(
+                self.fail(
                     ErrorKind::PeerLost,
                     format_args!("the peer has given no sign of life for {limit:?}"),
                 );
@@ -128,7 +128,7 @@ impl Link {
             let process = ProcessHandle::new(&link.board, LINK);
             for seen in armed {
                 while !process.sleep(|| link.shared.outgoing.count() != seen) {}
-                link.stirred.notify_one();
+                link.traffic.notify_one();
             }
         });
         let (process, mut seen) = (ProcessHandle::new(&self.board, LINK), self.shared.outgoing.count());
@@ -139,7 +139,7 @@ impl Link {
             } else if clock() - self.active.load(Relaxed) >= SPIN || !process.give_way() {
                 let _ = arm.try_send(seen);
                 self.board.stage_times(LINK).enter(Stage::Waiting);
-                self.stirred.notified().await;
+                self.traffic.notified().await;
                 self.board.stage_times(LINK).enter(Stage::Own);
                 continue;
             }

@@ -30,33 +30,33 @@ const RECEIPT_DELAY: Duration = Duration::from_millis(10);
 const RECEIPT_MESSAGES: usize = 128;
 const RECEIPT_BYTES: usize = 2 << 20;
 /// So many callers may be about to say hello, each for this long.
-const STRANGERS: usize = 16;
-const HELLO_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_UNIDENTIFIED: usize = 16;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Receipts = mpsc::Sender<Result<Receipt, Status>>;
 
-struct Desk {
+struct BridgeService {
     link: Arc<Link>,
     writer: Mutex<ChannelWriter>,
     /// `None` before the first message.
     cursor: Mutex<Option<Cursor>>,
-    strangers: Semaphore,
+    unidentified: Semaphore,
     /// The call that counts.
     call: Mutex<Option<AbortHandle>>,
 }
 
 pub(super) async fn serve(link: &Arc<Link>) -> Result<()> {
-    let (address, inflow) = (&link.run.settings.listen, link.shared.inflow.read(&mut [])?);
-    inflow.iter().for_each(|(end, _)| link.shared.incoming.publish(*end));
-    let (writer, cursor) = (link.shared.incoming.writer()?.into(), inflow.map(|(_, cursor)| cursor).into());
-    let desk = Desk {
+    let (address, accepted) = (&link.run.settings.listen, link.shared.accepted.read(&mut [])?);
+    accepted.iter().for_each(|(end, _)| link.shared.incoming.publish(*end));
+    let (writer, cursor) = (link.shared.incoming.writer()?.into(), accepted.map(|(_, cursor)| cursor).into());
+    let service = BridgeService {
         link: Arc::clone(link),
         writer,
         cursor,
-        strangers: Semaphore::new(STRANGERS),
+        unidentified: Semaphore::new(MAX_UNIDENTIFIED),
         call: None.into(),
     };
-    let service = BridgeServer::new(Arc::new(desk))
+    let service = BridgeServer::new(Arc::new(service))
         .accept_compressed(CompressionEncoding::Gzip)
         .max_decoding_message_size(MAX_PART + (64 << 10));
     let mut listener = tokio::net::TcpListener::bind(address).await;
@@ -69,14 +69,14 @@ pub(super) async fn serve(link: &Arc<Link>) -> Result<()> {
     }
     let listener = listener.and_then(|socket| Listener::new(socket.into_std()?, IDLE_LIMIT));
     let listener = listener.cannot(format_args!("listen on {address}"))?;
-    let (accepted, incoming) = mpsc::channel::<std::io::Result<Connection>>(1);
-    tokio::spawn(async move { while accepted.send(Ok(listener.accept().await)).await.is_ok() {} });
+    let (connections, incoming) = mpsc::channel::<std::io::Result<Connection>>(1);
+    tokio::spawn(async move { while connections.send(Ok(listener.accept().await)).await.is_ok() {} });
     let server = link.run.settings.server()?;
     server.serve_with_incoming(service, ReceiverStream::new(incoming)).await.cannot("serve the peer")
 }
 
 #[tonic::async_trait]
-impl bridge_server::Bridge for Arc<Desk> {
+impl bridge_server::Bridge for Arc<BridgeService> {
     type DeliverStream = ReceiverStream<Result<Receipt, Status>>;
 
     async fn deliver(
@@ -84,10 +84,10 @@ impl bridge_server::Bridge for Arc<Desk> {
         request: Request<Streaming<Frame>>,
     ) -> Result<Response<Self::DeliverStream>, Status> {
         let _place =
-            self.strangers.try_acquire().map_err(|_| Status::resource_exhausted("too many callers"))?;
+            self.unidentified.try_acquire().map_err(|_| Status::resource_exhausted("too many callers"))?;
         let hold = request.extensions().get::<Client>().map(Client::hold);
         let mut frames = request.into_inner();
-        let first = timeout(HELLO_PATIENCE, next(&mut frames))
+        let first = timeout(HELLO_TIMEOUT, next(&mut frames))
             .await
             .map_err(|_| Status::deadline_exceeded("no hello came"))?;
         self.link.called.notify_one();
@@ -96,11 +96,11 @@ impl bridge_server::Bridge for Arc<Desk> {
         };
         self.check(&hello).map_err(|cause| Status::permission_denied(self.refuse(cause)))?;
         let first_iteration = self.pair(hello)?;
-        let (desk, (receipts, stream)) = (Arc::clone(self), mpsc::channel(1));
+        let (service, (receipts, stream)) = (Arc::clone(self), mpsc::channel(1));
         let call = tokio::spawn(async move {
             // Silence on the peer's own connection is for `peer_timeout` to judge.
             let _hold = hold;
-            if let Err(status) = desk.with_timer(frames, first_iteration, &receipts).await {
+            if let Err(status) = service.serve_call(frames, first_iteration, &receipts).await {
                 let _ = receipts.send(Err(status)).await;
             }
         });
@@ -120,10 +120,11 @@ async fn next(frames: &mut Streaming<Frame>) -> Result<Option<Kind>, Status> {
     }
 }
 
-impl Desk {
+impl BridgeService {
     /// Says each cause once in a row.
     fn refuse(&self, cause: String) -> String {
-        if self.link.change(|standing| standing.refusal.replace(cause.clone())).as_ref() != Some(&cause) {
+        if self.link.change(|peer_status| peer_status.refusal.replace(cause.clone())).as_ref() != Some(&cause)
+        {
             warn(&format!("the bridge refused a caller: {cause}"));
         }
         cause
@@ -171,17 +172,17 @@ impl Desk {
             first_iteration: shared.copied().max().unwrap_or(0),
             max_bytes,
         };
-        let peer = self.link.change(|standing| standing.peer.get_or_insert(caller).clone());
+        let peer = self.link.change(|peer_status| peer_status.peer.get_or_insert(caller).clone());
         if peer.run_id != hello.run_id {
             self.link
-                .doom(ErrorKind::PeerRestarted, "the peer has restarted; connect again to resume with it");
+                .fail(ErrorKind::PeerRestarted, "the peer has restarted; connect again to resume with it");
             return Err(Status::unavailable("this party has yet to take up the restart"));
         }
         Ok(peer.first_iteration)
     }
 
     /// Receipts go on while the trainer has no room for more, since they are the heartbeats too.
-    async fn with_timer(
+    async fn serve_call(
         &self,
         mut frames: Streaming<Frame>,
         first_iteration: u64,
@@ -255,16 +256,16 @@ impl Desk {
             .after(&body, data.len(), run.settings.side.other(), run.settings.max_bytes)
             .map_err(malformed)?;
         let failed = |error: Error| {
-            self.link.doom(error.kind(), &error);
+            self.link.fail(error.kind(), &error);
             Status::resource_exhausted(error.to_string())
         };
         stage(&mut writer, body, &data)
-            .and_then(|()| shared.inflow.publish(&(writer.end(), after), &[]))
+            .and_then(|()| shared.accepted.publish(&(writer.end(), after), &[]))
             .map_err(failed)?;
         shared.incoming.publish(writer.end());
         *cursor = Some(after);
         self.link.board.ring(OWNER);
-        self.link.stir();
+        self.link.note_traffic();
         Ok(data.len())
     }
 }

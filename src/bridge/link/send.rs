@@ -24,9 +24,9 @@ use crate::process::OWNER;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A connection with no receipt for this long is given up, and another is made.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A party that is refused waits this long before it gives up, so that the other can learn why too.
-const COURTESY: Duration = Duration::from_millis(300);
+const REFUSAL_DELAY: Duration = Duration::from_millis(300);
 
 pub(super) async fn run(link: &Link) -> Result<()> {
     let (endpoint, mut pause) = (link.run.settings.endpoint()?, FIRST_PAUSE);
@@ -36,14 +36,14 @@ pub(super) async fn run(link: &Link) -> Result<()> {
         let text: String = causes.as_deref().unwrap_or(status.message()).chars().take(500).collect();
         // A status that the transport has made up has a cause, and the peer's has none.
         if causes.is_none() && matches!(status.code(), Code::PermissionDenied | Code::InvalidArgument) {
-            sleep(COURTESY).await;
-            link.doom(
+            sleep(REFUSAL_DELAY).await;
+            link.fail(
                 ErrorKind::Refused,
                 format_args!("the peer at {} refused this party: {text}", link.run.settings.peer),
             );
             return std::future::pending().await;
         }
-        link.change(|standing| standing.trouble = Some(text));
+        link.change(|peer_status| peer_status.call_error = Some(text));
         sleep(FIRST_PAUSE).await;
         let _ = timeout(pause - FIRST_PAUSE, link.called.notified()).await;
         pause = (2 * pause).min(LONGEST_PAUSE);
@@ -58,14 +58,18 @@ fn hello(link: &Link) -> Hello {
         role: if settings.side == Side::Leader { Role::Leader } else { Role::Follower }.into(),
         secret: settings.secret.clone(),
         run_id: link.run.id.clone(),
-        peer_run_id: lock(&link.standing).peer.as_ref().map(|peer| peer.run_id.clone()).unwrap_or_default(),
+        peer_run_id: lock(&link.peer_status)
+            .peer
+            .as_ref()
+            .map(|peer| peer.run_id.clone())
+            .unwrap_or_default(),
         checkpoints: link.run.checkpoints.clone(),
         max_bytes: settings.max_bytes as u64,
     }
 }
 
-async fn patiently<T>(link: &Link, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
-    let limit = PATIENCE.min(link.run.settings.peer_timeout * 2 / 3);
+async fn with_timeout<T>(link: &Link, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    let limit = RECEIPT_TIMEOUT.min(link.run.settings.peer_timeout * 2 / 3);
     timeout(limit, work).await.unwrap_or_else(|_| Err(Status::unavailable("the peer does not answer")))
 }
 
@@ -86,10 +90,10 @@ async fn call(
         }
         client.deliver(ReceiverStream::new(stream)).await
     };
-    let mut receipts = patiently(link, open).await?.into_inner();
+    let mut receipts = with_timeout(link, open).await?.into_inner();
     acknowledge(link, &mut receipts).await?;
     *pause = FIRST_PAUSE;
-    link.change(|standing| (standing.has_answered, standing.trouble) = (true, None));
+    link.change(|peer_status| (peer_status.has_answered, peer_status.call_error) = (true, None));
     let listen = async {
         loop {
             acknowledge(link, &mut receipts).await?;
@@ -104,9 +108,10 @@ async fn call(
 
 /// Takes in the next receipt. It counts only once the peer has said who it is, in a call of its own.
 async fn acknowledge(link: &Link, receipts: &mut Streaming<Receipt>) -> Result<(), Status> {
-    let receipt =
-        patiently(link, receipts.message()).await?.ok_or_else(|| Status::unavailable("the peer hung up"))?;
-    match &lock(&link.standing).peer {
+    let receipt = with_timeout(link, receipts.message())
+        .await?
+        .ok_or_else(|| Status::unavailable("the peer hung up"))?;
+    match &lock(&link.peer_status).peer {
         None => {
             return Err(Status::unavailable(
                 "the peer has not called this party; is its `peer` address right?",

@@ -1,12 +1,12 @@
 //! `ringfeed check`: reads a whole data set, and says what it holds and what is wrong with it.
 
+mod contact_sheet;
 mod report;
 mod scan;
-mod sheet;
 
 use std::path::PathBuf;
 
-use self::report::Report;
+use self::report::SplitReport;
 use self::scan::Scan;
 use super::data::{DataFlags, parts, transformed};
 use super::print;
@@ -46,8 +46,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         let no_images = || Error::in_file(&arguments.data, "a contact sheet needs a column of images");
         let part = parts.first().filter(has_images).ok_or_else(no_images)?;
         let mut shown = config.clone();
-        shown.transform.get_or_insert_with(|| sheet::DEFAULT_TRANSFORM.to_owned());
-        sheet::write(&transformed(&part.everything(&hints)?, &mut shown)?, arguments.seed, path)?;
+        shown.transform.get_or_insert_with(|| contact_sheet::DEFAULT_TRANSFORM.to_owned());
+        contact_sheet::write(&transformed(&part.everything(&hints)?, &mut shown)?, arguments.seed, path)?;
     }
     config.transform.get_or_insert_with(|| "none".to_owned());
     for part in &parts {
@@ -55,7 +55,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
             (transformed(&part.everything(&hints)?, &mut config)?, part.label_column(&hints)?);
         let label =
             reader.fields().iter().position(|field| label.is_some_and(|label| label.name == field.name));
-        let mut report = Report::new(part.split, &part.source, reader.rows());
+        let mut report = SplitReport::new(part.split, &part.source, reader.rows());
         let fills_gaps = matches!(part.origin, Origin::Parquet) && !has_images(&part);
         let task = Scan { reader, label, fills_gaps, has_images: has_images(&part) };
         scan::scan(task, arguments.workers.unwrap_or(cores()), &mut report)?;
@@ -65,13 +65,13 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         let tables =
             tables::open(Some(&arguments.data), config.labels.as_deref(), &hints, Purpose::Checking)?;
         for (split, table) in tables.named() {
-            reports.push(Report::of_table(split, table, &hints)?);
+            reports.push(SplitReport::of_table(split, table, &hints)?);
         }
     }
-    let bad: usize = reports.iter().map(Report::bad_samples).sum();
+    let bad: usize = reports.iter().map(SplitReport::bad_samples).sum();
     match arguments.json {
         true => print(serde_json::json!({"bad": bad, "splits": reports}))?,
-        false => print(reports.iter().map(Report::to_string).collect::<Vec<_>>().join("\n\n"))?,
+        false => print(reports.iter().map(SplitReport::to_string).collect::<Vec<_>>().join("\n\n"))?,
     }
     Ok(u8::from(bad > 0))
 }

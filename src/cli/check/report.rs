@@ -18,7 +18,7 @@ const SHOWN_CLASSES: usize = 50;
 type Counts = BTreeMap<String, u64>;
 
 #[derive(Default, Serialize)]
-pub(super) struct Column {
+pub(super) struct ColumnReport {
     pub name: String,
     /// A dtype, `image`, `text`, `nested` or `bytes`.
     #[serde(rename = "type")]
@@ -33,24 +33,24 @@ pub(super) struct Column {
 }
 
 #[derive(Serialize)]
-pub(super) struct Bad {
+pub(super) struct BadCell {
     pub index: u64,
     pub sample: String,
     pub problem: String,
 }
 
 #[derive(Serialize)]
-pub(super) struct Report {
+pub(super) struct SplitReport {
     split: &'static str,
     source: String,
     samples: usize,
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnReport>,
     /// Of the good samples.
     pub classes: Counts,
     /// What training would do with a text table's text and gaps.
     rules: Vec<String>,
     /// An entry for each bad cell, in the order of the samples.
-    bad: Vec<Bad>,
+    bad: Vec<BadCell>,
     #[serde(skip)]
     claim: Claim,
 }
@@ -63,7 +63,7 @@ pub(super) fn shape_name(shape: &[impl ToString]) -> String {
     }
 }
 
-impl Report {
+impl SplitReport {
     pub fn new(split: Split, source: &Path, samples: usize) -> Self {
         let source = source.display().to_string();
         Self {
@@ -79,8 +79,8 @@ impl Report {
     }
 
     /// Fails if memory is running out.
-    pub fn add(&mut self, bad: Bad) -> Result<()> {
-        let bytes = 3 * (bad.sample.len() + bad.problem.len() + size_of::<Bad>());
+    pub fn add(&mut self, bad: BadCell) -> Result<()> {
+        let bytes = 3 * (bad.sample.len() + bad.problem.len() + size_of::<BadCell>());
         self.claim.add(bytes, "the list of bad cells", &format!("one is {}: {}", bad.sample, bad.problem))?;
         self.bad.push(bad);
         Ok(())
@@ -94,16 +94,16 @@ impl Report {
     pub fn of_table(split: Split, table: &Table, hints: &Hints) -> Result<Self> {
         let mut report = Self::new(split, &table.source, table.rows());
         let shapes = Counts::from([(table.width().to_string(), table.rows() as u64)]);
-        report.columns.push(Column {
+        report.columns.push(ColumnReport {
             name: "features".into(),
             kind: if table.has_text() { "numbers and text" } else { "numbers" }.into(),
             shapes,
-            ..Column::default()
+            ..ColumnReport::default()
         });
         (report.classes, report.rules) = (table.class_counts(hints).into_iter().collect(), table.rules());
         let source = report.source.clone();
         table.for_each_fault(|row, problem| {
-            report.add(Bad { index: row as u64, sample: source.clone(), problem })
+            report.add(BadCell { index: row as u64, sample: source.clone(), problem })
         })?;
         report.bad.sort_by_key(|bad| bad.index);
         Ok(report)
@@ -121,10 +121,10 @@ fn listing(counts: &Counts, shown: usize) -> String {
     parts.join(", ")
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for SplitReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} ({}): {} samples", self.source, self.split, self.samples)?;
-        for Column { name, kind, shapes, formats, exif_rotated, gaps } in &self.columns {
+        for ColumnReport { name, kind, shapes, formats, exif_rotated, gaps } in &self.columns {
             let mut parts =
                 vec![if formats.is_empty() { kind.clone() } else { listing(formats, SHOWN_SHAPES) }];
             parts.extend((!shapes.is_empty()).then(|| listing(shapes, SHOWN_SHAPES)));
@@ -140,6 +140,6 @@ impl fmt::Display for Report {
         if self.bad.len() > self.bad_samples() {
             write!(f, ", with {} bad cells", self.bad.len())?;
         }
-        self.bad.iter().try_for_each(|Bad { sample, problem, .. }| write!(f, "\n    {sample}: {problem}"))
+        self.bad.iter().try_for_each(|BadCell { sample, problem, .. }| write!(f, "\n    {sample}: {problem}"))
     }
 }

@@ -3,7 +3,7 @@
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
-use super::report::{Bad, Column, Report, shape_name};
+use super::report::{BadCell, ColumnReport, SplitReport, shape_name};
 use crate::error::{BoxError, ReadError, Result};
 use crate::formats::Format;
 use crate::formats::{Bulletin, Kind};
@@ -22,7 +22,7 @@ const MAX_TEXT: usize = 300;
 const MAX_CLASSES: usize = 100_000;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Seen {
+struct CellSummary {
     shape: Vec<usize>,
     /// A place in `Format::ALL`.
     format: Option<usize>,
@@ -31,9 +31,9 @@ struct Seen {
 }
 
 /// Each field and the label, or what is wrong with each bad cell.
-type Finding = Result<(Vec<Seen>, Option<String>), Vec<String>>;
+type Finding = Result<(Vec<CellSummary>, Option<String>), Vec<String>>;
 /// What a worker sends of that. Of the problems, it has room only for the first and their number.
-type Sent = Result<(Vec<Seen>, Option<String>), (String, usize)>;
+type SentFinding = Result<(Vec<CellSummary>, Option<String>), (String, usize)>;
 
 /// Its samples are findings, encoded.
 #[derive(Clone)]
@@ -51,7 +51,7 @@ fn shortened(text: &str) -> String {
 }
 
 impl Scan {
-    fn look(&self, field: &Field, cell: &Cell, may_be_gap: bool) -> Result<Seen, ReadError> {
+    fn summarise(&self, field: &Field, cell: &Cell, may_be_gap: bool) -> Result<CellSummary, ReadError> {
         if field.kind != Kind::Image {
             let (mut is_finite, mut is_gap) = (true, false);
             if field.dtype.is_some() {
@@ -60,8 +60,11 @@ impl Scan {
                     is_finite &= number.is_finite() || is_gap;
                 });
             }
-            let seen =
-                Seen { shape: cell.shape.iter().take(8).copied().collect(), is_gap, ..Seen::default() };
+            let seen = CellSummary {
+                shape: cell.shape.iter().take(8).copied().collect(),
+                is_gap,
+                ..CellSummary::default()
+            };
             return is_finite.then_some(seen).ok_or_else(|| {
                 format!("its `{}` has a value that is missing or not finite", field.name).into()
             });
@@ -71,7 +74,7 @@ impl Scan {
         let (size, format) = (image.size(), Some(image.format as usize));
         plan(&options.transform.steps, size, 0)?;
         image.decode(0..size.height)?;
-        Ok(Seen { shape: vec![size.height, size.width], format, is_turned, is_gap: false })
+        Ok(CellSummary { shape: vec![size.height, size.width], format, is_turned, is_gap: false })
     }
 
     /// `None` for what is no class.
@@ -91,16 +94,16 @@ impl Scan {
         }
     }
 
-    fn look_at(&self, row: usize, place: usize) -> Result<Seen, ReadError> {
+    fn summarise_at(&self, row: usize, place: usize) -> Result<CellSummary, ReadError> {
         let field = &self.reader.fields()[place];
         let is_feature = self.label != Some(place) && field.kind != Kind::Image;
         let is_single = field.shape.as_ref().map_or(true, Vec::is_empty);
         // Beside images, the other columns are not used.
         let may_be_gap = is_feature && (self.fills_gaps && is_single || self.has_images)
             || field.is_optional && self.label != Some(place);
-        match self.reader.stored(row, place, |cell| self.look(field, cell, may_be_gap)) {
+        match self.reader.stored(row, place, |cell| self.summarise(field, cell, may_be_gap)) {
             Err(ReadError::Corrupt { .. }) if may_be_gap && self.reader.lacks(row, place)? => {
-                Ok(Seen { is_gap: true, ..Seen::default() })
+                Ok(CellSummary { is_gap: true, ..CellSummary::default() })
             }
             seen => seen,
         }
@@ -110,7 +113,7 @@ impl Scan {
     fn find(&self, row: usize) -> Result<Finding, ReadError> {
         let (mut seen, mut class, mut problems) = (Vec::new(), None, Vec::new());
         for place in 0..self.reader.fields().len() {
-            let mut found = self.look_at(row, place).map(|found| seen.push(found));
+            let mut found = self.summarise_at(row, place).map(|found| seen.push(found));
             if found.is_ok() && self.label == Some(place) {
                 found =
                     self.reader.stored(row, place, |cell| self.class(place, cell)).map(|name| class = name);
@@ -148,7 +151,7 @@ impl Dataset for Scan {
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
         let mut bytes = Vec::new();
-        let sent: Sent = self.find(index)?.map_err(|problems| (problems[0].clone(), problems.len()));
+        let sent: SentFinding = self.find(index)?.map_err(|problems| (problems[0].clone(), problems.len()));
         encode(&sent, &mut bytes)?;
         sample.slice_mut("finding")?[..bytes.len()].copy_from_slice(&bytes);
         Ok(())
@@ -159,7 +162,7 @@ impl Dataset for Scan {
     }
 }
 
-fn column_of(field: &Field) -> Column {
+fn column_of(field: &Field) -> ColumnReport {
     let kind = match (&field.kind, field.dtype) {
         (Kind::Image, _) => "image".to_owned(),
         (Kind::Flags, _) => "bool".to_owned(),
@@ -167,7 +170,7 @@ fn column_of(field: &Field) -> Column {
         (Kind::Nested, _) => "nested".to_owned(),
         (_, dtype) => dtype.map_or("bytes".to_owned(), |dtype| dtype.to_string()),
     };
-    Column { name: field.name.clone(), kind, ..Column::default() }
+    ColumnReport { name: field.name.clone(), kind, ..ColumnReport::default() }
 }
 
 /// Whether every label is -1, as Hugging Face marks the rows of a test split.
@@ -186,7 +189,7 @@ fn is_unlabelled(reader: &Reader, label: usize) -> Result<bool> {
 }
 
 /// Fills `report` with what the workers find.
-pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut Report) -> Result<()> {
+pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> Result<()> {
     let reader = scan.reader.clone();
     let label = match scan.label {
         Some(field) if is_unlabelled(&reader, field)? => None,
@@ -202,7 +205,7 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut Report) -> Resul
         .workers(workers)
         .on_error(crate::loader::OnError::Skip(usize::MAX));
     let (bar, mut bulletin) = (ProgressBar::new(reader.rows() as u64), Bulletin::new());
-    let bad = |index: u64, problem| Bad { index, sample: reader.describe(index as usize), problem };
+    let bad = |index: u64, problem| BadCell { index, sample: reader.describe(index as usize), problem };
     // The loader leaves out a sample that keeps killing its worker.
     let crashed = |index| bad(index, "reading it crashes".to_owned());
     let mut row = 0;
@@ -210,7 +213,7 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut Report) -> Resul
         let batch = batch?;
         for (&index, bytes) in batch.indices().iter().zip(batch.slice::<u8>("finding")?.chunks_exact(width)) {
             (row..index).try_for_each(|index| report.add(crashed(index)))?;
-            match decode_prefix::<Sent>(bytes)?.0 {
+            match decode_prefix::<SentFinding>(bytes)?.0 {
                 Err((first, count)) => {
                     let problems = scan.problems(index as usize, first, count)?;
                     problems.into_iter().try_for_each(|problem| report.add(bad(index, problem)))?;
@@ -237,8 +240,8 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut Report) -> Resul
     Ok(())
 }
 
-impl Column {
-    fn add(&mut self, Seen { shape, format, is_turned, is_gap }: Seen) {
+impl ColumnReport {
+    fn add(&mut self, CellSummary { shape, format, is_turned, is_gap }: CellSummary) {
         self.gaps += u64::from(is_gap);
         if !is_gap && !["text", "bytes", "nested"].contains(&self.kind.as_str()) {
             *self.shapes.entry(shape_name(&shape)).or_default() += 1;

@@ -4,7 +4,7 @@ use std::fmt::{Result, Write};
 
 use html_escape::encode_text as text;
 
-use super::record::Record;
+use super::record::RunRecord;
 
 /// One for each run. They show on light and on dark.
 pub(super) const COLOURS: [&str; 20] = [
@@ -89,7 +89,7 @@ pub(super) fn curves(page: &mut String, runs: &[Vec<[f64; 2]>]) -> Result {
 }
 
 /// A bar for each run's life, with a mark for each event.
-pub(super) fn timeline(page: &mut String, runs: &[Record]) -> Result {
+pub(super) fn timeline(page: &mut String, runs: &[RunRecord]) -> Result {
     let (x, bottom) =
         (Scale::over(runs.iter().map(|run| run.seconds).chain([0.0]), [15.0, 975.0]), 24 * runs.len() + 4);
     write!(page, "<svg viewBox='0 0 1000 {}' role=img>", bottom + 18)?;

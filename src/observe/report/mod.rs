@@ -12,7 +12,7 @@ use html_escape::encode_text as text;
 
 pub(super) use self::chart::short;
 use self::chart::{COLOURS, curves, timeline};
-use self::record::Record;
+use self::record::RunRecord;
 use crate::error::{Error, Result};
 
 /// Further metrics get no chart.
@@ -33,12 +33,12 @@ pub fn page(folders: &[PathBuf]) -> Result<String> {
     if folders.len() > COLOURS.len() {
         return Err(Error::invalid(format_args!("a report can tell {} runs apart", COLOURS.len())));
     }
-    let runs = folders.iter().map(|folder| Record::read(folder)).collect::<Result<Vec<_>>>()?;
+    let runs = folders.iter().map(|folder| RunRecord::read(folder)).collect::<Result<Vec<_>>>()?;
     let mut page = String::new();
     write(&mut page, &runs).map(|()| page).map_err(Error::invalid)
 }
 
-fn write(page: &mut String, runs: &[Record]) -> std::fmt::Result {
+fn write(page: &mut String, runs: &[RunRecord]) -> std::fmt::Result {
     let title = Vec::from_iter(runs.iter().map(|run| run.name.as_str())).join(", ");
     write!(
         page,
@@ -50,7 +50,7 @@ fn write(page: &mut String, runs: &[Record]) -> std::fmt::Result {
         text(&title),
         include_str!("style.css")
     )?;
-    table(page, runs, Record::summary)?;
+    table(page, runs, RunRecord::summary)?;
 
     let names: BTreeSet<_> = runs.iter().flat_map(|run| run.series.keys().map(String::as_str)).collect();
     let mut names = Vec::from_iter(
@@ -88,8 +88,8 @@ fn write(page: &mut String, runs: &[Record]) -> std::fmt::Result {
 /// A column for each run. Rows that differ are marked.
 fn table(
     page: &mut String,
-    runs: &[Record],
-    entries: impl Fn(&Record) -> Vec<(String, String)>,
+    runs: &[RunRecord],
+    entries: impl Fn(&RunRecord) -> Vec<(String, String)>,
 ) -> std::fmt::Result {
     let (columns, mut seen) = (Vec::from_iter(runs.iter().map(entries)), BTreeSet::new());
     if columns.iter().all(Vec::is_empty) {
@@ -116,8 +116,8 @@ fn table(
     write!(page, "</table></div>")
 }
 
-fn phases(page: &mut String, runs: &[Record]) -> std::fmt::Result {
-    let of = |run: &Record| {
+fn phases(page: &mut String, runs: &[RunRecord]) -> std::fmt::Result {
+    let of = |run: &RunRecord| {
         Vec::from_iter(
             run.series
                 .iter()
@@ -149,7 +149,7 @@ fn phases(page: &mut String, runs: &[Record]) -> std::fmt::Result {
     write!(page, "</table>")
 }
 
-fn restarts(page: &mut String, runs: &[Record]) -> std::fmt::Result {
+fn restarts(page: &mut String, runs: &[RunRecord]) -> std::fmt::Result {
     timeline(page, runs)?;
     if runs.iter().all(|run| run.events.is_empty()) {
         return write!(page, "<p>No process was replaced, and no run was resumed.");

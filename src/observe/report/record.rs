@@ -51,7 +51,7 @@ impl Series {
     }
 }
 
-pub(super) struct Record {
+pub(super) struct RunRecord {
     pub name: String,
     pub series: BTreeMap<String, Series>,
     steps: u64,
@@ -105,7 +105,7 @@ fn entries<E: std::fmt::Display>(
         .collect())
 }
 
-impl Record {
+impl RunRecord {
     pub fn read(folder: &Path) -> Result<Self> {
         let (mut series, mut steps, mut span) = (BTreeMap::<_, Series>::new(), 0, [f64::INFINITY, 0.0]);
         let mut see = |time: f64| span = [span[0].min(time), span[1].max(time)];

@@ -10,7 +10,7 @@ use ratatui::widgets::{
     Axis, Block, Chart, Dataset, GraphType, LineGauge, Paragraph, Row, Table, TableState, Wrap,
 };
 
-use super::{Run, Screen};
+use super::{Screen, WatchedRun};
 use crate::observe::report::short;
 use crate::observe::view::{Process, View};
 
@@ -48,7 +48,12 @@ fn table<const N: usize>(
     Table::new(rows.map(Row::new), widths).header(header).row_highlight_style(Style::new().reversed())
 }
 
-fn one(frame: &mut Frame<'_>, area: Rect, Run { view, history, has_ended, .. }: &Run, rows: &mut TableState) {
+fn one(
+    frame: &mut Frame<'_>,
+    area: Rect,
+    WatchedRun { view, history, has_ended, .. }: &WatchedRun,
+    rows: &mut TableState,
+) {
     let across = (area.width / GAUGE_WIDTH).max(1);
     let heights = [view.processes.len() as u16 + 2, (view.rings.len() as u16).div_ceil(across) + 1];
     let parts = [

@@ -25,7 +25,7 @@ pub fn snapshots(owners: impl IntoIterator<Item = u32>) -> Vec<View> {
     watchers.iter_mut().map(Watcher::look).collect()
 }
 
-struct Run {
+struct WatchedRun {
     watcher: Watcher,
     view: View,
     /// The throughput and the score, newest last.
@@ -34,7 +34,7 @@ struct Run {
 }
 
 struct Screen {
-    runs: BTreeMap<u32, Run>,
+    runs: BTreeMap<u32, WatchedRun>,
     attached: Option<u32>,
     /// Of the list, and of the processes.
     rows: [TableState; 2],
@@ -59,7 +59,7 @@ pub fn show(owner: Option<u32>) -> Result<()> {
             }
             terminal.draw(|frame| draw::screen(frame, &mut screen))?;
             if let Ok(event) = events.recv_timeout(due.saturating_duration_since(Instant::now()))
-                && !screen.obey(&event?)
+                && !screen.handle_event(&event?)
             {
                 break;
             }
@@ -87,13 +87,13 @@ impl Screen {
         for owner in owners().into_iter().chain(self.attached) {
             self.runs.entry(owner).or_insert_with(|| {
                 let mut watcher = Watcher::new(owner);
-                Run { view: watcher.look(), watcher, history: VecDeque::new(), has_ended: false }
+                WatchedRun { view: watcher.look(), watcher, history: VecDeque::new(), has_ended: false }
             });
         }
     }
 
     /// Returns false if the user leaves.
-    fn obey(&mut self, event: &Event) -> bool {
+    fn handle_event(&mut self, event: &Event) -> bool {
         let Some(key) = event.as_key_press_event() else { return true };
         let rows = &mut self.rows[usize::from(self.attached.is_some())];
         match key.code {

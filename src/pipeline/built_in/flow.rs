@@ -12,7 +12,7 @@ const MAX_BATCH: usize = 65_536;
 const LONGEST: f64 = 1e9;
 
 #[derive(Deserialize)]
-pub(super) struct Batcher {
+pub(super) struct ItemBatcher {
     size: usize,
     /// In seconds, from a batch's first item.
     max_wait: Option<f64>,
@@ -22,7 +22,7 @@ pub(super) struct Batcher {
     due: Option<Instant>,
 }
 
-impl Batcher {
+impl ItemBatcher {
     pub fn checked(self) -> Result<Self, BoxError> {
         match self {
             _ if !(1..=MAX_BATCH).contains(&self.size) => {
@@ -48,7 +48,7 @@ fn form(item: &Item) -> Vec<String> {
     fields
 }
 
-impl Routine for Batcher {
+impl Routine for ItemBatcher {
     fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
         let item = turn.take()?;
         match self.items.first().map(form) {
@@ -96,20 +96,20 @@ impl Routine for Batcher {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Pace {
+pub(super) struct Pacer {
     /// Items a second.
     rate: f64,
     #[serde(skip)]
     due: Option<Instant>,
 }
 
-impl Pace {
+impl Pacer {
     pub fn checked(self) -> Result<Self, BoxError> {
         if self.rate > 1.0 / LONGEST { Ok(self) } else { Err("the rate must be above zero".into()) }
     }
 }
 
-impl Routine for Pace {
+impl Routine for Pacer {
     fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
         let (item, now, interval) = (turn.take()?, Instant::now(), Duration::from_secs_f64(1.0 / self.rate));
         // Waking a little late is made up for, but a pause earns no burst.

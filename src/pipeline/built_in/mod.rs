@@ -13,9 +13,9 @@ pub(super) fn registry<'a>() -> Registry<'a> {
     let mut registry = Registry::default();
     registry.add("read", read::Read::checked);
     registry.add("transform", transform::Decode::checked);
-    registry.add("batch", flow::Batcher::checked);
+    registry.add("batch", flow::ItemBatcher::checked);
     registry.add("predict", Ok::<predict::Predict, _>);
-    registry.add("pace", flow::Pace::checked);
+    registry.add("pace", flow::Pacer::checked);
     registry.add("write", Ok::<write::Write, _>);
     registry
 }

@@ -4,9 +4,9 @@ mod policy;
 
 use std::time::Instant;
 
-use super::ledger::{Commit, Ledger};
-use super::registry::Objection;
-use super::wiring::{End, Post};
+use super::registry::SpecError;
+use super::state::{Commit, RoutineState};
+use super::wiring::{Assignment, LinkEnd};
 use super::{Item, Routine, Spec, Turn};
 use crate::error::{Error, ErrorKind, Result, attempt};
 use crate::process::{OWNER, ProcessHandle, clock};
@@ -15,10 +15,10 @@ use crate::shm::{Channel, ChannelReader, ChannelWriter, decode};
 /// Stands for a flush where a step is identified.
 const FLUSH: u64 = u64::MAX;
 
-type Make<'a, 'b> = &'b dyn Fn(&Spec) -> Result<Box<dyn Routine + 'a>, Objection>;
+type Make<'a, 'b> = &'b dyn Fn(&Spec) -> Result<Box<dyn Routine + 'a>, SpecError>;
 
 /// What a runner can do next.
-pub(super) enum Chore {
+pub(super) enum Action {
     /// With an item of this input, unless it is a source.
     Step(Option<usize>),
     Flush,
@@ -26,52 +26,54 @@ pub(super) enum Chore {
 }
 
 pub(super) struct Runner<'a> {
-    post: Post,
+    assignment: Assignment,
     spec: Spec,
     process: &'a ProcessHandle,
     /// `None` once it has been cleaned up.
     routine: Option<Box<dyn Routine + 'a>>,
-    ledger: Ledger,
+    state: RoutineState,
     /// Ahead of the ledger while the routine holds items.
     commit: Commit,
-    inputs: Vec<(End, ChannelReader)>,
-    outputs: Vec<(End, ChannelWriter)>,
+    inputs: Vec<(LinkEnd, ChannelReader)>,
+    outputs: Vec<(LinkEnd, ChannelWriter)>,
     hold: Option<Option<Instant>>,
     rest: Option<Instant>,
     /// When the oldest item since the last commit left its source.
-    born: Option<u64>,
+    source_time: Option<u64>,
     scratch: Vec<u8>,
 }
 
 impl<'a> Runner<'a> {
     /// Goes on from the last commit.
-    pub fn open(post: &Post, process: &'a ProcessHandle, make: Make<'a, '_>) -> Result<Self> {
-        let (ledger, spec) =
-            (Ledger::attach(post.ledger)?, toml::from_str(&post.spec).map_err(Error::invalid)?);
-        let (commit, ends) = (ledger.last()?, post.inputs.iter().chain(&post.outputs));
+    pub fn open(assignment: &Assignment, process: &'a ProcessHandle, make: Make<'a, '_>) -> Result<Self> {
+        let (state, spec) = (
+            RoutineState::attach(assignment.state)?,
+            toml::from_str(&assignment.spec).map_err(Error::invalid)?,
+        );
+        let (commit, ends) = (state.last()?, assignment.inputs.iter().chain(&assignment.outputs));
         let channels =
             ends.map(|end| Ok((end.link, Channel::attach(end.address)?))).collect::<Result<Vec<_>>>()?;
         commit.apply(|link| channels.iter().find(|(own, _)| *own == link).map(|(_, channel)| channel));
-        let outputs = post.outputs.iter().zip(&channels[post.inputs.len()..]);
+        let outputs = assignment.outputs.iter().zip(&channels[assignment.inputs.len()..]);
         let outputs =
             outputs.map(|(end, (_, channel))| Ok((*end, channel.writer()?))).collect::<Result<_>>()?;
-        let (routine, inputs, hold, rest, born, scratch) = Default::default();
+        let (routine, inputs, hold, rest, source_time, scratch) = Default::default();
         let mut runner = Self {
-            post: post.clone(),
+            assignment: assignment.clone(),
             spec,
             process,
             routine,
-            ledger,
+            state,
             commit,
             inputs,
             outputs,
             hold,
             rest,
-            born,
+            source_time,
             scratch,
         };
-        runner.rewire(post)?;
-        runner.hold_inquest()?;
+        runner.rewire(assignment)?;
+        runner.count_crash()?;
         if !runner.commit.is_finished {
             runner.routine = Some(runner.build(&runner.spec, make)?);
         }
@@ -79,11 +81,11 @@ impl<'a> Runner<'a> {
     }
 
     pub fn id(&self) -> u64 {
-        self.post.id
+        self.assignment.id
     }
 
     fn failure(&self, problem: impl std::fmt::Display) -> Error {
-        Error::new(ErrorKind::Job, format_args!("routine `{}` {problem}", self.post.name))
+        Error::new(ErrorKind::Job, format_args!("routine `{}` {problem}", self.assignment.name))
     }
 
     fn build(&self, spec: &Spec, make: Make<'a, '_>) -> Result<Box<dyn Routine + 'a>> {
@@ -95,25 +97,25 @@ impl<'a> Runner<'a> {
         Ok(routine)
     }
 
-    fn rewire(&mut self, post: &Post) -> Result<()> {
-        for end in &post.inputs {
+    fn rewire(&mut self, assignment: &Assignment) -> Result<()> {
+        for end in &assignment.inputs {
             match self.inputs.iter_mut().find(|(known, _)| known.link == end.link) {
                 Some((known, _)) => *known = *end,
                 None => self.inputs.push((*end, Channel::attach(end.address)?.reader())),
             }
         }
-        self.outputs.iter_mut().zip(&post.outputs).for_each(|((known, _), end)| *known = *end);
+        self.outputs.iter_mut().zip(&assignment.outputs).for_each(|((known, _), end)| *known = *end);
         Ok(())
     }
 
     /// Takes up a changed post. After the inner error, it has kept its old parameters.
-    pub fn follow(&mut self, post: &Post, make: Make<'a, '_>) -> Result<Result<()>> {
-        self.rewire(post)?;
-        if post.spec == self.post.spec || self.routine.is_none() {
+    pub fn follow(&mut self, assignment: &Assignment, make: Make<'a, '_>) -> Result<Result<()>> {
+        self.rewire(assignment)?;
+        if assignment.spec == self.assignment.spec || self.routine.is_none() {
             return Ok(Ok(()));
         }
         self.flush()?;
-        let spec: Spec = toml::from_str(&post.spec).map_err(Error::invalid)?;
+        let spec: Spec = toml::from_str(&assignment.spec).map_err(Error::invalid)?;
         let changes =
             spec.parameters.iter().filter(|(name, value)| self.spec.parameters.get(*name) != Some(value));
         let (routine, mut taken) = (self.routine.as_mut().expect("it has not finished"), 0);
@@ -138,43 +140,43 @@ impl<'a> Runner<'a> {
                 return Ok(Err(refusal));
             }
         }
-        (self.spec, self.post, self.rest) = (spec, post.clone(), None);
+        (self.spec, self.assignment, self.rest) = (spec, assignment.clone(), None);
         Ok(Ok(()))
     }
 
     /// The times at which it may have a chore without anybody ringing.
-    pub fn alarms(&self) -> impl Iterator<Item = Instant> {
+    pub fn wake_times(&self) -> impl Iterator<Item = Instant> {
         self.rest.into_iter().chain(self.hold.flatten())
     }
 
-    pub fn chore(&self, is_draining: bool) -> Option<Chore> {
+    pub fn next_action(&self, is_draining: bool) -> Option<Action> {
         self.routine.as_ref()?;
         // The pills are read before the depths, so that nothing can come between.
         let mut writers = self.inputs.iter().filter(|(end, _)| end.peer != OWNER).peekable();
         let is_over = (is_draining || writers.peek().is_some())
-            && writers.all(|(end, reader)| end.is_severed || reader.channel.is_closed());
+            && writers.all(|(end, reader)| end.is_peer_stopped || reader.channel.is_closed());
         let turns =
             (0..self.inputs.len()).map(|turn| (self.commit.steps as usize + turn) % self.inputs.len());
         let ready = turns.into_iter().find(|&input| self.inputs[input].1.channel.depth() > 0);
-        let has_room = |(end, writer): &(End, ChannelWriter)| {
-            end.drops || end.is_severed || writer.channel.depth() < end.capacity
+        let has_room = |(end, writer): &(LinkEnd, ChannelWriter)| {
+            end.drops || end.is_peer_stopped || writer.channel.depth() < end.capacity
         };
         match ready {
-            None if is_over => Some(Chore::Finish),
+            None if is_over => Some(Action::Finish),
             _ if !self.outputs.iter().all(has_room) => None,
-            _ if self.hold.flatten().is_some_and(|until| until <= Instant::now()) => Some(Chore::Flush),
+            _ if self.hold.flatten().is_some_and(|until| until <= Instant::now()) => Some(Action::Flush),
             _ if !is_draining && self.rest.is_some_and(|until| until > Instant::now()) => None,
-            _ => (ready.is_some() || self.spec.input.is_none()).then_some(Chore::Step(ready)),
+            _ => (ready.is_some() || self.spec.input.is_none()).then_some(Action::Step(ready)),
         }
     }
 
     /// Does a chore, and returns whether there was one.
     pub fn advance(&mut self, is_draining: bool) -> Result<bool> {
-        match self.chore(is_draining) {
+        match self.next_action(is_draining) {
             None => return Ok(false),
-            Some(Chore::Step(input)) => self.step(input)?,
-            Some(Chore::Flush) => self.flush()?,
-            Some(Chore::Finish) => {
+            Some(Action::Step(input)) => self.step(input)?,
+            Some(Action::Flush) => self.flush()?,
+            Some(Action::Finish) => {
                 self.finish(Turn { is_after_whole_stream: !is_draining, ..Turn::default() })?
             }
         }
@@ -184,20 +186,20 @@ impl<'a> Runner<'a> {
     fn step(&mut self, input: Option<usize>) -> Result<()> {
         let (mut turn, mut step) =
             (Turn { number: self.commit.steps, ..Turn::default() }, 1 + self.commit.steps);
-        let mut born = clock();
+        let mut source_time = clock();
         if let Some((end, reader)) = input.map(|input| &mut self.inputs[input]) {
             let read: Option<Result<(u64, Item)>> = match end.drops {
                 true => reader.try_win()?.map(|bytes| decode(&bytes)),
                 false => reader.try_read()?.map(decode),
             };
             let Some((time, item)) = read.transpose()? else { return Ok(()) };
-            (step, born, turn.item) = (end.link << 48 ^ reader.position(), time, Some(item));
+            (step, source_time, turn.item) = (end.link << 48 ^ reader.position(), time, Some(item));
             // A sleeping writer is left alone until it can write several.
             if end.peer != OWNER && reader.channel.depth() <= end.capacity / 2 {
                 self.process.board().ring(end.peer);
             }
         }
-        self.born = Some(self.born.unwrap_or(born).min(born));
+        self.source_time = Some(self.source_time.unwrap_or(source_time).min(source_time));
         self.process.begin(Some(turn.number));
         let has_worked = self.perform(step, &mut turn, |routine, turn| {
             routine
@@ -246,7 +248,7 @@ impl<'a> Runner<'a> {
         self.commit.read = kept.map(|(end, reader)| (end.link, reader.position())).collect();
         self.commit.written = self.outputs.iter().map(|(end, writer)| (end.link, writer.end())).collect();
         self.routine.iter().for_each(|routine| self.commit.saved = routine.save());
-        self.ledger
+        self.state
             .commit
             .publish(&self.commit, &[])
             .map_err(|cause| self.failure(format_args!("cannot commit: {cause}")))?;
@@ -260,7 +262,7 @@ impl<'a> Runner<'a> {
             }
             self.process.board().ring(end.peer);
         }
-        self.born = None;
+        self.source_time = None;
         self.process.progress();
         Ok(())
     }

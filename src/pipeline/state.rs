@@ -12,8 +12,8 @@ use crate::shm::{Address, Channel, Segment, Snapshot, SnapshotAddress};
 /// Room for what a routine saves, and for the rest.
 const COMMIT_BYTES: usize = 2 << 20;
 /// Each doubling of a time has 2³ buckets.
-const FINE: u32 = 3;
-const BUCKETS: usize = 64 << FINE;
+const BUCKET_BITS: u32 = 3;
+const BUCKETS: usize = 64 << BUCKET_BITS;
 
 /// One store commits all of this. The channels are brought up to it afterwards, which can be done again.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,11 +27,11 @@ pub(super) struct Commit {
     pub saved: Vec<u8>,
     pub is_finished: bool,
     /// A measure of the failures since the last good step.
-    pub streak: u32,
+    pub error_streak: u32,
     /// The step that crashed last, and how often in a row.
     pub suspect: (u64, u32),
     /// The steps that are not to be tried again, and what they did.
-    pub convicts: Vec<(u64, String)>,
+    pub bad_steps: Vec<(u64, String)>,
 }
 
 impl Commit {
@@ -48,24 +48,24 @@ impl Commit {
     }
 }
 
-pub(super) type LedgerAddress = (SnapshotAddress, Address);
+pub(super) type RoutineStateAddress = (SnapshotAddress, Address);
 
-pub(super) struct Ledger {
+pub(super) struct RoutineState {
     pub commit: Snapshot<Commit>,
     words: Segment,
 }
 
-impl Ledger {
+impl RoutineState {
     pub fn create() -> Result<Self> {
         let words = Segment::create("meters", (1 + 2 * (2 + BUCKETS)) * size_of::<u64>())?;
         Ok(Self { commit: Snapshot::create(COMMIT_BYTES, 0)?, words })
     }
 
-    pub fn address(&self) -> LedgerAddress {
+    pub fn address(&self) -> RoutineStateAddress {
         (self.commit.address(), self.words.address())
     }
 
-    pub fn attach((commit, words): LedgerAddress) -> Result<Self> {
+    pub fn attach((commit, words): RoutineStateAddress) -> Result<Self> {
         Ok(Self { commit: Snapshot::attach(commit)?, words: Segment::attach(words)? })
     }
 
@@ -74,27 +74,27 @@ impl Ledger {
     }
 
     /// What identifies the step that is running, or 0.
-    pub fn busy(&self) -> &AtomicU64 {
+    pub fn running_step(&self) -> &AtomicU64 {
         self.words.get(0)
     }
 
-    pub fn step_times(&self) -> Histogram<'_> {
-        Histogram(self.words.slice(size_of::<u64>(), 2 + BUCKETS))
+    pub fn step_times(&self) -> TimeHistogram<'_> {
+        TimeHistogram(self.words.slice(size_of::<u64>(), 2 + BUCKETS))
     }
 
     /// From an item's source to the end of its step here. Only a routine with no outputs has any.
-    pub fn latencies(&self) -> Histogram<'_> {
-        Histogram(self.words.slice((3 + BUCKETS) * size_of::<u64>(), 2 + BUCKETS))
+    pub fn latencies(&self) -> TimeHistogram<'_> {
+        TimeHistogram(self.words.slice((3 + BUCKETS) * size_of::<u64>(), 2 + BUCKETS))
     }
 }
 
 /// The count, the sum and the buckets of some nanoseconds. It has one writer.
-pub(super) struct Histogram<'a>(&'a [AtomicU64]);
+pub(super) struct TimeHistogram<'a>(&'a [AtomicU64]);
 
-impl Histogram<'_> {
+impl TimeHistogram<'_> {
     pub fn add(&self, nanos: u64) {
-        let shift = nanos.max(1 << FINE).ilog2() - FINE;
-        let bucket = ((shift as usize) << FINE) + (nanos >> shift) as usize;
+        let shift = nanos.max(1 << BUCKET_BITS).ilog2() - BUCKET_BITS;
+        let bucket = ((shift as usize) << BUCKET_BITS) + (nanos >> shift) as usize;
         for (word, more) in [(0, 1), (1, nanos), (2 + bucket, 1)] {
             self.0[word].store(self.0[word].load(Relaxed) + more, Relaxed);
         }
@@ -113,8 +113,8 @@ impl Histogram<'_> {
             seen += count;
             seen >= rank
         })?;
-        let shift = (bucket >> FINE).saturating_sub(1);
-        Some(Duration::from_nanos((((bucket - (shift << FINE)) as u64) << shift) + (1 << shift) / 2))
+        let shift = (bucket >> BUCKET_BITS).saturating_sub(1);
+        Some(Duration::from_nanos((((bucket - (shift << BUCKET_BITS)) as u64) << shift) + (1 << shift) / 2))
     }
 }
 
@@ -125,15 +125,15 @@ mod tests {
     #[test]
     fn percentiles_are_close_at_every_scale() {
         for scale in [1, 1000, 77_777_777] {
-            let ledger = Ledger::create().unwrap();
-            assert_eq!(ledger.step_times().percentile(50), None);
-            (1..=200).for_each(|count| ledger.step_times().add(count * scale));
+            let state = RoutineState::create().unwrap();
+            assert_eq!(state.step_times().percentile(50), None);
+            (1..=200).for_each(|count| state.step_times().add(count * scale));
             for percent in [1, 50, 95, 100] {
-                let found = ledger.step_times().percentile(percent).unwrap().as_nanos() as f64;
+                let found = state.step_times().percentile(percent).unwrap().as_nanos() as f64;
                 assert!((found / (2 * percent * scale) as f64 - 1.0).abs() < 0.07, "{found} at {percent}%");
             }
             assert_eq!(
-                (ledger.step_times().totals(), ledger.latencies().totals()),
+                (state.step_times().totals(), state.latencies().totals()),
                 ([200, 20_100 * scale], [0, 0])
             );
         }

@@ -12,7 +12,7 @@ use crate::pipeline::wiring::Wiring;
 use crate::process::{Board, OWNER};
 use crate::run::lock;
 
-pub(super) struct Meter {
+pub(super) struct MetricsLog {
     pub hub: SharedLog,
     pub due: Instant,
     lines: u64,
@@ -21,7 +21,7 @@ pub(super) struct Meter {
     _lock: File,
 }
 
-impl Meter {
+impl MetricsLog {
     pub fn open(folder: &Path, board: &Board) -> Result<Self> {
         std::fs::create_dir_all(folder).cannot(format_args!("create {}", folder.display()))?;
         let (_lock, due) = (lock(folder)?, Instant::now() + Duration::from_secs(1));
@@ -31,10 +31,10 @@ impl Meter {
     /// The times are means since the last line.
     pub fn send(&mut self, wiring: &Wiring, report: &Report) -> Result<()> {
         let mut values = Vec::new();
-        for (routine, (_, ledger)) in report.routines.iter().zip(wiring.ledgers.values()) {
+        for (routine, (_, state)) in report.routines.iter().zip(wiring.states.values()) {
             values.push((format!("steps/{}", routine.name), routine.steps as f64));
             for (measure, times) in
-                [("step_seconds", ledger.step_times()), ("latency_seconds", ledger.latencies())]
+                [("step_seconds", state.step_times()), ("latency_seconds", state.latencies())]
             {
                 let (name, [count, sum]) = (format!("{measure}/{}", routine.name), times.totals());
                 let [counted, summed] = self.totals.insert(name.clone(), [count, sum]).unwrap_or_default();

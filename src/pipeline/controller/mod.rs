@@ -1,18 +1,18 @@
 //! The owner's part of a running pipeline.
 
 mod change;
-mod meter;
+mod metrics;
 
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use self::meter::Meter;
+use self::metrics::MetricsLog;
 use super::component::Component;
 use super::config::Config;
-use super::control::Listener;
+use super::control::ControlSocket;
 use super::registry::Registry;
-use super::wiring::{Plan, Reply, Wiring};
+use super::wiring::{ComponentReply, Deployment, Wiring};
 use super::{ComponentReport, QueueReport, Report};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{
@@ -27,82 +27,88 @@ const DRAIN_TICKS: u32 = 100;
 const MESSAGE_BYTES: usize = 16 << 20;
 
 #[derive(PartialEq)]
-enum State {
+enum ComponentState {
     Running,
     Stopped,
     Failed(String),
 }
 
-struct Member {
+struct ComponentHandle {
     name: String,
     process: usize,
-    state: State,
-    replies: Snapshot<Reply>,
+    state: ComponentState,
+    replies: Snapshot<ComponentReply>,
 }
 
-pub(super) struct Plant<'a> {
+pub(super) struct Controller<'a> {
     /// It is dropped first, so that no component finds its memory gone.
     supervisor: Supervisor,
     config: Config,
     registry: &'a Registry<'a>,
     wiring: Wiring,
-    plans: Snapshot<Plan>,
-    members: Vec<Member>,
+    deployments: Snapshot<Deployment>,
+    components: Vec<ComponentHandle>,
     process: ProcessHandle,
     signals: Signals,
-    listener: Listener,
-    meter: Option<Meter>,
+    control: ControlSocket,
+    metrics: Option<MetricsLog>,
     is_draining: bool,
 }
 
 fn publish(
-    plans: &Snapshot<Plan>,
+    deployments: &Snapshot<Deployment>,
     wiring: &Wiring,
     config: &Config,
-    members: &[Member],
+    components: &[ComponentHandle],
     is_draining: bool,
 ) -> Result<()> {
     let process_of = |name: &str| {
-        let member = members.iter().find(|member| member.name == name).expect("the components never change");
-        (member.process, member.state == State::Running)
+        let component =
+            components.iter().find(|component| component.name == name).expect("the components never change");
+        (component.process, component.state == ComponentState::Running)
     };
-    plans.publish(&wiring.plan(config, is_draining, process_of)?, &[])
+    deployments.publish(&wiring.deployment(config, is_draining, process_of)?, &[])
 }
 
-impl<'a> Plant<'a> {
+impl<'a> Controller<'a> {
     /// With `out`, the logger has the first seat.
     pub fn start(config: Config, registry: &'a Registry<'a>, out: Option<&Path>) -> Result<Self> {
         let (signals, deadline) = (Signals::listen()?, config.deadline.map(Duration::from_secs_f64));
         let mut roles = Vec::from_iter(out.map(|_| Role::new(RoleKind::Logger, "", None)));
-        let member = |(name, process): (&String, _)| {
-            Ok(Member {
+        let component = |(name, process): (&String, _)| {
+            Ok(ComponentHandle {
                 name: name.clone(),
                 process,
-                state: State::Running,
+                state: ComponentState::Running,
                 replies: Snapshot::create(MESSAGE_BYTES, 0)?,
             })
         };
-        let members =
-            config.components.keys().zip(1 + roles.len()..).map(member).collect::<Result<Vec<_>>>()?;
-        roles.extend(members.iter().map(|member| Role {
-            name: member.name.clone(),
+        let components =
+            config.components.keys().zip(1 + roles.len()..).map(component).collect::<Result<Vec<_>>>()?;
+        roles.extend(components.iter().map(|component| Role {
+            name: component.name.clone(),
             ..Role::new(RoleKind::Worker, "item", deadline)
         }));
-        let (board, plans, mut wiring) = (
-            Board::create(roles.len(), members.len())?,
+        let (board, deployments, mut wiring) = (
+            Board::create(roles.len(), components.len())?,
             Snapshot::create(MESSAGE_BYTES, 0)?,
             Wiring::default(),
         );
-        let meter = out.map(|folder| Meter::open(folder, &board)).transpose()?;
+        let metrics = out.map(|folder| MetricsLog::open(folder, &board)).transpose()?;
         wiring.grow(&config)?;
-        publish(&plans, &wiring, &config, &members, false)?;
+        publish(&deployments, &wiring, &config, &components, false)?;
         board.keep_supervisor(true);
         let body = Box::new(|process: &ProcessHandle| {
-            match members.iter().find(|member| member.process == process.index()) {
-                Some(Member { replies, .. }) => {
-                    Component { process, registry, folder: &config.folder, plans: &plans, replies }.run()
+            match components.iter().find(|component| component.process == process.index()) {
+                Some(ComponentHandle { replies, .. }) => Component {
+                    process,
+                    registry,
+                    folder: &config.folder,
+                    deployments: &deployments,
+                    replies,
                 }
-                None => meter.iter().try_for_each(|meter| meter.hub.serve(process, &mut [])),
+                .run(),
+                None => metrics.iter().try_for_each(|metrics| metrics.hub.serve(process, &mut [])),
             }
         });
         let fork = registry.host.map(|host| host as _);
@@ -110,34 +116,34 @@ impl<'a> Plant<'a> {
             Supervisor::fork_by(fork, &board, roles, body, "run the pipeline before starting threads")?;
         board.describe(BoardKind::Pipeline, out);
         // After the fork, so that no component keeps the socket open.
-        let (process, listener) = (ProcessHandle::new(&board, OWNER), Listener::bind()?);
+        let (process, control) = (ProcessHandle::new(&board, OWNER), ControlSocket::bind()?);
         Ok(Self {
             supervisor,
             config,
             registry,
             wiring,
-            plans,
-            members,
+            deployments,
+            components,
             process,
             signals,
-            listener,
-            meter,
+            control,
+            metrics,
             is_draining: false,
         })
     }
 
     pub fn run(mut self) -> Result<Report> {
         let watched = self.watch();
-        let processes: Vec<_> = self.members.iter().map(|member| member.process).collect();
+        let processes: Vec<_> = self.components.iter().map(|component| component.process).collect();
         self.supervisor.stop(processes.clone());
         while !self.process.wait(|| processes.iter().all(|&process| self.process.board().has_ended(process)))
             && self.supervisor.is_running()
         {
             self.supervisor.nudge();
         }
-        watched.and_then(|()| self.roll_call())?;
+        watched.and_then(|()| self.note_ended())?;
         let report = self.report()?;
-        self.meter.iter_mut().try_for_each(|meter| meter.send(&self.wiring, &report))?;
+        self.metrics.iter_mut().try_for_each(|metrics| metrics.send(&self.wiring, &report))?;
         if let Some(failure) = report.components.iter().find_map(|component| component.failure.as_ref()) {
             return Err(Error::new(ErrorKind::Job, failure));
         }
@@ -153,8 +159,9 @@ impl<'a> Plant<'a> {
     fn watch(&mut self) -> Result<()> {
         let (mut steps, mut quiet) = (0, 0);
         while quiet < DRAIN_TICKS {
-            let has_lost_one = self.roll_call()?;
-            let has_failed = self.members.iter().any(|member| matches!(member.state, State::Failed(_)));
+            let has_lost_one = self.note_ended()?;
+            let has_failed =
+                self.components.iter().any(|component| matches!(component.state, ComponentState::Failed(_)));
             let should_drain = self.signals.stop().is_some() || has_failed && !self.config.stay;
             if should_drain && (!self.is_draining || has_lost_one) {
                 self.is_draining = true;
@@ -166,8 +173,8 @@ impl<'a> Plant<'a> {
             if self.is_over(&report) {
                 break;
             }
-            if let Some(meter) = self.meter.as_mut().filter(|meter| Instant::now() >= meter.due) {
-                meter.send(&self.wiring, &report)?;
+            if let Some(metrics) = self.metrics.as_mut().filter(|metrics| Instant::now() >= metrics.due) {
+                metrics.send(&self.wiring, &report)?;
             }
             let before = std::mem::replace(
                 &mut steps,
@@ -177,7 +184,7 @@ impl<'a> Plant<'a> {
             if quiet == DRAIN_TICKS / 2 {
                 self.cut_off_sources()?;
             }
-            if let Some((request, caller)) = self.listener.wait(TICK) {
+            if let Some((request, caller)) = self.control.wait(TICK) {
                 caller.answer(self.handle(request));
             }
         }
@@ -185,18 +192,19 @@ impl<'a> Plant<'a> {
     }
 
     fn offer_remedies(&self) {
-        let shared = self.members.iter().filter(|member| self.config.components[&member.name].len() > 1);
-        self.process.board().offer(shared.map(|member| Remedy::OwnComponent(member.process)));
+        let shared =
+            self.components.iter().filter(|component| self.config.components[&component.name].len() > 1);
+        self.process.board().offer(shared.map(|component| Remedy::OwnComponent(component.process)));
     }
 
     /// Kills each source that is stuck in a step, as an idle camera's is, so that the rest can finish.
     fn cut_off_sources(&self) -> Result<()> {
         for (name, _) in self.config.routines().filter(|(_, spec)| spec.input.is_none()) {
-            let (ledger, process) =
-                (&self.wiring.ledgers[&name].1, self.members[self.member(&name.0)?].process);
-            if ledger.busy().load(Relaxed) != 0 {
+            let (state, process) =
+                (&self.wiring.states[&name].1, self.components[self.index_of(&name.0)?].process);
+            if state.running_step().load(Relaxed) != 0 {
                 self.supervisor.stop([process]);
-                self.supervisor.recall(process, ledger.last()?.steps);
+                self.supervisor.recall(process, state.last()?.steps);
             }
         }
         Ok(())
@@ -219,7 +227,9 @@ impl<'a> Plant<'a> {
             self.config.routines().zip(&report.routines).filter(|(_, report)| !report.finished);
         if self.is_draining {
             return unfinished.all(|((name, _), _)| {
-                self.members.iter().any(|member| member.name == name.0 && member.state != State::Running)
+                self.components
+                    .iter()
+                    .any(|component| component.name == name.0 && component.state != ComponentState::Running)
             });
         }
         // Items with no reader wait for one to be added.
@@ -227,35 +237,43 @@ impl<'a> Plant<'a> {
     }
 
     /// Notes the components that have ended, and returns whether there are any.
-    fn roll_call(&mut self) -> Result<bool> {
+    fn note_ended(&mut self) -> Result<bool> {
         std::iter::from_fn(|| self.supervisor.notice()).for_each(|notice| warn(&notice));
         self.supervisor.check()?;
         let mut has_lost_one = false;
-        for member in self.members.iter_mut().filter(|member| member.state == State::Running) {
-            if self.process.board().has_ended(member.process) {
-                let failure = member.replies.read(&mut [])?.and_then(|reply| reply.failure);
+        for component in
+            self.components.iter_mut().filter(|component| component.state == ComponentState::Running)
+        {
+            if self.process.board().has_ended(component.process) {
+                let failure = component.replies.read(&mut [])?.and_then(|reply| reply.failure);
                 if let Some(failure) = failure.as_ref().filter(|_| self.config.stay) {
-                    warn(&format!("component `{}` has stopped: {failure}", member.name));
+                    warn(&format!("component `{}` has stopped: {failure}", component.name));
                 }
-                (member.state, has_lost_one) = (failure.map_or(State::Stopped, State::Failed), true);
+                (component.state, has_lost_one) =
+                    (failure.map_or(ComponentState::Stopped, ComponentState::Failed), true);
             }
         }
         Ok(has_lost_one)
     }
 
     fn publish(&self) -> Result<()> {
-        publish(&self.plans, &self.wiring, &self.config, &self.members, self.is_draining)?;
-        self.members.iter().for_each(|member| self.process.board().ring(member.process));
+        publish(&self.deployments, &self.wiring, &self.config, &self.components, self.is_draining)?;
+        self.components.iter().for_each(|component| self.process.board().ring(component.process));
         Ok(())
     }
 
     fn report(&self) -> Result<Report> {
         let board = self.process.board();
-        let components = self.members.iter().map(|Member { name, process, state, .. }| ComponentReport {
-            name: name.clone(),
-            pid: board.pid(*process),
-            failure: if let State::Failed(failure) = state { Some(failure.clone()) } else { None },
-        });
+        let components =
+            self.components.iter().map(|ComponentHandle { name, process, state, .. }| ComponentReport {
+                name: name.clone(),
+                pid: board.pid(*process),
+                failure: if let ComponentState::Failed(failure) = state {
+                    Some(failure.clone())
+                } else {
+                    None
+                },
+            });
         Ok(Report {
             signal: self.signals.stop(),
             restarts: board.restarts(),

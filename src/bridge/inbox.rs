@@ -14,7 +14,7 @@ const OVERHEAD: usize = 1024;
 const LARGE: usize = 64 << 20;
 
 #[derive(Default)]
-pub(super) struct Stock {
+pub(super) struct Inbox {
     /// By iteration and name.
     tensors: BTreeMap<(u64, String), Tensor>,
     /// The bytes so far of the tensor that lacks parts.
@@ -27,10 +27,10 @@ pub(super) struct Stock {
     pub iteration: u64,
     pub is_terminated: bool,
     /// How many verdicts have come, and the last.
-    pub verdicts: (u64, bool),
+    pub decisions: (u64, bool),
 }
 
-impl Stock {
+impl Inbox {
     pub fn at(iteration: u64) -> Self {
         Self { iteration, ..Self::default() }
     }

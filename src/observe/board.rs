@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
-use super::advice::Options;
+use super::advice::Advisor;
 use super::plain;
 use super::verdict::{Usage, Verdict, activity, judge, load};
 use super::view::Process;
@@ -14,28 +14,28 @@ use crate::process::{Attachment, Board, BoardKind, Gauge, OWNER, ProcessInfo, St
 /// Rates and shares are over this many nanoseconds.
 pub(super) const WINDOW: u64 = 2_000_000_000;
 
-pub(super) struct Sample {
+pub(super) struct BoardSample {
     pub time: u64,
     count: u64,
     processes: Vec<(ProcessInfo, [u64; Stage::ALL.len()])>,
 }
 
-pub(super) struct Part {
+pub(super) struct WatchedBoard {
     pub board: Board,
     pub kind: BoardKind,
     pub folder: Option<PathBuf>,
     /// A board that has lost its name stays for one window, since each epoch may have a new one.
     pub is_live: bool,
-    pub samples: VecDeque<Sample>,
+    pub samples: VecDeque<BoardSample>,
 }
 
-impl Part {
+impl WatchedBoard {
     pub fn sample(&mut self, owner: u32) {
         let processes = (0..self.board.workers().end).map(|process| {
             (self.board.process_info(process, owner), self.board.stage_times(process).spent())
         });
         let (processes, time) = (processes.collect(), clock());
-        self.samples.push_back(Sample { time, count: self.board.counted(), processes });
+        self.samples.push_back(BoardSample { time, count: self.board.counted(), processes });
         while self.samples.get(1).is_some_and(|second| time - second.time >= WINDOW) {
             self.samples.pop_front();
         }
@@ -49,7 +49,7 @@ impl Part {
         first.processes.iter_mut().for_each(|(_, spent)| *spent = Default::default());
     }
 
-    fn ends(&self) -> Option<(&Sample, &Sample)> {
+    fn ends(&self) -> Option<(&BoardSample, &BoardSample)> {
         self.samples.front().zip(self.samples.back())
     }
 
@@ -86,8 +86,8 @@ impl Part {
     /// It needs two samples.
     pub fn verdict(&self) -> Option<Verdict> {
         let processes = self.usage();
-        let options = Options { remedies: self.board.remedies(), load: load(&processes, self.board.cores()) };
-        judge(self.kind, &processes, &options)
+        let advisor = Advisor { remedies: self.board.remedies(), load: load(&processes, self.board.cores()) };
+        judge(self.kind, &processes, &advisor)
     }
 
     pub fn processes(&self) -> impl Iterator<Item = Process> {
@@ -118,7 +118,7 @@ impl Part {
         if let Some((address, first, window)) =
             self.board.attachment::<(_, usize, u64)>(Attachment::WorkerQueues)
         {
-            let filled = WorkerQueues::attach(address).map(|lanes| lanes.filled()).unwrap_or_default();
+            let filled = WorkerQueues::attach(address).map(|queues| queues.filled()).unwrap_or_default();
             let share = window / filled.len().max(1) as u64;
             let gauge = |(used, process): (u64, _)| {
                 Some(Gauge { name: self.board.role(process)?.name, used, capacity: share.max(used) })
