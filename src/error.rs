@@ -1,17 +1,17 @@
 //! The one error type. It is plain data, so it crosses from a worker to its owner unchanged.
 
+mod cause;
 mod read;
 
-use std::any::Any;
+use std::error::Error as StdError;
 use std::fmt::Display;
-use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use self::cause::{IoCause, is_sample_fault};
 pub use self::read::ReadError;
 pub(crate) use self::read::attempt_read;
-use self::read::{errno_of, is_sample_fault};
 
 /// Any error that a data set or a model wants to return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -54,24 +54,27 @@ pub enum ErrorKind {
 }
 
 /// Says what failed, on which item, and what to do about it.
-#[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{}", .0.message)]
+///
+/// The message tells the whole story, causes included. If the cause is an [`io::Error`](std::io::Error), then
+/// [`source`](StdError::source) gives one with the same kind and error number, whichever process it happened in.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error(Box<Details>);
 
-/// Boxed, so that a `Result` on the path of every sample fits in registers.
+/// The contents of an [`Error`]. They are boxed, so that a `Result` on the path of every sample fits in
+/// registers.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     message: String,
-    /// The sample or the environment.
+    /// The index of the sample or the environment that failed.
     item: Option<u64>,
-    errno: Option<i32>,
+    cause: Option<IoCause>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), item: None, errno: None }))
+        Self(Box::new(Details { kind, message: message.to_string(), item: None, cause: None }))
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {
@@ -82,19 +85,29 @@ impl Error {
         Self::invalid(format_args!("{}: {problem}", path.display()))
     }
 
-    /// A failure to open, list or read `path`, with the error number that `cause` has.
-    pub(crate) fn reading(path: &Path, cause: impl std::error::Error + 'static) -> Self {
-        Self::in_file(path, &cause).with_errno(errno_of(&cause))
+    /// A failure to open, list or read `path`.
+    pub(crate) fn reading(path: &Path, cause: impl StdError + 'static) -> Self {
+        Self::in_file(path, &cause).with_cause(IoCause::find(&cause))
     }
 
     /// Adds the operating system's error. If that is no file's fault, the kind becomes the system's.
-    pub(crate) fn with_errno(mut self, errno: Option<i32>) -> Self {
-        self.0.errno = errno;
-        match errno {
+    pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
+        self.with_cause(errno.map(IoCause::of_errno))
+    }
+
+    fn with_cause(mut self, cause: Option<IoCause>) -> Self {
+        self.0.cause = cause;
+        match self.raw_os_error() {
             Some(libc::ENOMEM) => self.0.kind = ErrorKind::Memory,
             Some(errno) if !is_sample_fault(errno) => self.0.kind = ErrorKind::Io,
             _ => {}
         }
+        self
+    }
+
+    /// Replaces the message, and keeps the kind, the item and the source.
+    pub(crate) fn with_message(mut self, message: impl Display) -> Self {
+        self.0.message = message.to_string();
         self
     }
 
@@ -110,12 +123,9 @@ impl Error {
     }
 
     pub(crate) fn in_environment(index: usize, message: impl Display) -> Self {
-        Self(Box::new(Details {
-            kind: ErrorKind::Environment,
-            message: message.to_string(),
-            item: Some(index as u64),
-            errno: None,
-        }))
+        let mut error = Self::new(ErrorKind::Environment, message);
+        error.0.item = Some(index as u64);
+        error
     }
 
     /// The broad class of the error.
@@ -130,12 +140,24 @@ impl Error {
 
     /// The operating system's error number, such as `EMFILE`, if that is the cause.
     pub fn raw_os_error(&self) -> Option<i32> {
-        self.0.errno
+        self.0.cause.as_ref()?.0.raw_os_error()
     }
 
     /// The index of the environment that failed.
     pub fn environment(&self) -> Option<usize> {
         self.0.item.filter(|_| self.0.kind == ErrorKind::Environment).map(|index| index as usize)
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(&self.0.cause.as_ref()?.0)
     }
 }
 
@@ -164,10 +186,7 @@ impl<T, E: Display + 'static> Attempt<T> for Result<T, E> {
     fn cannot(self, action: impl Display) -> Result<T> {
         self.map_err(|cause| {
             let mut error = Error::new(ErrorKind::Io, format_args!("cannot {action}: {cause}"));
-            let cause: &dyn Any = &cause;
-            let of_rustix = cause.downcast_ref::<rustix::io::Errno>().map(|errno| errno.raw_os_error());
-            let of_nix = cause.downcast_ref::<nix::Error>().map(|errno| *errno as i32);
-            error.0.errno = cause.downcast_ref().and_then(io::Error::raw_os_error).or(of_rustix).or(of_nix);
+            error.0.cause = IoCause::of_system_call(&cause);
             error
         })
     }
@@ -191,7 +210,42 @@ pub(crate) fn attempt<T>(code: impl FnOnce() -> Result<T, BoxError>) -> Result<T
 }
 
 /// An error's message followed by those of its causes.
-pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
+pub(crate) fn with_causes(error: &(dyn StdError + 'static)) -> String {
+    // The message of an `Error` tells its cause already.
+    let chain = std::iter::successors(Some(error), |&error| error.source().filter(|_| !error.is::<Error>()));
     chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use super::*;
+
+    /// The `io::Error` that is `error`'s source in another process.
+    fn source_when_sent(error: &Error) -> Option<(io::ErrorKind, Option<i32>)> {
+        let sent: Error = postcard::from_bytes(&postcard::to_stdvec(error).unwrap()).unwrap();
+        assert_eq!(&sent, error);
+        let source = sent.source()?.downcast_ref::<io::Error>().unwrap();
+        Some((source.kind(), source.raw_os_error()))
+    }
+
+    #[test]
+    fn the_source_keeps_its_kind_and_number_when_it_is_serialised() {
+        let path = Path::new("cats/5.jpg");
+        let missing = Error::reading(path, io::Error::from_raw_os_error(libc::ENOENT));
+        assert_eq!(source_when_sent(&missing), Some((io::ErrorKind::NotFound, Some(libc::ENOENT))));
+        let short = Error::reading(path, io::Error::new(io::ErrorKind::UnexpectedEof, "no pixels"));
+        assert_eq!(source_when_sent(&short), Some((io::ErrorKind::UnexpectedEof, None)));
+        let full = Err::<(), _>(rustix::io::Errno::NOSPC).writing(path).unwrap_err();
+        assert_eq!(source_when_sent(&full), Some((io::ErrorKind::StorageFull, Some(libc::ENOSPC))));
+        assert_eq!(source_when_sent(&Error::invalid("no workers")), None);
+        assert_eq!([missing.kind(), full.kind()], [ErrorKind::Invalid, ErrorKind::Io]);
+    }
+
+    #[test]
+    fn a_message_tells_its_cause_once() {
+        let error = Error::reading(Path::new("cats"), io::Error::from_raw_os_error(libc::EIO));
+        assert_eq!(with_causes(&error), error.to_string());
+    }
 }

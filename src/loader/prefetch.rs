@@ -40,8 +40,9 @@ pub(crate) struct BatchReport {
 
 /// The error of the bad sample `index`, which is called `name`. Fails if the system is to blame instead.
 pub(super) fn blame(index: u64, name: &str, failure: ReadError) -> Result<Error> {
+    let errno = failure.errno();
     match failure.damage() {
-        Ok(problem) => Ok(Error::in_sample(index, format_args!("{name} {problem}"))),
+        Ok(problem) => Ok(Error::in_sample(index, format_args!("{name} {problem}")).with_errno(errno)),
         Err(failure) => {
             Err(failure.reworded(|problem| format!("{name} {problem}; {NOT_SKIPPED}")).into_error())
         }

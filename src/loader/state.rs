@@ -124,7 +124,7 @@ impl LoaderState {
                 return Ok(());
             }
         };
-        Err(Error::in_sample(index, format_args!("{failure}; {remedy}")))
+        Err(Error::in_sample(index, format_args!("{failure}; {remedy}")).with_errno(failure.raw_os_error()))
     }
 
     /// Fails unless a loader with `sampler` and `batches` batches an epoch would continue this.

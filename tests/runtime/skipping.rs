@@ -132,6 +132,16 @@ tests!(
         }
     }
 
+    fn the_source_of_a_workers_error_is_its_io_error() {
+        for (errno, kind) in [(libc::ENOENT, ErrorKind::Sample), (libc::EMFILE, ErrorKind::Io)] {
+            let data = hooked(8, move |_| Err(Context(os_error(errno)).into()));
+            let mut loader = options().workers(1).on_error(OnError::Fail).open(data).unwrap();
+            let error = loader.epoch().find_map(Result::err).unwrap();
+            let source = std::error::Error::source(&error).unwrap().downcast_ref::<io::Error>().unwrap();
+            assert_eq!((error.kind(), source.raw_os_error()), (kind, Some(errno)));
+        }
+    }
+
     fn the_epoch_goes_on_whole_once_the_system_has_recovered() {
         for (workers, shuffle) in [(0, false), (2, false), (2, true)] {
             let (recovered, options) = (Counter::new(), options().workers(workers).shuffle(shuffle));

@@ -320,7 +320,7 @@ impl Board {
     pub(in crate::process) fn fail(&self, process: usize, error: &Error) {
         let note = &self.entry(process).failure;
         if !note.write(error) {
-            note.write(&Error::new(error.kind(), clipped(&error.to_string())));
+            note.write(&error.clone().with_message(clipped(&error.to_string())));
         }
         self.raise(process);
     }
