@@ -72,8 +72,9 @@ struct Details {
 }
 
 impl Error {
+    /// Makes an error of this kind that has no source.
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self(Box::new(Details { kind, message: message.to_string(), item: None, cause: None }))
     }
 
@@ -166,11 +167,6 @@ impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?}: {}", self.0.kind, self.0.message)
     }
-}
-
-/// An error of the Python binding's own, since [`Error`] has no public constructor.
-pub fn failure(kind: ErrorKind, message: impl Display) -> Error {
-    Error::new(kind, message)
 }
 
 /// Turns a system error into an [`Error`] that names what was being attempted.

@@ -126,7 +126,7 @@ targets! {
     };
     transforms: "transform.txt" => |path| {
         let transform = crate::Transform::parse(&String::from_utf8_lossy(&bytes(path))).map_err(crate::Error::invalid)?;
-        crate::transforms::plan(&transform.steps, crate::transforms::Size::new(30, 40), 1).map_err(crate::Error::invalid)
+        crate::transforms::ImagePlan::new(&transform, 30, 40, 1).map_err(crate::Error::invalid)
     };
     request_bodies: "rows.json" "records.json" "fortran.npy" => |path| {
         let (body, encoding) = (bytes(path), encoding());

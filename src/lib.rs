@@ -97,8 +97,8 @@ pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor, Tensor};
 pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary, Trainer};
 #[cfg(feature = "images")]
 pub use {
-    loader::source::{BoxFormat, ColumnRole, Source, SourceBuilder},
-    transforms::Transform,
+    loader::source::{ColumnRole, Source, SourceBuilder},
+    transforms::{BoxFormat, Transform},
 };
 
 /// The runtime's parts, for this repository's own crates. They have no compatibility promise.
@@ -112,7 +112,6 @@ pub mod internals {
         Autoreset, EnvClient, EnvSet, EnvWorker, FAULT, Phase, Rules, RustEnvs, TERMINATED, TRUNCATED,
         check_actions,
     };
-    pub use crate::error::{ReadError, failure};
     pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, JobWaiter, RetryPolicy, Scheduler, Task, run_jobs};
     pub use crate::log::{
@@ -135,10 +134,9 @@ pub mod internals {
     };
     #[cfg(feature = "images")]
     pub use crate::{
-        formats::{Bulletin, Kind, Labels, Nested},
-        loader::source::{Field, Reader, Value, follow_box, listed_images, open_reader},
-        storage::{Cell, is_litter},
-        transforms::{Plan, Size, checked_plan},
+        formats::Nested,
+        loader::source::{Field, Reader, Value},
+        transforms::ImagePlan,
     };
 }
 

@@ -19,12 +19,12 @@ __all__ = [
     "LockId",
     "Logger",
     "NativeBatch",
-    "Plan",
     "Scheduler",
     "Source",
     "Stage",
     "StateSwitch",
     "Stopped",
+    "TransformPlan",
     "WorkerGroup",
     "WorkerHandle",
     "advantages",
@@ -33,7 +33,7 @@ __all__ = [
     "cores",
     "fetch",
     "has_record_lock",
-    "is_litter",
+    "is_junk",
     "relay",
     "shared_offsets",
     "staged",
@@ -138,11 +138,11 @@ class Digester:
     def digest_each(self, values: list[Any], chain: int, sum: int) -> tuple[int, int]:
         """Extends two hashes by `values`. The first depends on their order, and the second does not."""
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     """Whether a file or folder of this name was left by a tool."""
 
 @final
-class Plan:
+class TransformPlan:
     """What a transform does to an image of one size under one seed."""
 
     def __new__(cls, recipe: str, height: int, width: int, seed: int) -> Self: ...
@@ -197,7 +197,9 @@ class Source:
     def file(self, row: int) -> str:
         """The path of a row of image files."""
 
-    def doubts(self) -> list[str]: ...
+    def warnings(self, allow_empty: bool) -> list[str]:
+        """What is probably a mistake in the data. With `allow_empty`, a class with no images is none."""
+
     def describe(self, row: int) -> str: ...
     def fingerprint(self) -> int: ...
     def content_digest(self) -> int:

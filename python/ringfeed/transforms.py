@@ -91,7 +91,7 @@ class _Transform:
         return True
 
     def _on_floats(self, image: Any, seed: int) -> Any:
-        plan = _native.Plan(_Recipe(self).text(), image.shape[1], image.shape[2], seed)
+        plan = _native.TransformPlan(_Recipe(self).text(), image.shape[1], image.shape[2], seed)
         planes = [plan.floats(plane.astype(np.float32).ravel(), place) for place, plane in enumerate(image)]
         return np.stack(planes).reshape(-1, *plan.size)
 
@@ -110,7 +110,7 @@ class _Transform:
             raise ValueError(f"an image should have the shape (1 or 3, height, width), not {pixels.shape}")
         if pixels.dtype == np.uint8:
             recipe = _Recipe(*[Grayscale()] * (len(pixels) == 1), self)
-            plan = _native.Plan(recipe.text(), pixels.shape[1], pixels.shape[2], seed)
+            plan = _native.TransformPlan(recipe.text(), pixels.shape[1], pixels.shape[2], seed)
             rgb = np.broadcast_to(pixels, (3, *pixels.shape[1:])).transpose(1, 2, 0)
             pixels = plan.pixels(np.ascontiguousarray(rgb))
         elif pixels.dtype.kind == "f":

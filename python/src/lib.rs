@@ -62,8 +62,8 @@ mod _native {
         loader::locks::LockId,
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
-        loader::plan::Plan,
-        loader::source::{Source, is_litter},
+        loader::plan::TransformPlan,
+        loader::source::{Source, is_junk},
         loader::worker::{Stopped, WorkerHandle, fetch},
         logger::Logger,
     };
@@ -74,6 +74,13 @@ mod _native {
     const DUMP_STACK_SIGNAL: i32 = ringfeed::internals::DUMP_STACK_SIGNAL;
     #[pymodule_export]
     const UNNAMED: u64 = ringfeed::internals::UNNAMED;
+
+    /// The extension has its own copy of Rust's runtime, so its panic hook affects no other library.
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        ringfeed::internals::Reader::silence_decoder_panics();
+        Ok(())
+    }
 
     #[pyfunction]
     fn cores() -> usize {

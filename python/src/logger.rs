@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use ringfeed::internals::{
     Board, BoardKind, Descriptor, ForkGuard, Histogram, MediaContent, MediaRecord, Metrics, OWNER,
     PROGRAM_RING_BYTES, Picture, ProcessHandle, Producer, RESERVED_NAMES, Record, Role, RoleKind, SharedLog,
-    Stage, Supervisor, failure, lock, now,
+    Stage, Supervisor, lock, now,
 };
 use ringfeed::{Error, ErrorKind};
 
@@ -72,7 +72,7 @@ impl Open {
         self.board.failure().map_or(Ok(()), Err)?;
         // With this copy, the folder stays locked until the logger has written what a dead program left.
         let folder_lock = self.folder_lock.with(File::try_clone).map_err(|cause| {
-            failure(ErrorKind::Io, format_args!("cannot give the logger its folder's lock: {cause}"))
+            Error::new(ErrorKind::Io, format_args!("cannot give the logger its folder's lock: {cause}"))
         })?;
         let kept = [self.shared_log.descriptors(), &[folder_lock.as_raw_fd()]].concat();
         let roles = vec![Role::new(RoleKind::Logger, "record", None)];

@@ -2,8 +2,7 @@
 
 use pyo3::prelude::*;
 use ringfeed::cli::Extension;
-use ringfeed::internals::failure;
-use ringfeed::{BoxError, ErrorKind, Sink};
+use ringfeed::{BoxError, Error, ErrorKind, Sink};
 
 use crate::interpreter::{Interpreter, in_python};
 
@@ -19,7 +18,7 @@ impl Extension for Interpreter<'_> {
         {
             Ok(sink) => Ok(Box::new(Hosted(sink.unbind()))),
             Err(error) => {
-                Err(failure(ErrorKind::Invalid, format_args!("cannot use the sink `{name}`: {error}")))
+                Err(Error::new(ErrorKind::Invalid, format_args!("cannot use the sink `{name}`: {error}")))
             }
         }
     }

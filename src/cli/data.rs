@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::error::Result;
-use crate::formats::Kind;
+use crate::formats::ColumnKind;
 use crate::loader::source::Reader;
 use crate::tables::{self, ClassCase, Part, Purpose, TokenType};
 use crate::train::config::Config;
@@ -64,7 +64,7 @@ pub(super) fn parts(config: &Config) -> Result<Vec<Part>> {
 /// `reader` with the transform in `config`, or with `train`'s default, which is then recorded there.
 pub(super) fn transformed(reader: &Reader, config: &mut Config) -> Result<Reader> {
     let mut media = config.hints().media;
-    let has_images = reader.fields().iter().any(|field| field.kind == Kind::Image);
+    let has_images = reader.fields().iter().any(|field| field.kind == ColumnKind::Image);
     let reader = if has_images { media.apply(reader)? } else { reader.clone() };
     config.transform = media.transform;
     Ok(reader)

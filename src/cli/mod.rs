@@ -87,6 +87,7 @@ pub trait Extension: GymnasiumProvider + Host {
 
 /// Like `main`, for the Python package.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
+    crate::formats::silence_decoder_panics();
     let arguments: Vec<_> = arguments.into_iter().collect();
     PROGRAM
         .get_or_init(|| arguments.first().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref())));

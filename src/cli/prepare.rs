@@ -83,7 +83,7 @@ pub(super) fn prepare(config: &mut Config, resumes: bool) -> Result<Prepared> {
         None => Encoding::fit(&tables.main, &rows, task, &hints)?,
     });
     tables.test.iter().for_each(|test| warn_of_scale(&encoding, test));
-    encoding.doubts(&tables.main).iter().for_each(|doubt| say!("warning: {doubt}"));
+    encoding.warnings(&tables.main).iter().for_each(|doubt| say!("warning: {doubt}"));
     let all = Examples::new(&Arc::new(tables.main), &encoding)?;
     let part = |own: Option<Table>, rows: Option<Vec<usize>>| {
         own.map(|table| Examples::new(&Arc::new(table), &encoding))

@@ -65,6 +65,11 @@ impl ReadError {
         Error::invalid(&self).with_errno(self.errno())
     }
 
+    /// The problem of a sample that is to blame. A failure of the system becomes an error about `subject`.
+    pub(crate) fn damage_in(self, subject: impl Display) -> Result<String, Error> {
+        self.damage().map_err(|failure| failure.about(subject))
+    }
+
     /// The problem of a sample that is to blame. A failure of the system is passed on as an error.
     pub(crate) fn damage(self) -> Result<String, Self> {
         match self {

@@ -18,7 +18,7 @@ const RECORD: u64 = 20 * BLOCK;
 const MAX_RECORD: u64 = 1 << 20;
 
 /// A member that is meant as a file.
-pub(crate) struct Entry {
+pub(super) struct TarEntry {
     pub name: Vec<u8>,
     /// The start and length of its contents, or what it is if they cannot be read.
     pub place: Result<(u64, u32), &'static str>,
@@ -27,19 +27,19 @@ pub(crate) struct Entry {
 }
 
 /// Keeps its buffer when the tar crate seeks past a small member.
-struct Skipping<'a> {
+struct SeekingReader<'a> {
     reader: BufReader<&'a File>,
     /// Counted from the archive's start.
     position: u64,
 }
 
-impl Read for Skipping<'_> {
+impl Read for SeekingReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.reader.read(buffer).inspect(|&len| self.position += len as u64)
     }
 }
 
-impl Seek for Skipping<'_> {
+impl Seek for SeekingReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let SeekFrom::Current(by) = to else { return Err(io::ErrorKind::Unsupported.into()) };
         self.reader.seek_relative(by)?;
@@ -86,7 +86,7 @@ fn find_hole(extents: &[Extent]) -> Option<&Range<u64>> {
 }
 
 /// Whether a member's contents have a whole block of zeros, which in text can only be a hole.
-pub(crate) fn has_empty_block(contents: &[u8]) -> bool {
+pub(super) fn has_empty_block(contents: &[u8]) -> bool {
     contents.as_chunks().0.contains(&[0; BLOCK as usize])
 }
 
@@ -118,11 +118,11 @@ impl Shard<'_> {
     }
 
     /// Visits the files of the archive at `base`, and returns where its first block of zeros lies.
-    fn walk_archive(&self, base: u64, visit: &mut dyn FnMut(Entry) -> Result<()>) -> Result<u64> {
+    fn walk_archive(&self, base: u64, visit: &mut dyn FnMut(TarEntry) -> Result<()>) -> Result<u64> {
         let unread = |cause| Error::reading(self.path, cause);
         let mut reader = BufReader::with_capacity(4096, self.file);
         reader.seek(SeekFrom::Start(base)).map_err(unread)?;
-        let mut archive = tar::Archive::new(Skipping { reader, position: 0 });
+        let mut archive = tar::Archive::new(SeekingReader { reader, position: 0 });
         let (mut end, mut starts_archive) = (base, true);
         for entry in archive.entries_with_seek().map_err(unread)? {
             let damaged = |cause| match end {
@@ -149,7 +149,7 @@ impl Shard<'_> {
             } else {
                 continue;
             };
-            visit(Entry { name, place, starts_archive: std::mem::take(&mut starts_archive) })?;
+            visit(TarEntry { name, place, starts_archive: std::mem::take(&mut starts_archive) })?;
         }
         // The tar crate stops after a block of zeros, or at the file's end if the copy stopped early.
         let stop = (base + archive.into_inner().position).saturating_sub(BLOCK);
@@ -175,7 +175,7 @@ impl Shard<'_> {
 }
 
 /// The name of a sparse file in the PAX format, whose header is that of a plain file.
-fn sparse_name(entry: &mut tar::Entry<'_, Skipping<'_>>) -> io::Result<Option<Vec<u8>>> {
+fn sparse_name(entry: &mut tar::Entry<'_, SeekingReader<'_>>) -> io::Result<Option<Vec<u8>>> {
     let mut is_sparse = false;
     for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
         if record.key_bytes() == b"GNU.sparse.name" {
@@ -187,11 +187,11 @@ fn sparse_name(entry: &mut tar::Entry<'_, Skipping<'_>>) -> io::Result<Option<Ve
 }
 
 /// Shows `visit` every file in the shard at `path`, which is open as `file` and has `len` bytes.
-pub(crate) fn walk(
+pub(super) fn walk(
     path: &Path,
     file: &File,
     len: u64,
-    mut visit: impl FnMut(Entry) -> Result<()>,
+    mut visit: impl FnMut(TarEntry) -> Result<()>,
 ) -> Result<()> {
     let (shard, mut head) = (Shard { path, file, len }, [0; 4]);
     file.read_exact_at(&mut head, 0).map_err(|cause| shard.damaged(cause, "the file is empty"))?;

@@ -9,82 +9,81 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Format;
-use super::name_list::Names;
-use super::store::{Column, Kind, Pace, Store};
+use super::ImageFormat;
+use super::name_list::NameList;
+use super::progress::ProgressThrottle;
+use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::digest::hash_some_files;
-use crate::storage::paths::{broken_link, is_litter, look_up, unless_missing};
-use crate::storage::splits::Split;
+use crate::storage::{Cell, Split, broken_link, hash_some_files, is_junk, look_up, unless_missing};
 use crate::tensor::DType;
 
 /// A folder that directly holds images.
-struct Shelf {
+struct LeafFolder {
     /// From the root.
     path: PathBuf,
     class: usize,
 }
 
-pub(crate) struct Folder {
+pub(super) struct ImageFolder {
     root: PathBuf,
-    shelves: Vec<Shelf>,
+    leaves: Vec<LeafFolder>,
     /// The files' names, as they were found.
-    names: Names,
+    names: NameList,
     /// Each sample's shelf and name, in torchvision's order.
     samples: Vec<[u32; 2]>,
-    /// The same for each [`Choice::Spare`], during the listing.
-    spares: Vec<[u32; 2]>,
+    /// The same for each [`FileClass::Fallback`], during the listing.
+    fallbacks: Vec<[u32; 2]>,
     columns: Vec<Column>,
     /// How many files are no samples, and the first of them.
-    strays: Option<(usize, PathBuf)>,
+    left_out: Option<(usize, PathBuf)>,
 }
 
 /// Whether a file is a sample.
 #[derive(PartialEq)]
-enum Choice {
+enum FileClass {
     Sample,
     /// An image that torchvision would not take, such as a GIF. It is a sample if there are no others.
-    Spare,
+    Fallback,
     NoImage,
 }
 
 /// Only a file whose extension does not say what it is gets opened.
-fn choose(path: &Path) -> Result<Choice> {
-    if path.extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())) {
-        return Ok(Choice::Sample);
+fn classify(path: &Path) -> Result<FileClass> {
+    if path.extension().is_some_and(|extension| ImageFormat::is_extension(extension.as_bytes())) {
+        return Ok(FileClass::Sample);
     }
     if !look_up(path)?.is_some_and(|found| found.is_file()) {
-        return Ok(Choice::NoImage);
+        return Ok(FileClass::NoImage);
     }
-    let mut start = [0; Format::SIGNATURE];
+    let mut start = [0; ImageFormat::SIGNATURE];
     let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
     let read = unless_missing(read.map_err(|cause| Error::reading(path, cause)))?;
-    Ok(match read.and_then(|()| Format::of(&start)) {
-        Some(Format::Jpeg | Format::Png | Format::WebP | Format::Bmp) => Choice::Sample,
-        Some(_) => Choice::Spare,
-        None => Choice::NoImage,
+    Ok(match read.and_then(|()| ImageFormat::of(&start)) {
+        Some(ImageFormat::Jpeg | ImageFormat::Png | ImageFormat::WebP | ImageFormat::Bmp) => {
+            FileClass::Sample
+        }
+        Some(_) => FileClass::Fallback,
+        None => FileClass::NoImage,
     })
 }
 
-impl Folder {
+impl ImageFolder {
     /// If no subfolder holds images, those beside them have no labels. So has `root`, if it is an image.
-    pub fn open(root: &Path, pace: &mut Pace<'_, '_>) -> Result<Self> {
+    pub fn open(root: &Path, progress: &mut ProgressThrottle<'_, '_>) -> Result<Self> {
         let root = std::path::absolute(root).map_err(|cause| Error::reading(root, cause))?;
         let is_file = !root.metadata().map_err(|cause| Error::reading(&root, cause))?.is_dir();
         let mut folder = Self {
             root: root.parent().filter(|_| is_file).unwrap_or(&root).to_owned(),
-            shelves: Vec::new(),
-            names: Names::default(),
+            leaves: Vec::new(),
+            names: NameList::default(),
             samples: Vec::new(),
-            spares: Vec::new(),
-            columns: vec![Column::new("image", Kind::Image)],
-            strays: None,
+            fallbacks: Vec::new(),
+            columns: vec![Column::new("image", ColumnKind::Image)],
+            left_out: None,
         };
         let mut classes = Vec::new();
         let walk = WalkDir::new(&root).min_depth(usize::from(!is_file)).follow_links(true);
-        for entry in
-            walk.into_iter().filter_entry(|entry| entry.depth() == 0 || !is_litter(entry.file_name()))
+        for entry in walk.into_iter().filter_entry(|entry| entry.depth() == 0 || !is_junk(entry.file_name()))
         {
             match entry {
                 Ok(entry) if entry.file_type().is_file() => folder.add(entry.path())?,
@@ -97,42 +96,46 @@ impl Folder {
                 Err(cause) if cause.loop_ancestor().is_some() => {}
                 Err(cause) => return Err(Error::reading(&root, cause)),
             }
-            pace.found(folder.samples.len())?;
+            progress.found(folder.samples.len())?;
         }
         if folder.samples.is_empty() {
-            folder.samples = std::mem::take(&mut folder.spares);
+            folder.samples = std::mem::take(&mut folder.fallbacks);
         }
-        for spare in std::mem::take(&mut folder.spares) {
-            folder.pass_over(&folder.path(spare));
+        for fallback in std::mem::take(&mut folder.fallbacks) {
+            folder.pass_over(&folder.path(fallback));
         }
         if folder.samples.is_empty() {
-            return Err(Error::in_file(&root, format_args!("there are no {} images here", Format::NAMES)));
+            return Err(Error::in_file(
+                &root,
+                format_args!("there are no {} images here", ImageFormat::NAMES),
+            ));
         }
         classes.sort();
         folder.label(&classes);
-        let Self { shelves, names, samples, .. } = &mut folder;
+        let Self { leaves, names, samples, .. } = &mut folder;
         let key =
-            |&[shelf, name]: &[u32; 2]| (shelves[shelf as usize].path.as_os_str(), names.get(name as usize));
+            |&[leaf, name]: &[u32; 2]| (leaves[leaf as usize].path.as_os_str(), names.get(name as usize));
         samples.sort_unstable_by(|one, other| {
-            let class = |sample: &[u32; 2]| shelves[sample[0] as usize].class;
+            let class = |sample: &[u32; 2]| leaves[sample[0] as usize].class;
             class(one).cmp(&class(other)).then_with(|| key(one).cmp(&key(other)))
         });
         Ok(folder)
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
-        let choice = choose(path)?;
-        let (Some(parent), Some(name), false) = (path.parent(), path.file_name(), choice == Choice::NoImage)
+        let class = classify(path)?;
+        let (Some(parent), Some(name), false) =
+            (path.parent(), path.file_name(), class == FileClass::NoImage)
         else {
             self.pass_over(path);
             return Ok(());
         };
         let parent = parent.strip_prefix(&self.root).unwrap_or(parent);
-        if self.shelves.last().is_none_or(|shelf| shelf.path != parent) {
-            self.shelves.push(Shelf { path: parent.to_owned(), class: 0 });
+        if self.leaves.last().is_none_or(|leaf| leaf.path != parent) {
+            self.leaves.push(LeafFolder { path: parent.to_owned(), class: 0 });
         }
-        let list = if choice == Choice::Sample { &mut self.samples } else { &mut self.spares };
-        list.push([self.shelves.len() as u32 - 1, self.names.len() as u32]);
+        let list = if class == FileClass::Sample { &mut self.samples } else { &mut self.fallbacks };
+        list.push([self.leaves.len() as u32 - 1, self.names.len() as u32]);
         self.names.push(name.as_bytes());
         Ok(())
     }
@@ -145,21 +148,21 @@ impl Folder {
                 .any(|known| extension.eq_ignore_ascii_case(known))
         };
         if path.extension().is_some_and(is_picture) {
-            self.strays.get_or_insert_with(|| (0, path.to_owned())).0 += 1;
+            self.left_out.get_or_insert_with(|| (0, path.to_owned())).0 += 1;
         }
     }
 
     fn label(&mut self, classes: &[std::ffi::OsString]) {
-        let is_top = |shelf: &Shelf| shelf.path.as_os_str().is_empty();
-        if self.shelves.iter().all(is_top) {
+        let is_top = |leaf: &LeafFolder| leaf.path.as_os_str().is_empty();
+        if self.leaves.iter().all(is_top) {
             return;
         }
-        for shelf in &mut self.shelves {
-            let class = shelf.path.iter().next().unwrap_or_default();
-            shelf.class = classes.partition_point(|other| other.as_os_str() < class);
+        for leaf in &mut self.leaves {
+            let class = leaf.path.iter().next().unwrap_or_default();
+            leaf.class = classes.partition_point(|other| other.as_os_str() < class);
         }
         let loose: Vec<_> =
-            self.samples.extract_if(.., |sample| is_top(&self.shelves[sample[0] as usize])).collect();
+            self.samples.extract_if(.., |sample| is_top(&self.leaves[sample[0] as usize])).collect();
         loose.into_iter().for_each(|sample| self.pass_over(&self.path(sample)));
         let classes = classes
             .iter()
@@ -167,17 +170,17 @@ impl Folder {
                 class.to_str().map_or_else(|| class.as_bytes().escape_ascii().to_string(), String::from)
             })
             .collect();
-        self.columns.push(Column { classes, ..Column::new("label", Kind::Numbers(DType::I64)) });
+        self.columns.push(Column { classes, ..Column::new("label", ColumnKind::Numbers(DType::I64)) });
     }
 
-    fn path(&self, [shelf, name]: [u32; 2]) -> PathBuf {
+    fn path(&self, [leaf, name]: [u32; 2]) -> PathBuf {
         self.root
-            .join(&self.shelves[shelf as usize].path)
+            .join(&self.leaves[leaf as usize].path)
             .join(OsStr::from_bytes(self.names.get(name as usize)))
     }
 }
 
-impl Store for Folder {
+impl Store for ImageFolder {
     fn rows(&self) -> usize {
         self.samples.len()
     }
@@ -189,7 +192,7 @@ impl Store for Folder {
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let sample = self.samples[row];
         if column == 1 {
-            cell.set(&(self.shelves[sample[0] as usize].class as i64).to_ne_bytes());
+            cell.set(&(self.leaves[sample[0] as usize].class as i64).to_ne_bytes());
             return Ok(());
         }
         cell.fill_whole(&self.path(sample))
@@ -205,9 +208,9 @@ impl Store for Folder {
 
     /// Only the names, so that a run can go on once a damaged file has been replaced.
     fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
-        for &[shelf, name] in &self.samples {
-            let shelf = self.shelves[shelf as usize].path.as_os_str().as_bytes();
-            [shelf, b"/", self.names.get(name as usize), b"\0"].iter().for_each(|part| hasher.update(part));
+        for &[leaf, name] in &self.samples {
+            let leaf = self.leaves[leaf as usize].path.as_os_str().as_bytes();
+            [leaf, b"/", self.names.get(name as usize), b"\0"].iter().for_each(|part| hasher.update(part));
         }
         Ok(())
     }
@@ -216,25 +219,27 @@ impl Store for Folder {
         hash_some_files(self.rows(), |row| self.path(self.samples[row]), hasher)
     }
 
-    fn doubts(&self) -> Vec<String> {
+    fn warnings(&self, allows_empty_classes: bool) -> Vec<String> {
         let classes = self.columns.get(1).map_or(&[][..], |column| &column.classes);
-        let mut is_used = vec![false; classes.len()];
-        self.shelves
-            .iter()
-            .filter(|shelf| !shelf.path.as_os_str().is_empty())
-            .for_each(|shelf| is_used[shelf.class] = true);
-        let empty = classes.iter().zip(is_used).filter(|(_, is_used)| !is_used).take(5);
-        let empty = empty.map(|(class, _)| {
-            format!("{} holds no images, but counts as a class", self.root.join(class).display())
-        });
-        let strays = self.strays.iter().map(|(count, first)| {
+        let mut warnings = Vec::new();
+        if !allows_empty_classes {
+            let mut is_used = vec![false; classes.len()];
+            for leaf in self.leaves.iter().filter(|leaf| !leaf.path.as_os_str().is_empty()) {
+                is_used[leaf.class] = true;
+            }
+            for (class, _) in classes.iter().zip(is_used).filter(|(_, is_used)| !is_used).take(5) {
+                let folder = self.root.join(class);
+                warnings.push(format!("{} holds no images, but counts as a class", folder.display()));
+            }
+        }
+        if let Some((count, first)) = &self.left_out {
             let why = "they are outside the classes' folders, or of a format that torchvision does not list";
-            format!("{count} image(s) such as {} are left out: {why}", first.display())
-        });
-        let are_splits =
-            classes.len() > 1 && classes.iter().all(|class| Split::of_word(&class.to_lowercase()).is_some());
-        let splits = are_splits
-            .then(|| format!("the classes are {}; is one of those folders the root?", classes.join(", ")));
-        empty.chain(strays).chain(splits).collect()
+            warnings.push(format!("{count} image(s) such as {} are left out: {why}", first.display()));
+        }
+        if classes.len() > 1 && classes.iter().all(|class| Split::of_word(&class.to_lowercase()).is_some()) {
+            warnings
+                .push(format!("the classes are {}; is one of those folders the root?", classes.join(", ")));
+        }
+        warnings
     }
 }

@@ -1,12 +1,10 @@
 //! The image formats, told by a file's first bytes.
 
-use image::ImageFormat;
-
 use super::pnm;
 
 /// What a file's first bytes say it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum ImageFormat {
     Jpeg,
     Png,
     WebP,
@@ -17,7 +15,7 @@ pub enum Format {
     Pnm,
 }
 
-impl Format {
+impl ImageFormat {
     pub const ALL: [Self; 7] =
         [Self::Jpeg, Self::Png, Self::WebP, Self::Bmp, Self::Tiff, Self::Gif, Self::Pnm];
     /// The formats, as a message lists them.
@@ -33,12 +31,12 @@ impl Format {
             _ => {}
         }
         match image::guess_format(bytes).ok()? {
-            ImageFormat::Jpeg => Some(Self::Jpeg),
-            ImageFormat::Png => Some(Self::Png),
-            ImageFormat::WebP => Some(Self::WebP),
+            image::ImageFormat::Jpeg => Some(Self::Jpeg),
+            image::ImageFormat::Png => Some(Self::Png),
+            image::ImageFormat::WebP => Some(Self::WebP),
             // Text has no small header size after "BM", and no small numbers after "GIF89a".
-            ImageFormat::Bmp if bytes.get(15..18) == Some(&[0; 3]) => Some(Self::Bmp),
-            ImageFormat::Gif if !starts_as_text(bytes) => Some(Self::Gif),
+            image::ImageFormat::Bmp if bytes.get(15..18) == Some(&[0; 3]) => Some(Self::Bmp),
+            image::ImageFormat::Gif if !starts_as_text(bytes) => Some(Self::Gif),
             _ => None,
         }
     }
@@ -53,21 +51,20 @@ impl Format {
             .iter()
             .any(|known| extension.eq_ignore_ascii_case(known.as_bytes()))
     }
+
+    /// Says what `bytes` are, which are in none of the formats.
+    pub fn describe_unknown(bytes: &[u8]) -> String {
+        use image::ImageFormat::{Bmp, Gif, Pnm};
+        let name = match image::guess_format(bytes) {
+            _ if bytes.is_empty() => return "the file is empty".to_owned(),
+            _ if bytes.starts_with(b"P7\nWIDTH") => "PAM".to_owned(),
+            Ok(Bmp | Gif | Pnm) | Err(_) => return format!("it is not a {} image", Self::NAMES),
+            Ok(other) => format!("{other:?}").to_uppercase(),
+        };
+        format!("it is an image in the format {name}; convert it to {}", Self::NAMES)
+    }
 }
 
 fn starts_as_text(bytes: &[u8]) -> bool {
-    bytes.iter().take(Format::SIGNATURE).all(|&byte| byte >= b'\t')
-}
-
-/// Says what bytes of no known `Format` are.
-pub(crate) fn unknown(bytes: &[u8]) -> String {
-    let name = match image::guess_format(bytes) {
-        _ if bytes.is_empty() => return "the file is empty".to_owned(),
-        _ if bytes.starts_with(b"P7\nWIDTH") => "PAM".to_owned(),
-        Ok(ImageFormat::Bmp | ImageFormat::Gif | ImageFormat::Pnm) | Err(_) => {
-            return format!("it is not a {} image", Format::NAMES);
-        }
-        Ok(other) => format!("{other:?}").to_uppercase(),
-    };
-    format!("it is an image in the format {name}; convert it to {}", Format::NAMES)
+    bytes.iter().take(ImageFormat::SIGNATURE).all(|&byte| byte >= b'\t')
 }

@@ -6,41 +6,39 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::name_list::Names;
-use super::store::{Column, Kind, Store};
+use super::name_list::NameList;
+use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::digest::{hash_names, hash_some_files};
-use crate::storage::paths::look_up;
+use crate::storage::{Cell, hash_names, hash_some_files, look_up};
 
 /// If none of this many first files exists, the paths are wrong, not the samples.
 const LOOKED_UP: usize = 1000;
 
 /// An array with a row for each image.
-pub struct Labels {
-    /// [`Kind::Numbers`] or [`Kind::Flags`].
-    pub kind: Kind,
+pub struct ImageLabels {
+    /// [`ColumnKind::Numbers`] or [`ColumnKind::Flags`].
+    pub kind: ColumnKind,
     /// The elements, and a shape that starts with the number of images.
     pub values: Cell,
     /// If the numbers stand for classes, their names.
     pub classes: Vec<String>,
 }
 
-pub(crate) struct Listed {
-    paths: Names,
+pub(super) struct ImageList {
+    paths: NameList,
     labels: Cell,
     columns: Vec<Column>,
 }
 
-impl Listed {
-    pub fn open(paths: &[PathBuf], labels: Option<Labels>) -> Result<Self> {
+impl ImageList {
+    pub fn open(paths: &[PathBuf], labels: Option<ImageLabels>) -> Result<Self> {
         let first = paths.first().ok_or_else(|| Error::invalid("there are no paths"))?;
         let mut listed = Self {
-            paths: Names::default(),
+            paths: NameList::default(),
             labels: Cell::default(),
-            columns: vec![Column::new("image", Kind::Image)],
+            columns: vec![Column::new("image", ColumnKind::Image)],
         };
-        if let Some(Labels { kind, values, classes }) = labels {
+        if let Some(ImageLabels { kind, values, classes }) = labels {
             let (images, count) = (paths.len(), values.shape.first().copied().unwrap_or(1));
             if count != images {
                 return Err(Error::invalid(format_args!("there are {images} paths and {count} labels")));
@@ -63,7 +61,7 @@ impl Listed {
     }
 }
 
-impl Store for Listed {
+impl Store for ImageList {
     fn rows(&self) -> usize {
         self.paths.len()
     }

@@ -5,16 +5,15 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 
-use super::Format;
-use super::npy::Npy;
-use super::store::{Column, Kind};
+use super::ImageFormat;
+use super::npy::NpyArray;
+use super::store::{Column, ColumnKind};
 use crate::error::ReadError;
-use crate::storage::Cell;
-use crate::storage::paths::is_litter;
+use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
 
 /// The column of the samples' names.
-pub(crate) const KEY: usize = 0;
+pub(super) const KEY: usize = 0;
 /// More different extensions mean that the names do not follow the convention.
 const MAX_EXTENSIONS: usize = 256;
 /// Few, since a number among many class names is a name too.
@@ -39,7 +38,7 @@ const NOTES: [&str; 13] = [
 const NOTE_EXTENSIONS: [&str; 7] = ["txt", "md", "markdown", "rst", "html", "pdf", "cff"];
 
 /// A member's name, in its parts.
-pub(crate) struct Name<'a> {
+pub(super) struct MemberName<'a> {
     /// The sample's name, which runs up to the file name's first dot.
     pub key: &'a [u8],
     /// What follows that dot.
@@ -48,7 +47,7 @@ pub(crate) struct Name<'a> {
     stem: &'a [u8],
 }
 
-impl<'a> Name<'a> {
+impl<'a> MemberName<'a> {
     /// `None` for litter, and for what WebDataset keeps for itself, such as `__meta__/`.
     pub fn of(name: &'a [u8]) -> Option<Self> {
         let parts = name.split(|&byte| byte == b'/');
@@ -56,7 +55,7 @@ impl<'a> Name<'a> {
         let mut parts = parts.filter(|part| !matches!(*part, b"" | b"." | b".."));
         let top = parts.clone().next()?;
         let is_reserved = top.len() >= 4 && top.starts_with(b"__") && top.ends_with(b"__");
-        if is_reserved || parts.any(|part| part == b"__meta__" || is_litter(OsStr::from_bytes(part))) {
+        if is_reserved || parts.any(|part| part == b"__meta__" || is_junk(OsStr::from_bytes(part))) {
             return None;
         }
         let dot = base.iter().position(|&byte| byte == b'.').unwrap_or(base.len());
@@ -78,26 +77,26 @@ impl<'a> Name<'a> {
 }
 
 /// Images are one column whatever their format, and `cls` is the label.
-pub(crate) fn column_name(extension: &str) -> &str {
+pub(super) fn column_name(extension: &str) -> &str {
     let (stem, last) = extension.rsplit_once('.').unwrap_or(("image", extension));
     match extension {
         "cls" => "label",
-        _ if Format::is_extension(last.as_bytes()) => stem,
+        _ if ImageFormat::is_extension(last.as_bytes()) => stem,
         _ => extension,
     }
 }
 
 /// The number in a `.cls` member.
-pub(crate) fn class(text: &[u8]) -> Option<i64> {
+pub(super) fn class(text: &[u8]) -> Option<i64> {
     str::from_utf8(text).ok()?.trim_start_matches('\u{feff}').trim().parse().ok()
 }
 
 struct Extension {
     /// In lower case.
     text: String,
-    kind: Kind,
+    kind: ColumnKind,
     /// How many more members are looked at in search of one that shows the kind.
-    doubts: usize,
+    probes_left: usize,
     /// The first extension that asks for the same column name.
     family: usize,
 }
@@ -108,15 +107,19 @@ impl Extension {
     }
 
     /// What a member that starts with `head` holds.
-    fn kind_of(&self, head: &[u8]) -> Kind {
+    fn kind_of(&self, head: &[u8]) -> ColumnKind {
         match self.last_part() {
             "cls" | "cls2" | "class" | "index" | "inx" | "id" if class(head).is_some() => {
-                Kind::Numbers(DType::I64)
+                ColumnKind::Numbers(DType::I64)
             }
-            "cls" | "cls2" | "class" | "index" | "inx" | "id" | "txt" | "text" | "json" | "jsn" => Kind::Text,
-            "npy" => Npy::read(head).map_or_else(Kind::Unreadable, |npy| npy.kind),
-            last if Format::is_extension(last.as_bytes()) || Format::of(head).is_some() => Kind::Image,
-            _ => Kind::Bytes,
+            "cls" | "cls2" | "class" | "index" | "inx" | "id" | "txt" | "text" | "json" | "jsn" => {
+                ColumnKind::Text
+            }
+            "npy" => NpyArray::read(head).map_or_else(ColumnKind::Unreadable, |npy| npy.kind),
+            last if ImageFormat::is_extension(last.as_bytes()) || ImageFormat::of(head).is_some() => {
+                ColumnKind::Image
+            }
+            _ => ColumnKind::Bytes,
         }
     }
 
@@ -132,7 +135,7 @@ impl Extension {
 }
 
 /// The extensions that some shards' members have, numbered as they first appear.
-pub(crate) struct Extensions {
+pub(super) struct Extensions {
     all: Vec<Extension>,
     by_spelling: HashMap<Vec<u8>, u32>,
     /// The pairs that ask for one column name and that some sample has both of, the lower first.
@@ -141,7 +144,8 @@ pub(crate) struct Extensions {
 
 impl Extensions {
     pub fn new() -> Self {
-        let key = Extension { text: "__key__".to_owned(), kind: Kind::Text, doubts: 0, family: KEY };
+        let key =
+            Extension { text: "__key__".to_owned(), kind: ColumnKind::Text, probes_left: 0, family: KEY };
         Self { all: vec![key], by_spelling: HashMap::new(), clashes: HashSet::new() }
     }
 
@@ -153,15 +157,15 @@ impl Extensions {
         };
         let extension = &mut self.all[number as usize];
         // One damaged member must not make text of all labels, or hide all arrays.
-        if extension.doubts > 0 {
+        if extension.probes_left > 0 {
             let mut head = Cell::default();
             head.fill(file, start, len.min(1 << 16).into())?;
             let kind = extension.kind_of(&head.bytes);
-            let is_clear = matches!(kind, Kind::Image | Kind::Numbers(_) | Kind::Flags);
-            if is_clear || extension.doubts == PROBES {
+            let is_clear = matches!(kind, ColumnKind::Image | ColumnKind::Numbers(_) | ColumnKind::Flags);
+            if is_clear || extension.probes_left == PROBES {
                 extension.kind = kind;
             }
-            extension.doubts = if is_clear { 0 } else { extension.doubts - 1 };
+            extension.probes_left = if is_clear { 0 } else { extension.probes_left - 1 };
         }
         Ok(number)
     }
@@ -178,8 +182,8 @@ impl Extensions {
             let family = self.all.iter().position(|known| column_name(&known.text) == column_name(&text));
             self.all.push(Extension {
                 text,
-                kind: Kind::Bytes,
-                doubts: PROBES,
+                kind: ColumnKind::Bytes,
+                probes_left: PROBES,
                 family: family.unwrap_or(next),
             });
         }

@@ -1,53 +1,63 @@
 //! What bytes mean: image folders, tar shards, Parquet, safetensors, npy and token files.
 //!
-//! Each format is a `Store` of rows and columns.
+//! Each format implements `Store`, which gives the cells of rows and columns in any order. `StoreFormat` opens one.
+//! [`Blocks`] is the shuffle for formats that decode many rows at a time.
+
+pub(crate) mod blocks;
 
 #[cfg(feature = "images")]
 mod archive;
-pub(crate) mod blocks;
 #[cfg(feature = "images")]
-pub(crate) mod folder;
+mod folder;
 #[cfg(feature = "images")]
-pub(crate) mod image_format;
+mod image_format;
 #[cfg(feature = "images")]
-pub(crate) mod listed;
+mod listed;
 #[cfg(feature = "images")]
 mod members;
 #[cfg(feature = "images")]
 mod name_list;
 #[cfg(feature = "images")]
-pub(crate) mod nested;
+mod nested;
 #[cfg(feature = "images")]
-pub(crate) mod npy;
+mod npy;
 #[cfg(feature = "images")]
-mod open_store;
+mod number;
 #[cfg(feature = "images")]
-pub(crate) mod panic_guard;
+mod open;
+#[cfg(feature = "images")]
+mod panic_guard;
 #[cfg(feature = "parquet")]
-pub(crate) mod parquet;
+mod parquet;
 #[cfg(feature = "images")]
-pub(crate) mod pnm;
+mod pnm;
 #[cfg(feature = "images")]
-pub(crate) mod safetensors;
+mod progress;
 #[cfg(feature = "images")]
-pub(crate) mod shards;
+mod safetensors;
 #[cfg(feature = "images")]
-pub(crate) mod store;
+mod shards;
+#[cfg(feature = "images")]
+mod store;
 #[cfg(feature = "images")]
 mod token_format;
 #[cfg(feature = "images")]
-pub(crate) mod tokens;
+mod tokens;
 
-#[cfg(feature = "parquet")]
-pub(crate) use blocks::Striping;
-pub use blocks::{Blocks, Mixing};
+pub use self::blocks::{Blocks, Mixing};
 #[cfg(feature = "images")]
-pub use {
-    self::safetensors::tensor_names,
-    image_format::Format,
-    listed::Labels,
-    nested::Nested,
-    open_store::OpenStore,
-    store::{Bulletin, Column, Kind, find_column},
+pub use self::nested::Nested;
+#[cfg(feature = "images")]
+pub(crate) use self::{
+    image_format::ImageFormat,
+    listed::ImageLabels,
+    npy::{NPY_MAGIC, NpyHeader},
+    number::NumberType,
+    open::{OpenStore, StoreFormat},
+    panic_guard::{guard_decoder, silence_decoder_panics},
+    pnm::{Pnm, PnmKind, PnmTokens},
+    progress::{ProgressCallback, ProgressTimer},
+    safetensors::tensor_names,
+    store::{Column, ColumnKind, find_column},
     tokens::Windows,
 };

@@ -1,12 +1,12 @@
 //! Many short names in one allocation, which forked workers share without ever touching.
 
 #[derive(Default)]
-pub(crate) struct Names {
+pub(super) struct NameList {
     bytes: Vec<u8>,
     ends: Vec<usize>,
 }
 
-impl Names {
+impl NameList {
     pub fn len(&self) -> usize {
         self.ends.len()
     }

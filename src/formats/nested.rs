@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::storage::Cell;
 
-/// What a cell of [`Kind::Nested`](super::Kind::Nested) holds.
+/// What a cell of [`ColumnKind::Nested`](super::ColumnKind::Nested) holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Nested {
     /// No value.

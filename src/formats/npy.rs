@@ -1,84 +1,103 @@
 //! The header of a `.npy` array, and how its elements are brought into the usual order.
 
-use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
-use npyz::{Endianness, NpyHeader, Order, TypeChar};
+use std::io::Read;
 
-use super::store::Kind;
+use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
+use npyz::{Endianness, Order, TypeStr};
+
+use super::{ColumnKind, NumberType};
 use crate::error::ReadError;
 use crate::storage::Cell;
 use crate::tensor::{DType, byte_size};
 
-pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
+pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 
-pub(crate) struct Npy {
-    pub kind: Kind,
+/// What the header of a `.npy` file says.
+pub struct NpyHeader {
+    /// The type of the elements. A structured array has none.
+    pub dtype: Option<TypeStr>,
     pub shape: Vec<usize>,
-    /// Of the elements, in bytes.
-    pub start: usize,
-    pub len: usize,
     pub is_big_endian: bool,
-    /// Whether the elements lie in another order than C's, with the first axis varying fastest.
+    /// Whether the first axis varies fastest.
     pub is_fortran: bool,
+    /// The length of the header in bytes.
+    pub len: usize,
+}
+
+impl NpyHeader {
+    /// Reads the header, and leaves `reader` at the first element. A failure says how the header is damaged.
+    pub fn read(mut reader: impl Read) -> Result<Self, String> {
+        let mut start = [0; 12];
+        reader.read_exact(&mut start).map_err(|cause| cause.to_string())?;
+        // The library would allocate whatever length a later version's header declares.
+        if start[6] != 1 && start[10..] != [0, 0] {
+            return Err("it is too long".into());
+        }
+        let mut counted = start.chain(reader).take(u64::MAX);
+        let header = npyz::NpyHeader::from_reader(&mut counted)
+            .map_err(|cause| cause.to_string().lines().next().unwrap_or_default().to_owned())?;
+        let dtype = if let npyz::DType::Plain(dtype) = header.dtype() { Some(dtype) } else { None };
+        Ok(Self {
+            is_big_endian: dtype.as_ref().is_some_and(|dtype| dtype.endianness() == Endianness::Big),
+            dtype,
+            shape: header.shape().iter().map(|&extent| extent as usize).collect(),
+            is_fortran: header.order() == Order::Fortran,
+            len: (u64::MAX - counted.limit()) as usize,
+        })
+    }
+
+    /// The type of the elements, if they are numbers.
+    pub fn number(&self) -> Option<NumberType> {
+        // The first character is the byte order.
+        NumberType::named(&self.dtype.as_ref()?.to_string()[1..])
+    }
+}
+
+/// A `.npy` file whose elements a tensor can hold.
+pub(super) struct NpyArray {
+    pub header: NpyHeader,
+    pub kind: ColumnKind,
+    /// The length of all elements in bytes.
+    pub len: usize,
     element_size: usize,
 }
 
-impl Npy {
-    /// A failure says what the bytes are instead.
+impl NpyArray {
+    /// Reads the header that `bytes` start with. A failure says what the bytes are instead.
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
         const DAMAGED: &str = "a damaged .npy file";
-        // The library would allocate whatever length a later version's header declares.
-        if !bytes.starts_with(MAGIC) || bytes.get(6) != Some(&1) && bytes.get(10..12) != Some(&[0, 0]) {
-            return Err(DAMAGED.into());
-        }
-        let mut rest = bytes;
-        let header = NpyHeader::from_reader(&mut rest).map_err(|_| DAMAGED)?;
-        let npyz::DType::Plain(plain) = header.dtype() else { return Err("a structured array".into()) };
-        let dtype = match (plain.type_char(), plain.size_field()) {
-            (TypeChar::Bool | TypeChar::Uint, 1) => DType::U8,
-            (TypeChar::Uint, 2) => DType::U16,
-            (TypeChar::Uint, 4) => DType::U32,
-            (TypeChar::Uint, 8) => DType::U64,
-            (TypeChar::Int, 1) => DType::I8,
-            (TypeChar::Int, 2) => DType::I16,
-            (TypeChar::Int, 4) => DType::I32,
-            (TypeChar::Int, 8) => DType::I64,
-            (TypeChar::Float, 2) => DType::F16,
-            (TypeChar::Float, 4) => DType::F32,
-            (TypeChar::Float, 8) => DType::F64,
-            _ => return Err(format!("an array of dtype {plain}")),
-        };
-        let shape: Vec<_> = header.shape().iter().map(|&extent| extent as usize).collect();
-        let kind = if plain.type_char() == TypeChar::Bool { Kind::Flags } else { Kind::Numbers(dtype) };
-        Ok(Self {
-            kind,
-            len: byte_size(dtype, &shape).ok_or(DAMAGED)?,
-            is_big_endian: plain.endianness() == Endianness::Big,
-            is_fortran: header.order() == Order::Fortran
-                && shape.iter().filter(|&&extent| extent > 1).count() > 1,
-            element_size: dtype.size(),
-            shape,
-            start: bytes.len() - rest.len(),
-        })
+        let header = NpyHeader::read(bytes).map_err(|_| DAMAGED)?;
+        let dtype = header.dtype.as_ref().ok_or("a structured array")?;
+        let kind = header.number().and_then(NumberType::column_kind);
+        let kind = kind.ok_or_else(|| format!("an array of dtype {dtype}"))?;
+        let dtype = if let ColumnKind::Numbers(dtype) = kind { dtype } else { DType::U8 };
+        let len = byte_size(dtype, &header.shape).ok_or(DAMAGED)?;
+        Ok(Self { header, kind, len, element_size: dtype.size() })
+    }
+
+    /// Whether the elements lie in another order than C's.
+    pub fn is_transposed(&self) -> bool {
+        self.header.is_fortran && self.header.shape.iter().filter(|&&extent| extent > 1).count() > 1
     }
 
     /// Turns the whole file in `cell` into its array, little-endian and in C's order.
     pub fn unpack(self, cell: &mut Cell) -> Result<(), ReadError> {
-        if self.is_fortran && self.len > 0 {
-            cell.bytes = self.transposed(&cell.bytes[self.start..])?;
+        if self.is_transposed() && self.len > 0 {
+            cell.bytes = self.transposed(&cell.bytes[self.header.len..])?;
         } else {
-            cell.bytes.drain(..self.start);
+            cell.bytes.drain(..self.header.len);
         }
-        if self.is_big_endian {
+        if self.header.is_big_endian {
             swap_bytes(&mut cell.bytes, self.element_size);
         }
-        cell.shape = self.shape;
+        cell.shape = self.header.shape;
         Ok(())
     }
 
     fn transposed(&self, elements: &[u8]) -> Result<Vec<u8>, ReadError> {
         // To NumPy's axes, which vary from the fastest to the slowest, comes one for an element's bytes.
         let mut shape = vec![self.element_size];
-        shape.extend(self.shape.iter().filter(|&&extent| extent > 1));
+        shape.extend(self.header.shape.iter().filter(|&&extent| extent > 1));
         let stored =
             ArrayViewD::from_shape(IxDyn(&shape).f(), elements).map_err(|cause| cause.to_string())?;
         let mut bytes = Vec::new();
@@ -91,6 +110,6 @@ impl Npy {
 }
 
 /// Turns big-endian numbers of `size` bytes into little-endian ones.
-pub(crate) fn swap_bytes(numbers: &mut [u8], size: usize) {
+pub(super) fn swap_bytes(numbers: &mut [u8], size: usize) {
     numbers.chunks_exact_mut(size).for_each(<[u8]>::reverse);
 }

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum PnmKind {
     Bits,
     Grey { white: u16 },
     Colour { white: u16 },
@@ -11,7 +11,7 @@ pub(crate) enum Kind {
 }
 
 pub(crate) struct Pnm<'a> {
-    pub kind: Kind,
+    pub kind: PnmKind,
     pub is_text: bool,
     pub height: usize,
     pub width: usize,
@@ -21,13 +21,13 @@ pub(crate) struct Pnm<'a> {
 }
 
 /// What is left of a header, or of pixels in text.
-pub(crate) struct Words<'a>(pub &'a [u8]);
+pub(crate) struct PnmTokens<'a>(pub &'a [u8]);
 
 fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t'..=b'\r')
 }
 
-impl<'a> Words<'a> {
+impl<'a> PnmTokens<'a> {
     pub fn take_while(&mut self, belongs: impl Fn(u8) -> bool) -> &'a [u8] {
         let taken;
         (taken, self.0) = self.0.split_at(self.0.iter().take_while(|&&byte| belongs(byte)).count());
@@ -59,7 +59,7 @@ impl<'a> Words<'a> {
 pub(crate) fn is_image(bytes: &[u8]) -> bool {
     let Some(image) = Pnm::open(bytes) else { return false };
     if image.is_text {
-        let mut words = Words(image.body);
+        let mut words = PnmTokens(image.body);
         words.skip_spaces();
         let start = words.0.iter().take(64).take_while(|&&byte| byte != b'#');
         return !words.0.is_empty() && start.copied().all(|byte| byte.is_ascii_digit() || is_space(byte));
@@ -71,13 +71,13 @@ pub(crate) fn is_image(bytes: &[u8]) -> bool {
 impl<'a> Pnm<'a> {
     pub fn open(bytes: &'a [u8]) -> Option<Self> {
         let [b'P', magic, b' ' | b'\t'..=b'\r', rest @ ..] = bytes else { return None };
-        let mut words = Words(rest);
+        let mut words = PnmTokens(rest);
         let (width, height): (u32, u32) = (words.number()?, words.number()?);
         let kind = match magic {
-            b'1' | b'4' => Kind::Bits,
-            b'2' | b'5' => Kind::Grey { white: words.number().filter(|&white| white > 0)? },
-            b'3' | b'6' => Kind::Colour { white: words.number().filter(|&white| white > 0)? },
-            b'f' => Kind::Floats { is_big_endian: words.number::<f64>()? > 0.0 },
+            b'1' | b'4' => PnmKind::Bits,
+            b'2' | b'5' => PnmKind::Grey { white: words.number().filter(|&white| white > 0)? },
+            b'3' | b'6' => PnmKind::Colour { white: words.number().filter(|&white| white > 0)? },
+            b'f' => PnmKind::Floats { is_big_endian: words.number::<f64>()? > 0.0 },
             _ => return None,
         };
         words.skip_comment();
@@ -89,10 +89,10 @@ impl<'a> Pnm<'a> {
     pub fn row_bytes(&self) -> usize {
         let sample_bytes = |white| if white > 255 { 2 } else { 1 };
         match self.kind {
-            Kind::Bits => self.width.div_ceil(8),
-            Kind::Grey { white } => self.width * sample_bytes(white),
-            Kind::Colour { white } => self.width * 3 * sample_bytes(white),
-            Kind::Floats { .. } => self.width * 4,
+            PnmKind::Bits => self.width.div_ceil(8),
+            PnmKind::Grey { white } => self.width * sample_bytes(white),
+            PnmKind::Colour { white } => self.width * 3 * sample_bytes(white),
+            PnmKind::Floats { .. } => self.width * 4,
         }
     }
 }

@@ -4,19 +4,21 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::find_column;
-use super::store::{Column, Kind, Store};
+use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::shm::map_file;
-use crate::storage::Cell;
-use crate::storage::files::{Files, Stamp};
+use crate::storage::{Cell, Files, Stamp};
 use crate::tensor::DType;
 
+/// The format's limit for the length of a header.
+const MAX_HEADER: u64 = 100_000_000;
+
 /// One file's tensor.
-struct Tensor {
+struct StoredTensor {
     column: Column,
     start: u64,
     /// The extent of its first axis, if it has one.
@@ -28,16 +30,16 @@ struct Tensor {
     is_bf16: bool,
 }
 
-pub(crate) struct Tensors {
+pub(super) struct Safetensors {
     files: Files,
     /// For each file, its tensors in the columns' order.
-    tensors: Vec<Vec<Tensor>>,
+    tensors: Vec<Vec<StoredTensor>>,
     columns: Vec<Column>,
 }
 
-fn kind_of(dtype: Dtype) -> Kind {
-    Kind::Numbers(match dtype {
-        Dtype::BOOL => return Kind::Flags,
+fn kind_of(dtype: Dtype) -> ColumnKind {
+    ColumnKind::Numbers(match dtype {
+        Dtype::BOOL => return ColumnKind::Flags,
         Dtype::U8 => DType::U8,
         Dtype::U16 => DType::U16,
         Dtype::U32 => DType::U32,
@@ -49,25 +51,47 @@ fn kind_of(dtype: Dtype) -> Kind {
         Dtype::F16 => DType::F16,
         Dtype::BF16 | Dtype::F32 => DType::F32,
         Dtype::F64 => DType::F64,
-        other => return Kind::Unreadable(format!("a tensor of {other}")),
+        other => return ColumnKind::Unreadable(format!("a tensor of {other}")),
     })
 }
 
+/// The header of a file, and the offset of the first tensor's bytes.
+fn read_metadata(file: &File) -> Result<(Metadata, u64), ReadError> {
+    let (file_len, prefix, mut cell) = (file.metadata()?.len(), size_of::<u64>() as u64, Cell::default());
+    cell.fill(file, 0, prefix)?;
+    let header_len = u64::from_le(bytemuck::pod_read_unaligned(&cell.bytes));
+    if header_len > MAX_HEADER.min(file_len) {
+        return Err("its header is too long".into());
+    }
+    cell.fill(file, prefix, header_len)?;
+    let metadata: Metadata = serde_json::from_slice(&cell.bytes).map_err(|cause| cause.to_string())?;
+    let data_start = prefix + header_len;
+    if data_start.checked_add(metadata.data_len() as u64) != Some(file_len) {
+        return Err("its length is not the one that its header states".into());
+    }
+    Ok((metadata, data_start))
+}
+
 /// The tensors of the open file at `path`, by name.
-fn read_header(file: &File, path: &Path) -> Result<Vec<Tensor>> {
-    let map = map_file(file).map_err(|cause| Error::reading(path, cause))?;
-    let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|cause| {
-        Error::in_file(path, format_args!("it is not a whole safetensors file ({cause})"))
-    })?;
+fn read_header(file: &File, path: &Path) -> Result<Vec<StoredTensor>> {
+    let (metadata, data_start) = match read_metadata(file) {
+        Ok(found) => found,
+        Err(failure) => {
+            let cause = failure.damage_in(path.display())?;
+            return Err(Error::in_file(path, format_args!("it is not a whole safetensors file ({cause})")));
+        }
+    };
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let (rows, (start, end)) = (info.shape.first().copied(), info.data_offsets);
         let kind = match rows {
             Some(_) => kind_of(info.dtype),
-            None => Kind::Unreadable("a single number, with no axis that counts the samples".to_owned()),
+            None => {
+                ColumnKind::Unreadable("a single number, with no axis that counts the samples".to_owned())
+            }
         };
-        Tensor {
+        StoredTensor {
             column: Column::new(&name, kind),
-            start: (size_of::<u64>() + header + start) as u64,
+            start: data_start + start as u64,
             rows,
             shape: info.shape.iter().skip(1).copied().collect(),
             row_bytes: ((end - start) / rows.unwrap_or(1).max(1)) as u64,
@@ -85,12 +109,12 @@ pub fn tensor_names(path: &Path) -> Result<Vec<String>> {
     Ok(tensors.into_iter().map(|tensor| tensor.column.name).collect())
 }
 
-fn columns_of(tensors: &[Tensor]) -> Vec<Column> {
+fn columns_of(tensors: &[StoredTensor]) -> Vec<Column> {
     tensors.iter().map(|tensor| tensor.column.clone()).collect()
 }
 
 /// Leaves out the tensors that are not `wanted`.
-fn keep(tensors: &mut Vec<Tensor>, wanted: &[String]) -> Result<(), String> {
+fn keep(tensors: &mut Vec<StoredTensor>, wanted: &[String]) -> Result<(), String> {
     let columns = columns_of(tensors);
     let find = |name: &String| Ok(&columns[find_column(&columns, name)?].name);
     let names = wanted.iter().map(find).collect::<Result<HashSet<_>, String>>()?;
@@ -99,7 +123,7 @@ fn keep(tensors: &mut Vec<Tensor>, wanted: &[String]) -> Result<(), String> {
 }
 
 /// The number of rows that the tensors share.
-fn rows_of(tensors: &[Tensor]) -> Result<usize, String> {
+fn rows_of(tensors: &[StoredTensor]) -> Result<usize, String> {
     let mut lengths = tensors.iter().filter_map(|tensor| Some((&tensor.column.name, tensor.rows?)));
     let (first, rows) = lengths.next().ok_or("it holds no arrays")?;
     match lengths.find(|&(_, others)| others != rows) {
@@ -132,7 +156,7 @@ fn check_alike(columns: &[Column], expected: &[Column], first: &Path) -> Result<
     Err(format!("{problem}; choose `columns` that all the files share"))
 }
 
-impl Tensors {
+impl Safetensors {
     /// Only the `wanted` tensors have to agree in length, and to be in every file.
     pub fn open(paths: &[PathBuf], wanted: Option<&[String]>) -> Result<Self> {
         let mut all = Self { files: Files::default(), tensors: Vec::new(), columns: Vec::new() };
@@ -154,7 +178,7 @@ impl Tensors {
     }
 }
 
-impl Store for Tensors {
+impl Store for Safetensors {
     fn rows(&self) -> usize {
         self.files.rows()
     }
@@ -165,7 +189,7 @@ impl Store for Tensors {
 
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         let (file, row) = self.files.find(row);
-        let Tensor { start, shape, row_bytes, is_bf16, .. } = &self.tensors[file][column];
+        let StoredTensor { start, shape, row_bytes, is_bf16, .. } = &self.tensors[file][column];
         self.files.read(file, start + row as u64 * row_bytes, *row_bytes, cell)?;
         if *is_bf16 {
             cell.widen(|element| half::bf16::from_le_bytes(element).to_f32().to_ne_bytes());

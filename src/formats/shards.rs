@@ -7,15 +7,14 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::archive::{self, Entry};
-pub(crate) use super::members::column_name;
-use super::members::{Extensions, KEY, Name, class};
-use super::name_list::Names;
-use super::npy::Npy;
-use super::store::{Column, Kind, Pace, Store};
+use super::archive::{self, TarEntry};
+use super::members::{Extensions, KEY, MemberName, class, column_name};
+use super::name_list::NameList;
+use super::npy::NpyArray;
+use super::progress::ProgressThrottle;
+use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::files::{Files, Stamp};
+use crate::storage::{Cell, Files, Stamp};
 
 /// The column of the members whose names have no dot.
 const NO_EXTENSION: &str = "no_extension";
@@ -30,9 +29,9 @@ struct Member {
 }
 
 #[derive(Default)]
-pub(crate) struct Shards {
+pub(super) struct Shards {
     files: Files,
-    keys: Names,
+    keys: NameList,
     /// Each sample's first member.
     starts: Vec<usize>,
     members: Vec<Member>,
@@ -52,13 +51,13 @@ struct Indexer {
 }
 
 impl Indexer {
-    fn index(&mut self, path: &Path, pace: &mut Pace<'_, '_>) -> Result<()> {
+    fn index(&mut self, path: &Path, progress: &mut ProgressThrottle<'_, '_>) -> Result<()> {
         let (file, stamp) = Stamp::open(path)?;
         // `LICENSE.txt` is a note on the data, unless `LICENSE.jpg` comes next.
-        let mut notes: Vec<Entry> = Vec::new();
+        let mut notes: Vec<TarEntry> = Vec::new();
         archive::walk(path, &file, stamp.len, |entry| {
-            let Some(name) = Name::of(&entry.name) else { return Ok(()) };
-            notes.retain(|note| Name::of(&note.name).is_some_and(|note| note.key == name.key));
+            let Some(name) = MemberName::of(&entry.name) else { return Ok(()) };
+            notes.retain(|note| MemberName::of(&note.name).is_some_and(|note| note.key == name.key));
             if name.may_be_note() && !self.is_last_key(name.key) {
                 notes.push(entry);
                 return Ok(());
@@ -72,7 +71,7 @@ impl Indexer {
                     ))
                 })?;
             }
-            pace.found(self.shards.rows())
+            progress.found(self.shards.rows())
         })?;
         self.shards.files.push(path, stamp, self.shards.rows() - self.shards.files.rows());
         Ok(())
@@ -84,8 +83,8 @@ impl Indexer {
         rows > self.shards.files.rows() && self.shards.keys.get(rows - 1) == key
     }
 
-    fn add(&mut self, entry: &Entry, file: &File, path: &Path) -> Result<(), ReadError> {
-        let Some(Name { key, extension, .. }) = Name::of(&entry.name) else { return Ok(()) };
+    fn add(&mut self, entry: &TarEntry, file: &File, path: &Path) -> Result<(), ReadError> {
+        let Some(MemberName { key, extension, .. }) = MemberName::of(&entry.name) else { return Ok(()) };
         let Some(extension) = extension else {
             self.note_unread(NO_EXTENSION, "a member with no extension to say what it holds", entry, path);
             return Ok(());
@@ -119,7 +118,7 @@ impl Indexer {
         Ok(())
     }
 
-    fn note_unread(&mut self, extension: &str, what: &str, entry: &Entry, path: &Path) {
+    fn note_unread(&mut self, extension: &str, what: &str, entry: &TarEntry, path: &Path) {
         if self.unread.iter().all(|(known, _)| known != extension) {
             let name = String::from_utf8_lossy(&entry.name);
             self.unread.push((extension.to_owned(), format!("{what} ({name} in {})", path.display())));
@@ -137,7 +136,7 @@ impl Indexer {
         }
         // An image or a number that most samples have is missed where it is not.
         for (column, &count) in shards.columns.iter_mut().zip(&counts).skip(KEY + 1) {
-            let is_extra = matches!(column.kind, Kind::Text | Kind::Bytes) || count <= rows / 2;
+            let is_extra = matches!(column.kind, ColumnKind::Text | ColumnKind::Bytes) || count <= rows / 2;
             column.is_optional = count < rows && is_extra;
         }
         if !counts.contains(&rows) {
@@ -147,12 +146,14 @@ impl Indexer {
         for (extension, what) in unread {
             let named = |name: &str| shards.columns.iter().position(|column| column.name == name);
             match named(&extension).or_else(|| named(column_name(&extension))) {
-                Some(column) => shards.columns[column].kind = Kind::Unreadable(what),
-                None => shards.columns.push(Column::new(column_name(&extension), Kind::Unreadable(what))),
+                Some(column) => shards.columns[column].kind = ColumnKind::Unreadable(what),
+                None => {
+                    shards.columns.push(Column::new(column_name(&extension), ColumnKind::Unreadable(what)))
+                }
             }
         }
         shards.is_npy.resize(shards.columns.len(), false);
-        if let (0, Some(Column { kind: Kind::Unreadable(what), .. })) = (rows, shards.columns.last()) {
+        if let (0, Some(Column { kind: ColumnKind::Unreadable(what), .. })) = (rows, shards.columns.last()) {
             return Err(Error::invalid(format_args!("there are no samples, only {what}")));
         }
         Ok(shards)
@@ -161,7 +162,11 @@ impl Indexer {
 
 impl Shards {
     /// A member that cannot be read is an error at once, unless the user chose `wanted` columns.
-    pub fn open(paths: &[PathBuf], wanted: Option<&[String]>, pace: &mut Pace<'_, '_>) -> Result<Self> {
+    pub fn open(
+        paths: &[PathBuf],
+        wanted: Option<&[String]>,
+        progress: &mut ProgressThrottle<'_, '_>,
+    ) -> Result<Self> {
         let mut indexer = Indexer {
             shards: Self::default(),
             extensions: Extensions::new(),
@@ -169,7 +174,7 @@ impl Shards {
             is_chosen: wanted.is_some(),
         };
         for path in paths {
-            indexer.index(path, pace)?;
+            indexer.index(path, progress)?;
         }
         indexer.finish()
     }
@@ -218,18 +223,18 @@ impl Store for Shards {
         let member = self.member(row, column).ok_or_else(|| format!("it has no member for `{name}`"))?;
         self.files.read(self.files.find(row).0, member.start, member.len.into(), cell)?;
         if self.is_npy[column] {
-            let npy = Npy::read(&cell.bytes).map_err(|problem| format!("its `{name}` is {problem}"))?;
-            if npy.kind != *kind || cell.bytes.len() != npy.start + npy.len {
+            let npy = NpyArray::read(&cell.bytes).map_err(|problem| format!("its `{name}` is {problem}"))?;
+            if npy.kind != *kind || cell.bytes.len() != npy.header.len + npy.len {
                 return Err(format!(
                     "its `{name}` is cut short, or has another type than the first sample's"
                 )
                 .into());
             }
             npy.unpack(cell)?;
-        } else if let Kind::Numbers(_) = kind {
+        } else if let ColumnKind::Numbers(_) = kind {
             let class = class(&cell.bytes).ok_or_else(|| format!("its `{name}` is not a whole number"))?;
             cell.set(&class.to_ne_bytes());
-        } else if *kind == Kind::Text && archive::has_empty_block(&cell.bytes) {
+        } else if *kind == ColumnKind::Text && archive::has_empty_block(&cell.bytes) {
             return Err(format!("its `{name}` has a hole: a block of it is all zeros").into());
         }
         Ok(())

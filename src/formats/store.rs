@@ -1,20 +1,18 @@
 //! What every format provides: rows of cells, in any order.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Blocks;
 use super::members::column_name;
-use crate::error::{BoxError, Error, ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::files::Files;
+use crate::error::{ReadError, Result};
+use crate::storage::{Cell, Files};
 use crate::tensor::DType;
 
 /// What a column's cells hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ColumnKind {
     /// An image file's contents.
     Image,
     /// An array in this machine's byte order.
@@ -37,7 +35,7 @@ pub struct Column {
     /// Its name.
     pub name: String,
     /// What it holds.
-    pub kind: Kind,
+    pub kind: ColumnKind,
     /// If its numbers stand for classes, their names.
     pub classes: Vec<String>,
     /// If its numbers are times, dates or durations, the nanoseconds in their unit.
@@ -51,7 +49,7 @@ pub struct Column {
 }
 
 impl Column {
-    pub(crate) fn new(name: &str, kind: Kind) -> Self {
+    pub(crate) fn new(name: &str, kind: ColumnKind) -> Self {
         Self {
             name: name.to_owned(),
             kind,
@@ -65,7 +63,7 @@ impl Column {
 
     /// Whether its cells are images, or have some within them.
     pub(crate) fn has_images(&self) -> bool {
-        self.kind == Kind::Image || self.has_inner_images
+        self.kind == ColumnKind::Image || self.has_inner_images
     }
 }
 
@@ -122,61 +120,13 @@ pub trait Store: Send + Sync {
     /// grow with their size. Loader states store the result, so what is hashed must never change.
     fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()>;
 
-    /// What is probably a mistake, though it may be meant.
-    fn doubts(&self) -> Vec<String> {
+    /// What is probably a mistake in the data, though it may be meant.
+    fn warnings(&self, _allows_empty_classes: bool) -> Vec<String> {
         Vec::new()
     }
 
     /// How to shuffle these columns, if reading them in any order would be slow.
     fn blocks(&self, _columns: &[usize]) -> Option<Blocks> {
         None
-    }
-}
-
-/// Is told how many samples have been found, and can end the search with an error.
-pub type Watch<'a> = dyn FnMut(usize) -> Result<(), BoxError> + 'a;
-
-/// Tells a [`Watch`] ten times a second.
-pub(crate) struct Pace<'a, 'w> {
-    watch: &'a mut Watch<'w>,
-    last: Instant,
-}
-
-impl<'a, 'w> Pace<'a, 'w> {
-    pub fn new(watch: &'a mut Watch<'w>) -> Self {
-        Self { watch, last: Instant::now() }
-    }
-
-    pub fn found(&mut self, samples: usize) -> Result<()> {
-        if self.last.elapsed() < Duration::from_millis(100) {
-            return Ok(());
-        }
-        self.last = Instant::now();
-        (self.watch)(samples).map_err(Error::invalid)
-    }
-}
-
-/// Says when a long job is worth a line: after a second, and then every five.
-pub struct Bulletin(Instant);
-
-#[allow(clippy::new_without_default)]
-impl Bulletin {
-    /// For a job that starts now.
-    pub fn new() -> Self {
-        Self(Instant::now() + Duration::from_secs(1))
-    }
-
-    /// Whether it is time for another line.
-    pub fn is_due(&mut self) -> bool {
-        let is_due = Instant::now() >= self.0;
-        if is_due {
-            self.0 = Instant::now() + Duration::from_secs(5);
-        }
-        is_due
-    }
-
-    /// The line for a listing that has found this many samples, if it is time for one.
-    pub fn due(&mut self, found: usize) -> Option<String> {
-        self.is_due().then(|| format!("listing the data: {found} samples so far"))
     }
 }

@@ -5,11 +5,10 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use super::npy::{MAGIC, Npy};
-use super::store::Kind;
+use super::npy::{NPY_MAGIC, NpyArray};
+use super::store::ColumnKind;
 use crate::error::{ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::paths::is_sample_index;
+use crate::storage::{Cell, is_sample_index};
 use crate::tensor::DType;
 
 /// The header of llm.c's shards, and the numbers that it starts with for 16 and 32 bits.
@@ -30,7 +29,7 @@ const INDEX: &str =
 
 /// Where a file's tokens are, and of what type.
 #[derive(Clone, Copy)]
-pub(crate) struct TokenFormat {
+pub(super) struct TokenFormat {
     /// The place of the first token, in bytes.
     pub start: u64,
     pub dtype: DType,
@@ -49,14 +48,16 @@ impl TokenFormat {
         }
         let word = |at: usize| head.as_chunks().0.get(at).copied().map(u32::from_le_bytes);
         let mut is_big_endian = false;
-        let (start, dtype, declared) = if head.starts_with(MAGIC) {
-            let npy = Npy::read(head).map_err(|problem| format!("it is {problem}"))?;
-            let Kind::Numbers(dtype) = npy.kind else { return Err("it holds booleans, not tokens".into()) };
-            if npy.is_fortran {
+        let (start, dtype, declared) = if head.starts_with(NPY_MAGIC) {
+            let npy = NpyArray::read(head).map_err(|problem| format!("it is {problem}"))?;
+            let ColumnKind::Numbers(dtype) = npy.kind else {
+                return Err("it holds booleans, not tokens".into());
+            };
+            if npy.is_transposed() {
                 return Err("its tokens lie in Fortran order; save `numpy.ascontiguousarray` of them".into());
             }
-            is_big_endian = npy.is_big_endian;
-            (npy.start as u64, dtype, Some(npy.len as u64))
+            is_big_endian = npy.header.is_big_endian;
+            (npy.header.len as u64, dtype, Some(npy.len as u64))
         } else if let Some(&(_, dtype)) = LLM_C.iter().find(|(magic, _)| word(0) == Some(*magic)) {
             (LLM_C_BYTES, dtype, word(2).map(|count| u64::from(count) * dtype.size() as u64))
         } else if let Some(dtype) = indexed_type(path, len)? {

@@ -5,11 +5,10 @@ use std::path::PathBuf;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::npy::swap_bytes;
-use super::store::{Column, Kind, Store};
+use super::store::{Column, ColumnKind, Store};
 use super::token_format::TokenFormat;
 use crate::error::{Error, ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::files::{Files, Stamp};
+use crate::storage::{Cell, Files, Stamp};
 use crate::tensor::DType;
 
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +19,7 @@ pub struct Windows {
     pub stride: usize,
 }
 
-pub(crate) struct Tokens {
+pub(super) struct Tokens {
     files: Files,
     formats: Vec<TokenFormat>,
     windows: Windows,
@@ -47,7 +46,12 @@ impl Tokens {
                 format_args!("there are too few tokens for a window of {length}"),
             ));
         }
-        Ok(Self { files, formats, windows, columns: [Column::new("tokens", Kind::Numbers(DType::I64))] })
+        Ok(Self {
+            files,
+            formats,
+            windows,
+            columns: [Column::new("tokens", ColumnKind::Numbers(DType::I64))],
+        })
     }
 }
 

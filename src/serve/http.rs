@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::batcher::RequestQueue;
 use super::{Service, json};
 use crate::error::{Attempt, Result};
-use crate::formats::Format;
+use crate::formats::ImageFormat;
 use crate::net::{Client, Listener, serve_http};
 use crate::process::{Gauge, Remedy};
 use crate::tables::{Encoding, Rows, Target};
@@ -217,7 +217,7 @@ async fn predict(
     };
     let (body, encoding) = (state.read(body).await?, Arc::clone(&state.encoding));
     let _hold = client.hold();
-    let (is_npy, is_image) = (body.starts_with(b"\x93NUMPY"), Format::of(&body).is_some());
+    let (is_npy, is_image) = (body.starts_with(b"\x93NUMPY"), ImageFormat::of(&body).is_some());
     state.gets_json.store(!is_npy && !is_image, Relaxed);
     let rows = compute(body.len() <= SMALL_BYTES && !is_image, move || match is_npy {
         true => Rows::of_npy(body, &encoding),

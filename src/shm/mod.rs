@@ -37,11 +37,3 @@ pub use slot::{Lease, Slot, SlotWriter};
 pub use slot_file::{SlotAddress, SlotFiles};
 pub use snapshot::{Snapshot, SnapshotAddress};
 pub use waiter::Waiter;
-
-/// Maps a file for reading. Truncating the file afterwards kills the reading process with SIGBUS,
-/// which the supervisor reports against the sample that was being read.
-#[cfg(feature = "images")]
-pub fn map_file(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
-    // SAFETY: the map is only read as plain numbers, for which any bytes are valid.
-    unsafe { memmap2::Mmap::map(file) }
-}

@@ -21,7 +21,7 @@ const PIECES: usize = 256;
 const PIECES_PER_FILE: usize = 3;
 
 /// Adds each file's path from the deepest folder that holds them all.
-pub(crate) fn hash_names(files: &[impl AsRef<Path>], hasher: &mut Xxh3) {
+pub fn hash_names(files: &[impl AsRef<Path>], hasher: &mut Xxh3) {
     let files = files.iter().map(AsRef::as_ref);
     let Some(first) = files.clone().next() else { return };
     let holds_all = |folder: &&Path| files.clone().all(|file| file.starts_with(folder));
@@ -33,11 +33,7 @@ pub(crate) fn hash_names(files: &[impl AsRef<Path>], hasher: &mut Xxh3) {
 }
 
 /// Adds pieces of some of many image files, since asking for every one's size would take longer than their listing.
-pub(crate) fn hash_some_files(
-    count: usize,
-    path: impl Fn(usize) -> PathBuf,
-    hasher: &mut Xxh3,
-) -> Result<()> {
+pub fn hash_some_files(count: usize, path: impl Fn(usize) -> PathBuf, hasher: &mut Xxh3) -> Result<()> {
     let some = count.min(PIECES);
     for number in 0..some {
         // A missing image fails when it is read.
@@ -48,13 +44,13 @@ pub(crate) fn hash_some_files(
 
 /// Adds the length of a file that is one of `files`, and its share of the pieces, evenly spread.
 /// A file that is no longer than those pieces is read whole.
-pub(crate) fn hash_pieces(path: &Path, files: usize, hasher: &mut Xxh3) -> Result<()> {
+fn hash_pieces(path: &Path, files: usize, hasher: &mut Xxh3) -> Result<()> {
     let read = File::open(path).and_then(|file| read_pieces(&file, files, |piece| hasher.update(piece)));
     read.map_err(|cause| Error::reading(path, cause))
 }
 
 /// Shows `take` what [`hash_pieces`] hashes of an open file.
-pub(crate) fn read_pieces(file: &File, files: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+pub(super) fn read_pieces(file: &File, files: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
     let len = file.metadata()?.len();
     take(&len.to_le_bytes());
     let pieces = ((PIECES / files).max(PIECES_PER_FILE) as u64).min(len.div_ceil(PIECE));

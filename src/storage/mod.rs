@@ -1,14 +1,16 @@
 //! Where bytes are: finding the files that a user named, and reading them while they stay unchanged.
 
 mod cell;
-pub(crate) mod digest;
-pub(crate) mod files;
-pub(crate) mod paths;
+mod digest;
+mod files;
+mod paths;
 mod pattern;
-pub(crate) mod splits;
+mod splits;
 
 pub use cell::Cell;
-pub use paths::{Ending, is_folder, is_litter, look_up, unless_missing};
+pub use digest::{hash_names, hash_some_files};
+pub use files::{Files, Stamp};
+pub use paths::{FileSuffixes, broken_link, is_folder, is_junk, is_sample_index, look_up, unless_missing};
 pub use splits::Split;
 #[cfg(feature = "cli")]
 pub use splits::divide;

@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::pattern::matches;
-use super::splits::{self, Listed};
+use super::splits::{self, ListedFile};
 use crate::error::{Error, ReadError, Result};
 
 /// Whether a file or folder is hidden, or is one that an operating system or a tool leaves.
-pub fn is_litter(name: &OsStr) -> bool {
+pub fn is_junk(name: &OsStr) -> bool {
     let known = [
         "__MACOSX",
         "__pycache__",
@@ -30,22 +30,22 @@ pub fn is_litter(name: &OsStr) -> bool {
 
 /// How one format's files are named.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Ending(&'static [&'static str]);
+pub struct FileSuffixes(&'static [&'static str]);
 
-impl Ending {
+impl FileSuffixes {
     pub(crate) const TAR: Self = Self(&[".tar", ".tar.gz", ".tgz"]);
     pub(crate) const PARQUET: Self = Self(&[".parquet", ".pq"]);
     pub(crate) const SAFETENSORS: Self = Self(&[".safetensors"]);
     pub(crate) const TOKENS: Self = Self(&[".bin", ".npy"]);
 
-    pub(crate) fn ends(self, name: &OsStr) -> bool {
+    pub(crate) fn matches(self, name: &OsStr) -> bool {
         let name = name.to_string_lossy().to_lowercase();
-        self.0.iter().any(|ending| name.ends_with(ending))
+        self.0.iter().any(|suffix| name.ends_with(suffix))
     }
 
     /// Whether a file or folder that the user did not name is no part of this format's data.
-    pub(crate) fn passes_over(self, name: &OsStr) -> bool {
-        is_litter(name)
+    pub(crate) fn skips(self, name: &OsStr) -> bool {
+        is_junk(name)
             || self == Self::PARQUET && name.as_bytes().starts_with(b"_")
             || self == Self::TOKENS && is_sample_index(name)
     }
@@ -53,7 +53,7 @@ impl Ending {
     /// The files that a path stands for, in order and each with its split: itself, a folder's files of
     /// this format, or what its braces and wildcards match.
     #[cfg(feature = "cli")]
-    pub(crate) fn list(self, path: &Path) -> Result<Vec<Listed>> {
+    pub(crate) fn list(self, path: &Path) -> Result<Vec<ListedFile>> {
         let mut files = self.files_of(&self.resolve(path)?)?;
         splits::assign(&mut files);
         Ok(files)
@@ -87,7 +87,7 @@ impl Ending {
         if self == Self::TOKENS { data_of_prefix(path) } else { Ok(path) }
     }
 
-    fn files_of(self, path: &Path) -> Result<Vec<Listed>> {
+    fn files_of(self, path: &Path) -> Result<Vec<ListedFile>> {
         let mut typed = path;
         while !is_folder(typed)?
             && let Some(parent) = typed.parent()
@@ -105,20 +105,20 @@ impl Ending {
         // A pattern may match both a folder and what is in it.
         let mut seen = HashSet::new();
         files.retain(|file| seen.insert(file.clone()));
-        Ok(files.into_iter().map(|path| Listed { path, typed: typed.to_owned(), split: None }).collect())
+        Ok(files.into_iter().map(|path| ListedFile { path, typed: typed.to_owned(), split: None }).collect())
     }
 
     fn below(self, folder: &Path) -> Result<Vec<PathBuf>> {
         let walk = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
         let mut files = Vec::new();
-        for entry in walk.into_iter().filter_entry(|entry| !self.passes_over(entry.file_name())) {
+        for entry in walk.into_iter().filter_entry(|entry| !self.skips(entry.file_name())) {
             let path = match entry {
                 Ok(entry) if entry.file_type().is_dir() => continue,
                 Ok(entry) => entry.into_path(),
                 Err(ref cause) if let Some(path) = broken_link(cause) => path.to_owned(),
                 Err(cause) => return Err(Error::reading(folder, cause)),
             };
-            if self.ends(path.as_os_str()) {
+            if self.matches(path.as_os_str()) {
                 files.push(path);
             }
         }
@@ -156,20 +156,20 @@ pub fn unless_missing<T>(outcome: Result<T>) -> Result<Option<T>> {
 }
 
 /// The link that leads nowhere, if that is why a walk failed.
-pub(crate) fn broken_link(error: &walkdir::Error) -> Option<&Path> {
+pub fn broken_link(error: &walkdir::Error) -> Option<&Path> {
     let is_missing = matches!(ReadError::caused_by(error, ""), ReadError::Corrupt { errno: Some(_), .. });
     error.path().filter(|path| is_missing && error.depth() > 0 && path.is_symlink() && !path.exists())
 }
 
 /// The `.bin` file, if `path` is the prefix by which Megatron names it and its index. Otherwise `path`.
-pub(crate) fn data_of_prefix(path: PathBuf) -> Result<PathBuf> {
+fn data_of_prefix(path: PathBuf) -> Result<PathBuf> {
     let [data, index] = ["bin", "idx"].map(|extension| path.with_added_extension(extension));
     let is_prefix = look_up(&path)?.is_none() && look_up(&data)?.is_some() && look_up(&index)?.is_some();
     Ok(if is_prefix { data } else { path })
 }
 
 /// Whether a file is named like the arrays of sample numbers that Megatron saves beside the tokens.
-pub(crate) fn is_sample_index(name: &OsStr) -> bool {
+pub fn is_sample_index(name: &OsStr) -> bool {
     let name = name.to_string_lossy();
     let Some(stem) = name.strip_suffix("_idx.npy").or_else(|| name.strip_suffix("_index.npy")) else {
         return false;

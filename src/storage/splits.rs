@@ -88,7 +88,7 @@ impl Mention {
 
 /// A folder on the way to some of the files.
 #[derive(Default)]
-struct Folder {
+struct FolderMentions {
     mention: Option<Mention>,
     /// The splits that the folders directly in it mention.
     children: BTreeSet<String>,
@@ -101,21 +101,21 @@ struct Folder {
 }
 
 /// A file that a path stands for.
-pub struct Listed {
+pub struct ListedFile {
     pub path: PathBuf,
     /// The deepest folder that the user spelled out on the way to it.
-    pub(crate) typed: PathBuf,
+    pub(super) typed: PathBuf,
     /// The name of its split.
     pub split: Option<String>,
 }
 
-fn folders_of(files: &[Listed]) -> HashMap<&Path, Folder> {
+fn folders_of(files: &[ListedFile]) -> HashMap<&Path, FolderMentions> {
     let mut folders = HashMap::new();
     for file in files {
         let mut mentions = Vec::from_iter(Mention::in_file(&file.path));
         let (mut child, mut has_split_folder) = (None::<Mention>, false);
         for path in file.path.ancestors().skip(1) {
-            let new = || Folder { mention: Mention::in_folder(path), ..Folder::default() };
+            let new = || FolderMentions { mention: Mention::in_folder(path), ..FolderMentions::default() };
             let folder = folders.entry(path).or_insert_with(new);
             for mention in &mentions {
                 folder.below.insert(mention.split.clone());
@@ -134,7 +134,11 @@ fn folders_of(files: &[Listed]) -> HashMap<&Path, Folder> {
 /// The split of all that is in the folder at `path`, if it is a split's folder.
 ///
 /// Many a folder is called `test` or `dev-data` and is no split. One beside another split's folder is.
-fn split_of_folder<'a>(path: &Path, typed: &Path, folders: &'a HashMap<&Path, Folder>) -> Option<&'a str> {
+fn split_of_folder<'a>(
+    path: &Path,
+    typed: &Path,
+    folders: &'a HashMap<&Path, FolderMentions>,
+) -> Option<&'a str> {
     let folder = &folders[path];
     let Mention { split, is_plain } = folder.mention.as_ref()?;
     let has_rival = folders[path.parent()?].children.len() > 1;
@@ -159,9 +163,9 @@ fn shard_prefix(path: &Path) -> Option<String> {
 }
 
 /// Gives each file its split. The outermost split's folder decides, and otherwise the file's name.
-pub(crate) fn assign(files: &mut [Listed]) {
+pub(super) fn assign(files: &mut [ListedFile]) {
     let folders = folders_of(files);
-    let by_folder = |file: &Listed| {
+    let by_folder = |file: &ListedFile| {
         let splits =
             file.path.ancestors().skip(1).filter_map(|path| split_of_folder(path, &file.typed, &folders));
         splits.last().map(str::to_owned)
@@ -200,7 +204,7 @@ pub(crate) fn assign(files: &mut [Listed]) {
 }
 
 /// The names of the files' splits, the training split first.
-pub(crate) fn names(files: &[Listed]) -> Vec<&str> {
+pub(super) fn names(files: &[ListedFile]) -> Vec<&str> {
     let names: BTreeSet<_> = files.iter().filter_map(|file| file.split.as_deref()).collect();
     let mut names = Vec::from_iter(names);
     names.sort_by_key(|name| Split::of_name(name).map_or(usize::MAX, |split| split as usize));
@@ -208,7 +212,7 @@ pub(crate) fn names(files: &[Listed]) -> Vec<&str> {
 }
 
 /// Fails if some files have a split and another has none, since choosing a split would lose that one.
-fn check_assigned(files: &[Listed]) -> Result<(), String> {
+fn check_assigned(files: &[ListedFile]) -> Result<(), String> {
     match files.iter().find(|file| file.split.is_none()) {
         Some(file) => Err(format!(
             "{} belongs to none of the splits ({}); move it into a split's folder, or give a pattern that \
@@ -227,7 +231,7 @@ fn name_of<'a>(split: Split, names: &[&'a str]) -> Option<&'a str> {
 }
 
 /// The files of the split that the user asked for.
-pub(crate) fn choose(files: &[Listed], wanted: &str) -> Result<Vec<PathBuf>, String> {
+pub(super) fn choose(files: &[ListedFile], wanted: &str) -> Result<Vec<PathBuf>, String> {
     let (names, wanted) = (names(files), wanted.to_lowercase());
     if names.is_empty() {
         return Err("no file's name says which split it is; leave `split` out".to_owned());
@@ -238,7 +242,7 @@ pub(crate) fn choose(files: &[Listed], wanted: &str) -> Result<Vec<PathBuf>, Str
         _ => &wanted,
     };
     let is_word = Split::of_word(&wanted).is_some();
-    let is_wanted = |file: &&Listed| {
+    let is_wanted = |file: &&ListedFile| {
         file.split.as_deref() == Some(name) || !is_word && shard_prefix(&file.path).as_deref() == Some(name)
     };
     let chosen: Vec<_> = files.iter().filter(is_wanted).map(|file| file.path.clone()).collect();
@@ -250,7 +254,7 @@ pub(crate) fn choose(files: &[Listed], wanted: &str) -> Result<Vec<PathBuf>, Str
 
 /// The files of the training, validation and test splits, of those that there are.
 #[cfg(feature = "cli")]
-pub fn divide(files: &[Listed]) -> Result<Vec<(Split, Vec<PathBuf>)>, String> {
+pub fn divide(files: &[ListedFile]) -> Result<Vec<(Split, Vec<PathBuf>)>, String> {
     let names = names(files);
     if names.len() < 2 && files.iter().all(|file| file.split == files[0].split) {
         let split = names.first().and_then(|name| Split::of_name(name)).unwrap_or(Split::Train);
@@ -278,7 +282,7 @@ pub fn divide(files: &[Listed]) -> Result<Vec<(Split, Vec<PathBuf>)>, String> {
 /// Fails unless the user, who typed `path` and chose no split, knows what splits its `files` are of.
 ///
 /// `is_mixed` says that the other paths bring another split.
-pub(crate) fn check_asked_for(path: &Path, files: &[Listed], is_mixed: bool) -> Result<(), String> {
+pub(super) fn check_asked_for(path: &Path, files: &[ListedFile], is_mixed: bool) -> Result<(), String> {
     let remedy = "choose one with `split`, or list a pattern for each split to read them together";
     let name = match names(files)[..] {
         [] => return Ok(()),

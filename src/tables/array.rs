@@ -1,33 +1,18 @@
 //! An array of numbers in whatever type, byte order and axis order it was saved in.
 
+use bytes::Bytes;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::input::Bytes;
+use crate::formats::NumberType;
+use crate::tensor::DType;
 
 /// The most values in one row.
 pub(super) const MAX_WIDTH: usize = 1 << 24;
 
-/// How one number is stored. The sizes are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Number {
-    Bool,
-    Unsigned(usize),
-    Signed(usize),
-    Float(usize),
-}
-
-impl Number {
-    pub fn size(self) -> usize {
-        match self {
-            Self::Bool => 1,
-            Self::Unsigned(size) | Self::Signed(size) | Self::Float(size) => size,
-        }
-    }
-}
-
+/// How an array is stored.
 #[derive(Clone, Debug)]
 pub(super) struct Header {
-    pub number: Number,
+    pub number: NumberType,
     pub is_big_endian: bool,
     /// The first axis varies fastest.
     pub is_fortran: bool,
@@ -36,7 +21,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub fn native(number: Number, shape: Vec<usize>) -> Self {
+    pub fn native(number: NumberType, shape: Vec<usize>) -> Self {
         Self { number, is_big_endian: cfg!(target_endian = "big"), is_fortran: false, shape }
     }
 
@@ -104,13 +89,13 @@ impl Array {
         self.header.shape[1..].iter().product()
     }
 
-    pub fn number(&self) -> Number {
+    pub fn number(&self) -> NumberType {
         self.header.number
     }
 
     /// A row of `u8` as it lies in memory, if it does.
     pub fn byte_row(&self, row: usize) -> Option<&[u8]> {
-        let is_plain = self.header.number == Number::Unsigned(1) && !self.header.is_fortran;
+        let is_plain = self.header.number == NumberType::U8 && !self.header.is_fortran;
         is_plain.then(|| &self.bytes[row * self.width()..][..self.width()])
     }
 
@@ -122,21 +107,24 @@ impl Array {
             };
         }
         match self.header.number {
-            Number::Bool => self.convert(row, column, out, |[byte]| f64::from(byte != 0)),
-            Number::Unsigned(1) => convert!(u8),
-            Number::Unsigned(2) => convert!(u16),
-            Number::Unsigned(4) => convert!(u32),
-            Number::Unsigned(_) => convert!(u64),
-            Number::Signed(1) => convert!(i8),
-            Number::Signed(2) => convert!(i16),
-            Number::Signed(4) => convert!(i32),
-            Number::Signed(_) => convert!(i64),
-            Number::Float(2) => {
-                self.convert(row, column, out, |bytes| half::f16::from_le_bytes(bytes).to_f64())
-            }
-            Number::Float(4) => convert!(f32),
-            Number::Float(8) => convert!(f64),
-            Number::Float(_) => self.convert(row, column, out, long_double),
+            NumberType::Bool => self.convert(row, column, out, |[byte]| f64::from(byte != 0)),
+            NumberType::LongDouble => self.convert(row, column, out, long_double),
+            NumberType::Plain(dtype) => match dtype {
+                DType::U8 => convert!(u8),
+                DType::U16 => convert!(u16),
+                DType::U32 => convert!(u32),
+                DType::U64 => convert!(u64),
+                DType::I8 => convert!(i8),
+                DType::I16 => convert!(i16),
+                DType::I32 => convert!(i32),
+                DType::I64 => convert!(i64),
+                DType::F16 => self.convert(row, column, out, |bytes| half::f16::from_le_bytes(bytes).into()),
+                DType::Bf16 => {
+                    self.convert(row, column, out, |bytes| half::bf16::from_le_bytes(bytes).into())
+                }
+                DType::F32 => convert!(f32),
+                DType::F64 => convert!(f64),
+            },
         }
     }
 
@@ -171,13 +159,8 @@ impl Array {
 
     /// Checkpoints store the result, so what is hashed must never change.
     pub fn hash_into(&self, hasher: &mut Xxh3) {
-        let kind = match self.header.number {
-            Number::Bool => b'b',
-            Number::Unsigned(_) => b'u',
-            Number::Signed(_) => b'i',
-            Number::Float(_) => b'f',
-        };
-        hasher.update(&[kind, self.header.is_big_endian.into(), self.header.is_fortran.into()]);
+        let Header { number, is_big_endian, is_fortran, .. } = self.header;
+        hasher.update(&[number.letter(), is_big_endian.into(), is_fortran.into()]);
         hasher.update(&self.bytes);
     }
 }

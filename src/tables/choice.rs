@@ -3,14 +3,14 @@
 use super::Hints;
 use super::detect::Part;
 use super::guess::{Candidate, Guess, guess_label};
-use super::names::{find_labels, is_label_name};
+use super::naming::{find_labels, is_label_name};
 use super::spelling::composed;
 use crate::error::{Error, Result};
-use crate::formats::{Column, Kind, find_column};
-use crate::loader::source::{Options, Reader};
+use crate::formats::{Column, ColumnKind, find_column};
+use crate::loader::source::{ReadOptions, Reader};
 
 pub(super) fn is_unreadable(column: &Column) -> bool {
-    matches!(column.kind, Kind::Unreadable(_))
+    matches!(column.kind, ColumnKind::Unreadable(_))
 }
 
 impl Part {
@@ -20,7 +20,7 @@ impl Part {
 
     pub(super) fn reader<'a>(&self, columns: impl IntoIterator<Item = &'a Column>) -> Result<Reader> {
         let columns = Some(columns.into_iter().map(|column| column.name.clone()).collect());
-        let reader = Reader::new(self.store.clone(), Options { columns, ..Options::default() });
+        let reader = Reader::new(self.store.clone(), ReadOptions { columns, ..ReadOptions::default() });
         reader.map_err(|error| match error {
             error if error.is_system_failure() => error,
             problem => self.error(format_args!("{problem}; --ignore-columns leaves it out")),
@@ -37,19 +37,19 @@ impl Part {
     /// The nested column that `name` is a field of, as `messages.role` is of `messages`.
     fn holder(&self, name: &str) -> Option<&Column> {
         let mut outer = name.match_indices('.').filter_map(|(dot, _)| self.column(&name[..dot]).ok());
-        outer.find(|column| column.kind == Kind::Nested)
+        outer.find(|column| column.kind == ColumnKind::Nested)
     }
 
     /// All but those that are to be ignored, and those that only say which sample or split a row is.
     pub(super) fn candidates(&self, hints: &Hints) -> Result<Vec<&Column>> {
-        let is_excused =
-            |name: &str| self.excused.iter().any(|known| known.eq_ignore_ascii_case(name.trim()));
-        let is_data = |column: &&Column| column.name != "__key__" && !is_excused(&column.name);
+        let is_excluded =
+            |name: &str| self.excluded.iter().any(|known| known.eq_ignore_ascii_case(name.trim()));
+        let is_data = |column: &&Column| column.name != "__key__" && !is_excluded(&column.name);
         let mut columns: Vec<_> = self.store.columns().iter().filter(is_data).collect();
-        for name in hints.ignore_columns.iter().filter(|name| !is_excused(name)) {
+        for name in hints.ignore_columns.iter().filter(|name| !is_excluded(name)) {
             match self.column(name).or_else(|problem| self.holder(name).ok_or(problem)) {
                 Ok(ignored) => columns.retain(|column| *column != ignored),
-                Err(problem) if !hints.is_settled() => return Err(problem),
+                Err(problem) if !hints.has_known_features() => return Err(problem),
                 Err(_) => {}
             }
         }
@@ -60,7 +60,7 @@ impl Part {
     /// cannot be read beside the images is left out, because the model does not take it.
     pub fn everything(&self, hints: &Hints) -> Result<Reader> {
         let mut columns = self.candidates(hints)?;
-        if hints.is_settled() && columns.iter().any(|column| column.kind == Kind::Image) {
+        if hints.has_known_features() && columns.iter().any(|column| column.kind == ColumnKind::Image) {
             columns.retain(|column| !is_unreadable(column));
         }
         self.reader(columns)
@@ -80,7 +80,7 @@ impl Part {
             _ => {}
         }
         let count = columns.len();
-        columns.retain(|column| hints.settled_columns().is_none_or(|names| !names.contains(&column.name)));
+        columns.retain(|column| hints.known_columns().is_none_or(|names| !names.contains(&column.name)));
         let only = |test: &dyn Fn(&Column) -> bool| {
             let mut found = columns.iter().copied().filter(|column| test(column));
             found.next().filter(|_| found.next().is_none()).map(|column| (column, false))
@@ -92,7 +92,7 @@ impl Part {
         let worded = only(&|column| {
             count > 1 && find_labels(&names) == Some(&column.name) && (names.len() > 1 || is_y(column))
         });
-        if hints.is_settled() || hints.has_label_file {
+        if hints.has_known_features() || hints.has_label_file {
             return Ok(named.or(classes).or(worded));
         }
         if classes.is_some() {
@@ -102,14 +102,14 @@ impl Part {
     }
 
     fn guess<'a>(&self, columns: &[&'a Column]) -> Option<(&'a Column, bool)> {
-        let has_images = columns.iter().any(|column| column.kind == Kind::Image);
+        let has_images = columns.iter().any(|column| column.kind == ColumnKind::Image);
         let is_list = |column: &Column| {
             let is_single = |reader: Reader| reader.fields()[0].shape.as_ref().is_ok_and(Vec::is_empty);
             column.name.eq_ignore_ascii_case("x") && !self.reader([column]).is_ok_and(is_single)
         };
         let candidate = |column: &&'a Column| Candidate {
             name: &column.name,
-            is_text: column.kind == Kind::Text && !has_images,
+            is_text: column.kind == ColumnKind::Text && !has_images,
             is_list: is_list(column),
         };
         let guess = guess_label(&Vec::from_iter(columns.iter().map(candidate)))?;

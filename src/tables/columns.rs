@@ -12,7 +12,7 @@ use crate::error::Result;
 
 /// Whether a file is expected to hold the labels.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Labels {
+pub(super) enum LabelPresence {
     Required,
     IfPresent,
     Elsewhere,
@@ -20,15 +20,15 @@ pub(super) enum Labels {
     Alone,
 }
 
-pub(super) struct Sheet<'a> {
+pub(super) struct TextTable<'a> {
     pub input: &'a Input,
     pub dialect: Dialect,
     /// The columns by their folded header. Several may share one.
     by_name: HashMap<String, Vec<usize>>,
 }
 
-impl<'a> Sheet<'a> {
-    pub fn open(input: &'a Input, hints: &Hints, labels: Labels) -> Result<Self> {
+impl<'a> TextTable<'a> {
+    pub fn open(input: &'a Input, hints: &Hints, labels: LabelPresence) -> Result<Self> {
         let dialect = Dialect::of(input, hints, labels)?;
         let mut by_name = HashMap::<_, Vec<_>>::new();
         for (column, name) in dialect.header.iter().flatten().enumerate() {
@@ -96,10 +96,15 @@ impl<'a> Sheet<'a> {
     }
 
     /// The place in the result is the sheet's column.
-    pub fn label_column(&self, hints: &Hints, candidates: &[usize], labels: Labels) -> Result<Option<Guess>> {
+    pub fn label_column(
+        &self,
+        hints: &Hints,
+        candidates: &[usize],
+        labels: LabelPresence,
+    ) -> Result<Option<Guess>> {
         if let Some(selector) = &hints.label_column {
             let found = self.select(selector)?;
-            if found.is_none() && labels == Labels::Required {
+            if found.is_none() && labels == LabelPresence::Required {
                 return Err(self
                     .input
                     .error(format_args!("there is no label column `{selector}`; {}", self.listing())));
@@ -115,7 +120,7 @@ impl<'a> Sheet<'a> {
             Some(Guess::Named(place)) => Ok(Some(Guess::Named(candidates[place]))),
             Some(Guess::OnlyText(place)) => Ok(Some(Guess::OnlyText(candidates[place]))),
             None if candidates.len() == 1 => Ok(Some(Guess::Named(candidates[0]))),
-            None if labels == Labels::IfPresent => Ok(None),
+            None if labels == LabelPresence::IfPresent => Ok(None),
             None => Err(self.input.error(format_args!(
                 "it is not clear which column holds the labels, so name it with --label-column; {}",
                 self.listing()
@@ -139,7 +144,11 @@ impl<'a> Sheet<'a> {
 
     /// The features' columns in the order that the model needs, and the label's. A feature that the model
     /// does without may have no column.
-    pub fn choose(&self, hints: &Hints, labels: Labels) -> Result<(Vec<Option<usize>>, Option<Guess>)> {
+    pub fn choose(
+        &self,
+        hints: &Hints,
+        labels: LabelPresence,
+    ) -> Result<(Vec<Option<usize>>, Option<Guess>)> {
         let mut features: Vec<_> = self.columns().collect();
         // Whether an unnamed column is empty in the first rows says nothing about the training data's.
         if let Some(width) =
@@ -150,7 +159,7 @@ impl<'a> Sheet<'a> {
         // With nothing to match by name, as many columns as the model has inputs are all features.
         if hints.width == Some(features.len())
             && (hints.columns.is_none() || self.dialect.header.is_none())
-            && labels != Labels::Required
+            && labels != LabelPresence::Required
         {
             return Ok((features.into_iter().map(Some).collect(), None));
         }
@@ -166,8 +175,11 @@ impl<'a> Sheet<'a> {
                 }
             }
         }
-        let label =
-            if labels == Labels::Elsewhere { None } else { self.label_column(hints, &features, labels)? };
+        let label = if labels == LabelPresence::Elsewhere {
+            None
+        } else {
+            self.label_column(hints, &features, labels)?
+        };
         features.retain(|&column| Some(column) != label.map(Guess::place));
         let names = features.iter().filter_map(|&column| self.name(column));
         let features = match &hints.columns {

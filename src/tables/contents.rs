@@ -9,7 +9,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::cells::is_missing;
-use super::input::Claim;
+use super::input::MemoryClaim;
 
 /// A 32-bit float holds every code below this exactly.
 const MAX_TEXTS: usize = 1 << 24;
@@ -43,7 +43,7 @@ pub struct Contents {
     pub(super) skipped: Vec<usize>,
     /// Whether a number is missing anywhere.
     pub(super) has_gaps: bool,
-    claim: Claim,
+    claim: MemoryClaim,
 }
 
 impl Contents {

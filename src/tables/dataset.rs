@@ -34,7 +34,7 @@ pub fn hold_out(rows: &mut Vec<usize>, share: f64, seed: u64) -> Result<Vec<usiz
 }
 
 /// A whole table, checked against an encoding.
-struct Encoded {
+struct EncodedTable {
     table: Arc<Table>,
     encoding: Arc<Encoding>,
     /// What the table's values stand for, if they need more than scaling.
@@ -47,7 +47,7 @@ struct Encoded {
 /// Field `x` holds the scaled features. `y`, if there are labels, holds the class or the targets.
 #[derive(Clone)]
 pub struct Examples {
-    whole: Arc<Encoded>,
+    whole: Arc<EncodedTable>,
     /// `None` for all rows.
     rows: Option<Arc<Vec<usize>>>,
     /// What reads the table's images, if it has any.
@@ -89,7 +89,7 @@ impl Examples {
         };
         let mut hasher = Xxh3::new();
         table.hash_into(&mut hasher)?;
-        let whole = Encoded {
+        let whole = EncodedTable {
             table: Arc::clone(table),
             encoding: Arc::clone(encoding),
             contents: Some(contents).filter(|contents| !contents.is_plain() || !encoding.rules().is_empty()),
@@ -203,7 +203,7 @@ impl Dataset for Examples {
     }
 
     fn layout(&self) -> Layout {
-        let Encoded { table, encoding, .. } = &*self.whole;
+        let EncodedTable { table, encoding, .. } = &*self.whole;
         let layout = match self.has_bytes() {
             true => Layout::new().field::<u8>("x", &[encoding.inputs]),
             false => Layout::new().field::<f32>("x", &[encoding.inputs]),
@@ -216,7 +216,7 @@ impl Dataset for Examples {
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
-        let (Encoded { table, encoding, classes, .. }, row) = (&*self.whole, self.row(index));
+        let (EncodedTable { table, encoding, classes, .. }, row) = (&*self.whole, self.row(index));
         if let Some(problem) = table.unlabelled.get(&row).or(table.unreadable.get(&row)) {
             return Err(problem.as_str().into());
         }

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Hints;
-use super::array::{Array, Header, MAX_WIDTH, Number};
+use super::array::{Array, Header, MAX_WIDTH};
 use super::cells::{Notation, is_missing, shown};
-use super::columns::{Labels, Sheet};
+use super::columns::{LabelPresence, TextTable};
 use super::contents::{Contents, Reading, Readings};
 use super::guess::Guess;
-use super::input::{Bytes, Input};
-use super::records::{Rows, count_lines};
-use super::table::{Ids, Names, Table, Values};
+use super::input::{Input, bytes_of};
+use super::records::{RowReader, count_lines};
+use super::table::{Ids, Table, TextLabels, Values};
 use super::tally::Tally;
-use super::validate::Faults;
+use super::validate::BadCells;
 use crate::error::Result;
+use crate::formats::NumberType;
 use crate::shm::check_memory;
 
 /// Memory is claimed in steps of at least this many values.
@@ -26,7 +27,7 @@ const COUNTED_FROM: usize = 1 << 23;
 
 /// What is done with a column's cells.
 #[derive(Clone, Copy)]
-enum Role {
+enum ColumnUse {
     /// It gives the number at this place of the row.
     Number(usize),
     /// It gives the text at this place of the row.
@@ -38,14 +39,14 @@ enum Role {
 }
 
 /// What to take from a sheet.
-struct Plan<'a> {
+struct PassOptions<'a> {
     /// The column for each place of a row. One that the model does without may be absent.
     features: &'a [Option<usize>],
     label: Option<usize>,
     readings: Readings,
     /// Whether a word among the numbers ends the pass, because its column may turn out to be text.
     is_trial: bool,
-    lists_faults: bool,
+    lists_bad_cells: bool,
     /// Whether a line of nothing but separators is a sample, if a row follows it.
     keeps_empty_rows: bool,
     /// The mark that makes a number a bad cell, once it is known to be ambiguous.
@@ -57,63 +58,63 @@ struct Plan<'a> {
 struct Pass {
     values: Vec<f32>,
     contents: Contents,
-    names: Names,
+    names: TextLabels,
     notation: Notation,
     ids: Xxh3,
     rows: usize,
-    faults: Faults,
+    bad_cells: BadCells,
     /// If faults are listed, each row's line, or 0 where its fields are out of place.
     lines: Vec<u64>,
     is_abandoned: bool,
 }
 
-struct Found {
+struct ParsedRows {
     values: Vec<f32>,
     contents: Contents,
     labels: Option<Result<Values>>,
     ids: Option<Ids>,
-    faults: Faults,
+    bad_cells: BadCells,
 }
 
-impl Sheet<'_> {
+impl TextTable<'_> {
     /// Shows `take` each row of data, until it returns false.
-    fn for_each_row(&self, mut take: impl FnMut(&Rows<'_>) -> Result<bool>) -> Result<()> {
-        let mut rows = Rows::new(self.input, self.dialect.separator);
+    fn for_each_row(&self, mut take: impl FnMut(&RowReader<'_>) -> Result<bool>) -> Result<()> {
+        let mut rows = RowReader::new(self.input, self.dialect.separator);
         (0..self.dialect.preamble).try_for_each(|_| rows.advance().map(drop))?;
         while rows.advance()? && (self.dialect.passes_over(&rows) || take(&rows)?) {}
         Ok(())
     }
 
-    fn roles(&self, plan: &Plan<'_>) -> Vec<Role> {
+    fn roles(&self, options: &PassOptions<'_>) -> Vec<ColumnUse> {
         let is_margin = |column| self.dialect.is_blank[column] && self.name(column).is_none_or(str::is_empty);
         let mut roles: Vec<_> = (0..self.dialect.width)
-            .map(|column| if is_margin(column) { Role::Margin } else { Role::Unused })
+            .map(|column| if is_margin(column) { ColumnUse::Margin } else { ColumnUse::Unused })
             .collect();
-        for (place, column) in plan.features.iter().enumerate() {
+        for (place, column) in options.features.iter().enumerate() {
             let Some(column) = *column else { continue };
-            roles[column] = match plan.readings.get(&place) {
-                None => Role::Number(place),
-                Some(Reading::Text) => Role::Text(place),
-                Some(Reading::Skipped) => Role::Unused,
+            roles[column] = match options.readings.get(&place) {
+                None => ColumnUse::Number(place),
+                Some(Reading::Text) => ColumnUse::Text(place),
+                Some(Reading::Skipped) => ColumnUse::Unused,
             };
         }
-        plan.label.into_iter().for_each(|label| roles[label] = Role::Label);
+        options.label.into_iter().for_each(|label| roles[label] = ColumnUse::Label);
         roles
     }
 
     /// Adds the columns of text to the plan, going by all of their cells.
-    fn find_texts(&self, plan: &mut Plan<'_>) -> Result<()> {
-        let (roles, mut tallies) = (self.roles(plan), vec![Tally::default(); plan.features.len()]);
+    fn find_texts(&self, options: &mut PassOptions<'_>) -> Result<()> {
+        let (roles, mut tallies) = (self.roles(options), vec![Tally::default(); options.features.len()]);
         self.for_each_row(|rows| {
             for (cell, role) in rows.cells().zip(&roles).filter(|_| rows.fields() >= roles.len()) {
-                if let Role::Number(place) = *role {
+                if let ColumnUse::Number(place) = *role {
                     tallies[place].add(cell);
                 }
             }
             Ok(true)
         })?;
         let texts = tallies.iter().enumerate().filter(|(_, tally)| tally.is_text());
-        plan.readings.extend(texts.map(|(place, _)| (place, Reading::Text)));
+        options.readings.extend(texts.map(|(place, _)| (place, Reading::Text)));
         Ok(())
     }
 
@@ -134,27 +135,27 @@ impl Sheet<'_> {
         values.try_reserve_exact(more).map_err(|cause| refuse(&cause))
     }
 
-    fn pass(&self, plan: &Plan<'_>) -> Result<Pass> {
-        let (roles, width) = (self.roles(plan), plan.features.len());
-        let mut pass = Pass { contents: Contents::new(&plan.readings), ..Pass::default() };
+    fn pass(&self, options: &PassOptions<'_>) -> Result<Pass> {
+        let (roles, width) = (self.roles(options), options.features.len());
+        let mut pass = Pass { contents: Contents::new(&options.readings), ..Pass::default() };
         pass.notation.is_continental = self.dialect.separator == b';';
-        pass.notation.refused = plan.unclear_mark;
+        pass.notation.refused = options.unclear_mark;
         self.for_each_row(|rows| {
-            if plan.keeps_empty_rows {
+            if options.keeps_empty_rows {
                 (0..rows.empty_rows).try_for_each(|_| self.take_empty_row(width, &mut pass))?;
             }
             self.make_room(&mut pass.values, width)?;
             pass.values.resize(pass.values.len() + width, f32::NAN);
             let flaw = self.dialect.flaw(rows);
-            if plan.lists_faults {
+            if options.lists_bad_cells {
                 pass.lines.push(if flaw.is_some() { 0 } else { rows.line() });
             }
             match flaw {
                 Some(flaw) => {
-                    self.note(plan, &mut pass, flaw)?;
+                    self.note(options, &mut pass, flaw)?;
                     pass.names.push("", rows.line()).map_err(|problem| self.input.error(problem))?;
                 }
-                None => self.take_row(rows, &roles, plan, &mut pass)?,
+                None => self.take_row(rows, &roles, options, &mut pass)?,
             }
             rows.cells().take(1).flat_map(|id| [id, "\n"]).for_each(|text| pass.ids.update(text.as_bytes()));
             pass.rows += 1;
@@ -173,71 +174,83 @@ impl Sheet<'_> {
         Ok(())
     }
 
-    fn take_row(&self, rows: &Rows<'_>, roles: &[Role], plan: &Plan<'_>, pass: &mut Pass) -> Result<()> {
-        let (line, start) = (rows.line(), pass.values.len() - plan.features.len());
+    fn take_row(
+        &self,
+        rows: &RowReader<'_>,
+        roles: &[ColumnUse],
+        options: &PassOptions<'_>,
+        pass: &mut Pass,
+    ) -> Result<()> {
+        let (line, start) = (rows.line(), pass.values.len() - options.features.len());
         for (column, (cell, role)) in rows.cells().zip(roles).enumerate() {
             let located = |problem: &dyn Display| format!("line {line}: {} {problem}", self.describe(column));
             match *role {
-                Role::Number(place) => match pass.notation.parse(cell, line).map(|value| value as f32) {
+                ColumnUse::Number(place) => match pass.notation.parse(cell, line).map(|value| value as f32) {
                     Some(value) if value.is_finite() => pass.values[start + place] = value,
                     _ if is_missing(cell) => pass.contents.has_gaps = true,
-                    _ if plan.is_trial => pass.is_abandoned = true,
-                    _ => self.note(plan, pass, located(&complaint(cell, plan.unclear_mark)))?,
+                    _ if options.is_trial => pass.is_abandoned = true,
+                    _ => self.note(options, pass, located(&problem_with(cell, options.unclear_mark)))?,
                 },
-                Role::Text(place) => {
+                ColumnUse::Text(place) => {
                     let code = pass.contents.take_text(place, cell);
                     pass.values[start + place] =
                         code.map_err(|problem| self.input.error(located(&problem)))? as f32;
                 }
-                Role::Label => pass.names.push(cell, line).map_err(|problem| self.input.error(problem))?,
-                Role::Margin if !cell.is_empty() => {
+                ColumnUse::Label => {
+                    pass.names.push(cell, line).map_err(|problem| self.input.error(problem))?
+                }
+                ColumnUse::Margin if !cell.is_empty() => {
                     let problem =
                         format_args!("has `{}`, but has no name and is empty in the first rows", shown(cell));
-                    self.note(plan, pass, located(&problem))?;
+                    self.note(options, pass, located(&problem))?;
                 }
-                Role::Margin | Role::Unused => {}
+                ColumnUse::Margin | ColumnUse::Unused => {}
             }
         }
         Ok(())
     }
 
     /// Lists a fault of the current row, or fails with it.
-    fn note(&self, plan: &Plan<'_>, pass: &mut Pass, problem: String) -> Result<()> {
-        if plan.lists_faults { pass.faults.add(pass.rows, problem) } else { Err(self.input.error(problem)) }
+    fn note(&self, options: &PassOptions<'_>, pass: &mut Pass, problem: String) -> Result<()> {
+        if options.lists_bad_cells {
+            pass.bad_cells.add(pass.rows, problem)
+        } else {
+            Err(self.input.error(problem))
+        }
     }
 
-    fn read(&self, mut plan: Plan<'_>) -> Result<Found> {
-        let mut pass = self.pass(&plan)?;
+    fn read(&self, mut options: PassOptions<'_>) -> Result<ParsedRows> {
+        let mut pass = self.pass(&options)?;
         if pass.is_abandoned {
             drop(pass);
-            plan.is_trial = false;
-            self.find_texts(&mut plan)?;
-            pass = self.pass(&plan)?;
+            options.is_trial = false;
+            self.find_texts(&mut options)?;
+            pass = self.pass(&options)?;
         }
-        if plan.lists_faults && pass.notation.check().is_err() {
-            (plan.is_trial, plan.unclear_mark) = (false, Some(pass.notation.unclear_mark()));
+        if options.lists_bad_cells && pass.notation.check().is_err() {
+            (options.is_trial, options.unclear_mark) = (false, Some(pass.notation.unclear_mark()));
             drop(pass);
-            pass = self.pass(&plan)?;
+            pass = self.pass(&options)?;
         }
-        let Pass { values, contents, mut names, notation, ids, rows, mut faults, lines, .. } = pass;
+        let Pass { values, contents, mut names, notation, ids, rows, mut bad_cells, lines, .. } = pass;
         if rows == 0 {
             return Err(self.input.error("the file has no rows of numbers"));
         }
         notation.check().map_err(|problem| self.input.error(problem))?;
-        if plan.lists_faults && plan.label.is_some() {
+        if options.lists_bad_cells && options.label.is_some() {
             for (row, problem) in names.replace_bad().into_iter().filter(|(row, _)| lines[*row] > 0) {
-                faults.add(row, format!("line {}: {problem}", lines[row]))?;
+                bad_cells.add(row, format!("line {}: {problem}", lines[row]))?;
             }
         }
         let finish = |_| names.finish("line", Some(notation)).map_err(|problem| self.input.error(problem));
-        let name = self.name(0).filter(|_| plan.label != Some(0));
+        let name = self.name(0).filter(|_| options.label != Some(0));
         let ids = name.map(|name| Ids { name: name.to_lowercase(), hash: ids.digest() });
-        Ok(Found { values, contents, labels: plan.label.map(finish), ids, faults })
+        Ok(ParsedRows { values, contents, labels: options.label.map(finish), ids, bad_cells })
     }
 }
 
 /// What is wrong with a cell in a column of numbers, worded to follow the column's name.
-fn complaint(cell: &str, unclear_mark: Option<char>) -> String {
+fn problem_with(cell: &str, unclear_mark: Option<char>) -> String {
     let remedy = match unclear_mark.filter(|&mark| cell.contains(mark)) {
         Some(_) => "save the numbers without thousands separators, and with one decimal mark",
         None => "correct it, or name the column in --category-columns or --ignore-columns",
@@ -245,43 +258,44 @@ fn complaint(cell: &str, unclear_mark: Option<char>) -> String {
     format!("has `{}`, which is not a plain finite number; {remedy}", shown(cell))
 }
 
-pub(super) fn read_table(input: &Input, hints: &Hints, labels: Labels) -> Result<Table> {
-    let sheet = Sheet::open(input, hints, labels)?;
-    let (features, guess) = sheet.choose(hints, labels)?;
+pub(super) fn read_table(input: &Input, hints: &Hints, labels: LabelPresence) -> Result<Table> {
+    let text_table = TextTable::open(input, hints, labels)?;
+    let (features, guess) = text_table.choose(hints, labels)?;
     let label = guess.map(Guess::place);
     check_width(features.len(), hints).map_err(|problem| input.error(problem))?;
-    let plan = Plan {
+    let options = PassOptions {
         features: &features,
         label,
-        readings: sheet.readings(hints, &features)?,
+        readings: text_table.readings(hints, &features)?,
         is_trial: hints.width.is_none(),
         // Predictions go with the rows by position, and pandas writes a row of gaps like that.
-        keeps_empty_rows: labels == Labels::IfPresent
+        keeps_empty_rows: labels == LabelPresence::IfPresent
             && label.is_none()
             && hints.width.is_some()
             && !hints.has_no_rules
-            && !hints.lists_faults,
-        lists_faults: hints.lists_faults,
+            && !hints.lists_bad_cells,
+        lists_bad_cells: hints.lists_bad_cells,
         unclear_mark: None,
     };
-    let Found { values, contents, labels: found, ids, faults } = sheet.read(plan)?;
+    let ParsedRows { values, contents, labels: found, ids, bad_cells } = text_table.read(options)?;
     // Rows that are to be predicted often have an empty or partial label column.
-    let labels = found.filter(|found| found.is_ok() || labels == Labels::Required).transpose()?;
-    let header = Header::native(Number::Float(4), vec![values.len() / features.len(), features.len()]);
+    let labels = found.filter(|found| found.is_ok() || labels == LabelPresence::Required).transpose()?;
+    let header = Header::native(NumberType::F32, vec![values.len() / features.len(), features.len()]);
     let name = |(place, column): (usize, &Option<usize>)| match column {
-        Some(column) => sheet.name(*column).map(String::from),
+        Some(column) => text_table.name(*column).map(String::from),
         None => hints.columns.as_ref().map(|names| names[place].clone()),
     };
     Ok(Table {
         labels,
         ids,
-        faults,
+        bad_cells,
         contents: Some(Arc::new(contents)),
         columns: features.iter().enumerate().map(name).collect(),
         column_numbers: features.iter().map(|column| column.map_or(0, |column| column + 1)).collect(),
-        label_column: label.map(|column| sheet.name(column).map_or((column + 1).to_string(), String::from)),
+        label_column: label
+            .map(|column| text_table.name(column).map_or((column + 1).to_string(), String::from)),
         is_label_a_guess: matches!(guess, Some(Guess::OnlyText(_))),
-        ..Table::new(&input.path, Values::Numbers(Array::new(header, Bytes::of(values))))?
+        ..Table::new(&input.path, Values::Numbers(Array::new(header, bytes_of(values))))?
     })
 }
 
@@ -298,24 +312,24 @@ fn check_width(width: usize, hints: &Hints) -> Result<(), String> {
 }
 
 /// The labels for `table`, from a file that holds only those, or those and an id, and the file's faults.
-pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result<(Values, Faults)> {
-    let mut sheet = Sheet::open(input, hints, Labels::Alone)?;
-    let label = match sheet.columns().collect::<Vec<_>>().as_slice() {
+pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result<(Values, BadCells)> {
+    let mut text_table = TextTable::open(input, hints, LabelPresence::Alone)?;
+    let label = match text_table.columns().collect::<Vec<_>>().as_slice() {
         &[only] => Some(only),
-        columns => sheet.label_column(hints, columns, Labels::Required)?.map(Guess::place),
+        columns => text_table.label_column(hints, columns, LabelPresence::Required)?.map(Guess::place),
     };
-    let plan = || Plan {
+    let options = || PassOptions {
         features: &[],
         label,
         readings: Readings::new(),
         is_trial: false,
         keeps_empty_rows: false,
-        lists_faults: hints.lists_faults,
+        lists_bad_cells: hints.lists_bad_cells,
         unclear_mark: None,
     };
-    let mut found = sheet.read(plan())?;
+    let mut found = text_table.read(options())?;
     if let Some(Ok(labels)) = &found.labels
-        && sheet.dialect.header.is_none()
+        && text_table.dialect.header.is_none()
         && labels.rows() == table.rows() + 1
     {
         // One name too many, and the first never comes again: that is a header.
@@ -325,8 +339,8 @@ pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result
                 input.error(format_args!("{problem}; if the first line is a header, make it `label`"))
             );
         }
-        sheet.dialect.preamble += 1;
-        found = sheet.read(plan())?;
+        text_table.dialect.preamble += 1;
+        found = text_table.read(options())?;
     }
     if let (Some(ours), Some(theirs)) = (&found.ids, &table.ids)
         && ours.name == theirs.name
@@ -338,5 +352,5 @@ pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result
             input.error(format_args!("{problem}; labels go with rows by position, so sort both files alike"))
         );
     }
-    Ok((found.labels.ok_or_else(|| input.error("the file has no labels"))??, found.faults))
+    Ok((found.labels.ok_or_else(|| input.error("the file has no labels"))??, found.bad_cells))
 }

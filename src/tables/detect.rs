@@ -10,57 +10,55 @@ use std::sync::Arc;
 use flate2::read::GzDecoder;
 use walkdir::WalkDir;
 
-use super::names;
+use super::naming;
 use super::{Hints, Purpose};
 use crate::error::{Error, Result};
-use crate::formats::Format;
-use crate::formats::{Bulletin, OpenStore, Windows, tensor_names};
-use crate::loader::source::Origin;
+use crate::formats::{ImageFormat, OpenStore, ProgressTimer, StoreFormat, Windows, tensor_names};
 use crate::process::warn;
-use crate::storage::{Ending, Split, divide, is_folder, is_litter, look_up, unless_missing};
+use crate::storage::{FileSuffixes, Split, divide, is_folder, is_junk, look_up, unless_missing};
 
 /// The entries of a folder that are looked at to tell what it holds.
-const GLANCE: usize = 10_000;
+const INSPECTED_ENTRIES: usize = 10_000;
 const MANY_IMAGES: usize = 100;
-const BY_ENDING: [(Ending, Origin); 3] = [
-    (Ending::PARQUET, Origin::Parquet),
-    (Ending::TAR, Origin::Shards),
-    (Ending::SAFETENSORS, Origin::Safetensors),
+const BY_SUFFIX: [(FileSuffixes, StoreFormat); 3] = [
+    (FileSuffixes::PARQUET, StoreFormat::Parquet),
+    (FileSuffixes::TAR, StoreFormat::Shards),
+    (FileSuffixes::SAFETENSORS, StoreFormat::Safetensors),
 ];
 
 /// One split of a data set.
 pub struct Part {
     pub split: Split,
-    pub origin: Origin,
+    pub format: StoreFormat,
     /// For messages.
     pub source: PathBuf,
     pub store: Arc<OpenStore>,
     /// The columns that are no part of the data, whether or not the store has them.
-    pub(super) excused: Vec<String>,
+    pub(super) excluded: Vec<String>,
 }
 
 /// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text
 /// table or NumPy's or IDX arrays.
 pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> {
-    let Some(origin) = origin_of(path, hints)? else { return Ok(Vec::new()) };
-    let mut found = match origin.ending() {
+    let Some(format) = format_of(path, hints)? else { return Ok(Vec::new()) };
+    let mut found = match format.suffixes() {
         None => image_splits(path)?,
         Some(_) if look_up(path)?.is_some_and(|found| found.is_file()) => {
             vec![(Split::Train, vec![path.to_owned()])]
         }
-        Some(ending) => file_splits(path, ending)?,
+        Some(suffixes) => file_splits(path, suffixes)?,
     };
     let mut columns = [None, None, None];
-    if let (Origin::Safetensors, [(_, files)]) = (origin, &found[..]) {
+    if let (StoreFormat::Safetensors, [(_, files)]) = (format, &found[..]) {
         let (files, names) = (files.clone(), tensor_names(&files[0])?);
         let splits: Vec<_> =
-            Split::ALL.into_iter().filter(|&split| !names::of_split(&names, split).is_empty()).collect();
+            Split::ALL.into_iter().filter(|&split| !naming::of_split(&names, split).is_empty()).collect();
         if !splits.is_empty() {
-            splits.iter().for_each(|&split| columns[split as usize] = Some(names::of_split(&names, split)));
+            splits.iter().for_each(|&split| columns[split as usize] = Some(naming::of_split(&names, split)));
             let is_unused = |name: &&String| {
                 !columns.iter().flatten().any(|used| used.contains(name)) && !is_ignored(name, hints)
             };
-            for name in names.iter().filter(is_unused).filter(|_| !hints.is_settled()) {
+            for name in names.iter().filter(is_unused).filter(|_| !hints.has_known_features()) {
                 warn(&format!("the tensor `{name}` of {} names no split, so it is not used", path.display()));
             }
             found = splits.into_iter().map(|split| (split, files.clone())).collect();
@@ -72,27 +70,29 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
     }
     let open = |(split, files): (Split, Vec<PathBuf>)| {
         let source = if let [only] = &files[..] { only.clone() } else { path.to_owned() };
-        let mut bulletin = Bulletin::new();
-        let watch = &mut |found| {
-            bulletin.due(found).inspect(|line| warn(line));
+        let mut timer = ProgressTimer::new();
+        let report = &mut |found| {
+            if let Some(line) = timer.due(found) {
+                warn(&line);
+            }
             Ok(())
         };
-        let (wanted, mut excused) = (columns[split as usize].clone(), Vec::new());
-        let wanted = match origin {
-            Origin::Safetensors => wanted_tensors(&files, wanted, hints, &mut excused)?,
-            Origin::Parquet => {
-                excused.extend(has_split_key(&files[0]).then(|| "split".to_owned()));
+        let (wanted, mut excluded) = (columns[split as usize].clone(), Vec::new());
+        let wanted = match format {
+            StoreFormat::Safetensors => wanted_tensors(&files, wanted, hints, &mut excluded)?,
+            StoreFormat::Parquet => {
+                excluded.extend(has_split_key(&files[0]).then(|| "split".to_owned()));
                 // A field within a list of structs is a column only if it is asked for.
                 let label = hints.label_column.iter();
-                hints.settled_columns().map(|names| names.iter().chain(label).cloned().collect())
+                hints.known_columns().map(|names| names.iter().chain(label).cloned().collect())
             }
             // Members that cannot be read then fail only if their column is used.
-            _ => (hints.is_settled() || !hints.ignore_columns.is_empty()).then(Vec::new),
+            _ => (hints.has_known_features() || !hints.ignore_columns.is_empty()).then(Vec::new),
         };
         let root = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
-        let store = origin.open_below(&[root], &files, None, wanted.as_deref(), watch)?;
-        store.doubts().iter().for_each(|doubt| warn(doubt));
-        Ok(Part { split, origin, source, store, excused })
+        let store = format.open(&[root], &files, None, wanted.as_deref(), report)?;
+        store.print_warnings();
+        Ok(Part { split, format, source, store, excluded })
     };
     found.into_iter().map(open).collect()
 }
@@ -101,12 +101,12 @@ fn is_ignored(name: &str, hints: &Hints) -> bool {
     hints.ignore_columns.iter().any(|ignored| ignored.trim().eq_ignore_ascii_case(name))
 }
 
-/// The tensors to open: those of the split, or else all, less the ignored ones, which go into `excused`.
+/// The tensors to open: those of the split, or else all, less the ignored ones, which go into `excluded`.
 fn wanted_tensors(
     files: &[PathBuf],
     of_split: Option<Vec<String>>,
     hints: &Hints,
-    excused: &mut Vec<String>,
+    excluded: &mut Vec<String>,
 ) -> Result<Option<Vec<String>>> {
     if hints.ignore_columns.is_empty() {
         return Ok(of_split);
@@ -115,7 +115,7 @@ fn wanted_tensors(
     for file in files {
         all.extend(tensor_names(file)?);
     }
-    excused.extend(all.iter().filter(|name| is_ignored(name, hints)).cloned());
+    excluded.extend(all.iter().filter(|name| is_ignored(name, hints)).cloned());
     let mut wanted = of_split.unwrap_or_else(|| all.into_iter().collect());
     wanted.retain(|name| !is_ignored(name, hints));
     Ok(Some(wanted))
@@ -126,23 +126,23 @@ fn has_split_key(file: &Path) -> bool {
     file.iter().any(|name| name.to_string_lossy().to_lowercase().starts_with("split="))
 }
 
-fn origin_of(path: &Path, hints: &Hints) -> Result<Option<Origin>> {
+fn format_of(path: &Path, hints: &Hints) -> Result<Option<StoreFormat>> {
     if let Some(window) = hints.media.window {
         let dtype = hints.media.token_dtype();
-        return Ok(Some(Origin::Tokens(Windows {
+        return Ok(Some(StoreFormat::Tokens(Windows {
             dtype,
             length: window as usize + 1,
             stride: window as usize,
         })));
     }
-    let by_ending =
-        BY_ENDING.iter().find(|(ending, _)| ending.ends(path.as_os_str())).map(|(_, origin)| *origin);
+    let by_suffix =
+        BY_SUFFIX.iter().find(|(suffixes, _)| suffixes.matches(path.as_os_str())).map(|(_, format)| *format);
     match look_up(path)? {
-        Some(found) if found.is_dir() => folder_origin(path),
-        Some(found) if found.is_file() => Ok(file_origin(path)?.or(by_ending)),
+        Some(found) if found.is_dir() => folder_format(path),
+        Some(found) if found.is_file() => Ok(file_format(path)?.or(by_suffix)),
         // A pipe can be read only once.
         Some(_) => Ok(None),
-        None => Ok(by_ending),
+        None => Ok(by_suffix),
     }
 }
 
@@ -156,32 +156,32 @@ fn start_of(path: &Path) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-fn file_origin(path: &Path) -> Result<Option<Origin>> {
+fn file_format(path: &Path) -> Result<Option<StoreFormat>> {
     let start = unless_missing(start_of(path).map_err(|cause| Error::reading(path, cause)))?;
     Ok(match &start.unwrap_or_default()[..] {
-        [b'P', b'A', b'R', b'1', ..0x20, ..] => Some(Origin::Parquet),
-        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Some(Origin::Safetensors),
-        start if start.get(257..262) == Some(b"ustar") && start.contains(&0) => Some(Origin::Shards),
-        start => Format::of(start).map(|_| Origin::Images),
+        [b'P', b'A', b'R', b'1', ..0x20, ..] => Some(StoreFormat::Parquet),
+        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Some(StoreFormat::Safetensors),
+        start if start.get(257..262) == Some(b"ustar") && start.contains(&0) => Some(StoreFormat::Shards),
+        start => ImageFormat::of(start).map(|_| StoreFormat::Images),
     })
 }
 
 /// Tables at the top outrank all but many images: a few plots do not make an image folder, nor does a
 /// list of labels unmake one.
-fn folder_origin(folder: &Path) -> Result<Option<Origin>> {
+fn folder_format(folder: &Path) -> Result<Option<StoreFormat>> {
     let mut has_tables = false;
     for top in [folder.to_owned(), folder.join("raw")] {
-        for path in entries(&top)?.take(GLANCE) {
-            has_tables |= names::is_feature_file(&path?.file_name().unwrap_or_default().to_string_lossy());
+        for path in entries(&top)?.take(INSPECTED_ENTRIES) {
+            has_tables |= naming::is_feature_file(&path?.file_name().unwrap_or_default().to_string_lossy());
         }
     }
-    let (mut images, mut others) = (0, [0; BY_ENDING.len()]);
+    let (mut images, mut others) = (0, [0; BY_SUFFIX.len()]);
     let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
-    for entry in walk.filter_entry(|entry| !is_litter(entry.file_name())).take(GLANCE) {
+    for entry in walk.filter_entry(|entry| !is_junk(entry.file_name())).take(INSPECTED_ENTRIES) {
         let path = entry.as_ref().map_or_else(walkdir::Error::path, |entry| Some(entry.path()));
         let below = path.and_then(|path| path.strip_prefix(folder).ok());
         let is_scratch =
-            below.is_some_and(|below| below.iter().any(|name| Ending::PARQUET.passes_over(name)));
+            below.is_some_and(|below| below.iter().any(|name| FileSuffixes::PARQUET.skips(name)));
         let entry = match entry.map_err(|cause| Error::reading(folder, cause)) {
             // Somebody else's folder beside the tables is no part of the data.
             Err(error) if (has_tables || is_scratch) && error.raw_os_error() == Some(libc::EACCES) => None,
@@ -189,19 +189,19 @@ fn folder_origin(folder: &Path) -> Result<Option<Origin>> {
         };
         let Some(entry) = entry.filter(|entry| !entry.file_type().is_dir()) else { continue };
         images += usize::from(
-            entry.path().extension().is_some_and(|extension| Format::is_extension(extension.as_bytes())),
+            entry.path().extension().is_some_and(|extension| ImageFormat::is_extension(extension.as_bytes())),
         );
         others
             .iter_mut()
-            .zip(BY_ENDING)
-            .for_each(|(count, (ending, _))| *count += usize::from(ending.ends(entry.file_name())));
+            .zip(BY_SUFFIX)
+            .for_each(|(count, (suffixes, _))| *count += usize::from(suffixes.matches(entry.file_name())));
     }
-    let commonest = others.into_iter().zip(BY_ENDING).rev().max_by_key(|(count, _)| *count);
-    let Some((most, (_, origin))) = commonest else { return Ok(None) };
+    let commonest = others.into_iter().zip(BY_SUFFIX).rev().max_by_key(|(count, _)| *count);
+    let Some((most, (_, format))) = commonest else { return Ok(None) };
     if images > MANY_IMAGES || !has_tables && images > 3 * most {
-        return Ok(Some(Origin::Images));
+        return Ok(Some(StoreFormat::Images));
     }
-    Ok((most > 0 && !has_tables).then_some(origin))
+    Ok((most > 0 && !has_tables).then_some(format))
 }
 
 /// What `folder` holds, which is nothing if it is missing or is a file.
@@ -216,7 +216,7 @@ fn folders(folder: &Path, most: usize) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for path in entries(folder)? {
         let path = path?;
-        if !is_litter(path.file_name().unwrap_or_default()) && is_folder(&path)? {
+        if !is_junk(path.file_name().unwrap_or_default()) && is_folder(&path)? {
             found.push(path);
         }
         if found.len() == most {
@@ -262,8 +262,8 @@ fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
 }
 
 /// The splits of the files that `path` stands for.
-fn file_splits(path: &Path, ending: Ending) -> Result<Vec<(Split, Vec<PathBuf>)>> {
-    let files = ending.list(path)?;
+fn file_splits(path: &Path, suffixes: FileSuffixes) -> Result<Vec<(Split, Vec<PathBuf>)>> {
+    let files = suffixes.list(path)?;
     let splits = divide(&files).map_err(|problem| Error::in_file(path, problem))?;
     let used: HashSet<_> = splits.iter().flat_map(|(_, files)| files).collect();
     let unused = files.iter().filter(|file| !used.contains(&file.path));

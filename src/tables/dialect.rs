@@ -2,10 +2,10 @@
 
 use super::Hints;
 use super::cells::{is_missing, number};
-use super::columns::Labels;
+use super::columns::LabelPresence;
 use super::header::Expected;
 use super::input::Input;
-use super::records::Rows;
+use super::records::RowReader;
 use crate::error::Result;
 use crate::shm::check_memory;
 
@@ -47,7 +47,7 @@ pub(super) struct Row {
 }
 
 impl Row {
-    fn of(rows: &Rows<'_>) -> Self {
+    fn of(rows: &RowReader<'_>) -> Self {
         let mut cells: Vec<_> = rows.cells().map(String::from).collect();
         let fields = cells.len();
         cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
@@ -98,7 +98,7 @@ pub(super) fn is_word(cell: &str) -> bool {
 
 /// The first rows. The outer error is a limit's, and the inner one may be the fault of a wrong separator.
 fn head(input: &Input, separator: u8) -> Result<Result<Vec<Row>>> {
-    let (mut rows, mut head) = (Rows::new(input, separator), Vec::new());
+    let (mut rows, mut head) = (RowReader::new(input, separator), Vec::new());
     let (mut counted, mut bytes) = (0, 0);
     while counted < HEAD_ROWS && (bytes < HEAD_BYTES || head.len() < 4) {
         match rows.advance() {
@@ -137,7 +137,7 @@ fn median(values: impl Iterator<Item = usize>) -> Option<usize> {
 
 /// What speaks for a separator, the weightiest first.
 #[derive(PartialEq, PartialOrd)]
-struct Merit {
+struct SeparatorScore {
     shows_known_header: bool,
     /// Whether it cuts most rows into equally many fields.
     is_even: bool,
@@ -145,7 +145,7 @@ struct Merit {
     shows_label_name: bool,
 }
 
-fn merit(head: &[Row], separator: u8, expected: &Expected<'_>, is_list: bool) -> Merit {
+fn score(head: &[Row], separator: u8, expected: &Expected<'_>, is_list: bool) -> SeparatorScore {
     let data = || head.iter().filter(|row| !row.is_prose(separator));
     let numbers: usize = data().map(Row::numbers).sum();
     // A stray number in a title says nothing about a file of names.
@@ -155,7 +155,7 @@ fn merit(head: &[Row], separator: u8, expected: &Expected<'_>, is_list: bool) ->
     let is_even = fields > 1 && 5 * body.iter().filter(|row| row.fields == fields).count() >= 4 * body.len();
     // Names have spaces in them, and those in a list of labels may have anything.
     let may_separate = !is_list && (separator != b' ' || numbers > 0);
-    Merit {
+    SeparatorScore {
         shows_known_header: expected.find_in(head, separator).is_some(),
         is_even: is_even && may_separate,
         numbers,
@@ -164,14 +164,14 @@ fn merit(head: &[Row], separator: u8, expected: &Expected<'_>, is_list: bool) ->
 }
 
 impl Dialect {
-    pub fn of(input: &Input, hints: &Hints, labels: Labels) -> Result<Self> {
-        let (expected, is_list) = (Expected::new(hints, labels), labels == Labels::Alone);
-        let mut best: Option<(Merit, u8, Vec<Row>)> = None;
+    pub fn of(input: &Input, hints: &Hints, labels: LabelPresence) -> Result<Self> {
+        let (expected, is_list) = (Expected::new(hints, labels), labels == LabelPresence::Alone);
+        let mut best: Option<(SeparatorScore, u8, Vec<Row>)> = None;
         for separator in SEPARATORS {
             let Ok(head) = head(input, separator)? else { continue };
-            let merit = merit(&head, separator, &expected, is_list);
-            if best.as_ref().is_none_or(|(most, ..)| merit > *most) {
-                best = Some((merit, separator, head));
+            let score = score(&head, separator, &expected, is_list);
+            if best.as_ref().is_none_or(|(most, ..)| score > *most) {
+                best = Some((score, separator, head));
             }
         }
         let (separator, head) = match best {
@@ -239,13 +239,13 @@ impl Dialect {
     }
 
     /// Whether the current row is a comment, or the header again, as where files were joined end to end.
-    pub fn passes_over(&self, rows: &Rows<'_>) -> bool {
+    pub fn passes_over(&self, rows: &RowReader<'_>) -> bool {
         rows.cells().next().is_some_and(|first| first.starts_with('#')) && self.is_comment(&Row::of(rows))
             || self.header.as_ref().is_some_and(|header| rows.cells().take(self.width).eq(header))
     }
 
     /// What is wrong with the current row as a whole, with its line.
-    pub fn flaw(&self, rows: &Rows<'_>) -> Option<String> {
+    pub fn flaw(&self, rows: &RowReader<'_>) -> Option<String> {
         let (width, line) = (self.width, rows.line());
         if let Some(text) = rows.spanning_text()
             && self.could_be_rows(&text)

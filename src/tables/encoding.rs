@@ -9,7 +9,7 @@ use super::array::Array;
 use super::cells::is_missing;
 use super::contents::{Contents, Readings};
 use super::features::Features;
-use super::names::is_label_name;
+use super::naming::is_label_name;
 use super::rules::{self, Rule};
 use super::spelling::{class_names, composed};
 use super::table::Values;
@@ -242,12 +242,12 @@ impl Encoding {
     }
 
     /// What is probably a mistake in the training data, though it may be meant.
-    pub fn doubts(&self, table: &Table) -> Vec<String> {
+    pub fn warnings(&self, table: &Table) -> Vec<String> {
         let is_id =
             |name: &&String| ["id", "index", "row_id"].iter().any(|known| name.eq_ignore_ascii_case(known));
         let has_rule = |name: &String| self.rules().iter().any(|rule| rule.column == *name);
         let ids = table.columns.iter().flatten().filter(is_id).filter(|name| !has_rule(name));
-        let mut doubts: Vec<_> = ids
+        let mut warnings: Vec<_> = ids
             .map(|name| format!("column `{name}` is used as a feature; --ignore-columns leaves it out"))
             .collect();
         if let (Some(Values::Names { names, codes }), Target::Classes(classes)) =
@@ -255,8 +255,8 @@ impl Encoding {
             && !table.has_fixed_classes
         {
             let known: HashSet<_> = classes.iter().map(|class| composed(class)).collect();
-            let slips = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
-                let doubt = match known.contains(&composed(name)) {
+            let typos = names.iter().zip(counts(names, codes)).filter_map(|(name, count)| {
+                let warning = match known.contains(&composed(name)) {
                     false => "is joined with a class that differs only in letter case",
                     true if is_missing(name) => "may mean a missing value, but is taken as a class",
                     true if count == 1 && classes.contains(name) && codes.len() >= 10 * classes.len() => {
@@ -264,11 +264,11 @@ impl Encoding {
                     }
                     true => return None,
                 };
-                Some(format!("the label {name:?} {doubt}"))
+                Some(format!("the label {name:?} {warning}"))
             });
-            doubts.extend(slips.take(5));
+            warnings.extend(typos.take(5));
         }
-        doubts
+        warnings
     }
 
     /// Whether `table` seems to have been divided by 255 once before.

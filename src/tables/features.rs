@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::array::{Array, Header, MAX_WIDTH, Number};
-use super::input::Bytes;
+use super::array::{Array, Header, MAX_WIDTH};
 use super::typed::Typed;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::Kind;
+use crate::formats::{ColumnKind, NumberType};
 use crate::loader::source::{Field, Reader};
 use crate::storage::Cell;
 use crate::tensor::DType;
@@ -100,13 +100,12 @@ impl Features {
             )));
         }
         let is_held = is_held(rows, width);
-        let number = if is_bytes { Number::Unsigned(1) } else { Number::Float(4) };
+        let number = if is_bytes { NumberType::U8 } else { NumberType::F32 };
         let (mut bytes, mut values) =
             (Vec::with_capacity(usize::from(is_held) * rows * width * number.size()), vec![0.0; width]);
         for row in 0..rows {
             if let Err(failure) = read_numbers(&reader, row, &mut values) {
-                unreadable
-                    .insert(row, failure.damage().map_err(|failure| failure.about(reader.describe(row)))?);
+                unreadable.insert(row, failure.damage_in(reader.describe(row))?);
             }
             match (is_held, is_bytes) {
                 (false, _) => {}
@@ -117,7 +116,7 @@ impl Features {
         if !is_held {
             return Ok(columns);
         }
-        Ok(Self::Array(Array::new(Header::native(number, vec![rows, width]), Bytes::new(bytes))))
+        Ok(Self::Array(Array::new(Header::native(number, vec![rows, width]), Bytes::from_owner(bytes))))
     }
 
     pub fn reader(&self) -> Option<&Reader> {
@@ -153,9 +152,9 @@ impl Features {
 
     /// Whether all values are `u8`.
     pub fn is_bytes(&self) -> bool {
-        let is_byte = |field: &Field| field.dtype == Some(DType::U8) && field.kind != Kind::Flags;
+        let is_byte = |field: &Field| field.dtype == Some(DType::U8) && field.kind != ColumnKind::Flags;
         match self {
-            Self::Array(array) => array.number() == Number::Unsigned(1),
+            Self::Array(array) => array.number() == NumberType::U8,
             Self::Typed(_) => false,
             other => other.reader().is_some_and(|reader| reader.fields().iter().all(is_byte)),
         }
@@ -165,7 +164,7 @@ impl Features {
     pub fn has_floats(&self) -> bool {
         let is_float = |field: &Field| matches!(field.dtype, Some(DType::F16 | DType::F32 | DType::F64));
         match self {
-            Self::Array(array) => matches!(array.number(), Number::Float(_)),
+            Self::Array(array) => array.number().is_float(),
             Self::Columns(reader) | Self::Typed(Typed { reader, .. }) => reader.fields().iter().any(is_float),
             Self::Image { .. } | Self::Tokens { .. } => false,
         }

@@ -4,38 +4,39 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::Hints;
-use super::array::{Array, Header, MAX_WIDTH, Number};
+use super::array::{Array, Header, MAX_WIDTH};
 use super::choice::is_unreadable;
 use super::contents::{Contents, Reading};
 use super::detect::Part;
 use super::encoding::MAX_CLASSES;
 use super::features::{Features, for_each_in_row, read_numbers};
-use super::input::Bytes;
-use super::table::{Names, Table, Values};
+use super::input::bytes_of;
+use super::table::{Table, TextLabels, Values};
 use super::typed::{Typed, has_only_nulls, has_written_numbers};
 use crate::error::{Error, Result};
-use crate::formats::{Column, Kind};
-use crate::loader::source::{Field, Origin, Reader};
+use crate::formats::{Column, ColumnKind, NumberType, StoreFormat};
+use crate::loader::source::{Field, Reader};
 use crate::process::warn;
 use crate::shm::check_memory;
 
 impl Part {
     pub(super) fn table(&self, hints: &Hints) -> Result<Table> {
-        if let Origin::Tokens(_) = self.origin {
+        if let StoreFormat::Tokens(_) = self.format {
             return self.token_table(hints);
         }
         let (label, is_label_a_guess) = self.choose_label(hints)?.unzip();
         let mut columns = self.feature_columns(label, hints)?;
         let (mut media, mut unreadable, mut contents) = (hints.media.clone(), BTreeMap::new(), None);
         let mut names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
-        let images: Vec<_> = columns.iter().copied().filter(|column| column.kind == Kind::Image).collect();
+        let images: Vec<_> =
+            columns.iter().copied().filter(|column| column.kind == ColumnKind::Image).collect();
         // One column of lists may stand for all of the training data's, whatever its name.
-        let wanted = hints.settled_columns().filter(|wanted| match &names[..] {
+        let wanted = hints.known_columns().filter(|wanted| match &names[..] {
             [only] => wanted.contains(only) || wanted.iter().all(|name| self.column(name).is_ok()),
             _ => true,
         });
         let features = match images[..] {
-            [] if matches!(self.origin, Origin::Parquet) && !hints.is_format_1 => {
+            [] if matches!(self.format, StoreFormat::Parquet) && !hints.is_format_1 => {
                 if let Some(wanted) = wanted {
                     names.clone_from(wanted);
                 }
@@ -64,11 +65,11 @@ impl Part {
         };
         let mut table = Table::of(&self.source, features);
         // Of an image folder only the names count, so that a run can go on once a damaged file is replaced.
-        table.content_digest.take_if(|_| matches!(self.origin, Origin::Images));
-        let is_named = images.is_empty() && (names.len() > 1 || matches!(self.origin, Origin::Parquet));
+        table.content_digest.take_if(|_| matches!(self.format, StoreFormat::Images));
+        let is_named = images.is_empty() && (names.len() > 1 || matches!(self.format, StoreFormat::Parquet));
         (table.columns, table.contents) = (is_named.then_some(names), contents);
         table.label_column =
-            label.filter(|_| !matches!(self.origin, Origin::Images)).map(|label| label.name.clone());
+            label.filter(|_| !matches!(self.format, StoreFormat::Images)).map(|label| label.name.clone());
         table.is_label_a_guess = is_label_a_guess == Some(true);
         (table.media, table.unreadable, table.origin) = (media, unreadable, Some(self.reader([])?));
         label.into_iter().try_for_each(|label| self.read_labels(label, &mut table))?;
@@ -79,14 +80,17 @@ impl Part {
     fn feature_columns(&self, label: Option<&Column>, hints: &Hints) -> Result<Vec<&Column>> {
         let mut columns = self.candidates(hints)?;
         columns.retain(|column| Some(*column) != label);
-        if hints.is_settled() && !columns.iter().copied().all(is_unreadable) {
+        if hints.has_known_features() && !columns.iter().copied().all(is_unreadable) {
             columns.retain(|column| !is_unreadable(column));
         }
         Ok(columns)
     }
 
     fn numbers(&self, columns: &[&Column]) -> Result<Reader> {
-        match columns.iter().find(|column| matches!(column.kind, Kind::Text | Kind::Bytes | Kind::Nested)) {
+        match columns
+            .iter()
+            .find(|column| matches!(column.kind, ColumnKind::Text | ColumnKind::Bytes | ColumnKind::Nested))
+        {
             Some(other) => Err(self.no_feature(other)),
             None => self.reader(columns.iter().copied()),
         }
@@ -96,7 +100,9 @@ impl Part {
     fn features(&self, columns: &[&Column]) -> Result<Reader> {
         let reader = self.reader(columns.iter().copied())?;
         for (place, column) in columns.iter().enumerate() {
-            if matches!(column.kind, Kind::Bytes | Kind::Nested) && !has_only_nulls(&reader, place)? {
+            if matches!(column.kind, ColumnKind::Bytes | ColumnKind::Nested)
+                && !has_only_nulls(&reader, place)?
+            {
                 return Err(self.no_feature(column));
             }
         }
@@ -123,7 +129,7 @@ impl Part {
         let (reader, mut texts) = (self.features(&columns)?, HashSet::new());
         for (place, column) in columns.iter().enumerate().filter(|_| hints.width.is_none()) {
             if categories.contains(column)
-                || column.kind == Kind::Text && !has_written_numbers(&reader, place)?
+                || column.kind == ColumnKind::Text && !has_written_numbers(&reader, place)?
             {
                 texts.insert(&column.name);
             }
@@ -148,7 +154,7 @@ impl Part {
 
     /// Beside images, no other column is a feature. One that cannot even be read is an error.
     fn mention_unused(&self, columns: &[&Column], hints: &Hints) -> Result<()> {
-        if columns.is_empty() || hints.is_settled() {
+        if columns.is_empty() || hints.has_known_features() {
             return Ok(());
         }
         self.reader(columns.iter().copied().filter(|column| is_unreadable(column)))?;
@@ -176,11 +182,13 @@ impl Part {
     fn read_labels(&self, column: &Column, table: &mut Table) -> Result<()> {
         let reader = self.reader([column])?;
         let (Ok(shape), rows) = (&reader.fields()[0].shape, reader.rows()) else { return Ok(()) };
-        if column.kind == Kind::Nested && has_only_nulls(&reader, 0)? {
+        if column.kind == ColumnKind::Nested && has_only_nulls(&reader, 0)? {
             return Ok(());
         }
         let mut values = vec![0.0; shape.iter().product()];
-        if matches!(column.kind, Kind::Image | Kind::Bytes | Kind::Nested) || values.is_empty() {
+        if matches!(column.kind, ColumnKind::Image | ColumnKind::Bytes | ColumnKind::Nested)
+            || values.is_empty()
+        {
             return Err(self.error(format_args!("column `{}` cannot be labels", column.name)));
         }
         check_memory(rows * values.len() * size_of::<f64>(), "the labels", "is it the right column?")?;
@@ -188,11 +196,11 @@ impl Part {
         let has_classes = values.len() == 1
             && !classes.is_empty()
             && HashSet::<_>::from_iter(classes).len() == classes.len();
-        let (mut names, mut numbers, mut text) = (Names::default(), Vec::new(), String::new());
+        let (mut names, mut numbers, mut text) = (TextLabels::default(), Vec::new(), String::new());
         let mut owed = 0;
         for row in 0..rows {
             let read = match column.kind {
-                Kind::Text => reader
+                ColumnKind::Text => reader
                     .stored(row, 0, |cell| Ok(String::from_utf8_lossy(&cell.bytes).trim().to_owned()))
                     .map(|name| text = name),
                 _ => read_numbers(&reader, row, &mut values),
@@ -204,10 +212,10 @@ impl Part {
                 is_known.then_some(()).ok_or_else(|| format!("its label {} is no class", values[0]).into())
             }) {
                 Err(failure) => {
-                    let problem = failure.damage().map_err(|failure| failure.about(reader.describe(row)))?;
+                    let problem = failure.damage_in(reader.describe(row))?;
                     table.unlabelled.insert(row, problem);
                 }
-                Ok(()) if column.kind == Kind::Text => (0..std::mem::take(&mut owed))
+                Ok(()) if column.kind == ColumnKind::Text => (0..std::mem::take(&mut owed))
                     .try_for_each(|_| names.push(&text, row as u64))
                     .map_err(|problem| self.error(problem))?,
                 Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| numbers.extend(&values)),
@@ -219,20 +227,20 @@ impl Part {
         }
         for _ in 0..owed {
             match column.kind {
-                Kind::Text => names.push(&text, rows as u64).map_err(|problem| self.error(problem))?,
+                ColumnKind::Text => names.push(&text, rows as u64).map_err(|problem| self.error(problem))?,
                 _ => numbers.extend_from_within(..values.len()),
             }
         }
         table.has_fixed_classes = has_classes;
         table.labels = Some(match column.kind {
-            Kind::Text => names.finish("row", None).map_err(|problem| self.error(problem))?,
+            ColumnKind::Text => names.finish("row", None).map_err(|problem| self.error(problem))?,
             _ if has_classes => Values::Names {
                 names: classes.clone(),
                 codes: numbers.iter().map(|&code: &f64| code as u32).collect(),
             },
             _ => Values::Numbers(Array::new(
-                Header::native(Number::Float(8), vec![rows, values.len()]),
-                Bytes::of(numbers),
+                Header::native(NumberType::F64, vec![rows, values.len()]),
+                bytes_of(numbers),
             )),
         });
         Ok(())

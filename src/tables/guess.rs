@@ -1,6 +1,6 @@
 //! Which column of a table holds the labels, if nobody has said.
 
-use super::names::{is_id_name, is_label_name, is_outcome_name};
+use super::naming::{is_id_name, is_label_name, is_outcome_name};
 
 /// A column that may hold the labels.
 pub(super) struct Candidate<'a> {

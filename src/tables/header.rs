@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use super::Hints;
 use super::cells::number;
-use super::columns::Labels;
+use super::columns::LabelPresence;
 use super::dialect::{Dialect, Row, is_word};
-use super::names::is_label_name;
+use super::naming::is_label_name;
 use super::spelling::folded;
 
 /// Among names alone, a header is looked for in this many rows.
@@ -21,8 +21,9 @@ pub(super) struct Expected<'a> {
 }
 
 impl<'a> Expected<'a> {
-    pub fn new(hints: &'a Hints, labels: Labels) -> Self {
-        let columns = hints.columns.iter().flatten().filter(|name| labels != Labels::Alone && is_word(name));
+    pub fn new(hints: &'a Hints, labels: LabelPresence) -> Self {
+        let columns =
+            hints.columns.iter().flatten().filter(|name| labels != LabelPresence::Alone && is_word(name));
         let label = hints.label_column.as_deref().filter(|label| is_word(label)).map(folded);
         Self { hints, label, columns: columns.map(|name| folded(name)).collect() }
     }

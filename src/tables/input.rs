@@ -2,55 +2,34 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use bytes::Bytes;
 use flate2::bufread::MultiGzDecoder;
 
 use crate::error::{Error, Result};
-use crate::shm::{check_memory, map_file};
+use crate::formats::NPY_MAGIC;
+use crate::shm::check_memory;
 
-/// Part of a mapping or a buffer. Forked workers share it without a copy.
-#[derive(Clone)]
-pub(super) struct Bytes {
-    whole: Arc<dyn AsRef<[u8]> + Send + Sync>,
-    range: Range<usize>,
-}
-
-impl Bytes {
-    pub fn new(whole: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self { range: 0..whole.as_ref().len(), whole: Arc::new(whole) }
-    }
-
-    /// Owns numbers without copying them.
-    pub fn of<T: bytemuck::Pod + Send + Sync>(values: Vec<T>) -> Self {
-        struct Values<T>(Vec<T>);
-        impl<T: bytemuck::Pod> AsRef<[u8]> for Values<T> {
-            fn as_ref(&self) -> &[u8] {
-                bytemuck::cast_slice(&self.0)
-            }
+/// The bytes of `numbers`, without a copy.
+pub(super) fn bytes_of<T: bytemuck::Pod + Send>(numbers: Vec<T>) -> Bytes {
+    struct Owner<T>(Vec<T>);
+    impl<T: bytemuck::Pod> AsRef<[u8]> for Owner<T> {
+        fn as_ref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.0)
         }
-        Self::new(Values(values))
     }
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &(*self.whole).as_ref()[self.range.clone()]
-    }
+    Bytes::from_owner(Owner(numbers))
 }
 
 /// Memory that is taken a little at a time, and checked for in large steps before it is.
 #[derive(Clone, Default)]
-pub struct Claim {
+pub struct MemoryClaim {
     taken: usize,
     checked: usize,
 }
 
-impl Claim {
+impl MemoryClaim {
     /// The bytes that are taken without a check.
     const FREE: usize = 8 << 20;
 
@@ -68,7 +47,7 @@ impl Claim {
 
 /// What a file's first bytes say it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Format {
+pub(super) enum TableFormat {
     Npy,
     Npz,
     Idx,
@@ -85,14 +64,18 @@ impl Input {
         let read = || -> io::Result<Bytes> {
             let mut file = File::open(path)?;
             if file.metadata()?.is_file() {
-                return map_file(&file).map(Bytes::new);
+                // SAFETY: this rests on the user, who must not change a table's file while the command reads it. No
+                // lock could prevent that, and a copy would limit tables to the size of the memory. The bytes are
+                // only copied out as numbers or text, so a write gives wrong values, and truncation gives SIGBUS.
+                #[allow(unsafe_code)]
+                return unsafe { memmap2::Mmap::map(&file) }.map(Bytes::from_owner);
             }
             // A pipe, as in `ringfeed predict RUN <(...)`.
             let mut bytes = Vec::new();
             while file.by_ref().take(64 << 20).read_to_end(&mut bytes)? > 0 {
                 check_memory(bytes.len(), "piped data", "give a file instead").map_err(io::Error::other)?;
             }
-            Ok(Bytes::new(bytes))
+            Ok(Bytes::from_owner(bytes))
         };
         Ok(Self { path: path.to_owned(), bytes: read().map_err(|cause| Error::reading(path, cause))? })
     }
@@ -110,15 +93,15 @@ impl Input {
         if self.is_gzip() { Box::new(MultiGzDecoder::new(&*self.bytes)) } else { Box::new(&*self.bytes) }
     }
 
-    pub fn format(&self) -> Result<Format> {
+    pub fn format(&self) -> Result<TableFormat> {
         let mut start = Vec::new();
         self.reader().take(6).read_to_end(&mut start).map_err(|cause| self.error(cause))?;
         match start.as_slice() {
             [] => Err(self.error("the file is empty")),
-            b"\x93NUMPY" => Ok(Format::Npy),
-            [b'P', b'K', 3 | 5, 4 | 6, ..] => Ok(Format::Npz),
-            [0, 0, 8..=14, 1..=255, ..] => Ok(Format::Idx),
-            _ => Ok(Format::Text),
+            NPY_MAGIC => Ok(TableFormat::Npy),
+            [b'P', b'K', 3 | 5, 4 | 6, ..] => Ok(TableFormat::Npz),
+            [0, 0, 8..=14, 1..=255, ..] => Ok(TableFormat::Idx),
+            _ => Ok(TableFormat::Text),
         }
     }
 
@@ -131,7 +114,7 @@ impl Input {
             return read_body(reader, len);
         }
         check_length(self.bytes.len() - header, len)?;
-        Ok(Bytes { whole: Arc::clone(&self.bytes.whole), range: header..header + len })
+        Ok(self.bytes.slice(header..))
     }
 }
 
@@ -146,7 +129,7 @@ pub(super) fn read_body(reader: impl Read, len: usize) -> Result<Bytes, String> 
         .take(len as u64 + 1)
         .read_to_end(&mut bytes)
         .map_err(|cause| format!("the file is damaged ({cause})"))?;
-    check_length(bytes.len(), len).map(|()| Bytes::new(bytes))
+    check_length(bytes.len(), len).map(|()| Bytes::from_owner(bytes))
 }
 
 fn check_length(found: usize, declared: usize) -> Result<(), String> {

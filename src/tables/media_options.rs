@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::loader::source::{Options, Reader};
+use crate::loader::source::{ReadOptions, Reader};
 use crate::tensor::DType;
 use crate::transforms::{Size, Transform};
 
@@ -65,7 +65,7 @@ impl Media {
     pub fn apply(&mut self, reader: &Reader) -> Result<Reader> {
         let follows_exif = self.exif_rotate.filter(|&rotate| rotate);
         let with = |transform| {
-            reader.with(|options| *options = Options { transform, follows_exif, ..options.clone() })
+            reader.with(|options| *options = ReadOptions { transform, follows_exif, ..options.clone() })
         };
         let text = match &self.transform {
             Some(text) => text,

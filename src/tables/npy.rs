@@ -2,17 +2,18 @@
 
 use std::io::{Cursor, Read};
 
-use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+use bytes::Bytes;
+use npyz::TypeChar;
 use zip::ZipArchive;
 
-use super::array::{Array, Header, Number};
-use super::input::{Bytes, Input, read_body};
-use super::table::{Names, Values};
+use super::array::{Array, Header};
+use super::input::{Input, read_body};
+use super::table::{TextLabels, Values};
 use crate::error::Result;
+use crate::formats::{NpyHeader, NumberType};
+use crate::tensor::DType;
 
-/// NumPy itself refuses longer headers.
-const MAX_HEADER: u64 = 10_000;
-/// In characters.
+/// The most characters in a label's name.
 const MAX_NAME: usize = 4096;
 
 enum Content {
@@ -21,31 +22,18 @@ enum Content {
     Text(Header),
 }
 
-/// Returns the header and its length in bytes.
+/// What the array holds, and the length of its header in bytes.
 fn read_header(reader: impl Read) -> Result<(Content, usize), String> {
-    let mut reader = reader.take(MAX_HEADER);
-    let found = NpyHeader::from_reader(&mut reader).map_err(|cause| {
-        format!("the .npy header is damaged ({})", cause.to_string().lines().next().unwrap_or_default())
-    })?;
-    let DType::Plain(dtype) = found.dtype() else {
-        return Err("it is a structured array; save the features and the labels as plain arrays".into());
-    };
-    let size = dtype.size_field() as usize;
-    let header = |number, shape| Header {
-        number,
-        is_big_endian: dtype.endianness() == Endianness::Big,
-        is_fortran: found.order() == Order::Fortran,
-        shape,
-    };
-    let shape: Vec<_> = found.shape().iter().map(|&extent| extent as usize).collect();
-    let content = match (dtype.type_char(), size, shape.as_slice()) {
-        (TypeChar::Bool, 1, _) => Content::Numbers(header(Number::Bool, shape)),
-        (TypeChar::Uint, 1 | 2 | 4 | 8, _) => Content::Numbers(header(Number::Unsigned(size), shape)),
-        (TypeChar::Int, 1 | 2 | 4 | 8, _) => Content::Numbers(header(Number::Signed(size), shape)),
-        (TypeChar::Float, 2 | 4 | 8 | 16, _) => Content::Numbers(header(Number::Float(size), shape)),
-        (kind @ (TypeChar::UnicodeStr | TypeChar::ByteStr), 1..=MAX_NAME, &[rows] | &[rows, 1]) => {
-            let unit = Number::Unsigned(if kind == TypeChar::ByteStr { 1 } else { 4 });
-            Content::Text(Header { is_fortran: false, ..header(unit, vec![rows, size]) })
+    let npy = NpyHeader::read(reader).map_err(|cause| format!("the .npy header is damaged ({cause})"))?;
+    let (number, NpyHeader { dtype, shape, is_big_endian, is_fortran, len }) = (npy.number(), npy);
+    if let Some(number) = number {
+        return Ok((Content::Numbers(Header { number, is_big_endian, is_fortran, shape }), len));
+    }
+    let dtype = dtype.ok_or("it is a structured array; save the features and the labels as plain arrays")?;
+    let header = match (dtype.type_char(), dtype.size_field() as usize, shape.as_slice()) {
+        (kind @ (TypeChar::UnicodeStr | TypeChar::ByteStr), size @ 1..=MAX_NAME, &[rows] | &[rows, 1]) => {
+            let number = NumberType::Plain(if kind == TypeChar::ByteStr { DType::U8 } else { DType::U32 });
+            Header { number, is_big_endian, is_fortran: false, shape: vec![rows, size] }
         }
         (TypeChar::Object, ..) => {
             return Err("it holds pickled objects; save it with `.astype(float)` or `.astype(str)`".into());
@@ -59,7 +47,7 @@ fn read_header(reader: impl Read) -> Result<(Content, usize), String> {
             ));
         }
     };
-    Ok((content, (MAX_HEADER - reader.limit()) as usize))
+    Ok((Content::Text(header), len))
 }
 
 fn assemble(content: Content, body: impl FnOnce(usize) -> Result<Bytes, String>) -> Result<Values, String> {
@@ -68,7 +56,7 @@ fn assemble(content: Content, body: impl FnOnce(usize) -> Result<Bytes, String>)
     if matches!(content, Content::Numbers(_)) {
         return Ok(Values::Numbers(array));
     }
-    let (mut names, mut points) = (Names::default(), vec![0.0; array.width()]);
+    let (mut names, mut points) = (TextLabels::default(), vec![0.0; array.width()]);
     for row in 0..array.rows() {
         array.read(row, 0, &mut points);
         let name: String = match array.byte_row(row) {
@@ -107,11 +95,12 @@ impl<'a> Archive<'a> {
     pub fn names(&self) -> Result<Vec<String>> {
         let names =
             self.zip.file_names().filter_map(|name| Some(name.ok()?.strip_suffix(".npy")?.to_owned()));
-        let problem =
-            "this archive holds no NumPy arrays; unpack it or, if it is a spreadsheet, save it as CSV";
-        Some(names.collect::<Vec<_>>())
-            .filter(|names| !names.is_empty())
-            .ok_or_else(|| self.input.error(problem))
+        let names: Vec<_> = names.collect();
+        if names.is_empty() {
+            let remedy = "unpack it or, if it is a spreadsheet, save it as CSV";
+            return Err(self.input.error(format_args!("this archive holds no NumPy arrays; {remedy}")));
+        }
+        Ok(names)
     }
 
     pub fn read(&mut self, name: &str) -> Result<Values> {

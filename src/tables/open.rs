@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use super::columns::Labels;
+use bytes::Bytes;
+
+use super::columns::LabelPresence;
 use super::contents::{Reading, Readings};
-use super::input::{Bytes, Format, Input};
-use super::names::{self, Pair, is_table_file};
+use super::input::{Input, TableFormat};
+use super::naming::{self, Pair, is_table_file};
 use super::table::{Table, Values};
 use super::{ClassCase, Media, Part, delimited, idx, npy, parts};
 use crate::error::{Error, Result};
-use crate::loader::source::Origin;
+use crate::formats::StoreFormat;
 use crate::process::warn;
 use crate::storage::{Split, is_folder, look_up};
 
@@ -35,7 +37,7 @@ pub struct Hints {
     /// The names of those that the model does without.
     pub(super) left_out: Vec<String>,
     /// Whether a text table's bad cells are listed, where otherwise the first is an error.
-    pub(super) lists_faults: bool,
+    pub(super) lists_bad_cells: bool,
     /// Whether a stored run goes on.
     pub(super) is_resumed: bool,
     /// Whether a run goes on whose model has no rules for columns. Its checkpoints count on the rows that
@@ -57,12 +59,12 @@ impl Hints {
     }
 
     /// Whether the features were chosen before, for a model or from the training split.
-    pub(super) fn is_settled(&self) -> bool {
+    pub(super) fn has_known_features(&self) -> bool {
         self.width.is_some() || self.is_resumed
     }
 
     /// The names of those features, if they have any.
-    pub(super) fn settled_columns(&self) -> Option<&Vec<String>> {
+    pub(super) fn known_columns(&self) -> Option<&Vec<String>> {
         self.columns.as_ref().or(self.resumed_columns.as_ref())
     }
 
@@ -112,10 +114,10 @@ impl Tables {
 /// Reads a file or a folder, or with no path the built-in digits. `labels` is a separate file.
 pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Tables> {
     let alone = |main| Tables { main, validation: None, test: None };
-    let (lists_faults, has_label_file) = (purpose == Purpose::Checking, labels.is_some());
-    let hints = &Hints { lists_faults, has_label_file, ..hints.clone() };
+    let (lists_bad_cells, has_label_file) = (purpose == Purpose::Checking, labels.is_some());
+    let hints = &Hints { lists_bad_cells, has_label_file, ..hints.clone() };
     let Some(path) = path else {
-        let digits = Input { path: "the built-in digits".into(), bytes: Bytes::new(DIGITS) };
+        let digits = Input { path: "the built-in digits".into(), bytes: Bytes::from_owner(DIGITS) };
         return read_file(&digits, labels, &Hints::new(Some("last".into()), Vec::new()), purpose).map(alone);
     };
     let parts = parts(path, hints, purpose)?;
@@ -130,7 +132,7 @@ pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: 
     } else {
         let input = Input::open(path)?;
         match input.format()? {
-            Format::Npz => read_archive(&input, hints, purpose)?,
+            TableFormat::Npz => read_archive(&input, hints, purpose)?,
             _ => {
                 return read_file(&input, labels, hints, purpose)
                     .map(alone)
@@ -143,12 +145,12 @@ pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: 
 
 fn read_parts(parts: &[Part], has_labels: bool, hints: &Hints, purpose: Purpose) -> Result<Tables> {
     let main = parts[0].table(hints)?;
-    let problem = match parts[0].origin {
-        Origin::Images if has_labels => {
+    let problem = match parts[0].format {
+        StoreFormat::Images if has_labels => {
             Some("an image's label is its folder's name, so a file of labels is of no use")
         }
         _ if has_labels || main.has_labels() || purpose == Purpose::Predicting => None,
-        Origin::Images => Some("there are no labels; put the images in a folder for each class"),
+        StoreFormat::Images => Some("there are no labels; put the images in a folder for each class"),
         _ => Some("there are no labels; say which column holds them with --label-column"),
     };
     problem.map_or(Ok(()), |problem| Err(main.error(problem)))?;
@@ -188,7 +190,7 @@ fn read_splits(
     read: &mut dyn FnMut(Pair<'_>, &Hints) -> Result<Table>,
 ) -> Result<Tables> {
     let mut load = |split, hints: &Hints| {
-        let pair = names::find(names, split)
+        let pair = naming::find(names, split)
             .map_err(|problem| Error::in_file(source, format_args!("{problem}; {NAMING}")))?;
         pair.map(|pair| read(pair, hints)).transpose()
     };
@@ -252,14 +254,16 @@ fn list_folder(path: &Path) -> Result<(PathBuf, Vec<String>)> {
 
 fn read_file(input: &Input, labels: Option<&Path>, hints: &Hints, purpose: Purpose) -> Result<Table> {
     let table = match input.format()? {
-        Format::Text if input.path.extension().is_some_and(|ending| ending == "bin") => {
+        TableFormat::Text if input.path.extension().is_some_and(|ending| ending == "bin") => {
             return Err(input.error("if it holds tokens, say how many make a sample with --window"));
         }
-        Format::Text if labels.is_some() => delimited::read_table(input, hints, Labels::Elsewhere)?,
-        Format::Text if matches!(purpose, Purpose::Predicting | Purpose::Checking) => {
-            delimited::read_table(input, hints, Labels::IfPresent)?
+        TableFormat::Text if labels.is_some() => {
+            delimited::read_table(input, hints, LabelPresence::Elsewhere)?
         }
-        Format::Text => delimited::read_table(input, hints, Labels::Required)?,
+        TableFormat::Text if matches!(purpose, Purpose::Predicting | Purpose::Checking) => {
+            delimited::read_table(input, hints, LabelPresence::IfPresent)?
+        }
+        TableFormat::Text => delimited::read_table(input, hints, LabelPresence::Required)?,
         format => Table::new(&input.path, read_array(input, format)?)?,
     };
     attach_labels(table, labels, hints)
@@ -269,10 +273,10 @@ fn attach_labels(mut table: Table, labels: Option<&Path>, hints: &Hints) -> Resu
     let Some(path) = labels else { return Ok(table) };
     let input = Input::open(path)?;
     let labels = match input.format()? {
-        Format::Text => {
-            let (labels, faults) = delimited::read_labels(&input, hints, &table)?;
-            for (row, problem) in faults.found {
-                table.faults.add(row, format!("in {}, {problem}", path.display()))?;
+        TableFormat::Text => {
+            let (labels, bad_cells) = delimited::read_labels(&input, hints, &table)?;
+            for (row, problem) in bad_cells.found {
+                table.bad_cells.add(row, format!("in {}, {problem}", path.display()))?;
             }
             labels
         }
@@ -282,15 +286,15 @@ fn attach_labels(mut table: Table, labels: Option<&Path>, hints: &Hints) -> Resu
 }
 
 /// A binary file's one array or, of an archive, its labels.
-fn read_array(input: &Input, format: Format) -> Result<Values> {
+fn read_array(input: &Input, format: TableFormat) -> Result<Values> {
     match format {
-        Format::Idx => idx::read(input).map(Values::Numbers),
-        Format::Npz => {
+        TableFormat::Idx => idx::read(input).map(Values::Numbers),
+        TableFormat::Npz => {
             let mut archive = npy::Archive::open(input)?;
             let names = archive.names()?;
             let unclear =
                 || input.error(format_args!("cannot tell which of {} holds the labels", names.join(", ")));
-            archive.read(names::find_labels(&names).ok_or_else(unclear)?)
+            archive.read(naming::find_labels(&names).ok_or_else(unclear)?)
         }
         _ => npy::read(input),
     }

@@ -64,7 +64,7 @@ impl<R: Read> Read for Lines<R> {
 }
 
 /// A file's rows that are not blank.
-pub(super) struct Rows<'a> {
+pub(super) struct RowReader<'a> {
     /// The lines of nothing but separators between the current row and the one before it.
     pub empty_rows: usize,
     input: &'a Input,
@@ -73,7 +73,7 @@ pub(super) struct Rows<'a> {
     record: StringRecord,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowReader<'a> {
     pub fn new(input: &'a Input, separator: u8) -> Self {
         let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(input.reader()).chain(&b"\n"[..]);
         let text = Box::new(text) as Box<dyn Read>;

@@ -3,13 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::array::{Array, Header, Number};
-use super::columns::Labels;
+use bytes::Bytes;
+
+use super::array::{Array, Header};
+use super::columns::LabelPresence;
 use super::contents::Contents;
-use super::input::{Bytes, Input};
+use super::input::{Input, bytes_of};
 use super::table::Values;
 use super::{Encoding, Table, delimited, features::Features, npy};
 use crate::error::ReadError;
+use crate::formats::NumberType;
 use crate::loader::source::Value;
 use crate::tensor::DType;
 
@@ -53,15 +56,12 @@ impl Encoding {
 impl Rows {
     /// From a tensor's elements.
     pub fn of(dtype: DType, shape: Vec<usize>, bytes: Vec<u8>, encoding: &Encoding) -> Result<Self, String> {
-        let number = match dtype {
-            DType::U8 | DType::U16 | DType::U32 | DType::U64 => Number::Unsigned(dtype.size()),
-            DType::I8 | DType::I16 | DType::I32 | DType::I64 => Number::Signed(dtype.size()),
-            DType::F16 | DType::F32 | DType::F64 => Number::Float(dtype.size()),
-            DType::Bf16 => return Err("bf16 values cannot be read; convert them to f32".to_owned()),
-        };
-        let header = Header::native(number, shape);
+        if dtype == DType::Bf16 {
+            return Err("bf16 values cannot be read; convert them to f32".to_owned());
+        }
+        let header = Header::native(NumberType::Plain(dtype), shape);
         header.data_len()?;
-        Self::new(Array::new(header, Bytes::new(bytes)), None, encoding)
+        Self::new(Array::new(header, Bytes::from_owner(bytes)), None, encoding)
     }
 
     /// From values that were written as text, and that `contents` has taken. Those of a table are rounded
@@ -75,9 +75,9 @@ impl Rows {
         if encoding.takes_cells() {
             values.iter_mut().for_each(|value| *value = f64::from(*value as f32));
         }
-        let header = Header::native(Number::Float(8), shape);
+        let header = Header::native(NumberType::F64, shape);
         header.data_len()?;
-        Self::new(Array::new(header, Bytes::of(values)), Some(Arc::new(contents)), encoding)
+        Self::new(Array::new(header, bytes_of(values)), Some(Arc::new(contents)), encoding)
     }
 
     /// From one row's cells.
@@ -92,8 +92,8 @@ impl Rows {
 
     /// From the contents of a CSV or TSV file.
     pub fn of_text(text: &str, encoding: &Encoding) -> Result<Self, String> {
-        let input = Input { path: "the CSV body".into(), bytes: Bytes::new(text.to_owned()) };
-        let table = delimited::read_table(&input, &encoding.hints(), Labels::IfPresent);
+        let input = Input { path: "the CSV body".into(), bytes: Bytes::from_owner(text.to_owned()) };
+        let table = delimited::read_table(&input, &encoding.hints(), LabelPresence::IfPresent);
         let Table { features: Features::Array(array), contents, .. } =
             table.map_err(|error| error.to_string())?
         else {
@@ -107,7 +107,7 @@ impl Rows {
         bytes: impl AsRef<[u8]> + Send + Sync + 'static,
         encoding: &Encoding,
     ) -> Result<Self, String> {
-        match npy::read(&Input { path: "the .npy body".into(), bytes: Bytes::new(bytes) })
+        match npy::read(&Input { path: "the .npy body".into(), bytes: Bytes::from_owner(bytes) })
             .map_err(|error| error.to_string())?
         {
             Values::Numbers(array) => Self::new(array, None, encoding),
@@ -141,7 +141,7 @@ impl Rows {
             return Err(format!("the shape is {shape:?}, and the model needs the channels first"));
         }
         let vocabulary = encoding.media.window.map(|window| encoding.inputs / window as usize);
-        if vocabulary.is_some() || matches!(array.number(), Number::Float(_)) {
+        if vocabulary.is_some() || array.number().is_float() {
             let is_usable = |value: &f64| match vocabulary {
                 Some(tokens) => value.fract() == 0.0 && (0.0..tokens as f64).contains(value),
                 None => (*value as f32).is_finite() || value.is_nan() && contents.is_some(),

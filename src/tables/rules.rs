@@ -13,8 +13,8 @@ use super::array::MAX_WIDTH;
 use super::cells::{is_missing, shown};
 use super::contents::{Contents, Dictionary, Reading};
 use super::encoding::{Scaling, Standard};
-use super::names::is_id_name;
-use super::spelling::{Matcher, by_case, composed, is_slip, tidied};
+use super::naming::is_id_name;
+use super::spelling::{Matcher, by_case, composed, is_typo, tidied};
 use crate::error::{ReadError, Result};
 
 /// Of a column with more categories, only the commonest get an input.
@@ -30,12 +30,12 @@ pub struct Rule {
     /// The value's position among a row's features, from 0.
     pub(super) place: usize,
     #[serde(flatten)]
-    step: Step,
+    step: RuleAction,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "rule", rename_all = "snake_case")]
-enum Step {
+enum RuleAction {
     /// The number, or `fill` for a gap, and then an input that is 1 for a gap.
     Fill { fill: f64 },
     /// An input for each category and then, if `flags_gaps`, one for a gap. Any other text sets none.
@@ -49,7 +49,7 @@ enum Step {
     LeaveOut { reason: String },
 }
 
-impl Step {
+impl RuleAction {
     fn leave_out(reason: &str) -> Self {
         Self::LeaveOut { reason: reason.to_owned() }
     }
@@ -71,9 +71,9 @@ impl Step {
         let groups = by_case(texts().filter(|text| !is_gap(text)));
         for group in &groups {
             let (usual, usual_count) = group[0];
-            let (slips, others): (Vec<_>, Vec<_>) =
-                group[1..].iter().partition(|(_, count)| is_slip(*count, usual_count));
-            common.push((usual, usual_count + slips.iter().map(|(_, count)| count).sum::<usize>()));
+            let (typos, others): (Vec<_>, Vec<_>) =
+                group[1..].iter().partition(|(_, count)| is_typo(*count, usual_count));
+            common.push((usual, usual_count + typos.iter().map(|(_, count)| count).sum::<usize>()));
             common.extend(others);
         }
         common.retain(|(_, count)| *count >= least);
@@ -91,7 +91,7 @@ impl Step {
     }
 
     /// Whether it gives inputs, of which none is set by nine in ten of the texts that `counts` counts.
-    fn is_faint(&self, dictionary: &Dictionary, counts: &[usize]) -> bool {
+    fn covers_little(&self, dictionary: &Dictionary, counts: &[usize]) -> bool {
         let Self::Categories { categories, .. } = self else { return false };
         let (matcher, mut filled, mut covered) = (Matcher::new(categories), 0, 0);
         for (text, count) in dictionary.texts.iter().zip(counts).filter(|(text, _)| !is_missing(text)) {
@@ -106,18 +106,20 @@ impl Rule {
     /// The number of inputs that the column gives.
     pub(super) fn inputs(&self) -> usize {
         match &self.step {
-            Step::Fill { .. } => 2,
-            Step::Categories { categories, flags_gaps, .. } => categories.len() + usize::from(*flags_gaps),
-            Step::LeaveOut { .. } => 0,
+            RuleAction::Fill { .. } => 2,
+            RuleAction::Categories { categories, flags_gaps, .. } => {
+                categories.len() + usize::from(*flags_gaps)
+            }
+            RuleAction::LeaveOut { .. } => 0,
         }
     }
 
     /// How the column is read, unless it is as numbers.
     pub(super) fn reading(&self) -> Option<Reading> {
         match self.step {
-            Step::Fill { .. } => None,
-            Step::Categories { .. } => Some(Reading::Text),
-            Step::LeaveOut { .. } => Some(Reading::Skipped),
+            RuleAction::Fill { .. } => None,
+            RuleAction::Categories { .. } => Some(Reading::Text),
+            RuleAction::LeaveOut { .. } => Some(Reading::Skipped),
         }
     }
 }
@@ -126,11 +128,13 @@ impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "column `{}`: ", self.column)?;
         match &self.step {
-            Step::Fill { fill } => write!(f, "gaps are filled with the mean, {}, and flagged", *fill as f32),
-            Step::Categories { categories, .. } if categories.is_empty() => {
+            RuleAction::Fill { fill } => {
+                write!(f, "gaps are filled with the mean, {}, and flagged", *fill as f32)
+            }
+            RuleAction::Categories { categories, .. } if categories.is_empty() => {
                 write!(f, "no text is common enough for a category, so only its gaps are flagged")
             }
-            Step::Categories { categories, flags_gaps, .. } => {
+            RuleAction::Categories { categories, flags_gaps, .. } => {
                 let names: Vec<_> =
                     categories.iter().take(SHOWN_CATEGORIES).map(|name| shown(name)).collect();
                 let more = if categories.len() > names.len() { ", ..." } else { "" };
@@ -143,7 +147,7 @@ impl fmt::Display for Rule {
                 )?;
                 f.write_str(if *flags_gaps { "; gaps are flagged" } else { "" })
             }
-            Step::LeaveOut { reason } => write!(f, "left out, because {reason}"),
+            RuleAction::LeaveOut { reason } => write!(f, "left out, because {reason}"),
         }
     }
 }
@@ -151,11 +155,12 @@ impl fmt::Display for Rule {
 /// The rules for `rows` of `table`, and the scaling of the inputs that they give.
 pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<(Vec<Rule>, Standard)> {
     let (numbers, gaps) = Standard::with_gaps(&table.features, rows).map_err(ReadError::into_error)?;
-    let (mut steps, faint) = text_and_id_steps(table, contents, rows).map_err(ReadError::into_error)?;
+    let (mut steps, barely_covered) =
+        text_and_id_steps(table, contents, rows).map_err(ReadError::into_error)?;
     for (place, &gaps) in gaps.iter().enumerate().filter(|(_, gaps)| **gaps > 0) {
         steps.entry(place).or_insert(match gaps == rows.len() {
-            true => Step::leave_out("it is empty"),
-            false => Step::Fill { fill: numbers.mean[place] },
+            true => RuleAction::leave_out("it is empty"),
+            false => RuleAction::Fill { fill: numbers.mean[place] },
         });
     }
     let rules: Vec<_> =
@@ -164,8 +169,9 @@ pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<
     if let (0, Some(first)) = (inputs, rules.first()) {
         return Err(table.error(format_args!("no column can be a feature; {first}")));
     }
-    let is_idle = |rule: &Rule| rule.inputs() == 0 || faint.contains(&rule.place);
-    if let Some(&place) = faint.first().filter(|_| rules.len() == table.width() && rules.iter().all(is_idle))
+    let is_idle = |rule: &Rule| rule.inputs() == 0 || barely_covered.contains(&rule.place);
+    if let Some(&place) =
+        barely_covered.first().filter(|_| rules.len() == table.width() && rules.iter().all(is_idle))
     {
         return Err(table.error(format_args!(
             "no column can be a feature; the texts of `{}` are nearly all rare, and only categories can be \
@@ -198,7 +204,7 @@ fn text_and_id_steps(
     table: &Table,
     contents: &Contents,
     rows: &[usize],
-) -> Result<(BTreeMap<usize, Step>, Vec<usize>), ReadError> {
+) -> Result<(BTreeMap<usize, RuleAction>, Vec<usize>), ReadError> {
     let mut texts: Vec<_> = contents
         .dictionaries
         .iter()
@@ -226,14 +232,14 @@ fn text_and_id_steps(
     // Long ids that are near each other round to one float.
     ids.retain(|(_, seen)| seen.len() * 10 > rows.len() * 9);
     let mut steps: BTreeMap<_, _> =
-        ids.iter().map(|(place, _)| (*place, Step::leave_out("it is an id"))).collect();
-    let mut faint = Vec::new();
+        ids.iter().map(|(place, _)| (*place, RuleAction::leave_out("it is an id"))).collect();
+    let mut barely_covered = Vec::new();
     for (place, dictionary, counts) in &texts {
-        let step = Step::for_text(dictionary, counts);
-        faint.extend(step.is_faint(dictionary, counts).then_some(*place));
+        let step = RuleAction::for_text(dictionary, counts);
+        barely_covered.extend(step.covers_little(dictionary, counts).then_some(*place));
         steps.insert(*place, step);
     }
-    Ok((steps, faint))
+    Ok((steps, barely_covered))
 }
 
 /// Fills `out` with the scaled inputs for a row's `values`.
@@ -246,11 +252,11 @@ pub(super) fn apply(rules: &[Rule], scaling: &Scaling, contents: &Contents, valu
             // The mean is 0 once it is standardised.
             None if value.is_nan() => {}
             None => out[input] = scaling.apply(input, value),
-            Some(&Step::Fill { fill }) => {
+            Some(&RuleAction::Fill { fill }) => {
                 out[input] = scaling.apply(input, if value.is_nan() { fill } else { value });
                 out[input + 1] = value.is_nan().into();
             }
-            Some(Step::Categories { categories, flags_gaps, matcher }) => {
+            Some(RuleAction::Categories { categories, flags_gaps, matcher }) => {
                 let text = contents.text(place, value);
                 let matcher = matcher.get_or_init(|| Box::new(Matcher::new(categories)));
                 let category = matcher.find(&text).or_else(|| matcher.find(&tidied(&text)));
@@ -259,7 +265,7 @@ pub(super) fn apply(rules: &[Rule], scaling: &Scaling, contents: &Contents, valu
                     out[input + offset] = 1.0;
                 }
             }
-            Some(Step::LeaveOut { .. }) => {}
+            Some(RuleAction::LeaveOut { .. }) => {}
         }
         input += rule.map_or(1, Rule::inputs);
     }

@@ -91,7 +91,7 @@ pub(super) fn by_case<'a>(names: impl Iterator<Item = Counted<'a>>) -> Vec<Vec<C
 }
 
 /// Whether a spelling on `count` rows is a slip for one that is on `usual` rows.
-pub(super) fn is_slip(count: usize, usual: usize) -> bool {
+pub(super) fn is_typo(count: usize, usual: usize) -> bool {
     count == 1 || count < 10 && count * 4 <= usual || count * 100 < usual
 }
 
@@ -110,7 +110,7 @@ pub(super) fn class_names<'a>(
             continue;
         }
         if let (None, Some(&(other, count))) = (case, group.get(1))
-            && !is_slip(count, usual_count)
+            && !is_typo(count, usual_count)
         {
             return Err(format!(
                 "the labels `{usual}` ({usual_count} rows) and `{other}` ({count} rows) differ only in letter \

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Media;
-use super::array::{Array, Header, Number};
+use super::array::{Array, Header};
 use super::cells::{Notation, is_missing, number, shown};
 use super::contents::Contents;
 use super::features::Features;
-use super::input::{Bytes, Claim};
-use super::validate::Faults;
+use super::input::{MemoryClaim, bytes_of};
+use super::validate::BadCells;
 use crate::error::{Error, Result};
+use crate::formats::NumberType;
 use crate::loader::source::Reader;
 
 /// An array of numbers, or one name a row.
@@ -33,15 +34,15 @@ impl Values {
 
 /// Collects labels that were written as text.
 #[derive(Default)]
-pub(super) struct Names {
+pub(super) struct TextLabels {
     /// Each name's code, and the place where it first stands.
     seen: HashMap<String, (u32, u64)>,
     codes: Vec<u32>,
-    claim: Claim,
+    claim: MemoryClaim,
 }
 
 /// What is wrong with a label, if anything is.
-fn complaint(name: &str, is_numeric: bool) -> Option<String> {
+fn problem_with(name: &str, is_numeric: bool) -> Option<String> {
     if name.is_empty() {
         return Some("the label is missing".to_owned());
     }
@@ -49,7 +50,7 @@ fn complaint(name: &str, is_numeric: bool) -> Option<String> {
     is_bad.then(|| format!("the label is `{}`, where the others are numbers", shown(name)))
 }
 
-impl Names {
+impl TextLabels {
     /// What a different name takes besides its bytes.
     const OVERHEAD: usize = 96;
 
@@ -79,19 +80,19 @@ impl Names {
     pub fn replace_bad(&mut self) -> Vec<(usize, String)> {
         let (is_numeric, mut names) = (self.is_numeric(), Vec::from_iter(&self.seen));
         names.sort_unstable_by_key(|(_, (code, _))| *code);
-        let complaints: Vec<_> = names.iter().map(|(name, _)| complaint(name, is_numeric)).collect();
-        if complaints.iter().all(Option::is_some) {
+        let problems: Vec<_> = names.iter().map(|(name, _)| problem_with(name, is_numeric)).collect();
+        if problems.iter().all(Option::is_some) {
             return Vec::new();
         }
         let (mut seen, mut codes, mut bad) = (HashMap::new(), vec![0; names.len()], Vec::new());
         for (name, &(code, place)) in names {
-            if complaints[code as usize].is_none() {
+            if problems[code as usize].is_none() {
                 codes[code as usize] = seen.len() as u32;
                 seen.insert(name.clone(), (codes[code as usize], place));
             }
         }
         for (row, code) in self.codes.iter_mut().enumerate() {
-            bad.extend(complaints[*code as usize].clone().map(|problem| (row, problem)));
+            bad.extend(problems[*code as usize].clone().map(|problem| (row, problem)));
             *code = codes[*code as usize];
         }
         self.seen = seen;
@@ -108,7 +109,7 @@ impl Names {
         let (mut notation, mut values) = (notation.unwrap_or_default(), Vec::new());
         notation.refused = None;
         for (_, name, place) in &names {
-            if let Some(problem) = complaint(name, is_numeric) {
+            if let Some(problem) = problem_with(name, is_numeric) {
                 return Err(format!("{unit} {place}: {problem}"));
             }
             values.extend(notation.parse(name, *place));
@@ -121,10 +122,7 @@ impl Names {
         }
         notation.check()?;
         let values: Vec<f64> = self.codes.iter().map(|&code| values[code as usize]).collect();
-        Ok(Values::Numbers(Array::new(
-            Header::native(Number::Float(8), vec![values.len()]),
-            Bytes::of(values),
-        )))
+        Ok(Values::Numbers(Array::new(Header::native(NumberType::F64, vec![values.len()]), bytes_of(values))))
     }
 }
 
@@ -142,7 +140,7 @@ pub struct Table {
     /// What the features' values stand for, if they came from a text table or from Parquet.
     pub(super) contents: Option<Arc<Contents>>,
     /// A text table's bad cells, if they were to be listed.
-    pub(super) faults: Faults,
+    pub(super) bad_cells: BadCells,
     pub(super) labels: Option<Values>,
     /// The labels' names are the classes in their order, whether or not each occurs.
     pub(super) has_fixed_classes: bool,
@@ -182,7 +180,7 @@ impl Table {
             content_digest: features.reader().map(|reader| reader.store().content_digest()),
             features,
             contents: None,
-            faults: Faults::default(),
+            bad_cells: BadCells::default(),
             unreadable: BTreeMap::new(),
             labels: None,
             has_fixed_classes: false,

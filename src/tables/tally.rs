@@ -45,7 +45,7 @@ impl Tally {
         if let Some(value) = number(cell) {
             self.numbers.add(cell);
             self.has_fractions |= value.fract() != 0.0;
-        } else if is_dressed_number(cell) {
+        } else if is_decorated_number(cell) {
             self.numbers.add(cell);
         } else if !is_missing(cell) && !is_formula_error(cell) {
             self.words.add(cell);
@@ -80,9 +80,9 @@ fn is_formula_error(cell: &str) -> bool {
 }
 
 /// Whether a cell is meant as a number and cannot be read as one, such as `$5`, `12%`, `1 200.5` or `inf`.
-fn is_dressed_number(cell: &str) -> bool {
-    let is_dress = |mark: char| mark.is_whitespace() || "$€£¥₹%()+-−'<>~".contains(mark);
-    let bare = cell.trim_matches(is_dress);
+fn is_decorated_number(cell: &str) -> bool {
+    let is_decoration = |mark: char| mark.is_whitespace() || "$€£¥₹%()+-−'<>~".contains(mark);
+    let bare = cell.trim_matches(is_decoration);
     // `4+` and `<18` name groups, and not amounts.
     if cell.ends_with('+') || cell.starts_with(['<', '>']) {
         return false;

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::array::{Array, Header, Number};
+use bytes::Bytes;
+
+use super::array::{Array, Header};
 use super::contents::{Contents, Reading, Readings, plain_number, written};
 use super::features::{Features, for_each_number, is_held};
-use super::input::Bytes;
+use super::input::bytes_of;
 use super::tally::FEW;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::{Kind, Nested};
+use crate::formats::{ColumnKind, Nested, NumberType};
 use crate::loader::source::{Field, Reader};
 use crate::storage::Cell;
 
@@ -29,7 +31,7 @@ pub(super) struct Typed {
 }
 
 /// A cell that holds one value.
-enum Single<'a> {
+enum SingleValue<'a> {
     Text(&'a str),
     /// NaN for a null.
     Number(f64),
@@ -37,7 +39,7 @@ enum Single<'a> {
 
 /// Whether a field that holds neither numbers nor text has no value in any row.
 pub(super) fn has_only_nulls(reader: &Reader, place: usize) -> Result<bool> {
-    let is_nested = reader.fields()[place].kind == Kind::Nested;
+    let is_nested = reader.fields()[place].kind == ColumnKind::Nested;
     for row in 0..reader.rows() {
         let is_null =
             match reader.stored(row, place, |cell| Ok(is_nested && Nested::of(cell) == Nested::Null)) {
@@ -116,23 +118,23 @@ impl Typed {
         &self,
         row: usize,
         out: &mut [f64],
-        mut code: impl FnMut(usize, Single<'_>) -> Result<f64, String>,
+        mut code: impl FnMut(usize, SingleValue<'_>) -> Result<f64, String>,
     ) -> Result<(), ReadError> {
         out.fill(f64::NAN);
         for (index, (field, &place)) in self.reader.fields().iter().zip(&*self.places).enumerate() {
             let is_list = field.shape.as_ref().is_ok_and(|shape| !shape.is_empty());
-            let mut code = |value: Single<'_>| {
+            let mut code = |value: SingleValue<'_>| {
                 code(place, value)
                     .map_err(|problem| ReadError::from(format!("its `{}` {problem}", field.name)))
             };
             let take = |cell: &Cell| {
-                if field.kind == Kind::Text {
-                    out[place] = code(Single::Text(String::from_utf8_lossy(&cell.bytes).trim()))?;
+                if field.kind == ColumnKind::Text {
+                    out[place] = code(SingleValue::Text(String::from_utf8_lossy(&cell.bytes).trim()))?;
                     return Ok(());
                 }
                 // Such a column is a feature only if it has nothing but nulls.
-                if field.kind == Kind::Nested {
-                    out[place] = code(Single::Number(f64::NAN))?;
+                if field.kind == ColumnKind::Nested {
+                    out[place] = code(SingleValue::Number(f64::NAN))?;
                     return Ok(());
                 }
                 if is_list || !cell.shape.is_empty() {
@@ -143,13 +145,13 @@ impl Typed {
                     slots.next().into_iter().for_each(|slot| *slot = number * self.factors[index])
                 });
                 if !is_list {
-                    out[place] = code(Single::Number(out[place]))?;
+                    out[place] = code(SingleValue::Number(out[place]))?;
                 }
                 Ok(())
             };
             match self.reader.stored(row, index, take) {
                 Err(ReadError::Corrupt { .. }) if !is_list && self.reader.lacks(row, index)? => {
-                    out[place] = code(Single::Number(f64::NAN))?;
+                    out[place] = code(SingleValue::Number(f64::NAN))?;
                 }
                 read => read?,
             }
@@ -161,10 +163,10 @@ impl Typed {
     pub fn read(&self, row: usize, out: &mut [f64]) -> Result<(), ReadError> {
         let known = |place, text: &str| self.contents.code(place, text).ok_or("has changed".to_owned());
         self.fill(row, out, |place, value| match (value, self.contents.dictionaries.contains_key(&place)) {
-            (Single::Text(text), true) => known(place, text),
-            (Single::Number(number), true) => known(place, &written(number)),
-            (Single::Text(text), false) => plain_number(text),
-            (Single::Number(number), false) => Ok(number),
+            (SingleValue::Text(text), true) => known(place, text),
+            (SingleValue::Number(number), true) => known(place, &written(number)),
+            (SingleValue::Text(text), false) => plain_number(text),
+            (SingleValue::Number(number), false) => Ok(number),
         })
     }
 
@@ -179,11 +181,11 @@ impl Typed {
             (Vec::with_capacity(usize::from(is_held) * rows * width), vec![0.0; width]);
         for row in 0..rows {
             let read = self.fill(row, &mut values, |place, value| match value {
-                Single::Text(text) => contents.take_text(place, text),
-                Single::Number(number) => contents.take_number(place, number),
+                SingleValue::Text(text) => contents.take_text(place, text),
+                SingleValue::Number(number) => contents.take_number(place, number),
             });
             if let Err(failure) = read {
-                let problem = failure.damage().map_err(|failure| failure.about(self.reader.describe(row)))?;
+                let problem = failure.damage_in(self.reader.describe(row))?;
                 unreadable.insert(row, problem);
             }
             if is_held {
@@ -199,10 +201,11 @@ impl Typed {
         let features = match (is_held, contents.is_plain() && is_as_stored) {
             (false, true) => plain,
             (false, false) => Features::Typed(self),
-            (true, true) if plain.is_bytes() => {
-                array(Number::Unsigned(1), Bytes::new(Vec::from_iter(held.iter().map(|&value| value as u8))))
-            }
-            (true, _) => array(Number::Float(4), Bytes::of(held)),
+            (true, true) if plain.is_bytes() => array(
+                NumberType::U8,
+                Bytes::from_owner(Vec::from_iter(held.iter().map(|&value| value as u8))),
+            ),
+            (true, _) => array(NumberType::F32, bytes_of(held)),
         };
         Ok((features, contents))
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::encoding::{class_number, fit_target};
 use super::features::Features;
-use super::input::Claim;
+use super::input::MemoryClaim;
 use super::spelling::Matcher;
 use super::table::Values;
 use super::{ClassCase, Hints, Table, Target, Task, rules};
@@ -16,12 +16,12 @@ const MAX_MAGNITUDE: f64 = 1e100;
 
 /// Bad cells, each with its row and what is wrong.
 #[derive(Default)]
-pub(super) struct Faults {
+pub(super) struct BadCells {
     pub found: Vec<(usize, String)>,
-    claim: Claim,
+    claim: MemoryClaim,
 }
 
-impl Faults {
+impl BadCells {
     /// Fails if memory is running out.
     pub fn add(&mut self, row: usize, problem: String) -> Result<()> {
         self.claim.add(problem.len() + 64, "the list of bad cells", &format!("one is: {problem}"))?;
@@ -33,7 +33,7 @@ impl Faults {
 impl Table {
     /// Shows `take` each value that no model can learn from, labels first: its row, and what is wrong.
     pub fn for_each_fault(&self, mut take: impl FnMut(usize, String) -> Result<()>) -> Result<()> {
-        self.faults.found.iter().try_for_each(|(row, problem)| take(*row, problem.clone()))?;
+        self.bad_cells.found.iter().try_for_each(|(row, problem)| take(*row, problem.clone()))?;
         let labels = self.labels.iter().filter_map(|labels| match labels {
             Values::Numbers(array) => Some((Features::Array(array.clone()), "label", None)),
             Values::Names { .. } => None,
@@ -87,7 +87,7 @@ impl Table {
         let fit = |case| fit_target(self, &[], Task::Auto, case);
         let fitted = fit(hints.class_case).or_else(|_| fit(Some(ClassCase::Keep)));
         let (Ok(Target::Classes(classes)), Some(labels)) = (fitted, &self.labels) else { return Vec::new() };
-        let bad: HashSet<_> = self.faults.found.iter().map(|(row, _)| *row).collect();
+        let bad: HashSet<_> = self.bad_cells.found.iter().map(|(row, _)| *row).collect();
         let mut counts = vec![0; classes.len()];
         for (row, class) in self.classify(labels, &classes).into_iter().flatten().enumerate() {
             counts[class as usize] += u64::from(!bad.contains(&row));
@@ -97,7 +97,7 @@ impl Table {
 
     /// The rules for its columns that training on all rows would give, in words. A table with bad cells has none.
     pub fn rules(&self) -> Vec<String> {
-        let Some(contents) = self.contents.as_ref().filter(|_| self.faults.found.is_empty()) else {
+        let Some(contents) = self.contents.as_ref().filter(|_| self.bad_cells.found.is_empty()) else {
             return Vec::new();
         };
         match rules::fit(self, contents, &Vec::from_iter(0..self.rows())) {

@@ -3,18 +3,16 @@
 use std::ops::Range;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageFormat, RgbaImage};
+use image::{DynamicImage, RgbaImage};
 
-use super::common::Common;
-use super::decoder::{Channel, Decoder, Fault, mapped, pixels};
+use super::decoder::{Channel, DecodeError, Decoder, mapped, pixels};
 use super::gif::Gif;
+use super::image_crate::ImageCrateDecoder;
 use super::raster::{PIXEL, Raster, Size};
 use super::tiff::Tiff;
 use super::{jpeg, orientation};
 use crate::error::ReadError;
-use crate::formats::Format;
-use crate::formats::image_format::unknown;
-use crate::formats::pnm::Pnm;
+use crate::formats::{ImageFormat, Pnm};
 use crate::tensor::DType;
 
 /// Before a larger image is decoded, the system is asked whether it has the memory.
@@ -22,33 +20,33 @@ const LARGE_PIXELS: usize = 1 << 22;
 
 /// An image whose header has been read, and whose size is within the limit.
 pub struct Encoded<'a> {
-    pub format: Format,
+    pub format: ImageFormat,
     decoder: Box<dyn Decoder + 'a>,
     stored: Size,
     orientation: Orientation,
 }
 
-fn explain(format: Format, fault: Fault) -> ReadError {
+fn explain(format: ImageFormat, fault: DecodeError) -> ReadError {
     let name = format.name();
     match fault {
-        Fault::Damaged(cause) => format!("the {name} image is damaged ({})", cause.trim_end()).into(),
-        Fault::Unsupported(feature) => {
+        DecodeError::Damaged(cause) => format!("the {name} image is damaged ({})", cause.trim_end()).into(),
+        DecodeError::Unsupported(feature) => {
             format!("the {name} image uses a feature that is not supported ({feature}); convert it to PNG")
                 .into()
         }
-        Fault::System(error) => error,
+        DecodeError::System(error) => error,
     }
 }
 
-fn decoder_of(format: Format, bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, Fault> {
+fn decoder_of(format: ImageFormat, bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, DecodeError> {
     Ok(match format {
-        Format::Jpeg => jpeg::open(bytes)?,
-        Format::Png => Box::new(Common::open(bytes, ImageFormat::Png)?),
-        Format::WebP => Box::new(Common::open(bytes, ImageFormat::WebP)?),
-        Format::Bmp => Box::new(Common::open(bytes, ImageFormat::Bmp)?),
-        Format::Tiff => Box::new(Tiff::open(bytes)?),
-        Format::Gif => Box::new(Gif::open(bytes)?),
-        Format::Pnm => Box::new(Pnm::open(bytes).ok_or_else(Fault::cut_short)?),
+        ImageFormat::Jpeg => jpeg::open(bytes)?,
+        ImageFormat::Png => Box::new(ImageCrateDecoder::open(bytes, image::ImageFormat::Png)?),
+        ImageFormat::WebP => Box::new(ImageCrateDecoder::open(bytes, image::ImageFormat::WebP)?),
+        ImageFormat::Bmp => Box::new(ImageCrateDecoder::open(bytes, image::ImageFormat::Bmp)?),
+        ImageFormat::Tiff => Box::new(Tiff::open(bytes)?),
+        ImageFormat::Gif => Box::new(Gif::open(bytes)?),
+        ImageFormat::Pnm => Box::new(Pnm::open(bytes).ok_or_else(DecodeError::cut_short)?),
     })
 }
 
@@ -68,17 +66,17 @@ impl<'a> Encoded<'a> {
     /// With `follows_exif`, the image is turned upright as its orientation tag says. A TIFF always is, as
     /// in Pillow.
     pub fn open(bytes: &'a [u8], follows_exif: bool) -> Result<Self, String> {
-        let format = Format::of(bytes).ok_or_else(|| unknown(bytes))?;
+        let format = ImageFormat::of(bytes).ok_or_else(|| ImageFormat::describe_unknown(bytes))?;
         let decoder = decoder_of(format, bytes).map_err(|fault| explain(format, fault).to_string())?;
         let stored = decoder.size().checked()?;
         let orientation =
-            if follows_exif || format == Format::Tiff { orientation::of(format, bytes) } else { None };
+            if follows_exif || format == ImageFormat::Tiff { orientation::of(format, bytes) } else { None };
         Ok(Self { format, decoder, stored, orientation: orientation.unwrap_or(Orientation::NoTransforms) })
     }
 
     /// Whether `follows_exif` has it turned or mirrored, which it otherwise would not be.
     pub fn is_turned(&self) -> bool {
-        self.orientation != Orientation::NoTransforms && self.format != Format::Tiff
+        self.orientation != Orientation::NoTransforms && self.format != ImageFormat::Tiff
     }
 
     pub fn size(&self) -> Size {

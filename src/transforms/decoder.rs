@@ -9,7 +9,7 @@ use crate::error::ReadError;
 use crate::tensor::DType;
 
 /// Why a file gives no image.
-pub(super) enum Fault {
+pub(super) enum DecodeError {
     Damaged(String),
     /// The file may be sound, but uses the feature that this names.
     Unsupported(String),
@@ -17,7 +17,7 @@ pub(super) enum Fault {
     System(ReadError),
 }
 
-impl Fault {
+impl DecodeError {
     pub fn damaged(cause: impl Display) -> Self {
         Self::Damaged(cause.to_string())
     }
@@ -31,7 +31,7 @@ impl Fault {
     }
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for DecodeError {
     fn from(cause: io::Error) -> Self {
         match cause.kind() {
             io::ErrorKind::UnexpectedEof => Self::cut_short(),
@@ -69,16 +69,16 @@ pub(super) trait Decoder {
     fn channel(&self) -> Option<Channel>;
 
     /// Red, green and blue. Only `rows` of the result are sure to hold the image.
-    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, Fault>;
+    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError>;
 
     /// The values of an image that has a `channel`, each as the little-endian start of a pixel.
-    fn values(self: Box<Self>) -> Result<Raster, Fault>;
+    fn values(self: Box<Self>) -> Result<Raster, DecodeError>;
 }
 
 /// Zeros, or an error where `vec!` would abort. Their pages cost nothing until they are written.
-pub(super) fn zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>, Fault> {
+pub(super) fn zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>, DecodeError> {
     let mut room = Vec::<T>::new();
-    room.try_reserve_exact(len).map_err(|cause| Fault::System(cause.into()))?;
+    room.try_reserve_exact(len).map_err(|cause| DecodeError::System(cause.into()))?;
     drop(std::hint::black_box(room));
     Ok(vec![T::default(); len])
 }

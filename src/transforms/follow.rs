@@ -1,14 +1,14 @@
-//! Does to masks, boxes and floats what a [`Plan`] does to the image that they belong to.
+//! Does to masks, boxes and floats what a [`ImagePlan`] does to the image that they belong to.
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::F32;
 use fast_image_resize::{ResizeOptions, Resizer};
 
-use super::random::{Action, Plan};
+use super::random::{Action, ImagePlan};
 use super::{Border, Filter, Size};
 
 /// For each row and each column of a result, the one of the input that stands there. Padding has none.
-pub struct Lookup {
+pub struct PixelMap {
     input: Size,
     rows: Vec<Option<usize>>,
     columns: Vec<Option<usize>>,
@@ -25,7 +25,7 @@ fn cropped(places: &[Option<usize>], start: isize, len: usize, border: Border) -
     (start..).take(len).map(|at| places[border.place(at, places.len())?]).collect()
 }
 
-impl Lookup {
+impl PixelMap {
     fn new(input: Size) -> Self {
         let places = |len| (0..len).map(Some).collect();
         Self { input, rows: places(input.height), columns: places(input.width) }
@@ -41,8 +41,8 @@ impl Lookup {
                 (self.rows, self.columns) =
                     (nearest(&self.rows, size.height), nearest(&self.columns, size.width));
             }
-            Action::Mirror => self.columns.reverse(),
-            Action::Upend => self.rows.reverse(),
+            Action::FlipHorizontally => self.columns.reverse(),
+            Action::FlipVertically => self.rows.reverse(),
             Action::Grey => {}
         }
         self
@@ -83,18 +83,29 @@ impl Lookup {
     }
 }
 
-impl Plan {
+impl ImagePlan {
     /// What happens to a mask of `size`. One of another size than the image is taken to cover the image.
-    pub fn lookup(&self, size: Size) -> Lookup {
-        let mut lookup = Lookup::new(size);
+    pub(crate) fn pixel_map(&self, size: Size) -> PixelMap {
+        let mut pixel_map = PixelMap::new(size);
         if self.actions.iter().any(|action| matches!(action, Action::Crop(..) | Action::Resize(..))) {
-            lookup = lookup.then(&Action::Resize(self.input, Filter::Nearest));
+            pixel_map = pixel_map.then(&Action::Resize(self.input, Filter::Nearest));
         }
-        self.actions.iter().fold(lookup, Lookup::then)
+        self.actions.iter().fold(pixel_map, PixelMap::then)
+    }
+
+    /// The bytes and the size of the result for a mask of this size, whose values take `value_bytes` each.
+    pub fn follow_mask(
+        &self,
+        planes: &[u8],
+        (height, width): (usize, usize),
+        value_bytes: usize,
+    ) -> Result<(Vec<u8>, Size), String> {
+        let map = self.pixel_map(Size::new(height, width).checked()?);
+        Ok((map.apply(planes, &vec![0; value_bytes]), map.size()))
     }
 
     /// Where a box ends up. Its corners are left, top, right and bottom, and a crop cuts it at its edges.
-    pub fn move_box(&self, mut corners: [f64; 4]) -> [f64; 4] {
+    pub(super) fn move_box(&self, mut corners: [f64; 4]) -> [f64; 4] {
         let sides = |size: Size| (size.width as f64, size.height as f64);
         let (mut width, mut height) = sides(self.input);
         for action in &self.actions {
@@ -111,8 +122,8 @@ impl Plan {
                     (width, height) = sides(size);
                     [left * across, top * down, right * across, bottom * down]
                 }
-                Action::Mirror => [width - right, top, width - left, bottom],
-                Action::Upend => [left, height - bottom, right, height - top],
+                Action::FlipHorizontally => [width - right, top, width - left, bottom],
+                Action::FlipVertically => [left, height - bottom, right, height - top],
                 Action::Grey => corners,
             };
         }
@@ -123,7 +134,7 @@ impl Plan {
     pub fn apply_to_floats(&self, mut plane: Vec<f32>, channel: usize) -> Vec<f32> {
         let mut size = self.input;
         for action in &self.actions {
-            let lookup = Lookup::new(size).then(action);
+            let pixel_map = PixelMap::new(size).then(action);
             plane = match *action {
                 Action::Resize(to, filter) if filter != Filter::Nearest => resized(&plane, size, to, filter),
                 _ => {
@@ -131,11 +142,11 @@ impl Plan {
                         Action::Crop(.., Border::Constant(fill)) => f32::from(fill[channel.min(2)]),
                         _ => 0.0,
                     };
-                    let bytes = lookup.apply(bytemuck::cast_slice(&plane), &fill.to_ne_bytes());
+                    let bytes = pixel_map.apply(bytemuck::cast_slice(&plane), &fill.to_ne_bytes());
                     bytemuck::pod_collect_to_vec(&bytes)
                 }
             };
-            size = lookup.size();
+            size = pixel_map.size();
         }
         plane
     }

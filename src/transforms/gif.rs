@@ -6,7 +6,7 @@ use std::ops::Range;
 use gif::{DecodeOptions, DecodingError, Frame, MemoryLimit};
 
 use super::colour::{self, Palette};
-use super::decoder::{Channel, Decoder, Fault, pixels};
+use super::decoder::{Channel, DecodeError, Decoder, pixels};
 use super::raster::{Raster, Size};
 use crate::tensor::DType;
 
@@ -17,26 +17,31 @@ pub(super) struct Gif<'a> {
     palette: Option<Palette>,
 }
 
-impl From<DecodingError> for Fault {
+impl From<DecodingError> for DecodeError {
     fn from(error: DecodingError) -> Self {
         match error {
             DecodingError::Io(cause) => cause.into(),
             DecodingError::UnexpectedEof => Self::cut_short(),
-            _ if error.to_string().contains("no color table") => Self::unsupported("a frame with no palette"),
             _ => Self::damaged(error),
         }
     }
 }
 
 impl<'a> Gif<'a> {
-    pub fn open(bytes: &'a [u8]) -> Result<Self, Fault> {
+    pub fn open(bytes: &'a [u8]) -> Result<Self, DecodeError> {
         let mut options = DecodeOptions::new();
         options.allow_unknown_blocks(true);
         options.set_memory_limit(MemoryLimit::Bytes(
             const { NonZeroU64::new(Size::MAX_PIXELS as u64).unwrap() },
         ));
         let mut decoder = options.read_info(bytes)?;
-        let frame = decoder.next_frame_info()?.ok_or_else(|| Fault::damaged("it has no frame"))?.clone();
+        let frame = decoder.next_frame_info().map(Option::<&Frame>::cloned);
+        // The decoder refuses such a frame once it has read the frame's header.
+        let lacks_palette = |frame: &Frame| frame.width > 0 && frame.palette.is_none();
+        if decoder.global_palette().is_none() && decoder.current_frame_info().is_some_and(lacks_palette) {
+            return Err(DecodeError::unsupported("a frame with no palette"));
+        }
+        let frame = frame?.ok_or_else(|| DecodeError::damaged("it has no frame"))?;
         let colours = decoder.palette()?.as_chunks::<3>().0;
         let is_grey = colours.iter().enumerate().all(|(index, colour)| *colour == [index as u8; 3]);
         let palette = (!is_grey).then(|| colour::palette(colours.iter().copied()));
@@ -58,19 +63,19 @@ impl Decoder for Gif<'_> {
         Some(if self.palette.is_some() { Channel::Indices } else { Channel::Grey(DType::U8) })
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, Fault> {
+    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
         Ok(match self.palette {
             Some(palette) => colour::from_indices(self.values()?, &palette),
             None => colour::from_grey(self.values()?, Channel::Grey(DType::U8)),
         })
     }
 
-    fn values(mut self: Box<Self>) -> Result<Raster, Fault> {
+    fn values(mut self: Box<Self>) -> Result<Raster, DecodeError> {
         let size = self.size();
         let [top, left, height, width] =
             [self.frame.top, self.frame.left, self.frame.height, self.frame.width].map(usize::from);
         if height * width == 0 {
-            return Err(Fault::damaged("its first frame has no pixels"));
+            return Err(DecodeError::damaged("its first frame has no pixels"));
         }
         let mut indices = vec![0; height * width];
         self.decoder.read_into_buffer(&mut indices)?;

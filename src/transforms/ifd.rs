@@ -12,7 +12,7 @@ pub(super) struct Directory<'a> {
 
 /// The values of one tag.
 #[derive(Clone, Copy)]
-pub(super) struct Field<'a> {
+pub(super) struct TagValues<'a> {
     pub bytes: &'a [u8],
     kind: u64,
     is_big_endian: bool,
@@ -52,14 +52,14 @@ impl<'a> Directory<'a> {
     }
 
     /// `None` also for a field that is empty, or lies outside the file.
-    pub fn field(&self, tag: u16) -> Option<Field<'a>> {
+    pub fn field(&self, tag: u16) -> Option<TagValues<'a>> {
         let number = |bytes| unsigned(bytes, self.is_big_endian);
         let entries = self.entries.chunks_exact(4 + 2 * self.word);
         entries.filter(|entry| number(&entry[..2]) == u64::from(tag)).find_map(|entry| {
             let (kind, (count, value)) = (number(&entry[2..4]), entry[4..].split_at(self.word));
             let length = (number(count) as usize).checked_mul(value_bytes(kind)?)?;
             let place = if length <= self.word { value } else { self.bytes.get(number(value) as usize..)? };
-            let field = Field { bytes: place.get(..length)?, kind, is_big_endian: self.is_big_endian };
+            let field = TagValues { bytes: place.get(..length)?, kind, is_big_endian: self.is_big_endian };
             (length > 0).then_some(field)
         })
     }
@@ -70,7 +70,7 @@ impl<'a> Directory<'a> {
     }
 }
 
-impl Field<'_> {
+impl TagValues<'_> {
     pub fn count(&self) -> usize {
         value_bytes(self.kind).map_or(0, |bytes| self.bytes.len() / bytes)
     }

@@ -1,12 +1,14 @@
-//! Encoded images, and the transforms that make tensors of them.
+//! Decoding and augmenting. [`Encoded`] reads an image file's header, [`ImagePlan`] settles what a
+//! [`Transform`] does to an image of that size, and [`Output`] writes the resulting [`Raster`] as a tensor.
 
+mod boxes;
 mod colour;
-mod common;
 mod decode;
 mod decoder;
 mod follow;
 mod gif;
 mod ifd;
+mod image_crate;
 mod jpeg;
 mod orientation;
 mod output;
@@ -17,8 +19,9 @@ mod raster;
 mod tiff;
 mod transform;
 
+pub use boxes::BoxFormat;
 pub use decode::Encoded;
 pub use output::Output;
-pub use random::{Plan, checked_plan, plan};
+pub use random::ImagePlan;
 pub use raster::{Raster, Size};
 pub use transform::{Border, Filter, Step, Transform};

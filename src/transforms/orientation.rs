@@ -8,7 +8,7 @@ use image::metadata::Orientation;
 
 use super::ifd::{Directory, unsigned};
 use super::jpeg;
-use crate::formats::Format;
+use crate::formats::ImageFormat;
 
 const ORIENTATION_TAG: u16 = 274;
 const XMP_TAG: u16 = 700;
@@ -25,16 +25,16 @@ struct Metadata<'a> {
 }
 
 /// EXIF outranks XMP, even where its value is no orientation. Metadata that cannot be read says nothing.
-pub(super) fn of(format: Format, bytes: &[u8]) -> Option<Orientation> {
+pub(super) fn of(format: ImageFormat, bytes: &[u8]) -> Option<Orientation> {
     let Metadata { exif, xmp } = match format {
-        Format::Jpeg => in_jpeg(bytes),
-        Format::Png => in_png(bytes),
-        Format::WebP => in_webp(bytes),
-        Format::Tiff => {
+        ImageFormat::Jpeg => in_jpeg(bytes),
+        ImageFormat::Png => in_png(bytes),
+        ImageFormat::WebP => in_webp(bytes),
+        ImageFormat::Tiff => {
             let xmp = Directory::first(bytes)?.field(XMP_TAG).map(|xmp| xmp.bytes.into());
             Metadata { exif: Some(bytes.into()), xmp }
         }
-        Format::Bmp | Format::Gif | Format::Pnm => return None,
+        ImageFormat::Bmp | ImageFormat::Gif | ImageFormat::Pnm => return None,
     };
     let mut exif = exif.as_deref().unwrap_or_default();
     while let Some(rest) = exif.strip_prefix(EXIF_PREFIX) {

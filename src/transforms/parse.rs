@@ -1,6 +1,6 @@
 //! A transform as the command line, `config.toml` and a stored model spell it.
 
-use super::{Filter, Size, Step, Transform};
+use super::Transform;
 
 const STEPS: &str = "the steps are resize=SIDE, resize=HxW, center-crop=SIZE, random-resized-crop=SIZE, \
                      random-crop=SIZE:PADDING, flip, vertical-flip, grayscale and normalize=MEAN:STD";
@@ -53,32 +53,6 @@ impl Transform {
             ("normalize" | "normalise", _) if value.is_empty() => self.normalize(IMAGENET[0], IMAGENET[1]),
             ("normalize" | "normalise", _) => self.normalize(channels(first)?, channels(second)?),
             _ => return None,
-        })
-    }
-
-    /// What is done for scoring and predicting: crops are central, and nothing is flipped.
-    pub(crate) fn without_chance(&self) -> Self {
-        let steps = self.steps.iter().flat_map(|step| match *step {
-            Step::RandomResizedCrop { size, .. } => vec![
-                Step::Scale { side: size.height.max(size.width), limit: None, filter: Filter::Bilinear },
-                Step::CenterCrop { size },
-            ],
-            Step::RandomCrop { size, .. } => vec![Step::CenterCrop { size }],
-            _ if step.is_random() => Vec::new(),
-            _ => vec![step.clone()],
-        });
-        Self { steps: steps.collect(), ..self.clone() }
-    }
-
-    /// The size of every result, if the steps fix it.
-    pub(crate) fn fixed_size(&self) -> Option<Size> {
-        self.steps.iter().fold(None, |fixed, step| match *step {
-            Step::Resize { size, .. }
-            | Step::CenterCrop { size }
-            | Step::RandomResizedCrop { size, .. }
-            | Step::RandomCrop { size, .. } => Some(size),
-            Step::Scale { .. } => None,
-            _ => fixed,
         })
     }
 }

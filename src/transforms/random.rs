@@ -14,13 +14,13 @@ const BLACK: Border = Border::Constant([0; 3]);
 pub(super) enum Action {
     Crop((isize, isize), Size, Border),
     Resize(Size, Filter),
-    Mirror,
-    Upend,
+    FlipHorizontally,
+    FlipVertically,
     Grey,
 }
 
 /// What is done to one image.
-pub struct Plan {
+pub struct ImagePlan {
     pub(super) actions: Vec<Action>,
     /// Of the image.
     pub input: Size,
@@ -28,9 +28,9 @@ pub struct Plan {
     pub size: Size,
 }
 
-struct Dice(Pcg64Mcg);
+struct StepRng(Pcg64Mcg);
 
-impl Dice {
+impl StepRng {
     fn between(&mut self, [low, high]: [f64; 2]) -> f64 {
         low + (high - low) * (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
@@ -41,24 +41,24 @@ impl Dice {
     }
 }
 
-/// What `transform`, which may be invalid, does to an image of `input` pixels under `seed`.
-pub fn checked_plan(transform: &Transform, input: Size, seed: u64) -> Result<Plan, String> {
-    transform.check()?;
-    plan(&transform.steps, input.checked()?, seed)
-}
-
-/// What `steps` do to an image of `input` pixels under `seed`.
-pub fn plan(steps: &[Step], input: Size, seed: u64) -> Result<Plan, String> {
-    let (mut plan, mut dice) =
-        (Plan { actions: Vec::new(), input, size: input }, Dice(Pcg64Mcg::seed_from_u64(seed)));
-    for step in steps {
-        plan.add_step(step, &mut dice)?;
-        plan.size.checked()?;
+impl ImagePlan {
+    /// What `transform` does to an image of this size under `seed`. Fails if the transform or the size is invalid.
+    pub fn new(transform: &Transform, height: usize, width: usize, seed: u64) -> Result<Self, String> {
+        transform.check()?;
+        Self::of_steps(&transform.steps, Size::new(height, width).checked()?, seed)
     }
-    Ok(plan)
-}
 
-impl Plan {
+    /// What `steps`, which have been checked, do to an image of `input` pixels under `seed`.
+    pub(crate) fn of_steps(steps: &[Step], input: Size, seed: u64) -> Result<Self, String> {
+        let mut plan = Self { actions: Vec::new(), input, size: input };
+        let mut rng = StepRng(Pcg64Mcg::seed_from_u64(seed));
+        for step in steps {
+            plan.add_step(step, &mut rng)?;
+            plan.size.checked()?;
+        }
+        Ok(plan)
+    }
+
     fn add(&mut self, action: Action) {
         if let Action::Crop(_, size, _) | Action::Resize(size, _) = action {
             self.size = size;
@@ -66,7 +66,7 @@ impl Plan {
         self.actions.push(action);
     }
 
-    fn add_step(&mut self, step: &Step, dice: &mut Dice) -> Result<(), String> {
+    fn add_step(&mut self, step: &Step, rng: &mut StepRng) -> Result<(), String> {
         let Size { height, width } = self.size;
         match *step {
             Step::Scale { side, limit, filter } => {
@@ -81,13 +81,13 @@ impl Plan {
                 self.add(Action::Crop((start(height, size.height), start(width, size.width)), size, BLACK));
             }
             Step::RandomResizedCrop { size, scale, ratio, filter } => {
-                self.add(random_part(self.size, scale, ratio, dice));
+                self.add(random_part(self.size, scale, ratio, rng));
                 self.add(Action::Resize(size, filter));
             }
             Step::RandomCrop { size, padding: [left, top, right, bottom], pads_if_needed, border } => {
                 let mut start = |before: usize, padded: usize, part: usize| {
                     let lack = if pads_if_needed { part.saturating_sub(padded) } else { 0 };
-                    Some(dice.up_to((padded + 2 * lack).checked_sub(part)?) - (before + lack) as isize)
+                    Some(rng.up_to((padded + 2 * lack).checked_sub(part)?) - (before + lack) as isize)
                 };
                 let corner = start(top, top + height + bottom, size.height).zip(start(
                     left,
@@ -99,10 +99,12 @@ impl Plan {
                 self.add(Action::Crop(corner.ok_or_else(too_small)?, size, border));
             }
             Step::HorizontalFlip { probability } => {
-                self.actions.extend((dice.between([0.0, 1.0]) < probability).then_some(Action::Mirror));
+                self.actions
+                    .extend((rng.between([0.0, 1.0]) < probability).then_some(Action::FlipHorizontally));
             }
             Step::VerticalFlip { probability } => {
-                self.actions.extend((dice.between([0.0, 1.0]) < probability).then_some(Action::Upend));
+                self.actions
+                    .extend((rng.between([0.0, 1.0]) < probability).then_some(Action::FlipVertically));
             }
             Step::Grayscale { .. } => self.add(Action::Grey),
         }
@@ -126,8 +128,8 @@ impl Plan {
         self.actions.iter().fold(raster, |raster, action| match *action {
             Action::Crop(corner, size, border) => raster.crop(corner, size, border),
             Action::Resize(size, filter) => raster.resize(size, filter),
-            Action::Mirror => raster.mirror(),
-            Action::Upend => raster.upend(),
+            Action::FlipHorizontally => raster.flip_horizontally(),
+            Action::FlipVertically => raster.flip_vertically(),
             Action::Grey => raster.grey(),
         })
     }
@@ -141,15 +143,15 @@ fn scaled(Size { height, width }: Size, side: usize, limit: Option<usize>) -> Si
 }
 
 /// Ten tries at a part that fits, and then the largest central one whose ratio is allowed.
-fn random_part(Size { height, width }: Size, scale: [f64; 2], ratio: [f64; 2], dice: &mut Dice) -> Action {
+fn random_part(Size { height, width }: Size, scale: [f64; 2], ratio: [f64; 2], rng: &mut StepRng) -> Action {
     let whole = |length: f64| length.round_ties_even() as usize;
     for _ in 0..10 {
-        let area = (height * width) as f64 * dice.between(scale);
-        let ratio = dice.between(ratio.map(f64::ln)).exp();
+        let area = (height * width) as f64 * rng.between(scale);
+        let ratio = rng.between(ratio.map(f64::ln)).exp();
         let part = Size::new(whole((area / ratio).sqrt()), whole((area * ratio).sqrt()));
         if (1..=height).contains(&part.height) && (1..=width).contains(&part.width) {
             return Action::Crop(
-                (dice.up_to(height - part.height), dice.up_to(width - part.width)),
+                (rng.up_to(height - part.height), rng.up_to(width - part.width)),
                 part,
                 BLACK,
             );
@@ -169,7 +171,7 @@ mod tests {
     #[test]
     fn a_seed_draws_what_stored_runs_drew() {
         let steps = Transform::new().random_resized_crop(8, 8).random_horizontal_flip(0.5).steps;
-        let drawn = [0, 1, 2].map(|seed| plan(&steps, Size::new(375, 500), seed).unwrap());
+        let drawn = [0, 1, 2].map(|seed| ImagePlan::of_steps(&steps, Size::new(375, 500), seed).unwrap());
         assert_eq!(
             drawn.map(|plan| (plan.rows(), plan.actions.len())),
             [(46..291, 3), (31..322, 3), (107..364, 2)]

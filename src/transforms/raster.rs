@@ -180,12 +180,12 @@ impl Raster {
         resized
     }
 
-    pub(super) fn mirror(mut self) -> Self {
+    pub(super) fn flip_horizontally(mut self) -> Self {
         self.rows_mut().for_each(<[Pixel]>::reverse);
         self
     }
 
-    pub(super) fn upend(mut self) -> Self {
+    pub(super) fn flip_vertically(mut self) -> Self {
         let mut rows = self.rows_mut();
         while let (Some(upper), Some(lower)) = (rows.next(), rows.next_back()) {
             upper.swap_with_slice(lower);

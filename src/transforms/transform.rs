@@ -201,6 +201,32 @@ impl Transform {
         self
     }
 
+    /// What is done for scoring and predicting: crops are central, and nothing is flipped.
+    pub(crate) fn without_chance(&self) -> Self {
+        let steps = self.steps.iter().flat_map(|step| match *step {
+            Step::RandomResizedCrop { size, .. } => vec![
+                Step::Scale { side: size.height.max(size.width), limit: None, filter: Filter::Bilinear },
+                Step::CenterCrop { size },
+            ],
+            Step::RandomCrop { size, .. } => vec![Step::CenterCrop { size }],
+            _ if step.is_random() => Vec::new(),
+            _ => vec![step.clone()],
+        });
+        Self { steps: steps.collect(), ..self.clone() }
+    }
+
+    /// The size of every result, if the steps fix it.
+    pub(crate) fn fixed_size(&self) -> Option<Size> {
+        self.steps.iter().fold(None, |fixed, step| match *step {
+            Step::Resize { size, .. }
+            | Step::CenterCrop { size }
+            | Step::RandomResizedCrop { size, .. }
+            | Step::RandomCrop { size, .. } => Some(size),
+            Step::Scale { .. } => None,
+            _ => fixed,
+        })
+    }
+
     /// Whether a step crops, flips or scales.
     pub(crate) fn moves_pixels(&self) -> bool {
         self.steps.iter().any(|step| !matches!(step, Step::Grayscale { .. }))

@@ -185,7 +185,7 @@ class ImageFolder(_ImageFiles):
         """The names of the classes, and each one's label. A class's images are in the folder of its name."""
         with os.scandir(directory) as entries:
             names = sorted(
-                entry.name for entry in entries if entry.is_dir() and not _native.is_litter(entry.name)
+                entry.name for entry in entries if entry.is_dir() and not _native.is_junk(entry.name)
             )
         return names, {name: label for label, name in enumerate(names)}
 
@@ -208,9 +208,8 @@ class ImageFolder(_ImageFiles):
             samples += [(path, class_to_idx[name]) for path in paths]
         return samples
 
-    def _doubts(self) -> list[str]:
-        doubts = super()._doubts()
-        return [doubt for doubt in doubts if not (self._allows_empty and "holds no images" in doubt)]
+    def _warnings(self) -> list[str]:
+        return self._native.warnings(bool(self._allows_empty))
 
 
 def _files_below(folder: str) -> Iterator[str]:
@@ -221,8 +220,8 @@ def _files_below(folder: str) -> Iterator[str]:
 
     found = []
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not _native.is_litter(name) and not _is_loop(parent, name)]
-        found.append((parent, sorted(name for name in files if not _native.is_litter(name))))
+        folders[:] = [name for name in folders if not _native.is_junk(name) and not _is_loop(parent, name)]
+        found.append((parent, sorted(name for name in files if not _native.is_junk(name))))
     return (os.path.join(parent, name) for parent, names in sorted(found) for name in names)
 
 

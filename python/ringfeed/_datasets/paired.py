@@ -8,7 +8,7 @@ import numpy as np
 from .._backend import backend
 from .._inspect import rng
 from .._inspect.contents import Contents
-from .._native import Plan, Stage, staged
+from .._native import Stage, TransformPlan, staged
 from ..transforms import ImagesOnly, _Recipe, _Transform
 from .fields import Field
 from .foreign import changes_only_colours, joint_transform
@@ -140,7 +140,7 @@ def _run_native(step: Any, images: list[Any], sample: dict[str, Any], followers:
     own: _Transform = step
     seed = backend.draw_seeds(1)[0]
     if followers:
-        plan = Plan(_Recipe(own).text(), *_canvas(next(iter(images), None), sample, followers), seed)
+        plan = TransformPlan(_Recipe(own).text(), *_canvas(next(iter(images), None), sample, followers), seed)
     for name, role in followers.items():
         array = np.asarray(sample[name])
         if role == "mask":
@@ -151,7 +151,7 @@ def _run_native(step: Any, images: list[Any], sample: dict[str, Any], followers:
     return [own._run(image, seed) for image in images]
 
 
-def _follow_mask(plan: Plan, mask: Any) -> Any:
+def _follow_mask(plan: TransformPlan, mask: Any) -> Any:
     height, width = mask.shape[-2:]
     planes, size = plan.mask(
         np.ascontiguousarray(mask).reshape(-1).view(np.uint8), height, width, mask.itemsize
@@ -178,7 +178,7 @@ def _run_joint(
                 scale.steps.append(
                     {"Resize": {"size": {"height": height, "width": width}, "filter": "nearest"}}
                 )
-                value = torch.from_numpy(_follow_mask(Plan(scale.text(), *size, 0), value.numpy()))
+                value = torch.from_numpy(_follow_mask(TransformPlan(scale.text(), *size, 0), value.numpy()))
             # Torch has few operations for uint16.
             given[name] = tv_tensors.Mask(value.int() if value.dtype == torch.uint16 else value)
         else:

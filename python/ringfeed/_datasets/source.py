@@ -81,8 +81,8 @@ class Source(backend.Dataset[Any]):
         self._layout, self._cache_bytes = layout, int(cache_bytes)
         self._exif_rotate = None if exif_rotate is None else bool(exif_rotate)
         self._start()
-        for doubt in self._doubts():
-            warn(doubt)
+        for warning in self._warnings():
+            warn(warning)
         self.transform = transform
 
     def _open(self) -> _native.Source:
@@ -97,8 +97,8 @@ class Source(backend.Dataset[Any]):
         self._fields = [Field(*field) for field in self._native.fields()]
         self._has_lists = any(field.is_nested or field.is_optional for field in self._fields)
 
-    def _doubts(self) -> list[str]:
-        return self._native.doubts()
+    def _warnings(self) -> list[str]:
+        return self._native.warnings(False)
 
     @property
     def transform(self) -> Any:

@@ -8,7 +8,7 @@ use ringfeed::internals::Reader;
 
 use super::structure::{Node, build};
 use super::writer::{BatchWriter, FieldData};
-use crate::loader::source::{Source, Wanted, number_of};
+use crate::loader::source::{SampleField, Source, number_of};
 
 /// The slowest sample's seconds and position.
 type Slowest = (f64, usize);
@@ -55,7 +55,7 @@ impl NativeBatch {
                 tensors.push(place);
                 continue;
             }
-            let read = |&(row, seed)| Wanted { reader, row, place, seed }.read(py).ok();
+            let read = |&(row, seed)| SampleField { reader, row, place, seed }.read(py).ok();
             let Some(list) = samples.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
             lists.push(PyList::new(py, list)?.into_any());
             writer.nodes.push(Node::Object);

@@ -2,8 +2,8 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use ringfeed::internals::{GymnasiumProvider, MakeEnv, failure};
-use ringfeed::{Actions, BoxError, Env, EnvSpec, ErrorKind, Result, Step};
+use ringfeed::internals::{GymnasiumProvider, MakeEnv};
+use ringfeed::{Actions, BoxError, Env, EnvSpec, Error, ErrorKind, Result, Step};
 
 use super::python_envs::{copy_row, read_step};
 use crate::interpreter::{Interpreter, in_python};
@@ -46,7 +46,7 @@ impl GymnasiumProvider for Interpreter<'_> {
                 .extract::<Found>()
         };
         let (observation, choices, bounds, threshold, make) = find().map_err(|error| {
-            failure(ErrorKind::Invalid, format_args!("cannot use `{id}`: {}", error.value(self.0)))
+            Error::new(ErrorKind::Invalid, format_args!("cannot use `{id}`: {}", error.value(self.0)))
         })?;
         let make = move |env: usize| in_python(|py| Ok(Box::new(Flat(make.call1(py, (env,))?)) as _));
         Ok((

@@ -3,7 +3,7 @@
 use numpy::{PyArray1, PyReadonlyArray1, PyReadonlyArray3};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfeed::internals::{self, Size, Value, checked_plan, follow_box};
+use ringfeed::internals::{ImagePlan, Value};
 use ringfeed::{ColumnRole, Transform};
 
 use super::source::image_array;
@@ -17,18 +17,19 @@ pub fn transform_of(recipe: &str) -> PyResult<Transform> {
         .map_err(|cause| PyValueError::new_err(format!("the transform is invalid: {cause}")))
 }
 
+/// A transform with its random choices settled for one image.
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Plan {
+pub struct TransformPlan {
     transform: Transform,
-    plan: internals::Plan,
+    plan: ImagePlan,
 }
 
 #[pymethods]
-impl Plan {
+impl TransformPlan {
     #[new]
     fn new(recipe: &str, height: usize, width: usize, seed: u64) -> PyResult<Self> {
         let transform = transform_of(recipe)?;
-        let plan = checked_plan(&transform, Size::new(height, width), seed).map_err(PyValueError::new_err)?;
+        let plan = ImagePlan::new(&transform, height, width, seed).map_err(PyValueError::new_err)?;
         Ok(Self { transform, plan })
     }
 
@@ -56,9 +57,9 @@ impl Plan {
         width: usize,
         element: usize,
     ) -> PyResult<(Bound<'py, PyArray1<u8>>, Sides)> {
-        let lookup = self.plan.lookup(Size::new(height, width).checked().map_err(PyValueError::new_err)?);
-        let bytes = lookup.apply(planes.as_slice()?, &vec![0; element]);
-        Ok((PyArray1::from_vec(planes.py(), bytes), (lookup.size().height, lookup.size().width)))
+        let followed = self.plan.follow_mask(planes.as_slice()?, (height, width), element);
+        let (bytes, size) = followed.map_err(PyValueError::new_err)?;
+        Ok((PyArray1::from_vec(planes.py(), bytes), (size.height, size.width)))
     }
 
     fn boxes(&self, boxes: Vec<[f64; 4]>, role: &str) -> PyResult<Vec<[f64; 4]>> {
@@ -67,7 +68,7 @@ impl Plan {
         };
         boxes
             .into_iter()
-            .map(|one| follow_box(format, one, &self.plan).map_err(PyValueError::new_err))
+            .map(|one| self.plan.follow_box(format, one).map_err(PyValueError::new_err))
             .collect()
     }
 }

@@ -9,10 +9,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
-use ringfeed::internals::{
-    Blocks, Bulletin, Cell, Field, Kind, Labels, Mixing, Nested, ReadError, Reader, Value, listed_images,
-    open_reader,
-};
+use ringfeed::internals::{Blocks, Field, Mixing, Nested, Reader, Value};
 use ringfeed::{ColumnRole, DType, Error};
 
 use super::plan::transform_of;
@@ -30,7 +27,8 @@ type Settings = (Vec<(String, usize)>, Vec<(String, f64)>, Vec<(String, String)>
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct Source(pub Reader);
 
-/// From the error number, Python chooses the subclass of `OSError`, such as `FileNotFoundError`.
+/// The exception for a failure to open data. From an error number, Python chooses the subclass of `OSError`,
+/// such as `FileNotFoundError`.
 fn refused(error: Error) -> PyErr {
     match error.raw_os_error() {
         Some(errno) => PyOSError::new_err((errno, error.to_string())),
@@ -40,7 +38,7 @@ fn refused(error: Error) -> PyErr {
 
 /// The type of a field's arrays, unless it holds text or bytes.
 pub fn number_of(py: Python<'_>, field: &Field) -> PyResult<Option<Number>> {
-    let name = |dtype| if field.kind == Kind::Flags { "bool".to_owned() } else { name_of(dtype) };
+    let name = |dtype| if field.is_flags() { "bool".to_owned() } else { name_of(dtype) };
     field.dtype.map(|dtype| Number::named(py, &name(dtype))).transpose()
 }
 
@@ -49,43 +47,44 @@ fn name_of(dtype: DType) -> String {
     format!("{}{}", &dtype.to_string()[..1], dtype.size())
 }
 
-fn type_named(name: &str, types: &[DType]) -> Option<DType> {
-    types.iter().copied().find(|&dtype| name_of(dtype) == name)
+fn token_type(name: &str) -> PyResult<DType> {
+    let found = INTEGERS.into_iter().find(|&dtype| name_of(dtype) == name);
+    found.ok_or_else(|| PyValueError::new_err("tokens must be little-endian integers"))
 }
 
-fn unreadable(reader: &Reader, row: usize, failure: &ReadError) -> PyErr {
-    let message = format!("{}: {failure}", reader.describe(row));
-    match failure.errno() {
-        Some(errno) => PyOSError::new_err((errno, message)),
-        None => PyOSError::new_err(message),
+/// The exception for a sample that cannot be read, which is always an `OSError`.
+fn unreadable(error: Error) -> PyErr {
+    match error.raw_os_error() {
+        Some(_) => refused(error),
+        None => PyOSError::new_err(error.to_string()),
     }
 }
 
 /// One field of one sample.
 #[derive(Clone, Copy)]
-pub struct Wanted<'a> {
+pub struct SampleField<'a> {
     pub reader: &'a Reader,
     pub row: usize,
     pub place: usize,
     pub seed: u64,
 }
 
-impl Wanted<'_> {
+impl SampleField<'_> {
     /// An array, text, bytes, lists and dicts, or None where an optional field has no value.
     pub fn read(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         let Self { reader, row, place, seed } = self;
-        let (field, failed) = (&reader.fields()[place], |failure| unreadable(reader, row, &failure));
+        let (field, failed) = (&reader.fields()[place], |failure| unreadable(reader.error(row, failure)));
         if !reader.has(row, place).map_err(failed)? {
             return Ok(py.None().into_bound(py));
         }
-        let object = |value: Value<'_>| match (number_of(py, field)?, &value, &field.kind) {
-            (Some(number), ..) => array(py, number, &value),
-            (None, Value::Cell(cell), Kind::Text) => {
+        let object = |value: Value<'_>| match (number_of(py, field)?, &value) {
+            (Some(number), _) => array(py, number, &value),
+            (None, Value::Cell(cell)) if field.is_text() => {
                 Ok(PyString::new(py, &String::from_utf8_lossy(&cell.bytes)).into_any())
             }
-            (None, Value::Cell(cell), Kind::Nested) => self.nested(py, &Nested::of(cell)),
-            (None, Value::Cell(cell), _) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
-            (None, Value::Image(..), _) => unreachable!("an image's field has a type"),
+            (None, Value::Cell(cell)) if field.is_nested() => self.nested(py, &Nested::of(cell)),
+            (None, Value::Cell(cell)) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
+            (None, Value::Image(..)) => unreachable!("an image's field has a type"),
         };
         reader.value(row, place, seed, object).map_err(failed)?
     }
@@ -104,7 +103,7 @@ impl Wanted<'_> {
             Nested::Image(file) => {
                 let object = |image: Value<'_>, dtype| array(py, Number::named(py, &name_of(dtype))?, &image);
                 let image = self.reader.inner_image((self.row, self.place), file, self.seed, object);
-                image.map_err(|failure| unreadable(self.reader, self.row, &failure))?
+                image.map_err(|failure| unreadable(self.reader.error(self.row, failure)))?
             }
             Nested::List(values) => {
                 let values = values.iter().map(|value| self.nested(py, value));
@@ -112,7 +111,9 @@ impl Wanted<'_> {
             }
             Nested::Struct(fields) => {
                 let dict = PyDict::new(py);
-                fields.iter().try_for_each(|(name, value)| dict.set_item(name, self.nested(py, value)?))?;
+                for (name, value) in fields {
+                    dict.set_item(name, self.nested(py, value)?)?;
+                }
                 Ok(dict.into_any())
             }
         }
@@ -144,9 +145,7 @@ impl Source {
     ) -> PyResult<Self> {
         let mut builder = match (format, windows) {
             (_, Some((name, length, stride))) => {
-                let refusal = || PyValueError::new_err("tokens must be little-endian integers");
-                let dtype = name.map(|name| type_named(&name, &INTEGERS).ok_or_else(refusal)).transpose()?;
-                ringfeed::Source::tokens(paths, dtype, length, stride)
+                ringfeed::Source::tokens(paths, name.as_deref().map(token_type).transpose()?, length, stride)
             }
             ("images", _) => ringfeed::Source::image_folder(&paths[0]),
             ("shards", _) => ringfeed::Source::tar_shards(paths),
@@ -154,16 +153,30 @@ impl Source {
             _ => ringfeed::Source::safetensors(paths),
         };
         let (split, columns, list_length) = choice;
-        builder = split.iter().fold(builder, |builder, split| builder.split(split));
-        builder = columns.into_iter().fold(builder, |builder, columns| builder.columns(columns));
-        builder = list_length.into_iter().fold(builder, |builder, length| builder.list_length(length));
-        let (mut bulletin, mut interruption) = (Bulletin::new(), None);
-        let opened = open_reader(builder.on_progress(|found| {
-            let said = bulletin.due(found).map_or(Ok(()), |line| say.call1((line,)).map(drop));
-            interruption = said.and_then(|()| say.py().check_signals()).err();
-            interruption.as_ref().map_or(Ok(()), |_| Err("interrupted".into()))
-        }));
-        interruption.map_or_else(|| opened.map(Self).map_err(refused), Err)
+        if let Some(split) = split {
+            builder = builder.split(&split);
+        }
+        if let Some(columns) = columns {
+            builder = builder.columns(columns);
+        }
+        if let Some(length) = list_length {
+            builder = builder.list_length(length);
+        }
+        let poll = |line: Option<String>| {
+            if let Some(line) = line {
+                say.call1((line,))?;
+            }
+            say.py().check_signals()
+        };
+        let mut interruption = None;
+        let opened = Reader::open_with_progress(builder, |line| {
+            interruption = poll(line).err();
+            if interruption.is_some() { Err("interrupted".into()) } else { Ok(()) }
+        });
+        match interruption {
+            Some(exception) => Err(exception),
+            None => opened.map(Self).map_err(refused),
+        }
     }
 
     #[staticmethod]
@@ -172,15 +185,8 @@ impl Source {
         labels: Option<(String, Vec<usize>, Vec<u8>)>,
         classes: Vec<String>,
     ) -> PyResult<Self> {
-        let labels = labels.map(|(name, shape, bytes)| {
-            let numbers = type_named(&name, &[&INTEGERS[..], &[DType::F16, DType::F32, DType::F64]].concat());
-            let kind = numbers.map(Kind::Numbers).or((name == "b1").then_some(Kind::Flags));
-            let kind =
-                kind.ok_or_else(|| PyValueError::new_err(format!("labels cannot be of type {name}")))?;
-            PyResult::Ok(Labels { kind, values: Cell { bytes, shape }, classes })
-        });
         let paths = paths.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
-        open_reader(listed_images(paths, labels.transpose()?)).map(Self).map_err(refused)
+        Reader::of_images(paths, labels, classes).map(Self).map_err(refused)
     }
 
     fn with_options(
@@ -206,18 +212,16 @@ impl Source {
 
     fn fields(&self) -> Vec<Described<'_>> {
         let describe = |place: usize| {
-            let field @ Field { name, kind, role, objection, is_optional, .. } = &self.0.fields()[place];
-            let (classes, is_padded) = (self.0.classes(place).to_vec(), field.has_own_length());
-            let (is_file, is_nested) = (*kind == Kind::Image, *kind == Kind::Nested);
+            let field = &self.0.fields()[place];
             (
-                &**name,
-                role.to_string(),
-                classes,
-                objection.as_deref(),
-                is_file,
-                is_nested,
-                *is_optional,
-                is_padded,
+                field.name.as_str(),
+                field.role.to_string(),
+                self.0.classes(place).to_vec(),
+                field.geometry_conflict.as_deref(),
+                field.is_image(),
+                field.is_nested(),
+                field.is_optional,
+                field.has_own_length(),
                 field.has_mask_files(),
             )
         };
@@ -228,8 +232,8 @@ impl Source {
         self.0.store().file(row).map(PathBuf::into_os_string)
     }
 
-    fn doubts(&self) -> Vec<String> {
-        self.0.store().doubts()
+    fn warnings(&self, allow_empty: bool) -> Vec<String> {
+        self.0.store().warnings(allow_empty)
     }
 
     fn describe(&self, row: usize) -> String {
@@ -251,13 +255,13 @@ impl Source {
         field: usize,
         seed: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Wanted { reader: &self.0, row, place: field, seed }.read(py)
+        SampleField { reader: &self.0, row, place: field, seed }.read(py)
     }
 
     fn labels(&self, field: usize) -> PyResult<Vec<i64>> {
         let label = |row| {
             let label = self.0.stored(row, field, |cell| Ok(bytemuck::pod_read_unaligned(&cell.bytes)));
-            label.map_err(|failure| unreadable(&self.0, row, &failure))
+            label.map_err(|failure| unreadable(self.0.error(row, failure)))
         };
         (0..self.0.rows()).map(label).collect()
     }
@@ -285,6 +289,6 @@ impl Source {
 }
 
 #[pyfunction]
-pub fn is_litter(name: OsString) -> bool {
-    ringfeed::internals::is_litter(&name)
+pub fn is_junk(name: OsString) -> bool {
+    Reader::is_junk(&name)
 }

@@ -6,8 +6,8 @@ use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use ringfeed::internals::{
-    Board, Body, EnvWorker, Heartbeat, Output, ProcessHandle, UNNAMED, Work, WorkerQueues, encode, failure,
-    run_jobs, serve,
+    Board, Body, EnvWorker, Heartbeat, Output, ProcessHandle, UNNAMED, Work, WorkerQueues, encode, run_jobs,
+    serve,
 };
 use ringfeed::{Error, ErrorKind};
 use serde_bytes::Bytes;
@@ -30,7 +30,7 @@ pub struct WorkerHandle {
 }
 
 pub fn broken(error: PyErr) -> Error {
-    failure(ErrorKind::Process, format_args!("a worker failed: {error}"))
+    Error::new(ErrorKind::Process, format_args!("a worker failed: {error}"))
 }
 
 /// What each worker runs: `life`, with its station.

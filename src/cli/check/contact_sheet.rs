@@ -7,7 +7,7 @@ use image::{ImageFormat, Rgb, RgbImage};
 use rand::Rng;
 
 use crate::error::{Attempt, Error, ReadError, Result};
-use crate::formats::Kind;
+use crate::formats::ColumnKind;
 use crate::loader::source::{Reader, Value};
 use crate::random::{Permutation, Purpose, random_stream};
 use crate::run::write_output;
@@ -27,7 +27,7 @@ pub(super) fn write(reader: &Reader, seed: u64, path: &Path) -> Result<()> {
             "the contact sheet would overwrite this file; give it a name that ends in .png",
         ));
     }
-    let field = reader.fields().iter().position(|field| field.kind == Kind::Image);
+    let field = reader.fields().iter().position(|field| field.kind == ColumnKind::Image);
     let order = Permutation::new(reader.rows() as u64, random_stream(Purpose::Shuffle, seed, 0, 0));
     let mut pixels = 0;
     let tile = |position| {

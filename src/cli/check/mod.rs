@@ -11,8 +11,7 @@ use self::scan::Scan;
 use super::data::{DataFlags, parts, transformed};
 use super::print;
 use crate::error::{Error, Result};
-use crate::formats::Kind;
-use crate::loader::source::Origin;
+use crate::formats::{ColumnKind, StoreFormat};
 use crate::process::cores;
 use crate::tables::{self, Purpose};
 
@@ -41,7 +40,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
     let mut config = arguments.flags.config(Some(arguments.data.clone()));
     let (hints, parts, mut reports) = (config.hints(), parts(&config)?, Vec::new());
     let has_images =
-        |part: &&tables::Part| part.store.columns().iter().any(|column| column.kind == Kind::Image);
+        |part: &&tables::Part| part.store.columns().iter().any(|column| column.kind == ColumnKind::Image);
     if let Some(path) = &arguments.contact_sheet {
         let no_images = || Error::in_file(&arguments.data, "a contact sheet needs a column of images");
         let part = parts.first().filter(has_images).ok_or_else(no_images)?;
@@ -56,7 +55,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8> {
         let label =
             reader.fields().iter().position(|field| label.is_some_and(|label| label.name == field.name));
         let mut report = SplitReport::new(part.split, &part.source, reader.rows());
-        let fills_gaps = matches!(part.origin, Origin::Parquet) && !has_images(&part);
+        let fills_gaps = matches!(part.format, StoreFormat::Parquet) && !has_images(&part);
         let task = Scan { reader, label, fills_gaps, has_images: has_images(&part) };
         scan::scan(task, arguments.workers.unwrap_or(cores()), &mut report)?;
         reports.push(report);

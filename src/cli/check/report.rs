@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::error::Result;
 use crate::storage::Split;
-use crate::tables::{Claim, Hints, Table};
+use crate::tables::{Hints, MemoryClaim, Table};
 
 /// The shapes and the classes that are printed. JSON has them all.
 const SHOWN_SHAPES: usize = 5;
@@ -52,7 +52,7 @@ pub(super) struct SplitReport {
     /// An entry for each bad cell, in the order of the samples.
     bad: Vec<BadCell>,
     #[serde(skip)]
-    claim: Claim,
+    claim: MemoryClaim,
 }
 
 pub(super) fn shape_name(shape: &[impl ToString]) -> String {
@@ -74,7 +74,7 @@ impl SplitReport {
             classes: Counts::new(),
             rules: Vec::new(),
             bad: Vec::new(),
-            claim: Claim::default(),
+            claim: MemoryClaim::default(),
         }
     }
 

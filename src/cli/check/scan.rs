@@ -5,15 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use super::report::{BadCell, ColumnReport, SplitReport, shape_name};
 use crate::error::{BoxError, ReadError, Result};
-use crate::formats::Format;
-use crate::formats::{Bulletin, Kind};
+use crate::formats::{ColumnKind, ImageFormat, ProgressTimer};
 use crate::loader::source::{Field, Reader};
 use crate::loader::{Dataset, Loader};
 use crate::shm::{decode_prefix, encode};
 use crate::storage::Cell;
 use crate::tables::for_each_number;
 use crate::tensor::{Layout, Sample};
-use crate::transforms::{Encoded, plan};
+use crate::transforms::{Encoded, ImagePlan};
 
 const BATCH: usize = 32;
 /// In characters.
@@ -24,7 +23,7 @@ const MAX_CLASSES: usize = 100_000;
 #[derive(Default, Serialize, Deserialize)]
 struct CellSummary {
     shape: Vec<usize>,
-    /// A place in `Format::ALL`.
+    /// A place in `ImageFormat::ALL`.
     format: Option<usize>,
     is_turned: bool,
     is_gap: bool,
@@ -52,7 +51,7 @@ fn shortened(text: &str) -> String {
 
 impl Scan {
     fn summarise(&self, field: &Field, cell: &Cell, may_be_gap: bool) -> Result<CellSummary, ReadError> {
-        if field.kind != Kind::Image {
+        if field.kind != ColumnKind::Image {
             let (mut is_finite, mut is_gap) = (true, false);
             if field.dtype.is_some() {
                 for_each_number(field, cell, |number| {
@@ -72,7 +71,7 @@ impl Scan {
         let (options, is_turned) = (self.reader.options(), Encoded::open(&cell.bytes, true)?.is_turned());
         let image = Encoded::open(&cell.bytes, field.follows_exif)?;
         let (size, format) = (image.size(), Some(image.format as usize));
-        plan(&options.transform.steps, size, 0)?;
+        ImagePlan::of_steps(&options.transform.steps, size, 0)?;
         image.decode(0..size.height)?;
         Ok(CellSummary { shape: vec![size.height, size.width], format, is_turned, is_gap: false })
     }
@@ -80,14 +79,16 @@ impl Scan {
     /// `None` for what is no class.
     fn class(&self, place: usize, cell: &Cell) -> Result<Option<String>, ReadError> {
         let (field, classes) = (&self.reader.fields()[place], self.reader.classes(place));
-        if field.kind == Kind::Text {
+        if field.kind == ColumnKind::Text {
             let name = shortened(String::from_utf8_lossy(&cell.bytes).trim());
             return if name.is_empty() { Err("its label is empty".into()) } else { Ok(Some(name)) };
         }
         let mut label = 0.0f64;
         for_each_number(field, cell, |number| label = number);
         match classes.get(label as usize) {
-            _ if field.kind == Kind::Image || field.dtype.is_none() || !cell.shape.is_empty() => Ok(None),
+            _ if field.kind == ColumnKind::Image || field.dtype.is_none() || !cell.shape.is_empty() => {
+                Ok(None)
+            }
             _ if classes.is_empty() => Ok((label.fract() == 0.0).then(|| label.to_string())),
             Some(name) if label >= 0.0 => Ok(Some(shortened(name))),
             _ => Err(format!("its label {label} is no class").into()),
@@ -96,7 +97,7 @@ impl Scan {
 
     fn summarise_at(&self, row: usize, place: usize) -> Result<CellSummary, ReadError> {
         let field = &self.reader.fields()[place];
-        let is_feature = self.label != Some(place) && field.kind != Kind::Image;
+        let is_feature = self.label != Some(place) && field.kind != ColumnKind::Image;
         let is_single = field.shape.as_ref().map_or(true, Vec::is_empty);
         // Beside images, the other columns are not used.
         let may_be_gap = is_feature && (self.fills_gaps && is_single || self.has_images)
@@ -164,10 +165,10 @@ impl Dataset for Scan {
 
 fn column_of(field: &Field) -> ColumnReport {
     let kind = match (&field.kind, field.dtype) {
-        (Kind::Image, _) => "image".to_owned(),
-        (Kind::Flags, _) => "bool".to_owned(),
-        (Kind::Text, _) => "text".to_owned(),
-        (Kind::Nested, _) => "nested".to_owned(),
+        (ColumnKind::Image, _) => "image".to_owned(),
+        (ColumnKind::Flags, _) => "bool".to_owned(),
+        (ColumnKind::Text, _) => "text".to_owned(),
+        (ColumnKind::Nested, _) => "nested".to_owned(),
         (_, dtype) => dtype.map_or("bytes".to_owned(), |dtype| dtype.to_string()),
     };
     ColumnReport { name: field.name.clone(), kind, ..ColumnReport::default() }
@@ -204,7 +205,7 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> 
         .batch_size(BATCH)
         .workers(workers)
         .on_error(crate::loader::OnError::Skip(usize::MAX));
-    let (bar, mut bulletin) = (ProgressBar::new(reader.rows() as u64), Bulletin::new());
+    let (bar, mut timer) = (ProgressBar::new(reader.rows() as u64), ProgressTimer::new());
     let bad = |index: u64, problem| BadCell { index, sample: reader.describe(index as usize), problem };
     // The loader leaves out a sample that keeps killing its worker.
     let crashed = |index| bad(index, "reading it crashes".to_owned());
@@ -230,7 +231,7 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> 
             row = index + 1;
         }
         bar.set_position(row);
-        if bar.is_hidden() && bulletin.is_due() {
+        if bar.is_hidden() && timer.is_due() {
             say!("read {row} of {} samples", reader.rows());
         }
     }
@@ -247,7 +248,7 @@ impl ColumnReport {
             *self.shapes.entry(shape_name(&shape)).or_default() += 1;
         }
         if let Some(format) = format {
-            *self.formats.entry(Format::ALL[format].name().to_owned()).or_default() += 1;
+            *self.formats.entry(ImageFormat::ALL[format].name().to_owned()).or_default() += 1;
         }
         self.exif_rotated += u64::from(is_turned);
     }

@@ -7,7 +7,7 @@ use polars_arrow_format::ipc::{FieldRef, MessageHeaderRef, MessageRef, TimeUnit,
 use serde::Deserialize;
 
 use super::scalar::{MICROSECOND, MILLISECOND, SECOND};
-use crate::formats::panic_guard::catch_damage;
+use crate::formats::panic_guard::catch_decoder_panic;
 use crate::storage::Cell;
 
 /// A damaged schema can contain itself.
@@ -15,22 +15,22 @@ const MAX_DEPTH: usize = 100;
 
 /// What Arrow says of one leaf.
 #[derive(Clone, Default)]
-pub(super) struct Hint {
+pub(super) struct ArrowHint {
     /// If it holds durations, the nanoseconds in their unit.
     pub duration: Option<i64>,
-    pub tensor: Option<Tensor>,
+    pub tensor: Option<TensorType>,
 }
 
 /// The type `arrow.fixed_shape_tensor`, which is stored as a flat list.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub(super) struct Tensor {
+pub(super) struct TensorType {
     /// The shape in which the elements are stored.
     shape: Vec<usize>,
     /// For each axis of the tensor, the stored axis that it is.
     permutation: Option<Vec<usize>>,
 }
 
-impl Tensor {
+impl TensorType {
     /// Turns the last axis of `cell`, whose elements take `width` bytes, into this tensor's axes.
     pub fn unfold(&self, cell: &mut Cell, width: usize) -> Result<(), String> {
         let in_order: Vec<_> = (0..self.shape.len()).collect();
@@ -62,12 +62,12 @@ impl Tensor {
 }
 
 /// A hint for each of a file's `leaves`. Like pyarrow, it passes over a schema that does not fit the file.
-pub(super) fn hints(schema: Option<&str>, leaves: usize) -> Vec<Hint> {
-    let found = schema.and_then(|schema| catch_damage(|| parse(schema, leaves)).ok().flatten());
-    found.filter(|hints| hints.len() == leaves).unwrap_or_else(|| vec![Hint::default(); leaves])
+pub(super) fn hints(schema: Option<&str>, leaves: usize) -> Vec<ArrowHint> {
+    let found = schema.and_then(|schema| catch_decoder_panic(|| parse(schema, leaves)).ok().flatten());
+    found.filter(|hints| hints.len() == leaves).unwrap_or_else(|| vec![ArrowHint::default(); leaves])
 }
 
-fn parse(schema: &str, leaves: usize) -> Option<Vec<Hint>> {
+fn parse(schema: &str, leaves: usize) -> Option<Vec<ArrowHint>> {
     let bytes = BASE64_STANDARD.decode(schema).ok()?;
     // The message follows its length, before which all but the oldest writers put a mark.
     let message = bytes.strip_prefix(&[0xFF; 4]).unwrap_or(&bytes).get(4..)?;
@@ -85,7 +85,7 @@ fn parse(schema: &str, leaves: usize) -> Option<Vec<Hint>> {
             return None;
         }
         let Some(children) = field.children().ok()?.filter(|children| !children.is_empty()) else {
-            hints.push(Hint { duration: duration_of(field), tensor });
+            hints.push(ArrowHint { duration: duration_of(field), tensor });
             continue;
         };
         for child in children.iter().rev() {
@@ -105,7 +105,7 @@ fn duration_of(field: FieldRef<'_>) -> Option<i64> {
     })
 }
 
-fn tensor_of(field: FieldRef<'_>) -> Option<Tensor> {
+fn tensor_of(field: FieldRef<'_>) -> Option<TensorType> {
     let pairs = field.custom_metadata().ok()??;
     let value = |key| pairs.iter().flatten().find(|pair| pair.key().ok() == Some(Some(key)))?.value().ok()?;
     if value("ARROW:extension:name")? != "arrow.fixed_shape_tensor" {

@@ -13,19 +13,19 @@ use super::node::Node;
 use super::pages::{Chunk, Pages};
 use super::records::Records;
 use crate::error::ReadError;
-use crate::formats::Kind;
+use crate::formats::ColumnKind;
 use crate::storage::Cell;
 
 /// One column of one row group.
 #[derive(Clone, Copy)]
-pub(super) struct Part<'a> {
+pub(super) struct GroupColumn<'a> {
     pub group: &'a Group,
     pub node: &'a Node,
     /// That of the column, over all files.
-    pub kind: &'a Kind,
+    pub kind: &'a ColumnKind,
 }
 
-enum Rows {
+enum DecodedRows {
     Cells(Cells),
     Records(Records),
     /// Why they could not be decoded.
@@ -35,7 +35,7 @@ enum Rows {
 pub(super) struct Decoded {
     /// The first row of each piece, in rising order.
     starts: Vec<usize>,
-    pieces: Vec<Rows>,
+    pieces: Vec<DecodedRows>,
 }
 
 impl Decoded {
@@ -45,7 +45,7 @@ impl Decoded {
     /// returned instead, so that it is not kept.
     pub fn read(
         file: OpenFile<'_>,
-        part: Part<'_>,
+        part: GroupColumn<'_>,
         runs: &[Range<usize>],
         pages: &mut [Pages],
     ) -> Result<Self, ReadError> {
@@ -63,7 +63,7 @@ impl Decoded {
                     Ok(piece) => piece,
                     Err(ReadError::Corrupt { problem, errno: None }) => {
                         cursors = start();
-                        Rows::Damaged(problem)
+                        DecodedRows::Damaged(problem)
                     }
                     Err(failure) => return Err(failure),
                 };
@@ -77,10 +77,10 @@ impl Decoded {
     }
 
     pub fn memory(&self) -> usize {
-        let of_piece = |piece: &Rows| match piece {
-            Rows::Cells(cells) => cells.memory(),
-            Rows::Records(records) => records.memory(),
-            Rows::Damaged(problem) => problem.len(),
+        let of_piece = |piece: &DecodedRows| match piece {
+            DecodedRows::Cells(cells) => cells.memory(),
+            DecodedRows::Records(records) => records.memory(),
+            DecodedRows::Damaged(problem) => problem.len(),
         };
         size_of_val(&self.pieces[..]) + self.pieces.iter().map(of_piece).sum::<usize>()
     }
@@ -91,36 +91,36 @@ impl Decoded {
         let piece = self.starts.partition_point(|&start| start <= row) - 1;
         let row = row - self.starts[piece];
         match &self.pieces[piece] {
-            Rows::Cells(cells) => {
+            DecodedRows::Cells(cells) => {
                 let (found, leaf) = (cells.get(row, cell)?, node.first_leaf());
                 if let (Found::Value, Some(tensor)) = (found, &leaf.tensor) {
                     tensor.unfold(cell, leaf.read_as.width())?;
                 }
                 Ok(found)
             }
-            Rows::Records(records) => {
+            DecodedRows::Records(records) => {
                 records.get(node, row, table)?.store(cell);
                 Ok(Found::Value)
             }
-            Rows::Damaged(problem) => Err(format!("cannot be read ({problem})").into()),
+            DecodedRows::Damaged(problem) => Err(format!("cannot be read ({problem})").into()),
         }
     }
 }
 
 /// Shortens `step` to the rows that are read together, and reads them.
 fn read_step(
-    part: Part<'_>,
+    part: GroupColumn<'_>,
     cursors: &mut [Cursor<'_>],
     pages: &mut [Pages],
     step: &mut Range<usize>,
-) -> Result<Rows> {
+) -> Result<DecodedRows> {
     for (cursor, pages) in cursors.iter().zip(&mut *pages) {
         step.end = step.end.min(cursor.step_end(pages, step.start, part.group.rows.len())?);
     }
     let batches = cursors.iter_mut().zip(pages).map(|(cursor, pages)| cursor.read(pages, step.clone()));
     let mut batches = batches.collect::<Result<Vec<_>>>()?;
     Ok(match part.kind {
-        Kind::Nested => Rows::Records(Records::new(part.node, batches)),
-        _ => Rows::Cells(Cells::new(part.node, batches.remove(0))),
+        ColumnKind::Nested => DecodedRows::Records(Records::new(part.node, batches)),
+        _ => DecodedRows::Cells(Cells::new(part.node, batches.remove(0))),
     })
 }

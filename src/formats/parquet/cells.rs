@@ -2,36 +2,44 @@
 
 use std::ops::Range;
 
-use super::cursor::Batch;
+use super::cursor::LeafRows;
 use super::node::Node;
 use super::scalar::{Leaf, nan_of};
-use super::values::Values;
+use super::values::LeafValues;
 use crate::storage::Cell;
 
-/// Failures are worded to follow the column's name.
+/// The problem of a value that is out of range, worded to follow the column's name.
 pub(super) const UNFIT: &str = "has a value that does not fit a 64-bit integer";
-pub(super) const RAGGED: &str = "is a list of lists of different lengths";
-pub(super) const MISSING_VALUE: &str = "has a missing value";
 
-/// Whether a row has a value.
+/// What a row holds in one column.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Found {
     Value,
     Null,
+    /// A list with a null in it, which is no array.
+    NullInList,
+    /// Lists of different lengths, which are no array.
+    RaggedLists,
+    /// A number that does not fit the column's type.
+    Unfit,
 }
 
-#[derive(Clone, Copy)]
-enum Fault {
-    Null,
-    MissingValue,
-    Ragged,
-    Unfit,
+impl Found {
+    /// Fails unless the row holds a value or a null. A failure is worded to follow the column's name.
+    pub fn checked(self) -> Result<Self, &'static str> {
+        match self {
+            Self::Value | Self::Null => Ok(self),
+            Self::NullInList => Err("has a missing value"),
+            Self::RaggedLists => Err("is a list of lists of different lengths"),
+            Self::Unfit => Err(UNFIT),
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Cells {
     /// Each row's contents. There are no ends if each row is one number.
-    values: Values,
+    values: LeafValues,
     /// The number of bytes in a number, or 0 for text and files.
     width: usize,
     /// The number of levels of lists in a row.
@@ -39,12 +47,12 @@ pub(super) struct Cells {
     /// `depth` extents for each row.
     shapes: Vec<u32>,
     /// The rows that have no sound value, in rising order.
-    faults: Vec<(u32, Fault)>,
+    faults: Vec<(u32, Found)>,
 }
 
 impl Cells {
     /// `node` is a leaf, within any number of lists.
-    pub fn new(mut node: &Node, batch: Batch) -> Self {
+    pub fn new(mut node: &Node, batch: LeafRows) -> Self {
         let mut lists = Vec::new();
         while let Node::List { defined, item, .. } = node {
             lists.push(*defined);
@@ -74,7 +82,7 @@ impl Cells {
         cells
     }
 
-    fn add_with_gaps(&mut self, leaf: &Leaf, lists: &[i16], batch: &Batch) {
+    fn add_with_gaps(&mut self, leaf: &Leaf, lists: &[i16], batch: &LeafRows) {
         let nan = nan_of(&leaf.read_as.kind());
         // A lower level says that there is no element, because a list is empty or null.
         let element = lists.last().map_or(0, |empty| empty + 1);
@@ -88,14 +96,14 @@ impl Cells {
                 if level == leaf.defined {
                     self.values.bytes.extend_from_slice(batch.values.get(place, self.width));
                     if batch.values.unfit.binary_search(&place).is_ok() {
-                        fault = Some(Fault::Unfit);
+                        fault = Some(Found::Unfit);
                     }
                     place += 1;
                 } else if let Some(nan) = &nan {
                     self.values.bytes.extend_from_slice(nan);
                 } else {
                     self.values.bytes.resize(self.values.bytes.len() + self.width, 0);
-                    fault = Some(if lists.is_empty() { Fault::Null } else { Fault::MissingValue });
+                    fault = Some(if lists.is_empty() { Found::Null } else { Found::NullInList });
                 }
             }
             if self.depth > 0 || self.width == 0 {
@@ -106,14 +114,14 @@ impl Cells {
         }
     }
 
-    fn add_shape(&mut self, lists: &[i16], defined: &[i16], repeated: &[i16]) -> Option<Fault> {
+    fn add_shape(&mut self, lists: &[i16], defined: &[i16], repeated: &[i16]) -> Option<Found> {
         if lists.is_empty() {
             return None;
         }
         let start = self.shapes.len();
         self.shapes.resize(start + self.depth, 0);
         let shape = &mut self.shapes[start..];
-        Measuring { lists, defined, repeated, at: 0, shape, known: 0 }.list(0).err()
+        ShapeFinder { lists, defined, repeated, at: 0, shape, known: 0 }.list(0).err()
     }
 
     pub fn memory(&self) -> usize {
@@ -122,12 +130,7 @@ impl Cells {
 
     pub fn get(&self, row: usize, cell: &mut Cell) -> Result<Found, &'static str> {
         if let Ok(at) = self.faults.binary_search_by_key(&row, |&(row, _)| row as usize) {
-            return match self.faults[at].1 {
-                Fault::Null => Ok(Found::Null),
-                Fault::MissingValue => Err(MISSING_VALUE),
-                Fault::Ragged => Err(RAGGED),
-                Fault::Unfit => Err(UNFIT),
-            };
+            return Ok(self.faults[at].1);
         }
         cell.set(self.values.get(row, if self.depth == 0 { self.width } else { 0 }));
         if self.depth > 0 {
@@ -148,7 +151,7 @@ pub(super) fn row_at(repeated: &[i16], start: usize) -> Range<usize> {
 }
 
 /// Finds the shape of one row.
-struct Measuring<'a> {
+struct ShapeFinder<'a> {
     /// The definition level of an empty list, at each depth.
     lists: &'a [i16],
     defined: &'a [i16],
@@ -160,12 +163,12 @@ struct Measuring<'a> {
     known: u128,
 }
 
-impl Measuring<'_> {
-    fn list(&mut self, depth: usize) -> Result<(), Fault> {
+impl ShapeFinder<'_> {
+    fn list(&mut self, depth: usize) -> Result<(), Found> {
         let (level, next_item) = (self.defined[self.at], depth as i16 + 1);
         let mut len = 0;
         if level < self.lists[depth] {
-            return Err(if depth == 0 { Fault::Null } else { Fault::MissingValue });
+            return Err(if depth == 0 { Found::Null } else { Found::NullInList });
         } else if level == self.lists[depth] {
             self.at += 1;
         } else if self.lists.len() == 1 {
@@ -180,7 +183,7 @@ impl Measuring<'_> {
             }
         }
         if self.known >> depth & 1 == 1 && self.shape[depth] != len as u32 {
-            return Err(Fault::Ragged);
+            return Err(Found::RaggedLists);
         }
         self.known |= 1 << depth;
         self.shape[depth] = len as u32;

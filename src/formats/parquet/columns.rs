@@ -9,11 +9,11 @@ use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 
 use super::node::Node;
 use super::scalar::Scalar;
-use super::schema::{Content, Offer};
-use crate::formats::{Column, Kind, find_column};
+use super::schema::{Content, FileColumn};
+use crate::formats::{Column, ColumnKind, find_column};
 
 /// How a column is read.
-pub(super) struct Plan {
+pub(super) struct ColumnPlan {
     /// For each file. It is empty if the column cannot be read.
     pub contents: Vec<Content>,
     /// The column with the paths of the files that are not stored in this one.
@@ -92,11 +92,11 @@ impl<'a> Merged<'a> {
         self.refuse(format_args!("in {} but not in {}", origin.display(), path.display()));
     }
 
-    fn add(&mut self, (file, path): (usize, &'a Path), offer: Offer, groups: &[RowGroupMetaData]) {
+    fn add(&mut self, (file, path): (usize, &'a Path), file_column: FileColumn, groups: &[RowGroupMetaData]) {
         let (origin, here) = (self.origin.display(), path.display());
-        let node = offer.content.node();
+        let node = file_column.content.node();
         if self.node.is_null() {
-            self.classes.clone_from(&offer.classes);
+            self.classes.clone_from(&file_column.classes);
         }
         if self.contents.len() > file {
             self.refuse(format_args!("not the only column of that name in {here}"));
@@ -104,20 +104,20 @@ impl<'a> Merged<'a> {
             self.refuse(format_args!(
                 "of another type in {here} than in the files before it, such as {origin}"
             ));
-        } else if !node.is_null() && offer.classes != self.classes {
+        } else if !node.is_null() && file_column.classes != self.classes {
             self.refuse(format_args!("numbered with other classes in {here} than in {origin}"));
-        } else if is_in_lzo(&offer.content, groups) {
+        } else if is_in_lzo(&file_column.content, groups) {
             self.refuse(format_args!("compressed with LZO in {here}; write that with Snappy or Zstandard"));
         }
-        self.may_be_null |= may_be_null(&offer.content, groups);
-        self.is_shown |= offer.is_default;
-        self.has_path |= offer.has_path;
+        self.may_be_null |= may_be_null(&file_column.content, groups);
+        self.is_shown |= file_column.is_default;
+        self.has_path |= file_column.has_path;
         self.contents.resize(file, Content::Null);
-        self.contents.push(offer.content);
+        self.contents.push(file_column.content);
     }
 
     fn column(&self) -> Column {
-        let kind = self.problem.clone().map_or_else(|| self.node.kind(), Kind::Unreadable);
+        let kind = self.problem.clone().map_or_else(|| self.node.kind(), ColumnKind::Unreadable);
         let upright = Scalar::Image { is_upright: true };
         Column {
             time_unit: match self.node.first_leaf().read_as {
@@ -126,9 +126,9 @@ impl<'a> Merged<'a> {
             },
             classes: self.classes.clone(),
             is_upright: self.node.leaves().iter().any(|leaf| leaf.read_as == upright),
-            has_inner_images: kind == Kind::Nested
-                && self.node.leaves().iter().any(|leaf| leaf.read_as.kind() == Kind::Image),
-            is_optional: self.may_be_null && matches!(kind, Kind::Text | Kind::Bytes),
+            has_inner_images: kind == ColumnKind::Nested
+                && self.node.leaves().iter().any(|leaf| leaf.read_as.kind() == ColumnKind::Image),
+            is_optional: self.may_be_null && matches!(kind, ColumnKind::Text | ColumnKind::Bytes),
             ..Column::new(&self.name, kind)
         }
     }
@@ -148,16 +148,16 @@ impl<'a> Merged<'a> {
 }
 
 /// The columns of all files.
-pub(super) struct Table {
+pub(super) struct MergedColumns {
     /// The first `shown` can be chosen. The others are only read for their sake.
     pub columns: Vec<Column>,
     pub shown: usize,
-    pub plans: Vec<Plan>,
+    pub plans: Vec<ColumnPlan>,
 }
 
 impl<'a> Merger<'a> {
     /// A file with no rows has no say.
-    pub fn add_file(&mut self, path: &'a Path, offers: Vec<Offer>, groups: &[RowGroupMetaData]) {
+    pub fn add_file(&mut self, path: &'a Path, file_columns: Vec<FileColumn>, groups: &[RowGroupMetaData]) {
         let file = self.files;
         self.files += 1;
         if groups.iter().all(|group| group.num_rows() == 0) {
@@ -165,14 +165,14 @@ impl<'a> Merger<'a> {
         }
         let earlier = self.first_with_rows;
         self.first_with_rows.get_or_insert(path);
-        for offer in offers {
-            let place = *self.places.entry(offer.name.clone()).or_insert(self.columns.len());
+        for file_column in file_columns {
+            let place = *self.places.entry(file_column.name.clone()).or_insert(self.columns.len());
             if place == self.columns.len() {
-                let mut column = Merged::new(&offer.name, path);
+                let mut column = Merged::new(&file_column.name, path);
                 earlier.into_iter().for_each(|earlier| column.refuse_as_absent(earlier));
                 self.columns.push(column);
             }
-            self.columns[place].add((file, path), offer, groups);
+            self.columns[place].add((file, path), file_column, groups);
         }
         for column in self.columns.iter_mut().filter(|column| column.contents.len() <= file) {
             column.refuse_as_absent(path);
@@ -180,7 +180,7 @@ impl<'a> Merger<'a> {
     }
 
     /// The table of the columns that are read by default, and of those that are `wanted`.
-    pub fn finish(mut self, wanted: &[String]) -> Table {
+    pub fn finish(mut self, wanted: &[String]) -> MergedColumns {
         let all: Vec<_> = self.columns.iter().map(Merged::column).collect();
         for place in wanted.iter().filter_map(|name| find_column(&all, name).ok()) {
             self.columns[place].is_shown = true;
@@ -189,7 +189,8 @@ impl<'a> Merger<'a> {
         let shown = order.len();
         let mut paths = vec![None; shown];
         for (at, path) in paths.iter_mut().enumerate() {
-            let Some(place) = self.path_of(order[at]).filter(|&place| all[place].kind == Kind::Text) else {
+            let Some(place) = self.path_of(order[at]).filter(|&place| all[place].kind == ColumnKind::Text)
+            else {
                 continue;
             };
             *path = Some(order.iter().position(|&other| other == place).unwrap_or(order.len()));
@@ -197,14 +198,14 @@ impl<'a> Merger<'a> {
                 order.push(place);
             }
         }
-        let plan = |(at, &place): (usize, &usize)| Plan {
+        let plan = |(at, &place): (usize, &usize)| ColumnPlan {
             contents: self.columns[place].contents(self.files),
             path: paths.get(at).copied().flatten(),
             is_path: at >= shown,
             may_be_null: self.columns[place].may_be_null,
             is_compound: !matches!(self.columns[place].node, Node::Leaf(_)),
         };
-        Table {
+        MergedColumns {
             plans: order.iter().enumerate().map(plan).collect(),
             columns: order.iter().map(|&place| all[place].clone()).collect(),
             shown,

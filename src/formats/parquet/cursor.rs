@@ -9,35 +9,35 @@ use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader}
 use parquet::data_type::DataType;
 use parquet::errors::{ParquetError, Result};
 
-use super::pages::{Chunk, PagePlace, Pages, too_few_rows};
+use super::pages::{Chunk, PageLocation, Pages, too_few_rows};
 use super::scalar::Leaf;
-use super::values::Values;
+use super::values::LeafValues;
 
 /// About this many levels are decoded at once, since they take more memory than the values.
 const STEP_LEVELS: usize = 1 << 18;
 
 /// Whole rows of one leaf.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct LeafRows {
     /// For each value, null and empty list, how many of its optional and repeated ancestors are there.
     pub defined: Vec<i16>,
     /// For each of those, the depth of the list that it continues. A row starts at 0.
     pub repeated: Vec<i16>,
-    pub values: Values,
+    pub values: LeafValues,
 }
 
 /// Hands the library the pages that are sent to it. Each seems to hold whole rows, so that the rest of an
 /// earlier row is a record of its own.
-pub(super) struct Feed(Receiver<Page>);
+pub(super) struct PageFeed(Receiver<Page>);
 
-impl Feed {
+impl PageFeed {
     pub fn new() -> (Sender<Page>, Box<Self>) {
         let (sender, pages) = mpsc::channel();
         (sender, Box::new(Self(pages)))
     }
 }
 
-impl PageReader for Feed {
+impl PageReader for PageFeed {
     fn get_next_page(&mut self) -> Result<Option<Page>> {
         match self.0.try_recv().ok() {
             // The library would take memory for all that a damaged header claims.
@@ -61,7 +61,7 @@ impl PageReader for Feed {
     }
 }
 
-impl Iterator for Feed {
+impl Iterator for PageFeed {
     type Item = Result<Page>;
 
     fn next(&mut self) -> Option<Result<Page>> {
@@ -84,7 +84,7 @@ pub(super) struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub fn new(chunk: Chunk<'a>, leaf: &'a Leaf) -> Self {
-        let (feed, pages) = Feed::new();
+        let (feed, pages) = PageFeed::new();
         let reader = get_column_reader(chunk.about.column_descr_ptr(), pages);
         Self { chunk, leaf, reader, feed, has_dictionary: false, page: None, left: 0..0 }
     }
@@ -104,8 +104,8 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads `rows`, which all start in one page.
-    pub fn read(&mut self, pages: &mut Pages, rows: Range<usize>) -> Result<Batch> {
-        let mut batch = Batch::default();
+    pub fn read(&mut self, pages: &mut Pages, rows: Range<usize>) -> Result<LeafRows> {
+        let mut batch = LeafRows::default();
         let (mut number, page) = pages.of_row(self.chunk, rows.start)?;
         self.enter(pages, number, &page)?;
         self.skip(rows.start - page.rows.start + usize::from(page.continues) - self.left.start)?;
@@ -124,7 +124,7 @@ impl<'a> Cursor<'a> {
         Ok(batch)
     }
 
-    fn enter(&mut self, pages: &Pages, number: usize, place: &PagePlace) -> Result<()> {
+    fn enter(&mut self, pages: &Pages, number: usize, place: &PageLocation) -> Result<()> {
         if self.page == Some(number) {
             return Ok(());
         }
@@ -158,9 +158,9 @@ impl<'a> Cursor<'a> {
         if skipped? == records { Ok(()) } else { Err(too_few_rows()) }
     }
 
-    fn take(&mut self, records: usize, batch: &mut Batch) -> Result<()> {
-        let Batch { defined, repeated, values } = batch;
-        let (leaf, wanted) = (self.leaf, Wanted { records, defined, repeated });
+    fn take(&mut self, records: usize, batch: &mut LeafRows) -> Result<()> {
+        let LeafRows { defined, repeated, values } = batch;
+        let (leaf, wanted) = (self.leaf, ReadRequest { records, defined, repeated });
         match &mut self.reader {
             ColumnReader::BoolColumnReader(reader) => values.add_plain(&wanted.read(reader)?),
             ColumnReader::Int32ColumnReader(reader) => values.add_integers(leaf, &wanted.read(reader)?),
@@ -179,13 +179,13 @@ impl<'a> Cursor<'a> {
 }
 
 /// So many records, and where their levels go.
-struct Wanted<'a> {
+struct ReadRequest<'a> {
     records: usize,
     defined: &'a mut Vec<i16>,
     repeated: &'a mut Vec<i16>,
 }
 
-impl Wanted<'_> {
+impl ReadRequest<'_> {
     fn read<T: DataType>(self, reader: &mut ColumnReaderImpl<T>) -> Result<Vec<T::T>> {
         let (mut values, before) = (Vec::new(), self.defined.len());
         let (records, _, levels) =

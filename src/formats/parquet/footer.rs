@@ -11,8 +11,8 @@ use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 
 use crate::error::{Error, ReadError, Result};
-use crate::formats::panic_guard::catch_damage;
-use crate::storage::files::Stamp;
+use crate::formats::panic_guard::catch_decoder_panic;
+use crate::storage::Stamp;
 
 /// Most headers of pages are shorter than this.
 const HEADER_BYTES: usize = 512;
@@ -25,9 +25,9 @@ pub(super) struct OpenFile<'a> {
 }
 
 /// Reads a file from a position on.
-pub(super) struct Onward<'a>(&'a File, u64);
+pub(super) struct PositionedReader<'a>(&'a File, u64);
 
-impl Read for Onward<'_> {
+impl Read for PositionedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read_at(buffer, self.1)?;
         self.1 += read as u64;
@@ -52,11 +52,11 @@ impl Length for OpenFile<'_> {
 }
 
 impl<'a> ChunkReader for OpenFile<'a> {
-    type T = BufReader<Onward<'a>>;
+    type T = BufReader<PositionedReader<'a>>;
 
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
         self.check(start, 0)?;
-        Ok(BufReader::with_capacity(HEADER_BYTES, Onward(self.file, start)))
+        Ok(BufReader::with_capacity(HEADER_BYTES, PositionedReader(self.file, start)))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
@@ -69,7 +69,7 @@ impl<'a> ChunkReader for OpenFile<'a> {
 
 /// Runs code of the library, whose panics are damage like its errors.
 pub(super) fn attempt<T>(code: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, ReadError> {
-    catch_damage(code)?.map_err(|cause| ReadError::caused_by(&cause, &cause))
+    catch_decoder_panic(code)?.map_err(|cause| ReadError::caused_by(&cause, &cause))
 }
 
 /// A file's footer, and how the file was before that was read.
@@ -81,6 +81,6 @@ pub(super) fn read_footer(path: &Path) -> Result<(ParquetMetaData, Stamp)> {
         Ok(footer) => return Ok((footer, stamp)),
         Err(failure) => failure,
     };
-    let cause = failure.damage().map_err(|failure| failure.about(path.display()))?;
+    let cause = failure.damage_in(path.display())?;
     Err(Error::in_file(path, format_args!("it is not a whole Parquet file ({cause})")))
 }

@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::error::ReadError;
-use crate::formats::Format;
+use crate::formats::ImageFormat;
 use crate::storage::Cell;
 
 /// This much of a file shows whether it is an image.
@@ -40,7 +40,7 @@ fn read_file(path: &Path, cell: &mut Cell) -> Result<(), ReadError> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let len = regular(file.metadata())?;
     cell.fill(&file, 0, len.min(START_BYTES))?;
-    if Format::of(&cell.bytes).is_none() {
+    if ImageFormat::of(&cell.bytes).is_none() {
         return Err("that is no image of a format that can be read".into());
     }
     cell.fill(&file, 0, len)

@@ -2,15 +2,15 @@
 //!
 //! [`schema`] and [`columns`] make one table of the files' footers. An image is cut out of its page by
 //! [`seek`], where the compression allows. Everything else is decoded many rows at a time by [`block`], and
-//! [`kept`] holds the latest of those rows in each process.
+//! [`cache`] holds the latest of those rows in each process.
 
 mod arrow;
 mod block;
+mod cache;
 mod cells;
 mod columns;
 mod cursor;
 mod footer;
-mod kept;
 mod linked;
 mod node;
 mod open;
@@ -32,23 +32,22 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use parquet::file::metadata::ColumnChunkMetaData;
 use xxhash_rust::xxh3::Xxh3;
 
-use self::block::{Decoded, Part};
+use self::block::{Decoded, GroupColumn};
+use self::cache::{Block, Request, RowCache};
 use self::cells::Found;
-use self::columns::Table;
+use self::columns::MergedColumns;
 use self::footer::OpenFile;
-use self::kept::{Block, Kept, Request};
 use self::node::Node;
 use self::pages::Pages;
 use self::scalar::{Leaf, nan_of};
 use self::schema::Content;
-use self::seek::Places;
-use self::sizes::{KEPT_BYTES, LOCAL_WINDOW_BYTES, LocalShare, WINDOW_BYTES, decoded_bytes, value_bytes};
+use self::seek::ValueIndex;
+use self::sizes::{CACHE_BYTES, LOCAL_WINDOW_BYTES, LocalShare, WINDOW_BYTES, decoded_bytes, value_bytes};
+use super::blocks::{Blocks, Striping};
 use super::nested::Nested;
-use super::store::{Column, Kind, Store};
-use super::{Blocks, Striping};
+use super::store::{Column, ColumnKind, Store};
 use crate::error::{ReadError, Result};
-use crate::storage::Cell;
-use crate::storage::files::Files;
+use crate::storage::{Cell, Files};
 
 /// A row group that has rows.
 struct Group {
@@ -61,22 +60,22 @@ struct Group {
 
 /// What a process remembers of the files.
 #[derive(Default)]
-struct Memory {
-    kept: Kept,
+struct ProcessCaches {
+    cache: RowCache,
     /// By row group and column, for each of the column's leaves.
     pages: HashMap<(usize, usize), Vec<Pages>>,
 }
 
-pub(crate) struct Parquet {
+pub(super) struct Parquet {
     files: Files,
-    table: Table,
+    table: MergedColumns,
     groups: Vec<Group>,
     blocks: Vec<Block>,
     /// By file and leaf.
     shares: Vec<Vec<LocalShare>>,
     /// For each column of files whose compression allows it.
-    places: Vec<Option<Places>>,
-    memory: Mutex<Memory>,
+    places: Vec<Option<ValueIndex>>,
+    memory: Mutex<ProcessCaches>,
 }
 
 fn unreadable(failure: ReadError) -> ReadError {
@@ -84,12 +83,17 @@ fn unreadable(failure: ReadError) -> ReadError {
 }
 
 impl Parquet {
-    fn memory(&self) -> MutexGuard<'_, Memory> {
+    fn memory(&self) -> MutexGuard<'_, ProcessCaches> {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fills `cell` with what the table stores. A failure is worded to follow the column's name.
     fn find(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
+        Ok(self.find_any(row, column, cell)?.checked()?)
+    }
+
+    /// Like [`Self::find`], but lists that are no array and numbers that do not fit are no failure.
+    fn find_any(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
         let block = self.blocks.partition_point(|block| block.rows.end <= row);
         let group = &self.groups[self.blocks[block].group];
         match self.table.plans[column].contents.get(group.file).ok_or("cannot be read")? {
@@ -109,7 +113,7 @@ impl Parquet {
             }
             Content::Text(text) => cell.set(text.as_bytes()),
             Content::Null => match &self.table.columns[column].kind {
-                Kind::Nested => Nested::Null.store(cell),
+                ColumnKind::Nested => Nested::Null.store(cell),
                 kind if !self.table.plans[column].is_compound
                     && let Some(nan) = nan_of(kind) =>
                 {
@@ -129,12 +133,12 @@ impl Parquet {
     ) -> Result<Found, ReadError> {
         let number = self.blocks[block].group;
         let group = &self.groups[number];
-        let Memory { kept, pages } = &mut *self.memory();
+        let ProcessCaches { cache, pages } = &mut *self.memory();
         let decode = |runs: &[Range<usize>]| {
             // Pages that were found in a file that turns out to have changed are forgotten.
             let mut known = pages.remove(&(number, column)).unwrap_or_default();
             known.resize_with(node.leaves().len(), Pages::default);
-            let part = Part { group, node, kind: &self.table.columns[column].kind };
+            let part = GroupColumn { group, node, kind: &self.table.columns[column].kind };
             let decoded = self.files.with_file(group.file, |file| {
                 Decoded::read(OpenFile { file, len: group.file_len }, part, runs, &mut known)
             });
@@ -143,7 +147,7 @@ impl Parquet {
             Ok(decoded)
         };
         let request = Request { row, column, block: &self.blocks[block], group_rows: &group.rows };
-        kept.with(&request, decode, |decoded| decoded.get(node, row, self.files.path(group.file), cell))
+        cache.with(&request, decode, |decoded| decoded.get(node, row, self.files.path(group.file), cell))
     }
 
     /// Fills `cell` with the path that stands in for a row's null, if there is one.
@@ -152,14 +156,20 @@ impl Parquet {
     }
 
     /// Fills `cell` as for a column of this `kind`. A failure is worded to follow the column's name.
-    fn read_as(&self, kind: &Kind, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
+    fn read_as(
+        &self,
+        kind: &ColumnKind,
+        row: usize,
+        column: usize,
+        cell: &mut Cell,
+    ) -> Result<(), ReadError> {
         if self.find(row, column, cell)? == Found::Value {
             return Ok(());
         }
         if self.find_path(row, column, cell)? == Found::Null {
             return Err("is missing".into());
         }
-        if *kind != Kind::Image {
+        if *kind != ColumnKind::Image {
             let name = &self.table.columns[column].name;
             return Err(format!("is stored only as a path, which is the column `{name}.path`").into());
         }
@@ -172,7 +182,7 @@ impl Parquet {
     }
 
     /// For each row group, the sum of `size` over the leaves that are decoded to read `columns`.
-    fn sizes(&self, columns: &[usize], size: impl Fn(&Group, &Leaf, &Kind) -> usize) -> Vec<usize> {
+    fn sizes(&self, columns: &[usize], size: impl Fn(&Group, &Leaf, &ColumnKind) -> usize) -> Vec<usize> {
         let paths = columns.iter().filter_map(|&column| self.table.plans[column].path);
         let mut sizes = vec![0usize; self.groups.len()];
         for column in columns.iter().copied().chain(paths).filter(|&column| self.places[column].is_none()) {
@@ -192,7 +202,7 @@ impl Parquet {
 
     /// The stripes in which `columns` are shuffled, unless they fit in memory.
     fn striping(&self, columns: &[usize]) -> Option<Striping> {
-        let decoded = |group: &Group, leaf: &Leaf, kind: &Kind| {
+        let decoded = |group: &Group, leaf: &Leaf, kind: &ColumnKind| {
             decoded_bytes(&group.chunks[leaf.place], leaf, kind, group.rows.len())
         };
         // What was shuffled as a whole in format version 1 still is, so that its states stay valid.
@@ -203,7 +213,7 @@ impl Parquet {
                 decoded(group, leaf, kind)
             }
         });
-        if deciding.iter().sum::<usize>() <= KEPT_BYTES {
+        if deciding.iter().sum::<usize>() <= CACHE_BYTES {
             return None;
         }
         let rows = self.groups.iter().map(|group| group.rows.len());
@@ -257,7 +267,7 @@ impl Store for Parquet {
     fn blocks(&self, columns: &[usize]) -> Option<Blocks> {
         // The store may have been opened before these columns were chosen.
         let striping = self.striping(columns);
-        self.memory().kept.expect(striping.as_ref());
+        self.memory().cache.expect(striping.as_ref());
         let blocks = Blocks::striped(&striping?);
         let local = self.sizes(columns, |group, leaf, _| {
             if self.counts_for_local_windows(group, leaf) {
@@ -267,7 +277,7 @@ impl Store for Parquet {
             }
         });
         let bytes: usize = local.iter().sum();
-        if bytes <= KEPT_BYTES {
+        if bytes <= CACHE_BYTES {
             return Some(blocks);
         }
         let ends = self.blocks.iter().map(|block| block.rows.end as u64).collect();

@@ -1,11 +1,11 @@
 //! The lists, structs and leaves that a column is made of.
 
 use super::scalar::{Leaf, Scalar};
-use crate::formats::Kind;
+use crate::formats::ColumnKind;
 
 /// What a struct stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum StructForm {
     Fields,
     /// An entry of a map.
     Pair,
@@ -27,7 +27,7 @@ pub(super) enum Node {
     Struct {
         /// The definition level below which the struct is null.
         defined: i16,
-        form: Form,
+        form: StructForm,
         fields: Vec<(String, Node)>,
     },
 }
@@ -56,14 +56,14 @@ impl Node {
     }
 
     /// The kind of a column that is this node.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> ColumnKind {
         match self {
             Self::Leaf(leaf) => leaf.read_as.kind(),
             Self::List { item, .. } => match item.kind() {
-                array @ (Kind::Numbers(_) | Kind::Flags) => array,
-                _ => Kind::Nested,
+                array @ (ColumnKind::Numbers(_) | ColumnKind::Flags) => array,
+                _ => ColumnKind::Nested,
             },
-            Self::Struct { .. } => Kind::Nested,
+            Self::Struct { .. } => ColumnKind::Nested,
         }
     }
 

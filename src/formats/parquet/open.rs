@@ -6,21 +6,20 @@ use std::sync::Mutex;
 
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 
-use super::cells::{Found, MISSING_VALUE, RAGGED};
+use super::cache::Block;
+use super::cells::Found;
 use super::columns::Merger;
 use super::footer::read_footer;
-use super::kept::Block;
 use super::schema::{self, Content};
-use super::seek::{self, Places};
+use super::seek::{self, ValueIndex};
 use super::sizes::{BLOCK_BYTES, LocalLeaves, LocalShare, value_bytes};
 use super::{Group, Parquet, partition};
 use crate::error::{Error, ReadError, Result};
-use crate::formats::Format;
-use crate::formats::find_column;
-use crate::formats::panic_guard::catch_damage;
-use crate::formats::store::{Kind, Pace, Store};
-use crate::storage::Cell;
-use crate::storage::files::{Files, Stamp};
+use crate::formats::panic_guard::catch_decoder_panic;
+use crate::formats::progress::ProgressThrottle;
+use crate::formats::store::Store;
+use crate::formats::{ColumnKind, ImageFormat, find_column};
+use crate::storage::{Cell, Files, Stamp};
 
 /// So many rows of a column of bytes are looked at for an image.
 const PROBES: usize = 10;
@@ -71,24 +70,24 @@ impl Parquet {
         given: &[PathBuf],
         paths: &[PathBuf],
         wanted: Option<&[String]>,
-        pace: &mut Pace<'_, '_>,
+        progress: &mut ProgressThrottle<'_, '_>,
     ) -> Result<Self> {
         let (mut index, mut merger) = (Index::default(), Merger::default());
         for (path, mut keys) in paths.iter().zip(partition::keys(given, paths)) {
             let (footer, stamp) = read_footer(path)?;
             index.add_file(path, &footer, stamp)?;
-            let mut offers = schema::offers(footer.file_metadata());
-            keys.retain(|key| offers.iter().all(|offer| offer.name != key.name));
-            offers.extend(keys);
-            merger.add_file(path, offers, footer.row_groups());
-            pace.found(index.files.rows())?;
+            let mut file_columns = schema::file_columns(footer.file_metadata());
+            keys.retain(|key| file_columns.iter().all(|file_column| file_column.name != key.name));
+            file_columns.extend(keys);
+            merger.add_file(path, file_columns, footer.row_groups());
+            progress.found(index.files.rows())?;
         }
         let Index { files, groups, blocks, shares, .. } = index;
         let table = merger.finish(wanted.unwrap_or_default());
         let mut store =
             Self { files, table, groups, blocks, shares, places: Vec::new(), memory: Mutex::default() };
         for column in 0..store.table.columns.len() {
-            store.places.push(store.can_seek(column).then(|| Places::create(store.rows())).transpose()?);
+            store.places.push(store.can_seek(column).then(|| ValueIndex::create(store.rows())).transpose()?);
         }
         let chosen: Vec<_> = match wanted {
             Some(names) => names.iter().filter_map(|name| find_column(store.columns(), name).ok()).collect(),
@@ -96,26 +95,27 @@ impl Parquet {
         };
         // A worker that opens the files for itself is given rows, but never asks how they are shuffled.
         let striping = store.striping(&chosen);
-        store.memory().kept.expect(striping.as_ref());
+        store.memory().cache.expect(striping.as_ref());
         let mut uneven = Vec::new();
         for &column in &chosen {
             if store.holds_uneven_lists(column)? {
                 uneven.push(column);
             }
-            if store.table.columns[column].kind == Kind::Bytes && store.holds_images(column)? {
+            if store.table.columns[column].kind == ColumnKind::Bytes && store.holds_images(column)? {
                 let column = &mut store.table.columns[column];
-                (column.kind, column.is_optional) = (Kind::Image, false);
+                (column.kind, column.is_optional) = (ColumnKind::Image, false);
             }
-            if store.table.columns[column].kind == Kind::Image && store.table.plans[column].may_be_null {
+            if store.table.columns[column].kind == ColumnKind::Image && store.table.plans[column].may_be_null
+            {
                 store.table.columns[column].is_optional = store.is_mostly_null(column)?;
             }
         }
         if !uneven.is_empty() {
-            uneven.into_iter().for_each(|column| store.table.columns[column].kind = Kind::Nested);
+            uneven.into_iter().for_each(|column| store.table.columns[column].kind = ColumnKind::Nested);
             // What is kept was decoded as arrays.
             store.memory = Mutex::default();
             let striping = store.striping(&chosen);
-            store.memory().kept.expect(striping.as_ref());
+            store.memory().cache.expect(striping.as_ref());
         }
         Ok(store)
     }
@@ -124,7 +124,7 @@ impl Parquet {
     ///
     /// A few odd rows among arrays of one shape are bad samples instead, and leave the others fit for a batch.
     fn holds_uneven_lists(&self, column: usize) -> Result<bool> {
-        let is_array = matches!(self.table.columns[column].kind, Kind::Numbers(_) | Kind::Flags);
+        let is_array = matches!(self.table.columns[column].kind, ColumnKind::Numbers(_) | ColumnKind::Flags);
         if !is_array || !self.table.plans[column].is_compound {
             return Ok(false);
         }
@@ -132,13 +132,13 @@ impl Parquet {
         let (mut shapes, mut ragged, mut with_nulls) = (HashSet::new(), 0, 0);
         for row in 0..rows {
             let mut cell = Cell::default();
-            match catch_damage(|| self.find(row, column, &mut cell)) {
+            match catch_decoder_panic(|| self.find_any(row, column, &mut cell)) {
                 Ok(Ok(Found::Value)) => _ = shapes.insert(cell.shape),
-                Ok(Err(ReadError::Corrupt { problem, .. })) => {
-                    ragged += usize::from(problem == RAGGED);
-                    with_nulls += usize::from(problem == MISSING_VALUE);
+                Ok(Ok(Found::RaggedLists)) => ragged += 1,
+                Ok(Ok(Found::NullInList)) => with_nulls += 1,
+                Ok(Err(failure @ ReadError::Unavailable { .. })) => {
+                    return Err(self.named(column, failure).about(self.describe(row)));
                 }
-                Ok(Err(failure)) => return Err(self.named(column, failure).about(self.describe(row))),
                 _ => {}
             }
         }
@@ -148,7 +148,7 @@ impl Parquet {
     fn is_mostly_null(&self, column: usize) -> Result<bool> {
         let (rows, mut nulls) = (self.rows().min(USUAL_PROBES), 0);
         for row in 0..rows {
-            match catch_damage(|| self.has(row, column)) {
+            match catch_decoder_panic(|| self.has(row, column)) {
                 Ok(Ok(has)) => nulls += usize::from(!has),
                 Ok(Err(failure @ ReadError::Unavailable { .. })) => {
                     return Err(failure.about(self.describe(row)));
@@ -165,15 +165,15 @@ impl Parquet {
             Content::Stored(node) => seek::is_possible(&group.chunks[node.first_leaf().place]),
             _ => true,
         };
-        let is_binary = matches!(self.table.columns[column].kind, Kind::Image | Kind::Bytes);
+        let is_binary = matches!(self.table.columns[column].kind, ColumnKind::Image | ColumnKind::Bytes);
         (is_binary || plan.is_path) && self.groups.iter().all(is_possible)
     }
 
     fn holds_images(&self, column: usize) -> Result<bool> {
         for row in 0..self.rows().min(PROBES) {
             let mut cell = Cell::default();
-            match catch_damage(|| self.read_as(&Kind::Image, row, column, &mut cell)) {
-                Ok(Ok(())) if Format::of(&cell.bytes).is_some() => return Ok(true),
+            match catch_decoder_panic(|| self.read_as(&ColumnKind::Image, row, column, &mut cell)) {
+                Ok(Ok(())) if ImageFormat::of(&cell.bytes).is_some() => return Ok(true),
                 Ok(Err(failure @ ReadError::Unavailable { .. })) => {
                     return Err(self.named(column, failure).about(self.describe(row)));
                 }

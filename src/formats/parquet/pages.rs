@@ -17,7 +17,7 @@ use super::footer::OpenFile;
 use super::row_count::{RowCount, count_rows};
 
 /// How much of a page is read, in turn, to count its rows. A checksum needs all of it.
-const GLIMPSES: [usize; 3] = [16 << 10, 160 << 10, usize::MAX];
+const PREFIX_BYTES: [usize; 3] = [16 << 10, 160 << 10, usize::MAX];
 
 /// One column of one row group, in its open file.
 #[derive(Clone, Copy)]
@@ -57,21 +57,21 @@ impl Chunk<'_> {
     }
 
     /// Reads the header of the page that `bytes` start with, and no more than `limit` bytes of its contents.
-    fn glimpse(&self, bytes: Range<u64>, limit: usize) -> Result<Glimpse> {
+    fn read_prefix(&self, bytes: Range<u64>, limit: usize) -> Result<PagePrefix> {
         let source = Arc::new(Limited { file: self.file, limit, end: AtomicU64::new(0) });
         let mut reader = self.reader(Arc::clone(&source), bytes.clone(), Compression::UNCOMPRESSED)?;
         let header = reader.peek_next_page()?.ok_or_else(too_few_rows)?;
         let page = reader.get_next_page();
         match source.end.load(Relaxed) {
             0 => Err(page.err().unwrap_or_else(too_few_rows)),
-            end => Ok(Glimpse { header, bytes: bytes.start..end, page: page.ok().flatten() }),
+            end => Ok(PagePrefix { header, bytes: bytes.start..end, page: page.ok().flatten() }),
         }
     }
 
     fn count_rows(&self, bytes: &Range<u64>) -> Result<RowCount> {
         let max_level = self.about.column_descr().max_rep_level();
-        for limit in GLIMPSES {
-            let page = self.glimpse(bytes.clone(), limit)?.page;
+        for limit in PREFIX_BYTES {
+            let page = self.read_prefix(bytes.clone(), limit)?.page;
             if let Some(count) = page.and_then(|page| count_rows(&page, self.about.compression(), max_level))
             {
                 return Ok(count);
@@ -86,7 +86,7 @@ pub(super) fn too_few_rows() -> ParquetError {
     ParquetError::EOF("it has too few rows".into())
 }
 
-struct Glimpse {
+struct PagePrefix {
     header: PageMetadata,
     bytes: Range<u64>,
     /// It is still compressed. There is none if the part that was read does not match the page's checksum.
@@ -121,7 +121,7 @@ impl<'a> ChunkReader for Limited<'a> {
 
 /// A page of data.
 #[derive(Clone)]
-pub(super) struct PagePlace {
+pub(super) struct PageLocation {
     /// What it takes of the file, with its header.
     pub bytes: Range<u64>,
     /// The rows that start in it, counted within the row group.
@@ -135,7 +135,7 @@ pub(super) struct PagePlace {
 pub(super) struct Pages {
     /// What the dictionary takes of the file.
     pub dictionary: Option<Range<u64>>,
-    found: Vec<PagePlace>,
+    found: Vec<PageLocation>,
     /// The number of the chunk's bytes that have been gone through.
     passed: u64,
     /// The number of levels in the pages that were found.
@@ -144,10 +144,10 @@ pub(super) struct Pages {
 
 impl Pages {
     /// The page with this number, unless the chunk has fewer.
-    pub fn get(&mut self, chunk: Chunk<'_>, number: usize) -> Result<Option<PagePlace>> {
+    pub fn get(&mut self, chunk: Chunk<'_>, number: usize) -> Result<Option<PageLocation>> {
         let (start, len) = chunk.about.byte_range();
         while self.found.len() <= number && self.passed < len && self.levels < chunk.about.num_values() {
-            let Glimpse { header, bytes, .. } = chunk.glimpse(start + self.passed..start + len, 0)?;
+            let PagePrefix { header, bytes, .. } = chunk.read_prefix(start + self.passed..start + len, 0)?;
             let (levels, passed) = (header.num_levels.unwrap_or(0), bytes.end - start);
             if header.is_dict {
                 self.dictionary = Some(bytes);
@@ -157,7 +157,7 @@ impl Pages {
                     _ => chunk.count_rows(&bytes)?,
                 };
                 let first = self.rows();
-                self.found.push(PagePlace { bytes, rows: first..first + rows, continues });
+                self.found.push(PageLocation { bytes, rows: first..first + rows, continues });
             }
             self.passed = passed;
             self.levels += levels as i64;
@@ -166,7 +166,7 @@ impl Pages {
     }
 
     /// The page in which `row` starts, and its number.
-    pub fn of_row(&mut self, chunk: Chunk<'_>, row: usize) -> Result<(usize, PagePlace)> {
+    pub fn of_row(&mut self, chunk: Chunk<'_>, row: usize) -> Result<(usize, PageLocation)> {
         while self.rows() <= row {
             self.get(chunk, self.found.len())?.ok_or_else(too_few_rows)?;
         }

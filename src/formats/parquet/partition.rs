@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::schema::{Content, Offer};
+use super::schema::{Content, FileColumn};
 
 /// What Hive, Spark and pyarrow name the folder of the rows that have no value.
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The keys of each of `files`, which were found through the paths that were `given`. A key holds whole
 /// numbers if all of its values are such, and text otherwise.
-pub(super) fn keys(given: &[PathBuf], files: &[PathBuf]) -> Vec<Vec<Offer>> {
+pub(super) fn keys(given: &[PathBuf], files: &[PathBuf]) -> Vec<Vec<FileColumn>> {
     let given: HashSet<_> = given.iter().map(PathBuf::as_path).collect();
     let shared = shared_root(files);
     let pairs_of = |file: &PathBuf| {
@@ -22,15 +22,15 @@ pub(super) fn keys(given: &[PathBuf], files: &[PathBuf]) -> Vec<Vec<Offer>> {
     let pairs: Vec<Vec<_>> = files.iter().map(pairs_of).collect();
     let is_text = |(_, value): &&(String, String)| value != NULL && whole_number(value).is_none();
     let texts: HashSet<_> = pairs.iter().flatten().filter(is_text).map(|(key, _)| key).collect();
-    let offer = |(key, value): &(String, String)| {
+    let file_column = |(key, value): &(String, String)| {
         let content = match whole_number(value) {
             _ if value == NULL => Content::Null,
             Some(number) if !texts.contains(key) => Content::Counted { first: number.into(), step: 0 },
             _ => Content::Text(value.clone()),
         };
-        Offer::new(key, content)
+        FileColumn::new(key, content)
     };
-    pairs.iter().map(|pairs| pairs.iter().map(offer).collect()).collect()
+    pairs.iter().map(|pairs| pairs.iter().map(file_column).collect()).collect()
 }
 
 /// The deepest folder that holds all files and is no partition itself.

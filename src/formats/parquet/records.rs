@@ -5,12 +5,12 @@ use std::path::Path;
 use bytemuck::pod_read_unaligned as number;
 
 use super::cells::{UNFIT, row_at};
-use super::cursor::Batch;
+use super::cursor::LeafRows;
 use super::linked::read_image;
-use super::node::{Form, Node};
+use super::node::{Node, StructForm};
 use super::scalar::{Leaf, Scalar};
 use crate::error::ReadError;
-use crate::formats::{Kind, Nested};
+use crate::formats::{ColumnKind, Nested};
 use crate::storage::Cell;
 use crate::tensor::DType;
 
@@ -23,13 +23,13 @@ struct Position {
 
 pub(super) struct Records {
     /// For each leaf, its batch and where each row starts in that.
-    leaves: Vec<(Batch, Vec<Position>)>,
+    leaves: Vec<(LeafRows, Vec<Position>)>,
 }
 
 impl Records {
     /// `batches` has the same rows of each of the leaves of `node`.
-    pub fn new(node: &Node, batches: Vec<Batch>) -> Self {
-        let index = |(leaf, mut batch): (&Leaf, Batch)| {
+    pub fn new(node: &Node, batches: Vec<LeafRows>) -> Self {
+        let index = |(leaf, mut batch): (&Leaf, LeafRows)| {
             let (mut starts, mut next) = (Vec::new(), Position::default());
             while (next.level as usize) < batch.defined.len() {
                 starts.push(next);
@@ -46,7 +46,7 @@ impl Records {
     }
 
     pub fn memory(&self) -> usize {
-        let of_leaf = |(batch, starts): &(Batch, Vec<Position>)| {
+        let of_leaf = |(batch, starts): &(LeafRows, Vec<Position>)| {
             batch.values.memory() + 2 * size_of_val(&batch.defined[..]) + size_of_val(&starts[..])
         };
         self.leaves.iter().map(of_leaf).sum()
@@ -55,11 +55,11 @@ impl Records {
     /// `table` is the Parquet file, beside which images may lie.
     pub fn get(&self, node: &Node, row: usize, table: &Path) -> Result<Nested, ReadError> {
         let positions = self.leaves.iter().map(|(_, starts)| starts[row]).collect();
-        Assembly { records: self, first: node.first_leaf().place, positions, table }.value(node)
+        RowAssembler { records: self, first: node.first_leaf().place, positions, table }.value(node)
     }
 }
 
-struct Assembly<'a> {
+struct RowAssembler<'a> {
     records: &'a Records,
     /// The place of the column's first leaf in the file.
     first: usize,
@@ -68,7 +68,7 @@ struct Assembly<'a> {
     table: &'a Path,
 }
 
-impl Assembly<'_> {
+impl RowAssembler<'_> {
     /// The next definition and repetition levels of a node's first leaf, which speaks for them all.
     fn levels(&self, node: &Node) -> Option<(i16, i16)> {
         let leaf = node.first_leaf().place - self.first;
@@ -97,15 +97,15 @@ impl Assembly<'_> {
         }
     }
 
-    fn fields(&mut self, form: Form, fields: &[(String, Node)]) -> Result<Nested, ReadError> {
+    fn fields(&mut self, form: StructForm, fields: &[(String, Node)]) -> Result<Nested, ReadError> {
         let mut values = Vec::with_capacity(fields.len());
         for (name, field) in fields {
             values.push((name.clone(), self.value(field)?));
         }
-        let is_image = |(_, field): &(String, Node)| field.kind() == Kind::Image;
+        let is_image = |(_, field): &(String, Node)| field.kind() == ColumnKind::Image;
         match form {
-            Form::Pair => Ok(Nested::List(values.into_iter().map(|(_, value)| value).collect())),
-            Form::File if fields.iter().any(is_image) => self.image(values),
+            StructForm::Pair => Ok(Nested::List(values.into_iter().map(|(_, value)| value).collect())),
+            StructForm::File if fields.iter().any(is_image) => self.image(values),
             _ => Ok(Nested::Struct(values)),
         }
     }
@@ -139,10 +139,10 @@ impl Assembly<'_> {
         }
         let bytes = values.get(place, leaf.read_as.width());
         Ok(match leaf.read_as.kind() {
-            Kind::Numbers(dtype) => number_of(dtype, bytes),
-            Kind::Flags => Nested::Flag(bytes[0] != 0),
-            Kind::Text => Nested::Text(String::from_utf8_lossy(bytes).into_owned()),
-            Kind::Image => Nested::Image(bytes.to_vec()),
+            ColumnKind::Numbers(dtype) => number_of(dtype, bytes),
+            ColumnKind::Flags => Nested::Flag(bytes[0] != 0),
+            ColumnKind::Text => Nested::Text(String::from_utf8_lossy(bytes).into_owned()),
+            ColumnKind::Image => Nested::Image(bytes.to_vec()),
             _ => Nested::Bytes(bytes.to_vec()),
         })
     }

@@ -3,8 +3,8 @@
 use parquet::basic::{ConvertedType, LogicalType, TimeUnit, Type};
 use parquet::schema::types::ColumnDescriptor;
 
-use super::arrow::{Hint, Tensor};
-use crate::formats::Kind;
+use super::arrow::{ArrowHint, TensorType};
+use crate::formats::ColumnKind;
 use crate::tensor::DType;
 
 pub(super) const MICROSECOND: i64 = 1000;
@@ -47,7 +47,7 @@ pub(super) enum Scalar {
 }
 
 impl Scalar {
-    pub fn of(leaf: &ColumnDescriptor, hint: &Hint) -> Self {
+    pub fn of(leaf: &ColumnDescriptor, hint: &ArrowHint) -> Self {
         use ConvertedType::{DECIMAL, ENUM, INT_8, INT_16, JSON, UINT_8, UINT_16, UINT_32, UINT_64, UTF8};
         if let Some((measure, nanoseconds)) = time_of(leaf, hint) {
             let dtype = if leaf.physical_type() == Type::INT32 { DType::I32 } else { DType::I64 };
@@ -92,40 +92,40 @@ impl Scalar {
     }
 
     /// The kind of a column of these values.
-    pub fn kind(self) -> Kind {
+    pub fn kind(self) -> ColumnKind {
         match self {
-            Self::Null => Kind::Nested,
-            Self::Flag => Kind::Flags,
-            Self::Number(dtype) | Self::Time { dtype, .. } => Kind::Numbers(dtype),
-            Self::Decimal { scale: 0 } => Kind::Numbers(DType::I64),
-            Self::Decimal { .. } => Kind::Numbers(DType::F64),
-            Self::Text => Kind::Text,
-            Self::Bytes => Kind::Bytes,
-            Self::Image { .. } => Kind::Image,
+            Self::Null => ColumnKind::Nested,
+            Self::Flag => ColumnKind::Flags,
+            Self::Number(dtype) | Self::Time { dtype, .. } => ColumnKind::Numbers(dtype),
+            Self::Decimal { scale: 0 } => ColumnKind::Numbers(DType::I64),
+            Self::Decimal { .. } => ColumnKind::Numbers(DType::F64),
+            Self::Text => ColumnKind::Text,
+            Self::Bytes => ColumnKind::Bytes,
+            Self::Image { .. } => ColumnKind::Image,
         }
     }
 
     /// The number of bytes in a value, or 0 if that varies.
     pub fn width(self) -> usize {
         match self.kind() {
-            Kind::Numbers(dtype) => dtype.size(),
-            other => usize::from(other == Kind::Flags),
+            ColumnKind::Numbers(dtype) => dtype.size(),
+            other => usize::from(other == ColumnKind::Flags),
         }
     }
 }
 
 /// What stands for a null in a column of floats. pandas stores its NaNs as nulls.
-pub(super) fn nan_of(kind: &Kind) -> Option<Vec<u8>> {
+pub(super) fn nan_of(kind: &ColumnKind) -> Option<Vec<u8>> {
     match kind {
-        Kind::Numbers(DType::F16) => Some(half::f16::NAN.to_ne_bytes().into()),
-        Kind::Numbers(DType::F32) => Some(f32::NAN.to_ne_bytes().into()),
-        Kind::Numbers(DType::F64) => Some(f64::NAN.to_ne_bytes().into()),
+        ColumnKind::Numbers(DType::F16) => Some(half::f16::NAN.to_ne_bytes().into()),
+        ColumnKind::Numbers(DType::F32) => Some(f32::NAN.to_ne_bytes().into()),
+        ColumnKind::Numbers(DType::F64) => Some(f64::NAN.to_ne_bytes().into()),
         _ => None,
     }
 }
 
 /// If a leaf holds times, what they measure, and the nanoseconds in their unit.
-fn time_of(leaf: &ColumnDescriptor, hint: &Hint) -> Option<(Measure, i64)> {
+fn time_of(leaf: &ColumnDescriptor, hint: &ArrowHint) -> Option<(Measure, i64)> {
     Some(match (leaf.logical_type_ref(), leaf.converted_type()) {
         _ if leaf.physical_type() == Type::INT96 => (Measure::Instant, 1),
         (Some(LogicalType::Timestamp(time)), _) if time.unit == TimeUnit::NANOS => (Measure::Instant, 1),
@@ -152,5 +152,5 @@ pub(super) struct Leaf {
     /// The type that all files are brought to.
     pub read_as: Scalar,
     /// The tensor that its innermost list stands for.
-    pub tensor: Option<Box<Tensor>>,
+    pub tensor: Option<Box<TensorType>>,
 }

@@ -5,10 +5,10 @@ use parquet::file::metadata::FileMetaData;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
 use serde_json::{Value, json};
 
-use super::arrow::{self, Hint};
-use super::node::{Form, Node, named};
+use super::arrow::{self, ArrowHint};
+use super::node::{Node, StructForm, named};
 use super::scalar::{Leaf, Scalar};
-use crate::formats::Kind;
+use crate::formats::ColumnKind;
 use crate::tensor::DType;
 
 /// Where a column's values come from in one file.
@@ -39,7 +39,7 @@ impl Content {
 }
 
 /// A column of one file.
-pub(super) struct Offer {
+pub(super) struct FileColumn {
     pub name: String,
     pub content: Content,
     pub classes: Vec<String>,
@@ -50,49 +50,55 @@ pub(super) struct Offer {
     pub has_path: bool,
 }
 
-impl Offer {
+impl FileColumn {
     pub fn new(name: &str, content: Content) -> Self {
         Self { name: name.to_owned(), content, classes: Vec::new(), is_default: true, has_path: false }
     }
 }
 
 /// A file's columns, in their order. A field of a struct is named `outer.inner`.
-pub(super) fn offers(file: &FileMetaData) -> Vec<Offer> {
+pub(super) fn file_columns(file: &FileMetaData) -> Vec<FileColumn> {
     let text = |key| file.key_value_metadata()?.iter().find(|pair| pair.key == key)?.value.as_deref();
     let parsed =
         |key| text(key).and_then(|text| serde_json::from_str::<Value>(text).ok()).unwrap_or_default();
     let leaves = file.schema_descr().columns();
-    let mut walk = Walk { leaves, hints: arrow::hints(text("ARROW:schema"), leaves.len()), place: 0 };
-    let (described, mut offers) = (parsed("huggingface"), Vec::new());
+    let mut walk = SchemaWalker { leaves, hints: arrow::hints(text("ARROW:schema"), leaves.len()), place: 0 };
+    let (described, mut file_columns) = (parsed("huggingface"), Vec::new());
     let features = &described["info"]["features"];
     for (name, node) in walk.fields(file.schema().get_fields(), Levels::default(), features) {
         // pandas stores row labels that have no name like this.
-        offer(&name, &node, &[], !name.starts_with("__index_level_"), &mut offers);
+        add_columns(&name, &node, &[], !name.starts_with("__index_level_"), &mut file_columns);
     }
-    for offer in &mut offers {
-        if let Some(names) = features[&offer.name]["names"].as_array()
-            && matches!(offer.content.node().kind(), Kind::Numbers(_))
+    for file_column in &mut file_columns {
+        if let Some(names) = features[&file_column.name]["names"].as_array()
+            && matches!(file_column.content.node().kind(), ColumnKind::Numbers(_))
         {
-            offer.classes = names.iter().filter_map(|name| name.as_str().map(String::from)).collect();
+            file_column.classes = names.iter().filter_map(|name| name.as_str().map(String::from)).collect();
         }
     }
     let index =
         parsed("pandas")["index_columns"].get(0).and_then(|index| named_range(index, file.num_rows()));
-    let index = index.filter(|index| offers.iter().all(|offer| offer.name != index.name));
-    offers.extend(index);
-    offers
+    let index = index.filter(|index| file_columns.iter().all(|file_column| file_column.name != index.name));
+    file_columns.extend(index);
+    file_columns
 }
 
 /// pandas stores an index of evenly spaced numbers only in its metadata.
-fn named_range(index: &Value, rows: i64) -> Option<Offer> {
+fn named_range(index: &Value, rows: i64) -> Option<FileColumn> {
     let (first, stop, step) = (index["start"].as_i64()?, index["stop"].as_i64()?, index["step"].as_i64()?);
     // A table that was filtered or split after it left pandas still has the metadata of the whole.
     let counted = stop.checked_sub(first)?.checked_sub(step.signum())?.checked_div(step)?.checked_add(1)?;
-    (counted == rows).then_some(Offer::new(index["name"].as_str()?, Content::Counted { first, step }))
+    (counted == rows).then_some(FileColumn::new(index["name"].as_str()?, Content::Counted { first, step }))
 }
 
 /// Offers `node` and its fields. It lies within `lists`, each given by its levels, the outermost first.
-fn offer(name: &str, node: &Node, lists: &[Levels], is_default: bool, offers: &mut Vec<Offer>) {
+fn add_columns(
+    name: &str,
+    node: &Node,
+    lists: &[Levels],
+    is_default: bool,
+    file_columns: &mut Vec<FileColumn>,
+) {
     let (mut inner, mut all_lists) = (node, lists.to_vec());
     while let &Node::List { defined, repeated, ref item } = inner {
         all_lists.push(Levels { defined, repeated });
@@ -102,18 +108,18 @@ fn offer(name: &str, node: &Node, lists: &[Levels], is_default: bool, offers: &m
         let wrap =
             |item, &Levels { defined, repeated }| Node::List { defined, repeated, item: Box::new(item) };
         let content = Content::Stored(lists.iter().rev().fold(node.clone(), wrap));
-        offers.push(Offer { is_default, has_path, ..Offer::new(name, content) });
+        file_columns.push(FileColumn { is_default, has_path, ..FileColumn::new(name, content) });
     };
     let Node::Struct { form, fields, .. } = inner else { return add(node, is_default, false) };
     // Numbers are arrays, which go straight into a batch. Structs that hold more are of more use whole.
     let is_numeric = inner.leaves().iter().all(|leaf| leaf.read_as.width() > 0);
-    let is_split = *form == Form::Fields && (all_lists.is_empty() || is_numeric);
+    let is_split = *form == StructForm::Fields && (all_lists.is_empty() || is_numeric);
     match named(fields, "bytes") {
-        Some(bytes) if *form == Form::File && all_lists.is_empty() => add(bytes, is_default, true),
+        Some(bytes) if *form == StructForm::File && all_lists.is_empty() => add(bytes, is_default, true),
         _ => add(node, is_default && !is_split, false),
     }
     for (field, node) in fields {
-        offer(&format!("{name}.{field}"), node, &all_lists, is_default && is_split, offers);
+        add_columns(&format!("{name}.{field}"), node, &all_lists, is_default && is_split, file_columns);
     }
 }
 
@@ -124,9 +130,9 @@ struct Levels {
 }
 
 /// Goes through a schema, beside the features with which Hugging Face describes it.
-struct Walk<'a> {
+struct SchemaWalker<'a> {
     leaves: &'a [ColumnDescPtr],
-    hints: Vec<Hint>,
+    hints: Vec<ArrowHint>,
     /// The place of the next leaf.
     place: usize,
 }
@@ -147,7 +153,7 @@ fn within_lists(feature: &Value) -> &Value {
     }
 }
 
-impl Walk<'_> {
+impl SchemaWalker<'_> {
     /// A group with no leaves holds nothing, and is left out.
     fn fields(&mut self, fields: &[TypePtr], levels: Levels, feature: &Value) -> Vec<(String, Node)> {
         let field = |field: &TypePtr| {
@@ -183,17 +189,23 @@ impl Walk<'_> {
             |entry: &Type| entry.name() == "array" || entry.name() == format!("{}_tuple", field.name());
         match (field.get_basic_info().converted_type(), entry, inner) {
             (MAP | MAP_KEY_VALUE, Some(_), [_, _]) => {
-                list(levels, |levels| self.group(inner, Form::Pair, levels, feature))
+                list(levels, |levels| self.group(inner, StructForm::Pair, levels, feature))
             }
             (LIST | MAP | MAP_KEY_VALUE, Some(entry), [item]) if !is_item(entry) => {
                 list(levels, |levels| self.field(item, levels, feature))
             }
             (LIST, Some(entry), _) => self.field(entry, levels, feature),
-            _ => self.group(field.get_fields(), Form::Fields, levels, feature),
+            _ => self.group(field.get_fields(), StructForm::Fields, levels, feature),
         }
     }
 
-    fn group(&mut self, fields: &[TypePtr], form: Form, levels: Levels, feature: &Value) -> Option<Node> {
+    fn group(
+        &mut self,
+        fields: &[TypePtr],
+        form: StructForm,
+        levels: Levels,
+        feature: &Value,
+    ) -> Option<Node> {
         let has = |name| fields.iter().any(|field| field.is_primitive() && field.name() == name);
         if fields.len() == 2 && has("bytes") && has("path") {
             return Some(self.file(fields, levels, feature));
@@ -210,7 +222,7 @@ impl Walk<'_> {
         {
             leaf.read_as = Scalar::Bytes;
         }
-        Node::Struct { defined: levels.defined, form: Form::File, fields }
+        Node::Struct { defined: levels.defined, form: StructForm::File, fields }
     }
 
     fn leaf(&mut self, levels: Levels, feature: &Value) -> Node {

@@ -19,14 +19,13 @@ use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::Group;
 use super::cells::Found;
-use super::cursor::Feed;
+use super::cursor::PageFeed;
 use super::footer::{OpenFile, attempt};
-use super::pages::{Chunk, PagePlace, Pages};
+use super::pages::{Chunk, PageLocation, Pages};
 use super::snappy::cuts;
 use crate::error::ReadError;
 use crate::shm::Segment;
-use crate::storage::Cell;
-use crate::storage::files::Files;
+use crate::storage::{Cell, Files};
 
 pub(super) fn is_possible(chunk: &ColumnChunkMetaData) -> bool {
     matches!(chunk.compression(), Compression::UNCOMPRESSED | Compression::SNAPPY)
@@ -37,7 +36,7 @@ pub(super) fn is_possible(chunk: &ColumnChunkMetaData) -> bool {
 /// Where a row's value lies.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Place {
+struct ValueLocation {
     /// In the file. It is 0 until the row has been looked for, and otherwise may be `NOWHERE` or `NULL`.
     start: u64,
     stored: u32,
@@ -53,31 +52,31 @@ const NOWHERE: u64 = u64::MAX;
 /// The row has no value.
 const NULL: u64 = u64::MAX - 1;
 
-impl Place {
+impl ValueLocation {
     fn marked(start: u64) -> Self {
         Self { start, ..Self::default() }
     }
 }
 
 /// A place for each row. Processes that look at once write the same values, so they need no lock.
-pub(super) struct Places(Segment);
+pub(super) struct ValueIndex(Segment);
 
-impl Places {
+impl ValueIndex {
     pub fn create(rows: usize) -> crate::error::Result<Self> {
-        Segment::create("parquet", rows * size_of::<Place>()).map(Self)
+        Segment::create("parquet", rows * size_of::<ValueLocation>()).map(Self)
     }
 
     fn words(&self, row: usize) -> &[AtomicU64] {
-        self.0.slice(row * size_of::<Place>(), 3)
+        self.0.slice(row * size_of::<ValueLocation>(), 3)
     }
 
-    fn get(&self, row: usize) -> Place {
+    fn get(&self, row: usize) -> ValueLocation {
         let words = self.words(row);
         // Pairs with the store in `set`.
         bytemuck::cast([words[0].load(Acquire), words[1].load(Relaxed), words[2].load(Relaxed)])
     }
 
-    fn set(&self, row: usize, place: Place) {
+    fn set(&self, row: usize, place: ValueLocation) {
         let (words, values): (_, [u64; 3]) = (self.words(row), bytemuck::cast(place));
         words[1].store(values[1], Relaxed);
         words[2].store(values[2], Relaxed);
@@ -98,11 +97,11 @@ impl Places {
             // Other processes rely on the places, so none is noted before the file is known to be unchanged.
             let places = files.with_file(group.file, |file| {
                 let file = OpenFile { file, len: group.file_len };
-                survey(Chunk { file, about: &group.chunks[leaf] }, group.rows.len())
+                locate_values(Chunk { file, about: &group.chunks[leaf] }, group.rows.len())
             })?;
             group.rows.clone().zip(places).for_each(|(row, place)| self.set(row, place));
         }
-        let Place { start, stored, plain, skip, len } = self.get(row);
+        let ValueLocation { start, stored, plain, skip, len } = self.get(row);
         match start {
             0 | NOWHERE => return Ok(None),
             NULL => return Ok(Some(Found::Null)),
@@ -121,25 +120,25 @@ impl Places {
 }
 
 /// The places of a chunk's `rows`, as far as its pages can be found.
-fn survey(chunk: Chunk<'_>, rows: usize) -> Result<Vec<Place>, ReadError> {
-    let (mut pages, mut places, mut surveyor) = (Pages::default(), Vec::new(), None);
+fn locate_values(chunk: Chunk<'_>, rows: usize) -> Result<Vec<ValueLocation>, ReadError> {
+    let (mut pages, mut places, mut locator) = (Pages::default(), Vec::new(), None);
     while places.len() < rows {
         let page = match attempt(|| pages.of_row(chunk, places.len())) {
             Ok((_, page)) => page,
             Err(failure) => return failure.damage().map(|_| places),
         };
         let end = page.rows.end.min(rows);
-        let surveyed = attempt(|| {
+        let located = attempt(|| {
             // After a failure the next page gets a new one.
-            let mut sound = surveyor.take().map_or_else(|| Surveyor::new(chunk, &pages), Ok)?;
+            let mut sound = locator.take().map_or_else(|| ValueLocator::new(chunk, &pages), Ok)?;
             sound.add_page(&page, end, &mut places)?;
             Ok(sound)
         });
-        match surveyed {
-            Ok(sound) => surveyor = Some(sound),
+        match located {
+            Ok(sound) => locator = Some(sound),
             Err(failure) => {
                 failure.damage()?;
-                places.resize(end, Place::marked(NOWHERE));
+                places.resize(end, ValueLocation::marked(NOWHERE));
             }
         }
     }
@@ -147,22 +146,22 @@ fn survey(chunk: Chunk<'_>, rows: usize) -> Result<Vec<Place>, ReadError> {
 }
 
 /// Lets the library decode a chunk's pages. Each value is then a slice of its page, or of the dictionary.
-struct Surveyor<'a> {
+struct ValueLocator<'a> {
     chunk: Chunk<'a>,
     reader: ColumnReaderImpl<ByteArrayType>,
     feed: Sender<Page>,
     dictionary: Option<PageMap>,
 }
 
-impl<'a> Surveyor<'a> {
+impl<'a> ValueLocator<'a> {
     fn new(chunk: Chunk<'a>, pages: &Pages) -> Result<Self> {
-        let (feed, fed) = Feed::new();
+        let (feed, fed) = PageFeed::new();
         let reader = ColumnReaderImpl::new(chunk.about.column_descr_ptr(), fed);
-        let mut surveyor = Self { chunk, reader, feed, dictionary: None };
+        let mut locator = Self { chunk, reader, feed, dictionary: None };
         if let Some(bytes) = &pages.dictionary {
-            surveyor.dictionary = surveyor.feed(bytes)?;
+            locator.dictionary = locator.feed(bytes)?;
         }
-        Ok(surveyor)
+        Ok(locator)
     }
 
     /// Hands the reader the page that takes these bytes of the file.
@@ -176,7 +175,7 @@ impl<'a> Surveyor<'a> {
     }
 
     /// Adds the places of a page's rows, up to the row `end`.
-    fn add_page(&mut self, page: &PagePlace, end: usize, places: &mut Vec<Place>) -> Result<()> {
+    fn add_page(&mut self, page: &PageLocation, end: usize, places: &mut Vec<ValueLocation>) -> Result<()> {
         let map = self.feed(&page.bytes)?;
         let (mut levels, mut values) = (Vec::new(), Vec::new());
         while places.len() < end {
@@ -185,9 +184,9 @@ impl<'a> Surveyor<'a> {
             let (rows, ..) = self.reader.read_records(1, Some(&mut levels), None, &mut values)?;
             let place = match values.first() {
                 Some(value) => map.iter().chain(&self.dictionary).find_map(|map| map.place(value.data())),
-                None => (rows == 1).then(|| Place::marked(NULL)),
+                None => (rows == 1).then(|| ValueLocation::marked(NULL)),
             };
-            places.push(place.unwrap_or(Place::marked(NOWHERE)));
+            places.push(place.unwrap_or(ValueLocation::marked(NOWHERE)));
         }
         Ok(())
     }
@@ -226,14 +225,20 @@ impl PageMap {
         Some(Self { plain: plain.buffer().slice(levels..), start, cuts: cuts(stream)? })
     }
 
-    fn place(&self, value: &[u8]) -> Option<Place> {
+    fn place(&self, value: &[u8]) -> Option<ValueLocation> {
         let (offset, len) = (offset_in(&self.plain, value)?, value.len().try_into().ok()?);
         if self.cuts.is_empty() {
-            return Some(Place { start: self.start + offset as u64, stored: len, plain: 0, skip: 0, len });
+            return Some(ValueLocation {
+                start: self.start + offset as u64,
+                stored: len,
+                plain: 0,
+                skip: 0,
+                len,
+            });
         }
         let first = self.cuts[self.cuts.partition_point(|cut| cut.0 <= offset) - 1];
         let last = self.cuts.iter().find(|cut| cut.0 >= offset + value.len())?;
-        Some(Place {
+        Some(ValueLocation {
             start: self.start + first.1 as u64,
             stored: (last.1 - first.1).try_into().ok()?,
             plain: (last.0 - first.0).try_into().ok()?,

@@ -8,7 +8,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, FileMetaData};
 use parquet::schema::types::{self, ColumnDescriptor};
 
 use super::scalar::Leaf;
-use crate::formats::Kind;
+use crate::formats::ColumnKind;
 
 /// A larger row group is cut into blocks of about this many bytes.
 pub(super) const BLOCK_BYTES: usize = 16 << 20;
@@ -17,7 +17,7 @@ pub(super) const WINDOW_BYTES: usize = 112 << 20;
 /// The blocks whose rows a local shuffle brings together take about this much.
 pub(super) const LOCAL_WINDOW_BYTES: usize = 128 << 20;
 /// What a process keeps at most. Data within it needs no windows.
-pub(super) const KEPT_BYTES: usize = 256 << 20;
+pub(super) const CACHE_BYTES: usize = 256 << 20;
 
 /// Sizes in a damaged footer may be anything.
 fn bounded(size: i64) -> usize {
@@ -34,11 +34,16 @@ pub(super) fn value_bytes(chunk: &ColumnChunkMetaData) -> usize {
 
 /// What a chunk of so many `rows` takes in a column of this `kind`, with what tells its values and rows
 /// apart.
-pub(super) fn decoded_bytes(chunk: &ColumnChunkMetaData, leaf: &Leaf, kind: &Kind, rows: usize) -> usize {
+pub(super) fn decoded_bytes(
+    chunk: &ColumnChunkMetaData,
+    leaf: &Leaf,
+    kind: &ColumnKind,
+    rows: usize,
+) -> usize {
     let (values, width) = (bounded(chunk.num_values()), leaf.read_as.width());
     let contents = if width == 0 { value_bytes(chunk) + 8 * values } else { width * values };
     match chunk.column_descr().max_rep_level() as usize {
-        _ if *kind == Kind::Nested => contents + 4 * values + 8 * rows,
+        _ if *kind == ColumnKind::Nested => contents + 4 * values + 8 * rows,
         0 => contents,
         depth => contents + (8 + 4 * depth) * rows,
     }

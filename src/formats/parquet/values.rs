@@ -11,7 +11,7 @@ const MAX_DECIMAL_BYTES: usize = 64;
 
 /// Values that are not null, one after another.
 #[derive(Default)]
-pub(super) struct Values {
+pub(super) struct LeafValues {
     pub bytes: Vec<u8>,
     /// Where each one ends, if their widths vary.
     pub ends: Vec<usize>,
@@ -19,7 +19,7 @@ pub(super) struct Values {
     pub unfit: Vec<usize>,
 }
 
-impl Values {
+impl LeafValues {
     /// The value at `place`. `width` is 0 if the widths vary.
     pub fn get(&self, place: usize, width: usize) -> &[u8] {
         if width > 0 {

@@ -1,37 +1,19 @@
 //! `Source`, and how one is opened.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use super::field::Options;
+use super::field::ReadOptions;
 use super::reader::Reader;
 use super::roles::ColumnRole;
 use crate::error::{BoxError, Error, Result};
-use crate::formats::Blocks;
-use crate::formats::OpenStore;
-use crate::formats::folder::Folder;
-use crate::formats::listed::{Labels, Listed};
-use crate::formats::safetensors::Tensors;
-use crate::formats::shards::Shards;
-use crate::formats::store::{Kind, Pace, Store, Watch};
-use crate::formats::tokens::{Tokens, Windows};
+use crate::formats::{
+    Blocks, ColumnKind, ImageLabels, NumberType, OpenStore, ProgressCallback, ProgressTimer, StoreFormat,
+    Windows,
+};
 use crate::loader::Dataset;
-use crate::process::warn;
 use crate::storage::Cell;
-use crate::storage::paths::Ending;
 use crate::tensor::{DType, Layout, Sample};
 use crate::transforms::Transform;
-
-/// A format.
-#[derive(Clone, Copy, Debug)]
-pub enum Origin {
-    Images,
-    Shards,
-    #[cfg(feature = "parquet")]
-    Parquet,
-    Safetensors,
-    Tokens(Windows),
-}
 
 /// A [`Dataset`] that reads files where they lie. Only an index is kept in memory, and clones share it.
 ///
@@ -59,8 +41,8 @@ pub struct Source {
 
 /// What a builder's paths are.
 enum Input {
-    Files(Origin),
-    Listed(Option<Labels>),
+    Files(StoreFormat),
+    ImageList(Option<ImageLabels>),
 }
 
 /// Options for a [`Source`].
@@ -69,14 +51,14 @@ pub struct SourceBuilder<'a> {
     input: Input,
     paths: Vec<PathBuf>,
     split: Option<String>,
-    options: Options,
-    watch: Box<Watch<'a>>,
+    options: ReadOptions,
+    callback: Box<ProgressCallback<'a>>,
 }
 
 impl Source {
     /// A folder with a subfolder of images for each class. The fields are `image` and `label` (`i64`).
     pub fn image_folder<'a>(root: impl Into<PathBuf>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Input::Files(Origin::Images), [root])
+        SourceBuilder::new(Input::Files(StoreFormat::Images), [root])
     }
 
     /// Image files with a class for each, as a table lists them. The fields are `image` and `label` (`i64`).
@@ -86,25 +68,26 @@ impl Source {
     ) -> SourceBuilder<'a> {
         let bytes: Vec<_> = labels.into_iter().flat_map(i64::to_ne_bytes).collect();
         let values = Cell { shape: vec![bytes.len() / size_of::<i64>()], bytes };
-        listed_images(paths, Some(Labels { kind: Kind::Numbers(DType::I64), values, classes: Vec::new() }))
+        let labels = ImageLabels { kind: ColumnKind::Numbers(DType::I64), values, classes: Vec::new() };
+        SourceBuilder::new(Input::ImageList(Some(labels)), paths)
     }
 
     /// Tar shards in the WebDataset convention. Images are the field `image`, and `.cls` members `label`.
     ///
     /// Here and below, a path may be a file, a folder, or a pattern with braces and wildcards.
     pub fn tar_shards<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Input::Files(Origin::Shards), paths)
+        SourceBuilder::new(Input::Files(StoreFormat::Shards), paths)
     }
 
     /// Parquet files, with columns of numbers, of lists of numbers, or of encoded images.
     #[cfg(feature = "parquet")]
     pub fn parquet<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Input::Files(Origin::Parquet), paths)
+        SourceBuilder::new(Input::Files(StoreFormat::Parquet), paths)
     }
 
     /// Safetensors files, whose tensors count the samples along their first axis.
     pub fn safetensors<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
-        SourceBuilder::new(Input::Files(Origin::Safetensors), paths)
+        SourceBuilder::new(Input::Files(StoreFormat::Safetensors), paths)
     }
 
     /// Flat files of tokens of type `dtype`, which may be `None` for files that state their type. The
@@ -116,7 +99,7 @@ impl Source {
         stride: usize,
     ) -> SourceBuilder<'a> {
         SourceBuilder::new(
-            Input::Files(Origin::Tokens(Windows { dtype: dtype.into(), length, stride })),
+            Input::Files(StoreFormat::Tokens(Windows { dtype: dtype.into(), length, stride })),
             paths,
         )
     }
@@ -142,8 +125,8 @@ impl Source {
 impl<'a> SourceBuilder<'a> {
     fn new(input: Input, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         let paths = paths.into_iter().map(Into::into).collect();
-        let options = Options { roles: Some(Vec::new()), ..Options::default() };
-        Self { input, paths, split: None, options, watch: Box::new(|_| Ok(())) }
+        let options = ReadOptions { roles: Some(Vec::new()), ..ReadOptions::default() };
+        Self { input, paths, split: None, options, callback: Box::new(|_| Ok(())) }
     }
 
     /// Reads only these columns, in this order. Default: all that have images or numbers in every sample.
@@ -205,16 +188,16 @@ impl<'a> SourceBuilder<'a> {
         self
     }
 
-    /// Tells `watch` the number of samples found so far, ten times a second. Its error ends the search.
-    pub fn on_progress(mut self, watch: impl FnMut(usize) -> Result<(), BoxError> + 'a) -> Self {
-        self.watch = Box::new(watch);
+    /// Tells `callback` the number of samples found so far, ten times a second. Its error ends the search.
+    pub fn on_progress(mut self, callback: impl FnMut(usize) -> Result<(), BoxError> + 'a) -> Self {
+        self.callback = Box::new(callback);
         self
     }
 
     /// Lists or indexes the files, and reads a sample to learn the shapes.
     pub fn open(self) -> Result<Source> {
         let is_chosen = self.options.columns.is_some();
-        let reader = open_reader(self)?;
+        let reader = Reader::open(self)?;
         for field in reader.fields().iter().filter(|_| is_chosen) {
             let problem = match field.dtype {
                 None => "holds neither images nor arrays of numbers",
@@ -223,87 +206,55 @@ impl<'a> SourceBuilder<'a> {
             };
             return Err(Error::invalid(format_args!("column `{}` {problem}", field.name)));
         }
-        reader.store().doubts().iter().for_each(|doubt| warn(doubt));
+        reader.store().print_warnings();
         Source::of(reader)
     }
 }
 
-/// Like [`Source::images`], with labels of any type and shape, or with none.
-pub fn listed_images<'a>(
-    paths: impl IntoIterator<Item = impl Into<PathBuf>>,
-    labels: Option<Labels>,
-) -> SourceBuilder<'a> {
-    SourceBuilder::new(Input::Listed(labels), paths)
-}
-
-/// Like [`SourceBuilder::open`], for callers that also read text and tensors of changing shape.
-pub fn open_reader(builder: SourceBuilder<'_>) -> Result<Reader> {
-    let SourceBuilder { input, paths, split, options, mut watch } = builder;
-    options.transform.check().map_err(Error::invalid)?;
-    let store = match input {
-        Input::Files(origin) => {
-            origin.open(&paths, split.as_deref(), options.columns.as_deref(), &mut *watch)?
-        }
-        Input::Listed(_) if split.is_some() => return Err(Error::invalid("a list of images has no splits")),
-        Input::Listed(labels) => Arc::new(OpenStore::new(Box::new(Listed::open(&paths, labels)?), &[])?),
-    };
-    Reader::new(store, options)
-}
-
-impl Origin {
-    pub(crate) fn ending(self) -> Option<Ending> {
-        match self {
-            Self::Images => None,
-            Self::Shards => Some(Ending::TAR),
-            #[cfg(feature = "parquet")]
-            Self::Parquet => Some(Ending::PARQUET),
-            Self::Safetensors => Some(Ending::SAFETENSORS),
-            Self::Tokens(_) => Some(Ending::TOKENS),
-        }
-    }
-
-    pub(crate) fn open(
-        self,
-        paths: &[PathBuf],
-        split: Option<&str>,
-        columns: Option<&[String]>,
-        watch: &mut Watch<'_>,
-    ) -> Result<Arc<OpenStore>> {
-        self.open_below(paths, paths, split, columns, watch)
-    }
-
-    /// The same, for `paths` that were found through `roots`. Those decide which folders give columns.
-    #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
-    pub(crate) fn open_below(
-        self,
-        roots: &[PathBuf],
-        paths: &[PathBuf],
-        split: Option<&str>,
-        columns: Option<&[String]>,
-        watch: &mut Watch<'_>,
-    ) -> Result<Arc<OpenStore>> {
-        let files = self.ending().map_or(Ok(paths.to_vec()), |ending| ending.expand(paths, split))?;
-        let pace = &mut Pace::new(watch);
-        let store: Box<dyn Store> = match self {
-            Self::Images if split.is_some() => {
-                return Err(Error::invalid("give an image folder's split as its root"));
+impl Reader {
+    /// Like [`SourceBuilder::open`], for callers that also read text and tensors of changing shape.
+    fn open(builder: SourceBuilder<'_>) -> Result<Self> {
+        let SourceBuilder { input, paths, split, options, mut callback } = builder;
+        options.transform.check().map_err(Error::invalid)?;
+        let store = match input {
+            Input::Files(format) => {
+                format.open(&paths, &paths, split.as_deref(), options.columns.as_deref(), &mut *callback)?
             }
-            Self::Images => Box::new(Folder::open(&files[0], pace)?),
-            Self::Shards => Box::new(Shards::open(&files, columns, pace)?),
-            #[cfg(feature = "parquet")]
-            Self::Parquet => Box::new(crate::formats::parquet::Parquet::open(roots, &files, columns, pace)?),
-            Self::Safetensors => Box::new(Tensors::open(&files, columns)?),
-            Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
+            Input::ImageList(_) if split.is_some() => {
+                return Err(Error::invalid("a list of images has no splits"));
+            }
+            Input::ImageList(labels) => OpenStore::of_images(&paths, labels)?,
         };
-        if store.rows() == 0 {
-            return Err(Error::in_file(&files[0], "there are no samples"));
-        }
-        // The name of a lone file or image folder that the user gave only says where the data is.
-        let is_lone = match (paths, &files[..]) {
-            ([given], [found]) => given.file_name() == found.file_name(),
-            _ => false,
+        Self::new(store, options)
+    }
+
+    /// Opens what `builder` describes. Meanwhile it calls `poll` ten times a second, now and then with a line of
+    /// progress to show. An error of `poll` ends the search.
+    pub fn open_with_progress(
+        builder: SourceBuilder<'_>,
+        mut poll: impl FnMut(Option<String>) -> Result<(), BoxError>,
+    ) -> Result<Self> {
+        let mut timer = ProgressTimer::new();
+        Self::open(builder.on_progress(move |found| poll(timer.due(found))))
+    }
+
+    /// Like [`Source::images`], with labels of any type and shape, or with none. The labels are an array's type
+    /// as NumPy names it (`f4`), its shape and its bytes. `classes` names their numbers.
+    pub fn of_images(
+        paths: impl IntoIterator<Item = impl Into<PathBuf>>,
+        labels: Option<(String, Vec<usize>, Vec<u8>)>,
+        classes: Vec<String>,
+    ) -> Result<Self> {
+        let labels = match labels {
+            Some((name, shape, bytes)) => {
+                let kind = NumberType::named(&name).and_then(NumberType::column_kind);
+                let kind =
+                    kind.ok_or_else(|| Error::invalid(format_args!("labels cannot be of type {name}")))?;
+                Some(ImageLabels { kind, values: Cell { bytes, shape }, classes })
+            }
+            None => None,
         };
-        OpenStore::new(store, if is_lone { &[] } else { &files }).map(Arc::new)
+        Self::open(SourceBuilder::new(Input::ImageList(labels), paths))
     }
 }
 

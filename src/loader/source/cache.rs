@@ -10,7 +10,7 @@ use crate::transforms::{Raster, Size};
 const HEADER: usize = 2 * size_of::<usize>();
 
 /// It keeps the images that come first and evicts none: under a shuffle, no other choice hits more often.
-pub(super) struct Cache(Arena);
+pub(super) struct ImageCache(Arena);
 
 pub(super) struct Cached<'a> {
     pub size: Size,
@@ -21,7 +21,7 @@ fn entry_len(size: Size) -> usize {
     HEADER + 3 * size.height * size.width
 }
 
-impl Cache {
+impl ImageCache {
     pub fn create(images: usize, budget: usize) -> Result<Self> {
         check_memory(budget, "the cache", "give it a smaller budget")?;
         Arena::create("cache", images, budget).map(Self)

@@ -4,11 +4,10 @@ use super::boxes::result_type;
 use super::reader::Reader;
 use super::roles::ColumnRole;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::find_column;
-use crate::formats::store::Kind;
+use crate::formats::{ColumnKind, find_column};
 use crate::storage::Cell;
 use crate::tensor::{DType, byte_size};
-use crate::transforms::{Encoded, Transform, plan};
+use crate::transforms::{Encoded, ImagePlan, Transform};
 
 /// How many rows are tried in search of one that shows a column's shape.
 const PROBES: usize = 1000;
@@ -18,7 +17,7 @@ const MAX_LIST: usize = 1 << 24;
 
 /// How cells are read.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct ReadOptions {
     /// By default, all.
     pub columns: Option<Vec<String>>,
     /// For every image.
@@ -43,7 +42,7 @@ pub struct Field {
     /// The name that it was asked for by.
     pub name: String,
     /// What is stored.
-    pub kind: Kind,
+    pub kind: ColumnKind,
     /// That of its tensors, unless it holds text, bytes or nested values.
     pub dtype: Option<DType>,
     /// The shape of the first tensor that can be read, or why none can.
@@ -53,7 +52,7 @@ pub struct Field {
     /// Whether a sound row may have no value for it.
     pub is_optional: bool,
     /// Why it must not stand beside an image that is cropped, flipped or scaled, if it must not.
-    pub objection: Option<String>,
+    pub geometry_conflict: Option<String>,
     /// Whether its images are turned as their orientation tag says.
     pub follows_exif: bool,
     pub(super) column: usize,
@@ -94,6 +93,26 @@ impl Padding {
 }
 
 impl Field {
+    /// Whether the field's arrays are booleans, which `dtype` gives as `u8`.
+    pub fn is_flags(&self) -> bool {
+        self.kind == ColumnKind::Flags
+    }
+
+    /// Whether the field's cells are image files.
+    pub fn is_image(&self) -> bool {
+        self.kind == ColumnKind::Image
+    }
+
+    /// Whether the field's cells are text.
+    pub fn is_text(&self) -> bool {
+        self.kind == ColumnKind::Text
+    }
+
+    /// Whether the field's cells are [`Nested`](crate::formats::Nested) values.
+    pub fn is_nested(&self) -> bool {
+        self.kind == ColumnKind::Nested
+    }
+
     /// Whether its image files, also those within lists and structs, are read as masks.
     pub fn has_mask_files(&self) -> bool {
         self.mask.is_some()
@@ -109,7 +128,7 @@ impl Field {
         let (name, expected) = (&self.name, self.shape.as_ref()?);
         let remedy = match self.kind {
             _ if found == expected => return Ok(()),
-            Kind::Image => "resize or crop the images to one size",
+            ColumnKind::Image => "resize or crop the images to one size",
             _ => "a batch needs one shape",
         };
         Err(format!("its `{name}` has the shape {found:?} and the first has {expected:?}; {remedy}"))
@@ -135,11 +154,11 @@ impl Reader {
             let mut field = self.field(name, column, role)?;
             let has_masks = match role {
                 ColumnRole::Boxes(_) => masks.contains(&column),
-                _ => role == ColumnRole::Mask && matches!(field.kind, Kind::Image | Kind::Nested),
+                _ => role == ColumnRole::Mask && matches!(field.kind, ColumnKind::Image | ColumnKind::Nested),
             };
             if has_masks {
                 let mask = self.look(column)?.as_mask();
-                (field.mask, field.dtype) = (Some(mask), (field.kind == Kind::Image).then_some(mask.0));
+                (field.mask, field.dtype) = (Some(mask), (field.kind == ColumnKind::Image).then_some(mask.0));
             }
             Ok(field)
         };
@@ -165,21 +184,20 @@ impl Reader {
         let stored = &self.store().columns()[column];
         let refuse = |problem: &str| Err(Error::invalid(format_args!("column `{name}` {problem}")));
         let (kind, dtype) = match (stored.kind.clone(), role) {
-            (Kind::Unreadable(what), _) => {
+            (ColumnKind::Unreadable(what), _) => {
                 return refuse(&format!("cannot be read: it is {what}; leave it out of the columns"));
             }
-            (Kind::Image | Kind::Bytes, ColumnRole::Image) => {
-                (Kind::Image, Some(self.options().transform.output().dtype()))
+            (ColumnKind::Image | ColumnKind::Bytes, ColumnRole::Image) => {
+                (ColumnKind::Image, Some(self.options().transform.output().dtype()))
             }
-            (Kind::Image | Kind::Bytes, ColumnRole::Mask) => (Kind::Image, None),
-            (Kind::Nested, ColumnRole::Mask) if stored.has_inner_images => (Kind::Nested, None),
-            (Kind::Image, ColumnRole::Plain) => (Kind::Bytes, None),
-            (kind @ Kind::Numbers(dtype), ColumnRole::Boxes(_)) => (kind, Some(result_type(dtype))),
-            (kind @ Kind::Numbers(dtype), ColumnRole::Mask | ColumnRole::Plain) => (kind, Some(dtype)),
-            (Kind::Flags, ColumnRole::Mask | ColumnRole::Plain) => (Kind::Flags, Some(DType::U8)),
-            (kind @ Kind::Nested, ColumnRole::Boxes(_) | ColumnRole::Image) | (kind, ColumnRole::Plain) => {
-                (kind, None)
-            }
+            (ColumnKind::Image | ColumnKind::Bytes, ColumnRole::Mask) => (ColumnKind::Image, None),
+            (ColumnKind::Nested, ColumnRole::Mask) if stored.has_inner_images => (ColumnKind::Nested, None),
+            (ColumnKind::Image, ColumnRole::Plain) => (ColumnKind::Bytes, None),
+            (kind @ ColumnKind::Numbers(dtype), ColumnRole::Boxes(_)) => (kind, Some(result_type(dtype))),
+            (kind @ ColumnKind::Numbers(dtype), ColumnRole::Mask | ColumnRole::Plain) => (kind, Some(dtype)),
+            (ColumnKind::Flags, ColumnRole::Mask | ColumnRole::Plain) => (ColumnKind::Flags, Some(DType::U8)),
+            (kind @ ColumnKind::Nested, ColumnRole::Boxes(_) | ColumnRole::Image)
+            | (kind, ColumnRole::Plain) => (kind, None),
             (_, ColumnRole::Image) => return refuse("holds no image files"),
             (_, ColumnRole::Mask) => {
                 return refuse("cannot be a mask: it holds neither image files nor arrays");
@@ -187,11 +205,11 @@ impl Reader {
             (_, ColumnRole::Boxes(_)) => return refuse("cannot be boxes: it holds no numbers"),
         };
         Ok(Field {
-            padding: self.padding(&name, column, dtype.filter(|_| kind != Kind::Image))?,
+            padding: self.padding(&name, column, dtype.filter(|_| kind != ColumnKind::Image))?,
             follows_exif: self.options().follows_exif.unwrap_or(stored.is_upright),
             is_optional: stored.is_optional,
             shape: Ok(Vec::new()),
-            objection: None,
+            geometry_conflict: None,
             name,
             kind,
             dtype,
@@ -217,7 +235,7 @@ impl Reader {
             (None, _) => return Err(refuse("has a padding value, but no list length")),
         };
         let value = value.unwrap_or(0.0);
-        let is_flags = self.store().columns()[column].kind == Kind::Flags;
+        let is_flags = self.store().columns()[column].kind == ColumnKind::Flags;
         let element = dtype.element(value).filter(|_| !is_flags || value <= 1.0);
         let element = element.ok_or_else(|| refuse(&format!("cannot hold the padding value {value}")))?;
         let item = if own.is_some() { self.item_shape(column)? } else { None };
@@ -230,7 +248,7 @@ impl Reader {
             match self.with_cell(row, column, |cell| Ok(cell.shape.clone())) {
                 Ok(shape) if matches!(shape[..], [0, _, ..]) => {}
                 Ok(shape) => return Ok(shape.get(1..).map(Vec::from)),
-                Err(failure) => _ = failure.damage().map_err(|failure| failure.about(self.describe(row)))?,
+                Err(failure) => _ = failure.damage_in(self.describe(row))?,
             }
         }
         Ok(None)
@@ -241,10 +259,10 @@ impl Reader {
         let mut field = self.fields()[place].clone();
         let has_images = |field: &Field| {
             let has_inner = self.store().columns()[field.column].has_inner_images;
-            field.kind == Kind::Image || (has_inner && field.role != ColumnRole::Plain)
+            field.kind == ColumnKind::Image || (has_inner && field.role != ColumnRole::Plain)
         };
         if self.options().roles.is_some() && self.fields().iter().any(has_images) {
-            field.objection = self.objection(place, self.stated_role(field.column)?)?;
+            field.geometry_conflict = self.geometry_conflict(place, self.stated_role(field.column)?)?;
         }
         if field.dtype.is_some() && !field.is_optional {
             field.shape = self.first_shape(place)?;
@@ -263,13 +281,13 @@ impl Reader {
                 (ColumnRole::Image, None) => self.stored(row, place, |cell| {
                     bytes += cell.bytes.len();
                     let size = Encoded::open(&cell.bytes, field.follows_exif)?.size();
-                    Ok(transform.output().shape(plan(&transform.steps, size, 0)?.size).into())
+                    Ok(transform.output().shape(ImagePlan::of_steps(&transform.steps, size, 0)?.size).into())
                 }),
                 _ => self.value(row, place, 0, |value| value.shape()),
             };
             let problem = match shape {
                 Ok(shape) => return Ok(Ok(shape)),
-                Err(failure) => failure.damage().map_err(|failure| failure.about(self.describe(row)))?,
+                Err(failure) => failure.damage_in(self.describe(row))?,
             };
             first_problem.get_or_insert(problem);
             if bytes > PROBED_BYTES {

@@ -3,7 +3,7 @@
 use crate::error::ReadError;
 use crate::storage::Cell;
 use crate::tensor::DType;
-use crate::transforms::{Encoded, Plan, Size};
+use crate::transforms::{Encoded, ImagePlan, Size};
 
 /// A mask's values: one or more planes of pixels.
 pub(super) struct Mask {
@@ -56,7 +56,7 @@ impl Mask {
     }
 
     /// The mask after `plan`. Padding is zero.
-    pub fn follow(self, plan: &Plan) -> Result<Cell, String> {
+    pub fn follow(self, plan: &ImagePlan) -> Result<Cell, String> {
         let size = self.size().checked().map_err(|_| "it has no pixels".to_owned())?;
         if size != plan.input && size == Size::new(plan.input.width, plan.input.height) {
             return Err(format!(
@@ -65,9 +65,9 @@ impl Mask {
             ));
         }
         let Cell { bytes, mut shape } = self.cell;
-        let lookup = plan.lookup(size);
+        let pixel_map = plan.pixel_map(size);
         let fill = vec![0; self.dtype.size() * shape[self.axis + 2..].iter().product::<usize>()];
-        shape[self.axis..][..2].copy_from_slice(&[lookup.size().height, lookup.size().width]);
-        Ok(Cell { bytes: if bytes.is_empty() { bytes } else { lookup.apply(&bytes, &fill) }, shape })
+        shape[self.axis..][..2].copy_from_slice(&[pixel_map.size().height, pixel_map.size().width]);
+        Ok(Cell { bytes: if bytes.is_empty() { bytes } else { pixel_map.apply(&bytes, &fill) }, shape })
     }
 }

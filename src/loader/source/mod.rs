@@ -10,9 +10,8 @@ mod resemblance;
 mod roles;
 mod value;
 
-pub use boxes::{BoxFormat, follow_box};
-pub use builder::{Origin, Source, SourceBuilder, listed_images, open_reader};
-pub use field::{Field, Options};
+pub use builder::{Source, SourceBuilder};
+pub use field::{Field, ReadOptions};
 pub use reader::Reader;
 pub use roles::ColumnRole;
 pub use value::Value;

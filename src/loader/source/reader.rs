@@ -1,23 +1,20 @@
 //! A store's cells as tensors.
 
 use std::cell::RefCell;
+use std::ffi::OsStr;
 use std::sync::Arc;
 
-use super::cache::Cache;
-use super::field::{Field, Options};
+use super::cache::ImageCache;
+use super::field::{Field, ReadOptions};
 use super::masks::Mask;
 use super::roles::ColumnRole;
 use super::value::Value;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::Blocks;
-use crate::formats::OpenStore;
-use crate::formats::nested::Nested;
-use crate::formats::panic_guard::catch_damage;
-use crate::formats::store::Kind;
+use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, guard_decoder, silence_decoder_panics};
 use crate::process::{Stage, during};
-use crate::storage::Cell;
+use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
-use crate::transforms::{Encoded, Plan, Raster, Size, plan};
+use crate::transforms::{Encoded, ImagePlan, Raster, Size};
 
 /// A larger buffer is freed after use.
 const KEPT_BYTES: usize = 64 << 20;
@@ -30,32 +27,33 @@ thread_local! {
 #[derive(Clone)]
 pub struct Reader {
     store: Arc<OpenStore>,
-    options: Arc<Options>,
+    options: Arc<ReadOptions>,
     fields: Arc<[Field]>,
-    cache: Option<Arc<Cache>>,
+    cache: Option<Arc<ImageCache>>,
 }
 
 impl Reader {
     /// Reads a row or so, to learn the shapes.
-    pub fn new(store: Arc<OpenStore>, options: Options) -> Result<Self> {
+    pub fn new(store: Arc<OpenStore>, options: ReadOptions) -> Result<Self> {
         options.transform.check().map_err(Error::invalid)?;
         let mut reader = Self { store, options: Arc::new(options), fields: Arc::new([]), cache: None };
         reader.fields = reader.choose_fields()?.into();
         reader.fields = (0..reader.fields.len()).map(|place| reader.probed(place)).collect::<Result<_>>()?;
-        let objection = reader.fields.iter().find_map(|field| field.objection.as_ref());
-        if let Some(objection) = objection.filter(|_| reader.options.transform.moves_pixels()) {
-            return Err(Error::invalid(objection));
+        let geometry_conflict = reader.fields.iter().find_map(|field| field.geometry_conflict.as_ref());
+        if let Some(geometry_conflict) = geometry_conflict.filter(|_| reader.options.transform.moves_pixels())
+        {
+            return Err(Error::invalid(geometry_conflict));
         }
         if reader.options.cache > 0 && reader.fields.iter().any(|field| field.role == ColumnRole::Image) {
-            let cache = Cache::create(reader.rows() * reader.fields.len(), reader.options.cache)?;
+            let cache = ImageCache::create(reader.rows() * reader.fields.len(), reader.options.cache)?;
             reader.cache = Some(Arc::new(cache));
         }
         Ok(reader)
     }
 
     /// The same store, read in another way.
-    pub fn with(&self, change: impl FnOnce(&mut Options)) -> Result<Self> {
-        let mut options = Options::clone(&self.options);
+    pub fn with(&self, change: impl FnOnce(&mut ReadOptions)) -> Result<Self> {
+        let mut options = ReadOptions::clone(&self.options);
         change(&mut options);
         Self::new(Arc::clone(&self.store), options)
     }
@@ -71,13 +69,13 @@ impl Reader {
     }
 
     /// How the cells are read.
-    pub fn options(&self) -> &Options {
+    pub fn options(&self) -> &ReadOptions {
         &self.options
     }
 
     /// The size of the first image, after the transform.
     pub(crate) fn image_size(&self) -> Option<Size> {
-        let shape = self.fields.iter().find(|field| field.kind == Kind::Image)?.shape.as_ref().ok()?;
+        let shape = self.fields.iter().find(|field| field.kind == ColumnKind::Image)?.shape.as_ref().ok()?;
         let sides = &shape[usize::from(!self.options.transform.is_channels_last)..];
         Some(Size::new(sides[0], sides[1]))
     }
@@ -97,6 +95,21 @@ impl Reader {
         self.store.describe(row)
     }
 
+    /// The error for a `failure` to read `row`.
+    pub fn error(&self, row: usize, failure: ReadError) -> Error {
+        failure.about(self.describe(row))
+    }
+
+    /// Whether the listing of a data set passes over a file or folder of this name.
+    pub fn is_junk(name: &OsStr) -> bool {
+        is_junk(name)
+    }
+
+    /// Installs a panic hook that does not print the panics of decoders, which become errors anyway.
+    pub fn silence_decoder_panics() {
+        silence_decoder_panics();
+    }
+
     /// How to shuffle the fields, if reading them in any order would be slow.
     pub fn blocks(&self) -> Option<Blocks> {
         self.store.blocks(&self.fields.iter().map(|field| field.column).collect::<Vec<_>>())
@@ -111,14 +124,14 @@ impl Reader {
     ) -> Result<T, ReadError> {
         let mut cell = CELL.take();
         cell.shape.clear();
-        let outcome = catch_damage(|| {
+        let outcome = guard_decoder(|| {
             self.store.read(row, column, &mut cell)?;
             then(&mut cell)
         });
         if cell.bytes.capacity() <= KEPT_BYTES {
             CELL.set(cell);
         }
-        outcome.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+        outcome
     }
 
     /// Shows `then` a cell as it is stored, so an image is still encoded.
@@ -141,15 +154,14 @@ impl Reader {
         if !field.is_optional {
             return Ok(true);
         }
-        let has = catch_damage(|| self.store.has(row, field.column));
-        has.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+        guard_decoder(|| self.store.has(row, field.column))
     }
 
     /// Whether a row has a null or no member for a field, optional or not. A damaged cell is neither.
     pub fn lacks(&self, row: usize, field: usize) -> Result<bool, ReadError> {
-        match catch_damage(|| self.store.has(row, self.fields[field].column)) {
-            Ok(Err(failure @ ReadError::Unavailable { .. })) => Err(failure),
-            has => Ok(matches!(has, Ok(Ok(false)))),
+        match guard_decoder(|| self.store.has(row, self.fields[field].column)) {
+            Err(failure @ ReadError::Unavailable { .. }) => Err(failure),
+            has => Ok(has == Ok(false)),
         }
     }
 
@@ -163,10 +175,10 @@ impl Reader {
     ) -> Result<T, ReadError> {
         let field = &self.fields[place];
         match field.role {
-            ColumnRole::Image if field.kind == Kind::Image => {
+            ColumnRole::Image if field.kind == ColumnKind::Image => {
                 Ok(then(Value::Image(self.image(row, place, seed)?, self.options.transform.output())))
             }
-            ColumnRole::Mask if field.kind == Kind::Nested => {
+            ColumnRole::Mask if field.kind == ColumnKind::Nested => {
                 self.stored(row, place, |cell| Ok(then(Value::Cell(cell))))
             }
             ColumnRole::Mask | ColumnRole::Boxes(_) => {
@@ -197,8 +209,7 @@ impl Reader {
             return Ok(then(image, transform.output().dtype()));
         };
         let canvas = self.canvas(row)?;
-        let mask = catch_damage(|| self.follow_mask(self.decode_mask(field, file)?, canvas, seed));
-        let mask = mask.unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()));
+        let mask = guard_decoder(|| self.follow_mask(self.decode_mask(field, file)?, canvas, seed));
         Ok(then(Value::Cell(&mask.map_err(named)?), dtype))
     }
 
@@ -206,7 +217,7 @@ impl Reader {
     pub(super) fn canvas(&self, row: usize) -> Result<Option<Size>, ReadError> {
         for role in [ColumnRole::Image, ColumnRole::Mask] {
             for (place, field) in self.fields.iter().enumerate() {
-                if field.kind == Kind::Image && field.role == role && self.has(row, place)? {
+                if field.kind == ColumnKind::Image && field.role == role && self.has(row, place)? {
                     let size = |cell: &Cell| Ok(Encoded::open(&cell.bytes, field.follows_exif)?.size());
                     return self.stored(row, place, size).map(Some);
                 }
@@ -223,11 +234,15 @@ impl Reader {
         canvas: Option<Size>,
         seed: u64,
     ) -> Result<Cell, ReadError> {
-        let boxes_plan = || -> Result<Plan, String> {
-            plan(&self.options.transform.steps, canvas.ok_or("it has no image beside it")?, seed)
+        let boxes_plan = || -> Result<ImagePlan, String> {
+            ImagePlan::of_steps(
+                &self.options.transform.steps,
+                canvas.ok_or("it has no image beside it")?,
+                seed,
+            )
         };
         let mask = match (field.role, &field.kind, field.dtype) {
-            (ColumnRole::Boxes(format), &Kind::Numbers(dtype), _) => {
+            (ColumnRole::Boxes(format), &ColumnKind::Numbers(dtype), _) => {
                 return Ok(format.follow_array(cell, dtype, &boxes_plan()?)?);
             }
             (ColumnRole::Boxes(format), ..) => {
@@ -236,7 +251,7 @@ impl Reader {
                 value.store(&mut moved);
                 return Ok(moved);
             }
-            (_, Kind::Image, _) => self.decode_mask(field, &cell.bytes)?,
+            (_, ColumnKind::Image, _) => self.decode_mask(field, &cell.bytes)?,
             (.., dtype) => Mask::of_array(std::mem::take(cell), dtype.expect("a mask has a type"), canvas)?,
         };
         self.follow_mask(mask, canvas, seed)
@@ -248,7 +263,7 @@ impl Reader {
     }
 
     fn follow_mask(&self, mask: Mask, canvas: Option<Size>, seed: u64) -> Result<Cell, ReadError> {
-        let plan = plan(&self.options.transform.steps, canvas.unwrap_or(mask.size()), seed)?;
+        let plan = ImagePlan::of_steps(&self.options.transform.steps, canvas.unwrap_or(mask.size()), seed)?;
         Ok(during(Stage::Transform, || mask.follow(&plan))?)
     }
 
@@ -278,13 +293,13 @@ impl Reader {
         let follows_exif = self.fields[field].follows_exif;
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
-            let plan = plan(random, cached.size, seed)?;
+            let plan = ImagePlan::of_steps(random, cached.size, seed)?;
             return Ok(during(Stage::Transform, || plan.apply(cached.load(plan.rows()))));
         }
         self.stored(row, field, |cell| {
             let encoded = Encoded::open(&cell.bytes, follows_exif)?;
-            let first = plan(fixed, encoded.size(), seed)?;
-            let second = plan(random, first.size, seed)?;
+            let first = ImagePlan::of_steps(fixed, encoded.size(), seed)?;
+            let second = ImagePlan::of_steps(random, first.size, seed)?;
             let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
             let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
                 let raster = encoded.decode(needed)?;

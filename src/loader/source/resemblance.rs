@@ -6,8 +6,7 @@ use super::boxes::is_corner;
 use super::reader::Reader;
 use super::roles::{ColumnRole, MASK_WORDS, has_word};
 use crate::error::{ReadError, Result};
-use crate::formats::nested::Nested;
-use crate::formats::store::Kind;
+use crate::formats::{ColumnKind, Nested};
 use crate::transforms::Size;
 
 const BOX_WORDS: &[&str] = &["bbox", "bboxes", "bndbox", "box", "boxes"];
@@ -56,22 +55,26 @@ fn json_holds_boxes(value: &Value) -> bool {
 
 impl Reader {
     /// Why a field must not stand beside an image that is cropped, flipped or scaled, if it must not.
-    pub(super) fn objection(&self, place: usize, stated: Option<ColumnRole>) -> Result<Option<String>> {
+    pub(super) fn geometry_conflict(
+        &self,
+        place: usize,
+        stated: Option<ColumnRole>,
+    ) -> Result<Option<String>> {
         let field = &self.fields()[place];
         let name = &self.store().columns()[field.column].name;
         let (what, remedy) = match (&field.kind, stated) {
             (_, Some(ColumnRole::Plain)) => return Ok(None),
-            (Kind::Nested, _) => match self.nested_resemblance(place, name)? {
+            (ColumnKind::Nested, _) => match self.nested_resemblance(place, name)? {
                 Some("boxes") => (Some("boxes"), "state the column's role (boxes, boxes:xywh or plain)"),
                 other => (other, "choose only the fields that you need, state that its role is plain"),
             },
-            (Kind::Text, None) if has_word(name, &["json"]) => {
+            (ColumnKind::Text, None) if has_word(name, &["json"]) => {
                 let holds =
                     |json: &[u8]| serde_json::from_slice(json).is_ok_and(|json| json_holds_boxes(&json));
                 let found = self.sample(|row| self.stored(row, place, |cell| Ok(holds(&cell.bytes))))?;
                 (found.contains(&true).then_some("boxes"), "state that its role is plain")
             }
-            (Kind::Numbers(_) | Kind::Flags, None) => (
+            (ColumnKind::Numbers(_) | ColumnKind::Flags, None) => (
                 self.array_resemblance(field.column, name)?,
                 "state the column's role (mask, boxes, boxes:xywh or plain)",
             ),

@@ -2,14 +2,11 @@
 
 use std::str::FromStr;
 
-use super::boxes::BoxFormat;
 use super::reader::Reader;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::Format;
-use crate::formats::nested::Nested;
-use crate::formats::store::Kind;
+use crate::formats::{ColumnKind, ImageFormat, Nested};
 use crate::tensor::DType;
-use crate::transforms::Encoded;
+use crate::transforms::{BoxFormat, Encoded};
 
 /// The rows that are looked at from the start, and as many from all over the data.
 const SAMPLED: usize = 4;
@@ -75,7 +72,7 @@ impl FromStr for ColumnRole {
 
 /// The kinds of image, from the least to the most like a photo.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Tone {
+enum ImageClass {
     #[default]
     Palette,
     Grey,
@@ -85,17 +82,17 @@ enum Tone {
 
 /// What some of a column's images are like.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Look {
-    tone: Option<Tone>,
+pub(super) struct ImageTraits {
+    class: Option<ImageClass>,
     /// The widest type of their values, if they have one channel.
     values: Option<DType>,
 }
 
-impl Look {
+impl ImageTraits {
     /// The type and the number of channels that a mask of this look is read with.
     pub fn as_mask(self) -> (DType, usize) {
-        match self.tone {
-            Some(Tone::Colour) => (DType::U8, 3),
+        match self.class {
+            Some(ImageClass::Colour) => (DType::U8, 3),
             _ => (self.values.unwrap_or(DType::U8), 1),
         }
     }
@@ -121,25 +118,25 @@ impl Reader {
         Ok(found)
     }
 
-    pub(super) fn look(&self, column: usize) -> Result<Look> {
-        let is_nested = self.store().columns()[column].kind == Kind::Nested;
+    pub(super) fn look(&self, column: usize) -> Result<ImageTraits> {
+        let is_nested = self.store().columns()[column].kind == ColumnKind::Nested;
         let looks = self.sample(|row| {
             self.with_cell(row, column, |cell| {
                 if is_nested {
                     cell.bytes = Nested::of(cell).into_first_image().ok_or("it has no image")?;
                 }
                 let image = Encoded::open(&cell.bytes, false)?;
-                let tone = match image.value_type() {
-                    None => Tone::Colour,
-                    Some(_) if image.format == Format::Jpeg => Tone::GreyJpeg,
-                    Some(_) if image.is_palette() => Tone::Palette,
-                    Some(_) => Tone::Grey,
+                let class = match image.value_type() {
+                    None => ImageClass::Colour,
+                    Some(_) if image.format == ImageFormat::Jpeg => ImageClass::GreyJpeg,
+                    Some(_) if image.is_palette() => ImageClass::Palette,
+                    Some(_) => ImageClass::Grey,
                 };
-                Ok((tone, image.value_type()))
+                Ok((class, image.value_type()))
             })
         })?;
-        Ok(Look {
-            tone: looks.iter().map(|look| look.0).max(),
+        Ok(ImageTraits {
+            class: looks.iter().map(|look| look.0).max(),
             values: looks.iter().filter_map(|look| look.1).max_by_key(|dtype| dtype.size()),
         })
     }
@@ -155,9 +152,10 @@ impl Reader {
             1 => return Ok(masks),
             _ => {}
         }
-        let tones = others.iter().map(|&column| Ok(self.look(column)?.tone)).collect::<Result<Vec<_>>>()?;
-        let photo = tones.iter().max().copied().flatten();
-        let plainer = others.iter().zip(tones).filter(|(_, tone)| tone.is_some() && *tone < photo);
+        let classes =
+            others.iter().map(|&column| Ok(self.look(column)?.class)).collect::<Result<Vec<_>>>()?;
+        let photo = classes.iter().max().copied().flatten();
+        let plainer = others.iter().zip(classes).filter(|(_, class)| class.is_some() && *class < photo);
         masks.extend(plainer.map(|(column, _)| column));
         Ok(masks)
     }

@@ -1,10 +1,10 @@
 //! What a reader makes of a cell.
 
 use crate::error::{ReadError, Result};
-use crate::formats::panic_guard::catch_damage;
+use crate::formats::guard_decoder;
 use crate::storage::Cell;
 use crate::tensor::DType;
-use crate::transforms::{Encoded, Output, Plan, Raster, Transform, plan};
+use crate::transforms::{Encoded, ImagePlan, Output, Raster, Transform};
 
 /// A cell that has been read.
 pub enum Value<'a> {
@@ -47,16 +47,15 @@ impl Value<'_> {
         follows_exif: bool,
         seed: u64,
     ) -> Result<Self, ReadError> {
-        let decode = || {
+        guard_decoder(|| {
             let encoded = Encoded::open(bytes, follows_exif)?;
-            let plan = plan(&transform.steps, encoded.size(), seed)?;
+            let plan = ImagePlan::of_steps(&transform.steps, encoded.size(), seed)?;
             Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
-        };
-        catch_damage(decode).unwrap_or_else(|panic| Err(format!("it is damaged ({panic})").into()))
+        })
     }
 
     /// An RGB image in memory, after `plan`, which is `transform`'s.
-    pub fn of_pixels(pixels: &[u8], plan: &Plan, transform: &Transform) -> Self {
+    pub fn of_pixels(pixels: &[u8], plan: &ImagePlan, transform: &Transform) -> Self {
         Self::Image(plan.apply(Raster::from_rgb(plan.input, pixels, plan.rows())), transform.output())
     }
 }

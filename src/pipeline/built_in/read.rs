@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Number, Value as Json};
 
 use crate::error::{BoxError, ReadError};
-use crate::formats::{Kind, Nested};
+use crate::formats::{ColumnKind, Nested};
 use crate::loader::source::Reader;
 use crate::pipeline::{Item, Routine, Turn, Value};
 use crate::serve::Predictor;
@@ -115,25 +115,25 @@ impl Routine for Read {
 }
 
 fn columns(reader: &Reader, row: usize) -> Result<Item, ReadError> {
-    let mut item = match reader.fields().iter().any(|field| field.kind == Kind::Image) {
+    let mut item = match reader.fields().iter().any(|field| field.kind == ColumnKind::Image) {
         true => Item::new().with("file", reader.describe(row).as_str()),
         false => Item::new().with("row", row as i64),
     };
     for (place, field) in reader.fields().iter().enumerate() {
         if !reader.has(row, place)? {
-            let is_binary = matches!(field.kind, Kind::Image | Kind::Bytes);
+            let is_binary = matches!(field.kind, ColumnKind::Image | ColumnKind::Bytes);
             let nothing = if is_binary { Value::Bytes(Vec::new()) } else { Value::Text(String::new()) };
             item = item.with(&field.name, nothing);
             continue;
         }
         let value =
             reader.stored(row, place, |cell| match (&field.kind, field.dtype, reader.classes(place)) {
-                (Kind::Text, ..) => Ok(Value::Text(String::from_utf8_lossy(&cell.bytes).into_owned())),
-                (Kind::Nested, ..) => Ok(Value::Text(match Nested::of(cell) {
+                (ColumnKind::Text, ..) => Ok(Value::Text(String::from_utf8_lossy(&cell.bytes).into_owned())),
+                (ColumnKind::Nested, ..) => Ok(Value::Text(match Nested::of(cell) {
                     Nested::Null => String::new(),
                     value => json(value).to_string(),
                 })),
-                (Kind::Image, ..) | (_, None, _) => Ok(Value::Bytes(cell.bytes.clone())),
+                (ColumnKind::Image, ..) | (_, None, _) => Ok(Value::Bytes(cell.bytes.clone())),
                 (_, _, classes) if !classes.is_empty() && cell.shape.is_empty() => {
                     let mut class = None;
                     for_each_number(field, cell, |number| {

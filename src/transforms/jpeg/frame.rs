@@ -1,7 +1,7 @@
 //! What a JPEG's frame header says, and whether any decoder here can follow it.
 
 use super::markers::{self, Segment};
-use crate::transforms::decoder::Fault;
+use crate::transforms::decoder::DecodeError;
 use crate::transforms::raster::Size;
 
 const LOSSLESS: u8 = 0xC3;
@@ -44,21 +44,21 @@ impl<'a> Frame<'a> {
         self.factors().fold([1, 1], |most, [across, down]| [most[0].max(across), most[1].max(down)])
     }
 
-    pub fn check_support(self) -> Result<(), Fault> {
+    pub fn check_support(self) -> Result<(), DecodeError> {
         let most = self.highest_factors();
         let is_fractional = self
             .factors()
             .any(|[across, down]| !most[0].is_multiple_of(across) || !most[1].is_multiple_of(down));
         let (precision, count) = (self.precision, self.components.len());
         Err(match self.marker {
-            JPEG_LS => Fault::unsupported("JPEG-LS coding"),
-            HIERARCHY | 0xC5..=0xC7 | 0xCD..=0xCF => Fault::unsupported("hierarchical coding"),
-            0xC9..=0xCB => Fault::unsupported("arithmetic coding"),
+            JPEG_LS => DecodeError::unsupported("JPEG-LS coding"),
+            HIERARCHY | 0xC5..=0xC7 | 0xCD..=0xCF => DecodeError::unsupported("hierarchical coding"),
+            0xC9..=0xCB => DecodeError::unsupported("arithmetic coding"),
             _ if precision == 12 || (self.is_lossless() && precision != 8) => {
-                Fault::unsupported(format_args!("{precision} bits a sample"))
+                DecodeError::unsupported(format_args!("{precision} bits a sample"))
             }
-            _ if count > 4 => Fault::unsupported(format_args!("{count} components")),
-            _ if is_fractional => Fault::unsupported("sampling factors that do not divide each other"),
+            _ if count > 4 => DecodeError::unsupported(format_args!("{count} components")),
+            _ if is_fractional => DecodeError::unsupported("sampling factors that do not divide each other"),
             _ => return Ok(()),
         })
     }

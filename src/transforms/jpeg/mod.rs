@@ -14,9 +14,9 @@ use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
 
 use self::frame::Frame;
 pub(super) use self::markers::headers;
-use self::markers::{END_OF_IMAGE, NUMBER_OF_LINES};
-use self::rare::Rare;
-use super::decoder::{Channel, Decoder, Fault, mapped};
+use self::markers::{END_OF_IMAGE, NUMBER_OF_LINES, START_OF_SCAN};
+use self::rare::RareJpeg;
+use super::decoder::{Channel, DecodeError, Decoder, mapped};
 use super::raster::{PIXEL, Raster, Size};
 use crate::tensor::DType;
 
@@ -25,26 +25,23 @@ struct Jpeg<'a> {
     decoder: JpegDecoder<ZCursor<&'a [u8]>>,
 }
 
-fn reason(error: DecodeErrors) -> Fault {
+fn reason(error: DecodeErrors) -> DecodeError {
     match error {
-        _ if error.is_recoverable_eof() => Fault::cut_short(),
-        DecodeErrors::Format(text) if text.starts_with("Too many scans") => {
-            Fault::unsupported("over 100 scans")
-        }
+        _ if error.is_recoverable_eof() => DecodeError::cut_short(),
         // The frame header has ruled out the other codings that the decoder lacks.
         DecodeErrors::Unsupported(_) => {
-            Fault::unsupported("lossless coding with subsampling, CMYK or several scans")
+            DecodeError::unsupported("lossless coding with subsampling, CMYK or several scans")
         }
-        _ => Fault::damaged(error.to_string().replace('"', "")),
+        _ => DecodeError::damaged(error.to_string().replace('"', "")),
     }
 }
 
 /// Chooses the decoder by what the frame header says.
-pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, Fault> {
+pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, DecodeError> {
     let Some(frame) = Frame::of(bytes) else { return Ok(Box::new(Jpeg::open(bytes)?)) };
     frame.check_support()?;
     if frame.components.len() == 2 {
-        return Err(Fault::unsupported("2 components"));
+        return Err(DecodeError::unsupported("2 components"));
     }
     if frame.has_usual_sampling()
         && frame.size.height > 0
@@ -53,18 +50,18 @@ pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, Fault> {
     {
         return Ok(Box::new(jpeg));
     }
-    Ok(Box::new(Rare::open(bytes, frame)?))
+    Ok(Box::new(RareJpeg::open(bytes, frame)?))
 }
 
 /// The components as they are stored, pixel by pixel, if their size and number are as `fits` wants them.
-pub(super) fn samples(bytes: &[u8], fits: impl Fn(Size, usize) -> bool) -> Result<Vec<u8>, Fault> {
-    let frame = Frame::of(bytes).ok_or_else(|| Fault::damaged("a strip or tile is no JPEG"))?;
+pub(super) fn samples(bytes: &[u8], fits: impl Fn(Size, usize) -> bool) -> Result<Vec<u8>, DecodeError> {
+    let frame = Frame::of(bytes).ok_or_else(|| DecodeError::damaged("a strip or tile is no JPEG"))?;
     frame.check_support()?;
     if !frame.has_usual_sampling() {
-        return Err(Fault::unsupported("JPEG compression with rare sampling factors"));
+        return Err(DecodeError::unsupported("JPEG compression with rare sampling factors"));
     }
     if !fits(frame.size, frame.components.len()) {
-        return Err(Fault::damaged("a strip or tile has the wrong size"));
+        return Err(DecodeError::damaged("a strip or tile has the wrong size"));
     }
     let mut decoder = Jpeg::open(bytes)?.decoder;
     if let Some(stored) = decoder.input_colorspace() {
@@ -73,13 +70,13 @@ pub(super) fn samples(bytes: &[u8], fits: impl Fn(Size, usize) -> bool) -> Resul
     decoder.decode().map_err(reason)
 }
 
-fn grey_values(decoder: Box<impl Decoder>) -> Result<Raster, Fault> {
+fn grey_values(decoder: Box<impl Decoder>) -> Result<Raster, DecodeError> {
     let rows = 0..decoder.size().height;
     Ok(mapped(decoder.colours(rows)?, |[grey, ..]| [grey, 0, 0, 0]))
 }
 
 impl<'a> Jpeg<'a> {
-    fn open(bytes: &'a [u8]) -> Result<Self, Fault> {
+    fn open(bytes: &'a [u8]) -> Result<Self, DecodeError> {
         let options = DecoderOptions::default().set_max_width(1 << 16).set_max_height(1 << 16);
         // Stray bytes between headers are common and harmless.
         let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
@@ -93,8 +90,21 @@ impl<'a> Jpeg<'a> {
         Ok(Self { bytes, decoder })
     }
 
-    /// A file that may be cut short is read to its end, so that it fails whatever the crop.
-    fn read(&mut self, rows: Range<usize>) -> Result<Raster, Fault> {
+    /// Decodes at least `rows` of the image.
+    fn read(&mut self, rows: Range<usize>) -> Result<Raster, DecodeError> {
+        self.read_rows(rows).map_err(|error| {
+            let scans = markers::segments(self.bytes).filter(|segment| segment.marker == START_OF_SCAN);
+            let limit = self.decoder.options().jpeg_get_max_scans();
+            if scans.count() > limit {
+                DecodeError::unsupported(format_args!("over {limit} scans"))
+            } else {
+                error
+            }
+        })
+    }
+
+    /// Runs the decoder. A file that may be cut short is read to its end, so that it fails whatever the crop.
+    fn read_rows(&mut self, rows: Range<usize>) -> Result<Raster, DecodeError> {
         let size = self.size();
         if self.decoder.output_colorspace() == Some(ColorSpace::RGB) {
             return Ok(Raster::from_rgb(size, &self.decoder.decode().map_err(reason)?, rows));
@@ -112,12 +122,12 @@ impl<'a> Jpeg<'a> {
                 }
             };
             if !matches!(status.map_err(reason)?, ScanlineReadStatus::RowsProcessed { rows: 1.. }) {
-                return Err(Fault::cut_short());
+                return Err(DecodeError::cut_short());
             }
         }
         let goes_on = !self.bytes.ends_with(&[0xFF, END_OF_IMAGE]) || rows.end == size.height;
         if goes_on && !matches!(session.finish().map_err(reason)?, ScanlineStatus::Complete) {
-            return Err(Fault::cut_short());
+            return Err(DecodeError::cut_short());
         }
         Ok(raster)
     }
@@ -133,19 +143,19 @@ impl Decoder for Jpeg<'_> {
         (self.decoder.input_colorspace() == Some(ColorSpace::Luma)).then_some(Channel::Grey(DType::U8))
     }
 
-    fn colours(mut self: Box<Self>, rows: Range<usize>) -> Result<Raster, Fault> {
+    fn colours(mut self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError> {
         let result = self.read(rows.clone());
         // A marker may state the height again after the first scan, where the decoder takes it for damage.
         if result.is_err()
             && markers::segments(self.bytes).any(|segment| segment.marker == NUMBER_OF_LINES)
             && let Some(frame) = Frame::of(self.bytes)
         {
-            return Box::new(Rare::open(self.bytes, frame)?).colours(rows);
+            return Box::new(RareJpeg::open(self.bytes, frame)?).colours(rows);
         }
         result
     }
 
-    fn values(self: Box<Self>) -> Result<Raster, Fault> {
+    fn values(self: Box<Self>) -> Result<Raster, DecodeError> {
         grey_values(self)
     }
 }

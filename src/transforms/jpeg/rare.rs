@@ -10,17 +10,17 @@ use super::markers::{self, ADOBE, END_OF_IMAGE, JFIF, NUMBER_OF_LINES, START_OF_
 use super::{Jpeg, grey_values, reason};
 use crate::tensor::DType;
 use crate::transforms::colour;
-use crate::transforms::decoder::{Channel, Decoder, Fault, mapped};
+use crate::transforms::decoder::{Channel, DecodeError, Decoder, mapped};
 use crate::transforms::raster::{Raster, Size};
 
-pub(super) struct Rare {
+pub(super) struct RareJpeg {
     /// The file, as `plain` rewrites it.
     bytes: Vec<u8>,
     size: Size,
     is_grey: bool,
 }
 
-impl From<Error> for Fault {
+impl From<Error> for DecodeError {
     fn from(error: Error) -> Self {
         match error {
             Error::Unsupported(feature) => Self::unsupported(format_args!("{feature:?}")),
@@ -67,14 +67,14 @@ fn plain(bytes: &[u8], size: Size) -> Vec<u8> {
     plain
 }
 
-impl Rare {
-    pub fn open(bytes: &[u8], frame: Frame) -> Result<Self, Fault> {
+impl RareJpeg {
+    pub fn open(bytes: &[u8], frame: Frame) -> Result<Self, DecodeError> {
         let mut size = frame.size;
         if size.height == 0 {
             let lines = markers::segments(bytes).find(|segment| segment.marker == NUMBER_OF_LINES);
             let lines = lines.and_then(|lines| lines.content.first_chunk());
             size.height =
-                u16::from_be_bytes(*lines.ok_or_else(|| Fault::damaged("it states no height"))?).into();
+                u16::from_be_bytes(*lines.ok_or_else(|| DecodeError::damaged("it states no height"))?).into();
         }
         let bytes = plain(bytes, size);
         // A damaged header is an error now, before anyone relies on the size.
@@ -98,7 +98,7 @@ impl Rare {
     }
 
     /// The usual decoder gives a lossless image only whole.
-    fn decode_lossless(&self, frame: Frame, rows: Range<usize>) -> Result<Raster, Fault> {
+    fn decode_lossless(&self, frame: Frame, rows: Range<usize>) -> Result<Raster, DecodeError> {
         let mut decoder = Jpeg::open(&self.bytes)?.decoder;
         // Asked for the colour space that it takes the file to have, the decoder converts nothing.
         let stored = decoder.input_colorspace().filter(|_| self.colour_space(frame) == ColorTransform::RGB);
@@ -108,17 +108,17 @@ impl Rare {
     }
 
     /// Decodes with the slower `jpeg-decoder`, which knows all sampling factors.
-    fn decode_slowly(&self, frame: Frame, rows: Range<usize>) -> Result<Raster, Fault> {
+    fn decode_slowly(&self, frame: Frame, rows: Range<usize>) -> Result<Raster, DecodeError> {
         // Only after this segment does the decoder supply the standard Huffman tables to a file without any.
         const MOTION_JPEG: &[u8] = b"\xFF\xD8\xFF\xE0\0\x07AVI1\0";
-        let body = self.bytes[2..].strip_suffix(&[0xFF, END_OF_IMAGE]).ok_or_else(Fault::cut_short)?;
+        let body = self.bytes[2..].strip_suffix(&[0xFF, END_OF_IMAGE]).ok_or_else(DecodeError::cut_short)?;
         // The decoder would fill a scan that ends early with zeros. It fails on these ones, which are no code.
         let guarded = [MOTION_JPEG, body, &[0xFF, 0].repeat(8), &[0xFF, END_OF_IMAGE]].concat();
         let mut decoder = jpeg_decoder::Decoder::new(&guarded[..]);
         decoder.set_color_transform(self.colour_space(frame));
         let samples = decoder.decode()?;
         if samples.len() != frame.components.len() * self.size.height * self.size.width {
-            return Err(Fault::cut_short());
+            return Err(DecodeError::cut_short());
         }
         Ok(match frame.components.len() {
             4 => mapped(Raster::of(self.size, samples), colour::from_cmyk),
@@ -127,7 +127,7 @@ impl Rare {
     }
 }
 
-impl Decoder for Rare {
+impl Decoder for RareJpeg {
     fn size(&self) -> Size {
         self.size
     }
@@ -136,7 +136,7 @@ impl Decoder for Rare {
         self.is_grey.then_some(Channel::Grey(DType::U8))
     }
 
-    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, Fault> {
+    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError> {
         match Frame::of(&self.bytes) {
             Some(frame) if frame.is_lossless() => self.decode_lossless(frame, rows),
             Some(frame) if !frame.has_usual_sampling() => self.decode_slowly(frame, rows),
@@ -144,7 +144,7 @@ impl Decoder for Rare {
         }
     }
 
-    fn values(self: Box<Self>) -> Result<Raster, Fault> {
+    fn values(self: Box<Self>) -> Result<Raster, DecodeError> {
         grey_values(self)
     }
 }

@@ -7,7 +7,7 @@ use flate2::bufread::ZlibDecoder;
 use weezl::{BitOrder, LzwStatus};
 
 use super::fax::{self, Coding};
-use crate::transforms::decoder::{Fault, zeroed};
+use crate::transforms::decoder::{DecodeError, zeroed};
 use crate::transforms::ifd::Directory;
 use crate::transforms::jpeg;
 use crate::transforms::raster::Size;
@@ -19,7 +19,7 @@ const JPEG_TABLES: u16 = 347;
 
 /// What is wanted of a tile.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct TileShape {
     /// The rows that lie within the image.
     pub rows: usize,
     pub tile: Size,
@@ -27,7 +27,7 @@ pub(super) struct Shape {
     pub bits: usize,
 }
 
-impl Shape {
+impl TileShape {
     pub fn row_bytes(self) -> usize {
         (self.tile.width * self.channels * self.bits).div_ceil(8)
     }
@@ -52,7 +52,7 @@ pub(super) struct Compression<'a> {
     has_low_bits_first: bool,
 }
 
-fn unsupported(code: usize) -> Fault {
+fn unsupported(code: usize) -> DecodeError {
     let name = match code {
         6 => "old-style JPEG",
         33003 | 33005 | 34712 => "JPEG 2000",
@@ -62,13 +62,13 @@ fn unsupported(code: usize) -> Fault {
         50000 => "Zstandard",
         50001 => "WebP",
         50002 | 52546 => "JPEG XL",
-        _ => return Fault::unsupported(format_args!("compression {code}")),
+        _ => return DecodeError::unsupported(format_args!("compression {code}")),
     };
-    Fault::unsupported(format_args!("{name} compression"))
+    DecodeError::unsupported(format_args!("{name} compression"))
 }
 
 impl<'a> Compression<'a> {
-    pub fn of(tags: &Directory<'a>) -> Result<Self, Fault> {
+    pub fn of(tags: &Directory<'a>) -> Result<Self, DecodeError> {
         let method = match tags.whole(COMPRESSION).unwrap_or(1) {
             1 => Method::None,
             2 => Method::Fax(Coding::Runs),
@@ -94,13 +94,18 @@ impl<'a> Compression<'a> {
     }
 
     /// `rest` is the file from the tile's start on, and `length` is the tile's stated number of bytes.
-    pub fn unpack(self, rest: &[u8], length: Option<usize>, shape: Shape) -> Result<Vec<u8>, Fault> {
+    pub fn unpack(
+        self,
+        rest: &[u8],
+        length: Option<usize>,
+        shape: TileShape,
+    ) -> Result<Vec<u8>, DecodeError> {
         let wanted = shape.rows * shape.row_bytes();
         let length = match self.method {
             Method::None => wanted,
             _ => length.ok_or_else(|| super::missing("strips' lengths"))?,
         };
-        let mut stored = Cow::from(rest.get(..length).ok_or_else(Fault::cut_short)?);
+        let mut stored = Cow::from(rest.get(..length).ok_or_else(DecodeError::cut_short)?);
         if self.has_low_bits_first && !self.is_jpeg() {
             stored = stored.iter().map(|byte| byte.reverse_bits()).collect();
         }
@@ -108,7 +113,7 @@ impl<'a> Compression<'a> {
         match self.method {
             Method::None => rows.copy_from_slice(&stored),
             Method::Fax(_) if shape.channels * shape.bits != 1 => {
-                return Err(Fault::damaged("it has fax compression, but more than one bit a pixel"));
+                return Err(DecodeError::damaged("it has fax compression, but more than one bit a pixel"));
             }
             Method::Fax(coding) => fax::unpack(coding, &stored, shape.tile.width, &mut rows)?,
             Method::Lzw => lzw(&stored, &mut rows)?,
@@ -119,13 +124,13 @@ impl<'a> Compression<'a> {
                 // The checksum is compared on reading past the end.
                 decoder.take(1).read_to_end(&mut Vec::new())?;
             }
-            Method::PackBits => pack_bits(&stored, &mut rows).ok_or_else(Fault::cut_short)?,
+            Method::PackBits => pack_bits(&stored, &mut rows).ok_or_else(DecodeError::cut_short)?,
         }
         Ok(rows)
     }
 }
 
-fn lzw(mut stored: &[u8], mut rows: &mut [u8]) -> Result<(), Fault> {
+fn lzw(mut stored: &[u8], mut rows: &mut [u8]) -> Result<(), DecodeError> {
     let configuration = match stored {
         // Before version 6 of the format, the codes had their low bits first.
         [0, second, ..] if second & 1 == 1 => weezl::decode::Configuration::new(BitOrder::Lsb, 8),
@@ -135,9 +140,9 @@ fn lzw(mut stored: &[u8], mut rows: &mut [u8]) -> Result<(), Fault> {
     while !rows.is_empty() {
         let step = decoder.decode_bytes(stored, rows);
         (stored, rows) = (&stored[step.consumed_in..], &mut rows[step.consumed_out..]);
-        let goes_on = matches!(step.status.map_err(Fault::damaged)?, LzwStatus::Ok);
+        let goes_on = matches!(step.status.map_err(DecodeError::damaged)?, LzwStatus::Ok);
         if !goes_on && !rows.is_empty() {
-            return Err(Fault::cut_short());
+            return Err(DecodeError::cut_short());
         }
     }
     Ok(())
@@ -156,7 +161,12 @@ fn pack_bits(mut stored: &[u8], mut rows: &mut [u8]) -> Option<()> {
     Some(())
 }
 
-fn jpeg_tile(tables: Option<&[u8]>, stored: &[u8], shape: Shape, rows: &mut [u8]) -> Result<(), Fault> {
+fn jpeg_tile(
+    tables: Option<&[u8]>,
+    stored: &[u8],
+    shape: TileShape,
+    rows: &mut [u8],
+) -> Result<(), DecodeError> {
     // The tables' end marker and the tile's start marker go.
     let whole = match tables.and_then(|tables| tables.strip_suffix(b"\xFF\xD9")) {
         Some(tables) => Cow::from([tables, stored.get(2..).unwrap_or_default()].concat()),
@@ -166,6 +176,6 @@ fn jpeg_tile(tables: Option<&[u8]>, stored: &[u8], shape: Shape, rows: &mut [u8]
         (size.width, channels, shape.bits) == (shape.tile.width, shape.channels, 8)
             && (shape.rows..=shape.tile.height.next_multiple_of(16)).contains(&size.height)
     };
-    rows.copy_from_slice(jpeg::samples(&whole, fits)?.get(..rows.len()).ok_or_else(Fault::cut_short)?);
+    rows.copy_from_slice(jpeg::samples(&whole, fits)?.get(..rows.len()).ok_or_else(DecodeError::cut_short)?);
     Ok(())
 }

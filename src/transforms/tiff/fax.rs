@@ -3,7 +3,7 @@
 use fax::maps::{Mode, black, mode, white};
 use fax::{BitReader, slice_reader};
 
-use crate::transforms::decoder::Fault;
+use crate::transforms::decoder::DecodeError;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Coding {
@@ -18,13 +18,18 @@ pub(super) enum Coding {
 }
 
 /// Fills zeroed rows of one bit a pixel. A row is decoded as the places where its colour changes.
-pub(super) fn unpack(coding: Coding, stored: &[u8], width: usize, rows: &mut [u8]) -> Result<(), Fault> {
+pub(super) fn unpack(
+    coding: Coding,
+    stored: &[u8],
+    width: usize,
+    rows: &mut [u8],
+) -> Result<(), DecodeError> {
     // The tables look further ahead than the last code reaches.
     let padded = [stored, &[0; 2]].concat();
     let (mut bits, mut above) = (slice_reader(&padded), Vec::new());
     for (number, row) in rows.chunks_mut(width.div_ceil(8)).enumerate() {
         let Some(changes) = read_row(coding, &mut bits, &above, width) else {
-            return Err(Fault::damaged(format_args!("row {number} of a strip has a wrong fax code")));
+            return Err(DecodeError::damaged(format_args!("row {number} of a strip has a wrong fax code")));
         };
         for run in changes.chunks(2) {
             for place in run[0]..run.get(1).copied().unwrap_or(width) {

@@ -9,11 +9,11 @@ mod samples;
 
 use std::ops::Range;
 
-use self::compression::{Compression, Shape};
-use self::samples::{Meaning, Predictor, Storage};
+use self::compression::{Compression, TileShape};
+use self::samples::{ColourModel, Predictor, SampleStorage};
 use super::colour;
-use super::decoder::{Channel, Decoder, Fault, pixels, zeroed};
-use super::ifd::{Directory, Field};
+use super::decoder::{Channel, DecodeError, Decoder, pixels, zeroed};
+use super::ifd::{Directory, TagValues};
 use super::raster::{Raster, Size};
 
 const WIDTH: u16 = 256;
@@ -32,18 +32,18 @@ pub(super) struct Tiff<'a> {
     size: Size,
     /// The size of a tile. A strip is a tile as wide as the image.
     tile: Size,
-    offsets: Field<'a>,
-    lengths: Option<Field<'a>>,
+    offsets: TagValues<'a>,
+    lengths: Option<TagValues<'a>>,
     /// 1, or the number of channels if each has tiles of its own.
     planes: usize,
     compression: Compression<'a>,
     predictor: Predictor,
-    storage: Storage,
-    meaning: Meaning,
+    storage: SampleStorage,
+    colour_model: ColourModel,
 }
 
-fn missing(what: &str) -> Fault {
-    Fault::damaged(format_args!("it is cut short, or does not state its {what}"))
+fn missing(what: &str) -> DecodeError {
+    DecodeError::damaged(format_args!("it is cut short, or does not state its {what}"))
 }
 
 fn is_planar(tags: &Directory) -> bool {
@@ -51,8 +51,8 @@ fn is_planar(tags: &Directory) -> bool {
 }
 
 impl<'a> Tiff<'a> {
-    pub fn open(bytes: &'a [u8]) -> Result<Self, Fault> {
-        let tags = Directory::first(bytes).ok_or_else(Fault::cut_short)?;
+    pub fn open(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+        let tags = Directory::first(bytes).ok_or_else(DecodeError::cut_short)?;
         let size = tags.whole(HEIGHT).zip(tags.whole(WIDTH)).ok_or_else(|| missing("size"))?;
         let size = Size::new(size.0, size.1);
         let (tile, lengths) = match tags.whole(TILE_HEIGHT).zip(tags.whole(TILE_WIDTH)) {
@@ -63,7 +63,7 @@ impl<'a> Tiff<'a> {
             }
         };
         let offsets = tags.field(TILE_OFFSETS).or_else(|| tags.field(STRIP_OFFSETS));
-        let (compression, storage) = (Compression::of(&tags)?, Storage::of(&tags)?);
+        let (compression, storage) = (Compression::of(&tags)?, SampleStorage::of(&tags)?);
         Ok(Self {
             bytes,
             size,
@@ -72,42 +72,44 @@ impl<'a> Tiff<'a> {
             lengths: lengths.or_else(|| tags.field(STRIP_LENGTHS)),
             planes: if is_planar(&tags) { storage.channels } else { 1 },
             predictor: if compression.has_predictor() { Predictor::of(&tags)? } else { Predictor::None },
-            meaning: Meaning::of(&tags, storage, compression.is_jpeg())?,
+            colour_model: ColourModel::of(&tags, storage, compression.is_jpeg())?,
             compression,
             storage,
         })
     }
 
     /// The number of tiles down and across. Tiles may jut out of the image, but not without bound.
-    fn grid(&self) -> Result<(usize, usize), Fault> {
-        let tile =
-            self.tile.checked().map_err(|_| Fault::damaged(format_args!("its tiles are {}", self.tile)))?;
+    fn grid(&self) -> Result<(usize, usize), DecodeError> {
+        let tile = self
+            .tile
+            .checked()
+            .map_err(|_| DecodeError::damaged(format_args!("its tiles are {}", self.tile)))?;
         let (down, across) = (self.size.height.div_ceil(tile.height), self.size.width.div_ceil(tile.width));
         if down * across * tile.height * tile.width > 2 * Size::MAX_PIXELS {
-            return Err(Fault::damaged(format_args!("its tiles are {tile}")));
+            return Err(DecodeError::damaged(format_args!("its tiles are {tile}")));
         }
         Ok((down, across))
     }
 
     /// The first rows of a tile, decompressed.
-    fn unpack(&self, number: usize, shape: Shape) -> Result<Vec<u8>, Fault> {
+    fn unpack(&self, number: usize, shape: TileShape) -> Result<Vec<u8>, DecodeError> {
         let offset = self.offsets.number(number).ok_or_else(|| missing("strips or tiles"))? as usize;
         let length = self.lengths.and_then(|lengths| lengths.number(number)).map(|length| length as usize);
         if (offset, length) == (0, Some(0)) {
-            return Err(Fault::unsupported("strips or tiles that are left out"));
+            return Err(DecodeError::unsupported("strips or tiles that are left out"));
         }
-        self.compression.unpack(self.bytes.get(offset..).ok_or_else(Fault::cut_short)?, length, shape)
+        self.compression.unpack(self.bytes.get(offset..).ok_or_else(DecodeError::cut_short)?, length, shape)
     }
 
     /// Grey values or indices if it has them, and otherwise colours.
-    fn read(&self) -> Result<Raster, Fault> {
+    fn read(&self) -> Result<Raster, DecodeError> {
         let ((down, across), Self { size, tile, storage, .. }) = (self.grid()?, self);
         let channels = storage.channels / self.planes;
         let mut raster = Raster::new(*size);
         for number in 0..down * across {
             let (top, left) = (number / across * tile.height, number % across * tile.width);
             let (height, width) = (tile.height.min(size.height - top), tile.width.min(size.width - left));
-            let shape = Shape { rows: height, tile: *tile, channels, bits: storage.bits };
+            let shape = TileShape { rows: height, tile: *tile, channels, bits: storage.bits };
             let planes = (0..self.planes).map(|plane| self.unpack(plane * down * across + number, shape));
             let mut planes = planes.collect::<Result<Vec<_>, _>>()?;
             let mut samples =
@@ -121,9 +123,9 @@ impl<'a> Tiff<'a> {
                 for (place, pixel) in row.iter_mut().enumerate() {
                     *pixel = match &samples[..] {
                         [samples] => {
-                            self.meaning.pixel(*storage, |channel| samples[place * channels + channel])
+                            self.colour_model.pixel(*storage, |channel| samples[place * channels + channel])
                         }
-                        planes => self.meaning.pixel(*storage, |channel| planes[channel][place]),
+                        planes => self.colour_model.pixel(*storage, |channel| planes[channel][place]),
                     };
                 }
             }
@@ -138,21 +140,21 @@ impl Decoder for Tiff<'_> {
     }
 
     fn channel(&self) -> Option<Channel> {
-        self.meaning.channel().filter(|_| self.storage.channels == 1)
+        self.colour_model.channel().filter(|_| self.storage.channels == 1)
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, Fault> {
-        Ok(match &self.meaning {
-            Meaning::Indices(palette) => colour::from_indices(self.read()?, palette),
-            Meaning::Grey { channel, .. } => colour::from_grey(self.read()?, *channel),
+    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
+        Ok(match &self.colour_model {
+            ColourModel::Indices(palette) => colour::from_indices(self.read()?, palette),
+            ColourModel::Grey { channel, .. } => colour::from_grey(self.read()?, *channel),
             _ => self.read()?,
         })
     }
 
-    fn values(self: Box<Self>) -> Result<Raster, Fault> {
+    fn values(self: Box<Self>) -> Result<Raster, DecodeError> {
         let mut values = self.read()?;
         if self.storage.is_unsigned_32() && pixels(&mut values).iter().any(|value| value[3] > 127) {
-            return Err(Fault::unsupported("unsigned values of 2147483648 or more"));
+            return Err(DecodeError::unsupported("unsigned values of 2147483648 or more"));
         }
         Ok(values)
     }

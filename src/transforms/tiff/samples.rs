@@ -3,7 +3,7 @@
 use super::{is_planar, missing};
 use crate::tensor::DType;
 use crate::transforms::colour::{self, Palette};
-use crate::transforms::decoder::{Channel, Fault, packed_sample};
+use crate::transforms::decoder::{Channel, DecodeError, packed_sample};
 use crate::transforms::ifd::{Directory, unsigned};
 use crate::transforms::raster::Pixel;
 
@@ -22,7 +22,7 @@ const BLACK_AND_WHITE: u16 = 532;
 const MOST_CHANNELS: usize = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Number {
+enum SampleFormat {
     Unsigned,
     Signed,
     Float,
@@ -39,50 +39,50 @@ pub(super) enum Predictor {
 }
 
 impl Predictor {
-    pub fn of(tags: &Directory) -> Result<Self, Fault> {
+    pub fn of(tags: &Directory) -> Result<Self, DecodeError> {
         match (tags.whole(PREDICTOR), tags.whole(BITS_PER_SAMPLE)) {
             (None | Some(1), _) => Ok(Self::None),
             (Some(2), _) => Ok(Self::Samples),
             (Some(3), Some(32)) => Ok(Self::Bytes),
-            (Some(other), _) => Err(Fault::unsupported(format_args!("predictor {other}"))),
+            (Some(other), _) => Err(DecodeError::unsupported(format_args!("predictor {other}"))),
         }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Storage {
+pub(super) struct SampleStorage {
     pub channels: usize,
     pub bits: usize,
-    number: Number,
+    number: SampleFormat,
     is_big_endian: bool,
 }
 
-impl Storage {
-    pub fn of(tags: &Directory) -> Result<Self, Fault> {
+impl SampleStorage {
+    pub fn of(tags: &Directory) -> Result<Self, DecodeError> {
         let channels = tags.whole(SAMPLES_PER_PIXEL).unwrap_or(1);
         if !(1..=MOST_CHANNELS).contains(&channels) {
-            return Err(Fault::unsupported(format_args!("{channels} channels")));
+            return Err(DecodeError::unsupported(format_args!("{channels} channels")));
         }
         for field in [BITS_PER_SAMPLE, SAMPLE_FORMAT].into_iter().filter_map(|tag| tags.field(tag)) {
             if (1..channels)
                 .filter_map(|place| field.number(place))
                 .any(|other| Some(other) != field.number(0))
             {
-                return Err(Fault::unsupported("channels of different types"));
+                return Err(DecodeError::unsupported("channels of different types"));
             }
         }
         let number = match tags.whole(SAMPLE_FORMAT) {
-            None | Some(1 | 4) => Number::Unsigned,
-            Some(2) => Number::Signed,
-            Some(3) => Number::Float,
-            Some(_) => return Err(Fault::unsupported("complex numbers")),
+            None | Some(1 | 4) => SampleFormat::Unsigned,
+            Some(2) => SampleFormat::Signed,
+            Some(3) => SampleFormat::Float,
+            Some(_) => return Err(DecodeError::unsupported("complex numbers")),
         };
         let bits = tags.whole(BITS_PER_SAMPLE).unwrap_or(1);
         Ok(Self { channels, bits, number, is_big_endian: tags.is_big_endian })
     }
 
     pub fn is_unsigned_32(self) -> bool {
-        (self.number, self.bits) == (Number::Unsigned, 32)
+        (self.number, self.bits) == (SampleFormat::Unsigned, 32)
     }
 
     /// The highest value of an unsigned sample.
@@ -90,9 +90,9 @@ impl Storage {
         u32::MAX >> (32 - self.bits)
     }
 
-    fn unsupported(self, what: &str) -> Fault {
+    fn unsupported(self, what: &str) -> DecodeError {
         let number = ["", " signed", " floating-point"][self.number as usize];
-        Fault::unsupported(format_args!("{}-bit{number} {what}", self.bits))
+        DecodeError::unsupported(format_args!("{}-bit{number} {what}", self.bits))
     }
 
     /// Fills `samples` from the start of a row that has `channels` samples a pixel.
@@ -121,7 +121,7 @@ impl Storage {
     }
 }
 
-pub(super) enum Meaning {
+pub(super) enum ColourModel {
     Grey {
         channel: Channel,
         is_negative: bool,
@@ -147,19 +147,19 @@ fn numbers<const N: usize>(tags: &Directory, tag: u16, defaults: [f32; N]) -> [f
     })
 }
 
-impl Meaning {
-    pub fn of(tags: &Directory, storage: Storage, is_jpeg: bool) -> Result<Self, Fault> {
+impl ColourModel {
+    pub fn of(tags: &Directory, storage: SampleStorage, is_jpeg: bool) -> Result<Self, DecodeError> {
         let (model, extra) = (tags.whole(PHOTOMETRIC_INTERPRETATION).unwrap_or(0), tags.whole(EXTRA_SAMPLES));
         // Further bands of a grey image are data, which may not be dropped as alpha is.
         let has_one = storage.channels == 1 || (storage.channels == 2 && extra.is_some());
         let is_subsampled = numbers(tags, SUBSAMPLING, [2.0; 2]) != [1.0; 2];
-        let meaning = match (model, storage.channels) {
+        let colour_model = match (model, storage.channels) {
             (0 | 1 | 6, _) if has_one => return Self::grey(storage, model == 0),
             (3, _) if has_one => return Self::indices(tags, storage),
             (2, 3..) => Self::Rgb { is_times_alpha: storage.channels > 3 && extra == Some(1) },
             (5, 4..) => Self::Cmyk,
             (6, 3) if is_subsampled && (!is_jpeg || is_planar(tags)) => {
-                return Err(Fault::unsupported("subsampled YCbCr"));
+                return Err(DecodeError::unsupported("subsampled YCbCr"));
             }
             (6, 3) => {
                 let (weights, range) = ([0.299, 0.587, 0.114], [0.0, 255.0, 128.0, 255.0, 128.0, 255.0]);
@@ -172,28 +172,28 @@ impl Meaning {
             }
             (8, 3) => Self::Lab,
             (0 | 1, bands) => {
-                return Err(Fault::unsupported(format_args!("{bands} bands that are not colours")));
+                return Err(DecodeError::unsupported(format_args!("{bands} bands that are not colours")));
             }
             (_, channels) => {
-                return Err(Fault::unsupported(format_args!(
+                return Err(DecodeError::unsupported(format_args!(
                     "photometric interpretation {model} with {channels} channels"
                 )));
             }
         };
         match (storage.number, storage.bits) {
-            (Number::Unsigned, 8 | 16) => Ok(meaning),
+            (SampleFormat::Unsigned, 8 | 16) => Ok(colour_model),
             _ => Err(storage.unsupported("colours")),
         }
     }
 
-    fn grey(storage: Storage, is_zero_white: bool) -> Result<Self, Fault> {
+    fn grey(storage: SampleStorage, is_zero_white: bool) -> Result<Self, DecodeError> {
         let channel = match (storage.number, storage.bits) {
-            (Number::Unsigned, 1) => Channel::Bits,
-            (Number::Unsigned, 2 | 4 | 8) | (Number::Signed, 8) => Channel::Grey(DType::U8),
-            (Number::Unsigned, 16) => Channel::Grey(DType::U16),
-            (Number::Signed, 16) => Channel::Grey(DType::I16),
-            (Number::Unsigned | Number::Signed, 32) => Channel::Grey(DType::I32),
-            (Number::Float, 32) => Channel::Grey(DType::F32),
+            (SampleFormat::Unsigned, 1) => Channel::Bits,
+            (SampleFormat::Unsigned, 2 | 4 | 8) | (SampleFormat::Signed, 8) => Channel::Grey(DType::U8),
+            (SampleFormat::Unsigned, 16) => Channel::Grey(DType::U16),
+            (SampleFormat::Signed, 16) => Channel::Grey(DType::I16),
+            (SampleFormat::Unsigned | SampleFormat::Signed, 32) => Channel::Grey(DType::I32),
+            (SampleFormat::Float, 32) => Channel::Grey(DType::F32),
             _ => return Err(storage.unsupported("grey")),
         };
         // Pillow leaves deeper values as they are stored.
@@ -201,8 +201,8 @@ impl Meaning {
     }
 
     /// The map has all reds, then all greens, then all blues, in 16 bits each.
-    fn indices(tags: &Directory, storage: Storage) -> Result<Self, Fault> {
-        if storage.number != Number::Unsigned || !matches!(storage.bits, 1 | 2 | 4 | 8) {
+    fn indices(tags: &Directory, storage: SampleStorage) -> Result<Self, DecodeError> {
+        if storage.number != SampleFormat::Unsigned || !matches!(storage.bits, 1 | 2 | 4 | 8) {
             return Err(storage.unsupported("palette indices"));
         }
         let map = tags.field(COLOUR_MAP).ok_or_else(|| missing("palette"))?;
@@ -222,7 +222,7 @@ impl Meaning {
     }
 
     /// A value if there is a `channel`, and otherwise a colour. `sample` gives that of each channel.
-    pub fn pixel(&self, storage: Storage, sample: impl Fn(usize) -> u32) -> Pixel {
+    pub fn pixel(&self, storage: SampleStorage, sample: impl Fn(usize) -> u32) -> Pixel {
         let byte = |channel| (sample(channel) >> (storage.bits - 8)) as u8;
         match *self {
             Self::Grey { channel, is_negative } => {

@@ -3,7 +3,7 @@
 use crate::storage::Split;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Part {
+enum ArrayRole {
     Features,
     Labels,
 }
@@ -51,7 +51,9 @@ pub(super) fn is_table_file(name: &str) -> bool {
 pub(super) fn is_feature_file(name: &str) -> bool {
     let is_notes =
         ["meta", "annotation", "class", "submission"].iter().any(|word| name.to_lowercase().contains(word));
-    is_table_file(name) && classify(name).1 != Some(Part::Labels) && (!is_notes || classify(name).0.is_some())
+    is_table_file(name)
+        && classify(name).1 != Some(ArrayRole::Labels)
+        && (!is_notes || classify(name).0.is_some())
 }
 
 /// Those of `names` that mention `split`.
@@ -59,7 +61,7 @@ pub(super) fn of_split(names: &[String], split: Split) -> Vec<String> {
     names.iter().filter(|name| classify(name).0 == Some(split)).cloned().collect()
 }
 
-fn classify(name: &str) -> (Option<Split>, Option<Part>) {
+fn classify(name: &str) -> (Option<Split>, Option<ArrayRole>) {
     let (mut split, mut part) = (None, None);
     for word in name.to_lowercase().split(|letter: char| !letter.is_alphanumeric()) {
         // "xtrain" and "trainY" are two words each.
@@ -68,9 +70,9 @@ fn classify(name: &str) -> (Option<Split>, Option<Part>) {
         let named = Split::of_word(stem);
         split = named.or(split);
         match letter.filter(|_| named.is_some()).unwrap_or(word) {
-            "y" | "label" | "labels" | "target" | "targets" | "idx1" => part = Some(Part::Labels),
+            "y" | "label" | "labels" | "target" | "targets" | "idx1" => part = Some(ArrayRole::Labels),
             "x" | "image" | "images" | "features" | "inputs" | "data" | "idx3" => {
-                part = part.or(Some(Part::Features))
+                part = part.or(Some(ArrayRole::Features))
             }
             _ => {}
         }
@@ -104,8 +106,8 @@ pub(super) fn find(names: &[String], split: Split) -> Result<Option<Pair<'_>>, S
             .collect::<Vec<_>>()
     };
     let features =
-        Some(with(Some(Part::Features))).filter(|found| !found.is_empty()).unwrap_or_else(|| with(None));
-    match (features.as_slice(), with(Some(Part::Labels)).as_slice()) {
+        Some(with(Some(ArrayRole::Features))).filter(|found| !found.is_empty()).unwrap_or_else(|| with(None));
+    match (features.as_slice(), with(Some(ArrayRole::Labels)).as_slice()) {
         ([], []) => Ok(None),
         (&[features], []) => Ok(Some(Pair { features, labels: None })),
         (&[features], &[labels]) => Ok(Some(Pair { features, labels: Some(labels) })),
@@ -118,6 +120,7 @@ pub(super) fn find(names: &[String], split: Split) -> Result<Option<Pair<'_>>, S
 
 /// The entry that holds labels, in an archive that was given for them.
 pub(super) fn find_labels(names: &[String]) -> Option<&String> {
-    let mut labels = names.iter().filter(|name| names.len() == 1 || classify(name).1 == Some(Part::Labels));
+    let mut labels =
+        names.iter().filter(|name| names.len() == 1 || classify(name).1 == Some(ArrayRole::Labels));
     labels.next().filter(|_| labels.next().is_none())
 }

@@ -6,14 +6,14 @@ use std::ops::Range;
 use image::error::UnsupportedErrorKind;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
-use super::decoder::{Channel, Decoder, Fault, mapped, packed_sample, pixels};
+use super::decoder::{Channel, DecodeError, Decoder, mapped, packed_sample, pixels};
 use super::raster::{Raster, Size};
 use crate::tensor::DType;
 
 /// Four channels of 16 bits.
 const MOST_BYTES: usize = 8 * Size::MAX_PIXELS;
 
-impl From<ImageError> for Fault {
+impl From<ImageError> for DecodeError {
     fn from(error: ImageError) -> Self {
         match error {
             ImageError::IoError(cause) => cause.into(),
@@ -26,14 +26,14 @@ impl From<ImageError> for Fault {
     }
 }
 
-pub(super) struct Common<'a> {
+pub(super) struct ImageCrateDecoder<'a> {
     bytes: &'a [u8],
     format: ImageFormat,
     decoder: Box<dyn ImageDecoder + 'a>,
 }
 
-impl<'a> Common<'a> {
-    pub fn open(bytes: &'a [u8], format: ImageFormat) -> Result<Self, Fault> {
+impl<'a> ImageCrateDecoder<'a> {
+    pub fn open(bytes: &'a [u8], format: ImageFormat) -> Result<Self, DecodeError> {
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
         let mut limits = Limits::default();
         limits.max_alloc = Some(MOST_BYTES as u64);
@@ -41,12 +41,12 @@ impl<'a> Common<'a> {
         Ok(Self { bytes, format, decoder: Box::new(reader.into_decoder()?) })
     }
 
-    fn rgb(self) -> Result<Raster, Fault> {
+    fn rgb(self) -> Result<Raster, DecodeError> {
         Ok(Raster::of(self.size(), DynamicImage::from_decoder(self.decoder)?.into_rgba8().into_raw()))
     }
 }
 
-impl Decoder for Common<'_> {
+impl Decoder for ImageCrateDecoder<'_> {
     fn size(&self) -> Size {
         let (width, height) = self.decoder.dimensions();
         Size::new(height as usize, width as usize)
@@ -60,11 +60,11 @@ impl Decoder for Common<'_> {
         }
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, Fault> {
+    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
         self.rgb()
     }
 
-    fn values(self: Box<Self>) -> Result<Raster, Fault> {
+    fn values(self: Box<Self>) -> Result<Raster, DecodeError> {
         match self.channel() {
             Some(Channel::Indices) if self.format == ImageFormat::Png => png_indices(self.bytes, self.size()),
             Some(Channel::Indices) => bmp_indices(self.bytes),
@@ -93,13 +93,13 @@ fn png_channel(bytes: &[u8]) -> Option<Channel> {
     }
 }
 
-fn png_indices(bytes: &[u8], size: Size) -> Result<Raster, Fault> {
+fn png_indices(bytes: &[u8], size: Size) -> Result<Raster, DecodeError> {
     let decoder = png::Decoder::new_with_limits(Cursor::new(bytes), png::Limits { bytes: MOST_BYTES });
-    let mut reader = decoder.read_info().map_err(Fault::damaged)?;
+    let mut reader = decoder.read_info().map_err(DecodeError::damaged)?;
     let mut packed = vec![0; reader.output_buffer_size().unwrap_or_default()];
-    let frame = reader.next_frame(&mut packed).map_err(Fault::damaged)?;
+    let frame = reader.next_frame(&mut packed).map_err(DecodeError::damaged)?;
     if Size::new(frame.height as usize, frame.width as usize) != size {
-        return Err(Fault::damaged("its first frame does not have the image's size"));
+        return Err(DecodeError::damaged("its first frame does not have the image's size"));
     }
     let mut raster = Raster::new(size);
     for (row, packed) in pixels(&mut raster).chunks_mut(size.width).zip(packed.chunks(frame.line_size)) {
@@ -141,11 +141,11 @@ impl BmpPalette {
 }
 
 /// The decoder gives indices only for plain rows of 8 bits, so it gets a palette that changes nothing.
-fn bmp_indices(bytes: &[u8]) -> Result<Raster, Fault> {
-    let palette = BmpPalette::of(bytes).ok_or_else(Fault::cut_short)?;
+fn bmp_indices(bytes: &[u8]) -> Result<Raster, DecodeError> {
+    let palette = BmpPalette::of(bytes).ok_or_else(DecodeError::cut_short)?;
     let mut bytes = bytes.to_vec();
     for (index, entry) in bytes[palette.place].chunks_mut(palette.entry_bytes).enumerate() {
         entry.fill(index as u8);
     }
-    Ok(mapped(Common::open(&bytes, ImageFormat::Bmp)?.rgb()?, |[index, ..]| [index, 0, 0, 0]))
+    Ok(mapped(ImageCrateDecoder::open(&bytes, ImageFormat::Bmp)?.rgb()?, |[index, ..]| [index, 0, 0, 0]))
 }

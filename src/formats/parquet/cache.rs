@@ -8,15 +8,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use super::block::Decoded;
-use super::sizes::{BLOCK_BYTES, KEPT_BYTES};
+use super::sizes::{BLOCK_BYTES, CACHE_BYTES};
 use crate::error::ReadError;
-use crate::formats::Striping;
+use crate::formats::blocks::Striping;
 use crate::process::warn;
 
 /// So many rows that agree are taken for a pattern.
 const STREAK: u8 = 8;
 /// The doubt from which the rows are taken not to follow the stripes.
-const DOUBTFUL: u8 = 16;
+const SCATTERED: u8 = 16;
 
 /// Neighbouring rows of one row group.
 pub(super) struct Block {
@@ -47,7 +47,7 @@ enum Unit {
 
 /// The order in which a column has lately been read.
 #[derive(Clone, Default)]
-struct Trail {
+struct AccessPattern {
     row: Option<usize>,
     /// The number of rows since the last that came before its predecessor.
     rising: u8,
@@ -55,10 +55,10 @@ struct Trail {
     /// stripe.
     sections: [(usize, u8); Striping::SECTIONS],
     /// It grows when a section leaves a stripe after a single row, and otherwise fades.
-    doubt: u8,
+    scatter: u8,
 }
 
-impl Trail {
+impl AccessPattern {
     /// Notes a row. Returns the stripe that its section has left for good, since a window takes only one.
     fn follow(&mut self, row: usize, (section, stripe): Stripe) -> Option<Stripe> {
         match self.row.replace(row) {
@@ -69,22 +69,22 @@ impl Trail {
         let (last, streak) = self.sections[section];
         let has_left = last != stripe;
         self.sections[section] = (stripe, if has_left { 1 } else { streak.saturating_add(1) });
-        self.doubt = if has_left && streak == 1 {
-            (self.doubt + 3).min(2 * DOUBTFUL)
+        self.scatter = if has_left && streak == 1 {
+            (self.scatter + 3).min(2 * SCATTERED)
         } else {
-            self.doubt.saturating_sub(1)
+            self.scatter.saturating_sub(1)
         };
         (has_left && streak >= STREAK).then_some((section, last))
     }
 
     fn follows_stripes(&self) -> bool {
-        self.rising < STREAK && self.doubt < DOUBTFUL
+        self.rising < STREAK && self.scatter < SCATTERED
     }
 }
 
 /// What has happened since the last look at how well the kept rows are used.
 #[derive(Default)]
-struct Waste {
+struct EvictionCounts {
     cells_read: usize,
     /// The units that were dropped for room, and the sum of their columns.
     units: usize,
@@ -92,20 +92,20 @@ struct Waste {
 }
 
 #[derive(Default)]
-pub(super) struct Kept {
+pub(super) struct RowCache {
     /// There is none if the columns that are read fit in memory.
     striping: Option<Striping>,
     /// By column.
-    trails: Vec<Trail>,
+    patterns: Vec<AccessPattern>,
     /// The decoded columns of each unit.
     units: BTreeMap<Unit, Vec<Option<Decoded>>>,
     oldest_first: VecDeque<Unit>,
     bytes: usize,
-    waste: Waste,
+    evictions: EvictionCounts,
     has_warned: bool,
 }
 
-impl Kept {
+impl RowCache {
     /// Prepares for a shuffle with these stripes, or with none.
     pub fn expect(&mut self, striping: Option<&Striping>) {
         if self.striping.as_ref() != striping {
@@ -121,10 +121,10 @@ impl Kept {
         decode: impl FnOnce(&[Range<usize>]) -> Result<Decoded, ReadError>,
         then: impl FnOnce(&Decoded) -> Result<T, ReadError>,
     ) -> Result<T, ReadError> {
-        self.waste.cells_read += 1;
+        self.evictions.cells_read += 1;
         let (unit, other) = self.units_of(request);
-        let kept = |unit| self.units.get(&unit)?.get(request.column)?.as_ref();
-        if let Some(decoded) = kept(unit).or_else(|| kept(other?)) {
+        let cache = |unit| self.units.get(&unit)?.get(request.column)?.as_ref();
+        if let Some(decoded) = cache(unit).or_else(|| cache(other?)) {
             return then(decoded);
         }
         let runs = match (unit, &self.striping) {
@@ -139,12 +139,12 @@ impl Kept {
         let Some(stripe) = self.striping.as_ref().map(|all| all.stripe_of(row)) else {
             return (Unit::Block(block.rows.start), None);
         };
-        self.trails.resize(self.trails.len().max(column + 1), Trail::default());
-        if let Some(finished) = self.trails[column].follow(row, stripe) {
+        self.patterns.resize(self.patterns.len().max(column + 1), AccessPattern::default());
+        if let Some(finished) = self.patterns[column].follow(row, stripe) {
             self.drop_stripe(finished, column);
         }
         let (stripe, block) = (Unit::Stripe(stripe, block.group), Unit::Block(block.rows.start));
-        if self.trails[column].follows_stripes() { (stripe, Some(block)) } else { (block, Some(stripe)) }
+        if self.patterns[column].follows_stripes() { (stripe, Some(block)) } else { (block, Some(stripe)) }
     }
 
     /// The other columns may be behind, since a batch can be read column by column.
@@ -162,14 +162,14 @@ impl Kept {
 
     fn add(&mut self, unit: Unit, column: usize, decoded: Decoded) -> &Decoded {
         self.bytes += decoded.memory();
-        while self.bytes > KEPT_BYTES + BLOCK_BYTES
+        while self.bytes > CACHE_BYTES + BLOCK_BYTES
             && let Some(oldest) = self.oldest_first.pop_front_if(|oldest| *oldest != unit)
         {
             for decoded in self.units.remove(&oldest).into_iter().flatten().flatten() {
                 self.bytes -= decoded.memory();
-                self.waste.columns += 1;
+                self.evictions.columns += 1;
             }
-            self.waste.units += 1;
+            self.evictions.units += 1;
         }
         self.warn_if_wasteful();
         let columns = self.units.entry(unit).or_insert_with(|| {
@@ -181,10 +181,10 @@ impl Kept {
     }
 
     fn warn_if_wasteful(&mut self) {
-        if self.waste.units < 32 {
+        if self.evictions.units < 32 {
             return;
         }
-        let Waste { cells_read, columns, .. } = std::mem::take(&mut self.waste);
+        let EvictionCounts { cells_read, columns, .. } = std::mem::take(&mut self.evictions);
         if cells_read < 8 * columns && !std::mem::replace(&mut self.has_warned, true) {
             warn(
                 "a block of Parquet rows is decoded for nearly every sample, which is slow; \
