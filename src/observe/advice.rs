@@ -1,6 +1,7 @@
 //! What to change about the stage that holds a run back. Nothing is recommended that the run does
 //! already, or that does not apply to it.
 
+use super::verdict::TimeUse::{self, *};
 use crate::process::{BoardKind, Remedy};
 
 /// How many of its cores a run takes.
@@ -14,7 +15,7 @@ pub(super) enum Load {
     Full,
 }
 
-/// What a run is open to.
+/// Gives advice from what a run is open to.
 pub(super) struct Advisor {
     pub remedies: Vec<Remedy>,
     pub load: Load,
@@ -33,7 +34,7 @@ impl Advisor {
         if self.has(Remedy::Flags) { flag } else { method }
     }
 
-    /// The advice on the busiest component of a pipeline, which sits in `process`.
+    /// The advice on the busiest component of a pipeline, which runs in `process`.
     pub fn on_component(&self, process: usize) -> String {
         let has_core = self.load != Load::Full;
         let tips = vec![
@@ -48,43 +49,43 @@ impl Advisor {
     }
 
     /// The advice on any other stage.
-    pub fn on_stage(&self, kind: BoardKind, stage: &str) -> String {
+    pub fn on_stage(&self, kind: BoardKind, stage: TimeUse) -> String {
         let (preface, tips) = match (kind, stage) {
-            (_, "suspended") => {
+            (_, Suspended) => {
                 return "Continue it with `kill -CONT`, or with `fg` after Ctrl+Z.".to_owned();
             }
-            (_, "sampler") => {
+            (_, Sampler) => {
                 return "It runs in the trainer, where workers cannot help. Compute its indices in bulk."
                     .to_owned();
             }
             (BoardKind::Pipeline, _) => {
                 return "No component is the limit: a source or a `pace` sets the rate.".to_owned();
             }
-            (_, "start-up") if self.has(Remedy::PersistentWorkers) => {
+            (_, StartUp) if self.has(Remedy::PersistentWorkers) => {
                 return "Workers are started anew for each epoch. Set persistent_workers=True.".to_owned();
             }
-            (_, "start-up") => {
+            (_, StartUp) => {
                 return "The workers are starting, which includes any worker_init_fn.".to_owned();
             }
-            (_, "logger") => ("", self.for_logger(kind)),
-            (_, "peer") => (
+            (_, Logger) => ("", self.for_logger(kind)),
+            (_, Peer) => (
                 "The other party or the network is the limit. ",
                 vec![
                     (true, "run `ringfeed top` there"),
                     (self.has(Remedy::Compress), "set compress on a slow network"),
                 ],
             ),
-            (BoardKind::Pool, "input") => ("", vec![(true, "submit more jobs at once, or larger ones")]),
-            (BoardKind::Service, "input") => (
+            (BoardKind::Pool, Input) => ("", vec![(true, "submit more jobs at once, or larger ones")]),
+            (BoardKind::Service, Input) => (
                 "There is room for more requests. ",
                 vec![(self.has(Remedy::Npy), "send .npy instead of JSON if clients wait")],
             ),
-            (BoardKind::Training, "learner") => ("The data keeps up. ", self.for_learner()),
-            (BoardKind::Reinforcement, "learner") => (
+            (BoardKind::Training, Learner) => ("The data keeps up. ", self.for_learner()),
+            (BoardKind::Reinforcement, Learner) => (
                 "The environments keep up. ",
                 vec![(self.has(Remedy::Hidden), "use a smaller --hidden"), (true, "raise --n-steps")],
             ),
-            (_, "learner") => {
+            (_, Learner) => {
                 return "It is fed in time, so only a faster model or a larger batch helps.".to_owned();
             }
             _ => (self.on_cores(), self.for_workers(kind, stage)),
@@ -116,8 +117,8 @@ impl Advisor {
         ]
     }
 
-    /// For a stage that workers do: more of them, and then less work for each.
-    fn for_workers(&self, kind: BoardKind, stage: &str) -> Tips {
+    /// The tips for a stage that workers do: more of them, and then less work for each.
+    fn for_workers(&self, kind: BoardKind, stage: TimeUse) -> Tips {
         let more = match kind {
             BoardKind::Training if self.has(Remedy::Workers) => {
                 Some(self.worded("raise --workers", "raise `workers`"))
@@ -138,15 +139,15 @@ impl Advisor {
         let less = match (kind, stage) {
             (BoardKind::Pool, _) => vec![(true, "speed up the jobs")],
             (BoardKind::Service, _) => vec![(true, "serve a smaller model")],
-            (_, "environment") => vec![
+            (_, Environment) => vec![
                 (self.has(Remedy::Impala), "learn while they step with --algo impala"),
                 (true, "speed up the environments"),
             ],
-            (BoardKind::Training, "transform") => vec![
+            (BoardKind::Training, Transform) => vec![
                 (self.has(Remedy::Cache), "keep the results of its fixed steps with --cache"),
                 (true, self.worded("use a cheaper --transform", "speed up the transform")),
             ],
-            (_, "transform") => vec![
+            (_, Transform) => vec![
                 (
                     self.has(Remedy::NativeTransforms),
                     "replace the Python steps with ringfeed.transforms, which run in Rust",
@@ -164,7 +165,9 @@ impl Advisor {
                 (true, "speed up the data set"),
             ],
         };
-        more.map(|tip| (self.load == Load::Spare, tip)).into_iter().chain(less).collect()
+        let mut tips = vec![(more.is_some() && self.load == Load::Spare, more.unwrap_or_default())];
+        tips.extend(less);
+        tips
     }
 }
 
@@ -187,17 +190,17 @@ mod tests {
     #[test]
     fn a_remedy_is_named_only_if_the_run_is_open_to_it() {
         for (kind, stage, remedy, words) in [
-            (BoardKind::Training, "reading", Remedy::Workers, "--workers"),
-            (BoardKind::Training, "transform", Remedy::Learners, "--learners"),
-            (BoardKind::Training, "transform", Remedy::Cache, "--cache"),
-            (BoardKind::Training, "learner", Remedy::Threads, "--threads"),
-            (BoardKind::Training, "learner", Remedy::Sync, "--strategy sync"),
-            (BoardKind::Reinforcement, "environment", Remedy::Impala, "impala"),
-            (BoardKind::Reinforcement, "learner", Remedy::Hidden, "--hidden"),
-            (BoardKind::PythonLoader, "reading", Remedy::ImageFolder, "ringfeed.ImageFolder"),
-            (BoardKind::PythonLoader, "transform", Remedy::NativeTransforms, "ringfeed.transforms"),
-            (BoardKind::Service, "input", Remedy::Npy, ".npy"),
-            (BoardKind::Bridge, "peer", Remedy::Compress, "compress"),
+            (BoardKind::Training, Reading, Remedy::Workers, "--workers"),
+            (BoardKind::Training, Transform, Remedy::Learners, "--learners"),
+            (BoardKind::Training, Transform, Remedy::Cache, "--cache"),
+            (BoardKind::Training, Learner, Remedy::Threads, "--threads"),
+            (BoardKind::Training, Learner, Remedy::Sync, "--strategy sync"),
+            (BoardKind::Reinforcement, Environment, Remedy::Impala, "impala"),
+            (BoardKind::Reinforcement, Learner, Remedy::Hidden, "--hidden"),
+            (BoardKind::PythonLoader, Reading, Remedy::ImageFolder, "ringfeed.ImageFolder"),
+            (BoardKind::PythonLoader, Transform, Remedy::NativeTransforms, "ringfeed.transforms"),
+            (BoardKind::Service, Input, Remedy::Npy, ".npy"),
+            (BoardKind::Bridge, Peer, Remedy::Compress, "compress"),
         ] {
             let advice = |remedies| Advisor { remedies, load: Load::Spare }.on_stage(kind, stage);
             assert!(advice(vec![Remedy::Flags, remedy]).contains(words), "{words}");
@@ -208,7 +211,7 @@ mod tests {
     #[test]
     fn more_processes_are_recommended_only_if_they_would_get_a_core() {
         let advisor = |load| Advisor { remedies: vec![Remedy::Workers, Remedy::OwnComponent(2)], load };
-        let advice = |load| advisor(load).on_stage(BoardKind::Training, "reading");
+        let advice = |load| advisor(load).on_stage(BoardKind::Training, Reading);
         assert_eq!(advice(Load::Spare), "Raise `workers`, or speed up the data set.");
         assert_eq!(advice(Load::WorkerOnEachCore), "Speed up the data set.");
         assert_eq!(advice(Load::Full), "All cores are busy. Speed up the data set.");

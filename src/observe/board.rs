@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::advice::Advisor;
 use super::plain;
-use super::verdict::{Usage, Verdict, activity, judge, load};
+use super::verdict::{TimeUse, Usage, Verdict, judge, load};
 use super::view::Process;
 use crate::dispatch::WorkerQueues;
 use crate::log::LogRings;
@@ -24,7 +24,7 @@ pub(super) struct WatchedBoard {
     pub board: Board,
     pub kind: BoardKind,
     pub folder: Option<PathBuf>,
-    /// A board that has lost its name stays for one window, since each epoch may have a new one.
+    /// Whether the board has its name. One that has lost it stays for one window, since each epoch may have a new one.
     pub is_live: bool,
     pub samples: VecDeque<BoardSample>,
 }
@@ -41,12 +41,14 @@ impl WatchedBoard {
         }
     }
 
-    /// A short epoch may be seen only once, so its zeros stand in for a first sample.
+    /// Takes a first sample of zeros, as at the board's creation, since a short epoch may be seen only once.
     pub fn sample_birth(&mut self, owner: u32) {
         self.sample(owner);
         let first = &mut self.samples[0];
         (first.time, first.count) = (self.board.born(), 0);
-        first.processes.iter_mut().for_each(|(_, spent)| *spent = Default::default());
+        for (_, spent) in &mut first.processes {
+            spent.fill(0);
+        }
     }
 
     fn ends(&self) -> Option<(&BoardSample, &BoardSample)> {
@@ -83,7 +85,7 @@ impl WatchedBoard {
         usages.collect()
     }
 
-    /// It needs two samples.
+    /// The board's bottleneck, once there are two samples.
     pub fn verdict(&self) -> Option<Verdict> {
         let processes = self.usage();
         let advisor = Advisor { remedies: self.board.remedies(), load: load(&processes, self.board.cores()) };
@@ -97,7 +99,7 @@ impl WatchedBoard {
             let state = match stage {
                 _ if now.has_ended => "ended",
                 _ if now.is_suspended => "suspended",
-                _ => activity(self.kind, usage.kind, stage),
+                _ => TimeUse::of(self.kind, usage.kind, stage).name(),
             };
             Some(Process {
                 pid: now.pid,
@@ -112,7 +114,7 @@ impl WatchedBoard {
         })
     }
 
-    /// They are mapped for this moment only, so that the run's memory ends with the run.
+    /// How full the rings are. They are mapped for this moment only, so that the run's memory ends with the run.
     pub fn rings(&self) -> Vec<Gauge> {
         let mut rings: Vec<Gauge> = self.board.attachment(Attachment::Gauges).unwrap_or_default();
         if let Some((address, first, window)) =
@@ -125,8 +127,9 @@ impl WatchedBoard {
             };
             rings.extend(filled.into_iter().zip(first..).filter_map(gauge));
         }
-        let log = LogRings::of(&self.board).map(|rings| rings.fullest());
-        rings.extend(log.map(|(used, capacity)| Gauge { name: "log bytes".to_owned(), used, capacity }));
+        if let Some((used, capacity)) = LogRings::of(&self.board).map(|rings| rings.fullest()) {
+            rings.push(Gauge { name: "log bytes".to_owned(), used, capacity });
+        }
         rings.into_iter().map(|ring| Gauge { name: plain(&ring.name), ..ring }).collect()
     }
 }

@@ -35,13 +35,19 @@ pub fn follow(
     let exporter = metrics.map(prometheus::Exporter::start).transpose()?;
     while goes_on {
         watcher.scan();
-        trace.iter_mut().for_each(|trace| trace.attach(&watcher));
+        if let Some(trace) = &mut trace {
+            trace.attach(&watcher);
+        }
         if looked.is_none_or(|time| time.elapsed() >= PERIOD) {
             (looked, goes_on) = (Some(Instant::now()), watcher.is_alive());
-            exporter.iter().for_each(|exporter| exporter.show(watcher.look()));
+            if let Some(exporter) = &exporter {
+                exporter.show(watcher.look());
+            }
         }
         goes_on = goes_on && pause(trace.as_ref().map_or(PERIOD, Trace::poll_interval));
-        trace.iter_mut().try_for_each(Trace::collect)?;
+        if let Some(trace) = &mut trace {
+            trace.collect()?;
+        }
     }
     trace.map_or(Ok(()), Trace::finish)
 }

@@ -21,7 +21,7 @@ const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset
 pub(super) struct Exporter(watch::Sender<Option<View>>);
 
 impl Exporter {
-    /// Its thread lasts as long as the process.
+    /// Starts a thread that serves the metrics, and lasts as long as the process.
     pub fn start(listener: TcpListener) -> Result<Self> {
         let (views, latest) = watch::channel(None);
         let metrics = async move || ([(header::CONTENT_TYPE, CONTENT_TYPE)], text(latest.borrow().as_ref()));
@@ -55,9 +55,8 @@ fn text(view: Option<&View>) -> String {
         let by_ring = |value: fn(&crate::process::Gauge) -> u64| {
             view.rings.iter().map(|ring| (Some(("ring", ring.name.clone())), value(ring) as f64)).collect()
         };
-        let (unit, alone) = (Some(("unit", view.unit.to_owned())), |value: Option<f64>| {
-            Vec::from_iter(value.map(|value| (None, value)))
-        });
+        let unit = Some(("unit", view.unit.to_owned()));
+        let alone = |value: Option<f64>| Vec::from_iter(value.map(|value| (None, value)));
         let verdict =
             view.verdict.iter().map(|verdict| (Some(("stage", verdict.stage.clone())), verdict.share));
         let gauges: [(_, _, Series<f64>); 9] = [
@@ -81,9 +80,9 @@ fn text(view: Option<&View>) -> String {
         ];
         for (name, help, series) in gauges {
             let family = Family::<Vec<(&str, String)>, Gauge<f64, AtomicU64>>::default();
-            series
-                .into_iter()
-                .for_each(|(label, value)| _ = family.get_or_create(&Vec::from_iter(label)).set(value));
+            for (label, value) in series {
+                family.get_or_create(&Vec::from_iter(label)).set(value);
+            }
             registry.register(name, help, family);
         }
         let counters: [(_, _, Series<f64>); 2] = [
@@ -92,9 +91,9 @@ fn text(view: Option<&View>) -> String {
         ];
         for (name, help, series) in counters {
             let family = Family::<Vec<(&str, String)>, Counter>::default();
-            series.into_iter().for_each(|(label, value)| {
-                _ = family.get_or_create(&Vec::from_iter(label)).inc_by(value as u64)
-            });
+            for (label, value) in series {
+                family.get_or_create(&Vec::from_iter(label)).inc_by(value as u64);
+            }
             registry.register(name, help, family);
         }
     }

@@ -1,6 +1,6 @@
 //! A timeline of all processes, in Chrome's JSON trace format, which Perfetto opens.
 //!
-//! Each seat is a track, and each stage a slice. The format allows the closing bracket to be missing, so
+//! Each process is a track, and each stage a slice. The format allows the closing bracket to be missing, so
 //! what was written before a `kill -9` opens too.
 
 use std::collections::BTreeMap;
@@ -14,13 +14,13 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::Watcher;
-use super::verdict::activity;
+use super::verdict::TimeUse;
 use super::watcher::serves_whole_run;
 use crate::error::{Attempt, Result};
 use crate::process::{Board, BoardKind, OWNER, Stage, clock, warn};
 use crate::shm::Segment;
 
-/// About 150 MB, which Perfetto still opens in a browser.
+/// The most slices in a trace: about 150 MB, which Perfetto still opens in a browser.
 const MAX_SLICES: u64 = 2_000_000;
 /// How often the journals are emptied and new boards are looked for, and how often that is enough for a calm run.
 const FAST_POLL: Duration = Duration::from_millis(10);
@@ -38,7 +38,7 @@ pub struct Trace {
     earlier_groups: usize,
     /// The bytes that are whole in the file, once there is a run to trace.
     length: Option<u64>,
-    /// By the board's serial number, and the seat.
+    /// The tracks, by their board's serial number and their process.
     tracks: BTreeMap<(u32, usize), Track>,
     /// The kind and the latest board of each group of tracks. A loader's epochs share one.
     groups: Vec<(BoardKind, u32)>,
@@ -56,17 +56,18 @@ struct Track {
     name: String,
     id: usize,
     next: u64,
-    /// When its present stage began.
+    /// When the process's present stage began.
     since: (u64, Stage),
     restarts: u64,
 }
 
 impl Trace {
-    /// An earlier trace at `path` stays until there is a run to trace, since the command may yet be refused.
+    /// Opens the file. An earlier trace at `path` stays until there is a run to trace, since the command may yet be refused.
     pub fn create(path: &Path) -> Result<Self> {
-        path.parent().map_or(Ok(()), std::fs::create_dir_all).writing(path)?;
+        if let Some(folder) = path.parent() {
+            std::fs::create_dir_all(folder).writing(path)?;
+        }
         let file = File::options().create(true).write(true).truncate(false).open(path).writing(path)?;
-        let (tracks, groups) = Default::default();
         Ok(Self {
             path: path.to_owned(),
             file,
@@ -74,8 +75,8 @@ impl Trace {
             progress: Segment::create("trace", size_of::<[AtomicU64; 3]>())?,
             earlier_groups: 0,
             length: None,
-            tracks,
-            groups,
+            tracks: BTreeMap::new(),
+            groups: Vec::new(),
             owner: 0,
             started: clock(),
             last_busy: Instant::now(),
@@ -89,7 +90,7 @@ impl Trace {
 
     /// Cuts off an earlier trace, or what a killed predecessor had half written.
     fn begin(&mut self, has_run: bool) {
-        let [groups, slices, length] = self.progress_words().map(|mark| mark.load(SeqCst));
+        let [groups, slices, length] = self.progress_words().map(|word| word.load(SeqCst));
         if length == 0 && !has_run {
             return;
         }
@@ -101,14 +102,16 @@ impl Trace {
         }
     }
 
-    /// Turns on the journals of seats that it has not seen yet.
+    /// Turns on the journals of the processes that have no track yet.
     pub(super) fn attach(&mut self, watcher: &Watcher) {
         self.owner = watcher.owner;
         if self.length.is_none() {
             self.begin(watcher.boards.values().any(|watched| watched.is_live));
         }
         let is_live = |serial: &u32| watcher.boards.get(serial).is_some_and(|watched| watched.is_live);
-        self.tracks.iter_mut().for_each(|((serial, _), track)| track.is_live = is_live(serial));
+        for ((serial, _), track) in &mut self.tracks {
+            track.is_live = is_live(serial);
+        }
         for (&serial, watched) in
             watcher.boards.iter().filter(|(_, watched)| watched.is_live && self.slices < MAX_SLICES)
         {
@@ -120,26 +123,18 @@ impl Trace {
             self.groups.resize(self.groups.len().max(group + 1), (watched.kind, serial));
             (self.groups[group].1, self.last_busy) = (serial, Instant::now());
             for process in 0..watched.board.workers().end {
-                let ((next, stage), board) =
-                    (watched.board.stage_times(process).trace(true), watched.board.clone());
-                let (id, since, restarts) = (
-                    1 + (self.earlier_groups + group) * 10_000 + process,
-                    (clock(), stage),
-                    board.restarts_of(process),
-                );
-                self.tracks.insert(
-                    (serial, process),
-                    Track {
-                        board,
-                        kind: watched.kind,
-                        is_live: true,
-                        name: String::new(),
-                        id,
-                        next,
-                        since,
-                        restarts,
-                    },
-                );
+                let (next, stage) = watched.board.stage_times(process).trace(true);
+                let track = Track {
+                    board: watched.board.clone(),
+                    kind: watched.kind,
+                    is_live: true,
+                    name: String::new(),
+                    id: 1 + (self.earlier_groups + group) * 10_000 + process,
+                    next,
+                    since: (clock(), stage),
+                    restarts: watched.board.restarts_of(process),
+                };
+                self.tracks.insert((serial, process), track);
             }
         }
     }
@@ -162,19 +157,14 @@ impl Trace {
             let (role, restarts, tid) =
                 (track.board.shown_role(process), track.board.restarts_of(process), track.id);
             if track.name != role.name {
-                let _ = writeln!(
-                    self.pending,
-                    "{},",
-                    json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": role.name}})
-                );
+                let event = json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": role.name}});
+                let _ = writeln!(self.pending, "{event},");
                 track.name = role.name;
             }
             if std::mem::replace(&mut track.restarts, restarts) != restarts {
-                let _ = writeln!(
-                    self.pending,
-                    "{},",
-                    json!({"ph": "i", "name": "replaced", "pid": pid, "tid": tid, "ts": micros(clock())})
-                );
+                let event =
+                    json!({"ph": "i", "name": "replaced", "pid": pid, "tid": tid, "ts": micros(clock())});
+                let _ = writeln!(self.pending, "{event},");
             }
             let (mut changes, mut has_gap) = track.board.stage_times(process).changes(&mut track.next);
             let seconds = clock().saturating_sub(track.since.0) as f64 / 1e9;
@@ -182,18 +172,16 @@ impl Trace {
                 self.last_busy = Instant::now();
             }
             track.is_live &= was_open;
-            changes
-                .extend((!track.is_live).then(|| (clock(), track.board.stage_times(process).trace(false).1)));
+            if !track.is_live {
+                changes.push((clock(), track.board.stage_times(process).trace(false).1));
+            }
             for change in changes {
                 let (start, stage) = std::mem::replace(&mut track.since, change);
                 // A logger's board knows nothing else of its owner.
                 let is_known = (track.kind, process) != (BoardKind::Logger, OWNER) || stage == Stage::Logger;
                 if !std::mem::take(&mut has_gap) && change.0 > start && is_known {
-                    let (name, ts, dur) = (
-                        activity(track.kind, role.kind, stage),
-                        micros(start),
-                        (change.0 - start) as f64 / 1e3,
-                    );
+                    let name = TimeUse::of(track.kind, role.kind, stage).name();
+                    let (ts, dur) = (micros(start), (change.0 - start) as f64 / 1e3);
                     let _ = writeln!(
                         self.pending,
                         r#"{{"ph":"X","name":"{name}","pid":{pid},"tid":{tid},"ts":{ts},"dur":{dur}}},"#
@@ -210,7 +198,9 @@ impl Trace {
         let length = *self.length.insert(length + std::mem::take(&mut self.pending).len() as u64);
         // The length comes last, so the other two are never too low for it.
         let counts = [(self.earlier_groups + self.groups.len()) as u64, self.slices, length];
-        self.progress_words().into_iter().zip(counts).for_each(|(mark, count)| mark.store(count, SeqCst));
+        for (word, count) in self.progress_words().into_iter().zip(counts) {
+            word.store(count, SeqCst);
+        }
         Ok(())
     }
 

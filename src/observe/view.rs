@@ -26,14 +26,14 @@ pub struct View {
 
 #[derive(Clone, Serialize)]
 pub struct Process {
-    /// If a program has several loaders, say, the later ones' roles end in `#2` and so on.
+    /// The process's name. If a program has several loaders, say, the later ones' roles end in `#2` and so on.
     pub role: String,
     pub pid: Option<u32>,
     pub state: &'static str,
     pub item: Option<String>,
-    /// The share of its time that it did not wait.
+    /// The share of its time that the process did not wait.
     pub busy: f64,
-    /// In cores.
+    /// The processor time a second, in cores.
     pub cpu: f64,
     /// Resident bytes, shared ones included.
     pub memory: u64,
@@ -69,7 +69,7 @@ impl Process {
 impl View {
     pub const COLUMNS: [(&str, usize); 4] = [("pid", 8), ("throughput", 22), ("slow stage", 12), ("run", 3)];
 
-    /// Its row in a list of runs.
+    /// The run's row in a list of runs.
     pub fn cells(&self) -> [String; 4] {
         let stage = self.verdict.as_ref().map(|verdict| verdict.stage.clone()).unwrap_or_default();
         [self.pid.to_string(), self.speed(), stage, self.title().to_owned()]
@@ -113,7 +113,9 @@ impl fmt::Display for View {
         if let (name, Some(score)) = self.score() {
             write!(f, ", {name} {score:.4}")?;
         }
-        self.verdict.iter().try_for_each(|verdict| write!(f, "\n{verdict}"))?;
+        if let Some(verdict) = &self.verdict {
+            write!(f, "\n{verdict}")?;
+        }
         write!(f, "\n\n{}", table(Process::COLUMNS, self.processes.iter().map(Process::cells)))?;
         let rings =
             self.rings.iter().map(|ring| [ring.name.clone(), format!("{} of {}", ring.used, ring.capacity)]);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::board::{WINDOW, WatchedBoard};
 use super::plain;
-use super::verdict::Verdict;
+use super::verdict::{TimeUse, Verdict};
 use super::view::View;
 use crate::process::{Board, BoardKind, clock, is_alive};
 
@@ -21,7 +21,7 @@ pub struct Watcher {
     pub(super) owner: u32,
     pub(super) boards: BTreeMap<u32, WatchedBoard>,
     started: u64,
-    /// The counts of the parts that are gone.
+    /// The counts of the boards that are gone.
     retired: BTreeMap<BoardKind, u64>,
     /// Times, and the batches of all Python loaders by then. Each of their boards shows that total.
     batches: VecDeque<(u64, u64)>,
@@ -76,10 +76,9 @@ impl Watcher {
     /// Takes a sample. Rates need two.
     pub fn look(&mut self) -> View {
         self.scan();
-        self.boards
-            .values_mut()
-            .filter(|watched| watched.is_live)
-            .for_each(|watched| watched.sample(self.owner));
+        for watched in self.boards.values_mut().filter(|watched| watched.is_live) {
+            watched.sample(self.owner);
+        }
         self.count_batches();
         let boards = || self.boards.values();
         let main = boards().min_by_key(|watched| (watched.delivered() == 0, watched.kind, !watched.is_live));
@@ -118,15 +117,15 @@ impl Watcher {
     fn count_batches(&mut self) {
         let loaders = self.boards.values().filter(|watched| watched.kind == BoardKind::PythonLoader);
         let (time, known) = (clock(), self.batches.back().map(|(_, count)| *count));
-        self.batches.extend(
-            loaders.map(|watched| watched.board.counted()).chain(known).max().map(|count| (time, count)),
-        );
+        if let Some(count) = loaders.map(|watched| watched.board.counted()).chain(known).max() {
+            self.batches.push_back((time, count));
+        }
         while self.batches.get(1).is_some_and(|second| time - second.0 >= WINDOW) {
             self.batches.pop_front();
         }
     }
 
-    /// The count and the rate of all parts of a kind.
+    /// The count and the rate of all boards of a kind.
     fn progress(&self, kind: BoardKind) -> (u64, f64) {
         let rate = |count: u64, span: u64| count as f64 * 1e9 / span.max(1) as f64;
         if let (BoardKind::PythonLoader, Some(first), Some(last)) =
@@ -146,7 +145,7 @@ impl Watcher {
         (counts.sum(), rate(peers().map(WatchedBoard::delivered).sum(), span))
     }
 
-    /// To each board, time that the program waits on another looks like the learner's.
+    /// Picks one of the boards' verdicts. To each board, time that the program waits on another looks like the learner's.
     fn verdict(&self, main: Option<&WatchedBoard>) -> Option<Verdict> {
         let verdicts = self
             .boards
@@ -154,9 +153,9 @@ impl Watcher {
             .filter(|watched| watched.samples.len() > 1)
             .filter_map(|watched| Some((watched, watched.verdict()?)));
         let rank = |(watched, verdict): &(&WatchedBoard, Verdict)| {
-            let is_holding_up = !["learner", "input"].contains(&verdict.stage.as_str());
+            let is_holding_up = !matches!(verdict.cause, TimeUse::Learner | TimeUse::Input);
             (
-                verdict.stage == "suspended" && watched.is_live,
+                verdict.cause == TimeUse::Suspended && watched.is_live,
                 is_holding_up,
                 main.is_some_and(|main| main.kind == watched.kind),
                 watched.delivered(),

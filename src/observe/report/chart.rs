@@ -6,14 +6,14 @@ use html_escape::encode_text as text;
 
 use super::record::RunRecord;
 
-/// One for each run. They show on light and on dark.
+/// One colour for each run. They show on light and on dark.
 pub(super) const COLOURS: [&str; 20] = [
     "#2a7de1", "#f07b16", "#1fa362", "#d6404e", "#9467d8", "#17b3c1", "#c9a400", "#e06ab8", "#8c7a6b",
     "#7fb82e", "#84b6f4", "#f8b878", "#7fd6a8", "#f0949c", "#c5aeee", "#0d7480", "#7d6a10", "#962f72",
     "#999999", "#4a7015",
 ];
 
-/// Three digits or so.
+/// A number in about four digits.
 pub fn short(value: f64) -> String {
     let rounded = |value: f64| format!("{value:.3e}").parse().unwrap_or(value);
     match value.abs() {
@@ -80,10 +80,11 @@ pub(super) fn curves(page: &mut String, runs: &[Vec<[f64; 2]>]) -> Result {
         write!(page, "<polyline stroke={colour} points='")?;
         places.iter().try_for_each(|(x, y)| write!(page, "{x},{y} "))?;
         write!(page, "'/>")?;
-        places
-            .iter()
-            .filter(|_| places.len() <= 30)
-            .try_for_each(|(x, y)| write!(page, "<circle cx={x} cy={y} r=2 fill={colour} />"))?;
+        if places.len() <= 30 {
+            places
+                .iter()
+                .try_for_each(|(x, y)| write!(page, "<circle cx={x} cy={y} r=2 fill={colour} />"))?;
+        }
     }
     write!(page, "</svg>")
 }
@@ -106,13 +107,13 @@ pub(super) fn timeline(page: &mut String, runs: &[RunRecord]) -> Result {
             y - 3,
             x.at(run.seconds) - 15.0
         )?;
-        for (time, story) in &run.events {
-            let mark = if story.ends_with("replaced") { '✕' } else { '▶' };
+        for event in &run.events {
+            let mark = if event.is_replacement { '✕' } else { '▶' };
             write!(
                 page,
                 "<text x={} y={y} dy=5 font-size=15 text-anchor=middle>{mark}<title>{}</title></text>",
-                x.at(*time),
-                text(story)
+                x.at(event.time),
+                text(&event.text)
             )?;
         }
     }

@@ -15,9 +15,9 @@ use self::chart::{COLOURS, curves, timeline};
 use self::record::RunRecord;
 use crate::error::{Error, Result};
 
-/// Further metrics get no chart.
+/// The most metrics that get a chart.
 const MAX_CHARTS: usize = 200;
-/// These come first.
+/// The metrics whose charts come first.
 const LEADING: [&str; 7] = [
     "loss",
     "accuracy",
@@ -60,13 +60,9 @@ fn write(page: &mut String, runs: &[RunRecord]) -> std::fmt::Result {
     write!(page, "<h2>Curves</h2><div class=charts>")?;
     for name in names.iter().take(MAX_CHARTS) {
         write!(page, "<figure><figcaption>{}</figcaption>", text(name))?;
-        curves(
-            page,
-            &Vec::from_iter(
-                runs.iter()
-                    .map(|run| run.series.get(*name).map(|series| series.points()).unwrap_or_default()),
-            ),
-        )?;
+        let points =
+            |run: &RunRecord| run.series.get(*name).map(|series| series.points()).unwrap_or_default();
+        curves(page, &Vec::from_iter(runs.iter().map(points)))?;
         write!(page, "</figure>")?;
     }
     match names.len() {
@@ -134,10 +130,8 @@ fn phases(page: &mut String, runs: &[RunRecord]) -> std::fmt::Result {
         write!(page, "<tr><th>{}<td>", text(name))?;
         for (phases, colour) in all.iter().zip(COLOURS) {
             if let Some((_, seconds)) = phases.iter().find(|(own, _)| own == name) {
-                let (width, share) = (
-                    75.0 * seconds / longest,
-                    100.0 * seconds / phases.iter().map(|(_, seconds)| seconds).sum::<f64>(),
-                );
+                let width = 75.0 * seconds / longest;
+                let share = 100.0 * seconds / phases.iter().map(|(_, seconds)| seconds).sum::<f64>();
                 write!(
                     page,
                     "<div><i style='background:{colour};width:{width:.1}%'></i>{} s, {share:.0}%</div>",
@@ -156,9 +150,9 @@ fn restarts(page: &mut String, runs: &[RunRecord]) -> std::fmt::Result {
     }
     write!(page, "<details><summary>Every event</summary><table>")?;
     for run in runs {
-        run.events.iter().try_for_each(|(time, story)| {
-            write!(page, "<tr><th>{}<td>{time:.2} s<td>{}", text(&run.name), text(story))
-        })?;
+        for event in &run.events {
+            write!(page, "<tr><th>{}<td>{:.2} s<td>{}", text(&run.name), event.time, text(&event.text))?;
+        }
     }
     write!(page, "</table></details>")
 }

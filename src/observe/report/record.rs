@@ -38,7 +38,8 @@ impl Series {
             }
             self.groups.push([0.0; 3]);
         }
-        self.groups.last_mut().into_iter().for_each(|group| *group = sum(*group, [step as f64, value, 1.0]));
+        let group = self.groups.last_mut().expect("one has been added");
+        *group = sum(*group, [step as f64, value, 1.0]);
         self.last = value;
     }
 
@@ -51,14 +52,36 @@ impl Series {
     }
 }
 
+/// A replaced process, or a resume.
+pub(super) struct RunEvent {
+    /// The seconds since the run's start.
+    pub time: f64,
+    pub is_replacement: bool,
+    pub text: String,
+}
+
+impl RunEvent {
+    /// Reads a line of the owner's log. These two forms of line are part of the run folder's stored format.
+    fn parse(time: f64, line: &str) -> Option<Self> {
+        match line.strip_prefix("starting at step ") {
+            Some("0") => None,
+            Some(step) => Some(Self { time, is_replacement: false, text: format!("resumed at step {step}") }),
+            None => line.ends_with("was replaced").then(|| Self {
+                time,
+                is_replacement: true,
+                text: line.to_owned(),
+            }),
+        }
+    }
+}
+
 pub(super) struct RunRecord {
     pub name: String,
     pub series: BTreeMap<String, Series>,
     steps: u64,
-    /// From its first sign of life to its last.
+    /// The time from the run's first sign of life to its last.
     pub seconds: f64,
-    /// Replaced processes and resumes, each with its time since the start.
-    pub events: Vec<(f64, String)>,
+    pub events: Vec<RunEvent>,
     pub config: Vec<(String, String)>,
     pub machine: Vec<(String, String)>,
 }
@@ -68,9 +91,9 @@ fn lines(path: &Path) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
     Ok(BufReader::new(file).split(b'\n').map(move |line| line.map_err(|cause| Error::in_file(path, cause))))
 }
 
-/// Also returns the number of lines, since the file may still be growing.
+/// Finds where the metrics go back. Also returns the number of lines, since the file may still be growing.
 fn find_resumes(path: &Path) -> Result<(Resumes, usize)> {
-    /// Unlike [`Metrics`], it has the names whose values are not finite.
+    /// A line's names. Unlike [`Metrics`], it has the names whose values are not finite.
     #[derive(serde::Deserialize)]
     struct Names {
         step: u64,
@@ -95,11 +118,11 @@ fn entries<E: std::fmt::Display>(
     path: &Path,
     parse: impl Fn(&str) -> Result<BTreeMap<String, serde_json::Value>, E>,
 ) -> Result<Vec<(String, String)>> {
-    let parsed = path
-        .exists()
-        .then(|| parse(&read_text(path)?).map_err(|cause| Error::in_file(path, cause)))
-        .transpose()?;
-    let entries = parsed.into_iter().flatten().filter(|(key, value)| key != "version" && !value.is_null());
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    let parsed = parse(&read_text(path)?).map_err(|cause| Error::in_file(path, cause))?;
+    let entries = parsed.into_iter().filter(|(key, value)| key != "version" && !value.is_null());
     Ok(entries
         .map(|(key, value)| (key, value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
         .collect())
@@ -134,36 +157,28 @@ impl RunRecord {
             for line in lines(&log)? {
                 if let Some((time, message)) = owners_message(&String::from_utf8_lossy(&line?)) {
                     see(time);
-                    let resumed = message
-                        .strip_prefix("starting at step ")
-                        .filter(|step| *step != "0")
-                        .map(|step| format!("resumed at step {step}"));
-                    events.extend(
-                        resumed
-                            .or(message.ends_with("was replaced").then(|| message.to_owned()))
-                            .map(|story| (time, story)),
-                    );
+                    events.extend(RunEvent::parse(time, message));
                 }
             }
         }
-        events.sort_by(|one, other| one.0.total_cmp(&other.0));
+        events.sort_by(|one, other| one.time.total_cmp(&other.time));
+        events.truncate(MAX_EVENTS);
+        for event in &mut events {
+            event.time -= span[0];
+        }
         Ok(Self {
             name: folder.display().to_string(),
             series,
             steps,
             seconds: (span[1] - span[0]).max(0.0),
-            events: events
-                .into_iter()
-                .take(MAX_EVENTS)
-                .map(|(time, story)| (time - span[0], story))
-                .collect(),
+            events,
             config: entries(&folder.join(CONFIG_FILE), |text| toml::from_str(text))?,
             machine: entries(&folder.join(MACHINE_FILE), |text| serde_json::from_str(text))?,
         })
     }
 
     pub fn summary(&self) -> Vec<(String, String)> {
-        let replaced = self.events.iter().filter(|(_, story)| story.ends_with("replaced")).count();
+        let replaced = self.events.iter().filter(|event| event.is_replacement).count();
         let own = [
             ("steps", self.steps.to_string()),
             ("seconds", short(self.seconds)),

@@ -20,7 +20,7 @@ const GAUGE_WIDTH: u16 = 40;
 pub(super) fn screen(frame: &mut Frame<'_>, Screen { runs, attached, rows }: &mut Screen) {
     let [body, keys] = frame.area().layout(&Layout::vertical([Fill(1), Length(1)]));
     match attached.and_then(|owner| runs.get(&owner)) {
-        Some(run) => one(frame, body, run, &mut rows[1]),
+        Some(run) => attached_run(frame, body, run, &mut rows[1]),
         None if runs.is_empty() => frame.render_widget("No run of yours is live.", body),
         None => frame.render_stateful_widget(
             table(View::COLUMNS, runs.values().map(|run| run.view.cells())),
@@ -48,7 +48,7 @@ fn table<const N: usize>(
     Table::new(rows.map(Row::new), widths).header(header).row_highlight_style(Style::new().reversed())
 }
 
-fn one(
+fn attached_run(
     frame: &mut Frame<'_>,
     area: Rect,
     WatchedRun { view, history, has_ended, .. }: &WatchedRun,
@@ -78,10 +78,8 @@ fn one(
         .rows()
         .flat_map(|row| row.layout_vec(&Layout::horizontal(vec![Fill(1); across.into()]).spacing(2)));
     for (ring, place) in view.rings.iter().zip(places) {
-        let (label, ratio) = (
-            format!("{:12} {:>13}", ring.name, format!("{}/{}", ring.used, ring.capacity)),
-            ring.used as f64 / ring.capacity.max(1) as f64,
-        );
+        let label = format!("{:12} {:>13}", ring.name, format!("{}/{}", ring.used, ring.capacity));
+        let ratio = ring.used as f64 / ring.capacity.max(1) as f64;
         let gauge = LineGauge::default().label(label).ratio(ratio.min(1.0)).filled_symbol("━");
         frame.render_widget(gauge.filled_style(Color::Cyan).unfilled_style(Color::DarkGray), place);
     }

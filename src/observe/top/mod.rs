@@ -18,8 +18,13 @@ const HISTORY: usize = 240;
 /// Watches these programs for a second.
 pub fn snapshots(owners: impl IntoIterator<Item = u32>) -> Vec<View> {
     let mut watchers: Vec<_> = owners.into_iter().map(Watcher::new).collect();
-    for _ in 0..10 * watchers.len().min(1) {
-        watchers.iter_mut().for_each(|watcher| drop(watcher.look()));
+    if watchers.is_empty() {
+        return Vec::new();
+    }
+    for _ in 0..10 {
+        for watcher in &mut watchers {
+            watcher.look();
+        }
         std::thread::sleep(Duration::from_millis(100));
     }
     watchers.iter_mut().map(Watcher::look).collect()
@@ -36,7 +41,7 @@ struct WatchedRun {
 struct Screen {
     runs: BTreeMap<u32, WatchedRun>,
     attached: Option<u32>,
-    /// Of the list, and of the processes.
+    /// The selected rows in the list of runs, and in the table of processes.
     rows: [TableState; 2],
 }
 
@@ -92,7 +97,7 @@ impl Screen {
         }
     }
 
-    /// Returns false if the user leaves.
+    /// Acts on a key. Returns false if the user leaves.
     fn handle_event(&mut self, event: &Event) -> bool {
         let Some(key) = event.as_key_press_event() else { return true };
         let rows = &mut self.rows[usize::from(self.attached.is_some())];
