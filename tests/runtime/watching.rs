@@ -1,8 +1,10 @@
 //! A Rust program as `ringfeed top` sees it, and sinks.
 
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use ringfeed::{
     Actions, BoxError, Emitter, Env, EnvPool, EnvSpec, Layout, Loader, Mlp, Preprocess, Sample, Sink, Start,
     Step, Trainer,
@@ -10,8 +12,9 @@ use ringfeed::{
 
 use crate::support::*;
 
+/// The delay is long beside the time that a process waits for a core on a busy machine.
 fn pause(is_slow: bool) {
-    std::thread::sleep(Duration::from_millis(5 * u64::from(is_slow)));
+    std::thread::sleep(Duration::from_millis(20 * u64::from(is_slow)));
 }
 
 struct Slow(bool);
@@ -55,19 +58,39 @@ impl ringfeed::Dataset for Slow {
     }
 }
 
+/// Has `ringfeed top` watch `owner` for a second.
+fn start_top(owner: Pid) -> Child {
+    let mut top = Command::new(env!("CARGO_BIN_EXE_ringfeed"));
+    top.args(["top", "--json", &owner.to_string()])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap()
+}
+
+fn view(top: Child) -> serde_json::Value {
+    serde_json::from_slice(&top.wait_with_output().unwrap().stdout).unwrap_or_default()
+}
+
+/// Once the program has started up and its queues have filled, the verdict must stay. One look may be off,
+/// since a busy machine can hold any process up for most of a second.
 #[track_caller]
 fn assert_verdict(stage: &str, program: impl FnOnce()) {
-    let (owner, mut found) = (fork(program), serde_json::Value::Null);
-    let has_found = within(Duration::from_secs(8), || {
-        let top = std::process::Command::new(env!("CARGO_BIN_EXE_ringfeed"))
-            .args(["top", "--json", &owner.to_string()])
-            .output();
-        found = serde_json::from_slice(&top.unwrap().stdout).unwrap_or_default();
-        found["verdict"]["stage"] == stage && found["throughput"].as_f64() > Some(0.0)
+    let (owner, mut first) = (fork(program), serde_json::Value::Null);
+    let has_settled = within(Duration::from_secs(20), || {
+        first = view(start_top(owner));
+        first["verdict"]["stage"] == stage && first["throughput"].as_f64() > Some(0.0)
     });
+    let mut tops = Vec::new();
+    for _ in 0..8 {
+        tops.push(start_top(owner));
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    let later: Vec<_> = tops.into_iter().map(|top| view(top)["verdict"]["stage"].clone()).collect();
     kill(owner, Signal::SIGKILL).unwrap();
     wait(owner);
-    assert!(has_found, "not {stage}: {found:#}");
+    assert!(has_settled, "never {stage}: {first:#}");
+    assert!(later.iter().filter(|found| *found != stage).count() <= 1, "{stage} did not last: {later:?}");
 }
 
 tests!(
