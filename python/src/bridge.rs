@@ -1,14 +1,14 @@
-//! The crate's bridge. Each call lets go of the interpreter, and its waits and handlers take it back.
+//! The crate's bridge. Each call lets go of the interpreter while it waits, and its handlers take it back.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, TryLockError};
 use std::time::Duration;
 
-use numpy::PyUntypedArrayMethods;
+use numpy::{PyArrayDescrMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::internals::{Board, Body, Fork, Role, Supervisor};
-use ringfeed::{BoxError, BridgeBuilder, DType, Side, Tensor};
+use ringfeed::{BoxError, DType, Side, Tensor};
 
 use crate::batch::array::{Array, dtype_of, from_tensor, with_bytes};
 use crate::{lock, raised};
@@ -47,9 +47,10 @@ impl Raised {
     }
 }
 
-struct Plain;
+/// Forks `rf:bridge` without involving the interpreter.
+struct IsolatedFork;
 
-impl Fork for Plain {
+impl Fork for IsolatedFork {
     fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> ringfeed::Result<Supervisor> {
         // SAFETY: `rf:bridge` runs no Python, and no thread of this program runs the libraries that it uses.
         // It uses no inherited descriptor but standard error.
@@ -64,26 +65,32 @@ pub struct Bridge {
 }
 
 fn seconds(value: f64) -> PyResult<Duration> {
-    Duration::try_from_secs_f64(value.min(1e9))
-        .ok()
-        .filter(|_| value > 0.0)
-        .ok_or_else(|| PyValueError::new_err("a timeout must be above zero"))
+    if value > 0.0 {
+        return Ok(Duration::from_secs_f64(value.min(1e9)));
+    }
+    Err(PyValueError::new_err("a timeout must be above zero"))
 }
 
 impl Bridge {
+    /// Runs `call` with the interpreter's lock held.
+    fn locked<T>(&self, call: impl FnOnce(&mut ringfeed::Bridge) -> PyResult<T>) -> PyResult<T> {
+        let outcome = match self.bridge.try_lock() {
+            Ok(mut bridge) => call(&mut bridge),
+            Err(TryLockError::Poisoned(_)) => Err(PyRuntimeError::new_err("the bridge is broken")),
+            Err(TryLockError::WouldBlock) => {
+                Err(PyRuntimeError::new_err("a bridge takes one call at a time, and none from its handlers"))
+            }
+        };
+        outcome.map_err(|error| lock(&self.raised.0).take().unwrap_or(error))
+    }
+
+    /// Runs `call` while other Python threads go on.
     fn with<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut ringfeed::Bridge) -> ringfeed::Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = py.detach(|| match self.bridge.try_lock() {
-            Ok(mut bridge) => call(&mut bridge).map_err(raised),
-            Err(TryLockError::Poisoned(_)) => Err(PyRuntimeError::new_err("the bridge is broken")),
-            Err(TryLockError::WouldBlock) => {
-                Err(PyRuntimeError::new_err("a bridge takes one call at a time, and none from its handlers"))
-            }
-        });
-        outcome.map_err(|error| lock(&self.raised.0).take().unwrap_or(error))
+        self.locked(|bridge| py.detach(|| call(bridge)).map_err(raised))
     }
 }
 
@@ -111,19 +118,18 @@ impl Bridge {
                 in_signal.run(|py| py.check_signals()).is_err() || lock(&in_signal.0).is_some()
             })
             .hosted(
-                Box::new(Plain),
+                Box::new(IsolatedFork),
                 Box::new(move |text| drop(in_warning.run(|py| warn.call1(py, (text,)).map(drop)))),
             );
         if let Some((certificate, key, authority)) = options.tls {
             builder = builder.tls(certificate, key, authority);
         }
-        builder = options.peer_name.iter().fold(builder, |builder, name| builder.peer_name(name));
-        builder = options
-            .iteration_timeout
-            .map(seconds)
-            .transpose()?
-            .into_iter()
-            .fold(builder, BridgeBuilder::iteration_timeout);
+        if let Some(name) = &options.peer_name {
+            builder = builder.peer_name(name);
+        }
+        if let Some(limit) = options.iteration_timeout {
+            builder = builder.iteration_timeout(seconds(limit)?);
+        }
         Ok(Self { bridge: builder.open().map_err(raised)?.into(), raised: errors })
     }
 
@@ -136,9 +142,13 @@ impl Bridge {
     }
 
     fn send(&self, py: Python<'_>, name: &str, array: Array<'_>, is_bfloat16: bool) -> PyResult<()> {
-        let (dtype, shape) =
-            (if is_bfloat16 { DType::Bf16 } else { dtype_of(&array)? }, array.shape().to_vec());
-        with_bytes(&array, |bytes| self.with(py, |bridge| bridge.send_bytes(name, dtype, &shape, bytes)))?
+        let dtype = if is_bfloat16 { DType::Bf16 } else { dtype_of(&array)? };
+        let (shape, len) = (array.shape().to_vec(), array.len() * array.dtype().itemsize());
+        self.locked(|bridge| {
+            // Python code can change or free the array's memory during the wait, so it is borrowed only afterwards.
+            let send = py.detach(|| bridge.prepare_send(name, dtype, &shape, len)).map_err(raised)?;
+            with_bytes(&array, |bytes| send.finish(bytes))?.map_err(raised)
+        })
     }
 
     fn receive<'py>(&self, py: Python<'py>, name: &str) -> PyResult<(Array<'py>, bool)> {

@@ -15,7 +15,7 @@ const LARGE: usize = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Inbox {
-    /// By iteration and name.
+    /// The whole tensors, by iteration and name.
     tensors: BTreeMap<(u64, String), Tensor>,
     /// The bytes so far of the tensor that lacks parts.
     partial: Vec<u8>,
@@ -26,7 +26,7 @@ pub(super) struct Inbox {
     /// The first iteration that the peer has not committed.
     pub iteration: u64,
     pub is_terminated: bool,
-    /// How many verdicts have come, and the last.
+    /// How many decisions on blocks have come, and the last.
     pub decisions: (u64, bool),
 }
 

@@ -19,9 +19,9 @@ const FRAME_BYTES: u32 = 1 << 20;
 /// Which of the two parties.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Side {
-    /// It may announce blocks and send hints.
+    /// The party that may announce blocks and send hints.
     Leader,
-    /// It judges the blocks, and gets the hints.
+    /// The party that judges the blocks, and gets the hints.
     Follower,
 }
 
@@ -104,7 +104,7 @@ impl BridgeBuilder {
         self
     }
 
-    /// Both parties must have the same. Only TLS hides it. Default: none.
+    /// A secret that both parties must have. Only TLS hides it. Default: none.
     pub fn secret(mut self, secret: &str) -> Self {
         self.settings.secret = secret.to_owned();
         self
@@ -118,11 +118,12 @@ impl BridgeBuilder {
         authority: impl AsRef<Path>,
     ) -> Self {
         let files = [certificate.as_ref(), key.as_ref(), authority.as_ref()];
-        self.settings.tls = Some(files.map(|path| {
-            std::fs::read(path)
-                .map_err(|cause| self.problem = Some(Error::in_file(path, cause)))
-                .unwrap_or_default()
-        }));
+        match files.map(|path| std::fs::read(path).map_err(|cause| Error::in_file(path, cause))) {
+            [Ok(certificate), Ok(key), Ok(authority)] => {
+                self.settings.tls = Some([certificate, key, authority])
+            }
+            outcomes => self.problem = outcomes.into_iter().find_map(Result::err),
+        }
         self
     }
 
@@ -176,7 +177,7 @@ impl BridgeBuilder {
         Self { on_block: Box::new(handler), ..self }
     }
 
-    /// Gives the follower an iteration's sample ids, likewise. Default: they are dropped.
+    /// Gives the follower an iteration's sample ids. It runs inside the bridge's calls. Default: they are dropped.
     pub fn on_prefetch(
         self,
         handler: impl FnMut(u64, &[i64]) -> Result<(), BoxError> + Send + 'static,
@@ -184,12 +185,12 @@ impl BridgeBuilder {
         Self { on_prefetch: Box::new(handler), ..self }
     }
 
-    /// Asked twenty times a second during any wait. True ends it with an error, and the call can be repeated.
+    /// Sets a function that is asked twenty times a second during any wait. True ends it with an error, and the call can be repeated.
     pub fn interrupt_when(self, is_interrupted: impl FnMut() -> bool + Send + 'static) -> Self {
         Self { is_interrupted: Box::new(is_interrupted), ..self }
     }
 
-    /// For a shared library, which cannot start its executable again.
+    /// Forks `rf:bridge` with `fork`, for a shared library, which cannot start its executable again.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn hosted(self, fork: Box<dyn Fork + Send>, warn: Box<dyn FnMut(&str) + Send>) -> Self {
@@ -200,7 +201,9 @@ impl BridgeBuilder {
     pub fn open(self) -> Result<Bridge> {
         let LinkSettings { listen, peer, app_id, secret, tls, peer_timeout, queue_bytes, max_bytes, .. } =
             &self.settings;
-        self.problem.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &self.problem {
+            return Err(error.clone());
+        }
         for address in [listen, peer] {
             let host = address.rsplit_once(':').filter(|(host, port)| {
                 !host.is_empty() && !host.contains('/') && matches!(port.parse::<u16>(), Ok(1..))

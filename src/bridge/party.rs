@@ -49,6 +49,35 @@ struct Iteration {
     received: HashSet<String>,
 }
 
+/// A tensor that there is room for in the send queue.
+pub struct PreparedSend<'a> {
+    bridge: &'a mut Bridge,
+    header: TensorPart,
+    len: usize,
+}
+
+impl PreparedSend<'_> {
+    /// Queues a copy of the tensor's bytes. It neither waits nor calls a handler, so nothing can interrupt it.
+    pub fn finish(self, bytes: &[u8]) -> Result<()> {
+        let Self { bridge, header, len } = self;
+        if bytes.len() != len {
+            return Err(cannot_send(&header.name, "it was resized while the call waited"));
+        }
+        for offset in (0..len.max(1)).step_by(PART_BYTES) {
+            let part = Body::Part(TensorPart { offset: offset as u64, ..header.clone() });
+            bridge.session()?.0.push(part, &bytes[offset..len.min(offset + PART_BYTES)])?;
+        }
+        if let Some(open) = &mut bridge.iteration {
+            open.sent.insert(header.name);
+        }
+        Ok(())
+    }
+}
+
+fn cannot_send(name: &str, problem: &str) -> Error {
+    Error::invalid(format_args!("cannot send `{name}`: {problem}"))
+}
+
 impl Bridge {
     /// Options for the party that listens on `listen`. Both addresses are `HOST:PORT`.
     pub fn builder(side: Side, listen: &str, peer: &str, app_id: &str) -> BridgeBuilder {
@@ -67,10 +96,8 @@ impl Bridge {
     pub fn connect(&mut self, checkpoints: &[u64]) -> Result<u64> {
         self.disconnect();
         self.fork_guard = ForkGuard::here();
-        let (mut session, goal) = (
-            Session::start(&self.options, checkpoints)?,
-            format!("the peer at {}", self.options.settings.peer),
-        );
+        let mut session = Session::start(&self.options, checkpoints)?;
+        let goal = format!("the peer at {}", self.options.settings.peer);
         let wait = Wait { goal: &goal, limit: Some(self.options.connect_timeout), needs_message: true };
         let peer = session.wait(&mut self.options, wait, |session| {
             session.peer_status.peer.clone().filter(|_| session.peer_status.has_answered)
@@ -93,11 +120,10 @@ impl Bridge {
     }
 
     fn session(&mut self) -> Result<(&mut Session, &mut BridgeBuilder)> {
-        let session = self.session.as_mut().filter(|_| self.fork_guard.is_here());
-        Ok((
-            session.ok_or_else(|| Error::invalid("the bridge is not connected in this process"))?,
-            &mut self.options,
-        ))
+        match &mut self.session {
+            Some(session) if self.fork_guard.is_here() => Ok((session, &mut self.options)),
+            _ => Err(Error::invalid("the bridge is not connected in this process")),
+        }
     }
 
     /// Waits under the iteration's time limit.
@@ -108,12 +134,10 @@ impl Bridge {
         outcome: impl FnMut(&mut Session) -> Option<T>,
     ) -> Result<T> {
         let (limit, (session, options)) = (self.time_left(), self.session()?);
-        session.wait(options, Wait { goal, limit, needs_message }, outcome).or_else(|error| {
-            match error.kind() {
-                ErrorKind::Timeout => self.abandon(&format!(" ({error})")),
-                _ => Err(error),
-            }
-        })
+        match session.wait(options, Wait { goal, limit, needs_message }, outcome) {
+            Err(error) if error.kind() == ErrorKind::Timeout => self.abandon(&format!(" ({error})")),
+            outcome => outcome,
+        }
     }
 
     fn wait_for_room(&mut self, messages: usize, bytes: usize) -> Result<()> {
@@ -149,12 +173,10 @@ impl Bridge {
         if self.time_left() == Some(Duration::ZERO) {
             return self.abandon("");
         }
-        Ok((
-            self.iteration
-                .as_mut()
-                .ok_or_else(|| Error::invalid("no iteration is open; call `start` first"))?,
-            number,
-        ))
+        let Some(open) = &mut self.iteration else {
+            return Err(Error::invalid("no iteration is open; call `start` first"));
+        };
+        Ok((open, number))
     }
 
     /// Opens the next iteration, and returns its number.
@@ -179,37 +201,39 @@ impl Bridge {
 
     /// Like `send`, for elements in row-major order that lie elsewhere.
     pub fn send_bytes(&mut self, name: &str, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<()> {
-        let refusal = |problem: &str| Error::invalid(format_args!("cannot send `{name}`: {problem}"));
+        self.prepare_send(name, dtype, shape, bytes.len())?.finish(bytes)
+    }
+
+    /// Does all the waiting for a tensor of `len` bytes, so that they need not be borrowed meanwhile.
+    #[doc(hidden)]
+    pub fn prepare_send(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        len: usize,
+    ) -> Result<PreparedSend<'_>> {
         let (open, iteration) = self.open()?;
         if open.sent.contains(name) {
-            return Err(refusal("it has been sent in this iteration"));
+            return Err(cannot_send(name, "it has been sent in this iteration"));
         }
-        if crate::tensor::byte_size(dtype, shape) != Some(bytes.len()) {
-            return Err(refusal("its bytes do not fit its shape"));
+        if crate::tensor::byte_size(dtype, shape) != Some(len) {
+            return Err(cannot_send(name, "its bytes do not fit its shape"));
         }
-        let shape = shape.iter().map(|&extent| extent as u64).collect();
         let header = TensorPart {
             iteration,
             name: name.to_owned(),
             dtype: number_of(dtype),
-            shape,
+            shape: shape.iter().map(|&extent| extent as u64).collect(),
             ..TensorPart::default()
         };
-        self.session()?
-            .0
-            .check(&Body::Part(header.clone()), bytes.len().min(PART_BYTES))
-            .map_err(|problem| refusal(&problem))?;
-        // From here on nothing waits, so an interrupt cannot leave half a tensor.
-        self.wait_for_room(bytes.len().div_ceil(PART_BYTES), bytes.len())?;
-        if bytes.len() > self.options.settings.queue_bytes {
-            check_memory(bytes.len(), "the send queue", "send smaller tensors")?;
+        let checked = self.session()?.0.check(&Body::Part(header.clone()), len.min(PART_BYTES));
+        checked.map_err(|problem| cannot_send(name, &problem))?;
+        self.wait_for_room(len.div_ceil(PART_BYTES), len)?;
+        if len > self.options.settings.queue_bytes {
+            check_memory(len, "the send queue", "send smaller tensors")?;
         }
-        for offset in (0..bytes.len().max(1)).step_by(PART_BYTES) {
-            let part = Body::Part(TensorPart { offset: offset as u64, ..header.clone() });
-            self.session()?.0.push(part, &bytes[offset..bytes.len().min(offset + PART_BYTES)])?;
-        }
-        self.iteration.iter_mut().for_each(|open| _ = open.sent.insert(name.to_owned()));
-        Ok(())
+        Ok(PreparedSend { bridge: self, header, len })
     }
 
     /// Waits for the peer's tensor of this iteration, with a warning every 10 s. Fails with
@@ -229,21 +253,21 @@ impl Bridge {
                 tensor => tensor.map(Ok),
             },
         )?;
-        let missing = |what| {
-            Error::new(
-                ErrorKind::Missing,
-                format_args!("the peer {what} without sending `{name}` in iteration {iteration}"),
-            )
-        };
-        found
-            .map_err(missing)
-            .inspect(|_| self.iteration.iter_mut().for_each(|open| _ = open.received.insert(name.to_owned())))
+        let tensor = found.map_err(|what| {
+            let problem = format!("the peer {what} without sending `{name}` in iteration {iteration}");
+            Error::new(ErrorKind::Missing, problem)
+        })?;
+        if let Some(open) = &mut self.iteration {
+            open.received.insert(key.1);
+        }
+        Ok(tensor)
     }
 
     /// Closes the iteration, without waiting. What the peer sent in it and was not received is dropped.
     pub fn commit(&mut self) -> Result<()> {
         self.open()?;
-        self.close().map(drop)
+        self.close()?;
+        Ok(())
     }
 
     /// Offers the follower a block of data, and waits for whether its handler accepts it.

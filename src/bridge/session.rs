@@ -20,7 +20,7 @@ const REMINDER: Duration = Duration::from_secs(10);
 const LINK_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(super) struct Session {
-    /// It is dropped first, so that `rf:bridge` never finds the memory gone.
+    /// The supervisor is dropped first, so that `rf:bridge` never finds the memory gone.
     supervisor: Supervisor,
     process: ProcessHandle,
     shared: SharedState,
@@ -28,9 +28,9 @@ pub(super) struct Session {
     outgoing: ChannelWriter,
     incoming: ChannelReader,
     queue_bytes: usize,
-    /// The limit on the peer's side.
+    /// The peer's limit on a tensor's bytes.
     pub max_bytes: usize,
-    /// Of this party's own messages.
+    /// How far this party's own messages have got.
     pub cursor: Cursor,
     pub inbox: Inbox,
     pub peer_status: PeerStatus,
@@ -40,10 +40,10 @@ pub(super) struct Session {
 
 /// One wait.
 pub(super) struct Wait<'a> {
-    /// To follow "waiting for".
+    /// The words that follow "waiting for" in a message.
     pub goal: &'a dyn std::fmt::Display,
     pub limit: Option<Duration>,
-    /// Whether only a message from the peer can end it.
+    /// Whether only a message from the peer can end the wait.
     pub needs_message: bool,
 }
 
@@ -62,13 +62,13 @@ impl Session {
         let (board, shared) = (Board::create(1, 4)?, SharedState::create()?);
         board.describe(BoardKind::Bridge, None);
         board.offer((!run.settings.compresses).then_some(Remedy::Compress));
-        let (roles, plan) =
+        let (roles, argument) =
             (vec![Role::new(RoleKind::Bridge, "", Some(LINK_DEADLINE))], (&run, shared.address()));
         let supervisor = match &options.fork {
-            None => Supervisor::launch(&board, roles, link::entry, &plan)?,
+            None => Supervisor::launch(&board, roles, link::entry, &argument)?,
             Some(fork) => {
                 let mut bytes = Vec::new();
-                encode(&plan, &mut bytes)?;
+                encode(&argument, &mut bytes)?;
                 fork.fork(&board, roles, link::entry(&bytes)?)?
             }
         };
@@ -76,8 +76,8 @@ impl Session {
             supervisor,
             process: ProcessHandle::new(&board, OWNER),
             side: run.settings.side,
-            outgoing: shared.outgoing.writer()?,
-            incoming: shared.incoming.reader(),
+            outgoing: shared.outgoing.writer(0)?,
+            incoming: shared.incoming.reader(0)?,
             shared,
             queue_bytes: run.settings.queue_bytes,
             max_bytes: usize::MAX,
@@ -109,7 +109,7 @@ impl Session {
         stage(&mut self.outgoing, body, data)?;
         self.process.board().count(cursor.iteration - self.cursor.iteration);
         self.cursor = cursor;
-        self.shared.outgoing.publish(self.outgoing.end());
+        self.outgoing.publish();
         self.process.board().ring(LINK);
         Ok(())
     }
@@ -119,34 +119,38 @@ impl Session {
         if self.inbox.bytes > options.settings.max_bytes || !self.peer_status.has_answered {
             return Ok(false);
         }
-        let Some((body, data)) = self.incoming.try_read()?.map(parse).transpose()? else { return Ok(false) };
-        let handled = |what: &str, problem| {
+        let Some(message) = self.incoming.try_read()? else { return Ok(false) };
+        let (body, data) = parse(&message)?;
+        let failed = |what: &str, problem| {
             Error::new(ErrorKind::Job, format_args!("the handler for {what} {problem}"))
         };
-        let outcome = match body {
+        let (mut outcome, mut answer) = (Ok(()), None);
+        match body {
             // After its own terminate, this party asks for nothing more.
-            Body::Part(_) | Body::Block(_) | Body::Prefetch(_) if self.cursor.is_terminated => Ok(()),
-            Body::Part(part) => self.inbox.add_part(part, data, self.cursor.iteration),
+            Body::Part(_) | Body::Block(_) | Body::Prefetch(_) if self.cursor.is_terminated => {}
+            Body::Part(part) => outcome = self.inbox.add_part(part, data, self.cursor.iteration),
             Body::Block(block) => {
-                let decision =
-                    attempt(|| (options.on_block)(&block.id)).map_err(|problem| handled("blocks", problem));
-                let accepted = decision == Ok(true);
-                if accepted {
-                    self.inbox.add_block(block.id);
+                let decision = attempt(|| (options.on_block)(&block.id));
+                answer = Some(Verdict { accepted: matches!(decision, Ok(true)) });
+                match decision {
+                    Ok(true) => self.inbox.add_block(block.id),
+                    Ok(false) => {}
+                    Err(problem) => outcome = Err(failed("blocks", problem)),
                 }
-                self.push(Body::Verdict(Verdict { accepted }), &[]).and(decision.map(drop))
             }
-            Body::Prefetch(hint) => attempt(|| (options.on_prefetch)(hint.iteration, &hint.sample_ids))
-                .map_err(|problem| handled("hints", problem)),
-            Body::Commit(commit) => {
-                Ok(()).inspect(|()| self.inbox.iteration = commit.iteration.saturating_add(1))
+            Body::Prefetch(hint) => {
+                outcome = attempt(|| (options.on_prefetch)(hint.iteration, &hint.sample_ids))
+                    .map_err(|problem| failed("hints", problem));
             }
-            Body::Verdict(decision) => {
-                Ok(()).inspect(|()| self.inbox.decisions = (self.inbox.decisions.0 + 1, decision.accepted))
-            }
-            Body::Terminate(_) => Ok(()).inspect(|()| self.inbox.is_terminated = true),
-        };
-        self.shared.incoming.release(self.incoming.position());
+            Body::Commit(commit) => self.inbox.iteration = commit.iteration.saturating_add(1),
+            Body::Verdict(decision) => self.inbox.decisions = (self.inbox.decisions.0 + 1, decision.accepted),
+            Body::Terminate(_) => self.inbox.is_terminated = true,
+        }
+        drop(message);
+        self.incoming.release();
+        if let Some(answer) = answer {
+            self.push(Body::Verdict(answer), &[])?;
+        }
         outcome.map(|()| true)
     }
 
@@ -161,7 +165,8 @@ impl Session {
 
     /// Fails if the run cannot go on.
     pub fn check_fatal_error(&mut self) -> Result<()> {
-        self.refresh_status().and(self.peer_status.fatal_error.clone().map_or(Ok(()), Err))
+        self.refresh_status()?;
+        self.peer_status.check()
     }
 
     /// Takes in the peer's messages until `outcome` has one. What came before the peer was lost still counts.
@@ -178,22 +183,18 @@ impl Session {
                 return Ok(outcome);
             }
             if !self.take_message(options)? && !self.refresh_status()? {
-                self.peer_status.fatal_error.clone().map_or(Ok(()), Err)?;
-                let (limit, SharedState { incoming, outgoing, peer_status, .. }) =
-                    (options.settings.max_bytes, &self.shared);
-                let can_take = self.inbox.bytes <= limit && self.peer_status.has_answered;
+                self.peer_status.check()?;
+                let SharedState { incoming, outgoing, peer_status, .. } = &self.shared;
+                let limit = options.settings.max_bytes;
                 if wait.needs_message && self.inbox.bytes > limit {
-                    let problem = format_args!(
-                        "the peer has sent over {limit} bytes that were not asked for, ahead of {}",
+                    let problem = format!(
+                        "the peer has sent over {limit} bytes that were not asked for, ahead of {}; \
+                         take them with `receive` or `next_block`, or raise max_bytes",
                         wait.goal
                     );
-                    return Err(Error::new(
-                        ErrorKind::Memory,
-                        format_args!(
-                            "{problem}; take them with `receive` or `next_block`, or raise max_bytes"
-                        ),
-                    ));
+                    return Err(Error::new(ErrorKind::Memory, problem));
                 }
+                let can_take = self.inbox.bytes <= limit && self.peer_status.has_answered;
                 let is_ready = || {
                     can_take && incoming.depth() > 0
                         || !wait.needs_message && outgoing.held() != held
@@ -206,11 +207,8 @@ impl Session {
                 waited += std::mem::replace(&mut polled, Instant::now()).elapsed().min(20 * POLL_INTERVAL);
                 self.check_can_wait(options, &wait, waited)?;
                 if waited >= reminder {
-                    let describe_problems = self.describe_problems(options);
-                    (options.warn)(&format!(
-                        "still waiting for {} after {reminder:?}{describe_problems}",
-                        wait.goal
-                    ));
+                    let problems = self.describe_problems(options);
+                    (options.warn)(&format!("still waiting for {} after {reminder:?}{problems}", wait.goal));
                     reminder += REMINDER;
                 }
             }
@@ -223,35 +221,32 @@ impl Session {
         Wait { goal, limit, .. }: &Wait<'_>,
         waited: Duration,
     ) -> Result<()> {
-        std::iter::from_fn(|| self.supervisor.notice()).for_each(|notice| (options.warn)(&notice));
-        self.supervisor.check()?;
-        match limit {
-            _ if (options.is_interrupted)() => {
-                Err(Error::new(ErrorKind::Interrupted, format_args!("interrupted while waiting for {goal}")))
-            }
-            Some(limit) if waited >= *limit => Err(Error::new(
-                ErrorKind::Timeout,
-                format_args!("the time ran out while waiting for {goal}{}", self.describe_problems(options)),
-            )),
-            _ => Ok(()),
+        while let Some(notice) = self.supervisor.notice() {
+            (options.warn)(&notice);
         }
+        self.supervisor.check()?;
+        if (options.is_interrupted)() {
+            return Err(Error::new(ErrorKind::Interrupted, format!("interrupted while waiting for {goal}")));
+        }
+        if limit.is_some_and(|limit| waited >= limit) {
+            let problem =
+                format!("the time ran out while waiting for {goal}{}", self.describe_problems(options));
+            return Err(Error::new(ErrorKind::Timeout, problem));
+        }
+        Ok(())
     }
 
     fn describe_problems(&self, options: &BridgeBuilder) -> String {
-        let is_full = self.inbox.bytes > options.settings.max_bytes;
-        let PeerStatus { call_error, refusal, has_answered, .. } = &self.peer_status;
-        let refusal = refusal
-            .iter()
-            .filter(|_| !has_answered)
-            .map(|refusal| format!("; a caller was refused: {refusal}"));
-        call_error
-            .iter()
-            .map(|call_error| format!("; the last call failed: {call_error}"))
-            .chain(refusal)
-            .chain(is_full.then(|| {
-                "; this party has max_bytes that it has not received, so the peer may be waiting too"
-                    .to_owned()
-            }))
-            .collect()
+        let mut problems = String::new();
+        if let Some(error) = &self.peer_status.call_error {
+            problems += &format!("; the last call failed: {error}");
+        }
+        if let PeerStatus { refusal: Some(refusal), has_answered: false, .. } = &self.peer_status {
+            problems += &format!("; a caller was refused: {refusal}");
+        }
+        if self.inbox.bytes > options.settings.max_bytes {
+            problems += "; this party has max_bytes that it has not received, so the peer may be waiting too";
+        }
+        problems
     }
 }

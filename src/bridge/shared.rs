@@ -7,7 +7,7 @@ use super::wire::Cursor;
 use crate::error::{Error, Result};
 use crate::shm::{Address, Channel, Snapshot, SnapshotAddress};
 
-/// The seat of `rf:bridge`.
+/// The index of `rf:bridge` on the board.
 pub(super) const LINK: usize = 1;
 /// The most messages that wait in each direction.
 pub(super) const MAX_MESSAGES: usize = 1024;
@@ -33,11 +33,11 @@ pub(super) struct Peer {
 /// What `rf:bridge` knows of the peer.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct PeerStatus {
-    /// Set by its first hello, for good.
+    /// The peer's run, which its first hello sets for good.
     pub peer: Option<Peer>,
-    /// Whether it has accepted a hello in turn.
+    /// Whether the peer has accepted a hello in turn.
     pub has_answered: bool,
-    /// Why the last call to it failed, unless a later one works.
+    /// Why the last call to the peer failed, unless a later one works.
     pub call_error: Option<String>,
     /// Why the last caller was refused.
     pub refusal: Option<String>,
@@ -45,11 +45,21 @@ pub(super) struct PeerStatus {
     pub fatal_error: Option<Error>,
 }
 
+impl PeerStatus {
+    /// Fails if this run cannot go on.
+    pub fn check(&self) -> Result<()> {
+        match &self.fatal_error {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+}
+
 pub(super) struct SharedState {
     pub outgoing: Channel,
     pub incoming: Channel,
     pub peer_status: Snapshot<PeerStatus>,
-    /// The end of the incoming messages that have taken effect, and the cursor there.
+    /// The number of incoming messages that have taken effect, and the cursor there.
     pub accepted: Snapshot<(u64, Cursor)>,
 }
 

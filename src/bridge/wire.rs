@@ -19,7 +19,7 @@ const MAX_AXES: usize = 32;
 const MAX_BLOCK_ID: usize = 4096;
 const MAX_IDS: usize = 100_000;
 
-/// In the order of their numbers in the protocol, from 1.
+/// The dtypes, in the order of their numbers in the protocol, from 1.
 const DTYPES: [DType; 12] = {
     use DType::*;
     [U8, U16, U32, U64, I8, I16, I32, I64, F16, Bf16, F32, F64]
@@ -49,7 +49,7 @@ pub(super) fn stage(writer: &mut ChannelWriter, body: Body, data: &[u8]) -> Resu
     writer.stage(&[&Message { sequence: 0, body: Some(body) }.encode_length_delimited_to_vec(), data])
 }
 
-/// What `stage` was given.
+/// Reads a message and its data as `stage` wrote them.
 pub(super) fn parse(mut block: &[u8]) -> Result<(Body, &[u8])> {
     let message = Message::decode_length_delimited(&mut block).map_err(Error::invalid)?;
     Ok((message.body.ok_or_else(|| Error::invalid("a message has no body"))?, block))
@@ -64,7 +64,7 @@ pub(super) fn split(mut body: Body) -> (Body, Bytes) {
 /// How far one party's messages have got, and so what may come next.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Cursor {
-    /// The first that is not committed.
+    /// The first iteration that is not committed.
     pub iteration: u64,
     /// A hash of the tensor that lacks parts, and the bytes that it has.
     partial: Option<(u64, u64)>,
@@ -76,10 +76,10 @@ impl Cursor {
         Self { iteration, ..Self::default() }
     }
 
-    /// Where it is after a message from `side` with `len` bytes of data, or what is wrong with that.
+    /// The cursor after a message from `side` with `len` bytes of data, or what is wrong with that.
     pub fn after(mut self, body: &Body, len: usize, side: Side, max_bytes: usize) -> Result<Self, String> {
         let require = |holds: bool, problem: &dyn std::fmt::Display| {
-            holds.then_some(()).ok_or_else(|| problem.to_string())
+            if holds { Ok(()) } else { Err(problem.to_string()) }
         };
         let is_due = |iteration| {
             require(

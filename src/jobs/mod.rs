@@ -13,4 +13,6 @@ pub use builder::PoolBuilder;
 pub use pool::{Job, Pool};
 pub use scheduler::{JobResult, JobWaiter, RetryPolicy, Scheduler};
 pub use status::{PoolStatus, WorkerStatus};
+#[cfg(feature = "cli")]
+pub(crate) use status::{nearest_rank, percentile};
 pub use task::{Attempted, Task, run_jobs};

@@ -69,10 +69,15 @@ impl Times {
     }
 }
 
-/// By the nearest rank.
-pub(super) fn percentile(mut values: Vec<u64>, percent: usize) -> u64 {
-    let rank = (values.len() * percent).div_ceil(100).checked_sub(1);
-    rank.map_or(0, |rank| *values.select_nth_unstable(rank).1)
+/// The index of a percentile among `count` sorted values: that of the first value that at least `percent`% of
+/// them do not exceed.
+pub(crate) fn nearest_rank(count: usize, percent: usize) -> Option<usize> {
+    (count * percent).div_ceil(100).checked_sub(1)
+}
+
+/// A percentile of `values`, by the nearest rank, or 0 if there are none.
+pub(crate) fn percentile(mut values: Vec<u64>, percent: usize) -> u64 {
+    nearest_rank(values.len(), percent).map_or(0, |rank| *values.select_nth_unstable(rank).1)
 }
 
 #[cfg(test)]

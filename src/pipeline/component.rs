@@ -1,4 +1,4 @@
-//! A component's process: it follows the plan, and steps its routines in turn.
+//! A component's process: it follows the deployment, and steps its routines in turn.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -36,15 +36,11 @@ impl<'a> Component<'a> {
                 let is_first = std::mem::replace(&mut version, self.deployments.version()) == 0;
                 let deployment = self.deployments.read(&mut [])?.unwrap_or_default();
                 let refusal = self.follow(&deployment, runners)?.err();
-                refusal.clone().filter(|_| is_first).map_or(Ok(()), Err)?;
-                self.replies.publish(
-                    &ComponentReply {
-                        version,
-                        refusal: refusal.map(|error| error.to_string()),
-                        failure: None,
-                    },
-                    &[],
-                )?;
+                if is_first && let Some(error) = refusal {
+                    return Err(error);
+                }
+                let refusal = refusal.map(|error| error.to_string());
+                self.replies.publish(&ComponentReply { version, refusal, failure: None }, &[])?;
                 self.process.board().ring(OWNER);
                 is_draining = deployment.is_draining;
             }
@@ -65,7 +61,7 @@ impl<'a> Component<'a> {
         Ok(())
     }
 
-    /// The inner error is of a routine that cannot be added or changed, and leaves the rest as it was.
+    /// Brings `runners` into line with a deployment. The inner error is of a routine that cannot be added or changed, and leaves the rest as it was.
     fn follow(&self, deployment: &Deployment, runners: &mut Vec<Runner<'a>>) -> Result<Result<()>> {
         let assignments =
             || deployment.assignments.iter().filter(|assignment| assignment.process == self.process.index());

@@ -13,10 +13,10 @@ pub(super) struct Config {
     pub version: Option<i64>,
     /// Where relative paths start.
     pub folder: PathBuf,
-    /// Whether it goes on after its streams have ended or a component has failed.
+    /// Whether the pipeline goes on after its streams have ended or a component has failed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub stay: bool,
-    /// For one step, in seconds.
+    /// The time limit for one step, in seconds.
     pub deadline: Option<f64>,
     pub queues: BTreeMap<String, Queue>,
     pub components: BTreeMap<String, BTreeMap<String, Spec>>,
@@ -125,20 +125,26 @@ fn one_or_many<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<String>, D::E
 impl Spec {
     /// A routine of a built-in or registered type.
     pub fn new(kind: &str) -> Self {
-        let (input, output, on_error, parameters, invalid_parameter) = Default::default();
-        Self { kind: kind.to_owned(), input, output, on_error, parameters, invalid_parameter }
+        Self {
+            kind: kind.to_owned(),
+            input: None,
+            output: Vec::new(),
+            on_error: ErrorPolicy::Stop,
+            parameters: toml::Table::new(),
+            invalid_parameter: None,
+        }
     }
 
     pub(super) fn is(&self, kind: &str) -> bool {
         self.kind.eq_ignore_ascii_case(kind)
     }
 
-    /// The queue that it reads.
+    /// Sets the queue that the routine reads.
     pub fn input(self, queue: &str) -> Self {
         Self { input: Some(queue.to_owned()), ..self }
     }
 
-    /// Adds a queue that gets all that it emits.
+    /// Adds a queue that gets all that the routine emits.
     pub fn output(mut self, queue: &str) -> Self {
         self.output.push(queue.to_owned());
         self
@@ -152,7 +158,7 @@ impl Spec {
     /// Sets a parameter.
     pub fn set(mut self, name: &str, value: impl Serialize) -> Self {
         match toml::Value::try_from(value) {
-            Ok(value) => drop(self.parameters.insert(name.to_owned(), value)),
+            Ok(value) => _ = self.parameters.insert(name.to_owned(), value),
             Err(_) => self.invalid_parameter = self.invalid_parameter.or(Some(name.to_owned())),
         }
         self

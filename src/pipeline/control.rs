@@ -1,6 +1,6 @@
 //! The socket between `ringfeed ctl` and a pipeline.
 //!
-//! Its name is abstract, so nothing is left after `kill -9`. Such a name has no permissions, so each side
+//! The socket's name is abstract, so nothing is left after `kill -9`. Such a name has no permissions, so each side
 //! asks the kernel who the other is, and talks only to its own user.
 
 use std::collections::VecDeque;
@@ -77,9 +77,11 @@ fn address(pid: u32) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("{}{pid}", prefix()))
 }
 
-fn own(stream: UnixStream) -> io::Result<UnixStream> {
-    let is_own = rustix::net::sockopt::socket_peercred(&stream)?.uid == rustix::process::geteuid();
-    is_own.then_some(stream).ok_or(io::ErrorKind::PermissionDenied.into())
+fn require_own_user(stream: UnixStream) -> io::Result<UnixStream> {
+    if rustix::net::sockopt::socket_peercred(&stream)?.uid != rustix::process::geteuid() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    Ok(stream)
 }
 
 /// The process ids of this user's pipelines.
@@ -95,10 +97,10 @@ pub(crate) fn pipelines() -> Result<Vec<u32>> {
     Ok(pids)
 }
 
-/// Returns the pipeline's answer.
+/// Sends a request to the pipeline in process `pid`, and returns its answer.
 pub(crate) fn ask(pid: u32, request: &ControlRequest) -> Result<String> {
     let exchange = || -> io::Result<Result<String>> {
-        let stream = own(UnixStream::connect_addr(&address(pid)?)?)?;
+        let stream = require_own_user(UnixStream::connect_addr(&address(pid)?)?)?;
         (&stream).write_all(&serde_json::to_vec(request)?)?;
         stream.shutdown(Shutdown::Write)?;
         Ok(serde_json::from_reader(io::BufReader::new(stream))?)
@@ -106,7 +108,7 @@ pub(crate) fn ask(pid: u32, request: &ControlRequest) -> Result<String> {
     exchange().cannot(format_args!("reach a pipeline of yours in process {pid}"))?
 }
 
-/// It never waits for one caller, so a silent one holds up neither the others nor the pipeline.
+/// The pipeline's end of the socket. It never waits for one caller, so a silent one holds up neither the others nor the pipeline.
 pub(super) struct ControlSocket {
     socket: UnixListener,
     /// The callers whose requests are not whole yet, oldest first.
@@ -121,12 +123,10 @@ pub(super) struct Caller {
 
 impl ControlSocket {
     pub fn bind() -> Result<Self> {
-        let socket = address(std::process::id()).and_then(|address| UnixListener::bind_addr(&address));
-        socket
-            .and_then(|socket| {
-                socket.set_nonblocking(true).map(|()| Self { socket, waiting: VecDeque::new() })
-            })
-            .cannot("open the control socket")
+        let action = "open the control socket, which one pipeline of a process can have at a time";
+        let socket = UnixListener::bind_addr(&address(std::process::id()).cannot(action)?).cannot(action)?;
+        socket.set_nonblocking(true).cannot(action)?;
+        Ok(Self { socket, waiting: VecDeque::new() })
     }
 
     /// Waits for a request, for at most `limit` or until a signal arrives.
@@ -171,7 +171,7 @@ impl ControlSocket {
 
 impl Caller {
     fn new(stream: UnixStream) -> io::Result<Self> {
-        let stream = own(stream)?;
+        let stream = require_own_user(stream)?;
         stream.set_nonblocking(true)?;
         Ok(Self { stream, since: Instant::now(), bytes: Vec::new() })
     }

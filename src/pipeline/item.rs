@@ -18,9 +18,9 @@ pub struct Item {
 pub enum Value {
     /// Numbers.
     Tensor(Tensor),
-    /// A name, say.
+    /// Text, such as a name.
     Text(String),
-    /// A file's contents, say.
+    /// Bytes, such as a file's contents.
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
     /// What a batch has in place of a tensor, for values that cannot be stacked.
     List(Vec<Value>),
@@ -37,7 +37,7 @@ impl Item {
         Self { is_batch: true, ..Self::default() }
     }
 
-    /// Whether it has several rows.
+    /// Whether the item has several rows.
     pub fn is_batch(&self) -> bool {
         self.is_batch
     }
@@ -74,7 +74,7 @@ impl Item {
         names().position(|known| known == name).ok_or_else(missing)
     }
 
-    /// What a person knows it by.
+    /// The item's name in a message: its file or its row.
     pub(super) fn label(&self) -> Option<String> {
         let first = |name| {
             self.get(name).ok().and_then(|value| if self.is_batch { value.cell(0) } else { value.text() })
@@ -85,13 +85,13 @@ impl Item {
 }
 
 impl Value {
-    /// The tensor that it is. Fails if it is something else.
+    /// The value as a tensor. Fails if it is something else.
     pub fn tensor(&self) -> Result<&Tensor> {
         let Self::Tensor(tensor) = self else { return Err(Error::invalid("the field holds no numbers")) };
         Ok(tensor)
     }
 
-    /// It as a cell of a table, if it is text or one number.
+    /// The value as a cell of a table, if it is text or one number.
     pub(super) fn text(&self) -> Option<String> {
         match self {
             Self::Text(text) => Some(text.clone()),
@@ -100,7 +100,7 @@ impl Value {
         }
     }
 
-    /// Likewise one row of a batch's field.
+    /// One row of a batch's field as a cell of a table, if it is text or one number.
     pub(super) fn cell(&self, row: usize) -> Option<String> {
         match self {
             Self::List(values) => values.get(row)?.text(),
@@ -109,7 +109,7 @@ impl Value {
         }
     }
 
-    /// The length of its first axis.
+    /// The length of the value's first axis.
     pub(super) fn rows(&self) -> Option<usize> {
         match self {
             Self::List(values) => Some(values.len()),

@@ -14,15 +14,15 @@ use crate::shm::Channel;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The signal that has asked it to stop.
+    /// The signal that has asked the pipeline to stop.
     pub signal: Option<i32>,
     /// How often a component has been replaced.
     pub restarts: u64,
-    /// By name, as are the others.
+    /// The components, in the order of their names.
     pub components: Vec<ComponentReport>,
-    /// Those that have not been removed.
+    /// The routines that have not been removed, in the order of their names.
     pub routines: Vec<RoutineReport>,
-    /// Likewise.
+    /// The queues that have not been removed, in the order of their names.
     pub queues: Vec<QueueReport>,
 }
 
@@ -30,11 +30,11 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ComponentReport {
-    /// Its name.
+    /// The component's name.
     pub name: String,
-    /// Its process, if it is running.
+    /// The component's process id, if it is running.
     pub pid: Option<u32>,
-    /// Why it has stopped by itself.
+    /// Why the component has stopped by itself.
     pub failure: Option<String>,
 }
 
@@ -42,20 +42,20 @@ pub struct ComponentReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RoutineReport {
-    /// `COMPONENT.ROUTINE`.
+    /// The routine's name, as `COMPONENT.ROUTINE`.
     pub name: String,
-    /// Its type.
+    /// The routine's type.
     #[serde(rename = "type")]
     pub kind: String,
-    /// Whether its stream has ended.
+    /// Whether the routine's stream has ended.
     pub finished: bool,
-    /// The steps that it has committed.
+    /// The number of steps that the routine has committed.
     pub steps: u64,
-    /// Those among them that failed.
+    /// The number of committed steps that failed.
     pub skipped: u64,
-    /// How long one takes.
+    /// How long a step takes.
     pub step_seconds: Option<[f64; 2]>,
-    /// For a routine with no output, the time since its items were read at their source.
+    /// The time since the items were read at their source, for a routine with no output.
     pub latency_seconds: Option<[f64; 2]>,
 }
 
@@ -63,13 +63,13 @@ pub struct RoutineReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct QueueReport {
-    /// Its name.
+    /// The queue's name.
     pub name: String,
-    /// The items that wait in it.
+    /// The number of items that wait in the queue.
     pub depth: usize,
-    /// Its limit, over all its writers.
+    /// The most items that the queue holds, over all its writers.
     pub capacity: usize,
-    /// The items that it has dropped.
+    /// The number of items that the queue has dropped.
     pub dropped: u64,
 }
 

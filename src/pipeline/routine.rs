@@ -10,12 +10,12 @@ use crate::error::{BoxError, Error, Result};
 /// A step's input, its outputs and what `save` returns are committed together. So if a step keeps nothing
 /// else, a crash neither loses nor repeats an item. Its effects on the outside world may be repeated.
 pub trait Routine {
-    /// Whether it has no input queue, and is stepped until it calls [`Turn::end`].
+    /// Whether the routine has no input queue, and is stepped until it calls [`Turn::end`].
     fn is_source(&self) -> bool {
         false
     }
 
-    /// Opens what it needs. `saved` is what `save` gave at the last commit, and is empty at first.
+    /// Opens what the routine needs. `saved` is what `save` gave at the last commit, and is empty at first.
     fn set_up(&mut self, _saved: &[u8]) -> Result<(), BoxError> {
         Ok(())
     }
@@ -33,7 +33,7 @@ pub trait Routine {
         Ok(())
     }
 
-    /// Emits what it holds: at the time given to [`Turn::hold`], at the end of the stream, and before it is
+    /// Emits what the routine holds: at the time given to [`Turn::hold`], at the end of the stream, and before it is
     /// removed, changed or stopped.
     fn flush(&mut self, _turn: &mut Turn) -> Result<(), BoxError> {
         Ok(())

@@ -7,7 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::shm::{Address, Channel, Segment, Snapshot, SnapshotAddress};
+use crate::jobs::nearest_rank;
+use crate::process::RestartBudget;
+use crate::shm::{Address, Channel, ChannelReader, ChannelWriter, Segment, Snapshot, SnapshotAddress};
 
 /// Room for what a routine saves, and for the rest.
 const COMMIT_BYTES: usize = 2 << 20;
@@ -15,10 +17,11 @@ const COMMIT_BYTES: usize = 2 << 20;
 const BUCKET_BITS: u32 = 3;
 const BUCKETS: usize = 64 << BUCKET_BITS;
 
-/// One store commits all of this. The channels are brought up to it afterwards, which can be done again.
+/// A routine's progress, which one store commits. Its channels are brought up to it afterwards, and again
+/// whenever they are opened.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Commit {
-    /// By link, how far it has been read and how far written.
+    /// The id of each input and output link, and the number of items that have been read or written there.
     pub read: Vec<(u64, u64)>,
     pub written: Vec<(u64, u64)>,
     pub steps: u64,
@@ -28,23 +31,29 @@ pub(super) struct Commit {
     pub is_finished: bool,
     /// A measure of the failures since the last good step.
     pub error_streak: u32,
-    /// The step that crashed last, and how often in a row.
-    pub suspect: (u64, u32),
-    /// The steps that are not to be tried again, and what they did.
+    /// The crashes in this routine's steps.
+    pub crashes: RestartBudget,
+    /// The steps that are not to be tried again, and how they crashed.
     pub bad_steps: Vec<(u64, String)>,
 }
 
+fn count_of(counts: &[(u64, u64)], link: u64) -> u64 {
+    counts.iter().find(|(id, _)| *id == link).map_or(0, |(_, count)| *count)
+}
+
 impl Commit {
-    pub fn apply<'a>(&self, channel: impl Fn(u64) -> Option<&'a Channel>) {
-        for (channel, end) in self.written.iter().filter_map(|&(link, end)| Some((channel(link)?, end))) {
-            channel.publish(end);
-            if self.is_finished {
-                channel.close();
-            }
+    /// Opens an input link after the last item that this commit has read.
+    pub fn open_input(&self, link: u64, channel: &Channel) -> Result<ChannelReader> {
+        channel.reader(count_of(&self.read, link))
+    }
+
+    /// Opens an output link after the last item that this commit has written.
+    pub fn open_output(&self, link: u64, channel: &Channel) -> Result<ChannelWriter> {
+        let mut writer = channel.writer(count_of(&self.written, link))?;
+        if self.is_finished {
+            writer.close();
         }
-        self.read.iter().for_each(|&(link, position)| {
-            channel(link).into_iter().for_each(|channel| channel.release(position))
-        });
+        Ok(writer)
     }
 }
 
@@ -57,7 +66,7 @@ pub(super) struct RoutineState {
 
 impl RoutineState {
     pub fn create() -> Result<Self> {
-        let words = Segment::create("meters", (1 + 2 * (2 + BUCKETS)) * size_of::<u64>())?;
+        let words = Segment::create("times", (1 + 2 * (2 + BUCKETS)) * size_of::<u64>())?;
         Ok(Self { commit: Snapshot::create(COMMIT_BYTES, 0)?, words })
     }
 
@@ -82,7 +91,7 @@ impl RoutineState {
         TimeHistogram(self.words.slice(size_of::<u64>(), 2 + BUCKETS))
     }
 
-    /// From an item's source to the end of its step here. Only a routine with no outputs has any.
+    /// The times from an item's source to the end of its step here. Only a routine with no outputs has any.
     pub fn latencies(&self) -> TimeHistogram<'_> {
         TimeHistogram(self.words.slice((3 + BUCKETS) * size_of::<u64>(), 2 + BUCKETS))
     }
@@ -105,13 +114,13 @@ impl TimeHistogram<'_> {
         [0, 1].map(|word| self.0[word].load(Relaxed))
     }
 
-    /// To within 7%.
-    pub fn percentile(&self, percent: u64) -> Option<Duration> {
+    /// A percentile of the times, to within 7%.
+    pub fn percentile(&self, percent: usize) -> Option<Duration> {
         let counts: Vec<_> = self.0[2..].iter().map(|count| count.load(Relaxed)).collect();
-        let (rank, mut seen) = ((counts.iter().sum::<u64>() * percent).div_ceil(100).max(1), 0);
+        let (rank, mut seen) = (nearest_rank(counts.iter().sum::<u64>() as usize, percent)? as u64, 0);
         let bucket = counts.iter().position(|count| {
             seen += count;
-            seen >= rank
+            seen > rank
         })?;
         let shift = (bucket >> BUCKET_BITS).saturating_sub(1);
         Some(Duration::from_nanos((((bucket - (shift << BUCKET_BITS)) as u64) << shift) + (1 << shift) / 2))
@@ -130,7 +139,10 @@ mod tests {
             (1..=200).for_each(|count| state.step_times().add(count * scale));
             for percent in [1, 50, 95, 100] {
                 let found = state.step_times().percentile(percent).unwrap().as_nanos() as f64;
-                assert!((found / (2 * percent * scale) as f64 - 1.0).abs() < 0.07, "{found} at {percent}%");
+                assert!(
+                    (found / (2 * percent as u64 * scale) as f64 - 1.0).abs() < 0.07,
+                    "{found} at {percent}%"
+                );
             }
             assert_eq!(
                 (state.step_times().totals(), state.latencies().totals()),

@@ -10,7 +10,7 @@ use super::registry::Registry;
 
 const MAX_CAPACITY: usize = 10_000;
 const MAX_COMPONENTS: usize = 255;
-/// Each takes descriptors in the owner.
+/// Each routine takes descriptors in the owner.
 const MAX_ROUTINES: usize = 256;
 
 /// What is wrong, and the keys that lead to it.
@@ -40,15 +40,15 @@ impl ConfigError {
 
 fn check_name(keys: &[&str]) -> Result<(), ConfigError> {
     let name = keys[keys.len() - 1];
-    match name.chars().all(|letter| letter.is_alphanumeric() || "-_".contains(letter))
-        && (1..=64).contains(&name.len())
+    if (1..=64).contains(&name.len())
+        && name.chars().all(|letter| letter.is_alphanumeric() || "-_".contains(letter))
     {
-        true => Ok(()),
-        false => config_error(
-            keys,
-            format_args!("{name:?} is no name: use up to 64 letters, digits, hyphens and underscores"),
-        ),
+        return Ok(());
     }
+    config_error(
+        keys,
+        format_args!("{name:?} is no name: use up to 64 letters, digits, hyphens and underscores"),
+    )
 }
 
 impl Config {
@@ -154,47 +154,41 @@ impl Config {
                     .iter()
                     .all(|key| !spec.parameters.contains_key(*key))
         };
-        let found = Vec::from_iter(
-            self.routines()
-                .filter(|(_, spec)| is_open(spec))
-                .filter_map(|(name, spec)| Some((name, run_after(spec)?))),
-        );
+        let open = self.routines().filter(|(_, spec)| is_open(spec));
+        let found: Vec<_> = open.filter_map(|(name, spec)| Some((name, run_after(spec)?))).collect();
         for ((component, routine), run) in found {
-            self.components
-                .entry(component)
-                .or_default()
-                .entry(routine)
-                .and_modify(|spec| _ = spec.parameters.insert("run".to_owned(), run));
+            if let Some(spec) = self.components.entry(component).or_default().get_mut(&routine) {
+                spec.parameters.insert("run".to_owned(), run);
+            }
         }
     }
 
+    /// Whether what a routine emits can get to the queue `goal`.
     fn reaches(&self, spec: &Spec, goal: &String) -> bool {
         let (mut seen, mut next) = (BTreeSet::new(), Vec::from_iter(&spec.output));
         while let Some(queue) = next.pop() {
-            if seen.insert(queue) {
-                next.extend(
-                    self.reader_of(queue)
-                        .and_then(|reader| self.spec(&reader))
-                        .into_iter()
-                        .flat_map(|spec| &spec.output),
-                );
+            if seen.insert(queue)
+                && let Some(reader) = self.reader_of(queue).and_then(|name| self.spec(&name))
+            {
+                next.extend(&reader.output);
             }
         }
         seen.contains(goal)
     }
 
-    /// A queue with only one end would wait for ever, unless the other is added later.
+    /// Fails for a queue with only one end, which would wait for ever unless the other is added later.
     pub(super) fn check_ends(&self) -> Result<(), ConfigError> {
-        self.queues.keys().try_for_each(|queue| {
-            match (self.writers_of(queue).next(), self.reader_of(queue)) {
-                (Some(_), None) => {
-                    config_error(&["queues", queue], format_args!("no routine reads the queue `{queue}`"))
-                }
-                (None, Some(_)) => {
-                    config_error(&["queues", queue], format_args!("no routine writes to the queue `{queue}`"))
-                }
-                _ => Ok(()),
-            }
-        })
+        for queue in self.queues.keys() {
+            let missing = match (self.writers_of(queue).next(), self.reader_of(queue)) {
+                (Some(_), None) => "reads",
+                (None, Some(_)) => "writes to",
+                _ => continue,
+            };
+            return config_error(
+                &["queues", queue],
+                format_args!("no routine {missing} the queue `{queue}`"),
+            );
+        }
+        Ok(())
     }
 }

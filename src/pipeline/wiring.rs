@@ -18,14 +18,14 @@ pub(super) struct Deployment {
     pub assignments: Vec<Assignment>,
 }
 
-/// One routine.
+/// One routine, and the process that runs it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Assignment {
-    /// One that is removed and added again gets another.
+    /// A routine that is removed and added again gets another id.
     pub id: u64,
     pub process: usize,
     pub name: String,
-    /// As TOML.
+    /// The routine's `Spec`, as TOML.
     pub spec: String,
     pub state: RoutineStateAddress,
     pub inputs: Vec<LinkEnd>,
@@ -39,27 +39,27 @@ pub(super) struct LinkEnd {
     pub address: Address,
     pub capacity: usize,
     pub drops: bool,
-    /// The seat at the other end, or the owner's if no routine is there.
+    /// The process at the other end, or the owner if no routine is there.
     pub peer: usize,
     /// The pipeline is draining, and the other end is not running.
     pub is_peer_stopped: bool,
 }
 
-/// What a component has made of a plan.
+/// What a component has made of a deployment.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct ComponentReply {
     pub version: u64,
-    /// Why it has not followed it.
+    /// Why the component has not followed that version.
     pub refusal: Option<String>,
-    /// Why it has ended.
+    /// Why the component has ended.
     pub failure: Option<String>,
 }
 
-/// The ring from one writer to a queue.
+/// The channel from one writer to a queue.
 pub(super) struct QueueLink {
     id: u64,
     pub queue: String,
-    /// `None` once it has been removed. What it left is still read.
+    /// The routine that writes, until it is removed. What it left is still read.
     writer: Option<RoutineName>,
     pub channel: Channel,
 }
@@ -78,26 +78,26 @@ impl Wiring {
     /// Makes what `config` needs and there is not yet.
     pub fn grow(&mut self, config: &Config) -> Result<()> {
         for (name, spec) in config.routines() {
-            if !self.states.contains_key(&name) {
+            if self.states.contains_key(&name) {
+                continue;
+            }
+            let state = RoutineState::create()?;
+            let earlier_kind = self.kinds.insert(name.clone(), spec.kind.clone());
+            // A routine that comes back goes on where it was, so that a `write` keeps its rows.
+            if let Some(Commit { steps, saved, .. }) = self.removed_commits.remove(&name)
+                && earlier_kind.as_ref() == Some(&spec.kind)
+            {
+                state.commit.publish(&Commit { steps, saved, ..Commit::default() }, &[])?;
+            }
+            self.last_id += 1;
+            self.states.insert(name.clone(), (self.last_id, state));
+            for queue in spec.output.clone() {
+                let channel = match config.queues[&queue].when_full {
+                    WhenFull::Block => Channel::create()?,
+                    WhenFull::DropOldest => Channel::create_lossy()?,
+                };
                 self.last_id += 1;
-                let (state, before) =
-                    (RoutineState::create()?, self.kinds.insert(name.clone(), spec.kind.clone()));
-                // One that comes back goes on where it was, so that a `write` keeps its rows.
-                if let Some(Commit { steps, saved, .. }) =
-                    self.removed_commits.remove(&name).filter(|_| before.as_ref() == Some(&spec.kind))
-                {
-                    state.commit.publish(&Commit { steps, saved, ..Commit::default() }, &[])?;
-                }
-                self.states.insert(name.clone(), (self.last_id, state));
-                for queue in spec.output.clone() {
-                    self.last_id += 1;
-                    self.links.push(QueueLink {
-                        id: self.last_id,
-                        queue,
-                        writer: Some(name.clone()),
-                        channel: Channel::create()?,
-                    });
-                }
+                self.links.push(QueueLink { id: self.last_id, queue, writer: Some(name.clone()), channel });
             }
         }
         Ok(())
@@ -107,18 +107,21 @@ impl Wiring {
     pub fn prune(&mut self, config: &Config) -> Result<()> {
         for (name, (_, state)) in self.states.extract_if(.., |name, _| config.spec(name).is_none()) {
             let commit = state.last()?;
-            // Its component may have died halfway through that.
-            commit.apply(|id| self.links.iter().find(|link| link.id == id).map(|link| &link.channel));
+            // The routine's component may have died before it brought the channels up to that commit.
+            for link in &mut self.links {
+                if link.writer.take_if(|writer| *writer == name).is_some() {
+                    commit.open_output(link.id, &link.channel)?;
+                } else if commit.read.iter().any(|&(id, _)| id == link.id) {
+                    commit.open_input(link.id, &link.channel)?;
+                }
+            }
             self.removed_commits.insert(name, commit);
         }
-        self.links
-            .iter_mut()
-            .for_each(|link| drop(link.writer.take_if(|writer| config.spec(writer).is_none())));
         self.links.retain(|link| config.queues.contains_key(&link.queue));
         Ok(())
     }
 
-    /// `process_of` gives a component's seat, and whether it is running.
+    /// Says what the components should run. `process_of` gives a component's process, and whether it is running.
     pub fn deployment(
         &self,
         config: &Config,
@@ -155,7 +158,7 @@ impl Wiring {
         Ok(Deployment { is_draining, assignments: assignments.collect::<Result<_>>()? })
     }
 
-    /// The sum of `measure` over a queue's rings.
+    /// The sum of `measure` over a queue's channels.
     pub fn total<T: std::iter::Sum>(&self, queue: &str, measure: fn(&Channel) -> T) -> T {
         self.links.iter().filter(|link| link.queue == queue).map(|link| measure(&link.channel)).sum()
     }

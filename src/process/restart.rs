@@ -91,7 +91,7 @@ impl RestartDecision {
 }
 
 /// The restart budget: the deaths since the last progress.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct RestartBudget {
     deaths: u32,
     faults: u32,

@@ -9,6 +9,7 @@ mod arena;
 mod at_fork;
 mod budget;
 mod channel;
+mod claim;
 mod codec;
 mod descriptors;
 mod mappings;

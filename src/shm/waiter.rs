@@ -6,9 +6,6 @@ use std::time::{Duration, Instant};
 
 use super::Bell;
 
-/// Waking a sleeper costs its peer up to 50 µs, which stops mattering for waits beyond this.
-const SPIN: Duration = Duration::from_micros(400);
-
 /// A yield that lasts this long has given a time slice to a process that does not give way in turn. Beside such a
 /// process, every yield would cost as much, whereas a sleeper gets the core back when it is woken.
 const SLICE: Duration = Duration::from_millis(1);
@@ -26,6 +23,9 @@ pub struct Waiter {
 }
 
 impl Waiter {
+    /// The longest spin. Waking a sleeper costs its peer up to 50 µs, which stops mattering for waits beyond this.
+    pub(crate) const SPIN: Duration = Duration::from_micros(400);
+
     /// `crowded` says that busy processes outnumber cores, so a spinner should give way.
     pub fn new(crowded: bool) -> Self {
         Self { crowded, was_long: Cell::new(false), pause: Cell::new((Instant::now(), Duration::ZERO)) }
@@ -58,14 +58,14 @@ impl Waiter {
                 }
                 std::hint::spin_loop();
             }
-            self.was_long.set(started.get_or_insert_with(Instant::now).elapsed() > SPIN);
+            self.was_long.set(started.get_or_insert_with(Instant::now).elapsed() > Self::SPIN);
             if self.crowded && !self.give_way() {
                 break;
             }
         }
         let started = started.unwrap_or_else(Instant::now);
         bell.sleep_unless(&mut ready, limit);
-        self.was_long.set(started.elapsed() > SPIN);
+        self.was_long.set(started.elapsed() > Self::SPIN);
         ready()
     }
 }

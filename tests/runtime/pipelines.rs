@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, raise};
 use ringfeed::BoxError;
-use ringfeed::pipeline::{Item, Pipeline, Queue, Routine, Spec, Turn};
+use ringfeed::pipeline::{Item, Pipeline, Queue, Routine, Spec, Turn, Value};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::Deserialize;
 
 use crate::support::*;
@@ -108,6 +109,30 @@ tests!(
         succeeds(owner);
         let found = written(file.path());
         assert!(found.len() > 7000 && found == sums(0..found.len() as i64));
+    }
+
+    fn a_pipeline_runs_in_little_address_space_and_its_queues_grow_with_their_items() {
+        struct Inflate;
+        impl Routine for Inflate {
+            fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
+                let item =
+                    turn.take()?.with("bytes", Value::Bytes(vec![7; turn.number() as usize * 500_000]));
+                turn.emit(item);
+                Ok(())
+            }
+        }
+        let file = tempfile::NamedTempFile::new().unwrap();
+        succeeds(fork(|| {
+            let limit = Some(1 << 30);
+            setrlimit(Resource::As, Rlimit { current: limit, maximum: limit }).unwrap();
+            let pipeline = chain(file.path(), 20, Spec::new("sum"), &|_| Ok(()))
+                .register("inflate", |Nothing {}| Ok(Inflate))
+                .queue("small", Queue::new(5))
+                .routine("count", Spec::new("count").set("from", 0).set("to", 20).output("small"))
+                .routine("inflate", Spec::new("inflate").input("small").output("rows"));
+            assert_eq!(pipeline.run().unwrap().restarts, 0);
+        }));
+        assert_eq!(written(file.path()), sums(0..20));
     }
 
     fn an_item_that_fails_panics_crashes_or_hangs_is_skipped_or_stops_the_component() {

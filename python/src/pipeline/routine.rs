@@ -17,9 +17,9 @@ use crate::interpreter::{Interpreter, in_python};
 struct PythonRoutine {
     adapter: Py<PyAny>,
     is_source: bool,
-    /// `None` unless it is a source that is run from its beginning after a restart.
+    /// The check on a source that is run from its beginning after a restart.
     replay: Option<Replay>,
-    /// Whether it is a class whose attributes are saved.
+    /// Whether the callable is a class whose attributes are saved.
     saves_attributes: bool,
 }
 
@@ -68,7 +68,7 @@ fn to_python<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>>
     })
 }
 
-/// The adapter has left only these types.
+/// Converts a field. The adapter has left only arrays, lists, bytes and text.
 fn from_python(value: &Bound<'_, PyAny>) -> PyResult<Value> {
     Ok(if let Ok(array) = value.cast::<PyUntypedArray>() {
         Value::Tensor(to_tensor(array)?)
@@ -82,14 +82,14 @@ fn from_python(value: &Bound<'_, PyAny>) -> PyResult<Value> {
 }
 
 impl PythonRoutine {
-    /// Also returns whether the call has ended the stream, or has failed in a way that cannot be skipped.
+    /// Calls a method of the adapter. Also returns whether the call has ended the stream, or has failed in a way that cannot be skipped.
     fn call(&self, method: &str, turn: &mut Turn) -> (Result<(), BoxError>, bool) {
         let mut has_ended = false;
         let outcome = in_python(|py| {
             let (item, fields) = (turn.take().ok(), PyDict::new(py));
-            item.iter()
-                .flat_map(Item::fields)
-                .try_for_each(|(name, value)| fields.set_item(name, to_python(py, value)?))?;
+            for (name, value) in item.iter().flat_map(Item::fields) {
+                fields.set_item(name, to_python(py, value)?)?;
+            }
             let arguments =
                 (item.as_ref().map(|_| fields), item.as_ref().is_some_and(Item::is_batch), turn.number());
             let (adapter, answer) = (self.adapter.bind(py), self.adapter.call_method1(py, method, arguments));
@@ -100,10 +100,11 @@ impl PythonRoutine {
             }
             let emitted: Vec<(bool, Bound<'_, PyDict>)> = answer?.into_bound(py).extract()?;
             for (is_batch, fields) in emitted {
-                let add = |item: Item, (name, value): (Bound<'_, PyAny>, _)| {
-                    PyResult::Ok(item.with(&name.extract::<String>()?, from_python(&value)?))
-                };
-                turn.emit(fields.iter().try_fold(if is_batch { Item::batch() } else { Item::new() }, add)?);
+                let mut item = if is_batch { Item::batch() } else { Item::new() };
+                for (name, value) in fields {
+                    item = item.with(&name.extract::<String>()?, from_python(&value)?);
+                }
+                turn.emit(item);
             }
             Ok(())
         });
@@ -180,6 +181,7 @@ impl Routine for PythonRoutine {
     }
 
     fn clean_up(&mut self) -> Result<(), BoxError> {
-        in_python(|py| self.adapter.call_method0(py, "clean_up").map(drop))
+        in_python(|py| self.adapter.call_method0(py, "clean_up"))?;
+        Ok(())
     }
 }

@@ -14,11 +14,11 @@ use tokio::time::sleep;
 use super::shared::{LINK, MAX_MESSAGES, PeerStatus, RunConfig, SharedState, SharedStateAddress};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::process::{Board, Body, Gauge, OWNER, ProcessHandle, Stage, clock, keep_freed_memory};
-use crate::shm::decode;
+use crate::shm::{ChannelReader, Waiter, decode};
 
 const TICK: Duration = Duration::from_millis(200);
-/// After any traffic it polls for this many nanoseconds, since an answer is likely and a wake-up is slow.
-const SPIN: u64 = 400_000;
+/// The nanoseconds of polling after any traffic, since an answer is likely and a wake-up is slow.
+const SPIN: u64 = Waiter::SPIN.as_nanos() as u64;
 /// Lets the last receipt leave before the process does.
 const LINGER: Duration = Duration::from_millis(20);
 
@@ -26,6 +26,7 @@ struct Link {
     run: RunConfig,
     shared: SharedState,
     board: Board,
+    outgoing: Mutex<ChannelReader>,
     peer_status: Mutex<PeerStatus>,
     /// Whether the peer has given a sign of life since the last tick.
     is_heard: AtomicBool,
@@ -43,24 +44,23 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("a panic ends the process")
 }
 
-/// The process's body, from its serialised plan.
-pub(super) fn entry(plan: &[u8]) -> Result<Body<'static>> {
-    let (run, address) = decode::<(RunConfig, SharedStateAddress)>(plan)?;
+/// The process's body, from its serialised argument.
+pub(super) fn entry(argument: &[u8]) -> Result<Body<'static>> {
+    let (run, address) = decode::<(RunConfig, SharedStateAddress)>(argument)?;
     Ok(Box::new(move |process| {
         keep_freed_memory();
         let shared = SharedState::attach(address)?;
-        let (is_heard, active, queued, traffic, called) = Default::default();
-        let (peer_status, board) = (shared.peer_status()?.into(), process.board().clone());
         let link = Arc::new(Link {
             run: run.clone(),
+            board: process.board().clone(),
+            outgoing: shared.outgoing.reader(0)?.into(),
+            peer_status: shared.peer_status()?.into(),
             shared,
-            board,
-            peer_status,
-            is_heard,
-            active,
-            queued,
-            traffic,
-            called,
+            is_heard: false.into(),
+            active: 0.into(),
+            queued: Notify::new(),
+            traffic: Notify::new(),
+            called: Notify::new(),
         });
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start the bridge")?;
@@ -120,8 +120,9 @@ impl Link {
         }
     }
 
-    /// Passes the trainer's news on until the stop event. A futex cannot be polled, so between bursts of
-    /// traffic a thread sleeps on the bell.
+    /// Passes the trainer's news on until the stop event. It spins by the rules of a [`Waiter`], but cannot
+    /// block in one, since the sockets are served between its turns. A futex cannot be polled, so between bursts
+    /// of traffic a thread sleeps on the bell.
     async fn follow_trainer(self: Arc<Self>) {
         let (link, (arm, armed)) = (Arc::clone(&self), mpsc::sync_channel(1));
         std::thread::spawn(move || {

@@ -35,24 +35,23 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Receipts = mpsc::Sender<Result<Receipt, Status>>;
 
+/// The gRPC service that the peer calls.
 struct BridgeService {
     link: Arc<Link>,
     writer: Mutex<ChannelWriter>,
-    /// `None` before the first message.
+    /// How far the peer's messages have got, or `None` before the first.
     cursor: Mutex<Option<Cursor>>,
     unidentified: Semaphore,
-    /// The call that counts.
+    /// The task of the peer's latest call, which is the only one that counts.
     call: Mutex<Option<AbortHandle>>,
 }
 
 pub(super) async fn serve(link: &Arc<Link>) -> Result<()> {
     let (address, accepted) = (&link.run.settings.listen, link.shared.accepted.read(&mut [])?);
-    accepted.iter().for_each(|(end, _)| link.shared.incoming.publish(*end));
-    let (writer, cursor) = (link.shared.incoming.writer()?.into(), accepted.map(|(_, cursor)| cursor).into());
     let service = BridgeService {
         link: Arc::clone(link),
-        writer,
-        cursor,
+        writer: link.shared.incoming.writer(accepted.map_or(0, |(count, _)| count))?.into(),
+        cursor: accepted.map(|(_, cursor)| cursor).into(),
         unidentified: Semaphore::new(MAX_UNIDENTIFIED),
         call: None.into(),
     };
@@ -83,7 +82,7 @@ impl bridge_server::Bridge for Arc<BridgeService> {
         &self,
         request: Request<Streaming<Frame>>,
     ) -> Result<Response<Self::DeliverStream>, Status> {
-        let _place =
+        let _permit =
             self.unidentified.try_acquire().map_err(|_| Status::resource_exhausted("too many callers"))?;
         let hold = request.extensions().get::<Client>().map(Client::hold);
         let mut frames = request.into_inner();
@@ -104,7 +103,9 @@ impl bridge_server::Bridge for Arc<BridgeService> {
                 let _ = receipts.send(Err(status)).await;
             }
         });
-        lock(&self.call).replace(call.abort_handle()).iter().for_each(AbortHandle::abort);
+        if let Some(earlier) = lock(&self.call).replace(call.abort_handle()) {
+            earlier.abort();
+        }
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 }
@@ -121,7 +122,7 @@ async fn next(frames: &mut Streaming<Frame>) -> Result<Option<Kind>, Status> {
 }
 
 impl BridgeService {
-    /// Says each cause once in a row.
+    /// Warns of a refusal, unless the last one had the same cause.
     fn refuse(&self, cause: String) -> String {
         if self.link.change(|peer_status| peer_status.refusal.replace(cause.clone())).as_ref() != Some(&cause)
         {
@@ -130,7 +131,7 @@ impl BridgeService {
         cause
     }
 
-    /// The secret comes first, so that a stranger learns nothing else.
+    /// Checks who a caller is. The secret comes first, so that a stranger learns nothing else.
     fn check(&self, hello: &Hello) -> Result<(), String> {
         let own = &self.link.run.settings;
         let (role, name) =
@@ -158,7 +159,7 @@ impl BridgeService {
         })
     }
 
-    /// A run is paired with one other, for good. Returns their first iteration.
+    /// Pairs this run with the caller's, for good. Returns their first iteration.
     fn pair(&self, hello: Hello) -> Result<u64, Status> {
         let run = &self.link.run;
         if !["", &run.id].contains(&hello.peer_run_id.as_str()) {
@@ -181,7 +182,7 @@ impl BridgeService {
         Ok(peer.first_iteration)
     }
 
-    /// Receipts go on while the trainer has no room for more, since they are the heartbeats too.
+    /// Takes a call's messages and sends receipts. Receipts go on while the trainer has no room for more, since they are the heartbeats too.
     async fn serve_call(
         &self,
         mut frames: Streaming<Frame>,
@@ -245,10 +246,11 @@ impl BridgeService {
         };
         let due = shared.incoming.count() + 1;
         self.link.is_heard.store(true, Relaxed);
-        match sequence {
-            _ if (1..due).contains(&sequence) => return Ok(0),
-            _ if sequence != due => return Err(malformed(format!("message {due} is due"))),
-            _ => {}
+        if (1..due).contains(&sequence) {
+            return Ok(0);
+        }
+        if sequence != due {
+            return Err(malformed(format!("message {due} is due")));
         }
         let (body, data) = split(body.ok_or_else(|| malformed("it has no body".to_owned()))?);
         let before = cursor.unwrap_or(Cursor::at(first_iteration));
@@ -259,10 +261,9 @@ impl BridgeService {
             self.link.fail(error.kind(), &error);
             Status::resource_exhausted(error.to_string())
         };
-        stage(&mut writer, body, &data)
-            .and_then(|()| shared.accepted.publish(&(writer.end(), after), &[]))
-            .map_err(failed)?;
-        shared.incoming.publish(writer.end());
+        stage(&mut writer, body, &data).map_err(failed)?;
+        shared.accepted.publish(&(writer.count(), after), &[]).map_err(failed)?;
+        writer.publish();
         *cursor = Some(after);
         self.link.board.ring(OWNER);
         self.link.note_traffic();

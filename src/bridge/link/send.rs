@@ -73,7 +73,7 @@ async fn with_timeout<T>(link: &Link, work: impl Future<Output = Result<T, Statu
     timeout(limit, work).await.unwrap_or_else(|_| Err(Status::unavailable("the peer does not answer")))
 }
 
-/// One connection's life.
+/// Makes one connection, and uses it until it fails.
 async fn call(
     link: &Link,
     endpoint: &Endpoint,
@@ -126,30 +126,31 @@ async fn acknowledge(link: &Link, receipts: &mut Streaming<Receipt>) -> Result<(
         Some(_) => {}
     }
     link.is_heard.store(true, Relaxed);
-    link.shared.outgoing.release_first(receipt.received);
+    lock(&link.outgoing).release_first(receipt.received);
     link.board.ring(OWNER);
     Ok(())
 }
 
-/// Returns only when the connection is gone.
+/// Sends the trainer's messages. Returns only when the connection is gone.
 async fn feed(link: &Link, frames: mpsc::Sender<Frame>) -> Result<(), Status> {
-    let (mut reader, broken) =
-        (link.shared.outgoing.reader(), |cause: crate::error::Error| Status::internal(cause.to_string()));
-    while let Ok(place) = frames.reserve().await {
-        // An earlier connection's messages can arrive late, and be acknowledged before they are read here.
-        reader.skip_released();
-        let Some((mut body, data)) =
-            reader.try_read().map_err(broken)?.map(parse).transpose().map_err(broken)?
-        else {
-            link.queued.notified().await;
-            continue;
-        };
-        if let Body::Part(part) = &mut body {
-            part.data = Bytes::copy_from_slice(data);
+    lock(&link.outgoing).rewind();
+    while let Ok(permit) = frames.reserve().await {
+        match next_message(link).map_err(|cause| Status::internal(cause.to_string()))? {
+            Some(message) => permit.send(Frame { kind: Some(Kind::Message(message)) }),
+            None => link.queued.notified().await,
         }
-        place.send(Frame {
-            kind: Some(Kind::Message(Message { sequence: reader.count(), body: Some(body) })),
-        });
     }
     Ok(())
+}
+
+/// Copies the next message that this connection has not sent and the peer has not acknowledged.
+fn next_message(link: &Link) -> Result<Option<Message>> {
+    let mut reader = lock(&link.outgoing);
+    let sequence = reader.count() + 1;
+    let Some(block) = reader.try_read()? else { return Ok(None) };
+    let (mut body, data) = parse(&block)?;
+    if let Body::Part(part) = &mut body {
+        part.data = Bytes::copy_from_slice(data);
+    }
+    Ok(Some(Message { sequence, body: Some(body) }))
 }

@@ -9,12 +9,12 @@ use crate::pipeline::{Item, Routine, Turn, Value};
 use crate::tensor::Tensor;
 
 const MAX_BATCH: usize = 65_536;
-const LONGEST: f64 = 1e9;
+const MAX_SECONDS: f64 = 1e9;
 
 #[derive(Deserialize)]
 pub(super) struct ItemBatcher {
     size: usize,
-    /// In seconds, from a batch's first item.
+    /// The most seconds that a batch waits after its first item.
     max_wait: Option<f64>,
     #[serde(skip)]
     items: Vec<Item>,
@@ -24,15 +24,13 @@ pub(super) struct ItemBatcher {
 
 impl ItemBatcher {
     pub fn checked(self) -> Result<Self, BoxError> {
-        match self {
-            _ if !(1..=MAX_BATCH).contains(&self.size) => {
-                Err(format!("the size must be 1 to {MAX_BATCH}").into())
-            }
-            _ if self.max_wait.is_some_and(|seconds| !(0.0..LONGEST).contains(&seconds)) => {
-                Err("max_wait must be 0 or more seconds".into())
-            }
-            _ => Ok(self),
+        if !(1..=MAX_BATCH).contains(&self.size) {
+            return Err(format!("the size must be 1 to {MAX_BATCH}").into());
         }
+        if self.max_wait.is_some_and(|seconds| !(0.0..MAX_SECONDS).contains(&seconds)) {
+            return Err("max_wait must be 0 or more seconds".into());
+        }
+        Ok(self)
     }
 }
 
@@ -78,14 +76,8 @@ impl Routine for ItemBatcher {
                         .iter()
                         .map(|value| value.tensor().map(Tensor::bytes))
                         .collect::<Result<Vec<_>, _>>()?;
-                    batch.with(
-                        name,
-                        Tensor::from_bytes(
-                            first.dtype(),
-                            &[&[rows.len()], first.shape()].concat(),
-                            rows.concat(),
-                        )?,
-                    )
+                    let shape = [&[rows.len()], first.shape()].concat();
+                    batch.with(name, Tensor::from_bytes(first.dtype(), &shape, rows.concat())?)
                 }
                 _ => batch.with(name, Value::List(values)),
             };
@@ -105,7 +97,7 @@ pub(super) struct Pacer {
 
 impl Pacer {
     pub fn checked(self) -> Result<Self, BoxError> {
-        if self.rate > 1.0 / LONGEST { Ok(self) } else { Err("the rate must be above zero".into()) }
+        if self.rate > 1.0 / MAX_SECONDS { Ok(self) } else { Err("the rate must be above zero".into()) }
     }
 }
 

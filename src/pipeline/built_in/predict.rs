@@ -50,10 +50,10 @@ impl Routine for Predict {
     }
 
     fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
-        let (mut item, predictor, mut inputs) =
-            (turn.take()?, self.predictor.as_mut().ok_or("it is not set up")?, Vec::new());
-        let (features, encoding) =
-            (item.remove(subject(self.field.as_deref(), &item))?, predictor.encoding.clone());
+        let mut item = turn.take()?;
+        let predictor = self.predictor.as_mut().ok_or("it is not set up")?;
+        let features = item.remove(subject(self.field.as_deref(), &item))?;
+        let (encoding, mut inputs) = (predictor.encoding.clone(), Vec::new());
         let rows = if item.is_batch() { features.rows().unwrap_or(0) } else { 1 };
         scale(features, &encoding, &mut inputs)?;
         if rows == 0 || inputs.len() != rows * encoding.inputs {
@@ -63,7 +63,7 @@ impl Routine for Predict {
         }
         let (answers, width) = (predictor.answers(&inputs)?, encoding.answer_width());
         let column = |place: usize| answers.iter().skip(place).step_by(width).copied();
-        let shape = Vec::from_iter(item.is_batch().then_some(rows));
+        let shape = if item.is_batch() { vec![rows] } else { Vec::new() };
         if let Target::Classes(classes) = &encoding.target {
             let mut names: Vec<_> =
                 column(0).map(|class| Value::from(classes[class as usize].as_str())).collect();

@@ -17,12 +17,12 @@ use crate::tensor::Tensor;
 #[derive(Deserialize)]
 pub(super) struct Read {
     path: PathBuf,
-    /// A run whose training data it is read like.
+    /// A run whose training data the data is read like.
     run: Option<PathBuf>,
     label_column: Option<String>,
     #[serde(default)]
     ignore_columns: Vec<String>,
-    /// Every so many rows, from this one on.
+    /// The shard's number and the number of shards: it reads every so many rows, from this one on.
     shard: Option<(usize, usize)>,
     #[serde(default)]
     repeat: bool,
@@ -48,7 +48,7 @@ impl Read {
         }
     }
 
-    /// A change of these starts from the first row again.
+    /// The parameters whose change makes it start from the first row again.
     fn subject(&self) -> String {
         format!("{:?} {:?}", self.path, self.shard)
     }
@@ -60,10 +60,11 @@ impl Routine for Read {
     }
 
     fn set_up(&mut self, saved: &[u8]) -> Result<(), BoxError> {
-        self.first = decode::<(String, Option<u64>)>(saved)
-            .ok()
-            .filter(|(subject, _)| *subject == self.subject())
-            .and_then(|(_, first)| first);
+        if let Ok((subject, first)) = decode::<(String, Option<u64>)>(saved)
+            && subject == self.subject()
+        {
+            self.first = first;
+        }
         let hints = match &self.run {
             Some(run) => Predictor::load(run)?.encoding.hints(),
             None => Hints::new(self.label_column.clone(), self.ignore_columns.clone()),
@@ -87,10 +88,8 @@ impl Routine for Read {
             Data::Columns(reader) => reader.rows(),
             Data::Features(table) => table.rows(),
         };
-        let (place, places) = (
-            (turn.number() - *self.first.get_or_insert(turn.number())) as usize,
-            rows.saturating_sub(rank).div_ceil(shards),
-        );
+        let place = (turn.number() - *self.first.get_or_insert(turn.number())) as usize;
+        let places = rows.saturating_sub(rank).div_ceil(shards);
         if place < places || self.repeat && places > 0 {
             let row = rank + place % places * shards;
             turn.emit(match data {
@@ -171,5 +170,8 @@ fn features(table: &Table, row: usize) -> Result<Item, ReadError> {
         Raw::Cells(cells) => item.with("x", Value::List(cells.into_iter().map(Value::Text).collect())),
         Raw::Numbers(values) => item.with("x", Tensor::from(ndarray::aview1(&values))),
     };
-    Ok(table.label(row).into_iter().fold(item, |item, label| item.with("label", Value::Text(label))))
+    Ok(match table.label(row) {
+        Some(label) => item.with("label", Value::Text(label)),
+        None => item,
+    })
 }

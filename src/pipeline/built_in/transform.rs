@@ -13,7 +13,7 @@ use crate::transforms::Transform;
 
 #[derive(Deserialize)]
 pub(super) struct Decode {
-    /// As `--transform` takes them.
+    /// The steps, as `--transform` takes them.
     steps: Option<String>,
     /// A run whose transform for predicting is used instead.
     run: Option<PathBuf>,

@@ -14,9 +14,9 @@ use crate::tables::as_text;
 
 #[derive(Deserialize)]
 pub(super) struct Write {
-    /// `-` is standard output.
+    /// The file. `-` is standard output.
     path: PathBuf,
-    /// By default, the first item's fields that are text or single numbers.
+    /// The fields to write. By default, the first item's fields that are text or single numbers.
     columns: Option<Vec<String>>,
     /// Whether the parameters name the columns, so that other fields are meant to be left out.
     #[serde(skip)]
@@ -33,14 +33,16 @@ fn cell(item: &Item, value: &Value, row: usize) -> Option<String> {
 }
 
 impl Write {
-    /// It is opened only for the first row, so that a pipeline that fails before leaves an older file alone.
+    /// Adds to the file, which is opened only for the first row, so that a pipeline that fails before leaves an older file alone.
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.path == Path::new("-") {
             return io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
         }
         // After a failure it is opened again, which cuts off what was half written.
         let mut file = self.file.take().map_or_else(|| self.open(), Ok)?;
-        file.write_all(bytes).map(|()| self.file = Some(file))
+        file.write_all(bytes)?;
+        self.file = Some(file);
+        Ok(())
     }
 
     fn open(&self) -> io::Result<File> {
@@ -133,7 +135,11 @@ impl Routine for Write {
         if self.len == 0 && self.file.is_none() && self.path.is_file() {
             warn(&format!("no row was written, so {} is left as it was", self.path.display()));
         }
-        let file = self.file.take().filter(|file| file.metadata().is_ok_and(|found| found.is_file()));
-        Ok(file.iter().try_for_each(File::sync_all).writing(&self.path)?)
+        if let Some(file) = self.file.take()
+            && file.metadata().is_ok_and(|found| found.is_file())
+        {
+            file.sync_all().writing(&self.path)?;
+        }
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{ComponentState, Controller, TICK};
+use super::{ComponentHandle, ComponentState, Controller, TICK};
 use crate::error::{Error, Result};
 use crate::pipeline::Spec;
 use crate::pipeline::config::{Config, RoutineName};
@@ -12,7 +12,7 @@ use crate::shm::Channel;
 /// How long a component may take to finish its step and follow a change.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// From words such as `size=32`. A value that is no TOML is text.
+/// Makes a table from words such as `size=32`. A value that is no TOML is text.
 fn table(settings: &[String]) -> Result<toml::Table> {
     let entry = |setting: &String| {
         let (key, text) = setting
@@ -43,15 +43,15 @@ impl Controller<'_> {
             }
             ControlRequest::RemoveQueue { queue } => {
                 self.check_unused(&queue)?;
-                _ = config
-                    .queues
-                    .remove(&queue)
-                    .ok_or_else(|| Error::invalid(format_args!("there is no queue `{queue}`")))?;
+                if config.queues.remove(&queue).is_none() {
+                    return Err(Error::invalid(format_args!("there is no queue `{queue}`")));
+                }
             }
             ControlRequest::Add { routine, kind, settings } => {
                 let (name, mut table) = (self.name(&routine)?, table(&settings)?);
                 table.insert("type".to_owned(), kind.into());
-                let spec = parsed(table).and_then(|spec| self.check_readers_run(&spec).map(|()| spec))?;
+                let spec = parsed(table)?;
+                self.check_readers_run(&spec)?;
                 if config.components.entry(name.0).or_default().insert(name.1, spec).is_some() {
                     return Err(Error::invalid(format_args!("there is a routine `{routine}` already")));
                 }
@@ -110,20 +110,22 @@ impl Controller<'_> {
     }
 
     fn existing(&self, routine: &str) -> Result<RoutineName> {
-        let name = Some(self.name(routine)?).filter(|name| self.config.spec(name).is_some());
-        name.ok_or_else(|| Error::invalid(format_args!("there is no routine `{routine}`")))
+        let name = self.name(routine)?;
+        if self.config.spec(&name).is_none() {
+            return Err(Error::invalid(format_args!("there is no routine `{routine}`")));
+        }
+        Ok(name)
     }
 
     fn check_unused(&self, queue: &str) -> Result<()> {
-        match (
-            self.config.reader_of(queue).or(self.config.writers_of(queue).next()),
-            self.wiring.total(queue, Channel::held),
-        ) {
-            (Some((component, routine)), _) => {
-                Err(Error::invalid(format_args!("`{component}.{routine}` uses the queue `{queue}`")))
-            }
-            (None, 0) => Ok(()),
-            (None, left) => Err(Error::invalid(format_args!("the queue `{queue}` still holds {left} items"))),
+        if let Some((component, routine)) =
+            self.config.reader_of(queue).or(self.config.writers_of(queue).next())
+        {
+            return Err(Error::invalid(format_args!("`{component}.{routine}` uses the queue `{queue}`")));
+        }
+        match self.wiring.total(queue, Channel::held) {
+            0 => Ok(()),
+            left => Err(Error::invalid(format_args!("the queue `{queue}` still holds {left} items"))),
         }
     }
 
@@ -147,11 +149,11 @@ impl Controller<'_> {
     }
 
     fn revive(&mut self, component: usize) -> Result<String> {
-        if std::mem::replace(&mut self.components[component].state, ComponentState::Running)
-            != ComponentState::Running
-        {
-            self.components[component].replies.publish(&Default::default(), &[])?;
-            self.supervisor.revive(self.components[component].process);
+        let ComponentHandle { state, replies, process, .. } = &mut self.components[component];
+        if *state != ComponentState::Running {
+            *state = ComponentState::Running;
+            replies.publish(&Default::default(), &[])?;
+            self.supervisor.revive(*process);
         }
         self.wait_until(|controller| controller.has_followed(component))?;
         let ComponentState::Failed(failure) = &self.components[component].state else {
@@ -164,7 +166,7 @@ impl Controller<'_> {
     }
 
     fn change(&mut self, config: Config) -> Result<()> {
-        config.check(self.registry).map_err(|config_error| Error::invalid(config_error.problem))?;
+        config.check(self.registry).map_err(|error| Error::invalid(error.problem))?;
         let old = std::mem::replace(&mut self.config, config);
         let outcome = self.deploy();
         if outcome.is_err() {
@@ -180,8 +182,11 @@ impl Controller<'_> {
         self.publish()?;
         for component in 0..self.components.len() {
             self.wait_until(|controller| controller.has_followed(component))?;
-            let refusal = self.components[component].replies.read(&mut [])?.and_then(|reply| reply.refusal);
-            refusal.map_or(Ok(()), |refusal| Err(Error::invalid(refusal)))?;
+            if let Some(refusal) =
+                self.components[component].replies.read(&mut [])?.and_then(|reply| reply.refusal)
+            {
+                return Err(Error::invalid(refusal));
+            }
         }
         self.wiring.prune(&self.config)
     }
@@ -197,7 +202,11 @@ impl Controller<'_> {
 
     fn wait_until(&mut self, holds: impl Fn(&Self) -> Result<bool>) -> Result<()> {
         let started = Instant::now();
-        while self.note_ended().and_then(|_| holds(self)).map(|holds| !holds)? {
+        loop {
+            self.note_ended()?;
+            if holds(self)? {
+                return Ok(());
+            }
             if started.elapsed() > CHANGE_TIMEOUT || self.signals.stop().is_some() {
                 return Err(Error::invalid("a component is still busy with a step"));
             }
@@ -207,6 +216,5 @@ impl Controller<'_> {
                 caller.answer(self.answer_query(&request));
             }
         }
-        Ok(())
     }
 }

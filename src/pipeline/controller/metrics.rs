@@ -28,7 +28,7 @@ impl MetricsLog {
         Ok(Self { hub: SharedLog::append(folder, board)?, due, lines: 0, totals: HashMap::new(), _lock })
     }
 
-    /// The times are means since the last line.
+    /// Logs one line. Its times are means since the last one.
     pub fn send(&mut self, wiring: &Wiring, report: &Report) -> Result<()> {
         let mut values = Vec::new();
         for (routine, (_, state)) in report.routines.iter().zip(wiring.states.values()) {
@@ -38,17 +38,14 @@ impl MetricsLog {
             {
                 let (name, [count, sum]) = (format!("{measure}/{}", routine.name), times.totals());
                 let [counted, summed] = self.totals.insert(name.clone(), [count, sum]).unwrap_or_default();
-                values.extend(
-                    (count > counted)
-                        .then(|| (name, sum.saturating_sub(summed) as f64 / (count - counted) as f64 / 1e9)),
-                );
+                if count > counted {
+                    values.push((name, sum.saturating_sub(summed) as f64 / (count - counted) as f64 / 1e9));
+                }
             }
         }
         for queue in &report.queues {
-            values.extend(
-                [("depth", queue.depth as f64), ("dropped", queue.dropped as f64)]
-                    .map(|(measure, value)| (format!("{measure}/{}", queue.name), value)),
-            );
+            values.push((format!("depth/{}", queue.name), queue.depth as f64));
+            values.push((format!("dropped/{}", queue.name), queue.dropped as f64));
         }
         (self.lines, self.due) = (self.lines + 1, Instant::now() + Duration::from_secs(1));
         // With a logger that is hours behind, the line is left out.

@@ -23,7 +23,7 @@ use crate::shm::{Channel, Snapshot};
 const TICK: Duration = Duration::from_millis(50);
 /// Draining is given up after this many ticks with no step.
 const DRAIN_TICKS: u32 = 100;
-/// Only what is written takes memory.
+/// The room for a deployment or a reply. Only what is written takes memory.
 const MESSAGE_BYTES: usize = 16 << 20;
 
 #[derive(PartialEq)]
@@ -41,7 +41,7 @@ struct ComponentHandle {
 }
 
 pub(super) struct Controller<'a> {
-    /// It is dropped first, so that no component finds its memory gone.
+    /// The supervisor is dropped first, so that no component finds its memory gone.
     supervisor: Supervisor,
     config: Config,
     registry: &'a Registry<'a>,
@@ -141,9 +141,12 @@ impl<'a> Controller<'a> {
         {
             self.supervisor.nudge();
         }
-        watched.and_then(|()| self.note_ended())?;
+        watched?;
+        self.note_ended()?;
         let report = self.report()?;
-        self.metrics.iter_mut().try_for_each(|metrics| metrics.send(&self.wiring, &report))?;
+        if let Some(metrics) = &mut self.metrics {
+            metrics.send(&self.wiring, &report)?;
+        }
         if let Some(failure) = report.components.iter().find_map(|component| component.failure.as_ref()) {
             return Err(Error::new(ErrorKind::Job, failure));
         }
@@ -176,10 +179,8 @@ impl<'a> Controller<'a> {
             if let Some(metrics) = self.metrics.as_mut().filter(|metrics| Instant::now() >= metrics.due) {
                 metrics.send(&self.wiring, &report)?;
             }
-            let before = std::mem::replace(
-                &mut steps,
-                report.routines.iter().map(|routine| routine.steps).sum::<u64>(),
-            );
+            let before = steps;
+            steps = report.routines.iter().map(|routine| routine.steps).sum::<u64>();
             quiet = if self.is_draining && steps == before { quiet + 1 } else { 0 };
             if quiet == DRAIN_TICKS / 2 {
                 self.cut_off_sources()?;
@@ -238,19 +239,24 @@ impl<'a> Controller<'a> {
 
     /// Notes the components that have ended, and returns whether there are any.
     fn note_ended(&mut self) -> Result<bool> {
-        std::iter::from_fn(|| self.supervisor.notice()).for_each(|notice| warn(&notice));
+        while let Some(notice) = self.supervisor.notice() {
+            warn(&notice);
+        }
         self.supervisor.check()?;
         let mut has_lost_one = false;
-        for component in
-            self.components.iter_mut().filter(|component| component.state == ComponentState::Running)
-        {
-            if self.process.board().has_ended(component.process) {
-                let failure = component.replies.read(&mut [])?.and_then(|reply| reply.failure);
-                if let Some(failure) = failure.as_ref().filter(|_| self.config.stay) {
+        for component in &mut self.components {
+            if component.state != ComponentState::Running
+                || !self.process.board().has_ended(component.process)
+            {
+                continue;
+            }
+            has_lost_one = true;
+            component.state = ComponentState::Stopped;
+            if let Some(ComponentReply { failure: Some(failure), .. }) = component.replies.read(&mut [])? {
+                if self.config.stay {
                     warn(&format!("component `{}` has stopped: {failure}", component.name));
                 }
-                (component.state, has_lost_one) =
-                    (failure.map_or(ComponentState::Stopped, ComponentState::Failed), true);
+                component.state = ComponentState::Failed(failure);
             }
         }
         Ok(has_lost_one)
@@ -258,7 +264,9 @@ impl<'a> Controller<'a> {
 
     fn publish(&self) -> Result<()> {
         publish(&self.deployments, &self.wiring, &self.config, &self.components, self.is_draining)?;
-        self.components.iter().for_each(|component| self.process.board().ring(component.process));
+        for component in &self.components {
+            self.process.board().ring(component.process);
+        }
         Ok(())
     }
 

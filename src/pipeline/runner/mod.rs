@@ -19,7 +19,7 @@ type Make<'a, 'b> = &'b dyn Fn(&Spec) -> Result<Box<dyn Routine + 'a>, SpecError
 
 /// What a runner can do next.
 pub(super) enum Action {
-    /// With an item of this input, unless it is a source.
+    /// Take a step, with an item of this input unless the routine is a source.
     Step(Option<usize>),
     Flush,
     Finish,
@@ -29,10 +29,10 @@ pub(super) struct Runner<'a> {
     assignment: Assignment,
     spec: Spec,
     process: &'a ProcessHandle,
-    /// `None` once it has been cleaned up.
+    /// The routine, until it has been cleaned up.
     routine: Option<Box<dyn Routine + 'a>>,
     state: RoutineState,
-    /// Ahead of the ledger while the routine holds items.
+    /// The next commit. It is ahead of the one in `state` while the routine holds items.
     commit: Commit,
     inputs: Vec<(LinkEnd, ChannelReader)>,
     outputs: Vec<(LinkEnd, ChannelWriter)>,
@@ -46,31 +46,25 @@ pub(super) struct Runner<'a> {
 impl<'a> Runner<'a> {
     /// Goes on from the last commit.
     pub fn open(assignment: &Assignment, process: &'a ProcessHandle, make: Make<'a, '_>) -> Result<Self> {
-        let (state, spec) = (
-            RoutineState::attach(assignment.state)?,
-            toml::from_str(&assignment.spec).map_err(Error::invalid)?,
-        );
-        let (commit, ends) = (state.last()?, assignment.inputs.iter().chain(&assignment.outputs));
-        let channels =
-            ends.map(|end| Ok((end.link, Channel::attach(end.address)?))).collect::<Result<Vec<_>>>()?;
-        commit.apply(|link| channels.iter().find(|(own, _)| *own == link).map(|(_, channel)| channel));
-        let outputs = assignment.outputs.iter().zip(&channels[assignment.inputs.len()..]);
-        let outputs =
-            outputs.map(|(end, (_, channel))| Ok((*end, channel.writer()?))).collect::<Result<_>>()?;
-        let (routine, inputs, hold, rest, source_time, scratch) = Default::default();
+        let state = RoutineState::attach(assignment.state)?;
+        let commit = state.last()?;
+        let mut outputs = Vec::new();
+        for end in &assignment.outputs {
+            outputs.push((*end, commit.open_output(end.link, &Channel::attach(end.address)?)?));
+        }
         let mut runner = Self {
             assignment: assignment.clone(),
-            spec,
+            spec: toml::from_str(&assignment.spec).map_err(Error::invalid)?,
             process,
-            routine,
+            routine: None,
             state,
             commit,
-            inputs,
+            inputs: Vec::new(),
             outputs,
-            hold,
-            rest,
-            source_time,
-            scratch,
+            hold: None,
+            rest: None,
+            source_time: None,
+            scratch: Vec::new(),
         };
         runner.rewire(assignment)?;
         runner.count_crash()?;
@@ -101,14 +95,18 @@ impl<'a> Runner<'a> {
         for end in &assignment.inputs {
             match self.inputs.iter_mut().find(|(known, _)| known.link == end.link) {
                 Some((known, _)) => *known = *end,
-                None => self.inputs.push((*end, Channel::attach(end.address)?.reader())),
+                None => self
+                    .inputs
+                    .push((*end, self.commit.open_input(end.link, &Channel::attach(end.address)?)?)),
             }
         }
-        self.outputs.iter_mut().zip(&assignment.outputs).for_each(|((known, _), end)| *known = *end);
+        for ((known, _), end) in self.outputs.iter_mut().zip(&assignment.outputs) {
+            *known = *end;
+        }
         Ok(())
     }
 
-    /// Takes up a changed post. After the inner error, it has kept its old parameters.
+    /// Takes up a changed assignment. After the inner error, the routine has kept its old parameters.
     pub fn follow(&mut self, assignment: &Assignment, make: Make<'a, '_>) -> Result<Result<()>> {
         self.rewire(assignment)?;
         if assignment.spec == self.assignment.spec || self.routine.is_none() {
@@ -128,10 +126,17 @@ impl<'a> Runner<'a> {
             }
             Ok(true)
         });
-        let set = set.map_err(|problem| self.failure(problem));
-        match set.and_then(|is_set| (!is_set).then(|| self.build(&spec, make)).transpose()) {
+        let rebuilt = match set {
+            Ok(true) => Ok(None),
+            Ok(false) => self.build(&spec, make).map(Some),
+            Err(problem) => Err(self.failure(problem)),
+        };
+        match rebuilt {
             Ok(None) => {}
-            Ok(rebuilt) => self.clean_up().map(|()| self.routine = rebuilt)?,
+            Ok(rebuilt) => {
+                self.clean_up()?;
+                self.routine = rebuilt;
+            }
             Err(refusal) if taken == 0 => return Ok(Err(refusal)),
             Err(refusal) => {
                 // Only making it again undoes the parameters that it has taken.
@@ -144,22 +149,22 @@ impl<'a> Runner<'a> {
         Ok(Ok(()))
     }
 
-    /// The times at which it may have a chore without anybody ringing.
+    /// The times at which the runner may have something to do without anybody ringing.
     pub fn wake_times(&self) -> impl Iterator<Item = Instant> {
         self.rest.into_iter().chain(self.hold.flatten())
     }
 
     pub fn next_action(&self, is_draining: bool) -> Option<Action> {
         self.routine.as_ref()?;
-        // The pills are read before the depths, so that nothing can come between.
+        // Whether the inputs are closed is read before their depths, so that no item can come between.
         let mut writers = self.inputs.iter().filter(|(end, _)| end.peer != OWNER).peekable();
         let is_over = (is_draining || writers.peek().is_some())
-            && writers.all(|(end, reader)| end.is_peer_stopped || reader.channel.is_closed());
-        let turns =
+            && writers.all(|(end, reader)| end.is_peer_stopped || reader.channel().is_closed());
+        let mut turns =
             (0..self.inputs.len()).map(|turn| (self.commit.steps as usize + turn) % self.inputs.len());
-        let ready = turns.into_iter().find(|&input| self.inputs[input].1.channel.depth() > 0);
+        let ready = turns.find(|&input| self.inputs[input].1.channel().depth() > 0);
         let has_room = |(end, writer): &(LinkEnd, ChannelWriter)| {
-            end.drops || end.is_peer_stopped || writer.channel.depth() < end.capacity
+            end.drops || end.is_peer_stopped || writer.channel().depth() < end.capacity
         };
         match ready {
             None if is_over => Some(Action::Finish),
@@ -170,7 +175,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// Does a chore, and returns whether there was one.
+    /// Takes the next action, and returns whether there was one.
     pub fn advance(&mut self, is_draining: bool) -> Result<bool> {
         match self.next_action(is_draining) {
             None => return Ok(false),
@@ -184,30 +189,31 @@ impl<'a> Runner<'a> {
     }
 
     fn step(&mut self, input: Option<usize>) -> Result<()> {
-        let (mut turn, mut step) =
-            (Turn { number: self.commit.steps, ..Turn::default() }, 1 + self.commit.steps);
+        let mut turn = Turn { number: self.commit.steps, ..Turn::default() };
+        // This identifies the step after a crash: a source's by its number, and any other by its item.
+        let mut step = 1 + self.commit.steps;
         let mut source_time = clock();
         if let Some((end, reader)) = input.map(|input| &mut self.inputs[input]) {
-            let read: Option<Result<(u64, Item)>> = match end.drops {
-                true => reader.try_win()?.map(|bytes| decode(&bytes)),
-                false => reader.try_read()?.map(decode),
+            let (time, item): (u64, Item) = match reader.try_read()? {
+                Some(bytes) => decode(&bytes)?,
+                None => return Ok(()),
             };
-            let Some((time, item)) = read.transpose()? else { return Ok(()) };
-            (step, source_time, turn.item) = (end.link << 48 ^ reader.position(), time, Some(item));
+            (step, source_time, turn.item) = (end.link << 48 ^ reader.count(), time, Some(item));
             // A sleeping writer is left alone until it can write several.
-            if end.peer != OWNER && reader.channel.depth() <= end.capacity / 2 {
+            if end.peer != OWNER && reader.channel().depth() <= end.capacity / 2 {
                 self.process.board().ring(end.peer);
             }
         }
         self.source_time = Some(self.source_time.unwrap_or(source_time).min(source_time));
         self.process.begin(Some(turn.number));
         let has_worked = self.perform(step, &mut turn, |routine, turn| {
-            routine
-                .before_step(turn)
-                .and_then(|()| routine.step(turn))
-                .and_then(|()| routine.after_step(turn))
+            routine.before_step(turn)?;
+            routine.step(turn)?;
+            routine.after_step(turn)
         })?;
-        self.commit.steps += u64::from(!(has_worked && turn.is_idle && input.is_none()));
+        if !(has_worked && turn.is_idle && input.is_none()) {
+            self.commit.steps += 1;
+        }
         if has_worked {
             (self.hold, self.rest) = (turn.hold, turn.rest);
         }
@@ -220,7 +226,8 @@ impl<'a> Runner<'a> {
 
     /// Has the routine emit what it holds, and commits.
     pub fn flush(&mut self) -> Result<()> {
-        self.empty(Turn::default()).and_then(|()| self.commit())
+        self.empty(Turn::default())?;
+        self.commit()
     }
 
     fn empty(&mut self, turn: Turn) -> Result<()> {
@@ -244,22 +251,22 @@ impl<'a> Runner<'a> {
     }
 
     fn commit(&mut self) -> Result<()> {
-        let kept = self.inputs.iter().filter(|(end, _)| !end.drops);
-        self.commit.read = kept.map(|(end, reader)| (end.link, reader.position())).collect();
-        self.commit.written = self.outputs.iter().map(|(end, writer)| (end.link, writer.end())).collect();
-        self.routine.iter().for_each(|routine| self.commit.saved = routine.save());
-        self.state
-            .commit
-            .publish(&self.commit, &[])
-            .map_err(|cause| self.failure(format_args!("cannot commit: {cause}")))?;
-        let inputs = self.inputs.iter().map(|(end, reader)| (end, &reader.channel));
-        let channels = inputs.chain(self.outputs.iter().map(|(end, writer)| (end, &writer.channel)));
-        self.commit
-            .apply(|link| channels.clone().find(|(end, _)| end.link == link).map(|(_, channel)| channel));
-        for (end, writer) in &self.outputs {
-            if end.drops {
-                writer.keep_newest(end.capacity);
+        self.commit.read = self.inputs.iter().map(|(end, reader)| (end.link, reader.count())).collect();
+        self.commit.written = self.outputs.iter().map(|(end, writer)| (end.link, writer.count())).collect();
+        if let Some(routine) = &self.routine {
+            self.commit.saved = routine.save();
+        }
+        let published = self.state.commit.publish(&self.commit, &[]);
+        published.map_err(|cause| self.failure(format_args!("cannot commit: {cause}")))?;
+        for (_, reader) in &mut self.inputs {
+            reader.release();
+        }
+        for (end, writer) in &mut self.outputs {
+            writer.publish();
+            if self.commit.is_finished {
+                writer.close();
             }
+            writer.keep_newest(end.capacity);
             self.process.board().ring(end.peer);
         }
         self.source_time = None;

@@ -6,13 +6,13 @@ use super::{FLUSH, Runner};
 use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
 use crate::pipeline::config::ErrorPolicy;
 use crate::pipeline::{Item, Routine, Turn};
-use crate::process::{clock, warn};
+use crate::process::{Death, RestartDecision, clock, warn};
 use crate::shm::encode;
 
-/// The crashes on one step that convict it.
-const FAULTS: u32 = 3;
-/// With this many errors in a row, or a hundredth as many convictions, nothing more is skipped.
+/// With this many errors in a row, nothing more is skipped.
 const MAX_ERROR_STREAK: u32 = 1000;
+/// A step that keeps crashing counts as this many errors.
+const CRASH_WEIGHT: u32 = 100;
 
 impl Runner<'_> {
     /// Counts the predecessor's death against the step that it was in, if that was this routine's.
@@ -22,10 +22,9 @@ impl Runner<'_> {
         else {
             return Ok(());
         };
-        let faults = if self.commit.suspect.0 == step { self.commit.suspect.1 + 1 } else { 1 };
-        self.commit.suspect = (step, faults);
-        if faults >= FAULTS {
-            self.commit.bad_steps.push((step, format!("{} {faults} times", death.cause)));
+        let death = Death { item: Some(step), ..death };
+        if let RestartDecision::BadItem(times) = self.commit.crashes.add(&death) {
+            self.commit.bad_steps.push((step, format!("{} {times} times", death.cause)));
         }
         // The policy decides about this step, so the supervisor must not give up first.
         self.process.progress();
@@ -40,44 +39,32 @@ impl Runner<'_> {
         code: impl FnOnce(&mut dyn Routine, &mut Turn) -> Result<(), BoxError>,
     ) -> Result<bool> {
         let (label, started) = (turn.item.as_ref().and_then(Item::label), clock());
-        let conviction = self
-            .commit
-            .bad_steps
-            .extract_if(.., |(bad_step, _)| *bad_step == step)
-            .last()
-            .map(|(_, story)| story);
-        let weight = if conviction.is_some() { MAX_ERROR_STREAK / 10 } else { 1 };
+        let crash = self.commit.bad_steps.extract_if(.., |(bad_step, _)| *bad_step == step).last();
+        let weight = if crash.is_some() { CRASH_WEIGHT } else { 1 };
         self.state.running_step().store(step, Relaxed);
         let routine = self.routine.as_deref_mut().expect("it has not finished");
-        let outcome =
-            conviction.map_or_else(|| attempt_read(|| code(routine, turn)), |story| Err(story.into()));
+        let outcome = match crash {
+            Some((_, description)) => Err(description.into()),
+            None => attempt_read(|| code(routine, turn)),
+        };
         self.state.running_step().store(0, Relaxed);
         let (now, source_time) = (clock(), self.source_time.unwrap_or(started));
         if step != FLUSH {
             self.state.step_times().add(now - started);
         }
         if let Err(problem) = outcome {
-            let place = if step == FLUSH {
-                "in its flush".to_owned()
-            } else {
-                format!("on {}", label.unwrap_or(format!("item {}", turn.number)))
-            };
-            let error = self.failure(format_args!("{place} {problem}"));
-            (self.commit.error_streak, self.commit.skipped) =
-                (self.commit.error_streak + weight, self.commit.skipped + 1);
-            return match self.spec.on_error {
-                _ if step == FLUSH || turn.is_last || matches!(problem, ReadError::Unavailable { .. }) => {
-                    Err(error)
-                }
-                ErrorPolicy::Stop => Err(Error::new(
-                    error.kind(),
-                    format_args!("{error}\nset on_error = \"skip\" to go on without it"),
-                )),
-                ErrorPolicy::Skip if self.commit.error_streak >= MAX_ERROR_STREAK => {
-                    Err(Error::new(error.kind(), format_args!("{error}\nas did too many before it")))
-                }
-                ErrorPolicy::Skip => Ok(false).inspect(|_| warn(&format!("{error}; skipping it"))),
-            };
+            self.commit.error_streak += weight;
+            self.commit.skipped += 1;
+            if step == FLUSH {
+                return Err(self.failure(format_args!("in its flush {problem}")));
+            }
+            let label = label.unwrap_or(format!("item {}", turn.number));
+            let error = self.failure(format_args!("on {label} {problem}"));
+            if turn.is_last || matches!(problem, ReadError::Unavailable { .. }) {
+                return Err(error);
+            }
+            self.skip(&error)?;
+            return Ok(false);
         }
         self.commit.error_streak = 0;
         if self.outputs.is_empty() && step != FLUSH {
@@ -90,5 +77,18 @@ impl Runner<'_> {
             staged.map_err(|cause| self.failure(format_args!("cannot emit: {cause}")))?;
         }
         Ok(true)
+    }
+
+    /// Warns of a failed step, or fails if the policy does not allow skipping it.
+    fn skip(&self, error: &Error) -> Result<()> {
+        let reason = match self.spec.on_error {
+            ErrorPolicy::Stop => "set on_error = \"skip\" to go on without it",
+            ErrorPolicy::Skip if self.commit.error_streak >= MAX_ERROR_STREAK => "as did too many before it",
+            ErrorPolicy::Skip => {
+                warn(&format!("{error}; skipping it"));
+                return Ok(());
+            }
+        };
+        Err(Error::new(error.kind(), format_args!("{error}\n{reason}")))
     }
 }

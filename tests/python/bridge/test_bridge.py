@@ -165,6 +165,37 @@ def test_the_queue_and_what_a_peer_can_make_us_hold_are_bounded(pair):
     assert [follower.receive(str(name)) for name in range(sent)] == [0] * sent
 
 
+def test_an_array_that_is_resized_while_send_waits_is_refused_and_not_read(pair):
+    leader, follower = pair(queue_bytes=1)
+    leader.start(), follower.start()
+    suspended, array, ticks = links(), np.ones(40 << 20, np.uint8), []
+    for link in suspended:
+        link.suspend()
+    leader.send("first", 1)
+
+    def shrink(_number, frame):
+        # Only the wait for room lasts for two ticks.
+        ticks.append(frame.f_code.co_name)
+        if ticks.count("send") == 2 and array.size > 3:
+            array.resize(3, refcheck=False)
+            for link in suspended:
+                link.resume()
+
+    def tick():
+        while array.size > 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            time.sleep(0.05)
+
+    before, ticker = signal.signal(signal.SIGUSR1, shrink), threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    with pytest.raises(ValueError, match="resized while the call waited"):
+        leader.send("x", array)
+    ticker.join()
+    signal.signal(signal.SIGUSR1, before)
+    leader.send("x", array)
+    assert follower.receive("x").tolist() == [1, 1, 1]
+
+
 def test_a_dead_peer_is_found_and_a_restarted_one_resumes_from_the_last_shared_checkpoint(pair):
     leader, follower = pair(peer_timeout=2)
     time.sleep(3)
