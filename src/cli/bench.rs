@@ -13,6 +13,7 @@ use super::data::{DataFlags, parts, transformed};
 use super::prepare::prepare;
 use super::print;
 use crate::error::{Attempt, Error, Result};
+use crate::jobs::percentile;
 use crate::loader::source::Source;
 use crate::loader::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::process::{Helper, cores};
@@ -50,10 +51,30 @@ pub(super) struct Arguments {
     flags: DataFlags,
 }
 
+/// How batches get to the consumer: through the loader, with or without workers, or by a baseline.
+#[derive(Clone, Copy, Serialize)]
+#[serde(into = "&str")]
+enum Method {
+    Workers,
+    InProcess,
+    Pipe,
+    Memcpy,
+}
+
+impl From<Method> for &str {
+    fn from(method: Method) -> Self {
+        match method {
+            Method::Workers => "ringfeed",
+            Method::InProcess => "in-process",
+            Method::Pipe => "pipe",
+            Method::Memcpy => "memcpy",
+        }
+    }
+}
+
 #[derive(Serialize)]
 struct Measurement {
-    /// "ringfeed", or the baseline's name.
-    method: &'static str,
+    method: Method,
     workers: usize,
     batch_size: usize,
     samples_per_second: f64,
@@ -94,14 +115,14 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
         say!("measuring batches of {batch_size}");
         let bench = Bench { data: &data, policy: config.policy(), batch_size, duration };
         for &workers in &counts {
-            results.push(bench.loader("ringfeed", workers)?);
+            results.push(bench.loader(Method::Workers, workers)?);
         }
-        results.extend([bench.loader("in-process", 0)?, bench.pipe()?, bench.memcpy()?]);
+        results.extend([bench.loader(Method::InProcess, 0)?, bench.pipe()?, bench.memcpy()?]);
     }
     report(&results, arguments.json)
 }
 
-/// A source is read as it is, so it needs no labels. Other data is read as `train` would read it.
+/// Opens the data. A source is read as it is, so it needs no labels. Other data is read as `train` would read it.
 fn open(config: &mut Config) -> Result<Data> {
     let Some(part) = parts(config)?.into_iter().next() else {
         let prepared = prepare(config, false)?;
@@ -134,7 +155,7 @@ impl Bench<'_> {
     /// Repeats `fetch`, which is the wait, and `consume`, after a warm-up of a fifth of the time.
     fn measure<S, T>(
         &self,
-        (method, workers): (&'static str, usize),
+        (method, workers): (Method, usize),
         mut state: S,
         fetch: impl Fn(&mut S) -> Result<T>,
         consume: impl Fn(&S, T),
@@ -148,34 +169,35 @@ impl Bench<'_> {
             while batches == 0.0 || batches % round != 0.0 || started.elapsed() < limit {
                 let asked = Instant::now();
                 let batch = fetch(&mut state)?;
-                waits.extend((waits.len() < MAX_WAITS).then(|| asked.elapsed()));
+                if waits.len() < MAX_WAITS {
+                    waits.push(asked.elapsed().as_nanos() as u64);
+                }
                 consume(&state, batch);
                 batches += 1.0;
             }
             seconds = started.elapsed().as_secs_f64();
         }
-        waits.sort_unstable();
-        let percentile = |share: usize| waits[(waits.len() - 1) * share / 100].as_secs_f64() * 1e6;
+        let micros = |percent| percentile(waits.clone(), percent) as f64 / 1e3;
         Ok(Measurement {
             method,
             workers,
             batch_size: self.batch_size,
             samples_per_second: batches * self.batch_size as f64 / seconds,
             gb_per_second: batches * self.batch_bytes() as f64 / seconds / 1e9,
-            wait_p50_us: percentile(50),
-            wait_p90_us: percentile(90),
-            wait_p99_us: percentile(99),
+            wait_p50_us: micros(50),
+            wait_p90_us: micros(90),
+            wait_p99_us: micros(99),
         })
     }
 
-    fn loader(&self, method: &'static str, workers: usize) -> Result<Measurement> {
+    fn loader(&self, method: Method, workers: usize) -> Result<Measurement> {
         let loader = self.options(workers).open(self.data.clone())?;
         self.measure((method, workers), loader, Loader::next_batch, |_, batch| {
             batch.field_bytes().for_each(read_all)
         })
     }
 
-    /// One process builds the same batches and writes them to a pipe.
+    /// Measures a baseline: one process builds the same batches and writes them to a pipe.
     fn pipe(&self) -> Result<Measurement> {
         let (reader, mut writer) = std::io::pipe().cannot("open a pipe")?;
         let (options, data) = (self.options(0), self.data.clone());
@@ -186,7 +208,7 @@ impl Bench<'_> {
         })?;
         let state = (reader, vec![0; self.batch_bytes()]);
         self.measure(
-            ("pipe", 1),
+            (Method::Pipe, 1),
             state,
             |(reader, bytes)| reader.read_exact(bytes).cannot("read a pipe"),
             |(_, bytes), ()| read_all(bytes),
@@ -200,7 +222,7 @@ impl Bench<'_> {
             to.copy_from_slice(black_box(from));
             Ok(())
         };
-        self.measure(("memcpy", 0), state, copy, |(_, to), ()| read_all(to))
+        self.measure((Method::Memcpy, 0), state, copy, |(_, to), ()| read_all(to))
     }
 }
 
@@ -211,7 +233,8 @@ fn read_all(bytes: &[u8]) {
 }
 
 fn report(results: &[Measurement], as_json: bool) -> Result<()> {
-    let settings = || results.iter().filter(|result| ["ringfeed", "in-process"].contains(&result.method));
+    let settings =
+        || results.iter().filter(|result| matches!(result.method, Method::Workers | Method::InProcess));
     // With no workers the learner would do this work itself, so workers win unless none was tried.
     let has_workers = settings().any(|result| result.workers > 0);
     let candidates = || settings().filter(|result| (result.workers > 0) == has_workers);
@@ -237,6 +260,7 @@ fn report(results: &[Measurement], as_json: bool) -> Result<()> {
         wait_p99_us,
     } in results
     {
+        let method: &str = (*method).into();
         print(format_args!(
             "{method:<11} {workers:>7} {batch_size:>7} {samples_per_second:>12.0} {gb_per_second:>7.2} \
              {wait_p50_us:>10.1} {wait_p90_us:>8.1} {wait_p99_us:>8.1}"

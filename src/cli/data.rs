@@ -40,7 +40,7 @@ pub(super) struct DataFlags {
 }
 
 impl DataFlags {
-    /// With nothing held out.
+    /// The settings that these flags stand for, with nothing held out.
     pub fn config(&self, data: Option<PathBuf>) -> Config {
         let mut config = Config::default();
         (config.data, config.labels, config.test_fraction) = (data, self.labels.clone(), Some(0.0));
@@ -55,10 +55,8 @@ impl DataFlags {
 
 /// The splits of images, shards, Parquet, safetensors or tokens. Other data has none.
 pub(super) fn parts(config: &Config) -> Result<Vec<Part>> {
-    config
-        .data
-        .as_ref()
-        .map_or(Ok(Vec::new()), |path| tables::parts(path, &config.hints(), Purpose::Training))
+    let Some(path) = &config.data else { return Ok(Vec::new()) };
+    tables::parts(path, &config.hints(), Purpose::Training)
 }
 
 /// `reader` with the transform in `config`, or with `train`'s default, which is then recorded there.

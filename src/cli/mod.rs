@@ -118,7 +118,7 @@ pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Optio
     })
 }
 
-/// A reader that has had enough, such as `head`, is no failure.
+/// Reports a failure to write. A reader that has had enough, such as `head`, is no failure.
 fn written_to_stdout(outcome: io::Result<()>) -> Result<()> {
     match outcome {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -65,7 +65,10 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let batches = loader.epoch().map(|batch| batch.inspect_err(|error| failure = Some(error.clone())));
     let outcome = deliver(arguments.out.as_ref(), |file| writer.write_all(batches, examples.table(), file));
     // A bad sample is no failure to write.
-    if !failure.map_or(outcome, Err)? {
+    if let Some(error) = failure {
+        return Err(error);
+    }
+    if !outcome? {
         return Ok(());
     }
     let rows = writer.rows;
@@ -81,17 +84,14 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Returns false if the reader of standard output has had enough.
+/// Has `write` fill the file or standard output. Returns false if the reader of standard output has had enough.
 fn deliver(out: Option<&PathBuf>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
-    match out {
-        Some(path) => write_output(path, write)?,
-        None => {
-            let outcome = write(&mut io::stdout().lock());
-            let is_whole = outcome.is_ok();
-            return written_to_stdout(outcome).map(|()| is_whole);
-        }
+    if let Some(path) = out {
+        return write_output(path, write).map(|()| true);
     }
-    Ok(true)
+    let outcome = write(&mut io::stdout().lock());
+    let is_whole = outcome.is_ok();
+    written_to_stdout(outcome).map(|()| is_whole)
 }
 
 fn read_examples(arguments: &Arguments, encoding: &Arc<Encoding>) -> Result<Examples> {
@@ -134,7 +134,9 @@ impl PredictionWriter {
             Target::Targets(_) => (0..width).map(|output| format!("prediction_{output}")).collect(),
         };
         let blank = vec![String::new(); header.len()];
-        header.extend(table.has_images().then(|| "file".to_owned()));
+        if table.has_images() {
+            header.push("file".to_owned());
+        }
         let mut csv = csv::Writer::from_writer(file);
         // The csv crate's own conversion would hide a broken pipe's kind.
         let mut write = |record: &[String]| {
@@ -145,7 +147,9 @@ impl PredictionWriter {
         };
         write(&header)?;
         let mut write_row = |row: usize, mut record: Vec<String>| {
-            record.extend(table.has_images().then(|| as_text(&table.describe(row))));
+            if table.has_images() {
+                record.push(as_text(&table.describe(row)));
+            }
             write(&record)
         };
         // The rows that the batches leave out were skipped, and get an empty prediction.

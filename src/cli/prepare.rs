@@ -24,7 +24,7 @@ pub(super) struct Prepared {
     pub test: Option<Examples>,
 }
 
-/// That of the run in `folder`. What is wrong with its checkpoints is said when the trainer reads them.
+/// The encoding of the run in `folder`. What is wrong with its checkpoints is said when the trainer reads them.
 fn stored_encoding(folder: &Path) -> Option<Encoding> {
     let checkpoint = Checkpoint::<Saved>::read_latest(folder, &mut |_| {}).ok()??;
     Encoding::deserialize(&checkpoint.state.identity.model).ok().filter(Encoding::is_consistent)
@@ -37,7 +37,10 @@ pub(super) fn prepare(config: &mut Config, resumes: bool) -> Result<Prepared> {
         return Err(Error::invalid("--test-labels needs --test"));
     }
     let stored = config.out.as_deref().filter(|_| resumes).and_then(stored_encoding);
-    let hints = stored.iter().fold(config.hints(), |hints, stored| stored.as_before(hints));
+    let hints = match &stored {
+        Some(stored) => stored.as_before(config.hints()),
+        None => config.hints(),
+    };
     let cache = config.cache_bytes()?;
     let mut tables =
         tables::open(config.data.as_deref(), config.labels.as_deref(), &hints, Purpose::Training)?;
@@ -82,13 +85,16 @@ pub(super) fn prepare(config: &mut Config, resumes: bool) -> Result<Prepared> {
         Some(stored) => stored,
         None => Encoding::fit(&tables.main, &rows, task, &hints)?,
     });
-    tables.test.iter().for_each(|test| warn_of_scale(&encoding, test));
-    encoding.warnings(&tables.main).iter().for_each(|doubt| say!("warning: {doubt}"));
+    if let Some(test) = &tables.test {
+        warn_of_scale(&encoding, test);
+    }
+    for warning in encoding.warnings(&tables.main) {
+        say!("warning: {warning}");
+    }
     let all = Examples::new(&Arc::new(tables.main), &encoding)?;
-    let part = |own: Option<Table>, rows: Option<Vec<usize>>| {
-        own.map(|table| Examples::new(&Arc::new(table), &encoding))
-            .or(rows.map(|rows| Ok(all.only(rows))))
-            .transpose()
+    let part = |own: Option<Table>, rows: Option<Vec<usize>>| match own {
+        Some(table) => Examples::new(&Arc::new(table), &encoding).map(Some),
+        None => Ok(rows.map(|rows| all.only(rows))),
     };
     let (validation, test) = (part(tables.validation, validation_rows)?, part(tables.test, test_rows)?);
     let train = if rows.len() == all.len() { all } else { all.only(rows) };

@@ -22,9 +22,12 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments, host: Option<&dyn Host>) -> Result<u8> {
-    let pipeline = Pipeline::load(&arguments.pipeline)?.hosted(host);
+    let mut pipeline = Pipeline::load(&arguments.pipeline)?.hosted(host);
+    if let Some(folder) = &arguments.out {
+        pipeline = pipeline.log_to(folder);
+    }
     let _observer = arguments.watch.start()?;
-    let report = arguments.out.iter().fold(pipeline, Pipeline::log_to).run()?;
+    let report = pipeline.run()?;
     // A routine may be writing its rows to standard output.
     match arguments.json {
         true => print(serde_json::to_string(&report).map_err(Error::invalid)?)?,

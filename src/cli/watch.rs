@@ -16,7 +16,7 @@ pub(super) struct Flags {
     /// Serve Prometheus metrics at /metrics on this port; 0 takes any free one
     #[arg(long, value_name = "PORT")]
     metrics_port: Option<u16>,
-    /// The address for that [default: 127.0.0.1]
+    /// The address to serve the metrics on [default: 127.0.0.1]
     #[arg(long, value_name = "HOST", requires = "metrics_port")]
     metrics_host: Option<String>,
 }
@@ -31,14 +31,16 @@ impl Flags {
             let host = self.metrics_host.as_deref().unwrap_or("127.0.0.1");
             let listener = TcpListener::bind((host, port))
                 .cannot(format_args!("serve metrics on {host}, port {port}"))?;
-            listener.local_addr().iter().for_each(|address| say!("metrics at http://{address}/metrics"));
+            if let Ok(address) = listener.local_addr() {
+                say!("metrics at http://{address}/metrics");
+            }
             Ok(listener)
         };
         let listener = self.metrics_port.map(listen).transpose()?;
         Ok((self.trace.as_deref().map(Trace::create).transpose()?, listener))
     }
 
-    /// Has `rf:observer` watch this process, if the flags ask for it. It must have one thread.
+    /// Has `rf:observer` watch this process, if the flags ask for it. The process must have one thread.
     /// Dropping the supervisor finishes the trace.
     pub fn start(&self) -> Result<Option<Supervisor>> {
         if !self.are_given() {

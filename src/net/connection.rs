@@ -36,7 +36,7 @@ impl Client {
         Hold(self.clone())
     }
 
-    /// How long the connection has been idle. It is `None` if it is held or closed.
+    /// How long the connection has been idle. It is `None` if the connection is held or closed.
     pub(super) fn idle_for(&self) -> Option<Duration> {
         let activity = self.activity();
         (activity.holds == 0 && !activity.is_closed).then(|| activity.last.elapsed())
@@ -66,7 +66,7 @@ impl Drop for Hold {
 pub(crate) struct Connection {
     stream: TcpStream,
     client: Client,
-    /// It is given back after the socket has been closed.
+    /// The listener's permit, which is given back after the socket has been closed.
     _permit: OwnedSemaphorePermit,
 }
 

@@ -52,13 +52,13 @@ impl Clients {
 pub(crate) struct Listener {
     socket: TcpListener,
     pub(super) idle_limit: Duration,
-    /// One for each connection that may be open.
+    /// One permit for each connection that may be open.
     permits: Arc<Semaphore>,
     clients: Clients,
 }
 
 impl Listener {
-    /// It must be made within a runtime, where it starts a task that lasts as long as that does.
+    /// Takes over `socket`. Call this within a runtime: it starts a task that lasts as long as the runtime.
     pub fn new(socket: std::net::TcpListener, idle_limit: Duration) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let (socket, clients) = (TcpListener::from_std(socket)?, Clients::default());

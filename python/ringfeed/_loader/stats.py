@@ -111,7 +111,7 @@ class StatsRecorder:
     def stats(self, skipped: Iterable[str]) -> LoaderStats:
         group, waits = self.group, self._waits.copy()
         fraction = self._waited / (self._waited + self._worked) if self._waited else 0.0
-        p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99]).tolist()
+        p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99], method="inverted_cdf").tolist()
         return LoaderStats(
             bottleneck="unknown" if not waits else "data" if fraction > _STARVED else "model",
             batches=self._batches,

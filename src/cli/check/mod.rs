@@ -35,7 +35,7 @@ pub(super) struct Arguments {
     flags: DataFlags,
 }
 
-/// The exit status is 1 if a sample is bad.
+/// Returns the exit status, which is 1 if a sample is bad.
 pub(super) fn run(arguments: &Arguments) -> Result<u8> {
     let mut config = arguments.flags.config(Some(arguments.data.clone()));
     let (hints, parts, mut reports) = (config.hints(), parts(&config)?, Vec::new());

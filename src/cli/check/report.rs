@@ -23,13 +23,16 @@ pub(super) struct ColumnReport {
     /// A dtype, `image`, `text`, `nested` or `bytes`.
     #[serde(rename = "type")]
     pub kind: String,
-    /// An image's is its height and width.
+    /// How often each shape occurs. An image's shape is its height and width.
     pub shapes: Counts,
     pub formats: Counts,
     /// The images with an EXIF tag that would turn them.
     pub exif_rotated: u64,
-    /// The good samples that have no value for it.
+    /// The good samples that have no value for this column.
     pub gaps: u64,
+    /// False for text, bytes and nested values, whose lengths are not counted.
+    #[serde(skip)]
+    pub has_shapes: bool,
 }
 
 #[derive(Serialize)]
@@ -45,7 +48,7 @@ pub(super) struct SplitReport {
     source: String,
     samples: usize,
     pub columns: Vec<ColumnReport>,
-    /// Of the good samples.
+    /// How often each class occurs among the good samples.
     pub classes: Counts,
     /// What training would do with a text table's text and gaps.
     rules: Vec<String>,
@@ -78,7 +81,7 @@ impl SplitReport {
         }
     }
 
-    /// Fails if memory is running out.
+    /// Lists a bad cell. Fails if memory is running out.
     pub fn add(&mut self, bad: BadCell) -> Result<()> {
         let bytes = 3 * (bad.sample.len() + bad.problem.len() + size_of::<BadCell>());
         self.claim.add(bytes, "the list of bad cells", &format!("one is {}: {}", bad.sample, bad.problem))?;
@@ -110,7 +113,7 @@ impl SplitReport {
     }
 }
 
-/// The commonest first.
+/// Lists names with their counts, the commonest first.
 fn listing(counts: &Counts, shown: usize) -> String {
     let mut all: Vec<_> = counts.iter().collect();
     all.sort_by_key(|(_, count)| Reverse(**count));
@@ -124,12 +127,18 @@ fn listing(counts: &Counts, shown: usize) -> String {
 impl fmt::Display for SplitReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} ({}): {} samples", self.source, self.split, self.samples)?;
-        for ColumnReport { name, kind, shapes, formats, exif_rotated, gaps } in &self.columns {
+        for ColumnReport { name, kind, shapes, formats, exif_rotated, gaps, .. } in &self.columns {
             let mut parts =
                 vec![if formats.is_empty() { kind.clone() } else { listing(formats, SHOWN_SHAPES) }];
-            parts.extend((!shapes.is_empty()).then(|| listing(shapes, SHOWN_SHAPES)));
-            parts.extend((*exif_rotated > 0).then(|| format!("{exif_rotated} with an EXIF rotation")));
-            parts.extend((*gaps > 0).then(|| format!("{gaps} with no value")));
+            if !shapes.is_empty() {
+                parts.push(listing(shapes, SHOWN_SHAPES));
+            }
+            if *exif_rotated > 0 {
+                parts.push(format!("{exif_rotated} with an EXIF rotation"));
+            }
+            if *gaps > 0 {
+                parts.push(format!("{gaps} with no value"));
+            }
             writeln!(f, "  {name}: {}", parts.join("; "))?;
         }
         self.rules.iter().try_for_each(|rule| writeln!(f, "  {rule}"))?;

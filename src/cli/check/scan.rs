@@ -15,7 +15,7 @@ use crate::tensor::{Layout, Sample};
 use crate::transforms::{Encoded, ImagePlan};
 
 const BATCH: usize = 32;
-/// In characters.
+/// The most characters of a label or a problem that are kept.
 const MAX_TEXT: usize = 300;
 /// With more different labels, they are no classes.
 const MAX_CLASSES: usize = 100_000;
@@ -23,7 +23,7 @@ const MAX_CLASSES: usize = 100_000;
 #[derive(Default, Serialize, Deserialize)]
 struct CellSummary {
     shape: Vec<usize>,
-    /// A place in `ImageFormat::ALL`.
+    /// The image's format, as an index into `ImageFormat::ALL`.
     format: Option<usize>,
     is_turned: bool,
     is_gap: bool,
@@ -31,14 +31,14 @@ struct CellSummary {
 
 /// Each field and the label, or what is wrong with each bad cell.
 type Finding = Result<(Vec<CellSummary>, Option<String>), Vec<String>>;
-/// What a worker sends of that. Of the problems, it has room only for the first and their number.
+/// What a worker sends of a finding. Of the problems, it has room only for the first and their number.
 type SentFinding = Result<(Vec<CellSummary>, Option<String>), (String, usize)>;
 
-/// Its samples are findings, encoded.
+/// A data set whose samples are the findings about another's, encoded.
 #[derive(Clone)]
 pub(super) struct Scan {
     pub reader: Reader,
-    /// A field of `reader`.
+    /// The field of `reader` that holds the labels.
     pub label: Option<usize>,
     /// Whether training fills in a feature that a row has no value for.
     pub fills_gaps: bool,
@@ -59,14 +59,11 @@ impl Scan {
                     is_finite &= number.is_finite() || is_gap;
                 });
             }
-            let seen = CellSummary {
-                shape: cell.shape.iter().take(8).copied().collect(),
-                is_gap,
-                ..CellSummary::default()
-            };
-            return is_finite.then_some(seen).ok_or_else(|| {
-                format!("its `{}` has a value that is missing or not finite", field.name).into()
-            });
+            if !is_finite {
+                return Err(format!("its `{}` has a value that is missing or not finite", field.name).into());
+            }
+            let shape = cell.shape.iter().take(8).copied().collect();
+            return Ok(CellSummary { shape, is_gap, ..CellSummary::default() });
         }
         let (options, is_turned) = (self.reader.options(), Encoded::open(&cell.bytes, true)?.is_turned());
         let image = Encoded::open(&cell.bytes, field.follows_exif)?;
@@ -76,7 +73,7 @@ impl Scan {
         Ok(CellSummary { shape: vec![size.height, size.width], format, is_turned, is_gap: false })
     }
 
-    /// `None` for what is no class.
+    /// The class that a label's cell names, or `None` if it is no class.
     fn class(&self, place: usize, cell: &Cell) -> Result<Option<String>, ReadError> {
         let (field, classes) = (&self.reader.fields()[place], self.reader.classes(place));
         if field.kind == ColumnKind::Text {
@@ -110,7 +107,7 @@ impl Scan {
         }
     }
 
-    /// An error is a failure of the system.
+    /// Reads every cell of a row. An error is a failure of the system, and not of the data.
     fn find(&self, row: usize) -> Result<Finding, ReadError> {
         let (mut seen, mut class, mut problems) = (Vec::new(), None, Vec::new());
         for place in 0..self.reader.fields().len() {
@@ -135,7 +132,7 @@ impl Scan {
         Ok(found.err().unwrap_or(vec![first]))
     }
 
-    /// A character has up to 4 bytes, and a field 8 extents of up to 5.
+    /// The room for one finding. A character has up to 4 bytes, and a field 8 extents of up to 5.
     fn finding_bytes(&self) -> usize {
         32 + 4 * MAX_TEXT + 48 * self.reader.fields().len()
     }
@@ -164,14 +161,15 @@ impl Dataset for Scan {
 }
 
 fn column_of(field: &Field) -> ColumnReport {
-    let kind = match (&field.kind, field.dtype) {
-        (ColumnKind::Image, _) => "image".to_owned(),
-        (ColumnKind::Flags, _) => "bool".to_owned(),
-        (ColumnKind::Text, _) => "text".to_owned(),
-        (ColumnKind::Nested, _) => "nested".to_owned(),
-        (_, dtype) => dtype.map_or("bytes".to_owned(), |dtype| dtype.to_string()),
+    let (kind, has_shapes) = match (&field.kind, field.dtype) {
+        (ColumnKind::Image, _) => ("image".to_owned(), true),
+        (ColumnKind::Flags, _) => ("bool".to_owned(), true),
+        (ColumnKind::Text, _) => ("text".to_owned(), false),
+        (ColumnKind::Nested, _) => ("nested".to_owned(), false),
+        (_, None) => ("bytes".to_owned(), false),
+        (_, Some(dtype)) => (dtype.to_string(), true),
     };
-    ColumnReport { name: field.name.clone(), kind, ..ColumnReport::default() }
+    ColumnReport { name: field.name.clone(), kind, has_shapes, ..ColumnReport::default() }
 }
 
 /// Whether every label is -1, as Hugging Face marks the rows of a test split.
@@ -222,10 +220,9 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> 
                 Ok((seen, class)) => {
                     seen.into_iter().zip(&mut report.columns).for_each(|(seen, column)| column.add(seen));
                     has_classes &= class.is_some() && report.classes.len() <= MAX_CLASSES;
-                    class
-                        .filter(|_| has_classes)
-                        .into_iter()
-                        .for_each(|class| *report.classes.entry(class).or_default() += 1);
+                    if has_classes && let Some(class) = class {
+                        *report.classes.entry(class).or_default() += 1;
+                    }
                 }
             }
             row = index + 1;
@@ -237,14 +234,16 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> 
     }
     (row..reader.rows() as u64).try_for_each(|index| report.add(crashed(index)))?;
     bar.finish_and_clear();
-    report.classes.retain(|_, _| has_classes);
+    if !has_classes {
+        report.classes.clear();
+    }
     Ok(())
 }
 
 impl ColumnReport {
     fn add(&mut self, CellSummary { shape, format, is_turned, is_gap }: CellSummary) {
         self.gaps += u64::from(is_gap);
-        if !is_gap && !["text", "bytes", "nested"].contains(&self.kind.as_str()) {
+        if !is_gap && self.has_shapes {
             *self.shapes.entry(shape_name(&shape)).or_default() += 1;
         }
         if let Some(format) = format {
