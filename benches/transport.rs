@@ -68,7 +68,7 @@ impl Dataset for Workload {
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
-        write(index, sample.slice_mut("x")?);
+        write(index, sample.overwrite("x")?);
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod cause;
 mod read;
+mod warning;
 
 use std::error::Error as StdError;
 use std::fmt::Display;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use self::cause::{IoCause, is_sample_fault};
 pub use self::read::ReadError;
 pub(crate) use self::read::attempt_read;
+pub use self::warning::warn;
 
 /// Any error that a data set or a model wants to return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -88,12 +88,13 @@ pub use env::{
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use jobs::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
 pub use loader::{
-    Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, OnError, Preprocess, Stream,
+    Concat, Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, Map, OnError, Preprocess,
+    Stream, Subset,
 };
 pub use log::Sink;
 pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
 pub use run::{Start, Status};
-pub use tensor::{Batch, DType, Element, Layout, Sample, SharedTensor, Tensor};
+pub use tensor::{Batch, DType, Element, FieldView, Layout, Sample, SharedTensor, Tensor};
 pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary, Trainer};
 #[cfg(feature = "images")]
 pub use {

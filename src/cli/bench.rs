@@ -193,7 +193,7 @@ impl Bench<'_> {
     fn loader(&self, method: Method, workers: usize) -> Result<Measurement> {
         let loader = self.options(workers).open(self.data.clone())?;
         self.measure((method, workers), loader, Loader::next_batch, |_, batch| {
-            batch.field_bytes().for_each(read_all)
+            batch.fields().for_each(|field| read_all(field.bytes()))
         })
     }
 
@@ -203,7 +203,7 @@ impl Bench<'_> {
         let (options, data) = (self.options(0), self.data.clone());
         let _producer = Helper::start(move || {
             let Ok(mut loader) = options.open(data) else { return };
-            let mut send = |batch: Batch| batch.field_bytes().all(|bytes| writer.write_all(bytes).is_ok());
+            let mut send = |batch: Batch| batch.fields().all(|field| writer.write_all(field.bytes()).is_ok());
             while loader.next_batch().is_ok_and(&mut send) {}
         })?;
         let state = (reader, vec![0; self.batch_bytes()]);

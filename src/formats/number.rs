@@ -42,7 +42,7 @@ impl NumberType {
     /// The letter that starts the type's short name in NumPy.
     pub fn letter(self) -> u8 {
         match self {
-            Self::Bool => b'b',
+            Self::Bool | Self::Plain(DType::Bool) => b'b',
             Self::Plain(DType::U8 | DType::U16 | DType::U32 | DType::U64) => b'u',
             Self::Plain(DType::I8 | DType::I16 | DType::I32 | DType::I64) => b'i',
             Self::Plain(DType::F16 | DType::Bf16 | DType::F32 | DType::F64) | Self::LongDouble => b'f',

@@ -66,7 +66,7 @@ impl TokenFormat {
             (0, plain_type(path, head, given)?, None)
         };
         let (bytes, size) = (len.saturating_sub(start), dtype.size() as u64);
-        if matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64) {
+        if matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64 | DType::Bool) {
             Err(format!("tokens must be whole numbers, not {dtype}").into())
         } else if let Some(declared) = declared.filter(|&declared| declared != bytes) {
             Err(format!("it declares {declared} bytes of tokens and has {bytes}").into())

@@ -173,6 +173,7 @@ impl<D: Dataset> DatasetWorker<D> {
                 break;
             }
         }
+        self.placement.pad(batch.bytes, row);
         let UnfinishedBatch { failures, substitutes, .. } = batch;
         Ok(BatchReport { rows: row, capacity: self.placement.capacity, failures, substitutes })
     }

@@ -1,6 +1,6 @@
-//! A digest of the values of a stream's items, to tell whether a replay gives the same ones.
+//! Digests that tell whether a resumed loader has the same items or indices as before.
 //!
-//! The order within a map or a list does not count, because a `HashMap` or a `HashSet` has another in
+//! In an item, the order within a map or a list does not count, because a `HashMap` or a `HashSet` has another in
 //! each process, and serde presents a set as a list. Stored states rely on the results never changing.
 
 use std::fmt::Error;
@@ -10,11 +10,18 @@ use serde::ser::{self, Serialize, Serializer};
 /// 63 bits that depend on the items and on their order. `None` if one cannot be serialised.
 pub(super) fn digest_items<T: Serialize>(items: &[T]) -> Option<u64> {
     let mut parts = Parts::default();
-    items.iter().try_for_each(|item| parts.append(item)).ok()?;
+    for item in items {
+        parts.append(item).ok()?;
+    }
     Some(parts.0 >> 1)
 }
 
-/// SplitMix64's output function, of both words.
+/// 63 bits that depend on the words and on their order.
+pub(super) fn digest_words(words: impl IntoIterator<Item = u64>) -> u64 {
+    words.into_iter().fold(0, mix) >> 1
+}
+
+/// SplitMix64's output function, applied to a combination of both words.
 fn mix(state: u64, word: u64) -> u64 {
     let mixed = state.wrapping_mul(0xD6E8_FEB8_6659_FD93).wrapping_add(0x9E37_79B9_7F4A_7C15) ^ word;
     let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
@@ -25,7 +32,7 @@ fn mix(state: u64, word: u64) -> u64 {
 /// Serialises a value to its digest.
 struct Digest;
 
-/// The digest of a compound value so far, and that of a map's latest key.
+/// The digest of a compound value so far, and the digest of a map's latest key.
 #[derive(Default)]
 struct Parts(u64, u64);
 

@@ -2,6 +2,7 @@
 
 mod batches;
 mod builder;
+mod compose;
 mod dataset;
 mod direct;
 mod item_digest;
@@ -16,6 +17,7 @@ mod stream;
 
 pub use batches::{Epoch, Loader};
 pub use builder::{Delivery, LoaderBuilder, OnError};
+pub use compose::{Concat, Map, Subset};
 pub use dataset::Dataset;
 pub(crate) use direct::DirectReader;
 pub use preprocess::{Emitter, Preprocess};

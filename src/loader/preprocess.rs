@@ -109,6 +109,7 @@ impl<P: Preprocess> StreamWorker<P> {
                 Err(failure) => failures.push(blame(position, &format!("item {position}"), failure)?),
             }
         }
+        self.placement.pad(output.bytes_mut(self.placement.size())?, rows);
         encode(
             &BatchReport { rows, capacity: self.placement.capacity, failures, substitutes: Vec::new() },
             note,

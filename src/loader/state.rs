@@ -164,7 +164,7 @@ impl LoaderState {
         if self.checks.content_digest.zip(content_digest).is_some_and(|(then, now)| then != now) {
             let remedy =
                 "restore them, start without the state, or use `resume_unchecked` to go on inexactly";
-            return refuse(format!("the data set's files have changed since it was saved; {remedy}"));
+            return refuse(format!("the data set or its files have changed since it was saved; {remedy}"));
         }
         if let Some(owner) = self.checks.rank.filter(|&owner| owner != rank && self.next > 0) {
             return refuse(format!(

@@ -32,6 +32,7 @@ mod tree;
 
 use std::time::Duration;
 
+pub use crate::error::warn;
 pub use affinity::Affinity;
 pub use board::handle::{Heartbeat, ProcessHandle};
 pub use board::monitor::{Attachment, BoardKind, Gauge};
@@ -92,14 +93,4 @@ pub fn keep_freed_memory() {
 pub trait Fork {
     /// Like [`Supervisor::fork`], whatever threads there are. The workers can run the interpreter's code.
     fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> crate::error::Result<Supervisor>;
-}
-
-/// A warning must be seen even by a program that has not set up tracing.
-pub fn warn(message: &str) {
-    if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>()) {
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), "ringfeed: {message}");
-    } else {
-        tracing::warn!("{message}");
-    }
 }

@@ -30,7 +30,7 @@ pub use budget::check_memory;
 pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
 pub use mappings::are_mappings_scarce;
-pub use named::{NamedSegment, names, sweep, visit};
+pub use named::{Lookup, NamedSegment, Published, Unpublished, names, sweep, visit};
 pub use protocol::Bell;
 pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};

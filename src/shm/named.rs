@@ -3,11 +3,16 @@
 //! Every holder keeps a shared `flock`, which the kernel drops on death. A name is removed only
 //! under the exclusive lock, so only when nobody holds it: by the last holder as it leaves or,
 //! after `kill -9`, by the next [`sweep`].
+//!
+//! Anybody can make a file in `/dev/shm`. One that another user could write is never mapped, since they
+//! could change or truncate it under its reader.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -19,8 +24,19 @@ use crate::error::{Attempt, Error, ErrorKind, Result};
 
 const FOLDER: &str = "/dev/shm";
 const PREFIX: &str = "ringfeed.";
+/// The start of the names that belong to [`Unpublished`] and [`Published`]. Nothing else may map them.
+const TENSOR_PREFIX: &str = "tensor.";
 /// How long a creator may take between making a name and locking it.
-const BIRTH: Duration = Duration::from_secs(5);
+const MAX_TIME_TO_LOCK: Duration = Duration::from_secs(5);
+/// How many milliseconds a holder waits for a sweep to release the exclusive lock.
+const LOCK_ATTEMPTS: usize = 5000;
+
+/// The offset of a word that is 0 until the contents are published, and then [`VERSION`].
+const VERSION_OFFSET: usize = 0;
+const VERSION: u32 = 1;
+/// The offset of the creator's process id.
+const CREATOR_OFFSET: usize = 4;
+const CONTENTS_OFFSET: usize = 64;
 
 /// A hold on a named segment, which keeps the name alive.
 pub struct NamedSegment {
@@ -37,6 +53,11 @@ unsafe impl Sync for NamedSegment {}
 impl NamedSegment {
     /// Creates `len` zeroed bytes under `name`, or returns `None` if a live program has the name.
     pub fn create(name: &str, len: usize) -> Result<Option<Self>> {
+        assert!(!name.starts_with(TENSOR_PREFIX));
+        Self::create_any(name, len)
+    }
+
+    fn create_any(name: &str, len: usize) -> Result<Option<Self>> {
         let path = path_of(name);
         remove_if_unheld(&path);
         let mut memory = match ShmemConf::new().size(len).os_id(format!("/{PREFIX}{name}")).create() {
@@ -55,7 +76,7 @@ impl NamedSegment {
     }
 
     /// Opens `name`, or returns `None` if no live program has finished creating it.
-    pub fn open(name: &str) -> Result<Option<Self>> {
+    fn open(name: &str) -> Result<Option<Self>> {
         let path = path_of(name);
         remove_if_unheld(&path);
         let action = format!("open {}", path.display());
@@ -77,18 +98,9 @@ impl NamedSegment {
         Segment::map(file.map_err(|cause| refusal(format_args!("open {}", self.path.display()), &cause))?)
     }
 
-    /// The bytes from `offset` on, which nobody may be writing.
-    pub fn bytes(&self, offset: usize) -> &[u8] {
-        let len = self.memory.len().checked_sub(offset).expect("the offset is inside the segment");
-        // SAFETY: in bounds, and the mapping lives as long as `self`.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(offset), len) }
-    }
-
-    /// The bytes from `offset` on, which nobody else may be using.
-    pub fn bytes_mut(&mut self, offset: usize) -> &mut [u8] {
-        let len = self.bytes(offset).len();
-        // SAFETY: as in `bytes`, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().add(offset), len) }
+    fn contents(&self) -> *mut [u8] {
+        let len = self.memory.len().checked_sub(CONTENTS_OFFSET).expect("the segment has its header");
+        std::ptr::slice_from_raw_parts_mut(self.memory.as_ptr().wrapping_add(CONTENTS_OFFSET), len)
     }
 }
 
@@ -99,27 +111,122 @@ impl Drop for NamedSegment {
     }
 }
 
+/// A shared tensor's memory while its creator fills it. No other program reads it yet.
+pub struct Unpublished(NamedSegment);
+
+impl Unpublished {
+    /// Creates `len` zeroed bytes under `name`, or returns `None` if a live program has the name.
+    pub fn create(name: &str, len: usize) -> Result<Option<Self>> {
+        let name = format!("{TENSOR_PREFIX}{name}");
+        let Some(named) = NamedSegment::create_any(&name, CONTENTS_OFFSET + len)? else { return Ok(None) };
+        named.segment()?.get::<AtomicU32>(CREATOR_OFFSET).store(std::process::id(), Relaxed);
+        Ok(Some(Self(named)))
+    }
+
+    /// The contents, aligned to 64.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping lives as long as `self`. Only the creator has an `Unpublished`, and the others
+        // read nothing but the header until it is consumed.
+        unsafe { &mut *self.0.contents() }
+    }
+
+    /// Lets other programs read the contents, which never change again.
+    pub fn publish(self) -> Result<Published> {
+        // Pairs with the load in `Published::look_up`.
+        self.0.segment()?.get::<AtomicU32>(VERSION_OFFSET).store(VERSION, Release);
+        Ok(Published(self.0))
+    }
+}
+
+/// A shared tensor's memory once it is filled.
+pub struct Published(NamedSegment);
+
+/// What there is under a shared tensor's name.
+pub enum Lookup {
+    /// No live program holds the name.
+    Missing,
+    /// The creator is filling the memory. Its process id is 0 for the first instant.
+    Unpublished {
+        creator: u32,
+    },
+    Published(Published),
+    /// The memory was not made by this version of ringfeed.
+    OtherVersion,
+}
+
+impl Published {
+    /// Looks for `name`, without waiting for its creator.
+    pub fn look_up(name: &str) -> Result<Lookup> {
+        let Some(named) = NamedSegment::open(&format!("{TENSOR_PREFIX}{name}"))? else {
+            return Ok(Lookup::Missing);
+        };
+        let segment = named.segment()?;
+        if segment.size() < CONTENTS_OFFSET {
+            return Ok(Lookup::OtherVersion);
+        }
+        Ok(match segment.get::<AtomicU32>(VERSION_OFFSET).load(Acquire) {
+            VERSION => Lookup::Published(Self(named)),
+            0 => Lookup::Unpublished { creator: segment.get::<AtomicU32>(CREATOR_OFFSET).load(Relaxed) },
+            _ => Lookup::OtherVersion,
+        })
+    }
+
+    /// The contents, aligned to 64.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping lives as long as `self`. The only writer was consumed by `publish`, and no
+        // other user may open the file for writing.
+        unsafe { &*self.0.contents() }
+    }
+}
+
 fn path_of(name: &str) -> PathBuf {
     Path::new(FOLDER).join(format!("{PREFIX}{name}"))
 }
 
+/// Opens a file that is this user's, and that nobody else can write.
+///
+/// `/dev/shm` is sticky, so no other user can put another file under the name afterwards.
+fn open_own(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(path)?;
+    let found = file.metadata()?;
+    let problem = if found.uid() != rustix::process::geteuid().as_raw() {
+        format!("it belongs to user {}; use another name", found.uid())
+    } else if found.mode() & 0o022 != 0 {
+        "other users can write it; remove it, or use another name".to_owned()
+    } else {
+        return Ok(file);
+    };
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, problem))
+}
+
+/// Opens a segment's file, and takes the shared lock.
 fn hold(path: &Path) -> io::Result<File> {
-    let file = File::options().read(true).write(true).open(path)?;
-    file.lock_shared()?;
-    Ok(file)
+    let file = open_own(path)?;
+    // A sweep has the exclusive lock for an instant, unless its program is suspended just then.
+    for _ in 0..LOCK_ATTEMPTS {
+        match file.try_lock_shared() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
+            Err(TryLockError::Error(cause)) => return Err(cause),
+        }
+    }
+    Err(io::Error::new(io::ErrorKind::TimedOut, "another program keeps it locked; `lslocks` shows which"))
 }
 
 fn remove_if_unheld(path: &Path) {
-    let Ok(file) = File::options().read(true).write(true).open(path) else { return };
-    let Ok(found) = file.try_lock().map_err(io::Error::from).and_then(|()| file.metadata()) else { return };
-    let is_young = found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age < BIRTH));
+    let Ok(file) = open_own(path) else { return };
+    if file.try_lock().is_err() {
+        return;
+    }
+    let Ok(found) = file.metadata() else { return };
+    let is_young = found.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age < MAX_TIME_TO_LOCK));
     // With no link left, the path may already be somebody's new segment.
     if found.nlink() > 0 && !(found.blocks() == 0 && is_young) {
         let _ = std::fs::remove_file(path);
     }
 }
 
-/// The names that there are.
+/// The names of all segments in `/dev/shm`, whoever they belong to.
 pub fn names() -> impl Iterator<Item = String> {
     let entries = std::fs::read_dir(FOLDER).into_iter().flatten().flatten();
     let files = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
@@ -128,13 +235,16 @@ pub fn names() -> impl Iterator<Item = String> {
 
 /// Maps a segment of this user's, without holding its name.
 pub fn visit(name: &str) -> Option<Segment> {
-    let file = File::options().read(true).write(true).open(path_of(name)).ok()?;
-    let found = file.metadata().ok()?;
-    (found.uid() == rustix::process::geteuid().as_raw() && found.blocks() > 0)
-        .then(|| Segment::map(file).ok())?
+    let file = open_own(&path_of(name)).ok()?;
+    if name.starts_with(TENSOR_PREFIX) || file.metadata().ok()?.blocks() == 0 {
+        return None;
+    }
+    Segment::map(file).ok()
 }
 
-/// Removes the names that killed programs left behind.
+/// Removes the names that this user's killed programs left behind.
 pub fn sweep() {
-    names().for_each(|name| remove_if_unheld(&path_of(&name)));
+    for name in names() {
+        remove_if_unheld(&path_of(&name));
+    }
 }

@@ -142,19 +142,19 @@ impl Examples {
             features if let Some(contents) = &self.whole.contents => {
                 let mut values = vec![0.0; features.width()];
                 features.read(row, &mut values)?;
-                self.whole.encoding.encode(contents, &values, sample.slice_mut("x")?);
+                self.whole.encoding.encode(contents, &values, sample.overwrite("x")?);
             }
             Features::Array(array) => match (scaling, array.byte_row(row)) {
                 (Scaling::DivideBy255, Some(bytes)) => sample.set("x", bytes)?,
                 (Scaling::Standardize(standard), _) => {
-                    standardize(array, row, sample.slice_mut("x")?, standard)
+                    standardize(array, row, sample.overwrite("x")?, standard)
                 }
                 _ => {
-                    convert(array, row, sample.slice_mut("x")?, |column, value| scaling.apply(column, value))
+                    convert(array, row, sample.overwrite("x")?, |column, value| scaling.apply(column, value))
                 }
             },
             Features::Tokens { reader, vocabulary } => {
-                let out = sample.slice_mut::<f32>("x")?;
+                let out = sample.overwrite::<f32>("x")?;
                 out.fill(0.0);
                 let mut places = out.chunks_exact_mut(*vocabulary);
                 let mark =
@@ -164,7 +164,7 @@ impl Examples {
             Features::Columns(reader)
             | Features::Typed(Typed { reader, .. })
             | Features::Image { plain: reader, .. } => {
-                let out = sample.slice_mut::<f32>("x")?;
+                let out = sample.overwrite::<f32>("x")?;
                 let mut values = vec![0.0; out.len()];
                 read_numbers(reader, row, &mut values)?;
                 out.iter_mut()
@@ -223,7 +223,7 @@ impl Dataset for Examples {
         self.read_features(row, sample)?;
         match (&table.labels, &encoding.target) {
             (Some(Values::Numbers(targets)), Target::Targets(standard)) => {
-                standardize(targets, row, sample.slice_mut("y")?, standard)
+                standardize(targets, row, sample.overwrite("y")?, standard)
             }
             (Some(_), _) => sample.set("y", &[i64::from(classes[row])])?,
             (None, _) => {}

@@ -1,26 +1,41 @@
-//! What a sample consists of, and where each part lies in a batch's memory.
-
-use std::ops::Range;
+//! What a sample consists of.
 
 use super::dtype::byte_size;
 use super::{DType, Element};
 use crate::error::{Error, Result};
 
-/// Fields start on cache lines, which also suits every vector instruction.
-const ALIGNMENT: usize = 64;
 /// A sample records which fields it has written in one word.
 const MAX_FIELDS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Field {
+pub(super) struct FieldLayout {
     pub name: String,
     pub dtype: DType,
+    /// The shape of one sample. In a padded field, the first extent is the greatest length.
     pub shape: Vec<usize>,
+    /// The bytes of the value that short samples are padded with, if the field is padded.
+    pub pad: Option<Vec<u8>>,
 }
 
-impl Field {
-    fn bytes(&self) -> usize {
+impl FieldLayout {
+    /// The greatest size of one sample.
+    pub fn bytes(&self) -> usize {
         self.dtype.size() * self.shape.iter().product::<usize>()
+    }
+
+    /// The size of one step along a padded field's first axis.
+    pub fn step_bytes(&self) -> usize {
+        self.dtype.size() * self.shape[1..].iter().product::<usize>()
+    }
+}
+
+impl std::fmt::Display for FieldLayout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {}{:?}", self.name, self.dtype, self.shape)?;
+        match &self.pad {
+            Some(pad) => write!(f, " padded with {}", self.dtype.text(pad)),
+            None => Ok(()),
+        }
     }
 }
 
@@ -29,10 +44,11 @@ impl Field {
 /// ```
 /// let layout = ringfeed::Layout::new().field::<u8>("image", &[3, 32, 32]).field::<i64>("label", &[]);
 /// assert_eq!(layout.sample_bytes(), 3 * 32 * 32 + 8);
+/// assert_eq!(layout.to_string(), "image: u8[3, 32, 32], label: i64[]");
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
-    pub(super) fields: Vec<Field>,
+    pub(super) fields: Vec<FieldLayout>,
 }
 
 impl Layout {
@@ -48,18 +64,55 @@ impl Layout {
     }
 
     pub(crate) fn field_of(mut self, name: &str, dtype: DType, shape: &[usize]) -> Self {
-        self.fields.push(Field { name: name.to_owned(), dtype, shape: shape.to_vec() });
+        self.fields.push(FieldLayout { name: name.to_owned(), dtype, shape: shape.to_vec(), pad: None });
         self
     }
 
-    /// Each field's name, type and shape, in order.
+    /// Adds a field whose first axis has another length in each sample, up to `max_shape[0]`.
+    ///
+    /// A batch is as long as its longest sample, and the others are filled up with `pad`.
+    /// [`Batch::lengths`](crate::Batch::lengths) gives each sample's own length.
+    ///
+    /// ```
+    /// use ringfeed::{BoxError, Dataset, Layout, Loader, Sample};
+    ///
+    /// struct Sentences(Vec<Vec<i64>>);
+    ///
+    /// impl Dataset for Sentences {
+    ///     fn len(&self) -> usize {
+    ///         self.0.len()
+    ///     }
+    ///
+    ///     fn layout(&self) -> Layout {
+    ///         Layout::new().padded_field::<i64>("tokens", &[512], -1)
+    ///     }
+    ///
+    ///     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
+    ///         Ok(sample.set("tokens", &self.0[index])?)
+    ///     }
+    /// }
+    ///
+    /// let mut loader = Loader::builder().batch_size(2).open(Sentences(vec![vec![7], vec![4, 5, 6]]))?;
+    /// let batch = loader.epoch().next().unwrap()?;
+    /// assert_eq!(batch.slice::<i64>("tokens")?, [7, -1, -1, 4, 5, 6]);
+    /// assert_eq!(batch.lengths("tokens")?, [1, 3]);
+    /// # Ok::<(), ringfeed::Error>(())
+    /// ```
+    #[must_use]
+    pub fn padded_field<T: Element>(mut self, name: &str, max_shape: &[usize], pad: T) -> Self {
+        let (name, pad) = (name.to_owned(), Some(bytemuck::bytes_of(&pad).to_vec()));
+        self.fields.push(FieldLayout { name, dtype: T::DTYPE, shape: max_shape.to_vec(), pad });
+        self
+    }
+
+    /// Each field's name, type and shape, in order. A padded field has its greatest shape.
     pub fn fields(&self) -> impl ExactSizeIterator<Item = (&str, DType, &[usize])> {
         self.fields.iter().map(|field| (field.name.as_str(), field.dtype, field.shape.as_slice()))
     }
 
-    /// The size of one sample.
+    /// The size of one sample, with every padded field at its greatest length.
     pub fn sample_bytes(&self) -> usize {
-        self.fields.iter().map(Field::bytes).sum()
+        self.fields.iter().map(FieldLayout::bytes).sum()
     }
 
     /// Checks that batches of `rows` samples can be laid out.
@@ -68,14 +121,17 @@ impl Layout {
             let count = self.fields.len();
             return Err(Error::invalid(format_args!("a layout needs 1 to {MAX_FIELDS} fields, not {count}")));
         }
-        for (index, Field { name, dtype, shape }) in self.fields.iter().enumerate() {
+        for (index, FieldLayout { name, dtype, shape, pad }) in self.fields.iter().enumerate() {
             if self.fields[..index].iter().any(|earlier| earlier.name == *name) {
                 return Err(Error::invalid(format_args!("the layout has two fields named `{name}`")));
             }
-            if byte_size(*dtype, &[shape.as_slice(), &[rows]].concat())
-                .and(byte_size(DType::U64, &[rows]))
-                .is_none()
-            {
+            if pad.is_some() && (shape.is_empty() || shape.contains(&0)) {
+                return Err(Error::invalid(format_args!(
+                    "the padded field `{name}` has the shape {shape:?}; give its greatest length, and no 0"
+                )));
+            }
+            let batch_shape = [shape.as_slice(), &[rows]].concat();
+            if byte_size(*dtype, &batch_shape).is_none() || byte_size(DType::U64, &[rows]).is_none() {
                 return Err(Error::invalid(format_args!(
                     "{rows} samples of `{name}` {shape:?} are too large"
                 )));
@@ -84,81 +140,37 @@ impl Layout {
         Ok(())
     }
 
+    /// The position of field `name`.
+    #[inline]
+    pub(super) fn position(&self, name: &str) -> Result<usize> {
+        self.fields.iter().position(|field| field.name == name).ok_or_else(|| self.no_such_field(name))
+    }
+
     /// The position of field `name`, which must hold `T`.
     #[inline]
     pub(super) fn find<T: Element>(&self, name: &str) -> Result<usize> {
-        let found = self.fields.iter().position(|field| field.name == name && field.dtype == T::DTYPE);
-        found.ok_or_else(|| self.mismatch(name, T::DTYPE))
+        let field = self.position(name)?;
+        match self.fields[field].dtype {
+            dtype if dtype == T::DTYPE => Ok(field),
+            dtype => Err(Error::invalid(format_args!("field `{name}` holds {dtype}, not {}", T::DTYPE))),
+        }
     }
 
     #[cold]
-    fn mismatch(&self, name: &str, wanted: DType) -> Error {
+    fn no_such_field(&self, name: &str) -> Error {
         let names: Vec<_> = self.fields().map(|(name, ..)| name).collect();
-        match self.fields.iter().find(|field| field.name == name) {
-            Some(field) => Error::invalid(format_args!("field `{name}` holds {}, not {wanted}", field.dtype)),
-            None => Error::invalid(format_args!("there is no field `{name}`, only {names:?}")),
-        }
+        Error::invalid(format_args!("there is no field `{name}`, only {names:?}"))
     }
 }
 
-/// Where everything lies in a batch with room for a given number of samples: first the samples'
-/// indices, then each field as one contiguous array.
-#[derive(Clone, Debug)]
-pub(crate) struct Placement {
-    pub layout: Layout,
-    pub capacity: usize,
-    /// Each field's first byte and its bytes per sample.
-    columns: Vec<(usize, usize)>,
-    size: usize,
-}
-
-impl Placement {
-    pub fn new(layout: Layout, capacity: usize) -> Self {
-        let mut size = capacity * size_of::<u64>();
-        let mut columns = Vec::new();
-        for field in &layout.fields {
-            let start = size.next_multiple_of(ALIGNMENT);
-            columns.push((start, field.bytes()));
-            size = start + capacity * field.bytes();
-        }
-        Self { layout, capacity, columns, size }
-    }
-
-    /// The bytes that the whole batch takes.
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
-    #[inline]
-    pub(super) fn field_range(&self, field: usize, rows: Range<usize>) -> Range<usize> {
-        let (start, stride) = self.columns[field];
-        start + rows.start * stride..start + rows.end * stride
-    }
-
-    #[inline]
-    pub(super) fn index_range(rows: Range<usize>) -> Range<usize> {
-        rows.start * size_of::<u64>()..rows.end * size_of::<u64>()
-    }
-
-    /// Records which samples the rows from `row` on hold.
-    pub fn write_indices(bytes: &mut [u8], row: usize, indices: &[u64]) {
-        bytes[Self::index_range(row..row + indices.len())].copy_from_slice(bytemuck::cast_slice(indices));
-    }
-
-    /// Moves `rows` samples in `bytes` from where `smaller` puts them to where `self` does.
-    pub fn spread_from(&self, smaller: &Self, rows: usize, bytes: &mut [u8]) {
-        for field in (0..self.columns.len()).rev() {
-            bytes.copy_within(smaller.field_range(field, 0..rows), self.columns[field].0);
-        }
+impl std::fmt::Display for Layout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let fields: Vec<_> = self.fields.iter().map(ToString::to_string).collect();
+        f.write_str(&fields.join(", "))
     }
 }
 
-/// Reinterprets part of a batch. Placement aligns every field, so this fails only on a bug.
-pub(super) fn cast<T: Element>(bytes: &[u8]) -> Result<&[T]> {
-    bytemuck::try_cast_slice(bytes).map_err(Error::invalid)
-}
-
-#[inline]
-pub(super) fn cast_mut<T: Element>(bytes: &mut [u8]) -> Result<&mut [T]> {
-    bytemuck::try_cast_slice_mut(bytes).map_err(Error::invalid)
+/// The error for asking about lengths in a field that has none.
+pub(super) fn not_padded(name: &str) -> Error {
+    Error::invalid(format_args!("field `{name}` has a fixed shape; declare it with `padded_field`"))
 }

@@ -4,15 +4,16 @@ mod batch;
 mod dtype;
 mod layout;
 mod owned;
+mod placement;
 mod sample;
 mod shared;
 
-pub use batch::Batch;
 pub(crate) use batch::Origin;
+pub use batch::{Batch, FieldView};
 pub(crate) use dtype::byte_size;
 pub use dtype::{DType, Element};
 pub use layout::Layout;
-pub(crate) use layout::Placement;
 pub use owned::Tensor;
+pub(crate) use placement::Placement;
 pub use sample::Sample;
 pub use shared::SharedTensor;

@@ -3,6 +3,7 @@
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 use serde::{Deserialize, Serialize};
 
+use super::dtype::{cast, to_vec};
 use super::{DType, Element, byte_size};
 use crate::error::{Error, Result};
 
@@ -14,7 +15,7 @@ use crate::error::{Error, Result};
 /// # Ok::<(), ringfeed::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Parts")]
+#[serde(try_from = "UncheckedTensor")]
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
@@ -23,28 +24,28 @@ pub struct Tensor {
 }
 
 #[derive(Deserialize)]
-struct Parts {
+struct UncheckedTensor {
     dtype: DType,
     shape: Vec<usize>,
     #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
 }
 
-impl TryFrom<Parts> for Tensor {
+impl TryFrom<UncheckedTensor> for Tensor {
     type Error = Error;
 
-    fn try_from(Parts { dtype, shape, bytes }: Parts) -> Result<Self> {
+    fn try_from(UncheckedTensor { dtype, shape, bytes }: UncheckedTensor) -> Result<Self> {
         Self::from_bytes(dtype, &shape, bytes)
     }
 }
 
 impl Tensor {
-    /// From its elements in row-major order. Fails unless they fill the shape.
+    /// Makes a tensor from its elements in row-major order. Fails unless they fill the shape.
     pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
         Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(values).to_vec())
     }
 
-    /// Likewise from their bytes, in this machine's order.
+    /// Makes a tensor from its elements' bytes, in row-major order and this machine's byte order.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {
         if byte_size(dtype, shape) != Some(bytes.len()) {
             return Err(Error::invalid(format_args!(
@@ -52,36 +53,38 @@ impl Tensor {
                 bytes.len()
             )));
         }
+        if dtype == DType::Bool {
+            cast::<bool>(&bytes)?;
+        }
         Ok(Self { dtype, shape: shape.to_vec(), bytes })
     }
 
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// It is empty for a single number.
+    /// The tensor's shape, which is empty for a single number.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Its elements' bytes.
+    /// The elements' bytes, in row-major order.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The same, without a copy.
+    /// Takes the elements' bytes, without a copy.
     pub fn into_bytes(self) -> Vec<u8> {
         self.bytes
     }
 
-    /// A copy as an array. Fails if it does not hold `T`.
+    /// Copies the tensor to an array. Fails if it does not hold `T`.
     pub fn to_array<T: Element>(&self) -> Result<ArrayD<T>> {
         if self.dtype != T::DTYPE {
             return Err(Error::invalid(format_args!("the tensor holds {}, not {}", self.dtype, T::DTYPE)));
         }
-        ArrayD::from_shape_vec(self.shape(), bytemuck::pod_collect_to_vec(&self.bytes))
-            .map_err(Error::invalid)
+        ArrayD::from_shape_vec(self.shape(), to_vec(&self.bytes)?).map_err(Error::invalid)
     }
 
     /// Element `index` in row-major order, as text.

@@ -1,25 +1,28 @@
 //! One row of a batch that is being built.
 
-use ndarray::ArrayViewMutD;
+use std::ops::Range;
 
-use super::layout::cast_mut;
-use super::{Element, Placement};
+use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn};
+
+use super::dtype::{cast, cast_mut};
+use super::layout::not_padded;
+use super::{DType, Element, Placement};
 use crate::error::{Error, Result};
 
 /// The place of one sample in its batch. What is written here is what the consumer reads.
 ///
-/// The memory is reused and holds leftovers, so write every element of every field.
+/// Every field must be written, or the sample is an error.
 pub struct Sample<'a> {
     placement: &'a Placement,
     bytes: &'a mut [u8],
     row: usize,
     seed: &'a dyn Fn() -> u64,
-    /// Bit `n` is set once field `n` has been handed out.
+    /// Bit `n` is set once field `n` has been written or handed out.
     written: &'a mut u64,
 }
 
 impl<'a> Sample<'a> {
-    /// `written` must outlive the sample, for `check_complete`.
+    /// Starts the sample in `row`. The caller keeps `written`, to pass it to `check_complete` afterwards.
     #[inline]
     pub(crate) fn new(
         placement: &'a Placement,
@@ -36,44 +39,97 @@ impl<'a> Sample<'a> {
     #[inline]
     pub(crate) fn check_complete(placement: &Placement, written: u64) -> Result<()> {
         match placement.layout.fields.get(written.trailing_ones() as usize) {
-            Some(field) => Err(Error::invalid(format_args!("field `{}` was not written", field.name))),
+            Some(field) => Err(not_written(&field.name)),
             None => Ok(()),
         }
     }
 
-    /// Copies `values` into field `name`, which must have exactly that many elements.
+    /// Fails unless every field has been written.
+    pub(crate) fn require_complete(&self) -> Result<()> {
+        Self::check_complete(self.placement, *self.written)
+    }
+
+    /// Copies `values`, in row-major order, into field `name`.
+    ///
+    /// A field of fixed shape takes exactly its number of elements. A padded field takes its length from
+    /// `values`.
     #[inline]
     pub fn set<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
-        let field = self.slice_mut(name)?;
-        if field.len() != values.len() {
-            let (wanted, given) = (field.len(), values.len());
+        let (field, values) = (self.placement.layout.find::<T>(name)?, bytemuck::cast_slice::<T, u8>(values));
+        if self.placement.is_padded(field) {
+            let step_bytes = self.placement.layout.fields[field].step_bytes();
+            if !values.len().is_multiple_of(step_bytes) {
+                let (step, given) = (step_bytes / size_of::<T>(), values.len() / size_of::<T>());
+                return Err(Error::invalid(format_args!(
+                    "field `{name}` takes a multiple of {step} elements, not {given}"
+                )));
+            }
+            self.write_length(field, values.len() / step_bytes)?;
+        }
+        let range = self.range(field);
+        if range.len() != values.len() {
+            let (wanted, given) = (range.len() / size_of::<T>(), values.len() / size_of::<T>());
             return Err(Error::invalid(format_args!("field `{name}` has {wanted} elements, not {given}")));
         }
-        field.copy_from_slice(values);
+        self.bytes[range].copy_from_slice(values);
+        *self.written |= 1 << field;
         Ok(())
     }
 
-    /// Field `name` in row-major order, to be filled in place.
+    /// Sets the length of the padded field `name`, so that it can be filled in place. Values that were
+    /// written are kept, and new ones are zeros.
+    pub fn resize(&mut self, name: &str, length: usize) -> Result<()> {
+        let field = self.placement.layout.position(name)?;
+        if !self.placement.is_padded(field) {
+            return Err(not_padded(name));
+        }
+        let kept = if self.is_written(field) { self.range(field).len() } else { 0 };
+        self.write_length(field, length)?;
+        let range = self.range(field);
+        self.bytes[(range.start + kept).min(range.end)..range.end].fill(0);
+        *self.written |= 1 << field;
+        Ok(())
+    }
+
+    /// Field `name` in row-major order, to be filled in place. It starts as zeros.
+    ///
+    /// A padded field must first get its length from [`resize`](Self::resize) or [`set`](Self::set).
     #[inline]
     pub fn slice_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
-        let field = self.placement.layout.find::<T>(name)?;
-        *self.written |= 1 << field;
-        cast_mut(&mut self.bytes[self.placement.field_range(field, self.row..self.row + 1)])
+        cast_mut(self.hand_out(self.placement.layout.find::<T>(name)?, FirstUse::Zero)?)
     }
 
-    /// Field `name` as bytes, whatever its type.
+    /// Like [`slice_mut`](Self::slice_mut), but saves the time that zeroing takes. The slice holds values of
+    /// an earlier batch, so write every element.
+    #[inline]
+    pub fn overwrite<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
+        // An earlier batch's bytes need not be valid `bool`s.
+        let first_use = if T::DTYPE == DType::Bool { FirstUse::Zero } else { FirstUse::KeepStale };
+        cast_mut(self.hand_out(self.placement.layout.find::<T>(name)?, first_use)?)
+    }
+
+    /// Like [`overwrite`](Self::overwrite), whatever the field's type.
     pub(crate) fn bytes_mut(&mut self, name: &str) -> Result<&mut [u8]> {
-        let field = self.placement.layout.fields.iter().position(|field| field.name == name);
-        let field = field.ok_or_else(|| Error::invalid(format_args!("there is no field `{name}`")))?;
-        *self.written |= 1 << field;
-        Ok(&mut self.bytes[self.placement.field_range(field, self.row..self.row + 1)])
+        self.hand_out(self.placement.layout.position(name)?, FirstUse::KeepStale)
     }
 
-    /// Field `name` with its shape, to be filled in place.
+    /// Like [`slice_mut`](Self::slice_mut), with the field's shape.
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
-        let layout = &self.placement.layout;
-        let shape = layout.fields[layout.find::<T>(name)?].shape.as_slice();
-        ArrayViewMutD::from_shape(shape, self.slice_mut(name)?).map_err(Error::invalid)
+        ArrayViewMutD::from_shape(self.shape(name)?, self.slice_mut(name)?).map_err(Error::invalid)
+    }
+
+    /// The values that were written to field `name`, in row-major order. A padded field has no padding yet.
+    pub fn slice<T: Element>(&self, name: &str) -> Result<&[T]> {
+        let field = self.placement.layout.find::<T>(name)?;
+        if !self.is_written(field) {
+            return Err(not_written(name));
+        }
+        cast(&self.bytes[self.range(field)])
+    }
+
+    /// Like [`slice`](Self::slice), with the field's shape.
+    pub fn view<T: Element>(&self, name: &str) -> Result<ArrayViewD<'_, T>> {
+        ArrayViewD::from_shape(self.shape(name)?, self.slice(name)?).map_err(Error::invalid)
     }
 
     /// A seed for this sample's random augmentation. It depends only on the loader's seed, the
@@ -81,4 +137,67 @@ impl<'a> Sample<'a> {
     pub fn seed(&self) -> u64 {
         (self.seed)()
     }
+
+    #[inline]
+    fn is_written(&self, field: usize) -> bool {
+        *self.written & 1 << field != 0
+    }
+
+    #[inline]
+    fn range(&self, field: usize) -> Range<usize> {
+        self.placement.row_range(self.bytes, field, self.row)
+    }
+
+    fn shape(&self, name: &str) -> Result<IxDyn> {
+        let field = self.placement.layout.position(name)?;
+        let mut shape = IxDyn(&self.placement.layout.fields[field].shape);
+        if let Some(length) = self.placement.lengths(self.bytes, field, self.row..self.row + 1) {
+            // The length is an earlier batch's if the field is not written, but then no values are given out.
+            shape[0] = length[0];
+        }
+        Ok(shape)
+    }
+
+    fn write_length(&mut self, field: usize, length: usize) -> Result<()> {
+        let definition = &self.placement.layout.fields[field];
+        let (name, greatest) = (&definition.name, definition.shape[0]);
+        if length > greatest {
+            return Err(Error::invalid(format_args!(
+                "field `{name}` has length {length}, and the layout allows {greatest}; cut it, or allow more"
+            )));
+        }
+        self.placement.write_length(self.bytes, field, self.row, length);
+        Ok(())
+    }
+
+    /// A field's bytes, for the caller to write.
+    #[inline]
+    fn hand_out(&mut self, field: usize, first_use: FirstUse) -> Result<&mut [u8]> {
+        let is_new = !self.is_written(field);
+        if is_new && self.placement.is_padded(field) {
+            let name = &self.placement.layout.fields[field].name;
+            return Err(Error::invalid(format_args!(
+                "field `{name}` has no length yet; call `resize` first"
+            )));
+        }
+        *self.written |= 1 << field;
+        let range = self.range(field);
+        let bytes = &mut self.bytes[range];
+        if is_new && first_use == FirstUse::Zero {
+            bytes.fill(0);
+        }
+        Ok(bytes)
+    }
+}
+
+/// What happens to an earlier batch's bytes when a field is first handed out.
+#[derive(Clone, Copy, PartialEq)]
+enum FirstUse {
+    Zero,
+    KeepStale,
+}
+
+#[cold]
+fn not_written(name: &str) -> Error {
+    Error::invalid(format_args!("field `{name}` was not written"))
 }

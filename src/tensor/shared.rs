@@ -1,26 +1,21 @@
 //! Read-only tensors that unrelated programs map by name.
 
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ndarray::{ArrayViewD, ArrayViewMutD};
 use serde::{Deserialize, Serialize};
 
-use super::dtype::byte_size;
-use super::layout::{cast, cast_mut};
+use super::dtype::{byte_size, cast, cast_mut};
 use super::{DType, Element};
-use crate::error::{BoxError, Error, Result, with_causes};
-use crate::shm::{NamedSegment, check_memory, sweep};
+use crate::error::{BoxError, Error, Result, warn, with_causes};
+use crate::shm::{Lookup, Published, Unpublished, check_memory, sweep};
 
-/// The memory starts with a word that is 0 until the tensor is filled, and then this version.
-const VERSION: u32 = 1;
-/// Then comes a `Header` as JSON, padded with spaces.
-const HEADER: usize = 64;
-/// Then the elements.
-const DATA: usize = 4096;
+/// The memory starts with a `Header` as JSON, padded with spaces to this size. The elements follow.
+const HEADER_BYTES: usize = 4032;
 const MAX_AXES: usize = 32;
+/// How long a program waits for a tensor's creator before it first warns.
+const STALL: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -31,7 +26,7 @@ struct Header {
 /// One copy of a tensor for all of a user's programs on the machine, such as the ranks of a job.
 ///
 /// It lives in `/dev/shm` until its last holder drops it. If the last holder is killed, the next
-/// use of ringfeed removes it.
+/// use of ringfeed removes it. A file of that name that another user owns, or can write, is refused.
 ///
 /// ```
 /// use ringfeed::SharedTensor;
@@ -46,15 +41,18 @@ struct Header {
 /// # Ok::<(), ringfeed::Error>(())
 /// ```
 pub struct SharedTensor<T> {
-    held: NamedSegment,
+    memory: Published,
     shape: Vec<usize>,
     element: PhantomData<T>,
 }
 
 impl<T: Element> SharedTensor<T> {
     /// Opens the tensor `name`, waiting if another program is still filling it.
+    ///
+    /// A warning names that program as soon as it is suspended, and otherwise after 30 s.
     pub fn open(name: &str) -> Result<Self> {
-        Self::try_open(name)?
+        check_name(name)?;
+        Self::try_open(name, &mut CreatorWait::new(name))?
             .ok_or_else(|| Error::invalid(format_args!("no running program holds a tensor named `{name}`")))
     }
 
@@ -69,9 +67,11 @@ impl<T: Element> SharedTensor<T> {
     ) -> Result<Self> {
         let size = byte_size(T::DTYPE, shape).filter(|_| shape.len() <= MAX_AXES);
         let size = size.ok_or_else(|| Error::invalid(format_args!("the shape {shape:?} is too large")))?;
+        check_name(name)?;
         sweep();
-        let mut held = loop {
-            match Self::try_open(name)? {
+        let mut wait = CreatorWait::new(name);
+        let mut memory = loop {
+            match Self::try_open(name, &mut wait)? {
                 Some(found) if found.shape == shape => return Ok(found),
                 Some(Self { shape: found, .. }) => {
                     return Err(Error::invalid(format_args!(
@@ -80,55 +80,50 @@ impl<T: Element> SharedTensor<T> {
                 }
                 None => check_memory(size, "a shared tensor", "use a smaller one")?,
             }
-            match NamedSegment::create(&qualified(name)?, DATA + size)? {
-                Some(held) => break held,
-                None => pause(),
+            match Unpublished::create(name, HEADER_BYTES + size)? {
+                Some(memory) => break memory,
+                None => wait.pause(0),
             }
         };
         let header =
             serde_json::to_vec(&Header { dtype: T::DTYPE, shape: shape.to_vec() }).map_err(Error::invalid)?;
-        let (text, data) = held.bytes_mut(HEADER).split_at_mut(DATA - HEADER);
+        let (text, data) = memory.bytes_mut().split_at_mut(HEADER_BYTES);
         text.fill(b' ');
         text[..header.len()].copy_from_slice(&header);
         fill(ArrayViewMutD::from_shape(shape, cast_mut(data)?).map_err(Error::invalid)?).map_err(
             |cause| Error::invalid(format_args!("cannot fill tensor `{name}`: {}", with_causes(&*cause))),
         )?;
-        // Pairs with the load in `try_open`.
-        held.segment()?.get::<AtomicU32>(0).store(VERSION, Release);
-        Ok(Self { held, shape: shape.to_vec(), element: PhantomData })
+        Ok(Self { memory: memory.publish()?, shape: shape.to_vec(), element: PhantomData })
     }
 
-    fn try_open(name: &str) -> Result<Option<Self>> {
+    /// Opens the tensor once it is filled. Returns `None` if no live program holds it.
+    fn try_open(name: &str, wait: &mut CreatorWait<'_>) -> Result<Option<Self>> {
         let unusable =
             |problem: &dyn std::fmt::Display| Error::invalid(format_args!("tensor `{name}` {problem}"));
-        while let Some(held) = NamedSegment::open(&qualified(name)?)? {
-            let segment = held.segment()?;
-            match (segment.size() >= DATA).then(|| segment.get::<AtomicU32>(0).load(Acquire)) {
-                Some(VERSION) => {}
-                Some(0) => {
-                    // Letting go between looks allows a dead creator's remains to be removed.
-                    drop(held);
-                    pause();
-                    continue;
-                }
-                _ => return Err(unusable(&"was not made by this version of ringfeed")),
+        let memory = loop {
+            match Published::look_up(name)? {
+                Lookup::Missing => return Ok(None),
+                // The name is not held between looks, so that a dead creator's remains can be removed.
+                Lookup::Unpublished { creator } => wait.pause(creator),
+                Lookup::Published(memory) => break memory,
+                Lookup::OtherVersion => return Err(unusable(&"was not made by this version of ringfeed")),
             }
-            let Header { dtype, shape } = serde_json::from_slice(&held.bytes(HEADER)[..DATA - HEADER])
-                .map_err(|_| unusable(&"is damaged"))?;
-            if dtype != T::DTYPE {
-                return Err(unusable(&format_args!("holds {dtype}, not {}", T::DTYPE)));
-            }
-            if byte_size(dtype, &shape) != Some(held.bytes(DATA).len()) {
-                return Err(unusable(&"is damaged"));
-            }
-            return Ok(Some(Self { held, shape, element: PhantomData }));
+        };
+        let damaged = || unusable(&"is damaged");
+        let (header, data) = memory.bytes().split_at_checked(HEADER_BYTES).ok_or_else(damaged)?;
+        let Header { dtype, shape } = serde_json::from_slice(header).map_err(|_| damaged())?;
+        if dtype != T::DTYPE {
+            return Err(unusable(&format_args!("holds {dtype}, not {}", T::DTYPE)));
         }
-        Ok(None)
+        if byte_size(dtype, &shape) != Some(data.len()) || cast::<T>(data).is_err() {
+            return Err(damaged());
+        }
+        Ok(Some(Self { memory, shape, element: PhantomData }))
     }
 
-    /// The elements in row-major order.
+    /// The elements in row-major order. For `bool`, each call checks them all, so keep the slice.
     pub fn as_slice(&self) -> &[T] {
-        cast(self.held.bytes(DATA)).expect("the size was checked on opening")
+        cast(&self.memory.bytes()[HEADER_BYTES..]).expect("the elements were checked on opening")
     }
 
     /// The tensor with its shape.
@@ -144,16 +139,57 @@ impl<T: Element> std::fmt::Debug for SharedTensor<T> {
     }
 }
 
-fn pause() {
-    std::thread::sleep(Duration::from_millis(20));
+/// A wait for the program that fills a tensor, which warns if that program is suspended or slow.
+struct CreatorWait<'a> {
+    name: &'a str,
+    started: Instant,
+    /// The length of the wait at which the next warning is due. It doubles with each.
+    next_warning: Duration,
+    was_suspended: bool,
 }
 
-fn qualified(name: &str) -> Result<String> {
+impl<'a> CreatorWait<'a> {
+    fn new(name: &'a str) -> Self {
+        Self { name, started: Instant::now(), next_warning: STALL, was_suspended: false }
+    }
+
+    /// Sleeps until the next look. `creator` is the process id of the program waited for, or 0 if unknown.
+    fn pause(&mut self, creator: u32) {
+        let (waited, is_suspended) = (self.started.elapsed(), is_suspended(creator));
+        let is_due = waited >= self.next_warning;
+        if is_due || is_suspended && !self.was_suspended {
+            let who = match creator {
+                0 => "another program".to_owned(),
+                _ if is_suspended => format!("process {creator}, which is suspended,"),
+                _ => format!("process {creator}"),
+            };
+            warn(&format!(
+                "waited {} s for {who} to fill tensor `{}`; the wait ends when that one finishes or dies",
+                waited.as_secs(),
+                self.name
+            ));
+        }
+        if is_due {
+            self.next_warning = 2 * waited;
+        }
+        self.was_suspended = is_suspended;
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Whether a signal has stopped the process.
+fn is_suspended(pid: u32) -> bool {
+    let Ok(stat) = std::fs::read_to_string(format!("/proc/{pid}/stat")) else { return false };
+    // The state follows the program's name, which may itself have parentheses.
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'))
+}
+
+fn check_name(name: &str) -> Result<()> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     if !is_plain || !(1..=200).contains(&name.len()) {
         return Err(Error::invalid(format_args!(
             "{name:?} is no tensor name: use 1 to 200 letters, digits, -, _ and ."
         )));
     }
-    Ok(format!("tensor.{name}"))
+    Ok(())
 }

@@ -13,9 +13,11 @@ macro_rules! tests {
 }
 
 mod batches;
+mod composing;
 mod csv_output;
 mod envs;
 mod faults;
+mod fields;
 mod jobs;
 mod leases;
 mod lifetime;
@@ -62,9 +64,11 @@ fn main() {
     nix::sys::prctl::set_child_subreaper(true).unwrap();
     let modules = [
         batches::TESTS,
+        composing::TESTS,
         csv_output::TESTS,
         envs::TESTS,
         faults::TESTS,
+        fields::TESTS,
         jobs::TESTS,
         leases::TESTS,
         lifetime::TESTS,

@@ -1,17 +1,21 @@
 //! A delivered batch.
 
+mod field_view;
 mod select;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn};
+use ndarray::{ArrayViewD, ArrayViewMutD};
 
-use super::layout::{cast, cast_mut};
+pub use self::field_view::FieldView;
+use super::dtype::{cast, cast_mut};
+use super::layout::not_padded;
 use super::{Element, Layout, Placement};
 use crate::error::{Error, Result};
 use crate::shm::Lease;
 
-/// Which batch of which epoch.
+/// The epoch that a batch belongs to, and its number there.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Origin {
     pub epoch: u64,
@@ -39,8 +43,8 @@ impl Batch {
         self.rows
     }
 
-    /// Whether there are no samples. Only an unshuffled loader that is one of several ranks delivers such a
-    /// batch, when it has skipped them all.
+    /// Whether there are no samples. Only a loader that is one of several ranks delivers such a batch, when
+    /// it has skipped them all.
     pub fn is_empty(&self) -> bool {
         self.rows == 0
     }
@@ -55,7 +59,7 @@ impl Batch {
         self.origin.number
     }
 
-    /// For each row, its index in the data set, or the position of the stream item that gave it.
+    /// Each row's index in the data set, or the position of the stream item that gave it.
     pub fn indices(&self) -> &[u64] {
         bytemuck::cast_slice(&self.bytes[Placement::index_range(0..self.rows)])
     }
@@ -67,35 +71,42 @@ impl Batch {
 
     /// Field `name` of all samples, in row-major order. Fails if it does not hold `T`.
     pub fn slice<T: Element>(&self, name: &str) -> Result<&[T]> {
-        cast(&self.bytes[self.placement.field_range(self.layout().find::<T>(name)?, 0..self.rows)])
+        cast(&self.bytes[self.range(self.layout().find::<T>(name)?)])
     }
 
     /// Like [`slice`](Self::slice), for changing the batch in place.
     pub fn slice_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
-        let range = self.placement.field_range(self.layout().find::<T>(name)?, 0..self.rows);
+        let range = self.range(self.layout().find::<T>(name)?);
         cast_mut(&mut self.bytes[range])
     }
 
     /// Field `name` as an array of shape `[len, ...]`. Fails if it does not hold `T`.
     pub fn view<T: Element>(&self, name: &str) -> Result<ArrayViewD<'_, T>> {
-        ArrayViewD::from_shape(self.shape::<T>(name)?, self.slice(name)?).map_err(Error::invalid)
+        ArrayViewD::from_shape(self.field(name)?.shape(), self.slice(name)?).map_err(Error::invalid)
     }
 
     /// Like [`view`](Self::view), for changing the batch in place.
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
-        ArrayViewMutD::from_shape(self.shape::<T>(name)?, self.slice_mut(name)?).map_err(Error::invalid)
+        ArrayViewMutD::from_shape(self.field(name)?.shape(), self.slice_mut(name)?).map_err(Error::invalid)
     }
 
-    /// Each field's bytes.
-    #[cfg(feature = "cli")]
-    pub(crate) fn field_bytes(&self) -> impl Iterator<Item = &[u8]> {
-        (0..self.layout().fields.len())
-            .map(|field| &self.bytes[self.placement.field_range(field, 0..self.rows)])
+    /// Each sample's length before padding. Fails unless `name` is a [padded field](Layout::padded_field).
+    pub fn lengths(&self, name: &str) -> Result<&[usize]> {
+        self.field(name)?.lengths().ok_or_else(|| not_padded(name))
     }
 
-    fn shape<T: Element>(&self, name: &str) -> Result<IxDyn> {
-        let field = &self.layout().fields[self.layout().find::<T>(name)?];
-        Ok(IxDyn(&[&[self.rows], field.shape.as_slice()].concat()))
+    /// Field `name`, whatever its type.
+    pub fn field(&self, name: &str) -> Result<FieldView<'_>> {
+        Ok(FieldView { batch: self, field: self.layout().position(name)? })
+    }
+
+    /// All fields, in the layout's order.
+    pub fn fields(&self) -> impl ExactSizeIterator<Item = FieldView<'_>> {
+        (0..self.layout().fields.len()).map(|field| FieldView { batch: self, field })
+    }
+
+    fn range(&self, field: usize) -> Range<usize> {
+        self.placement.field_range(&self.bytes, field, self.rows)
     }
 }
 
