@@ -106,15 +106,10 @@ pub use {
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::dispatch::{
-        DeathReport, Dispatcher, Outcome, Output, QueuesAddress, Work, WorkerQueues, serve,
-    };
-    pub use crate::env::{
-        Autoreset, EnvClient, EnvSet, EnvWorker, FAULT, Phase, Rules, RustEnvs, TERMINATED, TRUNCATED,
-        check_actions,
-    };
+    pub use crate::dispatch::{DeathReport, GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerHandle};
+    pub use crate::env::{Autoreset, EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
     pub use crate::formats::{Blocks, Mixing};
-    pub use crate::jobs::{Attempted, JobResult, JobWaiter, RetryPolicy, Scheduler, Task, run_jobs};
+    pub use crate::jobs::{Attempted, JobResult, RetryPolicy, SharedScheduler, Task};
     pub use crate::log::{
         Histogram, MediaContent, MediaRecord, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record,
         SharedLog, now,

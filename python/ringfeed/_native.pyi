@@ -39,7 +39,7 @@ __all__ = [
     "staged",
     "take_own_offset",
     "v_trace",
-    "wait_for_closed_pools",
+    "wait_for_closed_groups",
 ]
 
 VERSION: str
@@ -79,8 +79,8 @@ class LoaderMonitor:
     def with_timer(self, peek: Callable[[], Any], end: object) -> Any:
         """`peek()`, with its stages recorded, and its result counted as a batch unless that is `end`."""
 
-def relay(plan: bytes, life: Callable[[WorkerHandle], None]) -> None:
-    """Does `WorkerGroup.fork` for a pool in another process, and exits when the supervisor does."""
+def relay(order: bytes, main: Callable[[WorkerHandle], None]) -> None:
+    """Does `WorkerGroup.fork` for a group in another process, and exits when the supervisor does."""
 
 def shared_offsets() -> list[int]:
     """The readable descriptors whose offset workers would start by sharing."""
@@ -91,7 +91,7 @@ def has_record_lock(descriptor: int) -> bool:
 def take_own_offset(descriptor: int) -> None:
     """Opens the descriptor's file again, under the same number."""
 
-def wait_for_closed_pools() -> None:
+def wait_for_closed_groups() -> None:
     """Waits for the workers that were still busy when their pools were closed."""
 
 @final
@@ -263,7 +263,7 @@ class DeathReport:
     @property
     def item(self) -> int | None: ...
     @property
-    def is_guilty(self) -> bool:
+    def is_bad_item(self) -> bool:
         """False if the kills may have come from outside."""
 
     @property
@@ -273,48 +273,52 @@ class DeathReport:
 
 @final
 class WorkerHandle:
-    """A worker's side of a pool."""
+    """A worker's side of its group."""
 
     @property
-    def lane(self) -> int: ...
+    def number(self) -> int: ...
     def begin(self, item: int | None) -> None:
         """Starts the deadline anew, and puts a crash from now on down to `item`. May raise `Stopped`."""
 
-    def serve(self, work: Callable[[bytes], tuple[Any, ...]], last_words: str | None) -> None:
-        """Turns jobs into drafts and notes until the pool closes. `last_words` becomes a `DeathReport.stack`.
+    def serve_batches(self, work: Callable[[bytes], tuple[Any, ...]], crash_stack: str | None) -> None:
+        """Calls `work` for each job until the group closes. It returns a `BatchWriter` and a note.
 
-        `work` may return a `NativeBatch`, its indices and a function. The batch is then read into the slot,
-        and the function is given its slowest sample, or None if one failed, and returns the draft and note.
+        `work` may instead return a `NativeBatch`, its indices and a function. The batch is then read into the
+        slot. The function gets the slowest sample, or None if one failed, and returns the writer and note.
+        `crash_stack` becomes a `DeathReport.stack`.
         """
 
-    def work(
-        self,
-        work: Callable[[bytes, list[npt.NDArray[Any]]], object],
-        last_words: str | None,
+    def serve_jobs(
+        self, work: Callable[[bytes, list[npt.NDArray[Any]]], object], crash_stack: str | None
     ) -> None:
-        """Like `serve`, for a worker of `Scheduler`. `work` says if the job failed, and gives its result."""
+        """Does the jobs of a `Scheduler`. `work` says whether the job failed, and gives its result."""
 
-    def keep(self, herd: Any, last_words: str | None) -> None:
-        """Like `serve`, for a worker of `EnvClient` whose environments are in a `_env.worker.PythonEnvs`."""
+    def serve_envs(self, envs: Any, crash_stack: str | None) -> None:
+        """Does the jobs of an `EnvClient` with `envs`, which is an `_env.worker.PythonEnvs`."""
 
 @final
 class WorkerGroup:
     """A supervisor, its workers and a dispatcher. At most `window` jobs may be uncollected."""
 
-    def __new__(cls, role: str, noun: str, workers: int, window: int, timeout: float) -> Self: ...
-    def fork(self, life: Callable[[WorkerHandle], None]) -> None:
+    @staticmethod
+    def prefetchers(workers: int, window: int, timeout: float) -> WorkerGroup: ...
+    @staticmethod
+    def environments(workers: int, timeout: float) -> WorkerGroup: ...
+    @staticmethod
+    def jobs(workers: int, timeout: float) -> WorkerGroup: ...
+    def fork(self, main: Callable[[WorkerHandle], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
 
-    def station(self, lane: int) -> WorkerHandle:
-        """For a thread that takes a worker's place."""
+    def worker(self, number: int) -> WorkerHandle:
+        """The handle for a thread that takes a worker's place."""
 
-    def plan(self) -> bytes:
+    def relay_order(self) -> bytes:
         """What `relay` needs."""
 
-    def adopt(self, relay: int) -> None:
+    def adopt_relay(self, relay: int) -> None:
         """Watches the process that calls `relay`."""
 
-    def submit(self, key: int, lane: int | None, job: bytes) -> None:
+    def submit(self, key: int, worker: int | None, job: bytes) -> None:
         """Adds a job for one worker, or for any. Does nothing if `key` is under way already."""
 
     def keys(self) -> list[int]:
@@ -335,13 +339,9 @@ class WorkerGroup:
 
 @final
 class Scheduler:
-    """Takes over a started pool, for jobs that are retried and backed up. One thread must tend it."""
+    """Takes over a started group, for jobs that are retried and backed up. One thread must tend it."""
 
-    def __new__(cls, pool: WorkerGroup, retries: int, backups: bool) -> Self: ...
-    @staticmethod
-    def window(workers: int) -> int:
-        """What the pool must have been made with."""
-
+    def __new__(cls, group: WorkerGroup, retries: int, backups: bool) -> Self: ...
     def wants_more(self) -> bool: ...
     def submit(
         self, job: int, pickle: bytes, arrays: list[npt.NDArray[Any]], serials: list[int] = ...
@@ -351,18 +351,19 @@ class Scheduler:
     def inherit(self, job: int, deaths: list[str]) -> None:
         """Counts deaths against the retries of a job that was just submitted as the rest of a chunk."""
 
-    def collect(self) -> list[tuple[int, bytes | BatchReader | tuple[list[Any], list[str]] | Exception]]:
-        """The jobs that have ended: with a pickle, with arrays too, or with saved results and deaths."""
+    def tend(self, turn: Callable[[list[tuple[int, Any]], list[str]], bool]) -> None:
+        """Calls `turn` with the jobs that have ended and the warnings, until it returns False.
 
-    def wait(self, is_busy: bool) -> None:
-        """Waits briefly for a job's end, or for a `ring` since the last `collect`."""
+        A job ends with a pickle, a `BatchReader`, an exception, or its saved results and its deaths.
+        """
 
-    def ring(self) -> None: ...
-    def notice(self) -> str | None: ...
+    def wake(self) -> None:
+        """Makes `tend` take another turn."""
+
     def cancel(self, job: int) -> bool: ...
     def is_running(self, job: int) -> bool: ...
-    def status(self) -> tuple[int, int, int, list[tuple[int, float, float]]] | None:
-        """In flight, retries, backups, and each worker's jobs, median and p95. None once it is closed."""
+    def status(self) -> tuple[int, int, int, list[tuple[int, float, float]]]:
+        """The jobs in flight, the retries, the backups, and each worker's jobs, median and p95."""
 
     def close(self) -> None: ...
 
@@ -407,7 +408,7 @@ _Steps = tuple[list[float], list[float], list[float], list[bool], list[bool]]
 class EnvClient:
     """Environments in workers. `reset`, `call` and `step` start a job, and need the last one to be done."""
 
-    def __new__(cls, pool: WorkerGroup, envs: int, mode: str, restarts: bool) -> Self:
+    def __new__(cls, group: WorkerGroup, envs: int, mode: str, restarts: bool) -> Self:
         """Takes over a started pool. `mode` is the value of an `AutoresetMode`."""
 
     @staticmethod

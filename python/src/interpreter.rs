@@ -18,24 +18,30 @@ pub fn forking<T>(_: Python<'_>, fork: impl FnOnce() -> T) -> T {
     // SAFETY: this thread holds the interpreter.
     unsafe { pyo3::ffi::PyOS_BeforeFork() };
     let forked = fork();
-    // SAFETY: likewise, and only the parent returns from `fork`.
+    // SAFETY: this thread still holds the interpreter, and only the parent returns from `fork`.
     unsafe { pyo3::ffi::PyOS_AfterFork_Parent() };
     forked
 }
 
-/// `body`, for the workers of a supervisor that is forked inside [`forking`].
-pub fn reviving(mut body: Body<'_>) -> Body<'_> {
-    Box::new(move |process| {
-        // SAFETY: this is the thread that called `PyOS_BeforeFork`, and it still holds the interpreter.
-        unsafe { pyo3::ffi::PyOS_AfterFork_Child() };
-        body(process)
-    })
+/// Makes the interpreter usable in a worker.
+///
+/// # Safety
+///
+/// It must be called once, first thing, in a worker of a supervisor that was forked inside [`forking`].
+pub unsafe fn revive() {
+    // SAFETY: this is the thread that called `PyOS_BeforeFork`, and it still holds the interpreter.
+    unsafe { pyo3::ffi::PyOS_AfterFork_Child() };
 }
 
 impl Fork for Interpreter<'_> {
-    fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Supervisor> {
+    fn fork(&self, board: &Board, roles: Vec<Role>, mut body: Body<'_>) -> Result<Supervisor> {
+        let body: Body<'_> = Box::new(move |process| {
+            // SAFETY: each worker calls its body once, and the supervisor is forked below.
+            unsafe { revive() };
+            body(process)
+        });
         // SAFETY: see `forking`.
-        forking(self.0, || unsafe { Supervisor::fork_unchecked(board, roles, reviving(body)) })
+        forking(self.0, || unsafe { Supervisor::fork_unchecked(board, roles, body) })
     }
 }
 

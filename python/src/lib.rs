@@ -58,7 +58,7 @@ mod _native {
         env::switch::StateSwitch,
         jobs::Scheduler,
         loader::digest::Digester,
-        loader::group::{DeathReport, WorkerGroup, relay, wait_for_closed_pools},
+        loader::group::{DeathReport, WorkerGroup, relay, wait_for_closed_groups},
         loader::locks::LockId,
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},

@@ -11,8 +11,8 @@ use super::shared::{LINK, MAX_CHECKPOINTS, MAX_MESSAGES, PeerStatus, RunConfig, 
 use super::wire::{Cursor, parse, stage};
 use super::{Side, link};
 use crate::error::{Error, ErrorKind, Result, attempt};
-use crate::process::{Board, BoardKind, OWNER, ProcessHandle, Remedy, Role, RoleKind, Supervisor};
-use crate::shm::{ChannelReader, ChannelWriter, encode};
+use crate::process::{Board, BoardKind, Call, OWNER, ProcessHandle, Remedy, Role, RoleKind, Supervisor};
+use crate::shm::{ChannelReader, ChannelWriter};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REMINDER: Duration = Duration::from_secs(10);
@@ -63,14 +63,10 @@ impl Session {
         board.describe(BoardKind::Bridge, None);
         board.offer((!run.settings.compresses).then_some(Remedy::Compress));
         let (roles, argument) =
-            (vec![Role::new(RoleKind::Bridge, "", Some(LINK_DEADLINE))], (&run, shared.address()));
+            (vec![Role::new(RoleKind::Bridge, "", Some(LINK_DEADLINE))], (run.clone(), shared.address()));
         let supervisor = match &options.fork {
-            None => Supervisor::launch(&board, roles, link::entry, &argument)?,
-            Some(fork) => {
-                let mut bytes = Vec::new();
-                encode(&argument, &mut bytes)?;
-                fork.fork(&board, roles, link::entry(&bytes)?)?
-            }
+            None => Supervisor::reexec(&board, roles, Call::new(link::entry, &argument)?)?,
+            Some(fork) => fork.fork(&board, roles, link::entry(argument)?)?,
         };
         Ok(Self {
             supervisor,

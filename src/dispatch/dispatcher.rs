@@ -1,51 +1,64 @@
-//! The ledger of a pool's jobs.
+//! The state of each job of a group, and the choice of its worker.
 //!
 //! A job gets its slot when it is submitted and keeps it through every retry, so the oldest job
 //! never waits for memory that younger ones hold, and ordered delivery cannot deadlock.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
-use super::queues::{Order, Report, Status};
-use super::slots::Slots;
+use super::loads::Loads;
+use super::queues::{Order, Report, ReportStatus};
 use super::worker::perform;
-use super::{Work, WorkerQueues};
+use super::{Slots, Work, WorkerQueues};
 use crate::error::{Error, Result};
-use crate::process::{Attachment, BoardKind, Death, OWNER, ProcessHandle, RestartBudget, RestartDecision};
+use crate::process::{Attachment, Death, ProcessHandle, RestartBudget, RestartDecision};
 use crate::shm::{Consumer, Lease, Producer};
 
 /// How a job ended.
 pub enum Outcome {
-    /// It ran to its end.
+    /// The job ran to its end.
     Done {
         /// The worker's output, and then its note.
         bytes: Lease,
         /// Where the note starts.
         note: usize,
     },
-    /// It kept killing its workers.
+    /// The job kept killing its workers.
     Fatal(DeathReport),
-    /// It could not be run.
+    /// The job could not be run.
     Failed(Error),
 }
 
 /// The last of the deaths that a job caused.
 pub struct DeathReport {
-    /// The worker that died last.
-    pub lane: usize,
+    /// The number of the worker that died last.
+    pub worker: usize,
     /// Why the job is given up.
     pub decision: RestartDecision,
     /// How that worker died.
     pub death: Death,
-    /// What [`Work::describe`] said about it.
+    /// What [`Work::describe`] said about the death.
     pub label: Option<String>,
 }
 
-enum State {
-    /// No lane had room for it.
+/// A job that has ended and been taken from its group.
+pub struct Taken {
+    /// The key that the job was submitted with.
+    pub key: u64,
+    /// The input that the job was submitted with.
+    pub input: Vec<u8>,
+    /// How the job ended.
+    pub outcome: Outcome,
+    /// What the job saved before its worker died. Only a dispatcher that does not retry keeps it.
+    pub(crate) saved: Option<Lease>,
+}
+
+enum JobState {
+    /// No worker's queue had room for the job.
     Unassigned,
     Assigned {
-        lane: usize,
+        worker: usize,
         ticket: u64,
     },
     Done {
@@ -62,355 +75,363 @@ enum State {
 
 struct Job {
     key: u64,
-    /// Kept here because the output overwrites it in the slot.
+    /// The input is kept here because the output overwrites it in the slot.
     input: Vec<u8>,
-    slot: usize,
-    /// The only lane that may run it.
+    /// The only worker that may run the job.
     pin: Option<usize>,
     budget: RestartBudget,
-    state: State,
+    state: JobState,
 }
 
-/// A job that has been taken from the ledger.
-pub(crate) struct Taken {
-    pub key: u64,
-    pub input: Vec<u8>,
-    pub outcome: Outcome,
-    /// What the job saved before its worker died. Only a dispatcher that does not retry keeps it.
-    pub saved: Option<Lease>,
-}
-
-struct Lane {
+/// The consumer's ends of one worker's rings.
+struct Queue {
     orders: Producer<Order>,
     reports: Consumer<Report>,
-    /// The jobs assigned to it.
-    load: usize,
-    /// How far its orders were released at the last `unstick`, if it had any.
+    /// How far the orders were released at the last `unstick`, if there were any.
     seen: Option<u64>,
-    /// They had not moved since the one before.
-    was_stuck: bool,
 }
 
-impl Lane {
-    fn is_stuck(&self) -> bool {
-        self.was_stuck && self.seen == Some(self.orders.released())
-    }
-
-    fn is_idle(&self) -> bool {
-        self.load == 0 && !self.is_stuck()
-    }
-}
-
-/// The consumer's side of a pool. Nothing in it blocks for longer than one nap.
-pub struct Dispatcher {
+/// The consumer's record of a group's jobs.
+pub(crate) struct Dispatcher {
     shared: WorkerQueues,
     process: ProcessHandle,
-    lanes: Vec<Lane>,
+    queues: Vec<Queue>,
+    loads: Loads,
     /// Does the work in this process when there are no workers.
     inline: Option<Box<dyn Work + Send>>,
-    jobs: VecDeque<Job>,
-    slots: Slots,
+    /// The job in each slot.
+    jobs: Vec<Option<Job>>,
+    /// The slot of each job, by key.
+    slot_of: BTreeMap<u64, usize>,
+    /// The keys of the jobs that have ended.
+    ended: BTreeSet<u64>,
+    /// The keys of the jobs that have no worker.
+    unassigned: BTreeSet<u64>,
+    pub slots: Slots,
     window: usize,
-    /// Whether it retries a job whose worker died. If not, every death is an [`Outcome::Fatal`].
-    pub(crate) retries: bool,
+    /// Whether a job whose worker died is retried. If not, every death is an [`Outcome::Fatal`].
+    pub retries: bool,
 }
 
 impl Dispatcher {
     /// Takes over `shared`, voiding the orders of any dispatcher before it. At most `window` jobs
     /// are under way, in slots that start with `slot_size` bytes.
-    pub fn new(shared: &WorkerQueues, process: ProcessHandle, window: usize, slot_size: usize) -> Self {
+    pub(super) fn new(
+        shared: &WorkerQueues,
+        process: ProcessHandle,
+        window: usize,
+        slot_size: usize,
+    ) -> Self {
+        let workers = shared.processes().len();
         shared.withdraw_all();
-        if shared.shape.workers > 0 {
-            process
-                .board()
-                .set_attachment(Attachment::WorkerQueues, &(shared.address(), shared.shape.first, window));
+        if workers > 0 {
+            let note = (shared.address(), shared.process_of(0), window);
+            process.board().set_attachment(Attachment::WorkerQueues, &note);
         }
-        let lane = |n| Lane {
-            orders: shared.orders(n).producer(),
-            reports: shared.reports(n).consumer(),
-            load: 0,
-            seen: None,
-            was_stuck: false,
+        let queue = |worker| {
+            // The dispatcher before this one may have died between lowering the flag and reading the reports.
+            shared.flag_reports(worker);
+            Queue {
+                orders: shared.orders(worker).producer(),
+                reports: shared.reports(worker).consumer(),
+                seen: None,
+            }
         };
         Self {
             shared: shared.clone(),
             process,
-            lanes: (0..shared.shape.workers).map(lane).collect(),
+            queues: (0..workers).map(queue).collect(),
+            loads: Loads::new(workers),
             inline: None,
-            jobs: VecDeque::with_capacity(window),
+            jobs: (0..shared.slots()).map(|_| None).collect(),
+            slot_of: BTreeMap::new(),
+            ended: BTreeSet::new(),
+            unassigned: BTreeSet::new(),
             slots: Slots::new(shared, window, slot_size),
             window,
             retries: true,
         }
     }
 
-    /// Makes a pool with no lanes do each job as it is submitted.
-    pub fn work_inline(&mut self, work: Box<dyn Work + Send>) {
+    pub(super) fn work_inline(&mut self, work: Box<dyn Work + Send>) {
         self.inline = Some(work);
     }
 
-    /// The consumer's seat.
+    /// The consumer's handle on the board.
     pub fn process(&self) -> &ProcessHandle {
         &self.process
     }
 
-    /// Says on the board what the pool is for, unless it is only a part of a run.
-    pub fn describe(&self, kind: BoardKind) {
-        if self.process.index() == OWNER {
-            self.process.board().describe(kind, None);
-        }
-    }
-
-    /// Likewise adds to what it has delivered.
-    pub fn count(&self, more: usize) {
-        if self.process.index() == OWNER {
-            self.process.board().count(more as u64);
-        }
+    pub fn queues(&self) -> &WorkerQueues {
+        &self.shared
     }
 
     /// Whether another job may be submitted.
     pub fn has_room(&self) -> bool {
-        self.jobs.len() < self.window
+        self.slot_of.len() < self.window
     }
 
     /// Whether every submitted job has been taken.
     pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty()
+        self.slot_of.is_empty()
     }
 
-    /// The keys of the jobs that have not been taken, in order.
-    pub fn keys(&self) -> impl Iterator<Item = u64> {
-        self.jobs.iter().map(|job| job.key)
+    pub(super) fn keys(&self) -> impl Iterator<Item = u64> {
+        self.slot_of.keys().copied()
     }
 
-    /// Whether jobs are done at once, in this process.
-    pub fn is_inline(&self) -> bool {
-        self.inline.is_some()
+    fn job(&mut self, slot: usize) -> &mut Job {
+        self.jobs[slot].as_mut().expect("the slot has a job")
     }
 
-    /// Adds a job, taking `input` unless it fails. Jobs with lower keys are taken first.
-    pub fn submit(&mut self, key: u64, input: &mut Vec<u8>) -> Result<()> {
-        self.submit_to(None, key, input)
-    }
-
-    /// Like `submit`, for a job that only the worker of lane `pin` may run, retries included.
-    pub fn submit_to(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
-        self.collect()?;
-        self.enter(pin, key, input)
-    }
-
-    /// Like `submit_to`, but it leaves the reports where a waiter sees them.
-    pub(crate) fn enter(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
+    /// Adds a job. It reads no report, so a thread that waits for one still wakes.
+    pub fn submit(&mut self, pin: Option<usize>, key: u64, input: &mut Vec<u8>) -> Result<()> {
+        if self.slot_of.contains_key(&key) {
+            return Ok(());
+        }
         assert!(self.has_room());
-        let slot = self.slots.reserve(pin.or_else(|| self.lightest_lane()).unwrap_or(0))?;
+        let worker = pin.or_else(|| self.lightest_worker());
+        let slot = self.slots.reserve(worker.unwrap_or(0))?;
         let (input, budget) = (std::mem::take(input), RestartBudget::default());
-        let index = self.jobs.partition_point(|job| job.key <= key);
-        self.jobs.insert(index, Job { key, input, slot, pin, budget, state: State::Unassigned });
-        self.assign(index);
+        self.jobs[slot] = Some(Job { key, input, pin, budget, state: JobState::Unassigned });
+        self.slot_of.insert(key, slot);
+        self.assign_to(slot, worker);
         Ok(())
     }
 
-    /// Removes the first finished job whose key is in `keys`, and returns its key and input too.
-    pub fn take(&mut self, keys: Range<u64>) -> Result<Option<(u64, Vec<u8>, Outcome)>> {
-        Ok(self.take_whole(keys)?.map(|Taken { key, input, outcome, .. }| (key, input, outcome)))
-    }
-
-    /// Like `take`, with what a job saved before its worker died.
-    pub(crate) fn take_whole(&mut self, keys: Range<u64>) -> Result<Option<Taken>> {
+    pub(super) fn take(&mut self, keys: Range<u64>) -> Result<Option<Taken>> {
         self.collect()?;
-        let is_over = |job: &Job| !matches!(job.state, State::Unassigned | State::Assigned { .. });
-        let index = self.jobs.iter().position(|job| keys.contains(&job.key) && is_over(job));
-        let Some(Job { key, input, slot, state, .. }) = index.and_then(|index| self.jobs.remove(index))
-        else {
-            return Ok(None);
-        };
+        let Some(&key) = self.ended.range(keys).next() else { return Ok(None) };
+        self.ended.remove(&key);
+        let slot = self.slot_of.remove(&key).expect("a job that has ended has a slot");
+        let Job { input, state, .. } = self.jobs[slot].take().expect("the slot has a job");
         self.shared.mark_filled(slot, None);
         let (outcome, saved) = match state {
-            State::Done { body, note } => match self.slots.lease(slot, body + note) {
+            JobState::Done { body, note } => match self.slots.lease(slot, body + note) {
                 Ok(bytes) => (Outcome::Done { bytes, note: body }, None),
                 Err(error) => (Outcome::Failed(error), None),
             },
-            State::Fatal { report, saved } if saved > 0 && !self.retries => {
+            JobState::Fatal { report, saved } if saved > 0 && !self.retries => {
                 match self.slots.lease(slot, saved) {
                     Ok(bytes) => (Outcome::Fatal(*report), Some(bytes)),
                     Err(error) => (Outcome::Failed(error), None),
                 }
             }
             // There is no telling how much the worker wrote.
-            State::Fatal { report, .. } => {
+            JobState::Fatal { report, .. } => {
                 self.slots.discard(slot);
                 (Outcome::Fatal(*report), None)
             }
-            State::Failed(error) => {
+            JobState::Failed(error) => {
                 self.slots.discard(slot);
                 (Outcome::Failed(error), None)
             }
-            State::Unassigned | State::Assigned { .. } => unreachable!("the job is over"),
+            JobState::Unassigned | JobState::Assigned { .. } => unreachable!("the job has ended"),
         };
         Ok(Some(Taken { key, input, outcome, saved }))
     }
 
-    /// Waits once for a report or the stop event. After false, check that the workers are alive.
-    pub fn wait(&mut self) -> bool {
-        self.rebalance(2);
-        let woken = self.process.wait(|| self.lanes.iter().any(|lane| lane.reports.is_ready()));
-        if !woken {
-            // A worker that has not started its only order in a whole nap is stuck.
-            self.rebalance(1);
+    /// Waits once for a report or the stop event. Returns whether either came.
+    pub(super) fn wait(&mut self, limit: Option<Duration>) -> bool {
+        self.rebalance();
+        let has_reports = || self.shared.has_reports(|worker| self.queues[worker].reports.is_ready());
+        let is_woken = self.process.wait_at_most(limit.unwrap_or(Duration::MAX), has_reports);
+        if !is_woken {
+            // A worker that has not started its first order in a whole sleep is stuck.
+            self.move_unstarted(|dispatcher, _| dispatcher.has_idle_worker());
         }
-        woken
+        is_woken
     }
 
-    /// Forgets every job.
-    pub fn clear(&mut self) {
+    pub(super) fn clear(&mut self) {
+        // The slots are retired with the jobs, so without a job they are better kept.
+        if self.is_empty() {
+            return;
+        }
         self.shared.withdraw_all();
-        self.jobs.clear();
+        self.jobs.fill_with(|| None);
+        (self.slot_of, self.ended, self.unassigned) = Default::default();
         self.slots.retire_all();
-        self.lanes.iter_mut().for_each(|lane| lane.load = 0);
+        self.loads = Loads::new(self.queues.len());
     }
 
     /// Sends every worker a poison pill. No job may be under way, since none could be retried.
     pub fn dismiss(&mut self) {
         assert!(self.is_empty());
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
+        for (worker, queue) in self.queues.iter_mut().enumerate() {
             // A worker whose ring is full is stuck, and is left to the stop event.
-            let _ = lane.orders.try_push(&Order::Pill);
-            self.process.board().ring(self.shared.shape.first + index);
+            let _ = queue.orders.try_push(&Order::Pill);
+            self.process.board().ring(self.shared.process_of(worker));
         }
-    }
-
-    pub(crate) fn shared(&self) -> &WorkerQueues {
-        &self.shared
-    }
-
-    pub(crate) fn slots(&mut self) -> &mut Slots {
-        &mut self.slots
     }
 
     /// Removes a job unless a worker has started it. Returns whether it did.
-    pub(crate) fn withdraw(&mut self, key: u64) -> bool {
-        let Some(index) = self.jobs.iter().position(|job| job.key == key) else { return false };
-        let slot = self.jobs[index].slot;
-        match self.jobs[index].state {
-            State::Unassigned => {}
-            State::Assigned { lane, ticket } if self.shared.withdraw(slot, ticket) => {
-                self.lanes[lane].load -= 1
-            }
-            _ => return false,
+    pub fn withdraw(&mut self, key: u64) -> bool {
+        let Some(&slot) = self.slot_of.get(&key) else { return false };
+        if !self.unassigned.remove(&key) {
+            let Some(worker) = self.withdraw_order(slot) else { return false };
+            self.unload(slot, worker);
         }
-        self.jobs.remove(index);
+        self.slot_of.remove(&key);
+        self.jobs[slot] = None;
         self.slots.free(slot);
         true
     }
 
-    /// The key, the lane and the starting time of each job that a worker is on.
-    pub(crate) fn running(&self) -> impl Iterator<Item = (u64, usize, u64)> {
-        self.jobs.iter().filter_map(|job| match job.state {
-            State::Assigned { lane, .. } => Some((job.key, lane, self.shared.started(job.slot)?)),
+    /// The worker that is on the job `key`, and when it started.
+    pub fn running(&self, key: u64) -> Option<(usize, u64)> {
+        let slot = *self.slot_of.get(&key)?;
+        match self.jobs[slot].as_ref()?.state {
+            JobState::Assigned { worker, .. } => Some((worker, self.shared.started(slot)?)),
             _ => None,
-        })
-    }
-
-    pub(crate) fn has_idle_lane(&self) -> bool {
-        self.lightest_lane().is_some_and(|lane| self.lanes[lane].is_idle())
-    }
-
-    /// Takes the waiting orders from each worker that has finished none since the last call. It gets no
-    /// more until it does, unless all are in that state.
-    pub(crate) fn unstick(&mut self) {
-        for lane in &mut self.lanes {
-            let released = Some(lane.orders.released());
-            lane.was_stuck = lane.seen == released;
-            lane.seen = released.filter(|_| lane.load > 0 || lane.was_stuck);
         }
-        self.reassign(|pool, lane| {
-            lane.is_stuck() && pool.lightest_lane().is_some_and(|other| !pool.lanes[other].is_stuck())
+    }
+
+    pub fn has_idle_worker(&self) -> bool {
+        self.lightest_worker()
+            .is_some_and(|worker| self.loads.count(worker) == 0 && !self.loads.is_stuck(worker))
+    }
+
+    /// Takes the waiting orders from each worker that has finished none since the last call. Such a worker gets
+    /// no more until it does, unless all are in that state.
+    pub fn unstick(&mut self) {
+        for (worker, queue) in self.queues.iter_mut().enumerate() {
+            let released = Some(queue.orders.released());
+            let is_stuck = queue.seen == released;
+            queue.seen = released.filter(|_| self.loads.count(worker) > 0 || is_stuck);
+            self.loads.set_stuck(worker, is_stuck);
+        }
+        self.move_unstarted(|dispatcher, worker| {
+            let is_stuck = |worker| dispatcher.loads.is_stuck(worker);
+            is_stuck(worker) && dispatcher.lightest_worker().is_some_and(|other| !is_stuck(other))
         });
     }
 
-    fn lightest_lane(&self) -> Option<usize> {
-        let open = self.lanes.iter().enumerate().filter(|(_, lane)| !lane.orders.is_filling());
-        open.min_by_key(|(_, lane)| (lane.is_stuck(), lane.load)).map(|(index, _)| index)
+    /// Finds workers for the jobs that have none, and gives idle workers the oldest jobs that wait behind another.
+    pub fn rebalance(&mut self) {
+        for key in std::mem::take(&mut self.unassigned) {
+            self.assign(self.slot_of[&key]);
+        }
+        while self.loads.has_backlog()
+            && self.has_idle_worker()
+            && let Some(key) = self.loads.pop_backlog()
+        {
+            self.move_job(self.slot_of[&key]);
+        }
     }
 
-    fn assign(&mut self, index: usize) {
-        self.jobs[index].state = self.try_assign(index).unwrap_or_else(State::Failed);
+    /// Moves the unstarted jobs of each worker that `should_shed` them. It looks at every job, so it is
+    /// called by the clock and not for each job.
+    fn move_unstarted(&mut self, should_shed: impl Fn(&Self, usize) -> bool) {
+        for slot in Vec::from_iter(self.slot_of.values().copied()) {
+            if let Job { pin: None, state: JobState::Assigned { worker, .. }, .. } = *self.job(slot)
+                && should_shed(self, worker)
+            {
+                self.move_job(slot);
+            }
+        }
     }
 
-    fn try_assign(&mut self, index: usize) -> Result<State> {
-        let job = &self.jobs[index];
-        let lane = job.pin.or_else(|| self.lightest_lane());
+    /// Gives an unpinned job to the least busy worker, unless its own has started it.
+    fn move_job(&mut self, slot: usize) {
+        let Some(worker) = self.withdraw_order(slot) else { return };
+        // Choosing before the load is lowered keeps the job from going straight back.
+        let next = self.lightest_worker();
+        self.unload(slot, worker);
+        self.assign_to(slot, next);
+    }
+
+    /// Takes back the order for `slot` unless it has been started, and returns the worker that had it.
+    fn withdraw_order(&mut self, slot: usize) -> Option<usize> {
+        let JobState::Assigned { worker, ticket } = self.job(slot).state else { return None };
+        self.shared.withdraw(slot, ticket).then_some(worker)
+    }
+
+    /// Records that `worker` no longer has the job in `slot`.
+    fn unload(&mut self, slot: usize, worker: usize) {
+        if let Job { key, pin: None, .. } = *self.job(slot) {
+            self.loads.remove(worker, key);
+        }
+    }
+
+    fn lightest_worker(&self) -> Option<usize> {
+        self.loads.lightest_first().find(|&worker| !self.queues[worker].orders.is_filling())
+    }
+
+    fn assign(&mut self, slot: usize) {
+        let worker = self.job(slot).pin.or_else(|| self.lightest_worker());
+        self.assign_to(slot, worker);
+    }
+
+    fn assign_to(&mut self, slot: usize, worker: Option<usize>) {
+        let state = self.send(slot, worker).unwrap_or_else(JobState::Failed);
+        self.set_state(slot, state);
+    }
+
+    fn set_state(&mut self, slot: usize, state: JobState) {
+        let job = self.jobs[slot].as_mut().expect("the slot has a job");
+        job.state = state;
+        match job.state {
+            JobState::Assigned { worker, .. } if job.pin.is_none() => self.loads.add(worker, job.key),
+            JobState::Assigned { .. } => {}
+            JobState::Unassigned => self.unassigned.extend([job.key]),
+            JobState::Done { .. } | JobState::Fatal { .. } | JobState::Failed(_) => {
+                self.ended.extend([job.key])
+            }
+        }
+    }
+
+    /// Sends `worker` an order for the job in `slot`, or does the job inline. Returns the job's new state.
+    fn send(&mut self, slot: usize, worker: Option<usize>) -> Result<JobState> {
+        let input = &self.jobs[slot].as_ref().expect("the slot has a job").input;
         if let Some(work) = &mut self.inline {
-            let slot = self.slots.get(job.slot);
-            let (body, note) = self.process.with_timer(|| {
-                perform(&mut **work, &job.input, slot, &mut Vec::new(), self.process.part_heartbeat())
-            })?;
-            return Ok(State::Done { body, note });
+            let (output, heartbeat) = (self.slots.get(slot), self.process.part_heartbeat());
+            let (body, note) = self
+                .process
+                .with_timer(|| perform(&mut **work, input, output, &mut Vec::new(), heartbeat))?;
+            return Ok(JobState::Done { body, note });
         }
-        let Some(lane) = lane else { return Ok(State::Unassigned) };
-        self.slots.input(job.slot, job.input.len())?.copy_from_slice(&job.input);
-        let (ticket, address) = (self.shared.offer(job.slot), self.slots.get(job.slot).address());
-        let order = Order::Job { ticket, slot: job.slot, address, input: job.input.len() };
-        if !self.lanes[lane].orders.try_push(&order)? {
-            return Ok(State::Unassigned);
+        let Some(worker) = worker else { return Ok(JobState::Unassigned) };
+        self.slots.input(slot, input.len())?.copy_from_slice(input);
+        let (ticket, address) = (self.shared.offer(slot), self.slots.get(slot).address());
+        if !self.queues[worker].orders.try_push(&Order::Job { ticket, slot, address, input: input.len() })? {
+            return Ok(JobState::Unassigned);
         }
-        self.lanes[lane].load += 1;
-        self.process.board().ring(self.shared.shape.first + lane);
-        Ok(State::Assigned { lane, ticket })
+        self.process.board().ring(self.shared.process_of(worker));
+        Ok(JobState::Assigned { worker, ticket })
     }
 
-    /// Enters the workers' reports in the ledger.
-    fn collect(&mut self) -> Result<()> {
-        for lane in 0..self.lanes.len() {
-            while let Some(Report { ticket, status }) = self.lanes[lane].reports.try_pop()? {
-                let is_its_job =
-                    |job: &Job| matches!(job.state, State::Assigned { ticket: own, .. } if own == ticket);
-                // Other tickets are void, or were reported just before their worker died.
-                if let Some(index) = self.jobs.iter().position(is_its_job) {
-                    self.lanes[lane].load -= 1;
-                    self.settle(index, lane, status);
+    /// Reads the workers' reports.
+    pub(super) fn collect(&mut self) -> Result<()> {
+        for word in 0..self.shared.flag_words() {
+            for worker in self.shared.take_flags(word) {
+                while let Some(report) = self.queues[worker].reports.try_pop()? {
+                    self.settle(worker, report);
                 }
             }
         }
         Ok(())
     }
 
-    fn settle(&mut self, index: usize, lane: usize, status: Status) {
-        let job = &mut self.jobs[index];
-        job.state = match status {
-            Status::Done { body, note } => State::Done { body, note },
-            Status::Broken(error) => State::Failed(error),
-            Status::Died { death, label, saved } => match job.budget.add(&death) {
-                RestartDecision::Retry if self.retries => return self.assign(index),
-                decision => {
-                    State::Fatal { report: Box::new(DeathReport { lane, decision, death, label }), saved }
-                }
+    fn settle(&mut self, worker: usize, Report { ticket, slot, status }: Report) {
+        self.loads.set_stuck(worker, false);
+        // Other tickets are void, or were reported once already, just before their worker died.
+        if !matches!(self.jobs[slot], Some(Job { state: JobState::Assigned { ticket: own, .. }, .. }) if own == ticket)
+        {
+            return;
+        }
+        self.unload(slot, worker);
+        let state = match status {
+            ReportStatus::Done { body, note } => JobState::Done { body, note },
+            ReportStatus::Broken(error) => JobState::Failed(error),
+            ReportStatus::Died { death, label, saved } => match self.job(slot).budget.add(&death) {
+                RestartDecision::Retry if self.retries => return self.assign(slot),
+                decision => JobState::Fatal {
+                    report: Box::new(DeathReport { worker, decision, death, label }),
+                    saved,
+                },
             },
         };
-    }
-
-    /// Gives idle workers the unstarted orders of lanes that have at least `backlog` jobs.
-    pub(crate) fn rebalance(&mut self, backlog: usize) {
-        self.reassign(|pool, lane| lane.load >= backlog && pool.has_idle_lane());
-    }
-
-    /// Finds lanes for jobs that have none, and for the unstarted ones of lanes that `should_shed` them.
-    fn reassign(&mut self, should_shed: impl Fn(&Self, &Lane) -> bool) {
-        for index in 0..self.jobs.len() {
-            let job = &self.jobs[index];
-            match job.state {
-                State::Unassigned => self.assign(index),
-                State::Assigned { lane, ticket }
-                    if job.pin.is_none()
-                        && should_shed(self, &self.lanes[lane])
-                        && self.shared.withdraw(job.slot, ticket) =>
-                {
-                    // Lowering the load only afterwards keeps the job from going straight back.
-                    self.assign(index);
-                    self.lanes[lane].load -= 1;
-                }
-                _ => {}
-            }
-        }
+        self.set_state(slot, state);
     }
 }

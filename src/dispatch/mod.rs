@@ -1,15 +1,24 @@
-//! Hands work to workers, retries it when they die, and gives back the results in any order asked.
+//! Hands jobs to workers, retries them when workers die, and gives back the results in any order asked.
 //!
-//! A job's input and output lie in a slot. Each worker has a *lane*: a ring of orders that name a
-//! slot, and a ring of reports. The [`Dispatcher`] runs in the consumer and keeps the only ledger.
+//! A job's input and output lie in a slot. Each worker has a *queue*: a ring of orders that name a slot, and
+//! a ring of reports. The *consumer* is the process that submits the jobs, and only its dispatcher knows
+//! their states. A [`WorkerGroup`] joins the queues, the dispatcher and a supervisor.
+//!
+//! The consumer's work for one job does not grow with the number of workers.
 
-pub(crate) mod dispatcher;
+mod dispatcher;
+mod group;
+mod loads;
 mod progress;
 mod queues;
 mod sizes;
-pub(crate) mod slots;
-pub(crate) mod worker;
+mod slots;
+mod worker;
 
-pub use dispatcher::{DeathReport, Dispatcher, Outcome};
+pub(crate) use dispatcher::Dispatcher;
+pub use dispatcher::{DeathReport, Outcome, Taken};
+pub use group::{GroupSpec, MAX_WORKERS, WorkerBody, WorkerGroup};
 pub use queues::{QueuesAddress, WorkerQueues};
-pub use worker::{Output, Work, serve};
+pub(crate) use slots::Slots;
+pub(crate) use worker::free_if_large;
+pub use worker::{Output, Work, WorkerHandle, serve};

@@ -1,6 +1,6 @@
 //! How far a worker has got with its order, for its replacement to read.
 //!
-//! Only the lane's occupant writes these words, and the next reads them after that one is dead.
+//! Only the worker writes these words, and its replacement reads them after it is dead.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,9 +15,9 @@ pub(crate) enum Reached {
     End { body: usize, note: usize },
 }
 
-/// One lane's record.
+/// One worker's record.
 #[derive(Clone, Copy)]
-pub(crate) struct Progress<'a> {
+pub(crate) struct OrderProgress<'a> {
     /// The ticket of the last order whose work was called.
     begun: &'a AtomicU64,
     saved: &'a AtomicU64,
@@ -27,9 +27,7 @@ pub(crate) struct Progress<'a> {
     note: &'a AtomicU64,
 }
 
-impl<'a> Progress<'a> {
-    pub const WORDS: usize = 5;
-
+impl<'a> OrderProgress<'a> {
     pub fn new(words: &'a [AtomicU64]) -> Self {
         Self { begun: &words[0], saved: &words[1], finished: &words[2], body: &words[3], note: &words[4] }
     }

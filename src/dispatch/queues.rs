@@ -1,26 +1,46 @@
 //! The shared memory between a dispatcher and its workers, and the messages in it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::Progress;
+use super::GroupSpec;
+use super::progress::OrderProgress;
 use crate::error::{Error, Result};
-use crate::process::{Death, clock};
+use crate::process::{Death, ProcessIndex, clock};
 use crate::shm::{Address, Ring, Segment, SlotAddress};
 
 const ORDER_BYTES: usize = 16 << 10;
 const REPORT_BYTES: usize = 16 << 10;
-const LANE_BYTES: usize = Ring::<Order>::footprint(ORDER_BYTES) + Ring::<Report>::footprint(REPORT_BYTES);
-/// Each shared word has its own cache line.
-const WORD_BYTES: usize = 64;
+const QUEUE_BYTES: usize = Ring::<Order>::footprint(ORDER_BYTES) + Ring::<Report>::footprint(REPORT_BYTES);
+/// Words that different processes write are a cache line apart.
+const LINE_BYTES: usize = 64;
 /// The descriptors that starting a supervisor and passing the first job need, with a few to spare.
 const DESCRIPTORS: usize = 16;
+/// The results that a consumer can hold, and later give back, without new memory being mapped.
+const SPARE_SLOTS: usize = 16;
+/// Up to this many workers, looking at every ring costs less than a flag that all of them write.
+const FEW_WORKERS: usize = 8;
+
+/// The words in the line of one slot.
+#[derive(Clone, Copy)]
+enum SlotWord {
+    /// `2 × ticket` while the slot's order waits, one more once a worker has started it, and 0 when it is
+    /// withdrawn. Starting and withdrawing race on this word, so an order is never worked on twice at once.
+    Claim,
+    /// When the order was started, by [`clock`], or 0.
+    Started,
+    /// For observers, 1 + the worker whose result waits in the slot, or 0.
+    FilledBy,
+    /// The id of the slot that has this number now, or 0.
+    Id,
+}
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(super) enum Order {
     Job {
         ticket: u64,
         slot: usize,
@@ -32,13 +52,14 @@ pub(crate) enum Order {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Report {
+pub(super) struct Report {
     pub ticket: u64,
-    pub status: Status,
+    pub slot: usize,
+    pub status: ReportStatus,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Status {
+pub(super) enum ReportStatus {
     /// The slot holds `body` bytes of output, followed by `note` bytes about it.
     Done { body: usize, note: usize },
     /// The worker died during the job. Its replacement reports this, with the item's name.
@@ -49,144 +70,202 @@ pub(crate) enum Status {
 }
 
 /// What a worker finds when it goes to start an order.
-pub(crate) enum Claim {
+pub(super) enum Claim {
     Won,
-    /// An earlier occupant of the lane claimed it, and died.
+    /// The worker's predecessor claimed the order, and died.
     Abandoned,
     Withdrawn,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Shape {
-    /// Lane `n` is served by the worker in seat `first + n`.
-    pub first: usize,
-    pub workers: usize,
-    pub slots: usize,
-    /// The dispatcher's seat.
-    pub consumer: usize,
+struct QueuesLayout {
+    /// Worker `n` is process `first + n` on the board.
+    first: ProcessIndex,
+    consumer: ProcessIndex,
+    workers: usize,
+    slots: usize,
 }
 
 /// What [`WorkerQueues::attach`] needs.
 #[derive(Serialize, Deserialize)]
-pub struct QueuesAddress(Address, Shape);
+pub struct QueuesAddress(Address, QueuesLayout);
 
-/// The rings of all workers. It outlives any of them, and the dispatcher too.
+/// The queues of all workers of a group. They outlive any worker, and the dispatcher too.
 ///
-/// Each slot has a *claim word*: `2 × ticket` while its order waits, one more once a worker has
-/// started it, and 0 when it is withdrawn. Starting and withdrawing race on that word, so an order
-/// is never worked on twice at once. The word after it holds the time of the start, and the next
-/// tells observers that the slot holds a result. The last tells workers which slot has that number now.
+/// After the rings come cache lines: one for the last ticket, one for the count of retired slots, one for each
+/// slot, one for each worker's progress, and one for every 64 workers' flags.
 #[derive(Clone)]
 pub struct WorkerQueues {
     segment: Arc<Segment>,
-    pub(crate) shape: Shape,
+    layout: QueuesLayout,
 }
 
 impl WorkerQueues {
-    /// Makes lanes for `workers` workers, which share at most `slots` slots.
-    pub fn create(workers: usize, slots: usize, consumer: usize) -> Result<Self> {
-        let segment = Segment::create("lanes", workers * LANE_BYTES + (2 + slots + workers) * WORD_BYTES)?;
+    /// Makes the queues from the workers of `spec`, the first of which is process `first`, to `consumer`.
+    pub(crate) fn create(spec: &GroupSpec, first: ProcessIndex, consumer: ProcessIndex) -> Result<Self> {
+        spec.check()?;
+        let (workers, slots) = (spec.workers, spec.window.saturating_add(SPARE_SLOTS));
+        let lines = slots.saturating_add(2 + workers + workers.div_ceil(64));
+        let len = lines.saturating_mul(LINE_BYTES).saturating_add(workers * QUEUE_BYTES);
+        let segment = Segment::create("queues", len.min(isize::MAX as usize))?;
         segment.require_descriptors(DESCRIPTORS, "start workers")?;
-        Ok(Self { segment: Arc::new(segment), shape: Shape { first: 1, workers, slots, consumer } })
+        Ok(Self { segment: Arc::new(segment), layout: QueuesLayout { first, consumer, workers, slots } })
     }
 
-    /// The same lanes, for workers whose seats start at `first` instead of 1.
-    pub fn starting_at(self, first: usize) -> Self {
-        Self { shape: Shape { first, ..self.shape }, ..self }
+    /// The address of the queues, for a process that does not inherit the mapping.
+    pub(crate) fn address(&self) -> QueuesAddress {
+        QueuesAddress(self.segment.address(), self.layout)
     }
 
-    /// For a supervisor that does not inherit the mapping.
-    pub fn address(&self) -> QueuesAddress {
-        QueuesAddress(self.segment.address(), self.shape)
+    /// Maps another process's queues.
+    pub(crate) fn attach(QueuesAddress(address, layout): QueuesAddress) -> Result<Self> {
+        Ok(Self { segment: Arc::new(Segment::attach(address)?), layout })
     }
 
-    /// Maps another process's lanes.
-    pub fn attach(QueuesAddress(address, shape): QueuesAddress) -> Result<Self> {
-        Ok(Self { segment: Arc::new(Segment::attach(address)?), shape })
+    pub(super) fn processes(&self) -> Range<ProcessIndex> {
+        self.layout.first..self.layout.first + self.layout.workers
     }
 
-    pub(crate) fn orders(&self, lane: usize) -> Ring<Order> {
-        Ring::at(&self.segment, lane * LANE_BYTES, ORDER_BYTES)
+    pub(super) fn process_of(&self, worker: usize) -> ProcessIndex {
+        self.layout.first + worker
     }
 
-    pub(crate) fn reports(&self, lane: usize) -> Ring<Report> {
-        Ring::at(&self.segment, lane * LANE_BYTES + Ring::<Order>::footprint(ORDER_BYTES), REPORT_BYTES)
+    pub(super) fn consumer(&self) -> ProcessIndex {
+        self.layout.consumer
     }
 
-    fn word(&self, index: usize) -> &AtomicU64 {
-        self.segment.get(self.shape.workers * LANE_BYTES + index * WORD_BYTES)
+    pub(super) fn slots(&self) -> usize {
+        self.layout.slots
     }
 
-    fn beside_claim(&self, slot: usize, word: usize) -> &AtomicU64 {
-        self.segment.get(self.shape.workers * LANE_BYTES + (1 + slot) * WORD_BYTES + word * size_of::<u64>())
+    pub(super) fn orders(&self, worker: usize) -> Ring<Order> {
+        Ring::at(&self.segment, worker * QUEUE_BYTES, ORDER_BYTES)
     }
 
-    fn start(&self, slot: usize) -> &AtomicU64 {
-        self.beside_claim(slot, 1)
+    pub(super) fn reports(&self, worker: usize) -> Ring<Report> {
+        Ring::at(&self.segment, worker * QUEUE_BYTES + Ring::<Order>::footprint(ORDER_BYTES), REPORT_BYTES)
     }
 
-    /// Where the worker of `lane` records how far it has got.
-    pub(crate) fn progress(&self, lane: usize) -> Progress<'_> {
-        let offset = self.shape.workers * LANE_BYTES + (2 + self.shape.slots + lane) * WORD_BYTES;
-        Progress::new(self.segment.slice(offset, Progress::WORDS))
+    fn line(&self, line: usize) -> &[AtomicU64] {
+        self.segment
+            .slice(self.layout.workers * QUEUE_BYTES + line * LINE_BYTES, LINE_BYTES / size_of::<u64>())
+    }
+
+    fn slot_word(&self, slot: usize, word: SlotWord) -> &AtomicU64 {
+        &self.line(2 + slot)[word as usize]
+    }
+
+    /// Where `worker` records how far it has got.
+    pub(super) fn progress(&self, worker: usize) -> OrderProgress<'_> {
+        OrderProgress::new(self.line(2 + self.layout.slots + worker))
+    }
+
+    /// One bit for each of 64 workers, which is set if the worker may have reports. A few workers have none.
+    fn flags(&self, word: usize) -> Option<&AtomicU64> {
+        let QueuesLayout { workers, slots, .. } = self.layout;
+        (workers > FEW_WORKERS).then(|| &self.line(2 + slots + workers + word)[0])
+    }
+
+    /// The number of words that [`take_flags`](Self::take_flags) reads.
+    pub(super) fn flag_words(&self) -> usize {
+        self.layout.workers.div_ceil(64)
+    }
+
+    /// Tells the dispatcher to read the reports of `worker`. Call it after publishing one.
+    pub(super) fn flag_reports(&self, worker: usize) {
+        if let Some(flags) = self.flags(worker / 64) {
+            // Pairs with the swap in `take_flags`.
+            flags.fetch_or(1 << (worker % 64), Release);
+        }
+    }
+
+    /// Lowers the flags in one word, and returns the workers that may have reports.
+    pub(super) fn take_flags(&self, word: usize) -> impl Iterator<Item = usize> + use<> {
+        let mut bits = match self.flags(word) {
+            None => (1 << self.layout.workers) - 1,
+            Some(flags) if flags.load(Relaxed) == 0 => 0,
+            Some(flags) => flags.swap(0, Acquire),
+        };
+        std::iter::from_fn(move || {
+            let lowest = bits.trailing_zeros() as usize;
+            bits &= bits.checked_sub(1)?;
+            Some(64 * word + lowest)
+        })
+    }
+
+    /// Whether the dispatcher may have a report to read. `has_own` says that of one worker.
+    pub(super) fn has_reports(&self, has_own: impl FnMut(usize) -> bool) -> bool {
+        if self.layout.workers <= FEW_WORKERS {
+            return (0..self.layout.workers).any(has_own);
+        }
+        (0..self.flag_words()).filter_map(|word| self.flags(word)).any(|flags| flags.load(Relaxed) != 0)
+    }
+
+    /// Whether the dispatcher may have a report to read, for a thread that does not hold the dispatcher.
+    pub(crate) fn has_unread_reports(&self) -> bool {
+        self.has_reports(|worker| !self.reports(worker).span().is_empty())
     }
 
     /// Says which slot has the number `slot` from now on, so that workers unmap the one before it.
-    pub(crate) fn set_slot(&self, slot: usize, address: Option<SlotAddress>) {
-        if self.beside_claim(slot, 3).swap(address.map_or(0, SlotAddress::id), Relaxed) != 0 {
+    pub(super) fn set_slot(&self, slot: usize, address: Option<SlotAddress>) {
+        if self.slot_word(slot, SlotWord::Id).swap(address.map_or(0, SlotAddress::id), Relaxed) != 0 {
             // Pairs with the load in `retirements`.
-            self.word(1 + self.shape.slots).fetch_add(1, Release);
+            self.line(1)[0].fetch_add(1, Release);
         }
     }
 
     /// The id of the slot that has the number `slot`, or 0.
-    pub(crate) fn slot_id(&self, slot: usize) -> u64 {
-        self.beside_claim(slot, 3).load(Relaxed)
+    pub(super) fn slot_id(&self, slot: usize) -> u64 {
+        self.slot_word(slot, SlotWord::Id).load(Relaxed)
     }
 
     /// How many slots the dispatchers have given up so far.
-    pub(crate) fn retirements(&self) -> u64 {
-        self.word(1 + self.shape.slots).load(Acquire)
+    pub(super) fn retirements(&self) -> u64 {
+        self.line(1)[0].load(Acquire)
     }
 
     /// Says whose result waits in `slot`.
-    pub(crate) fn mark_filled(&self, slot: usize, lane: Option<usize>) {
-        self.beside_claim(slot, 2).store(lane.map_or(0, |lane| 1 + lane as u64), Relaxed);
+    pub(super) fn mark_filled(&self, slot: usize, worker: Option<usize>) {
+        self.slot_word(slot, SlotWord::FilledBy).store(worker.map_or(0, |worker| 1 + worker as u64), Relaxed);
     }
 
-    /// The results that wait for the consumer, by lane.
+    /// The number of results that wait for the consumer, for each worker.
     pub(crate) fn filled(&self) -> Vec<u64> {
-        let mut counts = vec![0; self.shape.workers];
-        let lanes =
-            (0..self.shape.slots).filter_map(|slot| self.beside_claim(slot, 2).load(Relaxed).checked_sub(1));
-        lanes.for_each(|lane| counts.get_mut(lane as usize).into_iter().for_each(|count| *count += 1));
+        let mut counts = vec![0; self.layout.workers];
+        for slot in 0..self.layout.slots {
+            let worker = self.slot_word(slot, SlotWord::FilledBy).load(Relaxed).checked_sub(1);
+            if let Some(count) = worker.and_then(|worker| counts.get_mut(worker as usize)) {
+                *count += 1;
+            }
+        }
         counts
     }
 
     /// When a worker started the order for `slot`, by [`clock`].
-    pub(crate) fn started(&self, slot: usize) -> Option<u64> {
-        Some(self.start(slot).load(Relaxed)).filter(|&time| time != 0)
-    }
-
-    /// Whether the dispatcher has a report to read.
-    pub(crate) fn has_reports(&self) -> bool {
-        (0..self.shape.workers).any(|lane| !self.reports(lane).span().is_empty())
+    pub(super) fn started(&self, slot: usize) -> Option<u64> {
+        Some(self.slot_word(slot, SlotWord::Started).load(Relaxed)).filter(|&time| time != 0)
     }
 
     /// Opens a claim on `slot` and returns its ticket, which no earlier dispatcher has used.
-    pub(crate) fn offer(&self, slot: usize) -> u64 {
-        let ticket = self.word(0).load(Relaxed) + 1;
-        self.word(0).store(ticket, Relaxed);
-        self.start(slot).store(0, Relaxed);
+    pub(super) fn offer(&self, slot: usize) -> u64 {
+        let last = &self.line(0)[0];
+        let ticket = last.load(Relaxed) + 1;
+        last.store(ticket, Relaxed);
+        self.slot_word(slot, SlotWord::Started).store(0, Relaxed);
         self.mark_filled(slot, None);
-        self.word(1 + slot).store(2 * ticket, Release);
+        self.slot_word(slot, SlotWord::Claim).store(2 * ticket, Release);
         ticket
     }
 
-    pub(crate) fn claim(&self, slot: usize, ticket: u64) -> Claim {
-        match self.word(1 + slot).compare_exchange(2 * ticket, 2 * ticket + 1, AcqRel, Acquire) {
+    pub(super) fn claim(&self, slot: usize, ticket: u64) -> Claim {
+        match self.slot_word(slot, SlotWord::Claim).compare_exchange(
+            2 * ticket,
+            2 * ticket + 1,
+            AcqRel,
+            Acquire,
+        ) {
             Ok(_) => {
-                self.start(slot).store(clock(), Relaxed);
+                self.slot_word(slot, SlotWord::Started).store(clock(), Relaxed);
                 Claim::Won
             }
             Err(found) if found == 2 * ticket + 1 => Claim::Abandoned,
@@ -195,14 +274,14 @@ impl WorkerQueues {
     }
 
     /// Takes an order back. Fails if a worker has started it.
-    pub(crate) fn withdraw(&self, slot: usize, ticket: u64) -> bool {
-        self.word(1 + slot).compare_exchange(2 * ticket, 0, AcqRel, Acquire).is_ok()
+    pub(super) fn withdraw(&self, slot: usize, ticket: u64) -> bool {
+        self.slot_word(slot, SlotWord::Claim).compare_exchange(2 * ticket, 0, AcqRel, Acquire).is_ok()
     }
 
     /// Voids every order and gives up every slot. Workers finish the orders that they have started, to no effect.
-    pub(crate) fn withdraw_all(&self) {
-        for slot in 0..self.shape.slots {
-            self.word(1 + slot).store(0, Release);
+    pub(super) fn withdraw_all(&self) {
+        for slot in 0..self.layout.slots {
+            self.slot_word(slot, SlotWord::Claim).store(0, Release);
             self.set_slot(slot, None);
             self.mark_filled(slot, None);
         }

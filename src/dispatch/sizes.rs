@@ -1,4 +1,4 @@
-//! How large a pool's recent jobs were.
+//! How large a group's recent jobs were.
 
 const REMEMBERED: usize = 64;
 
@@ -8,14 +8,21 @@ pub(crate) struct RecentSizes {
     next: usize,
 }
 
-impl RecentSizes {
-    pub fn new() -> Self {
+impl Default for RecentSizes {
+    fn default() -> Self {
         Self { sizes: [0; REMEMBERED], next: 0 }
     }
+}
 
+impl RecentSizes {
     pub fn add(&mut self, size: usize) {
         self.sizes[self.next] = size;
         self.next = (self.next + 1) % REMEMBERED;
+    }
+
+    /// Whether the last `add` ended a round in which every size was replaced.
+    pub fn is_renewed(&self) -> bool {
+        self.next == 0
     }
 
     /// The size that jobs can be expected to reach: the second largest, so that one outlier does not count.

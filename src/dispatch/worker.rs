@@ -1,10 +1,10 @@
-//! The loop of a worker in a pool.
+//! The loop of a worker in a group.
 
 use super::WorkerQueues;
-use super::progress::{Progress, Reached};
-use super::queues::{Claim, Order, Report, Status};
+use super::progress::{OrderProgress, Reached};
+use super::queues::{Claim, Order, Report, ReportStatus};
 use crate::error::Result;
-use crate::process::{Death, Heartbeat, ProcessHandle};
+use crate::process::{Board, Death, Heartbeat, ProcessHandle, ProcessIndex};
 use crate::shm::{Slot, SlotAddress, SlotWriter};
 
 /// In characters. Even at four bytes each, a label fits in a report.
@@ -25,7 +25,7 @@ pub trait Output {
 /// The slot of the order that a worker is on.
 struct OrderOutput<'a> {
     writer: &'a mut SlotWriter,
-    progress: Progress<'a>,
+    progress: OrderProgress<'a>,
     process: &'a ProcessHandle,
 }
 
@@ -46,7 +46,7 @@ impl Output for Slot {
     }
 }
 
-/// What a pool's workers do. The same input must give the same output, however often it is run.
+/// What a group's workers do. The same input must give the same output, however often it is run.
 pub trait Work {
     /// Does one job: writes its output, puts anything to be said about it in `note`, and returns
     /// the output's length. It calls `heartbeat.begin` before each item, and may give up, returning any
@@ -86,10 +86,45 @@ pub(crate) fn free_if_large(buffer: &mut Vec<u8>) {
     }
 }
 
+/// A worker's own handle on its group. Unlike a [`ProcessHandle`], threads can share it.
+#[derive(Clone)]
+pub struct WorkerHandle {
+    board: Board,
+    queues: WorkerQueues,
+    process: ProcessIndex,
+}
+
+impl WorkerHandle {
+    pub(super) fn new(board: &Board, queues: &WorkerQueues, process: ProcessIndex) -> Self {
+        Self { board: board.clone(), queues: queues.clone(), process }
+    }
+
+    /// The worker's number in its group, from 0.
+    pub fn number(&self) -> usize {
+        self.process - self.queues.process_of(0)
+    }
+
+    /// Where the worker says which item it is on.
+    #[inline]
+    pub fn heartbeat(&self) -> Heartbeat<'_> {
+        Heartbeat::of(&self.board, self.process)
+    }
+
+    /// How the worker that this one replaces died.
+    pub fn predecessor(&self) -> Option<Death> {
+        ProcessHandle::new(&self.board, self.process).predecessor()
+    }
+
+    /// Does `work` for each order, until the group stops or dismisses the worker.
+    pub fn serve(&self, work: &mut dyn Work) -> Result<()> {
+        serve(&self.queues, &ProcessHandle::new(&self.board, self.process), work)
+    }
+}
+
 struct Worker<'a> {
-    lanes: &'a WorkerQueues,
-    lane: usize,
-    progress: Progress<'a>,
+    queues: &'a WorkerQueues,
+    number: usize,
+    progress: OrderProgress<'a>,
     process: &'a ProcessHandle,
     work: &'a mut dyn Work,
     slots: Vec<Option<SlotWriter>>,
@@ -99,44 +134,38 @@ struct Worker<'a> {
     note: Vec<u8>,
 }
 
-/// Serves the seat's lane until a poison pill or the stop event.
+/// Serves the queue of `process` until a poison pill or the stop event.
 ///
 /// An order is released only after its report is published. So a replacement finds the order that
 /// its predecessor died on at the head of the ring, and reports that death. If the work had not
 /// begun, it does the work instead, and if the work was done, it reports the result.
-pub fn serve(lanes: &WorkerQueues, process: &ProcessHandle, work: &mut dyn Work) -> Result<()> {
-    let lane = process.index() - lanes.shape.first;
-    let (mut orders, mut reports) = (lanes.orders(lane).consumer(), lanes.reports(lane).producer());
-    let mut worker = Worker::new(lanes, process, work);
+pub fn serve(queues: &WorkerQueues, process: &ProcessHandle, work: &mut dyn Work) -> Result<()> {
+    let mut worker = Worker::new(queues, process, work);
+    let (mut orders, mut reports) =
+        (queues.orders(worker.number).consumer(), queues.reports(worker.number).producer());
     while !process.should_stop() {
         worker.unmap_retired();
-        let (ticket, status) = match orders.try_read()? {
+        let (ticket, slot, address, input) = match orders.try_read()? {
             None => {
                 process.progress();
                 process.wait(|| orders.is_ready());
                 continue;
             }
             Some(Order::Pill) => break,
-            Some(Order::Job { ticket, slot, address, input }) => match lanes.claim(slot, ticket) {
-                Claim::Won => (ticket, worker.run(ticket, slot, address, input)),
-                Claim::Abandoned => match worker.progress.reached(ticket) {
-                    Reached::Nothing => (ticket, worker.run(ticket, slot, address, input)),
-                    Reached::Part { saved } => (ticket, worker.death_report(saved)),
-                    Reached::End { body, note } => (ticket, Status::Done { body, note }),
-                },
-                Claim::Withdrawn => {
-                    orders.release();
-                    continue;
-                }
-            },
+            Some(Order::Job { ticket, slot, address, input }) => (ticket, slot, address, input),
+        };
+        let Some(status) = worker.obey(ticket, slot, address, input) else {
+            orders.release();
+            continue;
         };
         process.begin(None);
-        let report = Report { ticket, status };
+        let report = Report { ticket, slot, status };
         // A job that the stop event cut short must not be reported as done.
         while !process.should_stop() && !reports.try_push(&report)? {
             process.wait(|| false);
         }
-        process.board().ring(lanes.shape.consumer);
+        queues.flag_reports(worker.number);
+        process.board().ring(queues.consumer());
         orders.release();
         process.progress();
     }
@@ -144,35 +173,57 @@ pub fn serve(lanes: &WorkerQueues, process: &ProcessHandle, work: &mut dyn Work)
 }
 
 impl<'a> Worker<'a> {
-    fn new(lanes: &'a WorkerQueues, process: &'a ProcessHandle, work: &'a mut dyn Work) -> Self {
-        let lane = process.index() - lanes.shape.first;
-        let slots = (0..lanes.shape.slots).map(|_| None).collect();
-        let (progress, input, note) = (lanes.progress(lane), Vec::new(), Vec::new());
-        Self { lanes, lane, progress, process, work, slots, retirements: 0, input, note }
+    fn new(queues: &'a WorkerQueues, process: &'a ProcessHandle, work: &'a mut dyn Work) -> Self {
+        let number = process.index() - queues.process_of(0);
+        let slots = (0..queues.slots()).map(|_| None).collect();
+        let (progress, input, note) = (queues.progress(number), Vec::new(), Vec::new());
+        Self { queues, number, progress, process, work, slots, retirements: 0, input, note }
     }
 
     /// Lets go of the slots that the dispatcher has given up, whose memory would otherwise stay in use.
     fn unmap_retired(&mut self) {
-        let retirements = self.lanes.retirements();
+        let retirements = self.queues.retirements();
         if std::mem::replace(&mut self.retirements, retirements) == retirements {
             return;
         }
         for (slot, known) in self.slots.iter_mut().enumerate() {
-            known.take_if(|writer| writer.id() != self.lanes.slot_id(slot));
+            known.take_if(|writer| writer.id() != self.queues.slot_id(slot));
         }
     }
 
-    fn run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Status {
-        let status = self.try_run(ticket, slot, address, input).unwrap_or_else(Status::Broken);
-        self.lanes.mark_filled(slot, Some(self.lane));
+    /// Does an order, or finds out how far its predecessor got with it. Returns `None` if it was withdrawn.
+    fn obey(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Option<ReportStatus> {
+        let reached = match self.queues.claim(slot, ticket) {
+            Claim::Won => Reached::Nothing,
+            Claim::Abandoned => self.progress.reached(ticket),
+            Claim::Withdrawn => return None,
+        };
+        Some(match reached {
+            Reached::Nothing => self.run(ticket, slot, address, input),
+            Reached::Part { saved } => self.death_report(saved),
+            Reached::End { body, note } => ReportStatus::Done { body, note },
+        })
+    }
+
+    fn run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> ReportStatus {
+        let status = self.try_run(ticket, slot, address, input).unwrap_or_else(ReportStatus::Broken);
+        self.queues.mark_filled(slot, Some(self.number));
         free_if_large(&mut self.input);
         free_if_large(&mut self.note);
         status
     }
 
-    fn try_run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Result<Status> {
+    fn try_run(
+        &mut self,
+        ticket: u64,
+        slot: usize,
+        address: SlotAddress,
+        input: usize,
+    ) -> Result<ReportStatus> {
         let Self { process, progress, .. } = *self;
-        let writer = SlotWriter::reuse(&mut self.slots[slot], address)?;
+        #[allow(unsafe_code)]
+        // SAFETY: this worker has the order's claim, so nobody else touches the slot until its report.
+        let writer = unsafe { SlotWriter::reuse(&mut self.slots[slot], address) }?;
         self.input.clear();
         self.input.extend_from_slice(writer.bytes_mut(input)?);
         progress.begin(ticket);
@@ -181,66 +232,12 @@ impl<'a> Worker<'a> {
         if !process.should_stop() {
             progress.finish(ticket, body, note);
         }
-        Ok(Status::Done { body, note })
+        Ok(ReportStatus::Done { body, note })
     }
 
-    fn death_report(&self, saved: usize) -> Status {
+    fn death_report(&self, saved: usize) -> ReportStatus {
         let death = self.process.predecessor().unwrap_or_else(Death::unexplained);
         let label = self.work.describe(death.item);
-        Status::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()), saved }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::dispatch::{Dispatcher, Outcome};
-    use crate::process::{Board, OWNER};
-
-    /// Doubles its input, and counts its runs.
-    struct Doubling(usize);
-
-    impl Work for Doubling {
-        fn run(
-            &mut self,
-            input: &[u8],
-            output: &mut dyn Output,
-            _: &mut Vec<u8>,
-            _: Heartbeat<'_>,
-        ) -> Result<usize> {
-            self.0 += 1;
-            output.bytes_mut(2 * input.len())?.copy_from_slice(&input.repeat(2));
-            Ok(2 * input.len())
-        }
-    }
-
-    /// No signal can be aimed between two instructions, so the first worker here just stops at that point.
-    #[test]
-    fn a_job_runs_once_if_its_worker_dies_just_before_the_work_or_just_before_the_report() {
-        for has_finished in [false, true] {
-            let (board, lanes) =
-                (Board::create_in(None, 1, 2).unwrap(), WorkerQueues::create(1, 2, OWNER).unwrap());
-            let mut dispatcher = Dispatcher::new(&lanes, ProcessHandle::new(&board, OWNER), 1, 0);
-            dispatcher.retries = false;
-            dispatcher.submit(0, &mut b"ab".to_vec()).unwrap();
-            let mut work = Doubling(0);
-            let Ok(Some(Order::Job { ticket, slot, address, input })) = lanes.orders(0).consumer().try_read()
-            else {
-                panic!("there is no order");
-            };
-            assert!(matches!(lanes.claim(slot, ticket), Claim::Won));
-            if has_finished {
-                Worker::new(&lanes, &ProcessHandle::new(&board, 1), &mut work)
-                    .run(ticket, slot, address, input);
-            }
-            let outcome = std::thread::scope(|scope| {
-                scope.spawn(|| serve(&lanes, &ProcessHandle::new(&board, 1), &mut work).unwrap());
-                while !dispatcher.wait() {}
-                board.stop(1);
-                dispatcher.take(0..1).unwrap().unwrap().2
-            });
-            assert!(matches!(outcome, Outcome::Done { bytes, .. } if *bytes == *b"abab"));
-            assert_eq!(work.0, 1);
-        }
+        ReportStatus::Died { death, label: label.map(|label| label.chars().take(MAX_LABEL).collect()), saved }
     }
 }

@@ -1,6 +1,6 @@
-//! The consumer's side: it sends each worker its jobs, and founds again a worker that was replaced.
+//! The consumer's side: it sends each worker its jobs, and has a replaced worker build its environments again.
 //!
-//! Nothing here blocks for longer than one nap.
+//! Nothing here blocks for longer than one short sleep.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -11,92 +11,93 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::protocol::{
-    Autoreset, Command, FAULT, Init, NOT_STEPPED, Phase, Reply, Sizes, TERMINATED, TRUNCATED, Trouble,
-    UNSEEN, Verb,
+    Autoreset, Command, EnvFailure, FAULT, Init, NOT_STEPPED, Phase, Reply, Request, Sizes, TERMINATED,
+    TRUNCATED, UNSEEN,
 };
-use super::table::Table;
-use super::{Quota, mix};
-use crate::dispatch::{DeathReport, Dispatcher, Outcome};
+use super::table::ResultTable;
+use super::{EnvSpec, Quota, check_actions, mix};
+use crate::dispatch::{DeathReport, Outcome, Taken, WorkerGroup};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{BoardKind, Death, ProcessHandle, RestartDecision, Supervisor};
-use crate::shm::{ForkGuard, check_memory, decode, encode};
+use crate::process::{BoardKind, Death, RestartDecision};
+use crate::shm::{check_memory, decode, encode};
 
 /// An environment that fails this often with no good step in between is not restarted again.
 pub(super) const MAX_FAULTS: u32 = 10;
 
 /// What holds for a pool's whole life.
 #[derive(Clone, Copy)]
-pub struct Rules {
-    /// The environments.
+pub struct EnvOptions {
+    /// The number of environments.
     pub envs: usize,
-    /// The lanes of the dispatcher. With none, it works inline.
-    pub workers: usize,
     /// When episodes are reset.
     pub autoreset: Autoreset,
     /// Whether a failure is a fault and a warning, and no error.
     pub restarts: bool,
 }
 
-struct Lane {
+struct WorkerState {
     envs: Range<usize>,
     is_busy: bool,
-    /// Its next job builds its environments. True if it has had some before.
-    founding: Option<bool>,
+    /// `Some` if the worker's next job builds its environments, and true if it has had some before.
+    init: Option<bool>,
     /// How often its environments have been built since all were seeded.
-    foundings: u64,
+    inits: u64,
     /// The environments that are to be stepped once it is free, and their actions.
     queued: (Vec<Range<usize>>, Vec<u8>),
 }
 
 /// A pool of environments whose observations and actions are bytes.
 pub struct EnvClient {
-    dispatcher: Dispatcher,
-    /// `None` with no workers, and in a learner, whose owner has the supervisor.
-    pub supervisor: Option<Supervisor>,
-    fork_guard: ForkGuard,
-    rules: Rules,
-    lanes: Vec<Lane>,
+    /// The workers.
+    pub group: WorkerGroup,
+    options: EnvOptions,
+    workers: Vec<WorkerState>,
+    /// The number of workers that have a job.
+    busy: usize,
+    /// The bytes of an action.
     action: usize,
+    /// What actions are checked against, if nothing else would check them.
+    pub(super) checked_spec: Option<EnvSpec>,
     /// The results.
-    pub table: Table,
-    /// What [`EnvSet::found`](super::EnvSet::found) gets.
+    pub table: ResultTable,
+    /// What [`EnvSet::init`](super::EnvSet::init) gets.
     pub setup: Vec<u8>,
-    /// The herds' notes that are not empty, for the caller to take.
+    /// The workers' notes that are not empty, for the caller to take.
     pub notes: Vec<Vec<u8>>,
-    /// Likewise, the failures that a restart has dealt with.
+    /// The failures that a restart has dealt with, for the caller to take.
     pub warnings: Vec<String>,
-    /// Likewise, the environments whose step is done, oldest first.
+    /// The environments whose step is done, oldest first.
     pub(super) ready: VecDeque<Range<usize>>,
-    /// Likewise, the steps of a round, by lane.
+    /// The steps of a round, each with its worker's number.
     pub(super) played: Vec<(usize, Vec<f32>)>,
     /// The first failure since the last `take_error`.
     error: Option<Error>,
     faults: HashMap<usize, u32>,
-    /// The seeds of rebuilt environments come from this. It is random until all environments are seeded.
+    /// The source of the seeds of rebuilt environments. It is random until all environments are seeded.
     seed: u64,
     input: Vec<u8>,
 }
 
 impl EnvClient {
-    /// The dispatcher needs room for one job in each lane.
-    pub fn new(dispatcher: Dispatcher, supervisor: Option<Supervisor>, rules: Rules) -> Self {
-        dispatcher.describe(BoardKind::Environments);
-        let count = rules.workers.max(1);
-        let lane = |lane: usize| Lane {
-            envs: (lane * rules.envs).div_ceil(count)..((lane + 1) * rules.envs).div_ceil(count),
+    /// Takes over a group that was made from [`GroupSpec::environments`](crate::dispatch::GroupSpec::environments).
+    pub fn new(group: WorkerGroup, options: EnvOptions) -> Self {
+        group.describe(BoardKind::Environments);
+        let count = group.workers().max(1);
+        let worker = |worker: usize| WorkerState {
+            envs: (worker * options.envs).div_ceil(count)..((worker + 1) * options.envs).div_ceil(count),
             is_busy: false,
-            founding: Some(false),
-            foundings: 0,
+            init: Some(false),
+            inits: 0,
             queued: Default::default(),
         };
         Self {
-            dispatcher,
-            supervisor,
-            fork_guard: ForkGuard::here(),
-            rules,
-            lanes: (0..count).map(lane).collect(),
+            group,
+            busy: 0,
+            checked_spec: None,
+            options,
+            workers: (0..count).map(worker).collect(),
             action: 0,
-            table: Table::new(rules.envs, 0),
+            table: ResultTable::new(options.envs, 0),
             setup: Vec::new(),
             notes: Vec::new(),
             warnings: Vec::new(),
@@ -113,27 +114,22 @@ impl EnvClient {
     pub fn observe(&mut self, size: usize) -> Result<()> {
         // The table and the slots each have two columns of them.
         check_memory(
-            self.rules.envs.saturating_mul(size).saturating_mul(4),
+            self.options.envs.saturating_mul(size).saturating_mul(4),
             "the observations",
             "use fewer environments",
         )?;
-        self.table = Table::new(self.rules.envs, size);
+        self.table = ResultTable::new(self.options.envs, size);
         Ok(())
     }
 
     /// The environments of each worker.
     pub fn shares(&self) -> Vec<Range<usize>> {
-        self.lanes.iter().map(|lane| lane.envs.clone()).collect()
-    }
-
-    /// How many workers have been replaced.
-    pub fn restarts(&self) -> u64 {
-        self.dispatcher.process().board().restarts()
+        self.workers.iter().map(|worker| worker.envs.clone()).collect()
     }
 
     /// Whether every job is done.
     pub fn is_idle(&self) -> bool {
-        self.lanes.iter().all(|lane| !lane.is_busy)
+        self.busy == 0
     }
 
     /// The first failure since the last call that no restart has dealt with.
@@ -145,28 +141,28 @@ impl EnvClient {
     pub fn reset(&mut self, seeds: &[Option<Option<u64>>], message: &[u8]) -> Result<()> {
         if seeds.iter().all(|seed| seed.flatten().is_some()) {
             self.seed = 0;
-            self.lanes.iter_mut().for_each(|lane| lane.foundings = 0);
+            self.workers.iter_mut().for_each(|worker| worker.inits = 0);
         }
         self.seed = seeds.iter().flatten().flatten().fold(self.seed, |seed, other| mix(&[seed, *other]));
-        let verb = |envs: Range<usize>| Verb::Reset(seeds[envs].iter().flatten().copied().collect());
-        self.order_chosen(|env| seeds[env].is_some(), verb, message)
+        let request = |envs: Range<usize>| Request::Reset(seeds[envs].iter().flatten().copied().collect());
+        self.order_chosen(|env| seeds[env].is_some(), request, message)
     }
 
     /// Starts showing `message` to the chosen environments. The pool must be idle.
     pub fn call(&mut self, is_chosen: impl Fn(usize) -> bool, message: &[u8]) -> Result<()> {
-        self.order_chosen(is_chosen, |_| Verb::Call, message)
+        self.order_chosen(is_chosen, |_| Request::Call, message)
     }
 
     fn order_chosen(
         &mut self,
         is_chosen: impl Fn(usize) -> bool,
-        verb: impl Fn(Range<usize>) -> Verb,
+        request: impl Fn(Range<usize>) -> Request,
         message: &[u8],
     ) -> Result<()> {
-        for (lane, envs) in self.shares().into_iter().enumerate() {
+        for (worker, envs) in self.shares().into_iter().enumerate() {
             let chosen: Vec<_> = envs.clone().filter(|&env| is_chosen(env)).map(|env| env..env + 1).collect();
             if !chosen.is_empty() {
-                self.order(lane, verb(envs), chosen, &[], message)?;
+                self.order(worker, request(envs), chosen, &[], message)?;
             }
         }
         Ok(())
@@ -174,25 +170,32 @@ impl EnvClient {
 
     /// Starts a step of every environment. The pool must be idle.
     pub fn step(&mut self, actions: &[u8], message: &[u8]) -> Result<()> {
-        self.count(self.rules.envs);
+        if let Some(spec) = &self.checked_spec {
+            check_actions(spec, self.options.envs, bytemuck::cast_slice(actions))?;
+        }
+        self.group.count(self.options.envs);
         self.ready.clear();
-        self.action = actions.len() / self.rules.envs;
-        for lane in 0..self.lanes.len() {
-            let envs = self.lanes[lane].envs.clone();
+        self.action = actions.len() / self.options.envs;
+        for worker in 0..self.workers.len() {
+            let envs = self.workers[worker].envs.clone();
             let rows = &actions[envs.start * self.action..envs.end * self.action];
-            self.order(lane, Verb::Step, vec![envs], rows, message)?;
+            self.order(worker, Request::Step, vec![envs], rows, message)?;
         }
         Ok(())
     }
 
     /// Starts a step of `envs`, each as soon as its worker is free.
     pub(super) fn send(&mut self, envs: &[usize], actions: &[u8]) -> Result<()> {
-        self.count(envs.len());
+        self.group.count(envs.len());
+        let mut touched = Vec::new();
         for (&env, action) in
             envs.iter().zip(actions.chunks_exact((actions.len() / envs.len().max(1)).max(1)))
         {
-            let lane = self.lanes.partition_point(|lane| lane.envs.end <= env);
-            let (runs, rows) = &mut self.lanes[lane].queued;
+            let worker = self.workers.partition_point(|worker| worker.envs.end <= env);
+            let (runs, rows) = &mut self.workers[worker].queued;
+            if runs.is_empty() {
+                touched.push(worker);
+            }
             match runs.last_mut() {
                 Some(run) if run.end == env => run.end += 1,
                 _ => runs.push(env..env + 1),
@@ -200,232 +203,212 @@ impl EnvClient {
             rows.extend_from_slice(action);
             self.action = action.len();
         }
-        (0..self.lanes.len()).try_for_each(|lane| self.send_queued(lane))
+        touched.into_iter().try_for_each(|worker| self.send_queued(worker))
     }
 
-    /// Shows more steps on the status board.
-    pub(super) fn count(&self, steps: usize) {
-        self.dispatcher.count(steps);
-    }
-
-    fn send_queued(&mut self, lane: usize) -> Result<()> {
-        if self.lanes[lane].is_busy || self.lanes[lane].queued.0.is_empty() {
+    fn send_queued(&mut self, worker: usize) -> Result<()> {
+        if self.workers[worker].is_busy || self.workers[worker].queued.0.is_empty() {
             return Ok(());
         }
-        let (envs, rows) = std::mem::take(&mut self.lanes[lane].queued);
-        self.order(lane, Verb::Step, envs, &rows, &[])
+        let (envs, rows) = std::mem::take(&mut self.workers[worker].queued);
+        self.order(worker, Request::Step, envs, &rows, &[])
     }
 
     /// Starts a round. `begins` marks the episodes that have no step yet. The pool must be idle.
     pub(super) fn play(&mut self, quota: Quota, seed: u64, begins: &[bool]) -> Result<()> {
         let size = self.table.size;
-        for (lane, envs) in self.shares().into_iter().enumerate() {
+        for (worker, envs) in self.shares().into_iter().enumerate() {
             let rows = self.table.observations()[envs.start * size..envs.end * size].to_vec();
             let begins = begins[envs.clone()].to_vec();
-            self.order(lane, Verb::Round { quota, seed, begins }, vec![envs], &rows, &[])?;
+            self.order(worker, Request::Round { quota, seed, begins }, vec![envs], &rows, &[])?;
         }
         Ok(())
     }
 
     fn order(
         &mut self,
-        lane: usize,
-        verb: Verb,
+        worker: usize,
+        request: Request,
         envs: Vec<Range<usize>>,
         rows: &[u8],
         message: &[u8],
     ) -> Result<()> {
         let sizes = Sizes { observation: self.table.size, action: self.action };
-        self.submit(lane, Command { verb, founding: None, sizes, envs, rows, message })
+        self.submit(worker, Command { request, init: None, sizes, envs, rows, message })
     }
 
-    fn submit(&mut self, lane: usize, command: Command<'_>) -> Result<()> {
-        if !self.fork_guard.is_here() {
+    fn submit(&mut self, worker: usize, command: Command<'_>) -> Result<()> {
+        if !self.group.is_here() {
             return Err(Error::new(
                 ErrorKind::Process,
                 "these environments belong to the process that made them",
             ));
         }
-        if self.lanes[lane].is_busy {
+        if self.workers[worker].is_busy {
             return Err(Error::invalid(
                 "the environments are in the middle of an interrupted call; reset them",
             ));
         }
-        let Rules { autoreset, restarts, .. } = self.rules;
-        let is_rebirth = self.lanes[lane].founding == Some(true);
-        let were_running =
-            is_rebirth.then(|| self.lanes[lane].envs.clone().map(|env| self.is_running(env)).collect());
-        let founding = self.lanes[lane].founding.map(|_| Init {
-            envs: self.lanes[lane].envs.clone(),
-            lane: (lane, self.rules.workers),
+        let EnvOptions { autoreset, restarts, .. } = self.options;
+        let is_replacement = self.workers[worker].init == Some(true);
+        let were_running = is_replacement
+            .then(|| self.workers[worker].envs.clone().map(|env| self.is_running(env)).collect());
+        let init = self.workers[worker].init.map(|_| Init {
+            envs: self.workers[worker].envs.clone(),
+            worker: (worker, self.group.workers()),
             autoreset,
             restarts,
-            seed: mix(&[self.seed, self.lanes[lane].foundings]),
+            seed: mix(&[self.seed, self.workers[worker].inits]),
             were_running,
             setup: &self.setup,
         });
-        encode(&Command { founding, ..command }, &mut self.input)?;
-        let pin = (!self.dispatcher.is_inline()).then_some(lane);
-        self.dispatcher.submit_to(pin, lane as u64, &mut self.input)?;
-        let lane = &mut self.lanes[lane];
-        lane.is_busy = true;
-        lane.foundings += u64::from(lane.founding.take().is_some());
+        encode(&Command { init, ..command }, &mut self.input)?;
+        self.group.submit(Some(worker), worker as u64, &mut self.input)?;
+        self.busy += 1;
+        let worker = &mut self.workers[worker];
+        worker.is_busy = true;
+        worker.inits += u64::from(worker.init.take().is_some());
         Ok(())
     }
 
     /// Whether the caller has seen the beginning of an episode of `env`, and not its end.
     fn is_running(&self, env: usize) -> bool {
-        self.rules.autoreset == Autoreset::SameStep || self.table.flags[env] & (TERMINATED | TRUNCATED) == 0
+        self.options.autoreset == Autoreset::SameStep || self.table.flags[env] & (TERMINATED | TRUNCATED) == 0
     }
 
-    /// Enters the jobs that are done, after one nap if `should_wait` and none is. An error here ends the pool.
-    pub fn poll(&mut self, should_wait: bool) -> Result<()> {
-        if self.collect()? || !should_wait || self.is_idle() {
-            return Ok(());
+    /// Enters the jobs that are done. If none is, it first waits briefly, and no longer than `limit`.
+    /// An error here ends the pool.
+    pub fn poll(&mut self, limit: Duration) -> Result<()> {
+        if !self.collect()? && !limit.is_zero() && !self.is_idle() {
+            self.group.wait(Some(limit))?;
+            self.collect()?;
         }
-        if self.dispatcher.process().should_stop() {
-            return Err(Error::new(ErrorKind::Process, "the run is stopping"));
-        }
-        if !self.dispatcher.wait()
-            && let Some(supervisor) = &self.supervisor
-        {
-            supervisor.check()?;
-        }
-        self.collect().map(drop)
-    }
-
-    /// Enters the jobs that are done, waiting for one no longer than `limit` or a nap. An error here ends
-    /// the pool.
-    pub fn poll_at_most(&mut self, limit: Duration) -> Result<()> {
-        let process =
-            ProcessHandle::new(self.dispatcher.process().board(), self.dispatcher.process().index());
-        let mut has_any = Ok(self.is_idle());
-        process.wait_at_most(limit, || {
-            if matches!(has_any, Ok(false)) {
-                has_any = self.collect();
-            }
-            !matches!(has_any, Ok(false))
-        });
-        if has_any? {
-            return Ok(());
-        }
-        self.supervisor.as_ref().map_or(Ok(()), Supervisor::check)
+        Ok(())
     }
 
     /// Stops the workers, and kills those that are in the middle of a job.
     pub fn terminate(&self) {
-        let Some(supervisor) = self.supervisor.as_ref().filter(|_| self.fork_guard.is_here()) else { return };
-        supervisor.stop_all();
-        let board = self.dispatcher.process().board();
-        let busy = board.workers().zip(&self.lanes).filter(|(_, lane)| lane.is_busy);
+        if !self.group.is_here() {
+            return;
+        }
+        self.group.stop();
+        let board = self.group.board();
+        let busy = board.workers().zip(&self.workers).filter(|(_, worker)| worker.is_busy);
         for pid in busy.filter_map(|(process, _)| board.pid(process)) {
             let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
         }
     }
 
+    /// Enters the jobs that are done, and returns whether there were any.
     fn collect(&mut self) -> Result<bool> {
         let mut has_any = false;
-        while let Some((lane, input, outcome)) = self.dispatcher.take(0..u64::MAX)? {
-            let lane = lane as usize;
-            (self.lanes[lane].is_busy, has_any) = (false, true);
-            self.settle(lane, decode(&input)?, outcome)?;
-            self.send_queued(lane)?;
+        while let Some(Taken { key, input, outcome, .. }) = self.group.take(0..u64::MAX)? {
+            let worker = key as usize;
+            (self.workers[worker].is_busy, has_any) = (false, true);
+            self.busy -= 1;
+            self.settle(worker, decode(&input)?, outcome)?;
+            self.send_queued(worker)?;
             self.input = input;
         }
-        self.warnings.extend(std::iter::from_fn(|| self.supervisor.as_mut()?.notice()));
+        while let Some(notice) = self.group.notice()? {
+            self.warnings.push(notice);
+        }
         Ok(has_any)
     }
 
-    fn settle(&mut self, lane: usize, command: Command<'_>, outcome: Outcome) -> Result<()> {
+    fn settle(&mut self, worker: usize, command: Command<'_>, outcome: Outcome) -> Result<()> {
         let (bytes, note) = match outcome {
             Outcome::Done { bytes, note } => (bytes, note),
-            Outcome::Failed(error) => return self.give_up(lane, error),
+            Outcome::Failed(error) => return self.give_up(worker, error),
             Outcome::Fatal(DeathReport { decision, death, label, .. }) => {
-                return self.give_up(lane, self.death_report(lane, decision, &death, label));
+                return self.give_up(worker, self.death_error(worker, decision, &death, label));
             }
         };
         match decode(&bytes[note..])? {
             Reply::Lost { death, stack } => {
                 let culprit = death.item.filter(|_| !death.is_from_outside()).map(|item| Phase::of(item).1);
-                if !self.rules.restarts || culprit.is_some_and(|env| !self.forgive(env)) {
+                if !self.options.restarts || culprit.is_some_and(|env| !self.may_restart(env)) {
                     return self
-                        .give_up(lane, self.death_report(lane, RestartDecision::Retry, &death, stack));
+                        .give_up(worker, self.death_error(worker, RestartDecision::Retry, &death, stack));
                 }
-                self.lanes[lane].founding = Some(true);
-                self.submit(lane, command)
+                self.workers[worker].init = Some(true);
+                self.submit(worker, command)
             }
-            Reply::Done { troubles, note: said } => {
-                self.notes.extend((!said.is_empty()).then(|| said.to_vec()));
-                if troubles.is_empty() && matches!(command.verb, Verb::Round { .. }) {
-                    self.faults.retain(|env, _| !self.lanes[lane].envs.contains(env));
+            Reply::Done { failures, note: said } => {
+                if !said.is_empty() {
+                    self.notes.push(said.to_vec());
                 }
-                self.enter(lane, command, &bytes[..note]);
-                troubles.into_iter().for_each(|trouble| self.judge(trouble));
+                if failures.is_empty() && matches!(command.request, Request::Round { .. }) {
+                    self.faults.retain(|env, _| !self.workers[worker].envs.contains(env));
+                }
+                self.enter(worker, command, &bytes[..note]);
+                failures.into_iter().for_each(|failure| self.count_failure(failure));
                 Ok(())
             }
         }
     }
 
-    fn enter(&mut self, lane: usize, Command { verb, envs, .. }: Command<'_>, output: &[u8]) {
-        if matches!(verb, Verb::Call) {
+    fn enter(&mut self, worker: usize, Command { request, envs, .. }: Command<'_>, output: &[u8]) {
+        if matches!(request, Request::Call) {
             return;
         }
-        let has_finals = matches!(verb, Verb::Step) && self.rules.autoreset == Autoreset::SameStep;
+        let has_finals = matches!(request, Request::Step) && self.options.autoreset == Autoreset::SameStep;
         let steps = self.table.enter(&envs, output, has_finals);
         let is_good = |env: usize| self.table.flags[env] & (FAULT | UNSEEN | NOT_STEPPED) == 0;
-        match verb {
-            Verb::Round { .. } => self.played.push((lane, bytemuck::cast_slice(steps).to_vec())),
-            Verb::Step => {
+        match request {
+            Request::Round { .. } => self.played.push((worker, bytemuck::cast_slice(steps).to_vec())),
+            Request::Step => {
                 self.faults.retain(|&env, _| !(envs.iter().any(|run| run.contains(&env)) && is_good(env)));
                 self.ready.extend(envs);
             }
-            Verb::Reset(_) | Verb::Call => {}
+            Request::Reset(_) | Request::Call => {}
         }
     }
 
-    fn forgive(&mut self, env: usize) -> bool {
+    /// Counts a fault of `env`, and returns whether it may be restarted again.
+    fn may_restart(&mut self, env: usize) -> bool {
         let faults = self.faults.entry(env).or_default();
         *faults += 1;
         *faults < MAX_FAULTS
     }
 
-    fn judge(&mut self, Trouble { env, story, had_worked, is_final }: Trouble) {
+    fn count_failure(&mut self, EnvFailure { env, story, had_worked, is_final }: EnvFailure) {
         if had_worked {
             self.faults.remove(&env);
         }
-        if !is_final && self.forgive(env) {
+        if !is_final && self.may_restart(env) {
             self.warnings.push(format!("{story}; it is rebuilt"));
         } else {
             self.error.get_or_insert(Error::in_environment(env, story));
         }
     }
 
-    /// The lane's next job builds its environments anew.
-    fn give_up(&mut self, lane: usize, error: Error) -> Result<()> {
-        self.lanes[lane].founding = Some(true);
+    /// Records `error`, and makes the worker's next job build its environments anew.
+    fn give_up(&mut self, worker: usize, error: Error) -> Result<()> {
+        self.workers[worker].init = Some(true);
         self.error.get_or_insert(error);
         Ok(())
     }
 
-    fn death_report(
+    fn death_error(
         &self,
-        lane: usize,
+        worker: usize,
         decision: RestartDecision,
         death: &Death,
         stack: Option<String>,
     ) -> Error {
-        let (culprit, envs) = (death.item.map(Phase::of), &self.lanes[lane].envs);
+        let (culprit, envs) = (death.item.map(Phase::of), &self.workers[worker].envs);
         let place = match culprit {
             Some((phase, env)) => format!(" on {}", phase.place(env)),
             None => format!(" between calls, and environments {} to {} with it", envs.start, envs.end - 1),
         };
-        let remedy = if self.rules.restarts {
+        let remedy = if self.options.restarts {
             ""
         } else {
             "; turn `restart` on to rebuild its environments and go on"
         };
         let stack = stack.map(|stack| format!("\n\nIn the worker:\n{stack}")).unwrap_or_default();
-        let story = format!("{}{remedy}{stack}", decision.explain(&format!("env-{lane}"), death, &place));
+        let story = format!("{}{remedy}{stack}", decision.explain(&format!("env-{worker}"), death, &place));
         Error::in_environment(culprit.map_or(envs.start, |(_, env)| env), story)
     }
 }

@@ -1,9 +1,10 @@
 //! Environments in worker processes.
 //!
-//! An environment stays in one worker, so each job is pinned to its lane, and a lane has one job at a
+//! An environment stays in one worker, so each job is pinned to its worker, and a worker has one job at a
 //! time. Actions and results lie in the job's slot as plain columns. `client` is the consumer's side
 //! and `worker` the worker's. Both see only bytes, so [`EnvPool`] and the Python package share them.
 
+mod built_in;
 mod classic;
 mod client;
 mod pool;
@@ -16,13 +17,13 @@ mod worker;
 use serde::{Deserialize, Serialize};
 
 pub use classic::{Classic, Game};
-pub use client::{EnvClient, Rules};
-pub(crate) use pool::Wiring;
+pub use client::{EnvClient, EnvOptions};
+pub(crate) use pool::EnvGroup;
 pub use pool::{EnvPool, EnvPoolBuilder, Steps};
-pub use protocol::{Autoreset, FAULT, Phase, TERMINATED, TRUNCATED};
+pub use protocol::{Autoreset, Phase};
 pub(crate) use round::SharedPolicy;
 pub use round::{Quota, Rollout};
-pub use rust_envs::RustEnvs;
+use rust_envs::RustEnvs;
 pub use worker::{EnvSet, EnvWorker};
 
 use crate::error::{BoxError, Error, Result};
@@ -133,7 +134,7 @@ impl EnvSpec {
 }
 
 /// Fails unless `actions` are one for each of `envs` environments.
-pub fn check_actions(spec: &EnvSpec, envs: usize, actions: &[f32]) -> Result<()> {
+fn check_actions(spec: &EnvSpec, envs: usize, actions: &[f32]) -> Result<()> {
     let needed = envs * spec.action();
     if actions.len() != needed {
         return Err(Error::invalid(format_args!(

@@ -8,13 +8,14 @@ use bytemuck::cast_slice;
 
 use super::protocol::{Autoreset, end_of, row};
 use super::round::{Actor, Policy, SharedPolicy};
-use super::{End, Env, EnvClient, EnvSpec, EnvWorker, Quota, Rollout, Rules, RustEnvs, check_actions, mix};
-use crate::dispatch::{Dispatcher, WorkerQueues, serve};
+use super::{
+    End, Env, EnvClient, EnvOptions, EnvSpec, EnvWorker, Quota, Rollout, RustEnvs, check_actions, mix,
+};
+use crate::dispatch::{GroupSpec, WorkerGroup, WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
-use crate::process::{Board, OWNER, ProcessHandle, Role, RoleKind, Supervisor, cores, warn};
+use crate::process::{Death, OWNER, ProcessHandle, ProcessIndex, Role, cores, warn};
 
 const MAX_ENVS: usize = 1 << 24;
-const MAX_WORKERS: usize = 1024;
 
 /// The options of an [`EnvPool`].
 #[must_use]
@@ -63,87 +64,77 @@ impl EnvPoolBuilder {
         self,
         make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
     ) -> Result<EnvPool> {
-        let mut wiring = self.wire(OWNER, make)?;
-        let roles = wiring.roles();
-        let board = Board::create(roles.len(), roles.len() + 1)?;
-        let remedy = "open the pool before the program starts threads, or give it no workers";
-        let fork = || Supervisor::fork(&board, roles, Box::new(|process| wiring.serve(process)), remedy);
-        let supervisor = (!board.workers().is_empty()).then(fork).transpose()?;
-        wiring.attach(&ProcessHandle::new(&board, OWNER), supervisor)
+        let (spec, mut envs) = self.prepare(make)?;
+        let mut group = WorkerGroup::new(spec)?;
+        if group.workers() > 0 {
+            let remedy = "use `open_with`, or open the pool before starting threads";
+            group.fork(Box::new(|worker| worker.serve(&mut envs.work(worker.predecessor()))), remedy)?;
+        }
+        envs.pool(group)
     }
 
-    /// The workers will have the seats from 1 on.
+    /// Makes the queues for a run whose first processes step the environments for the process `consumer`.
     pub(crate) fn wire<E>(
         self,
-        consumer: usize,
+        consumer: ProcessIndex,
         make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
-    ) -> Result<Wiring<E>> {
+    ) -> Result<EnvGroup<E>> {
+        let (spec, parts) = self.prepare(make)?;
+        Ok(EnvGroup {
+            queues: WorkerQueues::create(&spec, OWNER + 1, consumer)?,
+            spec,
+            shared: Arc::clone(&parts.shared),
+            parts,
+        })
+    }
+
+    fn prepare<E>(
+        self,
+        make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
+    ) -> Result<(GroupSpec, PoolParts<E>)> {
         let Self { spec, envs, workers, restarts, deadline, policy } = self;
-        let workers = workers.unwrap_or_else(cores).min(envs);
         spec.validate()?;
-        if !(1..=MAX_ENVS).contains(&envs)
-            || workers > MAX_WORKERS
-            || deadline.is_some_and(|limit| limit.is_zero())
-        {
-            let limits = format_args!("1 to {MAX_ENVS} environments, at most {MAX_WORKERS} workers");
-            return Err(Error::invalid(format_args!("a pool needs {limits}, and a deadline above zero")));
+        if !(1..=MAX_ENVS).contains(&envs) {
+            return Err(Error::invalid(format_args!("a pool needs 1 to {MAX_ENVS} environments")));
         }
         let shared = SharedPolicy::create(policy.as_ref().map_or(0, |(parameters, _)| *parameters))?;
         let actor =
             policy.map(|(_, policy)| Actor { policy, shared: Arc::clone(&shared), action: spec.action() });
-        Ok(Wiring {
-            rules: Rules { envs, workers, autoreset: Autoreset::SameStep, restarts },
-            lanes: WorkerQueues::create(workers, workers.max(1) + 2, consumer)?,
-            parts: Some((RustEnvs::new(make), actor)),
-            spec,
-            deadline,
-            shared,
-        })
+        let options = EnvOptions { envs, autoreset: Autoreset::SameStep, restarts };
+        let group = GroupSpec::environments(workers.unwrap_or_else(cores).min(envs)).deadline(deadline);
+        Ok((group, PoolParts { spec, options, shared, work: Some((RustEnvs::new(make), actor)) }))
     }
 }
 
 /// What a pool's consumer and workers inherit from the process that forks them.
-pub(crate) struct Wiring<E> {
+struct PoolParts<E> {
     spec: EnvSpec,
-    rules: Rules,
-    deadline: Option<Duration>,
-    lanes: WorkerQueues,
-    pub shared: Arc<SharedPolicy>,
-    parts: Option<(RustEnvs<E>, Option<Actor>)>,
+    options: EnvOptions,
+    shared: Arc<SharedPolicy>,
+    work: Option<(RustEnvs<E>, Option<Actor>)>,
 }
 
-impl<E: Env + Send + 'static> Wiring<E> {
-    pub fn roles(&self) -> Vec<Role> {
-        Role::new(RoleKind::Environment, "environment", self.deadline).numbered(self.rules.workers)
-    }
-
-    fn worker(&mut self, process: &ProcessHandle) -> EnvWorker<RustEnvs<E>> {
-        let (flock, actor) = self.parts.take().expect("each worker is a new copy of the supervisor");
-        let mut worker = EnvWorker::new(flock, process.predecessor(), None);
+impl<E: Env + Send + 'static> PoolParts<E> {
+    fn work(&mut self, predecessor: Option<Death>) -> EnvWorker<RustEnvs<E>> {
+        let (envs, actor) = self.work.take().expect("each worker is a new copy of the supervisor");
+        let mut worker = EnvWorker::new(envs, predecessor, None);
         worker.actor = actor;
         worker
     }
 
-    pub fn serve(&mut self, process: &ProcessHandle) -> Result<()> {
-        let mut worker = self.worker(process);
-        serve(&self.lanes, process, &mut worker)
-    }
-
-    pub fn attach(&mut self, process: &ProcessHandle, supervisor: Option<Supervisor>) -> Result<EnvPool> {
-        let window = self.rules.workers.max(1);
-        let mut dispatcher =
-            Dispatcher::new(&self.lanes, ProcessHandle::new(process.board(), process.index()), window, 0);
-        if self.rules.workers == 0 {
-            dispatcher.work_inline(Box::new(self.worker(process)));
+    fn pool(&mut self, mut group: WorkerGroup) -> Result<EnvPool> {
+        if group.workers() == 0 {
+            group.work_inline(self.work(None));
         }
-        let mut client = EnvClient::new(dispatcher, supervisor, self.rules);
+        let mut client = EnvClient::new(group, self.options);
         client.observe(self.spec.observation.saturating_mul(size_of::<f32>()))?;
         Ok(EnvPool {
             client,
             spec: self.spec.clone(),
             shared: Arc::clone(&self.shared),
-            is_sent: vec![false; self.rules.envs],
-            begins: vec![true; self.rules.envs],
+            is_sent: vec![false; self.options.envs],
+            sent: 0,
+            begins: vec![true; self.options.envs],
             seed: None,
             rounds: 0,
             steps: Steps { width: self.spec.observation, ..Steps::default() },
@@ -151,15 +142,39 @@ impl<E: Env + Send + 'static> Wiring<E> {
     }
 }
 
+/// The environments of a run, whose supervisor has other workers too.
+pub(crate) struct EnvGroup<E> {
+    spec: GroupSpec,
+    queues: WorkerQueues,
+    pub shared: Arc<SharedPolicy>,
+    parts: PoolParts<E>,
+}
+
+impl<E: Env + Send + 'static> EnvGroup<E> {
+    pub fn roles(&self) -> Vec<Role> {
+        self.spec.roles()
+    }
+
+    /// Steps environments, in one of the workers.
+    pub fn serve(&mut self, process: &ProcessHandle) -> Result<()> {
+        serve(&self.queues, process, &mut self.parts.work(process.predecessor()))
+    }
+
+    /// The pool, in the consumer.
+    pub fn attach(&mut self, process: &ProcessHandle) -> Result<EnvPool> {
+        self.parts.pool(WorkerGroup::join(self.spec.clone(), &self.queues, process))
+    }
+}
+
 /// The results of some environments, with one entry, or one row, for each.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Steps {
-    /// Their indices.
+    /// The environments' indices.
     pub envs: Vec<usize>,
     /// What to act on next. Where an episode has ended, this is the first of the next one.
     pub observations: Vec<f32>,
-    /// For the last actions.
+    /// The rewards for the last actions.
     pub rewards: Vec<f64>,
     /// Why each episode ended, if it did.
     pub ends: Vec<Option<End>>,
@@ -193,9 +208,11 @@ pub struct EnvPool {
     shared: Arc<SharedPolicy>,
     /// Which environments have been sent an action and not been received.
     is_sent: Vec<bool>,
-    /// Which have taken no step in their episode.
+    /// The number of those environments.
+    sent: usize,
+    /// Which environments have taken no step in their episode.
     begins: Vec<bool>,
-    /// `None` before the first reset, and after an error.
+    /// The seed of the last reset. It is `None` before the first, and after an error.
     seed: Option<u64>,
     rounds: u64,
     steps: Steps,
@@ -209,17 +226,18 @@ impl EnvPool {
 
     /// How many workers have been replaced.
     pub fn restarts(&self) -> u64 {
-        self.client.restarts()
+        self.client.group.board().restarts()
     }
 
     /// Resets environment `n` with the seed `seed + n`. Steps that are under way are finished and dropped.
     pub fn reset(&mut self, seed: u64) -> Result<&Steps> {
         while !self.client.is_idle() {
-            self.client.poll(true)?;
+            self.client.poll(Duration::MAX)?;
         }
         let _ = self.client.take_error();
         self.client.ready.clear();
         self.is_sent.fill(false);
+        self.sent = 0;
         let seeds: Vec<_> =
             (0..self.is_sent.len() as u64).map(|env| Some(Some(seed.wrapping_add(env)))).collect();
         self.client.reset(&seeds, &[])?;
@@ -252,6 +270,7 @@ impl EnvPool {
                 )));
             }
         }
+        self.sent += envs.len();
         self.client.send(envs, cast_slice(actions))
     }
 
@@ -260,14 +279,14 @@ impl EnvPool {
         self.receive(count, count)
     }
 
-    /// Like `recv`, for all that have finished, and at least one.
+    /// Waits for at least one environment to finish its step, and returns all that have.
     pub fn recv_ready(&mut self) -> Result<&Steps> {
         self.receive(1, usize::MAX)
     }
 
     fn receive(&mut self, least: usize, most: usize) -> Result<&Steps> {
         self.check_reset()?;
-        let sent = self.is_sent.iter().filter(|&&is_sent| is_sent).count();
+        let sent = self.sent;
         if least > sent {
             return Err(Error::invalid(format_args!(
                 "cannot wait for {least} environments: {sent} have an action"
@@ -302,7 +321,7 @@ impl EnvPool {
             self.client.played.clear();
             self.client.play(share, mix(&[seed, self.rounds]), &self.begins)?;
             self.wait(EnvClient::is_idle)?;
-            self.client.played.sort_by_key(|(lane, _)| *lane);
+            self.client.played.sort_by_key(|(worker, _)| *worker);
             self.client.played.drain(..).for_each(|(_, records)| rollout.extend(&records, &self.spec));
             is_met = !matches!(quota, Quota::Episodes(episodes) if rollout.episodes() < episodes);
         }
@@ -313,7 +332,7 @@ impl EnvPool {
             // Those that got no episode were reset too.
             self.begins.fill(true);
         }
-        self.client.count(rollout.len());
+        self.client.group.count(rollout.len());
         Ok(rollout)
     }
 
@@ -332,7 +351,8 @@ impl EnvPool {
 
     fn wait(&mut self, is_done: impl Fn(&EnvClient) -> bool) -> Result<()> {
         loop {
-            let outcome = self.client.poll(!is_done(&self.client)).and_then(|()| self.client.take_error());
+            let limit = if is_done(&self.client) { Duration::ZERO } else { Duration::MAX };
+            let outcome = self.client.poll(limit).and_then(|()| self.client.take_error());
             self.client.warnings.drain(..).for_each(|warning| warn(&warning));
             outcome.inspect_err(|_| self.seed = None)?;
             if is_done(&self.client) {
@@ -359,6 +379,7 @@ impl EnvPool {
             next_observations.extend_from_slice(end.map_or(observation, |_| cast_slice(table.last(env))));
             rewards.push(table.rewards[env]);
             ends.push(end);
+            self.sent -= usize::from(self.is_sent[env]);
             (self.is_sent[env], self.begins[env]) = (false, is_reset || end.is_some());
         }
         &self.steps

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use super::{End, Quota};
 use crate::process::{Death, TAG};
 
-/// The bits of an environment's flags.
-pub const TERMINATED: u8 = 1;
-/// See [`TERMINATED`].
-pub const TRUNCATED: u8 = 2;
-/// It always comes with [`TRUNCATED`].
-pub const FAULT: u8 = 4;
+/// A bit of an environment's flags: the episode reached a terminal state.
+pub(super) const TERMINATED: u8 = 1;
+/// The episode was cut off.
+pub(super) const TRUNCATED: u8 = 2;
+/// The environment failed. This bit always comes with [`TRUNCATED`].
+pub(super) const FAULT: u8 = 4;
 /// The row holds no observation.
 pub(super) const UNSEEN: u8 = 8;
 /// In a round: the step is the first of its episode.
@@ -50,7 +50,7 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The item on the status board.
+    /// The item that stands for `env` in this phase on the status board.
     #[inline]
     pub(super) fn item(self, env: usize) -> u64 {
         self as u64 * TAG + env as u64
@@ -60,7 +60,7 @@ impl Phase {
         ([Self::Build, Self::Reset, Self::Step, Self::Call][(item / TAG % 4) as usize], (item % TAG) as usize)
     }
 
-    /// As in "environment 3 in step".
+    /// The place of a failure, as in "environment 3 in step".
     pub fn place(self, env: usize) -> String {
         format!("environment {env} in {}", ["its constructor", "reset", "step", "a call"][self as usize])
     }
@@ -69,15 +69,15 @@ impl Phase {
 /// The bytes in one environment's row.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Sizes {
-    /// Of an observation. It is 0 if observations travel in the note.
+    /// The bytes of an observation, or 0 if observations travel in the note.
     pub observation: usize,
-    /// Of an action, likewise.
+    /// The bytes of an action, or 0 if actions travel in the message.
     pub action: usize,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Verb {
-    /// With a seed for each chosen environment.
+pub(super) enum Request {
+    /// Resets, with a seed for each chosen environment.
     Reset(Vec<Option<u64>>),
     Step,
     /// Only the message matters.
@@ -95,8 +95,8 @@ pub(super) enum Verb {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Init<'a> {
     pub envs: Range<usize>,
-    /// Its lane, and how many there are.
-    pub lane: (usize, usize),
+    /// The worker's number, and how many workers there are.
+    pub worker: (usize, usize),
     pub autoreset: Autoreset,
     pub restarts: bool,
     /// The fresh seeds of rebuilt environments come from this.
@@ -109,28 +109,28 @@ pub(super) struct Init<'a> {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Command<'a> {
-    pub verb: Verb,
+    pub request: Request,
     #[serde(borrow)]
-    pub founding: Option<Init<'a>>,
+    pub init: Option<Init<'a>>,
     pub sizes: Sizes,
     /// The chosen environments, as runs of neighbours.
     pub envs: Vec<Range<usize>>,
-    /// A row for each of them.
+    /// A row for each chosen environment.
     #[serde(with = "serde_bytes")]
     pub rows: &'a [u8],
-    /// For the herd.
+    /// A message for the worker's `EnvSet`.
     #[serde(with = "serde_bytes")]
     pub message: &'a [u8],
 }
 
 /// An environment failed, and its worker lives.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Trouble {
+pub(super) struct EnvFailure {
     pub env: usize,
     pub story: String,
-    /// It has taken a good step since it was built.
+    /// Whether the environment has taken a good step since it was built.
     pub had_worked: bool,
-    /// Rebuilding it is not allowed, or did not help.
+    /// Whether rebuilding the environment is not allowed, or did not help.
     pub is_final: bool,
 }
 
@@ -138,8 +138,8 @@ pub(super) struct Trouble {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply<'a> {
     Done {
-        troubles: Vec<Trouble>,
-        /// From the herd.
+        failures: Vec<EnvFailure>,
+        /// A note from the worker's `EnvSet`.
         #[serde(with = "serde_bytes")]
         note: &'a [u8],
     },

@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
 
 use super::client::MAX_FAULTS;
-use super::protocol::{BEGINS, Columns, Command, FAULT, UNSEEN, Verb, end_of, row};
+use super::protocol::{BEGINS, Columns, Command, FAULT, Request, UNSEEN, end_of, row};
 use super::{End, EnvSet, EnvSpec, EnvWorker, Steps, mix};
 use crate::dispatch::Output;
 use crate::error::{Error, Result};
@@ -32,32 +32,32 @@ pub enum Quota {
 pub struct Rollout {
     /// Which environment took the step. In a round, each one's steps are together and in order.
     pub envs: Vec<usize>,
-    /// Whether it is the first step of its episode.
+    /// Whether the step is the first of its episode.
     pub begins: Vec<bool>,
     /// What the policy saw.
     pub observations: Vec<f32>,
-    /// What it did.
+    /// What the policy did.
     pub actions: Vec<f32>,
-    /// What it got.
+    /// The reward for the action.
     pub rewards: Vec<f32>,
-    /// What came of it, before any reset.
+    /// What the action led to, before any reset.
     pub next_observations: Vec<f32>,
     /// Why the episode ended, if it did.
     pub ends: Vec<Option<End>>,
 }
 
 impl Rollout {
-    /// The steps.
+    /// The number of steps.
     pub fn len(&self) -> usize {
         self.envs.len()
     }
 
-    /// Whether there are none.
+    /// Whether there are no steps.
     pub fn is_empty(&self) -> bool {
         self.envs.is_empty()
     }
 
-    /// The episodes that ended.
+    /// The number of episodes that ended.
     pub fn episodes(&self) -> usize {
         self.ends.iter().flatten().count()
     }
@@ -148,7 +148,7 @@ struct Player {
     observation: Vec<f32>,
     begins: bool,
     is_active: bool,
-    /// The steps that it has recorded.
+    /// The number of steps that have been recorded.
     steps: usize,
     /// The episodes in a row whose first step has failed. They are not recorded.
     false_starts: u32,
@@ -163,7 +163,8 @@ impl<H: EnvSet> EnvWorker<H> {
         output: &mut dyn Output,
         heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
-        let (Verb::Round { quota, seed, begins }, size) = (&command.verb, command.sizes.observation) else {
+        let (Request::Round { quota, seed, begins }, size) = (&command.request, command.sizes.observation)
+        else {
             unreachable!()
         };
         let mut actor = self.actor.take().ok_or_else(|| Error::invalid("the pool has no policy"))?;

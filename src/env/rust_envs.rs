@@ -1,4 +1,4 @@
-//! The herd of environments that are written in Rust.
+//! The set of environments that are written in Rust.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -15,7 +15,7 @@ pub struct RustEnvs<E> {
 }
 
 impl<E> RustEnvs<E> {
-    /// `make` builds the environment with a given index.
+    /// A set whose `make` builds the environment with a given index.
     pub fn new(make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static) -> Self {
         Self { make: Box::new(make), first: 0, envs: Vec::new() }
     }
@@ -23,12 +23,12 @@ impl<E> RustEnvs<E> {
     /// An environment that has been built.
     #[inline]
     pub fn get(&mut self, env: usize) -> &mut E {
-        self.envs[env - self.first].as_mut().expect("the keeper builds an environment before it uses it")
+        self.envs[env - self.first].as_mut().expect("the worker builds an environment before it uses it")
     }
 }
 
 impl<E: Env> EnvSet for RustEnvs<E> {
-    fn found(&mut self, first: usize, count: usize, _setup: &[u8]) -> Result<()> {
+    fn init(&mut self, first: usize, count: usize, _setup: &[u8]) -> Result<()> {
         (self.first, self.envs) = (first, (0..count).map(|_| None).collect());
         Ok(())
     }

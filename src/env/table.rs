@@ -2,19 +2,20 @@
 
 use std::ops::Range;
 
-use super::protocol::{Aligned, Columns, FAULT, UNSEEN, row};
+use super::End;
+use super::protocol::{Aligned, Columns, FAULT, TERMINATED, TRUNCATED, UNSEEN, row};
 
-pub struct Table {
+pub struct ResultTable {
     pub(super) size: usize,
     observations: Aligned,
     finals: Aligned,
-    /// One for each environment.
+    /// Each environment's last reward.
     pub rewards: Vec<f64>,
-    /// Likewise.
-    pub flags: Vec<u8>,
+    /// Each environment's last flags.
+    pub(super) flags: Vec<u8>,
 }
 
-impl Table {
+impl ResultTable {
     pub(super) fn new(envs: usize, size: usize) -> Self {
         let [mut observations, mut finals] = [(); 2].map(|()| Aligned::default());
         observations.resize(envs * size);
@@ -25,6 +26,21 @@ impl Table {
     /// The last good observation of each environment.
     pub fn observations(&self) -> &[u8] {
         self.observations.bytes()
+    }
+
+    /// Whether each environment's last step ended in this way. A fault counts as a truncation too.
+    pub fn ended(&self, end: End) -> Vec<bool> {
+        let bit = match end {
+            End::Terminated => TERMINATED,
+            End::Truncated => TRUNCATED,
+            End::Fault => FAULT,
+        };
+        self.flags.iter().map(|flags| flags & bit != 0).collect()
+    }
+
+    /// Whether any environment's last step was a fault.
+    pub fn has_fault(&self) -> bool {
+        self.flags.iter().fold(0, |any, flags| any | flags) & FAULT != 0
     }
 
     /// The last observation of an episode that was reset at once.

@@ -8,11 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::pool::Reporter;
-use super::{Attempted, Pool, PoolStatus, RetryPolicy, Scheduler, Task, run_jobs};
-use crate::dispatch::worker::free_if_large;
-use crate::dispatch::{Output, QueuesAddress, WorkerQueues};
+use super::{Attempted, Pool, PoolStatus, RetryPolicy, SharedScheduler, Task};
+use crate::dispatch::{GroupSpec, MAX_WORKERS, Output, WorkerBody, WorkerGroup, free_if_large};
 use crate::error::{Attempt, BoxError, Error, Result, catch_panic, with_causes};
-use crate::process::{Board, Body, Entry, Function, ProcessHandle, Role, Supervisor, cores};
+use crate::process::{Call, cores};
 use crate::shm::{decode, encode};
 
 /// Options for a [`Pool`].
@@ -20,23 +19,23 @@ use crate::shm::{decode, encode};
 pub struct PoolBuilder {
     workers: usize,
     deadline: Option<Duration>,
-    terms: RetryPolicy,
+    policy: RetryPolicy,
     reporter: Option<Reporter>,
 }
 
 impl Default for PoolBuilder {
     fn default() -> Self {
         Self {
-            workers: cores().min(256),
+            workers: cores().min(MAX_WORKERS),
             deadline: None,
-            terms: RetryPolicy { retries: 0, backups: false },
+            policy: RetryPolicy { retries: 0, backups: false },
             reporter: None,
         }
     }
 }
 
 impl PoolBuilder {
-    /// From 1 to 256. Default: one for each core.
+    /// The number of workers, from 1 to 4,096. Default: one for each core.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers, ..self }
     }
@@ -49,13 +48,13 @@ impl PoolBuilder {
     /// How often a job whose worker dies is started again. It may have done part of its work by then.
     /// Default: 0, so that a job runs at most once.
     pub fn retries(self, retries: u32) -> Self {
-        Self { terms: RetryPolicy { retries, ..self.terms }, ..self }
+        Self { policy: RetryPolicy { retries, ..self.policy }, ..self }
     }
 
     /// Starts a job that runs far longer than the others again on an idle worker. The first result wins,
     /// and the other worker is killed, so the jobs must be safe to repeat and to cut short. Default: off.
     pub fn backups(self, backups: bool) -> Self {
-        Self { terms: RetryPolicy { backups, ..self.terms }, ..self }
+        Self { policy: RetryPolicy { backups, ..self.policy }, ..self }
     }
 
     /// Calls `report` this often while there are jobs, on the pool's own thread.
@@ -71,14 +70,11 @@ impl PoolBuilder {
         R: Serialize + DeserializeOwned,
     {
         let (mut task, remedy) =
-            (Typed::new(work), "use `open_with`, or open the pool before starting threads");
-        self.start(|board, lanes, roles| {
-            Supervisor::fork(board, roles, Box::new(|process| run_jobs(lanes, process, &mut task)), remedy)
-                .map(Some)
-        })
+            (FunctionTask::new(work), "use `open_with`, or open the pool before starting threads");
+        self.start(|group| group.fork(Box::new(|worker| worker.run_jobs(&mut task)), remedy))
     }
 
-    /// Like `open`, for a program with threads. The workers are forked from a fresh start of the
+    /// Opens the pool from a program that has threads. The workers are forked from a fresh start of the
     /// executable, in which `make(argument)` gives their work.
     pub fn open_with<S, W, A, R>(self, make: fn(S) -> Result<W, BoxError>, argument: S) -> Result<Pool<A, R>>
     where
@@ -87,11 +83,8 @@ impl PoolBuilder {
         A: Serialize + DeserializeOwned + 'static,
         R: Serialize + DeserializeOwned + 'static,
     {
-        self.start(|board, lanes, roles| {
-            let entry: Entry = relaunched::<S, W, A, R>;
-            Supervisor::launch(board, roles, entry, &(lanes.address(), Function::new(make)?, argument))
-                .map(Some)
-        })
+        let body = Call::new(make, &argument)?.then(worker_body::<W, A, R>, &())?;
+        self.start(|group| group.reexec(&body))
     }
 
     /// Makes the workers threads. A crash then ends the program, and there can be no deadline.
@@ -104,53 +97,52 @@ impl PoolBuilder {
             return Err(Error::invalid("a deadline needs processes, because a thread cannot be killed"));
         }
         let work = Arc::new(work);
-        self.start(|board, lanes, roles| {
-            for (index, role) in board.workers().zip(roles) {
-                let (process, lanes, work) =
-                    (ProcessHandle::new(&board.unnamed(), index), lanes.clone(), Arc::clone(&work));
-                let life = move || run_jobs(&lanes, &process, &mut Typed::new(&*work));
-                std::thread::Builder::new().name(role.name).spawn(life).cannot("start a thread")?;
+        self.start(|group| {
+            for number in 0..group.workers() {
+                let (worker, work) = (group.worker(number), Arc::clone(&work));
+                let body = move || worker.run_jobs(&mut FunctionTask::new(&*work));
+                std::thread::Builder::new()
+                    .name(format!("worker-{number}"))
+                    .spawn(body)
+                    .cannot("start a thread")?;
             }
-            Ok(None)
+            Ok(())
         })
     }
 
-    fn start<A, R>(
-        self,
-        start: impl FnOnce(&Board, &WorkerQueues, Vec<Role>) -> Result<Option<Supervisor>>,
-    ) -> Result<Pool<A, R>> {
-        Pool::new(Scheduler::start((self.workers, self.deadline), self.terms, start)?, self.reporter)
+    fn start<A, R>(self, start: impl FnOnce(&mut WorkerGroup) -> Result<()>) -> Result<Pool<A, R>> {
+        let mut group = WorkerGroup::new(GroupSpec::jobs(self.workers)?.deadline(self.deadline))?;
+        start(&mut group)?;
+        Pool::new(SharedScheduler::new(group, self.policy), self.reporter)
     }
 }
 
-fn relaunched<S, W, A, R>(bytes: &[u8]) -> Result<Body<'static>>
+fn worker_body<W, A, R>((): (), work: Result<W, BoxError>) -> Result<WorkerBody<'static>>
 where
-    S: DeserializeOwned,
     W: FnMut(A) -> R + 'static,
     A: DeserializeOwned + 'static,
     R: Serialize + 'static,
 {
-    let (lanes, make, argument) = decode::<(QueuesAddress, Function<S, Result<W, BoxError>>, S)>(bytes)?;
     let refusal =
         |cause: BoxError| Error::invalid(format_args!("cannot make the work: {}", with_causes(&*cause)));
-    let (lanes, mut task) = (WorkerQueues::attach(lanes)?, Typed::new(make.call(argument).map_err(refusal)?));
-    Ok(Box::new(move |process| run_jobs(&lanes, process, &mut task)))
+    let mut task = FunctionTask::new(work.map_err(refusal)?);
+    Ok(Box::new(move |worker| worker.run_jobs(&mut task)))
 }
 
-/// The output is the result. A failure has none, and its note says why.
-struct Typed<W, A> {
+/// A function as a task. The output is its serialised result. A failure has none, and its note says why.
+struct FunctionTask<W, A> {
     work: W,
     result: Vec<u8>,
     argument: PhantomData<fn(A)>,
 }
 
-impl<W, A> Typed<W, A> {
+impl<W, A> FunctionTask<W, A> {
     fn new(work: W) -> Self {
         Self { work, result: Vec::new(), argument: PhantomData }
     }
 }
 
-impl<W: FnMut(A) -> R, A: DeserializeOwned, R: Serialize> Task for Typed<W, A> {
+impl<W: FnMut(A) -> R, A: DeserializeOwned, R: Serialize> Task for FunctionTask<W, A> {
     fn run(&mut self, input: &[u8], output: &mut dyn Output, note: &mut Vec<u8>) -> Result<Attempted> {
         let attempt = || {
             let argument =

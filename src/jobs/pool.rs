@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -12,9 +11,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{JobResult, PoolBuilder, PoolStatus, Scheduler};
+use super::{JobResult, PoolBuilder, PoolStatus, SharedScheduler};
 use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
-use crate::process::{Board, OWNER, warn};
+use crate::process::warn;
 use crate::shm::{ForkGuard, decode, encode};
 
 pub(super) type Reporter = (Duration, Box<dyn FnMut(&PoolStatus) + Send>);
@@ -45,14 +44,14 @@ pub struct Pool<A, R> {
 pub struct Job<R> {
     number: u64,
     shared: Arc<Shared>,
-    ending: Receiver<JobResult>,
+    receiver: Receiver<JobResult>,
     result: PhantomData<fn() -> R>,
 }
 
 struct Shared {
+    /// Whoever needs both locks takes this one first.
     state: Mutex<State>,
-    has_news: AtomicBool,
-    board: Board,
+    scheduler: SharedScheduler,
 }
 
 #[derive(PartialEq)]
@@ -63,15 +62,14 @@ enum Phase {
 }
 
 struct State {
-    /// Once the pool has ended, why no job can run.
-    jobs: Result<Scheduler>,
-    /// The arguments of the jobs that `jobs` has not been given yet.
+    /// Why no job can run, once the pool has ended.
+    refusal: Option<Error>,
+    /// The arguments of the jobs that the scheduler has not been given yet.
     queue: BTreeMap<u64, Vec<u8>>,
     /// The jobs that have not ended. Dropping a sender cancels its job.
     open: HashMap<u64, SyncSender<JobResult>>,
     submitted: u64,
     phase: Phase,
-    last_status: PoolStatus,
 }
 
 impl Pool<(), ()> {
@@ -82,11 +80,10 @@ impl Pool<(), ()> {
 }
 
 impl<A, R> Pool<A, R> {
-    pub(super) fn new(jobs: Scheduler, reporter: Option<Reporter>) -> Result<Self> {
-        let (board, last_status) = (jobs.board().unnamed(), jobs.status(0, 0));
+    pub(super) fn new(scheduler: SharedScheduler, reporter: Option<Reporter>) -> Result<Self> {
         let (queue, open) = Default::default();
-        let state = State { jobs: Ok(jobs), queue, open, submitted: 0, phase: Phase::Open, last_status };
-        let shared = Arc::new(Shared { state: Mutex::new(state), has_news: AtomicBool::new(false), board });
+        let state = State { refusal: None, queue, open, submitted: 0, phase: Phase::Open };
+        let shared = Arc::new(Shared { state: Mutex::new(state), scheduler });
         let own = Arc::clone(&shared);
         let thread =
             std::thread::Builder::new().name("ringfeed-pool".to_owned()).spawn(move || own.tend(reporter));
@@ -99,32 +96,39 @@ impl<A, R> Pool<A, R> {
     where
         A: Serialize,
     {
-        let (mut input, (sender, ending)) = (Vec::new(), sync_channel(1));
+        let (mut input, (sender, receiver)) = (Vec::new(), sync_channel(1));
         let encoded = encode(argument, &mut input);
         let mut state = self.shared.lock();
         let number = state.submitted;
         state.submitted += 1;
-        let encoded = encoded
-            .map_err(|cause| failure(number, format_args!("has an argument that cannot be sent: {cause}")));
-        let stranger = || Error::new(ErrorKind::Process, "this pool belongs to the process that opened it");
-        let alive = state.jobs.as_ref().map(drop).map_err(Error::clone);
-        match encoded.and(alive).and(self.fork_guard.is_here().then_some(()).ok_or_else(stranger)) {
-            Ok(()) => drop((state.queue.insert(number, input), state.open.insert(number, sender))),
-            Err(error) => drop(sender.send(JobResult::Failed(error))),
+        let refusal = if let Err(cause) = encoded {
+            Some(failure(number, format_args!("has an argument that cannot be sent: {cause}")))
+        } else if !self.fork_guard.is_here() {
+            Some(Error::new(ErrorKind::Process, "this pool belongs to the process that opened it"))
+        } else {
+            state.refusal.clone()
+        };
+        if let Some(error) = refusal {
+            let _ = sender.send(JobResult::Failed(error));
+        } else {
+            state.queue.insert(number, input);
+            state.open.insert(number, sender);
         }
         drop(state);
-        self.shared.ring();
-        Job { number, shared: Arc::clone(&self.shared), ending, result: PhantomData }
+        self.shared.scheduler.wake();
+        Job { number, shared: Arc::clone(&self.shared), receiver, result: PhantomData }
     }
 
     /// How far the jobs have got, and how long each worker takes over one.
     pub fn status(&self) -> PoolStatus {
-        self.shared.lock().status()
+        self.shared.status()
     }
 
     /// Waits for every job, and ends the workers.
     pub fn join(mut self) {
-        self.close(Phase::Finishing).map(JoinHandle::join);
+        if let Some(thread) = self.close(Phase::Finishing) {
+            let _ = thread.join();
+        }
     }
 
     /// Returns at once. The jobs go on, and the workers end after the last, or with the program.
@@ -139,14 +143,16 @@ impl<A, R> Pool<A, R> {
             return None;
         }
         self.shared.lock().phase = phase;
-        self.shared.ring();
+        self.shared.scheduler.wake();
         Some(thread)
     }
 }
 
 impl<A, R> Drop for Pool<A, R> {
     fn drop(&mut self) {
-        self.close(Phase::Abandoned).map(JoinHandle::join);
+        if let Some(thread) = self.close(Phase::Abandoned) {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -157,14 +163,14 @@ fn failure(job: u64, problem: impl std::fmt::Display) -> Error {
 impl<R: DeserializeOwned> Job<R> {
     /// Waits for the result. If every attempt lost its worker, the error tells of each.
     pub fn wait(self) -> Result<R> {
-        self.result(self.ending.recv().ok())
+        self.result(self.receiver.recv().ok())
     }
 
-    /// Like `wait`, but gives the job back if `limit` passes first.
+    /// Waits for the result, but gives the job back if `limit` passes first.
     pub fn wait_timeout(self, limit: Duration) -> Result<Result<R>, Self> {
-        match self.ending.recv_timeout(limit) {
+        match self.receiver.recv_timeout(limit) {
             Err(RecvTimeoutError::Timeout) => Err(self),
-            ending => Ok(self.result(ending.ok())),
+            result => Ok(self.result(result.ok())),
         }
     }
 
@@ -172,12 +178,12 @@ impl<R: DeserializeOwned> Job<R> {
     pub fn cancel(&self) -> bool {
         let mut state = self.shared.lock();
         let is_dropped = state.queue.remove(&self.number).is_some()
-            || state.jobs.as_mut().is_ok_and(|jobs| jobs.cancel(self.number));
+            || self.shared.scheduler.with(|scheduler| scheduler.cancel(self.number)).unwrap_or(false);
         is_dropped && state.open.remove(&self.number).is_some()
     }
 
-    fn result(&self, ending: Option<JobResult>) -> Result<R> {
-        let problem = match ending {
+    fn result(&self, result: Option<JobResult>) -> Result<R> {
+        let problem = match result {
             Some(JobResult::Done { bytes, note }) if note.is_empty() => match decode(&bytes) {
                 Ok(result) => return Ok(result),
                 Err(cause) => format!("has a result that did not arrive: {cause}"),
@@ -199,70 +205,62 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn ring(&self) {
-        self.has_news.store(true, SeqCst);
-        self.board.ring(OWNER);
+    fn status(&self) -> PoolStatus {
+        let state = self.lock();
+        self.scheduler.status(state.submitted, state.submitted - state.open.len() as u64)
     }
 
-    /// The life of the pool's thread.
+    /// What the pool's thread runs.
     fn tend(&self, mut reporter: Option<Reporter>) {
-        let Ok(waiter) = self.lock().jobs.as_ref().map(Scheduler::waiter).map_err(drop) else { return };
         let mut reported = Instant::now();
-        // The lock is held until the pool is marked as ended, or a job could be let in that nobody fails.
-        let (mut state, reason) = loop {
-            self.has_news.store(false, SeqCst);
+        let turn = |ended, warnings: Vec<String>| {
+            warnings.iter().for_each(|warning| warn(warning));
             let mut state = self.lock();
-            if let Err(error) = state.advance() {
-                state
-                    .open
-                    .drain()
-                    .for_each(|(_, sender)| drop(sender.send(JobResult::Failed(error.clone()))));
-                break (state, error);
-            }
+            state.advance(&self.scheduler, ended);
             let is_busy = !state.open.is_empty();
-            if state.phase == Phase::Abandoned || state.phase == Phase::Finishing && !is_busy {
-                break (state, Error::new(ErrorKind::Process, "the pool has been closed"));
-            }
-            let due = reporter.as_mut().filter(|(every, _)| is_busy && reported.elapsed() >= *every);
-            let due = due.map(|(_, report)| (report, state.status()));
+            let goes_on = state.phase == Phase::Open || state.phase == Phase::Finishing && is_busy;
             drop(state);
-            if let Some((report, status)) = due {
-                let _ = catch_panic(|| report(&status));
+            if let Some((every, report)) = &mut reporter
+                && goes_on
+                && is_busy
+                && reported.elapsed() >= *every
+            {
+                let _ = catch_panic(|| report(&self.status()));
                 reported = Instant::now();
             }
-            waiter.wait(is_busy, || self.has_news.load(SeqCst));
+            goes_on
         };
-        state.last_status = PoolStatus { in_flight: 0, ..state.status() };
-        (state.queue, state.open) = Default::default();
-        let jobs = std::mem::replace(&mut state.jobs, Err(reason));
+        let outcome = self.scheduler.tend(turn, |sleep| sleep());
+        let mut state = self.lock();
+        state.queue.clear();
+        for (_, sender) in state.open.drain() {
+            if let Err(error) = &outcome {
+                let _ = sender.send(JobResult::Failed(error.clone()));
+            }
+        }
+        state.refusal =
+            Some(outcome.err().unwrap_or(Error::new(ErrorKind::Process, "the pool has been closed")));
         drop(state);
-        jobs.iter().for_each(Scheduler::stop);
+        self.scheduler.close()();
     }
 }
 
 impl State {
-    fn status(&self) -> PoolStatus {
-        let (submitted, done) = (self.submitted, self.submitted - self.open.len() as u64);
-        let last = |_| PoolStatus { submitted, done, ..self.last_status.clone() };
-        self.jobs.as_ref().map_or_else(last, |jobs| jobs.status(submitted, done))
-    }
-
-    fn advance(&mut self) -> Result<()> {
-        let (jobs, mut ended) = (self.jobs.as_mut().map_err(|error| error.clone())?, Vec::new());
-        let outcome = jobs.tend(&mut ended);
-        while jobs.wants_more()
-            && let Some((number, input)) = self.queue.pop_first()
-        {
-            let submitted = jobs.submit(number, input.len(), |place| {
-                place.copy_from_slice(&input);
-                Ok(())
-            });
-            ended.extend(submitted.err().map(|error| (number, JobResult::Failed(error))));
+    /// Gives the scheduler the jobs that it wants, and delivers the results of those that have `ended`.
+    fn advance(&mut self, scheduler: &SharedScheduler, mut ended: Vec<(u64, JobResult)>) {
+        let _ = scheduler.with(|scheduler| {
+            while scheduler.wants_more()
+                && let Some((number, input)) = self.queue.pop_first()
+            {
+                if let Err(error) = scheduler.submit_bytes(number, &input) {
+                    ended.push((number, JobResult::Failed(error)));
+                }
+            }
+        });
+        for (number, result) in ended {
+            if let Some(sender) = self.open.remove(&number) {
+                let _ = sender.send(result);
+            }
         }
-        std::iter::from_fn(|| jobs.notice()).for_each(|notice| warn(&notice));
-        for (number, ending) in ended {
-            self.open.remove(&number).map(|sender| sender.send(ending));
-        }
-        outcome
     }
 }

@@ -13,15 +13,15 @@ const RECENT: usize = 256;
 pub struct PoolStatus {
     /// The jobs that were ever submitted.
     pub submitted: u64,
-    /// Those that have a result, have failed or were cancelled.
+    /// The jobs that have a result, have failed or were cancelled.
     pub done: u64,
-    /// Those that a worker is on.
+    /// The jobs that a worker is on.
     pub in_flight: usize,
     /// The attempts that followed a worker's death.
     pub retries: u64,
     /// The backups that were started.
     pub backups: u64,
-    /// One for each worker, with its replacements.
+    /// A record for each worker, with its replacements.
     pub workers: Vec<WorkerStatus>,
 }
 
@@ -29,11 +29,11 @@ pub struct PoolStatus {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct WorkerStatus {
-    /// The jobs that it has run to their end.
+    /// The jobs that the worker has run to their end.
     pub jobs: u64,
-    /// Half took no longer.
+    /// The median of the jobs' times.
     pub median: Duration,
-    /// 95% took no longer.
+    /// The 95th percentile of the jobs' times.
     pub p95: Duration,
 }
 
@@ -41,8 +41,8 @@ impl fmt::Display for PoolStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of {} done, {} in flight", self.done, self.submitted, self.in_flight)?;
         let mut known = self.workers.iter().enumerate().filter(|(_, worker)| worker.jobs > 0);
-        known.try_for_each(|(lane, WorkerStatus { median, p95, .. })| {
-            write!(f, "; worker-{lane} median {median:.1?}, p95 {p95:.1?}")
+        known.try_for_each(|(worker, WorkerStatus { median, p95, .. })| {
+            write!(f, "; worker-{worker} median {median:.1?}, p95 {p95:.1?}")
         })
     }
 }

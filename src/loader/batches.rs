@@ -7,7 +7,7 @@ use super::builder::Kind;
 use super::dataset::{DatasetWorker, NOTHING_READABLE};
 use super::prefetch::{Feed, Shape};
 use super::{Dataset, LoaderBuilder, LoaderState};
-use crate::dispatch::{WorkerQueues, serve};
+use crate::dispatch::{WorkerGroup, WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
 use crate::process::ProcessHandle;
 use crate::tensor::Batch;
@@ -96,22 +96,21 @@ impl LoaderBuilder {
     pub(crate) fn serve(
         &self,
         dataset: impl Dataset + Send + 'static,
-        lanes: &WorkerQueues,
+        queues: &WorkerQueues,
         process: &ProcessHandle,
     ) -> Result<()> {
-        serve(lanes, process, &mut Loader::prepare(self, dataset)?.1)
+        serve(queues, process, &mut Loader::prepare(self, dataset)?.1)
     }
 
     /// A loader, in the worker at `process`, that is fed by such prefetchers.
     pub(crate) fn attach(
         &self,
         dataset: impl Dataset + Send + 'static,
-        lanes: &WorkerQueues,
+        queues: &WorkerQueues,
         process: &ProcessHandle,
     ) -> Result<Loader> {
-        let (shape, work) = Loader::prepare(self, dataset)?;
-        let process = ProcessHandle::new(process.board(), process.index());
-        Ok(Loader { feed: self.connect(shape, (lanes, process, None), Some(work)) })
+        let join = |spec| Ok(WorkerGroup::join(spec, queues, process));
+        Ok(Loader { feed: self.start(Loader::prepare(self, dataset)?, join, |_, _| Ok(()))? })
     }
 }
 

@@ -9,16 +9,13 @@ use super::prefetch::{Feed, Shape};
 use super::sampler::Sampler;
 use super::state::Checks;
 use super::{Dataset, LoaderState};
-use crate::dispatch::{Dispatcher, QueuesAddress, Work, WorkerQueues, serve};
+use crate::dispatch::{GroupSpec, Work, WorkerBody, WorkerGroup, WorkerQueues};
 use crate::error::{BoxError, Error, ReadError, Result, with_causes};
-use crate::process::{Board, Body, Entry, Function, OWNER, ProcessHandle, Role, RoleKind, Supervisor, cores};
-use crate::shm::{check_memory, decode};
+use crate::process::{Call, OWNER, ProcessIndex, Role, cores};
+use crate::shm::check_memory;
 use crate::tensor::{Layout, Placement};
 
-const MAX_WORKERS: usize = 256;
 const MAX_PREFETCH: usize = 64;
-/// The batches that a consumer can hold, and later give back, without new memory being mapped.
-const SPARE_SLOTS: usize = 16;
 /// Room in a slot for the worker's note.
 const NOTE_BYTES: usize = 256;
 
@@ -124,7 +121,7 @@ impl LoaderBuilder {
         self
     }
 
-    /// The worker processes, up to 256. With 0, batches are built in the calling thread, where a
+    /// The worker processes, up to 4,096. With 0, batches are built in the calling thread, where a
     /// debugger can follow. Default: one less than the cores, between 1 and 8.
     pub fn workers(mut self, workers: usize) -> Self {
         self.workers = workers;
@@ -180,7 +177,7 @@ impl LoaderBuilder {
     }
 
     fn window(&self) -> usize {
-        (self.workers * self.prefetch).max(1)
+        self.workers.saturating_mul(self.prefetch).max(1)
     }
 
     /// Checks the options against a data set, or against a stream if there is none.
@@ -196,12 +193,11 @@ impl LoaderBuilder {
             self.rank < world_size,
             &format_args!("rank {} is not below the world size {world_size}", self.rank),
         )?;
-        require(self.workers <= MAX_WORKERS, &format_args!("there can be at most {MAX_WORKERS} workers"))?;
+        self.group("").check()?;
         require(
             (1..=MAX_PREFETCH).contains(&self.prefetch),
             &format_args!("prefetch must be 1 to {MAX_PREFETCH}"),
         )?;
-        require(self.deadline != Some(Duration::ZERO), &"the deadline must be above zero")?;
         let (batches, capacity, noun) = match len {
             Some(len) => {
                 require(len > 0, &"the data set is empty")?;
@@ -235,51 +231,44 @@ impl LoaderBuilder {
         check_memory(shape.placement.size().saturating_mul(slots), &format!("{slots} batches"), remedy)
     }
 
-    /// The workers' roles, which come first on their board.
+    /// The loader's workers, whose messages call their items `noun`.
+    pub(super) fn group(&self, noun: &str) -> GroupSpec {
+        GroupSpec::prefetchers(self.workers, self.window(), noun).deadline(self.deadline)
+    }
+
+    /// The workers' roles, which come first on a run's board.
     pub(crate) fn roles(&self, noun: &str) -> Vec<Role> {
-        Role::new(RoleKind::Prefetcher, noun, self.deadline).numbered(self.workers)
+        self.group(noun).roles()
     }
 
-    /// The workers' lanes, to the dispatcher in seat `consumer`.
-    pub(crate) fn lanes(&self, consumer: usize) -> Result<WorkerQueues> {
-        WorkerQueues::create(self.workers, self.window() + SPARE_SLOTS, consumer)
+    /// The queues from those workers to the process `consumer`.
+    pub(crate) fn queues(&self, consumer: ProcessIndex) -> Result<WorkerQueues> {
+        WorkerQueues::create(&self.group(""), OWNER + 1, consumer)
     }
 
-    /// A feed from `lanes`. With no workers, it does `work` itself.
-    pub(super) fn connect(
-        &self,
-        shape: Shape,
-        (lanes, process, supervisor): (&WorkerQueues, ProcessHandle, Option<Supervisor>),
-        work: Option<impl Work + Send + 'static>,
-    ) -> Feed {
-        let mut dispatcher =
-            Dispatcher::new(lanes, process, self.window(), shape.placement.size() + NOTE_BYTES);
-        if let Some(work) = work.filter(|_| self.workers == 0) {
-            dispatcher.work_inline(Box::new(work));
-        }
-        Feed::new(self, shape, dispatcher, supervisor)
-    }
-
-    /// Starts a supervisor with `start`, unless there are no workers, and connects a feed to it.
-    fn start<W: Work + Send + 'static>(
+    /// Makes a group with `make_group`, and starts its workers with `start`. With none, the group does `work` itself.
+    pub(super) fn start<W: Work + Send + 'static>(
         &self,
         (shape, work): (Shape, W),
-        start: impl FnOnce(&Board, &WorkerQueues, Vec<Role>, W) -> Result<Supervisor>,
+        make_group: impl FnOnce(GroupSpec) -> Result<WorkerGroup>,
+        start: impl FnOnce(&mut WorkerGroup, W) -> Result<()>,
     ) -> Result<Feed> {
-        self.check_memory(&shape)?;
-        let (board, lanes) = (Board::create(self.workers, self.workers + 1)?, self.lanes(OWNER)?);
-        let (supervisor, work) = match self.workers {
-            0 => (None, Some(work)),
-            _ => (Some(start(&board, &lanes, self.roles(shape.noun), work)?), None),
-        };
-        Ok(self.connect(shape, (&lanes, ProcessHandle::new(&board, OWNER), supervisor), work))
+        let mut group = make_group(self.group(shape.noun).slot_size(shape.placement.size() + NOTE_BYTES))?;
+        if self.workers == 0 {
+            group.work_inline(work);
+        } else {
+            start(&mut group, work)?;
+        }
+        Ok(Feed::new(self, shape, group))
     }
 
     /// Forks workers that inherit `source`.
     pub(super) fn fork<S, K: Kind<S>>(&self, source: S) -> Result<Feed> {
-        self.start(K::prepare(self, source)?, |board, lanes, roles, mut work| {
+        let (shape, work) = K::prepare(self, source)?;
+        self.check_memory(&shape)?;
+        self.start((shape, work), WorkerGroup::new, |group, mut work| {
             let remedy = "use `open_with` or `stream_with`, or open the loader before starting threads";
-            Supervisor::fork(board, roles, Box::new(|process| serve(lanes, process, &mut work)), remedy)
+            group.fork(Box::new(|worker| worker.serve(&mut work)), remedy)
         })
     }
 
@@ -289,13 +278,13 @@ impl LoaderBuilder {
         A: Serialize + DeserializeOwned,
         K: Kind<S>,
     {
-        let mut encoded = Vec::new();
-        crate::shm::encode(&argument, &mut encoded)?;
-        self.start(K::prepare(self, opened(make(argument))?)?, |board, lanes, roles, work| {
+        let body = Call::new(make, &argument)?.then(worker_body::<S, K>, self)?;
+        let (shape, work) = K::prepare(self, opened(make(argument))?)?;
+        self.check_memory(&shape)?;
+        self.start((shape, work), WorkerGroup::new, |group, work| {
             // Only the supervisor's copy is needed from here on.
             drop(work);
-            let entry: Entry = relaunched::<A, S, K>;
-            Supervisor::launch(board, roles, entry, &(self, lanes.address(), Function::new(make)?, encoded))
+            group.reexec(&body)
         })
     }
 }
@@ -307,16 +296,14 @@ pub(super) trait Kind<S> {
     fn prepare(options: &LoaderBuilder, source: S) -> Result<(Shape, Self::Work)>;
 }
 
-type Maker<A, S> = Function<A, Result<S, BoxError>>;
-
 fn opened<S>(made: Result<S, BoxError>) -> Result<S> {
     made.map_err(|cause| ReadError::caused_by(&*cause, with_causes(&*cause)).about("cannot open the data"))
 }
 
-fn relaunched<A: DeserializeOwned, S, K: Kind<S>>(bytes: &[u8]) -> Result<Body<'static>> {
-    let (options, lanes, make, argument) =
-        decode::<(LoaderBuilder, QueuesAddress, Maker<A, S>, &[u8])>(bytes)?;
-    let lanes = WorkerQueues::attach(lanes)?;
-    let (_, mut work) = K::prepare(&options, opened(make.call(decode(argument)?))?)?;
-    Ok(Box::new(move |process| serve(&lanes, process, &mut work)))
+fn worker_body<S, K: Kind<S>>(
+    options: LoaderBuilder,
+    made: Result<S, BoxError>,
+) -> Result<WorkerBody<'static>> {
+    let (_, mut work) = K::prepare(&options, opened(made)?)?;
+    Ok(Box::new(move |worker| worker.serve(&mut work)))
 }

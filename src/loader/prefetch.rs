@@ -7,11 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Delivery, LoaderBuilder, LoaderState};
-use crate::dispatch::{DeathReport, Dispatcher, Outcome};
+use crate::dispatch::{DeathReport, Outcome, Taken, WorkerGroup};
 use crate::error::{Error, ErrorKind, ReadError, Result};
 use crate::formats::Mixing;
-use crate::process::{BoardKind, Cause, RestartDecision, Stage, Supervisor, during, warn};
-use crate::shm::{ForkGuard, Lease, decode, decode_prefix, encode};
+use crate::process::{BoardKind, Cause, RestartDecision, Stage, during, warn};
+use crate::shm::{Lease, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
 const NOT_SKIPPED: &str = "that is the system's failure, so nothing is skipped; go on once it is put right";
@@ -66,10 +66,7 @@ pub(super) struct Shape {
 }
 
 pub(super) struct Feed {
-    /// `None` with no workers, and in a learner, whose owner has the supervisor.
-    supervisor: Option<Supervisor>,
-    dispatcher: Dispatcher,
-    fork_guard: ForkGuard,
+    group: WorkerGroup,
     placement: Arc<Placement>,
     pub state: LoaderState,
     pub batches: u64,
@@ -94,18 +91,11 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    pub fn new(
-        options: &LoaderBuilder,
-        shape: Shape,
-        dispatcher: Dispatcher,
-        supervisor: Option<Supervisor>,
-    ) -> Self {
+    pub fn new(options: &LoaderBuilder, shape: Shape, group: WorkerGroup) -> Self {
         let Shape { state, placement, batches, noun } = shape;
-        dispatcher.describe(BoardKind::Loader);
+        group.describe(BoardKind::Loader);
         Self {
-            supervisor,
-            dispatcher,
-            fork_guard: ForkGuard::here(),
+            group,
             placement: Arc::new(placement),
             submitted: state.epoch * batches,
             state,
@@ -123,12 +113,12 @@ impl Feed {
     }
 
     pub fn restarts(&self) -> u64 {
-        self.dispatcher.process().board().restarts()
+        self.group.board().restarts()
     }
 
     fn check_process(&self) -> Result<()> {
         let problem = "this loader belongs to the process that opened it; open another after forking";
-        self.fork_guard.is_here().then_some(()).ok_or_else(|| Error::new(ErrorKind::Process, problem))
+        if self.group.is_here() { Ok(()) } else { Err(Error::new(ErrorKind::Process, problem)) }
     }
 
     /// Moves to the start of `epoch`.
@@ -139,7 +129,7 @@ impl Feed {
             (state.epoch, state.skipped, state.checks) =
                 (epoch, self.state.skipped.clone(), self.state.checks);
             state.check(&state.sampler, self.batches)?;
-            self.dispatcher.clear();
+            self.group.clear();
             self.input.clear();
             self.owed = None;
             (self.state, self.submitted) = (state, epoch * self.batches);
@@ -155,13 +145,11 @@ impl Feed {
         self.check_process()?;
         self.submit_owed()?;
         loop {
-            while let Some(notice) = self.supervisor.as_mut().and_then(Supervisor::notice) {
+            while let Some(notice) = self.group.notice()? {
                 warn(&notice);
             }
-            // With first-ready delivery, the other workers could hide a lost one for ever.
-            self.dispatcher.process().board().failure().map_or(Ok(()), Err)?;
             if let Some(batch) = self.poll()? {
-                if !self.dispatcher.is_inline() {
+                if self.group.workers() > 0 {
                     // If this fails, it fails again when its batch is due.
                     let _ = self.submit(source);
                 }
@@ -170,12 +158,12 @@ impl Feed {
             // Submitting one job at a time keeps a slow source from delaying a finished batch.
             match self.submit(source) {
                 Ok(true) => {}
-                Ok(false) if self.dispatcher.is_empty() => {
-                    self.dispatcher.dismiss();
+                Ok(false) if self.group.dispatcher.is_empty() => {
+                    self.group.dispatcher.dismiss();
                     return Ok(None);
                 }
-                Err(error) if self.dispatcher.is_empty() => return Err(error),
-                _ => self.wait()?,
+                Err(error) if self.group.dispatcher.is_empty() => return Err(error),
+                _ => self.group.wait(None)?,
             }
         }
     }
@@ -185,7 +173,7 @@ impl Feed {
         if let Some(end) = &self.end {
             return end.clone().map(|()| false);
         }
-        if !self.dispatcher.has_room() {
+        if !self.group.dispatcher.has_room() {
             return Ok(false);
         }
         let start = self.state.epoch * self.batches;
@@ -197,7 +185,7 @@ impl Feed {
             let mut read = || source(key, &mut input);
             let is_stream = self.batches == u64::MAX;
             match if is_stream {
-                self.dispatcher.process().with_timer(|| during(Stage::Reading, read))
+                self.group.dispatcher.process().with_timer(|| during(Stage::Reading, read))
             } else {
                 read()
             } {
@@ -208,27 +196,15 @@ impl Feed {
                 }
             }
         }
-        self.dispatcher.submit(key, &mut self.input)?;
+        self.group.submit(None, key, &mut self.input)?;
         self.submitted = key + 1;
         Ok(true)
     }
 
     fn submit_owed(&mut self) -> Result<()> {
         if let Some((key, input)) = &mut self.owed {
-            self.dispatcher.submit(*key, input)?;
+            self.group.submit(None, *key, input)?;
             self.owed = None;
-        }
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<()> {
-        if self.dispatcher.process().should_stop() {
-            return Err(Error::new(ErrorKind::Process, "the run is stopping"));
-        }
-        if !self.dispatcher.wait()
-            && let Some(supervisor) = &self.supervisor
-        {
-            supervisor.check()?;
         }
         Ok(())
     }
@@ -237,7 +213,7 @@ impl Feed {
         let start = self.state.epoch * self.batches;
         let first = start + self.state.first_due(0);
         let end = if self.delivery == Delivery::Ordered { first + 1 } else { start + self.batches };
-        let Some((key, input, outcome)) = self.dispatcher.take(first..end)? else { return Ok(None) };
+        let Some(Taken { key, input, outcome, .. }) = self.group.take(first..end)? else { return Ok(None) };
         let origin = Origin { epoch: self.state.epoch, number: key - start };
         let batch = match outcome {
             Outcome::Done { bytes, note } => self.unpack(bytes, note, origin),
@@ -253,7 +229,7 @@ impl Feed {
         };
         if let Some(error) = batch.as_ref().err().filter(|error| error.sample().is_none()) {
             // No sample is to blame, so the batch is still owed.
-            (self.owed, self.overtaken) = (Some((key, input)), self.dispatcher.keys().collect());
+            (self.owed, self.overtaken) = (Some((key, input)), self.group.keys().collect());
             return Err(error.clone());
         }
         self.state.mark_delivered(origin.number, self.batches);
@@ -268,16 +244,16 @@ impl Feed {
         if capacity != self.placement.capacity {
             self.placement = Arc::new(Placement::new(self.placement.layout.clone(), capacity));
         }
-        self.dispatcher.count(rows);
+        self.group.count(rows);
         Ok(Batch::new(bytes, Arc::clone(&self.placement), rows, origin))
     }
 
     /// Leaves the job owed, with the sample that killed its worker to be avoided.
     fn retry_without_culprit(&mut self, report: DeathReport, origin: Origin, input: &[u8]) -> Result<()> {
-        let DeathReport { lane, decision, death, label } = report;
+        let DeathReport { worker, decision, death, label } = report;
         let place =
             death.item.map_or(format!("batch {}", origin.number), |item| name_of(self.noun, item, label));
-        let story = decision.explain(&format!("prefetch-{lane}"), &death, &format!(" on {place}"));
+        let story = decision.explain(&format!("prefetch-{worker}"), &death, &format!(" on {place}"));
         let (RestartDecision::BadItem(_), Some(culprit)) = (decision, death.item) else {
             return Err(Error::new(ErrorKind::Process, story));
         };

@@ -34,12 +34,14 @@ pub fn check_single_threaded(remedy: &str) -> Result<()> {
 ///
 /// The caller must be the only thread: another could hold a lock that the child then needs.
 pub(super) unsafe fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
-    // Otherwise the child would print the buffered text a second time.
-    let _ = std::io::stdout().flush();
+    // The child flushes as it exits. It must neither print this text again, nor find another thread's lock.
+    let mut stdout = std::io::stdout().lock();
+    let _ = stdout.flush();
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).cannot("block signals")?;
     // SAFETY: passed on to the caller.
     let forked = match unsafe { nix::unistd::fork() } {
         Ok(ForkResult::Child) => {
+            drop(stdout);
             let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
             exit(catch_panic(child).unwrap_or(101))
         }

@@ -39,7 +39,7 @@ pub use board::monitor::{Attachment, BoardKind, Gauge};
 pub(crate) use board::monitor::{ProcessInfo, is_alive};
 pub use board::role::{Role, RoleKind};
 pub use board::stage_times::{Stage, StageTimes, during};
-pub use board::{Board, OWNER, TAG, UNNAMED};
+pub use board::{Board, BoardAddress, OWNER, ProcessIndex, TAG, UNNAMED};
 pub use election::Election;
 #[cfg(feature = "cli")]
 pub use fork::Helper;
@@ -51,7 +51,7 @@ pub use remedy::Remedy;
 pub use restart::{Cause, Death, RestartBudget, RestartDecision};
 pub use signals::Signals;
 pub use supervisor::Supervisor;
-pub use supervisor::reexec::{Entry, Function};
+pub use supervisor::call::Call;
 
 /// How long a worker may take to finish its item after its stop event.
 const GRACE: Duration = Duration::from_secs(5);

@@ -58,7 +58,12 @@ impl Death {
         Self { cause: Cause::Signal(libc::SIGKILL), item: None }
     }
 
-    /// Whether the worker may have been innocent.
+    /// Whether the worker was killed for passing its deadline.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self.cause, Cause::Deadline(_))
+    }
+
+    /// Whether the death may have had nothing to do with the worker's item.
     pub fn is_from_outside(&self) -> bool {
         matches!(self.cause, Cause::Signal(libc::SIGKILL) | Cause::Suspended | Cause::Recalled)
     }
@@ -76,6 +81,11 @@ pub enum RestartDecision {
 }
 
 impl RestartDecision {
+    /// Whether the item is proven to be the cause of the deaths.
+    pub fn blames_item(self) -> bool {
+        matches!(self, Self::BadItem(_))
+    }
+
     /// The sentence for an error message: `worker` `cause` so many times `place`.
     pub fn explain(self, worker: &str, death: &Death, place: &str) -> String {
         let cause = &death.cause;

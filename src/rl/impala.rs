@@ -17,7 +17,7 @@ use super::agent::Agent;
 use super::config::{Defaults, RlOptions};
 use super::learner::Learner;
 use super::v_trace;
-use crate::dispatch::{Dispatcher, Outcome, Output, Work, WorkerQueues, serve};
+use crate::dispatch::{GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerQueues, serve};
 use crate::env::{EnvPool, EnvSpec, Rollout, SharedPolicy, mix};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{Heartbeat, ProcessHandle};
@@ -38,9 +38,14 @@ struct Trajectories {
 /// What the three kinds of process share. Their seats are in a row.
 pub(super) struct ImpalaQueues {
     inference: usize,
-    lanes: WorkerQueues,
+    queues: WorkerQueues,
     segment: Arc<Segment>,
     capacity: usize,
+}
+
+/// One prefetcher, which stacks one batch at a time.
+fn stacker_spec() -> GroupSpec {
+    GroupSpec::prefetchers(1, 1, "step")
 }
 
 impl ImpalaQueues {
@@ -51,7 +56,7 @@ impl ImpalaQueues {
         let segment = Arc::new(Segment::create("trajectories", Ring::<Trajectories>::footprint(capacity))?);
         Ok(Self {
             inference,
-            lanes: WorkerQueues::create(1, 4, inference + 2)?.starting_at(inference + 1),
+            queues: WorkerQueues::create(&stacker_spec(), inference + 1, inference + 2)?,
             segment,
             capacity,
         })
@@ -111,29 +116,29 @@ impl ImpalaQueues {
     /// The prefetcher.
     pub fn stack(&self, options: &RlOptions, process: &ProcessHandle) -> Result<()> {
         let ring = self.ring().consumer();
-        serve(&self.lanes, process, &mut Stacker { options, process, inference: self.inference, ring })
+        serve(&self.queues, process, &mut Stacker { options, process, inference: self.inference, ring })
     }
 
     /// The learner.
     pub fn learn(&self, learner: &mut Learner<'_>, shared: &SharedPolicy) -> Result<()> {
         let (options, process) = (learner.options, learner.process);
-        let mut batches =
-            Dispatcher::new(&self.lanes, ProcessHandle::new(process.board(), process.index()), 1, 0);
-        batches.submit(0, &mut Vec::new())?;
+        let mut batches = WorkerGroup::join(stacker_spec(), &self.queues, process);
+        batches.submit(None, 0, &mut Vec::new())?;
         shared.parameters.publish(&learner.position.updates, learner.policy())?;
         while !learner.is_done() {
-            let (Trajectories { mut steps, scores, versions }, end): (_, u64) = match batches.take(0..1)? {
-                Some((_, _, Outcome::Done { bytes, note })) => decode(&bytes[note..])?,
-                Some((_, _, Outcome::Failed(error))) => return Err(error),
-                Some((_, _, Outcome::Fatal(_))) => {
-                    return Err(Error::new(ErrorKind::Process, "the prefetcher keeps dying"));
-                }
-                None => {
-                    batches.wait();
-                    continue;
-                }
-            };
-            batches.submit(0, &mut end.to_ne_bytes().to_vec())?;
+            let (Trajectories { mut steps, scores, versions }, end): (_, u64) =
+                match batches.take(0..1)?.map(|taken| taken.outcome) {
+                    Some(Outcome::Done { bytes, note }) => decode(&bytes[note..])?,
+                    Some(Outcome::Failed(error)) => return Err(error),
+                    Some(Outcome::Fatal(_)) => {
+                        return Err(Error::new(ErrorKind::Process, "the prefetcher keeps dying"));
+                    }
+                    None => {
+                        batches.wait(None)?;
+                        continue;
+                    }
+                };
+            batches.submit(None, 0, &mut end.to_ne_bytes().to_vec())?;
             learner.count_steps(&mut steps, options.batch_size)?;
             let lag =
                 versions.iter().map(|&version| learner.position.updates.saturating_sub(version)).sum::<u64>();

@@ -12,7 +12,7 @@ use super::impala::ImpalaQueues;
 use super::learner::Learner;
 use super::source::{EnvSource, GymnasiumProvider};
 use super::{Config, Position, a2c, ppo};
-use crate::env::{Actions, Env, EnvPool, Step, Wiring};
+use crate::env::{Actions, Env, EnvGroup, EnvPool, Step};
 use crate::error::{BoxError, Error, Result};
 use crate::log::{LogSender, SharedLog, Sink};
 use crate::model::Optimizer;
@@ -162,7 +162,7 @@ impl<'a> RlRun<'a> {
         let builder = deadline
             .into_iter()
             .fold(builder.policy(agent.policy_count(), act), |builder, limit| builder.deadline(limit));
-        let mut wiring = builder.wire(driver, move |env| {
+        let mut envs = builder.wire(driver, move |env| {
             Ok(Bounded { env: make(env)?, bounds: bounds.clone(), action: Vec::new() })
         })?;
         let impala = is_impala.then(|| ImpalaQueues::create(&options, &spec, driver)).transpose()?;
@@ -173,9 +173,9 @@ impl<'a> RlRun<'a> {
             starting_point(&folder, (&options, &agent), self.identity, &self.config, observer)?;
         let snapshot = Snapshot::create(2048, values.len())?;
         snapshot.publish(&saved.position, &values)?;
-        wiring.shared.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
+        envs.shared.parameters.publish(&saved.position.updates, &values[..agent.policy_count()])?;
 
-        let mut roles = wiring.roles();
+        let mut roles = envs.roles();
         let role = |kind| Role::new(kind, "step", deadline);
         if is_impala {
             roles.push(role(RoleKind::Inference));
@@ -195,19 +195,15 @@ impl<'a> RlRun<'a> {
             let log = &LogSender::connect(&shared_log, process.index());
             let outcome = match (process.index(), &impala) {
                 (index, _) if index == logger => return shared_log.serve(process, &mut sinks),
-                (index, _) if index < driver => wiring.serve(process),
+                (index, _) if index < driver => envs.serve(process),
                 (index, _) if index == learner => learn(
                     Learner::new(&options, agent.clone(), process, log, &snapshot)?,
-                    &mut wiring,
+                    &mut envs,
                     impala.as_ref(),
                 ),
-                (index, Some(impala)) if index == driver => impala.infer(
-                    &options,
-                    agent.clone(),
-                    wiring.attach(process, None)?,
-                    &wiring.shared,
-                    process,
-                ),
+                (index, Some(impala)) if index == driver => {
+                    impala.infer(&options, agent.clone(), envs.attach(process)?, &envs.shared, process)
+                }
                 (_, impala) => impala.iter().try_for_each(|impala| impala.stack(&options, process)),
             };
             // The stop event ends any wait with an error.
@@ -243,15 +239,15 @@ impl<'a> RlRun<'a> {
 
 fn learn(
     mut learner: Learner<'_>,
-    wiring: &mut Wiring<Bounded>,
+    envs: &mut EnvGroup<Bounded>,
     impala: Option<&ImpalaQueues>,
 ) -> Result<()> {
     let process = learner.process;
     let outcome = match (impala, learner.options.algorithm) {
         _ if learner.is_done() => Ok(()),
-        (Some(impala), _) => impala.learn(&mut learner, &wiring.shared),
-        (None, Algorithm::A2c) => a2c::learn(&mut learner, wiring.attach(process, None)?),
-        (None, _) => ppo::learn(&mut learner, wiring.attach(process, None)?),
+        (Some(impala), _) => impala.learn(&mut learner, &envs.shared),
+        (None, Algorithm::A2c) => a2c::learn(&mut learner, envs.attach(process)?),
+        (None, _) => ppo::learn(&mut learner, envs.attach(process)?),
     };
     // A stop comes only between iterations, or in a wait for steps that have not been counted yet.
     if process.should_stop() { learner.save() } else { outcome }

@@ -6,14 +6,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::oneshot;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::jobs::{JobResult, Scheduler};
-use crate::process::{Board, BoardKind, OWNER, warn};
+use crate::jobs::{JobResult, Scheduler, SharedScheduler};
+use crate::process::{BoardKind, warn};
 use crate::tables::{Encoding, Rows};
 
 /// A job has fewer rows if their inputs would be more than this.
@@ -25,42 +25,32 @@ type Reply = oneshot::Sender<Result<Vec<f64>>>;
 pub(super) struct RequestQueue {
     /// The requests that the batcher has not taken yet, or `None` once the batcher has ended.
     waiting: Mutex<Option<Vec<(Rows, Reply)>>>,
-    has_news: AtomicBool,
-    pub board: Board,
+    pub scheduler: SharedScheduler,
     /// The jobs that the workers have done.
     pub batches: AtomicU64,
 }
 
 impl RequestQueue {
-    pub fn new(board: &Board) -> Self {
-        Self {
-            waiting: Some(Vec::new()).into(),
-            has_news: false.into(),
-            board: board.unnamed(),
-            batches: 0.into(),
-        }
+    pub fn new(scheduler: SharedScheduler) -> Self {
+        scheduler.board().describe(BoardKind::Service, None);
+        Self { waiting: Some(Vec::new()).into(), scheduler, batches: 0.into() }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Option<Vec<(Rows, Reply)>>) -> T) -> T {
         change(&mut self.waiting.lock().expect("nothing panics while it is held"))
     }
 
-    fn ring(&self) {
-        self.has_news.store(true, SeqCst);
-        self.board.ring(OWNER);
-    }
-
     /// What the predictor answers for each row.
     pub async fn ask(&self, rows: Rows) -> Result<Vec<f64>> {
         let (reply, answers) = oneshot::channel();
         self.change(|waiting| waiting.as_mut().map(|waiting| waiting.push((rows, reply))));
-        self.ring();
+        self.scheduler.wake();
         answers.await.unwrap_or_else(|_| Err(Error::new(ErrorKind::Process, "the workers have ended")))
     }
 
     pub fn close(&self) {
         self.change(Option::take);
-        self.ring();
+        self.scheduler.wake();
     }
 }
 
@@ -87,7 +77,7 @@ struct JobRows {
 }
 
 struct Batcher<'a> {
-    jobs: Scheduler,
+    workers: usize,
     encoding: &'a Encoding,
     batch_size: usize,
     requests: HashMap<u64, Request>,
@@ -99,30 +89,27 @@ struct Batcher<'a> {
 }
 
 /// Runs until the queue is closed, or the workers are lost.
-pub(super) fn run(
-    jobs: Scheduler,
-    queue: &RequestQueue,
-    encoding: &Encoding,
-    batch_size: usize,
-) -> Result<()> {
-    let (waiter, batch_size) = (jobs.waiter(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
-    jobs.board().describe(BoardKind::Service, None);
+pub(super) fn run(queue: &RequestQueue, encoding: &Encoding, batch_size: usize) -> Result<()> {
+    let (workers, batch_size) =
+        (queue.scheduler.board().workers().len(), batch_size.min(MAX_INPUTS / encoding.inputs).max(1));
     let (requests, classes, job_rows, inputs) = Default::default();
     let mut batcher =
-        Batcher { jobs, encoding, batch_size, requests, classes, job_rows, numbers: 0.., inputs };
-    while let Some(arrivals) = queue.change(|waiting| waiting.as_mut().map(std::mem::take)) {
-        arrivals.into_iter().for_each(|(rows, reply)| batcher.admit(rows, reply));
-        let mut ended = Vec::new();
-        batcher.jobs.tend(&mut ended).inspect_err(|_| queue.close())?;
+        Batcher { workers, encoding, batch_size, requests, classes, job_rows, numbers: 0.., inputs };
+    let turn = |ended: Vec<_>, warnings: Vec<String>| {
+        warnings.iter().for_each(|warning| warn(warning));
         queue.batches.fetch_add(ended.len() as u64, Relaxed);
         ended.into_iter().for_each(|(job, result)| batcher.receive(job, result));
-        batcher.send();
-        std::iter::from_fn(|| batcher.jobs.notice()).for_each(|notice| warn(&notice));
-        waiter.wait(!batcher.job_rows.is_empty(), || queue.has_news.load(SeqCst));
-        queue.has_news.store(false, SeqCst);
-    }
-    batcher.jobs.stop();
-    Ok(())
+        let Some(arrivals) = queue.change(|waiting| waiting.as_mut().map(std::mem::take)) else {
+            return false;
+        };
+        arrivals.into_iter().for_each(|(rows, reply)| batcher.admit(rows, reply));
+        queue.scheduler.with(|scheduler| batcher.send(scheduler)).is_ok()
+    };
+    let outcome = queue.scheduler.tend(turn, |sleep| sleep());
+    queue.close();
+    drop(batcher);
+    queue.scheduler.close()();
+    outcome
 }
 
 impl Batcher<'_> {
@@ -136,11 +123,11 @@ impl Batcher<'_> {
         self.requests.insert(number, Request { rows, reply, answers, sent: 0, answered: 0 });
     }
 
-    fn send(&mut self) {
-        let workers = self.jobs.board().workers().len();
+    fn send(&mut self, scheduler: &mut Scheduler) {
+        let workers = self.workers;
         for (class, max_jobs) in [(0, workers), (1, 2 * workers)] {
             while self.classes[class].jobs < max_jobs
-                && self.jobs.has_room()
+                && scheduler.has_room()
                 && !self.classes[class].queue.is_empty()
             {
                 let (job, pieces) = (self.number(), self.cut(class));
@@ -149,12 +136,9 @@ impl Batcher<'_> {
                 }
                 self.classes[class].jobs += 1;
                 self.job_rows.insert(job, JobRows { pieces, is_large: class == 1 });
-                let input = bytemuck::cast_slice(&self.inputs);
-                let submitted = self.jobs.submit(job, input.len(), |place| {
-                    place.copy_from_slice(input);
-                    Ok(())
-                });
-                submitted.unwrap_or_else(|error| self.receive(job, JobResult::Failed(error)));
+                if let Err(error) = scheduler.submit_bytes(job, bytemuck::cast_slice(&self.inputs)) {
+                    self.receive(job, JobResult::Failed(error));
+                }
             }
         }
     }

@@ -106,8 +106,8 @@ impl AppState {
         let server = tokio::spawn(serve_http(listener, router, async { drop(stopped.await) }));
         while !should_stop() {
             let (used, capacity) = (self.queued() as u64, self.service.max_queue as u64);
-            self.queue.board.show(&[Gauge { name: "requests".to_owned(), used, capacity }]);
-            self.queue.board.offer(self.gets_json.load(Relaxed).then_some(Remedy::Npy));
+            self.queue.scheduler.board().show(&[Gauge { name: "requests".to_owned(), used, capacity }]);
+            self.queue.scheduler.board().offer(self.gets_json.load(Relaxed).then_some(Remedy::Npy));
             sleep(POLL_INTERVAL).await;
         }
         drop(stop);
@@ -124,7 +124,7 @@ impl AppState {
     }
 
     fn health(&self) -> Value {
-        let board = &self.queue.board;
+        let board = &self.queue.scheduler.board();
         json!({
             "status": "ok",
             "workers": board.workers().filter_map(|process| board.pid(process)).count(),

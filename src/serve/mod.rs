@@ -17,10 +17,10 @@ pub(crate) use json::rows as json_rows;
 pub use predictor::{Predictor, network};
 
 use self::batcher::RequestQueue;
-use crate::dispatch::Output;
+use crate::dispatch::{GroupSpec, Output, WorkerGroup};
 use crate::error::{Attempt, Result};
-use crate::jobs::{Attempted, RetryPolicy, Scheduler, Task, run_jobs};
-use crate::process::{Signals, Supervisor, cores};
+use crate::jobs::{Attempted, RetryPolicy, SharedScheduler, Task};
+use crate::process::{Signals, cores};
 
 /// The workers run no user code, so their deaths are somebody else's doing.
 const RETRIES: u32 = 20;
@@ -52,22 +52,24 @@ impl Service {
     /// Serves on the socket that `listen` opens until a signal comes, and returns that signal.
     pub fn run(self, mut predictor: Predictor, listen: impl FnOnce() -> Result<TcpListener>) -> Result<i32> {
         let (signals, encoding) = (Signals::listen()?, Arc::clone(&predictor.encoding));
-        let retry_policy = RetryPolicy { retries: RETRIES, backups: false };
-        let jobs =
-            Scheduler::start((self.workers, Some(self.deadline)), retry_policy, |board, queues, roles| {
-                let body = Box::new(|process: &_| run_jobs(queues, process, &mut predictor));
-                Supervisor::fork(board, roles, body, "start the service before any thread").map(Some)
-            })?;
+        let mut group = WorkerGroup::new(GroupSpec::jobs(self.workers)?.deadline(Some(self.deadline)))?;
+        group.fork(
+            Box::new(|worker| worker.run_jobs(&mut predictor)),
+            "start the service before any thread",
+        )?;
         // After the fork, so that no worker keeps the port open.
         let listener = listen()?;
-        let queue = Arc::new(RequestQueue::new(jobs.board()));
+        let queue = Arc::new(RequestQueue::new(SharedScheduler::new(
+            group,
+            RetryPolicy { retries: RETRIES, backups: false },
+        )));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime =
             runtime.worker_threads(cores().div_ceil(4)).enable_all().build().cannot("start the server")?;
         let (batch_size, state) =
             (self.batch_size, http::AppState::new(self, Arc::clone(&encoding), Arc::clone(&queue)));
         std::thread::scope(|scope| {
-            let batcher = scope.spawn(|| batcher::run(jobs, &queue, &encoding, batch_size));
+            let batcher = scope.spawn(|| batcher::run(&queue, &encoding, batch_size));
             let served =
                 runtime.block_on(state.serve(listener, || signals.stop().is_some() || batcher.is_finished()));
             queue.close();

@@ -34,7 +34,7 @@ pub use named::{Lookup, NamedSegment, Published, Unpublished, names, sweep, visi
 pub use protocol::Bell;
 pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};
-pub use slot::{Lease, Slot, SlotWriter};
+pub use slot::{Lease, ReturnedLeases, Slot, SlotWriter};
 pub use slot_file::{SlotAddress, SlotFiles};
 pub use snapshot::{Snapshot, SnapshotAddress};
 pub use waiter::Waiter;

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use super::at_fork::{AtFork, lock, register};
+use super::at_fork::{AtFork, ForkGuard, lock, register};
 use super::mappings::Counted;
 use super::slot_file::{Pages, SlotAddress, SlotFile, SlotFiles};
 use crate::error::Result;
@@ -90,7 +90,7 @@ impl Slot {
         Self::open(SlotFile::create(len)?)
     }
 
-    /// Like `create`, but it takes no descriptor if few are left. See [`Self::can_be_leased`].
+    /// Makes a slot that takes no descriptor if few are left. See [`Self::can_be_leased`].
     pub fn create_in(files: &mut SlotFiles, len: usize) -> Result<Self> {
         Self::open(files.create(len)?)
     }
@@ -168,7 +168,7 @@ impl Slot {
         unused.clear();
         unused.push(len..self.size());
         self.0.state.store(LEASED, SeqCst);
-        Ok(Lease { backing: Backing::Slot(Arc::clone(&self.0)), len })
+        Ok(Lease { backing: Backing::Slot(Arc::clone(&self.0)), len, announcement: None })
     }
 }
 
@@ -181,7 +181,7 @@ impl Drop for Slot {
     }
 }
 
-/// A worker's handle on a slot, which takes no descriptor. It may be used only between an order and its report.
+/// A worker's handle on a slot, which takes no descriptor.
 pub struct SlotWriter {
     map: MmapRaw,
     address: SlotAddress,
@@ -189,7 +189,11 @@ pub struct SlotWriter {
 
 impl SlotWriter {
     /// The writer in `known` if that is for the slot at `address`, and otherwise a new one in its place.
-    pub fn reuse(known: &mut Option<Self>, address: SlotAddress) -> Result<&mut Self> {
+    ///
+    /// # Safety
+    ///
+    /// While the result is in use, nobody else may write to the slot. If others read it, only `bytes` may be called.
+    pub unsafe fn reuse(known: &mut Option<Self>, address: SlotAddress) -> Result<&mut Self> {
         known.take_if(|writer| {
             writer.id() != address.id()
                 || writer.address.file != address.file
@@ -203,6 +207,13 @@ impl SlotWriter {
         }
     }
 
+    /// The first `len` bytes, which the consumer has written.
+    pub fn bytes(&self, len: usize) -> &[u8] {
+        assert!(len <= self.map.len());
+        // SAFETY: in bounds, and the caller of `reuse` has promised that nobody writes.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr(), len) }
+    }
+
     /// The slot's [`SlotAddress::id`].
     pub fn id(&self) -> u64 {
         self.address.id()
@@ -214,7 +225,7 @@ impl SlotWriter {
             self.map = self.address.map_larger(&self.address.file.open()?, len, Pages::Unwritten)?;
             self.address.size = self.map.len();
         }
-        // SAFETY: in bounds, and the order gives this worker the slot alone.
+        // SAFETY: in bounds, and the caller of `reuse` has promised that nobody else uses the slot.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr(), len) })
     }
 }
@@ -232,15 +243,44 @@ enum Backing {
 pub struct Lease {
     backing: Backing,
     len: usize,
+    /// Where the lease leaves which number as it is dropped.
+    announcement: Option<(ReturnedLeases, usize)>,
+}
+
+/// The numbers of the leases that have been dropped, so that nobody has to look at every slot to find them.
+#[derive(Clone)]
+pub struct ReturnedLeases {
+    numbers: Arc<Mutex<Vec<usize>>>,
+    /// A forked child leaves the list alone, since the fork may have copied it locked.
+    fork_guard: ForkGuard,
+}
+
+impl Default for ReturnedLeases {
+    fn default() -> Self {
+        Self { numbers: Arc::default(), fork_guard: ForkGuard::here() }
+    }
+}
+
+impl ReturnedLeases {
+    /// Takes one of the numbers.
+    pub fn pop(&self) -> Option<usize> {
+        lock(&self.numbers).pop()
+    }
 }
 
 impl Lease {
     /// A lease on a private copy, which costs no slot and no mapping.
     pub fn copy_of(bytes: &[u8]) -> Self {
         let lines = vec![Line([0; 64]); bytes.len().div_ceil(size_of::<Line>())];
-        let mut lease = Self { backing: Backing::Heap(lines), len: bytes.len() };
+        let mut lease = Self { backing: Backing::Heap(lines), len: bytes.len(), announcement: None };
         lease.copy_from_slice(bytes);
         lease
+    }
+
+    /// Makes the lease add `number` to `returned` when it is dropped.
+    pub(crate) fn announced_to(mut self, returned: &ReturnedLeases, number: usize) -> Self {
+        self.announcement = Some((returned.clone(), number));
+        self
     }
 
     /// Where the bytes start, for a holder that lends parts of them out. `None` for a private copy.
@@ -257,11 +297,15 @@ impl Lease {
     ///
     /// Nothing may borrow `part` from now on: it can turn to zeros at any moment.
     pub unsafe fn abandon(&self, part: Range<usize>) {
-        if let Backing::Slot(memory) = &self.backing
-            // A forked child may still use what the parent has finished with.
-            && memory.state.load(SeqCst) == LEASED
-        {
-            lock(&memory.unused).push(part);
+        let Backing::Slot(memory) = &self.backing else { return };
+        // A forked child may still use what the parent has finished with, and may have got the list locked.
+        let is_attached = || memory.state.load(SeqCst) == LEASED;
+        if is_attached() {
+            // `detach` changes the state and then empties the list, so under the lock no part is added too late.
+            let mut unused = lock(&memory.unused);
+            if is_attached() {
+                unused.push(part);
+            }
         }
     }
 }
@@ -296,6 +340,11 @@ impl Drop for Lease {
             && memory.state.compare_exchange(LEASED, IDLE, SeqCst, SeqCst).is_err()
         {
             memory.state.store(SPENT, SeqCst);
+        }
+        if let Some((returned, number)) = &self.announcement
+            && returned.fork_guard.is_here()
+        {
+            lock(&returned.numbers).push(*number);
         }
     }
 }

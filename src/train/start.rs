@@ -140,7 +140,7 @@ impl<M: Model> Trainer<'_, M> {
         let (state, mut roles, learners) = match &self.strategy {
             StrategyKind::Single | StrategyKind::Auto => {
                 let roles = loader.roles("sample");
-                (StrategyState::Single(loader.lanes(roles.len() + 1)?), roles, 1)
+                (StrategyState::Single(loader.queues(roles.len() + 1)?), roles, 1)
             }
             StrategyKind::Sync(learners) => {
                 (StrategyState::Sync(SyncShared::create(*learners, parameters)?), Vec::new(), *learners)

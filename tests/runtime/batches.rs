@@ -136,7 +136,7 @@ tests!(
         assert!(refusal(Loader::builder().batch_size(0), numbers(5)).contains("batch size"));
         assert!(refusal(Loader::builder().shard(2, 2), numbers(5)).contains("rank 2"));
         assert!(refusal(Loader::builder().shard(0, 0), numbers(5)).contains("world size 0"));
-        assert!(refusal(Loader::builder().workers(100_000), numbers(5)).contains("at most 256"));
+        assert!(refusal(Loader::builder().workers(100_000), numbers(5)).contains("at most 4096"));
         assert!(
             refusal(Loader::builder().batch_size(6).drop_last(true), numbers(5)).contains("no full batch")
         );

@@ -21,7 +21,7 @@ from multiprocessing.context import ForkProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
-from .._native import DUMP_STACK_SIGNAL, WorkerGroup, WorkerHandle, relay, wait_for_closed_pools
+from .._native import DUMP_STACK_SIGNAL, WorkerGroup, WorkerHandle, relay, wait_for_closed_groups
 from . import lifeline
 from .locks import report_locks
 from .open_files import SharedFiles
@@ -60,7 +60,7 @@ def start(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: st
 def _wait_at_exit(_pid: int) -> None:
     """Once in each process. Its exit would kill the workers that are still finishing a sample."""
     # This comes after the finalizers that close pools, a logger's included.
-    util.Finalize(None, wait_for_closed_pools, exitpriority=-1)
+    util.Finalize(None, wait_for_closed_groups, exitpriority=-1)
 
 
 def _stack_files(workers: int) -> list[int]:
@@ -102,14 +102,16 @@ class _WorkerMain:
         report_locks()
         self._files.follow()
         # This renews the queues, locks and proxies that user code holds, as multiprocessing does.
-        process = ForkProcess(target=self._serve, args=(handle,), name=f"worker-{handle.lane}", daemon=False)
+        process = ForkProcess(
+            target=self._serve, args=(handle,), name=f"worker-{handle.number}", daemon=False
+        )
         status = process._bootstrap()  # type: ignore[attr-defined]
         util._exit_function()  # type: ignore[attr-defined]
         if status:
             os._exit(status)
 
     def _serve(self, handle: WorkerHandle) -> None:
-        file = self._stacks[handle.lane]
+        file = self._stacks[handle.number]
         lines = os.pread(file, 1 << 16, 0).decode(errors="replace").splitlines()
         os.ftruncate(file, 0)
         os.lseek(file, 0, os.SEEK_SET)
@@ -187,7 +189,7 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 def _start_relay(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: str) -> Any:
     context: Any = multiprocessing.get_context(method)
-    arguments = (bytes(group.plan()), len(group.pids()), kind, _LatePickle(config))
+    arguments = (bytes(group.relay_order()), len(group.pids()), kind, _LatePickle(config))
     name = _RelayName("relay")
     process = context.Process(target=_relay, args=arguments, name=name, daemon=True)
     name.path = _new_lifeline(process)
@@ -196,7 +198,7 @@ def _start_relay(group: WorkerGroup, kind: type[WorkerProgram], config: Any, met
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS_SIGNALS if method == "spawn" else ())
     try:
         process.start()
-        group.adopt(process.pid)
+        group.adopt_relay(process.pid)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return process

@@ -93,7 +93,7 @@ class Environments:
             separated = separate(makers)
             makers, workers = (separated, workers) if separated else (makers, count)
         config = EnvConfig([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
-        group = WorkerGroup("env", "environment", workers, workers, timeout or 0)
+        group = WorkerGroup.environments(workers, timeout or 0)
         relay = start(group, PythonEnvs, config, method)
         return cls(EnvClient(group, count, mode, restart), count, workers, relay)
 

@@ -92,7 +92,7 @@ class PythonEnvs:
         self._generators = GlobalGenerators()
         self._switch = self._generators.switch
         try:
-            handle.keep(self, crash_stack)
+            handle.serve_envs(self, crash_stack)
         finally:
             for env in list(self._envs):
                 self._discard(env)
@@ -102,7 +102,7 @@ class PythonEnvs:
         with suppress(Exception):
             self._envs.pop(env).close()
 
-    def found(self, first: int, setup: bytes) -> None:
+    def init(self, first: int, setup: bytes) -> None:
         self._first = first
         self._settings: Settings
         codec, self._settings = pickle.loads(setup)

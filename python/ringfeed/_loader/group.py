@@ -22,7 +22,7 @@ class Workers:
     def __init__(
         self, launch: Launch, context: Any, window: int, timeout: float, recorder: StatsRecorder
     ) -> None:
-        self.group = WorkerGroup("prefetch", "sample", launch.config.workers, window, timeout)
+        self.group = WorkerGroup.prefetchers(launch.config.workers, window, timeout)
         self.seeds, self.timeout = launch.seeds, timeout
         relays: list[Any] = []
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.

@@ -179,7 +179,7 @@ class WorkerMapQueue(_MapQueue):
         indices, item = self._indices(self._order.cursor.waiting[self._number][0]) + plan.spare, outcome.item
         place = self._name() if item is None else name_of(item if item < UNNAMED else indices[item - UNNAMED])
         message = describe_death(outcome, place, self._workers.timeout)
-        if not outcome.is_guilty:
+        if not outcome.is_bad_item:
             self._retry(plan)
             raise death_error(outcome, message)
         if item is None:

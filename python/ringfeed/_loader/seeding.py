@@ -77,11 +77,11 @@ class BatchSeeder:
         roots, initialised = {}, set()
         if self._config.worker_init_fn:
             before = rng.capture(rng.GLOBAL | contents.generators)
-            self._config.worker_init_fn(handle.lane)
+            self._config.worker_init_fn(handle.number)
             contents = self._config.contents()
             after = rng.capture(rng.GLOBAL | contents.generators)
             initialised = {name for name, state in after.items() if state != before.get(name)}
-            if handle.lane == 0:
+            if handle.number == 0:
                 seeded = {name: digest(after[name]) for name in initialised}
                 kept = {path: seeded.pop(path) for path in initialised & contents.generators.keys()}
                 shared.publish(seeded | ({_KEPT: digest(kept)} if kept else {}))

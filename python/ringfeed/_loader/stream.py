@@ -44,7 +44,7 @@ class Stream:
     def __init__(self, config: LoaderConfig, handle: WorkerHandle | None, point: ResumePoint) -> None:
         """Starts at the origin of `point`. The data set must have that mark's memory already."""
         self._config, self._station = config, handle
-        self._where = f" of worker {handle.lane}" if handle else ""
+        self._where = f" of worker {handle.number}" if handle else ""
         self.pending: list[Any] = []
         self.is_cut = False
         """Whether an interrupt came out of the iterator, which may have ended it or cost a sample."""

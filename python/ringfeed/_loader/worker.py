@@ -40,7 +40,7 @@ class LoaderWorker:
         except Stopped:
             return
         except Exception as error:
-            refusal = _refusal(Failure(f"the start of worker {handle.lane}", error))
+            refusal = _refusal(Failure(f"the start of worker {handle.number}", error))
 
             def work(_: bytes) -> Answer:
                 return refusal
@@ -57,12 +57,12 @@ class LoaderWorker:
                 sys.stderr.flush()
                 os._exit(1)
 
-        handle.serve(guarded, crash_stack)
+        handle.serve_batches(guarded, crash_stack)
 
     def _prepare(self, handle: WorkerHandle) -> Work:
         try:
             launch = self._load_launch()
-            config, worker = launch.config, handle.lane
+            config, worker = launch.config, handle.number
             backend.enter_worker(worker, config.workers, launch.seeds.base, config.dataset)
             config.shard(worker)
             contents = config.contents()
@@ -74,7 +74,7 @@ class LoaderWorker:
                 config.worker_init_fn(worker)
             return _StreamWork(config, handle, contents)
         finally:
-            if handle.lane == 0:
+            if handle.number == 0:
                 # The other workers must not wait for one that has failed.
                 self._roots.publish({})
 
@@ -190,7 +190,7 @@ class _StreamWork:
                 self._begin(changes, ResumePoint.unpack(packed), has_memory=has_memory)
             return self._refusal or self._advance()
         except Exception as error:
-            self._refusal = _refusal(Failure(f"worker {self._station.lane}", error))
+            self._refusal = _refusal(Failure(f"worker {self._station.number}", error))
             return self._refusal
 
     def _begin(self, changes: bytes | None, point: ResumePoint, *, has_memory: bool) -> None:

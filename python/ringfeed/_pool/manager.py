@@ -1,6 +1,6 @@
 """A pool's queue, and the thread that moves its jobs to the workers and their results to the futures.
 
-Only that thread hands jobs out, so a KeyboardInterrupt cannot leave the books half done. No lock is
+Only that thread hands jobs out, so a KeyboardInterrupt cannot leave that half done. No lock is
 taken for a job, since two threads that contend for one fall into step and then take turns at every job.
 Whoever pops a job from a dict has won it.
 """
@@ -79,7 +79,7 @@ class Job(Future[Any]):
         return self.cancelled()
 
     def running(self) -> bool:
-        return self.manager.jobs.is_running(self.number) and not self.done()
+        return self.manager.scheduler.is_running(self.number) and not self.done()
 
     def drop(self) -> None:
         self.call = self.packed = self.chunk = None
@@ -92,14 +92,13 @@ class Manager:
         self._options, self._numbers, self._submitted = options, itertools.count(), 0
         self._queue: deque[Job] = deque()
         self._open: dict[int, Job] = {}
-        # Those that have been neither cancelled nor taken up for sending.
+        # The jobs that have been neither cancelled nor taken up for sending.
         self._unsent: dict[int, Job] = {}
         self._refusal: Callable[[], Exception] | None = None
         self._is_abandoned = False
-        self._figures: tuple[int, int, int, list[tuple[int, float, float]]] = (0, 0, 0, [])
+        self._reported = time.monotonic()
 
-        window = _native.Scheduler.window(options.workers)
-        group = _native.WorkerGroup("worker", "job", options.workers, window, options.deadline)
+        group = _native.WorkerGroup.jobs(options.workers, options.deadline)
         # A spawned worker has the main module only if it can import it.
         is_shared = options.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
         setup = WorkerSetup("__main__" if is_shared else None, options.initializer)
@@ -108,10 +107,11 @@ class Manager:
         self._free_packers = [self._packer.twin()]
         self._budget = Budget()
         self._relay = None if options.has_threads else start(group, JobWorker, setup, options.start_method)
-        self.jobs = _native.Scheduler(group, options.retries, options.backups)
-        for worker in range(options.workers if options.has_threads else 0):
-            name = f"ringfeed-worker-{worker}"
-            threading.Thread(target=self._work, args=(group.station(worker),), name=name, daemon=True).start()
+        handles = [group.worker(number) for number in range(options.workers if options.has_threads else 0)]
+        self.scheduler = _native.Scheduler(group, options.retries, options.backups)
+        for handle in handles:
+            name = f"ringfeed-worker-{handle.number}"
+            threading.Thread(target=self._work, args=(handle,), name=name, daemon=True).start()
         self._thread = threading.Thread(target=self._tend, name="ringfeed-pool", daemon=True)
         self._thread.start()
         _MANAGERS.add(self)
@@ -140,8 +140,12 @@ class Manager:
             self.withdraw(job)
             raise
         self._submitted = max(self._submitted, number + 1)
-        if len(self._queue) == 1:
-            self.jobs.ring()
+        try:
+            # Whoever queued the first job wakes the thread, which then goes on until the queue is empty.
+            if self._queue[0] is job:
+                self.scheduler.wake()
+        except IndexError:
+            pass
         return job
 
     def _prepare(self, job: Job, call: Call) -> None:
@@ -169,10 +173,10 @@ class Manager:
         is_unsent = self._unsent.pop(number, None)
         while not is_unsent and job.is_sending:
             time.sleep(0)
-        return bool((is_unsent or self.jobs.cancel(number)) and self._open.pop(number, None))
+        return bool((is_unsent or self.scheduler.cancel(number)) and self._open.pop(number, None))
 
     def status(self) -> PoolStatus:
-        in_flight, retries, backups, workers = self._figures = self.jobs.status() or (0, *self._figures[1:])
+        in_flight, retries, backups, workers = self.scheduler.status()
         submitted, unfinished = self._submitted, len(self._open)
         counts = submitted, max(0, submitted - unfinished), in_flight, retries, backups
         return PoolStatus(*counts, tuple(WorkerStatus(*worker) for worker in workers))
@@ -182,7 +186,7 @@ class Manager:
         self._is_abandoned |= abandon
         for job in reversed(list(self._open.values())) if cancel else ():
             job.cancel()
-        self.jobs.ring()
+        self.scheduler.wake()
 
     def join(self) -> None:
         try:
@@ -195,7 +199,7 @@ class Manager:
     def _tend(self) -> None:
         cause: BaseException | None = None
         try:
-            self._run()
+            self.scheduler.tend(self._turn)
         except BaseException as error:
             cause = error
 
@@ -203,8 +207,7 @@ class Manager:
             return BrokenExecutor(f"the pool has ended: {cause}")
 
         self._refusal = broken if cause else self._refusal
-        self.status()
-        self.jobs.close()
+        self.scheduler.close()
         for jobs in (self._queue, self._unsent):
             jobs.clear()
         for number in list(self._open):
@@ -213,28 +216,26 @@ class Manager:
         if self._relay:
             self._relay.join(1)
 
-    def _run(self) -> None:
-        jobs, queue, options, reported = self.jobs, self._queue, self._options, time.monotonic()
-        while not self._is_abandoned and (not self._refusal or self._open):
-            ended = jobs.collect()
-            # The workers are fed first, since results take a while to open.
-            while queue and jobs.wants_more() and not self._is_abandoned:
-                self._send(queue.popleft())
-            ended.reverse()
-            while ended:
-                self._receive(*ended.pop())
-            while notice := jobs.notice():
-                # Under `-W error`, there is nobody to catch it.
-                with suppress(RuntimeWarning):
-                    warn(notice)
-            if options.on_status and self._open and time.monotonic() >= reported + options.status_every:
-                try:
-                    options.on_status(self.status())
-                except Exception:
-                    traceback.print_exc()
-                reported = time.monotonic()
-            if self._open or not self._refusal:
-                jobs.wait(bool(self._open))
+    def _turn(self, ended: list[tuple[int, Any]], notices: list[str]) -> bool:
+        """Hands out jobs and delivers results. Returns whether the pool goes on."""
+        queue, options = self._queue, self._options
+        # The workers are fed first, since results take a while to open.
+        while queue and self.scheduler.wants_more() and not self._is_abandoned:
+            self._send(queue.popleft())
+        ended.reverse()
+        while ended:
+            self._receive(*ended.pop())
+        for notice in notices:
+            # Under `-W error`, there is nobody to catch it.
+            with suppress(RuntimeWarning):
+                warn(notice)
+        if options.on_status and self._open and time.monotonic() >= self._reported + options.status_every:
+            try:
+                options.on_status(self.status())
+            except Exception:
+                traceback.print_exc()
+            self._reported = time.monotonic()
+        return not self._is_abandoned and (not self._refusal or bool(self._open))
 
     def _send(self, job: Job) -> None:
         kept, chunk = (b"%d" % job.number, []) if job.call else job.packed, job.chunk
@@ -249,15 +250,15 @@ class Manager:
             job.is_sending = True
             try:
                 if self._unsent.pop(job.number, None):
-                    self.jobs.submit(job.number, data, arrays and contiguous(arrays), serials)
+                    self.scheduler.submit(job.number, data, arrays and contiguous(arrays), serials)
             finally:
                 job.is_sending = False
             if chunk:
-                self.jobs.inherit(job.number, chunk.deaths)
+                self.scheduler.inherit(job.number, chunk.deaths)
             else:
                 job.packed = None
         except Exception as error:
-            self.jobs.cancel(job.number)
+            self.scheduler.cancel(job.number)
             self._fail(job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
@@ -311,7 +312,7 @@ class Manager:
         self._open[number] = self._unsent[number] = job
         self._submitted = max(self._submitted, number + 1)
         self._queue.appendleft(job)
-        self.jobs.ring()
+        self.scheduler.wake()
 
     def _work(self, handle: _native.WorkerHandle) -> None:
         """The life of a worker that is a thread. Nothing is pickled: it is sent a job's number."""
@@ -322,10 +323,10 @@ class Manager:
             result = outcome_of(*call) if job and (call := job.call) and not start[0] else start
             if job:
                 # A backup has a result of its own.
-                vars(job)[f"worker {handle.lane}"] = result
-            return result[0], b"%d" % handle.lane, []
+                vars(job)[f"worker {handle.number}"] = result
+            return result[0], b"%d" % handle.number, []
 
-        handle.work(work, None)
+        handle.serve_jobs(work, None)
 
 
 def shut_down() -> Exception:

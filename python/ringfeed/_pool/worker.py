@@ -162,9 +162,9 @@ class JobWorker:
         except BaseException as error:
             error.add_note("It was raised as the pool's worker started.")
             answer = self._failure(error)
-            handle.work(lambda *_: answer, crash_stack)
+            handle.serve_jobs(lambda *_: answer, crash_stack)
         else:
-            handle.work(self._work, crash_stack)
+            handle.serve_jobs(self._work, crash_stack)
 
     def _work(self, data: bytes, arrays: Arrays) -> Answer | Iterator[Answer]:
         try:

@@ -1,6 +1,5 @@
 //! The parts of `ringfeed.VectorEnv` and of `ringfeed rl` that join Python to the crate.
 
-pub mod built_in;
 pub mod client;
 pub mod gymnasium;
 pub mod python_envs;

@@ -15,12 +15,12 @@ use crate::loader::worker::broken;
 type Any<'py> = Bound<'py, PyAny>;
 
 pub struct PythonEnvs {
-    herd: Py<PyAny>,
+    envs: Py<PyAny>,
     /// The number of the worker's first environment.
     first: usize,
     /// The current job's actions, from that environment's on.
     actions: Option<Py<PyAny>>,
-    /// It is asked for at the first step, when the spaces are known.
+    /// The stepper is asked for at the first step, when the spaces are known.
     stepper: Option<Stepper>,
 }
 
@@ -77,15 +77,15 @@ fn read_parts(
 }
 
 impl PythonEnvs {
-    pub fn new(herd: Py<PyAny>) -> Self {
-        Self { herd, first: 0, actions: None, stepper: None }
+    pub fn new(envs: Py<PyAny>) -> Self {
+        Self { envs, first: 0, actions: None, stepper: None }
     }
 
     fn ask<T>(&self, action: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
-        Python::attach(|py| action(self.herd.bind(py)).map_err(broken))
+        Python::attach(|py| action(self.envs.bind(py)).map_err(broken))
     }
 
-    /// Lets the herd keep and word any exception.
+    /// Runs `action`, and lets Python's side keep and word any exception.
     fn attempt<T>(
         &self,
         phase: Phase,
@@ -93,9 +93,9 @@ impl PythonEnvs {
         action: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>,
     ) -> Result<T, String> {
         Python::attach(|py| {
-            let herd = self.herd.bind(py);
-            action(herd).map_err(|error| {
-                let story = herd.call_method1("fail", (phase.place(env), error.into_value(py)));
+            let envs = self.envs.bind(py);
+            action(envs).map_err(|error| {
+                let story = envs.call_method1("fail", (phase.place(env), error.into_value(py)));
                 story.and_then(|story| story.extract()).unwrap_or_else(|error| format!("failed: {error}"))
             })
         })
@@ -103,54 +103,54 @@ impl PythonEnvs {
 }
 
 impl EnvSet for PythonEnvs {
-    fn found(&mut self, first: usize, _count: usize, setup: &[u8]) -> Result<()> {
+    fn init(&mut self, first: usize, _count: usize, setup: &[u8]) -> Result<()> {
         (self.first, self.stepper) = (first, None);
-        self.ask(|herd| herd.call_method1("found", (first, PyBytes::new(herd.py(), setup))).map(drop))
+        self.ask(|envs| envs.call_method1("init", (first, PyBytes::new(envs.py(), setup))).map(drop))
     }
 
     fn open(&mut self, message: &[u8], rows: &[u8]) -> Result<()> {
-        self.actions = Some(self.ask(|herd| {
-            let py = herd.py();
-            herd.call_method1(intern!(py, "open"), (PyBytes::new(py, message), PyBytes::new(py, rows)))
+        self.actions = Some(self.ask(|envs| {
+            let py = envs.py();
+            envs.call_method1(intern!(py, "open"), (PyBytes::new(py, message), PyBytes::new(py, rows)))
                 .map(Bound::unbind)
         })?);
         Ok(())
     }
 
     fn build(&mut self, env: usize) -> Result<(), String> {
-        self.attempt(Phase::Build, env, |herd| herd.call_method1("build", (env,)).map(drop))
+        self.attempt(Phase::Build, env, |envs| envs.call_method1("build", (env,)).map(drop))
     }
 
     fn reset(&mut self, env: usize, seed: Option<u64>, observation: &mut [u8]) -> Result<(), String> {
-        self.attempt(Phase::Reset, env, |herd| {
-            copy_row(herd.call_method1(intern!(herd.py(), "reset"), (env, seed))?.cast()?, observation)
+        self.attempt(Phase::Reset, env, |envs| {
+            copy_row(envs.call_method1(intern!(envs.py(), "reset"), (env, seed))?.cast()?, observation)
         })
     }
 
     fn step(&mut self, env: usize, _action: &[u8], observation: &mut [u8]) -> Result<Step, String> {
         if self.stepper.is_none() {
             self.stepper =
-                Some(self.attempt(Phase::Step, env, |herd| herd.call_method0("stepping")?.extract())?);
+                Some(self.attempt(Phase::Step, env, |envs| envs.call_method0("stepping")?.extract())?);
         }
         let (stepper, actions) = self.stepper.as_ref().zip(self.actions.as_ref()).expect("a job is open");
-        self.attempt(Phase::Step, env, |herd| {
-            let py = herd.py();
+        self.attempt(Phase::Step, env, |envs| {
+            let py = envs.py();
             let result = stepper.step(env, actions.bind(py).get_item(env - self.first)?)?;
             match stepper.read_plain(&result, observation)? {
                 Some(step) => Ok(step),
-                None => read_step(&herd.call_method1(intern!(py, "enter_step"), (env, result))?, observation),
+                None => read_step(&envs.call_method1(intern!(py, "enter_step"), (env, result))?, observation),
             }
         })
     }
 
     fn call(&mut self, env: usize) -> Result<()> {
-        self.ask(|herd| herd.call_method1("call", (env,)).map(drop))
+        self.ask(|envs| envs.call_method1("call", (env,)).map(drop))
     }
 
     fn close(&mut self, note: &mut Vec<u8>) -> Result<()> {
-        self.ask(|herd| {
+        self.ask(|envs| {
             note.extend_from_slice(
-                herd.call_method0(intern!(herd.py(), "note"))?.cast::<PyBytes>()?.as_bytes(),
+                envs.call_method0(intern!(envs.py(), "note"))?.cast::<PyBytes>()?.as_bytes(),
             );
             Ok(())
         })

@@ -1,4 +1,4 @@
-//! The results of a chunk of `WorkerGroup.map`. Each is saved in the slot as its call ends, so a death loses none.
+//! The results of a chunk of `Pool.map`. Each is saved in the slot as its call ends, so a death loses none.
 //!
 //! A record is a result's fields and pickle, followed by its arrays.
 
@@ -21,13 +21,13 @@ pub type Record<'py> = (Bound<'py, PyBytes>, Vec<Array<'py>>);
 pub fn write(answers: &Bound<'_, PyIterator>, output: &mut dyn Output) -> Result<Attempted, Error> {
     let (mut written, mut head) = (Attempted { len: 0, has_failed: false }, Vec::new());
     for answer in answers {
-        let Answer { has_failed, pickle, draft } =
+        let Answer { has_failed, pickle, writer } =
             answer.and_then(|answer| Answer::of(&answer)).map_err(broken)?;
-        encode(&(&draft.fields, Bytes::new(pickle.as_bytes())), &mut head)?;
-        let end = written.len + head.len() + draft.len();
+        encode(&(&writer.fields, Bytes::new(pickle.as_bytes())), &mut head)?;
+        let end = written.len + head.len() + writer.len();
         let (start, arrays) = output.bytes_mut(end)?[written.len..].split_at_mut(head.len());
         start.copy_from_slice(&head);
-        draft.write(answers.py(), arrays).map_err(broken)?;
+        writer.write(answers.py(), arrays).map_err(broken)?;
         output.save(end);
         written = Attempted { len: end, has_failed: written.has_failed || has_failed };
     }

@@ -1,18 +1,14 @@
-//! Both sides of `ringfeed.WorkerGroup`. A job's input and its output are each a pickle and its arrays.
+//! Both sides of `ringfeed.Pool`. A job's input and its output are each a pickle and its arrays.
 
 mod chunk;
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyRuntimeError;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyIterator};
 use ringfeed::Error;
 use ringfeed::internals::{
-    self, Attempted, JobResult, JobWaiter, OWNER, Output, RetryPolicy, Task, decode_prefix, encode,
+    Attempted, JobResult, Output, RetryPolicy, SharedScheduler, Task, decode_prefix, encode,
 };
 use serde_bytes::Bytes;
 
@@ -22,7 +18,7 @@ use crate::batch::structure::Field;
 use crate::batch::writer::BatchWriter;
 use crate::loader::group::WorkerGroup;
 use crate::loader::worker::broken;
-use crate::{lock, raised};
+use crate::raised;
 
 /// The note of an output that is a chunk's records. A manifest is longer, and a plain pickle has no note.
 const CHUNK_NOTE: &[u8] = b"c";
@@ -30,38 +26,38 @@ const CHUNK_NOTE: &[u8] = b"c";
 /// The jobs in flight, the retries, the backups, and each worker's jobs, median and 95th percentile.
 type Status = (usize, u64, u64, Vec<(u64, f64, f64)>);
 
+/// Whoever uses the scheduler keeps the interpreter throughout. So no thread waits for the interpreter while it
+/// holds the scheduler, and no fork copies that locked.
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct Scheduler {
-    /// Whoever holds this keeps the interpreter throughout, so no thread waits for it while holding that.
-    ledger: Mutex<Option<internals::Scheduler>>,
-    waiter: Mutex<Option<JobWaiter>>,
-    has_news: AtomicBool,
-}
+pub struct Scheduler(SharedScheduler);
 
-impl Scheduler {
-    fn with<T>(&self, action: impl FnOnce(&mut internals::Scheduler) -> Result<T, Error>) -> PyResult<T> {
-        let outcome = lock(&self.ledger).as_mut().map(action);
-        outcome.ok_or_else(|| PyRuntimeError::new_err("the pool is closed"))?.map_err(raised)
-    }
+/// What Python gets for a job's result. An error is a value too.
+fn result_object(py: Python<'_>, result: JobResult) -> Py<PyAny> {
+    let convert = || match result {
+        JobResult::Done { bytes, note } if note.is_empty() => {
+            PyBytes::new(py, &bytes[..note.start]).into_py_any(py)
+        }
+        JobResult::Done { bytes, note } if bytes[note.clone()] == *CHUNK_NOTE => {
+            (chunk::read(py, &bytes[..note.start])?, Vec::<String>::new()).into_py_any(py)
+        }
+        JobResult::Done { bytes, note } => BatchReader::new(py, bytes, note.start)?.into_py_any(py),
+        JobResult::Lost { history, saved } => {
+            (chunk::read(py, saved.as_deref().unwrap_or_default())?, history).into_py_any(py)
+        }
+        JobResult::Failed(error) => Err(raised(error)),
+    };
+    convert().unwrap_or_else(|error| error.into_value(py).into_any())
 }
 
 #[pymethods]
 impl Scheduler {
     #[new]
-    fn new(pool: &WorkerGroup, retries: u32, backups: bool) -> PyResult<Self> {
-        let (dispatcher, supervisor) = pool.hand_over()?;
-        let jobs = internals::Scheduler::new(dispatcher, supervisor, RetryPolicy { retries, backups });
-        let waiter = Some(jobs.waiter()).into();
-        Ok(Self { ledger: Some(jobs).into(), waiter, has_news: AtomicBool::new(false) })
-    }
-
-    #[staticmethod]
-    fn window(workers: usize) -> usize {
-        internals::Scheduler::window(workers)
+    fn new(group: &WorkerGroup, retries: u32, backups: bool) -> PyResult<Self> {
+        Ok(Self(SharedScheduler::new(group.hand_over()?, RetryPolicy { retries, backups })))
     }
 
     fn wants_more(&self) -> PyResult<bool> {
-        self.with(|jobs| Ok(jobs.wants_more()))
+        self.0.with(|scheduler| scheduler.wants_more()).map_err(raised)
     }
 
     /// An input is a head that describes the arrays, then the arrays, and then the pickle.
@@ -74,12 +70,12 @@ impl Scheduler {
         serials: Vec<u64>,
     ) -> PyResult<()> {
         let (py, pickle) = (pickle.py(), pickle.as_bytes());
-        let (mut draft, mut head) = (BatchWriter::default(), Vec::new());
-        draft.add_arrays(arrays)?;
-        encode(&(&draft.fields, &serials), &mut head).map_err(raised)?;
+        let (mut writer, mut head) = (BatchWriter::default(), Vec::new());
+        writer.add_arrays(arrays)?;
+        encode(&(&writer.fields, &serials), &mut head).map_err(raised)?;
         let fill = |place: &mut [u8]| {
             let (start, rest) = place.split_at_mut(head.len());
-            let (values, end) = rest.split_at_mut(draft.len());
+            let (values, end) = rest.split_at_mut(writer.len());
             end.copy_from_slice(pickle);
             // Workers only read an input, so its slot may still have these arrays from an earlier job.
             if !serials.is_empty() && *start == *head {
@@ -87,78 +83,54 @@ impl Scheduler {
             }
             start.fill(0);
             // Copying an array that is not contiguous could let go of the interpreter, so Python has done that.
-            draft.write(py, values).map_err(broken)?;
+            writer.write(py, values).map_err(broken)?;
             start.copy_from_slice(&head);
             Ok(())
         };
-        self.with(|jobs| jobs.submit(job, head.len() + draft.len() + pickle.len(), fill))
+        let len = head.len() + writer.len() + pickle.len();
+        self.0.with(|scheduler| scheduler.submit(job, len, fill)).flatten().map_err(raised)
     }
 
     fn inherit(&self, job: u64, deaths: Vec<String>) {
-        if let Some(jobs) = lock(&self.ledger).as_mut() {
-            jobs.inherit(job, deaths);
-        }
+        let _ = self.0.with(|scheduler| scheduler.inherit(job, deaths));
     }
 
-    fn collect(&self, py: Python<'_>) -> PyResult<Vec<(u64, Py<PyAny>)>> {
-        let mut ended = Vec::new();
-        self.has_news.store(false, SeqCst);
-        self.with(|jobs| jobs.tend(&mut ended))?;
-        let object = |result| match result {
-            JobResult::Done { bytes, note } if note.is_empty() => {
-                Ok(PyBytes::new(py, &bytes[..note.start]).into_any().unbind())
-            }
-            JobResult::Done { bytes, note } if bytes[note.clone()] == *CHUNK_NOTE => {
-                (chunk::read(py, &bytes[..note.start])?, Vec::<String>::new()).into_py_any(py)
-            }
-            JobResult::Done { bytes, note } => {
-                Ok(Py::new(py, BatchReader::new(py, bytes, note.start)?)?.into_any())
-            }
-            JobResult::Lost { history, saved } => {
-                (chunk::read(py, saved.as_deref().unwrap_or_default())?, history).into_py_any(py)
-            }
-            JobResult::Failed(error) => Err(raised(error)),
+    fn tend(&self, turn: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, mut last) = (turn.py(), Ok(true));
+        let call = |ended: Vec<_>, warnings| {
+            let ended: Vec<_> =
+                ended.into_iter().map(|(job, result)| (job, result_object(py, result))).collect();
+            last = turn.call1((ended, warnings)).and_then(|goes_on| goes_on.is_truthy());
+            matches!(last, Ok(true))
         };
-        let object = |result| object(result).unwrap_or_else(|error: PyErr| error.into_value(py).into_any());
-        Ok(ended.into_iter().map(|(job, result)| (job, object(result))).collect())
+        let outcome = self.0.tend(call, |sleep| py.detach(sleep));
+        last?;
+        outcome.map_err(raised)
     }
 
-    fn wait(&self, py: Python<'_>, is_busy: bool) {
-        py.detach(|| {
-            lock(&self.waiter).iter().for_each(|bell| bell.wait(is_busy, || self.has_news.load(SeqCst)))
-        });
-    }
-
-    fn ring(&self) {
-        self.has_news.store(true, SeqCst);
-        lock(&self.ledger).iter().for_each(|jobs| jobs.board().ring(OWNER));
-    }
-
-    fn notice(&self) -> PyResult<Option<String>> {
-        self.with(|jobs| Ok(jobs.notice()))
+    fn wake(&self) {
+        self.0.wake();
     }
 
     fn cancel(&self, job: u64) -> bool {
-        lock(&self.ledger).as_mut().is_some_and(|jobs| jobs.cancel(job))
+        self.0.with(|scheduler| scheduler.cancel(job)).unwrap_or(false)
     }
 
     fn is_running(&self, job: u64) -> bool {
-        lock(&self.ledger).as_ref().is_some_and(|jobs| jobs.is_running(job))
+        self.0.with(|scheduler| scheduler.is_running(job)).unwrap_or(false)
     }
 
-    fn status(&self) -> Option<Status> {
-        let status = lock(&self.ledger).as_ref()?.status(0, 0);
+    fn status(&self) -> Status {
+        let status = self.0.status(0, 0);
         let workers = status
             .workers
             .iter()
             .map(|worker| (worker.jobs, worker.median.as_secs_f64(), worker.p95.as_secs_f64()));
-        Some((status.in_flight, status.retries, status.backups, workers.collect()))
+        (status.in_flight, status.retries, status.backups, workers.collect())
     }
 
     fn close(&self, py: Python<'_>) {
-        let jobs = lock(&self.ledger).take();
-        lock(&self.waiter).take();
-        py.detach(move || jobs.iter().for_each(internals::Scheduler::stop));
+        py.detach(self.0.close());
     }
 }
 
@@ -168,26 +140,26 @@ pub struct Answer<'py> {
     /// The result or the exception, without its arrays.
     pub pickle: Bound<'py, PyBytes>,
     /// The arrays.
-    pub draft: BatchWriter,
+    pub writer: BatchWriter,
 }
 
 impl<'py> Answer<'py> {
     pub fn of(answer: &Bound<'py, PyAny>) -> PyResult<Self> {
         let (has_failed, pickle, arrays) =
             answer.extract::<(bool, Bound<'py, PyBytes>, Vec<Array<'py>>)>()?;
-        let mut draft = BatchWriter::default();
-        draft.add_arrays(arrays)?;
-        Ok(Self { has_failed, pickle, draft })
+        let mut writer = BatchWriter::default();
+        writer.add_arrays(arrays)?;
+        Ok(Self { has_failed, pickle, writer })
     }
 }
 
 /// Calls `work` for each job. It returns an [`Answer`], or for a chunk an iterator of them.
-pub struct Errand {
+pub struct PythonTask {
     pub work: Py<PyAny>,
-    pub last_words: Option<String>,
+    pub crash_stack: Option<String>,
 }
 
-impl Task for Errand {
+impl Task for PythonTask {
     fn run(&mut self, input: &[u8], output: &mut dyn Output, note: &mut Vec<u8>) -> Result<Attempted, Error> {
         let ((fields, _serials), rest) = decode_prefix::<(Vec<Field>, Vec<u64>)>(input)?;
         let (values, pickle) = rest.split_at(fields.last().map_or(0, |field| field.range().end));
@@ -203,19 +175,19 @@ impl Task for Errand {
                 note.extend(CHUNK_NOTE);
                 return chunk::write(answers, output);
             }
-            let Answer { has_failed, pickle, draft } = Answer::of(&answer).map_err(broken)?;
+            let Answer { has_failed, pickle, writer } = Answer::of(&answer).map_err(broken)?;
             let pickle = pickle.as_bytes();
-            if draft.fields.is_empty() {
+            if writer.fields.is_empty() {
                 output.bytes_mut(pickle.len())?.copy_from_slice(pickle);
                 return Ok(Attempted { len: pickle.len(), has_failed });
             }
-            encode(&(&draft.nodes, &draft.fields, None::<&Bytes>, Bytes::new(pickle)), note)?;
-            draft.write(py, output.bytes_mut(draft.len())?).map_err(broken)?;
-            Ok(Attempted { len: draft.len(), has_failed })
+            encode(&(&writer.nodes, &writer.fields, None::<&Bytes>, Bytes::new(pickle)), note)?;
+            writer.write(py, output.bytes_mut(writer.len())?).map_err(broken)?;
+            Ok(Attempted { len: writer.len(), has_failed })
         })
     }
 
-    fn last_words(&self) -> Option<String> {
-        self.last_words.clone()
+    fn crash_stack(&self) -> Option<String> {
+        self.crash_stack.clone()
     }
 }

@@ -1,99 +1,80 @@
-//! A worker's side of a pool.
+//! A worker's side of its group.
 
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use ringfeed::internals::{
-    Board, Body, EnvWorker, Heartbeat, Output, ProcessHandle, UNNAMED, Work, WorkerQueues, encode, run_jobs,
-    serve,
-};
+use ringfeed::internals::{self, EnvWorker, Heartbeat, Output, UNNAMED, Work, encode};
 use ringfeed::{Error, ErrorKind};
 use serde_bytes::Bytes;
 
 use crate::batch::native::NativeBatch;
 use crate::batch::writer::BatchWriter;
 use crate::env::python_envs::{Attached, PythonEnvs};
-use crate::interpreter::reviving;
-use crate::jobs::Errand;
+
+use crate::jobs::PythonTask;
 use crate::raised;
 
 pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct WorkerHandle {
-    board: Board,
-    lanes: WorkerQueues,
-    #[pyo3(get)]
-    lane: usize,
-}
+pub struct WorkerHandle(pub internals::WorkerHandle);
 
 pub fn broken(error: PyErr) -> Error {
     Error::new(ErrorKind::Process, format_args!("a worker failed: {error}"))
 }
 
-/// What each worker runs: `life`, with its station.
-pub fn body<'a>(lanes: WorkerQueues, life: &'a Bound<'_, PyAny>) -> Body<'a> {
-    reviving(Box::new(move |process| {
-        life.call1((WorkerHandle::new(process.board(), &lanes, process.index() - 1),))
-            .map(drop)
-            .map_err(broken)
-    }))
+/// Tells the supervisor that the worker is on `item`, and raises `Stopped` if it should end.
+fn begin(heartbeat: Heartbeat<'_>, item: Option<u64>) -> PyResult<()> {
+    if heartbeat.begin(item) { Ok(()) } else { Err(Stopped::new_err(())) }
 }
 
-impl WorkerHandle {
-    pub fn new(board: &Board, lanes: &WorkerQueues, lane: usize) -> Self {
-        Self { board: board.clone(), lanes: lanes.clone(), lane }
-    }
-}
-
+// Each of the loops lets go of the interpreter, so that the user's own threads go on while the worker waits.
 #[pymethods]
 impl WorkerHandle {
+    #[getter]
+    fn number(&self) -> usize {
+        self.0.number()
+    }
+
     fn begin(&self, item: Option<u64>) -> PyResult<()> {
-        Heartbeat::of(&self.board, 1 + self.lane)
-            .begin(item)
-            .then_some(())
-            .ok_or_else(|| Stopped::new_err(()))
+        begin(self.0.heartbeat(), item)
     }
 
-    fn serve(&self, py: Python<'_>, work: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
-        let mut work = Callable { work, last_words };
-        // The data set's own threads go on while this one waits.
-        py.detach(|| serve(&self.lanes, &ProcessHandle::new(&self.board, 1 + self.lane), &mut work))
-            .map_err(raised)
+    fn serve_batches(&self, py: Python<'_>, work: Py<PyAny>, crash_stack: Option<String>) -> PyResult<()> {
+        let mut work = PythonWork { work, crash_stack };
+        py.detach(|| self.0.serve(&mut work)).map_err(raised)
     }
 
-    fn work(&self, py: Python<'_>, work: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
-        let mut errand = Errand { work, last_words };
-        py.detach(|| run_jobs(&self.lanes, &ProcessHandle::new(&self.board, 1 + self.lane), &mut errand))
-            .map_err(raised)
+    fn serve_jobs(&self, py: Python<'_>, work: Py<PyAny>, crash_stack: Option<String>) -> PyResult<()> {
+        let mut task = PythonTask { work, crash_stack };
+        py.detach(|| self.0.run_jobs(&mut task)).map_err(raised)
     }
 
-    fn keep(&self, py: Python<'_>, herd: Py<PyAny>, last_words: Option<String>) -> PyResult<()> {
-        let keep = || {
-            let process = ProcessHandle::new(&self.board, 1 + self.lane);
-            serve(
-                &self.lanes,
-                &process,
-                &mut Attached(EnvWorker::new(PythonEnvs::new(herd), process.predecessor(), last_words)),
-            )
+    fn serve_envs(&self, py: Python<'_>, envs: Py<PyAny>, crash_stack: Option<String>) -> PyResult<()> {
+        let serve = || {
+            self.0.serve(&mut Attached(EnvWorker::new(
+                PythonEnvs::new(envs),
+                self.0.predecessor(),
+                crash_stack,
+            )))
         };
-        py.detach(keep).map_err(raised)
+        py.detach(serve).map_err(raised)
     }
 }
 
-struct Callable {
+struct PythonWork {
     work: Py<PyAny>,
-    /// The Python stack of the seat's previous occupant as it died.
-    last_words: Option<String>,
+    /// The Python stack of the worker that this one replaces, as it died.
+    crash_stack: Option<String>,
 }
 
 /// What the work returns to have a batch read into the slot: that, its indices, and a function that
 /// is told how it went and returns what the work otherwise would.
 type Direct<'py> = (Bound<'py, NativeBatch>, Vec<Bound<'py, PyAny>>, Bound<'py, PyAny>);
 
-impl Work for Callable {
+impl Work for PythonWork {
     fn run(
         &mut self,
         input: &[u8],
@@ -103,36 +84,32 @@ impl Work for Callable {
     ) -> Result<usize, Error> {
         Python::attach(|py| {
             let mut result = self.work.bind(py).call1((PyBytes::new(py, input),));
-            if let Some(Ok((reading, indices, finish))) = result
-                .as_ref()
-                .ok()
-                .filter(|answer| answer.len().is_ok_and(|len| len == 3))
-                .map(|answer| answer.extract::<Direct<'_>>())
+            if let Ok(answer) = &result
+                && answer.get_item(0).is_ok_and(|first| first.is_exact_instance_of::<NativeBatch>())
             {
+                let (batch, indices, finish): Direct<'_> = answer.extract().map_err(broken)?;
                 let items: Vec<_> =
                     indices.iter().enumerate().map(|(position, index)| item_of(index, position)).collect();
-                let begin = &mut |position: usize| {
-                    heartbeat.begin(Some(items[position])).then_some(()).ok_or_else(|| Stopped::new_err(()))
-                };
-                let slot = output.bytes_mut(reading.get().writer.get().len())?;
-                result = reading.get().fill(slot, begin).and_then(|slowest| finish.call1((slowest,)));
+                let begin = &mut |position: usize| begin(heartbeat, Some(items[position]));
+                let slot = output.bytes_mut(batch.get().writer.get().len())?;
+                result = batch.get().fill(slot, begin).and_then(|slowest| finish.call1((slowest,)));
             }
             let result = match result {
                 Err(error) if error.is_instance_of::<Stopped>(py) => return Ok(0),
                 result => result.map_err(broken)?,
             };
-            let (draft, remark): (Bound<'_, BatchWriter>, Bound<'_, PyBytes>) =
+            let (writer, remark): (Bound<'_, BatchWriter>, Bound<'_, PyBytes>) =
                 result.extract().map_err(broken)?;
-            let draft = draft.get();
-            let pickle = draft.pickle.as_ref().map(|pickle| Bytes::new(pickle.as_bytes(py)));
-            encode(&(&draft.nodes, &draft.fields, pickle, Bytes::new(remark.as_bytes())), note)?;
-            draft.write(py, output.bytes_mut(draft.len())?).map_err(broken)?;
-            Ok(draft.len())
+            let writer = writer.get();
+            let pickle = writer.pickle.as_ref().map(|pickle| Bytes::new(pickle.as_bytes(py)));
+            encode(&(&writer.nodes, &writer.fields, pickle, Bytes::new(remark.as_bytes())), note)?;
+            writer.write(py, output.bytes_mut(writer.len())?).map_err(broken)?;
+            Ok(writer.len())
         })
     }
 
     fn describe(&self, _item: Option<u64>) -> Option<String> {
-        self.last_words.clone()
+        self.crash_stack.clone()
     }
 }
 
@@ -148,12 +125,12 @@ pub fn fetch(
     dataset: &Bound<'_, PyAny>,
     indices: &Bound<'_, PyList>,
     samples: &Bound<'_, PyList>,
-    station: Option<&WorkerHandle>,
+    worker: Option<&WorkerHandle>,
 ) -> PyResult<(f64, usize)> {
     let (mut slowest, mut started) = ((Duration::ZERO, 0), Instant::now());
     for (position, index) in indices.iter().enumerate().skip(samples.len()) {
-        if let Some(station) = station {
-            station.begin(Some(item_of(&index, position)))?;
+        if let Some(worker) = worker {
+            worker.begin(Some(item_of(&index, position)))?;
         }
         samples.append(dataset.get_item(index)?)?;
         let before = std::mem::replace(&mut started, Instant::now());

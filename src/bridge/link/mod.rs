@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::shared::{LINK, MAX_MESSAGES, PeerStatus, RunConfig, SharedState, SharedStateAddress};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::process::{Board, Body, Gauge, OWNER, ProcessHandle, Stage, clock, keep_freed_memory};
-use crate::shm::{ChannelReader, Waiter, decode};
+use crate::shm::{ChannelReader, Waiter};
 
 const TICK: Duration = Duration::from_millis(200);
 /// The nanoseconds of polling after any traffic, since an answer is likely and a wake-up is slow.
@@ -44,9 +44,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("a panic ends the process")
 }
 
-/// The process's body, from its serialised argument.
-pub(super) fn entry(argument: &[u8]) -> Result<Body<'static>> {
-    let (run, address) = decode::<(RunConfig, SharedStateAddress)>(argument)?;
+/// What the bridge's process runs.
+pub(super) fn entry((run, address): (RunConfig, SharedStateAddress)) -> Result<Body<'static>> {
     Ok(Box::new(move |process| {
         keep_freed_memory();
         let shared = SharedState::attach(address)?;

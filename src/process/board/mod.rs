@@ -23,8 +23,11 @@ use super::locks::WorkersLocks;
 use crate::error::{Error, ErrorKind, Result};
 use crate::shm::{Address, Bell, NamedSegment, Ring, Segment, Shared, decode, encode, names, sweep, visit};
 
-/// The owner's seat. Workers follow, from 1, in the order of their roles.
-pub const OWNER: usize = 0;
+/// A process's number on its board. A worker's replacement has the same number.
+pub type ProcessIndex = usize;
+
+/// The owner's number. Workers follow, from 1, in the order of their roles.
+pub const OWNER: ProcessIndex = 0;
 
 /// Items from this number up mean something only to the code that set them, so no notice shows them.
 pub const UNNAMED: u64 = 1 << 62;
@@ -159,6 +162,9 @@ unsafe impl Shared for Header {}
 // SAFETY: only atomics and padding.
 unsafe impl Shared for Entry {}
 
+/// What [`Board::attach`] needs.
+pub type BoardAddress = (Address, bool);
+
 /// A handle on the board. Clones share one mapping.
 #[derive(Clone)]
 pub struct Board {
@@ -194,12 +200,12 @@ impl Board {
     }
 
     /// What `attach` needs.
-    pub fn address(&self) -> (Address, bool) {
+    pub fn address(&self) -> BoardAddress {
         (self.segment.address(), self.crowded)
     }
 
     /// Maps another process's board.
-    pub fn attach((address, crowded): (Address, bool)) -> Result<Self> {
+    pub fn attach((address, crowded): BoardAddress) -> Result<Self> {
         Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None, crowded })
     }
 

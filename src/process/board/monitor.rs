@@ -96,6 +96,12 @@ impl Board {
         (0..self.workers().end).for_each(|process| self.stage_times(process).open(now));
     }
 
+    /// Where the owner's time goes.
+    #[inline]
+    pub fn owner_times(&self) -> &StageTimes {
+        self.stage_times(OWNER)
+    }
+
     /// Where the time of the process in `process` goes.
     #[inline]
     pub fn stage_times(&self, process: usize) -> &StageTimes {

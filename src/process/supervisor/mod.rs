@@ -1,5 +1,6 @@
 //! The owner's side of a supervisor: starting it, directing its workers, and cleaning up after it.
 
+pub(super) mod call;
 pub(super) mod child;
 pub(super) mod handle;
 pub(super) mod main_loop;
@@ -15,7 +16,6 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, getpid};
 use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
-use serde::Serialize;
 
 use super::deadlock::{LockWatch, share_suspects};
 use super::fork::{check_single_threaded, exit, fork};
@@ -24,7 +24,7 @@ use super::offsets::with_own_offsets;
 use super::supervisor::handle::{Handle, stop_at_exit};
 use super::supervisor::main_loop::supervise;
 use super::tree::Stat;
-use super::{Board, Body, Entry, Fork, OWNER, Role};
+use super::{Board, Body, Call, Fork, OWNER, Role};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Consumer, Descriptor, ForkGuard, Segment};
 
@@ -41,8 +41,8 @@ pub struct Supervisor {
     notices: Consumer<String>,
     /// Whether the process is this handle's to reap.
     is_child: bool,
-    /// What a launched supervisor reads as it starts.
-    _plan: Option<Segment>,
+    /// What a re-executed supervisor reads as it starts.
+    _handover: Option<Segment>,
 }
 
 impl Supervisor {
@@ -140,15 +140,15 @@ impl Supervisor {
     }
 
     /// Starts the supervisor from a fresh copy of this program, which is safe with any threads.
-    /// There, `entry` turns `argument` into the workers' body.
-    pub fn launch(board: &Board, roles: Vec<Role>, entry: Entry, argument: &impl Serialize) -> Result<Self> {
-        let (pid, plan) = reexec::launch(board, roles, entry, argument)?;
-        let supervisor = Self::adopt(board, pid, Some(plan))?;
+    /// There, `body` is called to get what the workers run.
+    pub fn reexec(board: &Board, roles: Vec<Role>, body: Call<Result<Body<'static>>>) -> Result<Self> {
+        let (pid, handover) = reexec::start(board, roles, body)?;
+        let supervisor = Self::adopt(board, pid, Some(handover))?;
         stop_at_exit(&supervisor.handle);
         Ok(supervisor)
     }
 
-    fn adopt(board: &Board, pid: Pid, plan: Option<Segment>) -> Result<Self> {
+    fn adopt(board: &Board, pid: Pid, handover: Option<Segment>) -> Result<Self> {
         let descriptor = pidfd(pid).inspect_err(|_| {
             let _ = killpg(pid, Signal::SIGKILL);
             let _ = nix::sys::wait::waitpid(pid, None);
@@ -163,7 +163,7 @@ impl Supervisor {
             handle: Arc::new(handle),
             notices: board.notices().consumer(),
             is_child: true,
-            _plan: plan,
+            _handover: handover,
         })
     }
 

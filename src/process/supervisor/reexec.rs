@@ -2,8 +2,9 @@
 //!
 //! The program's own executable is run again. A constructor in this crate sees a variable in the
 //! environment and becomes the supervisor before `main`, so the program needs no set-up call.
+//! It first runs the executable's remaining constructors, which the user's code may rely on.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_int};
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -16,92 +17,42 @@ use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, getpid, getppid};
 use serde::{Deserialize, Serialize};
 
+use super::call::{Call, RawCall};
 use super::main_loop::{STALL, supervise};
 use super::pidfd;
 use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
 use crate::process::fork::{check_single_threaded, exit};
 use crate::process::offsets::with_own_offsets;
 use crate::process::tree::{for_each_child, kill_tree};
-use crate::process::{Board, Body, OWNER, Role};
+use crate::process::{Board, BoardAddress, Body, OWNER, Role};
 use crate::shm::{Address, Segment, decode, encode, sweep};
 
 const VARIABLE: &str = "RINGFEED_SUPERVISOR";
 
-/// Builds the workers' body from a serialised argument, in the new supervisor.
-pub type Entry = fn(&[u8]) -> Result<Body<'static>>;
-
-/// A function of this executable, in a form that holds in another run of it: its distance from
-/// `constructor`, which address randomisation does not change.
-#[derive(Serialize, Deserialize)]
-#[serde(bound = "")]
-pub struct Function<A, R> {
-    offset: usize,
-    signature: std::marker::PhantomData<fn(A) -> R>,
-}
-
-impl<A, R> Function<A, R> {
-    /// Fails if `function` is in a shared library.
-    pub fn new(function: fn(A) -> R) -> Result<Self> {
-        Ok(Self { offset: offset_of(function as *const ())?, signature: std::marker::PhantomData })
-    }
-
-    /// Calls the function. The value must have been made by this executable, with these types.
-    pub fn call(&self, argument: A) -> R {
-        // SAFETY: `offset` came from a `fn(A) -> R` in this same executable.
-        let function = unsafe { std::mem::transmute::<*const (), fn(A) -> R>(address_at(self.offset)) };
-        function(argument)
-    }
-}
-
-fn offset_of(function: *const ()) -> Result<usize> {
-    let object_of = |address: *const c_void| {
-        // SAFETY: a zeroed `Dl_info` is valid, and `dladdr` only looks the address up.
-        unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            libc::dladdr(address, &mut info);
-            info.dli_fbase
-        }
-    };
-    // SAFETY: reads a value that the kernel gave the process.
-    let executable = object_of(unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void);
-    if object_of(function.cast()) != executable || object_of(address_at(0).cast()) != executable {
-        let problem = "a program with threads can start workers only for code in its own executable";
-        return Err(Error::new(ErrorKind::Process, format_args!("{problem}, not in a shared library")));
-    }
-    Ok(function.addr().wrapping_sub(address_at(0).addr()))
-}
-
-fn address_at(offset: usize) -> *const () {
-    (CONSTRUCTOR as *const ()).wrapping_byte_add(offset)
-}
-
+/// What the owner tells the new supervisor.
 #[derive(Serialize, Deserialize)]
 struct Handover {
     owner: i32,
-    board: (Address, bool),
+    board: BoardAddress,
     roles: Vec<Role>,
-    entry: usize,
-    argument: Vec<u8>,
+    /// A call that gives a `Result<Body<'static>>`.
+    body: RawCall,
 }
 
 /// Returns the new process, and memory that must live until it has started.
-pub(in crate::process) fn launch(
+pub(super) fn start(
     board: &Board,
     roles: Vec<Role>,
-    entry: Entry,
-    argument: &impl Serialize,
+    body: Call<Result<Body<'static>>>,
 ) -> Result<(Pid, Segment)> {
-    let (owner, entry) = (getpid().as_raw(), offset_of(entry as *const ())?);
-    let mut plan = Handover { owner, board: board.address(), roles, entry, argument: Vec::new() };
-    encode(argument, &mut plan.argument)?;
+    let handover =
+        Handover { owner: getpid().as_raw(), board: board.address(), roles, body: body.into_raw()? };
     let mut bytes = Vec::new();
-    encode(&plan, &mut bytes)?;
-    let segment = Segment::create("plan", bytes.len())?;
-    segment
-        .slice::<AtomicU8>(0, bytes.len())
-        .iter()
-        .zip(bytes)
-        .for_each(|(cell, byte)| cell.store(byte, Relaxed));
+    encode(&handover, &mut bytes)?;
+    let segment = Segment::create("handover", bytes.len())?;
+    for (cell, byte) in segment.slice::<AtomicU8>(0, bytes.len()).iter().zip(bytes) {
+        cell.store(byte, Relaxed);
+    }
 
     let mut command = Command::new("/proc/self/exe");
     command.env(VARIABLE, serde_json::to_string(&segment.address()).map_err(Error::invalid)?);
@@ -111,11 +62,48 @@ pub(in crate::process) fn launch(
     Ok((Pid::from_raw(child.id() as i32), segment))
 }
 
+/// A function that runs before `main`. glibc passes it the arguments and the environment, and musl nothing.
+type Constructor = unsafe extern "C" fn(c_int, *const *const c_char, *const *const c_char);
+
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = constructor;
+static CONSTRUCTORS: [Constructor; 1 + cfg!(test) as usize] = [
+    constructor,
+    #[cfg(test)]
+    tests::later_constructor,
+];
 
-extern "C" fn constructor() {
+// The linker marks the end of an executable's constructors. A shared library may lack the mark, and only
+// assembly can refer to a symbol that may be missing.
+std::arch::global_asm!(
+    ".weak __init_array_end",
+    ".hidden __init_array_end",
+    ".pushsection .data.rel.ro, \"aw\"",
+    ".balign 8",
+    ".weak RINGFEED_CONSTRUCTORS_END",
+    ".hidden RINGFEED_CONSTRUCTORS_END",
+    "RINGFEED_CONSTRUCTORS_END: .dc.a __init_array_end",
+    ".popsection",
+);
+
+unsafe extern "C" {
+    static RINGFEED_CONSTRUCTORS_END: *const Constructor;
+}
+
+/// The constructors that the C library would run after ringfeed's.
+fn later_constructors() -> &'static [Constructor] {
+    // SAFETY: the loader has set the value, and nothing changes it.
+    let end = unsafe { RINGFEED_CONSTRUCTORS_END };
+    let count = end.addr().saturating_sub(CONSTRUCTORS.as_ptr().addr()) / size_of::<Constructor>();
+    // SAFETY: the linker's array holds ringfeed's constructor, and only constructors from there to `end`.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(end.sub(count - 1), count - 1) } }
+}
+
+unsafe extern "C" fn constructor(
+    count: c_int,
+    arguments: *const *const c_char,
+    environment: *const *const c_char,
+) {
     let Some(address) = std::env::var_os(VARIABLE) else { return };
     // SAFETY: reads a value that the kernel gave the process.
     if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
@@ -123,6 +111,13 @@ extern "C" fn constructor() {
         exit(1);
     }
     let _ = SigSet::all().thread_set_mask();
+    // SAFETY: only a constructor could have started another thread, and the supervisor refuses to go on then.
+    // No program that is started from here may see the variable.
+    unsafe { std::env::remove_var(VARIABLE) };
+    for later in later_constructors() {
+        // SAFETY: the C library would make the same call next.
+        unsafe { later(count, arguments, environment) };
+    }
     let address = serde_json::from_slice(address.as_encoded_bytes()).map_err(Error::invalid);
     exit(address.and_then(become_supervisor).unwrap_or_else(|error| {
         eprintln!("ringfeed: the supervisor cannot start: {error}");
@@ -164,17 +159,14 @@ fn become_supervisor(address: Address) -> Result<i32> {
     let segment = Segment::attach(address)?;
     let bytes: Vec<_> =
         segment.slice::<AtomicU8>(0, segment.size()).iter().map(|cell| cell.load(Relaxed)).collect();
-    let Handover { owner, board, roles, entry, argument } = decode(&bytes)?;
+    let Handover { owner, board, roles, body } = decode(&bytes)?;
     drop((segment, bytes));
     let board = Board::attach(board)?;
     let prepare = || {
         check_single_threaded("a library that starts threads as it is loaded rules out worker processes")?;
-        // SAFETY: this is the only thread. Programs that workers start must not see the variable.
-        unsafe { std::env::remove_var(VARIABLE) };
-        // SAFETY: the offset came from an `Entry` in this same executable.
-        let entry = unsafe { std::mem::transmute::<*const (), Entry>(address_at(entry)) };
-        let body = while_owner_lives(&board, Pid::from_raw(owner), || catch_panic(|| entry(&argument)))?
-            .map_err(|message| {
+        // SAFETY: `start` made the call, with this type, in a run of this same executable.
+        let make = || catch_panic(|| unsafe { body.run::<Result<Body<'static>>>() }?);
+        let body = while_owner_lives(&board, Pid::from_raw(owner), make)?.map_err(|message| {
             Error::new(ErrorKind::Process, format_args!("the supervisor panicked: {message}"))
         })??;
         check_single_threaded("the function that opens the data must not leave threads running")?;
@@ -187,4 +179,30 @@ fn become_supervisor(address: Address) -> Result<i32> {
             1
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::process::{RoleKind, Supervisor};
+
+    static RUNS: AtomicU32 = AtomicU32::new(0);
+
+    pub unsafe extern "C" fn later_constructor(_: c_int, _: *const *const c_char, _: *const *const c_char) {
+        RUNS.fetch_add(1, Relaxed);
+    }
+
+    #[test]
+    fn a_constructor_that_is_linked_later_has_run_once_when_the_workers_body_is_made() {
+        let report = |()| -> Result<Body<'static>> {
+            Err(Error::invalid(format_args!("{} runs", RUNS.load(Relaxed))))
+        };
+        let (board, roles) = (Board::create(1, 1).unwrap(), vec![Role::new(RoleKind::Worker, "", None)]);
+        let supervisor = Supervisor::reexec(&board, roles, Call::new(report, &()).unwrap()).unwrap();
+        assert!(supervisor.has_exited(Duration::from_secs(60)));
+        assert_eq!(supervisor.check().unwrap_err().to_string(), "1 runs");
+    }
 }
