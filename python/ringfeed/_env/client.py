@@ -49,6 +49,9 @@ def _pack(**fields: Any) -> bytes:
     return pickle.dumps(Parted(tuple(Message(**fields))))
 
 
+_PICKLED_STEP = _pack(has_pickled_actions=True)
+
+
 def _close(envs: EnvClient, relay: Any) -> None:
     envs.close()
     if relay:
@@ -124,10 +127,17 @@ class Environments:
     def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
         """An array of numbers has a row for each environment, and travels as it is."""
         if isinstance(actions, list):
-            return self.native.step(None, _pack(actions=actions))
+            return self.native.step(self._pickled_rows(actions), _PICKLED_STEP)
         if (key := (actions.dtype, actions.shape)) not in self._layouts:
             self._layouts[key] = _pack(layout=(actions.dtype.str, actions.shape[1:]))
         return self.native.step(actions, self._layouts[key])
+
+    def _pickled_rows(self, actions: list[Any]) -> npt.NDArray[np.uint8]:
+        """Rows of equal length, over which each worker's own actions are spread as one padded pickle."""
+        shares = [actions[start:end] for start, end in self.native.shares()]
+        pickles = [(pickle.dumps(Parted(share)), len(share)) for share in shares]
+        row = max(-(-len(data) // envs) for data, envs in pickles)
+        return np.frombuffer(b"".join(data.ljust(row * envs) for data, envs in pickles), np.uint8)
 
     def start_call(
         self, action: Action, arguments: dict[int, tuple[Any, ...]], is_setting: bool = False

@@ -39,8 +39,8 @@ class Message(NamedTuple):
 
     layout: tuple[str, tuple[int, ...]] | None = None
     """Step: the type and shape of each action among the job's rows."""
-    actions: list[Any] | None = None
-    """Step: actions that are no array."""
+    has_pickled_actions: bool = False
+    """Step: whether the job's rows hold one pickle, of the list of this worker's actions."""
     options: list[Any] | None = None
     """Reset: each environment's."""
     codec: Codec | None = None
@@ -103,7 +103,6 @@ class PythonEnvs:
             self._envs.pop(env).close()
 
     def init(self, first: int, setup: bytes) -> None:
-        self._first = first
         self._settings: Settings
         codec, self._settings = pickle.loads(setup)
         self._use(codec)
@@ -129,7 +128,7 @@ class PythonEnvs:
         if layout := self._message.layout:
             actions = np.frombuffer(bytearray(rows), layout[0])
             return list(actions.reshape(-1, *layout[1]) if layout[1] else actions)
-        return self._message.actions and _OwnActions(self._message.actions[self._first :])
+        return _OwnActions(pickle.loads(rows)) if self._message.has_pickled_actions else None
 
     def stepping(self) -> tuple[StateSwitch, dict[int, Any], Any, frozenset[type]]:
         """What Rust needs to step the environments, and to know the results that it can take as they are."""

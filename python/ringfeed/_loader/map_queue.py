@@ -92,6 +92,8 @@ class WorkerMapQueue(_MapQueue):
         self._window = context.prefetch * context.config.workers
         self._opener = BatchOpener(context.pins)
         self._ready: Ready = {}
+        self._oldest_last: list[int] = []
+        """Without order, the numbers that were in `_ready` when this list was last empty."""
         self._plans: dict[int, SkipPlan] = {}
         self._sent = next(iter(order.cursor.waiting), order.cursor.pulled)
         """Every waiting batch below this number has been submitted."""
@@ -141,13 +143,22 @@ class WorkerMapQueue(_MapQueue):
         first = next(iter(waiting))
         while True:
             self._workers.collect(ready, first not in ready if in_order else not ready)
-            self._number = number = first if in_order or not ready else min(ready)
+            self._number = number = first if in_order or not ready else self._next_ready()
             if number in ready:
                 outcome = ready[number]
                 if type(outcome) is BatchReader:
                     return self._unpack(outcome)
                 if error := self._recover(outcome):
                     return Raise(error)
+
+    def _next_ready(self) -> int:
+        """The number of one of the oldest ready batches, found without a search for each."""
+        numbers = self._oldest_last
+        while numbers and numbers[-1] not in self._ready:
+            numbers.pop()
+        if not numbers:
+            numbers += sorted(self._ready, reverse=True)
+        return numbers[-1]
 
     def commit(self) -> None:
         del self._order.cursor.waiting[self._number], self._ready[self._number]

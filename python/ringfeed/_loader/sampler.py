@@ -2,6 +2,7 @@
 
 import pickle
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import repeat
 from time import perf_counter
@@ -42,7 +43,8 @@ class _Cursor:
         # A `for` over the iterator itself would call its `__iter__` again, which restarts some. A call of
         # `next` would let a signal in before its result is stored.
         self.iterator: Iterator[Any] | None = map(next, repeat(iter(sampler)))
-        self.waiting: dict[int, tuple[Any, Any]] = {}
+        # A plain dict finds its first key only after all the places of those that were deleted.
+        self.waiting = OrderedDict[int, tuple[Any, Any]]()
         """By number: the indices of each undelivered batch, and those of the one before."""
         self.pulled, self.has_ended = start.batches, False
         self.last: Any = None

@@ -1,12 +1,10 @@
 """The trainer's side of an epoch over an iterable data set."""
 
 import pickle
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from itertools import count
 from typing import Any, NamedTuple
 
 from .._backend import backend
@@ -24,12 +22,12 @@ from .stream import Stream, mismatch
 
 
 class LocalStreamQueue:
-    """With no workers."""
+    """The batches of an iterable that runs in the trainer."""
 
     def __init__(self, context: QueueContext, positions: StreamPositions, *, is_resumed: bool) -> None:
         self._context, self._positions = context, positions
         self._reports: list[BatchReport] = []
-        """It has an entry from the start of a batch until its commit."""
+        """The report of the batch that is begun and not yet committed. `commit` empties these three lists."""
         self._sealed: list[ResumePoint] = []
         self._batch: list[Any] = []
         backend.seed_pipe(context.config.dataset, positions.pipe_seed)
@@ -45,11 +43,11 @@ class LocalStreamQueue:
             self._adopt(Stream(context.config, None, point))
 
     def _adopt(self, stream: Stream) -> None:
-        held, report = self._positions.points, self._reports
+        held, reports = self._positions.points, self._reports
 
         def refresh() -> None:
             # In the middle of a batch, the data set's own state is ahead of the trainer.
-            if not report and stream.is_snapshot_due(stream.point):
+            if not reports and stream.is_snapshot_due(stream.point):
                 held[0] = stream.point = stream.with_snapshot(stream.point)
 
         # The data set is at hand, so it is asked for its state only when that is wanted.
@@ -124,12 +122,21 @@ def _exception(note: bytes) -> Exception:
     return failure.exception()
 
 
-class WorkerStreamQueue:
-    """A job asks a worker for its next batch, and the answer says which one that is.
+def _first_from(workers: int, start: int) -> int:
+    """The first of a non-empty set of workers, going round from `start`. The set has a bit for each."""
+    later = workers >> start << start or workers
+    return (later & -later).bit_length() - 1
 
-    Each job has the mark of what had been delivered when it was submitted. A replacement goes there, so it
-    may answer with batches that have arrived already, and those are dropped. Each batch carries a digest of
-    all before it, and is delivered only if that is the digest of what the trainer has had.
+
+class WorkerStreamQueue:
+    """The batches of an iterable that runs in workers. A job asks for a worker's next batch, whichever it is.
+
+    Each job has the `ResumePoint` of what had been delivered when it was submitted. A replacement worker goes
+    there, so it may answer with batches that have arrived already, and those are dropped. Each batch carries
+    a digest of all before it, and is delivered only if that is the digest of what the trainer has had.
+
+    No step looks at every worker. Sets of workers are the bits of an integer, which `commit` can change
+    without a call.
     """
 
     def __init__(
@@ -137,77 +144,98 @@ class WorkerStreamQueue:
     ) -> None:
         self._context, self._positions, self._workers, self._round = context, positions, workers, this_round
         self._count = len(positions.points)
-        self._opener, self._serial = BatchOpener(context.pins), count()
+        self._opener = BatchOpener(context.pins)
         self._ready: Ready = {}
         self._arrived: list[dict[int, _Arrival]] = [{} for _ in positions.points]
+        self._submitted, self._collected = [0] * self._count, [0] * self._count
+        """Each worker's count of jobs."""
         self._attempts = [0] * self._count
-        """A worker that sees its number grow starts again from the job's mark."""
+        """A worker that sees its number grow starts again from the job's point."""
         self._errors: dict[int, Callable[[], Exception]] = {}
-        """Each makes a new exception, since a kept one's traceback would keep the workers alive."""
+        """By worker, a function that makes its error. A kept traceback would keep the workers alive."""
         self._signed: dict[Any, int] = {}
         """The worker that first gave each signature."""
+        self._unfinished = sum(1 << at for at, point in enumerate(positions.points) if not point.has_ended)
+        """The workers that have batches left."""
+        self._unfilled = self._unfinished
+        """The workers that may have room for another job."""
+        self._answered = 0
+        """The workers that may have a batch or an error to deliver."""
         self._peeked: tuple[int, ResumePoint]
         workers.group.clear()
         self._fill()
 
     def _fill(self) -> None:
-        self._sort()
-        asked = Counter(key % self._count for key in self._workers.group.keys())  # noqa: SIM118
-        for worker, point in enumerate(self._positions.points):
+        while self._unfilled:
+            worker = _first_from(self._unfilled, 0)
+            point = self._positions.points[worker]
             if not point.has_ended and worker not in self._errors:
-                room = self._context.prefetch + (worker == self._positions.turn) - len(self._arrived[worker])
-                for _ in range(room - asked[worker]):
-                    job = pickle.dumps(
-                        (*self._round, self._attempts[worker], self._positions.pipe_seed, point.packed())
-                    )
-                    self._workers.group.submit(next(self._serial) * self._count + worker, worker, job)
+                ahead = self._context.prefetch + (worker == self._positions.turn)
+                target = self._collected[worker] + ahead - len(self._arrived[worker])
+                while self._submitted[worker] < target:
+                    job = *self._round, self._attempts[worker], self._positions.pipe_seed, point.packed()
+                    # After an interrupt, the same key is submitted again before any collect, to no effect.
+                    key = self._submitted[worker] * self._count + worker
+                    self._workers.group.submit(key, worker, pickle.dumps(job))
+                    self._submitted[worker] += 1
+            self._unfilled &= ~(1 << worker)
 
-    def _sort(self) -> None:
-        """Files what has been collected under its worker and its number."""
+    def _collect(self, should_wait: bool) -> None:
+        self._workers.collect(self._ready, should_wait)
         for key, outcome in list(self._ready.items()):
             worker = key % self._count
-            if isinstance(outcome, Exception):
-                self._errors.setdefault(worker, partial(copy, outcome))
-            elif isinstance(outcome, DeathReport):
-                place = "a batch" if outcome.item is None else name_of(outcome.item)
-                error = death_error(
-                    outcome, describe_death(outcome, f"{place} of worker {worker}", self._workers.timeout)
-                )
-                self._errors.setdefault(worker, partial(copy, error))
-            elif type(note := pickle.loads(outcome.note)) is Failure:
-                self._errors.setdefault(worker, partial(_exception, outcome.note))
-            else:
-                attempt, before, packed, *rest = note
-                point = ResumePoint.unpack(packed)
-                is_new = point.position.batches > self._positions.points[worker].position.batches
-                if is_new and attempt == self._attempts[worker]:
-                    arrival = _Arrival(outcome, before, point, *rest)
-                    self._arrived[worker].setdefault(point.position.batches - 1, arrival)
+            self._answered |= 1 << worker
+            if not self._keep(worker, outcome):
+                self._unfilled |= 1 << worker
+            self._collected[worker] += 1
             del self._ready[key]
 
+    def _keep(self, worker: int, outcome: BatchReader | DeathReport | Exception) -> bool:
+        """Stores a worker's answer as an error or under its batch's number. Returns false if it is stale."""
+        if isinstance(outcome, Exception):
+            self._errors.setdefault(worker, partial(copy, outcome))
+        elif isinstance(outcome, DeathReport):
+            place = "a batch" if outcome.item is None else name_of(outcome.item)
+            message = describe_death(outcome, f"{place} of worker {worker}", self._workers.timeout)
+            self._errors.setdefault(worker, partial(copy, death_error(outcome, message)))
+        elif type(note := pickle.loads(outcome.note)) is Failure:
+            self._errors.setdefault(worker, partial(_exception, outcome.note))
+        else:
+            attempt, before, packed, *rest = note
+            point = ResumePoint.unpack(packed)
+            number = point.position.batches - 1
+            is_delivered = number < self._positions.points[worker].position.batches
+            if is_delivered or number in self._arrived[worker] or attempt != self._attempts[worker]:
+                return False
+            self._arrived[worker][number] = _Arrival(outcome, before, point, *rest)
+        return True
+
     def peek(self) -> Any:
-        points, turn = self._positions.points, self._positions.turn
-        workers = [
-            worker for worker in (*range(turn, self._count), *range(turn)) if not points[worker].has_ended
-        ]
-        if not workers:
+        if not self._unfinished:
             return END
+        points, turn = self._positions.points, self._positions.turn
+        wanted = 1 << _first_from(self._unfinished, turn) if self._context.in_order else self._unfinished
         should_wait = False
         while True:
-            self._workers.collect(self._ready, should_wait)
             self._fill()
-            for worker in workers[:1] if self._context.in_order else workers:
+            self._collect(should_wait)
+            while self._answered & wanted:
+                worker = _first_from(self._answered & wanted, turn)
                 arrival = self._arrived[worker].get(points[worker].position.batches)
                 if arrival and self._follows(worker, arrival):
-                    return self._unpack(worker, arrival, workers[(workers.index(worker) + 1) % len(workers)])
+                    return self._unpack(worker, arrival)
                 if worker in self._errors:
                     # The rest of this worker's data cannot be had, and going on would hide that.
                     raise self._errors[worker]()
+                self._answered &= ~(1 << worker)
             should_wait = True
 
     def commit(self) -> None:
         worker, point = self._peeked
-        self._positions.points[worker], self._positions.turn = point, (worker + 1) % self._count
+        turn = (worker + 1) % self._count
+        self._positions.points[worker], self._positions.turn = point, turn
+        self._unfinished &= ~(point.has_ended << worker)
+        self._unfilled |= 1 << worker | 1 << turn
         del self._arrived[worker][point.position.batches - 1]
 
     def _follows(self, worker: int, arrival: _Arrival) -> bool:
@@ -218,17 +246,18 @@ class WorkerStreamQueue:
         if point.snapshot and point.origin == point.position:
             # The replacement had started from an older state, and has made other batches of it.
             self._attempts[worker], self._arrived[worker] = self._attempts[worker] + 1, {}
-            self._fill()
+            self._unfilled |= 1 << worker
             return False
         if self._context.config.options.on_mismatch == "raise":
             raise mismatch(f"the iterable of worker {worker}", point.position.batches)
         return True
 
-    def _unpack(self, worker: int, arrival: _Arrival, next_worker: int) -> Any:
+    def _unpack(self, worker: int, arrival: _Arrival) -> Any:
         for signature in arrival.signatures:
             if (first := self._signed.setdefault(signature, worker)) != worker:
                 raise duplicated(first, worker)
         self._peeked = worker, arrival.point
+        next_worker = _first_from(self._unfinished, worker + 1)
         next_number = self._positions.points[next_worker].position.batches + (next_worker == worker)
         following = self._arrived[next_worker].get(next_number)
         replacement = self._context.replacement_for(

@@ -90,15 +90,15 @@ impl EnvClient {
         self.with(|client| client.call(|env| mask[env], message))
     }
 
-    fn step(&self, actions: Option<&Array<'_>>, message: &[u8]) -> PyResult<()> {
-        let step = |rows: &[u8]| self.with(|client| client.step(rows, message));
-        match actions {
-            Some(actions) if !actions.is_aligned() => {
-                Err(PyValueError::new_err("the actions are not aligned"))
-            }
-            Some(actions) => with_bytes(actions, step)?,
-            None => step(&[]),
+    fn step(&self, actions: &Array<'_>, message: &[u8]) -> PyResult<()> {
+        if !actions.is_aligned() {
+            return Err(PyValueError::new_err("the actions are not aligned"));
         }
+        with_bytes(actions, |rows| self.with(|client| client.step(rows, message)))?
+    }
+
+    fn shares(&self) -> PyResult<Vec<(usize, usize)>> {
+        self.with(|client| Ok(client.shares().iter().map(|envs| (envs.start, envs.end)).collect()))
     }
 
     fn is_idle(&self) -> PyResult<bool> {
