@@ -37,3 +37,15 @@ def test_a_pickled_data_set_gives_the_samples_that_it_gave_and_can_be_pickled_ag
         assert_same([dataset[row] for row in range(len(dataset))], stored["samples"])
         assert_same(whole(dataset), default_collate(stored["samples"]))
         assert list(sampler) == stored["order"]
+    assert b"ringfeed._" not in pickle.dumps(first)
+
+
+def test_a_pickled_loader_and_what_it_holds_open_and_are_pickled_again_under_public_names():
+    first = pickle.loads((FIXTURES / "objects-v1.pickle").read_bytes())
+    assert b"ringfeed._" not in (again := pickle.dumps(first))
+    for stored in (first, pickle.loads(again)):
+        assert [batch.tolist() for batch in stored["loader"]] == [[0, 1], [2, 3], [4, 5]]
+        assert [batch.tolist() for batch in stored["resumed"]] == [[2, 3], [4, 5]]
+        assert stored["stats"].batches == 1
+        assert list(stored["list"]) == ["a", "b"] and stored["died"].history == ["killed"]
+        assert_same(stored["steps"](torch.zeros(3, 8, 8, dtype=torch.uint8)), torch.full((3, 4, 4), -2.0))
