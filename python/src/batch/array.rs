@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_ORDER, NpyTypes, get_type_object};
 use numpy::{PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::{DType, Tensor};
 use serde::{Deserialize, Serialize};
@@ -17,10 +17,12 @@ pub type Array<'py> = Bound<'py, PyUntypedArray>;
 pub struct Number {
     /// NumPy's type number.
     code: c_int,
+    /// The bytes of one number.
     pub size: usize,
 }
 
 impl Number {
+    /// Returns `None` if torch has no such type, or if the byte order is not this machine's.
     pub fn of(dtype: &Bound<'_, PyArrayDescr>) -> Option<Self> {
         let is_shared =
             b"?bBhHiIlLqefdFD".contains(&dtype.char()) && dtype.is_native_byteorder() != Some(false);
@@ -39,7 +41,9 @@ impl Number {
         // and is a new reference.
         let dtype = unsafe {
             let scalar = get_type_object(py, NpyTypes::PyGenericArrType_Type);
-            (pyo3::ffi::PyObject_TypeCheck(value.as_ptr(), scalar) != 0).then_some(())?;
+            if pyo3::ffi::PyObject_TypeCheck(value.as_ptr(), scalar) == 0 {
+                return None;
+            }
             let dtype = PY_ARRAY_API.PyArray_DescrFromScalar(py, value.as_ptr());
             Bound::from_owned_ptr_or_err(py, dtype.cast()).ok()?.cast_into_unchecked::<PyArrayDescr>()
         };
@@ -58,7 +62,7 @@ impl Number {
         bytes.extend_from_slice(&room[..self.size]);
     }
 
-    /// An array of its own memory, all of which `fill` must write.
+    /// A new array that owns its memory, all of which `fill` must write.
     pub fn filled<'py>(
         self,
         py: Python<'py>,
@@ -93,6 +97,11 @@ impl Number {
         }
     }
 
+    /// An array over `start`, or over new memory if `start` is null.
+    ///
+    /// # Safety
+    ///
+    /// A `start` that is not null must be as `view` requires.
     unsafe fn array<'py>(self, py: Python<'py>, shape: &[usize], start: *mut u8) -> PyResult<Array<'py>> {
         // Without memory, any flag would ask for Fortran order.
         let flags = if start.is_null() { 0 } else { NPY_ARRAY_WRITEABLE };
@@ -115,7 +124,7 @@ impl Number {
 }
 
 fn data(array: &Array<'_>) -> *mut u8 {
-    // SAFETY: it is an array.
+    // SAFETY: the type guarantees an array object.
     unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
 }
 
@@ -137,13 +146,13 @@ pub fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResu
     })
 }
 
-/// Fills a new array, which nothing else uses yet, with `bytes`.
+/// Replaces the elements of a contiguous array of numbers with `bytes`.
 pub fn overwrite(array: &Array<'_>, bytes: &[u8]) -> PyResult<()> {
     let dtype = array.dtype();
     if !array.is_c_contiguous() || dtype.has_object() || array.len() * dtype.itemsize() != bytes.len() {
-        return Err(pyo3::exceptions::PyValueError::new_err("the array does not fit"));
+        return Err(PyValueError::new_err("the array does not fit"));
     }
-    // SAFETY: it has that many bytes of plain numbers.
+    // SAFETY: the array has that many bytes of plain numbers.
     unsafe { data(array).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
     Ok(())
 }
@@ -192,6 +201,7 @@ pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Array<'_>> {
     unsafe { number.view(Bound::new(py, Elements(bytes))?.into_any(), &shape, start) }
 }
 
+/// A tensor with a copy of the array's elements.
 pub fn to_tensor(array: &Array<'_>) -> PyResult<Tensor> {
     Tensor::from_bytes(dtype_of(array)?, array.shape(), with_bytes(array, <[u8]>::to_vec)?)
         .map_err(crate::raised)

@@ -14,16 +14,20 @@ use super::writer::{BatchWriter, FieldData};
 
 type Column<'py> = [Bound<'py, PyAny>];
 
-/// What the columns of one level would be in `default_collate`. It returns those of strings as they are.
+/// The type in which `default_collate` would hold a column. It matters because a column of strings is
+/// returned as it is.
 #[derive(Clone, Copy)]
 pub enum Container {
     List,
     Tuple,
 }
 
+/// Adds the columns of a batch's samples to a `BatchWriter`.
 pub struct Collator<'a, 'py> {
     pub writer: &'a mut BatchWriter,
+    /// `torch.Tensor`, if tensors are to be stacked here too.
     pub tensor: Option<&'a Bound<'py, PyAny>>,
+    /// The real `default_collate`.
     pub fallback: &'a Bound<'py, PyAny>,
     /// A field of more bytes is left to `fallback`.
     pub limit: usize,
@@ -65,9 +69,12 @@ impl<'py> Collator<'_, 'py> {
         } else {
             numbers(column).map(|(number, bytes)| (number, vec![column.len()], FieldData::Bytes(bytes)))
         };
-        let field =
-            field.filter(|(number, shape, _)| shape.iter().product::<usize>() * number.size <= self.limit);
-        Ok(field.map(|(number, shape, data)| self.writer.add_tensor(number, shape, data)).is_some())
+        let Some((number, shape, data)) = field else { return Ok(false) };
+        if shape.iter().product::<usize>() * number.size > self.limit {
+            return Ok(false);
+        }
+        self.writer.add_tensor(number, shape, data);
+        Ok(true)
     }
 
     fn add_sequences(&mut self, column: &Column<'py>, depth: usize) -> PyResult<bool> {
@@ -104,7 +111,7 @@ impl<'py> Collator<'_, 'py> {
     }
 }
 
-/// The field made of arrays of one type and shape.
+/// The field that stacks `rows`, if they are all arrays of one type and shape.
 fn stack<'py>(
     rows: impl Iterator<Item = Option<Bound<'py, PyAny>>>,
 ) -> Option<(Number, Vec<usize>, FieldData)> {
@@ -114,7 +121,10 @@ fn stack<'py>(
     let fits = |row: &Array<'py>| {
         row.shape() == shape && (row.dtype().is(&dtype) || Number::of(&row.dtype()) == Some(number))
     };
-    let shape = rows.iter().all(fits).then(|| [&[rows.len()], shape].concat())?;
+    if !rows.iter().all(fits) {
+        return None;
+    }
+    let shape = [&[rows.len()], shape].concat();
     Some((number, shape, FieldData::Rows(rows.into_iter().map(Bound::unbind).collect())))
 }
 
@@ -139,8 +149,13 @@ fn numbers(column: &Column<'_>) -> Option<(Number, Vec<u8>)> {
         Number::of(&dtype::<bool>(py))
     } else {
         let number = Number::of_scalar(first)?;
-        // SAFETY: all have the type of the first.
-        column.iter().for_each(|value| unsafe { number.append(value, &mut bytes) });
+        for value in column {
+            if value.get_type_ptr() != first.get_type_ptr() {
+                return None;
+            }
+            // SAFETY: the value has the type of the first.
+            unsafe { number.append(value, &mut bytes) };
+        }
         Some(number)
     };
     Some((number?, bytes))

@@ -13,12 +13,13 @@ use crate::loader::source::{SampleField, Source, number_of};
 /// The slowest sample's seconds and position.
 type Slowest = (f64, usize);
 
+/// The samples of one batch, and the layout in which they will be read.
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct NativeBatch {
     reader: Reader,
     /// Each sample's row and seed.
     samples: Vec<(usize, u64)>,
-    /// For each of the writer's fields, the reader's.
+    /// For each of the writer's fields, the number of the reader's field that fills it.
     tensors: Vec<usize>,
     /// The columns that are no tensors.
     lists: Vec<Py<PyAny>>,
@@ -43,11 +44,12 @@ impl NativeBatch {
         let samples: Vec<_> =
             rows.iter().copied().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
         let (mut writer, mut tensors, mut lists) = (BatchWriter::default(), Vec::new(), Vec::new());
-        writer.nodes.extend(match form {
-            "tuple" => Some(Node::List(reader.fields().len())),
-            "dict" => Some(Node::Dict(reader.fields().iter().map(|field| field.name.clone()).collect())),
-            _ => None,
-        });
+        let names = reader.fields().iter().map(|field| field.name.clone());
+        match form {
+            "tuple" => writer.nodes.push(Node::List(names.len())),
+            "dict" => writer.nodes.push(Node::Dict(names.collect())),
+            _ => {}
+        }
         for (place, field) in reader.fields().iter().enumerate() {
             if let Some(number) = number_of(py, field)? {
                 let Ok(shape) = &field.shape else { return Ok(None) };
@@ -80,8 +82,11 @@ impl NativeBatch {
             };
             arrays.push(field.number.filled(py, &field.shape, fill)?.into_any().unbind());
         }
+        if !is_whole {
+            return Ok(None);
+        }
         let lists = self.lists.iter().map(|list| list.bind(py).clone()).collect();
-        is_whole.then(|| Ok((build(py, &writer.nodes, &arrays, lists, wrap)?, slowest(&times)))).transpose()
+        Ok(Some((build(py, &writer.nodes, &arrays, lists, wrap)?, slowest(&times))))
     }
 }
 
@@ -107,6 +112,7 @@ impl NativeBatch {
         Ok(Some(slowest(&times)))
     }
 
+    /// Reads one field of every sample, and adds to each one's time. Returns false if one cannot be read.
     fn fill_field(
         &self,
         place: usize,

@@ -28,19 +28,20 @@ struct FieldOwner {
 
 impl Drop for FieldOwner {
     fn drop(&mut self) {
-        // SAFETY: a reader is opened once, so this was the only owner of the range.
+        // SAFETY: a slot is taken apart once, so this was the only owner of the range.
         unsafe { self.lease.abandon(self.range.clone()) };
     }
 }
 
+/// A batch that is still whole in its slot.
 struct Sealed {
     lease: Lease,
     nodes: Vec<Node>,
     fields: Vec<Field>,
 }
 
-/// What `open` has made so far. Only the first step takes memory out of the slot, so a reader can
-/// be opened again after an interrupt.
+/// The arrays that were taken out of the slot. They are kept, so that `open` can be repeated after an
+/// interrupt.
 struct Unsealed {
     nodes: Vec<Node>,
     arrays: Vec<Py<PyAny>>,
@@ -49,9 +50,11 @@ struct Unsealed {
 enum Contents {
     Sealed(Sealed),
     Unsealed(Arc<Unsealed>),
+    /// Taking the arrays out has failed.
     Lost,
 }
 
+/// A batch as it arrives in the trainer.
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct BatchReader {
     contents: Mutex<Contents>,
@@ -61,12 +64,12 @@ pub struct BatchReader {
 }
 
 impl BatchReader {
-    /// The manifest starts at `manifest`.
+    /// Reads the manifest, which starts at byte `manifest` of the lease.
     pub fn new(py: Python<'_>, lease: Lease, manifest: usize) -> PyResult<Self> {
         let (nodes, fields, pickle, note): Manifest<'_> = decode(&lease[manifest..]).map_err(raised)?;
         let copy = |bytes| PyBytes::new(py, bytes).unbind();
         let (pickle, note) = (pickle.map(copy), copy(note));
-        // SAFETY: it has been copied.
+        // SAFETY: the manifest has been copied, and is not read again.
         unsafe { lease.abandon(manifest..lease.len()) };
         Ok(Self { contents: Mutex::new(Contents::Sealed(Sealed { lease, nodes, fields })), pickle, note })
     }
@@ -93,13 +96,17 @@ impl Sealed {
         let mut arrays = Vec::with_capacity(self.fields.len());
         // The copies come first, because they read the lease as a whole.
         for field in &self.fields {
-            let copy = (!is_lent(field)).then(|| field.copied(py, &lease));
-            arrays.push(copy.transpose()?.map_or_else(|| py.None(), |array| array.into_any().unbind()));
+            arrays.push(if is_lent(field) {
+                py.None()
+            } else {
+                field.copied(py, &lease)?.into_any().unbind()
+            });
         }
         let len = lease.len();
         if let Some(start) = lease.in_slot().filter(|_| self.fields.iter().any(is_lent)) {
             for (field, array) in self.fields.iter().zip(&mut arrays) {
                 assert!(field.range().end <= len);
+                // The owner of a field that was copied is dropped at once, which frees its pages.
                 let owner = FieldOwner { lease: Arc::clone(&lease), range: field.range() };
                 if is_lent(field) {
                     let owner = Bound::new(py, owner)?.into_any();

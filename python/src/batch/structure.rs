@@ -36,6 +36,7 @@ impl Field {
         })
     }
 
+    /// The field's bytes in its slot.
     pub fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.shape.iter().product::<usize>() * self.number.size
     }
@@ -70,12 +71,17 @@ impl<'py> Builder<'_, 'py> {
             }
             Node::Dict(keys) => {
                 let dict = PyDict::new(self.py);
-                keys.iter().try_for_each(|key| dict.set_item(key, self.build()?))?;
+                for key in keys {
+                    dict.set_item(key, self.build()?)?;
+                }
                 dict.into_any()
             }
             Node::Tensor => {
                 let array = self.arrays.next().expect(WHOLE).bind(self.py);
-                self.wrap.map_or_else(|| Ok(array.clone()), |wrap| wrap.call1((array,)))?
+                match self.wrap {
+                    Some(wrap) => wrap.call1((array,))?,
+                    None => array.clone(),
+                }
             }
             Node::Object => self.objects.next().expect(WHOLE),
         })

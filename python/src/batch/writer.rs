@@ -23,7 +23,7 @@ const UNCACHED: usize = 16 << 20;
 pub enum FieldData {
     Bytes(Vec<u8>),
     Rows(Vec<Py<PyUntypedArray>>),
-    /// A `NativeBatch` writes them.
+    /// A `NativeBatch` reads the bytes straight into the slot.
     InPlace,
 }
 
@@ -47,19 +47,22 @@ impl FieldData {
                 None => {}
             }
         })?;
-        let resized = || PyRuntimeError::new_err("an array was resized while its batch was being built");
-        (end == place.len() || matches!(self, Self::InPlace)).then_some(()).ok_or_else(resized)
+        if end != place.len() && !matches!(self, Self::InPlace) {
+            return Err(PyRuntimeError::new_err("an array was resized while its batch was being built"));
+        }
+        Ok(())
     }
 }
 
+/// A batch's structure, and where the bytes of each of its fields are to be copied from.
 #[pyclass(frozen, module = "ringfeed._native")]
 #[derive(Default)]
 pub struct BatchWriter {
     pub nodes: Vec<Node>,
-    /// Those of the `Node::Tensor`s in order, and then the arrays of the pickle.
+    /// The fields of the `Node::Tensor`s in order, and then the arrays of the pickle.
     pub fields: Vec<Field>,
     data: Vec<FieldData>,
-    /// The list of the `Node::Object`s.
+    /// The pickled list of the `Node::Object`s.
     pub pickle: Option<Py<PyBytes>>,
 }
 
@@ -77,7 +80,7 @@ impl BatchWriter {
         fallback: &Bound<'py, PyAny>,
         dumps: &Bound<'py, PyAny>,
     ) -> PyResult<Self> {
-        let (writer, objects) = Self::plan(samples, tensor, fallback, usize::MAX)?;
+        let (writer, objects) = Self::lay_out(samples, tensor, fallback, usize::MAX)?;
         writer.with_objects(objects, dumps)
     }
 }
@@ -91,7 +94,7 @@ pub fn collate<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = samples.py();
     // Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
-    let (writer, objects) = BatchWriter::plan(samples, None, fallback, LARGE)?;
+    let (writer, objects) = BatchWriter::lay_out(samples, None, fallback, LARGE)?;
     let array = |(field, data): (&Field, &FieldData)| {
         Ok(field.number.filled(py, &field.shape, |place| data.write(py, place))?.into_any().unbind())
     };
@@ -100,7 +103,8 @@ pub fn collate<'py>(
 }
 
 impl BatchWriter {
-    fn plan<'py>(
+    /// Returns the writer, and the objects that are yet to be pickled for it.
+    fn lay_out<'py>(
         samples: &Bound<'py, PyList>,
         tensor: Option<&Bound<'py, PyAny>>,
         fallback: &Bound<'py, PyAny>,
@@ -128,6 +132,7 @@ impl BatchWriter {
         self.data.push(data);
     }
 
+    /// Pickles the values of the `Node::Object`s with `dumps`, and adds their arrays as fields.
     pub fn with_objects<'py>(
         mut self,
         objects: Vec<Bound<'py, PyAny>>,
@@ -151,9 +156,9 @@ impl BatchWriter {
 
     /// Copies every field into `slot`, which has `len()` bytes.
     pub fn write(&self, py: Python<'_>, slot: &mut [u8]) -> PyResult<()> {
-        self.fields
-            .iter()
-            .zip(&self.data)
-            .try_for_each(|(field, data)| data.write(py, &mut slot[field.range()]))
+        for (field, data) in self.fields.iter().zip(&self.data) {
+            data.write(py, &mut slot[field.range()])?;
+        }
+        Ok(())
     }
 }

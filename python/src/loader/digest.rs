@@ -76,7 +76,7 @@ struct Reader<'a> {
     digester: &'a Digester,
     /// The addresses of the containers that are being read, outermost first.
     enclosing: Vec<usize>,
-    /// How many of those went through `simplify`.
+    /// How many of the enclosing containers went through `simplify`.
     objects: usize,
 }
 

@@ -18,7 +18,7 @@ const WORTH_A_BOARD: Duration = Duration::from_millis(50);
 /// The batches of all loaders of this process. Boards last an epoch, so each shows this total.
 static DELIVERED: AtomicU64 = AtomicU64::new(0);
 
-/// Makes `board` that of a Python loader.
+/// Marks `board` as a Python loader's, and gives it the count of batches so far.
 pub fn describe(board: &Board) {
     board.set_count(DELIVERED.load(Relaxed));
     board.describe(BoardKind::PythonLoader, None);
@@ -63,7 +63,7 @@ fn remedy(name: &str) -> PyResult<Remedy> {
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct LoaderMonitor {
     board: Mutex<Option<Board>>,
-    /// `None` if there are workers, whose board it uses.
+    /// When an epoch with no workers began. An epoch with workers has `None`, and uses their board.
     opened: Option<Instant>,
     fork_guard: ForkGuard,
     remedies: Vec<Remedy>,
@@ -76,7 +76,9 @@ impl LoaderMonitor {
     fn new(pool: Option<&WorkerGroup>, remedies: Vec<String>) -> PyResult<Self> {
         let remedies = remedies.iter().map(|name| remedy(name)).collect::<PyResult<Vec<_>>>()?;
         let (board, opened) = (pool.map(WorkerGroup::board), pool.is_none().then(Instant::now));
-        board.iter().for_each(|board| board.offer(remedies.clone()));
+        if let Some(board) = &board {
+            board.offer(remedies.clone());
+        }
         Ok(Self { board: board.into(), opened, fork_guard: ForkGuard::here(), remedies })
     }
 
@@ -99,10 +101,15 @@ impl LoaderMonitor {
 
 impl LoaderMonitor {
     fn board(&self) -> Option<Board> {
-        let mut board = self.fork_guard.is_here().then(|| lock(&self.board))?;
+        if !self.fork_guard.is_here() {
+            return None;
+        }
+        let mut board = lock(&self.board);
         if board.is_none() && self.opened.is_some_and(|opened| opened.elapsed() > WORTH_A_BOARD) {
-            *board = Board::create(0, 1).ok().inspect(describe);
-            board.iter().for_each(|board| board.offer(self.remedies.clone()));
+            let new = Board::create(0, 1).ok()?;
+            describe(&new);
+            new.offer(self.remedies.clone());
+            *board = Some(new);
         }
         board.clone()
     }
