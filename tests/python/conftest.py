@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from helpers.paths import ROOT
-from helpers.processes import ours
+from helpers.processes import live_processes
 from helpers.waiting import eventually
 
 # Under `nohup` or in a script's background these are ignored, and the programs under test would inherit that.
@@ -31,7 +31,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def leaves_no_process(in_scratch_folder):
     yield
     # Exceptions that a test has caught keep iterators alive, in cycles.
-    eventually(lambda: not ours() or (gc.collect() and False), limit=20)
+    eventually(lambda: not live_processes() or (gc.collect() and False), limit=20)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import torch
 from helpers.loaders import assert_same
 from helpers.network import Proxy, address, read_to_end
 from helpers.paths import ROOT, SCRIPTS
-from helpers.processes import ours, run, started
+from helpers.processes import live_processes, run, started
 from helpers.waiting import eventually
 from ringfeed import Bridge
 
@@ -46,7 +46,7 @@ def pair():
 
 
 def links():
-    return [process for process in ours() if process.name() == "rf:bridge"]
+    return [process for process in live_processes() if process.name() == "rf:bridge"]
 
 
 def exchange(bridge, tensors):
@@ -74,7 +74,7 @@ def test_tensors_of_any_type_and_size_cross_even_when_both_queues_are_too_small(
         == [None, None]
         == both(leader.terminate, follower.terminate)
     )
-    assert not ours()
+    assert not live_processes()
 
 
 def test_early_data_is_kept_and_what_the_peer_never_sent_is_named(pair):
@@ -293,10 +293,10 @@ def test_connecting_can_be_interrupted_and_starts_no_thread_in_the_trainer():
         try:
             ringfeed.Bridge("leader", "{address()}", "{address()}", "demo").connect()
         except KeyboardInterrupt:
-            print(len(os.listdir("/proc/self/task")) <= threads, ours())
+            print(len(os.listdir("/proc/self/task")) <= threads, live_processes())
     """
     with started(source) as process:
-        eventually(lambda: len(ours(process.pid)) == 2)
+        eventually(lambda: len(live_processes(process.pid)) == 2)
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate(timeout=30)[0] == "True []\n"
 

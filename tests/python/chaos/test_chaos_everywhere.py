@@ -24,7 +24,7 @@ import pytest
 from helpers.command import COMMAND, history, is_alive, metrics, model_bytes, ringfeed, train
 from helpers.network import address
 from helpers.paths import SCRIPTS
-from helpers.processes import ours
+from helpers.processes import live_processes
 from helpers.waiting import eventually
 
 FAULTS = int(os.environ.get("RINGFEED_CHAOS_FAULTS", 20))
@@ -32,7 +32,7 @@ SEED = int(os.environ.get("RINGFEED_CHAOS_SEED", 0))
 
 
 @contextlib.contextmanager
-def tormented(command, progress, status=0):
+def with_random_faults(command, progress, status=0):
     """Runs `command`, harms it, and then lets the caller end it. Its work changes the file `progress`."""
     with Path("stderr").open("w") as errors:
         process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=errors)
@@ -48,18 +48,18 @@ def tormented(command, progress, status=0):
                 eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
             time.sleep(chance.choice([0, 0.002, 0.01, 0.04]) * chance.random())
             with contextlib.suppress(psutil.NoSuchProcess):
-                victim = chance.choice(eventually(lambda: ours(process.pid)))
+                victim = chance.choice(eventually(lambda: live_processes(process.pid)))
                 # A killed supervisor ends the run, which other tests cover. One in fifty stays suspended.
-                harm = chance.choices(["kill", "pause", "suspend"], [35, 14, 1])[0]
-                harm = "suspend" if victim.name() == "rf:supervisor" and harm == "kill" else harm
-                victim.send_signal(signal.SIGKILL if harm == "kill" else signal.SIGSTOP)
-                tally[harm] += 1
+                fault = chance.choices(["kill", "pause", "suspend"], [35, 14, 1])[0]
+                fault = "suspend" if victim.name() == "rf:supervisor" and fault == "kill" else fault
+                victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+                tally[fault] += 1
                 victims.add(victim.pid)
-                if harm == "pause":
+                if fault == "pause":
                     time.sleep(0.03 * chance.random())
                     victim.resume()
         eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
-        victims |= {found.pid for found in ours(process.pid)}
+        victims |= {found.pid for found in live_processes(process.pid)}
         yield process
         assert process.wait(timeout=120) == status, Path("stderr").read_text()[-3000:]
         eventually(lambda: not any(map(is_alive, victims)), limit=10)
@@ -73,7 +73,7 @@ def tormented(command, progress, status=0):
 def test_train(strategy):
     flags = ["--strategy", strategy, "--hidden", 32, "--log-every", 23, "--deadline", 1]
     command = [COMMAND, "train", *flags, "--server-timeout", 1, "--epochs", 10**7, "--out", "run", "--json"]
-    with tormented(command, "run/metrics.jsonl", 130) as process:
+    with with_random_faults(command, "run/metrics.jsonl", 130) as process:
         process.send_signal(signal.SIGINT)
     epochs = json.load(process.stdout)["epochs"] + 20
     assert train("--resume", "--epochs", epochs, "--deadline", 300)["test_accuracy"] > 0.9
@@ -97,7 +97,9 @@ def test_rl(algorithm):
         "--max-steps",
         10**10,
     ]
-    with tormented([COMMAND, "rl", *flags, "--out", "run", "--json"], "run/metrics.jsonl", 130) as process:
+    with with_random_faults(
+        [COMMAND, "rl", *flags, "--out", "run", "--json"], "run/metrics.jsonl", 130
+    ) as process:
         process.send_signal(signal.SIGINT)
     steps = [line["step"] for line in metrics()]
     assert steps == sorted(set(steps)) and steps[-1] <= json.load(process.stdout)["steps"]
@@ -107,7 +109,7 @@ def test_rl(algorithm):
 @pytest.mark.parametrize("part", ["loader", "environments", "pool", "bridge"])
 def test_package(part):
     addresses = [address(), address()] if part == "bridge" else []
-    with tormented([sys.executable, SCRIPTS / "under_chaos.py", part, *addresses], "progress"):
+    with with_random_faults([sys.executable, SCRIPTS / "under_chaos.py", part, *addresses], "progress"):
         Path("enough").touch()
 
 
@@ -134,7 +136,7 @@ def test_serve():
     with ThreadPoolExecutor() as threads:
         clients = [threads.submit(client, rows) for rows in (1, 300)]
         try:
-            with tormented(command, "progress", 143) as process:
+            with with_random_faults(command, "progress", 143) as process:
                 Path("enough").touch()
                 assert [future.result() for future in clients] == [None] * 2
                 process.terminate()
@@ -151,7 +153,9 @@ def test_pipeline():
         middle.batch = { type = "batch", size = 7, input = "rows", output = "batches" }
         sink.write = { type = "write", path = "out.csv", input = "batches" }
     """)
-    with tormented([COMMAND, "run", "pipeline.toml", "--json", "--out", "logs"], "out.csv", 143) as process:
+    with with_random_faults(
+        [COMMAND, "run", "pipeline.toml", "--json", "--out", "logs"], "out.csv", 143
+    ) as process:
         process.terminate()
     rows = np.loadtxt("out.csv", skiprows=1)
     assert np.array_equal(rows, np.arange(json.load(process.stdout)["routines"][2]["steps"]) % 1000)

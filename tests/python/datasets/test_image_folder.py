@@ -15,7 +15,7 @@ from torch.utils import data
 import ringfeed
 from helpers.loaders import assert_same
 from helpers.pictures import encoded, photo_folder, photograph, put
-from helpers.processes import named, run, script
+from helpers.processes import process_named, run, script
 from helpers.waiting import eventually
 from ringfeed.transforms import CenterCrop, Normalize, RandomHorizontalFlip, RandomResizedCrop, Resize
 
@@ -124,7 +124,7 @@ def test_batches_do_not_depend_on_workers_kills_or_a_resume_and_epochs_differ():
     for batch in loader:
         seen.append(batch)
         if len(seen) == 3:
-            eventually(lambda: named("rf:prefetch-0")).send_signal(signal.SIGKILL)
+            eventually(lambda: process_named("rf:prefetch-0")).send_signal(signal.SIGKILL)
             state = loader.state_dict()
     assert_same(seen, expected)
     (resumed := ringfeed.DataLoader(dataset, 5, shuffle=True, num_workers=2)).load_state_dict(state)

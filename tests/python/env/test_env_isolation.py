@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from test_vector_env import FORKED, assert_equivalent
 
 import ringfeed
-from helpers.processes import named, run
+from helpers.processes import process_named, run
 from ringfeed._env import generator_memory
 
 ASYNC = partial(AsyncVectorEnv, context="fork")
@@ -70,13 +70,13 @@ def is_distinct(values):
 
 @pytest.mark.parametrize("first", [0, 15])
 def test_global_draws_differ_and_follow_the_seed_at_any_worker_count(first):
-    ours = partial(played, ringfeed.VectorEnv, [partial(Noise, first)] * 4)
-    expected = ours(0, num_workers=4)
+    observed = partial(played, ringfeed.VectorEnv, [partial(Noise, first)] * 4)
+    expected = observed(0, num_workers=4)
     assert is_distinct(expected[first:])
     for workers in (1, 3):
-        np.testing.assert_array_equal(ours(0, num_workers=workers), expected)
+        np.testing.assert_array_equal(observed(0, num_workers=workers), expected)
     # Environment n gets the seed plus n.
-    np.testing.assert_array_equal(ours(1, num_workers=2)[:, :3], expected[:, 1:])
+    np.testing.assert_array_equal(observed(1, num_workers=2)[:, :3], expected[:, 1:])
 
 
 @pytest.mark.parametrize("is_layout_known", [True, False])
@@ -147,7 +147,7 @@ def test_rebuilt_environments_draw_anew_and_still_follow_the_seed(fault):
     def after_a_fault(envs):
         before = play(envs, 0, 2)
         if fault == "kill":
-            named("rf:env-0").kill()
+            process_named("rf:env-0").kill()
         assert envs.step(np.full(2, fault == "raise"))[4]["fault"].all()
         return np.array([*before, *(envs.step(np.zeros(2, int))[0] for _ in range(3))])
 

@@ -18,7 +18,7 @@ from test_vector_env import FORKED, assert_equivalent
 import ringfeed
 from helpers.command import is_alive
 from helpers.loaders import first_time, segfault
-from helpers.processes import named
+from helpers.processes import process_named
 from helpers.waiting import eventually
 
 ASYNC = partial(AsyncVectorEnv, context="fork")
@@ -116,7 +116,7 @@ def test_sb3s_last_good_observation_is_not_cast_either():
         [partial(Fixed, BYTES, [0.5, 0.5], first=[0, 1])] * 2, num_workers=1, restart=True
     )
     envs.reset(), envs.step(ACTIONS)
-    named("rf:env-0").kill()
+    process_named("rf:env-0").kill()
     seen, *_, infos = envs.step(ACTIONS)
     assert (
         seen.tolist() == [[0, 1]] * 2 and [info["terminal_observation"] for info in infos] == [[0.5, 0.5]] * 2
@@ -183,8 +183,8 @@ def test_a_fault_between_episodes_adds_none(fault):
 
     def kill():
         restarts = envs.unwrapped.restarts
-        named("rf:env-0").kill()
-        eventually(lambda: envs.unwrapped.restarts > restarts and named("rf:env-0"))
+        process_named("rf:env-0").kill()
+        eventually(lambda: envs.unwrapped.restarts > restarts and process_named("rf:env-0"))
 
     envs = RecordEpisodeStatistics(ringfeed.VectorEnv([Fragile] * 2, num_workers=1, restart=True))
     envs.reset(), envs.step(ACTIONS)
@@ -205,7 +205,7 @@ def test_a_kill_cuts_off_only_the_episodes_that_are_under_way():
     envs = ringfeed.VectorEnv([Fixed] * 2, num_workers=1, restart=True)
     envs.reset(), envs.step(ACTIONS), envs.reset(options={"reset_mask": np.array([False, True])})
     assert envs.step(ACTIONS)[2].tolist() == [True, False]
-    named("rf:env-0").kill()
+    process_named("rf:env-0").kill()
     *_, truncated, infos = envs.step(ACTIONS)
     assert truncated.tolist() == infos["fault"].tolist() == [False, True]
 

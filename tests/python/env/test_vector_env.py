@@ -25,7 +25,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 import ringfeed
 from helpers.command import is_alive
 from helpers.loaders import first_time, segfault
-from helpers.processes import named, ours, role, run, script
+from helpers.processes import live_processes, process_named, role, run, script
 from helpers.waiting import eventually
 
 FORKED = partial(SubprocVecEnv, start_method="fork")
@@ -151,7 +151,7 @@ def test_attributes_calls_and_misuse():
                 file.write("x")
 
     envs = ringfeed.VectorEnv([Here] * 7, num_workers=3)
-    assert [envs.call("where").count(f"rf:env-{lane}") for lane in range(3)] == [3, 2, 2]
+    assert [envs.call("where").count(f"rf:env-{worker}") for worker in range(3)] == [3, 2, 2]
     with pytest.raises(gymnasium.error.ResetNeeded):
         envs.step(envs.action_space.sample())
     envs.reset(seed=3)
@@ -229,7 +229,7 @@ def test_with_restart_lost_environments_report_a_fault_and_go_on_with_their_sett
     envs.set_attr("bonus", [1, 2, 3, 4])
     before, _ = envs.reset(seed=0)
     if fault == "kill":
-        named("rf:env-1").kill()
+        process_named("rf:env-1").kill()
     with pytest.warns(RuntimeWarning, match="env-1|environment 3"):
         observations, rewards, terminated, truncated, infos = envs.step(envs.action_space.sample())
     lost = np.array([False, False, fault != "raise", True])
@@ -252,7 +252,7 @@ def test_with_restart_lost_environments_report_a_fault_and_go_on_with_their_sett
 def test_without_restart_a_killed_worker_is_an_error_and_a_reset_goes_on():
     envs = ringfeed.VectorEnv([Random] * 4, num_workers=2)
     expected, _ = envs.reset(seed=0)
-    named("rf:env-0").kill()
+    process_named("rf:env-0").kill()
     with pytest.raises(RuntimeError, match=r"env-0 died of SIGKILL.*environments 0 to 1"):
         envs.step(envs.action_space.sample())
     assert (envs.reset(seed=0)[0] == expected).all()
@@ -300,7 +300,7 @@ def test_helpers_end_with_their_environment(ending):
     envs = ringfeed.VectorEnv([Helped] * 2, num_workers=1)
     helpers = envs.get_attr("helper")
     assert all(map(is_alive, helpers))
-    envs.close() if ending == "close" else named("rf:env-0").kill()
+    envs.close() if ending == "close" else process_named("rf:env-0").kill()
     eventually(lambda: not any(map(is_alive, helpers)))
 
 
@@ -355,7 +355,7 @@ def test_built_in_trajectories_equal_gymnasiums_at_any_worker_count(mode):
         envs = ringfeed.VectorEnv.native(
             "cartpole", 5, num_workers=workers, autoreset_mode=mode, max_episode_steps=20
         )
-        assert data_equivalence(played(envs), expected) and len(ours()) == workers + bool(workers)
+        assert data_equivalence(played(envs), expected) and len(live_processes()) == workers + bool(workers)
     with pytest.raises(ValueError, match="whole number below 2, not 2"):
         envs.reset(), envs.step([0, 1, 2, 0, 0])
     with pytest.raises(ValueError, match="not built in"):
@@ -405,7 +405,7 @@ def test_a_fault_lets_sb3_bootstrap():
         "CartPole-v1", 2, vec_env_cls=ringfeed.sb3.VecEnv, vec_env_kwargs={"restart": True, "num_workers": 2}
     )
     before = envs.reset()
-    os.kill(named("rf:env-1").pid, signal.SIGKILL)
+    os.kill(process_named("rf:env-1").pid, signal.SIGKILL)
     with pytest.warns(RuntimeWarning, match="env-1"):
         _, _, dones, infos = envs.step(np.zeros(2, int))
     assert dones.tolist() == [False, True] and infos[1]["fault"] and infos[1]["TimeLimit.truncated"]

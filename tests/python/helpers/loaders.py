@@ -42,8 +42,8 @@ class Shards(IterableDataset):
         self.lengths, self.make = lengths, make
 
     def __iter__(self):
-        lane = info.id if (info := get_worker_info()) else 0
-        return (self.make(1000 * lane + position) for position in range(self.lengths[lane]))
+        worker = info.id if (info := get_worker_info()) else 0
+        return (self.make(1000 * worker + position) for position in range(self.lengths[worker]))
 
 
 class Counted(IterableDataset):
@@ -53,11 +53,11 @@ class Counted(IterableDataset):
         self.lengths, self.position, self.floor = lengths, 0, floor
 
     def __iter__(self):
-        lane = info.id if (info := get_worker_info()) else 0
+        worker = info.id if (info := get_worker_info()) else 0
         assert self.position >= self.floor
-        while self.position < self.lengths[lane]:
+        while self.position < self.lengths[worker]:
             self.position += 1
-            yield draws(100 * lane + self.position)
+            yield draws(100 * worker + self.position)
         self.position = self.floor = 0
 
     def state_dict(self):
@@ -105,7 +105,7 @@ def fail():
     raise KeyError("no label")
 
 
-class Together(Made):
+class WithGetitems(Made):
     def __getitems__(self, indices):
         return [self[index] for index in indices]
 

@@ -20,7 +20,7 @@ def role():
     return Path("/proc/self/comm").read_text().strip()
 
 
-def ours(pid=None):
+def live_processes(pid=None):
     """The live processes of ringfeed below `pid`."""
     found = []
     for child in psutil.Process(pid).children(recursive=True):
@@ -30,13 +30,13 @@ def ours(pid=None):
     return found
 
 
-def ours_end():
+def processes_end():
     """A loader waits only briefly for its workers to end, so on a busy machine they may still be there."""
-    return eventually(lambda: not ours(), limit=20)
+    return eventually(lambda: not live_processes(), limit=20)
 
 
-def named(name, pid=None):
-    return next((process for process in ours(pid) if process.name() == name), None)
+def process_named(name, pid=None):
+    return next((process for process in live_processes(pid) if process.name() == name), None)
 
 
 def script(source):

@@ -21,7 +21,13 @@ class Points(torch.utils.data.Dataset):
         noise = torch.rand((), dtype=torch.float64).item()
         x = torch.tensor([index / SAMPLES, noise])
         role = Path("/proc/self/comm").read_text().strip()
-        return {"x": x, "y": x.sum(0, keepdim=True), "index": index, "noise": noise, "lane": lane_of(role)}
+        return {
+            "x": x,
+            "y": x.sum(0, keepdim=True),
+            "index": index,
+            "noise": noise,
+            "worker": worker_of(role),
+        }
 
 
 def shuffled_stream():
@@ -48,13 +54,13 @@ def write_indices(name, epochs):
     Path(f"{name}.rank{os.environ.get('RANK', 0)}").write_text("\n".join(map(json.dumps, epochs)))
 
 
-def lane_of(role):
+def worker_of(role):
     """A number, because Accelerate and the Trainer pass on only tensors."""
     return int(role.removeprefix("rf:prefetch-"))
 
 
 def write(name, batch):
-    step = {key: batch[key].tolist() for key in ("index", "noise", "lane")}
+    step = {key: batch[key].tolist() for key in ("index", "noise", "worker")}
     with open(f"{name}.rank{os.environ.get('RANK', 0)}", "a") as file:
         print(json.dumps(step), file=file)
 

@@ -23,7 +23,7 @@ def torchrun(program, *arguments, restarts=0):
 def assert_whole_epochs(name, epochs):
     """ringfeed's workers made every batch, each epoch saw each sample once, and no two epochs are alike."""
     ranks = read(name)
-    assert {lane for steps in ranks for step in steps for lane in step["lane"]} == {0, 1}
+    assert {worker for steps in ranks for step in steps for worker in step["worker"]} == {0, 1}
     assert [len(steps) for steps in ranks] == [epochs * BATCHES] * 2
     orders = [
         [index for steps in ranks for step in steps[epoch * BATCHES :][:BATCHES] for index in step["index"]]

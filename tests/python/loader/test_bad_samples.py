@@ -10,7 +10,7 @@ import pytest
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Made, Shards, Together, fail, failing, first_time, hang, segfault
+from helpers.loaders import Made, Shards, WithGetitems, fail, failing, first_time, hang, segfault
 
 pytestmark = pytest.mark.filterwarnings("ignore:ringfeed")
 
@@ -22,7 +22,7 @@ class InOrder(data.SubsetRandomSampler):
         return iter(self.indices)
 
 
-class Of(data.IterableDataset):
+class Streamed(data.IterableDataset):
     def __init__(self, make):
         self.make = make
 
@@ -35,7 +35,7 @@ def lists(batches):
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
-@pytest.mark.parametrize("kind", [Made, Together])
+@pytest.mark.parametrize("kind", [Made, WithGetitems])
 @pytest.mark.parametrize(
     ("action", "options"),
     [(fail, {}), (fail, {"num_workers": 2}), (segfault, {"num_workers": 2})],
@@ -54,7 +54,7 @@ def test_a_skipped_sample_is_left_out_or_in_a_shuffled_pass_replaced(kind, actio
     assert loader.stats().restarts <= 6 * len(bad)
 
 
-@pytest.mark.parametrize("kind", [Made, Together])
+@pytest.mark.parametrize("kind", [Made, WithGetitems])
 def test_a_sample_that_passes_the_timeout_is_skipped(kind):
     loader = ringfeed.DataLoader(kind(6, failing(hang, [3])), 3, num_workers=2, timeout=1, on_error="skip")
     assert lists(loader) == [[0, 1, 2], [4, 5]] and loader.stats().skipped == ("sample 3",)
@@ -106,7 +106,7 @@ def raising_once(error):
     ids=repr,
 )
 def test_a_failure_of_the_system_is_never_skipped_and_its_batch_is_still_owed(error, workers):
-    kind = Together if workers else Made
+    kind = WithGetitems if workers else Made
     loader = ringfeed.DataLoader(kind(6, raising_once(error)), 2, num_workers=workers, on_error="skip")
     batches = iter(loader)
     seen = [next(batches)]
@@ -136,7 +136,9 @@ def test_a_missing_or_damaged_sample_is_skipped(error):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_stops_at_a_failure_of_the_system_and_its_state_resumes_there(workers):
     read = raising_once(system_error(errno.EIO))
-    loader = ringfeed.DataLoader(Of(lambda: map(read, range(6))), 2, num_workers=workers, on_error="skip")
+    loader = ringfeed.DataLoader(
+        Streamed(lambda: map(read, range(6))), 2, num_workers=workers, on_error="skip"
+    )
     batches = iter(loader)
     next(batches)
     for _ in range(2):
@@ -182,7 +184,7 @@ class Pulling:
 @pytest.mark.parametrize("make", [lambda read: map(read, range(5)), Indexed, in_context])
 def test_an_iterator_that_outlives_an_error_skips_that_sample(make, bad, workers):
     loader = ringfeed.DataLoader(
-        Of(lambda: make(failing(fail, [bad]))), 2, num_workers=workers, on_error="skip"
+        Streamed(lambda: make(failing(fail, [bad]))), 2, num_workers=workers, on_error="skip"
     )
     with pytest.warns(RuntimeWarning, match=f"sample {bad}"):
         assert list(itertools.chain(*lists(loader))) == [number for number in range(5) if number != bad]
@@ -205,7 +207,7 @@ def generator():
     ],
 )
 def test_a_skip_never_ends_an_iterable_early(make, workers):
-    batches = iter(loader := ringfeed.DataLoader(Of(make), 2, num_workers=workers, on_error="skip"))
+    batches = iter(loader := ringfeed.DataLoader(Streamed(make), 2, num_workers=workers, on_error="skip"))
     for _ in range(2):
         with pytest.raises(KeyError, match=r"(?s)sample 1.*catch the error inside"):
             next(batches)

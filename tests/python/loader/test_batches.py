@@ -214,7 +214,7 @@ def test_thousands_of_kept_fields_need_few_descriptors_and_little_more_memory_th
         before = in_use()
         kept = [batch[{field}] for batch in loader]
         del loader
-        assert ours_end() and all((value.numpy() == index).all() for index, value in enumerate(kept))
+        assert processes_end() and all((value.numpy() == index).all() for index, value in enumerate(kept))
         print(in_use() - before, sum(value.nbytes for value in kept))
     """
     grown, kept = map(int, run(script(source)).stdout.split())

@@ -153,8 +153,8 @@ class Late(Made):
         return index, self.rng.random()
 
 
-def give_generator(lane):
-    data.get_worker_info().dataset.rng = np.random.default_rng(lane)
+def give_generator(worker):
+    data.get_worker_info().dataset.rng = np.random.default_rng(worker)
 
 
 @pytest.mark.parametrize("init", [None, give_generator])

@@ -18,7 +18,7 @@ from torch.utils import data
 
 import ringfeed
 from helpers.loaders import Made, Shards, assert_same, draws, rows
-from helpers.processes import ours_end, role, run, script
+from helpers.processes import processes_end, role, run, script
 from helpers.waiting import eventually
 
 NUMBERS = Made(23, lambda index: (np.full(3, index, np.float32), int(index)))
@@ -155,8 +155,8 @@ def test_worker_info_and_an_iterables_draws_equal_pytorchs():
         info = data.get_worker_info()
         return *draws(index), info.id, info.num_workers, info.seed, info.dataset.tag
 
-    def tag(lane):
-        data.get_worker_info().dataset.tag = 10 * lane
+    def tag(worker):
+        data.get_worker_info().dataset.tag = 10 * worker
 
     def batches(kind):
         return rows(kind(Shards([5, 6], report), 2, num_workers=2, worker_init_fn=tag, generator=seeded()))
@@ -286,4 +286,4 @@ def test_a_notebook_can_define_its_data_set_in_a_cell(monkeypatch):
 def test_pin_memory_only_warns_without_a_gpu():
     with pytest.warns(UserWarning, match="pin_memory"):
         assert list(ringfeed.DataLoader(range(3), None, num_workers=1, pin_memory=True)) == [0, 1, 2]
-    assert ours_end()
+    assert processes_end()

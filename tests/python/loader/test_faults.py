@@ -17,8 +17,8 @@ import torch
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Made, Shards, Together, draws, fail, failing, first_time, hang, rows, segfault
-from helpers.processes import named, ours_end, run, script
+from helpers.loaders import Made, Shards, WithGetitems, draws, fail, failing, first_time, hang, rows, segfault
+from helpers.processes import process_named, processes_end, run, script
 from ringfeed._native import DUMP_STACK_SIGNAL
 
 
@@ -62,7 +62,7 @@ def test_many_kills_at_any_moment_change_nothing(dataset, options):
 DATASETS = {
     "map": lambda make: Made(300, make),
     "subset": lambda make: data.Subset(Made(300, make), range(300)),
-    "getitems": lambda make: Together(300, make),
+    "getitems": lambda make: WithGetitems(300, make),
     "iterable": lambda make: Shards([300, 0], make),
 }
 FAULTS = {
@@ -188,8 +188,8 @@ def test_a_killed_supervisor_is_an_error_and_the_state_resumes():
     loader = ringfeed.DataLoader(range(50), None, num_workers=2, persistent_workers=True)
     batches = iter(loader)
     seen = [next(batches)]
-    named("rf:supervisor").kill()
-    assert ours_end()
+    process_named("rf:supervisor").kill()
+    assert processes_end()
     with pytest.raises(RuntimeError, match="supervisor was killed"):
         for batch in batches:
             seen.append(batch)

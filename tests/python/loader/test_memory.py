@@ -9,7 +9,7 @@ import pytest
 
 import ringfeed
 from helpers.loaders import Made
-from helpers.processes import ours, run, script
+from helpers.processes import live_processes, run, script
 from helpers.waiting import eventually
 
 LARGE = 48 << 20
@@ -39,7 +39,7 @@ def slot_bytes():
 def shared_bytes_of_workers():
     return sum(
         1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("RssShmem:")[1].split()[0])
-        for process in ours()
+        for process in live_processes()
     )
 
 
@@ -82,7 +82,9 @@ def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
     }
     assert len(held) == 20
     eventually(
-        lambda: not any(inode in held for process in ours() for *_, inode in slot_mappings(process.pid))
+        lambda: (
+            not any(inode in held for process in live_processes() for *_, inode in slot_mappings(process.pid))
+        )
     )
 
 
@@ -124,7 +126,7 @@ def test_a_deep_prefetch_and_many_pools_fit_a_hard_limit_on_descriptors_and_the_
         make = lambda index: np.full([10, 30_000, 400_000][index % 3], index, np.int32)
         loader = ringfeed.DataLoader(Made(400, make), None, num_workers=2, prefetch_factor=150)
         assert all(np.array_equal(batch, make(index)) for index, batch in enumerate(list(loader)))
-        assert ours_end()
+        assert processes_end()
 
         pools = []
         try:

@@ -11,7 +11,7 @@ from torch.utils import data
 
 import ringfeed
 from helpers.loaders import Made, Shards, draws, kill_workers, rows
-from helpers.processes import ours, ours_end, run, script
+from helpers.processes import live_processes, processes_end, run, script
 
 pytestmark = pytest.mark.filterwarnings("ignore:ringfeed")
 
@@ -90,9 +90,9 @@ def test_what_changes_between_epochs_reaches_the_workers_and_plain_values_keep_t
         check(change)
     loader.collate_fn = str
     assert list(loader) == [str(dataset[index]) for index in range(4)]
-    assert ours()
+    assert live_processes()
     loader._iterator = None
-    assert ours_end()
+    assert processes_end()
 
 
 class Seasons(data.IterableDataset):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:ringfeed", "ignore::UserWarning"
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
 
-class Of(data.IterableDataset):
+class Streamed(data.IterableDataset):
     def __init__(self, make):
         self.make = make
 
@@ -54,7 +54,7 @@ def resumed(make, batches, epochs=0):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("same", [0, 21])
 def test_a_replay_that_differs_is_an_error_that_names_the_remedies(same, workers):
-    dataset = Of(lambda: [*range(same), *random.SystemRandom().sample(range(100, 10**9), 40)])
+    dataset = Streamed(lambda: [*range(same), *random.SystemRandom().sample(range(100, 10**9), 40)])
     loader, _ = resumed(lambda: ringfeed.DataLoader(dataset, 2, num_workers=workers), 11)
     batches = iter(loader)
     for _ in range(2):
@@ -65,7 +65,7 @@ def test_a_replay_that_differs_is_an_error_that_names_the_remedies(same, workers
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("choice", "first"), [("skip", 6), ("continue", 0)])
 def test_a_stream_that_cannot_be_repeated_goes_on_if_told_to(choice, first, workers):
-    dataset = Of(lambda: ((number, os.urandom(8)) for number in range(10)))
+    dataset = Streamed(lambda: ((number, os.urandom(8)) for number in range(10)))
     loader, _ = resumed(lambda: ringfeed.DataLoader(dataset, 2, num_workers=workers, on_mismatch=choice), 3)
     assert [number for numbers, _ in loader for number in numbers.tolist()] == list(range(first, 10))
 
@@ -81,7 +81,7 @@ def test_a_killed_worker_does_not_drain_a_live_source(choice):
                 os.kill(os.getpid(), signal.SIGKILL)
             yield taken.value
 
-    batches, seen = iter(ringfeed.DataLoader(Of(messages), 10, num_workers=1, on_mismatch=choice)), []
+    batches, seen = iter(ringfeed.DataLoader(Streamed(messages), 10, num_workers=1, on_mismatch=choice)), []
     try:
         for batch in batches:
             seen += batch.tolist()
@@ -96,7 +96,9 @@ def test_with_no_workers_draws_from_the_trainers_generators_resume_or_are_refuse
         return [batch for batch in itertools.islice(loader, count) if draw() or True]
 
     def make():
-        return seed_all(0) or ringfeed.DataLoader(Of(lambda: (n + random.random() for n in range(12))), 2)
+        return seed_all(0) or ringfeed.DataLoader(
+            Streamed(lambda: (n + random.random() for n in range(12))), 2
+        )
 
     expected, loader, seen = lists(make()), make(), []
     for _ in range(3):
@@ -114,7 +116,7 @@ def test_a_random_collate_fn_does_not_count_as_a_difference():
     def collate(samples):
         return torch.tensor(samples), torch.rand(())
 
-    loader = ringfeed.DataLoader(Of(lambda: range(8)), 2, collate_fn=collate)
+    loader = ringfeed.DataLoader(Streamed(lambda: range(8)), 2, collate_fn=collate)
     assert len([torch.rand(()) for _ in itertools.islice(loader, 3)]) == 3
     loader.load_state_dict(loader.state_dict())
     assert [numbers.tolist() for numbers, _ in loader] == [[6, 7]]
@@ -377,7 +379,7 @@ def test_an_interrupt_inside_a_wrapped_generator_does_not_end_the_epoch():
                 raise KeyboardInterrupt
             yield number
 
-    batches = iter(ringfeed.DataLoader(Of(lambda: itertools.islice(read(), 8)), 2))
+    batches = iter(ringfeed.DataLoader(Streamed(lambda: itertools.islice(read(), 8)), 2))
     seen = [next(batches), next(batches)]
     with pytest.raises(KeyboardInterrupt):
         next(batches)
@@ -392,16 +394,16 @@ def test_an_interrupt_inside_a_wrapped_generator_does_not_end_the_epoch():
 )
 def test_an_iterable_that_gives_every_worker_the_same_records_is_refused(make, size):
     with pytest.raises(RuntimeError, match=r"same records.*get_worker_info.*allow_duplicates"):
-        list(itertools.islice(ringfeed.DataLoader(Of(make), size, num_workers=2), 1000))
+        list(itertools.islice(ringfeed.DataLoader(Streamed(make), size, num_workers=2), 1000))
 
 
 @pytest.mark.parametrize(
     ("dataset", "options", "count"),
     [
-        (Of(lambda: [torch.zeros(3)] * 30), {}, 60),
-        (Of(lambda: range(30)), {"allow_duplicates": True}, 60),
-        (Of(lambda: own_share([0, 0, 1, 1, 0, 0, 1, 1, 2, 3])), {}, 10),
-        (Of(lambda: random.sample([0, 1, 2] * 5, 15)), {}, 30),
+        (Streamed(lambda: [torch.zeros(3)] * 30), {}, 60),
+        (Streamed(lambda: range(30)), {"allow_duplicates": True}, 60),
+        (Streamed(lambda: own_share([0, 0, 1, 1, 0, 0, 1, 1, 2, 3])), {}, 10),
+        (Streamed(lambda: random.sample([0, 1, 2] * 5, 15)), {}, 30),
         (Shards([0, 0]), {}, 0),
     ],
     ids=["constant", "meant", "split", "labels", "empty"],

@@ -14,7 +14,7 @@ from torch.utils import data
 
 import ringfeed
 from helpers.loaders import Counted, Made, Shards, draws, kill_workers, rows, seed_all, through_a_file
-from helpers.processes import ours_end
+from helpers.processes import processes_end
 
 DRAWS = Made(22, draws)
 
@@ -107,7 +107,7 @@ def test_a_state_between_epochs_gives_the_next_order_unless_the_trainer_seeds():
     list(loader)
     before = torch.get_rng_state()
     state = loader.state_dict()
-    assert torch.equal(torch.get_rng_state(), before) and ours_end()
+    assert torch.equal(torch.get_rng_state(), before) and processes_end()
     expected = rows(loader)
     loader.load_state_dict(state)
     assert rows(loader) == expected

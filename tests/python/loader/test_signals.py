@@ -13,7 +13,7 @@ import torch
 import ringfeed
 from helpers.command import is_alive
 from helpers.loaders import Made, Shards, draws, rows
-from helpers.processes import ours, started
+from helpers.processes import live_processes, started
 from helpers.waiting import eventually
 
 
@@ -106,7 +106,7 @@ def test_a_ctrl_c_during_the_fork_is_not_swallowed():
             print("interrupted")
     """
     with started(source) as trainer:
-        eventually(lambda: ours(trainer.pid))
+        eventually(lambda: live_processes(trainer.pid))
         trainer.send_signal(signal.SIGINT)
         assert trainer.communicate("\n", timeout=60) == ("interrupted\n", "")
 
@@ -220,7 +220,7 @@ def test_nothing_outlives_the_trainer_even_in_native_code(context, number):
     with started(source) as trainer:
         assert [trainer.stdout.readline() for _ in range(2)] == ["stuck\n"] * 2
         family = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
-        assert len(ours(trainer.pid)) >= 5
+        assert len(live_processes(trainer.pid)) >= 5
         trainer.send_signal(number)
         assert trainer.wait(60) == -number
         eventually(lambda: not any(map(is_alive, family)), limit=10)

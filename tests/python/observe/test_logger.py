@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ringfeed
 from helpers.command import is_alive, metrics
-from helpers.processes import named, ours, run, script
+from helpers.processes import live_processes, process_named, run, script
 from helpers.waiting import eventually
 
 
@@ -66,7 +66,7 @@ def test_calls_return_while_the_logger_is_stopped_and_kills_lose_nothing():
     logger = ringfeed.Logger("run")
     for step in range(3000):
         if step % 500 == 0:
-            process = eventually(lambda: named("rf:logger"))
+            process = eventually(lambda: process_named("rf:logger"))
             process.suspend()
         logger.scalar("step squared", step * step, step)
         logger.image("picture", np.zeros((8, 8)), step)
@@ -121,11 +121,11 @@ for line in sys.stdin:
 def test_what_was_accepted_is_written_after_the_program_is_killed(number, first_victims, last_victims):
     def log(steps, victims):
         """The logger is suspended, so that it has written none of the steps when the kills come."""
-        eventually(lambda: named("rf:logger", program.pid)).suspend()
+        eventually(lambda: process_named("rf:logger", program.pid)).suspend()
         print(steps, file=program.stdin, flush=True)
         program.stdout.readline()
-        family.extend(ours(program.pid))
-        doomed = [named(victim, program.pid) for victim in victims]
+        family.extend(live_processes(program.pid))
+        doomed = [process_named(victim, program.pid) for victim in victims]
         for signal_number in (signal.SIGSTOP, signal.SIGKILL):
             for process in reversed(doomed):
                 process.send_signal(signal_number)
@@ -150,7 +150,7 @@ def test_what_was_accepted_is_written_after_the_program_is_killed(number, first_
 def test_a_killed_supervisor_is_replaced():
     with ringfeed.Logger("run") as logger:
         logger.scalar("loss", 0, 0)
-        (supervisor := named("rf:supervisor")).kill()
+        (supervisor := process_named("rf:supervisor")).kill()
         eventually(lambda: not is_alive(supervisor.pid))
         logger.scalar("loss", 1, 1)
         eventually(lambda: Path("run/metrics.jsonl").read_text().count("\n") == 2)
@@ -160,7 +160,7 @@ def test_a_killed_supervisor_is_replaced():
 
 def test_a_disk_that_refuses_writes_for_a_while_loses_and_repeats_nothing():
     logger = ringfeed.Logger("run")
-    process, unlimited = eventually(lambda: named("rf:logger")), psutil.RLIM_INFINITY
+    process, unlimited = eventually(lambda: process_named("rf:logger")), psutil.RLIM_INFINITY
     process.rlimit(psutil.RLIMIT_FSIZE, (1000, unlimited))
     process.suspend()
     for step in range(100):
@@ -192,7 +192,9 @@ def test_a_logger_holds_none_of_the_programs_pipes_or_locks():
     with logger, open("data") as file, open(reader) as pipe:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         assert select.select([pipe], [], [], 0)[0] and pipe.read() == ""
-        streams = {os.readlink(f"/proc/{process.pid}/fd/{fd}") for process in ours() for fd in range(3)}
+        streams = {
+            os.readlink(f"/proc/{process.pid}/fd/{fd}") for process in live_processes() for fd in range(3)
+        }
         assert streams == {"/dev/null"}
 
 
@@ -207,7 +209,7 @@ def test_after_a_resume_tensorboard_shows_each_step_once_and_keeps_what_was_not_
                     logger.histogram("weights", [attempt], step)
                 if step == kill_at:
                     logger.flush()
-                    named("rf:logger").kill()
+                    process_named("rf:logger").kill()
 
     log(1, range(45))
     live = plugin_event_accumulator.EventAccumulator("run", size_guidance={"tensors": 0}).Reload()

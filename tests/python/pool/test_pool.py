@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from helpers.loaders import assert_same, first_time, segfault
-from helpers.processes import named, ours, role, run, script, started
+from helpers.processes import live_processes, process_named, role, run, script, started
 from helpers.waiting import eventually
 from ringfeed import Pool, WorkerDied
 
@@ -53,7 +53,7 @@ def test_lambdas_closures_and_the_standard_tools_work(threads):
         assert asyncio.run(awaited()) == 4
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.submit(int)
-    assert not ours()
+    assert not live_processes()
 
 
 def test_arrays_arrive_whole_belong_to_their_holder_and_survive_a_retry_unchanged():
@@ -356,7 +356,7 @@ def test_cancel_futures_spares_the_running_job_and_terminate_does_not():
     pool.shutdown(wait=False, cancel_futures=True)
     assert all(future.cancelled() for future in rest) and running.running()
     pool.terminate()
-    assert not ours()
+    assert not live_processes()
     with pytest.raises(CancelledError):
         running.result()
 
@@ -365,7 +365,7 @@ def test_a_dead_supervisor_breaks_the_pool_and_a_dropped_pool_finishes_its_jobs(
     with Pool(1) as pool:
         future = pool.submit(gated)
         eventually(Path("started").exists)
-        named("rf:supervisor").kill()
+        process_named("rf:supervisor").kill()
         assert type(future.exception()) is BrokenExecutor
         with pytest.raises(BrokenExecutor, match="supervisor was killed"):
             pool.submit(int)

@@ -19,8 +19,8 @@ class Line(torch.nn.Module):
         super().__init__()
         self.name, self.layer = name, torch.nn.Linear(2, 1)
 
-    def forward(self, x, y, index, noise, lane):
-        write(self.name, {"index": index, "noise": noise, "lane": lane})
+    def forward(self, x, y, index, noise, worker):
+        write(self.name, {"index": index, "noise": noise, "worker": worker})
         return {"loss": torch.nn.functional.mse_loss(self.layer(x), y)}
 
 

@@ -7,7 +7,7 @@ import lightning
 import torch
 
 import ringfeed
-from helpers.processes import ours_end
+from helpers.processes import processes_end
 from helpers.rank_records import SAMPLES, Points, save_weights, table, write, write_indices
 
 BATCHES = SAMPLES // 2 // 4
@@ -62,7 +62,7 @@ def fit(name, checkpoint=None, devices=2, limit=None, **options):
     )
     (fitter := trainer(devices, limit)).fit(model, loader, ckpt_path=checkpoint)
     save_weights(name, model)
-    assert fitter.train_dataloader.stats().batches and ours_end()
+    assert fitter.train_dataloader.stats().batches and processes_end()
 
 
 class Drawn(torch.utils.data.IterableDataset):
@@ -129,4 +129,4 @@ if __name__ == "__main__":
         for moment, file in (("middle", BATCHES + 2), ("last", 2 * BATCHES), ("end", "end1")):
             fit(f"{name}-{moment}", f"{name}-{file}.ckpt", persistent_workers=persistent)
     trainer().predict(Line("predict"))
-    assert ours_end()
+    assert processes_end()
