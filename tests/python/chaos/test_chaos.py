@@ -12,7 +12,8 @@ import time
 
 import pytest
 
-from helpers.command import history, is_alive, model_bytes, train
+from helpers.command import history, model_bytes, train
+from helpers.processes import is_alive
 from helpers.waiting import eventually
 
 KILLS = int(os.environ.get("RINGFEED_CHAOS_KILLS", 100))

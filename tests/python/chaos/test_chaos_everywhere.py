@@ -21,10 +21,10 @@ import numpy as np
 import psutil
 import pytest
 
-from helpers.command import COMMAND, history, is_alive, metrics, model_bytes, ringfeed, train
+from helpers.command import COMMAND, history, metrics, model_bytes, ringfeed, train
 from helpers.network import address
 from helpers.paths import SCRIPTS
-from helpers.processes import live_processes
+from helpers.processes import is_alive, live_processes
 from helpers.waiting import eventually
 
 FAULTS = int(os.environ.get("RINGFEED_CHAOS_FAULTS", 20))

@@ -1,7 +1,6 @@
 """Which columns the command reads, and which it takes for the labels."""
 
 import csv
-import io
 import json
 import shutil
 import tarfile
@@ -17,7 +16,7 @@ from safetensors.numpy import save_file
 from helpers.command import metadata, model_bytes, refusal, ringfeed, train
 from helpers.passenger_list import QUICK
 from helpers.paths import ROOT
-from helpers.pictures import put, write_shard
+from helpers.pictures import npy, put, write_shard
 
 ROWS = np.arange(60)
 LABELS = ROWS % 2
@@ -33,11 +32,6 @@ def table(names):
 def probabilities(*arguments):
     rows = csv.DictReader(ringfeed("predict", *arguments).stdout.splitlines())
     return [float(row["probability"]) for row in rows]
-
-
-def npy(array):
-    np.save(buffer := io.BytesIO(), array)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,18 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
-from helpers.command import COMMAND, forward, history, metadata, refusal, ringfeed, train, weights
+from helpers.command import (
+    COMMAND,
+    forward,
+    history,
+    metadata,
+    predictions,
+    refusal,
+    ringfeed,
+    train,
+    weights,
+)
 from helpers.paths import ROOT
-
-
-def predictions(*arguments):
-    return list(csv.DictReader(ringfeed("predict", *arguments).stdout.splitlines()))
 
 
 def write_csv(path, rows):

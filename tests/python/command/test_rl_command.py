@@ -10,18 +10,9 @@ import gymnasium
 import numpy as np
 import pytest
 
-from helpers.command import (
-    eventually,
-    history,
-    last_logged,
-    metadata,
-    metrics,
-    model_bytes,
-    refusal,
-    ringfeed,
-    weights,
-)
+from helpers.command import history, last_logged, metadata, metrics, model_bytes, refusal, ringfeed, weights
 from helpers.paths import ROOT
+from helpers.waiting import eventually
 
 ALGORITHMS = ["a2c", "ppo", "impala"]
 ENDLESS = ["--target-return", 1000, "--max-steps", 10**12]

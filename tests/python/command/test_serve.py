@@ -2,12 +2,9 @@
 
 import contextlib
 import csv
-import http.client
-import io
 import json
 import os
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,56 +13,14 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
-from helpers.command import is_alive, refusal, ringfeed, train
+from helpers.command import refusal, ringfeed, train
 from helpers.network import read_to_end
-from helpers.pictures import photo_folder
+from helpers.pictures import npy, photo_folder
+from helpers.processes import is_alive
+from helpers.server import Server
 from helpers.waiting import eventually
 
 X = datasets.load_digits().data
-
-
-def npy(array):
-    np.save(file := io.BytesIO(), array)
-    return file.getvalue()
-
-
-class Server:
-    def __init__(self, start, *flags, prefix=()):
-        self.run = start("run", "--port", 0, *flags, command="serve", out="server", prefix=prefix)
-        address = self.run.owner.stdout.readline().decode()
-        assert address.startswith("listening on http://127.0.0.1:"), self.run.errors.read_text()
-        self.port = int(address.rsplit(":", 1)[1])
-
-    def connect(self, sent):
-        link = socket.create_connection(("127.0.0.1", self.port), timeout=20)
-        link.sendall(sent)
-        return link
-
-    def ask(self, body=None, path="/predict"):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        body = json.dumps(body) if isinstance(body, list | dict) else body
-        connection.request("GET" if body is None else "POST", path, body)
-        response = connection.getresponse()
-        return response.status, json.load(response)
-
-    def rows(self, body):
-        status, answer = self.ask(body)
-        assert status == 200, answer
-        chances = [f"{np.float32(chance):.6f}" for chance in answer["probabilities"]]
-        return [list(pair) for pair in zip(answer["predictions"], chances, strict=True)]
-
-    def health(self):
-        return self.ask(path="/health")[1]
-
-    def is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-    def workers(self, count):
-        def found():
-            return [pid for role, pid in self.run.processes().items() if role.startswith("rf:worker")]
-
-        return eventually(lambda: len(pids := found()) == count and pids)
 
 
 def predicted(data):

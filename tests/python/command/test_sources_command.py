@@ -1,6 +1,5 @@
 """Images, shards, Parquet, safetensors and tokens in `train`, `predict`, `bench` and `check`."""
 
-import csv
 import io
 import json
 import shutil
@@ -15,7 +14,17 @@ from PIL import Image
 from safetensors.numpy import save_file
 from sklearn.datasets import load_digits, load_iris
 
-from helpers.command import forward, last_logged, metadata, model_bytes, refusal, ringfeed, train, weights
+from helpers.command import (
+    forward,
+    last_logged,
+    metadata,
+    model_bytes,
+    predictions,
+    refusal,
+    ringfeed,
+    train,
+    weights,
+)
 from helpers.paths import ROOT
 from helpers.pictures import (
     NAMES,
@@ -56,10 +65,6 @@ def hub_parquet():
         write_hub_parquet(path, FILES[rows.start : rows.stop], LABELS[rows.start : rows.stop], NAMES)
 
 
-def predictions(*arguments):
-    return list(csv.DictReader(io.StringIO(ringfeed("predict", "run", *arguments).stdout)))
-
-
 def checked(*arguments, status=0):
     return json.loads(ringfeed("check", *arguments, "--json", status=status).stdout)["splits"]
 
@@ -73,7 +78,7 @@ def test_images_train_predict_and_check_wherever_they_are_stored(write, classes)
     assert accuracy > 0.85 and metadata()["classes"] == classes
     pixels = np.stack([np.array(Image.open(io.BytesIO(FILES[row])).convert("RGB")) for row in SPLITS["test"]])
     expected = [classes[best] for best in forward(pixels.transpose(0, 3, 1, 2)).argmax(1)]
-    rows = predictions("data")
+    rows = predictions("run", "data")
     assert (
         sorted(row["prediction"] for row in rows) == sorted(expected)
         and len({row["file"] for row in rows}) == 297
@@ -120,7 +125,7 @@ def test_scoring_takes_the_centre_and_a_flat_folder_or_one_image_can_be_predicte
     centre = np.array(photograph(3).resize((8, 6), Image.BILINEAR).crop((1, 0, 7, 6)).convert("L"))
     logits = forward(centre[None])[0]
     for path in ("new", "new/=1+1.png"):
-        (row,) = predictions(path)
+        (row,) = predictions("run", path)
         assert row["file"] == str(Path("new/=1+1.png").resolve())
         assert float(row["probability"]) == pytest.approx(
             np.exp(logits).max() / np.exp(logits).sum(), abs=0.01
@@ -182,7 +187,10 @@ def test_a_competitions_folders_are_unwrapped_and_its_test_images_have_no_labels
     photo_folder("download/archive/seg_train/seg_train")
     put("download/archive/test/images/1.png", FILES[0])
     assert "has no labels" in ringfeed("train", "download", "--out", "run", *QUICK).stderr
-    assert metadata()["classes"] == ["class-0", "class-1", "class-2"] and len(predictions("download")) == 1
+    assert (
+        metadata()["classes"] == ["class-0", "class-1", "class-2"]
+        and len(predictions("run", "download")) == 1
+    )
 
 
 def test_a_class_named_train_is_no_split():
@@ -198,7 +206,7 @@ def test_a_damaged_image_ends_a_run_with_its_path_or_is_skipped():
     assert train("--resume", "--on-error", "skip")["status"] == "finished"
     assert str(bad) in ringfeed("predict", "run", "photos", "--out", "out.csv", status=1).stderr
     assert not Path("out.csv").exists()
-    rows = predictions("photos", "--on-error", "skip")
+    rows = predictions("run", "photos", "--on-error", "skip")
     assert [row["file"] for row in rows if not row["prediction"]] == [str(bad)] and len(rows) == 25
 
 
@@ -226,7 +234,7 @@ def test_a_test_split_without_labels_is_left_out():
     hub_parquet()
     write_hub_parquet("data/data/test-00000-of-00001.parquet", FILES[:9], [-1] * 9, NAMES)
     assert "test split" in ringfeed("train", "data", "--out", "run", *QUICK).stderr
-    assert len(predictions("data")) == 9 and checked("data")[1]["bad"] == []
+    assert len(predictions("run", "data")) == 9 and checked("data")[1]["bad"] == []
 
 
 def test_check_lists_every_bad_file_and_what_the_others_are():
@@ -283,7 +291,7 @@ def test_a_parquet_table_gives_the_model_of_the_same_csv():
     train("iris.csv", *QUICK, out="text"), train("iris.PQ", *QUICK)
     assert model_bytes() == model_bytes("text")
     pq.write_table(pa.table({name: columns[name] for name in "dcba"} | {"note": ["x"] * 150}), "new")
-    assert predictions("new") == predictions("iris.csv")
+    assert predictions("run", "new") == predictions("run", "iris.csv")
     pq.write_table(pa.table(columns | {"note": [b"x"] * 150}), "noted.parquet")
     assert "--ignore-columns" in refusal("train", "noted.parquet")
     train("noted.parquet", "--ignore-columns", "NOTE", *QUICK, out="noted")
@@ -306,7 +314,7 @@ def test_safetensors_give_the_model_of_the_same_arrays():
         save_file({name: array.copy() for name, array in arrays.items()}, "a.safetensors"),
     )
     assert train("a.npz", *QUICK, out="npz")["test_loss"] == train("a.safetensors", *QUICK)["test_loss"]
-    assert predictions("a.safetensors") == predictions("a.npz")
+    assert predictions("run", "a.safetensors") == predictions("run", "a.npz")
 
 
 def test_a_model_learns_the_next_token():
@@ -321,7 +329,7 @@ def test_a_model_learns_the_next_token():
     assert "--token-type" in refusal("check", "data", "--window", 3)
     typed = ["--token-type", "uint16"]
     assert train("data", "--window", 3, *typed, *QUICK)["test_accuracy"] == 1
-    assert [int(row["prediction"]) for row in predictions("data")] == tokens[7003::3].tolist()
+    assert [int(row["prediction"]) for row in predictions("run", "data")] == tokens[7003::3].tolist()
     assert "--token-type" in refusal("train", "data", "--window", 3, "--token-type", "uint32")
     assert checked("data", "--window", 3, *typed)[0]["columns"][0]["shapes"] == {"4": 2333}
     benched = ringfeed("bench", "data", "--window", 1024, *typed, "--seconds", 0.02)
@@ -334,18 +342,18 @@ def test_a_run_on_tokens_that_state_their_type_assumes_none_for_others():
     train("a.npy", "--window", 2, *QUICK)
     assert train("--resume", "--epochs", 11)["epochs"] == 11
     assert "--token-type" in refusal("predict", "run", "b.bin")
-    assert predictions("b.bin", "--token-type", "uint32") == predictions("a.npy")
+    assert predictions("run", "b.bin", "--token-type", "uint32") == predictions("run", "a.npy")
 
 
 def test_a_run_that_format_1_stored_with_no_token_type_still_predicts_and_resumes():
     shutil.copytree(ROOT / "tests/fixtures/tokens-v1", ".", dirs_exist_ok=True)
     expected = np.fromfile("tokens.bin", np.uint16)[2::2].tolist()
     for epochs in (6, 7):
-        assert [int(row["prediction"]) for row in predictions("tokens.bin")] == expected
+        assert [int(row["prediction"]) for row in predictions("run", "tokens.bin")] == expected
         assert train("--resume", "--epochs", epochs)["epochs"] == epochs
 
 
 def test_a_run_on_images_that_format_1_stored_still_predicts_and_resumes():
     shutil.copytree(ROOT / "tests/fixtures/images-v1", ".", dirs_exist_ok=True)
-    assert [row["prediction"] for row in predictions("data")] == ["dark"] * 5 + ["light"] * 5
+    assert [row["prediction"] for row in predictions("run", "data")] == ["dark"] * 5 + ["light"] * 5
     assert train("data", "--resume", "--epochs", 7)["epochs"] == 7

@@ -11,17 +11,9 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
-from helpers.command import (
-    checkpoints,
-    eventually,
-    history,
-    is_alive,
-    last_logged,
-    model_bytes,
-    refusal,
-    ringfeed,
-    train,
-)
+from helpers.command import checkpoints, history, last_logged, model_bytes, refusal, ringfeed, train
+from helpers.processes import is_alive
+from helpers.waiting import eventually
 
 ENDLESS = ["--hidden", 16, "--epochs", 1_000_000, "--workers", 2, "--log-every", 1]
 

@@ -11,7 +11,6 @@ import torch
 from sklearn import datasets
 
 from helpers.command import (
-    eventually,
     forward,
     history,
     last_logged,
@@ -22,6 +21,7 @@ from helpers.command import (
     train,
     weights,
 )
+from helpers.waiting import eventually
 
 STRATEGIES = ["sync", "async", "importance"]
 

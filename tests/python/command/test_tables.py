@@ -10,11 +10,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_serve import Server
 
 from helpers.command import metadata, model_bytes, refusal, ringfeed, train, weights
 from helpers.passenger_list import QUICK, chances, passengers
 from helpers.paths import ROOT
+from helpers.server import Server
 
 TRAINING = passengers()
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import ringfeed
-from helpers.pictures import encoded, photograph, put
+from helpers.pictures import encoded, halved, photograph, put
 from helpers.rare_images import exif_of, lossless_jpeg, png_chunk, sampled_jpeg, segment, tiled_tiff
 
 PHOTO = photograph(0, 83, 61)
@@ -185,10 +185,6 @@ UNSUPPORTED = {
 def test_a_feature_that_is_not_supported_is_named_and_not_called_damage(feature):
     with pytest.raises(OSError, match=rf"image.jpg: .* not supported \({feature}\); convert it"):
         decoded(UNSUPPORTED[feature])
-
-
-def halved(content):
-    return content[: len(content) // 2]
 
 
 def with_zeros(content):

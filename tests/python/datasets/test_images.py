@@ -11,7 +11,7 @@ from torchvision import transforms as theirs
 from torchvision.transforms import functional
 
 import ringfeed
-from helpers.pictures import encoded, huge_png, photograph, put
+from helpers.pictures import encoded, halved, huge_png, photograph, put
 from ringfeed import transforms as ours
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -95,10 +95,6 @@ def test_exif_turns_an_image_only_when_asked_to(kind, orientation):
     picture = Image.open("root/class/image.jpg")
     assert difference(stored, picture).max() <= 5
     assert difference(turned, theirs.CenterCrop((50, 70))(ImageOps.exif_transpose(picture))).max() <= 5
-
-
-def halved(content):
-    return content[: len(content) // 2]
 
 
 def huge_jpeg():

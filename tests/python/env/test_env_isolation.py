@@ -14,9 +14,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from test_vector_env import FORKED, assert_equivalent
 
 import ringfeed
+from helpers.envs import FORKED, assert_equivalent
 from helpers.processes import process_named, run
 from ringfeed._env import generator_memory
 

@@ -13,12 +13,11 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
-from test_vector_env import FORKED, assert_equivalent
 
 import ringfeed
-from helpers.command import is_alive
-from helpers.loaders import first_time, segfault
-from helpers.processes import process_named
+from helpers.envs import FORKED, assert_equivalent
+from helpers.faults import first_time, segfault
+from helpers.processes import is_alive, process_named
 from helpers.waiting import eventually
 
 ASYNC = partial(AsyncVectorEnv, context="fork")

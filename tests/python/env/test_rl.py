@@ -62,8 +62,8 @@ def test_gymnasiums_cart_pole_gives_the_built_in_ones_run():
 
 BANDIT = """
 import gymnasium, numpy as np
-from helpers.loaders import first_time
-from helpers.loaders import segfault
+from helpers.faults import first_time
+from helpers.faults import segfault
 
 class Bandit(gymnasium.Env):
     observation_space = gymnasium.spaces.Dict(side=gymnasium.spaces.Discrete(2))

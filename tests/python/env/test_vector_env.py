@@ -20,15 +20,14 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 import ringfeed
-from helpers.command import is_alive
-from helpers.loaders import first_time, segfault
-from helpers.processes import live_processes, process_named, role, run, script
+from helpers.envs import FORKED, assert_equivalent
+from helpers.faults import fail, first_time, hang, segfault
+from helpers.processes import is_alive, live_processes, process_named, role, run, script
 from helpers.waiting import eventually
 
-FORKED = partial(SubprocVecEnv, start_method="fork")
 BOX = spaces.Box(-1, 1, (2, 3))
 SPACES = {
     "box": BOX,
@@ -79,17 +78,6 @@ class Random(gymnasium.Env):
 
     def scaled(self, factor, *, offset=0):
         return self.bonus * factor + offset
-
-
-def assert_equivalent(mine, theirs):
-    if isinstance(theirs, dict):
-        assert mine.keys() == theirs.keys()
-        mine, theirs = [mine[key] for key in theirs], list(theirs.values())
-    if isinstance(theirs, list | tuple) or getattr(theirs, "dtype", None) == np.dtype(object):
-        for pair in zip(mine, theirs, strict=True):
-            assert_equivalent(*pair)
-    else:
-        assert data_equivalence(mine, theirs, exact=True), (mine, theirs)
 
 
 def trajectory(envs, steps=30):
@@ -187,11 +175,7 @@ def test_a_wait_can_time_out_and_go_on():
     assert envs.step_wait()[1] > 0
 
 
-def fail():
-    raise KeyError("no such joint")
-
-
-FAULTS = {"raise": fail, "crash": segfault, "hang": lambda: time.sleep(600)}
+FAULTS = {"raise": fail, "crash": segfault, "hang": hang}
 
 
 def troubled(action, moment, is_once=False):

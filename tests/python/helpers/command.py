@@ -1,6 +1,7 @@
 """Runs the real command, and reads what it leaves."""
 
 import contextlib
+import csv
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers.paths import ROOT
+from helpers.processes import descendants
 from helpers.waiting import eventually
 
 COMMAND = os.environ.get("RINGFEED", str(ROOT / "target" / "debug" / "ringfeed"))
@@ -35,6 +37,10 @@ def train(*arguments, out="run"):
 def refusal(*arguments):
     """The message for bad usage or input."""
     return ringfeed(*arguments, status=2).stderr
+
+
+def predictions(*arguments):
+    return list(csv.DictReader(ringfeed("predict", *arguments).stdout.splitlines(keepends=True)))
 
 
 def top(run):
@@ -114,12 +120,6 @@ def checkpoints(folder="run"):
     return sorted(Path(folder, "checkpoints").glob("step-*.safetensors"))
 
 
-def is_alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] not in "ZX"
-    return False
-
-
 class Run:
     """A run in the background, in a process group of its own as a shell would put it."""
 
@@ -132,14 +132,9 @@ class Run:
 
     def processes(self):
         """The live descendants' ids by role, such as `rf:logger`."""
-        found, parents = {}, [self.owner.pid] if self.owner.poll() is None else []
-        for parent in parents:
-            with contextlib.suppress(OSError):
-                for child in map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()):
-                    parents.append(child)
-                    if is_alive(child):
-                        found.setdefault(Path(f"/proc/{child}/comm").read_text().strip(), child)
-        return found
+        if self.owner.poll() is not None:
+            return {}
+        return {name: pid for pid, name in reversed(descendants(self.owner.pid).items())}
 
     def reaches_step(self, step):
         """Waits for that step or for the end."""

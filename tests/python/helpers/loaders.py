@@ -1,15 +1,8 @@
 """Data sets and comparisons for the tests of loaders."""
 
-import contextlib
-import ctypes
 import io
-import os
 import random
-import resource
-import signal
-import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -31,6 +24,13 @@ class Made:
         return self.make(index)
 
 
+class WithGetitems(Made):
+    """A data set that is asked for a whole batch at once."""
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
 def draws(index):
     return index, random.random(), np.random.rand(), torch.rand(()).item()
 
@@ -44,6 +44,16 @@ class Shards(IterableDataset):
     def __iter__(self):
         worker = info.id if (info := get_worker_info()) else 0
         return (self.make(1000 * worker + position) for position in range(self.lengths[worker]))
+
+
+class Streamed(IterableDataset):
+    """An iterable data set from a function that returns its samples."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
 
 
 class Counted(IterableDataset):
@@ -78,46 +88,6 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def kill_workers(loader):
-    for worker in loader.stats().workers:
-        os.kill(worker.pid, signal.SIGKILL)
-
-
-def segfault():
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
-
-
-def failing(action, bad=(237,), make=int):
-    def sample_code(index):
-        if index in bad:
-            action()
-        return make(index)
-
-    return sample_code
-
-
-def hang():
-    time.sleep(600)
-
-
-def fail():
-    raise KeyError("no label")
-
-
-class WithGetitems(Made):
-    def __getitems__(self, indices):
-        return [self[index] for index in indices]
-
-
-def first_time(name):
-    """True once, in whichever process asks first."""
-    with contextlib.suppress(FileExistsError):
-        Path(str(name)).touch(exist_ok=False)
-        return True
-    return False
-
-
 def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
     if isinstance(theirs, torch.Tensor):
@@ -141,6 +111,11 @@ def whole(dataset):
     for workers in (0, 1):
         assert_same(list(ringfeed.DataLoader(dataset, len(dataset), num_workers=workers)), [expected])
     return expected
+
+
+def lists(batches):
+    """Batches of numbers, as lists."""
+    return [batch.tolist() for batch in batches]
 
 
 def rows(batches):

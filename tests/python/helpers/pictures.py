@@ -1,4 +1,4 @@
-"""Images, shards and Parquet files, as the tools that people use write them."""
+"""Images, arrays, shards and Parquet files, as the tools that people use write them."""
 
 import io
 import json
@@ -31,6 +31,15 @@ def photograph(number=0, width=160, height=120):
 def encoded(picture, kind="JPEG", **options):
     picture.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def npy(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def halved(content):
+    return content[: len(content) // 2]
 
 
 def put(path, content):

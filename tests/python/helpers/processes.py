@@ -16,17 +16,50 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])}
 
 
+# Garbage collections find nothing while modules are imported, and would take a quarter of that time.
+PRELUDE = """\
+import ctypes, gc, os, random, resource, signal, subprocess, sys, time
+from pathlib import Path
+gc.disable()
+import numpy as np, ringfeed
+from helpers.faults import *
+from helpers.processes import *
+{}
+gc.enable()
+"""
+TORCH = "import torch\nfrom helpers.loaders import *"
+
+
 def role():
     return Path("/proc/self/comm").read_text().strip()
 
 
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] not in "ZX"
+    return False
+
+
+def descendants(pid):
+    """The names of the live processes below `pid`, by id, with parents before their children."""
+    found, parents = {}, [pid]
+    for parent in parents:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with contextlib.suppress(OSError):
+                    parents += map(int, Path(f"/proc/{parent}/task/{thread}/children").read_text().split())
+            if parent != pid and is_alive(parent):
+                found[parent] = Path(f"/proc/{parent}/comm").read_text().strip()
+    return found
+
+
 def live_processes(pid=None):
-    """The live processes of ringfeed below `pid`."""
+    """The live processes of ringfeed below `pid`, or below this process."""
     found = []
-    for child in psutil.Process(pid).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if child.name().startswith("rf:") and child.status() != psutil.STATUS_ZOMBIE:
-                found.append(child)
+    for child, name in descendants(pid or os.getpid()).items():
+        if name.startswith("rf:"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(child))
     return found
 
 
@@ -39,10 +72,9 @@ def process_named(name, pid=None):
     return next((process for process in live_processes(pid) if process.name() == name), None)
 
 
-def script(source):
-    prelude = "import os, signal, sys, time\nimport numpy as np, torch, ringfeed\n"
-    prelude += "from helpers.loaders import *\nfrom helpers.processes import *\n"
-    Path("script.py").write_text(prelude + textwrap.dedent(source))
+def script(source, with_torch=True):
+    """Writes `source` after the usual imports, and returns the command that runs it."""
+    Path("script.py").write_text(PRELUDE.format(TORCH if with_torch else "") + textwrap.dedent(source))
     return [sys.executable, "-u", "script.py"]
 
 
@@ -54,10 +86,11 @@ def run(command, **options):
 
 
 @contextlib.contextmanager
-def started(source):
+def started(source, with_torch=True):
     """A script in the background, in a process group of its own as a shell would put it."""
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(script(source), text=True, env=ENVIRONMENT, process_group=0, **pipes) as process:
+    command = script(source, with_torch)
+    with subprocess.Popen(command, text=True, env=ENVIRONMENT, process_group=0, **pipes) as process:
         try:
             yield process
         finally:

@@ -10,7 +10,8 @@ import pytest
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Made, Shards, WithGetitems, fail, failing, first_time, hang, segfault
+from helpers.faults import fail, failing, first_time, hang, segfault
+from helpers.loaders import Made, Shards, Streamed, WithGetitems, lists
 
 pytestmark = pytest.mark.filterwarnings("ignore:ringfeed")
 
@@ -20,18 +21,6 @@ class InOrder(data.SubsetRandomSampler):
 
     def __iter__(self):
         return iter(self.indices)
-
-
-class Streamed(data.IterableDataset):
-    def __init__(self, make):
-        self.make = make
-
-    def __iter__(self):
-        return self.make()
-
-
-def lists(batches):
-    return [batch.tolist() for batch in batches]
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])

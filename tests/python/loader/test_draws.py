@@ -11,7 +11,8 @@ import torch
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Made, draws, first_time, rows, seed_all, through_a_file
+from helpers.faults import first_time
+from helpers.loaders import Made, draws, rows, seed_all, through_a_file
 
 DRAWS = Made(22, draws)
 INITS = {

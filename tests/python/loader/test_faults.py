@@ -17,7 +17,8 @@ import torch
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Made, Shards, WithGetitems, draws, fail, failing, first_time, hang, rows, segfault
+from helpers.faults import fail, failing, first_time, hang, segfault
+from helpers.loaders import Made, Shards, WithGetitems, draws, rows
 from helpers.processes import process_named, processes_end, run, script
 from ringfeed._native import DUMP_STACK_SIGNAL
 

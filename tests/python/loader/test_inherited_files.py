@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import ringfeed
-from helpers.loaders import Made, first_time
+from helpers.faults import first_time
+from helpers.loaders import Made
 from helpers.processes import run
 
 RECORDS = b"".join(number.to_bytes(8, "little") for number in range(40))

@@ -10,7 +10,8 @@ import torch
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Made, Shards, draws, kill_workers, rows
+from helpers.faults import kill_workers
+from helpers.loaders import Made, Shards, draws, rows
 from helpers.processes import live_processes, processes_end, run, script
 
 pytestmark = pytest.mark.filterwarnings("ignore:ringfeed")

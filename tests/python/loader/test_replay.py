@@ -15,7 +15,8 @@ from PIL import Image
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Shards, first_time, kill_workers, rows, seed_all, through_a_file
+from helpers.faults import first_time, kill_workers
+from helpers.loaders import Shards, Streamed, lists, rows, seed_all, through_a_file
 from helpers.processes import run, script
 from ringfeed._inspect.digest import digest
 
@@ -23,21 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:ringfeed", "ignore::UserWarning"
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
 
-class Streamed(data.IterableDataset):
-    def __init__(self, make):
-        self.make = make
-
-    def __iter__(self):
-        return iter(self.make())
-
-
 def own_share(records):
     info = data.get_worker_info()
     return itertools.islice(records, info.id, None, info.num_workers) if info else iter(records)
-
-
-def lists(batches):
-    return [batch.tolist() for batch in batches]
 
 
 def resumed(make, batches, epochs=0):

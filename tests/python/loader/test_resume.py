@@ -13,7 +13,8 @@ import torch
 from torch.utils import data
 
 import ringfeed
-from helpers.loaders import Counted, Made, Shards, draws, kill_workers, rows, seed_all, through_a_file
+from helpers.faults import kill_workers
+from helpers.loaders import Counted, Made, Shards, draws, rows, seed_all, through_a_file
 from helpers.processes import processes_end
 
 DRAWS = Made(22, draws)

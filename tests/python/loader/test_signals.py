@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import ringfeed
-from helpers.command import is_alive
 from helpers.loaders import Made, Shards, draws, rows
-from helpers.processes import live_processes, started
+from helpers.processes import is_alive, live_processes, started
 from helpers.waiting import eventually
 
 

@@ -20,8 +20,8 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ringfeed
-from helpers.command import is_alive, metrics
-from helpers.processes import live_processes, process_named, run, script
+from helpers.command import metrics
+from helpers.processes import is_alive, live_processes, process_named, run, script
 from helpers.waiting import eventually
 
 

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
-from helpers.command import COMMAND, history, is_alive, refusal, ringfeed, train
+from helpers.command import COMMAND, history, refusal, ringfeed, train
 from helpers.network import read_to_end
 from helpers.paths import ROOT
 from helpers.pictures import photo_folder, put
+from helpers.processes import is_alive
 from helpers.waiting import eventually
 
 LIVE = """[queues]

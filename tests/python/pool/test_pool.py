@@ -16,7 +16,8 @@ import psutil
 import pytest
 import torch
 
-from helpers.loaders import assert_same, first_time, segfault
+from helpers.faults import first_time, segfault
+from helpers.loaders import assert_same
 from helpers.processes import live_processes, process_named, role, run, script, started
 from helpers.waiting import eventually
 from ringfeed import Pool, WorkerDied
