@@ -15,6 +15,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Garbage collections find nothing while modules are imported, and would take a quarter of that time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def built():
     """Builds the command if a collected test file uses it, unless `RINGFEED` names a build."""
@@ -31,7 +41,18 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def leaves_no_process(in_scratch_folder):
     yield
     # Exceptions that a test has caught keep iterators alive, in cycles.
+    if live_processes():
+        gc.collect(generation=1)
     eventually(lambda: not live_processes() or (gc.collect() and False), limit=20)
+
+
+@pytest.fixture
+def on_one_core():
+    """Processes that take turns spin on a second core while they wait, which triples their processor time."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [sorted(cores)[os.getpid() % len(cores)]])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture

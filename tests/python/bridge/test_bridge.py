@@ -295,7 +295,7 @@ def test_connecting_can_be_interrupted_and_starts_no_thread_in_the_trainer():
         except KeyboardInterrupt:
             print(len(os.listdir("/proc/self/task")) <= threads, live_processes())
     """
-    with started(source) as process:
+    with started(source, with_torch=False) as process:
         eventually(lambda: len(live_processes(process.pid)) == 2)
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate(timeout=30)[0] == "True []\n"

@@ -1,5 +1,6 @@
 """The bridge's example in Rust: its weights do not depend on what happens to the link or the parties."""
 
+import contextlib
 import re
 import signal
 import subprocess
@@ -16,8 +17,9 @@ EXAMPLE = Path(COMMAND).parent / "examples" / "split_model"
 SIDES, ITERATIONS = ["leader", "follower"], 1500
 
 
-@pytest.fixture
-def party():
+@contextlib.contextmanager
+def starter():
+    """Gives a function that starts a party, and kills the parties afterwards."""
     started = []
 
     def party(side, listen, peer, folder):
@@ -25,10 +27,18 @@ def party():
         started.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         return started[-1]
 
-    yield party
-    for process in started:
-        with process:
-            process.kill()
+    try:
+        yield party
+    finally:
+        for process in started:
+            with process:
+                process.kill()
+
+
+@pytest.fixture
+def party():
+    with starter() as party:
+        yield party
 
 
 def weights(parties, folder):
@@ -36,10 +46,11 @@ def weights(parties, folder):
     return [Path(folder, side, f"{ITERATIONS}.json").read_bytes() for side in SIDES]
 
 
-@pytest.fixture
-def undisturbed(party):
-    here, there = address(), address()
-    return weights([party("leader", here, there, "calm"), party("follower", there, here, "calm")], "calm")
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    here, there, folder = address(), address(), tmp_path_factory.mktemp("calm")
+    with starter() as party:
+        return weights([party("leader", here, there, folder), party("follower", there, here, folder)], folder)
 
 
 def test_two_parties_equal_one_process_and_beat_either_half():

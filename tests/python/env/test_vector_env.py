@@ -295,7 +295,7 @@ def test_spawned_workers_take_lambdas():
             envs = ringfeed.VectorEnv([lambda: gymnasium.make("CartPole-v1")] * 3, context="spawn")
             print(envs.reset(seed=0)[0].shape, envs.step(np.ones(3, int))[1])
     """
-    assert run(script(source)).stdout == "(3, 4) [1. 1. 1.]\n"
+    assert run(script(source, with_torch=False)).stdout == "(3, 4) [1. 1. 1.]\n"
 
 
 GAMES = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1"]

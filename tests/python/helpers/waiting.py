@@ -4,8 +4,12 @@ import time
 
 
 def eventually(condition, limit=60):
+    """Returns the first true result of `condition`, which it asks less often if asking is costly."""
     deadline = time.monotonic() + limit
-    while not (result := condition()):
+    while True:
+        before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.002)
-    return result
+        cost = time.thread_time() - before
+        time.sleep(min(0.002 + 5 * cost, 0.05))

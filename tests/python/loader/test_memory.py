@@ -149,4 +149,4 @@ def test_a_low_soft_limit_on_descriptors_is_raised_once_it_is_near():
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (64, 512)
         assert [pool.submit(abs, -1).result() for pool in pools] == [1] * 30
     """
-    run(script(source))
+    run(script(source, with_torch=False))

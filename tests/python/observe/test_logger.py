@@ -88,7 +88,8 @@ def test_more_than_the_ring_holds_can_be_logged():
 
 
 def test_a_folder_is_added_to_even_after_a_torn_write_and_exit_finishes_the_logger():
-    run(script("logger = ringfeed.Logger('run')\nfor step in (1, 2): logger.scalar('loss', step, step)"))
+    source = "logger = ringfeed.Logger('run')\nfor step in (1, 2): logger.scalar('loss', step, step)"
+    run(script(source, with_torch=False))
     for name in ("metrics.jsonl", "events.out.tfevents.ringfeed"):
         os.truncate(Path("run", name), Path("run", name).stat().st_size - 3)
     with ringfeed.Logger(Path("run")) as logger:

@@ -17,6 +17,7 @@ from helpers.waiting import eventually
 
 # Quick to build, with most of the dependencies that `bin/test` has compiled already.
 QUICK = ["--profile", "dev", "--config", "profile.dev.package.ringfeed.opt-level=0"]
+QUICK += ["--config", "profile.dev.package.ringfeed-python.opt-level=0"]
 BUILD = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "MATURIN_PEP517_ARGS": " ".join(QUICK)}
 MATURIN = Path(sys.executable).with_name("maturin")
 
@@ -74,8 +75,8 @@ with ringfeed.Logger("logs") as logger:
 
 
 def build_wheel():
-    flags = ["--locked", *QUICK, "--compatibility", "linux", "--out", Path.cwd()]
-    run([MATURIN, "build", *flags], cwd=ROOT, env=BUILD)
+    flags = ["--locked", *QUICK, "--compatibility", "linux", "--compression-method", "stored"]
+    run([MATURIN, "build", *flags, "--out", Path.cwd()], cwd=ROOT, env=BUILD)
     (wheel,) = Path().glob("ringfeed-*-cp311-abi3-*.whl")
     return wheel
 
@@ -112,8 +113,8 @@ def commit_sources():
 )
 def test_the_package_and_its_command_work_with_numpy_alone(source):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    run([sys.executable, "-m", "venv", "venv"])
-    run(["venv/bin/pip", "install", source()], env=BUILD)
+    run([sys.executable, "-m", "venv", "--without-pip", "venv"])
+    run([sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile", source()], env=BUILD)
     run(["venv/bin/python", "-c", NUMPY_ALONE], env=clean)
 
     command = ["venv/bin/ringfeed", "train", "--out", "run", "--json", "--epochs"]

@@ -398,7 +398,7 @@ def test_a_scripts_functions_see_what_the_initializer_set_and_exit_waits_for_job
             assert "started" in ringfeed.Pool(1, None, int, ["x"]).submit(use).exception().__notes__[0]
             pool.submit(lambda: (time.sleep(0.5), print("last")))
     """
-    assert run(script(source)).stdout == "last\n"
+    assert run(script(source, with_torch=False)).stdout == "last\n"
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -408,7 +408,7 @@ def test_ctrl_c_and_kill_end_the_running_jobs(ending, form):
         {form}
             list(pool.map(lambda _: (os.write(1, b"busy\\n"), time.sleep(600)), range(9)))
     """
-    with started(source) as process:
+    with started(source, with_torch=False) as process:
         assert [process.stdout.readline() for _ in range(2)] == ["busy\n"] * 2
         os.killpg(process.pid, ending)
         assert process.communicate(timeout=60)[1].count("KeyboardInterrupt") == (ending == signal.SIGINT)

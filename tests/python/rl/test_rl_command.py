@@ -37,6 +37,7 @@ def greedy_return(game, folder="run"):
     return total / 10
 
 
+@pytest.mark.usefixtures("on_one_core")
 @pytest.mark.parametrize(
     ("game", "algorithm", "target"),
     [("CartPole-v1", "a2c", 475), ("CartPole-v1", "ppo", 475), ("Pendulum-v1", "ppo", -200)],
