@@ -50,8 +50,9 @@ fn damage(bytes: &mut Vec<u8>, random: &mut Pcg64) {
         2 => drop(bytes.splice(at..at, bytes[at..end].to_vec())),
         3 => drop(bytes.splice(at..at, word.iter().copied())),
         4..=6 => bytes[at..].iter_mut().zip(word).for_each(|(byte, new)| *byte = *new),
-        7..=8 => bytes[at..].iter_mut().take(1).for_each(|byte| *byte = random.random()),
-        _ => bytes[at..].iter_mut().take(1).for_each(|byte| *byte ^= 1 << random.random_range(0..8)),
+        _ if at == bytes.len() => {}
+        7..=8 => bytes[at] = random.random(),
+        _ => bytes[at] ^= 1 << random.random_range(0..8),
     }
 }
 
@@ -62,10 +63,12 @@ fn fuzz<T>(name: &str, parse: impl Fn(&Path) -> Result<T>) {
     let (path, mut random, mut refused) =
         (folder.path().join(name), Pcg64::seed_from_u64(setting("SEED", 0)), 0);
     std::fs::write(&path, &seed).unwrap();
-    parse(&path).map(drop).unwrap();
+    parse(&path).unwrap();
     for _ in 0..setting("CASES", 150) {
         let mut bytes = seed.clone();
-        (0..random.random_range(1..4)).for_each(|_| damage(&mut bytes, &mut random));
+        for _ in 0..random.random_range(1..4) {
+            damage(&mut bytes, &mut random);
+        }
         std::fs::write(&path, &bytes).unwrap();
         match catch_panic(|| parse(&path).is_err()) {
             Ok(is_refused) => refused += u64::from(is_refused),
@@ -79,24 +82,29 @@ fn fuzz<T>(name: &str, parse: impl Fn(&Path) -> Result<T>) {
     println!("{name}: {refused} refused");
 }
 
-/// All that `train` does with its data, up to the first batches.
+/// Does all that `train` does with its data, up to the first batches.
 fn read(path: &Path) -> Result<Arc<Encoding>> {
     let mut hints = Hints::default();
     hints.media.window = path.to_string_lossy().contains("tokens").then_some(3);
     hints.media.transform = Some("resize=4x4".to_owned());
     let table = tables::open(Some(path), None, &hints, Purpose::Predicting)?.main;
     table.check_values()?;
-    (0..table.rows().min(20)).for_each(|row| drop(table.raw(row)));
+    for row in 0..table.rows().min(20) {
+        let _ = table.raw(row);
+    }
     if !table.has_labels() {
         return Ok(encoding());
     }
     let encoding = Arc::new(Encoding::fit(&table, &Vec::from_iter(0..table.rows()), Task::Auto, &hints)?);
     let examples = Examples::new(&Arc::new(table), &encoding)?;
     let mut loader = Loader::builder().batch_size(4).workers(0).on_error(OnError::Fail).open(examples)?;
-    loader.epoch().take(5).try_for_each(|batch| batch.map(drop)).map(|()| encoding)
+    for batch in loader.epoch().take(5) {
+        batch?;
+    }
+    Ok(encoding)
 }
 
-/// That of a table with the columns `a`, `b` and `c`.
+/// The encoding of a table with the columns `a`, `b` and `c`.
 fn encoding() -> Arc<Encoding> {
     static ENCODING: std::sync::OnceLock<Arc<Encoding>> = std::sync::OnceLock::new();
     Arc::clone(ENCODING.get_or_init(|| read(&Path::new(SEEDS).join("plain.csv")).unwrap()))
@@ -122,7 +130,7 @@ targets! {
     shards_tensors_and_tokens: "shard.tar" "tensors.safetensors" "tokens.npy" "tokens.bin" => read;
     images: "baseline.jpg" "progressive.jpg" "palette.png" => |path| {
         let transform = crate::Transform::new().random_resized_crop(4, 4);
-        crate::loader::source::Value::of_file(&bytes(path), &transform, true, 1).map(drop).map_err(crate::Error::invalid)
+        crate::loader::source::Value::of_file(&bytes(path), &transform, true, 1).map_err(crate::Error::invalid)
     };
     transforms: "transform.txt" => |path| {
         let transform = crate::Transform::parse(&String::from_utf8_lossy(&bytes(path))).map_err(crate::Error::invalid)?;

@@ -22,14 +22,14 @@ pub(super) struct TarEntry {
     pub name: Vec<u8>,
     /// The start and length of its contents, or what it is if they cannot be read.
     pub place: Result<(u64, u32), &'static str>,
-    /// Whether it is the first file of its archive.
+    /// Whether the member is the first file of its archive.
     pub starts_archive: bool,
 }
 
-/// Keeps its buffer when the tar crate seeks past a small member.
+/// A reader that keeps its buffer when the tar crate seeks past a small member.
 struct SeekingReader<'a> {
     reader: BufReader<&'a File>,
-    /// Counted from the archive's start.
+    /// The reader's position, counted from the archive's start.
     position: u64,
 }
 
@@ -51,12 +51,12 @@ impl Seek for SeekingReader<'_> {
 /// Where an archive lies in its file.
 struct Extent {
     start: u64,
-    /// From the end of its last member to the next byte that is not zero, in whole blocks.
+    /// The bytes from the end of the archive's last member to the next byte that is not zero, in whole blocks.
     zeros: Range<u64>,
 }
 
 impl Extent {
-    /// Whether its zeros are just those that a writer with records of this size ends an archive with.
+    /// Whether the archive ends with just the zeros that a writer with records of this size leaves.
     fn ends_as_written(&self, record: u64) -> bool {
         (self.zeros.start - self.start + END_MARKER).next_multiple_of(record) == self.zeros.end - self.start
     }
@@ -101,7 +101,7 @@ impl Shard<'_> {
         Error::in_file(self.path, problem)
     }
 
-    /// `problem`, unless `cause` is the system's failure.
+    /// The error that says `problem`, unless `cause` is the system's failure.
     fn damaged(&self, cause: io::Error, problem: impl std::fmt::Display) -> Error {
         match Error::reading(self.path, cause) {
             error if error.is_system_failure() => error,
@@ -223,5 +223,8 @@ pub(super) fn walk(
         extents.push(Extent { start, zeros });
         start = next;
     }
-    find_hole(&extents).map_or(Ok(()), |zeros| Err(shard.hole(zeros)))
+    match find_hole(&extents) {
+        Some(zeros) => Err(shard.hole(zeros)),
+        None => Ok(()),
+    }
 }

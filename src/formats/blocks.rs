@@ -38,7 +38,7 @@ impl Striping {
     /// The number of sections. Each epoch combines their stripes in a new way.
     pub const SECTIONS: usize = 16;
 
-    /// For data whose `parts` each have so many rows and so many bytes.
+    /// Makes the stripes for data in `parts`, each given by its rows and its bytes.
     pub fn new(parts: &[(usize, usize)], window_bytes: usize) -> Self {
         let total: u128 = parts.iter().map(|&(_, bytes)| bytes as u128).sum();
         let (mut ends, mut rows_before, mut bytes_before) = (Vec::new(), 0, 0);
@@ -88,14 +88,14 @@ impl Striping {
 #[derive(Clone, Debug)]
 pub struct Blocks {
     rows: u64,
-    /// For [`Mixing::Local`]. Without it, the order is that of [`Blocks::whole`].
+    /// The blocks that [`Mixing::Local`] shuffles. With none, the order is that of [`Blocks::whole`].
     local: Option<Local>,
-    /// For [`Mixing::Spread`], the runs of each stripe of each section. Without any, the order is the local
-    /// one.
+    /// The runs of each stripe of each section, which [`Mixing::Spread`] shuffles. With none, the order is the
+    /// local one.
     sections: Vec<Vec<Vec<Range<u64>>>>,
 }
 
-/// Each epoch puts the blocks in a new order, and makes a window of every so many.
+/// The blocks of a local shuffle. Each epoch puts them in a new order, and makes a window of every `together`.
 #[derive(Clone, Debug)]
 struct Local {
     /// The row after each block's last.
@@ -139,7 +139,7 @@ impl Blocks {
         self.local.is_some()
     }
 
-    /// For a data set of only these rows, which are in rising order.
+    /// The shuffle for a data set of only these rows, which are in rising order.
     pub fn of_rows(&self, rows: &[usize]) -> Self {
         let place = |row: u64| rows.partition_point(|&other| (other as u64) < row) as u64;
         let mut part = Self { rows: place(self.rows), ..self.clone() };

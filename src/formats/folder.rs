@@ -19,7 +19,7 @@ use crate::tensor::DType;
 
 /// A folder that directly holds images.
 struct LeafFolder {
-    /// From the root.
+    /// The folder's path from the root.
     path: PathBuf,
     class: usize,
 }
@@ -29,9 +29,9 @@ pub(super) struct ImageFolder {
     leaves: Vec<LeafFolder>,
     /// The files' names, as they were found.
     names: NameList,
-    /// Each sample's shelf and name, in torchvision's order.
+    /// Each sample's indices into `leaves` and `names`, in torchvision's order.
     samples: Vec<[u32; 2]>,
-    /// The same for each [`FileClass::Fallback`], during the listing.
+    /// The indices of each [`FileClass::Fallback`], during the listing.
     fallbacks: Vec<[u32; 2]>,
     columns: Vec<Column>,
     /// How many files are no samples, and the first of them.
@@ -47,7 +47,7 @@ enum FileClass {
     NoImage,
 }
 
-/// Only a file whose extension does not say what it is gets opened.
+/// Finds out whether a file is a sample. It is opened only if its extension does not say.
 fn classify(path: &Path) -> Result<FileClass> {
     if path.extension().is_some_and(|extension| ImageFormat::is_extension(extension.as_bytes())) {
         return Ok(FileClass::Sample);
@@ -68,7 +68,8 @@ fn classify(path: &Path) -> Result<FileClass> {
 }
 
 impl ImageFolder {
-    /// If no subfolder holds images, those beside them have no labels. So has `root`, if it is an image.
+    /// Lists the images below `root`. If no subfolder holds any, or `root` is an image itself, there are no
+    /// labels.
     pub fn open(root: &Path, progress: &mut ProgressThrottle<'_, '_>) -> Result<Self> {
         let root = std::path::absolute(root).map_err(|cause| Error::reading(root, cause))?;
         let is_file = !root.metadata().map_err(|cause| Error::reading(&root, cause))?.is_dir();
@@ -89,7 +90,8 @@ impl ImageFolder {
                 Ok(entry) if entry.file_type().is_file() => folder.add(entry.path())?,
                 // Opening a pipe would wait for ever.
                 Ok(entry) if !entry.file_type().is_dir() => {}
-                Ok(entry) => classes.extend((entry.depth() == 1).then(|| entry.file_name().to_owned())),
+                Ok(entry) if entry.depth() == 1 => classes.push(entry.file_name().to_owned()),
+                Ok(_) => {}
                 // It is a sample that fails when it is read, so that the numbering stays as it was.
                 Err(ref cause) if let Some(path) = broken_link(cause) => folder.add(path)?,
                 // Its images are found the direct way.
@@ -102,7 +104,7 @@ impl ImageFolder {
             folder.samples = std::mem::take(&mut folder.fallbacks);
         }
         for fallback in std::mem::take(&mut folder.fallbacks) {
-            folder.pass_over(&folder.path(fallback));
+            folder.note_left_out(&folder.path(fallback));
         }
         if folder.samples.is_empty() {
             return Err(Error::in_file(
@@ -127,7 +129,7 @@ impl ImageFolder {
         let (Some(parent), Some(name), false) =
             (path.parent(), path.file_name(), class == FileClass::NoImage)
         else {
-            self.pass_over(path);
+            self.note_left_out(path);
             return Ok(());
         };
         let parent = parent.strip_prefix(&self.root).unwrap_or(parent);
@@ -141,7 +143,7 @@ impl ImageFolder {
     }
 
     /// Notes a file that is no sample, if it may have been meant as one.
-    fn pass_over(&mut self, path: &Path) {
+    fn note_left_out(&mut self, path: &Path) {
         let is_picture = |extension: &OsStr| {
             ["jpg", "jpeg", "png", "webp", "bmp", "gif", "heic", "heif", "avif", "jxl", "dcm"]
                 .iter()
@@ -163,7 +165,9 @@ impl ImageFolder {
         }
         let loose: Vec<_> =
             self.samples.extract_if(.., |sample| is_top(&self.leaves[sample[0] as usize])).collect();
-        loose.into_iter().for_each(|sample| self.pass_over(&self.path(sample)));
+        for sample in loose {
+            self.note_left_out(&self.path(sample));
+        }
         let classes = classes
             .iter()
             .map(|class| {
@@ -206,11 +210,13 @@ impl Store for ImageFolder {
         Some(self.path(self.samples[row]))
     }
 
-    /// Only the names, so that a run can go on once a damaged file has been replaced.
+    /// Adds only the files' names, so that a run can go on once a damaged file has been replaced.
     fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         for &[leaf, name] in &self.samples {
             let leaf = self.leaves[leaf as usize].path.as_os_str().as_bytes();
-            [leaf, b"/", self.names.get(name as usize), b"\0"].iter().for_each(|part| hasher.update(part));
+            for part in [leaf, b"/", self.names.get(name as usize), b"\0"] {
+                hasher.update(part);
+            }
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ impl ImageFormat {
     /// The bytes that `of` needs. Only a PPM needs more: its whole header, which may have comments.
     pub const SIGNATURE: usize = 18;
 
-    /// Text that starts with a format's letters is no image.
+    /// The format that `bytes` start as. Text that starts with a format's letters has none.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         match bytes {
             [b'I', b'I', b'*' | b'+', 0, ..] | [b'M', b'M', 0, b'*' | b'+', ..] => return Some(Self::Tiff),

@@ -11,16 +11,16 @@ use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
 use crate::storage::{Cell, hash_names, hash_some_files, look_up};
 
-/// If none of this many first files exists, the paths are wrong, not the samples.
+/// The number of first files that are looked up. If none of them exists, the paths are wrong, not the samples.
 const LOOKED_UP: usize = 1000;
 
-/// An array with a row for each image.
+/// The labels of a list of images: an array with a row for each image.
 pub struct ImageLabels {
     /// [`ColumnKind::Numbers`] or [`ColumnKind::Flags`].
     pub kind: ColumnKind,
     /// The elements, and a shape that starts with the number of images.
     pub values: Cell,
-    /// If the numbers stand for classes, their names.
+    /// The names of the classes, if the numbers stand for classes.
     pub classes: Vec<String>,
 }
 
@@ -52,7 +52,9 @@ impl ImageList {
             return Err(Error::in_file(first, problem).with_errno(Some(libc::ENOENT)));
         }
         let here = std::env::current_dir().unwrap_or_default();
-        paths.iter().for_each(|path| listed.paths.push(here.join(path).as_os_str().as_bytes()));
+        for path in paths {
+            listed.paths.push(here.join(path).as_os_str().as_bytes());
+        }
         Ok(listed)
     }
 

@@ -14,9 +14,10 @@ use crate::tensor::DType;
 
 /// The column of the samples' names.
 pub(super) const KEY: usize = 0;
-/// More different extensions mean that the names do not follow the convention.
+/// The most different extensions. More mean that the names do not follow the convention.
 const MAX_EXTENSIONS: usize = 256;
-/// Few, since a number among many class names is a name too.
+/// The most members that are read to find an extension's kind. They are few, since a number among many class
+/// names is a name too.
 const PROBES: usize = 3;
 
 /// The names of files that describe a data set, without their extensions.
@@ -48,7 +49,8 @@ pub(super) struct MemberName<'a> {
 }
 
 impl<'a> MemberName<'a> {
-    /// `None` for litter, and for what WebDataset keeps for itself, such as `__meta__/`.
+    /// Splits a member's name. Returns `None` for junk, and for what WebDataset keeps for itself, such as
+    /// `__meta__/`.
     pub fn of(name: &'a [u8]) -> Option<Self> {
         let parts = name.split(|&byte| byte == b'/');
         let base = parts.clone().next_back().filter(|base| !base.is_empty())?;
@@ -63,7 +65,7 @@ impl<'a> MemberName<'a> {
         Some(Self { key, extension: base.get(dot + 1..), stem: &base[..dot] })
     }
 
-    /// Whether it is named like a README or a licence.
+    /// Whether the member is named like a README or a licence.
     pub fn may_be_note(&self) -> bool {
         let is = |text: &[u8], known: &str| text.eq_ignore_ascii_case(known.as_bytes());
         let title = self.stem.split(|&byte| byte == b'-').next().unwrap_or_default();
@@ -76,7 +78,7 @@ impl<'a> MemberName<'a> {
     }
 }
 
-/// Images are one column whatever their format, and `cls` is the label.
+/// The name of an extension's column. Images are one column whatever their format, and `cls` is the label.
 pub(super) fn column_name(extension: &str) -> &str {
     let (stem, last) = extension.rsplit_once('.').unwrap_or(("image", extension));
     match extension {
@@ -92,7 +94,7 @@ pub(super) fn class(text: &[u8]) -> Option<i64> {
 }
 
 struct Extension {
-    /// In lower case.
+    /// The extension in lower case.
     text: String,
     kind: ColumnKind,
     /// How many more members are looked at in search of one that shows the kind.
@@ -123,7 +125,7 @@ impl Extension {
         }
     }
 
-    /// Of the extensions that ask for one column name, the lowest gets it. A PNG is often a mask.
+    /// The extension's rank. Of those that ask for one column name, the lowest gets it. A PNG is often a mask.
     fn rank(&self) -> u8 {
         match self.last_part() {
             _ if column_name(&self.text) == self.text => 0,

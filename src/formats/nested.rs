@@ -7,15 +7,15 @@ use crate::storage::Cell;
 /// What a cell of [`ColumnKind::Nested`](super::ColumnKind::Nested) holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Nested {
-    /// No value.
+    /// A missing value.
     Null,
     /// A boolean.
     Flag(bool),
     /// A whole number.
     Integer(i128),
-    /// Any other number.
+    /// A floating-point number.
     Float(f64),
-    /// UTF-8.
+    /// A text.
     Text(String),
     /// An image file's contents.
     Image(#[serde(with = "serde_bytes")] Vec<u8>),
@@ -33,7 +33,7 @@ impl Nested {
         postcard::from_bytes(&cell.bytes).expect("a nested cell was filled by `store`")
     }
 
-    /// The first image file within it.
+    /// The first image file within the value.
     pub(crate) fn into_first_image(self) -> Option<Vec<u8>> {
         match self {
             Self::Image(file) => Some(file),

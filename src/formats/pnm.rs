@@ -47,7 +47,7 @@ impl<'a> PnmTokens<'a> {
         str::from_utf8(self.take_while(|byte| !is_space(byte) && byte != b'#')).ok()?.parse().ok()
     }
 
-    /// Bits need no space between them.
+    /// Reads one bit. Bits need no space between them.
     pub fn bit(&mut self) -> Option<u16> {
         self.skip_spaces();
         let digit = self.0.split_off_first()?;
@@ -55,7 +55,7 @@ impl<'a> PnmTokens<'a> {
     }
 }
 
-/// The header is text, and other text can start like one. So what follows it must fit too.
+/// Whether `bytes` are such an image. Other text can start like the header, so what follows it must fit too.
 pub(crate) fn is_image(bytes: &[u8]) -> bool {
     let Some(image) = Pnm::open(bytes) else { return false };
     if image.is_text {

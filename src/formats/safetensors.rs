@@ -23,16 +23,16 @@ struct StoredTensor {
     start: u64,
     /// The extent of its first axis, if it has one.
     rows: Option<usize>,
-    /// Of one row.
+    /// The shape of one row.
     shape: Vec<usize>,
     row_bytes: u64,
-    /// NumPy has no such type, so it is widened, which loses nothing.
+    /// Whether the elements are `bf16`. NumPy has no such type, so they are widened, which loses nothing.
     is_bf16: bool,
 }
 
 pub(super) struct Safetensors {
     files: Files,
-    /// For each file, its tensors in the columns' order.
+    /// Each file's tensors, in the columns' order.
     tensors: Vec<Vec<StoredTensor>>,
     columns: Vec<Column>,
 }
@@ -157,7 +157,7 @@ fn check_alike(columns: &[Column], expected: &[Column], first: &Path) -> Result<
 }
 
 impl Safetensors {
-    /// Only the `wanted` tensors have to agree in length, and to be in every file.
+    /// Reads the files' headers. Only the `wanted` tensors have to agree in length, and to be in every file.
     pub fn open(paths: &[PathBuf], wanted: Option<&[String]>) -> Result<Self> {
         let mut all = Self { files: Files::default(), tensors: Vec::new(), columns: Vec::new() };
         for path in paths {

@@ -24,7 +24,7 @@ const NO_EXTENSION: &str = "no_extension";
 struct Member {
     start: u64,
     len: u32,
-    /// Until all shards are indexed, this is the number of its extension.
+    /// The index of the member's column or, until all shards are indexed, the number of its extension.
     column: u32,
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Shards {
     starts: Vec<usize>,
     members: Vec<Member>,
     columns: Vec<Column>,
-    /// Each column's members are `.npy` files.
+    /// Whether each column's members are `.npy` files.
     is_npy: Vec<bool>,
 }
 
@@ -161,7 +161,8 @@ impl Indexer {
 }
 
 impl Shards {
-    /// A member that cannot be read is an error at once, unless the user chose `wanted` columns.
+    /// Indexes the shards. A member that cannot be read is an error at once, unless the user chose `wanted`
+    /// columns.
     pub fn open(
         paths: &[PathBuf],
         wanted: Option<&[String]>,
@@ -251,7 +252,9 @@ impl Store for Shards {
     }
 
     fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
-        (0..self.rows()).for_each(|row| hasher.update(self.keys.get(row)));
+        for row in 0..self.rows() {
+            hasher.update(self.keys.get(row));
+        }
         hasher.update(bytemuck::cast_slice(&self.members));
         Ok(())
     }

@@ -19,7 +19,7 @@ pub enum ColumnKind {
     Numbers(DType),
     /// An array of bytes that are 0 or 1.
     Flags,
-    /// UTF-8.
+    /// A text in UTF-8.
     Text,
     /// Bytes of any other meaning.
     Bytes,
@@ -32,19 +32,19 @@ pub enum ColumnKind {
 /// One of a store's columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
-    /// Its name.
+    /// The column's name.
     pub name: String,
-    /// What it holds.
+    /// What the column's cells hold.
     pub kind: ColumnKind,
-    /// If its numbers stand for classes, their names.
+    /// The names of the classes, if the column's numbers stand for classes.
     pub classes: Vec<String>,
-    /// If its numbers are times, dates or durations, the nanoseconds in their unit.
+    /// The nanoseconds in the column's unit, if its numbers are times, dates or durations.
     pub time_unit: Option<i64>,
     /// Whether the format's usual reader turns its images as their orientation tag says.
     pub is_upright: bool,
-    /// Whether it is nested, and has images among its values.
+    /// Whether the column is nested, and has images among its values.
     pub has_inner_images: bool,
-    /// Whether a sound row may have no value for it. [`Store::has`] says which rows have one.
+    /// Whether a sound row may have no value for the column. [`Store::has`] says which rows have one.
     pub is_optional: bool,
 }
 
@@ -61,7 +61,7 @@ impl Column {
         }
     }
 
-    /// Whether its cells are images, or have some within them.
+    /// Whether the column's cells are images, or have some within them.
     pub(crate) fn has_images(&self) -> bool {
         self.kind == ColumnKind::Image || self.has_inner_images
     }
@@ -74,21 +74,20 @@ pub fn find_column(columns: &[Column], name: &str) -> Result<usize, String> {
         found.next().filter(|_| found.next().is_none())
     };
     let found = columns.iter().position(|column| column.name == name);
-    found.or_else(|| similar(name.trim())).or_else(|| similar(column_name(&name.to_lowercase()))).ok_or_else(
-        || {
-            let names: Vec<_> = columns.iter().take(20).map(|column| column.name.as_str()).collect();
-            let more = if columns.len() > names.len() { ", ..." } else { "" };
-            format!("there is no column `{name}`; the columns are {}{more}", names.join(", "))
-        },
-    )
+    let found = found.or_else(|| similar(name.trim())).or_else(|| similar(column_name(&name.to_lowercase())));
+    found.ok_or_else(|| {
+        let names: Vec<_> = columns.iter().take(20).map(|column| column.name.as_str()).collect();
+        let more = if columns.len() > names.len() { ", ..." } else { "" };
+        format!("there is no column `{name}`; the columns are {}{more}", names.join(", "))
+    })
 }
 
-/// A format's index.
+/// The index of a data set in one format, through which any cell can be read.
 pub trait Store: Send + Sync {
     /// The number of rows.
     fn rows(&self) -> usize;
 
-    /// All that it has.
+    /// The store's columns.
     fn columns(&self) -> &[Column];
 
     /// Fills `cell`, whose shape is empty. A failure is worded to follow the row's description.
@@ -102,7 +101,7 @@ pub trait Store: Send + Sync {
     /// Where a person finds the row.
     fn describe(&self, row: usize) -> String;
 
-    /// Its files, if the check that they are unchanged may wait until a batch of small reads is over.
+    /// The store's files, if the check that they are unchanged may wait until a batch of small reads is over.
     fn files(&self) -> Option<&Files> {
         None
     }

@@ -15,7 +15,7 @@ use crate::tensor::DType;
 const LLM_C_BYTES: u64 = 1024;
 const LLM_C: [(u32, DType); 2] = [(20240520, DType::U16), (20240801, DType::U32)];
 
-/// Megatron's index starts with this and its version, which is 1.
+/// The start of Megatron's index: its mark and its version, which is 1.
 const MEGATRON: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
 /// The types that the index's next byte stands for, from 1 on. The last two are fairseq's.
 const MEGATRON_TYPES: [DType; 10] = {
@@ -38,7 +38,8 @@ pub(super) struct TokenFormat {
 }
 
 impl TokenFormat {
-    /// `given` is the type if the file at `path`, which is open and has `len` bytes, states none.
+    /// Finds the format of the file at `path`, which is open and has `len` bytes. `given` is the type if it
+    /// states none.
     pub fn of(path: &Path, file: &File, len: u64, given: Option<DType>) -> Result<Self, ReadError> {
         let mut head = Cell::default();
         head.fill(file, 0, len.min(1 << 16))?;

@@ -13,9 +13,9 @@ const MAX_CELL: u64 = 1 << 31;
 /// One row of one column.
 #[derive(Default)]
 pub struct Cell {
-    /// The contents.
+    /// The value's bytes: an array's elements, a text, or a file's contents.
     pub bytes: Vec<u8>,
-    /// That of an array. It is empty for a single number.
+    /// The shape of an array. It is empty for a single number.
     pub shape: Vec<usize>,
 }
 

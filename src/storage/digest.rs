@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 const PIECE: u64 = 8 << 10;
 /// The pieces that a store's files share between them.
 const PIECES: usize = 256;
-/// However many files there are, each gives its start, its middle and its end.
+/// The fewest pieces that a file gives, however many files there are: its start, its middle and its end.
 const PIECES_PER_FILE: usize = 3;
 
 /// Adds each file's path from the deepest folder that holds them all.

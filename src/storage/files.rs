@@ -17,7 +17,7 @@ use super::Cell;
 use super::digest::read_pieces;
 use crate::error::{Error, ReadError, Result};
 
-/// Further files are opened for each read, since there may be more of them than descriptors.
+/// The number of files that stay open. Any other is opened for each read, since descriptors are limited.
 const OPEN_FILES: usize = 64;
 
 thread_local! {
@@ -34,7 +34,7 @@ pub struct Stamp {
     /// The time of the last change of any kind, such as a new mode. No program can set it.
     changed: (i64, i64),
     inode: u64,
-    /// This tells the file from a later one that was given its inode.
+    /// The time of the file's creation, which tells it from a later file that was given its inode.
     born: Option<SystemTime>,
 }
 
@@ -78,7 +78,8 @@ fn stale(what: &str) -> ReadError {
 }
 
 impl Indexed {
-    /// A file that is gone is not one missing sample, so its rows are not there to be skipped.
+    /// Opens the file. One that is gone is a failure of the system, so its rows are not skipped as missing
+    /// samples.
     fn open(&self) -> Result<File, ReadError> {
         File::open(&self.path).map_err(|cause| match ReadError::from(cause) {
             ReadError::Corrupt { .. } => stale("has been removed"),
@@ -125,7 +126,8 @@ pub struct Files {
 }
 
 impl Files {
-    /// `stamp` was taken before the file was indexed, from the descriptor that indexed it.
+    /// Adds a file of `rows` rows. `stamp` was taken before the file was indexed, from the descriptor that
+    /// indexed it.
     pub fn push(&mut self, path: &Path, stamp: Stamp, rows: usize) {
         self.ends.push(self.rows() + rows);
         let sound_version = stamp.version().into();
@@ -176,14 +178,17 @@ impl Files {
         outcome
     }
 
+    /// Fills `cell` with `len` bytes of a file, from `start` on.
     pub fn read(&self, file: usize, start: u64, len: u64, cell: &mut Cell) -> Result<(), ReadError> {
-        let is_put_off = |(owner, files): &mut (usize, Vec<usize>)| {
-            let is_put_off = *owner == std::ptr::from_ref(self).addr();
-            files.extend((is_put_off && !files.contains(&file)).then_some(file));
-            is_put_off
+        let defer_check = |(owner, files): &mut (usize, Vec<usize>)| {
+            let is_deferred = *owner == std::ptr::from_ref(self).addr();
+            if is_deferred && !files.contains(&file) {
+                files.push(file);
+            }
+            is_deferred
         };
         match self.open.get(file).and_then(OnceLock::get) {
-            Some(open) if UNCHECKED.with_borrow_mut(is_put_off) => cell.fill(open, start, len),
+            Some(open) if UNCHECKED.with_borrow_mut(defer_check) => cell.fill(open, start, len),
             _ => self.with_file(file, |open| cell.fill(open, start, len)),
         }
     }
@@ -194,7 +199,9 @@ impl Files {
         let outcome = std::panic::catch_unwind(AssertUnwindSafe(reads));
         let (_, files) = UNCHECKED.replace(outer);
         let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        files.into_iter().try_for_each(|file| self.with_file(file, |_| Ok(())))?;
+        for file in files {
+            self.with_file(file, |_| Ok(()))?;
+        }
         Ok(outcome)
     }
 
@@ -208,7 +215,7 @@ impl Files {
         outcome.map_err(|failure| failure.about(indexed.path.display()))
     }
 
-    /// The files' lengths in rows and in bytes, and their first 4 kB.
+    /// Adds the files' lengths in rows and in bytes, and their first 4 kB.
     pub fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         for (indexed, &end) in self.indexed.iter().zip(&self.ends) {
             let mut start = vec![0; indexed.stamp.len.min(4096) as usize];
@@ -219,7 +226,7 @@ impl Files {
         Ok(())
     }
 
-    /// Pieces from all over each file. Their hash is kept, to compare the file with later.
+    /// Adds pieces from all over each file. Their hash is kept, to compare the file with later.
     pub fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
         for indexed in &self.indexed {
             let mut own = Xxh3::new();

@@ -28,7 +28,7 @@ pub fn is_junk(name: &OsStr) -> bool {
     name.as_bytes().starts_with(b".") || known.iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 
-/// How one format's files are named.
+/// The suffixes that the names of one format's files end with.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct FileSuffixes(&'static [&'static str]);
 
@@ -142,12 +142,12 @@ pub fn look_up(path: &Path) -> Result<Option<Metadata>> {
     unless_missing(path.metadata().map_err(|cause| Error::reading(path, cause)))
 }
 
-/// Like `Path::is_dir`, but it fails if the system cannot tell.
+/// Whether `path` is a folder. Unlike `Path::is_dir`, this fails if the system cannot tell.
 pub fn is_folder(path: &Path) -> Result<bool> {
     Ok(look_up(path)?.is_some_and(|found| found.is_dir()))
 }
 
-/// `None` in place of an error that a file is to blame for. A failure of the system stays an error.
+/// Turns an error that a file is to blame for into `None`. A failure of the system stays an error.
 pub fn unless_missing<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.is_system_failure() => Err(error),

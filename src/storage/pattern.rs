@@ -32,8 +32,10 @@ pub(super) fn matches(path: &Path, folder: &Path, suffixes: FileSuffixes) -> Res
         if look_up(&plain)?.is_none() {
             found.extend(wildcard_matches(folder, &pattern, suffixes)?);
         }
-        // The caller reports it if it is missing.
-        found.extend((found.len() == before).then_some(plain));
+        // A pattern that matches nothing is passed on as a path, which the caller reports as missing.
+        if found.len() == before {
+            found.push(plain);
+        }
     }
     Ok(found)
 }

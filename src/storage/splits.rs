@@ -86,17 +86,17 @@ impl Mention {
     }
 }
 
-/// A folder on the way to some of the files.
+/// The splits that are mentioned in and below one folder on the way to the files.
 #[derive(Default)]
 struct FolderMentions {
     mention: Option<Mention>,
-    /// The splits that the folders directly in it mention.
+    /// The splits that the folder's direct subfolders mention.
     children: BTreeSet<String>,
-    /// The splits that any name below it mentions.
+    /// The splits that any name below the folder mentions.
     below: BTreeSet<String>,
-    /// Those of them that are mentioned plainly.
+    /// The splits that a name below the folder mentions plainly.
     plainly_below: BTreeSet<String>,
-    /// Whether a folder below it plainly mentions a split.
+    /// Whether a subfolder at any depth plainly mentions a split.
     has_split_folder: bool,
 }
 
@@ -119,9 +119,13 @@ fn folders_of(files: &[ListedFile]) -> HashMap<&Path, FolderMentions> {
             let folder = folders.entry(path).or_insert_with(new);
             for mention in &mentions {
                 folder.below.insert(mention.split.clone());
-                folder.plainly_below.extend(mention.is_plain.then(|| mention.split.clone()));
+                if mention.is_plain {
+                    folder.plainly_below.insert(mention.split.clone());
+                }
             }
-            folder.children.extend(child.map(|mention| mention.split));
+            if let Some(mention) = child {
+                folder.children.insert(mention.split);
+            }
             folder.has_split_folder |= has_split_folder;
             child = folder.mention.clone();
             has_split_folder |= child.as_ref().is_some_and(|mention| mention.is_plain);
@@ -141,8 +145,8 @@ fn split_of_folder<'a>(
 ) -> Option<&'a str> {
     let folder = &folders[path];
     let Mention { split, is_plain } = folder.mention.as_ref()?;
-    let has_rival = folders[path.parent()?].children.len() > 1;
-    let is_split = match (has_rival, *is_plain) {
+    let has_other_split_beside = folders[path.parent()?].children.len() > 1;
+    let is_split = match (has_other_split_beside, *is_plain) {
         (true, true) => true,
         (true, false) => folder.plainly_below.len() < 2,
         (false, _) if !path.starts_with(typed) => false,

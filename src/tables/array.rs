@@ -14,9 +14,9 @@ pub(super) const MAX_WIDTH: usize = 1 << 24;
 pub(super) struct Header {
     pub number: NumberType,
     pub is_big_endian: bool,
-    /// The first axis varies fastest.
+    /// Whether the first axis varies fastest.
     pub is_fortran: bool,
-    /// Rows first.
+    /// The extents of the axes, of which the first counts the rows.
     pub shape: Vec<usize>,
 }
 
@@ -25,7 +25,7 @@ impl Header {
         Self { number, is_big_endian: cfg!(target_endian = "big"), is_fortran: false, shape }
     }
 
-    /// The bytes of data that it calls for.
+    /// The number of bytes of data that the header calls for.
     pub fn data_len(&self) -> Result<usize, String> {
         let Some((&rows, row)) = self.shape.split_first() else {
             return Err("it holds one number, not an array".into());
@@ -49,12 +49,12 @@ impl Header {
 pub(super) struct Array {
     header: Header,
     bytes: Bytes,
-    /// In Fortran order, how many elements after a row's first each of its values lies.
+    /// How many elements after a row's first each of its values lies, if the order is Fortran's.
     offsets: Vec<usize>,
 }
 
 impl Array {
-    /// `bytes` must have the header's `data_len`.
+    /// Makes an array of `bytes`, which must have the header's `data_len`.
     pub fn new(header: Header, bytes: Bytes) -> Self {
         let mut offsets = Vec::new();
         if header.is_fortran {
@@ -150,14 +150,15 @@ impl Array {
             }
         } else {
             let pairs = out.iter_mut().zip(&cells[row * self.width() + column..]);
-            match self.header.is_big_endian {
-                true => pairs.for_each(|(out, &cell)| *out = swapped(cell)),
-                false => pairs.for_each(|(out, &cell)| *out = value(cell)),
+            if self.header.is_big_endian {
+                pairs.for_each(|(out, &cell)| *out = swapped(cell));
+            } else {
+                pairs.for_each(|(out, &cell)| *out = value(cell));
             }
         }
     }
 
-    /// Checkpoints store the result, so what is hashed must never change.
+    /// Adds the array to a hash. Checkpoints store the result, so what is hashed must never change.
     pub fn hash_into(&self, hasher: &mut Xxh3) {
         let Header { number, is_big_endian, is_fortran, .. } = self.header;
         hasher.update(&[number.letter(), is_big_endian.into(), is_fortran.into()]);

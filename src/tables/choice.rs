@@ -40,7 +40,8 @@ impl Part {
         outer.find(|column| column.kind == ColumnKind::Nested)
     }
 
-    /// All but those that are to be ignored, and those that only say which sample or split a row is.
+    /// The store's columns, without those that are to be ignored and those that only say which sample or split
+    /// a row is.
     pub(super) fn candidates(&self, hints: &Hints) -> Result<Vec<&Column>> {
         let is_excluded =
             |name: &str| self.excluded.iter().any(|known| known.eq_ignore_ascii_case(name.trim()));
@@ -71,7 +72,7 @@ impl Part {
         Ok(self.choose_label(hints)?.map(|(column, _)| column))
     }
 
-    /// The same, and whether nothing speaks for it but that it is the only column of text.
+    /// The label's column, and whether nothing speaks for it but that it is the only column of text.
     pub(super) fn choose_label(&self, hints: &Hints) -> Result<Option<(&Column, bool)>> {
         let mut columns = self.candidates(hints)?;
         match hints.label_column.as_deref().map(|name| self.column(name)) {

@@ -16,7 +16,7 @@ pub(super) enum LabelPresence {
     Required,
     IfPresent,
     Elsewhere,
-    /// It holds labels and no features.
+    /// The file holds labels and no features.
     Alone,
 }
 
@@ -86,7 +86,8 @@ impl<'a> TextTable<'a> {
         }))
     }
 
-    /// All but the margins of a spreadsheet, and the row numbers that pandas and R write first.
+    /// The table's columns, without the margins of a spreadsheet and the row numbers that pandas and R write
+    /// first.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
         (0..self.dialect.width).filter(|&column| match self.name(column) {
             Some("" | "Unnamed: 0") if column == 0 => false,
@@ -95,7 +96,7 @@ impl<'a> TextTable<'a> {
         })
     }
 
-    /// The place in the result is the sheet's column.
+    /// Finds the label's column among `candidates`. The result has the column's index in the table.
     pub fn label_column(
         &self,
         hints: &Hints,

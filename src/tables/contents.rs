@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::cells::is_missing;
 use super::input::MemoryClaim;
 
-/// A 32-bit float holds every code below this exactly.
+/// The most different texts in a column. A 32-bit float holds every code below this exactly.
 const MAX_TEXTS: usize = 1 << 24;
 /// What a dictionary spends on a text besides its bytes.
 const TEXT_OVERHEAD: usize = 96;
@@ -125,7 +125,7 @@ impl Contents {
         }
     }
 
-    /// Checkpoints store the result, so what is hashed must never change.
+    /// Adds the texts to a hash. Checkpoints store the result, so what is hashed must never change.
     pub(super) fn hash_into(&self, hasher: &mut Xxh3) {
         for text in self.dictionaries.values().flat_map(|dictionary| &dictionary.texts) {
             hasher.update(text.as_bytes());

@@ -16,7 +16,7 @@ use crate::formats::Blocks;
 use crate::loader::Dataset;
 use crate::loader::source::Reader;
 use crate::random::{Permutation, Purpose, random_stream};
-use crate::tensor::{Layout, Sample};
+use crate::tensor::{DType, Layout, Sample};
 
 /// Moves a seeded random `share` of `rows`, at least one, to a new list. Both stay in order.
 pub fn hold_out(rows: &mut Vec<usize>, share: f64, seed: u64) -> Result<Vec<usize>> {
@@ -44,18 +44,19 @@ struct EncodedTable {
     hash: u64,
 }
 
-/// Field `x` holds the scaled features. `y`, if there are labels, holds the class or the targets.
+/// Rows of a table as a data set. The field `x` holds the scaled features, and `y`, if there are labels, the
+/// class or the targets.
 #[derive(Clone)]
 pub struct Examples {
     whole: Arc<EncodedTable>,
-    /// `None` for all rows.
+    /// The rows of the table that are used, or `None` for all.
     rows: Option<Arc<Vec<usize>>>,
     /// What reads the table's images, if it has any.
     images: Option<Reader>,
 }
 
 impl Examples {
-    /// All of `table`, if it suits `encoding`.
+    /// Makes a data set of all rows of `table`. Fails unless the table suits `encoding`.
     pub fn new(table: &Arc<Table>, encoding: &Arc<Encoding>) -> Result<Self> {
         if table.width() != encoding.features() {
             let (width, inputs) = (table.width(), encoding.features());
@@ -99,12 +100,12 @@ impl Examples {
         Ok(Self { whole: Arc::new(whole), rows: None, images })
     }
 
-    /// Only these rows of the table.
+    /// Makes a data set of only these rows of the table.
     pub fn only(&self, rows: Vec<usize>) -> Self {
         Self { rows: Some(Arc::new(rows)), ..self.clone() }
     }
 
-    /// With the random steps of its images' transform.
+    /// Turns on the random steps of the images' transform.
     pub fn augmented(mut self) -> Self {
         if let Features::Image { augmented, .. } = &self.whole.table.features {
             self.images = Some(augmented.clone());
@@ -112,14 +113,14 @@ impl Examples {
         self
     }
 
-    /// With a cache of this many bytes for its images.
+    /// Gives the images a cache of this many bytes.
     pub fn cached(mut self, bytes: usize) -> Result<Self> {
         let images = self.images.map(|images| images.with(|options| options.cache = bytes));
         self.images = images.transpose()?;
         Ok(self)
     }
 
-    /// All of it, whichever rows are used.
+    /// The whole table, whichever rows are used.
     pub fn table(&self) -> &Table {
         &self.whole.table
     }
@@ -157,9 +158,11 @@ impl Examples {
                 let out = sample.overwrite::<f32>("x")?;
                 out.fill(0.0);
                 let mut places = out.chunks_exact_mut(*vocabulary);
-                let mark =
-                    |token: f64| places.next().into_iter().for_each(|place| place[token as usize] = 1.0);
-                for_each_in_row(reader, row, mark)?;
+                for_each_in_row(reader, row, |token| {
+                    if let Some(one_hot) = places.next() {
+                        one_hot[token as usize] = 1.0;
+                    }
+                })?;
             }
             Features::Columns(reader)
             | Features::Typed(Typed { reader, .. })
@@ -167,10 +170,9 @@ impl Examples {
                 let out = sample.overwrite::<f32>("x")?;
                 let mut values = vec![0.0; out.len()];
                 read_numbers(reader, row, &mut values)?;
-                out.iter_mut()
-                    .zip(values)
-                    .enumerate()
-                    .for_each(|(column, (out, value))| *out = scaling.apply(column, value));
+                for (column, (out, value)) in out.iter_mut().zip(values).enumerate() {
+                    *out = scaling.apply(column, value);
+                }
             }
         }
         Ok(())
@@ -186,10 +188,9 @@ fn convert(array: &Array, row: usize, out: &mut [f32], scale: impl Fn(usize, f64
     let mut values = [0.0; 128];
     for (start, out) in (0..).step_by(values.len()).zip(out.chunks_mut(values.len())) {
         array.read(row, start, &mut values[..out.len()]);
-        out.iter_mut()
-            .zip(&values)
-            .enumerate()
-            .for_each(|(at, (out, &value))| *out = scale(start + at, value));
+        for (at, (out, &value)) in out.iter_mut().zip(&values).enumerate() {
+            *out = scale(start + at, value);
+        }
     }
 }
 
@@ -204,10 +205,8 @@ impl Dataset for Examples {
 
     fn layout(&self) -> Layout {
         let EncodedTable { table, encoding, .. } = &*self.whole;
-        let layout = match self.has_bytes() {
-            true => Layout::new().field::<u8>("x", &[encoding.inputs]),
-            false => Layout::new().field::<f32>("x", &[encoding.inputs]),
-        };
+        let dtype = if self.has_bytes() { DType::U8 } else { DType::F32 };
+        let layout = Layout::new().field_of("x", dtype, &[encoding.inputs]);
         match encoding.target {
             _ if !table.has_labels() => layout,
             Target::Classes(_) => layout.field::<i64>("y", &[]),

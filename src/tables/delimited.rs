@@ -20,25 +20,25 @@ use crate::error::Result;
 use crate::formats::NumberType;
 use crate::shm::check_memory;
 
-/// Memory is claimed in steps of at least this many values.
+/// The fewest values that memory is claimed for at once.
 const GROWTH: usize = 1 << 20;
-/// Before more values than this are held, the lines are counted to see whether all of them fit.
+/// The most values that are held before the lines are counted, to see whether all of them fit.
 const COUNTED_FROM: usize = 1 << 23;
 
 /// What is done with a column's cells.
 #[derive(Clone, Copy)]
 enum ColumnUse {
-    /// It gives the number at this place of the row.
+    /// The column gives the number at this place of the row.
     Number(usize),
-    /// It gives the text at this place of the row.
+    /// The column gives the text at this place of the row.
     Text(usize),
     Label,
-    /// It has no name, and was empty in the first rows.
+    /// The column has no name, and was empty in the first rows.
     Margin,
     Unused,
 }
 
-/// What to take from a sheet.
+/// What a pass takes from a text table.
 struct PassOptions<'a> {
     /// The column for each place of a row. One that the model does without may be absent.
     features: &'a [Option<usize>],
@@ -63,7 +63,7 @@ struct Pass {
     ids: Xxh3,
     rows: usize,
     bad_cells: BadCells,
-    /// If faults are listed, each row's line, or 0 where its fields are out of place.
+    /// Each row's line if bad cells are listed, or 0 where the row's fields are out of place.
     lines: Vec<u64>,
     is_abandoned: bool,
 }
@@ -80,7 +80,9 @@ impl TextTable<'_> {
     /// Shows `take` each row of data, until it returns false.
     fn for_each_row(&self, mut take: impl FnMut(&RowReader<'_>) -> Result<bool>) -> Result<()> {
         let mut rows = RowReader::new(self.input, self.dialect.separator);
-        (0..self.dialect.preamble).try_for_each(|_| rows.advance().map(drop))?;
+        for _ in 0..self.dialect.preamble {
+            rows.advance()?;
+        }
         while rows.advance()? && (self.dialect.passes_over(&rows) || take(&rows)?) {}
         Ok(())
     }
@@ -98,11 +100,13 @@ impl TextTable<'_> {
                 Some(Reading::Skipped) => ColumnUse::Unused,
             };
         }
-        options.label.into_iter().for_each(|label| roles[label] = ColumnUse::Label);
+        if let Some(label) = options.label {
+            roles[label] = ColumnUse::Label;
+        }
         roles
     }
 
-    /// Adds the columns of text to the plan, going by all of their cells.
+    /// Adds the columns of text to `options`, going by all of their cells.
     fn find_texts(&self, options: &mut PassOptions<'_>) -> Result<()> {
         let (roles, mut tallies) = (self.roles(options), vec![Tally::default(); options.features.len()]);
         self.for_each_row(|rows| {
@@ -122,12 +126,11 @@ impl TextTable<'_> {
         if values.capacity() - values.len() >= width {
             return Ok(());
         }
-        let more = match values.len() < COUNTED_FROM {
-            true => values.len().max(GROWTH),
-            false => {
-                let lines = count_lines(self.input).map_err(|cause| self.input.error(cause))?;
-                lines.saturating_mul(width).saturating_sub(values.len())
-            }
+        let more = if values.len() < COUNTED_FROM {
+            values.len().max(GROWTH)
+        } else {
+            let lines = count_lines(self.input).map_err(|cause| self.input.error(cause))?;
+            lines.saturating_mul(width).saturating_sub(values.len())
         };
         let (more, refuse) = (more.max(width), |cause: &dyn Display| self.input.error(cause));
         check_memory(more.saturating_mul(size_of::<f32>()), "its rows", "save it as a .npy file")
@@ -142,7 +145,9 @@ impl TextTable<'_> {
         pass.notation.refused = options.unclear_mark;
         self.for_each_row(|rows| {
             if options.keeps_empty_rows {
-                (0..rows.empty_rows).try_for_each(|_| self.take_empty_row(width, &mut pass))?;
+                for _ in 0..rows.empty_rows {
+                    self.take_empty_row(width, &mut pass)?;
+                }
             }
             self.make_room(&mut pass.values, width)?;
             pass.values.resize(pass.values.len() + width, f32::NAN);
@@ -157,7 +162,10 @@ impl TextTable<'_> {
                 }
                 None => self.take_row(rows, &roles, options, &mut pass)?,
             }
-            rows.cells().take(1).flat_map(|id| [id, "\n"]).for_each(|text| pass.ids.update(text.as_bytes()));
+            if let Some(id) = rows.cells().next() {
+                pass.ids.update(id.as_bytes());
+                pass.ids.update(b"\n");
+            }
             pass.rows += 1;
             Ok(!pass.is_abandoned)
         })?;
@@ -210,7 +218,7 @@ impl TextTable<'_> {
         Ok(())
     }
 
-    /// Lists a fault of the current row, or fails with it.
+    /// Lists a bad cell of the current row, or fails with it.
     fn note(&self, options: &PassOptions<'_>, pass: &mut Pass, problem: String) -> Result<()> {
         if options.lists_bad_cells {
             pass.bad_cells.add(pass.rows, problem)
@@ -311,7 +319,7 @@ fn check_width(width: usize, hints: &Hints) -> Result<(), String> {
     }
 }
 
-/// The labels for `table`, from a file that holds only those, or those and an id, and the file's faults.
+/// The labels for `table`, from a file that holds only those, or those and an id, and the file's bad cells.
 pub(super) fn read_labels(input: &Input, hints: &Hints, table: &Table) -> Result<(Values, BadCells)> {
     let mut text_table = TextTable::open(input, hints, LabelPresence::Alone)?;
     let label = match text_table.columns().collect::<Vec<_>>().as_slice() {

@@ -30,7 +30,7 @@ const BY_SUFFIX: [(FileSuffixes, StoreFormat); 3] = [
 pub struct Part {
     pub split: Split,
     pub format: StoreFormat,
-    /// For messages.
+    /// The path that messages name.
     pub source: PathBuf,
     pub store: Arc<OpenStore>,
     /// The columns that are no part of the data, whether or not the store has them.
@@ -54,7 +54,9 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
         let splits: Vec<_> =
             Split::ALL.into_iter().filter(|&split| !naming::of_split(&names, split).is_empty()).collect();
         if !splits.is_empty() {
-            splits.iter().for_each(|&split| columns[split as usize] = Some(naming::of_split(&names, split)));
+            for &split in &splits {
+                columns[split as usize] = Some(naming::of_split(&names, split));
+            }
             let is_unused = |name: &&String| {
                 !columns.iter().flatten().any(|used| used.contains(name)) && !is_ignored(name, hints)
             };
@@ -81,7 +83,9 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
         let wanted = match format {
             StoreFormat::Safetensors => wanted_tensors(&files, wanted, hints, &mut excluded)?,
             StoreFormat::Parquet => {
-                excluded.extend(has_split_key(&files[0]).then(|| "split".to_owned()));
+                if has_split_key(&files[0]) {
+                    excluded.push("split".to_owned());
+                }
                 // A field within a list of structs is a column only if it is asked for.
                 let label = hints.label_column.iter();
                 hints.known_columns().map(|names| names.iter().chain(label).cloned().collect())
@@ -166,8 +170,8 @@ fn file_format(path: &Path) -> Result<Option<StoreFormat>> {
     })
 }
 
-/// Tables at the top outrank all but many images: a few plots do not make an image folder, nor does a
-/// list of labels unmake one.
+/// The format of a folder. Tables at the top outrank all but many images: a few plots do not make an image
+/// folder, nor does a list of labels unmake one.
 fn folder_format(folder: &Path) -> Result<Option<StoreFormat>> {
     let mut has_tables = false;
     for top in [folder.to_owned(), folder.join("raw")] {
@@ -191,10 +195,9 @@ fn folder_format(folder: &Path) -> Result<Option<StoreFormat>> {
         images += usize::from(
             entry.path().extension().is_some_and(|extension| ImageFormat::is_extension(extension.as_bytes())),
         );
-        others
-            .iter_mut()
-            .zip(BY_SUFFIX)
-            .for_each(|(count, (suffixes, _))| *count += usize::from(suffixes.matches(entry.file_name())));
+        for (count, (suffixes, _)) in others.iter_mut().zip(BY_SUFFIX) {
+            *count += usize::from(suffixes.matches(entry.file_name()));
+        }
     }
     let commonest = others.into_iter().zip(BY_SUFFIX).rev().max_by_key(|(count, _)| *count);
     let Some((most, (_, format))) = commonest else { return Ok(None) };
@@ -226,7 +229,7 @@ fn folders(folder: &Path, most: usize) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// Unpacking an archive often leaves one folder around the classes or the splits.
+/// `folder`, or the only folder in it. Unpacking an archive often leaves one around the classes or the splits.
 fn unwrapped(folder: &Path) -> Result<PathBuf> {
     match &folders(folder, 2)?[..] {
         [only] if !only.is_symlink() && !folders(only, 1)?.is_empty() => unwrapped(only),
@@ -234,7 +237,8 @@ fn unwrapped(folder: &Path) -> Result<PathBuf> {
     }
 }
 
-/// `train` is a split if it holds folders or has only splits beside it. Otherwise it is a vehicle.
+/// The splits of a folder of images. `train` is a split if it holds folders or has only splits beside it.
+/// Otherwise it is a class of vehicles.
 fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
     let root = &unwrapped(root)?;
     let mut all = folders(root, usize::MAX)?;

@@ -9,7 +9,8 @@ use super::records::RowReader;
 use crate::error::Result;
 use crate::shm::check_memory;
 
-/// Ties go to the earlier one, so that decimal commas do not pass for separators.
+/// The separators that are tried. Ties go to the earlier one, so that decimal commas do not pass for
+/// separators.
 const SEPARATORS: [u8; 5] = *b"\t;|, ";
 /// The rows that decide the dialect, not counting comments.
 const HEAD_ROWS: usize = 60;
@@ -27,9 +28,9 @@ pub(super) struct Dialect {
     pub header: Option<Vec<String>>,
     /// The rows before the data: titles, comments and the header.
     pub preamble: usize,
-    /// For each column, whether its first rows are mostly numbers.
+    /// Whether each column's first rows are mostly numbers.
     pub is_numeric: Vec<bool>,
-    /// For each column, whether its first rows are all empty.
+    /// Whether each column's first rows are all empty.
     pub is_blank: Vec<bool>,
     /// Whether a row that is marked like a comment is one, even if it could be data.
     trusts_marks: bool,
@@ -66,7 +67,7 @@ impl Row {
         self.cells.iter().filter(|cell| is_word(cell)).count()
     }
 
-    /// Whether it starts with `#` and a space.
+    /// Whether the row starts with `#` and a space.
     pub fn is_marked(&self, separator: u8) -> bool {
         self.cell(0).starts_with("# ") || separator == b' ' && self.cell(0) == "#"
     }
@@ -82,7 +83,7 @@ impl Row {
         row
     }
 
-    /// Whether it reads like a comment, whatever the table's columns are.
+    /// Whether the row reads like a comment, whatever the table's columns are.
     fn is_prose(&self, separator: u8) -> bool {
         if !self.cell(0).starts_with('#') {
             return false;
@@ -139,7 +140,7 @@ fn median(values: impl Iterator<Item = usize>) -> Option<usize> {
 #[derive(PartialEq, PartialOrd)]
 struct SeparatorScore {
     shows_known_header: bool,
-    /// Whether it cuts most rows into equally many fields.
+    /// Whether the separator cuts most rows into equally many fields.
     is_even: bool,
     numbers: usize,
     shows_label_name: bool,
@@ -216,7 +217,7 @@ impl Dialect {
         cells.filter(|(_, is_numeric)| **is_numeric).map(|(cell, _)| cell.as_str())
     }
 
-    /// Whether it has a field for each column, and nothing beyond them.
+    /// Whether `row` has a field for each column, and nothing beyond them.
     pub fn is_full(&self, row: &Row) -> bool {
         row.fields >= self.width && row.cells.len() <= self.width
     }

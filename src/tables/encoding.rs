@@ -17,8 +17,8 @@ use super::{ClassCase, Hints, Media, Table};
 use crate::error::{ReadError, Result};
 
 pub(super) const MAX_CLASSES: usize = 100_000;
-/// Up to this many different whole numbers are classes. More are, too, if they number the classes
-/// consecutively from 0 or 1.
+/// The most different whole numbers that are always taken for classes. More are, too, if they number the
+/// classes consecutively from 0 or 1.
 const FEW_CLASSES: usize = 30;
 
 /// What the model predicts.
@@ -46,7 +46,7 @@ impl Standard {
         Ok(Self::with_gaps(array, rows)?.0)
     }
 
-    /// That of the values that are there, and the number of gaps in each column.
+    /// The means and standard deviations of the values that are there, and the number of gaps in each column.
     pub(super) fn with_gaps(array: &Features, rows: &[usize]) -> Result<(Self, Vec<usize>), ReadError> {
         let (mut mean, mut squares) = (vec![0.0; array.width()], vec![0.0; array.width()]);
         let (mut values, mut gaps) = (mean.clone(), vec![0; array.width()]);
@@ -89,7 +89,7 @@ pub(super) enum Scaling {
     #[serde(rename = "divide_by_255")]
     DivideBy255,
     Standardize(Standard),
-    /// For one-hot tokens, and images whose transform has normalised them.
+    /// No scaling, as for one-hot tokens and for images whose transform has normalised them.
     None,
 }
 
@@ -280,7 +280,7 @@ impl Encoding {
                 .is_ok_and(|found| found.mean.iter().all(|mean| *mean <= 1.0))
     }
 
-    /// For reading more data like the training data.
+    /// The hints for reading more data like the training data.
     pub fn hints(&self) -> Hints {
         let mut hints = Hints::new(self.label_column.clone(), self.ignore_columns.clone());
         hints.has_no_rules = self.rules.is_none();
@@ -303,7 +303,7 @@ impl Encoding {
         }
     }
 
-    /// False for a stored encoding whose parts do not fit together.
+    /// Whether the parts of a stored encoding fit together.
     pub fn is_consistent(&self) -> bool {
         let rules = self.rules();
         let are_rules_sound = rules.iter().map(Rule::inputs).sum::<usize>() <= self.inputs
@@ -341,11 +341,13 @@ fn distinct_numbers(labels: &Array) -> Option<Vec<f64>> {
 
 fn counts(names: &[String], codes: &[u32]) -> Vec<usize> {
     let mut counts = vec![0; names.len()];
-    codes.iter().for_each(|&code| counts[code as usize] += 1);
+    for &code in codes {
+        counts[code as usize] += 1;
+    }
     counts
 }
 
-/// The error does not name the table.
+/// Works out what the model predicts from the labels of `rows`. A failure does not name the table.
 pub(super) fn fit_target(
     table: &Table,
     rows: &[usize],

@@ -13,8 +13,8 @@ use crate::loader::source::{Field, Reader};
 use crate::storage::Cell;
 use crate::tensor::DType;
 
-/// Columns that take more as 32-bit floats are read as they are needed. Stored runs rely on it,
-/// because that can change the shuffle.
+/// The most bytes of 32-bit floats that are held in memory. Larger tables are read as they are needed. Stored
+/// runs rely on the limit, because it can change the shuffle.
 const HELD_BYTES: usize = 256 << 20;
 
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub(super) enum Features {
     Array(Array),
     /// Numbers from several columns, side by side.
     Columns(Reader),
-    /// The same, with text or gaps among them.
+    /// Several columns side by side, with text or gaps among them.
     Typed(Typed),
     /// One column, read without its transform's random steps, and with them.
     Image {
@@ -67,7 +67,7 @@ pub fn for_each_number(field: &Field, cell: &Cell, mut take: impl FnMut(f64)) {
     }
 }
 
-/// The same, for a row of `reader`'s first field.
+/// Shows `take` each number of a row of `reader`'s first field.
 pub(super) fn for_each_in_row(reader: &Reader, row: usize, take: impl FnMut(f64)) -> Result<(), ReadError> {
     reader.stored(row, 0, |cell| {
         for_each_number(&reader.fields()[0], cell, take);
@@ -78,19 +78,27 @@ pub(super) fn for_each_in_row(reader: &Reader, row: usize, take: impl FnMut(f64)
 /// Fills `out` with the numbers of all of `reader`'s fields.
 pub(super) fn read_numbers(reader: &Reader, row: usize, out: &mut [f64]) -> Result<(), ReadError> {
     let mut out = out.iter_mut();
-    reader.fields().iter().enumerate().try_for_each(|(place, field)| {
+    for (place, field) in reader.fields().iter().enumerate() {
         reader.stored(row, place, |cell| {
             field.expect(&cell.shape)?;
-            for_each_number(field, cell, |number| out.next().into_iter().for_each(|out| *out = number));
+            for_each_number(field, cell, |number| {
+                if let Some(out) = out.next() {
+                    *out = number;
+                }
+            });
             Ok(())
-        })
-    })
+        })?;
+    }
+    Ok(())
 }
 
 impl Features {
-    /// The rows that cannot be read go into `unreadable`, and nothing may use their values.
+    /// Reads columns of numbers. The rows that cannot be read go into `unreadable`, and nothing may use their
+    /// values.
     pub fn of_columns(reader: Reader, unreadable: &mut BTreeMap<usize, String>) -> Result<Self> {
-        reader.fields().iter().try_for_each(|field| field.shape.clone().map(drop)).map_err(Error::invalid)?;
+        for field in reader.fields() {
+            field.shape.as_ref().map_err(Error::invalid)?;
+        }
         let columns = Self::Columns(reader.clone());
         let (rows, width, is_bytes) = (columns.rows(), columns.width(), columns.is_bytes());
         if !(1..=MAX_WIDTH).contains(&width) {
@@ -188,7 +196,7 @@ impl Features {
         Ok(())
     }
 
-    /// Checkpoints store the result, so what is hashed must never change.
+    /// Adds the features to a hash. Checkpoints store the result, so what is hashed must never change.
     pub fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         match self {
             Self::Array(array) => array.hash_into(hasher),

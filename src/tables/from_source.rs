@@ -72,11 +72,14 @@ impl Part {
             label.filter(|_| !matches!(self.format, StoreFormat::Images)).map(|label| label.name.clone());
         table.is_label_a_guess = is_label_a_guess == Some(true);
         (table.media, table.unreadable, table.origin) = (media, unreadable, Some(self.reader([])?));
-        label.into_iter().try_for_each(|label| self.read_labels(label, &mut table))?;
+        if let Some(label) = label {
+            self.read_labels(label, &mut table)?;
+        }
         Ok(table)
     }
 
-    /// A model that has its features already does without what cannot be read beside them.
+    /// The columns that may be features. A model that has its features already does without what cannot be read
+    /// beside them.
     fn feature_columns(&self, label: Option<&Column>, hints: &Hints) -> Result<Vec<&Column>> {
         let mut columns = self.candidates(hints)?;
         columns.retain(|column| Some(*column) != label);
@@ -152,7 +155,7 @@ impl Part {
         typed.into_features(unreadable)
     }
 
-    /// Beside images, no other column is a feature. One that cannot even be read is an error.
+    /// Warns of the columns beside images, which are no features. One that cannot even be read is an error.
     fn mention_unused(&self, columns: &[&Column], hints: &Hints) -> Result<()> {
         if columns.is_empty() || hints.has_known_features() {
             return Ok(());
@@ -178,7 +181,8 @@ impl Part {
         Ok(Features::Image { plain, augmented })
     }
 
-    /// A row whose label cannot be read gets the first good one as a stand-in, and fails when it is read.
+    /// Reads the labels into `table`. A row whose label cannot be read gets the next good one as a stand-in,
+    /// and fails when it is read.
     fn read_labels(&self, column: &Column, table: &mut Table) -> Result<()> {
         let reader = self.reader([column])?;
         let (Ok(shape), rows) = (&reader.fields()[0].shape, reader.rows()) else { return Ok(()) };
@@ -197,7 +201,7 @@ impl Part {
             && !classes.is_empty()
             && HashSet::<_>::from_iter(classes).len() == classes.len();
         let (mut names, mut numbers, mut text) = (TextLabels::default(), Vec::new(), String::new());
-        let mut owed = 0;
+        let mut rows_without_label = 0;
         for row in 0..rows {
             let read = match column.kind {
                 ColumnKind::Text => reader
@@ -207,25 +211,29 @@ impl Part {
             };
             // Hugging Face's mark for a row with no label is -1.
             let is_known = !has_classes || (0.0..classes.len() as f64).contains(&values[0]);
-            owed += 1;
-            match read.and_then(|()| {
-                is_known.then_some(()).ok_or_else(|| format!("its label {} is no class", values[0]).into())
-            }) {
-                Err(failure) => {
-                    let problem = failure.damage_in(reader.describe(row))?;
-                    table.unlabelled.insert(row, problem);
+            rows_without_label += 1;
+            if let Err(failure) = read {
+                table.unlabelled.insert(row, failure.damage_in(reader.describe(row))?);
+                continue;
+            }
+            if !is_known {
+                table.unlabelled.insert(row, format!("its label {} is no class", values[0]));
+                continue;
+            }
+            for _ in 0..std::mem::take(&mut rows_without_label) {
+                match column.kind {
+                    ColumnKind::Text => {
+                        names.push(&text, row as u64).map_err(|problem| self.error(problem))?
+                    }
+                    _ => numbers.extend(&values),
                 }
-                Ok(()) if column.kind == ColumnKind::Text => (0..std::mem::take(&mut owed))
-                    .try_for_each(|_| names.push(&text, row as u64))
-                    .map_err(|problem| self.error(problem))?,
-                Ok(()) => (0..std::mem::take(&mut owed)).for_each(|_| numbers.extend(&values)),
             }
         }
         if table.unlabelled.len() == rows {
             table.unlabelled.clear();
             return Ok(());
         }
-        for _ in 0..owed {
+        for _ in 0..rows_without_label {
             match column.kind {
                 ColumnKind::Text => names.push(&text, rows as u64).map_err(|problem| self.error(problem))?,
                 _ => numbers.extend_from_within(..values.len()),
@@ -246,7 +254,7 @@ impl Part {
         Ok(())
     }
 
-    /// The classes are the tokens from 0 to the training data's highest.
+    /// Makes a table of windows of tokens. The classes are the tokens from 0 to the training data's highest.
     fn token_table(&self, hints: &Hints) -> Result<Table> {
         let reader = self.reader(self.store.columns())?;
         let window = hints.media.window.unwrap_or(1) as usize;
@@ -256,12 +264,12 @@ impl Part {
         for row in 0..reader.rows() {
             let (mut last, mut lowest) = (0.0, 0.0f64);
             let note = |token| (last, lowest, highest) = (token, lowest.min(token), highest.max(token));
-            let read = for_each_in_row(&reader, row, note);
-            let foreign = if lowest < 0.0 { lowest } else { highest };
-            let is_known = (0.0..limit as f64).contains(&foreign);
-            let unknown = || format!("token {foreign} is not below {limit}; is --token-type right?").into();
-            let read = read.and_then(|()| is_known.then_some(()).ok_or_else(unknown));
-            read.map_err(|failure| failure.about(reader.describe(row)))?;
+            for_each_in_row(&reader, row, note).map_err(|failure| reader.error(row, failure))?;
+            let extreme = if lowest < 0.0 { lowest } else { highest };
+            if !(0.0..limit as f64).contains(&extreme) {
+                let problem = format!("token {extreme} is not below {limit}; is --token-type right?");
+                return Err(reader.error(row, problem.into()));
+            }
             codes.push(last as u32);
         }
         let vocabulary = if hints.width.is_some() { limit } else { highest as usize + 1 };

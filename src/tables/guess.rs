@@ -4,7 +4,7 @@ use super::naming::{is_id_name, is_label_name, is_outcome_name};
 
 /// A column that may hold the labels.
 pub(super) struct Candidate<'a> {
-    /// It is empty if the table has no header.
+    /// The column's name, which is empty if the table has no header.
     pub name: &'a str,
     pub is_text: bool,
     /// Whether each row has a list in it.
@@ -25,7 +25,7 @@ impl Guess {
     }
 }
 
-/// `None` if nothing speaks for any column, or as much for several.
+/// Guesses the label's column. Returns `None` if nothing speaks for any column, or as much for several.
 pub(super) fn guess_label(columns: &[Candidate<'_>]) -> Option<Guess> {
     let those = |holds: &dyn Fn(&Candidate<'_>) -> bool| {
         Vec::from_iter((0..columns.len()).filter(|&place| holds(&columns[place])))

@@ -9,7 +9,7 @@ use super::dialect::{Dialect, Row, is_word};
 use super::naming::is_label_name;
 use super::spelling::folded;
 
-/// Among names alone, a header is looked for in this many rows.
+/// The number of rows in which a header is looked for, if the table has only text.
 const TOP_ROWS: usize = 10;
 
 /// What is known about the header beforehand.
@@ -90,7 +90,8 @@ impl Dialect {
         self.is_comment(row) || is_short && misfits && row.words() >= row.numbers().max(1)
     }
 
-    /// With no column of numbers, a header has the label's name, or stands out above columns that repeat.
+    /// Finds the header of a table with no column of numbers. It has the label's name, or stands out above
+    /// columns that repeat.
     fn header_among_names(&self, head: &[Row], expected: &Expected<'_>) -> Option<usize> {
         let names_labels = |row: &Row| {
             let cells = row.unmarked(self.separator).cells;
@@ -118,7 +119,7 @@ impl Dialect {
         (is_header || row.is_marked(self.separator) && self.width > 1 && stands_out).then_some(place)
     }
 
-    /// Of the rows above the data, the header is the full one with the most different words.
+    /// Finds the header among the rows above the data. It is the full row with the most different words.
     fn header_above_numbers(&self, head: &[Row], expected: &Expected<'_>) -> Result<Option<usize>, String> {
         let (mut plain, mut marked) = (Vec::new(), Vec::new());
         for (place, row) in head.iter().enumerate() {

@@ -7,7 +7,7 @@ use crate::loader::source::{ReadOptions, Reader};
 use crate::tensor::DType;
 use crate::transforms::{Size, Transform};
 
-/// Without a transform, images up to this size keep the first one's, and larger ones are scaled to it.
+/// The side that images are scaled to if no transform is given, unless the first has at most `OWN_PIXELS`.
 const DEFAULT_SIDE: usize = 32;
 const OWN_PIXELS: usize = 64 * 64;
 

@@ -47,7 +47,7 @@ pub(super) fn is_table_file(name: &str) -> bool {
     is_data && !name.starts_with(['.', '~'])
 }
 
-/// Whether it is also more than labels or notes on other files.
+/// Whether a file in a folder is meant as a table, and holds more than labels or notes on other files.
 pub(super) fn is_feature_file(name: &str) -> bool {
     let is_notes =
         ["meta", "annotation", "class", "submission"].iter().any(|word| name.to_lowercase().contains(word));
@@ -56,7 +56,7 @@ pub(super) fn is_feature_file(name: &str) -> bool {
         && (!is_notes || classify(name).0.is_some())
 }
 
-/// Those of `names` that mention `split`.
+/// The `names` that mention `split`.
 pub(super) fn of_split(names: &[String], split: Split) -> Vec<String> {
     names.iter().filter(|name| classify(name).0 == Some(split)).cloned().collect()
 }

@@ -21,20 +21,21 @@ const NAMING: &str = "name them like x_train, y_train, x_test and y_test, or giv
 /// What is known about the data beforehand.
 #[derive(Clone, Default)]
 pub struct Hints {
-    /// A header, `first`, `last`, or a place from 1.
+    /// The label's column: a header, `first`, `last`, or a number from 1.
     pub label_column: Option<String>,
-    /// Likewise.
+    /// The columns that are left out, each given as `label_column` is.
     pub ignore_columns: Vec<String>,
-    /// The columns that are categories even if they hold numbers, named likewise.
+    /// The columns that are categories even if they hold numbers, each given as `label_column` is.
     pub category_columns: Vec<String>,
     pub class_case: Option<ClassCase>,
     pub media: Media,
-    /// The training data's features, by name and by number.
+    /// The names of the training data's features.
     pub(super) columns: Option<Vec<String>>,
+    /// The number of the training data's features.
     pub(super) width: Option<usize>,
-    /// How those of them are read that were not numbers.
+    /// How the features are read that were not numbers in the training data.
     pub(super) readings: Readings,
-    /// The names of those that the model does without.
+    /// The names of the features that the model does without.
     pub(super) left_out: Vec<String>,
     /// Whether a text table's bad cells are listed, where otherwise the first is an error.
     pub(super) lists_bad_cells: bool,
@@ -43,7 +44,7 @@ pub struct Hints {
     /// Whether a run goes on whose model has no rules for columns. Its checkpoints count on the rows that
     /// it had: one with a null in Parquet is a bad sample, and one with a `#` at its start is a comment.
     pub(super) is_format_1: bool,
-    /// The features of such a run. A store may show more columns than that run was shown.
+    /// The features of a resumed run of format 1. A store may show more columns than that run was shown.
     pub(super) resumed_columns: Option<Vec<String>>,
     /// Whether the model has no rules for columns. It takes Parquet's times in their stored unit, and no
     /// empty row for a sample.
@@ -63,12 +64,12 @@ impl Hints {
         self.width.is_some() || self.is_resumed
     }
 
-    /// The names of those features, if they have any.
+    /// The names of the features that were chosen before, if they have any.
     pub(super) fn known_columns(&self) -> Option<&Vec<String>> {
         self.columns.as_ref().or(self.resumed_columns.as_ref())
     }
 
-    /// These hints, for reading more data like `table`.
+    /// The hints for reading more data like `table`.
     pub fn like(&self, table: &Table) -> Self {
         let label_column = table.label_column.clone().or(self.label_column.clone());
         let (columns, media) = (table.columns.clone(), table.media.clone());
@@ -87,7 +88,7 @@ pub enum Purpose {
     Checking,
     /// The test split if there are several, with labels.
     Testing,
-    /// The same, with or without labels.
+    /// The test split if there are several, with or without labels.
     Predicting,
 }
 
@@ -99,12 +100,12 @@ pub struct Tables {
 }
 
 impl Tables {
-    /// Those that are there.
+    /// The tables that are there.
     pub fn all(&self) -> impl Iterator<Item = &Table> {
         self.named().map(|(_, table)| table)
     }
 
-    /// The same, each with its split.
+    /// The tables that are there, each with its split.
     pub fn named(&self) -> impl Iterator<Item = (Split, &Table)> {
         let tables = [Some(&self.main), self.validation.as_ref(), self.test.as_ref()];
         Split::ALL.into_iter().zip(tables).filter_map(|(split, table)| Some((split, table?)))
@@ -133,11 +134,7 @@ pub fn open(path: Option<&Path>, labels: Option<&Path>, hints: &Hints, purpose: 
         let input = Input::open(path)?;
         match input.format()? {
             TableFormat::Npz => read_archive(&input, hints, purpose)?,
-            _ => {
-                return read_file(&input, labels, hints, purpose)
-                    .map(alone)
-                    .and_then(|tables| labelled(tables, purpose));
-            }
+            _ => return labelled(alone(read_file(&input, labels, hints, purpose)?), purpose),
         }
     };
     labelled(Tables { main: attach_labels(tables.main, labels, hints)?, ..tables }, purpose)
@@ -153,7 +150,9 @@ fn read_parts(parts: &[Part], has_labels: bool, hints: &Hints, purpose: Purpose)
         StoreFormat::Images => Some("there are no labels; put the images in a folder for each class"),
         _ => Some("there are no labels; say which column holds them with --label-column"),
     };
-    problem.map_or(Ok(()), |problem| Err(main.error(problem)))?;
+    if let Some(problem) = problem {
+        return Err(main.error(problem));
+    }
     let (hints, mut tables) = (hints.like(&main), Tables { main, validation: None, test: None });
     for part in &parts[1..] {
         // A competition's test split has no labels.
@@ -165,7 +164,11 @@ fn read_parts(parts: &[Part], has_labels: bool, hints: &Hints, purpose: Purpose)
                 part.source.display()
             ));
         }
-        *if part.split == Split::Test { &mut tables.test } else { &mut tables.validation } = table;
+        if part.split == Split::Test {
+            tables.test = table;
+        } else {
+            tables.validation = table;
+        }
     }
     Ok(tables)
 }
@@ -196,7 +199,7 @@ fn read_splits(
     };
     let wants_all = matches!(purpose, Purpose::Training | Purpose::Checking);
     let test = if wants_all { None } else { load(Split::Test, hints)? };
-    let main = test.map_or_else(|| load(Split::Train, hints), |test| Ok(Some(test)))?;
+    let main = if test.is_some() { test } else { load(Split::Train, hints)? };
     let main = main.ok_or_else(|| {
         Error::in_file(source, format_args!("none of {} is training data; {NAMING}", names.join(", ")))
     })?;

@@ -39,7 +39,7 @@ impl Encoding {
         Contents::new(&self.readings())
     }
 
-    /// That of an image after its transform, or else of a flat row.
+    /// The shape of one input: an image after its transform, or else a flat row.
     pub fn shape(&self) -> Vec<usize> {
         let transform = self.media.plain_transform().ok().flatten();
         let image =
@@ -54,7 +54,7 @@ impl Encoding {
 }
 
 impl Rows {
-    /// From a tensor's elements.
+    /// Makes rows of a tensor's elements.
     pub fn of(dtype: DType, shape: Vec<usize>, bytes: Vec<u8>, encoding: &Encoding) -> Result<Self, String> {
         if dtype == DType::Bf16 {
             return Err("bf16 values cannot be read; convert them to f32".to_owned());
@@ -64,8 +64,8 @@ impl Rows {
         Self::new(Array::new(header, Bytes::from_owner(bytes)), None, encoding)
     }
 
-    /// From values that were written as text, and that `contents` has taken. Those of a table are rounded
-    /// as its file's were.
+    /// Makes rows of values that were written as text, and that `contents` has taken. Those of a table are
+    /// rounded as its file's were.
     pub fn of_values(
         mut values: Vec<f64>,
         shape: Vec<usize>,
@@ -73,14 +73,16 @@ impl Rows {
         encoding: &Encoding,
     ) -> Result<Self, String> {
         if encoding.takes_cells() {
-            values.iter_mut().for_each(|value| *value = f64::from(*value as f32));
+            for value in &mut values {
+                *value = f64::from(*value as f32);
+            }
         }
         let header = Header::native(NumberType::F64, shape);
         header.data_len()?;
         Self::new(Array::new(header, bytes_of(values)), Some(Arc::new(contents)), encoding)
     }
 
-    /// From one row's cells.
+    /// Makes one row of its cells.
     pub fn of_cells(cells: &[&str], encoding: &Encoding) -> Result<Self, String> {
         let mut contents = encoding.contents();
         let take = |(place, cell): (usize, &&str)| {
@@ -90,7 +92,7 @@ impl Rows {
         Self::of_values(values, vec![1, cells.len()], contents, encoding)
     }
 
-    /// From the contents of a CSV or TSV file.
+    /// Reads the rows in the contents of a CSV or TSV file.
     pub fn of_text(text: &str, encoding: &Encoding) -> Result<Self, String> {
         let input = Input { path: "the CSV body".into(), bytes: Bytes::from_owner(text.to_owned()) };
         let table = delimited::read_table(&input, &encoding.hints(), LabelPresence::IfPresent);
@@ -102,7 +104,7 @@ impl Rows {
         Self::new(array, contents, encoding)
     }
 
-    /// From the contents of a `.npy` file.
+    /// Reads the rows in the contents of a `.npy` file.
     pub fn of_npy(
         bytes: impl AsRef<[u8]> + Send + Sync + 'static,
         encoding: &Encoding,
@@ -115,7 +117,7 @@ impl Rows {
         }
     }
 
-    /// From the contents of an image file.
+    /// Makes one row of the contents of an image file.
     pub fn of_image(bytes: &[u8], encoding: &Encoding) -> Result<Self, String> {
         let transform = encoding.media.plain_transform().map_err(|error| error.to_string())?;
         let transform = transform.ok_or("this is an image, and the model was not trained on image files")?;
@@ -125,9 +127,12 @@ impl Rows {
         Self::of(dtype, image.shape(), image.to_bytes(dtype), encoding)
     }
 
-    /// The first axis counts the rows, unless the whole array is one. Only with `contents` is NaN a gap.
+    /// Checks `array` against `encoding`. The first axis counts the rows, unless the whole array is one. Only
+    /// with `contents` is NaN a gap.
     fn new(array: Array, contents: Option<Arc<Contents>>, encoding: &Encoding) -> Result<Self, String> {
-        contents.iter().try_for_each(|contents| encoding.check_gaps(contents))?;
+        if let Some(contents) = &contents {
+            encoding.check_gaps(contents)?;
+        }
         let (width, shape) = (encoding.width(), array.shape().to_vec());
         let array = match array.width() {
             found if found == width => array,
@@ -173,7 +178,9 @@ impl Rows {
             inputs.resize(start + encoding.inputs, 0.0);
             if encoding.media.window.is_some() {
                 let places = inputs[start..].chunks_exact_mut(encoding.inputs / values.len());
-                places.zip(&values).for_each(|(place, &token)| place[token as usize] = 1.0);
+                for (one_hot, &token) in places.zip(&values) {
+                    one_hot[token as usize] = 1.0;
+                }
             } else {
                 encoding.encode(&self.contents, &values, &mut inputs[start..]);
             }
@@ -193,7 +200,9 @@ pub enum Raw {
 impl Table {
     /// A row's features as they were read.
     pub fn raw(&self, row: usize) -> Result<Raw, ReadError> {
-        self.unreadable.get(&row).cloned().map_or(Ok(()), Err)?;
+        if let Some(problem) = self.unreadable.get(&row) {
+            return Err(problem.as_str().into());
+        }
         let mut values = Vec::new();
         match &self.features {
             Features::Image { plain, .. } => {

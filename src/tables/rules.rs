@@ -17,7 +17,7 @@ use super::naming::is_id_name;
 use super::spelling::{Matcher, by_case, composed, is_typo, tidied};
 use crate::error::{ReadError, Result};
 
-/// Of a column with more categories, only the commonest get an input.
+/// The most categories of one column that get an input. They are the commonest.
 const MAX_CATEGORIES: usize = 1000;
 const SHOWN_CATEGORIES: usize = 6;
 
@@ -30,7 +30,7 @@ pub struct Rule {
     /// The value's position among a row's features, from 0.
     pub(super) place: usize,
     #[serde(flatten)]
-    step: RuleAction,
+    action: RuleAction,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ enum RuleAction {
         #[serde(skip)]
         matcher: OnceLock<Box<Matcher>>,
     },
-    /// No input.
+    /// The column gives no input.
     LeaveOut { reason: String },
 }
 
@@ -54,7 +54,8 @@ impl RuleAction {
         Self::LeaveOut { reason: reason.to_owned() }
     }
 
-    /// `counts` has the number of training rows with each of the dictionary's texts.
+    /// Chooses the action for a column of text. `counts` has the number of training rows with each of the
+    /// dictionary's texts.
     fn for_text(dictionary: &Dictionary, counts: &[usize]) -> Self {
         // From a text on fewer rows, a model would learn those rows by heart.
         let least = (counts.iter().sum::<usize>() / 100).clamp(2, 10);
@@ -90,7 +91,7 @@ impl RuleAction {
         Self::Categories { categories, flags_gaps, matcher: OnceLock::new() }
     }
 
-    /// Whether it gives inputs, of which none is set by nine in ten of the texts that `counts` counts.
+    /// Whether the action has categories, and they cover under a tenth of the texts that `counts` counts.
     fn covers_little(&self, dictionary: &Dictionary, counts: &[usize]) -> bool {
         let Self::Categories { categories, .. } = self else { return false };
         let (matcher, mut filled, mut covered) = (Matcher::new(categories), 0, 0);
@@ -105,7 +106,7 @@ impl RuleAction {
 impl Rule {
     /// The number of inputs that the column gives.
     pub(super) fn inputs(&self) -> usize {
-        match &self.step {
+        match &self.action {
             RuleAction::Fill { .. } => 2,
             RuleAction::Categories { categories, flags_gaps, .. } => {
                 categories.len() + usize::from(*flags_gaps)
@@ -116,7 +117,7 @@ impl Rule {
 
     /// How the column is read, unless it is as numbers.
     pub(super) fn reading(&self) -> Option<Reading> {
-        match self.step {
+        match self.action {
             RuleAction::Fill { .. } => None,
             RuleAction::Categories { .. } => Some(Reading::Text),
             RuleAction::LeaveOut { .. } => Some(Reading::Skipped),
@@ -127,7 +128,7 @@ impl Rule {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "column `{}`: ", self.column)?;
-        match &self.step {
+        match &self.action {
             RuleAction::Fill { fill } => {
                 write!(f, "gaps are filled with the mean, {}, and flagged", *fill as f32)
             }
@@ -155,16 +156,20 @@ impl fmt::Display for Rule {
 /// The rules for `rows` of `table`, and the scaling of the inputs that they give.
 pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<(Vec<Rule>, Standard)> {
     let (numbers, gaps) = Standard::with_gaps(&table.features, rows).map_err(ReadError::into_error)?;
-    let (mut steps, barely_covered) =
-        text_and_id_steps(table, contents, rows).map_err(ReadError::into_error)?;
+    let (mut actions, barely_covered) =
+        text_and_id_actions(table, contents, rows).map_err(ReadError::into_error)?;
     for (place, &gaps) in gaps.iter().enumerate().filter(|(_, gaps)| **gaps > 0) {
-        steps.entry(place).or_insert(match gaps == rows.len() {
-            true => RuleAction::leave_out("it is empty"),
-            false => RuleAction::Fill { fill: numbers.mean[place] },
+        let fill = RuleAction::Fill { fill: numbers.mean[place] };
+        actions.entry(place).or_insert(if gaps == rows.len() {
+            RuleAction::leave_out("it is empty")
+        } else {
+            fill
         });
     }
-    let rules: Vec<_> =
-        steps.into_iter().map(|(place, step)| Rule { column: table.name_at(place), place, step }).collect();
+    let rules: Vec<_> = actions
+        .into_iter()
+        .map(|(place, action)| Rule { column: table.name_at(place), place, action })
+        .collect();
     let inputs = table.width() - rules.len() + rules.iter().map(Rule::inputs).sum::<usize>();
     if let (0, Some(first)) = (inputs, rules.first()) {
         return Err(table.error(format_args!("no column can be a feature; {first}")));
@@ -199,8 +204,8 @@ pub(super) fn fit(table: &Table, contents: &Contents, rows: &[usize]) -> Result<
     Ok((rules, standard))
 }
 
-/// The steps by place, and the places of the columns whose categories cover under a tenth of their texts.
-fn text_and_id_steps(
+/// The actions by place, and the places of the columns whose categories cover under a tenth of their texts.
+fn text_and_id_actions(
     table: &Table,
     contents: &Contents,
     rows: &[usize],
@@ -223,7 +228,9 @@ fn text_and_id_steps(
     let mut values = vec![0.0; table.width()];
     for &row in rows {
         table.features.read(row, &mut values)?;
-        texts.iter_mut().for_each(|(place, _, counts)| counts[values[*place] as usize] += 1);
+        for (place, _, counts) in &mut texts {
+            counts[values[*place] as usize] += 1;
+        }
         ids.retain(|(place, _)| values[*place].fract() == 0.0);
         for (place, seen) in &mut ids {
             seen.insert((values[*place] as f32).to_bits());
@@ -231,15 +238,17 @@ fn text_and_id_steps(
     }
     // Long ids that are near each other round to one float.
     ids.retain(|(_, seen)| seen.len() * 10 > rows.len() * 9);
-    let mut steps: BTreeMap<_, _> =
+    let mut actions: BTreeMap<_, _> =
         ids.iter().map(|(place, _)| (*place, RuleAction::leave_out("it is an id"))).collect();
     let mut barely_covered = Vec::new();
     for (place, dictionary, counts) in &texts {
-        let step = RuleAction::for_text(dictionary, counts);
-        barely_covered.extend(step.covers_little(dictionary, counts).then_some(*place));
-        steps.insert(*place, step);
+        let action = RuleAction::for_text(dictionary, counts);
+        if action.covers_little(dictionary, counts) {
+            barely_covered.push(*place);
+        }
+        actions.insert(*place, action);
     }
-    Ok((steps, barely_covered))
+    Ok((actions, barely_covered))
 }
 
 /// Fills `out` with the scaled inputs for a row's `values`.
@@ -248,7 +257,7 @@ pub(super) fn apply(rules: &[Rule], scaling: &Scaling, contents: &Contents, valu
     out.fill(0.0);
     for (place, &value) in values.iter().enumerate() {
         let rule = rules.next_if(|rule| rule.place == place);
-        match rule.map(|rule| &rule.step) {
+        match rule.map(|rule| &rule.action) {
             // The mean is 0 once it is standardised.
             None if value.is_nan() => {}
             None => out[input] = scaling.apply(input, value),

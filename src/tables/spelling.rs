@@ -11,9 +11,9 @@ use unicode_normalization::UnicodeNormalization;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum ClassCase {
-    /// They are one class
+    /// Such names are one class
     Merge,
-    /// They are different classes
+    /// Such names are different classes
     Keep,
 }
 
@@ -86,11 +86,13 @@ pub(super) fn by_case<'a>(names: impl Iterator<Item = Counted<'a>>) -> Vec<Vec<C
         groups.entry(folded(name)).or_default().push((name, count));
     }
     let mut groups: Vec<_> = groups.into_values().collect();
-    groups.iter_mut().for_each(|group| group.sort_unstable_by_key(|&(name, count)| (Reverse(count), name)));
+    for group in &mut groups {
+        group.sort_unstable_by_key(|&(name, count)| (Reverse(count), name));
+    }
     groups
 }
 
-/// Whether a spelling on `count` rows is a slip for one that is on `usual` rows.
+/// Whether a spelling on `count` rows is a typo for one that is on `usual` rows.
 pub(super) fn is_typo(count: usize, usual: usize) -> bool {
     count == 1 || count < 10 && count * 4 <= usual || count * 100 < usual
 }

@@ -54,7 +54,7 @@ impl TextLabels {
     /// What a different name takes besides its bytes.
     const OVERHEAD: usize = 96;
 
-    /// Fails if memory is running out.
+    /// Adds the label of the row at `place`. Fails if memory is running out.
     pub fn push(&mut self, name: &str, place: u64) -> Result<(), String> {
         let next = self.seen.len() as u32;
         let code = self.seen.get(name).map_or(next, |&(code, _)| code);
@@ -92,7 +92,9 @@ impl TextLabels {
             }
         }
         for (row, code) in self.codes.iter_mut().enumerate() {
-            bad.extend(problems[*code as usize].clone().map(|problem| (row, problem)));
+            if let Some(problem) = &problems[*code as usize] {
+                bad.push((row, problem.clone()));
+            }
             *code = codes[*code as usize];
         }
         self.seen = seen;
@@ -142,26 +144,26 @@ pub struct Table {
     /// A text table's bad cells, if they were to be listed.
     pub(super) bad_cells: BadCells,
     pub(super) labels: Option<Values>,
-    /// The labels' names are the classes in their order, whether or not each occurs.
+    /// Whether the labels' names are the classes in their order, whether or not each occurs.
     pub(super) has_fixed_classes: bool,
     /// The rows whose label could not be read, and why.
     pub(super) unlabelled: BTreeMap<usize, String>,
-    /// Likewise their features.
+    /// The rows whose features could not be read, and why.
     pub(super) unreadable: BTreeMap<usize, String>,
     /// The reader that names its rows, if it came from one.
     pub(super) origin: Option<Reader>,
-    /// That of the files, if the features are read from them as they are needed.
+    /// The digest of the files, if the features are read from them as they are needed.
     pub(super) content_digest: Option<u64>,
-    /// How its images or tokens are read.
+    /// How the table's images or tokens are read.
     pub media: Media,
     pub(super) ids: Option<Ids>,
     /// The features' names, if they came from a file with a header.
     pub(super) columns: Option<Vec<String>>,
     /// The features' columns from 1, if they came from a text table.
     pub(super) column_numbers: Vec<usize>,
-    /// What selects the label column in such a file.
+    /// What selects the label's column in a text table.
     pub(super) label_column: Option<String>,
-    /// Whether nothing speaks for that column but that it is the only one of text.
+    /// Whether nothing speaks for the label's column but that it is the only one of text.
     pub is_label_a_guess: bool,
 }
 
@@ -194,7 +196,7 @@ impl Table {
         }
     }
 
-    /// `origin` names the labels in a message.
+    /// Gives the table these labels. `origin` names them in a message.
     pub(super) fn with_labels(self, labels: Values, origin: impl std::fmt::Display) -> Result<Self> {
         if labels.rows() != self.rows() {
             let (rows, count) = (self.rows(), labels.rows());
@@ -235,25 +237,27 @@ impl Table {
         self.origin.as_ref().map_or_else(plain, |reader| reader.describe(row))
     }
 
-    /// Whether its features are images.
+    /// Whether the table's features are images.
     pub fn has_images(&self) -> bool {
         matches!(self.features, Features::Image { .. })
     }
 
-    /// Whether some of its features are text.
+    /// Whether some of the table's features are text.
     pub fn has_text(&self) -> bool {
         self.contents.as_ref().is_some_and(|contents| !contents.dictionaries.is_empty())
     }
 
-    /// Whether it has labels.
+    /// Whether the table has labels.
     pub fn has_labels(&self) -> bool {
         self.labels.is_some()
     }
 
-    /// Checkpoints store the result, so what is hashed must never change.
+    /// Adds the table to a hash. Checkpoints store the result, so what is hashed must never change.
     pub(super) fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
         self.features.hash_into(hasher)?;
-        self.contents.iter().for_each(|contents| contents.hash_into(hasher));
+        if let Some(contents) = &self.contents {
+            contents.hash_into(hasher);
+        }
         match &self.labels {
             Some(Values::Numbers(array)) => array.hash_into(hasher),
             Some(Values::Names { names, codes }) => {

@@ -4,7 +4,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::cells::{is_missing, number};
 
-/// More different values than this are many.
+/// The most different values that count as few.
 pub(super) const FEW: usize = 20;
 
 /// A count of cells, and of how many of them differ, up to one more than `FEW`.

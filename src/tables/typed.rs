@@ -15,7 +15,7 @@ use crate::formats::{ColumnKind, Nested, NumberType};
 use crate::loader::source::{Field, Reader};
 use crate::storage::Cell;
 
-/// So many of the numbers in a column of text are compared, to see whether they repeat.
+/// How many of the numbers in a column of text are compared, to see whether they repeat.
 const COMPARED: usize = 10_000;
 
 /// Columns, and where their values go in a row.
@@ -33,7 +33,7 @@ pub(super) struct Typed {
 /// A cell that holds one value.
 enum SingleValue<'a> {
     Text(&'a str),
-    /// NaN for a null.
+    /// A number, or NaN for a null.
     Number(f64),
 }
 
@@ -85,8 +85,8 @@ fn list_length(reader: &Reader, place: usize) -> Result<Option<usize>> {
 }
 
 impl Typed {
-    /// `is_read` says for each of the table's columns whether `reader` has it. Those for which `is_text`
-    /// holds, given their field and their place, are categories.
+    /// Lays the columns out in a row. `is_read` says for each of the table's columns whether `reader` has it.
+    /// Those for which `is_text` holds, given their field and their place, are categories.
     pub fn new(
         reader: Reader,
         factors: Arc<[f64]>,
@@ -97,14 +97,18 @@ impl Typed {
         for &is_read in is_read {
             let length = if is_read { list_length(&reader, places.len())? } else { None };
             match length {
-                _ if !is_read => drop(readings.insert(width, Reading::Skipped)),
+                _ if !is_read => {
+                    readings.insert(width, Reading::Skipped);
+                }
                 Some(length) => lists.push(width..width + length),
                 None if is_text(&reader.fields()[places.len()], width) => {
                     readings.insert(width, Reading::Text);
                 }
                 None => {}
             }
-            places.extend(is_read.then_some(width));
+            if is_read {
+                places.push(width);
+            }
             width += length.unwrap_or(1);
         }
         lists.retain(|list| !list.is_empty());
@@ -142,7 +146,9 @@ impl Typed {
                 }
                 let mut slots = out[place..].iter_mut();
                 for_each_number(field, cell, |number| {
-                    slots.next().into_iter().for_each(|slot| *slot = number * self.factors[index])
+                    if let Some(slot) = slots.next() {
+                        *slot = number * self.factors[index];
+                    }
                 });
                 if !is_list {
                     out[place] = code(SingleValue::Number(out[place]))?;

@@ -11,7 +11,7 @@ use super::{ClassCase, Hints, Table, Target, Task, rules};
 use crate::error::{Error, ReadError, Result};
 use crate::loader::SKIP_REMEDY;
 
-/// Larger values would overflow the sums of their squares.
+/// The limit for a value's magnitude. Larger values would overflow the sums of their squares.
 const MAX_MAGNITUDE: f64 = 1e100;
 
 /// Bad cells, each with its row and what is wrong.
@@ -22,7 +22,7 @@ pub(super) struct BadCells {
 }
 
 impl BadCells {
-    /// Fails if memory is running out.
+    /// Adds a bad cell. Fails if memory is running out.
     pub fn add(&mut self, row: usize, problem: String) -> Result<()> {
         self.claim.add(problem.len() + 64, "the list of bad cells", &format!("one is: {problem}"))?;
         self.found.push((row, problem));
@@ -33,7 +33,9 @@ impl BadCells {
 impl Table {
     /// Shows `take` each value that no model can learn from, labels first: its row, and what is wrong.
     pub fn for_each_fault(&self, mut take: impl FnMut(usize, String) -> Result<()>) -> Result<()> {
-        self.bad_cells.found.iter().try_for_each(|(row, problem)| take(*row, problem.clone()))?;
+        for (row, problem) in &self.bad_cells.found {
+            take(*row, problem.clone())?;
+        }
         let labels = self.labels.iter().filter_map(|labels| match labels {
             Values::Numbers(array) => Some((Features::Array(array.clone()), "label", None)),
             Values::Names { .. } => None,
@@ -57,7 +59,7 @@ impl Table {
         Ok(())
     }
 
-    /// Fails on the first of them.
+    /// Fails on the first value that no model can learn from.
     pub fn check_values(&self) -> Result<()> {
         self.for_each_fault(|_, problem| {
             Err(self.error(format_args!("{problem}; replace it, or remove the row")))
@@ -75,10 +77,8 @@ impl Table {
     }
 
     fn refuse_first(&self, rows: &BTreeMap<usize, String>) -> Result<()> {
-        let fault = |(&row, problem): (&usize, &String)| {
-            Error::invalid(format_args!("{}: {problem}; {SKIP_REMEDY}", self.describe(row)))
-        };
-        rows.first_key_value().map(fault).map_or(Ok(()), Err)
+        let Some((&row, problem)) = rows.first_key_value() else { return Ok(()) };
+        Err(Error::invalid(format_args!("{}: {problem}; {SKIP_REMEDY}", self.describe(row))))
     }
 
     /// The good rows of each class, if the labels look like classes. Names that training would ask about
@@ -106,7 +106,8 @@ impl Table {
         }
     }
 
-    /// False with no labels, or if its classes are folders such as `images`, which the training data lacks.
+    /// Whether the table has labels like those of `training`. Classes that are only a folder such as `images`
+    /// do not count.
     pub(super) fn shares_labels_with(&self, training: &Self) -> bool {
         match (&self.labels, &training.labels) {
             (Some(Values::Names { names, .. }), Some(Values::Names { names: known, .. }))

@@ -7,7 +7,7 @@ use crate::tensor::DType;
 /// The colour of each index.
 pub(super) type Palette = [Pixel; 256];
 
-/// Indices past the given colours are black.
+/// Makes a palette. Indices past the given colours are black.
 pub(super) fn palette(colours: impl Iterator<Item = [u8; 3]>) -> Palette {
     let mut palette = [[0; 4]; 256];
     for (entry, [red, green, blue]) in palette.iter_mut().zip(colours) {
@@ -20,7 +20,8 @@ pub(super) fn from_indices(indices: Raster, palette: &Palette) -> Raster {
     mapped(indices, |[index, ..]| palette[usize::from(index)])
 }
 
-/// Unsigned 16-bit values are scaled. Signed and floating-point ones have no white, and are clipped.
+/// Converts grey values to pixels. Unsigned 16-bit values are scaled. Signed and floating-point ones have no
+/// white, and are clipped.
 pub(super) fn from_grey(values: Raster, channel: Channel) -> Raster {
     mapped(values, |value| {
         let grey = match channel {
@@ -35,13 +36,14 @@ pub(super) fn from_grey(values: Raster, channel: Channel) -> Raster {
     })
 }
 
-/// Each value is an amount of ink.
+/// Converts four amounts of ink to a pixel.
 pub(super) fn from_cmyk([cyan, magenta, yellow, black]: [u8; 4]) -> Pixel {
     let left = |ink: u8| ((u32::from(255 - ink) * u32::from(255 - black) + 127) / 255) as u8;
     [left(cyan), left(magenta), left(yellow), 0]
 }
 
-/// The differences are centred on zero, and `weights` are the shares of red, green and blue in the luma.
+/// Converts YCbCr to a pixel. The differences are centred on zero, and `weights` are the shares of red, green
+/// and blue in the luma.
 pub(super) fn from_ycbcr([luma, to_blue, to_red]: [f32; 3], weights: [f32; 3]) -> Pixel {
     let red = luma + to_red * (2.0 - 2.0 * weights[0]);
     let blue = luma + to_blue * (2.0 - 2.0 * weights[2]);
@@ -49,7 +51,7 @@ pub(super) fn from_ycbcr([luma, to_blue, to_red]: [f32; 3], weights: [f32; 3]) -
     [red, green, blue, 0.0].map(|value| (value + 0.5) as u8)
 }
 
-/// From CIELAB under the illuminant D50 to sRGB. The second and third bytes are signed.
+/// Converts CIELAB under the illuminant D50 to sRGB. The second and third bytes are signed.
 pub(super) fn from_lab([lightness, a, b]: [u8; 3]) -> Pixel {
     const WHITE: [f32; 3] = [0.9642, 1.0, 0.8249];
     const FROM_XYZ: [[f32; 3]; 3] =

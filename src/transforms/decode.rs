@@ -15,7 +15,7 @@ use crate::error::ReadError;
 use crate::formats::{ImageFormat, Pnm};
 use crate::tensor::DType;
 
-/// Before a larger image is decoded, the system is asked whether it has the memory.
+/// The most pixels that are decoded without asking the system whether it has the memory.
 const LARGE_PIXELS: usize = 1 << 22;
 
 /// An image whose header has been read, and whose size is within the limit.
@@ -63,8 +63,8 @@ fn turned(mut raster: Raster, orientation: Orientation) -> Raster {
 }
 
 impl<'a> Encoded<'a> {
-    /// With `follows_exif`, the image is turned upright as its orientation tag says. A TIFF always is, as
-    /// in Pillow.
+    /// Reads an image's header. With `follows_exif`, the image is turned upright as its orientation tag says. A
+    /// TIFF always is, as in Pillow.
     pub fn open(bytes: &'a [u8], follows_exif: bool) -> Result<Self, String> {
         let format = ImageFormat::of(bytes).ok_or_else(|| ImageFormat::describe_unknown(bytes))?;
         let decoder = decoder_of(format, bytes).map_err(|fault| explain(format, fault).to_string())?;
@@ -100,7 +100,7 @@ impl<'a> Encoded<'a> {
         self.decoder.channel() == Some(Channel::Indices)
     }
 
-    /// Only `rows` of the result are sure to hold the image.
+    /// Decodes the image to RGB. Only `rows` of the result are sure to hold it.
     pub fn decode(self, rows: Range<usize>) -> Result<Raster, ReadError> {
         self.ask_for_memory()?;
         let rows = if self.orientation == Orientation::NoTransforms { rows } else { 0..self.stored.height };
@@ -108,8 +108,9 @@ impl<'a> Encoded<'a> {
         Ok(turned(raster, self.orientation))
     }
 
-    /// Each pixel of the result starts with the little-endian bytes of a value of `value_type`, and the rest
-    /// of it is zero. An image of several channels gives `u8` values if its red, green and blue are equal.
+    /// Decodes the image to its values. Each pixel of the result starts with the little-endian bytes of a value
+    /// of `value_type`, and the rest of it is zero. An image of several channels gives `u8` values if its red,
+    /// green and blue are equal.
     pub fn decode_values(self) -> Result<Raster, ReadError> {
         if self.decoder.channel().is_none() {
             let height = self.size().height;
@@ -126,7 +127,8 @@ impl<'a> Encoded<'a> {
         Ok(turned(raster, self.orientation))
     }
 
-    /// A decoder that runs out of memory aborts, and a crash would be put down to the image.
+    /// Fails if a large image would not fit. A decoder that runs out of memory aborts, and a crash would be put
+    /// down to the image.
     fn ask_for_memory(&self) -> Result<(), ReadError> {
         let pixels = self.stored.height * self.stored.width;
         if pixels > LARGE_PIXELS {

@@ -44,7 +44,7 @@ impl From<io::Error> for DecodeError {
 /// What the values of an image of one channel mean.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Channel {
-    /// They are places in a palette.
+    /// The values are indices into a palette.
     Indices,
     /// Black is 0 and white is 1.
     Bits,
@@ -65,10 +65,10 @@ pub(super) trait Decoder {
     /// The size as stored, before any turn.
     fn size(&self) -> Size;
 
-    /// `None` for an image of several channels.
+    /// What the image's values mean, or `None` for an image of several channels.
     fn channel(&self) -> Option<Channel>;
 
-    /// Red, green and blue. Only `rows` of the result are sure to hold the image.
+    /// Decodes the image to RGB. Only `rows` of the result are sure to hold it.
     fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError>;
 
     /// The values of an image that has a `channel`, each as the little-endian start of a pixel.

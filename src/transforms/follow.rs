@@ -7,7 +7,7 @@ use fast_image_resize::{ResizeOptions, Resizer};
 use super::random::{Action, ImagePlan};
 use super::{Border, Filter, Size};
 
-/// For each row and each column of a result, the one of the input that stands there. Padding has none.
+/// The row and the column of an input that stand at each row and column of a result. Padding has none.
 pub struct PixelMap {
     input: Size,
     rows: Vec<Option<usize>>,
@@ -48,7 +48,7 @@ impl PixelMap {
         self
     }
 
-    /// That of the result.
+    /// The size of the result.
     pub fn size(&self) -> Size {
         Size::new(self.rows.len(), self.columns.len())
     }

@@ -13,7 +13,7 @@ use crate::tensor::DType;
 pub(super) struct Gif<'a> {
     decoder: gif::Decoder<&'a [u8]>,
     frame: Frame<'static>,
-    /// `None` if each index is its own grey.
+    /// The colours, or `None` if each index is its own grey.
     palette: Option<Palette>,
 }
 
@@ -50,7 +50,7 @@ impl<'a> Gif<'a> {
 }
 
 impl Decoder for Gif<'_> {
-    /// The image grows to hold a frame that juts out of it.
+    /// The size of the image, which grows to hold a frame that juts out of it.
     fn size(&self) -> Size {
         let Frame { top, left, height, width, .. } = self.frame;
         Size::new(

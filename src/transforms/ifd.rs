@@ -36,7 +36,7 @@ fn value_bytes(kind: u64) -> Option<usize> {
 }
 
 impl<'a> Directory<'a> {
-    /// A directory that is cut short keeps the entries that are whole.
+    /// Finds a file's first directory. One that is cut short keeps the entries that are whole.
     pub fn first(bytes: &'a [u8]) -> Option<Self> {
         let (is_big_endian, word) = match bytes.first_chunk()? {
             b"II*\0" | b"II\0*" => (false, 4),
@@ -51,7 +51,7 @@ impl<'a> Directory<'a> {
         Some(Self { bytes, entries: &rest[..length.min(rest.len())], is_big_endian, word })
     }
 
-    /// `None` also for a field that is empty, or lies outside the file.
+    /// The values of a tag, or `None` if it is missing, is empty or lies outside the file.
     pub fn field(&self, tag: u16) -> Option<TagValues<'a>> {
         let number = |bytes| unsigned(bytes, self.is_big_endian);
         let entries = self.entries.chunks_exact(4 + 2 * self.word);

@@ -10,7 +10,7 @@ use super::decoder::{Channel, DecodeError, Decoder, mapped, packed_sample, pixel
 use super::raster::{Raster, Size};
 use crate::tensor::DType;
 
-/// Four channels of 16 bits.
+/// The most bytes that a decoder may allocate, which are enough for four channels of 16 bits.
 const MOST_BYTES: usize = 8 * Size::MAX_PIXELS;
 
 impl From<ImageError> for DecodeError {
@@ -82,7 +82,8 @@ impl Decoder for ImageCrateDecoder<'_> {
     }
 }
 
-/// The decoder hides the stored bit depth and colour type, which have fixed places in the file.
+/// What a PNG's values mean. The decoder hides the stored bit depth and colour type, which have fixed places in
+/// the file.
 fn png_channel(bytes: &[u8]) -> Option<Channel> {
     match bytes.get(24..26)? {
         [_, 3] => Some(Channel::Indices),
@@ -130,7 +131,7 @@ impl BmpPalette {
         (place.end <= bytes.len()).then_some(Self { place, entry_bytes })
     }
 
-    /// BMP has no grey but by a palette, which Pillow recognises.
+    /// What a BMP's values mean. The format has no grey but by a palette, which Pillow recognises.
     fn channel(&self, bytes: &[u8]) -> Option<Channel> {
         let entries = bytes.get(self.place.clone())?.chunks(self.entry_bytes);
         let (channel, step) =
@@ -140,7 +141,8 @@ impl BmpPalette {
     }
 }
 
-/// The decoder gives indices only for plain rows of 8 bits, so it gets a palette that changes nothing.
+/// Decodes a BMP's indices. The decoder gives them only for plain rows of 8 bits, so it gets a palette that
+/// changes nothing.
 fn bmp_indices(bytes: &[u8]) -> Result<Raster, DecodeError> {
     let palette = BmpPalette::of(bytes).ok_or_else(DecodeError::cut_short)?;
     let mut bytes = bytes.to_vec();

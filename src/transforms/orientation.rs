@@ -15,7 +15,7 @@ const XMP_TAG: u16 = 700;
 const EXIF_PREFIX: &[u8] = b"Exif\0\0";
 const XMP_PREFIX: &[u8] = b"http://ns.adobe.com/xap/1.0/\0";
 const APP1: u8 = 0xE1;
-/// No more of a PNG's compressed text is unpacked.
+/// The most bytes of a PNG's compressed text that are unpacked.
 const MOST_TEXT_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -24,7 +24,8 @@ struct Metadata<'a> {
     xmp: Option<Cow<'a, [u8]>>,
 }
 
-/// EXIF outranks XMP, even where its value is no orientation. Metadata that cannot be read says nothing.
+/// An image's orientation. EXIF outranks XMP, even where its value is no orientation. Metadata that cannot be
+/// read says nothing.
 pub(super) fn of(format: ImageFormat, bytes: &[u8]) -> Option<Orientation> {
     let Metadata { exif, xmp } = match format {
         ImageFormat::Jpeg => in_jpeg(bytes),
@@ -46,7 +47,7 @@ pub(super) fn of(format: ImageFormat, bytes: &[u8]) -> Option<Orientation> {
     Orientation::from_exif(field.number(0).filter(|number| number.fract() == 0.0)? as u8)
 }
 
-/// The value may be an attribute or an element.
+/// The orientation in XMP, where it may be an attribute or an element.
 fn in_xmp(xmp: &[u8]) -> Option<u8> {
     (0..xmp.len()).find_map(|place| match xmp[place..].strip_prefix(b"tiff:Orientation")? {
         [b'=', b'"', digit @ b'0'..=b'9', ..] | [b'>', digit @ b'0'..=b'9', ..] => Some(digit - b'0'),
@@ -54,7 +55,7 @@ fn in_xmp(xmp: &[u8]) -> Option<u8> {
     })
 }
 
-/// EXIF data that is too long for one segment goes on in the next.
+/// A JPEG's metadata. EXIF data that is too long for one segment goes on in the next.
 fn in_jpeg(bytes: &[u8]) -> Metadata<'_> {
     let mut found = Metadata::default();
     for segment in jpeg::headers(bytes).filter(|segment| segment.marker == APP1) {
@@ -78,8 +79,8 @@ fn in_webp(bytes: &[u8]) -> Metadata<'_> {
         && let Some(content) = after.get(..unsigned(&head[4..], false) as usize)
     {
         match &head[..4] {
-            b"EXIF" if flags & 8 != 0 => _ = found.exif.get_or_insert(content.into()),
-            b"XMP " if flags & 4 != 0 => _ = found.xmp.get_or_insert(content.into()),
+            b"EXIF" if flags & 8 != 0 && found.exif.is_none() => found.exif = Some(content.into()),
+            b"XMP " if flags & 4 != 0 && found.xmp.is_none() => found.xmp = Some(content.into()),
             _ => {}
         }
         rest = after.get(content.len().next_multiple_of(2)..).unwrap_or_default();
@@ -87,7 +88,7 @@ fn in_webp(bytes: &[u8]) -> Metadata<'_> {
     found
 }
 
-/// The last chunk of each kind counts, up to the second frame of an animation.
+/// A PNG's metadata. The last chunk of each kind counts, up to the second frame of an animation.
 fn in_png(bytes: &[u8]) -> Metadata<'_> {
     let (mut exif, mut profile, mut xmp, mut has_pixels) = (None, None, None, false);
     let mut rest = bytes.get(8..).unwrap_or_default();
@@ -137,7 +138,8 @@ fn png_text<'a>((kind, content): (&[u8], &'a [u8])) -> Option<Cow<'a, [u8]>> {
     Some(unpacked.into())
 }
 
-/// ImageMagick writes an empty line, a name and a length, and then lines of hexadecimal digits.
+/// The bytes of a profile as ImageMagick writes it: an empty line, a name, a length, and lines of hexadecimal
+/// digits.
 fn from_raw_profile(text: &[u8]) -> Vec<u8> {
     let lines = text.splitn(4, |&byte| byte == b'\n').nth(3).unwrap_or_default();
     let digits: Vec<u32> = lines.iter().filter_map(|&digit| char::from(digit).to_digit(16)).collect();

@@ -38,7 +38,7 @@ impl Output {
         if self.is_channels_last { [height, width, self.channels] } else { [self.channels, height, width] }
     }
 
-    /// `place` must have the size and alignment of such a tensor.
+    /// Writes `raster` as a tensor into `place`, which must have that tensor's size and alignment.
     pub fn write(&self, raster: &Raster, place: &mut [u8]) {
         pulp::Arch::new().dispatch(Writing(self, raster, place));
     }
@@ -49,7 +49,9 @@ impl Output {
         assert_eq!(place.len(), self.channels * height * width);
         if self.channels == 1 {
             for (out, row) in place.chunks_exact_mut(width).zip(raster.rows()) {
-                out.iter_mut().zip(row).for_each(|(out, pixel)| *out = element(pixel[0], 0));
+                for (out, pixel) in out.iter_mut().zip(row) {
+                    *out = element(pixel[0], 0);
+                }
             }
         } else if self.is_channels_last {
             for (out, row) in place.as_chunks_mut().0.chunks_exact_mut(width).zip(raster.rows()) {

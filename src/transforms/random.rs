@@ -19,12 +19,12 @@ pub(super) enum Action {
     Grey,
 }
 
-/// What is done to one image.
+/// What is done to one image: a transform with its random choices settled.
 pub struct ImagePlan {
     pub(super) actions: Vec<Action>,
-    /// Of the image.
+    /// The size of the image.
     pub input: Size,
-    /// Of the result.
+    /// The size of the result.
     pub size: Size,
 }
 
@@ -35,7 +35,7 @@ impl StepRng {
         low + (high - low) * (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// From 0 to `last`, both included.
+    /// Draws a number from 0 to `last`, both included.
     fn up_to(&mut self, last: usize) -> isize {
         ((u128::from(self.0.next_u64()) * (last as u128 + 1)) >> 64) as isize
     }
@@ -89,22 +89,21 @@ impl ImagePlan {
                     let lack = if pads_if_needed { part.saturating_sub(padded) } else { 0 };
                     Some(rng.up_to((padded + 2 * lack).checked_sub(part)?) - (before + lack) as isize)
                 };
-                let corner = start(top, top + height + bottom, size.height).zip(start(
-                    left,
-                    left + width + right,
-                    size.width,
-                ));
+                let down = start(top, top + height + bottom, size.height);
+                let corner = down.zip(start(left, left + width + right, size.width));
                 let too_small =
                     || format!("an image of {} is too small for a random crop of {size}", self.size);
                 self.add(Action::Crop(corner.ok_or_else(too_small)?, size, border));
             }
             Step::HorizontalFlip { probability } => {
-                self.actions
-                    .extend((rng.between([0.0, 1.0]) < probability).then_some(Action::FlipHorizontally));
+                if rng.between([0.0, 1.0]) < probability {
+                    self.add(Action::FlipHorizontally);
+                }
             }
             Step::VerticalFlip { probability } => {
-                self.actions
-                    .extend((rng.between([0.0, 1.0]) < probability).then_some(Action::FlipVertically));
+                if rng.between([0.0, 1.0]) < probability {
+                    self.add(Action::FlipVertically);
+                }
             }
             Step::Grayscale { .. } => self.add(Action::Grey),
         }
@@ -142,7 +141,8 @@ fn scaled(Size { height, width }: Size, side: usize, limit: Option<usize>) -> Si
     if width <= height { Size::new(long, short.max(1)) } else { Size::new(short.max(1), long) }
 }
 
-/// Ten tries at a part that fits, and then the largest central one whose ratio is allowed.
+/// Chooses a random crop. After ten tries at a part that fits, it takes the largest central one whose ratio is
+/// allowed.
 fn random_part(Size { height, width }: Size, scale: [f64; 2], ratio: [f64; 2], rng: &mut StepRng) -> Action {
     let whole = |length: f64| length.round_ties_even() as usize;
     for _ in 0..10 {

@@ -14,7 +14,7 @@ use super::{Border, Filter, Output};
 pub(super) type Pixel = [u8; PIXEL];
 pub(super) const PIXEL: usize = 4;
 
-/// A larger buffer is freed after use.
+/// The size of the largest buffer that is kept for the next image.
 const KEPT_BYTES: usize = 64 << 20;
 
 thread_local! {
@@ -23,7 +23,7 @@ thread_local! {
     static RESIZER: RefCell<Resizer> = RefCell::new(Resizer::new());
 }
 
-/// In pixels.
+/// The size of an image in pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     /// The number of rows.
@@ -33,10 +33,10 @@ pub struct Size {
 }
 
 impl Size {
-    /// Phone cameras reach 200 million.
+    /// The most pixels in an image. Phone cameras reach 200 million.
     pub const MAX_PIXELS: usize = 1 << 28;
 
-    /// Of this many rows and columns.
+    /// Makes the size of this many rows and columns.
     pub fn new(height: usize, width: usize) -> Self {
         Self { height, width }
     }
@@ -78,14 +78,14 @@ impl Drop for Raster {
 }
 
 impl Raster {
-    /// Its pixels are leftovers.
+    /// Makes a raster whose pixels may be left over from an earlier image.
     pub(super) fn new(size: Size) -> Self {
         let len = PIXEL * size.height * size.width;
         let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.len() >= len);
         Self::of(size, spare.unwrap_or_else(|| vec![0; len]))
     }
 
-    /// `buffer` starts with the pixels, row by row.
+    /// Makes a raster of `buffer`, which starts with the pixels, row by row.
     pub(super) fn of(size: Size, buffer: Vec<u8>) -> Self {
         assert!(buffer.len() >= PIXEL * size.height * size.width);
         Self { buffer, whole: size, top: 0, left: 0, size }
@@ -100,7 +100,7 @@ impl Raster {
         &mut self.buffer[..PIXEL * self.whole.height * self.whole.width]
     }
 
-    /// From three bytes a pixel. Only `rows` of the result hold the image.
+    /// Makes a raster from three bytes a pixel. Only `rows` of the result hold the image.
     pub fn from_rgb(size: Size, rgb: &[u8], rows: Range<usize>) -> Self {
         let (mut raster, pixels) = (Self::new(size), rows.start * size.width..rows.end * size.width);
         let pairs =
@@ -114,7 +114,7 @@ impl Raster {
         Output::RGB.write(self, rgb);
     }
 
-    /// These bytes of every pixel, row by row.
+    /// The given `bytes` of every pixel, row by row.
     pub fn pixel_bytes(&self, bytes: Range<usize>) -> Vec<u8> {
         match bytes.len() {
             1 => self.rows().flatten().map(|pixel| pixel[bytes.start]).collect(),
@@ -159,7 +159,7 @@ impl Raster {
         padded
     }
 
-    /// Antialiased as in Pillow. No pixel outside the window counts.
+    /// Scales the image, antialiased as in Pillow. No pixel outside the window counts.
     pub(super) fn resize(self, size: Size, filter: Filter) -> Self {
         const FITS: &str = "a raster's window lies within its buffer";
         if size == self.size {
@@ -194,7 +194,7 @@ impl Raster {
         self
     }
 
-    /// ITU-R 601 luma in all three channels.
+    /// Puts the luma of ITU-R 601 into all three channels.
     pub(super) fn grey(mut self) -> Self {
         for pixel in self.rows_mut().flatten() {
             let [red, green, blue, _] = pixel.map(u32::from);

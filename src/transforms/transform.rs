@@ -49,7 +49,7 @@ pub enum Step {
         ratio: [f64; 2],
         filter: Filter,
     },
-    /// `padding` is left, top, right and bottom.
+    /// A random part of the padded image. `padding` is left, top, right and bottom.
     RandomCrop {
         size: Size,
         padding: [usize; 4],
@@ -76,7 +76,7 @@ impl Step {
     }
 
     fn check(&self) -> Result<(), &'static str> {
-        let require = |holds: bool, problem| holds.then_some(()).ok_or(problem);
+        let require = |holds: bool, problem| if holds { Ok(()) } else { Err(problem) };
         let sides = |sides: &[usize]| {
             require(sides.iter().all(|side| (1..=MAX_SIDE).contains(side)), "a size must be 1 to 65536")
         };
@@ -120,7 +120,7 @@ pub struct Transform {
 }
 
 impl Transform {
-    /// No steps yet.
+    /// Makes a transform with no steps.
     pub fn new() -> Self {
         Self::default()
     }
@@ -151,7 +151,8 @@ impl Transform {
         self.random_resized_crop_within(height, width, 0.08..=1.0, 0.75..=4.0 / 3.0)
     }
 
-    /// The same, for other shares of the area and other ratios of width to height.
+    /// Scales a random part to this size. The part has a share of the area within `area`, and a ratio of width
+    /// to height within `ratio`.
     pub fn random_resized_crop_within(
         self,
         height: usize,

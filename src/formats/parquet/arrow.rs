@@ -10,13 +10,13 @@ use super::scalar::{MICROSECOND, MILLISECOND, SECOND};
 use crate::formats::panic_guard::catch_decoder_panic;
 use crate::storage::Cell;
 
-/// A damaged schema can contain itself.
+/// The deepest nesting that is followed, since a damaged schema can contain itself.
 const MAX_DEPTH: usize = 100;
 
 /// What Arrow says of one leaf.
 #[derive(Clone, Default)]
 pub(super) struct ArrowHint {
-    /// If it holds durations, the nanoseconds in their unit.
+    /// The nanoseconds in the leaf's unit, if it holds durations.
     pub duration: Option<i64>,
     pub tensor: Option<TensorType>,
 }
@@ -26,7 +26,7 @@ pub(super) struct ArrowHint {
 pub(super) struct TensorType {
     /// The shape in which the elements are stored.
     shape: Vec<usize>,
-    /// For each axis of the tensor, the stored axis that it is.
+    /// The stored axis that each axis of the tensor is.
     permutation: Option<Vec<usize>>,
 }
 
@@ -55,7 +55,9 @@ impl TensorType {
         }
         let stored = std::mem::take(&mut cell.bytes);
         for tensor in stored.chunks(width * offsets.len()) {
-            offsets.iter().for_each(|&offset| cell.bytes.extend_from_slice(&tensor[offset..][..width]));
+            for &offset in &offsets {
+                cell.bytes.extend_from_slice(&tensor[offset..][..width]);
+            }
         }
         Ok(())
     }

@@ -21,14 +21,14 @@ use crate::storage::Cell;
 pub(super) struct GroupColumn<'a> {
     pub group: &'a Group,
     pub node: &'a Node,
-    /// That of the column, over all files.
+    /// The column's kind, over all files.
     pub kind: &'a ColumnKind,
 }
 
 enum DecodedRows {
     Cells(Cells),
     Records(Records),
-    /// Why they could not be decoded.
+    /// Why the rows could not be decoded.
     Damaged(String),
 }
 

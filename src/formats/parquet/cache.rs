@@ -13,9 +13,9 @@ use crate::error::ReadError;
 use crate::formats::blocks::Striping;
 use crate::process::warn;
 
-/// So many rows that agree are taken for a pattern.
+/// The number of rows in succession that are taken for a pattern.
 const STREAK: u8 = 8;
-/// The doubt from which the rows are taken not to follow the stripes.
+/// The `scatter` from which the rows are taken not to follow the stripes.
 const SCATTERED: u8 = 16;
 
 /// Neighbouring rows of one row group.
@@ -51,10 +51,10 @@ struct AccessPattern {
     row: Option<usize>,
     /// The number of rows since the last that came before its predecessor.
     rising: u8,
-    /// For each section, the stripe of its latest row, and how many of its rows in succession were in that
+    /// The stripe of each section's latest row, and how many of the section's rows in succession were in that
     /// stripe.
     sections: [(usize, u8); Striping::SECTIONS],
-    /// It grows when a section leaves a stripe after a single row, and otherwise fades.
+    /// A score that grows when a section leaves a stripe after a single row, and otherwise fades.
     scatter: u8,
 }
 
@@ -82,7 +82,7 @@ impl AccessPattern {
     }
 }
 
-/// What has happened since the last look at how well the kept rows are used.
+/// What has been read and evicted since the last check of how well the cache is used.
 #[derive(Default)]
 struct EvictionCounts {
     cells_read: usize,
@@ -93,9 +93,9 @@ struct EvictionCounts {
 
 #[derive(Default)]
 pub(super) struct RowCache {
-    /// There is none if the columns that are read fit in memory.
+    /// The stripes of the shuffle, or `None` if the columns that are read fit in memory.
     striping: Option<Striping>,
-    /// By column.
+    /// The access pattern of each column.
     patterns: Vec<AccessPattern>,
     /// The decoded columns of each unit.
     units: BTreeMap<Unit, Vec<Option<Decoded>>>,
@@ -147,7 +147,8 @@ impl RowCache {
         if self.patterns[column].follows_stripes() { (stripe, Some(block)) } else { (block, Some(stripe)) }
     }
 
-    /// The other columns may be behind, since a batch can be read column by column.
+    /// Drops one column of a stripe. The other columns may be behind, since a batch can be read column by
+    /// column.
     fn drop_stripe(&mut self, stripe: Stripe, column: usize) {
         let drop_column = |_: &Unit, columns: &mut Vec<Option<Decoded>>| {
             self.bytes -=

@@ -44,14 +44,14 @@ pub(super) struct Cells {
     width: usize,
     /// The number of levels of lists in a row.
     depth: usize,
-    /// `depth` extents for each row.
+    /// The rows' shapes, with `depth` extents for each.
     shapes: Vec<u32>,
     /// The rows that have no sound value, in rising order.
     faults: Vec<(u32, Found)>,
 }
 
 impl Cells {
-    /// `node` is a leaf, within any number of lists.
+    /// Makes cells of the rows in `batch`. `node` is a leaf, within any number of lists.
     pub fn new(mut node: &Node, batch: LeafRows) -> Self {
         let mut lists = Vec::new();
         while let Node::List { defined, item, .. } = node {

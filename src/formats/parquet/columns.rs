@@ -14,13 +14,13 @@ use crate::formats::{Column, ColumnKind, find_column};
 
 /// How a column is read.
 pub(super) struct ColumnPlan {
-    /// For each file. It is empty if the column cannot be read.
+    /// Where each file has the column's values. The list is empty if the column cannot be read.
     pub contents: Vec<Content>,
     /// The column with the paths of the files that are not stored in this one.
     pub path: Option<usize>,
-    /// Whether it holds such paths.
+    /// Whether the column holds the paths of another column's files.
     pub is_path: bool,
-    /// Whether it holds lists or structs.
+    /// Whether the column holds lists or structs.
     pub is_compound: bool,
     /// Whether the footers leave it open that some row has no value.
     pub may_be_null: bool,
@@ -28,17 +28,17 @@ pub(super) struct ColumnPlan {
 
 /// A column of the files so far.
 struct Merged<'a> {
-    /// The first file that has it.
+    /// The first file that has the column.
     origin: &'a Path,
     name: String,
     classes: Vec<String>,
     is_shown: bool,
     has_path: bool,
     node: Node,
-    /// For each file up to the last that has it.
+    /// Where each file has the column's values, up to the last file that has the column.
     contents: Vec<Content>,
     may_be_null: bool,
-    /// Why it cannot be read, worded to follow "it is".
+    /// Why the column cannot be read, worded to follow "it is".
     problem: Option<String>,
 }
 
@@ -149,14 +149,14 @@ impl<'a> Merged<'a> {
 
 /// The columns of all files.
 pub(super) struct MergedColumns {
-    /// The first `shown` can be chosen. The others are only read for their sake.
+    /// The columns, of which the first `shown` can be chosen. The others hold paths for those.
     pub columns: Vec<Column>,
     pub shown: usize,
     pub plans: Vec<ColumnPlan>,
 }
 
 impl<'a> Merger<'a> {
-    /// A file with no rows has no say.
+    /// Adds the next file's columns. Those of a file with no rows do not count.
     pub fn add_file(&mut self, path: &'a Path, file_columns: Vec<FileColumn>, groups: &[RowGroupMetaData]) {
         let file = self.files;
         self.files += 1;
@@ -169,7 +169,9 @@ impl<'a> Merger<'a> {
             let place = *self.places.entry(file_column.name.clone()).or_insert(self.columns.len());
             if place == self.columns.len() {
                 let mut column = Merged::new(&file_column.name, path);
-                earlier.into_iter().for_each(|earlier| column.refuse_as_absent(earlier));
+                if let Some(earlier) = earlier {
+                    column.refuse_as_absent(earlier);
+                }
                 self.columns.push(column);
             }
             self.columns[place].add((file, path), file_column, groups);

@@ -13,15 +13,17 @@ use super::pages::{Chunk, PageLocation, Pages, too_few_rows};
 use super::scalar::Leaf;
 use super::values::LeafValues;
 
-/// About this many levels are decoded at once, since they take more memory than the values.
+/// The number of levels that are decoded at once, roughly. Levels take more memory than the values.
 const STEP_LEVELS: usize = 1 << 18;
 
 /// Whole rows of one leaf.
 #[derive(Default)]
 pub(super) struct LeafRows {
-    /// For each value, null and empty list, how many of its optional and repeated ancestors are there.
+    /// The definition level of each value, null and empty list: how many of its optional and repeated ancestors
+    /// are there.
     pub defined: Vec<i16>,
-    /// For each of those, the depth of the list that it continues. A row starts at 0.
+    /// The repetition level beside each definition level: the depth of the list that it continues. A row starts
+    /// at 0.
     pub repeated: Vec<i16>,
     pub values: LeafValues,
 }
@@ -53,7 +55,8 @@ impl PageReader for PageFeed {
     }
 
     fn skip_next_page(&mut self) -> Result<()> {
-        self.get_next_page().map(drop)
+        self.get_next_page()?;
+        Ok(())
     }
 
     fn at_record_boundary(&mut self) -> Result<bool> {
@@ -78,7 +81,7 @@ pub(super) struct Cursor<'a> {
     has_dictionary: bool,
     /// The number of the page that the reader is in.
     page: Option<usize>,
-    /// That page's records which the reader has not reached.
+    /// The records of the current page that the reader has not reached.
     left: Range<usize>,
 }
 
@@ -178,7 +181,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// So many records, and where their levels go.
+/// A number of records to read, and where their levels go.
 struct ReadRequest<'a> {
     records: usize,
     defined: &'a mut Vec<i16>,

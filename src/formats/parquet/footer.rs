@@ -14,7 +14,7 @@ use crate::error::{Error, ReadError, Result};
 use crate::formats::panic_guard::catch_decoder_panic;
 use crate::storage::Stamp;
 
-/// Most headers of pages are shorter than this.
+/// The size of the buffer for a page's header, which most headers fit into.
 const HEADER_BYTES: usize = 512;
 
 /// A file that is read without its descriptor's offset, which forked workers share.
@@ -36,7 +36,8 @@ impl Read for PositionedReader<'_> {
 }
 
 impl OpenFile<'_> {
-    /// The system refuses an absurd offset, which would look like a failure of its own.
+    /// Fails for bytes past the end of the file. The system would refuse an absurd offset, which would look
+    /// like a failure of its own.
     fn check(&self, start: u64, length: usize) -> Result<(), ParquetError> {
         if start.saturating_add(length as u64) > self.len {
             return Err(ParquetError::EOF("it lies past the end of the file".into()));
@@ -74,8 +75,7 @@ pub(super) fn attempt<T>(code: impl FnOnce() -> Result<T, ParquetError>) -> Resu
 
 /// A file's footer, and how the file was before that was read.
 pub(super) fn read_footer(path: &Path) -> Result<(ParquetMetaData, Stamp)> {
-    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-    let stamp = Stamp::of(&file).map_err(|cause| Error::reading(path, cause))?;
+    let (file, stamp) = Stamp::open(path)?;
     let open = OpenFile { file: &file, len: stamp.len };
     let failure = match attempt(|| ParquetMetaDataReader::new().parse_and_finish(&open)) {
         Ok(footer) => return Ok((footer, stamp)),

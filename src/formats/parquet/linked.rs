@@ -11,7 +11,7 @@ use crate::error::ReadError;
 use crate::formats::ImageFormat;
 use crate::storage::Cell;
 
-/// This much of a file shows whether it is an image.
+/// The number of bytes that show whether a file is an image.
 const START_BYTES: u64 = 512;
 
 /// Fills `cell` with the image file at `path`. A relative path starts at the working directory, as for
@@ -29,7 +29,8 @@ pub(super) fn read_image(path: &[u8], table: &Path, cell: &mut Cell) -> Result<(
     read.map_err(|failure| failure.reworded(|cause| format!("is stored as {}: {cause}", path.display())))
 }
 
-/// Whoever wrote the table chose the path, so nothing but an image in a regular file is read.
+/// Fills `cell` with the file at `path`. Whoever wrote the table chose the path, so only an image in a regular
+/// file is read.
 fn read_file(path: &Path, cell: &mut Cell) -> Result<(), ReadError> {
     let regular = |found: io::Result<std::fs::Metadata>| match found? {
         found if found.is_file() => Ok(found.len()),

@@ -54,7 +54,7 @@ struct Group {
     file: usize,
     file_len: u64,
     rows: Range<usize>,
-    /// For each of the file's leaves.
+    /// The chunk of each of the file's leaves.
     chunks: Vec<ColumnChunkMetaData>,
 }
 
@@ -62,7 +62,7 @@ struct Group {
 #[derive(Default)]
 struct ProcessCaches {
     cache: RowCache,
-    /// By row group and column, for each of the column's leaves.
+    /// The known pages of each of a column's leaves, by row group and column.
     pages: HashMap<(usize, usize), Vec<Pages>>,
 }
 
@@ -71,11 +71,11 @@ pub(super) struct Parquet {
     table: MergedColumns,
     groups: Vec<Group>,
     blocks: Vec<Block>,
-    /// By file and leaf.
+    /// What each leaf counts for in a local shuffle, by file and leaf.
     shares: Vec<Vec<LocalShare>>,
-    /// For each column of files whose compression allows it.
-    places: Vec<Option<ValueIndex>>,
-    memory: Mutex<ProcessCaches>,
+    /// The index of each column that holds files and whose compression allows one.
+    value_indices: Vec<Option<ValueIndex>>,
+    caches: Mutex<ProcessCaches>,
 }
 
 fn unreadable(failure: ReadError) -> ReadError {
@@ -83,8 +83,8 @@ fn unreadable(failure: ReadError) -> ReadError {
 }
 
 impl Parquet {
-    fn memory(&self) -> MutexGuard<'_, ProcessCaches> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    fn caches(&self) -> MutexGuard<'_, ProcessCaches> {
+        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fills `cell` with what the table stores. A failure is worded to follow the column's name.
@@ -92,16 +92,17 @@ impl Parquet {
         Ok(self.find_any(row, column, cell)?.checked()?)
     }
 
-    /// Like [`Self::find`], but lists that are no array and numbers that do not fit are no failure.
+    /// Fills `cell` with what the table stores. Lists that are no array and numbers that do not fit are no
+    /// failure here.
     fn find_any(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
         let block = self.blocks.partition_point(|block| block.rows.end <= row);
         let group = &self.groups[self.blocks[block].group];
         match self.table.plans[column].contents.get(group.file).ok_or("cannot be read")? {
             Content::Stored(node) => {
-                if let Some(places) = &self.places[column] {
+                if let Some(index) = &self.value_indices[column] {
                     let leaf = node.first_leaf().place;
                     if let Some(found) =
-                        places.read(&self.files, group, leaf, row, cell).map_err(unreadable)?
+                        index.read(&self.files, group, leaf, row, cell).map_err(unreadable)?
                     {
                         return Ok(found);
                     }
@@ -133,7 +134,7 @@ impl Parquet {
     ) -> Result<Found, ReadError> {
         let number = self.blocks[block].group;
         let group = &self.groups[number];
-        let ProcessCaches { cache, pages } = &mut *self.memory();
+        let ProcessCaches { cache, pages } = &mut *self.caches();
         let decode = |runs: &[Range<usize>]| {
             // Pages that were found in a file that turns out to have changed are forgotten.
             let mut known = pages.remove(&(number, column)).unwrap_or_default();
@@ -152,7 +153,10 @@ impl Parquet {
 
     /// Fills `cell` with the path that stands in for a row's null, if there is one.
     fn find_path(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
-        self.table.plans[column].path.map_or(Ok(Found::Null), |path| self.find(row, path, cell))
+        match self.table.plans[column].path {
+            Some(path) => self.find(row, path, cell),
+            None => Ok(Found::Null),
+        }
     }
 
     /// Fills `cell` as for a column of this `kind`. A failure is worded to follow the column's name.
@@ -181,11 +185,13 @@ impl Parquet {
         failure.reworded(|problem| format!("its `{}` {problem}", self.table.columns[column].name))
     }
 
-    /// For each row group, the sum of `size` over the leaves that are decoded to read `columns`.
+    /// The size of each row group: the sum of `size` over the leaves that are decoded to read `columns`.
     fn sizes(&self, columns: &[usize], size: impl Fn(&Group, &Leaf, &ColumnKind) -> usize) -> Vec<usize> {
         let paths = columns.iter().filter_map(|&column| self.table.plans[column].path);
         let mut sizes = vec![0usize; self.groups.len()];
-        for column in columns.iter().copied().chain(paths).filter(|&column| self.places[column].is_none()) {
+        for column in
+            columns.iter().copied().chain(paths).filter(|&column| self.value_indices[column].is_none())
+        {
             for (group, sum) in self.groups.iter().zip(&mut sizes) {
                 if let Some(Content::Stored(node)) = self.table.plans[column].contents.get(group.file) {
                     let kind = &self.table.columns[column].kind;
@@ -267,7 +273,7 @@ impl Store for Parquet {
     fn blocks(&self, columns: &[usize]) -> Option<Blocks> {
         // The store may have been opened before these columns were chosen.
         let striping = self.striping(columns);
-        self.memory().cache.expect(striping.as_ref());
+        self.caches().cache.expect(striping.as_ref());
         let blocks = Blocks::striped(&striping?);
         let local = self.sizes(columns, |group, leaf, _| {
             if self.counts_for_local_windows(group, leaf) {

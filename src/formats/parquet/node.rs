@@ -41,7 +41,7 @@ impl Node {
         }
     }
 
-    /// Its leaves, which are neighbours in the file.
+    /// The node's leaves, which are neighbours in the file.
     pub fn leaves(&self) -> Vec<&Leaf> {
         match self {
             Self::Leaf(leaf) => vec![leaf],
@@ -50,7 +50,7 @@ impl Node {
         }
     }
 
-    /// Whether the file states that it holds no value at all.
+    /// Whether the file states that the node holds no value at all.
     pub fn is_null(&self) -> bool {
         matches!(self, Self::Leaf(Leaf { stored: Scalar::Null, .. }))
     }
@@ -100,7 +100,9 @@ impl Node {
             (Self::List { item, .. }, Self::List { item: merged, .. }) => item.conform(merged),
             (Self::Struct { fields, .. }, Self::Struct { fields: merged, .. }) => {
                 for (name, field) in fields {
-                    named(merged, name).into_iter().for_each(|merged| field.conform(merged));
+                    if let Some(merged) = named(merged, name) {
+                        field.conform(merged);
+                    }
                 }
             }
             _ => {}

@@ -21,9 +21,10 @@ use crate::formats::store::Store;
 use crate::formats::{ColumnKind, ImageFormat, find_column};
 use crate::storage::{Cell, Files, Stamp};
 
-/// So many rows of a column of bytes are looked at for an image.
+/// The number of rows of a column of bytes that are searched for an image.
 const PROBES: usize = 10;
-/// So many rows show what is usual in a column: whether its lists are arrays, or it has an image at all.
+/// The number of rows that show what is usual in a column: whether its lists are arrays, or it has an image at
+/// all.
 const USUAL_PROBES: usize = 100;
 
 /// Where the rows of the files so far lie.
@@ -84,10 +85,19 @@ impl Parquet {
         }
         let Index { files, groups, blocks, shares, .. } = index;
         let table = merger.finish(wanted.unwrap_or_default());
-        let mut store =
-            Self { files, table, groups, blocks, shares, places: Vec::new(), memory: Mutex::default() };
+        let mut store = Self {
+            files,
+            table,
+            groups,
+            blocks,
+            shares,
+            value_indices: Vec::new(),
+            caches: Mutex::default(),
+        };
         for column in 0..store.table.columns.len() {
-            store.places.push(store.can_seek(column).then(|| ValueIndex::create(store.rows())).transpose()?);
+            store
+                .value_indices
+                .push(store.can_seek(column).then(|| ValueIndex::create(store.rows())).transpose()?);
         }
         let chosen: Vec<_> = match wanted {
             Some(names) => names.iter().filter_map(|name| find_column(store.columns(), name).ok()).collect(),
@@ -95,7 +105,7 @@ impl Parquet {
         };
         // A worker that opens the files for itself is given rows, but never asks how they are shuffled.
         let striping = store.striping(&chosen);
-        store.memory().cache.expect(striping.as_ref());
+        store.caches().cache.expect(striping.as_ref());
         let mut uneven = Vec::new();
         for &column in &chosen {
             if store.holds_uneven_lists(column)? {
@@ -111,11 +121,13 @@ impl Parquet {
             }
         }
         if !uneven.is_empty() {
-            uneven.into_iter().for_each(|column| store.table.columns[column].kind = ColumnKind::Nested);
+            for column in uneven {
+                store.table.columns[column].kind = ColumnKind::Nested;
+            }
             // What is kept was decoded as arrays.
-            store.memory = Mutex::default();
+            store.caches = Mutex::default();
             let striping = store.striping(&chosen);
-            store.memory().cache.expect(striping.as_ref());
+            store.caches().cache.expect(striping.as_ref());
         }
         Ok(store)
     }
@@ -133,7 +145,9 @@ impl Parquet {
         for row in 0..rows {
             let mut cell = Cell::default();
             match catch_decoder_panic(|| self.find_any(row, column, &mut cell)) {
-                Ok(Ok(Found::Value)) => _ = shapes.insert(cell.shape),
+                Ok(Ok(Found::Value)) => {
+                    shapes.insert(cell.shape);
+                }
                 Ok(Ok(Found::RaggedLists)) => ragged += 1,
                 Ok(Ok(Found::NullInList)) => with_nulls += 1,
                 Ok(Err(failure @ ReadError::Unavailable { .. })) => {

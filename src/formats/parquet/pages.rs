@@ -89,7 +89,7 @@ pub(super) fn too_few_rows() -> ParquetError {
 struct PagePrefix {
     header: PageMetadata,
     bytes: Range<u64>,
-    /// It is still compressed. There is none if the part that was read does not match the page's checksum.
+    /// The page, still compressed, or `None` if the part that was read does not match the page's checksum.
     page: Option<Page>,
 }
 
@@ -119,14 +119,14 @@ impl<'a> ChunkReader for Limited<'a> {
     }
 }
 
-/// A page of data.
+/// Where a page of data lies, and which rows it holds.
 #[derive(Clone)]
 pub(super) struct PageLocation {
-    /// What it takes of the file, with its header.
+    /// The bytes of the file that the page takes, with its header.
     pub bytes: Range<u64>,
-    /// The rows that start in it, counted within the row group.
+    /// The rows that start in the page, counted within the row group.
     pub rows: Range<usize>,
-    /// Whether it starts with the rest of an earlier row.
+    /// Whether the page starts with the rest of an earlier row.
     pub continues: bool,
 }
 

@@ -22,12 +22,12 @@ struct Position {
 }
 
 pub(super) struct Records {
-    /// For each leaf, its batch and where each row starts in that.
+    /// Each leaf's levels and values, and where each row starts in them.
     leaves: Vec<(LeafRows, Vec<Position>)>,
 }
 
 impl Records {
-    /// `batches` has the same rows of each of the leaves of `node`.
+    /// Finds where the rows start. `batches` has the same rows of each of the leaves of `node`.
     pub fn new(node: &Node, batches: Vec<LeafRows>) -> Self {
         let index = |(leaf, mut batch): (&Leaf, LeafRows)| {
             let (mut starts, mut next) = (Vec::new(), Position::default());
@@ -52,7 +52,7 @@ impl Records {
         self.leaves.iter().map(of_leaf).sum()
     }
 
-    /// `table` is the Parquet file, beside which images may lie.
+    /// Puts a row together. `table` is the Parquet file, beside which images may lie.
     pub fn get(&self, node: &Node, row: usize, table: &Path) -> Result<Nested, ReadError> {
         let positions = self.leaves.iter().map(|(_, starts)| starts[row]).collect();
         RowAssembler { records: self, first: node.first_leaf().place, positions, table }.value(node)
@@ -90,7 +90,9 @@ impl RowAssembler<'_> {
             Node::Struct { defined, form, fields } if level >= *defined => self.fields(*form, fields),
             // Each leaf has one level for what is null or empty.
             _ => {
-                node.leaves().iter().for_each(|leaf| self.positions[leaf.place - self.first].level += 1);
+                for leaf in node.leaves() {
+                    self.positions[leaf.place - self.first].level += 1;
+                }
                 let is_empty = matches!(node, Node::List { defined, .. } if level == *defined);
                 Ok(if is_empty { Nested::List(Vec::new()) } else { Nested::Null })
             }

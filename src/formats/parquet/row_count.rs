@@ -12,9 +12,9 @@ use super::snappy;
 /// What a page holds of rows.
 #[derive(Clone, Copy, Default)]
 pub(super) struct RowCount {
-    /// The number of rows that start in it.
+    /// The number of rows that start in the page.
     pub rows: usize,
-    /// Whether it starts with the rest of an earlier row.
+    /// Whether the page starts with the rest of an earlier row.
     pub continues: bool,
 }
 
@@ -84,7 +84,8 @@ impl Counter {
         }
     }
 
-    /// Each run is one repeated level, or groups of eight packed ones.
+    /// Adds levels in Parquet's hybrid encoding, where each run is one repeated level, or groups of eight
+    /// packed ones.
     fn add_hybrid(&mut self, mut bytes: &[u8]) -> Option<()> {
         while self.seen < self.levels {
             let header = u32::try_from(prost::encoding::decode_varint(&mut bytes).ok()?).ok()? as usize;

@@ -124,7 +124,7 @@ pub(super) fn nan_of(kind: &ColumnKind) -> Option<Vec<u8>> {
     }
 }
 
-/// If a leaf holds times, what they measure, and the nanoseconds in their unit.
+/// What a leaf's times measure and the nanoseconds in their unit, if it holds times.
 fn time_of(leaf: &ColumnDescriptor, hint: &ArrowHint) -> Option<(Measure, i64)> {
     Some(match (leaf.logical_type_ref(), leaf.converted_type()) {
         _ if leaf.physical_type() == Type::INT96 => (Measure::Instant, 1),
@@ -143,11 +143,11 @@ fn time_of(leaf: &ColumnDescriptor, hint: &ArrowHint) -> Option<(Measure, i64)> 
 /// One of a file's leaves, each of which has a chunk in every row group.
 #[derive(Clone, Debug)]
 pub(super) struct Leaf {
-    /// Its place among the file's leaves.
+    /// The leaf's index among the file's leaves.
     pub place: usize,
     /// The definition level of a value that is not null.
     pub defined: i16,
-    /// Its type in this file.
+    /// The leaf's type in this file.
     pub stored: Scalar,
     /// The type that all files are brought to.
     pub read_as: Scalar,

@@ -1,4 +1,4 @@
-//! The columns that one file offers.
+//! The columns that one file has.
 
 use parquet::basic::{ConvertedType, Repetition};
 use parquet::file::metadata::FileMetaData;
@@ -20,13 +20,13 @@ pub(super) enum Content {
         first: i64,
         step: i64,
     },
-    /// The same text in every row.
+    /// A text that every row has.
     Text(String),
     Null,
 }
 
 impl Content {
-    /// Its type, to compare it with other files.
+    /// The type of the values, to compare it with other files.
     pub fn node(&self) -> Node {
         let scalar = match self {
             Self::Stored(node) => return node.clone(),
@@ -43,10 +43,10 @@ pub(super) struct FileColumn {
     pub name: String,
     pub content: Content,
     pub classes: Vec<String>,
-    /// Whether it is read without being named. The others show the same values in another form, or are no
-    /// data.
+    /// Whether the column is read without being named. The others show the same values in another form, or are
+    /// no data.
     pub is_default: bool,
-    /// Whether it holds the bytes of files, whose paths are the column `{name}.path`.
+    /// Whether the column holds the bytes of files, whose paths are the column `{name}.path`.
     pub has_path: bool,
 }
 
@@ -83,7 +83,7 @@ pub(super) fn file_columns(file: &FileMetaData) -> Vec<FileColumn> {
     file_columns
 }
 
-/// pandas stores an index of evenly spaced numbers only in its metadata.
+/// The column for an index of evenly spaced numbers, which pandas stores only in its metadata.
 fn named_range(index: &Value, rows: i64) -> Option<FileColumn> {
     let (first, stop, step) = (index["start"].as_i64()?, index["stop"].as_i64()?, index["step"].as_i64()?);
     // A table that was filtered or split after it left pandas still has the metadata of the whole.
@@ -91,7 +91,8 @@ fn named_range(index: &Value, rows: i64) -> Option<FileColumn> {
     (counted == rows).then_some(FileColumn::new(index["name"].as_str()?, Content::Counted { first, step }))
 }
 
-/// Offers `node` and its fields. It lies within `lists`, each given by its levels, the outermost first.
+/// Adds `node` and its fields as columns. The node lies within `lists`, each given by its levels, the outermost
+/// first.
 fn add_columns(
     name: &str,
     node: &Node,
@@ -154,7 +155,7 @@ fn within_lists(feature: &Value) -> &Value {
 }
 
 impl SchemaWalker<'_> {
-    /// A group with no leaves holds nothing, and is left out.
+    /// The nodes of a group's fields. A group with no leaves holds nothing, and is left out.
     fn fields(&mut self, fields: &[TypePtr], levels: Levels, feature: &Value) -> Vec<(String, Node)> {
         let field = |field: &TypePtr| {
             let node = self.field(field, levels, within_lists(&feature[field.name()]))?;

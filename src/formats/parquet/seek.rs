@@ -37,19 +37,20 @@ pub(super) fn is_possible(chunk: &ColumnChunkMetaData) -> bool {
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct ValueLocation {
-    /// In the file. It is 0 until the row has been looked for, and otherwise may be `NOWHERE` or `NULL`.
+    /// The offset in the file of the pieces that hold the value. It is 0 until the row has been looked for, and
+    /// may be `NOWHERE` or `NULL`.
     start: u64,
     stored: u32,
-    /// What those bytes decompress to, or 0 if they are not compressed.
+    /// The length that the `stored` bytes decompress to, or 0 if they are not compressed.
     plain: u32,
-    /// The value within that.
+    /// The offset of the value within the decompressed bytes.
     skip: u32,
     len: u32,
 }
 
-/// The row was not found, and has to be read in the ordinary way.
+/// The mark of a row that was not found, and has to be read in the ordinary way.
 const NOWHERE: u64 = u64::MAX;
-/// The row has no value.
+/// The mark of a row that has no value.
 const NULL: u64 = u64::MAX - 1;
 
 impl ValueLocation {
@@ -58,7 +59,8 @@ impl ValueLocation {
     }
 }
 
-/// A place for each row. Processes that look at once write the same values, so they need no lock.
+/// The location of each row's value. Processes that search at once write the same numbers, so they need no
+/// lock.
 pub(super) struct ValueIndex(Segment);
 
 impl ValueIndex {
@@ -76,8 +78,8 @@ impl ValueIndex {
         bytemuck::cast([words[0].load(Acquire), words[1].load(Relaxed), words[2].load(Relaxed)])
     }
 
-    fn set(&self, row: usize, place: ValueLocation) {
-        let (words, values): (_, [u64; 3]) = (self.words(row), bytemuck::cast(place));
+    fn set(&self, row: usize, location: ValueLocation) {
+        let (words, values): (_, [u64; 3]) = (self.words(row), bytemuck::cast(location));
         words[1].store(values[1], Relaxed);
         words[2].store(values[2], Relaxed);
         words[0].store(values[0], Release);
@@ -94,12 +96,14 @@ impl ValueIndex {
         cell: &mut Cell,
     ) -> Result<Option<Found>, ReadError> {
         if self.get(row).start == 0 {
-            // Other processes rely on the places, so none is noted before the file is known to be unchanged.
-            let places = files.with_file(group.file, |file| {
+            // Other processes rely on the locations, so none is noted before the file is known to be unchanged.
+            let locations = files.with_file(group.file, |file| {
                 let file = OpenFile { file, len: group.file_len };
                 locate_values(Chunk { file, about: &group.chunks[leaf] }, group.rows.len())
             })?;
-            group.rows.clone().zip(places).for_each(|(row, place)| self.set(row, place));
+            for (row, location) in group.rows.clone().zip(locations) {
+                self.set(row, location);
+            }
         }
         let ValueLocation { start, stored, plain, skip, len } = self.get(row);
         match start {
@@ -119,30 +123,33 @@ impl ValueIndex {
     }
 }
 
-/// The places of a chunk's `rows`, as far as its pages can be found.
+/// The locations of a chunk's `rows`, as far as its pages can be found.
 fn locate_values(chunk: Chunk<'_>, rows: usize) -> Result<Vec<ValueLocation>, ReadError> {
-    let (mut pages, mut places, mut locator) = (Pages::default(), Vec::new(), None);
-    while places.len() < rows {
-        let page = match attempt(|| pages.of_row(chunk, places.len())) {
+    let (mut pages, mut locations, mut locator) = (Pages::default(), Vec::new(), None);
+    while locations.len() < rows {
+        let page = match attempt(|| pages.of_row(chunk, locations.len())) {
             Ok((_, page)) => page,
-            Err(failure) => return failure.damage().map(|_| places),
+            Err(failure) => {
+                failure.damage()?;
+                break;
+            }
         };
         let end = page.rows.end.min(rows);
         let located = attempt(|| {
             // After a failure the next page gets a new one.
             let mut sound = locator.take().map_or_else(|| ValueLocator::new(chunk, &pages), Ok)?;
-            sound.add_page(&page, end, &mut places)?;
+            sound.add_page(&page, end, &mut locations)?;
             Ok(sound)
         });
         match located {
             Ok(sound) => locator = Some(sound),
             Err(failure) => {
                 failure.damage()?;
-                places.resize(end, ValueLocation::marked(NOWHERE));
+                locations.resize(end, ValueLocation::marked(NOWHERE));
             }
         }
     }
-    Ok(places)
+    Ok(locations)
 }
 
 /// Lets the library decode a chunk's pages. Each value is then a slice of its page, or of the dictionary.
@@ -174,19 +181,24 @@ impl<'a> ValueLocator<'a> {
         Ok(map)
     }
 
-    /// Adds the places of a page's rows, up to the row `end`.
-    fn add_page(&mut self, page: &PageLocation, end: usize, places: &mut Vec<ValueLocation>) -> Result<()> {
+    /// Adds the locations of a page's rows, up to the row `end`.
+    fn add_page(
+        &mut self,
+        page: &PageLocation,
+        end: usize,
+        locations: &mut Vec<ValueLocation>,
+    ) -> Result<()> {
         let map = self.feed(&page.bytes)?;
         let (mut levels, mut values) = (Vec::new(), Vec::new());
-        while places.len() < end {
+        while locations.len() < end {
             values.clear();
             levels.clear();
             let (rows, ..) = self.reader.read_records(1, Some(&mut levels), None, &mut values)?;
-            let place = match values.first() {
-                Some(value) => map.iter().chain(&self.dictionary).find_map(|map| map.place(value.data())),
+            let location = match values.first() {
+                Some(value) => map.iter().chain(&self.dictionary).find_map(|map| map.location(value.data())),
                 None => (rows == 1).then(|| ValueLocation::marked(NULL)),
             };
-            places.push(place.unwrap_or(ValueLocation::marked(NOWHERE)));
+            locations.push(location.unwrap_or(ValueLocation::marked(NOWHERE)));
         }
         Ok(())
     }
@@ -195,7 +207,7 @@ impl<'a> ValueLocator<'a> {
 /// How a page's decompressed bytes lie in the file.
 struct PageMap {
     plain: Bytes,
-    /// In the file.
+    /// The offset of the page's contents in the file.
     start: u64,
     /// The offsets, decompressed and as stored, at which pieces start, and then the ends. A page that
     /// is not compressed has none.
@@ -203,8 +215,8 @@ struct PageMap {
 }
 
 impl PageMap {
-    /// `stored` is the page before it is decompressed. It is a slice of `whole`, which lies at `offset` in
-    /// the file.
+    /// Maps a page. `stored` is the page before it is decompressed, and a slice of `whole`, which lies at
+    /// `offset` in the file.
     fn new(plain: &Page, stored: &Page, (whole, offset): (&[u8], u64)) -> Option<Self> {
         if let Some(start) = offset_in(whole, plain.buffer()) {
             return Some(Self {
@@ -225,7 +237,7 @@ impl PageMap {
         Some(Self { plain: plain.buffer().slice(levels..), start, cuts: cuts(stream)? })
     }
 
-    fn place(&self, value: &[u8]) -> Option<ValueLocation> {
+    fn location(&self, value: &[u8]) -> Option<ValueLocation> {
         let (offset, len) = (offset_in(&self.plain, value)?, value.len().try_into().ok()?);
         if self.cuts.is_empty() {
             return Some(ValueLocation {

@@ -10,16 +10,16 @@ use parquet::schema::types::{self, ColumnDescriptor};
 use super::scalar::Leaf;
 use crate::formats::ColumnKind;
 
-/// A larger row group is cut into blocks of about this many bytes.
+/// The size of a block, roughly. A larger row group is cut into blocks.
 pub(super) const BLOCK_BYTES: usize = 16 << 20;
-/// The stripes whose rows are shuffled together take no more than about this.
+/// The most bytes, roughly, in the stripes whose rows are shuffled together.
 pub(super) const WINDOW_BYTES: usize = 112 << 20;
-/// The blocks whose rows a local shuffle brings together take about this much.
+/// The bytes, roughly, in the blocks whose rows a local shuffle brings together.
 pub(super) const LOCAL_WINDOW_BYTES: usize = 128 << 20;
 /// What a process keeps at most. Data within it needs no windows.
 pub(super) const CACHE_BYTES: usize = 256 << 20;
 
-/// Sizes in a damaged footer may be anything.
+/// A size from a footer, within bounds. In a damaged footer it may be anything.
 fn bounded(size: i64) -> usize {
     size.clamp(0, 1 << 40) as usize
 }
@@ -53,9 +53,9 @@ pub(super) fn decoded_bytes(
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum LocalShare {
     Nothing,
-    /// It counts for the number of blocks in a row group.
+    /// The leaf counts for the number of blocks in a row group.
     Blocks,
-    /// If it is chosen, it also counts for the number of blocks in a window.
+    /// The leaf counts for the blocks in a row group and, if it is chosen, for the blocks in a window.
     Windows,
 }
 
@@ -67,7 +67,9 @@ impl LocalLeaves {
     /// The share of each of the next file's leaves.
     pub fn shares(&mut self, file: &FileMetaData) -> Vec<LocalShare> {
         let mut names = Vec::new();
-        file.schema().get_fields().iter().for_each(|field| name_leaves(field, field.name(), &mut names));
+        for field in file.schema().get_fields() {
+            name_leaves(field, field.name(), &mut names);
+        }
         let counted = self.0.get_or_insert_with(|| names.iter().flatten().cloned().collect());
         let share = |(name, leaf): (&Option<String>, &types::ColumnDescPtr)| match name {
             Some(name) if name.starts_with("__index_level_") || !counted.contains(name) => {
@@ -91,7 +93,8 @@ fn is_simple(leaf: &ColumnDescriptor) -> bool {
         && !(is_string && leaf.max_rep_level() > 0)
 }
 
-/// Lists add nothing to a name. The `path` beside a file's `bytes` has none.
+/// Adds the name of each of a node's leaves. Lists add nothing to a name, and the `path` beside a file's
+/// `bytes` has none.
 fn name_leaves(node: &types::Type, name: &str, names: &mut Vec<Option<String>>) {
     if node.is_primitive() {
         return names.push(Some(name.to_owned()));

@@ -1,6 +1,6 @@
 //! Parts of a Snappy stream, which the library decompresses only as a whole.
 
-/// Snappy compresses this many bytes at a time.
+/// The number of bytes that Snappy compresses at a time.
 const PIECE: usize = 1 << 16;
 
 /// A literal, or a copy of earlier bytes.
@@ -13,7 +13,7 @@ struct Element {
     end: usize,
 }
 
-/// The stream starts with its decompressed length, seven bits to a byte.
+/// The offset of the first element. Before it comes the decompressed length, seven bits to a byte.
 fn first_element(stream: &[u8]) -> Option<usize> {
     Some(1 + stream.iter().position(|byte| byte & 0x80 == 0)?)
 }
@@ -61,7 +61,9 @@ pub(super) fn decompress_start(stream: &[u8], wanted: usize) -> Option<Vec<u8>> 
             plain.extend_from_slice(stream.get(end.checked_sub(len)?..)?.get(..taken)?);
         } else {
             let source = plain.len().checked_sub(back)?;
-            (source..source + taken).for_each(|from| plain.push(plain[from]));
+            for from in source..source + taken {
+                plain.push(plain[from]);
+            }
         }
         at = end;
     }

@@ -6,16 +6,16 @@ use super::scalar::{DAY, Leaf, Scalar};
 
 /// The Julian day of 1 January 1970.
 const EPOCH_DAY: i128 = 2_440_588;
-/// Arrow's widest decimals have half as many bytes.
+/// The most bytes in a decimal that is read. Arrow's widest have half as many.
 const MAX_DECIMAL_BYTES: usize = 64;
 
 /// Values that are not null, one after another.
 #[derive(Default)]
 pub(super) struct LeafValues {
     pub bytes: Vec<u8>,
-    /// Where each one ends, if their widths vary.
+    /// Where each value ends, if their widths vary.
     pub ends: Vec<usize>,
-    /// The places of those that do not fit their type, in rising order. Zeros stand in for them.
+    /// The indices of the values that do not fit their type, in rising order. Zeros stand in for them.
     pub unfit: Vec<usize>,
 }
 
@@ -28,7 +28,7 @@ impl LeafValues {
         &self.bytes[place.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[place]]
     }
 
-    /// The memory that they take.
+    /// The bytes of memory that the values take.
     pub fn memory(&self) -> usize {
         self.bytes.capacity() + size_of::<usize>() * (self.ends.capacity() + self.unfit.capacity())
     }
@@ -42,12 +42,16 @@ impl LeafValues {
         self.bytes.reserve_exact(width * values.len());
         match (leaf.stored, leaf.read_as) {
             (Scalar::Decimal { .. }, _) => {
-                numbers.for_each(|number| self.add(decimal(leaf, &number.to_be_bytes())))
+                for number in numbers {
+                    self.add(decimal(leaf, &number.to_be_bytes()));
+                }
             }
             (Scalar::Time { nanoseconds: from, .. }, Scalar::Time { nanoseconds: to, .. })
                 if leaf.stored != leaf.read_as =>
             {
-                numbers.for_each(|number| self.add(number.checked_mul(from / to).map(i64::to_ne_bytes)));
+                for number in numbers {
+                    self.add(number.checked_mul(from / to).map(i64::to_ne_bytes));
+                }
             }
             // Narrow integers are stored in 32 bits.
             _ if width == 1 => self.bytes.extend(numbers.map(|number| number as u8)),
@@ -71,7 +75,10 @@ impl LeafValues {
         let strings = values.iter().map(AsBytes::as_bytes);
         if let Scalar::Decimal { .. } = leaf.stored {
             self.bytes.reserve_exact(leaf.read_as.width() * values.len());
-            return strings.for_each(|string| self.add(decimal(leaf, string)));
+            for string in strings {
+                self.add(decimal(leaf, string));
+            }
+            return;
         }
         let has_ends = leaf.read_as.width() == 0;
         self.bytes.reserve_exact(strings.clone().map(<[u8]>::len).sum());

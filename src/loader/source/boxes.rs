@@ -51,14 +51,17 @@ impl BoxFormat {
             {
                 Err("no field of it is named for boxes; choose that field as a column of its own".to_owned())
             }
-            Nested::Struct(fields) => fields.iter_mut().try_for_each(|(name, field)| {
-                if is_corner(name) {
-                    return Err(format!(
-                        "it has the field `{name}`, but a box must be a list of four numbers"
-                    ));
+            Nested::Struct(fields) => {
+                for (name, field) in fields {
+                    if is_corner(name) {
+                        return Err(format!(
+                            "it has the field `{name}`, but a box must be a list of four numbers"
+                        ));
+                    }
+                    self.follow_nested(field, names_boxes(name), plan)?;
                 }
-                self.follow_nested(field, names_boxes(name), plan)
-            }),
+                Ok(())
+            }
             _ => Ok(()),
         }
     }
@@ -75,7 +78,7 @@ pub(super) fn is_corner(name: &str) -> bool {
     })
 }
 
-/// Boxes that have been scaled are no whole numbers.
+/// The type of boxes after a transform, which is a float because they may have been scaled.
 pub(super) fn result_type(stored: DType) -> DType {
     if stored == DType::F64 { DType::F64 } else { DType::F32 }
 }

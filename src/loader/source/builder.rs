@@ -74,18 +74,20 @@ impl Source {
 
     /// Tar shards in the WebDataset convention. Images are the field `image`, and `.cls` members `label`.
     ///
-    /// Here and below, a path may be a file, a folder, or a pattern with braces and wildcards.
+    /// A path may be a file, a folder, or a pattern with braces and wildcards.
     pub fn tar_shards<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
         SourceBuilder::new(Input::Files(StoreFormat::Shards), paths)
     }
 
-    /// Parquet files, with columns of numbers, of lists of numbers, or of encoded images.
+    /// Parquet files, with columns of numbers, of lists of numbers, or of encoded images. A path may be a file, a
+    /// folder or a pattern.
     #[cfg(feature = "parquet")]
     pub fn parquet<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
         SourceBuilder::new(Input::Files(StoreFormat::Parquet), paths)
     }
 
-    /// Safetensors files, whose tensors count the samples along their first axis.
+    /// Safetensors files, whose tensors count the samples along their first axis. A path may be a file, a folder or
+    /// a pattern.
     pub fn safetensors<'a>(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> SourceBuilder<'a> {
         SourceBuilder::new(Input::Files(StoreFormat::Safetensors), paths)
     }
@@ -136,8 +138,8 @@ impl<'a> SourceBuilder<'a> {
         self
     }
 
-    /// Of a folder's shards or tables, takes those whose path says `train`, `validation` or `test`.
-    /// A folder with several splits is refused without this.
+    /// Takes those of a folder's shards or tables whose path says `train`, `validation` or `test`. A folder
+    /// with several splits is refused without this.
     pub fn split(mut self, name: &str) -> Self {
         self.split = Some(name.to_owned());
         self
@@ -212,7 +214,8 @@ impl<'a> SourceBuilder<'a> {
 }
 
 impl Reader {
-    /// Like [`SourceBuilder::open`], for callers that also read text and tensors of changing shape.
+    /// Opens what `builder` describes. Unlike a [`Source`], a reader also gives text and tensors of changing
+    /// shape.
     fn open(builder: SourceBuilder<'_>) -> Result<Self> {
         let SourceBuilder { input, paths, split, options, mut callback } = builder;
         options.transform.check().map_err(Error::invalid)?;
@@ -238,8 +241,8 @@ impl Reader {
         Self::open(builder.on_progress(move |found| poll(timer.due(found))))
     }
 
-    /// Like [`Source::images`], with labels of any type and shape, or with none. The labels are an array's type
-    /// as NumPy names it (`f4`), its shape and its bytes. `classes` names their numbers.
+    /// Opens a list of image files, with labels of any type and shape, or with none. The labels are an array's
+    /// type as NumPy names it (`f4`), its shape and its bytes. `classes` names their numbers.
     pub fn of_images(
         paths: impl IntoIterator<Item = impl Into<PathBuf>>,
         labels: Option<(String, Vec<usize>, Vec<u8>)>,

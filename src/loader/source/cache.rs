@@ -6,10 +6,11 @@ use crate::error::Result;
 use crate::shm::{Arena, check_memory};
 use crate::transforms::{Raster, Size};
 
-/// An entry starts with its height and width.
+/// The bytes at an entry's start that hold its height and width.
 const HEADER: usize = 2 * size_of::<usize>();
 
-/// It keeps the images that come first and evicts none: under a shuffle, no other choice hits more often.
+/// A cache that keeps the images that come first and evicts none: under a shuffle, no other choice hits more
+/// often.
 pub(super) struct ImageCache(Arena);
 
 pub(super) struct Cached<'a> {
@@ -48,7 +49,7 @@ impl ImageCache {
 }
 
 impl Cached<'_> {
-    /// Only `rows` of the result hold the image.
+    /// Copies the image out of the cache. Only `rows` of the result hold it.
     pub fn load(&self, rows: Range<usize>) -> Raster {
         Raster::from_rgb(self.size, self.pixels, rows)
     }

@@ -11,20 +11,20 @@ use crate::transforms::{Encoded, ImagePlan, Transform};
 
 /// How many rows are tried in search of one that shows a column's shape.
 const PROBES: usize = 1000;
-/// The search also ends once it has read this many bytes of files that are no images.
+/// The most bytes of files that are no images which are read in search of a shape.
 const PROBED_BYTES: usize = 256 << 20;
 const MAX_LIST: usize = 1 << 24;
 
 /// How cells are read.
 #[derive(Clone, Debug, Default)]
 pub struct ReadOptions {
-    /// By default, all.
+    /// The columns that are read, or `None` for all.
     pub columns: Option<Vec<String>>,
-    /// For every image.
+    /// What is done to every image.
     pub transform: Transform,
     /// Whether images are turned as their orientation tag says. By default, as by the format's usual reader.
     pub follows_exif: Option<bool>,
-    /// In bytes.
+    /// The budget of the cache of decoded images, in bytes.
     pub cache: usize,
     /// The length that flat lists of numbers are cut or padded to.
     pub list_length: Option<usize>,
@@ -39,21 +39,21 @@ pub struct ReadOptions {
 /// A column that is read.
 #[derive(Clone)]
 pub struct Field {
-    /// The name that it was asked for by.
+    /// The name that the column was asked for by.
     pub name: String,
     /// What is stored.
     pub kind: ColumnKind,
-    /// That of its tensors, unless it holds text, bytes or nested values.
+    /// The type of the field's tensors, unless it holds text, bytes or nested values.
     pub dtype: Option<DType>,
     /// The shape of the first tensor that can be read, or why none can.
     pub shape: Result<Vec<usize>, String>,
-    /// What the transform does to it.
+    /// What the transform does to the field.
     pub role: ColumnRole,
-    /// Whether a sound row may have no value for it.
+    /// Whether a sound row may have no value for the field.
     pub is_optional: bool,
-    /// Why it must not stand beside an image that is cropped, flipped or scaled, if it must not.
+    /// Why the field must not stand beside an image that is cropped, flipped or scaled, if it must not.
     pub geometry_conflict: Option<String>,
-    /// Whether its images are turned as their orientation tag says.
+    /// Whether the field's images are turned as their orientation tag says.
     pub follows_exif: bool,
     pub(super) column: usize,
     /// The type and the number of channels of its image files, if they are masks.
@@ -85,8 +85,9 @@ impl Padding {
         cell.bytes.try_reserve(len.saturating_sub(own))?;
         cell.bytes.resize(len, 0);
         if len > own && self.element.iter().any(|&byte| byte != 0) {
-            let places = cell.bytes[own..].chunks_exact_mut(self.element.len());
-            places.for_each(|place| place.copy_from_slice(&self.element));
+            for element in cell.bytes[own..].chunks_exact_mut(self.element.len()) {
+                element.copy_from_slice(&self.element);
+            }
         }
         Ok(())
     }
@@ -113,12 +114,12 @@ impl Field {
         self.kind == ColumnKind::Nested
     }
 
-    /// Whether its image files, also those within lists and structs, are read as masks.
+    /// Whether the field's image files, also those within lists and structs, are read as masks.
     pub fn has_mask_files(&self) -> bool {
         self.mask.is_some()
     }
 
-    /// Whether its arrays are cut or padded along their first side, whatever their shape.
+    /// Whether the field's arrays are cut or padded along their first side, whatever their shape.
     pub fn has_own_length(&self) -> bool {
         self.padding.as_ref().is_some_and(|padding| !padding.is_for_flat_lists)
     }
@@ -157,7 +158,7 @@ impl Reader {
                 _ => role == ColumnRole::Mask && matches!(field.kind, ColumnKind::Image | ColumnKind::Nested),
             };
             if has_masks {
-                let mask = self.look(column)?.as_mask();
+                let mask = self.image_traits(column)?.as_mask();
                 (field.mask, field.dtype) = (Some(mask), (field.kind == ColumnKind::Image).then_some(mask.0));
             }
             Ok(field)
@@ -219,7 +220,7 @@ impl Reader {
         })
     }
 
-    /// `dtype` is that of the column's arrays, if it has any.
+    /// How a column is padded, if it is. `dtype` is the type of its arrays, if it has any.
     fn padding(&self, name: &str, column: usize, dtype: Option<DType>) -> Result<Option<Padding>> {
         let options = self.options();
         let own = self.setting(&options.column_lengths, column)?;
@@ -248,7 +249,9 @@ impl Reader {
             match self.with_cell(row, column, |cell| Ok(cell.shape.clone())) {
                 Ok(shape) if matches!(shape[..], [0, _, ..]) => {}
                 Ok(shape) => return Ok(shape.get(1..).map(Vec::from)),
-                Err(failure) => _ = failure.damage_in(self.describe(row))?,
+                Err(failure) => {
+                    failure.damage_in(self.describe(row))?;
+                }
             }
         }
         Ok(None)

@@ -38,7 +38,8 @@ impl Mask {
         Ok(Self { cell: Cell { bytes, shape }, axis: usize::from(!is_channels_last), dtype })
     }
 
-    /// An array ends with its height and width, unless only its first two sides are those of `image`.
+    /// Takes an array as a mask. Its last two sides are the height and width, unless only its first two are
+    /// those of `image`.
     pub fn of_array(cell: Cell, dtype: DType, image: Option<Size>) -> Result<Self, String> {
         let sides = image.map(|size| [size.height, size.width]);
         let axis = match cell.shape[..] {

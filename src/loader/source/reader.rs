@@ -16,7 +16,7 @@ use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
 use crate::transforms::{Encoded, ImagePlan, Raster, Size};
 
-/// A larger buffer is freed after use.
+/// The size of the largest buffer that is kept for the next read.
 const KEPT_BYTES: usize = 64 << 20;
 
 thread_local! {
@@ -33,7 +33,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Reads a row or so, to learn the shapes.
+    /// Makes a reader, which reads a row or so to learn the shapes.
     pub fn new(store: Arc<OpenStore>, options: ReadOptions) -> Result<Self> {
         options.transform.check().map_err(Error::invalid)?;
         let mut reader = Self { store, options: Arc::new(options), fields: Arc::new([]), cache: None };
@@ -51,7 +51,7 @@ impl Reader {
         Ok(reader)
     }
 
-    /// The same store, read in another way.
+    /// Makes a reader of the same store, with changed options.
     pub fn with(&self, change: impl FnOnce(&mut ReadOptions)) -> Result<Self> {
         let mut options = ReadOptions::clone(&self.options);
         change(&mut options);
@@ -115,7 +115,7 @@ impl Reader {
         self.store.blocks(&self.fields.iter().map(|field| field.column).collect::<Vec<_>>())
     }
 
-    /// A decoder's panic on a strange file is that file's failure.
+    /// Reads a cell and shows it to `then`. A decoder's panic on a strange file is that file's failure.
     pub(super) fn with_cell<T>(
         &self,
         row: usize,
@@ -143,7 +143,9 @@ impl Reader {
     ) -> Result<T, ReadError> {
         let field = &self.fields[field];
         self.with_cell(row, field.column, |cell| {
-            field.padding.iter().try_for_each(|padding| padding.apply(cell))?;
+            if let Some(padding) = &field.padding {
+                padding.apply(cell)?;
+            }
             then(cell)
         })
     }
@@ -182,12 +184,14 @@ impl Reader {
                 self.stored(row, place, |cell| Ok(then(Value::Cell(cell))))
             }
             ColumnRole::Mask | ColumnRole::Boxes(_) => {
-                let canvas = self.canvas(row)?;
+                let image_size = self.original_size(row)?;
                 let followed =
-                    self.with_cell(row, field.column, |cell| self.follow(field, cell, canvas, seed));
+                    self.with_cell(row, field.column, |cell| self.follow(field, cell, image_size, seed));
                 let named = |problem: &str| format!("`{}`: {problem}", field.name);
                 let mut cell = followed.map_err(|failure| failure.reworded(named))?;
-                field.padding.iter().try_for_each(|padding| padding.apply(&mut cell))?;
+                if let Some(padding) = &field.padding {
+                    padding.apply(&mut cell)?;
+                }
                 Ok(then(Value::Cell(&cell)))
             }
             _ => self.stored(row, place, |cell| Ok(then(Value::Cell(cell)))),
@@ -208,13 +212,13 @@ impl Reader {
             let image = Value::of_file(file, transform, field.follows_exif, seed).map_err(named)?;
             return Ok(then(image, transform.output().dtype()));
         };
-        let canvas = self.canvas(row)?;
-        let mask = guard_decoder(|| self.follow_mask(self.decode_mask(field, file)?, canvas, seed));
+        let image_size = self.original_size(row)?;
+        let mask = guard_decoder(|| self.follow_mask(self.decode_mask(field, file)?, image_size, seed));
         Ok(then(Value::Cell(&mask.map_err(named)?), dtype))
     }
 
     /// The size of the image that a row's masks and boxes belong to, before the transform.
-    pub(super) fn canvas(&self, row: usize) -> Result<Option<Size>, ReadError> {
+    pub(super) fn original_size(&self, row: usize) -> Result<Option<Size>, ReadError> {
         for role in [ColumnRole::Image, ColumnRole::Mask] {
             for (place, field) in self.fields.iter().enumerate() {
                 if field.kind == ColumnKind::Image && field.role == role && self.has(row, place)? {
@@ -231,13 +235,13 @@ impl Reader {
         &self,
         field: &Field,
         cell: &mut Cell,
-        canvas: Option<Size>,
+        image_size: Option<Size>,
         seed: u64,
     ) -> Result<Cell, ReadError> {
         let boxes_plan = || -> Result<ImagePlan, String> {
             ImagePlan::of_steps(
                 &self.options.transform.steps,
-                canvas.ok_or("it has no image beside it")?,
+                image_size.ok_or("it has no image beside it")?,
                 seed,
             )
         };
@@ -252,18 +256,22 @@ impl Reader {
                 return Ok(moved);
             }
             (_, ColumnKind::Image, _) => self.decode_mask(field, &cell.bytes)?,
-            (.., dtype) => Mask::of_array(std::mem::take(cell), dtype.expect("a mask has a type"), canvas)?,
+            (.., dtype) => {
+                Mask::of_array(std::mem::take(cell), dtype.expect("a mask has a type"), image_size)?
+            }
         };
-        self.follow_mask(mask, canvas, seed)
+        self.follow_mask(mask, image_size, seed)
     }
 
     fn decode_mask(&self, field: &Field, file: &[u8]) -> Result<Mask, ReadError> {
-        let (image, look) = (Encoded::open(file, field.follows_exif)?, field.mask.expect("it holds masks"));
-        Mask::decode(image, look, self.options.transform.is_channels_last)
+        let (image, mask_type) =
+            (Encoded::open(file, field.follows_exif)?, field.mask.expect("it holds masks"));
+        Mask::decode(image, mask_type, self.options.transform.is_channels_last)
     }
 
-    fn follow_mask(&self, mask: Mask, canvas: Option<Size>, seed: u64) -> Result<Cell, ReadError> {
-        let plan = ImagePlan::of_steps(&self.options.transform.steps, canvas.unwrap_or(mask.size()), seed)?;
+    fn follow_mask(&self, mask: Mask, image_size: Option<Size>, seed: u64) -> Result<Cell, ReadError> {
+        let plan =
+            ImagePlan::of_steps(&self.options.transform.steps, image_size.unwrap_or(mask.size()), seed)?;
         Ok(during(Stage::Transform, || mask.follow(&plan))?)
     }
 
@@ -287,7 +295,7 @@ impl Reader {
         })?
     }
 
-    /// The cache holds an image as it is before the first random step.
+    /// Decodes and transforms an image. The cache holds it as it is before the first random step.
     fn image(&self, row: usize, field: usize, seed: u64) -> Result<Raster, ReadError> {
         let (steps, entry) = (&self.options.transform.steps, field * self.rows() + row);
         let follows_exif = self.fields[field].follows_exif;

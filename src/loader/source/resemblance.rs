@@ -104,7 +104,7 @@ impl Reader {
     fn array_resemblance(&self, column: usize, name: &str) -> Result<Option<&'static str>> {
         let is_mask = |row, shape: &[usize]| {
             let covers = |Size { height, width }| shape.windows(2).any(|sides| sides == [height, width]);
-            Ok::<_, ReadError>(has_word(name, MASK_WORDS) || self.canvas(row)?.is_some_and(covers))
+            Ok::<_, ReadError>(has_word(name, MASK_WORDS) || self.original_size(row)?.is_some_and(covers))
         };
         let found = self.sample(|row| {
             Ok(match self.with_cell(row, column, |cell| Ok(cell.shape.clone()))?[..] {

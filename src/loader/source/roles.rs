@@ -29,14 +29,14 @@ pub(super) const MASK_WORDS: &[&str] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ColumnRole {
-    /// It becomes RGB and goes through every step.
+    /// The column's images become RGB and go through every step.
     Image,
-    /// It keeps its values and its channels, and follows the crops, flips and scaling by nearest neighbour.
-    /// It is an image file, an array, or lists of image files.
+    /// The column keeps its values and its channels, and follows the crops, flips and scaling by nearest
+    /// neighbour. A cell is an image file, an array, or lists of image files.
     Mask,
-    /// Its boxes follow the crops, flips and scaling.
+    /// The column's boxes follow the crops, flips and scaling.
     Boxes(BoxFormat),
-    /// It stays as it is stored.
+    /// The column stays as it is stored.
     Plain,
 }
 
@@ -89,7 +89,7 @@ pub(super) struct ImageTraits {
 }
 
 impl ImageTraits {
-    /// The type and the number of channels that a mask of this look is read with.
+    /// The type and the number of channels that these images are read with as masks.
     pub fn as_mask(self) -> (DType, usize) {
         match self.class {
             Some(ImageClass::Colour) => (DType::U8, 3),
@@ -118,7 +118,7 @@ impl Reader {
         Ok(found)
     }
 
-    pub(super) fn look(&self, column: usize) -> Result<ImageTraits> {
+    pub(super) fn image_traits(&self, column: usize) -> Result<ImageTraits> {
         let is_nested = self.store().columns()[column].kind == ColumnKind::Nested;
         let looks = self.sample(|row| {
             self.with_cell(row, column, |cell| {
@@ -153,7 +153,7 @@ impl Reader {
             _ => {}
         }
         let classes =
-            others.iter().map(|&column| Ok(self.look(column)?.class)).collect::<Result<Vec<_>>>()?;
+            others.iter().map(|&column| Ok(self.image_traits(column)?.class)).collect::<Result<Vec<_>>>()?;
         let photo = classes.iter().max().copied().flatten();
         let plainer = others.iter().zip(classes).filter(|(_, class)| class.is_some() && *class < photo);
         masks.extend(plainer.map(|(column, _)| column));

@@ -8,14 +8,14 @@ use crate::transforms::{Encoded, ImagePlan, Output, Raster, Transform};
 
 /// A cell that has been read.
 pub enum Value<'a> {
-    /// After its transform.
+    /// An image after its transform.
     Image(Raster, Output),
-    /// Anything else.
+    /// A value that is no image.
     Cell(&'a Cell),
 }
 
 impl Value<'_> {
-    /// That of its tensor.
+    /// The shape of the value's tensor.
     pub fn shape(&self) -> Vec<usize> {
         match self {
             Self::Image(raster, output) => output.shape(raster.size()).into(),
@@ -23,7 +23,7 @@ impl Value<'_> {
         }
     }
 
-    /// `place` must have the tensor's size and alignment.
+    /// Writes the value's tensor into `place`, which must have its size and alignment.
     pub fn write(&self, place: &mut [u8]) {
         match self {
             Self::Image(raster, output) => output.write(raster, place),
@@ -31,7 +31,7 @@ impl Value<'_> {
         }
     }
 
-    /// Its elements, which are of `dtype`.
+    /// The bytes of the value's elements, which are of `dtype`.
     pub(crate) fn to_bytes(&self, dtype: DType) -> Vec<u8> {
         let len = self.shape().iter().product::<usize>() * dtype.size();
         let mut aligned = vec![0u64; len.div_ceil(size_of::<u64>())];

@@ -14,7 +14,7 @@ pub(super) struct Frame<'a> {
     precision: u8,
     /// The height is zero if a marker after the first scan states it.
     pub size: Size,
-    /// Each has a name, two sampling factors in one byte, and the number of a table.
+    /// The components. Each has a name, two sampling factors in one byte, and the number of a table.
     pub components: &'a [[u8; 3]],
 }
 
@@ -24,7 +24,7 @@ pub(super) fn is_frame(marker: u8) -> bool {
 }
 
 impl<'a> Frame<'a> {
-    /// `None` for a damaged file.
+    /// Finds a file's frame header. Returns `None` for a damaged file.
     pub fn of(bytes: &'a [u8]) -> Option<Self> {
         let Segment { marker, content, .. } =
             markers::headers(bytes).find(|segment| is_frame(segment.marker))?;

@@ -10,7 +10,7 @@ pub(super) const ADOBE: u8 = 0xEE;
 
 pub struct Segment<'a> {
     pub marker: u8,
-    /// Its bytes in the file, from the marker on.
+    /// The segment's bytes in the file, from the marker on.
     pub place: Range<usize>,
     pub content: &'a [u8],
 }

@@ -115,11 +115,10 @@ impl<'a> Jpeg<'a> {
         while let row = session.output_scanline()
             && row < rows.end
         {
-            let status = match row < rows.start {
-                true => session.skip_scanlines(rows.start - row),
-                false => {
-                    session.read_scanlines(&mut raster.bytes_mut()[row * stride..rows.end * stride], stride)
-                }
+            let status = if row < rows.start {
+                session.skip_scanlines(rows.start - row)
+            } else {
+                session.read_scanlines(&mut raster.bytes_mut()[row * stride..rows.end * stride], stride)
             };
             if !matches!(status.map_err(reason)?, ScanlineReadStatus::RowsProcessed { rows: 1.. }) {
                 return Err(DecodeError::cut_short());

@@ -40,7 +40,7 @@ fn adobe_transform(segment: &Segment) -> Option<u8> {
     segment.content.get(11).copied().filter(|_| is_adobe)
 }
 
-/// The same image with its height in the frame header, and without what says nothing about its pixels.
+/// Rewrites a file with its height in the frame header, and without what says nothing about its pixels.
 fn plain(bytes: &[u8], size: Size) -> Vec<u8> {
     let (mut plain, mut segments) = (b"\xFF\xD8".to_vec(), markers::segments(bytes).peekable());
     while let Some(segment) = segments.next() {
@@ -97,7 +97,7 @@ impl RareJpeg {
         }
     }
 
-    /// The usual decoder gives a lossless image only whole.
+    /// Decodes a lossless image, which the usual decoder gives only whole.
     fn decode_lossless(&self, frame: Frame, rows: Range<usize>) -> Result<Raster, DecodeError> {
         let mut decoder = Jpeg::open(&self.bytes)?.decoder;
         // Asked for the colour space that it takes the file to have, the decoder converts nothing.

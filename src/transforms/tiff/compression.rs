@@ -93,7 +93,8 @@ impl<'a> Compression<'a> {
         matches!(self.method, Method::Lzw | Method::Deflate)
     }
 
-    /// `rest` is the file from the tile's start on, and `length` is the tile's stated number of bytes.
+    /// Decompresses a tile. `rest` is the file from the tile's start on, and `length` is the tile's stated
+    /// number of bytes.
     pub fn unpack(
         self,
         rest: &[u8],

@@ -18,7 +18,7 @@ const LUMA_WEIGHTS: u16 = 529;
 const SUBSAMPLING: u16 = 530;
 const BLACK_AND_WHITE: u16 = 532;
 
-/// CMYK with two more, as in Pillow.
+/// The most channels in an image: CMYK and two more, as in Pillow.
 const MOST_CHANNELS: usize = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -131,7 +131,8 @@ pub(super) enum ColourModel {
         is_times_alpha: bool,
     },
     Cmyk,
-    /// `range` has the lowest and the highest luma, and the centre and the highest of each difference.
+    /// Luma and two differences. `range` has the lowest and the highest luma, and the centre and the highest of
+    /// each difference.
     YCbCr {
         weights: [f32; 3],
         range: [f32; 6],
@@ -200,7 +201,7 @@ impl ColourModel {
         Ok(Self::Grey { channel, is_negative: is_zero_white && storage.bits <= 8 })
     }
 
-    /// The map has all reds, then all greens, then all blues, in 16 bits each.
+    /// Reads a palette, whose map has all reds, then all greens, then all blues, in 16 bits each.
     fn indices(tags: &Directory, storage: SampleStorage) -> Result<Self, DecodeError> {
         if storage.number != SampleFormat::Unsigned || !matches!(storage.bits, 1 | 2 | 4 | 8) {
             return Err(storage.unsupported("palette indices"));
