@@ -1,5 +1,8 @@
 //! `Source` through the crate's own interface. The Python tests compare its results with Pillow's.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use ringfeed::{BoxFormat, ColumnRole, DType, Loader, OnError, Source, Transform};
 
 use crate::support::*;
@@ -47,6 +50,20 @@ fn annotated_shard() -> tempfile::NamedTempFile {
 }
 
 tests!(
+    fn a_decoders_panic_is_an_error_and_reaches_the_programs_own_hook() {
+        static PANICS: AtomicUsize = AtomicUsize::new(0);
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(|_| _ = PANICS.fetch_add(1, Relaxed)));
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/damaged/negative-offset.parquet");
+        let error = match Source::parquet([path]).open() {
+            Ok(source) => Loader::builder().workers(0).open(source).unwrap().epoch().find_map(Result::err),
+            Err(error) => Some(error),
+        };
+        std::panic::set_hook(usual);
+        assert!(error.unwrap().to_string().contains("cannot be read"));
+        assert!(PANICS.load(Relaxed) > 0);
+    }
+
     fn a_mask_keeps_its_values_and_a_box_needs_a_role_to_follow_its_image() {
         let shard = annotated_shard();
         let transform =

@@ -173,6 +173,10 @@ UNSUPPORTED = {
     "16 bits a sample": with_frame(with_frame(JPEG, 4, b"\x10"), 1, b"\xc3"),
     "2 components": sampled_jpeg([0x11, 0x11]),
     "sampling factors that do not divide each other": sampled_jpeg([0x31, 0x21, 0x11]),
+    "over 100 scans": PROGRESSIVE[:-2]
+    + 100 * PROGRESSIVE[PROGRESSIVE.rindex(b"\xff\xda") : -2]
+    + b"\xff\xd9",
+    "a frame with no palette": b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2\x44\1\0;",
     "LZMA compression": tiled_tiff(PIXELS, {262: [2], 259: [34925]}),
     "64-bit floating-point grey": tiled_tiff(GREY[..., None].astype(float), {262: [1], 339: [3]}),
     "3 bands that are not colours": tiled_tiff(PIXELS, {262: [1], 338: [0, 0]}),
