@@ -14,9 +14,9 @@ pub enum ReadError {
     /// The sample is damaged or missing, and may be skipped.
     #[error("{problem}")]
     Corrupt {
-        /// What is wrong.
+        /// What is wrong with the sample.
         problem: String,
-        /// The operating system's error, if it is missing.
+        /// The operating system's error number, if the sample is missing.
         errno: Option<i32>,
     },
     /// The system failed, and the sample may be sound. This is never skipped, and never remembered.

@@ -70,7 +70,7 @@ impl NpyArray {
         let dtype = header.dtype.as_ref().ok_or("a structured array")?;
         let kind = header.number().and_then(NumberType::column_kind);
         let kind = kind.ok_or_else(|| format!("an array of dtype {dtype}"))?;
-        let dtype = if let ColumnKind::Numbers(dtype) = kind { dtype } else { DType::U8 };
+        let dtype = if let ColumnKind::Numbers(dtype) = kind { dtype } else { DType::Bool };
         let len = byte_size(dtype, &header.shape).ok_or(DAMAGED)?;
         Ok(Self { header, kind, len, element_size: dtype.size() })
     }

@@ -8,8 +8,6 @@ use crate::tensor::DType;
 pub enum NumberType {
     /// A type that tensors have too.
     Plain(DType),
-    /// A byte that is 0 for false.
-    Bool,
     /// NumPy's `longdouble`, in 16 bytes.
     LongDouble,
 }
@@ -22,8 +20,8 @@ impl NumberType {
     /// The type that has this short name in NumPy, such as `f4`.
     pub fn named(name: &str) -> Option<Self> {
         Some(Self::Plain(match name {
-            "b1" => return Some(Self::Bool),
             "f16" => return Some(Self::LongDouble),
+            "b1" => DType::Bool,
             "u1" => DType::U8,
             "u2" => DType::U16,
             "u4" => DType::U32,
@@ -42,7 +40,7 @@ impl NumberType {
     /// The letter that starts the type's short name in NumPy.
     pub fn letter(self) -> u8 {
         match self {
-            Self::Bool | Self::Plain(DType::Bool) => b'b',
+            Self::Plain(DType::Bool) => b'b',
             Self::Plain(DType::U8 | DType::U16 | DType::U32 | DType::U64) => b'u',
             Self::Plain(DType::I8 | DType::I16 | DType::I32 | DType::I64) => b'i',
             Self::Plain(DType::F16 | DType::Bf16 | DType::F32 | DType::F64) | Self::LongDouble => b'f',
@@ -57,7 +55,6 @@ impl NumberType {
     pub fn size(self) -> usize {
         match self {
             Self::Plain(dtype) => dtype.size(),
-            Self::Bool => 1,
             Self::LongDouble => 16,
         }
     }
@@ -65,8 +62,8 @@ impl NumberType {
     /// The kind of a column of these numbers, if a tensor can hold them.
     pub fn column_kind(self) -> Option<ColumnKind> {
         match self {
+            Self::Plain(DType::Bool) => Some(ColumnKind::Flags),
             Self::Plain(dtype) => Some(ColumnKind::Numbers(dtype)),
-            Self::Bool => Some(ColumnKind::Flags),
             Self::LongDouble => None,
         }
     }

@@ -107,10 +107,10 @@ impl Array {
             };
         }
         match self.header.number {
-            NumberType::Bool => self.convert(row, column, out, |[byte]| f64::from(byte != 0)),
             NumberType::LongDouble => self.convert(row, column, out, long_double),
             NumberType::Plain(dtype) => match dtype {
-                DType::U8 | DType::Bool => convert!(u8),
+                DType::Bool => self.convert(row, column, out, |[byte]| f64::from(byte != 0)),
+                DType::U8 => convert!(u8),
                 DType::U16 => convert!(u16),
                 DType::U32 => convert!(u32),
                 DType::U64 => convert!(u64),

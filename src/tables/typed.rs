@@ -46,7 +46,7 @@ pub(super) fn has_only_nulls(reader: &Reader, place: usize) -> Result<bool> {
                 Err(ReadError::Corrupt { .. }) => reader.lacks(row, place),
                 read => read,
             };
-        if !is_null.map_err(|failure| failure.about(reader.describe(row)))? {
+        if !is_null.map_err(|failure| reader.error(row, failure))? {
             return Ok(false);
         }
     }
@@ -66,7 +66,7 @@ pub(super) fn has_written_numbers(reader: &Reader, place: usize) -> Result<bool>
                 different.insert(number.to_bits());
                 has_fractions |= number.fract() != 0.0;
             }
-            Err(failure @ ReadError::Unavailable { .. }) => return Err(failure.about(reader.describe(row))),
+            Err(failure @ ReadError::Unavailable { .. }) => return Err(reader.error(row, failure)),
             _ => {}
         }
     }

@@ -38,8 +38,7 @@ fn refused(error: Error) -> PyErr {
 
 /// The type of a field's arrays, unless it holds text or bytes.
 pub fn number_of(py: Python<'_>, field: &Field) -> PyResult<Option<Number>> {
-    let name = |dtype| if field.is_flags() { "bool".to_owned() } else { name_of(dtype) };
-    field.dtype.map(|dtype| Number::named(py, &name(dtype))).transpose()
+    field.array_type().map(|dtype| Number::named(py, &name_of(dtype))).transpose()
 }
 
 /// NumPy's short name, such as `f4`.

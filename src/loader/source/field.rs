@@ -94,9 +94,9 @@ impl Padding {
 }
 
 impl Field {
-    /// Whether the field's arrays are booleans, which `dtype` gives as `u8`.
-    pub fn is_flags(&self) -> bool {
-        self.kind == ColumnKind::Flags
+    /// The type of the field's arrays for a caller that takes booleans, which `dtype` gives as `u8`.
+    pub fn array_type(&self) -> Option<DType> {
+        if self.kind == ColumnKind::Flags { Some(DType::Bool) } else { self.dtype }
     }
 
     /// Whether the field's cells are image files.

@@ -112,7 +112,7 @@ impl Reader {
             match look(row).map_err(ReadError::damage) {
                 Ok(seen) => found.push(seen),
                 Err(Ok(_)) => {}
-                Err(Err(failure)) => return Err(failure.about(self.describe(row))),
+                Err(Err(failure)) => return Err(self.error(row, failure)),
             }
         }
         Ok(found)
