@@ -321,9 +321,6 @@ class WorkerGroup:
     def submit(self, key: int, worker: int | None, job: bytes) -> None:
         """Adds a job for one worker, or for any. Does nothing if `key` is under way already."""
 
-    def keys(self) -> list[int]:
-        """The jobs that have not been collected."""
-
     def collect(
         self, ready: dict[int, BatchReader | DeathReport | Exception], should_wait: bool
     ) -> str | None:
@@ -430,10 +427,12 @@ class EnvClient:
         """Each worker's first environment, and the one after its last."""
 
     def is_idle(self) -> bool: ...
-    def wait(self, limit: float | None) -> tuple[bool, tuple[list[bytes], list[str], str | None]]:
+    def wait(
+        self, limit: float | None
+    ) -> tuple[bool, tuple[list[bytes], list[str], tuple[str, int | None] | None]]:
         """Waits briefly, and at most `limit` seconds.
 
-        Returns whether the job is done, its notes, any warnings, and its failure.
+        Returns whether the job is done, its notes, any warnings, and its failure's text and environment.
         """
 
     def observations(self, out: npt.NDArray[Any]) -> None: ...

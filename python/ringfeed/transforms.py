@@ -64,7 +64,7 @@ class _Recipe:
     def __init__(self, *transforms: "_Transform") -> None:
         self.steps: list[dict[str, Any]] = []
         self.normal: Any = None
-        self.is_channels_last = False
+        self.is_channels_last = self.is_random = False
         for transform in transforms:
             transform._add_to(self)
 
@@ -72,19 +72,18 @@ class _Recipe:
         normal = self.normal and [values.tolist() for values in self.normal]
         return json.dumps({"steps": self.steps, "normal": normal, "is_channels_last": self.is_channels_last})
 
-    def is_random(self) -> bool:
-        return any("Random" in name or "Flip" in name for step in self.steps for name in step)
-
 
 class _Transform:
     _step: dict[str, Any]
     _moves_pixels = True
+    _is_random = False
 
     def _add_to(self, recipe: _Recipe) -> bool:
         """Adds the step, unless it would give other values before the recipe's scaling than after it."""
         if recipe.normal and not self._commutes_with(*recipe.normal):
             return False
         recipe.steps.append(self._step)
+        recipe.is_random |= self._is_random
         return True
 
     def _commutes_with(self, mean: Any, std: Any) -> bool:
@@ -100,7 +99,7 @@ class _Transform:
         return picture if is_kept or picture.mode == "L" else picture.convert("RGB")
 
     def __call__(self, image: Any) -> Any:
-        return self._run(image, backend.draw_seeds(1)[0] if _Recipe(self).is_random() else 0)
+        return self._run(image, backend.draw_seeds(1)[0] if self._is_random else 0)
 
     def _run(self, image: Any, seed: int) -> Any:
         if hasattr(image, "getbands"):
@@ -156,6 +155,8 @@ class CenterCrop(_Transform):
 class RandomResizedCrop(_Transform):
     """Scales a random part to `size`. `scale` bounds its share of the area, `ratio` its width by height."""
 
+    _is_random = True
+
     def __init__(
         self,
         size: _Size,
@@ -175,6 +176,8 @@ class RandomResizedCrop(_Transform):
 
 class RandomCrop(_Transform):
     """Pads the image, and keeps a random part. Four paddings are left, top, right and bottom."""
+
+    _is_random = True
 
     def __init__(
         self,
@@ -203,12 +206,16 @@ class RandomCrop(_Transform):
 class RandomHorizontalFlip(_Transform):
     """Swaps left and right, with probability `p`."""
 
+    _is_random = True
+
     def __init__(self, p: float = 0.5) -> None:
         self._step = {"HorizontalFlip": {"probability": float(p)}}
 
 
 class RandomVerticalFlip(_Transform):
     """Swaps top and bottom, with probability `p`."""
+
+    _is_random = True
 
     def __init__(self, p: float = 0.5) -> None:
         self._step = {"VerticalFlip": {"probability": float(p)}}

@@ -147,7 +147,8 @@ impl Bridge {
         self.locked(|bridge| {
             // Python code can change or free the array's memory during the wait, so it is borrowed only afterwards.
             let send = py.detach(|| bridge.prepare_send(name, dtype, &shape, len)).map_err(raised)?;
-            with_bytes(&array, |bytes| send.finish(bytes))?.map_err(raised)
+            // SAFETY: `finish` only copies.
+            unsafe { with_bytes(&array, |bytes| send.finish(bytes)) }?.map_err(raised)
         })
     }
 

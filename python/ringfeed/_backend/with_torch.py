@@ -21,6 +21,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
     WeightedRandomSampler,
     default_collate,
+    default_convert,
     graph_settings,
 )
 from torch.utils.data import get_worker_info as worker_info
@@ -28,7 +29,7 @@ from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
 from torch.utils.data.dataloader import _share_dist_seed
 
-__all__ = ["Dataset", "Iterator", "Loader", "default_collate", "worker_info"]
+__all__ = ["Dataset", "Iterator", "Loader", "default_collate", "default_convert", "worker_info"]
 
 TENSOR: type | None = torch.Tensor
 wrap: Callable[[Any], Any] | None = torch.from_numpy

@@ -49,7 +49,7 @@ def default_collate(samples: Sequence[Any]) -> Any:
     return type(first)(*columns) if hasattr(first, "_fields") else columns
 
 
-def _unchanged(sample: Any) -> Any:
+def default_convert(sample: Any) -> Any:
     return sample
 
 
@@ -107,7 +107,7 @@ class Loader(Generic[T_co]):
         elif size is not None:
             batches = _Batches(self.sampler, size, options["drop_last"])
         self.batch_sampler = batches
-        self.collate_fn = options["collate_fn"] or (_unchanged if batches is None else default_collate)
+        self.collate_fn = options["collate_fn"] or (default_convert if batches is None else default_collate)
         self.multiprocessing_context = (
             multiprocessing.get_context(context) if isinstance(context, str) else context
         )

@@ -1,8 +1,7 @@
 """An exception on its way from a worker to the trainer, and the wording of a worker's death."""
 
-import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,16 +21,25 @@ def name_of(index: Any) -> str:
     return f"sample {index!r}"
 
 
-def name_of_batch(number: int, indices: list[Any], error: Exception | None = None) -> str:
+def name_of_batch(number: int, indices: list[Any], samples: Any = None) -> str:
+    """Names a batch. Given the `samples` that could not be collated, it also names one that does not fit."""
     shown = ", ".join(name_of(index).removeprefix("sample ") for index in indices[:8])
-    # Torch says which entry of the batch does not fit the first.
-    entry = re.search(r" at entry (\d+)$", _message(error)) if error else None
-    misfit = (
-        "".join(f"; entry {entry[1]} is {name_of(index)}" for index in indices[int(entry[1]) :][:1])
-        if entry
-        else ""
-    )
-    return f"batch {number} (samples {shown}{', ...' if len(indices) > 8 else ''}{misfit})"
+    shown += ", ..." if len(indices) > 8 else ""
+    if type(samples) is list and len(samples) == len(indices):
+        with suppress(Exception):
+            shapes = list(map(_shapes, samples))
+            entry = next(entry for entry, own in enumerate(shapes) if own != shapes[0])
+            shown += f"; entry {entry} is {name_of(indices[entry])}, whose shape is not that of entry 0"
+    return f"batch {number} (samples {shown})"
+
+
+def _shapes(value: Any) -> Any:
+    """The containers of a sample, with the shape of each array in its place."""
+    if isinstance(value, Mapping):
+        return {key: _shapes(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_shapes, value))
+    return tuple(getattr(value, "shape", ()))
 
 
 class _Text(str):

@@ -1,13 +1,29 @@
 """What is known about torchvision's and timm's transforms. Neither is imported unless it is used."""
 
 import inspect
+import sys
+from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from .._inspect.contents import Contents, names_in
 
+_Code = type | FunctionType | ModuleType
+
+_VERSION_1, _VERSION_2 = "torchvision.transforms", "torchvision.transforms.v2"
+_MODULES = (
+    *(
+        _VERSION_1,
+        _VERSION_2,
+        f"{_VERSION_1}.functional",
+        f"{_VERSION_2}.functional",
+        f"{_VERSION_1}._presets",
+    ),
+    *("timm.data.transforms", "timm.data.random_erasing"),
+)
+# Each set below has names of what those modules export. `_exported` turns them into the objects.
 _TO_TENSOR = {"MaybePILToTensor", "MaybeToTensor", "PILToTensor", "ToImage", "ToNumpy", "ToTensor"}
-# A function that uses one of these names turns a Pillow image into a tensor, or a tensor into one.
+# A function that uses one of these turns a Pillow image into a tensor, or a tensor into one.
 _FROM_PILLOW = {"PILToTensor", "ToTensor", "pil_to_tensor", "to_tensor"}
 _TO_PILLOW = {"ToPILImage", "to_pil_image"}
 # The transforms that come with torchvision's weights end with a tensor too.
@@ -23,84 +39,104 @@ _CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}
 _UNFIT = {"AugMix", "AutoAugment", "FiveCrop", "Lambda", "RandAugment", "TenCrop", "TrivialAugmentWide"}
 
 
-def _library(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+def _exported(names: Iterable[str], modules: Iterable[str] = _MODULES) -> set[Any]:
+    """The classes and functions that have these names in those of `modules` that are imported."""
+    namespaces = [vars(sys.modules[module]) for module in modules if module in sys.modules]
+    return {namespace[name] for namespace in namespaces for name in names if name in namespace}
 
 
-def name_in_torchvision(step: Any) -> str | None:
-    return type(step).__name__ if _library(type(step)) == "torchvision" else None
+def is_compose(step: Any) -> bool:
+    """Whether `step` is torchvision's `Compose`."""
+    return type(step) in _exported(["Compose"], (_VERSION_1, _VERSION_2))
 
 
-def _classes_within(contents: Contents) -> set[tuple[str, str]]:
-    """The library and the name of each class of timm's or torchvision's."""
-    kinds = {base for kind in contents.types() for base in kind.__mro__}
-    return {(_library(kind), kind.__name__) for kind in kinds if _library(kind) in ("timm", "torchvision")}
+def is_to_tensor(step: Any) -> bool:
+    """Whether `step` is torchvision's `ToTensor`."""
+    return type(step) in _exported(["ToTensor"], (_VERSION_1, _VERSION_2))
 
 
-def _is_torchvisions(value: Any) -> bool:
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return str(name).partition(".")[0] == "torchvision"
+def is_image_folder(dataset: Any) -> bool:
+    """Whether `dataset` is torchvision's `ImageFolder`, or of a subclass."""
+    return isinstance(dataset, tuple(_exported(["ImageFolder"], ["torchvision.datasets"])))
 
 
-def _names_used(contents: Contents) -> set[str]:
-    """The names of torchvision's functions, and those in the user's own code that calls torchvision."""
+def _library(value: _Code) -> str:
+    """The package that defines `value`."""
+    return str(value.__name__ if isinstance(value, ModuleType) else value.__module__).partition(".")[0]
+
+
+def _torchvision_used(contents: Contents) -> set[Any]:
+    """Torchvision's functions in `contents`, and what the user's code there names of torchvision."""
     methods = [getattr(kind, name, None) for kind in contents.types() for name in ("__call__", "forward")]
-    found = set[str]()
+    found = set[Any]()
     for function in [*contents.instances(FunctionType), *methods]:
         if not isinstance(function, FunctionType):
             continue
-        names = names_in(function.__code__)
-        if _is_torchvisions(function):
-            found.add(function.__name__)
-        elif any(_is_torchvisions(function.__globals__.get(name)) for name in names):
-            found |= names
+        if _library(function) == "torchvision":
+            found.add(function)
+        else:
+            found |= _named_by(function)
+    return found
+
+
+def _named_by(function: FunctionType) -> set[Any]:
+    """What `function` names of torchvision, also through modules, as in `transforms.functional.to_tensor`."""
+    names, found, namespaces = names_in(function.__code__), set[Any](), [function.__globals__]
+    for namespace in namespaces:
+        values = [value for value in map(namespace.get, names) if isinstance(value, _Code)]
+        new = {value for value in values if _library(value) == "torchvision"} - found
+        found |= new
+        namespaces += [vars(value) for value in new if isinstance(value, ModuleType)]
     return found
 
 
 def pillow_steps(steps: list[Any]) -> int:
     """How many of the first steps were written for a Pillow image, up to the one that makes a tensor."""
-    count = 0
+    count, to_tensor, to_pillow = 0, _exported(_TO_TENSOR), _exported(_TO_PILLOW)
     for place, step in enumerate(steps):
         contents = Contents({"step": step})
-        found, used = _classes_within(contents), _names_used(contents)
-        names = {name for _, name in found}
-        if "ToPILImage" in names or (used & _TO_PILLOW and not names & _TO_TENSOR):
+        held, used = {base for kind in contents.types() for base in kind.__mro__}, _torchvision_used(contents)
+        if held & to_pillow or (used & to_pillow and not held & to_tensor):
             break
-        if names & (_TO_TENSOR | _PRESETS) or used & _FROM_PILLOW:
+        if held & (to_tensor | _exported(_PRESETS)) or used & _exported(_FROM_PILLOW):
             return place + 1
-        if any(library == "timm" and name != "RandomErasing" for library, name in found):
+        if any(_library(kind) == "timm" for kind in held - _exported(["RandomErasing"])):
             count = place + 1
     return count
 
 
 def changes_only_colours(step: Any) -> bool:
-    name = type(step).__name__ if _library(type(step)) in ("timm", "torchvision") else None
-    if name == "ToDtype":
+    """Whether `step` is one of torchvision's or timm's that leave every pixel where it is."""
+    if type(step) in _exported(["ToDtype"]):
         # A dict can give masks and boxes a type too.
         return not isinstance(step.dtype, dict)
-    return all(map(changes_only_colours, step.transforms)) if name in _CONTAINERS else name in _FOR_COLOURS
+    if type(step) in _exported(_CONTAINERS):
+        return all(map(changes_only_colours, step.transforms))
+    return type(step) in _exported(_FOR_COLOURS)
 
 
 def joint_transform(step: Any) -> Any:
     """The transform of torchvision's second version that does what `step` does, or None if there is none.
 
-    It takes an image together with its masks and boxes.
+    That transform takes an image together with its masks and boxes.
     """
-    if not any(_library(base) == "torchvision" for base in type(step).__mro__):
+    kind = type(step)
+    if not any(_library(base) == "torchvision" for base in kind.__mro__):
         return None
+    from torchvision import transforms
     from torchvision.transforms import v2
     from torchvision.tv_tensors import Mask
 
-    name = name_in_torchvision(step)
-    if name in _UNFIT:
+    is_container = kind in _exported(_CONTAINERS)
+    if kind in _exported(_UNFIT):
         return None
-    if isinstance(step, v2.Transform) and name not in _CONTAINERS:
+    if isinstance(step, v2.Transform) and not is_container:
         return step
-    if name is None or not hasattr(v2, name):
+    twins = (twin for name, twin in vars(v2).items() if kind is twin or kind is vars(transforms).get(name))
+    if (twin := next(twins, None)) is None:
         return None
-    twin = getattr(v2, name)
     arguments = {key: getattr(step, key) for key in inspect.signature(twin).parameters if hasattr(step, key)}
-    if name in _CONTAINERS:
+    if is_container:
         arguments["transforms"] = [joint_transform(inner) for inner in step.transforms]
         if None in arguments["transforms"]:
             return None

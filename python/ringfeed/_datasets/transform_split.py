@@ -8,14 +8,13 @@ import numpy as np
 from .._backend import backend
 from .._native import Stage, staged
 from ..transforms import Compose, Normalize, ToTensor, _Recipe, _Transform
-from .foreign import name_in_torchvision, pillow_steps
+from .foreign import is_compose, is_to_tensor, pillow_steps
 
 Step = Callable[[Any], Any]
 
 
 def _steps(transform: Any) -> Iterator[Any]:
-    name = name_in_torchvision(transform)
-    if type(transform) is Compose or name == "Compose":
+    if type(transform) is Compose or is_compose(transform):
         transform = transform.transforms
     if isinstance(transform, list | tuple):
         for step in transform:
@@ -29,9 +28,9 @@ def _steps(transform: Any) -> Iterator[Any]:
 def for_tensors(transform: Any) -> Any:
     """`transform` with ringfeed's `ToTensor` for torchvision's, so that the steps before it get a tensor."""
     steps = list(_steps(transform))
-    if "ToTensor" not in map(name_in_torchvision, steps):
+    if not any(map(is_to_tensor, steps)):
         return transform
-    return Compose([ToTensor() if name_in_torchvision(step) == "ToTensor" else step for step in steps])
+    return Compose([ToTensor() if is_to_tensor(step) else step for step in steps])
 
 
 def is_native(step: Any) -> bool:
@@ -71,7 +70,7 @@ class _AnyToTensor(Conversion):
 
 
 def _for_any_image(step: Step) -> Step:
-    return _AnyToTensor(step) if name_in_torchvision(step) == "ToTensor" else step
+    return _AnyToTensor(step) if is_to_tensor(step) else step
 
 
 def _with_conversions(steps: list[Any]) -> list[Step]:
@@ -97,12 +96,12 @@ class TransformSplit:
         self._steps, self.recipe = list(_steps(transform)), _Recipe()
         rest = list(self._steps)
         while rest:
-            step = ToTensor() if name_in_torchvision(rest[0]) == "ToTensor" else rest[0]
+            step = ToTensor() if is_to_tensor(rest[0]) else rest[0]
             if not (is_native(step) and step._add_to(self.recipe)):
                 break
             del rest[0]
         self.rest = list(map(_for_any_image, rest)) if self.recipe.normal else _with_conversions(rest)
-        self.is_random = self.recipe.is_random()
+        self.is_random = self.recipe.is_random
         self.ends_channels_last = layout == "HWC"
         # Pillow keeps the channels last, so Rust's result is then used as it is.
         self._starts_channels_last = is_alone and bool(rest) and isinstance(self.rest[0], _ToPillow)

@@ -52,7 +52,7 @@ class BuiltIn(VectorEnv):
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         notes, error = self._end("call", self._envs.notes, timeout)
         if error:
-            raise RuntimeError(error)
+            raise RuntimeError(error[0])
         rows = np.frombuffer(b"".join(notes)).reshape(self.num_envs, -1)
         return tuple(rows[rows[:, 0].argsort(), 1:])
 

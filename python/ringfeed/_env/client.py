@@ -168,8 +168,11 @@ class Environments:
     def results(self, timeout: float | None = None) -> dict[int, Any]:
         return {report.env: report.value for report in self._reports(timeout)}
 
-    def notes(self, timeout: float | None = None) -> tuple[list[bytes], str | None]:
-        """Waits for the job. Returns the workers' notes, and the first failure that no restart dealt with."""
+    def notes(self, timeout: float | None = None) -> tuple[list[bytes], tuple[str, int | None] | None]:
+        """Waits for the job, and returns the workers' notes.
+
+        Also returns the text and the environment of the first failure that no restart has dealt with.
+        """
         deadline = None if timeout is None else monotonic() + timeout
         while True:
             is_done, (notes, warnings, error) = self.native.wait(deadline and deadline - monotonic())
@@ -186,16 +189,16 @@ class Environments:
     def _reports(self, timeout: float | None) -> list[EnvReport]:
         notes, error = self.notes(timeout)
         reports: list[EnvReport] = []
-        failures: list[tuple[Failure, bool]] = []
+        failures: list[tuple[Failure, int | None]] = []
         for own_reports, own_failures in map(pickle.loads, notes):
             reports += [EnvReport(*pickle.loads(report)) for report in own_reports]
             failures += own_failures
-        for failure, is_always_raised in reversed(failures):
+        for failure, env in reversed(failures):
             # A restart has dealt with any other.
-            if is_always_raised or (error or "").startswith(failure.place):
+            if env is None or (error and env == error[1]):
                 raise failure.exception()
         if error:
-            raise RuntimeError(error)
+            raise RuntimeError(error[0])
         return sorted(reports, key=lambda report: report.env) if len(notes) > 1 else reports
 
     def outcome(self, timeout: float | None = None) -> StepResult:

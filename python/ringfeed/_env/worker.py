@@ -79,8 +79,8 @@ class PythonEnvs:
         self._config: EnvConfig | None = None
         self._envs: dict[int, Any] = {}
         self._reports: list[bytes] = []
-        # With each, whether it is raised even after a restart.
-        self._failures: list[tuple[Failure, bool]] = []
+        self._failures: list[tuple[Failure, int | None]] = []
+        """Each failure with the environment whose restart would deal with it, or None if none would."""
         self._unreset: set[int] = set()
         self._call: Any = None
         self._raw, self._message = b"", Message()
@@ -102,7 +102,7 @@ class PythonEnvs:
         with suppress(Exception):
             self._envs.pop(env).close()
 
-    def init(self, first: int, setup: bytes) -> None:
+    def init(self, setup: bytes) -> None:
         self._settings: Settings
         codec, self._settings = pickle.loads(setup)
         self._use(codec)
@@ -184,7 +184,7 @@ class PythonEnvs:
         try:
             self._reports.append(_dumps((env, *fields)))
         except Exception as error:
-            self._failures.append((Failure(f"sending the info or result of environment {env}", error), True))
+            self._failures.append((Failure(f"sending the info or result of environment {env}", error), None))
 
     def call(self, env: int) -> None:
         self._switch(env)
@@ -199,16 +199,17 @@ class PythonEnvs:
                 self._unreset.discard(env)
             self._send(env, False, action(self._envs[env], *own))
         except BaseException as error:
-            self._failures.append((_failure(f"environment {env} in a call", error), True))
+            self._failures.append((_failure(f"environment {env} in a call", error), None))
             return
         if is_setting:
             name, value = pickle.loads(arguments[env])
             self._settings.setdefault((action, name), {})[env] = value
 
-    def fail(self, place: str, error: BaseException) -> str:
+    def fail(self, env: int, place: str, error: BaseException) -> str:
+        """Keeps an exception for the trainer, and returns what Rust is to say after `place`."""
         failure = _failure(place, error)
-        self._failures.append((failure, isinstance(error, ObservationError)))
-        return str(failure).removeprefix(f"{place} ")
+        self._failures.append((failure, None if isinstance(error, ObservationError) else env))
+        return f"raised {type(failure.error).__name__}: {failure.message}"
 
     def note(self) -> bytes:
         return pickle.dumps((self._reports, self._failures)) if self._reports or self._failures else b""

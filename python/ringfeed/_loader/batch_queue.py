@@ -65,7 +65,7 @@ class QueueContext:
             return Raise(failure.exception())
         return OMITTED if is_empty else None
 
-    def collate(self, samples: Any, place: Callable[[Exception], str]) -> Any:
+    def collate(self, samples: Any, place: Callable[[], str]) -> Any:
         """Makes a batch in the trainer."""
         try:
             if self.is_default and type(samples) is list:
@@ -74,7 +74,7 @@ class QueueContext:
                 batch = staged(Stage.TRANSFORM, self.config.collate_fn, samples)
             return backend.pin(batch) if self.pins else batch
         except Exception as error:
-            failure = Failure(place(error), error)
+            failure = Failure(place(), error)
             return Raise(failure.exception(), failure.is_final)
 
 

@@ -25,10 +25,10 @@ class _MapQueue:
     def _indices(self, index: Any) -> list[Any]:
         return list(index) if self._context.config.is_batched else [index]
 
-    def _name(self, position: int = -1, error: Exception | None = None) -> str:
+    def _name(self, position: int = -1, samples: Any = None) -> str:
         """Of a sample of the current batch, or of all of it."""
         indices = self._indices(self._order.cursor.waiting[self._number][0])
-        return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices, error)
+        return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices, samples)
 
     def _spare(self, number: int) -> list[Any]:
         """The first index of the batch before or, for the first batch, of the second."""
@@ -77,7 +77,7 @@ class LocalMapQueue(_MapQueue):
         samples = self._fetcher.fetch(number, index, plan, report)
         if replacement := self._context.replacement_for(report.pack(), self._name):
             return self._omission() if replacement is OMITTED else replacement
-        return self._context.collate(samples, lambda error: self._name(-1, error))
+        return self._context.collate(samples, lambda: self._name(-1, samples))
 
     def commit(self) -> None:
         del self._order.cursor.waiting[self._number]

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backend import backend
 from .._common.public import public
+from .._datasets.foreign import is_image_folder
 from .._datasets.source import Source
 from .._native import WorkerGroup
 
@@ -130,14 +131,13 @@ class StatsRecorder:
 def remedies(loader: Any) -> list[str]:
     """The changes that `loader` is open to, which are all that `ringfeed top` may recommend."""
     dataset = loader.dataset
-    while type(dataset).__name__ == "Subset" and hasattr(dataset, "dataset"):
-        dataset = dataset.dataset
+    while subset := backend.subset_of(dataset):
+        dataset = subset[0]
     is_own = isinstance(dataset, Source)
-    is_folder = any(base.__name__ == "ImageFolder" for base in type(dataset).__mro__)
-    converts = getattr(loader.collate_fn, "__name__", None) == "default_convert"
+    converts = loader.collate_fn is backend.default_convert
     applies = {
         "persistent_workers": loader.num_workers > 0 and not loader.persistent_workers,
-        "image_folder": is_folder and not is_own,
+        "image_folder": is_image_folder(dataset) and not is_own,
         "native_transforms": is_own
         and hasattr(dataset, "_transform_split")
         and bool(dataset._transform_split.rest),

@@ -49,6 +49,8 @@ class Stream:
         self.is_cut = False
         """Whether an interrupt came out of the iterator, which may have ended it or cost a sample."""
         self._samples, self._has_ended = point.origin.samples, False
+        self._last_skipped = -1
+        """The count of samples just after the last one that was skipped."""
         self._memory = Memory(config, point.memory)
         self._generators = self._memory.contents.generators
         self._later_generators: rng.States = {}
@@ -130,7 +132,7 @@ class Stream:
         except BaseException:
             self.is_cut = True
             raise
-        has_just_failed = report.skipped and report.skipped[-1].place == self._name(self._samples - 1)
+        has_just_failed = report.skipped and self._last_skipped == self._samples
         if has_just_failed and not outlives_errors(self._iterator):
             report.failure = report.skipped.pop().final(_ENDED)
         elif self._may_be_spent and not self._samples:
@@ -139,15 +141,13 @@ class Stream:
         else:
             self._has_ended = True
 
-    def _name(self, sample: int) -> str:
-        return name_of(sample) + self._where
-
     def _fail(self, error: Exception, report: BatchReport) -> None:
-        failure = Failure(self._name(self._samples), error)
+        failure = Failure(name_of(self._samples) + self._where, error)
         self._samples += 1
         if has_ended_a_generator(error):
             report.failure = failure.final(_ENDED if self._config.skips and not failure.is_final else "")
         elif self._config.skips and not failure.is_final and len(report.skipped) < _MAX_FAILURES:
+            self._last_skipped = self._samples
             report.skipped.append(failure)
         else:
             report.failure = failure if outlives_errors(self._iterator) else failure.final()

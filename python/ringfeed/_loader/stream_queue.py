@@ -100,7 +100,7 @@ class LocalStreamQueue:
                 stream.with_snapshot(point) if is_spaced and stream.is_snapshot_due(point) else point
             )
         replacement = self._context.replacement_for(report.pack(), name_of)
-        return replacement or self._context.collate(samples, lambda _: stream.place())
+        return replacement or self._context.collate(samples, stream.place)
 
     def commit(self) -> None:
         self._stream.advance(self._sealed[0])

@@ -91,7 +91,7 @@ class _Collator:
         self._is_default = backend.is_default(config.collate_fn)
         self.nothing = BatchWriter.of(None, dumps)
 
-    def collate(self, samples: Any, report: BatchReport, place: Callable[[Exception], str]) -> BatchWriter:
+    def collate(self, samples: Any, report: BatchReport, place: Callable[[], str]) -> BatchWriter:
         if report.failure or report.is_empty:
             return self.nothing
         self._station.begin(None)
@@ -100,7 +100,7 @@ class _Collator:
                 return BatchWriter.collate(samples, backend.TENSOR, self._collate_fn, dumps)
             return BatchWriter.of(staged(Stage.TRANSFORM, self._collate_fn, samples), dumps)
         except Exception as error:
-            report.failure = Failure(place(error), error)
+            report.failure = Failure(place(), error)
             return self.nothing
 
 
@@ -162,7 +162,7 @@ class _MapWork:
         writer = self._collator.collate(
             samples,
             report,
-            lambda error: name_of_batch(number, list(index) if self._config.is_batched else [index], error),
+            lambda: name_of_batch(number, list(index) if self._config.is_batched else [index], samples),
         )
         return writer, pickle.dumps(report.pack())
 
@@ -217,7 +217,7 @@ class _StreamWork:
         samples = stream.fill(report)
         before, point = stream.point.position.digest, stream.seal()
         signatures = self._signer.signatures(stream.pending, point) if self._signer else []
-        writer = self._collator.collate(samples, report, lambda _: stream.place())
+        writer = self._collator.collate(samples, report, stream.place)
         if report.failure and report.failure.is_final:
             self._refusal = _refusal(report.failure)
             return self._refusal

@@ -128,8 +128,13 @@ fn data(array: &Array<'_>) -> *mut u8 {
     unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
 }
 
-/// Shows `read` the elements in C order. Python code that runs meanwhile could change them.
-pub fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
+/// Shows `read` the elements in C order.
+///
+/// # Safety
+///
+/// `read` must neither run Python code nor release the interpreter lock, since Python could change or free the
+/// elements.
+pub unsafe fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
     let py = array.py();
     if !array.is_c_contiguous() {
         // SAFETY: returns a new reference to an array, or sets an error.
@@ -137,7 +142,8 @@ pub fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResu
             let copy = PY_ARRAY_API.PyArray_NewCopy(py, array.as_array_ptr(), NPY_ORDER::NPY_CORDER);
             Bound::from_owned_ptr_or_err(py, copy)?.cast_into_unchecked()
         };
-        return with_bytes(&copy, read);
+        // SAFETY: passed on to the caller.
+        return unsafe { with_bytes(&copy, read) };
     }
     Ok(match array.len() * array.dtype().itemsize() {
         0 => read(&[]),
@@ -203,6 +209,7 @@ pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Array<'_>> {
 
 /// A tensor with a copy of the array's elements.
 pub fn to_tensor(array: &Array<'_>) -> PyResult<Tensor> {
-    Tensor::from_bytes(dtype_of(array)?, array.shape(), with_bytes(array, <[u8]>::to_vec)?)
-        .map_err(crate::raised)
+    // SAFETY: `to_vec` only copies.
+    let bytes = unsafe { with_bytes(array, <[u8]>::to_vec) }?;
+    Tensor::from_bytes(dtype_of(array)?, array.shape(), bytes).map_err(crate::raised)
 }

@@ -28,26 +28,27 @@ pub enum FieldData {
 }
 
 impl FieldData {
-    fn read(&self, py: Python<'_>, mut read: impl FnMut(&[u8])) -> PyResult<()> {
-        match self {
-            Self::Bytes(bytes) => read(bytes),
-            Self::Rows(rows) => rows.iter().try_for_each(|row| with_bytes(row.bind(py), &mut read))?,
-            Self::InPlace => {}
-        }
-        Ok(())
-    }
-
     fn write(&self, py: Python<'_>, place: &mut [u8]) -> PyResult<()> {
         let (mut end, is_uncached) = (0, place.len() >= UNCACHED);
-        self.read(py, |bytes| {
+        let mut append = |bytes: &[u8]| {
             end += bytes.len();
             match place.get_mut(end - bytes.len()..end) {
                 Some(row) if is_uncached => copy::past_cache(bytes, row),
                 Some(row) => row.copy_from_slice(bytes),
                 None => {}
             }
-        })?;
-        if end != place.len() && !matches!(self, Self::InPlace) {
+        };
+        match self {
+            Self::Bytes(bytes) => append(bytes),
+            Self::Rows(rows) => {
+                for row in rows {
+                    // SAFETY: `append` only copies.
+                    unsafe { with_bytes(row.bind(py), &mut append) }?;
+                }
+            }
+            Self::InPlace => return Ok(()),
+        }
+        if end != place.len() {
             return Err(PyRuntimeError::new_err("an array was resized while its batch was being built"));
         }
         Ok(())

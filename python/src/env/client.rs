@@ -21,7 +21,7 @@ pub struct EnvClient {
 }
 
 /// The workers' notes, the warnings, and the first failure.
-type Report<'py> = (Vec<Bound<'py, PyBytes>>, Vec<String>, Option<String>);
+type Report<'py> = (Vec<Bound<'py, PyBytes>>, Vec<String>, Option<(String, Option<usize>)>);
 type Flags<'py> = Bound<'py, PyArray1<bool>>;
 /// Rewards, terminations, truncations, and any faults.
 type Outcomes<'py> = (Bound<'py, PyArray1<f64>>, Flags<'py>, Flags<'py>, Option<Flags<'py>>);
@@ -94,7 +94,8 @@ impl EnvClient {
         if !actions.is_aligned() {
             return Err(PyValueError::new_err("the actions are not aligned"));
         }
-        with_bytes(actions, |rows| self.with(|client| client.step(rows, message)))?
+        // SAFETY: sending the step keeps the interpreter lock, and runs no Python code.
+        unsafe { with_bytes(actions, |rows| self.with(|client| client.step(rows, message))) }?
     }
 
     fn shares(&self) -> PyResult<Vec<(usize, usize)>> {
@@ -119,7 +120,8 @@ impl EnvClient {
                 return Ok((false, (Vec::new(), warnings, None)));
             }
             let notes = client.notes.drain(..).map(|note| PyBytes::new(py, &note)).collect();
-            Ok((true, (notes, warnings, client.take_error().err().map(|error| error.to_string()))))
+            let failure = client.take_error().err().map(|error| (error.to_string(), error.environment()));
+            Ok((true, (notes, warnings, failure)))
         })
     }
 

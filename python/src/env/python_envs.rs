@@ -55,7 +55,8 @@ impl Stepper {
 
 pub fn copy_row(row: &Array<'_>, place: &mut [u8]) -> PyResult<()> {
     let copy = |bytes: &[u8]| (bytes.len() == place.len()).then(|| place.copy_from_slice(bytes));
-    with_bytes(row, copy)?
+    // SAFETY: `copy` only copies.
+    unsafe { with_bytes(row, copy) }?
         .ok_or_else(|| PyValueError::new_err("the observation does not have its space's shape"))
 }
 
@@ -95,7 +96,7 @@ impl PythonEnvs {
         Python::attach(|py| {
             let envs = self.envs.bind(py);
             action(envs).map_err(|error| {
-                let story = envs.call_method1("fail", (phase.place(env), error.into_value(py)));
+                let story = envs.call_method1("fail", (env, phase.place(env), error.into_value(py)));
                 story.and_then(|story| story.extract()).unwrap_or_else(|error| format!("failed: {error}"))
             })
         })
@@ -105,7 +106,7 @@ impl PythonEnvs {
 impl EnvSet for PythonEnvs {
     fn init(&mut self, first: usize, _count: usize, setup: &[u8]) -> Result<()> {
         (self.first, self.stepper) = (first, None);
-        self.ask(|envs| envs.call_method1("init", (first, PyBytes::new(envs.py(), setup))).map(drop))
+        self.ask(|envs| envs.call_method1("init", (PyBytes::new(envs.py(), setup),)).map(drop))
     }
 
     fn open(&mut self, message: &[u8], rows: &[u8]) -> Result<()> {

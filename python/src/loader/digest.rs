@@ -171,7 +171,8 @@ fn read_array(array: &Array<'_>) -> PyResult<Option<u64>> {
     if Number::of(&dtype).is_none() && !b"SUMmQ".contains(&dtype.char()) {
         return Ok(None);
     }
-    with_bytes(array, |bytes| Some(of_elements(array.shape(), bytes)))
+    // SAFETY: hashing runs no Python code.
+    unsafe { with_bytes(array, |bytes| Some(of_elements(array.shape(), bytes))) }
 }
 
 /// Reads the tensor where it lies, because `numpy()` would make its storage unresizable for good.

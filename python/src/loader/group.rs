@@ -154,10 +154,6 @@ impl WorkerGroup {
         self.with(|group| group.submit(worker, key, &mut job.to_vec()))
     }
 
-    fn keys(&self) -> PyResult<Vec<u64>> {
-        self.with(|group| Ok(group.keys().collect()))
-    }
-
     fn collect(&self, ready: &Bound<'_, PyDict>, should_wait: bool) -> PyResult<Option<String>> {
         let (py, mut outcomes) = (ready.py(), Vec::new());
         let mut taken = self.with(|group| take_all(group, &mut outcomes));
