@@ -1,4 +1,4 @@
-"""`ringfeed.Bridge`."""
+"""`Bridge`: a gRPC link between two parties that train a split model."""
 
 import operator
 import os

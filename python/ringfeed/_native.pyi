@@ -52,7 +52,7 @@ def cores() -> int:
     """The cores that this rank may count on."""
 
 def collate(samples: list[Any], fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None) -> Any:
-    """`BatchWriter.collate` and `BatchReader.open` in one, with no slot in between."""
+    """Collates `samples` in this process, as `BatchWriter.collate` and `BatchReader.open` would."""
 
 def command(arguments: list[str]) -> int:
     """Runs the `ringfeed` command, and returns its exit status."""
@@ -64,12 +64,14 @@ def fetch(
 
 @final
 class Stage:
+    """A part of the loader's work, whose time `ringfeed top` shows."""
+
     SAMPLER: ClassVar[Stage]
     START: ClassVar[Stage]
     TRANSFORM: ClassVar[Stage]
 
 def staged(stage: Stage, call: Callable[..., Any], /, *arguments: Any) -> Any:
-    """`call(*arguments)`, whose time `ringfeed top` puts down to `stage`."""
+    """Returns `call(*arguments)`, and counts its time under `stage`."""
 
 @final
 class LoaderMonitor:
@@ -77,7 +79,7 @@ class LoaderMonitor:
 
     def __new__(cls, pool: WorkerGroup | None, remedies: list[str] = ...) -> Self: ...
     def with_timer(self, peek: Callable[[], Any], end: object) -> Any:
-        """`peek()`, with its stages recorded, and its result counted as a batch unless that is `end`."""
+        """Returns `peek()`. Records its stages, and counts its result as a batch unless that is `end`."""
 
 def relay(order: bytes, main: Callable[[WorkerHandle], None]) -> None:
     """Does `WorkerGroup.fork` for a group in another process, and exits when the supervisor does."""
@@ -231,7 +233,7 @@ class NativeBatch:
         form: str,
         dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
     ) -> NativeBatch | None:
-        """None if it has to be made sample by sample."""
+        """The batch of these rows, or None if it has to be made sample by sample."""
 
     @property
     def writer(self) -> BatchWriter: ...
@@ -245,7 +247,7 @@ class BatchReader:
     @property
     def note(self) -> bytes: ...
     def arrays(self) -> list[npt.NDArray[Any]]:
-        """Those of a job's result, whose pickle is the note."""
+        """The arrays of a job's result, whose pickle is the note."""
 
     def open(
         self, wrap: Callable[[Any], Any] | None, loads: Callable[[bytes, list[npt.NDArray[Any]]], Any]
@@ -384,6 +386,8 @@ class Bridge:
 
 @final
 class Logger:
+    """The logger's process, and the ring that leads to it."""
+
     def __new__(cls, folder: str | PathLike[str]) -> Self: ...
     def scalars(self, values: list[tuple[str, float]], step: int) -> None: ...
     def blocked(self, is_blocked: bool) -> None:

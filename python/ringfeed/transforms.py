@@ -46,7 +46,7 @@ def _size(size: _Size) -> dict[str, int]:
 
 
 def _filter(interpolation: Any, antialias: bool | None) -> str:
-    """From a name, or from torchvision's or Pillow's constant."""
+    """The name of a filter, given as a name or as torchvision's or Pillow's constant."""
     value = getattr(interpolation, "value", interpolation)
     name = _FILTERS.get(value, str(value).lower().removesuffix("-exact"))
     if name not in _FILTERS.values():
@@ -74,6 +74,8 @@ class _Recipe:
 
 
 class _Transform:
+    """A step that Rust can run. `_step` is its description in a recipe."""
+
     _step: dict[str, Any]
     _moves_pixels = True
     _is_random = False
@@ -116,7 +118,7 @@ class _Transform:
             pixels = self._on_floats(pixels, seed)
         else:
             raise TypeError(f"{type(self).__name__} takes an image of uint8 or floats, not of {pixels.dtype}")
-        return backend.wrap(pixels) if backend.wrap else pixels
+        return backend.as_tensor(pixels)
 
     def __repr__(self) -> str:
         (options,) = self._step.values()

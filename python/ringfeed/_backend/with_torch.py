@@ -1,4 +1,4 @@
-"""All that the loader needs to know about torch, including every use of its private names."""
+"""All that the loader needs to know about torch. `without_torch` defines the same names."""
 
 import random
 import sys
@@ -33,6 +33,8 @@ __all__ = ["Dataset", "Iterator", "Loader", "default_collate", "default_convert"
 
 TENSOR: type | None = torch.Tensor
 wrap: Callable[[Any], Any] | None = torch.from_numpy
+"""What Rust calls on each array of a batch. None leaves the arrays as they are."""
+as_tensor: Callable[[Any], Any] = torch.from_numpy
 GENERATORS: dict[str, Any] = {"torch": torch.default_generator}
 GENERATOR_TYPES: tuple[type, ...] = (torch.Generator,)
 
@@ -42,7 +44,7 @@ def is_iterable(dataset: Any) -> bool:
 
 
 def fetches_batches(dataset: Any) -> bool:
-    """Whether it has a `__getitems__` that is more than a loop, which would hide the sample at fault."""
+    """Whether `dataset` has a `__getitems__` that is more than `Subset`'s loop over the samples."""
     while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
         if type(dataset).__getitem__ is not Subset.__getitem__:
             return True
@@ -56,7 +58,7 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
 
 
 def draw_seeds(count: int) -> list[int]:
-    """The same numbers, whether they are drawn together or one by one."""
+    """Draws seeds from torch's generator. They are the same whether drawn together or one by one."""
     return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
 
 
@@ -74,7 +76,7 @@ def plain_shuffle(length: int, generator: Any) -> Any:
 
 
 def is_shuffle(sampler: Any) -> bool:
-    """Whether it is one of torch's samplers that draw a random order."""
+    """Whether `sampler` is one of torch's that draw a random order."""
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
@@ -146,7 +148,7 @@ def add_collate(kind: type, handler: Callable[..., Any]) -> None:
 
 
 def is_default(collate_fn: Any) -> bool:
-    """Whether it is `default_collate`, with no handler registered for the types that Rust collates."""
+    """Whether `collate_fn` is `default_collate`, with no handler added for a type that Rust collates."""
     known = (torch.Tensor, np.ndarray, np.generic, bool, int, float, dict, list, tuple)
     return collate_fn is default_collate and not any(
         getattr(handler, "__module__", None) != collate.__name__
@@ -167,7 +169,7 @@ def dense_tensors(tensor: Any) -> Any:
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether it is a tensor, or a model such as some collators hold, whose every step would be a change."""
+    """Whether `value` is a tensor or a model. Each training step would count as a change in a model."""
     if issubclass(type(value), torch.nn.Module):
         return next(value.parameters(), None) is not None
     return issubclass(type(value), torch.Tensor)

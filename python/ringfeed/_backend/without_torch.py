@@ -21,7 +21,7 @@ GENERATOR_TYPES: tuple[type, ...] = ()
 
 
 class Dataset(Generic[T_co]):
-    pass
+    """Stands for torch's base class of data sets."""
 
 
 _handlers: dict[type, Callable[[Any], Any]] = {}
@@ -53,8 +53,13 @@ def default_convert(sample: Any) -> Any:
     return sample
 
 
+as_tensor = default_convert
+
+
 @dataclass
 class _Indices:
+    """Stands for torch's `SequentialSampler` and `RandomSampler`."""
+
     dataset: Any
     shuffle: bool
     generator: np.random.Generator | None
@@ -71,6 +76,8 @@ class _Indices:
 
 @dataclass
 class _Batches:
+    """Stands for torch's `BatchSampler`."""
+
     sampler: Any
     batch_size: int
     drop_last: bool
@@ -125,31 +132,32 @@ class Loader(Generic[T_co]):
 def _check(is_stream: bool, **options: Any) -> None:
     given = {name for name, value in options.items() if value is not None and value is not False}
     size, workers = options["batch_size"], options["num_workers"]
-    problems = {
-        "num_workers, timeout and prefetch_factor should be non-negative": any(
-            (options[name] or 0) < 0 for name in ("num_workers", "timeout", "prefetch_factor")
-        ),
-        "batch_size should be a positive integer or None": size is not None
-        and (type(size) is not int or size < 1),
-        "prefetch_factor, persistent_workers and multiprocessing_context need num_workers > 0": not workers
-        and given & {"prefetch_factor", "persistent_workers", "multiprocessing_context"},
-        "an iterable data set takes no shuffle, sampler or batch_sampler": is_stream
-        and given & {"shuffle", "sampler", "batch_sampler"},
-        "sampler is mutually exclusive with shuffle": given >= {"sampler", "shuffle"},
-        "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last": "batch_sampler"
-        in given
-        and (size != 1 or given & {"shuffle", "sampler", "drop_last"}),
-        "batch_size=None is mutually exclusive with drop_last": size is None and "drop_last" in given,
-        "without torch, generator must be a numpy.random.Generator": "generator" in given
-        and not isinstance(options["generator"], np.random.Generator),
-    }
-    for problem, is_there in problems.items():
-        if is_there:
-            raise ValueError(problem)
+    if any((options[name] or 0) < 0 for name in ("num_workers", "timeout", "prefetch_factor")):
+        raise ValueError("num_workers, timeout and prefetch_factor should be non-negative")
+    if size is not None and (type(size) is not int or size < 1):
+        raise ValueError("batch_size should be a positive integer or None")
+    if not workers and given & {"prefetch_factor", "persistent_workers", "multiprocessing_context"}:
+        raise ValueError(
+            "prefetch_factor, persistent_workers and multiprocessing_context need num_workers > 0"
+        )
+    if is_stream and given & {"shuffle", "sampler", "batch_sampler"}:
+        raise ValueError("an iterable data set takes no shuffle, sampler or batch_sampler")
+    if given >= {"sampler", "shuffle"}:
+        raise ValueError("sampler is mutually exclusive with shuffle")
+    if "batch_sampler" in given and (size != 1 or given & {"shuffle", "sampler", "drop_last"}):
+        raise ValueError(
+            "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last"
+        )
+    if size is None and "drop_last" in given:
+        raise ValueError("batch_size=None is mutually exclusive with drop_last")
+    if "generator" in given and not isinstance(options["generator"], np.random.Generator):
+        raise ValueError("without torch, generator must be a numpy.random.Generator")
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """What `get_worker_info` returns in a worker."""
+
     id: int
     num_workers: int
     seed: int

@@ -1,4 +1,4 @@
-"""Starts a pool's workers, and gives each the surroundings that a process of multiprocessing has."""
+"""Starts a group's workers, and gives each the surroundings that a process of multiprocessing has."""
 
 import errno
 import faulthandler
@@ -31,7 +31,7 @@ _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR
 
 
 class WorkerProgram(Protocol):
-    """What workers do. It is made before the fork, from a function that returns their plan."""
+    """What workers do. It is made before the fork, from a function that returns their configuration."""
 
     def __init__(self, load_config: Callable[[], Any]) -> None: ...
 
@@ -39,7 +39,10 @@ class WorkerProgram(Protocol):
 
 
 def start(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: str | None) -> Any:
-    """Returns the relay's process, if the start method needs one."""
+    """Starts workers that each run `kind`. Returns the relay's process, if the start method needs one.
+
+    A relay is the one new interpreter that `spawn` or `forkserver` starts. The workers are forked from it.
+    """
     _wait_at_exit(os.getpid())
     method = method or multiprocessing.get_start_method(allow_none=True)
     if method not in (None, "fork"):
@@ -58,12 +61,13 @@ def start(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: st
 
 @cache
 def _wait_at_exit(_pid: int) -> None:
-    """Once in each process. Its exit would kill the workers that are still finishing a sample."""
+    """Makes this process's exit wait for the workers that are still finishing a sample."""
     # This comes after the finalizers that close pools, a logger's included.
     util.Finalize(None, wait_for_closed_groups, exitpriority=-1)
 
 
 def _stack_files(workers: int) -> list[int]:
+    """A file in memory for each worker, to which its Python stack goes as it dies."""
     files: list[int] = []
     try:
         # The last one only shows that the fork will find a descriptor too.
@@ -85,11 +89,10 @@ def _stack_files(workers: int) -> list[int]:
 
 
 class _WorkerMain:
-    """Made just before the supervisor is forked, so all workers and their replacements share it."""
+    """The main function of all workers and their replacements. It is made just before the fork."""
 
     def __init__(self, workers: int, program: WorkerProgram) -> None:
         self._program, self._files = program, SharedFiles(workers)
-        # Where each worker's Python stack goes as it dies.
         self._stacks = _stack_files(workers)
 
     def close(self) -> None:
@@ -122,11 +125,14 @@ class _WorkerMain:
         # Below this file's first frame lies only the trainer's stack as it was at the fork.
         end = next((number for number, line in enumerate(lines) if __file__ in line), len(lines))
         crash_stack = "\n".join(line for line in lines[:end] if line.startswith(("Stack", "  File")))
+        if torch := sys.modules.get("torch"):
+            # More threads would hang, if the program had used torch's OpenMP pool before the fork.
+            torch.set_num_threads(1)
         self._program.serve(handle, crash_stack or None)
 
 
 class _LatePickle:
-    """Arrives as a pickle that is still unopened, so that CUDA, say, is first used after the last fork.
+    """Arrives in the relay as an unopened pickle, so that CUDA, say, is first used after the last fork.
 
     Locks and shared tensors can be pickled only while a process is being started, hence the detour.
     """

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._native import DeathReport
@@ -11,11 +11,11 @@ from .pickling import Arrays, dumps, loads
 from .skipping import is_samples_fault
 
 Pickled = tuple[bytes, Arrays]
-Parts = tuple[str, Pickled | None, list[Pickled | None], Pickled | None]
+ExceptionParts = tuple[str, Pickled | None, list[Pickled | None], Pickled | None]
 
 
 def name_of(index: Any) -> str:
-    """`sample 237`, whether the index is a Python, NumPy or torch integer, or anything else."""
+    """A sample's name, such as `sample 237`. The index is a Python, NumPy or torch integer, or anything."""
     with suppress(TypeError, AttributeError, RuntimeError):
         index = index.__index__()
     return f"sample {index!r}"
@@ -54,11 +54,11 @@ class Failure:
 
     place: str
     error: Exception
-    # Set once it has come from a worker.
     stack: str = ""
-    message: str = field(default="")
+    """The traceback, once the failure has come from a worker."""
+    message: str = ""
     is_final: bool = False
-    """Whether it must not be passed over, by skipping or by asking for the next batch."""
+    """Whether the error must not be passed over, by skipping or by asking for the next batch."""
     remark: str = ""
 
     def __post_init__(self) -> None:
@@ -109,8 +109,8 @@ def _message(error: BaseException) -> str:
     return ""
 
 
-def take_apart(error: BaseException, dumps: Callable[[Any], Pickled]) -> Parts:
-    """Whatever of it can be pickled, for `put_together`."""
+def take_apart(error: BaseException, dumps: Callable[[Any], Pickled]) -> ExceptionParts:
+    """Pickles whatever can be pickled of an exception, for `put_together`."""
 
     def pickled(value: Any) -> Pickled | None:
         with suppress(Exception):
@@ -127,7 +127,7 @@ def _unpickled(pickled: Pickled | None) -> Any:
     return None
 
 
-def put_together(parts: Parts) -> Any:
+def put_together(parts: ExceptionParts) -> Any:
     """The exception, of its own type or else of the nearest that this process has."""
     message, whole, kinds, fields = parts
     error = _unpickled(whole)
@@ -142,14 +142,16 @@ def put_together(parts: Parts) -> Any:
     return error
 
 
-def _unpickle_failure(place: str, parts: Parts, *details: Any) -> Failure:
+def _unpickle_failure(place: str, parts: ExceptionParts, *details: Any) -> Failure:
     return Failure(place, put_together(parts), *details)
 
 
 def describe_death(death: DeathReport, place: str, timeout: float) -> str:
+    """The sentence that says how a worker died on `place`."""
     message = death.story.replace("{place}", f" on {place}")
     return f"DataLoader timed out after {timeout} seconds: {message}" if death.is_timeout else message
 
 
 def death_error(death: DeathReport, message: str) -> RuntimeError:
+    """An error with `message` and the dead worker's Python stack."""
     return RuntimeError(message + (f"\n\nIn the worker:\n{death.stack}" if death.stack else ""))

@@ -16,7 +16,7 @@ _bare = set[tuple[int, int, int]]()
 
 
 def descriptor_of(file: Any) -> int:
-    """-1 if it has none."""
+    """The file's descriptor, or -1 if it has none."""
     try:
         return int(file.fileno())
     except (OSError, ValueError, AttributeError):
@@ -44,6 +44,7 @@ def _known() -> list[Any]:
 
 
 def _missing(numbers: set[int]) -> set[tuple[int, int, int]]:
+    """The number, device and inode of each of these descriptors that has no known file object."""
     missing = set()
     for number in numbers - {descriptor_of(file) for file in _known() if isinstance(file, io.FileIO)}:
         with suppress(OSError):

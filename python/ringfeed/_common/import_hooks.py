@@ -26,7 +26,8 @@ _PATCHES = {
 
 @cache
 def watch() -> None:
-    sys.meta_path.insert(0, _Finder())
+    """Patches the frameworks that are imported already, and those that will be."""
+    sys.meta_path.insert(0, _PatchingFinder())
     for name in _PATCHES.keys() & sys.modules.keys():
         _patch(sys.modules[name])
 
@@ -40,7 +41,7 @@ def _patch(module: ModuleType) -> None:
         warnings.warn(f"ringfeed does not support this version of {module.__name__}: {error}", stacklevel=2)
 
 
-class _Finder:
+class _PatchingFinder:
     """Lets the other finders do the work, and patches a module once it has run."""
 
     def __init__(self) -> None:
@@ -55,11 +56,13 @@ class _Finder:
         finally:
             self._searching.remove(name)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Loader:
+class _PatchingLoader:
+    """Wraps a module's own loader, and patches the module once it has run."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 

@@ -10,7 +10,7 @@ import signal
 
 
 def hold(path: str) -> None:
-    """`path` leads to this relay's own pipe. Its only writer is the trainer, which never writes."""
+    """Ties this process group to the pipe at `path`. Its only writer is the trainer, which never writes."""
     # Its group is in the terminal's background from now on, where these would suspend it for good.
     for number in (signal.SIGTTOU, signal.SIGTTIN):
         signal.signal(number, signal.SIG_IGN)

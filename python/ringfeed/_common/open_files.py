@@ -27,7 +27,7 @@ _SHARED_MEMORY = (
 
 
 class SharedFiles:
-    """Made in the trainer, just before the fork."""
+    """The files whose offset the workers will share. It is made in the trainer, just before the fork."""
 
     def __init__(self, workers: int) -> None:
         numbers = set(filter(_is_users, shared_offsets()))
@@ -42,7 +42,7 @@ class SharedFiles:
                 self._offsets[number] = _Offset(number, is_alone=workers == 1)
 
     def follow(self) -> None:
-        """In a worker."""
+        """Makes this worker's reads, writes and seeks on those files go through their `_Offset`."""
         if self._offsets:
             _follow_functions(self._offsets)
         for file in self._files:
@@ -81,7 +81,7 @@ class _Offset:
         self._was_copied = False
 
     def _size(self) -> int | None:
-        """None if the number no longer means this file."""
+        """The file's size, or None if the descriptor no longer means this file."""
         try:
             stat = os.fstat(self._number)
         except OSError:
@@ -154,7 +154,7 @@ class _Offset:
         return result
 
     def lend(self, plain: Callable[[], int]) -> int:
-        """Whoever asks for the descriptor may write to it unseen."""
+        """Stands for `fileno`. Whoever asks for the descriptor may write to it unseen."""
         if self._copy is not None and self._is_at_end and _tell(self._copy) == self._size():
             self._rejoin(_tell(self._number))
         return plain()

@@ -39,6 +39,8 @@ def reduce_array(value: Any, arrays: Arrays) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """Leaves arrays and tensors out, and refers to a class that cannot be imported by its address."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, 5, buffer_callback=is_in_band)
         self.arrays: Arrays = []
@@ -93,8 +95,8 @@ def loads(data: bytes, arrays: Arrays) -> Any:
     return pickle.loads(data, buffers=arrays)
 
 
-class Parted:
-    """Inside a plain pickle, it stands for `value` as `dumps` pickles it."""
+class NestedPickle:
+    """Stands for `value` inside a plain pickle, and has it pickled by this module's `dumps`."""
 
     def __init__(self, value: Any) -> None:
         self._value = value

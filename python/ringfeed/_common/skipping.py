@@ -13,7 +13,8 @@ from typing import Any
 # With any other number, the operating system speaks of the machine and not of the sample. A reader gets
 # EINVAL when a damaged file sends it to a place that cannot be.
 _OF_THE_SAMPLE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
-# torch, torchvision and other libraries in C++ pass these on only as text.
+# Libraries in C++, such as torch, report these as a RuntimeError with no number. The system's own text in
+# it is all that keeps a full disk from being skipped as a bad sample.
 _SYSTEM_TEXTS = [
     os.strerror(number)
     for number in (
@@ -75,7 +76,7 @@ def has_ended_a_generator(error: BaseException) -> bool:
 
 
 def outlives_errors(iterator: Any, depth: int = 0) -> bool:
-    """Whether it is sure to go on after an error, so that its end just after one is its real end.
+    """Whether `iterator` is sure to go on after an error, so that its end just after one is its real end.
 
     `itertools.islice` and many readers of files end for good with their first error.
     """

@@ -10,13 +10,13 @@ Namespace = dict[str, Any]
 
 
 @lru_cache(4096)
-def names_in(code: CodeType) -> tuple[frozenset[str], bool]:
+def globals_in(code: CodeType) -> tuple[frozenset[str], bool]:
     """The globals that `code` and the code inside it name, and whether it assigns to any."""
     uses = [each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
     names, assigns = {use.argval for use in uses}, any(use.opname != "LOAD_GLOBAL" for use in uses)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner_names, inner_assigns = names_in(constant)
+            inner_names, inner_assigns = globals_in(constant)
             names, assigns = names | inner_names, assigns or inner_assigns
     return frozenset(names), assigns
 
@@ -31,7 +31,7 @@ def names_reached(values: Iterable[Any], namespace: Namespace) -> set[str]:
         seen.add(id(value))
         waiting += _code_of(value, namespace)
         if type(value) is FunctionType and value.__globals__ is namespace:
-            own, _ = names_in(value.__code__)
+            own, _ = globals_in(value.__code__)
             names |= own
             waiting += [namespace[name] for name in own if name in namespace]
     return names

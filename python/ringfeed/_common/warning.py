@@ -4,5 +4,5 @@ import warnings
 
 
 def warn(message: str) -> None:
-    """Each event is shown, even if Python has shown the same words before."""
+    """Gives a `RuntimeWarning`, which is shown even if Python has shown the same words before."""
     warnings.warn_explicit(f"ringfeed: {message}", RuntimeWarning, "<ringfeed>", 0, module="ringfeed")

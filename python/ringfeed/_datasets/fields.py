@@ -8,19 +8,21 @@ from .._common.public import public
 
 
 class Field(NamedTuple):
+    """A column, as `_native.Source.fields` describes it."""
+
     name: str
     role: str
-    """One of the names that `roles` takes."""
+    """What a transform does to the column: one of the values of `roles`."""
     classes: list[str]
     objection: str | None
-    """Why it must not stand beside an image that is cropped, flipped or scaled."""
+    """Why the column must not stand beside an image that is cropped, flipped or scaled."""
     is_file: bool
-    """Whether it is stored as image files."""
+    """Whether the column is stored as image files."""
     is_nested: bool
     is_optional: bool
     is_padded: bool
     has_mask_files: bool
-    """Whether its image files, also those within lists and structs, are masks."""
+    """Whether the column's image files, also those within lists and structs, are masks."""
 
 
 @public

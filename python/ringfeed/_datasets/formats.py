@@ -1,4 +1,4 @@
-"""The data sets that Rust reads. `docs/reference/sources.md` describes the formats."""
+"""The data sets of tar shards, Parquet, safetensors and tokens."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,8 @@ from .source import Layout, Paths, Source
 
 
 class _Columns(Source):
+    """A format whose samples are dicts of columns, some of which may be images."""
+
     def __init__(
         self,
         paths: Paths,

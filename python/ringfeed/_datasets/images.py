@@ -49,6 +49,8 @@ def _numbered(labels: Any, classes: Sequence[Any] | None) -> tuple[Any, list[str
 
 
 class _ImageFiles(Source):
+    """A data set with one file for each image."""
+
     _format, _form = "images", "tuple"
     _listing: tuple[bytes, Any, list[str]] | None = None
     """The paths with a zero byte after each, the labels and the classes, unless Rust lists the folder."""
@@ -213,7 +215,7 @@ class ImageFolder(_ImageFiles):
 
 
 def _files_below(folder: str) -> Iterator[str]:
-    """In torchvision's order, without what tools leave behind. A folder that cannot be listed is an error."""
+    """The files in torchvision's order, without junk. A folder that cannot be listed is an error."""
 
     def refuse(error: OSError) -> None:
         raise error

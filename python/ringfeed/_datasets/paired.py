@@ -29,10 +29,6 @@ def _size_of(image: Any) -> tuple[int, int]:
     return (image.height, image.width) if hasattr(image, "getbands") else tuple(image.shape[-2:])
 
 
-def _wrapped(array: Any) -> Any:
-    return backend.wrap(array) if backend.wrap else array
-
-
 def image_places(holder: Any, key: Any) -> Iterator[ValueRef]:
     """The container and the key of each image in a nested value, where no other arrays are."""
     value = holder[key]
@@ -44,7 +40,7 @@ def image_places(holder: Any, key: Any) -> Iterator[ValueRef]:
 
 
 class Paired:
-    """Every image gets the same random choices, and masks and boxes follow the first."""
+    """Transforms a sample. Every image gets the same random choices, and masks and boxes follow the first."""
 
     def __init__(self, split: TransformSplit, fields: list[Field]) -> None:
         self._transform_split = split
@@ -54,12 +50,13 @@ class Paired:
         self._mask_files = [field.name for field in fields if field.role == "mask" and field.is_file]
         self._plain = [field.name for field in fields if field.role == "plain"]
         self._joint: dict[int, Any] = {}
-        """For each of torchvision's steps that moves pixels, the transform that takes the whole sample."""
+        """The transform that takes the whole sample, for each of torchvision's steps that moves pixels."""
         for place, step in enumerate(split.rest):
             if _may_move_pixels(step):
                 self._prepare(place, step, fields)
 
     def _prepare(self, place: int, step: Any, fields: list[Field]) -> None:
+        """Raises unless the masks and boxes can follow `step`, which may move pixels."""
         for field in fields:
             if field.objection:
                 raise ValueError(field.objection)
@@ -88,7 +85,9 @@ class Paired:
         images = [holder[key] for holder, key in places]
         followers = {name: role for name, role in self._roles.items() if sample[name] is not None}
         turned = [name for name in followers if images and self._has_channels_last(name, sample, images[0])]
-        sample.update({name: _wrapped(np.moveaxis(np.asarray(sample[name]), -1, 0)) for name in turned})
+        sample.update(
+            {name: backend.as_tensor(np.moveaxis(np.asarray(sample[name]), -1, 0)) for name in turned}
+        )
         # While the steps run, each of these masks is a column of its own.
         lifted = {f"mask {number} of a list": place for number, place in enumerate(inner_masks)}
         sample.update({name: holder[key] for name, (holder, key) in lifted.items()})
@@ -116,15 +115,16 @@ class Paired:
                     rewind()
                 if place in self._joint:
                     image, moved, new_roles = _run_joint(self._joint[place], image, before, roles)
-                    sample.update({} if number else moved)
-                    followers.update({} if number else new_roles)
+                    if number == 0:
+                        sample.update(moved)
+                        followers.update(new_roles)
                 else:
                     image = staged(Stage.TRANSFORM, step, image)
                 images[number : number + 1] = [] if image is None else [image]
         return images
 
     def _has_channels_last(self, name: str, sample: dict[str, Any], image: Any) -> bool:
-        """Whether it is a mask that is stored as an array with its height and width first."""
+        """Whether column `name` is a mask that is stored as an array with its height and width first."""
         if self._roles[name] != "mask" or name in self._mask_files:
             return False
         shape = tuple(sample[name].shape)
@@ -132,6 +132,7 @@ class Paired:
 
 
 def _canvas(image: Any, sample: dict[str, Any], followers: dict[str, str]) -> tuple[int, int]:
+    """The height and width of the image or, in a sample with none, of the first mask."""
     masks = (sample[name] for name, role in followers.items() if role == "mask")
     return _size_of(next(masks) if image is None else image)
 
@@ -144,10 +145,10 @@ def _run_native(step: Any, images: list[Any], sample: dict[str, Any], followers:
     for name, role in followers.items():
         array = np.asarray(sample[name])
         if role == "mask":
-            sample[name] = _wrapped(_follow_mask(plan, array))
+            sample[name] = backend.as_tensor(_follow_mask(plan, array))
         else:
             moved = plan.boxes(array.reshape(-1, 4).tolist(), role)
-            sample[name] = _wrapped(np.array(moved, array.dtype).reshape(array.shape))
+            sample[name] = backend.as_tensor(np.array(moved, array.dtype).reshape(array.shape))
     return [own._run(image, seed) for image in images]
 
 

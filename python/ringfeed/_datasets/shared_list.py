@@ -1,4 +1,4 @@
-"""`ringfeed.SharedList`."""
+"""`SharedList`: a list that workers read without each getting a copy."""
 
 import mmap
 import os

@@ -31,7 +31,7 @@ def _say(line: str) -> None:
 
 
 def absolute(path: Path) -> str:
-    """An address is left as it is, for its refusal."""
+    """The absolute path. A URL is left as it is, so that its refusal can name it."""
     return (
         os.fspath(path) if "://" in os.fspath(path) else os.path.join(os.getcwd(), os.path.expanduser(path))
     )
@@ -152,7 +152,7 @@ class Source(backend.Dataset[Any]):
             return value
         if not value.ndim and value.dtype in _PLAIN:
             return value.item()
-        return backend.wrap(value) if backend.wrap else value
+        return backend.as_tensor(value)
 
     def _sample(self, row: int) -> Any:
         if self._form == "value":
@@ -165,7 +165,7 @@ class Source(backend.Dataset[Any]):
             sample[field.name] = value = self._value(row, place, seed)
             if field.is_nested:
                 for holder, key in list(image_places(sample, field.name)):
-                    holder[key] = backend.wrap(holder[key]) if backend.wrap else holder[key]
+                    holder[key] = backend.as_tensor(holder[key])
                     (masks if field.has_mask_files else images).append((holder, key))
             elif field.role == "image" and value is not None:
                 images.append((sample, field.name))
@@ -178,6 +178,7 @@ class Source(backend.Dataset[Any]):
         return sample
 
     def _is_all_native(self) -> bool:
+        """Whether Rust makes each sample whole, with no step left to Python."""
         # Images within lists have no fixed place in a batch.
         may_have_inner_images = any(field.is_nested and field.role != "plain" for field in self._fields)
         return not (self._transform_split.rest or may_have_inner_images)
@@ -201,7 +202,7 @@ class Source(backend.Dataset[Any]):
         return state | {"_native": (len(self._native), self._native.fingerprint())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It lists the files again. It has no cache, since each spawned worker would get one of its own."""
+        """Lists the files again. The copy has no cache, since each spawned worker would get its own."""
         vars(self).update(state if "_settings" in state else _from_version_1(state), _cache_bytes=0)
         self._start()
         if (len(self._native), self._native.fingerprint()) != state["_native"]:
@@ -214,7 +215,7 @@ class Source(backend.Dataset[Any]):
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It gives the samples that it gave: the same columns, with no masks, and its steps get tensors."""
+    """Upgrades a pickle so that its samples stay: the same columns, no masks, and tensors for its steps."""
     kind, paths, (split, columns, length), windows = state["_origin"]
     if kind in ("parquet", "shards"):
         columns = [name for name, _, _ in state["_fields"]]
@@ -250,6 +251,7 @@ def native_batch_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
 
 
 def is_source(dataset: Any) -> bool:
+    """Whether `dataset` is a `Source`, or a `Subset` of one."""
     while subset := backend.subset_of(dataset):
         dataset = subset[0]
     return isinstance(dataset, Source)

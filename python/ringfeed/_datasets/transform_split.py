@@ -26,7 +26,7 @@ def _steps(transform: Any) -> Iterator[Any]:
 
 
 def for_tensors(transform: Any) -> Any:
-    """`transform` with ringfeed's `ToTensor` for torchvision's, so that the steps before it get a tensor."""
+    """Puts ringfeed's `ToTensor` in place of torchvision's, so that the steps before it get a tensor."""
     steps = list(_steps(transform))
     if not any(map(is_to_tensor, steps)):
         return transform
@@ -42,6 +42,8 @@ class Conversion:
 
 
 class _ToPillow(Conversion):
+    """Turns a uint8 tensor into a Pillow image."""
+
     def __call__(self, image: Any) -> Any:
         from PIL import Image
 
@@ -52,11 +54,13 @@ class _ToPillow(Conversion):
 
 
 class _FromPillow(Conversion):
+    """Turns a Pillow image into a uint8 tensor."""
+
     def __call__(self, image: Any) -> Any:
         if not hasattr(image, "getbands"):
             return image
         pixels = np.array(np.atleast_3d(image).transpose(2, 0, 1), order="C")
-        return backend.wrap(pixels) if backend.wrap else pixels
+        return backend.as_tensor(pixels)
 
 
 class _AnyToTensor(Conversion):
@@ -88,7 +92,10 @@ def _with_conversions(steps: list[Any]) -> list[Step]:
 
 
 class TransformSplit:
-    """`is_alone` says that a sample has one image and nothing that follows it."""
+    """A transform as a `recipe` of first steps for Rust, and the `rest` for Python.
+
+    `is_alone` says that a sample has one image and nothing that follows it.
+    """
 
     def __init__(self, transform: Any, layout: str, *, is_alone: bool = True) -> None:
         if layout not in ("CHW", "HWC"):

@@ -23,7 +23,7 @@ class ArrayCopies:
 
     def __init__(self) -> None:
         self._size = 0
-        # By address and size. The array is kept so that no other gets that address.
+        # Each array's place in the file, by its address and size. Keeping the array keeps that address.
         self._offsets: dict[tuple[int, int], tuple[int, npt.NDArray[Any]]] = {}
 
     @cached_property

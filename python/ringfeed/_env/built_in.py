@@ -13,7 +13,7 @@ from .vector_env import VectorEnv
 
 
 class BuiltIn(VectorEnv):
-    """Their only attribute is `state`, and they take no options."""
+    """The environments that are written in Rust. They have only the attribute `state`, and no options."""
 
     def __init__(
         self, id: str, count: int, workers: int, mode: AutoresetMode, limit: int | None, restart: bool

@@ -1,4 +1,4 @@
-"""What `VectorEnv` and `sb3.VecEnv` share: the trainer's side of a pool of environments."""
+"""What `VectorEnv` and `sb3.VecEnv` share: the trainer's side of the environment workers."""
 
 import itertools
 import multiprocessing
@@ -15,7 +15,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from .._common.bootstrap import start
 from .._common.failure import Failure
-from .._common.pickling import Parted
+from .._common.pickling import NestedPickle
 from .._common.warning import warn
 from .._native import EnvClient, WorkerGroup, cores
 from .env_fns import separate
@@ -29,6 +29,8 @@ _POOLS = itertools.count()
 
 
 class StepResult(NamedTuple):
+    """What a step or a reset gave for all environments."""
+
     observations: Any
     rewards: npt.NDArray[np.float64]
     terminated: Flags
@@ -46,7 +48,7 @@ def worker_count(workers: int | None, envs: int, least: int) -> int:
 
 
 def _pack(**fields: Any) -> bytes:
-    return pickle.dumps(Parted(tuple(Message(**fields))))
+    return pickle.dumps(NestedPickle(tuple(Message(**fields))))
 
 
 _PICKLED_STEP = _pack(has_pickled_actions=True)
@@ -59,7 +61,7 @@ def _close(envs: EnvClient, relay: Any) -> None:
 
 
 class Environments:
-    """Each `start_` method begins a job, and one of the waiting methods ends it."""
+    """All workers' environments. Each `start_` method begins a job, and a waiting method ends it."""
 
     def __init__(self, envs: EnvClient, count: int, workers: int, relay: Any = None) -> None:
         self.native, self.count, self.workers = envs, count, workers
@@ -86,7 +88,7 @@ class Environments:
         restart: bool,
         timeout: float | None,
     ) -> "Environments":
-        """If the functions share something that only a fork can copy, each environment gets a worker."""
+        """Starts the workers. If only a fork can copy what the functions share, each gets its own worker."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
         count, origin = len(makers), Origin.of_this_process(next(_POOLS))
@@ -101,7 +103,7 @@ class Environments:
         return cls(EnvClient(group, count, mode, restart), count, workers, relay)
 
     def _set_up(self) -> None:
-        self.native.set_up(pickle.dumps(Parted((self._codec, self._settings))))
+        self.native.set_up(pickle.dumps(NestedPickle((self._codec, self._settings))))
 
     def observe(self, codec: Codec) -> None:
         """Says what observations are, before the first reset."""
@@ -116,7 +118,7 @@ class Environments:
             self.notes()
 
     def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
-        """Built-in environments get no `options`. A job that is under way is dropped, as part of the wait."""
+        """Starts a reset, and drops any job that is under way. Built-in environments get no `options`."""
         reset = mask, list(seeds), b"" if options is None else _pack(options=options, codec=self._codec)
         if self.native.is_idle():
             self._queued_reset = None
@@ -125,7 +127,7 @@ class Environments:
             self._queued_reset = reset
 
     def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
-        """An array of numbers has a row for each environment, and travels as it is."""
+        """Starts a step. An array of numbers has a row for each environment, and travels as it is."""
         if isinstance(actions, list):
             return self.native.step(self._pickled_rows(actions), _PICKLED_STEP)
         if (key := (actions.dtype, actions.shape)) not in self._layouts:
@@ -135,7 +137,7 @@ class Environments:
     def _pickled_rows(self, actions: list[Any]) -> npt.NDArray[np.uint8]:
         """Rows of equal length, over which each worker's own actions are spread as one padded pickle."""
         shares = [actions[start:end] for start, end in self.native.shares()]
-        pickles = [(pickle.dumps(Parted(share)), len(share)) for share in shares]
+        pickles = [(pickle.dumps(NestedPickle(share)), len(share)) for share in shares]
         row = max(-(-len(data) // envs) for data, envs in pickles)
         return np.frombuffer(b"".join(data.ljust(row * envs) for data, envs in pickles), np.uint8)
 
@@ -145,9 +147,9 @@ class Environments:
         self.settle()
         mask = [env in arguments for env in range(self.count)]
         distinct = {id(own): own for own in arguments.values()}
-        pickles = {key: pickle.dumps(Parted(own)) for key, own in distinct.items()}
+        pickles = {key: pickle.dumps(NestedPickle(own)) for key, own in distinct.items()}
         pickled = {env: pickles[id(own)] for env, own in arguments.items()}
-        self.native.call(mask, CALL + pickle.dumps(Parted((action, pickled, is_setting))))
+        self.native.call(mask, CALL + pickle.dumps(NestedPickle((action, pickled, is_setting))))
 
     def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
         """Returns `action(env, *arguments)` for each of `envs`, or for all."""
@@ -236,7 +238,7 @@ class Environments:
     def _with_vectors(
         self, numbers: npt.NDArray[np.float64], reports: list[EnvReport]
     ) -> npt.NDArray[np.float64]:
-        """Once a reward has had several numbers, a single one, such as the 0 of a reset, stands for all."""
+        """The rewards. Once one has had several numbers, a single one, as of a reset, stands for all."""
         vectors = {report.env: report.reward for report in reports if report.reward is not None}
         self._reward_shape = next((vector.shape for vector in vectors.values()), self._reward_shape)
         if not self._reward_shape:

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from .._common.used_globals import Namespace, names_in, names_reached
+from .._common.used_globals import Namespace, globals_in, names_reached
 from .array_copies import ArrayCopies
 
 Maker = Callable[[], Any]
@@ -35,7 +35,7 @@ _FIXED = (type, ModuleType, CodeType, MappingProxyType, np.dtype, ctypes.CDLL, c
 _SHARED_PACKAGES = frozenset(
     "_io _queue _socket _thread concurrent logging mmap multiprocessing os queue ringfeed tempfile threading".split()  # noqa: E501, SIM905
 )
-"""Their objects are there to be shared, or stand for something outside the process."""
+"""The packages whose objects are there to be shared, or stand for something outside the process."""
 
 
 def separate(makers: Sequence[Maker]) -> list[Maker] | None:
@@ -80,6 +80,8 @@ class _Copier:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Puts back the objects that `_Pickler` has kept out of the pickle."""
+
     def __init__(self, data: bytes, objects: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._objects = objects
@@ -89,6 +91,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a function with all that it refers to, and notes which of those objects can change."""
+
     def __init__(self, arrays: ArrayCopies, modules: "_ModuleState", most: int) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, 5)
@@ -190,7 +194,7 @@ class _ModuleState:
         self._own: dict[tuple[CodeType, int], Namespace] = {}
 
     def own_globals(self, function: FunctionType) -> Namespace:
-        namespace, (names, assigns) = function.__globals__, names_in(function.__code__)
+        namespace, (names, assigns) = function.__globals__, globals_in(function.__code__)
         if (key := (function.__code__, id(namespace))) not in self._own:
             self._own[key] = {name: namespace[name] for name in names if self._is_own(name, namespace)}
         return {} if assigns else self._own[key].copy()
@@ -210,7 +214,7 @@ class _ModuleState:
 
 def _is_not_copied(value: Any) -> bool:
     if type(value) is FunctionType:
-        return _stays_shared(value) or names_in(value.__code__)[1]
+        return _stays_shared(value) or globals_in(value.__code__)[1]
     return issubclass(type(value), type)
 
 

@@ -17,15 +17,17 @@ except ModuleNotFoundError as error:
     ) from error
 
 from .global_generators import GlobalGenerators, Origin
-from .sharing import Parts, overlap, parts_of
+from .sharing import EnvParts, overlap, parts_of
 from .spaces import fit, to_reward
 
 _generators = cache(GlobalGenerators)
 # What the open environments of this process are made of.
-_open: dict[int, Parts] = {}
+_open: dict[int, EnvParts] = {}
 
 
 class FlatEnv:
+    """One Gymnasium environment, with its observations and actions as flat vectors."""
+
     def __init__(self, id: str, time_limit: int | None, seed: int, index: int) -> None:
         self._index, self._generators = index, _generators()
         self._switch = self._generators.switch

@@ -23,9 +23,11 @@ from .generator_memory import Memory, UnknownLayout
 
 
 class _Generator(NamedTuple):
+    """How one library's global generator is seeded, saved and restored."""
+
     name: str
     seed: Callable[[int], object]
-    """Takes 64 bits."""
+    """Seeds the generator from 64 bits."""
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     find_memory: Callable[[], list[Memory]]
@@ -76,7 +78,7 @@ class Origin(NamedTuple):
     """What environments' generators start from, before a reset brings a seed."""
 
     keys: dict[str, int]
-    """By the generator's name. One that has no key starts at random."""
+    """A key for each generator, by its name. A generator with no key starts at random."""
     pool: int = 0
     """Tells apart the pools that a program has made from the same keys."""
 
@@ -92,7 +94,7 @@ class Origin(NamedTuple):
 
 
 class GlobalGenerators:
-    """Call `switch(env)` before any code of that environment runs."""
+    """A worker's generators. Call `switch(env)` before any code of that environment runs."""
 
     def __init__(self) -> None:
         self.states = StateSwitch()
@@ -102,7 +104,7 @@ class GlobalGenerators:
         self._builds = Counter[int]()
         self._has_torch = False
         self.are_gpus_seeded = False
-        """Their generators belong to the whole worker. Clear this to have the next seed reach them."""
+        """The GPUs' generators belong to the whole worker. Clear this to have the next seed reach them."""
         self._add(_python())
         self._add(_numpy())
         self.notice_torch()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-Parts = set[tuple[int, int]]
+EnvParts = set[tuple[int, int]]
 """Objects, each as its process and its address."""
 
 
@@ -25,7 +25,7 @@ def _held_by(env: Any) -> Iterator[Any]:
             yield from (item for item in items if type(item) in kinds)
 
 
-def parts_of(env: Any) -> Parts:
+def parts_of(env: Any) -> EnvParts:
     """The environment, and all that it wraps or holds which has `reset` and `step` too."""
     found, waiting = set[int](), [env]
     while waiting:
@@ -36,9 +36,9 @@ def parts_of(env: Any) -> Parts:
     return {(os.getpid(), address) for address in found}
 
 
-def overlap(envs: Iterable[Parts]) -> bool:
+def overlap(envs: Iterable[EnvParts]) -> bool:
     """Whether any two have a part in common."""
-    seen: Parts = set()
+    seen: EnvParts = set()
     for parts in envs:
         if not seen.isdisjoint(parts):
             return True

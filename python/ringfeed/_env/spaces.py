@@ -42,10 +42,10 @@ def _record(space: Any) -> np.dtype[Any] | None:
 
 
 class Codec:
-    """With a `size` of 0, observations are pickled instead.
+    """Turns a space's observations into rows of `size` bytes. With a `size` of 0, they are pickled.
 
-    Gymnasium's batches have the types and shapes of the space, which is `converts`. Stable-Baselines3's
-    have those of the observations.
+    With `converts`, batches have the types and shapes of the space, as Gymnasium's do. Otherwise they have
+    those of the observations, as Stable-Baselines3's do.
     """
 
     def __init__(self, space: Any, *, is_shared: bool, converts: bool) -> None:

@@ -1,4 +1,4 @@
-"""`ringfeed.VectorEnv`."""
+"""`VectorEnv`: Gymnasium's vector interface to the environment workers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -98,7 +98,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return BuiltIn(id, num_envs, num_workers, AutoresetMode(autoreset_mode), max_episode_steps, restart)
 
     def _adopt(self, envs: Environments, descriptions: list[tuple[Any, ...]]) -> None:
-        """`descriptions` has an entry for each environment, or one for all."""
+        """Takes the spaces from `descriptions`, which has an entry for each environment, or one for all."""
         observation_spaces, action_spaces, (metadata, *_), (self.render_mode, *_) = zip(
             *descriptions, strict=True
         )

@@ -1,7 +1,6 @@
-"""A worker's Python environments. The Rust keeper decides when each is built, reset and stepped."""
+"""A worker's Python environments. Rust's `EnvWorker` decides when each is built, reset and stepped."""
 
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -11,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._common.failure import Failure
-from .._common.pickling import Parted
+from .._common.pickling import NestedPickle
 from .._native import StateSwitch, WorkerHandle
 from .global_generators import GlobalGenerators, Origin
 from .spaces import Codec, ObservationError, to_reward
@@ -42,7 +41,7 @@ class Message(NamedTuple):
     has_pickled_actions: bool = False
     """Step: whether the job's rows hold one pickle, of the list of this worker's actions."""
     options: list[Any] | None = None
-    """Reset: each environment's."""
+    """Reset: each environment's options."""
     codec: Codec | None = None
 
 
@@ -74,6 +73,8 @@ class _OwnActions:
 
 
 class PythonEnvs:
+    """The environments of one worker. `python_envs.rs` calls its public methods."""
+
     def __init__(self, load_config: Callable[[], EnvConfig]) -> None:
         self._load_config = load_config
         self._config: EnvConfig | None = None
@@ -86,9 +87,6 @@ class PythonEnvs:
         self._raw, self._message = b"", Message()
 
     def serve(self, handle: WorkerHandle, crash_stack: str | None) -> None:
-        if torch := sys.modules.get("torch"):
-            # More threads would hang, if the trainer had used its OpenMP pool before the fork.
-            torch.set_num_threads(1)
         self._generators = GlobalGenerators()
         self._switch = self._generators.switch
         try:
@@ -108,7 +106,7 @@ class PythonEnvs:
         self._use(codec)
 
     def _use(self, codec: Codec) -> None:
-        """It is None until the trainer has seen the spaces."""
+        """Sets the codec, which is None until the trainer has seen the spaces."""
         self._codec = codec
         if codec:
             self._plain, self._blank = codec.plain(), np.zeros(codec.size, np.uint8)
@@ -224,4 +222,4 @@ def _dumps(value: Any) -> bytes:
         return pickle.dumps(value)
     except Exception:
         # This also finds classes that were defined in a function.
-        return pickle.dumps(Parted(value))
+        return pickle.dumps(NestedPickle(value))

@@ -35,24 +35,26 @@ _NOT_ENTERED = (ModuleType, type, logging.Logger, threading.Thread, backend.Load
 # Their code is known to keep no generator in a global name.
 _FRAMEWORKS = {"datasets", "numpy", "ringfeed", "torch", "torchvision", *sys.stdlib_module_names}
 
-Attributes = dict[str, Any]
+PlainValues = dict[str, Any]
 """Plain values, by their paths."""
 
 
 class Part(NamedTuple):
+    """A value that the search has reached, and where it stands."""
+
     value: Any
     owner: Any = None
-    """The dict or list in which it can be replaced, if there is one."""
+    """The dict or list in which the value can be replaced, if there is one."""
     key: Any = None
     is_item: bool = False
-    """Whether it is in a container, and not an attribute."""
+    """Whether the value is in a container, and not an attribute."""
 
 
 Children = Iterator[tuple[Any, Part]]
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it is a number, a string, None, or a short list or tuple of those."""
+    """Whether `value` is a number, a string, None, or a short list or tuple of those."""
     kind = type(value)
     if kind is list or kind is tuple:
         return len(value) <= _LONGEST_PLAIN and SCALARS.issuperset(map(type, value))
@@ -68,7 +70,7 @@ class Contents:
     """All that can be reached from `roots` now, each part under a path such as `dataset.transform.rng`."""
 
     def __init__(self, roots: Mapping[str, Any], *, is_probe: bool = False) -> None:
-        """A probe is a short look at one item of a long container."""
+        """Searches `roots`. A probe is a short look at one item of a long container."""
         self._is_probe = is_probe
         self._parts: dict[str, Part] = {}
         self._whole: set[str] = set()
@@ -78,7 +80,7 @@ class Contents:
         """The classes that have been searched, each with the descriptors of its slots."""
         self._namespaces: dict[str, dict[str, Any]] = {}
         """The `__dict__` of each object, where a new attribute goes."""
-        self.plain: Attributes = {}
+        self.plain: PlainValues = {}
         """A copy of each plain value."""
         self.generators: dict[str, Any] = {}
         """The random generators, except for the global ones."""
@@ -168,7 +170,7 @@ class Contents:
     def has_hugging_face_stream(self) -> bool:
         return any(map(_is_hugging_face_stream, self._by_type))
 
-    def changes_since(self, earlier: "Contents") -> Attributes:
+    def changes_since(self, earlier: "Contents") -> PlainValues:
         """The plain values that are new or different."""
         before = earlier.plain
         return {
@@ -191,7 +193,7 @@ class Contents:
             return self._parts[path].owner is not None
         return path.rpartition(".")[0] in self._namespaces
 
-    def set(self, attributes: Attributes) -> None:
+    def set(self, attributes: PlainValues) -> None:
         """Puts plain values in their places. It passes over those whose place is not there."""
         for path in filter(self.can_set, attributes):
             parent, _, name = path.rpartition(".")

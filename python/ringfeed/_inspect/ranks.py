@@ -7,7 +7,7 @@ from .samplers import Samplers
 
 
 def rank_and_world() -> tuple[int, int] | None:
-    """Those of the process group or, before there is one, those that a launcher such as torchrun has set."""
+    """The rank and world size of the process group or, before there is one, of the launcher's variables."""
     if group := backend.rank_and_world():
         return group
     rank, world = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")

@@ -26,7 +26,7 @@ def is_generator(value: Any) -> bool:
 
 
 def capture(generators: Mapping[str, Any] = GLOBAL) -> States:
-    """Their states, as lists, dicts, numbers and strings."""
+    """The generators' states, as lists, dicts, numbers and strings."""
     return {name: _state(generator) for name, generator in generators.items()}
 
 

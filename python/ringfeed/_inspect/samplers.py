@@ -41,12 +41,12 @@ class Samplers:
         return dict(chain)
 
     def is_shuffled(self) -> bool:
-        """Whether one of them is known to draw a random order."""
+        """Whether one of the samplers is known to draw a random order."""
         chain = self.chain().values()
         return any(backend.is_shuffle(one) or getattr(one, "shuffle", None) is True for one in chain)
 
     def ranks(self) -> int | None:
-        """The number of ranks among which they split the data, if they say."""
+        """The number of ranks among which the samplers split the data, if they say."""
         for sampler in self.chain().values():
             ranks = getattr(sampler, "num_replicas", getattr(sampler, "num_processes", None))
             if isinstance(ranks, int):
@@ -70,7 +70,7 @@ class Samplers:
         rng.restore(states["global"])
 
     def snapshot(self) -> bytes | None:
-        """The pickled `state_dict` of each that has one."""
+        """The pickled `state_dict` of each sampler that has one."""
         try:
             states = {path: one.state_dict() for path, one in self.chain().items() if is_stateful(one)}
             return pickle.dumps(states) if states else None
@@ -100,6 +100,6 @@ class Samplers:
                     sampler.set_epoch(epoch)
 
     def advance_to(self, epoch: int | None) -> None:
-        """Like `set_epoch`, but it leaves a later epoch as it is."""
+        """Sets the epoch, unless a later one is set already."""
         if epoch is not None and epoch > (self.epoch() or 0):
             self.set_epoch(epoch)

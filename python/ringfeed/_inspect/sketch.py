@@ -12,13 +12,13 @@ from .._backend import backend
 from .digest import digest
 
 SCALARS = frozenset([type(None), bool, int, float, str, bytes])
-# Of a large container, about this many evenly spaced items are looked at.
+# About this many evenly spaced items of a large container are looked at.
 _SAMPLED = 256
 _MOST_FIELDS = 32
 
 
 def is_table(kind: type) -> bool:
-    """Whether it is pandas' `DataFrame` or `Series`."""
+    """Whether `kind` is pandas' `DataFrame` or `Series`."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and issubclass(kind, pandas.DataFrame | pandas.Series)
 

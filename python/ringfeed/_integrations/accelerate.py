@@ -178,7 +178,7 @@ def _patch_shard(shard: Any) -> None:
 
 
 def _agree_on_order(shard: Any) -> None:
-    """Each rank takes its batches from the whole order, so all need rank 0's, however they were seeded."""
+    """Gives every rank the order of rank 0, since each takes its batches from the whole order."""
     from accelerate.data_loader import SeedableRandomSampler
 
     from .._backend.with_torch import from_rank_zero
@@ -195,7 +195,7 @@ def _agree_on_order(shard: Any) -> None:
 
 
 def _patch_dispatcher(dispatcher: Any) -> None:
-    """It reads one batch ahead for every rank, and would keep the state from before the last of them."""
+    """Saves the state before the dispatcher reads one batch ahead for every rank."""
     fetch = dispatcher._fetch_batches
 
     @wraps(fetch)
@@ -231,7 +231,7 @@ def _patch_accelerator(accelerator: Any) -> None:
 
 
 def _save_own_state(adapter: Any, name: str, _models: Any, _weights: Any, folder: str) -> None:
-    """In `save_state`, all ranks write their loader's state to one file. So each gets its own too."""
+    """Gives each rank's state a file of its own, since `save_state` has all ranks write to one."""
     import torch
 
     if (prepared := adapter()) is not None:

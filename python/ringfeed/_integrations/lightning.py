@@ -49,7 +49,7 @@ def patch_samplers(module: ModuleType) -> None:
 
 
 def _agree_on_seeds(loader: Any) -> None:
-    """Each rank takes its share of one order, so all need rank 0's seeds, however they were seeded."""
+    """Gives every rank the seeds of rank 0, since each takes its share of one order."""
     from torch.utils.data import DataLoader, DistributedSampler
 
     from .._backend.with_torch import from_rank_zero
@@ -97,7 +97,7 @@ def _stateful(combined: Any) -> list[Any]:
 
 
 def _patch_reading_ahead(fetcher: Any) -> None:
-    """Lightning reads one batch ahead from a loader with no length, so the state from before that counts."""
+    """Keeps the state from before the batch that Lightning reads ahead from a loader with no length."""
     fetch = fetcher.__next__
 
     @wraps(fetch)
@@ -131,7 +131,7 @@ def _patch_saving(combined_loader: Any) -> None:
 
 
 def _with_other_ranks(state: State) -> State:
-    """Every rank makes a checkpoint, and only one is written."""
+    """Adds the other ranks' states, since every rank makes a checkpoint and only one is written."""
     import torch.distributed as distributed
 
     # A rank that saves because it has failed cannot count on the others to join it.

@@ -1,4 +1,4 @@
-"""What the ways of getting batches have in common.
+"""What the four queues have in common: over a map-style or an iterable data set, with workers or without.
 
 A KeyboardInterrupt can come between almost any two steps of Python, and a signal handler can take a
 `state_dict()` there. So `peek` may be cut short and repeated anywhere, and only `commit` moves the
@@ -34,13 +34,15 @@ class Raise:
 
 
 class BatchQueue(Protocol):
+    """An epoch's batches. `peek` returns the next one, and `commit` counts it as delivered."""
+
     def peek(self) -> Any: ...
     def commit(self) -> None: ...
 
 
 @dataclass
 class QueueContext:
-    """The trainer's side of the loader's options."""
+    """The loader's options and progress, as every `BatchQueue` needs them."""
 
     config: LoaderConfig
     tracker: StateTracker
@@ -53,7 +55,7 @@ class QueueContext:
         self.budget = self.config.options.max_skipped
 
     def replacement_for(self, report: tuple[Any, ...], name: Callable[[int], str]) -> Any:
-        """What takes the place of the batch that `report` are about, or None if it stands."""
+        """What takes the place of the batch that `report` is about, or None if it stands."""
         (seconds, position), skipped, failure, is_empty = report
         if seconds > self.tracker.recorder.slow_enough:
             self.tracker.recorder.record_slow(name(position), seconds)
@@ -79,7 +81,7 @@ class QueueContext:
 
 
 class BatchOpener:
-    """Turns parcels into batches. It pins the next one on a thread, while the trainer computes."""
+    """Takes batches out of their slots. It pins the next one on a thread, while the trainer computes."""
 
     def __init__(self, pins: bool) -> None:
         self._thread = backend.pinning_thread() if pins else None

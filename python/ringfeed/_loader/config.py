@@ -58,7 +58,7 @@ class LoaderConfig:
         return contents_of(self)
 
     def reads_directly(self) -> bool:
-        """Whether it is worth asking `native_batch_of` for a batch."""
+        """Whether Rust may be able to make whole batches, so that `native_batch_of` is worth asking."""
         return self.is_batched and is_source(self.dataset) and backend.is_default(self.collate_fn)
 
     def shard(self, worker: int) -> None:
@@ -68,7 +68,7 @@ class LoaderConfig:
 
 
 def contents_of(holder: Any) -> Contents:
-    """What is in the data set and the `collate_fn` of a loader or a recipe."""
+    """What is in the data set and the `collate_fn` of a loader or a `LoaderConfig`."""
     return Contents({"dataset": holder.dataset, "collate_fn": holder.collate_fn})
 
 

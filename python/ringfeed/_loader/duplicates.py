@@ -19,7 +19,7 @@ class Signer:
         self._is_open, self._read = True, 0
 
     def signatures(self, samples: list[Any], point: ResumePoint) -> list[tuple[int | None, ...]]:
-        """One for the first few records in their order, and at the end one for all, in any order."""
+        """A signature for the first few records in their order, and at the end one for all, in any order."""
         found: list[tuple[int | None, ...]] = []
         if self._is_open:
             self._different.update(map(digest, samples))

@@ -58,7 +58,7 @@ def _is_memory(before: Any, after: Any, *, has_set_up: bool) -> bool:
     return bool(not has_set_up or before > 0 or after == before + 1)
 
 
-class Memory:
+class EpochMemory:
     """Follows a data set through one epoch."""
 
     def __init__(self, config: LoaderConfig, earlier: bytes | None) -> None:

@@ -59,6 +59,8 @@ def _copy_of(index: Any) -> Any:
 
 
 class _OneByOne:
+    """Reads single samples through a data set's `__getitems__`."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
@@ -67,6 +69,8 @@ class _OneByOne:
 
 
 class Fetcher:
+    """Reads a batch's samples, and skips or replaces the bad ones."""
+
     def __init__(self, config: LoaderConfig, handle: WorkerHandle | None) -> None:
         self._dataset, self._is_batched, self._skips = config.dataset, config.is_batched, config.skips
         self._has_getitems = config.is_batched and backend.fetches_batches(config.dataset)

@@ -17,7 +17,7 @@ Ready = dict[int, BatchReader | DeathReport | Exception]
 
 
 class Workers:
-    """They end when this is closed or dropped, and at exit."""
+    """A loader's `WorkerGroup`. The workers end when this is closed or dropped, and at exit."""
 
     def __init__(
         self, launch: Launch, context: Any, window: int, timeout: float, recorder: StatsRecorder
@@ -31,7 +31,7 @@ class Workers:
         recorder.group = self.group
 
     def is_usable(self) -> bool:
-        """Whether they can serve another epoch."""
+        """Whether the workers can serve another epoch."""
         return not self._is_supervisor_dying() and self.group.is_usable()
 
     def _is_supervisor_dying(self) -> bool:

@@ -51,7 +51,7 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
 
 
 class BatchIterator(backend.Iterator):
-    """It does not refer to its loader, so dropping it ends the workers at once."""
+    """A loader's iterator. It does not refer to the loader, so dropping it ends the workers at once."""
 
     def __init__(self, loader: Any) -> None:
         self._samplers = Samplers(loader._index_sampler, loader.generator)
@@ -160,7 +160,7 @@ class BatchIterator(backend.Iterator):
             self._drop_workers()
 
     def _settle(self) -> None:
-        """Runs before an epoch's first batch."""
+        """Begins or resumes the epoch, as its first batch is asked for."""
         tracker, epoch = self._context.tracker, self._epoch
         if tracker.pending and tracker.pending.state.pop("waits_for_others", False):
             # Its epoch had ended before that of the loaders that a framework has combined it with.
@@ -176,7 +176,7 @@ class BatchIterator(backend.Iterator):
         self._is_new = False
 
     def _take_late_epoch(self, epoch: Epoch) -> None:
-        """Lightning calls `set_epoch` after `iter`, when the first batches have been asked for."""
+        """Follows a `set_epoch` that came after `iter`, as Lightning's does."""
         config, progress = self._context.config, epoch.progress
         if not config.workers:
             epoch.sampler_epoch, epoch.dataset_epoch = self._samplers.epoch(), self._datasets.epoch()
@@ -194,7 +194,7 @@ class BatchIterator(backend.Iterator):
     def _begin(
         self, last: Seeds | None, points: list[ResumePoint] | None = None, *, is_resumed: bool = False
     ) -> None:
-        """Begins a new epoch. `last` is of the one before, if its workers would still be there."""
+        """Begins a new epoch. `last` has the seeds of the one before, if its workers would still be there."""
         config, tracker, samplers = self._context.config, self._context.tracker, self._samplers
         number = max(tracker.next_epoch, samplers.epoch() or 0)
         pipe_seed = backend.draw_pipe_seed(config.dataset, self._generator)
@@ -264,7 +264,7 @@ class BatchIterator(backend.Iterator):
         return now is not None and saved is not None and now > saved
 
     def _pass_over(self, batches: int) -> None:
-        """Of another rank's progress through an iterable, only the count holds for this rank."""
+        """Drops `batches`. Only that count of another rank's progress through an iterable holds here."""
         assert self._queue
         while batches and (batch := self._queue.peek()) is not END:
             if type(batch) is Raise and batch.is_owed:
@@ -298,6 +298,7 @@ class BatchIterator(backend.Iterator):
                 order.pull()
 
     def _run(self, seeds: Seeds, progress: SamplerRun | StreamPositions, *, is_resumed: bool = False) -> None:
+        """Makes the queue that delivers the epoch from `progress` on."""
         context, config = self._context, self._context.config
         # The samplers may count their own epochs as they start.
         sampler_epoch = progress.epoch if isinstance(progress, SamplerRun) else None
@@ -321,6 +322,7 @@ class BatchIterator(backend.Iterator):
         self._queue, context.tracker.epoch, context.tracker.next_epoch = queue, self._epoch, seeds.epoch + 1
 
     def _ensure_workers(self, seeds: Seeds, backlog: int) -> tuple[Workers, Round]:
+        """Returns the persistent workers if they can go on, and otherwise starts new ones."""
         context, workers = self._context, self._workers
         if workers is None or workers.seeds.base != seeds.base or not workers.is_usable():
             self._drop_workers()

@@ -1,4 +1,4 @@
-"""`ringfeed.DataLoader`."""
+"""`DataLoader`: its arguments and public methods."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 def _auto_workers() -> int:
-    """One core is left to the trainer, unless there are only two."""
+    """The workers for `"auto"`. One core is left to the trainer, unless there are only two."""
     return cores() if cores() <= 2 else min(cores() - 1, 16)
 
 
@@ -120,7 +120,7 @@ class DataLoader(backend.Loader[T_co]):
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:
-        """Of its progress, a pickled loader keeps only a state that was loaded and not yet resumed."""
+        """Leaves out the loader's progress, except for a state that was loaded and not yet resumed."""
         attributes = {
             name: value for name, value in vars(self).items() if name not in ("_tracker", "_seed_override")
         }

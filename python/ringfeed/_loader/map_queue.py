@@ -5,7 +5,7 @@ from typing import Any
 
 from .._backend import backend
 from .._common.failure import Failure, death_error, describe_death, name_of, name_of_batch
-from .._common.pickling import Parted
+from .._common.pickling import NestedPickle
 from .._datasets.source import native_batch_of
 from .._native import UNNAMED, BatchReader, DeathReport
 from .batch_queue import END, OMITTED, BatchOpener, QueueContext, Raise
@@ -17,6 +17,8 @@ from .state import over_budget
 
 
 class _MapQueue:
+    """What the two queues over a map-style data set share: the sampler's run and the samples' names."""
+
     def __init__(self, context: QueueContext, order: SamplerRun) -> None:
         self._context, self._order = context, order
         self._number = -1
@@ -26,7 +28,7 @@ class _MapQueue:
         return list(index) if self._context.config.is_batched else [index]
 
     def _name(self, position: int = -1, samples: Any = None) -> str:
-        """Of a sample of the current batch, or of all of it."""
+        """The name of a sample of the current batch, or with no position, of the batch."""
         indices = self._indices(self._order.cursor.waiting[self._number][0])
         return name_of(indices[position]) if position >= 0 else name_of_batch(self._number, indices, samples)
 
@@ -55,7 +57,7 @@ class _MapQueue:
 
 
 class LocalMapQueue(_MapQueue):
-    """With no workers."""
+    """The batches of a map-style data set that the trainer reads itself."""
 
     def __init__(self, context: QueueContext, order: SamplerRun) -> None:
         super().__init__(context, order)
@@ -84,6 +86,8 @@ class LocalMapQueue(_MapQueue):
 
 
 class WorkerMapQueue(_MapQueue):
+    """The batches of a map-style data set that workers read. A job's key is its batch's number."""
+
     def __init__(
         self, context: QueueContext, order: SamplerRun, workers: Workers, seeds: Seeds, this_round: Round
     ) -> None:
@@ -129,7 +133,7 @@ class WorkerMapQueue(_MapQueue):
         job: object = (self._round, number + self._offset, index, plan)
         is_plain = type(index[0] if type(index) is list and index else index) is int
         # Plain pickling would send the whole tensor that an index is a view of.
-        job = job if is_plain else Parted(job)
+        job = job if is_plain else NestedPickle(job)
         # In turn, as in torch: a data set may keep a cache or a counter in each worker.
         worker = (number + self._offset) % context.config.workers if context.in_order else None
         self._workers.group.submit(number, worker, pickle.dumps(job))

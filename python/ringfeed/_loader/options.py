@@ -9,6 +9,8 @@ OnMismatch = Literal["raise", "skip", "continue"]
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options. `DataLoader` describes each."""
+
     on_error: OnError = "raise"
     max_skipped: int = 100
     on_mismatch: OnMismatch = "raise"

@@ -36,10 +36,10 @@ class ResumePoint(NamedTuple):
     memory: bytes | None = None
     """What the data set remembered from earlier epochs as this one began, pickled."""
     next_memory: bytes | None = None
-    """What it will remember as the next epoch begins."""
+    """What the data set will remember as the next epoch begins."""
 
     def packed(self) -> tuple[Any, ...]:
-        """The mark as plain tuples, which pickle several times faster."""
+        """The point as plain tuples, which pickle several times faster."""
         return tuple(self.position), self.has_ended, tuple(self.origin), *self[3:]
 
     @classmethod
@@ -70,12 +70,12 @@ _PICKLED = ("snapshot", "memory", "next_memory")
 
 
 class StreamPositions:
-    """How much of each worker's iterable the trainer has had. With no workers there is one mark."""
+    """How much of each worker's iterable the trainer has had. With no workers there is one point."""
 
     def __init__(self, points: list[ResumePoint], turn: int, pipe_seed: int | None) -> None:
         self.points, self.turn, self.pipe_seed = points, turn, pipe_seed
         self.random: State | None = None
-        """With no workers, the global random states at the iterable's `iter` and at its first `next`."""
+        """The global random states at the iterable's `iter` and first `next`, if there are no workers."""
         self.refresh: Callable[[], None] = lambda: None
 
     @classmethod
@@ -90,5 +90,5 @@ class StreamPositions:
         return {"marks": points, "turn": self.turn, "pipe_seed": self.pipe_seed, "random": self.random}
 
     def carried_over(self) -> list[ResumePoint]:
-        """The next epoch's marks, for data sets that live on from one epoch to the next."""
+        """The next epoch's points, for data sets that live on from one epoch to the next."""
         return [ResumePoint(memory=point.next_memory or point.memory) for point in self.points]

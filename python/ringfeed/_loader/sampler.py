@@ -45,7 +45,7 @@ class _Cursor:
         self.iterator: Iterator[Any] | None = map(next, repeat(iter(sampler)))
         # A plain dict finds its first key only after all the places of those that were deleted.
         self.waiting = OrderedDict[int, tuple[Any, Any]]()
-        """By number: the indices of each undelivered batch, and those of the one before."""
+        """The indices of each undelivered batch and of the one before it, by the batch's number."""
         self.pulled, self.has_ended = start.batches, False
         self.last: Any = None
         self.checks: dict[int, int] = {}
@@ -94,7 +94,10 @@ class SamplerRun:
     def __init__(
         self, samplers: Samplers, options: Options, *, state: State | None = None, may_be_spent: bool = False
     ) -> None:
-        """A sampler `may_be_spent` after loading a state from an epoch's end: some start there, once."""
+        """Starts the sampler, or replays it to `state`.
+
+        A sampler `may_be_spent` after loading a state from an epoch's end: some start there, once.
+        """
         self._samplers, self._options, self._may_be_spent = samplers, options, may_be_spent
         self._recent: list[_Start] = []
         """Places in the epoch at which the sampler's own state was taken, oldest first."""
@@ -149,7 +152,7 @@ class SamplerRun:
         return next(iter(self.cursor.waiting), self.cursor.pulled)
 
     def state(self) -> State:
-        """`opened` and `started` are the random states at the sampler's `iter` and at its first `next`."""
+        """The saved form. `opened` and `started` are the random states at `iter` and at the first `next`."""
         if self._first.snapshot and not self.cursor.pulled and self.cursor.iterator:
             # Only a batch can show whether the sampler's own state from before the epoch still applies.
             self.pull()
@@ -243,7 +246,7 @@ class SamplerRun:
 
 
 def _has_same_last(state: State, cursor: _Cursor) -> bool:
-    """A state of version 1 has a checksum of the last batch in place of digests."""
+    """Compares the checksum of the last batch, which a state of version 1 has in place of digests."""
     return state.get("last_crc") in (None, zlib.crc32(repr(cursor.last).encode()))
 
 
@@ -252,5 +255,5 @@ def pickled(value: Any) -> bytes | None:
 
 
 def unpickled(snapshot: bytes | None) -> Any:
-    """A pickle inside the state would get round `weights_only=True`."""
+    """Opens a snapshot for a saved state, in which a pickle would get round `weights_only=True`."""
     return snapshot and pickle.loads(snapshot)

@@ -64,10 +64,12 @@ class Roots:
 
 
 class BatchSeeder:
+    """Finds a worker's generators and their roots, and seeds them before each batch."""
+
     def __init__(self, config: LoaderConfig, seeds: Seeds) -> None:
         self._config, self._seeds = config, seeds
         self._seeders: list[tuple[Callable[[int], object], int]] = []
-        """For each generator, the function that seeds it, and its root."""
+        """The function that seeds each generator, and that generator's root."""
         self._paths: set[str] = set()
         self._started: Contents
         """What was in the data set before its first batch."""

@@ -19,12 +19,14 @@ from .stats import StatsRecorder
 
 
 class Progress(Protocol):
+    """How far an epoch has got: a `SamplerRun` or `StreamPositions`."""
+
     def state(self) -> State: ...
 
 
 @dataclass
 class Epoch:
-    """It refers to no worker, so the loader can keep it after its iterator is gone."""
+    """An epoch's seeds and progress. It refers to no worker, so it can outlive its iterator."""
 
     seeds: Seeds
     progress: Progress
@@ -56,6 +58,8 @@ class LoaderParts(NamedTuple):
 
 
 class StateTracker:
+    """A loader's progress, skipped samples and statistics, which outlive each iterator."""
+
     def __init__(self) -> None:
         self.epoch: Epoch | None = None
         self.pending: Pending | None = None
@@ -105,7 +109,7 @@ class StateTracker:
             # In an epoch, replaying the sampler restores the generators. An iterable has no sampler.
             "random": (samplers.capture({}) if is_iterable else None) if running else samplers.capture(),
             "samplers": None if running else unpickled(samplers.snapshot()),
-            # An iterable's generators are in its marks.
+            # An iterable's generators are in its points.
             "generators": {} if is_iterable else rng.capture(parts.contents.generators),
         }
 
@@ -130,7 +134,7 @@ def is_spent(state: State) -> bool:
 
 
 def _own_part(state: State) -> State:
-    """A framework that saves one state for all ranks has those of the others in it."""
+    """This rank's state, out of one in which a framework has gathered all ranks'."""
     rank, others = own_rank(), state.get("other_ranks", [])
     own = next((other for other in others if other["rank"] == rank), state)
     return {name: value for name, value in (state | own).items() if name != "other_ranks"}

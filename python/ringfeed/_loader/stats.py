@@ -23,12 +23,16 @@ _WAITS_KEPT = 10_000
 
 @public
 class SlowSample(NamedTuple):
+    """A sample's or a batch's name, and the seconds that reading it took."""
+
     name: str
     seconds: float
 
 
 @public
 class WorkerMemory(NamedTuple):
+    """The memory of one worker process."""
+
     pid: int
     rss: int
     """Bytes in memory, including those shared with the trainer."""
@@ -72,6 +76,8 @@ class LoaderStats:
 
 
 class StatsRecorder:
+    """Gathers the figures of `LoaderStats`."""
+
     def __init__(self) -> None:
         self.group: WorkerGroup | None = None
         self.slow_enough = 0.0

@@ -14,7 +14,7 @@ from .._inspect.digest import digest, digest_each, is_checked
 from .._inspect.samplers import is_stateful
 from .._native import WorkerHandle
 from .config import LoaderConfig
-from .epoch_memory import Memory, load_own_state
+from .epoch_memory import EpochMemory, load_own_state
 from .fetch import BatchReport
 from .positions import Position, ResumePoint, State
 
@@ -37,12 +37,14 @@ def mismatch(who: str, batches: int) -> RuntimeError:
 
 
 class Stream:
-    """`fill` gathers a batch's samples, and may be interrupted and repeated. `seal` gives the mark after
+    """One pass through an iterable data set.
+
+    `fill` gathers a batch's samples, and may be interrupted and repeated. `next_point` gives the point after
     them, and `advance` moves there.
     """
 
     def __init__(self, config: LoaderConfig, handle: WorkerHandle | None, point: ResumePoint) -> None:
-        """Starts at the origin of `point`. The data set must have that mark's memory already."""
+        """Starts at the origin of `point`. The data set must have that point's memory already."""
         self._config, self._station = config, handle
         self._where = f" of worker {handle.number}" if handle else ""
         self.pending: list[Any] = []
@@ -51,7 +53,7 @@ class Stream:
         self._samples, self._has_ended = point.origin.samples, False
         self._last_skipped = -1
         """The count of samples just after the last one that was skipped."""
-        self._memory = Memory(config, point.memory)
+        self._memory = EpochMemory(config, point.memory)
         self._generators = self._memory.contents.generators
         self._later_generators: rng.States = {}
         self._last_state: tuple[int, int] | None = None
@@ -69,7 +71,7 @@ class Stream:
         if "dataset" in snapshot:
             load_own_state(dataset, snapshot["dataset"])
         self._iterator: Any = iter(dataset)
-        # As in `_order`, this lets no signal in between getting a sample and keeping it.
+        # As in `sampler._Cursor`, this lets no signal in between getting a sample and keeping it.
         self._items = map(next, repeat(self._iterator))
         is_own = self._iterator is dataset
         # Its `__iter__` may have started it over.
@@ -152,8 +154,8 @@ class Stream:
         else:
             report.failure = failure if outlives_errors(self._iterator) else failure.final()
 
-    def seal(self) -> ResumePoint:
-        """The mark after the gathered samples. Call it before `collate_fn`, which may change them."""
+    def next_point(self) -> ResumePoint:
+        """The point after the gathered samples. Call it before `collate_fn`, which may change them."""
         point = self.point
         batches, _, chain, digest_sum = point.position
         chain, digest_sum = digest_each(self.pending, chain or 0, digest_sum)
@@ -174,7 +176,7 @@ class Stream:
         return point._replace(memory=self._memory.at_start(), next_memory=next_memory)
 
     def point_after_cut(self) -> ResumePoint:
-        """The mark from which a new stream can take the place of one that an interrupt has cut."""
+        """The point from which a new stream can take the place of one that an interrupt has cut."""
         if self.point.position.batches:
             return self.point
         if self._holders and self._samples:
@@ -221,9 +223,9 @@ class Stream:
             samples = self.fill(report := BatchReport())
             if report.failure and report.failure.is_final:
                 raise report.failure.exception()
-            sealed = self.seal()
-            position = sealed.position
-            is_short = sealed.has_ended and position.batches < goal.batches
+            following = self.next_point()
+            position = following.position
+            is_short = following.has_ended and position.batches < goal.batches
             if is_short or checks.get(position.batches) not in (None, position.digest):
                 if on_mismatch == "raise":
                     raise mismatch(f"the iterable{self._where}", position.batches)
@@ -231,7 +233,7 @@ class Stream:
                     # The samples that were just read are the next batch.
                     self.pending = self.pending if on_mismatch == "continue" else []
                     break
-            self.advance(sealed)
+            self.advance(following)
             if not (report.failure or report.is_empty):
                 yield samples
         if goal.digest is not None or self.point.position.batches < goal.batches:

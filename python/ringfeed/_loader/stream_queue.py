@@ -28,7 +28,7 @@ class LocalStreamQueue:
         self._context, self._positions = context, positions
         self._reports: list[BatchReport] = []
         """The report of the batch that is begun and not yet committed. `commit` empties these three lists."""
-        self._sealed: list[ResumePoint] = []
+        self._next_point: list[ResumePoint] = []
         self._batch: list[Any] = []
         backend.seed_pipe(context.config.dataset, positions.pipe_seed)
         (point,) = positions.points
@@ -93,22 +93,24 @@ class LocalStreamQueue:
 
     def _make(self, stream: Stream, report: BatchReport) -> Any:
         samples = stream.fill(report)
-        if not self._sealed:
-            point = stream.seal()
+        if not self._next_point:
+            point = stream.next_point()
             is_spaced = self._context.config.options.snapshot_every_n_steps != 1
-            self._sealed.append(
+            self._next_point.append(
                 stream.with_snapshot(point) if is_spaced and stream.is_snapshot_due(point) else point
             )
         replacement = self._context.replacement_for(report.pack(), name_of)
         return replacement or self._context.collate(samples, stream.place)
 
     def commit(self) -> None:
-        self._stream.advance(self._sealed[0])
-        self._positions.points[0] = self._sealed[0]
-        del self._reports[:], self._sealed[:], self._batch[:]
+        self._stream.advance(self._next_point[0])
+        self._positions.points[0] = self._next_point[0]
+        del self._reports[:], self._next_point[:], self._batch[:]
 
 
 class _Arrival(NamedTuple):
+    """A worker's batch that has been collected and not yet delivered."""
+
     reader: BatchReader
     before: int | None
     """The digest of all that the worker had given before this batch."""
@@ -152,7 +154,7 @@ class WorkerStreamQueue:
         self._attempts = [0] * self._count
         """A worker that sees its number grow starts again from the job's point."""
         self._errors: dict[int, Callable[[], Exception]] = {}
-        """By worker, a function that makes its error. A kept traceback would keep the workers alive."""
+        """A function that makes each worker's error. A kept traceback would keep the workers alive."""
         self._signed: dict[Any, int] = {}
         """The worker that first gave each signature."""
         self._unfinished = sum(1 << at for at, point in enumerate(positions.points) if not point.has_ended)

@@ -10,8 +10,9 @@ _MOST_BYTES = 16_000
 
 
 class Updates:
+    """The changes to a data set since its persistent workers were started with `launched`."""
+
     def __init__(self, launched: Contents, *, is_iterable: bool) -> None:
-        """`launched` is what the workers were started with."""
         self._launched, self._outline = launched, launched.outline()
         # A map-style data set's generators are seeded for each batch, whatever their state.
         self._generators = rng.capture(launched.generators) if is_iterable else None

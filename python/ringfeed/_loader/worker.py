@@ -30,6 +30,8 @@ Work = Callable[[bytes], Answer | Direct]
 
 
 class LoaderWorker:
+    """The `WorkerProgram` of a loader: it turns each job into a batch and a note about it."""
+
     def __init__(self, load_launch: Callable[[], Launch]) -> None:
         self._load_launch = load_launch
         self._roots = Roots()
@@ -86,6 +88,8 @@ def _apply(changes: bytes | None, contents: Contents) -> None:
 
 
 class _Collator:
+    """Turns samples into a `BatchWriter`."""
+
     def __init__(self, config: LoaderConfig, handle: WorkerHandle) -> None:
         self._collate_fn, self._station = config.collate_fn, handle
         self._is_default = backend.is_default(config.collate_fn)
@@ -110,6 +114,8 @@ def _refusal(failure: Failure) -> Answer:
 
 
 class _MapWork:
+    """Answers each job with the batch of the job's indices."""
+
     def __init__(
         self, config: LoaderConfig, handle: WorkerHandle, contents: Contents, seeder: BatchSeeder
     ) -> None:
@@ -131,7 +137,7 @@ class _MapWork:
         return self._first(number, index, plan) if self._is_first else self._one_by_one(number, index, plan)
 
     def _first(self, number: int, index: Any, plan: SkipPlan) -> Answer:
-        """Many data sets set themselves up as they are first read."""
+        """Makes the worker's first batch, in which many data sets set themselves up."""
         answer = self._one_by_one(number, index, plan)
         try:
             should_repeat = self._seeder.look_again()
@@ -148,7 +154,7 @@ class _MapWork:
         plan: SkipPlan,
         slowest: tuple[float, int] | None,
     ) -> Answer:
-        """A batch with a bad sample is made again in the ordinary way, which names or skips it."""
+        """Answers for a batch that Rust has read. One with a bad sample is made again, to name or skip it."""
         if slowest is None:
             return self._one_by_one(number, index, plan)
         report = BatchReport()
@@ -177,7 +183,7 @@ class _StreamWork:
         self._stream: Stream
         self._signer: Signer | None = None
         self._refusal: Answer | None = None
-        """Once the iterable cannot go on, the answer to every job of this round."""
+        """The answer to every job of this round, once the iterable cannot go on."""
 
     def __call__(self, job: bytes) -> Answer:
         number, changes, attempt, pipe_seed, packed = pickle.loads(job)
@@ -215,7 +221,7 @@ class _StreamWork:
     def _advance(self) -> Answer:
         stream, report = self._stream, BatchReport()
         samples = stream.fill(report)
-        before, point = stream.point.position.digest, stream.seal()
+        before, point = stream.point.position.digest, stream.next_point()
         signatures = self._signer.signatures(stream.pending, point) if self._signer else []
         writer = self._collator.collate(samples, report, stream.place)
         if report.failure and report.failure.is_final:

@@ -1,4 +1,4 @@
-"""`ringfeed.Logger`."""
+"""`Logger`: metrics, text and images, written by a process of their own."""
 
 import operator
 import os

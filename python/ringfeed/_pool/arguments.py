@@ -77,7 +77,7 @@ class Arguments:
     def __init__(self, call: Call, packed: Pickled, budget: Budget) -> None:
         self._call, self._budget = call, budget
         self._copies: list[_Copy] = []
-        # Of the arrays that have no copy, by their place.
+        # The checksum of each array that has no copy, by its place.
         self._checksums: dict[int, int] = {}
         data, arrays = packed
         self._packed = packed if self._take(len(data)) else None

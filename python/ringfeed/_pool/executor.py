@@ -1,4 +1,4 @@
-"""`ringfeed.Pool`."""
+"""`Pool`: a `concurrent.futures.Executor` on ringfeed's workers."""
 
 import itertools
 import multiprocessing
@@ -125,9 +125,12 @@ class Pool(Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
     ) -> None:
-        self.terminate() if isinstance(error, KeyboardInterrupt) else self.shutdown()
+        if isinstance(error, KeyboardInterrupt):
+            self.terminate()
+        else:
+            self.shutdown()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # The crew has been closed by then, and this module's names may be gone.
+        # The manager has been closed by then, and this module's names may be gone.
         if self._manager and not is_finalizing():
             self._end(False)

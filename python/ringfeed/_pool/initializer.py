@@ -15,7 +15,7 @@ import cloudpickle
 from .._common.used_globals import names_reached
 
 _initialized: dict[str, tuple[dict[str, Any], list[str]]] = {}
-"""By the name of the initializer's module: its globals, and the names that the initializer set or changed."""
+"""The globals of the initializer's module, and the names that it set or changed, by the module's name."""
 
 
 def initialize(initializer: Callable[[], object]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from .._common.failure import Parts, Pickled, put_together, take_apart
+from .._common.failure import ExceptionParts, Pickled, put_together, take_apart
 from .._common.pickling import Arrays, is_in_band, loads, reduce_array
 from .._native import WorkerHandle
 from .chunk import ForEach
@@ -100,7 +100,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
 
     def pack_call(self, call: Call) -> Pickled:
-        """Unlike `pack`, it copies no array, so they need not be contiguous."""
+        """Pickles a call, or names the part that cannot be. It copies no array, contiguous or not."""
         try:
             return self._pack(call)
         except Exception as cause:
@@ -122,9 +122,9 @@ class RemoteTraceback(Exception):
 
 @dataclass
 class Raised:
-    """Takes a result's place."""
+    """An exception that travels in place of a job's result."""
 
-    parts: Parts
+    parts: ExceptionParts
     stack: str
 
     def exception(self) -> BaseException:
@@ -135,6 +135,8 @@ class Raised:
 
 @dataclass
 class WorkerSetup:
+    """What a pool's worker starts with: the main module's name if it has that too, and the initializer."""
+
     main: str | None
     initializer: Callable[[], object] | None
 
@@ -146,11 +148,9 @@ class JobWorker:
         self._load_setup = load_setup
 
     def serve(self, handle: WorkerHandle, crash_stack: str | None) -> None:
-        if torch := sys.modules.get("torch"):
-            # More threads would hang, if the program had used its OpenMP pool before the fork.
-            torch.set_num_threads(1)
-            torch.default_generator.seed()
         # Otherwise every worker and replacement would draw the same numbers. `random` does this itself.
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.seed()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
         self._pid, self._packer = os.getpid(), Packer(None)

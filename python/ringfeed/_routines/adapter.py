@@ -20,6 +20,8 @@ Emitted = list[tuple[bool, Fields]]
 
 
 class Adapter:
+    """A user's function or class, with the methods that `routine.rs` calls."""
+
     # What the last call asks of its turn. After an error, "ended" means that it cannot be skipped.
     state: Literal["done", "holding", "ended"] = "done"
 

@@ -15,6 +15,8 @@ _TOTAL_BYTES = 1_000_000
 
 
 class _Limited(io.BytesIO):
+    """A file in memory that raises `OverflowError` beyond `limit` bytes."""
+
     limit = 0
 
     def write(self, data: Any, /) -> int:
@@ -24,7 +26,7 @@ class _Limited(io.BytesIO):
 
 
 def _pickled(value: Any, limit: int) -> bytes | None:
-    """None if it is larger than `limit`, or cannot be pickled."""
+    """The pickle of `value`, or None if that is larger than `limit` or cannot be made."""
     if type(value) in (int, float, bool, NoneType):
         return pickle.dumps(value)
     file = _Limited()
@@ -50,7 +52,7 @@ class Attributes:
     """Saves the small attributes that steps have changed, and notices if they change a large one."""
 
     def __init__(self, instance: Any) -> None:
-        """`instance` has just been set up."""
+        """Notes the attributes of `instance`, which has just been set up."""
         self._instance, self._saves = instance, 0
         self._chosen: list[str] | None = getattr(instance, "saved_attributes", None)
         self._lost: str | None = None
