@@ -1,4 +1,9 @@
-"""ringfeed keeps a training loop fed on one Linux machine, and never loses the run."""
+"""ringfeed keeps a training loop fed on one Linux machine, and never loses the run.
+
+`DataLoader` replaces PyTorch's loader, and `VectorEnv` replaces Gymnasium's `AsyncVectorEnv`. Their workers
+write to shared memory, and are replaced when they die. `help()` on any name gives its arguments and an
+example, which needs only `import ringfeed`.
+"""
 
 import sys
 from importlib import import_module

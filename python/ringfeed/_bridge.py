@@ -18,12 +18,44 @@ _Path = str | os.PathLike[str]
 
 @public
 class Bridge:
-    """One party's end of a link over gRPC. Each message takes effect once and in order, whatever breaks.
+    """One party's end of a link over gRPC, for training a split model.
 
-    Beyond loopback it needs `tls`, which is this party's certificate and key and the authority that signed
-    the peer's, or else `insecure`. The follower's `on_block(id)` and `on_prefetch(iteration, ids)` run
-    inside its calls. Timeouts are in seconds. Leaving a `with` block terminates or, after an exception,
-    disconnects.
+    Each message takes effect once and in order, whatever breaks. Leaving a `with` block terminates or, after
+    an exception, disconnects.
+
+    Args:
+        role: "leader" or "follower".
+        listen: This party's address, as "host:port".
+        peer: The other party's address.
+        app_id, rank, secret: Both parties must give the same.
+        tls: The PEM files of this party's certificate, its key, and the authority that signed the peer's.
+        peer_name: The name in the peer's certificate. The default is the peer's host.
+        insecure: Whether to allow addresses beyond loopback without `tls`.
+        compress: Whether to compress what this party sends. That pays only on a slow network.
+        connect_timeout: The seconds that `connect` waits for the peer.
+        peer_timeout: The seconds of silence after which the peer counts as dead.
+        iteration_timeout: The seconds that an iteration may stay open.
+        queue_bytes: The size of each direction's queue.
+        max_bytes: The limit on a tensor from the peer, and on all that has come early.
+        on_block: The follower's handler of `announce`. It gets the block, and returns whether it accepts it.
+        on_prefetch: The follower's handler of `prefetch`. Both handlers run inside the follower's own calls.
+
+    Example:
+        Each party is usually a program of its own. Here they are two threads.
+
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> def party(role, listen, peer):
+        ...     with ringfeed.Bridge(role, listen, peer, app_id="demo") as bridge:
+        ...         bridge.connect()
+        ...         bridge.start()
+        ...         bridge.send("letters", [len(role)])
+        ...         received = bridge.receive("letters")
+        ...         bridge.commit()
+        ...     return received
+        >>> addresses = ["127.0.0.1:7001", "127.0.0.1:7002"]
+        >>> with ThreadPoolExecutor(2) as threads:
+        ...     list(threads.map(party, ["leader", "follower"], addresses, addresses[::-1]))
+        [array([8]), array([6])]
     """
 
     def __init__(
@@ -71,10 +103,16 @@ class Bridge:
         self._bridge = _native.Bridge(options, warn)
 
     def connect(self, checkpoints: Iterable[SupportsIndex] = ()) -> int:
-        """Begins a new run, and waits for the peer. Returns the last checkpoint that both have, or 0.
+        """Begins a new run, and waits for the peer.
 
-        A checkpoint is a number of finished iterations. Call this again after ConnectionResetError, which
-        says that the peer has restarted, or ConnectionAbortedError, which says that it is dead.
+        Call it again after `ConnectionResetError`, which says that the peer has restarted, or
+        `ConnectionAbortedError`, which says that the peer is dead.
+
+        Args:
+            checkpoints: This party's checkpoints, each as its number of finished iterations.
+
+        Returns:
+            The last checkpoint that both parties have, or 0.
         """
         return self._bridge.connect(list(map(operator.index, checkpoints)))
 
@@ -83,7 +121,7 @@ class Bridge:
         return self._bridge.start()
 
     def send(self, name: str, tensor: Any) -> None:
-        """Queues a copy of an array or a torch tensor. It waits only while the queue is full."""
+        """Queues a copy of an array or a torch `tensor` under `name`. Waits only while the queue is full."""
         is_bfloat16 = False
         if type(tensor) is not np.ndarray:
             if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
@@ -95,9 +133,10 @@ class Bridge:
         self._bridge.send(name, tensor, is_bfloat16)
 
     def receive(self, name: str) -> Any:
-        """Waits for the peer's tensor, and returns it as a NumPy array, with bfloat16 widened to float32.
+        """Waits for the peer's tensor `name`, and returns it as a NumPy array. Bfloat16 becomes float32.
 
-        Raises LookupError if the peer commits or terminates without it.
+        Raises:
+            LookupError: The peer has committed or terminated without sending it.
         """
         array, is_bfloat16 = self._bridge.receive(name)
         return np.asarray(array.astype(np.int32) << 16).view(np.float32) if is_bfloat16 else array
@@ -107,7 +146,7 @@ class Bridge:
         self._bridge.commit()
 
     def announce(self, block: str) -> bool:
-        """Offers the follower a block of data, and waits for whether its handler accepts it."""
+        """Offers the follower the `block` of data with this id, and returns whether `on_block` accepts it."""
         return self._bridge.announce(block)
 
     def next_block(self) -> str | None:
@@ -115,7 +154,7 @@ class Bridge:
         return self._bridge.next_block()
 
     def prefetch(self, iteration: int, sample_ids: Iterable[SupportsIndex]) -> None:
-        """Tells the follower which samples an iteration will use."""
+        """Tells the follower that `iteration` will use the samples `sample_ids`."""
         self._bridge.prefetch(iteration, list(map(operator.index, sample_ids)))
 
     def terminate(self) -> None:

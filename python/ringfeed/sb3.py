@@ -25,9 +25,25 @@ def _has(env: Any, name: str) -> bool:
 
 
 class VecEnv(vec_env.VecEnv):
-    """Takes the place of `SubprocVecEnv`. The last three arguments are those of `ringfeed.VectorEnv`.
+    """Takes the place of Stable-Baselines3's `SubprocVecEnv`, with several environments to each worker.
 
-    After a fault, an environment's info has `fault`, `TimeLimit.truncated` and `terminal_observation`.
+    After a restart, an environment's info has `fault`, `TimeLimit.truncated` and `terminal_observation`.
+
+    Args:
+        env_fns: A function for each environment, which makes it.
+        start_method: "fork", "spawn" or "forkserver".
+        num_workers: The number of processes. The default is this rank's share of the cores. If the functions
+            share something that cannot be copied, each environment gets a process of its own.
+        restart: Whether to rebuild an environment that raises, crashes or hangs, in place of raising. Its
+            episode then ends with a truncation, as do those of any others in a worker that died.
+        timeout: The seconds that one environment may take to be built, reset, stepped or called.
+
+    Example:
+        >>> from stable_baselines3.common.env_util import make_vec_env
+        >>> envs = make_vec_env("CartPole-v1", 2, vec_env_cls=ringfeed.sb3.VecEnv)
+        >>> envs.reset().shape
+        (2, 4)
+        >>> envs.close()
     """
 
     def __init__(
@@ -54,6 +70,7 @@ class VecEnv(vec_env.VecEnv):
             raise
 
     def reset(self) -> Any:
+        """Resets all environments, and returns their observations. Their infos go to `reset_infos`."""
         self._envs.start_reset(
             [True] * self.num_envs, self._seeds, [options or None for options in self._options]
         )
@@ -67,6 +84,7 @@ class VecEnv(vec_env.VecEnv):
         return outcome.observations
 
     def step_async(self, actions: Any) -> None:
+        """Starts a step with `actions`, one for each environment."""
         if not self._was_reset:
             raise gymnasium.error.ResetNeeded("the environments must be reset before a step")
         if len(actions) != self.num_envs:
@@ -77,6 +95,7 @@ class VecEnv(vec_env.VecEnv):
         self.waiting = True
 
     def step_wait(self) -> Any:
+        """Waits for the step, and returns the observations, rewards, dones and infos."""
         if not self.waiting or self._envs.native.is_idle():
             problem = "`step_wait` needs `step_async` first, with no other call in between"
             raise gymnasium.error.NoAsyncCallError(problem, "step")
@@ -96,32 +115,45 @@ class VecEnv(vec_env.VecEnv):
         return observations, rewards, dones, infos
 
     def close(self) -> None:
+        """Closes the environments, and ends the workers."""
         self._envs.shut_down()
         self.closed = True
 
     def get_images(self) -> Sequence[Any]:
+        """Each environment's frame. Their render mode must be "rgb_array"."""
         if self.render_mode != "rgb_array":
             warnings.warn(f"images need the render mode 'rgb_array', not {self.render_mode!r}", stacklevel=2)
             return [None] * self.num_envs
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
+        """Whether every environment has the attribute `attr_name`."""
         return all(self._envs.call(_has, attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """Reads the attribute `attr_name` in the environments at `indices`, or in all."""
         return self._envs.call(_get, attr_name, envs=self._get_indices(indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Sets `attr_name` to `value` in the environments at `indices`, or in all.
+
+        An environment that is rebuilt gets the value again.
+        """
         envs = [range(self.num_envs)[env] for env in self._get_indices(indices)]
         self._envs.set(setattr, attr_name, dict.fromkeys(envs, value))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
+        """Calls a method in the environments at `indices`, or in all. Returns their results.
+
+        The method `method_name` is given `method_args` and `method_kwargs`.
+        """
         call = client.get_or_call
         return self._envs.call(call, method_name, method_args, method_kwargs, envs=self._get_indices(indices))
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
     ) -> list[bool]:
+        """Whether each of the environments at `indices`, or of all, is inside a `wrapper_class`."""
         return self._envs.call(is_wrapped, wrapper_class, envs=self._get_indices(indices))

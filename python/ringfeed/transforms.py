@@ -1,6 +1,6 @@
 """Image transforms with torchvision's names and arguments. A data set of ringfeed runs them in Rust.
 
-Called on its own, each takes a Pillow image or an array of shape (channels, height, width).
+Called on its own, each takes a Pillow image, or an array or a tensor of shape (channels, height, width).
 """
 
 import json
@@ -126,7 +126,20 @@ class _Transform:
 
 
 class Resize(_Transform):
-    """Scales the shorter side to `size`, or the image to `(height, width)`."""
+    """Scales an image.
+
+    Args:
+        size: The length of the shorter side, or `(height, width)`.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos", or torchvision's or Pillow's constant.
+        max_size: A limit on the longer side, if `size` is the shorter one.
+        antialias: Must not be False. Scaling is always antialiased, as in Pillow.
+
+    Example:
+        >>> import torch
+        >>> image = torch.zeros(3, 30, 40, dtype=torch.uint8)
+        >>> ringfeed.transforms.Resize(15)(image).shape
+        torch.Size([3, 15, 20])
+    """
 
     def __init__(
         self,
@@ -145,7 +158,17 @@ class Resize(_Transform):
 
 
 class CenterCrop(_Transform):
-    """Keeps the middle. A smaller image is padded with black."""
+    """Keeps the middle of an image. A smaller image is padded with black.
+
+    Args:
+        size: The result's `(height, width)`, or one number for a square.
+
+    Example:
+        >>> import torch
+        >>> image = torch.zeros(3, 30, 40, dtype=torch.uint8)
+        >>> ringfeed.transforms.CenterCrop(24)(image).shape
+        torch.Size([3, 24, 24])
+    """
 
     def __init__(self, size: _Size) -> None:
         self._step = {"CenterCrop": {"size": _size(size)}}
@@ -155,7 +178,21 @@ class CenterCrop(_Transform):
 
 
 class RandomResizedCrop(_Transform):
-    """Scales a random part to `size`. `scale` bounds its share of the area, `ratio` its width by height."""
+    """Scales a random part of an image to one size.
+
+    Args:
+        size: The result's `(height, width)`, or one number for a square.
+        scale: The bounds of the part's share of the area.
+        ratio: The bounds of the part's width divided by its height.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos", or torchvision's or Pillow's constant.
+        antialias: Must not be False. Scaling is always antialiased, as in Pillow.
+
+    Example:
+        >>> import torch
+        >>> image = torch.zeros(3, 30, 40, dtype=torch.uint8)
+        >>> ringfeed.transforms.RandomResizedCrop(24, scale=(0.5, 1))(image).shape
+        torch.Size([3, 24, 24])
+    """
 
     _is_random = True
 
@@ -177,7 +214,22 @@ class RandomResizedCrop(_Transform):
 
 
 class RandomCrop(_Transform):
-    """Pads the image, and keeps a random part. Four paddings are left, top, right and bottom."""
+    """Pads an image, and keeps a random part.
+
+    Args:
+        size: The result's `(height, width)`, or one number for a square.
+        padding: One number for all sides, two for the left and right and for the top and bottom, or four for
+            the left, top, right and bottom.
+        pad_if_needed: Whether to pad an image that is still smaller than `size`.
+        fill: The grey or the RGB colour of constant padding.
+        padding_mode: "constant", "edge", "reflect" or "symmetric".
+
+    Example:
+        >>> import torch
+        >>> image = torch.zeros(3, 30, 40, dtype=torch.uint8)
+        >>> ringfeed.transforms.RandomCrop(32, padding=4)(image).shape
+        torch.Size([3, 32, 32])
+    """
 
     _is_random = True
 
@@ -206,7 +258,17 @@ class RandomCrop(_Transform):
 
 
 class RandomHorizontalFlip(_Transform):
-    """Swaps left and right, with probability `p`."""
+    """Swaps left and right at random.
+
+    Args:
+        p: The probability of a swap.
+
+    Example:
+        >>> import torch
+        >>> image = torch.tensor([[[1, 2], [3, 4]]], dtype=torch.uint8)
+        >>> ringfeed.transforms.RandomHorizontalFlip(p=1)(image).tolist()
+        [[[2, 1], [4, 3]]]
+    """
 
     _is_random = True
 
@@ -215,7 +277,17 @@ class RandomHorizontalFlip(_Transform):
 
 
 class RandomVerticalFlip(_Transform):
-    """Swaps top and bottom, with probability `p`."""
+    """Swaps top and bottom at random.
+
+    Args:
+        p: The probability of a swap.
+
+    Example:
+        >>> import torch
+        >>> image = torch.tensor([[[1, 2], [3, 4]]], dtype=torch.uint8)
+        >>> ringfeed.transforms.RandomVerticalFlip(p=1)(image).tolist()
+        [[[3, 4], [1, 2]]]
+    """
 
     _is_random = True
 
@@ -224,7 +296,17 @@ class RandomVerticalFlip(_Transform):
 
 
 class Grayscale(_Transform):
-    """Leaves one channel, or three equal ones."""
+    """Turns an image grey.
+
+    Args:
+        num_output_channels: 1, or 3 for three equal channels.
+
+    Example:
+        >>> import torch
+        >>> image = torch.zeros(3, 30, 40, dtype=torch.uint8)
+        >>> ringfeed.transforms.Grayscale()(image).shape
+        torch.Size([1, 30, 40])
+    """
 
     _moves_pixels = False
 
@@ -240,7 +322,18 @@ class Grayscale(_Transform):
 
 
 class Normalize(_Transform):
-    """Gives `(value - mean) / std` as float32, where uint8 values are first divided by 255."""
+    """Gives `(value - mean) / std` as float32, where uint8 values are first divided by 255.
+
+    Args:
+        mean, std: One number, or one for each of three channels.
+        inplace: Has no effect.
+
+    Example:
+        >>> import torch
+        >>> image = torch.tensor([[[0, 255]]], dtype=torch.uint8)
+        >>> ringfeed.transforms.Normalize(0.5, 0.25)(image)
+        tensor([[[-2.,  2.]]])
+    """
 
     _moves_pixels = False
 
@@ -266,14 +359,31 @@ class Normalize(_Transform):
 
 
 class ToTensor(Normalize):
-    """Gives float32 from 0 to 1. `Normalize` needs none before it."""
+    """Gives float32 from 0 to 1. `Normalize` needs none before it.
+
+    Example:
+        >>> import torch
+        >>> image = torch.tensor([[[0, 255]]], dtype=torch.uint8)
+        >>> ringfeed.transforms.ToTensor()(image)
+        tensor([[[0., 1.]]])
+    """
 
     def __init__(self) -> None:
         super().__init__(0, 1)
 
 
 class ImagesOnly:
-    """A step of your own that leaves the pixels where they are, so that masks and boxes can pass it by."""
+    """Marks a step of your own that leaves the pixels where they are, so masks and boxes can pass it by.
+
+    Args:
+        step: A function from an image to an image.
+
+    Example:
+        >>> import torch
+        >>> image = torch.tensor([[[0, 255]]], dtype=torch.uint8)
+        >>> ringfeed.transforms.ImagesOnly(lambda image: 255 - image)(image).tolist()
+        [[[255, 0]]]
+    """
 
     def __init__(self, step: Callable[[Any], Any]) -> None:
         self.step = step
@@ -286,7 +396,17 @@ class ImagesOnly:
 
 
 class Compose:
-    """The steps in turn. A data set takes a plain list as well."""
+    """Runs steps in turn. A data set takes a plain list as well.
+
+    Args:
+        transforms: The steps, which are ringfeed's or any other callables.
+
+    Example:
+        >>> import torch
+        >>> from ringfeed.transforms import CenterCrop, Compose, Resize
+        >>> Compose([Resize(20), CenterCrop(16)])(torch.zeros(3, 30, 40, dtype=torch.uint8)).shape
+        torch.Size([3, 16, 16])
+    """
 
     def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
         self.transforms = list(transforms)

@@ -46,14 +46,25 @@ class _Columns(Source):
 class TarShards(_Columns):
     """Tar shards in the WebDataset convention. A sample is a dict: `image`, `label`, `__key__` and so on.
 
-    - `paths` are files, folders or patterns such as `"train-{000..127}.tar"`.
-    - `split` chooses among a folder's files, and `columns` among a sample's members.
-    - `list_length` cuts or pads flat arrays to one length, or the columns of a dict each to its own.
-      `pad_values` gives a column's padding, which is otherwise zero.
-    - `roles` says what the transform does to a column: "image", "mask", "boxes", "boxes:xywh",
-      "boxes:cxcywh", "boxes:yolo" or "plain".
+    Args:
+        paths: Files, folders, or patterns such as "train-{000..127}.tar".
+        transform: What is done to each image, as in `ImageFolder`.
+        columns: The members of a sample to read. The default is all.
+        split: Chooses among a folder's files, such as "train" or "test".
+        list_length: Cuts or pads flat arrays to one length. A dict gives each of its columns its own.
+        pad_values: The padding of some columns, which is otherwise zero.
+        roles: What the transform does to some columns: "image", "mask", "boxes", "boxes:xywh",
+            "boxes:cxcywh", "boxes:yolo" or "plain".
+        layout: "CHW", or "HWC" to put the channels last.
+        exif_rotate: Whether to turn images upright as their EXIF tag says.
+        cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
 
-    The other arguments are `ImageFolder`'s.
+    Example:
+        With a shard whose members are `a.png`, `a.cls`, `b.png` and `b.cls`:
+
+        >>> shards = ringfeed.TarShards("train-000.tar", [ringfeed.transforms.CenterCrop(24)])
+        >>> shards[1]["__key__"], shards[1]["image"].shape
+        ('b', torch.Size([3, 24, 24]))
     """
 
     _format = "shards"
@@ -61,14 +72,48 @@ class TarShards(_Columns):
 
 @public
 class Parquet(_Columns):
-    """Parquet files. A sample is a dict of its row's columns. The arguments are those of `TarShards`."""
+    """Parquet files, such as Hugging Face stores. A sample is a dict of its row's columns.
+
+    Args:
+        paths: Files, folders, or patterns such as "data/train-*.parquet".
+        transform: What is done to each image, as in `ImageFolder`.
+        columns: The columns to read. The default is all.
+        split: Chooses among a folder's files, such as "train" or "test".
+        list_length: Cuts or pads flat arrays to one length. A dict gives each of its columns its own.
+        pad_values: The padding of some columns, which is otherwise zero.
+        roles: What the transform does to some columns: "image", "mask", "boxes", "boxes:xywh",
+            "boxes:cxcywh", "boxes:yolo" or "plain".
+        layout: "CHW", or "HWC" to put the channels last.
+        exif_rotate: Whether to turn images upright as their EXIF tag says. The default is to turn those in
+            files that `datasets` wrote.
+        cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
+
+    Example:
+        With a table whose column `tokens` has the rows `[5, 6]` and `[7]`:
+
+        >>> rows = ringfeed.Parquet("reviews.parquet", list_length=3, pad_values={"tokens": -1})
+        >>> rows[1]
+        {'tokens': tensor([ 7, -1, -1])}
+    """
 
     _format = "parquet"
 
 
 @public
 class Safetensors(Source):
-    """Safetensors files. A sample is a dict with one row of each tensor, or of those in `columns`."""
+    """Safetensors files. A sample is a dict with one row of each tensor.
+
+    Args:
+        paths: Files, folders or patterns.
+        columns: The tensors to read. The default is all.
+        split: Chooses among a folder's files, such as "train" or "test".
+
+    Example:
+        With a file whose tensor `x` is `[[1.0, 2.0], [3.0, 4.0]]`:
+
+        >>> ringfeed.Safetensors("features.safetensors")[1]
+        {'x': tensor([3., 4.])}
+    """
 
     _format = "safetensors"
 
@@ -80,10 +125,21 @@ class Safetensors(Source):
 
 @public
 class TokenFile(Source):
-    """Flat files of tokens. A sample is a window of `length` of them, as int64.
+    """Flat files of tokens. A sample is a window of them, as int64.
 
-    A window starts every `stride` tokens, by default where the last one ends. `dtype` is needed for a
-    file that does not state its type.
+    Args:
+        paths: Files, folders or patterns.
+        length: The tokens in a window.
+        stride: The tokens from one window's start to the next one's. The default is `length`.
+        dtype: The type of the stored tokens, for a file that does not state it.
+        split: Chooses among a folder's files, such as "train" or "test".
+
+    Example:
+        >>> import numpy as np
+        >>> np.arange(10, dtype=np.uint16).tofile("tokens.bin")
+        >>> windows = ringfeed.TokenFile("tokens.bin", 4, stride=3, dtype=np.uint16)
+        >>> len(windows), windows[1]
+        (3, tensor([3, 4, 5, 6]))
     """
 
     _format, _form = "tokens", "value"

@@ -13,7 +13,7 @@ from .source import Layout, Path, Source, absolute
 
 
 def open_with_pillow(path: Path) -> Any:
-    """What torchvision's data sets load an image with."""
+    """Opens the image at `path` as torchvision's data sets do."""
     from PIL import Image
 
     with Image.open(path) as image:
@@ -78,6 +78,7 @@ class _ImageFiles(Source):
 
     @cached_property
     def class_to_idx(self) -> dict[str, int]:
+        """Each class's label, by the class's name."""
         return {name: label for label, name in enumerate(self.classes)}
 
     def _labels(self) -> list[Any]:
@@ -125,11 +126,27 @@ class ImageFolder(_ImageFiles):
 
     It takes the arguments of torchvision's, and a subclass may override `find_classes` or `make_dataset`.
 
-    - `transform` is a list of `ringfeed.transforms`. Any other callable works too, more slowly. Torchvision's
-      and timm's pipelines get a Pillow image, and others uint8 RGB of shape (3, height, width).
-    - `layout="HWC"` puts the channels last.
-    - `exif_rotate=True` turns images upright as their EXIF tag says.
-    - `cache_bytes` keeps that much of the decoded images in shared memory, for later epochs.
+    Args:
+        root: The folder.
+        transform: A list of `ringfeed.transforms`, which run in Rust. Other callables work too, more slowly.
+            Torchvision's and timm's pipelines get a Pillow image, and others a uint8 tensor of shape
+            (3, height, width).
+        target_transform: Is applied to each label.
+        loader: Opens an image from its path, in place of the built-in decoders.
+        is_valid_file: Says whether a path is a sample, in place of its extension.
+        allow_empty: Whether a class with no images is meant.
+        layout: "CHW", or "HWC" to put the channels last.
+        exif_rotate: Whether to turn images upright as their EXIF tag says.
+        cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
+
+    Example:
+        With the files `photos/cat/0.png` and `photos/dog/0.png`:
+
+        >>> from ringfeed.transforms import CenterCrop, Normalize
+        >>> photos = ringfeed.ImageFolder("photos", [CenterCrop(24), Normalize(0.5, 0.25)])
+        >>> image, label = photos[1]
+        >>> image.shape, photos.classes[label]
+        (torch.Size([3, 24, 24]), 'dog')
     """
 
     extensions: tuple[str, ...] | None = (
@@ -184,7 +201,10 @@ class ImageFolder(_ImageFiles):
         self._list((path for path, _ in samples), "", labels, [])
 
     def find_classes(self, directory: Path) -> tuple[list[str], dict[str, int]]:
-        """The names of the classes, and each one's label. A class's images are in the folder of its name."""
+        """Returns the names of the classes in `directory`, and a dict of their labels.
+
+        A class's images are in the folder of its name.
+        """
         with os.scandir(directory) as entries:
             names = sorted(
                 entry.name for entry in entries if entry.is_dir() and not _native.is_junk(entry.name)
@@ -199,7 +219,15 @@ class ImageFolder(_ImageFiles):
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
     ) -> list[tuple[str, int]]:
-        """Each sample's path and label, for the files that are valid or else have one of the extensions."""
+        """Returns each sample's path and label.
+
+        Args:
+            directory: The data set's root.
+            class_to_idx: The label of each folder that is to be listed.
+            extensions: The endings of the files that are samples, in lower case.
+            is_valid_file: Says whether a path is a sample, in place of `extensions`.
+            allow_empty: Whether a class may have no samples. Otherwise that is a `FileNotFoundError`.
+        """
         is_valid = is_valid_file or (lambda path: path.lower().endswith(tuple(extensions or ())))
         samples = []
         for name in sorted(class_to_idx):
@@ -238,11 +266,22 @@ def _is_loop(parent: str, name: str) -> bool:
 class Images(_ImageFiles):
     """Image files that a table lists. A sample is `(image, label)`, or the image if there are no labels.
 
-    - `paths` and `labels` are lists, arrays or a table's columns. A relative path starts from `root`.
-    - Labels that are numbers or arrays stay as they are. Texts are numbered in the order of `classes`, by
-      default in sorted order. Give the training set's `classes` to a validation set.
+    Args:
+        paths: The files, as a list, an array or a table's column.
+        labels: A label for each file. Numbers and arrays stay as they are, and texts are numbered.
+        transform: What is done to each image, as in `ImageFolder`.
+        target_transform: Is applied to each label.
+        root: The folder from which relative paths start.
+        classes: The texts in the order of their numbers, by default sorted. Give the training set's
+            `classes` to a validation set.
+        layout: "CHW", or "HWC" to put the channels last.
+        exif_rotate: Whether to turn images upright as their EXIF tag says.
+        cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
 
-    The other arguments are `ImageFolder`'s.
+    Example:
+        >>> photos = ringfeed.Images(["dog/0.png", "cat/0.png"], ["dog", "cat"], root="photos")
+        >>> photos.classes, photos.targets
+        (['cat', 'dog'], [1, 0])
     """
 
     def __init__(

@@ -21,6 +21,14 @@ class SharedList(Sequence[T]):
     Reading an item of an ordinary list changes its reference count, so each worker ends up with its own
     copy of the list. Here the items are pickled into one block of shared memory, and reading one returns
     a new object.
+
+    Args:
+        items: Any values that can be pickled.
+
+    Example:
+        >>> records = ringfeed.SharedList({"path": f"{number}.jpg"} for number in range(1000))
+        >>> len(records), records[-1]
+        (1000, {'path': '999.jpg'})
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:

@@ -15,7 +15,7 @@ _CHUNK = 1 << 16
 
 @public
 class Shuffler:
-    """See `Source.sampler`. It asks for its rank when it is used, since a process group may come later."""
+    """What a data set's `sampler()` returns. It may be made before the process group."""
 
     shuffle = True
     # A pickled sampler may lack these.
@@ -28,6 +28,7 @@ class Shuffler:
         self._stands_for_shuffle = not splits
 
     def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass give the order of `epoch`."""
         self.epoch = epoch
 
     def leave_splitting(self, *, must_agree: bool) -> None:

@@ -121,13 +121,15 @@ class Source(backend.Dataset[Any]):
         return next((field.classes for field in self._fields if field.classes), [])
 
     def describe(self, index: int) -> str:
-        """Where a sample is stored."""
+        """Says where the sample at `index` is stored, such as in which file."""
         return self._native.describe(self._row(index))
 
     def sampler(self, seed: int | None = None) -> Shuffler:
-        """A shuffle that is fast on data of any size, and gives each rank its share.
+        """A shuffling sampler that is fast on data of any size, and gives each rank its share.
 
-        With no seed and one rank, it draws as `shuffle=True` does. Otherwise call its `set_epoch`.
+        Args:
+            seed: With a seed, or with several ranks, the order depends on the sampler's `set_epoch`, which is
+                to be called before each epoch. Otherwise it is drawn as for `shuffle=True`.
         """
         return Shuffler(self, seed, splits=True)
 

@@ -27,13 +27,32 @@ def _set_wrapper_attr(env: Any, name: str, value: Any) -> None:
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     """Gymnasium's `AsyncVectorEnv`, with several environments to each worker process.
 
-    The arguments are Gymnasium's, and these:
+    The arguments up to `max_concurrency` are Gymnasium's. After a restart, `infos["fault"]` says which
+    episodes it has cut off.
 
-    - `num_workers`: the processes. The default is this rank's share of the cores. If the functions share
-      something that cannot be copied, each environment gets a process of its own.
-    - `restart`: rebuild an environment that raises, crashes or hangs. It, and any that shared a worker
-      that died, then end the episode that they were in with a truncation, and `infos["fault"]` set.
-    - `timeout`: the seconds that one environment may take to be built, reset, stepped or called.
+    Args:
+        env_fns: A function for each environment, which makes it.
+        shared_memory: Whether observations of a fixed size travel in shared memory. Others are pickled.
+        copy, daemon: Have no effect. Results are always copies, and environments may start processes.
+        context: "fork", "spawn" or "forkserver".
+        worker: Must be None.
+        observation_mode: "same", "different", or a pair of the batched and the single observation space.
+        autoreset_mode: When an episode that has ended is reset, as a `gymnasium.vector.AutoresetMode`.
+        max_concurrency: A limit on the number of workers.
+        num_workers: The number of processes. The default is this rank's share of the cores. If the functions
+            share something that cannot be copied, each environment gets a process of its own.
+        restart: Whether to rebuild an environment that raises, crashes or hangs, in place of raising. Its
+            episode then ends with a truncation, as do those of any others in a worker that died.
+        timeout: The seconds that one environment may take to be built, reset, stepped or called.
+
+    Example:
+        >>> import gymnasium
+        >>> envs = ringfeed.VectorEnv([lambda: gymnasium.make("CartPole-v1")] * 4, num_workers=2)
+        >>> observations, infos = envs.reset(seed=0)
+        >>> observations, rewards, terminated, truncated, infos = envs.step(envs.action_space.sample())
+        >>> observations.shape, rewards
+        ((4, 4), array([1., 1., 1., 1.]))
+        >>> envs.close()
     """
 
     def __init__(
@@ -89,9 +108,21 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         max_episode_steps: int | None = None,
         restart: bool = False,
     ) -> "VectorEnv":
-        """The built-in CartPole-v1, Acrobot-v1, MountainCar-v0 or Pendulum-v1.
+        """Makes environments that are written in Rust. They do not render, and take no reset options.
 
-        By default they run in this process, since a step takes less time than waking a worker.
+        Args:
+            id: "CartPole-v1", "Acrobot-v1", "MountainCar-v0" or "Pendulum-v1".
+            num_envs: The number of environments.
+            num_workers: The number of processes. With 0 they run in this one, since a step takes less time
+                than waking a worker.
+            autoreset_mode, restart: As for `VectorEnv`.
+            max_episode_steps: The steps after which an episode is truncated. The default is Gymnasium's.
+
+        Example:
+            >>> envs = ringfeed.VectorEnv.native("CartPole-v1", 1024)
+            >>> envs.reset(seed=0)[0].shape
+            (1024, 4)
+            >>> envs.close()
         """
         from .built_in import BuiltIn
 
@@ -137,10 +168,12 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each environment's generator."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each environment's generator."""
         return self.get_attr("np_random")
 
     def _begin(self, call: str) -> None:
@@ -164,12 +197,19 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Resets the environments, and returns their observations and infos.
+
+        Args:
+            seed: A list with a seed or None for each environment, or a number to which each adds its index.
+            options: Goes to each environment. Booleans under "reset_mask" choose which are reset.
+        """
         self.reset_async(seed, options)
         return self.reset_wait()
 
     def reset_async(
         self, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> None:
+        """Starts a `reset` with `seed` and `options`, and drops any job that is under way."""
         self._begin("reset")
         count = self.num_envs
         if isinstance(seed, int | np.integer):
@@ -190,16 +230,29 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._envs.start_reset(self._mask.tolist(), seeds, [options] * self.num_envs)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Waits for `reset_async`, and returns what `reset` does.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`, and may be called again.
+        """
         outcome = self._end("reset", self._envs.outcome, timeout)
         self._needs_reset &= ~self._mask
         self._may_step = not self._needs_reset.any()
         return outcome.observations, self._batched(outcome.reports)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Steps each environment with its part of `actions`.
+
+        Returns:
+            The observations, rewards, terminations, truncations and infos, which are the caller's to keep.
+
+        Raises:
+            gymnasium.error.ResetNeeded: An environment has to be reset first.
+        """
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
+        """Starts a `step` with `actions`."""
         self._begin("step")
         if not self._may_step:
             raise ResetNeeded(
@@ -222,6 +275,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._envs.start_step(actions)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Waits for `step_async`, and returns what `step` does.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`, and may be called again.
+        """
         try:
             outcome = self._end("step", self._envs.outcome, timeout)
         except NoAsyncCallError:
@@ -262,11 +319,12 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls each environment's method `name`, or reads its attribute."""
+        """Calls each environment's method `name` with `args` and `kwargs`, or reads that attribute."""
         self.call_async(name, *args, **kwargs)
         return self.call_wait()
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """Starts a `call` of `name` with `args` and `kwargs`."""
         self._begin("call")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use `{name}` itself, and not `call`")
@@ -274,13 +332,23 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._pending = "call"
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Waits for `call_async`, and returns each environment's result.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`, and may be called again.
+        """
         return tuple(self._end("call", self._envs.results, timeout).values())
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each environment's attribute `name`. One that is callable is called, as in Gymnasium."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple has a value for each environment. A rebuilt environment gets its value again."""
+        """Sets an attribute in each environment, and again in one that is rebuilt.
+
+        Args:
+            name: The attribute.
+            values: A list or a tuple with a value for each environment, or else one value for all.
+        """
         self._begin("set_attr")
         self._envs.set(_set_wrapper_attr, name, dict(enumerate(self._one_each(values))))
 
@@ -291,10 +359,16 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return values  # type: ignore[no-any-return]
 
     def render(self) -> tuple[Any, ...]:
+        """Each environment's frame."""
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
-        """Workers that are still busy after `timeout` seconds are killed. `terminate` is a timeout of 0."""
+        """Closes the environments and ends the workers. `close` calls it.
+
+        Args:
+            timeout: The seconds after which workers that are still busy are killed.
+            terminate: Whether to kill them at once.
+        """
         if hasattr(self, "_envs"):
             self._envs.shut_down(0 if terminate else timeout)
 

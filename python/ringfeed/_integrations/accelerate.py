@@ -29,9 +29,20 @@ def patch_accelerate(
     on_mismatch: OnMismatch = "raise",
     allow_duplicates: bool = False,
 ) -> None:
-    """Makes Accelerate prepare torch's loaders as `ringfeed.DataLoader`s, with these options.
+    """Makes Accelerate prepare torch's loaders as `ringfeed.DataLoader`s.
 
     Hugging Face's Trainer makes such loaders. A ringfeed loader needs no call, and keeps its own options.
+
+    Args:
+        on_error, max_skipped, on_mismatch, allow_duplicates: The options of those loaders. `DataLoader`
+            describes each.
+
+    Example:
+        >>> import accelerate, torch
+        >>> ringfeed.patch_accelerate(on_error="skip")
+        >>> loader = accelerate.Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(6)))
+        >>> isinstance(loader, ringfeed.DataLoader), loader.on_error
+        (True, 'skip')
     """
     from accelerate import data_loader
 

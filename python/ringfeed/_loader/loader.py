@@ -27,19 +27,46 @@ def _auto_workers() -> int:
 
 @public
 class DataLoader(backend.Loader[T_co]):
-    """`torch.utils.data.DataLoader` on shared-memory rings, with workers that are replaced when they die.
+    """`torch.utils.data.DataLoader` on shared memory, with workers that are replaced when they die.
 
-    The arguments are PyTorch's, and these:
+    The arguments up to `in_order` are PyTorch's. Without torch, batches are NumPy arrays.
 
-    - `num_workers="auto"` takes a number that suits this rank's share of the cores.
-    - `on_error="skip"` passes over a sample that is damaged or missing, crashes or passes `timeout`, and
-      warns. After `max_skipped` different samples, the next is an error.
-    - `on_mismatch` says what to do if an iterable or a sampler, run again after a kill or for a resume,
-      differs from what was delivered. `"skip"` passes over as many batches anyway, and `"continue"` goes on
-      from where an iterable stands, which suits a live source. Both may repeat or lose samples.
-    - `allow_duplicates=True` lets an iterable give every worker the same records.
-    - `snapshot_every_n_steps` is how many batches lie between two calls of an iterable's or a sampler's own
-      `state_dict`. The batches after the last call are replayed.
+    Args:
+        dataset: A map-style or an iterable data set.
+        batch_size: The samples in a batch. None delivers them one by one.
+        shuffle: Whether each epoch has a new random order.
+        sampler: Gives the indices of an epoch, in place of `shuffle`.
+        batch_sampler: Gives the list of indices for each batch.
+        num_workers: The number of worker processes. With 0, this process reads the samples. "auto" takes a
+            number that suits this rank's share of the cores.
+        collate_fn: Makes a batch of a list of samples.
+        pin_memory: Whether to copy batches to pinned memory, for quicker copies to a GPU.
+        drop_last: Whether to leave out a last batch that is not full.
+        timeout: The seconds that a worker may spend on one sample before it is replaced. 0 is no limit.
+        worker_init_fn: Is called with the worker's number in each worker, and in each replacement.
+        multiprocessing_context: "fork", "spawn", "forkserver", or a context of `multiprocessing`.
+        generator: The generator from which the order and the workers' seeds are drawn.
+        prefetch_factor: The batches that each worker prepares ahead. The default is 2.
+        persistent_workers: Whether the workers stay from one epoch to the next.
+        pin_memory_device: Deprecated, as in PyTorch.
+        in_order: False delivers each batch as soon as it is ready.
+        snapshot_every_n_steps: The batches between two calls of an iterable's or a sampler's own
+            `state_dict`. A resume replays the batches after the last call.
+        on_error: "skip" passes over a sample that raises, crashes its worker or passes `timeout`, and warns.
+        max_skipped: How many different samples may be skipped. The next one is an error.
+        on_mismatch: What to do if an iterable or a sampler, run again after a kill or for a resume, differs
+            from what was delivered. "skip" passes over as many batches anyway. "continue" goes on from where
+            an iterable stands, which suits a live source. Both may repeat or lose samples.
+        allow_duplicates: Whether an iterable may give every worker the same records.
+
+    Example:
+        >>> loader = ringfeed.DataLoader(range(6), batch_size=2, num_workers=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed = ringfeed.DataLoader(range(6), batch_size=2, num_workers=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     def __init__(
@@ -134,18 +161,30 @@ class DataLoader(backend.Loader[T_co]):
         self._tracker.pending = pending and Pending(*pending)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was delivered. It starts no workers."""
+        """The position after the last batch that was delivered. Asking for it starts no workers.
+
+        Returns:
+            A dict to save with the model. Each rank saves its own.
+        """
         return self._tracker.state(self._parts())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Makes the next iteration go on from `state`."""
+        """Makes the next iteration go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned, in this release or an earlier one.
+
+        Raises:
+            ValueError: The state is from the middle of an epoch, and something has changed since: the
+                data, the batch size, the world size, or the number of an iterable's workers.
+        """
         self._tracker.load(state, self._parts())
         iterator = self._tracker.newest_iterator()
         if self._iterator is not None and iterator is not None:
             iterator._shutdown_workers()
 
     def stats(self) -> LoaderStats:
-        """Says whether the data or the model is the bottleneck, and where time and memory go."""
+        """A `LoaderStats`: whether the data or the model is the bottleneck, and where time and memory go."""
         return self._tracker.recorder.stats(self._tracker.skipped)
 
     def _parts(self) -> LoaderParts:

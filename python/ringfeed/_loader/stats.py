@@ -43,18 +43,34 @@ class WorkerMemory(NamedTuple):
 @public
 @dataclass(frozen=True, kw_only=True)
 class LoaderStats:
-    """What `DataLoader.stats()` returns. Printing it gives a short report."""
+    """What `DataLoader.stats()` returns. Printing it gives a short report.
+
+    Attributes:
+        bottleneck: "data" if the loop waits for over a tenth of its time, and otherwise "model". It is
+            "unknown" until an epoch has had two batches.
+        batches: The number of batches delivered.
+        wait_fraction: The share of the loop's time spent waiting for batches, leaving out each epoch's first.
+        wait_p50, wait_p90, wait_p99: Percentiles of the wait for one of the last 10,000 batches, in seconds.
+        first_batch: The seconds that the last epoch's first batch was waited for.
+        slowest: The `name` and `seconds` of the ten slowest samples, slowest first.
+        workers: Each worker's `pid`, and its `rss` and `private` memory in bytes.
+        restarts: The number of workers that were replaced.
+        skipped: The names of the samples that were skipped.
+
+    Example:
+        >>> loader = ringfeed.DataLoader(range(6), batch_size=2)
+        >>> batches = list(loader)
+        >>> loader.stats().batches, loader.stats().skipped
+        (3, ())
+    """
 
     bottleneck: Literal["data", "model", "unknown"]
     batches: int
     wait_fraction: float
-    """The share of the loop's time that is spent waiting for batches, leaving out each epoch's first."""
     wait_p50: float
-    """Seconds, over the last 10,000 batches."""
     wait_p90: float
     wait_p99: float
     first_batch: float
-    """The seconds that the last epoch's first batch was waited for."""
     slowest: tuple[SlowSample, ...]
     workers: tuple[WorkerMemory, ...]
     restarts: int

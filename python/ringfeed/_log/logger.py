@@ -17,11 +17,21 @@ from .sinks import Sink, SinkQueue
 
 @public
 class Logger:
-    """Writes `metrics.jsonl`, TensorBoard events and a text log into `folder`, from a process of its own.
+    """Writes `metrics.jsonl`, TensorBoard events and a text log, from a process of its own.
 
     Each call copies its arguments to shared memory and returns. They are written even if the program is
-    killed then. What the folder holds is added to, and TensorBoard shows the new steps in place of the old.
-    Each of `sinks` is called with the scalars and their step, on a thread of this process.
+    killed then.
+
+    Args:
+        folder: Where the files go. Files that are there already are added to, and TensorBoard shows the new
+            steps in place of the old.
+        sinks: Functions that are each called with a dict of scalars and their step, on a thread of this
+            process.
+
+    Example:
+        >>> with ringfeed.Logger("runs/first", sinks=[print]) as logger:
+        ...     logger.scalars({"loss": 0.5, "accuracy": 0.75}, step=10)
+        {'loss': 0.5, 'accuracy': 0.75} 10
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, sinks: Iterable[Sink] = ()) -> None:
@@ -34,26 +44,30 @@ class Logger:
         self._finish = util.Finalize(self, _finish, (self._logger, self._sink_queue), exitpriority=0)
 
     def scalar(self, name: str, value: SupportsFloat, step: SupportsIndex) -> None:
-        """Logs one number."""
+        """Logs the number `value` under `name`, at `step`."""
         self.scalars({name: value}, step)
 
     def scalars(self, values: Mapping[str, SupportsFloat], step: SupportsIndex) -> None:
-        """Logs several numbers, as one line of `metrics.jsonl`."""
+        """Logs `values`, a dict of names and numbers, at `step`. They make one line of `metrics.jsonl`."""
         numbers, step = [(name, _number(value)) for name, value in values.items()], _step(step)
         self._logger.scalars(numbers, step)
         if self._sink_queue:
             self._sink_queue.put(numbers, step)
 
     def text(self, name: str, text: str, step: SupportsIndex) -> None:
-        """Logs text to TensorBoard and to the text log."""
+        """Logs `text` under `name`, at `step`, to TensorBoard and to the text log."""
         self._logger.text(name, text, _step(step))
 
     def image(
         self, name: str, image: Any, step: SupportsIndex, *, layout: Literal["CHW", "HWC"] | None = None
     ) -> None:
-        """Logs an image of 1, 3 or 4 channels: integers from 0 to 255, or floats from 0 to 1.
+        """Logs an image to TensorBoard.
 
-        `layout` is needed only if both the first and the last axis could be the channels.
+        Args:
+            name: The image's name.
+            image: An array or a tensor with 1, 3 or 4 channels, of integers up to 255 or floats up to 1.
+            step: The training step.
+            layout: "CHW" or "HWC". It is needed only if both the first and last axis could be channels.
         """
         pixels = _channels_last(name, _array(image), layout)
         if pixels.dtype != np.uint8:
@@ -62,7 +76,7 @@ class Logger:
         self._logger.image(name, np.ascontiguousarray(pixels, np.uint8), _step(step))
 
     def histogram(self, name: str, values: Any, step: SupportsIndex) -> None:
-        """Logs the distribution of the finite values of an array or a tensor."""
+        """Logs the distribution of the finite `values` of an array or a tensor under `name`, at `step`."""
         array = _array(values)
         kind = np.float32 if array.dtype == np.float32 else np.float64
         self._logger.histogram(name, np.require(array, kind, ["C", "A"]).reshape(-1), _step(step))
@@ -78,9 +92,10 @@ class Logger:
                 warn(notice)
 
     def finish(self) -> None:
-        """Writes what is left, and ends the process. It also happens at exit.
+        """Writes what is left, and ends the logger's process. That also happens at exit.
 
-        If the disk is full, this raises `OSError` and the logger stays open.
+        Raises:
+            OSError: The disk is full. The logger stays open.
         """
         self._logger.finish()
         self._finish()

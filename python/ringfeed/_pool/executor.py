@@ -25,13 +25,27 @@ _T = TypeVar("_T")
 
 @public
 class Pool(Executor):
-    """Like `ProcessPoolExecutor`, for lambdas and closures too, with arrays going through shared memory.
+    """A `ProcessPoolExecutor` that takes lambdas and closures too, and goes on when a worker dies.
 
-    A job runs at most once. If its worker dies, or spends more than `deadline` seconds on it, its future
-    fails with `WorkerDied`, and the pool goes on. With `retries`, it is first started again that many times.
-    With `backups`, a job that runs far longer than the others is started again on an idle worker, and the
-    loser is killed. With `threads`, the workers are threads and nothing is pickled. `on_status` gets a
-    `PoolStatus` every `status_every` seconds while there are jobs.
+    Arrays travel through shared memory. A job runs at most once, unless `retries` or `backups` is given.
+
+    Args:
+        max_workers: The number of workers. The default is this rank's share of the cores.
+        mp_context: "fork", "spawn", "forkserver", or a context of `multiprocessing`.
+        initializer: Is called in each worker, and in each replacement, before its first job.
+        initargs: The arguments of `initializer`.
+        threads: Whether the workers are threads, for which nothing is pickled.
+        deadline: The seconds that a job may take before its worker is killed.
+        retries: How often a job whose worker dies is started again, before it fails with `WorkerDied`.
+        backups: Whether a job that runs far longer than the others is started again on an idle worker. The
+            slower of the two is killed.
+        on_status: Is called with a `PoolStatus` while there are jobs.
+        status_every: The seconds between two calls of `on_status`.
+
+    Example:
+        >>> with ringfeed.Pool(2, deadline=600) as pool:
+        ...     list(pool.map(lambda number: number**2, range(4)))
+        [0, 1, 4, 9]
     """
 
     _manager: Manager | None = None
@@ -72,7 +86,10 @@ class Pool(Executor):
         self._starting = threading.Lock()
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        """The first job starts the workers, which are copies of the program as it is then."""
+        """Queues a call of `fn` with `args` and `kwargs`, and returns its future.
+
+        The first job starts the workers, which are copies of the program as it is then.
+        """
         if os.getpid() != self._pid:
             raise RuntimeError("this pool belongs to the process that made it")
         return (self._manager or self._start()).submit((fn, args, kwargs))
@@ -91,7 +108,14 @@ class Pool(Executor):
         timeout: float | None = None,
         chunksize: int = 1,
     ) -> Iterator[_T]:
-        """The results in order. `chunksize` calls travel as one job, but each succeeds or fails alone."""
+        """Queues a call of `fn` for each item, and returns an iterator over the results in order.
+
+        Args:
+            fn: The function.
+            *iterables: One iterable for each of its arguments.
+            timeout: The seconds from now after which waiting for a result raises `TimeoutError`.
+            chunksize: How many calls travel as one job. Each still succeeds or fails alone.
+        """
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if chunksize == 1:
@@ -102,11 +126,16 @@ class Pool(Executor):
         return results_of(for_each, super().map(for_each, chunks, timeout=timeout))
 
     def status(self) -> PoolStatus:
-        """How far the jobs have got, and how long each worker takes over one."""
+        """A `PoolStatus`: how far the jobs have got, and how long each worker takes over one."""
         return self._manager.status() if self._manager else PoolStatus(0, 0, 0, 0, 0, ())
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more jobs. The workers end after the last."""
+        """Takes no more jobs. The workers end after the last.
+
+        Args:
+            wait: Whether to return only once the workers have ended.
+            cancel_futures: Whether to cancel the jobs that have not started.
+        """
         self._end(wait, cancel=cancel_futures)
 
     def terminate(self) -> None:

@@ -33,7 +33,18 @@ from .worker import Call, JobWorker, Packer, Raised, WorkerSetup, contiguous
 
 @public
 class WorkerDied(RuntimeError):
-    """Every attempt at a job ended with its worker's death or deadline. `history` tells of each."""
+    """The error of a `Pool`'s job whose every attempt ended with its worker's death or its deadline.
+
+    Attributes:
+        history: How each attempt ended.
+
+    Example:
+        >>> import os
+        >>> with ringfeed.Pool(1, retries=1) as pool:
+        ...     error = pool.submit(os._exit, 1).exception()
+        >>> isinstance(error, ringfeed.WorkerDied), len(error.history)
+        (True, 2)
+    """
 
     def __init__(self, history: list[str]) -> None:
         super().__init__(history)

@@ -8,7 +8,7 @@ from .._common.public import public
 @public
 @dataclass(frozen=True)
 class WorkerStatus:
-    """The seconds are of its last 256 jobs, and 0 before its first."""
+    """A worker's count of `jobs`, and the `median` and `p95` of its last 256, in seconds. They start at 0."""
 
     jobs: int
     median: float
@@ -18,7 +18,22 @@ class WorkerStatus:
 @public
 @dataclass(frozen=True)
 class PoolStatus:
-    """A pool at one moment. It prints as one line."""
+    """What `Pool.status()` returns. It prints as one line.
+
+    Attributes:
+        submitted: The number of jobs so far.
+        done: The jobs that have ended or were cancelled.
+        in_flight: The jobs that are in workers' hands.
+        retries: How often a job was started again after its worker had died.
+        backups: How often a slow job was started a second time.
+        workers: Each worker's count of `jobs`, and the `median` and `p95` of its last 256, in seconds.
+
+    Example:
+        >>> with ringfeed.Pool(1) as pool:
+        ...     results = list(pool.map(abs, range(3)))
+        >>> pool.status().submitted, pool.status().done
+        (3, 3)
+    """
 
     submitted: int
     done: int

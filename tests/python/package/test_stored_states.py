@@ -42,7 +42,8 @@ def test_a_pickled_data_set_gives_the_samples_that_it_gave_and_can_be_pickled_ag
 
 def test_a_pickled_loader_and_what_it_holds_open_and_are_pickled_again_under_public_names():
     first = pickle.loads((FIXTURES / "objects-v1.pickle").read_bytes())
-    assert b"ringfeed._" not in (again := pickle.dumps(first))
+    again = pickle.dumps(first)
+    assert b"ringfeed._" not in again
     for stored in (first, pickle.loads(again)):
         assert [batch.tolist() for batch in stored["loader"]] == [[0, 1], [2, 3], [4, 5]]
         assert [batch.tolist() for batch in stored["resumed"]] == [[2, 3], [4, 5]]
