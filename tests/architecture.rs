@@ -2,10 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use proc_macro2::Delimiter::Brace;
-use proc_macro2::TokenTree::{Group, Ident, Punct};
-use proc_macro2::{TokenStream, TokenTree};
-
 /// The crate's modules. Each may use only those before it.
 const ORDER: &[&str] = &[
     "error",
@@ -56,37 +52,28 @@ impl Scan {
     /// Scans the code of a module that is `depth` levels below the crate's root.
     fn of(code: &str, depth: usize) -> Self {
         let mut scan = Self::default();
-        scan.add(code.parse().unwrap(), depth);
+        scan.add(&tokens(code), depth);
         scan
     }
 
-    fn add(&mut self, code: TokenStream, depth: usize) {
-        let tokens: Vec<_> = code.into_iter().collect();
-        let mut rest = &tokens[..];
+    fn add(&mut self, mut rest: &[&str], depth: usize) {
         while !rest.is_empty() {
             rest = match rest {
-                [Punct(hash), Group(attribute), item @ ..]
-                    if hash.as_char() == '#' && is_for_tests(attribute) =>
-                {
-                    let len = item.iter().position(ends_item).map_or(item.len(), |last| last + 1);
-                    if let [.., Ident(keyword), Ident(name), Punct(_)] = &item[..len]
-                        && keyword == "mod"
-                    {
+                ["#", "[", "cfg", "(", "test", ")", ..] | ["#", "[", "cfg", "(", "all", "(", "test", ..] => {
+                    let (item, after) = rest.split_at(item_len(rest));
+                    if let [.., "mod", name, ";"] = item {
                         self.test_modules.push(name.to_string());
                     }
-                    &item[len..]
-                }
-                [Ident(keyword), Ident(_), Group(body), after @ ..] if keyword == "mod" => {
-                    self.add(body.stream(), depth + 1);
                     after
                 }
-                [Group(group), after @ ..] => {
-                    self.add(group.stream(), depth);
+                ["mod", _, "{", ..] => {
+                    let (item, after) = rest.split_at(item_len(rest));
+                    self.add(&item[3..], depth + 1);
                     after
                 }
                 _ => {
-                    if let Some(first) = after_root(rest, depth) {
-                        self.add_first_names(first);
+                    if let Some(path) = after_root(rest, depth) {
+                        self.add_first_names(path);
                     }
                     &rest[1..]
                 }
@@ -94,43 +81,84 @@ impl Scan {
         }
     }
 
-    /// Adds the name that follows `crate::`, or the first name of each path in a group such as `{a::b, c}`.
-    fn add_first_names(&mut self, first: &TokenTree) {
-        let Group(group) = first else { return self.used.push(first.to_string()) };
-        let tokens: Vec<_> = group.stream().into_iter().collect();
-        for path in tokens.split(|token| is_mark(token, ',')).filter(|path| !path.is_empty()) {
-            self.add_first_names(&path[0]);
+    /// Adds the name that `path` starts with, or the first name of each path in a group such as `{a::b, c}`.
+    fn add_first_names(&mut self, path: &[&str]) {
+        if path[0] != "{" {
+            return self.used.push(path[0].to_owned());
+        }
+        let mut rest = &path[1..item_len(path) - 1];
+        while !rest.is_empty() {
+            if rest[0] != "," {
+                self.add_first_names(rest);
+            }
+            rest = &rest[item_len(rest)..];
         }
     }
 }
 
-fn is_mark(token: &TokenTree, mark: char) -> bool {
-    matches!(token, Punct(punct) if punct.as_char() == mark)
-}
-
-fn is_for_tests(attribute: &proc_macro2::Group) -> bool {
-    let text = attribute.to_string().replace(' ', "");
-    text == "[cfg(test)]" || text.starts_with("[cfg(all(test,")
-}
-
-/// Whether `token` is the last of an item, a statement or a field.
-fn ends_item(token: &TokenTree) -> bool {
-    is_mark(token, ';') || is_mark(token, ',') || matches!(token, Group(body) if body.delimiter() == Brace)
-}
-
-/// The token after `crate::`, or after the `depth` times `super::` that lead there, if `tokens` start so.
-fn after_root(mut tokens: &[TokenTree], mut depth: usize) -> Option<&TokenTree> {
-    while let [Ident(name), colon, _, rest @ ..] = tokens
-        && is_mark(colon, ':')
-        && (name == "crate" || name == "super")
-    {
-        depth -= 1;
-        if name == "crate" || depth == 0 {
-            return rest.first();
-        }
-        tokens = rest;
+/// The words and the single marks of `code`, without its comments, strings and characters.
+fn tokens(mut code: &str) -> Vec<&str> {
+    let is_in_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let mut tokens = Vec::new();
+    while let Some(first) = code.chars().next() {
+        let word_len = code.find(|letter| !is_in_word(letter)).unwrap_or(code.len());
+        let len = ignored_len(code).unwrap_or_else(|| {
+            tokens.push(&code[..word_len.max(first.len_utf8())]);
+            word_len.max(first.len_utf8())
+        });
+        code = code[len..].trim_start();
     }
-    None
+    tokens
+}
+
+/// The length of the comment, string or character that `code` starts with, if it starts with one.
+fn ignored_len(code: &str) -> Option<usize> {
+    let up_to = |start: usize, end: &str| Some(start + code[start..].find(end)? + end.len());
+    match code.as_bytes() {
+        [b'/', b'/', ..] => up_to(2, "\n"),
+        [b'/', b'*', ..] => up_to(2, "*/"),
+        [b'r', b'"', ..] | [b'b', b'r', b'"', ..] => up_to(code.find('"')? + 1, "\""),
+        [b'r', b'#', b'"' | b'#', ..] | [b'b', b'r', b'#', ..] => {
+            let (hashes, quote) = (code.find('#')?, code.find('"')?);
+            up_to(quote + 1, &format!("\"{}", &code[hashes..quote]))
+        }
+        [b'"', ..] => {
+            let mut at = 1;
+            while code.as_bytes()[at] != b'"' {
+                at += if code.as_bytes()[at] == b'\\' { 2 } else { 1 };
+            }
+            Some(at + 1)
+        }
+        [b'\'', b'\\', ..] => up_to(3, "'"),
+        [b'\'', _, b'\'', ..] => Some(3),
+        _ => None,
+    }
+}
+
+/// The number of tokens in the item, statement, field or path that `tokens` start with.
+fn item_len(tokens: &[&str]) -> usize {
+    let mut open = 0;
+    for (index, &token) in tokens.iter().enumerate() {
+        match token {
+            "(" | "[" | "{" => open += 1,
+            ")" | "]" | "}" => open -= 1,
+            _ => {}
+        }
+        if open < 0 || open == 0 && matches!(token, "}" | ";" | ",") {
+            return index + 1;
+        }
+    }
+    tokens.len()
+}
+
+/// What follows `crate::`, or the `depth` times `super::` that lead there, if `tokens` start so.
+fn after_root<'a>(tokens: &'a [&'a str], depth: usize) -> Option<&'a [&'a str]> {
+    match tokens {
+        ["crate", ":", ":", rest @ ..] => Some(rest),
+        ["super", ":", ":", rest @ ..] if depth == 1 => Some(rest),
+        ["super", ":", ":", rest @ ..] => after_root(rest, depth - 1),
+        _ => None,
+    }
 }
 
 /// The names in `used` that code in `module` must not use.
@@ -180,6 +208,7 @@ fn a_use_of_a_later_module_is_found_in_any_form() {
         "#[cfg(test)] mod tests { fn run() {} } use crate::cli;",
         "#[cfg(test)] pub use json::rows; use crate::cli;",
         "#[cfg(test)] use std::{fs, io}; use crate::cli;",
+        r##"const MARKS: (char, &str, &str) = ('"', "\"", r#"""#); use crate::cli;"##,
         "#[cfg(not(test))] use crate::cli;",
     ] {
         assert_eq!(forbidden("shm", &Scan::of(code, 2).used), ["cli"], "{code}");
