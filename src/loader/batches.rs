@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::builder::Kind;
 use super::dataset::{DatasetWorker, NOTHING_READABLE};
-use super::prefetch::{Feed, Shape};
+use super::prefetch::{PrefetchQueue, Setup};
 use super::{Dataset, LoaderBuilder, LoaderState};
 use crate::dispatch::{WorkerGroup, WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
@@ -43,22 +43,22 @@ use crate::tensor::Batch;
 /// # Ok::<(), ringfeed::Error>(())
 /// ```
 pub struct Loader {
-    feed: Feed,
+    queue: PrefetchQueue,
 }
 
 impl<D: Dataset + Send + 'static> Kind<D> for Loader {
     type Work = DatasetWorker<D>;
 
-    fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Shape, DatasetWorker<D>)> {
-        let shape = options.shape(dataset.layout(), Some(&dataset))?;
+    fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Setup, DatasetWorker<D>)> {
+        let setup = options.setup(dataset.layout(), Some(&dataset))?;
         let work = DatasetWorker::new(
             dataset,
-            shape.state.sampler,
+            setup.state.batching,
             options.rank,
             options.skip_budget(),
-            shape.placement.clone(),
+            setup.placement.clone(),
         );
-        Ok((shape, work))
+        Ok((setup, work))
     }
 }
 
@@ -68,7 +68,7 @@ impl LoaderBuilder {
     /// Forking is safe only while the program has one thread, so this fails otherwise, unless
     /// there are no workers. [`open_with`](Self::open_with) has no such limit.
     pub fn open<D: Dataset + Send + 'static>(&self, dataset: D) -> Result<Loader> {
-        self.fork::<D, Loader>(dataset).map(|feed| Loader { feed })
+        self.fork::<D, Loader>(dataset).map(|queue| Loader { queue })
     }
 
     /// Like [`open`](Self::open), for programs with threads: rayon, tokio or the test harness.
@@ -81,15 +81,15 @@ impl LoaderBuilder {
         A: Serialize + DeserializeOwned,
         D: Dataset + Send + 'static,
     {
-        self.launch::<A, D, Loader>(make, argument).map(|feed| Loader { feed })
+        self.launch::<A, D, Loader>(make, argument).map(|queue| Loader { queue })
     }
 
     /// Checks the options, and returns the state that a loader of `dataset` would start in and its
     /// batches an epoch.
     pub(crate) fn plan(&self, dataset: &dyn Dataset) -> Result<(LoaderState, u64)> {
-        let shape = self.shape(dataset.layout(), Some(dataset))?;
-        self.check_memory(&shape)?;
-        Ok((shape.state, shape.batches))
+        let setup = self.setup(dataset.layout(), Some(dataset))?;
+        self.check_memory(&setup)?;
+        Ok((setup.state, setup.batches))
     }
 
     /// Runs a prefetcher under a supervisor that has other workers too.
@@ -110,7 +110,7 @@ impl LoaderBuilder {
         process: &ProcessHandle,
     ) -> Result<Loader> {
         let join = |spec| Ok(WorkerGroup::join(spec, queues, process));
-        Ok(Loader { feed: self.start(Loader::prepare(self, dataset)?, join, |_, _| Ok(()))? })
+        Ok(Loader { queue: self.start(Loader::prepare(self, dataset)?, join, |_, _| Ok(()))? })
     }
 }
 
@@ -123,36 +123,36 @@ impl Loader {
     /// The remaining batches of the current epoch. After its last batch the next epoch is current,
     /// and its first batches are already being built.
     pub fn epoch(&mut self) -> Epoch<'_> {
-        Epoch { number: Some(self.feed.state.epoch), loader: self }
+        Epoch { number: Some(self.queue.state.epoch), loader: self }
     }
 
     /// Moves to the start of `epoch`, for example after leaving one early.
     pub fn set_epoch(&mut self, epoch: u64) -> Result<()> {
-        self.feed.seek(epoch)
+        self.queue.seek(epoch)
     }
 
     /// The number of batches in a whole epoch, for this rank. An unshuffled loader gives fewer if it
     /// [skips](crate::OnError::Skip) all samples of a batch.
     pub fn batches_per_epoch(&self) -> u64 {
-        self.feed.batches
+        self.queue.batches
     }
 
     /// The place after the last batch delivered.
     pub fn state(&self) -> LoaderState {
-        self.feed.state.clone()
+        self.queue.state.clone()
     }
 
     /// How many workers have been replaced.
     pub fn restarts(&self) -> u64 {
-        self.feed.restarts()
+        self.queue.restarts()
     }
 
     /// The outer error stops all batches. The inner one takes the place of a batch.
     fn next(&mut self) -> Result<Result<Batch>> {
-        let batch = self.feed.next(&mut |_, _| Ok(true))?;
+        let batch = self.queue.next(&mut |_, _| Ok(true))?;
         let batch = batch.ok_or_else(|| Error::invalid("the loader has no more epochs"))?;
-        let state = &self.feed.state;
-        if batch.as_ref().is_ok_and(Batch::is_empty) && state.skipped.len() as u64 == state.sampler.len {
+        let state = &self.queue.state;
+        if batch.as_ref().is_ok_and(Batch::is_empty) && state.skipped.len() as u64 == state.batching.len {
             return Ok(Err(Error::in_sample(0, NOTHING_READABLE)));
         }
         Ok(batch)
@@ -165,13 +165,13 @@ impl Loader {
 
     /// The rows of the last batch in which another sample stands in for a bad one.
     pub(crate) fn substitutes(&self) -> &[usize] {
-        &self.feed.substitutes
+        &self.queue.substitutes
     }
 }
 
 impl std::fmt::Debug for Loader {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Loader").field("state", &self.feed.state).finish_non_exhaustive()
+        f.debug_struct("Loader").field("state", &self.queue.state).finish_non_exhaustive()
     }
 }
 
@@ -191,10 +191,10 @@ impl Iterator for Epoch<'_> {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        while self.number? == self.loader.feed.state.epoch {
+        while self.number? == self.loader.queue.state.epoch {
             match self.loader.next().inspect_err(|_| self.number = None).flatten() {
                 // A rank with fewer batches than the others would leave them waiting for ever.
-                Ok(batch) if batch.is_empty() && self.loader.feed.state.sampler.world_size == 1 => {}
+                Ok(batch) if batch.is_empty() && self.loader.queue.state.batching.world_size == 1 => {}
                 batch => return Some(batch),
             }
         }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::prefetch::{Feed, Shape};
-use super::sampler::Sampler;
+use super::batching::Batching;
+use super::prefetch::{PrefetchQueue, Setup};
 use super::state::Checks;
 use super::{Dataset, LoaderState};
 use crate::dispatch::{GroupSpec, Work, WorkerBody, WorkerGroup, WorkerQueues};
@@ -55,7 +55,8 @@ pub enum OnError {
 #[must_use]
 pub struct LoaderBuilder {
     /// Its `len` is filled in on opening.
-    sampler: Sampler,
+    #[serde(rename = "sampler")]
+    batching: Batching,
     pub(super) rank: u64,
     workers: usize,
     prefetch: usize,
@@ -68,7 +69,7 @@ pub struct LoaderBuilder {
 impl Default for LoaderBuilder {
     fn default() -> Self {
         Self {
-            sampler: Sampler {
+            batching: Batching {
                 len: 0,
                 batch_size: 1,
                 shuffle: false,
@@ -90,25 +91,25 @@ impl Default for LoaderBuilder {
 impl LoaderBuilder {
     /// The samples in a batch or, for a stream, the items whose samples make one. Default: 1.
     pub fn batch_size(mut self, size: usize) -> Self {
-        self.sampler.batch_size = size as u64;
+        self.batching.batch_size = size as u64;
         self
     }
 
     /// Visits a data set in a new random order each epoch. Default: in index order.
     pub fn shuffle(mut self, shuffle: bool) -> Self {
-        self.sampler.shuffle = shuffle;
+        self.batching.shuffle = shuffle;
         self
     }
 
     /// Decides the shuffle, the substitutes and [`Sample::seed`](crate::Sample::seed). Default: 0.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.sampler.seed = seed;
+        self.batching.seed = seed;
         self
     }
 
     /// Leaves out a last batch that would be short. Default: keep it.
     pub fn drop_last(mut self, drop_last: bool) -> Self {
-        self.sampler.drop_last = drop_last;
+        self.batching.drop_last = drop_last;
         self
     }
 
@@ -117,7 +118,7 @@ impl LoaderBuilder {
     /// All ranks get equally many samples of a data set: up to `world_size - 1` are repeated or,
     /// with `drop_last`, left out. A stream is split without either.
     pub fn shard(mut self, rank: usize, world_size: usize) -> Self {
-        (self.rank, self.sampler.world_size) = (rank as u64, world_size as u64);
+        (self.rank, self.batching.world_size) = (rank as u64, world_size as u64);
         self
     }
 
@@ -181,10 +182,10 @@ impl LoaderBuilder {
     }
 
     /// Checks the options against a data set, or against a stream if there is none.
-    pub(super) fn shape(&self, layout: Layout, dataset: Option<&dyn Dataset>) -> Result<Shape> {
+    pub(super) fn setup(&self, layout: Layout, dataset: Option<&dyn Dataset>) -> Result<Setup> {
         let len = dataset.map(Dataset::len);
-        let sampler = Sampler { len: len.unwrap_or(0) as u64, ..self.sampler };
-        let Sampler { batch_size, world_size, .. } = sampler;
+        let batching = Batching { len: len.unwrap_or(0) as u64, ..self.batching };
+        let Batching { batch_size, world_size, .. } = batching;
         let require = |holds: bool, problem: &dyn std::fmt::Display| {
             holds.then_some(()).ok_or_else(|| Error::invalid(problem))
         };
@@ -203,18 +204,18 @@ impl LoaderBuilder {
                 require(len > 0, &"the data set is empty")?;
                 let problem =
                     format_args!("{len} samples give no full batch of {batch_size}; turn drop_last off");
-                require(sampler.batches() > 0, &problem)?;
-                (sampler.batches(), sampler.rows(0).end as usize, "sample")
+                require(batching.batches() > 0, &problem)?;
+                (batching.batches(), batching.rows(0).end as usize, "sample")
             }
             None => {
-                require(!sampler.shuffle, &"a stream cannot be shuffled; shuffle its source instead")?;
+                require(!batching.shuffle, &"a stream cannot be shuffled; shuffle its source instead")?;
                 (u64::MAX, batch_size as usize, "item")
             }
         };
         layout.validate(capacity)?;
         let placement = Placement::new(layout, capacity);
-        let mut state = self.state.clone().unwrap_or_else(|| LoaderState::new(sampler));
-        state.check(&sampler, batches)?;
+        let mut state = self.state.clone().unwrap_or_else(|| LoaderState::new(batching));
+        state.check(&batching, batches)?;
         state.adopt(dataset.and_then(Dataset::content_digest), self.rank, self.delivery)?;
         // A worker gives up on a batch once it has more failures than the budget.
         let (skipped, budget) = (state.skipped.len(), self.skip_budget());
@@ -222,13 +223,13 @@ impl LoaderBuilder {
             budget == 0 || skipped <= budget,
             &format_args!("the state has skipped {skipped} samples, more than the budget of {budget}"),
         )?;
-        Ok(Shape { state, placement, batches, noun })
+        Ok(Setup { state, placement, batches, noun })
     }
 
-    pub(super) fn check_memory(&self, shape: &Shape) -> Result<()> {
+    pub(super) fn check_memory(&self, setup: &Setup) -> Result<()> {
         let slots = self.window() + 1;
         let remedy = "lower the batch size, the number of workers or the prefetch depth";
-        check_memory(shape.placement.size().saturating_mul(slots), &format!("{slots} batches"), remedy)
+        check_memory(setup.placement.size().saturating_mul(slots), &format!("{slots} batches"), remedy)
     }
 
     /// The loader's workers, whose messages call their items `noun`.
@@ -249,39 +250,43 @@ impl LoaderBuilder {
     /// Makes a group with `make_group`, and starts its workers with `start`. With none, the group does `work` itself.
     pub(super) fn start<W: Work + Send + 'static>(
         &self,
-        (shape, work): (Shape, W),
+        (setup, work): (Setup, W),
         make_group: impl FnOnce(GroupSpec) -> Result<WorkerGroup>,
         start: impl FnOnce(&mut WorkerGroup, W) -> Result<()>,
-    ) -> Result<Feed> {
-        let mut group = make_group(self.group(shape.noun).slot_size(shape.placement.size() + NOTE_BYTES))?;
+    ) -> Result<PrefetchQueue> {
+        let mut group = make_group(self.group(setup.noun).slot_size(setup.placement.size() + NOTE_BYTES))?;
         if self.workers == 0 {
             group.work_inline(work);
         } else {
             start(&mut group, work)?;
         }
-        Ok(Feed::new(self, shape, group))
+        Ok(PrefetchQueue::new(self, setup, group))
     }
 
     /// Forks workers that inherit `source`.
-    pub(super) fn fork<S, K: Kind<S>>(&self, source: S) -> Result<Feed> {
-        let (shape, work) = K::prepare(self, source)?;
-        self.check_memory(&shape)?;
-        self.start((shape, work), WorkerGroup::new, |group, mut work| {
+    pub(super) fn fork<S, K: Kind<S>>(&self, source: S) -> Result<PrefetchQueue> {
+        let (setup, work) = K::prepare(self, source)?;
+        self.check_memory(&setup)?;
+        self.start((setup, work), WorkerGroup::new, |group, mut work| {
             let remedy = "use `open_with` or `stream_with`, or open the loader before starting threads";
             group.fork(Box::new(|worker| worker.serve(&mut work)), remedy)
         })
     }
 
     /// Starts workers whose supervisor makes its own source with `make(argument)`.
-    pub(super) fn launch<A, S, K>(&self, make: fn(A) -> Result<S, BoxError>, argument: A) -> Result<Feed>
+    pub(super) fn launch<A, S, K>(
+        &self,
+        make: fn(A) -> Result<S, BoxError>,
+        argument: A,
+    ) -> Result<PrefetchQueue>
     where
         A: Serialize + DeserializeOwned,
         K: Kind<S>,
     {
         let body = Call::new(make, &argument)?.then(worker_body::<S, K>, self)?;
-        let (shape, work) = K::prepare(self, opened(make(argument))?)?;
-        self.check_memory(&shape)?;
-        self.start((shape, work), WorkerGroup::new, |group, work| {
+        let (setup, work) = K::prepare(self, opened(make(argument))?)?;
+        self.check_memory(&setup)?;
+        self.start((setup, work), WorkerGroup::new, |group, work| {
             // Only the supervisor's copy is needed from here on.
             drop(work);
             group.reexec(&body)
@@ -293,7 +298,7 @@ impl LoaderBuilder {
 pub(super) trait Kind<S> {
     type Work: Work + Send + 'static;
 
-    fn prepare(options: &LoaderBuilder, source: S) -> Result<(Shape, Self::Work)>;
+    fn prepare(options: &LoaderBuilder, source: S) -> Result<(Setup, Self::Work)>;
 }
 
 fn opened<S>(made: Result<S, BoxError>) -> Result<S> {

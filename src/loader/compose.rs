@@ -1,7 +1,7 @@
 //! Data sets that are made of others. None has any state, so shuffling and resuming work as for any other.
 
 use super::Dataset;
-use super::item_digest::digest_words;
+use super::digest::digest_words;
 use crate::error::{BoxError, Error, Result};
 use crate::formats::blocks::Blocks;
 use crate::tensor::{Layout, Placement, Sample};

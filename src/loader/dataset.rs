@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::batching::Batching;
 use super::prefetch::{BatchReport, Request, blame, name_of};
-use super::sampler::Sampler;
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
 use crate::formats::blocks::{BlockOrder, Blocks, Mixing};
@@ -96,7 +96,7 @@ forward_dataset!(Box Arc);
 /// Builds the batch that a request names.
 pub(super) struct DatasetWorker<D> {
     pub dataset: D,
-    pub sampler: Sampler,
+    pub batching: Batching,
     rank: u64,
     /// How many samples may be skipped.
     budget: usize,
@@ -109,21 +109,21 @@ pub(super) struct DatasetWorker<D> {
 }
 
 impl<D: Dataset> DatasetWorker<D> {
-    pub fn new(dataset: D, sampler: Sampler, rank: u64, budget: usize, placement: Placement) -> Self {
-        let blocks = dataset.blocks().filter(|_| sampler.shuffle);
-        Self { dataset, sampler, rank, budget, placement, indices: Vec::new(), blocks, order: None }
+    pub fn new(dataset: D, batching: Batching, rank: u64, budget: usize, placement: Placement) -> Self {
+        let blocks = dataset.blocks().filter(|_| batching.shuffle);
+        Self { dataset, batching, rank, budget, placement, indices: Vec::new(), blocks, order: None }
     }
 
     /// Sets `indices` to a batch's.
     pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
         let is_used = |blocks: &&Blocks| mixing == Mixing::Spread || blocks.has_local_order();
         let Some(blocks) = self.blocks.as_ref().filter(is_used) else {
-            return self.sampler.fill(self.rank, epoch, number, &mut self.indices);
+            return self.batching.fill(self.rank, epoch, number, &mut self.indices);
         };
         self.order.take_if(|(used, order)| (order.epoch, *used) != (epoch, mixing));
         let (_, order) =
-            self.order.get_or_insert_with(|| (mixing, blocks.order(self.sampler.seed, epoch, mixing)));
-        Sampler { shuffle: false, ..self.sampler }.fill(self.rank, epoch, number, &mut self.indices);
+            self.order.get_or_insert_with(|| (mixing, blocks.order(self.batching.seed, epoch, mixing)));
+        Batching { shuffle: false, ..self.batching }.fill(self.rank, epoch, number, &mut self.indices);
         self.indices.iter_mut().for_each(|index| *index = order.get(*index));
     }
 
@@ -165,7 +165,7 @@ impl<D: Dataset> DatasetWorker<D> {
             if batch.failures.len() > self.budget {
                 break;
             }
-            if !self.sampler.shuffle {
+            if !self.batching.shuffle {
                 Placement::write_indices(batch.bytes, row, &self.indices[place + 1..]);
             } else if self.substitute(index, row, &mut batch)? {
                 row += 1;
@@ -188,7 +188,7 @@ impl<D: Dataset> DatasetWorker<D> {
     ) -> Result<(), ReadError> {
         let (epoch, first_row) = (batch.epoch, batch.first_row);
         let seed =
-            || self.sampler.sample_seed(epoch, self.sampler.position(self.rank, first_row + place as u64));
+            || self.batching.sample_seed(epoch, self.batching.position(self.rank, first_row + place as u64));
         attempt_read(|| {
             let mut written = 0;
             let mut sample = Sample::new(&self.placement, batch.bytes, row, &seed, &mut written);
@@ -209,8 +209,8 @@ impl<D: Dataset> DatasetWorker<D> {
     /// worth finishing.
     #[cold]
     fn substitute(&self, bad: u64, row: usize, batch: &mut UnfinishedBatch<'_>) -> Result<bool> {
-        let position = self.sampler.position(self.rank, batch.first_row + row as u64);
-        for index in self.sampler.substitutes(batch.epoch, position) {
+        let position = self.batching.position(self.rank, batch.first_row + row as u64);
+        for index in self.batching.substitutes(batch.epoch, position) {
             if batch.avoid.contains(&index) {
                 continue;
             }
@@ -254,9 +254,9 @@ impl<D: Dataset> Work for DatasetWorker<D> {
         heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
         let Request { key, avoid, mixing } = decode(input)?;
-        let (epoch, number) = (key / self.sampler.batches(), key % self.sampler.batches());
+        let (epoch, number) = (key / self.batching.batches(), key % self.batching.batches());
         self.choose(epoch, number, mixing);
-        let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.sampler.rows(number).start);
+        let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.batching.rows(number).start);
         encode(&self.fill(bytes, (epoch, first_row), avoid, heartbeat)?, note)?;
         Ok(self.placement.size())
     }

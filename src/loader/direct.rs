@@ -12,7 +12,7 @@ use crate::shm::Slot;
 use crate::tensor::{Batch, Origin, Placement};
 
 /// A batch, and what became of its bad samples. It counts only if the skip budget covers them.
-pub(crate) type Picked = (Batch, BatchReport);
+pub(crate) type DirectBatch = (Batch, BatchReport);
 
 pub(crate) struct DirectReader<D> {
     worker: DatasetWorker<D>,
@@ -23,18 +23,18 @@ pub(crate) struct DirectReader<D> {
 impl LoaderBuilder {
     /// A picker whose batches, seeds and substitutes are those of a loader with these options.
     pub(crate) fn direct_reader<D: Dataset>(&self, dataset: D) -> Result<DirectReader<D>> {
-        let shape = self.shape(dataset.layout(), Some(&dataset))?;
+        let setup = self.setup(dataset.layout(), Some(&dataset))?;
         let worker = DatasetWorker::new(
             dataset,
-            shape.state.sampler,
+            setup.state.batching,
             self.rank,
             self.skip_budget(),
-            shape.placement.clone(),
+            setup.placement.clone(),
         );
         Ok(DirectReader {
             worker,
-            slot: Slot::create(shape.placement.size())?,
-            placement: Arc::new(shape.placement),
+            slot: Slot::create(setup.placement.size())?,
+            placement: Arc::new(setup.placement),
         })
     }
 }
@@ -46,7 +46,7 @@ impl<D: Dataset> DirectReader<D> {
 
     /// The samples in batch `number`.
     pub fn rows(&self, number: u64) -> usize {
-        let rows = self.worker.sampler.rows(number);
+        let rows = self.worker.batching.rows(number);
         (rows.end - rows.start) as usize
     }
 
@@ -58,7 +58,7 @@ impl<D: Dataset> DirectReader<D> {
         mixing: Mixing,
         (part, parts): (usize, usize),
         process: &ProcessHandle,
-    ) -> Result<Picked> {
+    ) -> Result<DirectBatch> {
         self.worker.choose(epoch, number, mixing);
         let cut = |part: usize| (self.worker.indices.len() * part).div_ceil(parts);
         let rows = cut(part)..cut(part + 1);
@@ -74,18 +74,18 @@ impl<D: Dataset> DirectReader<D> {
         number: u64,
         indices: impl Iterator<Item = u64>,
         process: &ProcessHandle,
-    ) -> Result<Picked> {
+    ) -> Result<DirectBatch> {
         self.worker.indices.clear();
         self.worker.indices.extend(indices);
         self.read(Origin { epoch, number }, 0, process)
     }
 
-    fn read(&mut self, origin: Origin, skipped_rows: usize, process: &ProcessHandle) -> Result<Picked> {
+    fn read(&mut self, origin: Origin, skipped_rows: usize, process: &ProcessHandle) -> Result<DirectBatch> {
         let size = self.placement.size();
         if !self.slot.is_idle() {
             self.slot = Slot::create(size)?;
         }
-        let first_row = self.worker.sampler.rows(origin.number).start + skipped_rows as u64;
+        let first_row = self.worker.batching.rows(origin.number).start + skipped_rows as u64;
         let note = self.worker.fill(
             self.slot.bytes_mut(size)?,
             (origin.epoch, first_row),

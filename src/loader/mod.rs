@@ -1,15 +1,15 @@
 //! Data sets, streams, and the loaders that turn them into batches.
 
 mod batches;
+mod batching;
 mod builder;
 mod compose;
 mod dataset;
+mod digest;
 mod direct;
-mod item_digest;
 mod prefetch;
 mod preprocess;
 mod replay;
-mod sampler;
 #[cfg(feature = "images")]
 pub(crate) mod source;
 mod state;

@@ -54,10 +54,10 @@ pub(super) fn name_of(noun: &str, index: u64, label: Option<String>) -> String {
 }
 
 /// Appends the rest of the job with this key to its input. Returns false if there is no such job.
-pub(super) type Source<'a> = dyn FnMut(u64, &mut Vec<u8>) -> Result<bool> + 'a;
+pub(super) type InputSource<'a> = dyn FnMut(u64, &mut Vec<u8>) -> Result<bool> + 'a;
 
 /// The parts of a feed that depend on what it feeds from.
-pub(super) struct Shape {
+pub(super) struct Setup {
     pub state: LoaderState,
     pub placement: Placement,
     /// `u64::MAX` for a stream.
@@ -65,7 +65,7 @@ pub(super) struct Shape {
     pub noun: &'static str,
 }
 
-pub(super) struct Feed {
+pub(super) struct PrefetchQueue {
     group: WorkerGroup,
     placement: Arc<Placement>,
     pub state: LoaderState,
@@ -90,9 +90,9 @@ pub(super) struct Feed {
     pub substitutes: Vec<usize>,
 }
 
-impl Feed {
-    pub fn new(options: &LoaderBuilder, shape: Shape, group: WorkerGroup) -> Self {
-        let Shape { state, placement, batches, noun } = shape;
+impl PrefetchQueue {
+    pub fn new(options: &LoaderBuilder, setup: Setup, group: WorkerGroup) -> Self {
+        let Setup { state, placement, batches, noun } = setup;
         group.describe(BoardKind::Loader);
         Self {
             group,
@@ -125,10 +125,10 @@ impl Feed {
     pub fn seek(&mut self, epoch: u64) -> Result<()> {
         self.check_process()?;
         if (self.state.epoch, self.state.next) != (epoch, 0) {
-            let mut state = LoaderState::new(self.state.sampler);
+            let mut state = LoaderState::new(self.state.batching);
             (state.epoch, state.skipped, state.checks) =
                 (epoch, self.state.skipped.clone(), self.state.checks);
-            state.check(&state.sampler, self.batches)?;
+            state.check(&state.batching, self.batches)?;
             self.group.clear();
             self.input.clear();
             self.owed = None;
@@ -141,7 +141,7 @@ impl Feed {
     ///
     /// The inner error takes a batch's place, and the feed moves on. The outer one says that no
     /// batch can be had, and leaves the feed where it was.
-    pub fn next(&mut self, source: &mut Source<'_>) -> Result<Option<Result<Batch>>> {
+    pub fn next(&mut self, source: &mut InputSource<'_>) -> Result<Option<Result<Batch>>> {
         self.check_process()?;
         self.submit_owed()?;
         loop {
@@ -169,7 +169,7 @@ impl Feed {
     }
 
     /// Submits the next job if there is room. Returns whether it did.
-    fn submit(&mut self, source: &mut Source<'_>) -> Result<bool> {
+    fn submit(&mut self, source: &mut InputSource<'_>) -> Result<bool> {
         if let Some(end) = &self.end {
             return end.clone().map(|()| false);
         }

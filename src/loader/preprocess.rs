@@ -3,8 +3,8 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::batching::Batching;
 use super::prefetch::{BatchReport, Request, blame};
-use super::sampler::Sampler;
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Result, attempt_read};
 use crate::process::{Heartbeat, Stage, during};
@@ -60,7 +60,7 @@ impl Emitter<'_> {
 /// Builds a batch from the items that follow a request.
 pub(super) struct StreamWorker<P> {
     pub preprocess: P,
-    pub sampler: Sampler,
+    pub batching: Batching,
     pub rank: u64,
     /// It keeps the largest capacity needed so far, so that later batches are not moved.
     pub placement: Placement,
@@ -88,15 +88,15 @@ impl<P: Preprocess> StreamWorker<P> {
     ) -> Result<usize> {
         let (Request { key, avoid, .. }, items) = decode_prefix(input)?;
         let (mut rows, mut failures) = (0, Vec::new());
-        for (item, row) in decode::<Vec<P::Item>>(items)?.into_iter().zip(key * self.sampler.batch_size..) {
-            let position = self.sampler.position(self.rank, row);
+        for (item, row) in decode::<Vec<P::Item>>(items)?.into_iter().zip(key * self.batching.batch_size..) {
+            let position = self.batching.position(self.rank, row);
             if avoid.contains(&position) {
                 continue;
             }
             if !heartbeat.begin(Some(position)) {
                 return Ok(0);
             }
-            let seed = &|| self.sampler.sample_seed(0, position);
+            let seed = &|| self.batching.sample_seed(0, position);
             let mut samples =
                 Emitter { output, placement: &mut self.placement, rows, position, seed, written: !0 };
             let process = || {

@@ -4,9 +4,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::LoaderState;
-use super::item_digest::digest_items;
+use super::batching::Batching;
+use super::digest::digest_items;
 use super::prefetch::Request;
-use super::sampler::Sampler;
 use crate::error::{Error, Result};
 use crate::shm::{decode, decode_prefix, encode};
 
@@ -18,9 +18,9 @@ pub(super) struct BatchDigest {
     digest: u64,
 }
 
-pub(super) struct Items<I> {
+pub(super) struct ItemSource<I> {
     items: std::iter::Fuse<I>,
-    sampler: Sampler,
+    batching: Batching,
     rank: u64,
     /// How many items have been drawn, for all ranks.
     drawn: u64,
@@ -30,7 +30,7 @@ pub(super) struct Items<I> {
     digest: fn(&[u8]) -> Option<u64>,
 }
 
-impl<I: Iterator> Items<I> {
+impl<I: Iterator> ItemSource<I> {
     pub fn new(items: I, rank: u64, state: &LoaderState) -> Self
     where
         I::Item: Serialize + DeserializeOwned,
@@ -40,7 +40,7 @@ impl<I: Iterator> Items<I> {
         unchecked.sort_by_key(|batch| std::cmp::Reverse(batch.number));
         unchecked.dedup_by_key(|batch| batch.number);
         let digest = |encoded: &[u8]| digest_items(&decode::<Vec<I::Item>>(encoded).ok()?);
-        Self { items: items.fuse(), sampler: state.sampler, rank, drawn: 0, unchecked, digest }
+        Self { items: items.fuse(), batching: state.batching, rank, drawn: 0, unchecked, digest }
     }
 
     /// The digest of the batch whose job had this input.
@@ -50,7 +50,7 @@ impl<I: Iterator> Items<I> {
     }
 }
 
-impl<I: Iterator<Item: Serialize>> Items<I> {
+impl<I: Iterator<Item: Serialize>> ItemSource<I> {
     /// Appends the items of batch `number` to a job's input. Returns false if there is no such batch.
     pub fn append(&mut self, number: u64, input: &mut Vec<u8>) -> Result<bool> {
         while let Some(delivered) = self.unchecked.pop_if(|delivered| delivered.number < number) {
@@ -60,19 +60,19 @@ impl<I: Iterator<Item: Serialize>> Items<I> {
             }
         }
         let (count, mut encoded) = self.draw(self.rank, number)?;
-        let is_full = count == self.sampler.batch_size;
+        let is_full = count == self.batching.batch_size;
         if !is_full && let Some(&later) = self.unchecked.last() {
             return Err(differs(later));
         }
         input.append(&mut encoded);
-        Ok(is_full || count > 0 && !self.sampler.drop_last)
+        Ok(is_full || count > 0 && !self.batching.drop_last)
     }
 
     /// Passes over the items before a rank's batch, and returns the number of its own and their encoding.
     fn draw(&mut self, rank: u64, number: u64) -> Result<(u64, Vec<u8>)> {
         let mut chunk = Vec::new();
-        for row in number * self.sampler.batch_size..(number + 1) * self.sampler.batch_size {
-            let position = self.sampler.position(rank, row);
+        for row in number * self.batching.batch_size..(number + 1) * self.batching.batch_size {
+            let position = self.batching.position(rank, row);
             let Some(item) = self.items.nth((position - self.drawn) as usize) else { break };
             chunk.push(item);
             self.drawn = position + 1;

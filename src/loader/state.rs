@@ -8,8 +8,8 @@ use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Delivery;
+use super::batching::Batching;
 use super::replay::BatchDigest;
-use super::sampler::Sampler;
 use crate::error::{Error, Result};
 use crate::formats::Mixing;
 use crate::process::warn;
@@ -27,7 +27,7 @@ pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoaderState {
     version: u32,
-    pub(super) sampler: Sampler,
+    pub(super) batching: Batching,
     pub(super) epoch: u64,
     /// One past the highest batch number delivered in this epoch.
     pub(super) next: u64,
@@ -54,10 +54,10 @@ pub(super) struct Checks {
 }
 
 impl LoaderState {
-    pub(super) fn new(sampler: Sampler) -> Self {
+    pub(super) fn new(batching: Batching) -> Self {
         Self {
             version: VERSION,
-            sampler,
+            batching,
             epoch: 0,
             next: 0,
             missing: BTreeSet::new(),
@@ -83,11 +83,11 @@ impl LoaderState {
     }
 
     pub(crate) fn seed(&self) -> u64 {
-        self.sampler.seed
+        self.batching.seed
     }
 
     pub(crate) fn batch_size(&self) -> usize {
-        self.sampler.batch_size as usize
+        self.batching.batch_size as usize
     }
 
     /// How `epoch` is shuffled, if the data is read in blocks.
@@ -127,12 +127,12 @@ impl LoaderState {
         Err(Error::in_sample(index, format_args!("{failure}; {remedy}")).with_errno(failure.raw_os_error()))
     }
 
-    /// Fails unless a loader with `sampler` and `batches` batches an epoch would continue this.
-    pub(super) fn check(&self, sampler: &Sampler, batches: u64) -> Result<()> {
+    /// Fails unless a loader with `batching` and `batches` batches an epoch would continue this.
+    pub(super) fn check(&self, batching: &Batching, batches: u64) -> Result<()> {
         if self.version != VERSION {
             return refuse(format!("it has format {}, which needs a newer ringfeed", self.version));
         }
-        let settings = |of: &Sampler| {
+        let settings = |of: &Batching| {
             [
                 ("number of samples", of.len.to_string()),
                 ("batch size", of.batch_size.to_string()),
@@ -141,12 +141,12 @@ impl LoaderState {
                 ("seed", of.seed.to_string()),
             ]
         };
-        for ((name, then), (_, now)) in settings(&self.sampler).into_iter().zip(settings(sampler)) {
+        for ((name, then), (_, now)) in settings(&self.batching).into_iter().zip(settings(batching)) {
             if then != now {
                 return refuse(format!("the {name} was {then} and is now {now}"));
             }
         }
-        let (then, now) = (self.sampler.world_size, sampler.world_size);
+        let (then, now) = (self.batching.world_size, batching.world_size);
         if then != now {
             let remedy = format!("run {then} rank(s) again, or open the loader without the state");
             return refuse(format!("the world size was {then} and is now {now}; {remedy}"));
@@ -173,7 +173,7 @@ impl LoaderState {
         }
         let is_own = delivery == Delivery::FirstReady || !self.missing.is_empty();
         self.checks.content_digest = content_digest;
-        self.checks.rank = (is_own && self.sampler.world_size > 1).then_some(rank);
+        self.checks.rank = (is_own && self.batching.world_size > 1).then_some(rank);
         Ok(())
     }
 }
@@ -188,7 +188,7 @@ impl Serialize for LoaderState {
         let has_checks = self.checks != Checks::default() || !serializer.is_human_readable();
         let mut fields = serializer.serialize_struct("LoaderState", 7 + usize::from(has_checks))?;
         fields.serialize_field("version", &self.version)?;
-        fields.serialize_field("sampler", &self.sampler)?;
+        fields.serialize_field("sampler", &self.batching)?;
         fields.serialize_field("epoch", &self.epoch)?;
         fields.serialize_field("next", &self.next)?;
         fields.serialize_field("missing", &self.missing)?;
@@ -206,7 +206,8 @@ impl Serialize for LoaderState {
 #[serde(remote = "LoaderState")]
 struct NamedFields {
     version: u32,
-    sampler: Sampler,
+    #[serde(rename = "sampler")]
+    batching: Batching,
     epoch: u64,
     next: u64,
     missing: BTreeSet<u64>,
@@ -242,7 +243,7 @@ impl<'de> Visitor<'de> for AnyVersion {
         let version = next(&mut fields)?;
         Ok(LoaderState {
             version,
-            sampler: next(&mut fields)?,
+            batching: next(&mut fields)?,
             epoch: next(&mut fields)?,
             next: next(&mut fields)?,
             missing: next(&mut fields)?,

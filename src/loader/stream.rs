@@ -4,9 +4,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::builder::Kind;
-use super::prefetch::{Feed, Shape};
+use super::prefetch::{PrefetchQueue, Setup};
 use super::preprocess::StreamWorker;
-use super::replay::Items;
+use super::replay::ItemSource;
 use super::{LoaderBuilder, LoaderState, Preprocess};
 use crate::error::{BoxError, Result};
 use crate::tensor::Batch;
@@ -46,18 +46,18 @@ use crate::tensor::Batch;
 /// # Ok::<(), ringfeed::Error>(())
 /// ```
 pub struct Stream<I> {
-    feed: Feed,
-    items: Items<I>,
+    queue: PrefetchQueue,
+    items: ItemSource<I>,
     is_over: bool,
 }
 
 impl<P: Preprocess + Send + 'static> Kind<P> for Stream<()> {
     type Work = StreamWorker<P>;
 
-    fn prepare(options: &LoaderBuilder, preprocess: P) -> Result<(Shape, StreamWorker<P>)> {
-        let shape = options.shape(preprocess.layout(), None)?;
-        let (sampler, placement) = (shape.state.sampler, shape.placement.clone());
-        Ok((shape, StreamWorker { preprocess, sampler, rank: options.rank, placement }))
+    fn prepare(options: &LoaderBuilder, preprocess: P) -> Result<(Setup, StreamWorker<P>)> {
+        let setup = options.setup(preprocess.layout(), None)?;
+        let (batching, placement) = (setup.state.batching, setup.placement.clone());
+        Ok((setup, StreamWorker { preprocess, batching, rank: options.rank, placement }))
     }
 }
 
@@ -91,24 +91,24 @@ impl LoaderBuilder {
 }
 
 impl<I: Iterator> Stream<I> {
-    fn new(feed: Feed, items: I, rank: u64) -> Self
+    fn new(queue: PrefetchQueue, items: I, rank: u64) -> Self
     where
         I::Item: Serialize + DeserializeOwned,
     {
-        Self { items: Items::new(items, rank, &feed.state), feed, is_over: false }
+        Self { items: ItemSource::new(items, rank, &queue.state), queue, is_over: false }
     }
 
     /// The place after the last batch delivered.
     pub fn state(&self) -> LoaderState {
-        let mut state = self.feed.state.clone();
+        let mut state = self.queue.state.clone();
         // It is taken only here, so that a batch whose state nobody asks for costs nothing.
-        state.checks.last_batch = self.items.digest_of(&self.feed.last_input).or(state.checks.last_batch);
+        state.checks.last_batch = self.items.digest_of(&self.queue.last_input).or(state.checks.last_batch);
         state
     }
 
     /// How many workers have been replaced.
     pub fn restarts(&self) -> u64 {
-        self.feed.restarts()
+        self.queue.restarts()
     }
 }
 
@@ -116,11 +116,11 @@ impl<I: Iterator<Item: Serialize>> Iterator for Stream<I> {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        let Self { feed, items, is_over } = self;
+        let Self { queue, items, is_over } = self;
         while !*is_over {
-            let next = feed.next(&mut |number, input| items.append(number, input));
-            if feed.state.checks.first_batch.is_none() {
-                feed.state.checks.first_batch = items.digest_of(&feed.last_input);
+            let next = queue.next(&mut |number, input| items.append(number, input));
+            if queue.state.checks.first_batch.is_none() {
+                queue.state.checks.first_batch = items.digest_of(&queue.last_input);
             }
             match next {
                 Ok(Some(Ok(batch))) if batch.is_empty() => {}
@@ -137,6 +137,6 @@ impl<I: Iterator<Item: Serialize>> Iterator for Stream<I> {
 
 impl<I> std::fmt::Debug for Stream<I> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stream").field("state", &self.feed.state).finish_non_exhaustive()
+        f.debug_struct("Stream").field("state", &self.queue.state).finish_non_exhaustive()
     }
 }

@@ -9,7 +9,7 @@ use serde::ser::{self, Serialize, Serializer};
 
 /// 63 bits that depend on the items and on their order. `None` if one cannot be serialised.
 pub(super) fn digest_items<T: Serialize>(items: &[T]) -> Option<u64> {
-    let mut parts = Parts::default();
+    let mut parts = CompoundDigest::default();
     for item in items {
         parts.append(item).ok()?;
     }
@@ -30,20 +30,20 @@ fn mix(state: u64, word: u64) -> u64 {
 }
 
 /// Serialises a value to its digest.
-struct Digest;
+struct ValueDigest;
 
 /// The digest of a compound value so far, and the digest of a map's latest key.
 #[derive(Default)]
-struct Parts(u64, u64);
+struct CompoundDigest(u64, u64);
 
-impl Parts {
+impl CompoundDigest {
     fn append<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
-        self.0 = mix(self.0, value.serialize(Digest)?);
+        self.0 = mix(self.0, value.serialize(ValueDigest)?);
         Ok(())
     }
 
     fn add_in_any_order<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
-        self.0 = self.0.wrapping_add(mix(self.1, value.serialize(Digest)?));
+        self.0 = self.0.wrapping_add(mix(self.1, value.serialize(ValueDigest)?));
         Ok(())
     }
 }
@@ -57,16 +57,16 @@ macro_rules! methods {
     )*};
 }
 
-impl Serializer for Digest {
+impl Serializer for ValueDigest {
     type Ok = u64;
     type Error = Error;
-    type SerializeSeq = Parts;
-    type SerializeTuple = Parts;
-    type SerializeTupleStruct = Parts;
-    type SerializeTupleVariant = Parts;
-    type SerializeMap = Parts;
-    type SerializeStruct = Parts;
-    type SerializeStructVariant = Parts;
+    type SerializeSeq = CompoundDigest;
+    type SerializeTuple = CompoundDigest;
+    type SerializeTupleStruct = CompoundDigest;
+    type SerializeTupleVariant = CompoundDigest;
+    type SerializeMap = CompoundDigest;
+    type SerializeStruct = CompoundDigest;
+    type SerializeStructVariant = CompoundDigest;
 
     methods! {
         serialize_bool(value: bool) -> u64 = value.into();
@@ -93,13 +93,13 @@ impl Serializer for Digest {
         serialize_newtype_struct<T>(_: &str, value: &T) -> u64 = value.serialize(Self)?;
         serialize_newtype_variant<T>(_: &str, variant: u32, _: &str, value: &T) -> u64 =
             mix(variant.into(), value.serialize(Self)?);
-        serialize_seq(_: Option<usize>) -> Parts = Parts::default();
-        serialize_map(_: Option<usize>) -> Parts = Parts::default();
-        serialize_tuple(_: usize) -> Parts = Parts::default();
-        serialize_tuple_struct(_: &str, _: usize) -> Parts = Parts::default();
-        serialize_struct(_: &str, _: usize) -> Parts = Parts::default();
-        serialize_tuple_variant(_: &str, variant: u32, _: &str, _: usize) -> Parts = Parts(variant.into(), 0);
-        serialize_struct_variant(_: &str, variant: u32, _: &str, _: usize) -> Parts = Parts(variant.into(), 0);
+        serialize_seq(_: Option<usize>) -> CompoundDigest = CompoundDigest::default();
+        serialize_map(_: Option<usize>) -> CompoundDigest = CompoundDigest::default();
+        serialize_tuple(_: usize) -> CompoundDigest = CompoundDigest::default();
+        serialize_tuple_struct(_: &str, _: usize) -> CompoundDigest = CompoundDigest::default();
+        serialize_struct(_: &str, _: usize) -> CompoundDigest = CompoundDigest::default();
+        serialize_tuple_variant(_: &str, variant: u32, _: &str, _: usize) -> CompoundDigest = CompoundDigest(variant.into(), 0);
+        serialize_struct_variant(_: &str, variant: u32, _: &str, _: usize) -> CompoundDigest = CompoundDigest(variant.into(), 0);
     }
 
     fn is_human_readable(&self) -> bool {
@@ -110,7 +110,7 @@ impl Serializer for Digest {
 /// Implements the traits for compound values, each by its method and the way that it adds a part.
 macro_rules! compounds {
     ($($trait:ident::$method:ident($($name:ty)?) => $add:ident;)*) => {$(
-        impl ser::$trait for Parts {
+        impl ser::$trait for CompoundDigest {
             type Ok = u64;
             type Error = Error;
 
@@ -134,12 +134,12 @@ compounds! {
     SerializeStructVariant::serialize_field(&str) => append;
 }
 
-impl ser::SerializeMap for Parts {
+impl ser::SerializeMap for CompoundDigest {
     type Ok = u64;
     type Error = Error;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
-        self.1 = key.serialize(Digest)?;
+        self.1 = key.serialize(ValueDigest)?;
         Ok(())
     }
 

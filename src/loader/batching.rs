@@ -12,7 +12,8 @@ use crate::random::{Permutation, Purpose, random_stream};
 
 /// The settings that decide what each batch contains, apart from the rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Sampler {
+#[serde(rename = "Sampler")]
+pub(super) struct Batching {
     /// 0 for a stream.
     pub len: u64,
     pub batch_size: u64,
@@ -22,7 +23,7 @@ pub(super) struct Sampler {
     pub world_size: u64,
 }
 
-impl Sampler {
+impl Batching {
     /// Every rank gets the same number, or a collective operation would wait for ever.
     fn samples_per_rank(&self) -> u64 {
         if self.drop_last { self.len / self.world_size } else { self.len.div_ceil(self.world_size) }
@@ -75,9 +76,10 @@ mod tests {
     use super::*;
 
     fn shuffled(len: u64, seed: u64, epoch: u64) -> Vec<u64> {
-        let sampler = Sampler { len, batch_size: len, shuffle: true, drop_last: false, seed, world_size: 1 };
+        let batching =
+            Batching { len, batch_size: len, shuffle: true, drop_last: false, seed, world_size: 1 };
         let mut indices = Vec::new();
-        sampler.fill(0, epoch, 0, &mut indices);
+        batching.fill(0, epoch, 0, &mut indices);
         indices
     }
 
@@ -88,10 +90,10 @@ mod tests {
         fn ranks_share_an_epoch_evenly(
             len in 1..3000u64, batch_size in 1..70u64, world_size in 1..6u64, drop_last: bool, seed: u64,
         ) {
-            let sampler = Sampler { len, batch_size, shuffle: true, drop_last, seed, world_size };
+            let batching = Batching { len, batch_size, shuffle: true, drop_last, seed, world_size };
             let (mut seen, mut indices) = (vec![0; len as usize], Vec::new());
-            for (rank, number) in (0..world_size).flat_map(|rank| (0..sampler.batches()).map(move |n| (rank, n))) {
-                sampler.fill(rank, 3, number, &mut indices);
+            for (rank, number) in (0..world_size).flat_map(|rank| (0..batching.batches()).map(move |n| (rank, n))) {
+                batching.fill(rank, 3, number, &mut indices);
                 prop_assert!(!indices.is_empty() && (!drop_last || indices.len() as u64 == batch_size));
                 indices.iter().for_each(|&index| seen[index as usize] += 1);
             }
