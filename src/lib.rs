@@ -89,7 +89,7 @@ pub use error::{BoxError, Error, ErrorKind, Result};
 pub use jobs::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
 pub use loader::{
     Concat, Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, Map, OnError, Preprocess,
-    Stream, Subset,
+    Sampler, Stream, Subset, WeightedSampler,
 };
 pub use log::Sink;
 pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
@@ -110,6 +110,7 @@ pub mod internals {
     pub use crate::env::{Autoreset, EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
     pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, RetryPolicy, SharedScheduler, Task};
+    pub use crate::loader::policy;
     pub use crate::log::{
         Histogram, MediaContent, MediaRecord, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record,
         SharedLog, now,

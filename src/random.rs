@@ -15,8 +15,11 @@ pub(crate) enum Purpose {
     #[cfg(feature = "cli")]
     Split = 4,
     Draw = 5,
+    SamplerSeed = 6,
+    WeightedDraws = 7,
 }
 
+/// A generator that depends on these four values alone.
 pub(crate) fn random_stream(purpose: Purpose, seed: u64, epoch: u64, position: u64) -> ChaCha8Rng {
     let key = [seed, epoch, position, purpose as u64].map(u64::to_le_bytes);
     ChaCha8Rng::from_seed(bytemuck::cast(key))
@@ -39,6 +42,7 @@ impl Permutation {
         Self { len, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
     }
 
+    /// The image of `value`, which is below `len`.
     pub fn get(&self, value: u64) -> u64 {
         let mut values = [value];
         self.apply(&mut values);
@@ -49,9 +53,13 @@ impl Permutation {
     pub fn apply(&self, values: &mut [u64]) {
         // The rounds of one value depend on each other, so several values go through side by side.
         for group in values.chunks_mut(4) {
-            let mut lanes = [0; 4];
-            lanes.iter_mut().zip(&*group).for_each(|(lane, value)| *lane = *value);
-            group.iter_mut().zip(self.encipher(lanes)).for_each(|(value, lane)| *value = lane);
+            let mut four = [0; 4];
+            for (copy, value) in four.iter_mut().zip(&*group) {
+                *copy = *value;
+            }
+            for (value, image) in group.iter_mut().zip(self.encipher(four)) {
+                *value = image;
+            }
         }
         for value in values {
             while *value >= self.len {
@@ -61,15 +69,19 @@ impl Permutation {
     }
 
     #[inline(always)]
-    fn encipher<const LANES: usize>(&self, values: [u64; LANES]) -> [u64; LANES] {
+    fn encipher<const COUNT: usize>(&self, values: [u64; COUNT]) -> [u64; COUNT] {
         let scramble = |half: u64, key: u64, bits: u32| {
             let mixed = (half ^ key).wrapping_mul(0x9E37_79B9_7F4A_7C15);
             (mixed ^ (mixed >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93) >> (64 - bits)
         };
         let mut halves = values.map(|value| (value >> self.low_bits, value & ((1 << self.low_bits) - 1)));
         for [first, second] in self.keys {
-            halves.iter_mut().for_each(|(high, low)| *high ^= scramble(*low, first, self.high_bits));
-            halves.iter_mut().for_each(|(high, low)| *low ^= scramble(*high, second, self.low_bits));
+            for (high, low) in &mut halves {
+                *high ^= scramble(*low, first, self.high_bits);
+            }
+            for (high, low) in &mut halves {
+                *low ^= scramble(*high, second, self.low_bits);
+            }
         }
         halves.map(|(high, low)| high << self.low_bits | low)
     }

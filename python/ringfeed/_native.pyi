@@ -12,6 +12,7 @@ __all__ = [
     "BatchReader",
     "BatchWriter",
     "Bridge",
+    "Charge",
     "DeathReport",
     "Digester",
     "EnvClient",
@@ -28,6 +29,8 @@ __all__ = [
     "WorkerGroup",
     "WorkerHandle",
     "advantages",
+    "automatic_workers",
+    "charge",
     "collate",
     "command",
     "cores",
@@ -37,6 +40,7 @@ __all__ = [
     "relay",
     "shared_offsets",
     "staged",
+    "substitute_places",
     "take_own_offset",
     "v_trace",
     "wait_for_closed_groups",
@@ -50,6 +54,23 @@ UNNAMED: int
 
 def cores() -> int:
     """The cores that this rank may count on."""
+
+def automatic_workers() -> int:
+    """The number that `num_workers="auto"` stands for."""
+
+@final
+class Charge:
+    """What a bad sample does to the skip budget."""
+
+    REPEAT: ClassVar[Charge]
+    NEW: ClassVar[Charge]
+    OVER_BUDGET: ClassVar[Charge]
+
+def charge(was_skipped: bool, spent: int, budget: float) -> Charge:
+    """The charge for a bad sample, when `spent` different ones have been skipped."""
+
+def substitute_places(is_good: list[bool]) -> list[tuple[int, int]]:
+    """Each bad place of a batch, with the good one whose sample stands in. Empty if none is good."""
 
 def collate(samples: list[Any], fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None) -> Any:
     """Collates `samples` in this process, as `BatchWriter.collate` and `BatchReader.open` would."""

@@ -63,6 +63,7 @@ mod _native {
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
         loader::plan::TransformPlan,
+        loader::policy::{Charge, automatic_workers, charge, substitute_places},
         loader::source::{Source, is_junk},
         loader::worker::{Stopped, WorkerHandle, fetch},
         logger::Logger,

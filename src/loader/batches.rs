@@ -3,9 +3,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::builder::Kind;
-use super::dataset::{DatasetWorker, NOTHING_READABLE};
-use super::prefetch::{PrefetchQueue, Setup};
+use super::dataset_worker::{DatasetWorker, NOTHING_READABLE};
+use super::prefetch::PrefetchQueue;
+use super::setup::DataSummary;
 use super::{Dataset, LoaderBuilder, LoaderState};
 use crate::dispatch::{WorkerGroup, WorkerQueues, serve};
 use crate::error::{BoxError, Error, Result};
@@ -46,29 +46,13 @@ pub struct Loader {
     queue: PrefetchQueue,
 }
 
-impl<D: Dataset + Send + 'static> Kind<D> for Loader {
-    type Work = DatasetWorker<D>;
-
-    fn prepare(options: &LoaderBuilder, dataset: D) -> Result<(Setup, DatasetWorker<D>)> {
-        let setup = options.setup(dataset.layout(), Some(&dataset))?;
-        let work = DatasetWorker::new(
-            dataset,
-            setup.state.batching,
-            options.rank,
-            options.skip_budget(),
-            setup.placement.clone(),
-        );
-        Ok((setup, work))
-    }
-}
-
 impl LoaderBuilder {
     /// Forks the workers, which inherit `dataset`.
     ///
     /// Forking is safe only while the program has one thread, so this fails otherwise, unless
     /// there are no workers. [`open_with`](Self::open_with) has no such limit.
     pub fn open<D: Dataset + Send + 'static>(&self, dataset: D) -> Result<Loader> {
-        self.fork::<D, Loader>(dataset).map(|queue| Loader { queue })
+        Ok(Loader { queue: self.fork::<DatasetWorker<D>>(dataset)? })
     }
 
     /// Like [`open`](Self::open), for programs with threads: rayon, tokio or the test harness.
@@ -81,13 +65,13 @@ impl LoaderBuilder {
         A: Serialize + DeserializeOwned,
         D: Dataset + Send + 'static,
     {
-        self.launch::<A, D, Loader>(make, argument).map(|queue| Loader { queue })
+        Ok(Loader { queue: self.reexec::<A, DatasetWorker<D>>(make, argument)? })
     }
 
     /// Checks the options, and returns the state that a loader of `dataset` would start in and its
     /// batches an epoch.
     pub(crate) fn plan(&self, dataset: &dyn Dataset) -> Result<(LoaderState, u64)> {
-        let setup = self.setup(dataset.layout(), Some(dataset))?;
+        let setup = self.setup(DataSummary::of(dataset))?;
         self.check_memory(&setup)?;
         Ok((setup.state, setup.batches))
     }
@@ -99,18 +83,20 @@ impl LoaderBuilder {
         queues: &WorkerQueues,
         process: &ProcessHandle,
     ) -> Result<()> {
-        serve(queues, process, &mut Loader::prepare(self, dataset)?.1)
+        let options = self.setup(DataSummary::of(&dataset))?.worker_options;
+        serve(queues, process, &mut DatasetWorker::new(dataset, options))
     }
 
-    /// A loader, in the worker at `process`, that is fed by such prefetchers.
+    /// Opens a loader in the worker `process`, fed by prefetchers that run [`serve`](Self::serve).
     pub(crate) fn attach(
         &self,
         dataset: impl Dataset + Send + 'static,
         queues: &WorkerQueues,
         process: &ProcessHandle,
     ) -> Result<Loader> {
+        let setup = self.setup(DataSummary::of(&dataset))?;
         let join = |spec| Ok(WorkerGroup::join(spec, queues, process));
-        Ok(Loader { queue: self.start(Loader::prepare(self, dataset)?, join, |_, _| Ok(()))? })
+        Ok(Loader { queue: self.start::<DatasetWorker<_>>(setup, dataset, join, |_, _| Ok(()))? })
     }
 }
 
@@ -131,7 +117,7 @@ impl Loader {
         self.queue.seek(epoch)
     }
 
-    /// The number of batches in a whole epoch, for this rank. An unshuffled loader gives fewer if it
+    /// The number of batches in a whole epoch, for this rank. A loader gives fewer if it
     /// [skips](crate::OnError::Skip) all samples of a batch.
     pub fn batches_per_epoch(&self) -> u64 {
         self.queue.batches
@@ -147,12 +133,12 @@ impl Loader {
         self.queue.restarts()
     }
 
-    /// The outer error stops all batches. The inner one takes the place of a batch.
+    /// The next batch. The outer error stops all batches, and the inner one takes the place of a batch.
     fn next(&mut self) -> Result<Result<Batch>> {
         let batch = self.queue.next(&mut |_, _| Ok(true))?;
         let batch = batch.ok_or_else(|| Error::invalid("the loader has no more epochs"))?;
-        let state = &self.queue.state;
-        if batch.as_ref().is_ok_and(Batch::is_empty) && state.skipped.len() as u64 == state.batching.len {
+        if batch.as_ref().is_ok_and(Batch::is_empty) && Some(self.queue.state.skipped.len()) == self.queue.len
+        {
             return Ok(Err(Error::in_sample(0, NOTHING_READABLE)));
         }
         Ok(batch)
@@ -183,7 +169,7 @@ impl std::fmt::Debug for Loader {
 #[derive(Debug)]
 pub struct Epoch<'a> {
     loader: &'a mut Loader,
-    /// `None` after such an error.
+    /// The epoch's number, or `None` after an error that stops all batches.
     number: Option<u64>,
 }
 
@@ -192,12 +178,24 @@ impl Iterator for Epoch<'_> {
 
     fn next(&mut self) -> Option<Result<Batch>> {
         while self.number? == self.loader.queue.state.epoch {
-            match self.loader.next().inspect_err(|_| self.number = None).flatten() {
+            match self.loader.next() {
                 // A rank with fewer batches than the others would leave them waiting for ever.
-                Ok(batch) if batch.is_empty() && self.loader.queue.state.batching.world_size == 1 => {}
-                batch => return Some(batch),
+                Ok(Ok(batch)) if batch.is_empty() && self.loader.queue.state.batching.world_size == 1 => {}
+                Ok(batch) => return Some(batch),
+                Err(error) => {
+                    self.number = None;
+                    return Some(Err(error));
+                }
             }
         }
         None
+    }
+
+    /// The upper bound is the number of batches left. Fewer come only after an error that stops all batches, or
+    /// if all samples of a batch are skipped.
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let PrefetchQueue { state, batches, .. } = &self.loader.queue;
+        let left = if self.number == Some(state.epoch) { batches - state.delivered() } else { 0 };
+        (0, Some(left as usize))
     }
 }

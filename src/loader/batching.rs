@@ -14,7 +14,7 @@ use crate::random::{Permutation, Purpose, random_stream};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename = "Sampler")]
 pub(super) struct Batching {
-    /// 0 for a stream.
+    /// The samples in an epoch, for all ranks: the data set's, or as many as a sampler gives. 0 for a stream.
     pub len: u64,
     pub batch_size: u64,
     pub shuffle: bool,
@@ -24,11 +24,12 @@ pub(super) struct Batching {
 }
 
 impl Batching {
-    /// Every rank gets the same number, or a collective operation would wait for ever.
+    /// The samples that each rank gets. All get equally many, or a collective operation would wait for ever.
     fn samples_per_rank(&self) -> u64 {
         if self.drop_last { self.len / self.world_size } else { self.len.div_ceil(self.world_size) }
     }
 
+    /// The batches that each rank gets in an epoch.
     pub fn batches(&self) -> u64 {
         let samples = self.samples_per_rank();
         if self.drop_last { samples / self.batch_size } else { samples.div_ceil(self.batch_size) }
@@ -44,19 +45,23 @@ impl Batching {
         row * self.world_size + rank
     }
 
+    /// Where the samples of a rank's batch stand in the shared order. Past its end, the order starts again.
+    pub fn positions(&self, rank: u64, number: u64) -> impl Iterator<Item = u64> {
+        let positions = self.rows(number).map(move |row| self.position(rank, row));
+        positions.map(|position| if position < self.len { position } else { position % self.len })
+    }
+
     /// Replaces `indices` with those of a rank's batch.
     pub fn fill(&self, rank: u64, epoch: u64, number: u64, indices: &mut Vec<u64>) {
-        let positions = self.rows(number).map(|row| self.position(rank, row));
         indices.clear();
-        indices.extend(
-            positions.map(|position| if position < self.len { position } else { position % self.len }),
-        );
+        indices.extend(self.positions(rank, number));
         if self.shuffle {
             let order = Permutation::new(self.len, random_stream(Purpose::Shuffle, self.seed, epoch, 0));
             order.apply(indices);
         }
     }
 
+    /// The value of [`Sample::seed`](crate::Sample::seed) at `position`.
     pub fn sample_seed(&self, epoch: u64, position: u64) -> u64 {
         random_stream(Purpose::Sample, self.seed, epoch, position).next_u64()
     }
@@ -95,7 +100,9 @@ mod tests {
             for (rank, number) in (0..world_size).flat_map(|rank| (0..batching.batches()).map(move |n| (rank, n))) {
                 batching.fill(rank, 3, number, &mut indices);
                 prop_assert!(!indices.is_empty() && (!drop_last || indices.len() as u64 == batch_size));
-                indices.iter().for_each(|&index| seen[index as usize] += 1);
+                for &index in &indices {
+                    seen[index as usize] += 1;
+                }
             }
             let total: u64 = seen.iter().sum();
             if drop_last {
@@ -109,7 +116,9 @@ mod tests {
     #[test]
     fn every_order_of_a_small_set_is_about_equally_likely() {
         let mut counts = std::collections::HashMap::<_, f64>::new();
-        (0..12_000).for_each(|epoch| *counts.entry(shuffled(5, 1, epoch)).or_default() += 1.0);
+        for epoch in 0..12_000 {
+            *counts.entry(shuffled(5, 1, epoch)).or_default() += 1.0;
+        }
         let chi_squared: f64 = counts.values().map(|count| (count - 100.0).powi(2) / 100.0).sum();
         // The 99.9th percentile for 119 degrees of freedom is 172.
         assert!(counts.len() == 120 && chi_squared < 172.0, "{chi_squared}");

@@ -1,23 +1,13 @@
-//! The options of loaders and streams, and the starting of their workers.
+//! The options of loaders and streams.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::batching::Batching;
-use super::prefetch::{PrefetchQueue, Setup};
-use super::state::Checks;
-use super::{Dataset, LoaderState};
-use crate::dispatch::{GroupSpec, Work, WorkerBody, WorkerGroup, WorkerQueues};
-use crate::error::{BoxError, Error, ReadError, Result, with_causes};
-use crate::process::{Call, OWNER, ProcessIndex, Role, cores};
-use crate::shm::check_memory;
-use crate::tensor::{Layout, Placement};
-
-const MAX_PREFETCH: usize = 64;
-/// Room in a slot for the worker's note.
-const NOTE_BYTES: usize = 256;
+use super::policy::automatic_workers;
+use super::{LoaderState, Sampler};
 
 /// The order in which batches arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +33,7 @@ pub enum OnError {
     Fail,
     /// Warn and go on, for up to this many different samples. Without a shuffle, the batch is
     /// shorter. With one, it is kept full by a substitute that depends only on the seed, the epoch and
-    /// the position.
+    /// the position. With a sampler, see [`Sampler::is_shuffled`].
     ///
     /// A batch with no good sample is left out. Only a loader that is one of several ranks delivers it,
     /// with no rows, so that all ranks still get equally many batches.
@@ -54,16 +44,26 @@ pub enum OnError {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
 pub struct LoaderBuilder {
-    /// Its `len` is filled in on opening.
+    /// The settings that decide the batches' contents. `len` is filled in on opening.
     #[serde(rename = "sampler")]
-    batching: Batching,
+    pub(super) batching: Batching,
     pub(super) rank: u64,
-    workers: usize,
-    prefetch: usize,
+    pub(super) workers: usize,
+    pub(super) prefetch: usize,
     pub(super) delivery: Delivery,
     on_error: OnError,
-    deadline: Option<Duration>,
-    state: Option<LoaderState>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) state: Option<LoaderState>,
+    #[serde(rename = "own_sampler", skip_deserializing)]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "refuse_sampler")]
+    pub(super) sampler: Option<Arc<dyn Sampler>>,
+}
+
+/// Fails, since options that lost their sampler on the way would silently give other batches.
+fn refuse_sampler<S: Serializer>(_: &Option<Arc<dyn Sampler>>, _: S) -> Result<S::Ok, S::Error> {
+    Err(serde::ser::Error::custom(
+        "a loader's options cannot be serialised with a sampler; add it afterwards",
+    ))
 }
 
 impl Default for LoaderBuilder {
@@ -78,12 +78,13 @@ impl Default for LoaderBuilder {
                 world_size: 1,
             },
             rank: 0,
-            workers: (cores() - 1).clamp(1, 8),
+            workers: automatic_workers(1),
             prefetch: 3,
             delivery: Delivery::default(),
             on_error: OnError::default(),
             deadline: None,
             state: None,
+            sampler: None,
         }
     }
 }
@@ -101,7 +102,13 @@ impl LoaderBuilder {
         self
     }
 
-    /// Decides the shuffle, the substitutes and [`Sample::seed`](crate::Sample::seed). Default: 0.
+    /// Lets `sampler` choose each epoch's samples and their order, in place of [`shuffle`](Self::shuffle).
+    pub fn sampler(mut self, sampler: impl Sampler + 'static) -> Self {
+        self.sampler = Some(Arc::new(sampler));
+        self
+    }
+
+    /// Decides the shuffle, a sampler's seeds, the substitutes and [`Sample::seed`](crate::Sample::seed). Default: 0.
     pub fn seed(mut self, seed: u64) -> Self {
         self.batching.seed = seed;
         self
@@ -123,7 +130,7 @@ impl LoaderBuilder {
     }
 
     /// The worker processes, up to 4,096. With 0, batches are built in the calling thread, where a
-    /// debugger can follow. Default: one less than the cores, between 1 and 8.
+    /// debugger can follow. Default: one less than the cores, between 1 and 16.
     pub fn workers(mut self, workers: usize) -> Self {
         self.workers = workers;
         self
@@ -135,13 +142,13 @@ impl LoaderBuilder {
         self
     }
 
-    /// Default: [`Delivery::Ordered`].
+    /// The order in which batches arrive. Default: [`Delivery::Ordered`].
     pub fn delivery(mut self, delivery: Delivery) -> Self {
         self.delivery = delivery;
         self
     }
 
-    /// Default: [`OnError::Fail`].
+    /// What happens to a bad sample. Default: [`OnError::Fail`].
     pub fn on_error(mut self, policy: OnError) -> Self {
         self.on_error = policy;
         self
@@ -156,8 +163,8 @@ impl LoaderBuilder {
 
     /// Continues from `state` without reading what lies before it. The options that decide the
     /// batches' contents must be as they were; the number of workers need not be. So must the data:
-    /// a data set's [`content_digest`](Dataset::content_digest) is compared, and so are the items of the
-    /// first and the last batch that a stream delivered.
+    /// a data set's [`content_digest`](crate::Dataset::content_digest) is compared, and so are a sampler's
+    /// indices, and the items of the first and the last batch that a stream delivered.
     pub fn resume(mut self, state: LoaderState) -> Self {
         self.state = Some(state);
         self
@@ -166,149 +173,15 @@ impl LoaderBuilder {
     /// Like [`resume`](Self::resume), but does not compare the data. If that has changed, or is a
     /// stream that cannot be repeated, samples may be repeated or left out.
     pub fn resume_unchecked(self, mut state: LoaderState) -> Self {
-        state.checks = Checks { rank: state.checks.rank, ..Checks::default() };
+        state.forget_digests();
         self.resume(state)
     }
 
+    /// How many different samples may be skipped.
     pub(crate) fn skip_budget(&self) -> usize {
         match self.on_error {
             OnError::Fail => 0,
             OnError::Skip(budget) => budget,
         }
     }
-
-    fn window(&self) -> usize {
-        self.workers.saturating_mul(self.prefetch).max(1)
-    }
-
-    /// Checks the options against a data set, or against a stream if there is none.
-    pub(super) fn setup(&self, layout: Layout, dataset: Option<&dyn Dataset>) -> Result<Setup> {
-        let len = dataset.map(Dataset::len);
-        let batching = Batching { len: len.unwrap_or(0) as u64, ..self.batching };
-        let Batching { batch_size, world_size, .. } = batching;
-        let require = |holds: bool, problem: &dyn std::fmt::Display| {
-            holds.then_some(()).ok_or_else(|| Error::invalid(problem))
-        };
-        require(batch_size > 0, &"the batch size must be at least 1")?;
-        require(
-            self.rank < world_size,
-            &format_args!("rank {} is not below the world size {world_size}", self.rank),
-        )?;
-        self.group("").check()?;
-        require(
-            (1..=MAX_PREFETCH).contains(&self.prefetch),
-            &format_args!("prefetch must be 1 to {MAX_PREFETCH}"),
-        )?;
-        let (batches, capacity, noun) = match len {
-            Some(len) => {
-                require(len > 0, &"the data set is empty")?;
-                let problem =
-                    format_args!("{len} samples give no full batch of {batch_size}; turn drop_last off");
-                require(batching.batches() > 0, &problem)?;
-                (batching.batches(), batching.rows(0).end as usize, "sample")
-            }
-            None => {
-                require(!batching.shuffle, &"a stream cannot be shuffled; shuffle its source instead")?;
-                (u64::MAX, batch_size as usize, "item")
-            }
-        };
-        layout.validate(capacity)?;
-        let placement = Placement::new(layout, capacity);
-        let mut state = self.state.clone().unwrap_or_else(|| LoaderState::new(batching));
-        state.check(&batching, batches)?;
-        state.adopt(dataset.and_then(Dataset::content_digest), self.rank, self.delivery)?;
-        // A worker gives up on a batch once it has more failures than the budget.
-        let (skipped, budget) = (state.skipped.len(), self.skip_budget());
-        require(
-            budget == 0 || skipped <= budget,
-            &format_args!("the state has skipped {skipped} samples, more than the budget of {budget}"),
-        )?;
-        Ok(Setup { state, placement, batches, noun })
-    }
-
-    pub(super) fn check_memory(&self, setup: &Setup) -> Result<()> {
-        let slots = self.window() + 1;
-        let remedy = "lower the batch size, the number of workers or the prefetch depth";
-        check_memory(setup.placement.size().saturating_mul(slots), &format!("{slots} batches"), remedy)
-    }
-
-    /// The loader's workers, whose messages call their items `noun`.
-    pub(super) fn group(&self, noun: &str) -> GroupSpec {
-        GroupSpec::prefetchers(self.workers, self.window(), noun).deadline(self.deadline)
-    }
-
-    /// The workers' roles, which come first on a run's board.
-    pub(crate) fn roles(&self, noun: &str) -> Vec<Role> {
-        self.group(noun).roles()
-    }
-
-    /// The queues from those workers to the process `consumer`.
-    pub(crate) fn queues(&self, consumer: ProcessIndex) -> Result<WorkerQueues> {
-        WorkerQueues::create(&self.group(""), OWNER + 1, consumer)
-    }
-
-    /// Makes a group with `make_group`, and starts its workers with `start`. With none, the group does `work` itself.
-    pub(super) fn start<W: Work + Send + 'static>(
-        &self,
-        (setup, work): (Setup, W),
-        make_group: impl FnOnce(GroupSpec) -> Result<WorkerGroup>,
-        start: impl FnOnce(&mut WorkerGroup, W) -> Result<()>,
-    ) -> Result<PrefetchQueue> {
-        let mut group = make_group(self.group(setup.noun).slot_size(setup.placement.size() + NOTE_BYTES))?;
-        if self.workers == 0 {
-            group.work_inline(work);
-        } else {
-            start(&mut group, work)?;
-        }
-        Ok(PrefetchQueue::new(self, setup, group))
-    }
-
-    /// Forks workers that inherit `source`.
-    pub(super) fn fork<S, K: Kind<S>>(&self, source: S) -> Result<PrefetchQueue> {
-        let (setup, work) = K::prepare(self, source)?;
-        self.check_memory(&setup)?;
-        self.start((setup, work), WorkerGroup::new, |group, mut work| {
-            let remedy = "use `open_with` or `stream_with`, or open the loader before starting threads";
-            group.fork(Box::new(|worker| worker.serve(&mut work)), remedy)
-        })
-    }
-
-    /// Starts workers whose supervisor makes its own source with `make(argument)`.
-    pub(super) fn launch<A, S, K>(
-        &self,
-        make: fn(A) -> Result<S, BoxError>,
-        argument: A,
-    ) -> Result<PrefetchQueue>
-    where
-        A: Serialize + DeserializeOwned,
-        K: Kind<S>,
-    {
-        let body = Call::new(make, &argument)?.then(worker_body::<S, K>, self)?;
-        let (setup, work) = K::prepare(self, opened(make(argument))?)?;
-        self.check_memory(&setup)?;
-        self.start((setup, work), WorkerGroup::new, |group, work| {
-            // Only the supervisor's copy is needed from here on.
-            drop(work);
-            group.reexec(&body)
-        })
-    }
-}
-
-/// A kind of source, and how a worker builds batches from it.
-pub(super) trait Kind<S> {
-    type Work: Work + Send + 'static;
-
-    fn prepare(options: &LoaderBuilder, source: S) -> Result<(Setup, Self::Work)>;
-}
-
-fn opened<S>(made: Result<S, BoxError>) -> Result<S> {
-    made.map_err(|cause| ReadError::caused_by(&*cause, with_causes(&*cause)).about("cannot open the data"))
-}
-
-fn worker_body<S, K: Kind<S>>(
-    options: LoaderBuilder,
-    made: Result<S, BoxError>,
-) -> Result<WorkerBody<'static>> {
-    let (_, mut work) = K::prepare(&options, opened(made)?)?;
-    Ok(Box::new(move |worker| worker.serve(&mut work)))
 }

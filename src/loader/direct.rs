@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::dataset::DatasetWorker;
-use super::prefetch::BatchReport;
+use super::dataset_worker::DatasetWorker;
+use super::job::BatchReport;
+use super::setup::DataSummary;
 use super::{Dataset, LoaderBuilder};
 use crate::error::Result;
 use crate::formats::Mixing;
@@ -11,9 +12,10 @@ use crate::process::ProcessHandle;
 use crate::shm::Slot;
 use crate::tensor::{Batch, Origin, Placement};
 
-/// A batch, and what became of its bad samples. It counts only if the skip budget covers them.
+/// A batch, and what became of its bad samples. The batch counts only if the skip budget covers them.
 pub(crate) type DirectBatch = (Batch, BatchReport);
 
+/// Builds batches in the calling process, at its request and not ahead of time.
 pub(crate) struct DirectReader<D> {
     worker: DatasetWorker<D>,
     placement: Arc<Placement>,
@@ -21,18 +23,11 @@ pub(crate) struct DirectReader<D> {
 }
 
 impl LoaderBuilder {
-    /// A picker whose batches, seeds and substitutes are those of a loader with these options.
+    /// A reader whose batches, seeds and substitutes are those of a loader with these options.
     pub(crate) fn direct_reader<D: Dataset>(&self, dataset: D) -> Result<DirectReader<D>> {
-        let setup = self.setup(dataset.layout(), Some(&dataset))?;
-        let worker = DatasetWorker::new(
-            dataset,
-            setup.state.batching,
-            self.rank,
-            self.skip_budget(),
-            setup.placement.clone(),
-        );
+        let setup = self.setup(DataSummary::of(&dataset))?;
         Ok(DirectReader {
-            worker,
+            worker: DatasetWorker::new(dataset, setup.worker_options),
             slot: Slot::create(setup.placement.size())?,
             placement: Arc::new(setup.placement),
         })
@@ -44,13 +39,13 @@ impl<D: Dataset> DirectReader<D> {
         &self.worker.dataset
     }
 
-    /// The samples in batch `number`.
+    /// The number of samples in batch `number`.
     pub fn rows(&self, number: u64) -> usize {
         let rows = self.worker.batching.rows(number);
         (rows.end - rows.start) as usize
     }
 
-    /// One of `parts` even runs of a batch's rows. It is empty if there are too few.
+    /// Reads one of `parts` even runs of a batch's rows. The run is empty if there are too few rows.
     pub fn part(
         &mut self,
         epoch: u64,
@@ -67,7 +62,7 @@ impl<D: Dataset> DirectReader<D> {
         self.read(Origin { epoch, number }, rows.start, process)
     }
 
-    /// These samples, in the place of a batch that has at least as many.
+    /// Reads these samples, in the place of a batch that has at least as many.
     pub fn pick(
         &mut self,
         epoch: u64,

@@ -1,77 +1,35 @@
-//! What loaders and streams share: keeping the workers busy, delivering in order, and the policy
-//! for bad samples.
+//! What loaders and streams share: keeping the workers busy, delivering in order, and charging bad samples.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Delivery, LoaderBuilder, LoaderState};
+use super::job::{BatchReport, Request, name_of};
+use super::policy::{Blame, judge_deaths};
+use super::sampler_order::SamplerOrder;
+use super::setup::Setup;
+use super::{Delivery, LoaderState};
 use crate::dispatch::{DeathReport, Outcome, Taken, WorkerGroup};
-use crate::error::{Error, ErrorKind, ReadError, Result};
-use crate::formats::Mixing;
-use crate::process::{BoardKind, Cause, RestartDecision, Stage, during, warn};
+use crate::error::{Error, ErrorKind, Result, warn};
+use crate::process::{BoardKind, Stage, during};
 use crate::shm::{Lease, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
-
-const NOT_SKIPPED: &str = "that is the system's failure, so nothing is skipped; go on once it is put right";
-
-/// The start of a job's input. A stream's items follow it.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Request {
-    /// `epoch × batches an epoch + number`.
-    pub key: u64,
-    /// Samples that are known to kill their worker.
-    pub avoid: Vec<u64>,
-    /// How the job's epoch is shuffled.
-    pub mixing: Mixing,
-}
-
-/// What a worker says about the batch that it built.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct BatchReport {
-    pub rows: usize,
-    pub capacity: usize,
-    /// The samples that it left out. The batch counts only if the skip budget covers them.
-    pub failures: Vec<Error>,
-    /// The rows in which another sample stands in for a bad one, in rising order.
-    pub substitutes: Vec<usize>,
-}
-
-/// The error of the bad sample `index`, which is called `name`. Fails if the system is to blame instead.
-pub(super) fn blame(index: u64, name: &str, failure: ReadError) -> Result<Error> {
-    let errno = failure.errno();
-    match failure.damage() {
-        Ok(problem) => Ok(Error::in_sample(index, format_args!("{name} {problem}")).with_errno(errno)),
-        Err(failure) => {
-            Err(failure.reworded(|problem| format!("{name} {problem}; {NOT_SKIPPED}")).into_error())
-        }
-    }
-}
-
-pub(super) fn name_of(noun: &str, index: u64, label: Option<String>) -> String {
-    format!("{noun} {index}{}", label.map(|label| format!(" ({label})")).unwrap_or_default())
-}
 
 /// Appends the rest of the job with this key to its input. Returns false if there is no such job.
 pub(super) type InputSource<'a> = dyn FnMut(u64, &mut Vec<u8>) -> Result<bool> + 'a;
 
-/// The parts of a feed that depend on what it feeds from.
-pub(super) struct Setup {
-    pub state: LoaderState,
-    pub placement: Placement,
-    /// `u64::MAX` for a stream.
-    pub batches: u64,
-    pub noun: &'static str,
-}
-
+/// The jobs that workers run ahead of the consumer, and the state after the last one delivered.
 pub(super) struct PrefetchQueue {
     group: WorkerGroup,
     placement: Arc<Placement>,
     pub state: LoaderState,
+    /// The batches in an epoch, or `u64::MAX` for a stream.
     pub batches: u64,
-    noun: &'static str,
+    /// The samples in the data set, or `None` for a stream.
+    pub len: Option<usize>,
+    order: Option<SamplerOrder>,
+    rank: u64,
     delivery: Delivery,
+    /// How many samples may be skipped.
     budget: usize,
     /// No job with this key or a higher one has been submitted.
     submitted: u64,
@@ -91,8 +49,8 @@ pub(super) struct PrefetchQueue {
 }
 
 impl PrefetchQueue {
-    pub fn new(options: &LoaderBuilder, setup: Setup, group: WorkerGroup) -> Self {
-        let Setup { state, placement, batches, noun } = setup;
+    pub fn new(setup: Setup, delivery: Delivery, group: WorkerGroup) -> Self {
+        let Setup { state, placement, batches, len, order, worker_options } = setup;
         group.describe(BoardKind::Loader);
         Self {
             group,
@@ -100,9 +58,11 @@ impl PrefetchQueue {
             submitted: state.epoch * batches,
             state,
             batches,
-            noun,
-            delivery: options.delivery,
-            budget: options.skip_budget(),
+            len,
+            order,
+            rank: worker_options.rank,
+            delivery,
+            budget: worker_options.budget,
             input: Vec::new(),
             end: None,
             owed: None,
@@ -125,13 +85,11 @@ impl PrefetchQueue {
     pub fn seek(&mut self, epoch: u64) -> Result<()> {
         self.check_process()?;
         if (self.state.epoch, self.state.next) != (epoch, 0) {
-            let mut state = LoaderState::new(self.state.batching);
-            (state.epoch, state.skipped, state.checks) =
-                (epoch, self.state.skipped.clone(), self.state.checks);
+            let state = self.state.at_start_of(epoch);
             state.check(&state.batching, self.batches)?;
             self.group.clear();
             self.input.clear();
-            self.owed = None;
+            (self.owed, self.end) = (None, None);
             (self.state, self.submitted) = (state, epoch * self.batches);
         }
         Ok(())
@@ -139,8 +97,8 @@ impl PrefetchQueue {
 
     /// The next batch, or `None` after the source's last job.
     ///
-    /// The inner error takes a batch's place, and the feed moves on. The outer one says that no
-    /// batch can be had, and leaves the feed where it was.
+    /// The inner error takes a batch's place, and the queue moves on. The outer one says that no
+    /// batch can be had, and leaves the queue where it was.
     pub fn next(&mut self, source: &mut InputSource<'_>) -> Result<Option<Result<Batch>>> {
         self.check_process()?;
         self.submit_owed()?;
@@ -171,7 +129,8 @@ impl PrefetchQueue {
     /// Submits the next job if there is room. Returns whether it did.
     fn submit(&mut self, source: &mut InputSource<'_>) -> Result<bool> {
         if let Some(end) = &self.end {
-            return end.clone().map(|()| false);
+            end.clone()?;
+            return Ok(false);
         }
         if !self.group.dispatcher.has_room() {
             return Ok(false);
@@ -179,26 +138,41 @@ impl PrefetchQueue {
         let start = self.state.epoch * self.batches;
         let key = start + self.state.first_due(self.submitted.saturating_sub(start));
         if self.input.is_empty() {
-            let mut input = Vec::new();
-            let mixing = self.state.mixing_in(key / self.batches);
-            encode(&Request { key, avoid: Vec::new(), mixing }, &mut input)?;
-            let mut read = || source(key, &mut input);
-            let is_stream = self.batches == u64::MAX;
-            match if is_stream {
-                self.group.dispatcher.process().with_timer(|| during(Stage::Reading, read))
-            } else {
-                read()
-            } {
-                Ok(true) => self.input = input,
-                ended => {
-                    self.end = Some(ended.clone().map(drop));
-                    return ended;
+            match self.input_for(key, source) {
+                Ok(Some(input)) => self.input = input,
+                Ok(None) => {
+                    self.end = Some(Ok(()));
+                    return Ok(false);
+                }
+                Err(error) => {
+                    self.end = Some(Err(error.clone()));
+                    return Err(error);
                 }
             }
         }
         self.group.submit(None, key, &mut self.input)?;
         self.submitted = key + 1;
         Ok(true)
+    }
+
+    /// The input of the job with this key, or `None` if there is no such job.
+    fn input_for(&mut self, key: u64, source: &mut InputSource<'_>) -> Result<Option<Vec<u8>>> {
+        let (epoch, number) = (key / self.batches, key % self.batches);
+        let sampled = match &mut self.order {
+            Some(order) => Some(order.batch(&self.state.batching, self.rank, epoch, number)?),
+            None => None,
+        };
+        let mut input = Vec::new();
+        encode(
+            &Request { key, avoid: Vec::new(), mixing: self.state.mixing_in(epoch), sampled },
+            &mut input,
+        )?;
+        let mut read = || source(key, &mut input);
+        let exists = match self.len {
+            Some(_) => read()?,
+            None => self.group.dispatcher.process().with_timer(|| during(Stage::Reading, read))?,
+        };
+        Ok(if exists { Some(input) } else { None })
     }
 
     fn submit_owed(&mut self) -> Result<()> {
@@ -209,6 +183,7 @@ impl PrefetchQueue {
         Ok(())
     }
 
+    /// Takes the next batch, or the error in its place, if it is ready.
     fn poll(&mut self) -> Result<Option<Result<Batch>>> {
         let start = self.state.epoch * self.batches;
         let first = start + self.state.first_due(0);
@@ -219,20 +194,29 @@ impl PrefetchQueue {
             Outcome::Done { bytes, note } => self.unpack(bytes, note, origin),
             Outcome::Failed(error) if error.is_system_failure() && self.overtaken.remove(&key) => {
                 self.owed = Some((key, input));
-                return self.submit_owed().map(|()| None);
+                self.submit_owed()?;
+                return Ok(None);
             }
             Outcome::Failed(error) => Err(error),
             Outcome::Fatal(report) => match self.retry_without_culprit(report, origin, &input) {
-                Ok(()) => return self.submit_owed().map(|()| None),
+                Ok(()) => {
+                    self.submit_owed()?;
+                    return Ok(None);
+                }
                 Err(error) => Err(error),
             },
         };
-        if let Some(error) = batch.as_ref().err().filter(|error| error.sample().is_none()) {
+        if let Err(error) = &batch
+            && error.sample().is_none()
+        {
             // No sample is to blame, so the batch is still owed.
             (self.owed, self.overtaken) = (Some((key, input)), self.group.keys().collect());
             return Err(error.clone());
         }
         self.state.mark_delivered(origin.number, self.batches);
+        if self.order.is_some() {
+            self.state.order = decode::<Request>(&input)?.sampled.map(|sampled| sampled.order);
+        }
         self.last_input = input;
         Ok(Some(batch))
     }
@@ -240,7 +224,9 @@ impl PrefetchQueue {
     fn unpack(&mut self, bytes: Lease, note: usize, origin: Origin) -> Result<Batch> {
         let BatchReport { rows, capacity, failures, substitutes } = decode(&bytes[note..])?;
         self.substitutes = substitutes;
-        failures.into_iter().try_for_each(|failure| self.state.charge(failure, self.budget))?;
+        for failure in failures {
+            self.state.charge(failure, self.budget)?;
+        }
         if capacity != self.placement.capacity {
             self.placement = Arc::new(Placement::new(self.placement.layout.clone(), capacity));
         }
@@ -250,18 +236,16 @@ impl PrefetchQueue {
 
     /// Leaves the job owed, with the sample that killed its worker to be avoided.
     fn retry_without_culprit(&mut self, report: DeathReport, origin: Origin, input: &[u8]) -> Result<()> {
-        let DeathReport { worker, decision, death, label } = report;
-        let place =
-            death.item.map_or(format!("batch {}", origin.number), |item| name_of(self.noun, item, label));
-        let story = decision.explain(&format!("prefetch-{worker}"), &death, &format!(" on {place}"));
-        let (RestartDecision::BadItem(_), Some(culprit)) = (decision, death.item) else {
-            return Err(Error::new(ErrorKind::Process, story));
+        let place = match report.death.item {
+            Some(item) => name_of(Setup::noun(self.len), item, report.label.clone()),
+            None => format!("batch {}", origin.number),
         };
-        // This is how the system reports that a mapped file cannot be read, or that memory is short.
-        if death.cause == Cause::Signal(libc::SIGBUS) {
-            let problem = format_args!("{story}, as when a mapped file cannot be read; {NOT_SKIPPED}");
-            return Err(Error::new(ErrorKind::Io, problem));
-        }
+        let (blame, story) = judge_deaths(&report, &format!(" on {place}"));
+        let culprit = match (blame, report.death.item) {
+            (Blame::Item, Some(culprit)) => culprit,
+            (Blame::System, _) => return Err(Error::new(ErrorKind::Io, story)),
+            _ => return Err(Error::new(ErrorKind::Process, story)),
+        };
         self.state.charge(Error::in_sample(culprit, story), self.budget)?;
         let (mut request, items) = decode_prefix::<Request>(input)?;
         request.avoid.push(culprit);

@@ -4,7 +4,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::batching::Batching;
-use super::prefetch::{BatchReport, Request, blame};
+use super::job::{BatchReport, Request, WorkerOptions, sample_error};
+use super::setup::{BatchWorker, DataSummary};
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Result, attempt_read};
 use crate::process::{Heartbeat, Stage, during};
@@ -13,13 +14,13 @@ use crate::tensor::{Layout, Placement, Sample};
 
 /// Turns each item of a [`Stream`](crate::Stream) into any number of samples, in a worker.
 pub trait Preprocess {
-    /// What the stream yields. It is serialised to reach a worker, and kept until its batch is done.
+    /// What the stream yields. An item is serialised to reach a worker, and kept until its batch is done.
     type Item: Serialize + DeserializeOwned;
 
     /// The fields that every sample has.
     fn layout(&self) -> Layout;
 
-    /// Adds `item`'s samples to the batch. It may run again after a crash.
+    /// Adds `item`'s samples to the batch. The call may be repeated after a crash.
     fn process(&self, item: Self::Item, samples: &mut Emitter<'_>) -> Result<(), BoxError>;
 }
 
@@ -59,11 +60,23 @@ impl Emitter<'_> {
 
 /// Builds a batch from the items that follow a request.
 pub(super) struct StreamWorker<P> {
-    pub preprocess: P,
-    pub batching: Batching,
-    pub rank: u64,
-    /// It keeps the largest capacity needed so far, so that later batches are not moved.
-    pub placement: Placement,
+    preprocess: P,
+    batching: Batching,
+    rank: u64,
+    /// The placement with the largest capacity needed so far, so that later batches are not moved.
+    placement: Placement,
+}
+
+impl<P: Preprocess + Send + 'static> BatchWorker for StreamWorker<P> {
+    type Data = P;
+
+    fn summarise(preprocess: &P) -> DataSummary {
+        DataSummary { layout: preprocess.layout(), len: None, content_digest: None }
+    }
+
+    fn with_data(preprocess: P, WorkerOptions { batching, rank, capacity, .. }: WorkerOptions) -> Self {
+        Self { placement: Placement::new(preprocess.layout(), capacity), preprocess, batching, rank }
+    }
 }
 
 impl<P: Preprocess> Work for StreamWorker<P> {
@@ -106,7 +119,7 @@ impl<P: Preprocess> StreamWorker<P> {
             // A failed item's samples are dropped by not counting them.
             match attempt_read(process) {
                 Ok(()) => rows = samples.rows,
-                Err(failure) => failures.push(blame(position, &format!("item {position}"), failure)?),
+                Err(failure) => failures.push(sample_error(position, &format!("item {position}"), failure)?),
             }
         }
         self.placement.pad(output.bytes_mut(self.placement.size())?, rows);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::LoaderState;
 use super::batching::Batching;
 use super::digest::digest_items;
-use super::prefetch::Request;
+use super::job::Request;
 use crate::error::{Error, Result};
 use crate::shm::{decode, decode_prefix, encode};
 
@@ -18,6 +18,7 @@ pub(super) struct BatchDigest {
     digest: u64,
 }
 
+/// A stream's iterator, and how far it has been drawn.
 pub(super) struct ItemSource<I> {
     items: std::iter::Fuse<I>,
     batching: Batching,
@@ -35,8 +36,8 @@ impl<I: Iterator> ItemSource<I> {
     where
         I::Item: Serialize + DeserializeOwned,
     {
-        let mut unchecked =
-            Vec::from_iter(state.checks.first_batch.into_iter().chain(state.checks.last_batch));
+        let mut unchecked: Vec<_> =
+            [state.checks.first_batch, state.checks.last_batch].into_iter().flatten().collect();
         unchecked.sort_by_key(|batch| std::cmp::Reverse(batch.number));
         unchecked.dedup_by_key(|batch| batch.number);
         let digest = |encoded: &[u8]| digest_items(&decode::<Vec<I::Item>>(encoded).ok()?);

@@ -9,21 +9,24 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Delivery;
 use super::batching::Batching;
+use super::policy::Charge;
 use super::replay::BatchDigest;
-use crate::error::{Error, Result};
+use super::sampler_order::OrderDigest;
+use crate::error::{Error, Result, warn};
 use crate::formats::Mixing;
-use crate::process::warn;
 
-/// Format 1 has neither `checks` nor `mixing`.
+/// The format of a state without a sampler. Format 1 has neither `checks` nor `mixing`.
 const VERSION: u32 = 2;
-/// The command words it for its own flag.
+/// The format of a state with a sampler. It adds `order`, which an older release would ignore.
+const VERSION_WITH_SAMPLER: u32 = 3;
+/// The advice in a bad sample's error. The command replaces it with advice about its own flag.
 pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
 
 /// A loader's or stream's place, to be stored with serde and given to
 /// [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
 ///
-/// Its size does not depend on the data. It holds for any number of workers and, with ordered
-/// delivery, for any rank. It is refused at another world size, and on data that has changed.
+/// A state's size does not depend on the data. It holds for any number of workers and, with ordered
+/// delivery, for any rank. It is refused at another world size, with another sampler, and on data that has changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoaderState {
     version: u32,
@@ -38,12 +41,14 @@ pub struct LoaderState {
     pub(super) checks: Checks,
     /// How this epoch is shuffled, if the data is read in blocks.
     mixing: Mixing,
+    /// What the sampler gave for the epoch of the last batch, if there is a sampler.
+    pub(super) order: Option<OrderDigest>,
 }
 
 /// What a resume compares, beside the options. Whatever is `None` is not compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Checks {
-    /// See [`Dataset::content_digest`](crate::Dataset::content_digest).
+    /// The data set's [`content_digest`](crate::Dataset::content_digest).
     pub content_digest: Option<u64>,
     /// The only rank that the place within the epoch holds for, after first-ready delivery.
     pub rank: Option<u64>,
@@ -54,9 +59,9 @@ pub(super) struct Checks {
 }
 
 impl LoaderState {
-    pub(super) fn new(batching: Batching) -> Self {
+    pub(super) fn new(batching: Batching, order: Option<OrderDigest>) -> Self {
         Self {
-            version: VERSION,
+            version: if order.is_some() { VERSION_WITH_SAMPLER } else { VERSION },
             batching,
             epoch: 0,
             next: 0,
@@ -64,6 +69,20 @@ impl LoaderState {
             skipped: BTreeSet::new(),
             checks: Checks::default(),
             mixing: Mixing::Spread,
+            order,
+        }
+    }
+
+    /// The same loader's state before the first batch of `epoch`.
+    pub(super) fn at_start_of(&self, epoch: u64) -> Self {
+        Self { epoch, next: 0, missing: BTreeSet::new(), mixing: Mixing::Spread, ..self.clone() }
+    }
+
+    /// Makes a resume compare only the options.
+    pub(super) fn forget_digests(&mut self) {
+        self.checks = Checks { rank: self.checks.rank, ..Checks::default() };
+        if let Some(order) = &mut self.order {
+            order.digest = None;
         }
     }
 
@@ -72,7 +91,7 @@ impl LoaderState {
         self.epoch
     }
 
-    /// How many batches of that epoch have been delivered.
+    /// How many batches of the current [`epoch`](Self::epoch) have been delivered.
     pub fn delivered(&self) -> u64 {
         self.next.saturating_sub(self.missing.len() as u64)
     }
@@ -100,6 +119,7 @@ impl LoaderState {
         self.missing.range(from..).next().copied().unwrap_or(self.next.max(from))
     }
 
+    /// Records that batch `number` has been delivered, in an epoch of `batches`.
     pub(crate) fn mark_delivered(&mut self, number: u64, batches: u64) {
         self.missing.remove(&number);
         self.missing.extend(self.next..number);
@@ -112,24 +132,22 @@ impl LoaderState {
     /// Charges a bad sample to the budget, or returns its error.
     pub(crate) fn charge(&mut self, failure: Error, budget: usize) -> Result<()> {
         let Some(index) = failure.sample() else { return Err(failure) };
-        let remedy = match self.skipped.len() {
+        let remedy = match Charge::of(self.skipped.contains(&index), self.skipped.len(), budget) {
             _ if budget == 0 => SKIP_REMEDY.to_owned(),
-            _ if self.skipped.contains(&index) => return Ok(()),
-            spent if spent >= budget => {
-                format!("{spent} others were skipped already, which is the whole budget")
-            }
-            _ => {
+            Charge::Repeat => return Ok(()),
+            Charge::New => {
                 warn(&format!("{failure}; skipping it"));
                 self.skipped.insert(index);
                 return Ok(());
             }
+            Charge::OverBudget => format!("{budget} others were skipped already, which is the whole budget"),
         };
         Err(Error::in_sample(index, format_args!("{failure}; {remedy}")).with_errno(failure.raw_os_error()))
     }
 
     /// Fails unless a loader with `batching` and `batches` batches an epoch would continue this.
     pub(super) fn check(&self, batching: &Batching, batches: u64) -> Result<()> {
-        if self.version != VERSION {
+        if self.version != if self.order.is_some() { VERSION_WITH_SAMPLER } else { VERSION } {
             return refuse(format!("it has format {}, which needs a newer ringfeed", self.version));
         }
         let settings = |of: &Batching| {
@@ -159,6 +177,30 @@ impl LoaderState {
         Ok(())
     }
 
+    /// Fails if the state was saved with a sampler and there is none now, or the other way round.
+    pub(super) fn check_has_sampler(&self, has_sampler: bool) -> Result<()> {
+        match (self.order, has_sampler) {
+            (Some(_), false) => {
+                refuse("it was saved with a sampler; give the loader the same one".to_owned())
+            }
+            (None, true) => refuse("it was saved without a sampler, and this loader has one".to_owned()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails unless the sampler gives what it gave before for the epoch of `now`, and otherwise records that.
+    pub(super) fn adopt_order(&mut self, now: OrderDigest) -> Result<()> {
+        if self.order.is_some_and(|then| then.digest.is_some() && then != now) {
+            return refuse(format!(
+                "the sampler gives other indices for epoch {} than it did, or the data set has another length; \
+                 restore them, start without the state, or use `resume_unchecked` to go on inexactly",
+                now.epoch
+            ));
+        }
+        self.order = Some(now);
+        Ok(())
+    }
+
     /// Fails if the state is of other data or holds only for another rank, and otherwise records both.
     pub(super) fn adopt(&mut self, content_digest: Option<u64>, rank: u64, delivery: Delivery) -> Result<()> {
         if self.checks.content_digest.zip(content_digest).is_some_and(|(then, now)| then != now) {
@@ -173,7 +215,7 @@ impl LoaderState {
         }
         let is_own = delivery == Delivery::FirstReady || !self.missing.is_empty();
         self.checks.content_digest = content_digest;
-        self.checks.rank = (is_own && self.batching.world_size > 1).then_some(rank);
+        self.checks.rank = if is_own && self.batching.world_size > 1 { Some(rank) } else { None };
         Ok(())
     }
 }
@@ -186,7 +228,8 @@ impl Serialize for LoaderState {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         // Only a format that names the fields can do without one.
         let has_checks = self.checks != Checks::default() || !serializer.is_human_readable();
-        let mut fields = serializer.serialize_struct("LoaderState", 7 + usize::from(has_checks))?;
+        let count = 7 + usize::from(has_checks) + usize::from(self.order.is_some());
+        let mut fields = serializer.serialize_struct("LoaderState", count)?;
         fields.serialize_field("version", &self.version)?;
         fields.serialize_field("sampler", &self.batching)?;
         fields.serialize_field("epoch", &self.epoch)?;
@@ -197,6 +240,9 @@ impl Serialize for LoaderState {
             fields.serialize_field("checks", &self.checks)?;
         }
         fields.serialize_field("mixing", &self.mixing)?;
+        if self.order.is_some() {
+            fields.serialize_field("order", &self.order)?;
+        }
         fields.end()
     }
 }
@@ -216,13 +262,16 @@ struct NamedFields {
     checks: Checks,
     #[serde(default = "spread")]
     mixing: Mixing,
+    #[serde(default)]
+    order: Option<OrderDigest>,
 }
 
 fn spread() -> Mixing {
     Mixing::Spread
 }
 
-/// In a format that names no fields, such as bincode's, only the version says how many there are.
+/// Reads a state of any version. In a format that names no fields, such as bincode's, only
+/// the version says how many there are.
 struct AnyVersion;
 
 impl<'de> Visitor<'de> for AnyVersion {
@@ -250,13 +299,15 @@ impl<'de> Visitor<'de> for AnyVersion {
             skipped: next(&mut fields)?,
             checks: if version == 1 { Checks::default() } else { next(&mut fields)? },
             mixing: if version == 1 { Mixing::Spread } else { next(&mut fields)? },
+            order: if version == VERSION_WITH_SAMPLER { next(&mut fields)? } else { None },
         })
     }
 }
 
 impl<'de> Deserialize<'de> for LoaderState {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let fields = &["version", "sampler", "epoch", "next", "missing", "skipped", "checks", "mixing"];
+        let fields =
+            &["version", "sampler", "epoch", "next", "missing", "skipped", "checks", "mixing", "order"];
         let state = deserializer.deserialize_struct("LoaderState", fields, AnyVersion)?;
         if state.version != 1 {
             return Ok(state);

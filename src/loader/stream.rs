@@ -3,8 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::builder::Kind;
-use super::prefetch::{PrefetchQueue, Setup};
+use super::prefetch::PrefetchQueue;
 use super::preprocess::StreamWorker;
 use super::replay::ItemSource;
 use super::{LoaderBuilder, LoaderState, Preprocess};
@@ -51,16 +50,6 @@ pub struct Stream<I> {
     is_over: bool,
 }
 
-impl<P: Preprocess + Send + 'static> Kind<P> for Stream<()> {
-    type Work = StreamWorker<P>;
-
-    fn prepare(options: &LoaderBuilder, preprocess: P) -> Result<(Setup, StreamWorker<P>)> {
-        let setup = options.setup(preprocess.layout(), None)?;
-        let (batching, placement) = (setup.state.batching, setup.placement.clone());
-        Ok((setup, StreamWorker { preprocess, batching, rank: options.rank, placement }))
-    }
-}
-
 impl LoaderBuilder {
     /// Forks workers that run `preprocess` on `items`. As for [`open`](Self::open), the program
     /// must have one thread. To resume, pass the same items from their start: those that were
@@ -71,7 +60,7 @@ impl LoaderBuilder {
         I: IntoIterator<Item = P::Item>,
         P: Preprocess + Send + 'static,
     {
-        Ok(Stream::new(self.fork::<P, Stream<()>>(preprocess)?, items.into_iter(), self.rank))
+        Ok(Stream::new(self.fork::<StreamWorker<P>>(preprocess)?, items.into_iter(), self.rank))
     }
 
     /// Like [`stream`](Self::stream), for programs with threads. See [`open_with`](Self::open_with).
@@ -86,7 +75,7 @@ impl LoaderBuilder {
         A: Serialize + DeserializeOwned,
         P: Preprocess + Send + 'static,
     {
-        Ok(Stream::new(self.launch::<A, P, Stream<()>>(make, argument)?, items.into_iter(), self.rank))
+        Ok(Stream::new(self.reexec::<A, StreamWorker<P>>(make, argument)?, items.into_iter(), self.rank))
     }
 }
 
@@ -101,7 +90,7 @@ impl<I: Iterator> Stream<I> {
     /// The place after the last batch delivered.
     pub fn state(&self) -> LoaderState {
         let mut state = self.queue.state.clone();
-        // It is taken only here, so that a batch whose state nobody asks for costs nothing.
+        // The digest is taken only here, so that a batch whose state nobody asks for costs nothing.
         state.checks.last_batch = self.items.digest_of(&self.queue.last_input).or(state.checks.last_batch);
         state
     }
@@ -125,9 +114,10 @@ impl<I: Iterator<Item: Serialize>> Iterator for Stream<I> {
             match next {
                 Ok(Some(Ok(batch))) if batch.is_empty() => {}
                 Ok(Some(batch)) => return Some(batch),
-                ended => {
+                Ok(None) => *is_over = true,
+                Err(error) => {
                     *is_over = true;
-                    return ended.err().map(Err);
+                    return Some(Err(error));
                 }
             }
         }

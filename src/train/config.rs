@@ -209,7 +209,7 @@ pub struct Config {
     /// The run's folder [default: a new one under runs/]
     #[arg(long, value_name = "DIR", help_heading = "Run")]
     pub out: Option<PathBuf>,
-    /// The prefetcher processes; 0 reads in the learner [default: cores - 1, from 1 to 8]
+    /// The prefetcher processes; 0 reads in the learner [default: cores - 1, from 1 to 16]
     #[arg(long, value_name = "N", help_heading = "Run")]
     pub workers: Option<u32>,
     /// Each learner's threads; they do not change the result [default: its share of the cores, up to 4]

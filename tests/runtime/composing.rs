@@ -67,6 +67,13 @@ tests!(
         }
     }
 
+    fn a_subset_that_differs_in_the_supervisor_is_refused() {
+        let make = |pid| Ok(Subset::new(numbers(20), if pid == std::process::id() { 0..8 } else { 1..9 })?);
+        let error =
+            options().open_with(make, std::process::id()).unwrap().epoch().next().unwrap().unwrap_err();
+        assert!(error.to_string().starts_with("`make` must give the same data each time"), "{error}");
+    }
+
     fn parts_that_do_not_fit_are_refused_with_the_reason() {
         let error = Subset::new(numbers(5), 3..).err().unwrap().to_string();
         assert_eq!(error, "the subset has index 5, but the data set has 5 samples");

@@ -25,6 +25,7 @@ mod lifetime;
 mod mixing;
 mod pipelines;
 mod resuming;
+mod samplers;
 mod shared;
 mod skipping;
 mod sources;
@@ -76,6 +77,7 @@ fn main() {
         mixing::TESTS,
         pipelines::TESTS,
         resuming::TESTS,
+        samplers::TESTS,
         shared::TESTS,
         skipping::TESTS,
         sources::TESTS,

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import backend
 from .._common.failure import Failure, name_of, name_of_batch
-from .._native import WorkerHandle, fetch
+from .._native import WorkerHandle, fetch, substitute_places
 from .config import LoaderConfig
 
 _HOLE = object()
@@ -125,14 +125,15 @@ class Fetcher:
         """
         if not self._refills:
             return {}
-        holes = [position for position, sample in enumerate(samples) if sample is _HOLE]
-        good = [position for position, sample in enumerate(samples) if sample is not _HOLE]
-        if good:
-            return {hole: indices[next((other for other in good if other > hole), good[0])] for hole in holes}
+        is_good = [sample is not _HOLE for sample in samples]
+        if any(is_good):
+            return {hole: indices[good] for hole, good in substitute_places(is_good)}
         slowest = report.slowest
         tried = self._fetch_each(dataset, indices + plan.spare, list(samples), plan, report)
         report.slowest = slowest
-        return {} if report.failure or tried[-1] is _HOLE else dict.fromkeys(holes, plan.spare[0])
+        return (
+            {} if report.failure or tried[-1] is _HOLE else dict.fromkeys(range(len(samples)), plan.spare[0])
+        )
 
     def _fetch_together(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
         if not (plan.is_probing or plan.avoid):

@@ -9,7 +9,7 @@ from .._common.public import public
 from .._datasets.source import Source, own_sampler
 from .._inspect.digest import digest
 from .._inspect.samplers import Samplers
-from .._native import cores
+from .._native import automatic_workers
 from .config import Seeds, contents_of
 from .iterator import BatchIterator
 from .migration import upgraded_pickle
@@ -18,11 +18,6 @@ from .state import LoaderParts, Pending, StateTracker
 from .stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-def _auto_workers() -> int:
-    """The workers for `"auto"`. One core is left to the trainer, unless there are only two."""
-    return cores() if cores() <= 2 else min(cores() - 1, 16)
 
 
 @public
@@ -107,7 +102,7 @@ class DataLoader(backend.Loader[T_co]):
             shuffle=None if own else shuffle,
             sampler=own or sampler,
             batch_sampler=batch_sampler,
-            num_workers=_auto_workers() if isinstance(num_workers, str) else num_workers,
+            num_workers=automatic_workers() if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,

@@ -11,6 +11,7 @@ from .._inspect import rng
 from .._inspect.contents import Contents
 from .._inspect.ranks import own_rank, world_size
 from .._inspect.samplers import Samplers
+from .._native import Charge, charge
 from .config import Seeds
 from .migration import VERSION, upgraded
 from .positions import State
@@ -74,12 +75,11 @@ class StateTracker:
 
     def skip(self, name: str, message: str, budget: int, *, is_fatal: bool = False) -> bool:
         """Charges a bad sample to the budget. Returns false if that is spent."""
-        if name not in self.skipped:
-            if len(self.skipped) >= budget:
-                return False
+        outcome = charge(name in self.skipped, len(self.skipped), budget)
+        if outcome == Charge.NEW:
             self.skipped[name] = is_fatal
             warn(f"{message}; skipping it")
-        return True
+        return outcome != Charge.OVER_BUDGET
 
     def skip_all(self, failures: Iterable[Failure], budget: int) -> Exception | None:
         """Skips all of `failures`, or returns the error of the first that is over the budget."""

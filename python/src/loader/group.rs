@@ -11,6 +11,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use ringfeed::Error;
+use ringfeed::internals::policy::{Blame, judge_deaths};
 use ringfeed::internals::{self, Board, ForkGuard, GroupSpec, Outcome, Stage};
 
 use super::worker::{WorkerHandle, broken};
@@ -44,10 +45,11 @@ pub struct DeathReport {
 
 impl From<internals::DeathReport> for DeathReport {
     fn from(report: internals::DeathReport) -> Self {
+        let (blame, story) = judge_deaths(&report, "{place}");
         Self {
-            story: report.decision.explain(&format!("prefetch-{}", report.worker), &report.death, "{place}"),
+            story,
             item: report.death.item,
-            is_bad_item: report.decision.blames_item(),
+            is_bad_item: blame == Blame::Item,
             is_timeout: report.death.is_timeout(),
             stack: report.label,
         }

@@ -6,5 +6,6 @@ pub mod locks;
 pub mod monitor;
 pub mod offsets;
 pub mod plan;
+pub mod policy;
 pub mod source;
 pub mod worker;

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import itertools
+import math
 import os
+import signal
 import urllib.error
 
 import pytest
@@ -201,3 +203,25 @@ def test_a_skip_never_ends_an_iterable_early(make, workers):
         with pytest.raises(KeyError, match=r"(?s)sample 1.*catch the error inside"):
             next(batches)
     assert not loader.stats().skipped
+
+
+def test_a_bus_error_is_not_put_down_to_the_sample(tmp_path):
+    away = tmp_path / "away"
+    away.touch()
+
+    def read_mapped_file(index):
+        if index == 2 and away.exists():
+            os.kill(os.getpid(), signal.SIGBUS)
+        return index
+
+    loader = ringfeed.DataLoader(Made(6, read_mapped_file), 3, num_workers=1, on_error="skip")
+    batches = iter(loader)
+    with pytest.raises(RuntimeError, match=r"SIGBUS 3 times on sample 2.*nothing is skipped"):
+        next(batches)
+    away.unlink()
+    assert lists(batches) == [[0, 1, 2], [3, 4, 5]] and not loader.stats().skipped
+
+
+def test_the_skip_budget_may_be_endless():
+    loader = ringfeed.DataLoader(Made(4, failing(fail, (1, 2))), 4, on_error="skip", max_skipped=math.inf)
+    assert lists(loader) == [[0, 3]]

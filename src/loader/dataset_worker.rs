@@ -1,0 +1,244 @@
+//! How a worker builds a batch from a data set.
+
+use super::Dataset;
+use super::batching::Batching;
+use super::job::{BatchReport, Refill, Request, WorkerOptions, name_of, sample_error};
+use super::policy::substitute_places;
+use super::setup::{BatchWorker, DataSummary};
+use crate::dispatch::{Output, Work};
+use crate::error::{Error, ReadError, Result, attempt_read};
+use crate::formats::blocks::{BlockOrder, Blocks, Mixing};
+use crate::process::{Heartbeat, Stage, during};
+use crate::shm::{decode, encode};
+use crate::tensor::{Placement, Sample};
+
+pub(super) const NOTHING_READABLE: &str = "no sample of the data set can be read";
+
+/// Builds the batch that a request names.
+pub(super) struct DatasetWorker<D> {
+    pub dataset: D,
+    pub batching: Batching,
+    rank: u64,
+    /// How many samples may be skipped.
+    budget: usize,
+    placement: Placement,
+    /// The samples of the batch that `fill` builds.
+    pub indices: Vec<u64>,
+    refill: Refill,
+    /// The data set's own way to shuffle, which takes the place of `batching`'s.
+    blocks: Option<Blocks>,
+    /// The order of those blocks that was used last.
+    order: Option<(Mixing, BlockOrder)>,
+}
+
+/// A batch that is being built.
+struct UnfinishedBatch<'a> {
+    bytes: &'a mut [u8],
+    heartbeat: Heartbeat<'a>,
+    epoch: u64,
+    /// The rank's own number for the batch's first sample.
+    first_row: u64,
+    /// The samples that are known to be bad.
+    avoid: Vec<u64>,
+    failures: Vec<Error>,
+    /// The rows that hold a substitute.
+    substitutes: Vec<usize>,
+}
+
+/// How the search for a substitute ended.
+#[derive(PartialEq)]
+enum Substitution {
+    Found,
+    NoneReadable,
+    /// The batch is not worth finishing: it is over the skip budget, or no longer wanted.
+    Abandoned,
+}
+
+impl<D: Dataset> DatasetWorker<D> {
+    pub fn new(dataset: D, WorkerOptions { batching, rank, budget, capacity }: WorkerOptions) -> Self {
+        Self {
+            batching,
+            rank,
+            budget,
+            placement: Placement::new(dataset.layout(), capacity),
+            indices: Vec::new(),
+            refill: if batching.shuffle { Refill::FromDataset } else { Refill::Never },
+            blocks: if batching.shuffle { dataset.blocks() } else { None },
+            order: None,
+            dataset,
+        }
+    }
+
+    /// Sets `indices` to those of batch `number`.
+    pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
+        let is_used = |blocks: &&Blocks| mixing == Mixing::Spread || blocks.has_local_order();
+        let Some(blocks) = self.blocks.as_ref().filter(is_used) else {
+            return self.batching.fill(self.rank, epoch, number, &mut self.indices);
+        };
+        self.order.take_if(|(used, order)| (order.epoch, *used) != (epoch, mixing));
+        let (_, order) =
+            self.order.get_or_insert_with(|| (mixing, blocks.order(self.batching.seed, epoch, mixing)));
+        self.indices.clear();
+        self.indices.extend(self.batching.positions(self.rank, number).map(|position| order.get(position)));
+    }
+
+    /// Reads `indices` into `bytes`, as the rank's samples from `first_row` on.
+    pub fn fill(
+        &self,
+        bytes: &mut [u8],
+        (epoch, first_row): (u64, u64),
+        avoid: Vec<u64>,
+        heartbeat: Heartbeat<'_>,
+    ) -> Result<BatchReport> {
+        Placement::write_indices(bytes, 0, &self.indices);
+        let (failures, substitutes) = (Vec::new(), Vec::new());
+        let batch = UnfinishedBatch { bytes, heartbeat, epoch, first_row, avoid, failures, substitutes };
+        during(Stage::Reading, || self.complete(batch))
+    }
+
+    fn complete(&self, mut batch: UnfinishedBatch<'_>) -> Result<BatchReport> {
+        // A sample's `place` among the indices is its row, until one before it has been left out.
+        let (heartbeat, mut row) = (batch.heartbeat, 0);
+        for (place, &index) in self.indices.iter().enumerate() {
+            if batch.avoid.is_empty() || !batch.avoid.contains(&index) {
+                if !heartbeat.begin(Some(index)) {
+                    break;
+                }
+                let Err(failure) = self.read(index, (place, row), &mut batch) else {
+                    row += 1;
+                    continue;
+                };
+                self.record(index, failure, &mut batch)?;
+            }
+            if batch.failures.len() > self.budget {
+                break;
+            }
+            match self.substitute((place, row), &mut batch)? {
+                Substitution::Found => row += 1,
+                Substitution::NoneReadable => {
+                    Placement::write_indices(batch.bytes, row, &self.indices[place + 1..]);
+                }
+                Substitution::Abandoned => break,
+            }
+        }
+        self.placement.pad(batch.bytes, row);
+        let UnfinishedBatch { failures, substitutes, .. } = batch;
+        Ok(BatchReport { rows: row, capacity: self.placement.capacity, failures, substitutes })
+    }
+
+    /// Reads sample `index` into `row`, with the seed of `place` in the batch.
+    #[inline(always)]
+    fn read(
+        &self,
+        index: u64,
+        (place, row): (usize, usize),
+        batch: &mut UnfinishedBatch<'_>,
+    ) -> Result<(), ReadError> {
+        let (epoch, first_row) = (batch.epoch, batch.first_row);
+        let seed =
+            || self.batching.sample_seed(epoch, self.batching.position(self.rank, first_row + place as u64));
+        attempt_read(|| {
+            let mut written = 0;
+            let mut sample = Sample::new(&self.placement, batch.bytes, row, &seed, &mut written);
+            self.dataset.read(index as usize, &mut sample)?;
+            Ok(Sample::check_complete(&self.placement, written)?)
+        })
+    }
+
+    /// Notes that sample `index` is bad, or fails if the system is to blame.
+    #[cold]
+    fn record(&self, index: u64, failure: ReadError, batch: &mut UnfinishedBatch<'_>) -> Result<()> {
+        let name = name_of("sample", index, self.describe(Some(index)));
+        batch.failures.push(sample_error(index, &name, failure)?);
+        batch.avoid.push(index);
+        Ok(())
+    }
+
+    /// Fills `row` with a substitute for the bad sample at `place`, if the order allows one.
+    #[cold]
+    fn substitute(
+        &self,
+        (place, row): (usize, usize),
+        batch: &mut UnfinishedBatch<'_>,
+    ) -> Result<Substitution> {
+        match self.refill {
+            Refill::Never => Ok(Substitution::NoneReadable),
+            Refill::FromBatch { spare } => {
+                let others = substitute_places(place, self.indices.len()).map(|other| self.indices[other]);
+                self.read_first_good(others.chain(spare), (place, row), batch)
+            }
+            Refill::FromDataset => {
+                let position = self.batching.position(self.rank, batch.first_row + place as u64);
+                let candidates = self.batching.substitutes(batch.epoch, position);
+                let outcome = self.read_first_good(candidates, (place, row), batch)?;
+                if outcome != Substitution::NoneReadable {
+                    return Ok(outcome);
+                }
+                let first = batch.failures.first().map(|error| format!("; {error}")).unwrap_or_default();
+                Err(Error::in_sample(self.indices[place], format_args!("{NOTHING_READABLE}{first}")))
+            }
+        }
+    }
+
+    fn read_first_good(
+        &self,
+        candidates: impl Iterator<Item = u64>,
+        (place, row): (usize, usize),
+        batch: &mut UnfinishedBatch<'_>,
+    ) -> Result<Substitution> {
+        for index in candidates {
+            if batch.avoid.contains(&index) {
+                continue;
+            }
+            if !batch.heartbeat.begin(Some(index)) {
+                return Ok(Substitution::Abandoned);
+            }
+            Placement::write_indices(batch.bytes, row, &[index]);
+            let Err(failure) = self.read(index, (place, row), batch) else {
+                batch.substitutes.push(row);
+                return Ok(Substitution::Found);
+            };
+            self.record(index, failure, batch)?;
+            if batch.failures.len() > self.budget {
+                return Ok(Substitution::Abandoned);
+            }
+        }
+        Ok(Substitution::NoneReadable)
+    }
+}
+
+impl<D: Dataset + Send + 'static> BatchWorker for DatasetWorker<D> {
+    type Data = D;
+
+    fn summarise(dataset: &D) -> DataSummary {
+        DataSummary::of(dataset)
+    }
+
+    fn with_data(dataset: D, options: WorkerOptions) -> Self {
+        Self::new(dataset, options)
+    }
+}
+
+impl<D: Dataset> Work for DatasetWorker<D> {
+    fn run(
+        &mut self,
+        input: &[u8],
+        output: &mut dyn Output,
+        note: &mut Vec<u8>,
+        heartbeat: Heartbeat<'_>,
+    ) -> Result<usize> {
+        let Request { key, avoid, mixing, sampled } = decode(input)?;
+        let (epoch, number) = (key / self.batching.batches(), key % self.batching.batches());
+        match sampled {
+            Some(sampled) => (self.indices, self.refill) = (sampled.indices, sampled.refill),
+            None => self.choose(epoch, number, mixing),
+        }
+        let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.batching.rows(number).start);
+        encode(&self.fill(bytes, (epoch, first_row), avoid, heartbeat)?, note)?;
+        Ok(self.placement.size())
+    }
+
+    fn describe(&self, index: Option<u64>) -> Option<String> {
+        self.dataset.describe(index? as usize)
+    }
+}
