@@ -6,7 +6,8 @@
 //! is one load for each multiply-add, which current cores sustain at nearly their peak rate, so
 //! dense operands lose little. It allocates nothing.
 //!
-//! Each result is summed in index order, so the width of the vectors does not change it.
+//! Each result is summed in index order, so the width of the vectors does not change it. Only a processor
+//! without fused multiply-add rounds differently.
 
 mod kernel;
 mod pack;
@@ -198,24 +199,49 @@ mod tests {
         prop_oneof![1..20usize, 60..70usize, 250..300usize]
     }
 
+    /// Whether the multiply-add of some instructions rounds once.
+    struct IsFused;
+
+    impl WithSimd for IsFused {
+        type Output = bool;
+
+        fn with_simd<S: Simd>(self, simd: S) -> bool {
+            let [factor, addend] =
+                [1.0 + f32::EPSILON, -1.0 - 2.0 * f32::EPSILON].map(|value| simd.splat_f32s(value));
+            simd.reduce_max_f32s(simd.mul_add_e_f32s(factor, factor, addend)) != 0.0
+        }
+    }
+
+    /// `a × b`, with each result summed in index order.
+    fn in_order(a: &Array2<f32>, b: &Array2<f32>, is_fused: bool) -> Array2<f32> {
+        let add = |sum: f32, (&a, &b): (&f32, &f32)| if is_fused { a.mul_add(b, sum) } else { a * b + sum };
+        Array2::from_shape_fn((a.nrows(), b.ncols()), |(row, column)| {
+            a.row(row).iter().zip(b.column(column)).fold(0.0, add)
+        })
+    }
+
     proptest! {
         #![proptest_config(crate::seeded_cases())]
 
         #[test]
-        fn every_vector_width_agrees_with_ndarray(
+        fn every_vector_width_gives_the_bits_of_a_sum_in_index_order(
             (m, k, n) in (extent(), extent(), extent()), flips: [bool; 2], finish in 0..5, seed: u64,
         ) {
             let mut random = random_stream(Purpose::Weights, seed, 0, 0);
-            // Small whole numbers sum exactly in any order, and a third of them are zero.
-            let mut matrix = |shape| Array2::from_shape_simple_fn(shape, || random.random_range(-1..2) as f32 * 3.0);
+            // Nearly every sum of these numbers is rounded, so another order gives other bits. A third are zero.
+            let mut draw = || if random.random_ratio(1, 3) { 0.0 } else { random.random_range(-1.0..1.0f32) };
+            let mut matrix = |shape| Array2::from_shape_simple_fn(shape, &mut draw);
             let (a, b, gate, bias) = (matrix((m, k)), matrix((k, n)), matrix((m, n)), matrix((1, n)));
-            let (finish, expected) = match finish {
-                0 => (Finish::Plain, a.dot(&b)),
-                3 => (Finish::Transpose, a.dot(&b).reversed_axes()),
-                1 => (Finish::Bias(bias.as_slice().unwrap()), a.dot(&b) + &bias),
-                2 => (Finish::BiasRelu(bias.as_slice().unwrap()), (a.dot(&b) + &bias).mapv(|sum| sum.max(0.0))),
-                _ => (Finish::Gate(gate.as_slice().unwrap()), a.dot(&b) * gate.abs() / 3.0),
-            };
+            let [(_, unfused), (finish, fused)] = [false, true].map(|is_fused| {
+                let sums = in_order(&a, &b, is_fused);
+                match finish {
+                    0 => (Finish::Plain, sums),
+                    1 => (Finish::Transpose, sums.reversed_axes()),
+                    2 => (Finish::Bias(bias.as_slice().unwrap()), sums + &bias),
+                    3 => (Finish::BiasRelu(bias.as_slice().unwrap()), (sums + &bias).mapv(|sum| sum.max(0.0))),
+                    _ => (Finish::Gate(gate.as_slice().unwrap()), sums * gate.mapv(|gate| f32::from(gate != 0.0))),
+                }
+            });
             let stored = |matrix: &Array2<f32>, flip| Array1::from_iter(if flip { matrix.t() } else { matrix.view() }.iter().copied());
             let (a, b) = (stored(&a, flips[0]), stored(&b, flips[1]));
             let (a, b) = (a.as_slice().unwrap(), b.as_slice().unwrap());
@@ -224,7 +250,15 @@ mod tests {
 
             let scratch = &mut Scratch::new();
             let pool = rayon_core::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
-            for width in ["native", "scalar", "128", "512", "native, in five pieces"] {
+            let native = Arch::new().dispatch(IsFused);
+            let widths = [
+                ("native", native),
+                ("scalar", IsFused.with_simd(pulp::Scalar)),
+                ("128", IsFused.with_simd(pulp::Scalar128b)),
+                ("512", IsFused.with_simd(pulp::Scalar512b)),
+                ("native, in five pieces", native),
+            ];
+            for (width, is_fused) in widths {
                 let mut out = vec![f32::NAN; m * n];
                 let product = Product { left, right, finish, out: &mut out };
                 match width {
@@ -234,6 +268,7 @@ mod tests {
                     "512" => Kernel::new(product, scratch).with_simd(pulp::Scalar512b),
                     _ => pool.install(|| product.run_in(5)),
                 }
+                let expected = if is_fused { &fused } else { &unfused };
                 prop_assert!(expected.iter().eq(&out), "{width}");
             }
         }
