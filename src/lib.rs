@@ -111,23 +111,18 @@ pub mod internals {
     pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, RetryPolicy, SharedScheduler, Task};
     pub use crate::loader::policy;
-    pub use crate::log::{
-        Histogram, MediaContent, MediaRecord, Metrics, PROGRAM_RING_BYTES, Picture, RESERVED_NAMES, Record,
-        SharedLog, now,
-    };
+    pub use crate::log::{ProgramLogger, Record};
     #[cfg(feature = "cli")]
     pub use crate::pipeline::registry::Host;
     pub use crate::process::{
-        Board, BoardKind, Body, Cause, DUMP_STACK_SIGNAL, Fork, Heartbeat, OWNER, ProcessHandle, Remedy,
-        RestartDecision, Role, RoleKind, Stage, Supervisor, UNNAMED, cores, during,
+        Board, BoardKind, Body, Cause, DUMP_STACK_SIGNAL, Fork, Heartbeat, OWNER, Remedy, RestartDecision,
+        Role, Stage, Supervisor, UNNAMED, cores, during,
     };
     pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};
     #[cfg(feature = "cli")]
-    pub use crate::rl::{GymnasiumProvider, MakeEnv, advantages, v_trace};
-    pub use crate::run::lock;
+    pub use crate::rl::{EnvSource, GymnasiumProvider, ValuedSteps};
     pub use crate::shm::{
-        Address, Bell, Descriptor, ForkGuard, Lease, Producer, Ring, Segment, Waiter, decode, decode_prefix,
-        encode,
+        Address, Bell, ForkGuard, Lease, Producer, Ring, Segment, Waiter, decode, decode_prefix, encode,
     };
     #[cfg(feature = "images")]
     pub use crate::{

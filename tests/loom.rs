@@ -220,3 +220,76 @@ fn a_snapshot_is_never_read_torn() {
         writer.join().unwrap();
     });
 }
+
+/// A snapshot as the trainers use it. `read` may copy the word, and the cells are written in place.
+#[derive(Default)]
+struct InPlace {
+    versions: Versions,
+    words: [AtomicU64; 2],
+    cells: [[Cell<u64>; 2]; 2],
+}
+
+impl InPlace {
+    /// Writes one cell of the next version from the newest, unless the snapshot is held.
+    fn update(&self, part: usize) -> Option<usize> {
+        let spare = self.versions.begin_unless_held()?;
+        self.cells[spare][part].set(self.cells[1 - spare][part].get() + 1);
+        Some(spare)
+    }
+
+    fn check_holding(&self) {
+        let mut copy = [0; 2];
+        let read = |buffer: usize| copy = self.cells[buffer].each_ref().map(Cell::get);
+        let version = self.versions.hold(|| self.versions.try_read(read));
+        assert_eq!(copy, [version.expect("a holder is never overtaken"); 2]);
+    }
+}
+
+#[test]
+fn a_writer_in_place_races_neither_a_holder_nor_a_reader_of_its_atomic_part() {
+    check(3, || {
+        let snapshot = Arc::new(InPlace::default());
+        let (writer, reader) = (Arc::clone(&snapshot), Arc::clone(&snapshot));
+        let writer = thread::spawn(move || {
+            for version in 1..=2 {
+                let Some(spare) = writer.update(0) else { return };
+                writer.cells[spare][1].set(version);
+                writer.words[spare].store(version, Relaxed);
+                writer.versions.write(|_| ());
+            }
+        });
+        let reader = thread::spawn(move || {
+            let mut copy = 0;
+            if let Some(version) =
+                reader.versions.try_read(|buffer| copy = reader.words[buffer].load(Relaxed))
+            {
+                assert_eq!(copy, version);
+            }
+        });
+        snapshot.check_holding();
+        writer.join().unwrap();
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_holder_keeps_away_a_writer_that_did_not_make_the_last_commit() {
+    check(3, || {
+        let snapshot = Arc::new(InPlace::default());
+        snapshot.update(1);
+        let (leader, follower) = (Arc::clone(&snapshot), Arc::clone(&snapshot));
+        let leader = thread::spawn(move || {
+            if leader.update(0).is_some() {
+                leader.versions.write(|_| ());
+            }
+        });
+        let follower = thread::spawn(move || {
+            if follower.versions.committed() == 1 {
+                follower.update(1);
+            }
+        });
+        snapshot.check_holding();
+        leader.join().unwrap();
+        follower.join().unwrap();
+    });
+}

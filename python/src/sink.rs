@@ -6,17 +6,14 @@ use ringfeed::{BoxError, Error, ErrorKind, Sink};
 
 use crate::interpreter::{Interpreter, in_python};
 
-/// A `_sinks.Hosted`.
-struct Hosted(Py<PyAny>);
+/// An instance of the class of this name in `_log/sinks.py`.
+struct CommandSink(Py<PyAny>);
 
 impl Extension for Interpreter<'_> {
     fn sink(&self, name: &str) -> ringfeed::Result<Box<dyn Sink>> {
-        match self
-            .0
-            .import("ringfeed._log.sinks")
-            .and_then(|module| module.call_method1("CommandSink", (name,)))
-        {
-            Ok(sink) => Ok(Box::new(Hosted(sink.unbind()))),
+        let make = || self.0.import("ringfeed._log.sinks")?.call_method1("CommandSink", (name,));
+        match make() {
+            Ok(sink) => Ok(Box::new(CommandSink(sink.unbind()))),
             Err(error) => {
                 Err(Error::new(ErrorKind::Invalid, format_args!("cannot use the sink `{name}`: {error}")))
             }
@@ -24,12 +21,12 @@ impl Extension for Interpreter<'_> {
     }
 }
 
-impl Sink for Hosted {
+impl Sink for CommandSink {
     fn metrics(&mut self, step: u64, values: &[(String, f64)]) -> Result<(), BoxError> {
-        in_python(|py| self.0.call_method1(py, "metrics", (values, step)).map(drop))
+        in_python(|py| self.0.call_method1(py, "metrics", (values, step)).and(Ok(())))
     }
 
     fn finish(&mut self) -> Result<(), BoxError> {
-        in_python(|py| self.0.call_method0(py, "finish").map(drop))
+        in_python(|py| self.0.call_method0(py, "finish").and(Ok(())))
     }
 }

@@ -8,7 +8,7 @@ use crate::train::{Event, Progress};
 const TEMPLATE: &str = "{prefix} [{bar:24}] {percent:>3}% eta {eta:<3} {wide_msg}";
 
 pub(super) struct Display {
-    /// It is drawn only when told to: a ticking thread would rule out forking.
+    /// The bar, which is drawn only when told to: a ticking thread would rule out forking.
     bar: ProgressBar,
     epochs: u64,
     /// The epochs completed at the last event.
@@ -57,9 +57,10 @@ impl Display {
 
     /// Leaves the bar as it stands.
     pub fn close(&self) {
-        match self.has_started {
-            true => self.bar.abandon(),
-            false => self.bar.finish_and_clear(),
+        if self.has_started {
+            self.bar.abandon();
+        } else {
+            self.bar.finish_and_clear();
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::run_arguments::{RunArguments, seconds};
+use super::run_arguments::RunArguments;
 use super::{Extension, print};
 use crate::error::Result;
 use crate::rl::{Config, Position, RlRun};
@@ -17,18 +17,15 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 pub(super) fn run(arguments: &RunArguments<Config>, extension: Option<&dyn Extension>) -> Result<u8> {
     let (mut config, _observer) = (arguments.settings()?, arguments.watch.start()?);
     let (sinks, gymnasium) = (arguments.sinks(extension)?, extension.map(|extension| extension as _));
-    let deadline =
-        Some(seconds("--deadline", *config.deadline.get_or_insert(300.0))?).filter(|limit| !limit.is_zero());
-    let checkpoint_every = seconds("--checkpoint-every", *config.checkpoint_every.get_or_insert(60.0))?;
-    let plan = RlRun::new(&mut config, gymnasium, deadline, checkpoint_every)?;
-    say!("{plan}");
+    let run = RlRun::new(&mut config, gymnasium)?;
+    say!("{run}");
     let name = config.env.as_deref().unwrap_or_default().replace(['/', ':'], "-");
     let run_target = arguments.target(config.out.clone(), &name)?;
 
     let style = ProgressStyle::with_template("[{bar:24}] {wide_msg}").expect("the template is valid");
-    let bar = ProgressBar::new(plan.options.max_steps).with_style(style.progress_chars("=> "));
-    let (mut last_line, target) = (None, plan.options.target);
-    let outcome = plan.run(&run_target.folder, run_target.start, sinks, &mut |event| match event {
+    let bar = ProgressBar::new(run.options.max_steps).with_style(style.progress_chars("=> "));
+    let (mut last_line, target) = (None, run.options.target);
+    let show = |event: RunEvent<'_, Position>| match event {
         RunEvent::Position(position) => {
             if last_line.is_none() && position.step > 0 {
                 say!("resuming at step {}", position.step);
@@ -42,13 +39,14 @@ pub(super) fn run(arguments: &RunArguments<Config>, extension: Option<&dyn Exten
         }
         RunEvent::Warning(text) => bar.suspend(|| say!("warning: {text}")),
         RunEvent::Checkpoint(_) => {}
-    });
+    };
+    let outcome = run.run(&run_target.folder, run_target.start, sinks, Box::new(show));
     bar.finish_and_clear();
     let RunOutcome { status, position, restarts } =
         outcome.map_err(|error| run_target.failed(error, last_line.is_some()))?;
 
     let word = if status == Status::Finished { "finished" } else { "interrupted" };
-    let has_reached = target.map(|target| position.has_reached(target));
+
     let reported = if arguments.json {
         print(json!({
             "status": word,
@@ -56,17 +54,19 @@ pub(super) fn run(arguments: &RunArguments<Config>, extension: Option<&dyn Exten
             "seconds": position.seconds,
             "mean_return": position.mean_return(),
             "episodes": position.episodes,
-            "reached_target": has_reached,
+            "reached_target": target.map(|target| position.has_reached(target)),
             "restarts": restarts,
             "run": run_target.folder.to_string_lossy(),
         }))
     } else {
         let mut lines = vec![format!("{word} after {:.1} s: {}", position.seconds, figures(&position))];
-        let verdict = |(target, is_met)| {
-            format!("the target of {target} is {}reached", if is_met { "" } else { "not " })
-        };
-        lines.extend(target.zip(has_reached).map(verdict));
-        lines.extend((restarts > 0).then(|| format!("processes replaced: {restarts}")));
+        if let Some(target) = target {
+            let negation = if position.has_reached(target) { "" } else { "not " };
+            lines.push(format!("the target of {target} is {negation}reached"));
+        }
+        if restarts > 0 {
+            lines.push(format!("processes replaced: {restarts}"));
+        }
         print(format_args!("{}\nrun folder: {}", lines.join("\n"), run_target.folder.display()))
     };
     run_target.ended(status, reported)

@@ -1,7 +1,6 @@
 //! What `train` and `rl` share: their settings' sources, the run's folder, and the way to resume.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use super::{Extension, quoted};
 use crate::error::{Attempt, Error, Result};
@@ -37,11 +36,12 @@ pub(super) struct RunArguments<C: clap::Args> {
     pub watch: super::watch::Flags,
 }
 
-/// A run that is about to start.
+/// Where a run that is about to start goes, and how to resume it.
 pub(super) struct RunTarget {
     pub folder: PathBuf,
     pub start: Start,
     is_own_folder: bool,
+    /// The message that gives the command to resume with.
     resume: String,
 }
 
@@ -94,7 +94,7 @@ impl<C: Settings + clap::Args> RunArguments<C> {
         Ok((sinks, extension.filter(|_| !self.sink.is_empty()).map(|extension| extension as _)))
     }
 
-    /// Without `out`, it makes a folder that is called after `name`.
+    /// The run in `out` or, without that, in a new folder that is called after `name`.
     pub fn target(&self, out: Option<PathBuf>, name: &str) -> Result<RunTarget> {
         let (is_own_folder, folder) = (out.is_none(), out.map_or_else(|| new_folder(name), Ok)?);
         let start = match self {
@@ -115,26 +115,23 @@ impl RunTarget {
         if has_started {
             return Error::new(error.kind(), format_args!("{error}\n{}", self.resume));
         }
-        // This succeeds only if the folder is empty.
-        let _ = self.is_own_folder.then(|| std::fs::remove_dir(&self.folder));
+        if self.is_own_folder {
+            // This succeeds only if the folder is empty.
+            let _ = std::fs::remove_dir(&self.folder);
+        }
         error
     }
 
     /// The exit status, given how printing the summary went.
     pub fn ended(&self, status: Status, reported: Result<()>) -> Result<u8> {
         match status {
-            Status::Finished => reported.map(|()| 0),
+            Status::Finished => reported.and(Ok(0)),
             Status::Interrupted(signal) => {
                 say!("{}", self.resume);
                 Ok(128 + signal as u8)
             }
         }
     }
-}
-
-pub(super) fn seconds(flag: &str, value: f64) -> Result<Duration> {
-    Duration::try_from_secs_f64(value)
-        .map_err(|_| Error::invalid(format_args!("{flag} takes seconds, not {value}")))
 }
 
 fn latest_folder(command: &str) -> Result<PathBuf> {
@@ -157,7 +154,7 @@ fn new_folder(name: &str) -> Result<PathBuf> {
         let folder = Path::new(RUNS).join(format!("{name}-{number}"));
         match std::fs::create_dir(&folder) {
             Err(cause) if cause.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
-            created => return created.cannot(format_args!("create {}", folder.display())).map(|()| folder),
+            created => return created.cannot(format_args!("create {}", folder.display())).and(Ok(folder)),
         }
     }
 }

@@ -7,10 +7,11 @@ use bytesize::ByteSize;
 use clap::value_parser;
 
 use super::print;
-use super::run_arguments::seconds;
+
 use crate::error::{Attempt, Error, Result};
 use crate::net::IDLE_LIMIT;
 use crate::process::cores;
+use crate::run::settings::seconds;
 use crate::serve::{Predictor, Service};
 
 #[derive(clap::Args)]

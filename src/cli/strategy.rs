@@ -1,9 +1,8 @@
 //! From `train`'s settings to a strategy.
 
-use super::run_arguments::seconds;
 use crate::error::{Error, Result};
 use crate::process::cores;
-use crate::run::settings::Settings;
+use crate::run::settings::{Settings, seconds};
 use crate::train::config::{Config, StrategyName};
 use crate::train::{Choice, Importance, ParameterServer, Strategy};
 
@@ -32,7 +31,7 @@ const SCOPES: [(&[StrategyName], &[&str]); 4] = [
     ),
 ];
 
-/// Records in `config` the defaults that decide the result.
+/// The strategy that `config` names. It records there the defaults that decide the result.
 pub(super) fn strategy(config: &mut Config) -> Result<Strategy> {
     let (name, given) = (*config.strategy.get_or_insert(StrategyName::Single), config.to_table()?);
     let idle = SCOPES.iter().filter(|(names, _)| !names.contains(&name)).flat_map(|(_, keys)| *keys);
@@ -51,12 +50,14 @@ pub(super) fn strategy(config: &mut Config) -> Result<Strategy> {
         StrategyName::Auto => Strategy::auto(),
         StrategyName::Sync => Strategy::sync(learners(cores().min(8))),
         StrategyName::Async => {
-            let server = ParameterServer::new(learners((cores() - 1).clamp(2, 8)));
-            let server =
-                config.max_staleness.map(u64::from).into_iter().fold(server, ParameterServer::max_staleness);
-            let timeout =
-                config.server_timeout.map(|limit| seconds("--server-timeout", limit)).transpose()?;
-            timeout.into_iter().fold(server, ParameterServer::timeout).into()
+            let mut server = ParameterServer::new(learners((cores() - 1).clamp(2, 8)));
+            if let Some(updates) = config.max_staleness {
+                server = server.max_staleness(updates.into());
+            }
+            if let Some(limit) = config.server_timeout {
+                server = server.timeout(seconds("--server-timeout", limit)?);
+            }
+            server.into()
         }
         StrategyName::Importance => importance(config)?.into(),
     })
@@ -81,7 +82,9 @@ fn importance(config: &Config) -> Result<Importance> {
         Importance::new().wait(config.wait_for_weights == Some(true)).exact(config.exact == Some(true));
     macro_rules! set {
         ($($key:ident => $method:ident),*) => {
-            $(options = config.$key.into_iter().fold(options, |options, value| options.$method(value as _));)*
+            $(if let Some(value) = config.$key {
+                options = options.$method(value as _);
+            })*
         };
     }
     set!(

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::prepare::{Prepared, describe, prepare};
 use super::progress::Display;
-use super::run_arguments::{RunArguments, seconds};
+use super::run_arguments::RunArguments;
 use super::strategy::{record, strategy};
 use super::{Extension, print};
 use crate::error::{Error, Result};
@@ -14,7 +14,7 @@ use crate::loader::Dataset;
 use crate::model::{Mlp, Optimizer, Schedule};
 use crate::process::{Remedy, cores};
 use crate::run::Status;
-use crate::run::settings::{Settings, Widths};
+use crate::run::settings::{Settings, Timing, Widths};
 use crate::serve::network;
 use crate::train::config::{Config, OptimizerName, ScheduleName};
 use crate::train::{Summary, Trainer};
@@ -24,9 +24,8 @@ pub(super) fn run(arguments: &RunArguments<Config>, extension: Option<&dyn Exten
     let prepared = prepare(&mut config, arguments.resume)?;
     prepared.announce();
     let mut display = Display::new((*config.epochs.get_or_insert(20)).into());
-    let (mut trainer, (sinks, fork)) =
-        (trainer(&mut config, prepared)?.on_event(|event| display.show(event)), arguments.sinks(extension)?);
-    (trainer.sinks, trainer.fork) = (sinks, fork);
+    let mut trainer = trainer(&mut config, prepared)?.on_event(|event| display.show(event));
+    (trainer.sinks, trainer.fork) = arguments.sinks(extension)?;
     let name = config
         .data
         .as_deref()
@@ -45,12 +44,9 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
     let model = network(&encoding, &config.hidden.get_or_insert(Widths(vec![256, 128, 100])).0)?;
     // A small data set still gets 16 steps an epoch.
     let batch_size = *config.batch_size.get_or_insert(1 << (train.len() / 16).clamp(8, 256).ilog2());
-    // Decoding, not the model, is then the work.
-    let workers = config
-        .workers
-        .map(|workers| workers as usize)
-        .or(train.table().has_images().then(|| cores().min(16)));
-    let lacks_cache = train.table().has_images() && config.cache_bytes()? == 0;
+    let timing = Timing::new(&mut config.checkpoint_every, &mut config.deadline)?;
+    let has_images = train.table().has_images();
+    let lacks_cache = has_images && config.cache_bytes()? == 0;
     let mut trainer = Trainer::new(model, train)
         .optimizer(optimizer(config)?)
         .schedule(schedule(config))
@@ -60,17 +56,29 @@ fn trainer<'a>(config: &mut Config, data: Prepared) -> Result<Trainer<'a, Mlp>> 
         .epochs(config.epochs.unwrap_or_default().into())
         .seed(config.seed.unwrap_or_default())
         .log_every((*config.log_every.get_or_insert(10)).into())
-        .checkpoint_every(seconds("--checkpoint-every", *config.checkpoint_every.get_or_insert(60.0))?);
-    let deadline = seconds("--deadline", *config.deadline.get_or_insert(300.0))?;
-    if !deadline.is_zero() {
-        trainer = trainer.deadline(deadline);
+        .checkpoint_every(timing.checkpoint_every);
+    if let Some(limit) = timing.deadline {
+        trainer = trainer.deadline(limit);
     }
-    trainer = workers.into_iter().fold(trainer, Trainer::workers);
-    trainer = config.threads.map(|threads| threads as usize).into_iter().fold(trainer, Trainer::threads);
-    trainer = validation.into_iter().fold(trainer, Trainer::validation);
-    trainer = test.into_iter().fold(trainer, Trainer::test);
+    if let Some(workers) = config.workers {
+        trainer = trainer.workers(workers as usize);
+    } else if has_images {
+        // Decoding, not the model, is then the work.
+        trainer = trainer.workers(cores().min(16));
+    }
+    if let Some(threads) = config.threads {
+        trainer = trainer.threads(threads as usize);
+    }
+    if let Some(data) = validation {
+        trainer = trainer.validation(data);
+    }
+    if let Some(data) = test {
+        trainer = trainer.test(data);
+    }
     trainer.remedies.push(Remedy::Flags);
-    trainer.remedies.extend(lacks_cache.then_some(Remedy::Cache));
+    if lacks_cache {
+        trainer.remedies.push(Remedy::Cache);
+    }
     let mut config = config.clone();
     trainer.config = Some(Box::new(move |choice| {
         record(&mut config, choice);
@@ -92,7 +100,7 @@ fn optimizer(config: &mut Config) -> Result<Optimizer> {
         (None, _) => optimizer,
     };
     let optimizer = optimizer.weight_decay(*config.weight_decay.get_or_insert(0.0));
-    Ok(config.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm))
+    Ok(config.clip_norm.map_or(optimizer, |limit| optimizer.clip_norm(limit)))
 }
 
 fn schedule(config: &mut Config) -> Schedule {
@@ -128,7 +136,9 @@ fn report(summary: &Summary, folder: &Path, as_json: bool) -> Result<()> {
     }
     let mut lines =
         vec![format!("{status} after {steps} steps in {seconds:.1} s, at {speed:.0} samples/s"), waited];
-    lines.extend((*restarts > 0).then(|| format!("processes replaced: {restarts}")));
+    if *restarts > 0 {
+        lines.push(format!("processes replaced: {restarts}"));
+    }
     lines.extend(progress.test.map(|score| describe("test", score)));
     lines.push(format!("run folder: {}", folder.display()));
     print(lines.join("\n"))

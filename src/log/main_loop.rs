@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use super::shared::LogCommand;
+use super::flush::Flush;
+use super::shared::SinksState;
 use super::sink::SinkQueue;
 use super::writer::Writer;
 use super::{SharedLog, Sink};
@@ -17,14 +18,14 @@ const LAST_CHANCE: Duration = Duration::from_secs(2);
 impl SharedLog {
     /// The logger's body: writes until its stop event, and then what is left.
     pub fn serve(&self, process: &ProcessHandle, sinks: &mut [Box<dyn Sink + '_>]) -> Result<()> {
-        let sinks = if self.finale().load(Acquire) == 2 { &mut [] } else { sinks };
+        let sinks = if self.are_sinks(SinksState::Finished) { &mut [] } else { sinks };
         let (mut writer, mut sink_queue, mut last_chance) = (None, SinkQueue::new(sinks), None);
         loop {
             // These are read before draining, so that what was sent before them is written.
-            let (sent, is_last) = (self.sent().load(Acquire), process.should_stop());
-            let is_finale = is_last || self.finale().load(Acquire) == 1;
-            let flush = std::iter::from_fn(|| self.commands.1.try_recv().ok()).last();
-            if flush.is_some() || is_finale || !sink_queue.is_behind() {
+            let (flushes, is_last) = (self.flush_requests().load(Acquire), process.should_stop());
+            let finishes_sinks = is_last || self.are_sinks(SinksState::Finishing);
+            let flush = std::iter::from_fn(|| self.logger_end.requests.try_recv().ok()).last();
+            if flush.is_some() || finishes_sinks || !sink_queue.is_behind() {
                 let should_sync = flush.is_some() || is_last || self.is_failing();
                 self.note_outcome(self.write(&mut writer, &mut sink_queue, should_sync))?;
                 process.progress();
@@ -36,12 +37,12 @@ impl SharedLog {
                 std::thread::sleep(LAST_CHANCE / 20);
                 continue;
             }
-            if let Some(LogCommand::Flush(number)) = flush {
-                self.replies.0.send(number).cannot("answer the owner")?;
+            if let Some(Flush(number)) = flush {
+                self.logger_end.replies.send(number).cannot("answer the owner")?;
             }
-            if is_finale {
+            if finishes_sinks {
                 sink_queue.finish(process);
-                self.finale().store(2, Release);
+                self.sinks_state().store(SinksState::Finished as u64, Release);
                 self.board.ring(OWNER);
             }
             if is_last {
@@ -50,9 +51,9 @@ impl SharedLog {
             if sink_queue.feed(process) {
                 process.begin(None);
                 process.wait(|| {
-                    self.sent().load(Acquire) != sent
+                    self.flush_requests().load(Acquire) != flushes
                         || (writer.as_ref().is_some_and(Writer::is_filling) && !self.is_failing())
-                        || self.finale().load(Acquire) == 1
+                        || self.are_sinks(SinksState::Finishing)
                 });
             }
         }

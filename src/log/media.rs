@@ -9,24 +9,24 @@ const BUCKETS: usize = 64;
 /// One thing to show at one step.
 #[derive(Serialize, Deserialize)]
 pub struct MediaRecord {
-    /// Its place on the slider.
+    /// The step, which is its place on TensorBoard's slider.
     pub step: u64,
     /// Seconds since 1970.
     pub time: f64,
     /// TensorBoard's tag.
     pub name: String,
-    /// The thing itself.
+    /// The text, the image or the histogram.
     pub content: MediaContent,
 }
 
-/// The kinds of exhibit.
+/// What a [`MediaRecord`] shows.
 #[derive(Serialize, Deserialize)]
 pub enum MediaContent {
-    /// It goes to the text log too.
+    /// A text, which goes to the text log too.
     Text(String),
-    /// The logger compresses it, so the sender does not wait for that.
+    /// An image. The logger compresses it, so the sender does not wait for that.
     Image(Picture),
-    /// The sender counts it, so that values of any number make a small record.
+    /// A histogram. The sender counts it, so that values of any number make a small record.
     Histogram(Histogram),
 }
 
@@ -35,7 +35,7 @@ pub enum MediaContent {
 pub struct Picture {
     /// Height, width, and 1, 3 or 4 channels.
     pub shape: [u32; 3],
-    /// In the order of `shape`.
+    /// The pixels, row by row.
     #[serde(with = "serde_bytes")]
     pub pixels: Vec<u8>,
 }
@@ -51,7 +51,8 @@ impl Picture {
             _ => png::ColorType::Rgba,
         });
         let written = encoder.write_header().and_then(|mut writer| writer.write_image_data(&self.pixels));
-        written.cannot("encode an image").map(|()| file)
+        written.cannot("encode an image")?;
+        Ok(file)
     }
 }
 

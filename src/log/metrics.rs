@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::media::MediaRecord;
 use super::resume::EarlierSteps;
-use super::{EVENTS_FILE, MediaRecord, tensorboard};
+use super::{EVENTS_FILE, tensorboard};
 use crate::error::{Attempt, Result};
 
 /// One JSON object a line, with `version`, `step`, `time` and the step's values.
@@ -22,11 +23,11 @@ pub const RESERVED_NAMES: [&str; 3] = ["step", "time", "version"];
 /// Numbers that belong to one step.
 #[derive(Serialize, Deserialize)]
 pub struct Metrics {
-    /// Their place on the horizontal axis.
+    /// The step, which is the horizontal axis of a chart.
     pub step: u64,
     /// Seconds since 1970.
     pub time: f64,
-    /// Each with its name.
+    /// The names and the numbers.
     pub values: Vec<(String, f64)>,
 }
 
@@ -78,11 +79,11 @@ impl AppendFile {
     }
 
     fn write(&mut self) -> Result<u64> {
-        // On a full disk, half a record would make the file unreadable.
-        self.file
-            .write_all(&self.pending)
-            .inspect_err(|_| drop(self.file.set_len(self.len)))
-            .writing(&self.path)?;
+        if let Err(cause) = self.file.write_all(&self.pending) {
+            // On a full disk, half a record would make the file unreadable.
+            let _ = self.file.set_len(self.len);
+            return Err(cause).writing(&self.path);
+        }
         self.len += self.pending.len() as u64;
         self.is_synced &= self.pending.is_empty();
         self.pending.clear();
@@ -170,7 +171,8 @@ impl MetricsFiles {
     }
 
     pub fn add(&mut self, metrics: &Metrics, earlier: &mut EarlierSteps) {
-        self.lines.pending.extend(metrics.to_json().into_iter().chain(*b"\n"));
+        self.lines.pending.extend(metrics.to_json());
+        self.lines.pending.push(b'\n');
         let replaced = metrics.values.iter().filter(|(name, _)| earlier.replace(name, metrics.step)).count();
         let (events, add) = (&mut self.events.pending, |events: &mut _| tensorboard::add(metrics, events));
         if replaced == 0 {

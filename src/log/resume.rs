@@ -1,6 +1,6 @@
 //! Finds the events that take the place of earlier ones, after a resume or a rollback.
 //!
-//! Each name is followed by itself, since one may count epochs where another counts batches.
+//! Each name has its own last step, since one may count epochs where another counts batches.
 
 use std::collections::HashMap;
 use std::path::Path;

@@ -10,11 +10,10 @@ use tracing::Dispatch;
 use tracing::dispatcher::DefaultGuard;
 use tracing_subscriber::fmt::format::FmtSpan;
 
-use super::SharedLog;
 use super::metrics::Metrics;
-use super::shared::Record;
+use super::{Record, SharedLog};
 use crate::error::Result;
-use crate::process::{Board, OWNER, ProcessHandle, Stage, during};
+use crate::process::{Board, OWNER, ProcessHandle, ProcessIndex, Stage, during};
 use crate::shm::{ForkGuard, Producer, Segment};
 
 /// Longer lines are cut.
@@ -22,19 +21,20 @@ const MAX_LINE: usize = 16 << 10;
 
 struct SenderRing {
     /// Locked only against this process's own threads.
-    ring: Mutex<Producer<Record>>,
+    producer: Mutex<Producer<Record>>,
     fork_guard: ForkGuard,
     segment: Arc<Segment>,
+    /// The offset in `segment` of the count of dropped lines.
     dropped: usize,
     board: Board,
-    logger: usize,
+    logger: ProcessIndex,
 }
 
 impl SenderRing {
     fn try_send(&self, record: &Record) -> Result<bool> {
-        let mut ring = self.ring.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ring = self.producer.lock().unwrap_or_else(PoisonError::into_inner);
         let sent = ring.try_push(record)?;
-        // Otherwise the logger comes by after its nap, which spares the sender the wake-up.
+        // Otherwise the logger comes by after its sleep, which spares the sender the wake-up.
         if ring.is_filling() {
             self.board.ring(self.logger);
         }
@@ -48,7 +48,7 @@ impl io::Write for &SenderRing {
         // A helper forked by this process must not become the ring's second producer.
         if self.fork_guard.is_here() {
             let text = String::from_utf8_lossy(&line[..line.len().min(MAX_LINE)]);
-            if self.try_send(&Record::Line(text.trim_end().to_owned())) != Ok(true) {
+            if !matches!(self.try_send(&Record::Line(text.trim_end().to_owned())), Ok(true)) {
                 self.segment.get::<AtomicU64>(self.dropped).fetch_add(1, Relaxed);
             }
         }
@@ -67,20 +67,20 @@ pub struct LogSender {
 }
 
 impl LogSender {
-    /// Connects the process in `process`.
-    pub fn connect(log: &SharedLog, process: usize) -> Self {
+    /// Connects this process to the ring numbered `sender`, which is usually its own number on the board.
+    pub fn connect(log: &SharedLog, sender: usize) -> Self {
         let ring = Arc::new(SenderRing {
-            ring: Mutex::new(log.ring(process).producer()),
+            producer: Mutex::new(log.ring(sender).producer()),
             fork_guard: ForkGuard::here(),
             segment: Arc::clone(&log.segment),
-            dropped: log.dropped(process),
+            dropped: log.dropped(sender),
             board: log.board.clone(),
-            logger: log.logger,
+            logger: log.logger(),
         });
         let format =
             tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE).with_target(false).with_ansi(false);
         let dispatch = Dispatch::new(format.with_writer(Arc::clone(&ring)).finish());
-        if process != OWNER {
+        if sender != OWNER {
             // Covers threads that the worker starts. It can be set once, and the program may have.
             let _ = tracing::dispatcher::set_global_default(dispatch.clone());
         }

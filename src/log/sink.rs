@@ -10,7 +10,7 @@ use crate::process::ProcessHandle;
 
 /// With this many lines waiting for the sinks, the logger reads no more, so that senders have to wait.
 const BACKLOG: usize = 1000;
-/// The logger looks at its commands this often while it feeds them.
+/// The logger looks at its requests this often while it feeds them.
 const SLICE: Duration = Duration::from_millis(20);
 
 /// Gets a run's metrics in the logger's process, after they are written. A closure is one.
@@ -24,7 +24,7 @@ const SLICE: Duration = Duration::from_millis(20);
 /// # }
 /// ```
 pub trait Sink {
-    /// One line of `metrics.jsonl`.
+    /// Takes one line of `metrics.jsonl`.
     fn metrics(&mut self, step: u64, values: &[(String, f64)]) -> Result<(), BoxError>;
 
     /// Follows the last line. After Ctrl+C, the logger has 5 s to get here.
@@ -53,7 +53,9 @@ impl<'a, 'b> SinkQueue<'a, 'b> {
     }
 
     pub fn add(&mut self, metrics: Metrics) {
-        self.backlog.extend((!self.sinks.is_empty()).then_some(metrics));
+        if !self.sinks.is_empty() {
+            self.backlog.push_back(metrics);
+        }
     }
 
     pub fn is_behind(&self) -> bool {

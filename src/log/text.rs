@@ -11,7 +11,7 @@ use crate::error::{Attempt, Result};
 /// The folder in a run that holds the logs.
 pub const LOGS_FOLDER: &str = "logs";
 const FILE_BYTES: u64 = 4 << 20;
-/// Counting the one being written.
+/// The number of files, counting the one being written.
 const FILES_KEPT: usize = 7;
 
 pub(super) struct TextLog {
@@ -47,10 +47,10 @@ impl TextLog {
         }
         self.is_synced = false;
         let before = self.current.metadata().map_or(0, |found| found.len());
-        self.file
-            .write_all(self.pending.as_bytes())
-            .inspect_err(|_| self.cut(before))
-            .writing(&self.current)?;
+        if let Err(cause) = self.file.write_all(self.pending.as_bytes()) {
+            self.cut(before);
+            return Err(cause).writing(&self.current);
+        }
         self.pending.clear();
         Ok(())
     }

@@ -3,16 +3,47 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use serde::{Deserialize, Serialize};
+
+use super::media::MediaContent;
 use super::metrics::{Metrics, MetricsFiles};
 use super::resume::EarlierSteps;
-use super::shared::{LogCommit, Record, StepFilter};
+
 use super::text::TextLog;
-use super::{MediaContent, SharedLog};
+use super::{Record, SharedLog};
 use crate::error::Result;
 use crate::shm::Consumer;
 
 /// A backlog is written in parts of about this size, so that a kill does not undo all of the work.
 const BATCH_BYTES: usize = 1 << 20;
+
+/// How far the logger has got.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct LogCommit {
+    /// The position in each ring.
+    pub positions: Vec<u64>,
+    /// The lengths of `metrics.jsonl` and of the events.
+    pub lengths: [u64; 2],
+    pub steps: StepFilter,
+}
+
+/// Which steps' metrics are written.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) enum StepFilter {
+    #[default]
+    All,
+    /// Only later steps than this, because a restarted learner sends its last steps again.
+    After(Option<u64>),
+}
+
+impl StepFilter {
+    fn admit(&mut self, step: u64) -> bool {
+        match self {
+            Self::All => true,
+            Self::After(last) => std::mem::replace(last, Some(step).max(*last)) < Some(step),
+        }
+    }
+}
 
 pub(super) struct Writer<'a> {
     log: &'a SharedLog,
@@ -20,7 +51,7 @@ pub(super) struct Writer<'a> {
     metrics: MetricsFiles,
     text: TextLog,
     steps: StepFilter,
-    /// Read before the first record is added.
+    /// The steps that earlier programs logged. They are read before the first record is added.
     earlier: Option<EarlierSteps>,
 }
 
@@ -28,8 +59,10 @@ impl<'a> Writer<'a> {
     /// Goes on from the last commit.
     pub fn open(log: &'a SharedLog) -> Result<Self> {
         let LogCommit { positions, lengths, steps } = log.commit.read(&mut [])?.unwrap_or_default();
-        let mut rings: Vec<_> = (0..log.names.len()).map(|process| log.ring(process).consumer()).collect();
-        rings.iter_mut().zip(positions).for_each(|(ring, position)| ring.skip_to(position));
+        let mut rings: Vec<_> = (0..log.senders()).map(|sender| log.ring(sender).consumer()).collect();
+        for (ring, position) in rings.iter_mut().zip(positions) {
+            ring.skip_to(position);
+        }
         let (metrics, text) = (MetricsFiles::open(&log.folder, lengths)?, TextLog::open(&log.folder)?);
         Ok(Self { log, rings, metrics, text, steps, earlier: None })
     }
@@ -41,36 +74,39 @@ impl<'a> Writer<'a> {
     /// Writes what has been sent up to now, and gives `written` the metrics. A busy sender cannot keep it
     /// from returning. After an error, another call goes on from where this one got to.
     pub fn drain(&mut self, mut written: impl FnMut(Metrics)) -> Result<()> {
-        for process in 0..self.rings.len() {
-            let end = self.rings[process].published();
-            while self.rings[process].position() < end {
+        for sender in 0..self.rings.len() {
+            let end = self.rings[sender].published();
+            while self.rings[sender].position() < end {
                 if self.metrics.pending() > BATCH_BYTES {
                     self.commit()?;
                 }
-                self.add_next(process, &mut written)?;
+                self.add_next(sender, &mut written)?;
             }
-            let dropped = self.log.segment.get::<AtomicU64>(self.log.dropped(process)).swap(0, Relaxed);
+            let dropped = self.log.segment.get::<AtomicU64>(self.log.dropped(sender)).swap(0, Relaxed);
             if dropped > 0 {
                 let line = format!("{dropped} lines were dropped because the logger was behind");
-                self.text.add(&self.log.names[process], &line);
+                self.text.add(&self.log.layout.names[sender], &line);
             }
         }
         self.commit()
     }
 
-    fn add_next(&mut self, process: usize, written: &mut impl FnMut(Metrics)) -> Result<()> {
+    fn add_next(&mut self, sender: usize, written: &mut impl FnMut(Metrics)) -> Result<()> {
         let earlier = match &mut self.earlier {
             Some(earlier) => earlier,
-            unread => unread.insert(self.log.earlier_steps()?),
+            unread => unread.insert(match self.log.earlier_bytes {
+                Some(bytes) => EarlierSteps::read(&self.log.folder, bytes)?,
+                None => EarlierSteps::default(),
+            }),
         };
-        let name = &self.log.names[process];
-        match self.rings[process].try_read()? {
+        let name = &self.log.layout.names[sender];
+        match self.rings[sender].try_read()? {
             Some(Record::Line(line)) => self.text.add(name, &line),
             Some(Record::Metrics(metrics)) if self.steps.admit(metrics.step) => {
                 self.metrics.add(&metrics, earlier);
                 written(metrics);
             }
-            Some(Record::MediaRecord(media)) => {
+            Some(Record::Media(media)) => {
                 if let MediaContent::Text(text) = &media.content {
                     self.text.add(name, &format!("step {}, {}: {text}", media.step, media.name));
                 }

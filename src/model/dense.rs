@@ -10,7 +10,7 @@ use super::squares;
 pub(super) struct LayerShape {
     pub inputs: usize,
     pub outputs: usize,
-    /// Where its parameters start: the weights as `[inputs, outputs]`, then the biases.
+    /// Where the layer's parameters start: the weights as `[inputs, outputs]`, then the biases.
     pub start: usize,
 }
 
@@ -78,7 +78,7 @@ pub(super) fn backward(
     both(pass_back, || own_gradient(values));
 }
 
-/// Like `backward`, but only finds each layer's errors.
+/// Finds each layer's errors, as `backward` does, and no gradient.
 pub(super) fn spread_errors(layers: &mut [Layer], parameters: &[f32]) {
     let last = layers.len() - 1;
     for index in (1..=last).rev() {

@@ -37,9 +37,9 @@ pub(super) fn cross_entropy(
         correct += usize::from(best == class);
         each(Score::new(normaliser - f64::from(logit)).with_accuracy(f64::from(best == class)));
         logits[class] -= 1.0;
-        logits
-            .iter_mut()
-            .for_each(|error| *error = if error.abs() < FAINT { 0.0 } else { *error / rows as f32 });
+        for error in logits {
+            *error = if error.abs() < FAINT { 0.0 } else { *error / rows as f32 };
+        }
     }
     Ok(Score::new(loss / rows as f64).with_accuracy(correct as f64 / rows as f64))
 }

@@ -141,7 +141,7 @@ impl Mlp {
         Ok(())
     }
 
-    /// The errors are those of the batch's mean, with each row's times its `weight`.
+    /// Each row's score and gradient norm. The layers' errors must be those of the batch's mean, with each row's times its `weight`.
     fn examples(
         &self,
         batch: &Batch,
@@ -159,7 +159,8 @@ impl Mlp {
             check_memory(rows * units * size_of::<f32>(), "the model's activations", "lower the batch size")?;
         }
         for Layer { shape, values, errors } in &mut self.layers {
-            [values, errors].into_iter().for_each(|buffer| buffer.resize(rows * shape.outputs, 0.0));
+            values.resize(rows * shape.outputs, 0.0);
+            errors.resize(rows * shape.outputs, 0.0);
         }
         Ok(())
     }
@@ -306,7 +307,9 @@ impl Model for Mlp {
             Objective::Regression => "regression",
         };
         let mut metadata = json!({"kind": "mlp", "task": objective, "widths": self.widths()});
-        self.annotations.iter().for_each(|(key, value)| metadata[key] = value.clone());
+        for (key, value) in &self.annotations {
+            metadata[key] = value.clone();
+        }
         metadata
     }
 }

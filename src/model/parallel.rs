@@ -20,7 +20,7 @@ pub(super) fn threads() -> usize {
     rayon_core::current_thread_index().map_or(1, |_| rayon_core::current_num_threads())
 }
 
-/// Runs both, at the same time if there is a thread to spare.
+/// Runs two functions, at the same time if there is a thread to spare.
 pub(super) fn both(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
     if threads() > 1 {
         rayon_core::join(first, second);
@@ -32,14 +32,14 @@ pub(super) fn both(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
 
 /// Work whose outputs can be computed apart.
 pub(super) trait Divisible: Send + Sized {
-    /// The number of places at which it can be cut, plus one.
+    /// The number of places at which the work can be cut, plus one.
     fn len(&self) -> usize;
 
     fn split_at(self, at: usize) -> (Self, Self);
 
     fn run(self);
 
-    /// Runs it as `pieces` about equal parts, which idle threads take from each other.
+    /// Runs the work as `pieces` about equal parts, which idle threads take from each other.
     fn run_in(self, pieces: usize) {
         // Cutting on whole cache lines keeps two threads from writing to one.
         let at = (self.len() * (pieces / 2) / pieces.max(1) + 8) / 16 * 16;

@@ -3,16 +3,16 @@
 //! All environments take n steps. The returns of those steps, ending in the critic's estimate, then
 //! give one update with RMSProp.
 
-use super::advantages;
 use super::config::Defaults;
 use super::learner::Learner;
+use super::returns::{ValuedSteps, targets};
 use crate::env::{EnvPool, Rollout, mix};
 use crate::error::Result;
 
 pub(super) const DEFAULTS: Defaults = Defaults { rate: 1e-3, n_steps: 5, batch_size: 1, entropy: 0.001 };
 
 pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> {
-    let options = learner.options;
+    let options = learner.context.options;
     let mut observations = pool.reset(learner.seed(0))?.observations.clone();
     let (mut actions, mut begins) =
         (vec![0.0; options.envs * learner.agent.action_size()], vec![true; options.envs]);
@@ -32,15 +32,15 @@ pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> 
         learner.count_steps(&mut steps, options.envs)?;
 
         let (values, next_values) = learner.values_of(&steps)?;
-        let advantages = advantages(
-            &steps.rewards,
-            (&values, &next_values),
-            &steps.ends,
-            options.envs,
-            (options.gamma, 1.0),
-        );
-        let returns: Vec<_> =
-            advantages.iter().zip(&values).map(|(advantage, value)| advantage + value).collect();
+        let valued = ValuedSteps {
+            rewards: &steps.rewards,
+            values: &values,
+            next_values: &next_values,
+            ends: &steps.ends,
+            width: options.envs,
+        };
+        let advantages = valued.advantages(options.gamma, 1.0);
+        let returns = targets(&advantages, &values);
         let (agent, parameters) = learner.parts();
         agent.score(parameters, &steps.observations, &steps.actions)?;
         learner.update(&steps.observations, &steps.actions, &advantages, &returns)?;

@@ -35,14 +35,14 @@ pub(super) struct Minibatch<'a> {
     pub entropy_bonus: f32,
 }
 
-/// Means over a lesson.
+/// Means over a minibatch.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Losses {
     pub entropy: f32,
     pub value_loss: f32,
 }
 
-/// In (0, 1).
+/// A number in (0, 1) that is decided by `parts`.
 fn uniform(parts: &[u64]) -> f32 {
     ((mix(parts) >> 41) as f32 + 0.5) / (1 << 23) as f32
 }
@@ -84,14 +84,19 @@ impl Agent {
         let mut tensors = self.policy.export(parameters);
         tensors.extend(critic.map(|(name, tensor)| (format!("critic.{name}"), tensor)));
         let spread = arr1(&parameters[self.spread.clone()]).into_dyn();
-        tensors.extend((!spread.is_empty()).then(|| ("log_std".to_owned(), spread)));
+        if !spread.is_empty() {
+            tensors.push(("log_std".to_owned(), spread));
+        }
         tensors
     }
 
     /// Runs the policy. Logits become log probabilities.
     fn run_policy(&mut self, parameters: &[f32], observations: &[f32]) -> Result<()> {
         let outputs = self.policy.pass(parameters, observations)?;
-        for logits in outputs.chunks_exact_mut(self.width).filter(|_| self.spread.is_empty()) {
+        if !self.spread.is_empty() {
+            return Ok(());
+        }
+        for logits in outputs.chunks_exact_mut(self.width) {
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let total = top + logits.iter().map(|logit| (logit - top).exp()).sum::<f32>().ln();
             logits.iter_mut().for_each(|logit| *logit -= total);
@@ -132,7 +137,7 @@ impl Agent {
         Ok(self.rescore(parameters, actions))
     }
 
-    /// Like `score`, for the observations of the last call to it or to `act`.
+    /// The log probability of each action, for the observations of the last call to `score` or `act`.
     pub fn rescore(&mut self, parameters: &[f32], actions: &[f32]) -> Vec<f32> {
         let spreads = &parameters[self.spread.clone()];
         let score = |(outputs, action): (&[f32], &[f32])| {
@@ -159,7 +164,7 @@ impl Agent {
         Ok(self.critic.pass(&parameters[self.spread.end..], observations)?.to_vec())
     }
 
-    /// Overwrites `gradient` with that of the lesson's loss, after `score` and `values` on its steps.
+    /// Overwrites `gradient` with that of the minibatch's loss, after `score` and `values` on its steps.
     pub fn gradient(
         &mut self,
         parameters: &[f32],
@@ -176,9 +181,9 @@ impl Agent {
         for ((outputs, weight), action) in rows.zip(actions.chunks_exact(spreads.len().max(1))) {
             if spreads.is_empty() {
                 let entropy = -outputs.iter().map(|log| log.exp() * log).sum::<f32>();
-                outputs
-                    .iter_mut()
-                    .for_each(|log| *log = share * log.exp() * (weight + entropy_bonus * (*log + entropy)));
+                for log in outputs.iter_mut() {
+                    *log = share * log.exp() * (weight + entropy_bonus * (*log + entropy));
+                }
                 outputs[action[0] as usize] -= share * weight;
                 losses.entropy += share * entropy;
             }

@@ -1,13 +1,15 @@
 //! The settings of `ringfeed rl`. One struct is both its flags and its `config.toml`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use super::Position;
 use crate::error::{Error, Result};
-use crate::run::settings::Settings;
-use crate::run::settings::Widths;
+use crate::model::Optimizer;
+
+use crate::run::settings::{Settings, Widths};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -114,10 +116,6 @@ impl Settings for Config {
     fn names_its_subject(&self) -> bool {
         self.env.is_some()
     }
-
-    fn anchored(self, folder: &Path) -> Result<Self> {
-        Ok(Self { out: self.out.map(|out| folder.join(out)), ..self })
-    }
 }
 
 /// An algorithm's defaults.
@@ -156,9 +154,11 @@ fn count(flag: &str, value: &mut Option<u32>, default: u32) -> Result<usize> {
 }
 
 fn between(flag: &str, value: f64, most: f64) -> Result<f32> {
+    if (0.0..=most).contains(&value) {
+        return Ok(value as f32);
+    }
     let range = if most.is_finite() { format!("from 0 to {most}") } else { "0 or more".to_owned() };
-    let refusal = || Error::invalid(format_args!("{flag} must be {range}, not {value}"));
-    (0.0..=most).contains(&value).then_some(value as f32).ok_or_else(refusal)
+    Err(Error::invalid(format_args!("{flag} must be {range}, not {value}")))
 }
 
 impl RlOptions {
@@ -196,5 +196,14 @@ impl RlOptions {
             lambda: between("--gae-lambda", *config.gae_lambda.get_or_insert(0.9), 1.0)?,
             clip_range: between("--clip-range", *config.clip_range.get_or_insert(0.2), 1.0)?,
         })
+    }
+
+    pub(super) fn optimizer(&self) -> Optimizer {
+        let method = if self.algorithm == Algorithm::Ppo { Optimizer::adam } else { Optimizer::rmsprop };
+        method(self.rate).clip_norm(self.clip_norm)
+    }
+
+    pub(super) fn is_finished(&self, position: &Position) -> bool {
+        position.step >= self.max_steps || self.target.is_some_and(|target| position.has_reached(target))
     }
 }

@@ -10,17 +10,18 @@
 //! has made since a trajectory's actions were chosen, which are its *lag*.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::agent::Agent;
 use super::config::{Defaults, RlOptions};
-use super::learner::Learner;
-use super::v_trace;
+use super::learner::{Learner, RlContext};
+use super::returns::ValuedSteps;
 use crate::dispatch::{GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerQueues, serve};
 use crate::env::{EnvPool, EnvSpec, Rollout, SharedPolicy, mix};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Heartbeat, ProcessHandle};
+use crate::process::{Heartbeat, ProcessHandle, ProcessIndex, Role, RoleKind};
 use crate::shm::{Consumer, Ring, Segment, decode, encode};
 
 pub(super) const DEFAULTS: Defaults = Defaults { rate: 1e-3, n_steps: 16, batch_size: 16, entropy: 0.001 };
@@ -31,13 +32,13 @@ struct Trajectories {
     steps: Rollout,
     /// The log probability that each action had.
     scores: Vec<f32>,
-    /// The update whose policy chose it.
+    /// The update whose policy chose each action.
     versions: Vec<u64>,
 }
 
-/// What the three kinds of process share. Their seats are in a row.
+/// What the inference process, the prefetcher and the learner share. They follow each other on the board.
 pub(super) struct ImpalaQueues {
-    inference: usize,
+    inference: ProcessIndex,
     queues: WorkerQueues,
     segment: Arc<Segment>,
     capacity: usize,
@@ -49,7 +50,7 @@ fn stacker_spec() -> GroupSpec {
 }
 
 impl ImpalaQueues {
-    pub fn create(options: &RlOptions, spec: &EnvSpec, inference: usize) -> Result<Self> {
+    pub fn create(options: &RlOptions, spec: &EnvSpec, inference: ProcessIndex) -> Result<Self> {
         let longest = 64 + options.n_steps * (32 + 4 * (2 * spec.observation + spec.action()));
         // A batch stays in the ring until the next is begun. More room than that would only add lag.
         let capacity = (options.batch_size * longest).next_power_of_two();
@@ -62,6 +63,12 @@ impl ImpalaQueues {
         })
     }
 
+    /// The roles of the inference process and the prefetcher.
+    pub fn roles(deadline: Option<Duration>) -> Vec<Role> {
+        [vec![Role::new(RoleKind::Inference, "step", deadline)], stacker_spec().deadline(deadline).roles()]
+            .concat()
+    }
+
     fn ring(&self) -> Ring<Trajectories> {
         Ring::at(&self.segment, 0, self.capacity)
     }
@@ -69,16 +76,16 @@ impl ImpalaQueues {
     /// The inference process: it acts for whichever environments are waiting, and cuts their steps into trajectories.
     pub fn infer(
         &self,
-        options: &RlOptions,
+        context: RlContext<'_>,
         mut agent: Agent,
         mut pool: EnvPool,
         shared: &SharedPolicy,
-        process: &ProcessHandle,
     ) -> Result<()> {
+        let RlContext { options, process, .. } = context;
         let (mut ring, mut parameters) = (self.ring().producer(), vec![0.0; agent.policy_count()]);
         let seed =
             mix(&[options.seed, shared.parameters.read(&mut [])?.unwrap_or(0), process.board().restarts()]);
-        let mut store: Vec<Trajectories> = (0..options.envs).map(|_| Trajectories::default()).collect();
+        let mut unfinished: Vec<Trajectories> = (0..options.envs).map(|_| Trajectories::default()).collect();
         let (mut results, mut draws) = (pool.reset(seed >> 33)?.clone(), 0..);
         let mut choices =
             Choices::new(options.envs, results.observations.len() / options.envs, agent.action_size());
@@ -92,16 +99,16 @@ impl ImpalaQueues {
             pool.send(&results.envs, &actions)?;
             choices.remember(&results.envs, &results.observations, &actions);
             for (&env, score) in results.envs.iter().zip(agent.rescore(&parameters, &actions)) {
-                store[env].scores.push(score);
-                store[env].versions.push(version);
+                unfinished[env].scores.push(score);
+                unfinished[env].versions.push(version);
             }
 
             results.clone_from(pool.recv_ready()?);
             for (at, &env) in results.envs.iter().enumerate() {
                 let begins = std::mem::replace(&mut choices.begins[env], results.ends[at].is_some());
-                store[env].steps.push(&results, at, (begins, &choices.observations, &choices.actions));
-                if store[env].steps.len() == options.n_steps {
-                    let trajectory = std::mem::take(&mut store[env]);
+                unfinished[env].steps.push(&results, at, (begins, &choices.observations, &choices.actions));
+                if unfinished[env].steps.len() == options.n_steps {
+                    let trajectory = std::mem::take(&mut unfinished[env]);
                     while !ring.try_push(&trajectory)? && !process.should_stop() {
                         process.wait(|| ring.has_room_again());
                     }
@@ -113,15 +120,15 @@ impl ImpalaQueues {
         Ok(())
     }
 
-    /// The prefetcher.
-    pub fn stack(&self, options: &RlOptions, process: &ProcessHandle) -> Result<()> {
+    /// The prefetcher: it stacks trajectories into batches.
+    pub fn stack(&self, RlContext { options, process, .. }: RlContext<'_>) -> Result<()> {
         let ring = self.ring().consumer();
         serve(&self.queues, process, &mut Stacker { options, process, inference: self.inference, ring })
     }
 
-    /// The learner.
+    /// The learner: it takes a step on each batch, and publishes the policy.
     pub fn learn(&self, learner: &mut Learner<'_>, shared: &SharedPolicy) -> Result<()> {
-        let (options, process) = (learner.options, learner.process);
+        let RlContext { options, process, .. } = learner.context;
         let mut batches = WorkerGroup::join(stacker_spec(), &self.queues, process);
         batches.submit(None, 0, &mut Vec::new())?;
         shared.parameters.publish(&learner.position.updates, learner.policy())?;
@@ -147,13 +154,14 @@ impl ImpalaQueues {
             let (agent, parameters) = learner.parts();
             let now = agent.score(parameters, &steps.observations, &steps.actions)?;
             let ratios: Vec<_> = now.iter().zip(&scores).map(|(now, then)| (now - then).exp()).collect();
-            let (advantages, targets) = v_trace(
-                &steps.rewards,
-                (&values, &next_values),
-                &steps.ends,
-                options.batch_size,
-                (options.gamma, &ratios),
-            );
+            let valued = ValuedSteps {
+                rewards: &steps.rewards,
+                values: &values,
+                next_values: &next_values,
+                ends: &steps.ends,
+                width: options.batch_size,
+            };
+            let (advantages, targets) = valued.v_trace(options.gamma, &ratios);
             learner.update(&steps.observations, &steps.actions, &advantages, &targets)?;
             shared.parameters.publish(&learner.position.updates, learner.policy())?;
             learner.report(&[("lag", lag as f64 / steps.len() as f64)])?;
@@ -181,9 +189,9 @@ impl Choices {
     fn remember(&mut self, envs: &[usize], observations: &[f32], actions: &[f32]) {
         for (all, some) in [(&mut self.observations, observations), (&mut self.actions, actions)] {
             let width = some.len() / envs.len();
-            envs.iter()
-                .zip(some.chunks_exact(width))
-                .for_each(|(env, row)| all[env * width..][..width].copy_from_slice(row));
+            for (env, row) in envs.iter().zip(some.chunks_exact(width)) {
+                all[env * width..][..width].copy_from_slice(row);
+            }
         }
     }
 }
@@ -193,7 +201,7 @@ impl Choices {
 struct Stacker<'a> {
     options: &'a RlOptions,
     process: &'a ProcessHandle,
-    inference: usize,
+    inference: ProcessIndex,
     ring: Consumer<Trajectories>,
 }
 
@@ -213,17 +221,18 @@ impl Work for Stacker<'_> {
             match self.ring.try_read()? {
                 Some(trajectory) => parts.push(trajectory),
                 None if self.process.should_stop() => return Ok(0),
-                None => drop(self.process.wait(|| self.ring.is_ready())),
+                None => _ = self.process.wait(|| self.ring.is_ready()),
             }
         }
         let mut batch = Trajectories::default();
-        for (time, part) in
-            (0..self.options.n_steps).flat_map(|time| parts.iter().map(move |part| (time, part)))
-        {
-            batch.steps.copy(&part.steps, time);
-            batch.scores.push(part.scores[time]);
-            batch.versions.push(part.versions[time]);
+        for time in 0..self.options.n_steps {
+            for part in &parts {
+                batch.steps.copy(&part.steps, time);
+                batch.scores.push(part.scores[time]);
+                batch.versions.push(part.versions[time]);
+            }
         }
-        encode(&(batch, self.ring.position()), note).map(|()| 0)
+        encode(&(batch, self.ring.position()), note)?;
+        Ok(0)
     }
 }

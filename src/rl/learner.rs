@@ -1,29 +1,24 @@
 //! What every algorithm's learner does besides the algorithm: counting, logging and snapshots.
 
-use std::time::{Duration, Instant};
-
 use super::Position;
 use super::agent::{Agent, Losses, Minibatch};
 use super::config::RlOptions;
 use crate::env::{End, Rollout, mix};
 use crate::error::{Error, ErrorKind, Result};
-use crate::log::LogSender;
-use crate::model::Optimizer;
-use crate::process::ProcessHandle;
-use crate::shm::Snapshot;
 
-/// The most work that a killed learner loses.
-const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(20);
+use crate::model::Optimizer;
+
+use crate::run::{LearnerClock, WorkerContext};
+
 /// Rewards are scaled to this root mean square, so that one set of defaults suits rewards of any size.
 const REWARD_SIZE: f64 = 0.1;
 
+pub(super) type RlContext<'a> = WorkerContext<'a, Position, RlOptions>;
+
 pub(super) struct Learner<'a> {
-    pub options: &'a RlOptions,
-    pub process: &'a ProcessHandle,
+    pub context: RlContext<'a>,
     pub agent: Agent,
     pub position: Position,
-    log: &'a LogSender,
-    snapshot: &'a Snapshot<Position>,
     optimizer: Optimizer,
     /// The parameters, followed by the optimiser's state.
     values: Vec<f32>,
@@ -31,50 +26,39 @@ pub(super) struct Learner<'a> {
     /// The return so far of each environment's episode, if its beginning was seen.
     running: Vec<Option<f64>>,
     losses: Losses,
+    /// The step of the last metrics.
     logged: u64,
-    lap: Instant,
-    next_snapshot: Instant,
+    clock: LearnerClock,
 }
 
 impl<'a> Learner<'a> {
     /// Goes on from the last snapshot.
-    pub fn new(
-        options: &'a RlOptions,
-        agent: Agent,
-        process: &'a ProcessHandle,
-        log: &'a LogSender,
-        snapshot: &'a Snapshot<Position>,
-    ) -> Result<Self> {
-        let mut values = vec![0.0; snapshot.value_count()];
-        let position = snapshot.read(&mut values)?.expect("the owner publishes before it forks");
+    pub fn new(context: RlContext<'a>, agent: Agent) -> Result<Self> {
+        let (position, values) = context.read_all()?;
         Ok(Self {
             gradient: vec![0.0; agent.count()],
             logged: position.step,
-            optimizer: options.optimizer(),
-            running: vec![None; options.envs],
+            optimizer: context.options.optimizer(),
+            running: vec![None; context.options.envs],
             losses: Losses::default(),
-            lap: Instant::now(),
-            next_snapshot: Instant::now(),
-            options,
-            process,
+            clock: LearnerClock::new(&position),
+            context,
             agent,
             position,
-            log,
-            snapshot,
             values,
         })
     }
 
     pub fn is_done(&self) -> bool {
-        self.options.is_finished(&self.position) || self.process.should_stop()
+        self.context.options.is_finished(&self.position) || self.context.process.should_stop()
     }
 
     /// A seed that differs with `purpose` and with the step. Some environments take no more than 32 bits.
     pub fn seed(&self, purpose: u64) -> u64 {
-        mix(&[self.options.seed, self.position.step, purpose]) >> 33
+        mix(&[self.context.options.seed, self.position.step, purpose]) >> 33
     }
 
-    /// What acting needs.
+    /// The parameters that acting needs.
     pub fn policy(&self) -> &[f32] {
         &self.values[..self.agent.policy_count()]
     }
@@ -86,7 +70,7 @@ impl<'a> Learner<'a> {
 
     /// Counts new steps, which are `[T, width]`, and turns their rewards into those to learn from.
     pub fn count_steps(&mut self, steps: &mut Rollout, width: usize) -> Result<()> {
-        let (position, limit) = (&mut self.position, self.options.clip_reward);
+        let (position, limit) = (&mut self.position, self.context.options.clip_reward);
         let is_finite = [&steps.rewards, &steps.next_observations]
             .iter()
             .all(|column| column.iter().all(|value| value.is_finite()));
@@ -98,11 +82,19 @@ impl<'a> Learner<'a> {
         // Column by column, because two columns may follow each other in one environment.
         for at in (0..width).flat_map(|column| (column..steps.envs.len()).step_by(width)) {
             let (running, reward) = (&mut self.running[steps.envs[at]], &mut steps.rewards[at]);
-            *running =
-                if steps.begins[at] { Some(0.0) } else { *running }.map(|total| total + f64::from(*reward));
+            if steps.begins[at] {
+                *running = Some(0.0);
+            }
+            if let Some(total) = running {
+                *total += f64::from(*reward);
+            }
             match steps.ends[at] {
                 Some(End::Fault) => position.faults += 1,
-                Some(_) => running.take().into_iter().for_each(|total| position.add_episode(total)),
+                Some(_) => {
+                    if let Some(total) = running.take() {
+                        position.add_episode(total);
+                    }
+                }
                 None => {}
             }
             *reward = reward.clamp(-limit, limit);
@@ -121,7 +113,7 @@ impl<'a> Learner<'a> {
         Ok((agent.values(parameters, &steps.observations)?, next_values))
     }
 
-    /// Takes one step of the optimiser, after the agent's `score` and `values` on the lesson's steps.
+    /// Takes one step of the optimiser, after the agent's `score` and `values` on the same steps.
     pub fn update(
         &mut self,
         observations: &[f32],
@@ -129,9 +121,14 @@ impl<'a> Learner<'a> {
         weights: &[f32],
         targets: &[f32],
     ) -> Result<()> {
-        self.process.begin(Some(self.position.step));
-        let minibatch =
-            Minibatch { observations, actions, weights, targets, entropy_bonus: self.options.entropy };
+        self.context.process.begin(Some(self.position.step));
+        let minibatch = Minibatch {
+            observations,
+            actions,
+            weights,
+            targets,
+            entropy_bonus: self.context.options.entropy,
+        };
         let (parameters, state) = self.values.split_at_mut(self.gradient.len());
         self.losses = self.agent.gradient(parameters, &minibatch, &mut self.gradient);
         if !self.gradient.iter().sum::<f32>().is_finite() {
@@ -140,16 +137,23 @@ impl<'a> Learner<'a> {
             return Err(Error::new(ErrorKind::Model, problem));
         }
         self.position.updates += 1;
-        self.optimizer.apply(self.position.updates, self.options.rate, parameters, state, &self.gradient);
+        self.optimizer.apply(
+            self.position.updates,
+            self.context.options.rate,
+            parameters,
+            state,
+            &self.gradient,
+        );
         Ok(())
     }
 
     /// Ends an iteration. `more` are the algorithm's own metrics.
     pub fn report(&mut self, more: &[(&str, f64)]) -> Result<()> {
-        let started = std::mem::replace(&mut self.lap, Instant::now());
-        self.position.seconds += (self.lap - started).as_secs_f64();
+        self.position.seconds += self.clock.lap();
         let Position { step, episodes, faults, seconds, .. } = self.position;
-        if step - self.logged >= self.options.log_every || self.options.is_finished(&self.position) {
+        if step - self.logged >= self.context.options.log_every
+            || self.context.options.is_finished(&self.position)
+        {
             let own = [
                 ("episodes", episodes as f64),
                 ("faults", faults as f64),
@@ -160,18 +164,14 @@ impl<'a> Learner<'a> {
             let mean = self.position.mean_return().map(|mean| ("mean_return", mean));
             let values =
                 mean.iter().chain(&own).chain(more).map(|(name, value)| ((*name).to_owned(), *value));
-            self.log.metrics(self.process, step, values.collect())?;
+            self.context.log.metrics(self.context.process, step, values.collect())?;
             self.logged = step;
         }
-        if self.lap >= self.next_snapshot || self.is_done() {
-            self.save()?;
-            self.process.progress();
-            self.next_snapshot = self.lap + SNAPSHOT_INTERVAL;
-        }
+        self.clock.snapshot_if_due(self.context, &self.position, &self.values)?;
         Ok(())
     }
 
     pub fn save(&self) -> Result<()> {
-        self.snapshot.publish(&self.position, &self.values)
+        self.context.snapshot.publish(&self.position, &self.values)
     }
 }

@@ -14,6 +14,6 @@ mod start;
 
 pub(crate) use config::Config;
 pub(crate) use position::Position;
-pub use returns::{advantages, v_trace};
-pub use source::{GymnasiumProvider, MakeEnv};
+pub use returns::ValuedSteps;
+pub use source::{EnvSource, GymnasiumProvider};
 pub(crate) use start::RlRun;

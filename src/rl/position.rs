@@ -1,6 +1,4 @@
-//! Everything about a run, other than its numbers, that must survive a crash.
-//!
-//! These types are stored in checkpoints as JSON, so a change to them needs a migration.
+//! What the checkpoint of a reinforcement-learning run holds besides the numbers.
 
 use std::collections::VecDeque;
 

@@ -3,9 +3,9 @@
 //! The workers play a round with the published policy. The learner then passes over it several times in
 //! shuffled minibatches, with Adam, and stops pushing an action once its probability has moved far enough.
 
-use super::advantages;
 use super::config::Defaults;
 use super::learner::Learner;
+use super::returns::{ValuedSteps, targets};
 use crate::env::{End, EnvPool, Quota, Rollout, mix};
 use crate::error::Result;
 
@@ -20,7 +20,7 @@ struct Round {
 }
 
 pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> {
-    let options = learner.options;
+    let options = learner.context.options;
     pool.reset(learner.seed(0))?;
     while !learner.is_done() {
         let mut steps = pool.round(learner.policy(), Quota::Steps(options.envs * options.n_steps))?;
@@ -31,8 +31,10 @@ pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> 
         let mut clipped = 0;
         for epoch in 0..options.epochs as u64 {
             let seed = learner.seed(1 + epoch);
-            (1..order.len())
-                .for_each(|at| order.swap(at, (mix(&[seed, at as u64]) % (at as u64 + 1)) as usize));
+            // Another way to shuffle would change what a seed gives, and so the result of a resumed run.
+            for at in 1..order.len() {
+                order.swap(at, (mix(&[seed, at as u64]) % (at as u64 + 1)) as usize);
+            }
             for minibatch in order.chunks(options.batch_size) {
                 clipped += improve(learner, &round, minibatch)?;
             }
@@ -43,20 +45,25 @@ pub(super) fn learn(learner: &mut Learner<'_>, mut pool: EnvPool) -> Result<()> 
 }
 
 fn assess(learner: &mut Learner<'_>, steps: Rollout) -> Result<Round> {
-    let options = learner.options;
+    let options = learner.context.options;
     let (values, next_values) = learner.values_of(&steps)?;
     let of_env = |env: usize| {
         let own = env * options.n_steps..(env + 1) * options.n_steps;
-        let values = (&values[own.clone()], &next_values[own.clone()]);
-        advantages(&steps.rewards[own.clone()], values, &steps.ends[own], 1, (options.gamma, options.lambda))
+        let valued = ValuedSteps {
+            rewards: &steps.rewards[own.clone()],
+            values: &values[own.clone()],
+            next_values: &next_values[own.clone()],
+            ends: &steps.ends[own],
+            width: 1,
+        };
+        valued.advantages(options.gamma, options.lambda)
     };
     let mut advantages: Vec<_> = (0..options.envs).flat_map(of_env).collect();
-    let targets = advantages.iter().zip(&values).map(|(advantage, value)| advantage + value).collect();
+    let targets = targets(&advantages, &values);
 
     let mean = advantages.iter().sum::<f32>() / steps.len() as f32;
-    let deviation = (advantages.iter().map(|advantage| (advantage - mean).powi(2)).sum::<f32>()
-        / steps.len() as f32)
-        .sqrt();
+    let squares: f32 = advantages.iter().map(|advantage| (advantage - mean).powi(2)).sum();
+    let deviation = (squares / steps.len() as f32).sqrt();
     advantages.iter_mut().for_each(|advantage| *advantage = (*advantage - mean) / (deviation + 1e-8));
 
     let (agent, parameters) = learner.parts();
@@ -71,7 +78,7 @@ fn improve(learner: &mut Learner<'_>, round: &Round, minibatch: &[usize]) -> Res
         minibatch.iter().flat_map(|at| &column[at * width..][..width]).copied().collect::<Vec<_>>()
     };
     let (observations, actions) = (pick(&round.steps.observations), pick(&round.steps.actions));
-    let (range, mut clipped) = (learner.options.clip_range, 0);
+    let (range, mut clipped) = (learner.context.options.clip_range, 0);
     let (agent, parameters) = learner.parts();
     agent.values(parameters, &observations)?;
     // The slope of min(ratio × advantage, clipped ratio × advantage) in the log probability.

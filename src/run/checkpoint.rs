@@ -16,7 +16,7 @@ const KEPT: usize = 3;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
-    /// JSON, kept as text so that the checksum does not depend on how numbers are printed.
+    /// The state as JSON, kept as text so that the checksum does not depend on how numbers are printed.
     state: String,
     /// The length of the one tensor, `values`.
     count: usize,
@@ -62,7 +62,9 @@ impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
         TensorFile::write(&path, &header, &[("values", &[values.len()], values)])?;
         // Later steps can only be damaged files that a resume passed over.
         let earlier = list(folder).unwrap_or_default().into_iter().filter(|(other, _)| *other <= step);
-        earlier.rev().skip(KEPT).for_each(|(_, old)| drop(fs::remove_file(old)));
+        for (_, old) in earlier.rev().skip(KEPT) {
+            let _ = fs::remove_file(old);
+        }
         Ok(path)
     }
 
@@ -73,18 +75,23 @@ impl<S: Serialize + DeserializeOwned> Checkpoint<S> {
             // Falling back past a file that is merely unreadable here would throw progress away.
             let bytes = fs::read(&path).map_err(|cause| Error::reading(&path, cause))?;
             let file = TensorFile::parse(&path, bytes);
-            file.as_ref().map_or(Ok(()), TensorFile::check_version)?;
+            if let Ok(file) = &file {
+                file.check_version()?;
+            }
             match file.and_then(|file| Self::verified(&file, &path)) {
                 Ok(checkpoint) => {
-                    problems
-                        .into_iter()
-                        .for_each(|problem| warn(format!("{problem}; using an earlier checkpoint")));
+                    for problem in problems {
+                        warn(format!("{problem}; using an earlier checkpoint"));
+                    }
                     return Ok(Some(checkpoint));
                 }
                 Err(problem) => problems.push(problem),
             }
         }
-        problems.into_iter().next().map_or(Ok(None), Err)
+        match problems.into_iter().next() {
+            Some(problem) => Err(problem),
+            None => Ok(None),
+        }
     }
 
     fn verified(file: &TensorFile, path: &Path) -> Result<Self> {

@@ -1,15 +1,14 @@
 //! Taking a run's folder, and writing files into it.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use ndarray::ArrayD;
 
 use super::write_atomically;
 use crate::error::{Attempt, Error, Result};
-use crate::log::{EVENTS_FILE, LOGS_FOLDER, METRICS_FILE};
+use crate::log::{EVENTS_FILE, LOGS_FOLDER, METRICS_FILE, lock_folder};
 
 pub(crate) const CONFIG_FILE: &str = "config.toml";
 pub(crate) const MODEL_FILE: &str = "model.safetensors";
@@ -17,8 +16,6 @@ pub(crate) const MACHINE_FILE: &str = "machine.json";
 pub(super) const CHECKPOINTS_FOLDER: &str = "checkpoints";
 const RUN_FILES: [&str; 7] =
     [MODEL_FILE, METRICS_FILE, CHECKPOINTS_FOLDER, EVENTS_FILE, LOGS_FOLDER, MACHINE_FILE, CONFIG_FILE];
-/// The processes of a run that was just killed take a moment to let go of the lock.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What to do about a run that is already in the folder.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,7 +33,7 @@ pub enum Start {
 /// A folder that this run alone may write to, until its last process is gone.
 pub(crate) struct RunFolder {
     pub path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl RunFolder {
@@ -52,7 +49,7 @@ impl RunFolder {
         };
         refuse_existing()?;
         fs::create_dir_all(path).cannot(format_args!("create {}", path.display()))?;
-        let folder = Self { path: path.to_owned(), _lock: lock(path)? };
+        let folder = Self { path: path.to_owned(), lock: lock_folder(path)? };
         // Another run may have come and gone while this one waited for the lock.
         refuse_existing()?;
         let has_results = [MODEL_FILE, METRICS_FILE].iter().any(|name| path.join(name).exists());
@@ -62,6 +59,12 @@ impl RunFolder {
             return Err(Error::in_file(path, "cannot resume: the run's checkpoints are gone"));
         }
         Ok(folder)
+    }
+
+    /// Lets a supervisor that inherits nothing join the lock. Another run still cannot take it.
+    pub fn share_lock(&self) {
+        // This fails only where there are no locks.
+        let _ = self.lock.try_lock_shared();
     }
 
     fn clear(&self) -> io::Result<()> {
@@ -89,18 +92,4 @@ impl RunFolder {
     pub fn write_text(&self, name: &str, text: &str) -> Result<()> {
         write_atomically(&self.path.join(name), |file| file.write_all(text.as_bytes()))
     }
-}
-
-/// Takes `folder` for as long as the result stays open.
-pub fn lock(folder: &Path) -> Result<File> {
-    let path = folder.join(".lock");
-    let file = File::options().create(true).append(true).open(&path).writing(&path)?;
-    for _ in 0..100 {
-        // Some cluster file systems have no locks, and a run must work there too.
-        if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Ok(file);
-        }
-        std::thread::sleep(LOCK_PATIENCE / 100);
-    }
-    Err(Error::in_file(folder, "another run is using this folder"))
 }

@@ -1,19 +1,18 @@
-//! The owner's part of a run: it reports progress, answers signals and writes checkpoints, so that
-//! the learner never waits for the disk.
+//! The owner's part of a run: it starts the workers, reports progress, answers signals and writes
+//! checkpoints, so that the learner never waits for the disk.
 
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use ndarray::ArrayD;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::{CONFIG_FILE, Checkpoint, MACHINE_FILE, RunFolder};
+use super::{Checkpoint, RunAddress, RunFolder, RunPlan, RunPosition, RunShared, Saved};
 use crate::error::{Error, ErrorKind, Result};
-use crate::log::{SharedLog, machine_facts};
-use crate::model::vector_instructions;
-use crate::process::{BoardKind, ProcessHandle, Signals, Supervisor};
-use crate::shm::Snapshot;
+use crate::log::LogSender;
+use crate::process::{Body, Call, Fork, OWNER, ProcessHandle, ProcessIndex, Role, Signals, Supervisor};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -27,48 +26,14 @@ pub enum Status {
     Interrupted(i32),
 }
 
-/// The state in a checkpoint: what must be the same for the run to go on, and how far it has got.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Saved<I, P> {
-    pub identity: I,
-    pub position: P,
-}
-
-impl RunFolder {
-    /// Records the settings and the machine, and returns the checkpoint that was `found`. Without one,
-    /// it writes the first.
-    pub(crate) fn begin<S: Serialize + DeserializeOwned>(
-        &self,
-        config: Option<&str>,
-        found: Option<Checkpoint<S>>,
-        first: impl FnOnce() -> (S, Vec<f32>),
-    ) -> Result<(S, Vec<f32>)> {
-        config.iter().try_for_each(|text| self.write_text(CONFIG_FILE, text))?;
-        self.write_text(MACHINE_FILE, &format!("{:#}\n", machine_facts(vector_instructions())))?;
-        if let Some(Checkpoint { state, values }) = found {
-            return Ok((state, values));
-        }
-        let (state, values) = first();
-        Checkpoint::write(&self.path, 0, &state, &values).map(|_| (state, values))
-    }
-}
-
-/// How far a learner has got.
-pub(crate) trait RunPosition: Serialize + DeserializeOwned {
-    const KIND: BoardKind;
-
-    fn step(&self) -> u64;
-
-    /// For the status board: what has been learnt from, and how well that goes.
-    fn figures(&self) -> (u64, Option<f64>);
-}
-
 /// What a session tells its observer.
 pub(crate) enum RunEvent<'a, P> {
     Position(&'a P),
     Warning(&'a str),
     Checkpoint(&'a Path),
 }
+
+pub(crate) type Observer<'a, P> = Box<dyn FnMut(RunEvent<'_, P>) + 'a>;
 
 /// How a session ended.
 pub(crate) struct RunOutcome<P> {
@@ -77,65 +42,99 @@ pub(crate) struct RunOutcome<P> {
     pub restarts: u64,
 }
 
+/// The metadata and the tensors of `model.safetensors`.
+type ExportedModel = (serde_json::Value, Vec<(String, ArrayD<f32>)>);
+
+/// A run that has begun. Start its workers with `fork` or `reexec`, and then `run` it.
 pub(crate) struct Session<'a, I, P> {
-    pub folder: &'a RunFolder,
-    pub shared_log: &'a SharedLog,
-    pub snapshot: &'a Snapshot<P>,
-    /// `None` once every other process is gone.
-    pub supervisor: Option<Supervisor>,
-    pub process: ProcessHandle,
-    /// The learners' seats. The run is over when one ends. Those of the processes that feed them come first.
-    pub learners: RangeInclusive<usize>,
-    /// Whether parameters are published only once they have given a finite loss. If not, the model's
-    /// failure leaves the last checkpoint the newest.
-    pub is_vetted: bool,
-    pub has_sinks: bool,
-    pub signals: &'a Signals,
-    pub observer: &'a mut dyn FnMut(RunEvent<'_, P>),
-    pub checkpoint_every: Duration,
+    /// `None` before the workers are started, and once they are gone.
+    pub(super) supervisor: Option<Supervisor>,
+    pub shared: RunShared<P>,
+    pub(super) process: ProcessHandle,
+    pub(super) plan: RunPlan,
+    pub(super) roles: Vec<Role>,
+    /// The learners' processes. The run is over when one ends.
+    pub(super) learners: RangeInclusive<ProcessIndex>,
+    pub(super) observer: Observer<'a, P>,
     /// What the newest checkpoint holds.
     pub saved: Saved<I, P>,
+    pub(super) folder: RunFolder,
+    pub(super) signals: Signals,
 }
 
 impl<I: Serialize + DeserializeOwned + Clone, P: RunPosition> Session<'_, I, P> {
+    /// Forks workers that run `body`. Without an `interpreter` to do that, a program with threads
+    /// fails with `remedy` in the message.
+    pub fn fork(
+        &mut self,
+        interpreter: Option<&dyn Fork>,
+        remedy: &str,
+        mut body: impl FnMut(&RunShared<P>, &ProcessHandle) -> Result<()>,
+    ) -> Result<()> {
+        let body = Box::new(|process: &ProcessHandle| body(&self.shared, process));
+        let supervisor =
+            Supervisor::fork_by(interpreter, self.process.board(), self.roles.clone(), body, remedy)?;
+        self.supervisor = Some(supervisor);
+        Ok(())
+    }
+
+    /// Starts the workers from a fresh run of this executable, whatever threads the program has.
+    /// The call that `body` gives must pass the address to [`RunShared::attach`] before anything slow.
+    pub fn reexec(
+        &mut self,
+        body: impl FnOnce(RunAddress) -> Result<Call<Result<Body<'static>>>>,
+    ) -> Result<()> {
+        self.folder.share_lock();
+        let (board, snapshot) = (self.process.board(), self.shared.snapshot.address());
+        let supervisor = self.shared.log.hand_to(|log| {
+            let address = RunAddress { board: board.address(), log, snapshot };
+            Supervisor::reexec(board, self.roles.clone(), body(address)?)
+        })?;
+        self.supervisor = Some(supervisor);
+        Ok(())
+    }
+
     /// Sees the run to its end. Producers stop first, then the checkpoint is written, and the
     /// logger drains last. That order holds after an error too, and the first error is returned.
     ///
-    /// `conclude` gets the last checkpoint, writes the model if the run is finished, and returns whether it is.
+    /// `export` gets the last checkpoint, and returns the model if the run is finished.
     pub fn run(
         mut self,
-        conclude: impl FnOnce(&Saved<I, P>, &[f32]) -> Result<bool>,
+        export: impl FnOnce(&Saved<I, P>, &[f32]) -> Option<ExportedModel>,
     ) -> Result<RunOutcome<P>> {
+        let _log = LogSender::connect(&self.shared.log, OWNER);
         tracing::info!("starting at step {}", self.saved.position.step());
-        self.process.board().set_count(self.saved.position.figures().0);
         self.process.board().describe(P::KIND, Some(&self.folder.path));
         let watched = self.watch();
         self.stop_learners();
-        let spoilt = self
-            .process
-            .board()
-            .failure()
-            .filter(|error| error.kind() == ErrorKind::Model && !self.is_vetted);
-        let saved = spoilt.map_or_else(|| self.checkpoint(), Err);
-        let failure = self.process.board().failure().map_or(Ok(()), Err);
-        let outcome =
-            watched.and(failure).and(saved).and_then(|values| self.status(conclude(&self.saved, &values)?));
-        if let Err(error) = &outcome {
+        let saved = match self.process.board().failure() {
+            Some(error) if error.kind() == ErrorKind::Model && !self.plan.checks_parameters => Err(error),
+            _ => self.checkpoint(),
+        };
+        let status = match (watched, self.process.board().failure(), saved) {
+            (Err(error), ..) | (_, Some(error), _) | (.., Err(error)) => Err(error),
+            (.., Ok(values)) => self.conclude(export(&self.saved, &values)),
+        };
+        if let Err(error) = &status {
             tracing::error!("{error}");
         }
         self.finish_sinks();
         self.supervisor = None;
-        let drained = self.shared_log.drain_here();
-        let (position, restarts) = (self.saved.position, self.process.board().restarts());
-        outcome.and_then(|status| drained.map(|()| RunOutcome { status, position, restarts }))
+        let drained = self.shared.log.drain_here();
+        let status = status?;
+        drained?;
+        Ok(RunOutcome { status, position: self.saved.position, restarts: self.process.board().restarts() })
     }
 
-    /// Slow sinks get all the time that they need, unless a signal has asked for a stop.
+    /// Gives slow sinks all the time that they need, unless a signal has asked for a stop.
     fn finish_sinks(&self) {
-        let Some(supervisor) = &self.supervisor else { return };
-        let can_wait =
-            || self.signals.stop().is_none() && supervisor.is_running() && self.shared_log.has_logger();
-        while self.has_sinks && can_wait() && !self.process.wait(|| self.shared_log.finish_sinks()) {}
+        let log = &self.shared.log;
+        while self.plan.has_sinks && self.signals.stop().is_none() && log.is_served(self.supervisor.as_ref())
+        {
+            if self.process.wait(|| log.finish_sinks()) {
+                return;
+            }
+        }
     }
 
     fn check(&self) -> Result<()> {
@@ -147,22 +146,22 @@ impl<I: Serialize + DeserializeOwned + Clone, P: RunPosition> Session<'_, I, P> 
         let (mut last_checkpoint, mut shown) = (Instant::now(), None);
         loop {
             self.pass_on_notices();
-            let position = self.snapshot.read(&mut [])?.filter(|position| Some(position.step()) != shown);
-            if let Some(position) = position {
+            let board = self.process.board();
+            if let Some(position) = self.shared.snapshot.read(&mut [])?
+                && shown != Some(position.step())
+            {
                 shown = Some(position.step());
                 let (count, loss) = position.figures();
-                self.process.board().set_count(count);
-                self.process.board().set_loss(loss.unwrap_or(f64::NAN));
+                board.set_count(count);
+                board.set_loss(loss.unwrap_or(f64::NAN));
                 (self.observer)(RunEvent::Position(&position));
             }
             self.check()?;
-            let (board, signals) = (self.process.board(), self.signals);
-            let is_over =
-                || self.learners.clone().any(|process| board.has_ended(process)) || signals.stop().is_some();
-            if self.process.wait_at_most(TICK, is_over) {
+            let has_ended = || self.learners.clone().any(|learner| board.has_ended(learner));
+            if self.process.wait_at_most(TICK, || has_ended() || self.signals.stop().is_some()) {
                 return Ok(());
             }
-            let is_due = last_checkpoint.elapsed() >= self.checkpoint_every
+            let is_due = last_checkpoint.elapsed() >= self.plan.checkpoint_every
                 && shown != Some(self.saved.position.step());
             if self.signals.take_checkpoint() || is_due {
                 self.checkpoint()?;
@@ -185,8 +184,8 @@ impl<I: Serialize + DeserializeOwned + Clone, P: RunPosition> Session<'_, I, P> 
     /// Lets the learners finish their step. Their feeders are not waited for: one may be stuck.
     fn stop_learners(&mut self) {
         let Some(supervisor) = &self.supervisor else { return };
-        supervisor.stop(1..=*self.learners.end());
-        let have_ended = || self.learners.clone().all(|process| self.process.board().has_ended(process));
+        supervisor.stop(OWNER + 1..=*self.learners.end());
+        let have_ended = || self.learners.clone().all(|learner| self.process.board().has_ended(learner));
         while !self.process.wait(have_ended) && supervisor.is_running() {
             supervisor.nudge();
         }
@@ -195,14 +194,15 @@ impl<I: Serialize + DeserializeOwned + Clone, P: RunPosition> Session<'_, I, P> 
 
     /// Writes the learner's last snapshot, after the metrics that lead up to it. Returns its numbers.
     fn checkpoint(&mut self) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.snapshot.value_count()];
-        let position = self.snapshot.read_holding(&mut values)?.expect("the owner publishes before it forks");
+        let snapshot = &self.shared.snapshot;
+        let mut values = vec![0.0; snapshot.value_count()];
+        let position = snapshot.read_holding(&mut values)?.expect("the owner has published");
         if !values.iter().all(|value| value.is_finite()) {
-            let problem = format_args!("the parameters are not finite at step {}", position.step());
-            return Err(Error::new(
-                ErrorKind::Model,
-                format_args!("{problem}; the last good checkpoint is kept"),
-            ));
+            let step = position.step();
+            let problem = format_args!(
+                "the parameters are not finite at step {step}; the last good checkpoint is kept"
+            );
+            return Err(Error::new(ErrorKind::Model, problem));
         }
         // The run is worth more than its metrics, so it is saved even if they cannot be.
         let flushed = self.flush();
@@ -211,30 +211,35 @@ impl<I: Serialize + DeserializeOwned + Clone, P: RunPosition> Session<'_, I, P> 
         self.saved = saved;
         tracing::info!("wrote {}", path.display());
         (self.observer)(RunEvent::Checkpoint(&path));
-        flushed.map(|()| values)
+        flushed?;
+        Ok(values)
     }
 
     fn flush(&mut self) -> Result<()> {
-        let is_served =
-            || self.supervisor.as_ref().is_some_and(Supervisor::is_running) && self.shared_log.has_logger();
-        if self.shared_log.flush(&is_served)? {
+        if self.shared.log.flush(self.supervisor.as_ref())? {
             return Ok(());
         }
-        if is_served() {
+        if self.shared.log.is_served(self.supervisor.as_ref()) {
             self.warn("the logger does not answer, so the metrics on the disk are behind the checkpoint");
             return Ok(());
         }
         // With every process gone, this one can take the logger's place.
         let cause = self.check();
         self.supervisor = None;
-        cause.and(self.shared_log.drain_here())
+        cause.and(self.shared.log.drain_here())
     }
 
-    fn status(&mut self, is_finished: bool) -> Result<Status> {
-        let unexplained = || Error::new(ErrorKind::Process, "the learner ended before the run did");
-        let status = match is_finished {
-            true => Status::Finished,
-            false => Status::Interrupted(self.signals.stop().ok_or_else(unexplained)?),
+    /// Writes the model of a finished run, and says why the run ended.
+    fn conclude(&mut self, model: Option<ExportedModel>) -> Result<Status> {
+        let status = match (model, self.signals.stop()) {
+            (Some((metadata, tensors)), _) => {
+                self.folder.write_model(&metadata, &tensors)?;
+                Status::Finished
+            }
+            (None, Some(signal)) => Status::Interrupted(signal),
+            (None, None) => {
+                return Err(Error::new(ErrorKind::Process, "the learner ended before the run did"));
+            }
         };
         tracing::info!("{status:?} at step {}", self.saved.position.step());
         (self.observer)(RunEvent::Position(&self.saved.position));

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,27 @@ impl std::str::FromStr for Widths {
     }
 }
 
+/// The value of a flag that takes seconds.
+pub fn seconds(flag: &str, value: f64) -> Result<Duration> {
+    Duration::try_from_secs_f64(value)
+        .map_err(|_| Error::invalid(format_args!("{flag} takes seconds, not {value}")))
+}
+
+/// The values of `--checkpoint-every` and `--deadline`.
+pub struct Timing {
+    pub checkpoint_every: Duration,
+    pub deadline: Option<Duration>,
+}
+
+impl Timing {
+    /// Checks the two settings, and records the default of one that is not set.
+    pub fn new(checkpoint_every: &mut Option<f64>, deadline: &mut Option<f64>) -> Result<Self> {
+        let checkpoint_every = seconds("--checkpoint-every", *checkpoint_every.get_or_insert(60.0))?;
+        let deadline = seconds("--deadline", *deadline.get_or_insert(300.0))?;
+        Ok(Self { checkpoint_every, deadline: Some(deadline).filter(|limit| !limit.is_zero()) })
+    }
+}
+
 /// A settings file's text, of up to 1 MiB.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut text = String::new();
@@ -40,7 +62,8 @@ pub fn read_text(path: &Path) -> Result<String> {
             .read_to_string(&mut text)?;
         if file.limit() == 0 { Err(std::io::Error::other("it exceeds the limit of 1 MiB")) } else { Ok(()) }
     });
-    read.map(|()| text).map_err(|cause| Error::in_file(path, cause))
+    read.map_err(|cause| Error::in_file(path, cause))?;
+    Ok(text)
 }
 
 /// The subcommand whose run has the `config.toml` at `path`.
@@ -54,17 +77,30 @@ pub trait Settings: Serialize + DeserializeOwned + Clone {
     const COMMAND: &str;
     /// The name of the argument that says what to learn from.
     const SUBJECT: &str;
-    /// A resume with other values for these could not continue the same run.
+    /// The keys that a resume must not change.
     const FIXED_KEYS: &[&str];
 
     /// The run's folder.
     fn out(&mut self) -> &mut Option<PathBuf>;
 
-    /// Whether it says what to learn from.
+    /// Whether the settings say what to learn from.
     fn names_its_subject(&self) -> bool;
 
-    /// Makes its relative paths start at `folder`.
-    fn anchored(self, folder: &Path) -> Result<Self>;
+    /// The paths of the data.
+    fn data_paths(&mut self) -> Vec<&mut PathBuf> {
+        Vec::new()
+    }
+
+    /// Makes relative paths start at `folder`. The data's become absolute, so that the run can be resumed from anywhere.
+    fn anchored(mut self, folder: &Path) -> Result<Self> {
+        for path in self.data_paths() {
+            *path = std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?;
+        }
+        if let Some(out) = self.out() {
+            *out = folder.join(&out);
+        }
+        Ok(self)
+    }
 
     /// Reads a file. Its relative paths start at its own folder.
     fn read(path: &Path) -> Result<Self> {

@@ -36,5 +36,5 @@ pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};
 pub use slot::{Lease, ReturnedLeases, Slot, SlotWriter};
 pub use slot_file::{SlotAddress, SlotFiles};
-pub use snapshot::{Snapshot, SnapshotAddress};
+pub use snapshot::{Snapshot, SnapshotAddress, SnapshotWriter};
 pub use waiter::Waiter;

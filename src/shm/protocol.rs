@@ -90,7 +90,8 @@ impl Bell {
 /// Versions of a value that one writer keeps in two buffers: version `v` is in buffer `v % 2`.
 ///
 /// The writer never touches the buffer of the committed version, so that version survives its
-/// death. Buffers must be accessed with atomics, because a slow reader can overlap a later write.
+/// death. A slow reader can overlap a later write, so buffers are accessed with atomics, unless every
+/// reader is inside `hold` and every writer begins with `begin_unless_held`.
 #[derive(Default)]
 #[repr(C)]
 pub struct Versions {
@@ -98,6 +99,8 @@ pub struct Versions {
     committed: AtomicU64,
     /// `committed` or `committed + 1`.
     begun: AtomicU64,
+    /// The number of readers inside `hold`.
+    holders: AtomicU64,
 }
 
 impl Versions {
@@ -113,6 +116,25 @@ impl Versions {
         // Pairs with the fence in `try_read`: a reader that sees any new word also sees `begun`.
         fence(Release);
         (version % 2) as usize
+    }
+
+    /// Like `begin`, but returns `None` if a reader inside `hold` may be in the spare buffer.
+    pub fn begin_unless_held(&self) -> Option<usize> {
+        // Orders the newest commit, which may be another writer's, before the fence.
+        self.committed();
+        // Pairs with the fence in `hold`: either we see the holder, or it sees that commit.
+        fence(SeqCst);
+        if self.holders.load(Acquire) == 0 { Some(self.begin()) } else { None }
+    }
+
+    /// Runs `read`, during which `begin_unless_held` hands out no buffer that `try_read` could be in.
+    pub fn hold<T>(&self, read: impl FnOnce() -> T) -> T {
+        self.holders.fetch_add(1, Relaxed);
+        fence(SeqCst);
+        let result = read();
+        // Pairs with the load in `begin_unless_held`: the reads come before the next writes.
+        self.holders.fetch_sub(1, Release);
+        result
     }
 
     /// Lets `fill` write the spare buffer, or the rest of it, then commits it with one store.

@@ -1,53 +1,16 @@
-//! The books of whichever process commits the updates: its position, its metrics and its evaluations.
-
-use std::time::Instant;
+//! What the process that commits the updates keeps track of: its position, its metrics and its evaluations.
 
 use super::position::{MeanScore, Position, Staleness};
 use super::trainer::{BoxedDataset, LearnerOptions};
 use crate::error::{BoxError, Error, ErrorKind, Result, with_causes};
 use crate::loader::Loader;
-use crate::log::LogSender;
+
 use crate::model::{Model, Score};
 use crate::process::ProcessHandle;
-use crate::shm::Snapshot;
+use crate::run::{LearnerClock, WorkerContext};
 use crate::tensor::Batch;
 
-/// A worker's surroundings.
-#[derive(Clone, Copy)]
-pub(super) struct TrainContext<'a> {
-    pub process: &'a ProcessHandle,
-    pub log: &'a LogSender,
-    pub options: &'a LearnerOptions,
-    /// The batches in an epoch.
-    pub batches: u64,
-    /// The parameters, followed by the optimiser's state.
-    pub snapshot: &'a Snapshot<Position>,
-}
-
-impl TrainContext<'_> {
-    /// The newest position. `values` is filled from the start of the snapshot's.
-    pub fn read(&self, values: &mut [f32]) -> Result<Position> {
-        Ok(self.snapshot.read(values)?.expect("the owner publishes before it forks"))
-    }
-
-    /// Returns false if the stop event came first.
-    pub fn wait_for(&self, mut ready: impl FnMut() -> bool) -> bool {
-        while !ready() {
-            if self.process.should_stop() {
-                return false;
-            }
-            self.process.wait(&mut ready);
-        }
-        true
-    }
-
-    /// Lets the owner finish copying a checkpoint, if updates have kept overtaking it.
-    pub fn give_way(&self) {
-        while self.snapshot.is_held() && !self.process.should_stop() {
-            self.process.wait_at_most(std::time::Duration::from_millis(1), || false);
-        }
-    }
-}
+pub(super) type TrainContext<'a> = WorkerContext<'a, Position, LearnerOptions>;
 
 /// The validation and the test data.
 pub(super) type HeldOut = [Option<BoxedDataset>; 2];
@@ -56,8 +19,7 @@ pub(super) struct Bookkeeper<'a> {
     context: TrainContext<'a>,
     pub position: Position,
     held_out: [Option<Loader>; 2],
-    /// When `lap` was last called.
-    pub now: Instant,
+    pub clock: LearnerClock,
 }
 
 impl<'a> Bookkeeper<'a> {
@@ -66,13 +28,7 @@ impl<'a> Bookkeeper<'a> {
         let [validation, test] = held_out.map(|data| {
             data.map(|data| in_order.attach(data, &in_order.queues(process.index())?, process)).transpose()
         });
-        Ok(Self { context, position, held_out: [validation?, test?], now: Instant::now() })
-    }
-
-    /// The seconds since the last call.
-    pub fn lap(&mut self) -> f64 {
-        let started = std::mem::replace(&mut self.now, Instant::now());
-        (self.now - started).as_secs_f64()
+        Ok(Self { context, held_out: [validation?, test?], clock: LearnerClock::new(&position), position })
     }
 
     pub fn is_finished(&self) -> bool {
@@ -85,9 +41,9 @@ impl<'a> Bookkeeper<'a> {
 
     /// The next step's learning rate.
     pub fn rate(&self) -> f64 {
-        let LearnerOptions { optimizer, schedule, epochs, .. } = self.context.options;
-        optimizer.rate
-            * schedule.factor(self.position.step, epochs * self.context.batches, &self.position.plateau)
+        let (options, position) = (self.context.options, &self.position);
+        options.optimizer.rate
+            * options.schedule.factor(position.step, options.total_steps(), &position.plateau)
     }
 
     /// Charges a batch's bad samples to the budget.
@@ -96,26 +52,28 @@ impl<'a> Bookkeeper<'a> {
         failures.into_iter().try_for_each(|failure| self.position.loader.charge(failure, budget))
     }
 
-    /// Enters an update, for a batch that the loader's state already counts. `score` is the mean over
+    /// Counts an update, for a batch that the loader's state already counts. `score` is the mean over
     /// `scored` of its `rows`.
-    pub fn enter(&mut self, score: Score, scored: usize, rows: usize) {
+    pub fn count_update(&mut self, score: Score, scored: usize, rows: usize) {
         let (rate, position) = (self.rate(), &mut self.position);
         (position.step, position.rate) = (position.step + 1, rate);
         position.samples += rows as u64;
         position.recent.add(score, scored);
         position.owes_metrics =
             position.step.is_multiple_of(self.context.options.log_every) || position.loader.delivered() == 0;
-        self.position.seconds.update += self.lap();
+        self.position.seconds.update += self.clock.lap();
     }
 
-    /// The same, for batch `number` of the current epoch.
-    pub fn enter_batch(&mut self, number: u64, score: Score, scored: usize, rows: usize) {
-        self.position.loader.mark_delivered(number, self.context.batches);
-        self.enter(score, scored, rows);
+    /// Counts batch `number` of the current epoch as delivered, and then its update.
+    pub fn count_batch(&mut self, number: u64, score: Score, scored: usize, rows: usize) {
+        self.position.loader.mark_delivered(number, self.context.options.batches);
+        self.count_update(score, scored, rows);
     }
 
-    /// If the stop event cuts this short, the metrics are still owed and nothing else has changed.
-    /// So has nothing in the snapshot, and whoever takes over sends them again, to no effect.
+    /// Sends the last step's metrics, with an evaluation if it ended an epoch.
+    ///
+    /// If the stop event cuts this short, the metrics are still owed. The snapshot does not record that they were
+    /// sent until the next commit, so a replacement may send them again, and the logger drops the repeat.
     pub fn send_metrics(
         &mut self,
         model: &mut dyn Model,
@@ -128,13 +86,15 @@ impl<'a> Bookkeeper<'a> {
         if ends_epoch {
             validation = evaluate(model, parameters, self.held_out[0].as_mut(), process, step)?;
             test = evaluate(model, parameters, self.held_out[1].as_mut(), process, step)?;
-            self.position.seconds.evaluation += self.lap();
+            self.position.seconds.evaluation += self.clock.lap();
         }
         let train = self.position.recent.mean();
         let epoch = self.position.loader.epoch() + u64::from(!ends_epoch);
         let mut values = vec![("epoch".to_owned(), epoch as f64), ("lr".to_owned(), self.position.rate)];
         for (prefix, score) in [("", train), ("validation_", validation), ("test_", test)] {
-            values.extend(score.into_iter().flat_map(|score| named(prefix, score)));
+            if let Some(score) = score {
+                values.extend(named(prefix, score));
+            }
         }
         if ends_epoch {
             values.extend(
@@ -151,20 +111,21 @@ impl<'a> Bookkeeper<'a> {
         position.staleness = Staleness { refused: position.staleness.refused, ..Staleness::default() };
         if ends_epoch {
             (position.validation, position.test) = (validation, test);
-            validation
-                .inspect(|score| self.context.options.schedule.observe(score.loss, &mut position.plateau));
+            if let Some(score) = validation {
+                self.context.options.schedule.observe(score.loss, &mut position.plateau);
+            }
             tracing::info!(step, loss = train.map(|score| score.loss), "epoch {epoch} is done");
         }
-        self.position.seconds.bookkeeping += self.lap();
+        self.position.seconds.bookkeeping += self.clock.lap();
         Ok(())
     }
 
-    /// Publishes the last position with `values`, unless they are not finite.
-    pub fn close(&self, values: &[f32]) -> Result<()> {
+    /// Fails if the last `values`, which no loss has vouched for, are not finite.
+    pub fn check_parameters(&self, values: &[f32]) -> Result<()> {
         if !values.iter().all(|value| value.is_finite()) {
             return Err(diverged("the parameters are", self.position.step));
         }
-        self.context.snapshot.publish(&self.position, values)
+        Ok(())
     }
 }
 
@@ -181,7 +142,8 @@ fn evaluate(
     process: &ProcessHandle,
     step: u64,
 ) -> Result<Option<Score>> {
-    let (mut mean_score, Some(data)) = (MeanScore::default(), data) else { return Ok(None) };
+    let Some(data) = data else { return Ok(None) };
+    let mut mean_score = MeanScore::default();
     // The samples' seeds must not depend on how many evaluations this learner has lived through.
     data.set_epoch(0)?;
     for batch in data.epoch().take_while(|_| !process.should_stop()) {
@@ -224,7 +186,10 @@ pub(super) fn failed(cause: &BoxError, step: u64) -> Error {
 
 pub(super) fn checked(score: Result<Score, BoxError>, step: u64) -> Result<Score> {
     let score = score.map_err(|cause| failed(&cause, step))?;
-    is_finite(score).then_some(score).ok_or_else(|| diverged("the loss is", step))
+    if !is_finite(score) {
+        return Err(diverged("the loss is", step));
+    }
+    Ok(score)
 }
 
 pub(super) fn diverged(subject: &str, step: u64) -> Error {

@@ -1,6 +1,6 @@
 //! The settings of `ringfeed train`. One struct is both its flags and its `config.toml`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -227,7 +227,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// What it says about reading the data.
+    /// What the settings say about reading the data.
     pub fn hints(&self) -> Hints {
         let mut hints =
             Hints::new(self.label_column.clone(), self.ignore_columns.clone().unwrap_or_default());
@@ -254,10 +254,13 @@ impl Config {
 
     /// The cache's budget in bytes.
     pub fn cache_bytes(&self) -> Result<usize> {
-        let unclear =
-            |text| Error::invalid(format_args!("--cache takes a size such as 500MB or 4GiB, not `{text}`"));
-        let parse = |text: &String| text.parse::<bytesize::ByteSize>().map_err(|_| unclear(text.clone()));
-        Ok(self.cache.as_ref().map(parse).transpose()?.map_or(0, |size| size.as_u64() as usize))
+        let Some(text) = &self.cache else { return Ok(0) };
+        match text.parse::<bytesize::ByteSize>() {
+            Ok(size) => Ok(size.as_u64() as usize),
+            Err(_) => {
+                Err(Error::invalid(format_args!("--cache takes a size such as 500MB or 4GiB, not `{text}`")))
+            }
+        }
     }
 }
 
@@ -285,14 +288,10 @@ impl Settings for Config {
         self.data.is_some()
     }
 
-    /// Makes the data's paths absolute, so that the run can be resumed from anywhere.
-    fn anchored(mut self, folder: &Path) -> Result<Self> {
-        for path in
-            [&mut self.data, &mut self.labels, &mut self.test, &mut self.test_labels].into_iter().flatten()
-        {
-            *path = std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?;
-        }
-        self.out = self.out.map(|out| folder.join(out));
-        Ok(self)
+    fn data_paths(&mut self) -> Vec<&mut PathBuf> {
+        [&mut self.data, &mut self.labels, &mut self.test, &mut self.test_labels]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }

@@ -6,12 +6,13 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::bookkeeping::{TrainContext, checked, without_substitutes};
+use super::position::Position;
 use super::trainer::BoxedDataset;
 use crate::error::{Error, Result};
 use crate::formats::Mixing;
 use crate::loader::DirectReader;
 use crate::model::{Model, Score};
-use crate::shm::Snapshot;
+use crate::shm::{Snapshot, SnapshotWriter};
 
 /// Room for a batch's failures. Only what is written takes memory.
 const HEADER_BYTES: usize = 1 << 20;
@@ -23,7 +24,7 @@ pub(super) struct Contribution {
     pub answers: u64,
     /// The updates that its parameters had had.
     pub based_on: u64,
-    /// `None` if there is no gradient: there were no rows, or too many bad ones.
+    /// The score, or `None` if there is no gradient: there were no rows, or too many bad ones.
     pub score: Option<Score>,
     pub rows: usize,
     /// How many of the rows the score is the mean of. It leaves out substitutes.
@@ -34,10 +35,11 @@ pub(super) struct Contribution {
     pub rate: f64,
 }
 
+/// A learner's latest gradient. Others read its values where they lie.
 pub(super) type Outbox = Snapshot<Contribution>;
 
 pub(super) fn outboxes(learners: usize, parameters: usize) -> Result<Vec<Outbox>> {
-    (0..learners).map(|_| Snapshot::create(HEADER_BYTES, parameters)).collect()
+    (0..learners).map(|_| Snapshot::with_readable(HEADER_BYTES, parameters, 0)).collect()
 }
 
 /// Which rows a gradient is of.
@@ -45,15 +47,15 @@ pub(super) struct BatchPart {
     pub epoch: u64,
     pub number: u64,
     pub mixing: Mixing,
-    /// One of so many parts.
+    /// The number of the part, and how many the batch is cut into.
     pub part: (usize, usize),
 }
 
-/// A learner's side.
+/// What a learner needs to make contributions.
 pub(super) struct Contributor<'a> {
     pub context: TrainContext<'a>,
     pub reader: DirectReader<BoxedDataset>,
-    pub outbox: &'a Outbox,
+    pub outbox: SnapshotWriter<'a, Contribution>,
 }
 
 impl Contributor<'_> {
@@ -74,30 +76,29 @@ impl Contributor<'_> {
         if !is_whole {
             return self.outbox.commit(&header);
         }
-        let whole = 0..parameters.len();
-        let score =
-            self.outbox.prepare([whole], |[(_, gradient)]| model.gradient(parameters, &batch, gradient));
+        let mut next = self.outbox.begin(|| self.context.pause())?;
+        let score = model.gradient(parameters, &batch, next.values_mut());
         let score = checked(score, header.based_on + 1)?;
         let (score, scored) = without_substitutes(score, (&batch, &note.substitutes), model, parameters);
         self.outbox.commit(&Contribution { score: Some(score), scored, ..header })
     }
 }
 
-/// Prepares `part` of the snapshot's next version, by one step along the weighted sum of `gradients`.
+/// Writes `part` of the snapshot's next version, by one step along the weighted sum of `gradients`.
 /// It reads only what is committed, so it can be done again after a crash.
 pub(super) fn update(
     context: TrainContext<'_>,
+    writer: &mut SnapshotWriter<'_, Position>,
     (step, rate): (u64, f64),
     gradients: &[(f32, &[f32])],
     part: Range<usize>,
-) {
-    let (optimizer, count) = (&context.options.optimizer, gradients[0].1.len());
-    let in_row = |row: usize| match row <= optimizer.state_width() {
-        true => row * count + part.start..row * count + part.end,
-        false => context.snapshot.value_count()..context.snapshot.value_count(),
-    };
-    context.give_way();
-    context.snapshot.prepare([0, 1, 2].map(in_row), |values| {
-        optimizer.advance((step, rate), gradients, part.start, values)
-    });
+) -> Result<()> {
+    let (count, end) = (gradients[0].1.len(), context.snapshot.value_count());
+    // The values are the parameters, and one or two rows of the optimiser's state. A missing row is empty.
+    let rows = [0, 1, 2].map(|row| end.min(row * count + part.start)..end.min(row * count + part.end));
+    let update = context.options.optimizer.along(step, rate, gradients);
+    writer
+        .begin(|| context.pause())?
+        .update(rows, |offset, values| update.advance(part.start + offset, values));
+    Ok(())
 }

@@ -14,6 +14,7 @@ mod start;
 mod strategy;
 mod sync;
 mod trainer;
+mod workers;
 
 pub use importance::Importance;
 #[cfg(feature = "cli")]

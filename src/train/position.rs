@@ -1,6 +1,4 @@
-//! Everything about a run, other than its numbers, that must survive a crash.
-//!
-//! These types are stored in checkpoints as JSON, so a change to them needs a migration.
+//! What a training run's checkpoint holds besides the numbers.
 
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +38,7 @@ pub(super) struct Phases {
     pub gradient: f64,
     pub update: f64,
     pub evaluation: f64,
-    /// Logging, and publishing snapshots.
+    /// The time for logging, and for publishing snapshots.
     pub bookkeeping: f64,
 }
 
@@ -63,18 +61,19 @@ impl Phases {
 /// How many updates a parameter server applied while each gradient was being computed.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Staleness {
-    /// Since the last metrics.
+    /// The gradients applied since the last metrics, and the sum and the maximum of their staleness.
     pub gradients: u64,
     pub sum: u64,
     pub most: u64,
-    /// In the whole run.
+    /// The gradients refused in the whole run.
     pub refused: u64,
 }
 
 impl Staleness {
     pub fn add(&mut self, updates: u64) {
-        (self.gradients, self.sum, self.most) =
-            (self.gradients + 1, self.sum + updates, self.most.max(updates));
+        self.gradients += 1;
+        self.sum += updates;
+        self.most = self.most.max(updates);
     }
 
     pub fn named(&self) -> Vec<(String, f64)> {
@@ -113,6 +112,10 @@ impl RunPosition for Position {
         self.step
     }
 
+    fn logged_step(&self) -> u64 {
+        self.step - u64::from(self.owes_metrics)
+    }
+
     fn figures(&self) -> (u64, Option<f64>) {
         (self.samples, self.train.map(|score| score.loss))
     }
@@ -136,22 +139,17 @@ impl Position {
         }
     }
 
-    /// The last step whose metrics will not be sent again.
-    pub fn logged_step(&self) -> u64 {
-        self.step - u64::from(self.owes_metrics)
-    }
-
     pub fn is_finished(&self, epochs: u64) -> bool {
         self.loader.epoch() >= epochs && !self.owes_metrics
     }
 }
 
 /// What must be the same for a checkpoint to be continued.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Identity {
     /// The training, validation and test data: length, layout and fingerprint.
     pub(super) data: [Option<String>; 3],
-    /// Their content digests, which are compared where both runs have one.
+    /// The three splits' content digests, which are compared where both runs have one.
     #[serde(default)]
     pub(super) content_digests: [Option<u64>; 3],
     pub model: serde_json::Value,

@@ -28,17 +28,17 @@ pub struct Progress {
     pub total_steps: u64,
     /// The epochs completed.
     pub epochs: u64,
-    /// The mean over the last logged steps.
+    /// The mean score over the last logged steps.
     pub train: Option<Score>,
-    /// After the last whole epoch.
+    /// The validation score after the last whole epoch.
     pub validation: Option<Score>,
-    /// After the last whole epoch.
+    /// The test score after the last whole epoch.
     pub test: Option<Score>,
     /// The time in the training loop, with its waiting and logging but without evaluation.
     pub seconds: f64,
-    /// Training samples over that time.
+    /// The training samples, divided by `seconds`.
     pub samples_per_second: f64,
-    /// The share of that time in which the learner waited for data.
+    /// The share of `seconds` in which the learner waited for data.
     pub data_wait: f64,
 }
 
@@ -64,10 +64,10 @@ impl Progress {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Summary {
-    /// Why it ended.
+    /// Why the run ended.
     pub status: Status,
-    /// Where it stood then.
+    /// Where the run stood at its end.
     pub progress: Progress,
-    /// The processes replaced since it was started or resumed.
+    /// The processes replaced since the run was started or resumed.
     pub restarts: u64,
 }

@@ -1,9 +1,10 @@
 //! The `async` strategy: a parameter server, which any learner can become.
 //!
 //! The server gives each learner a *ticket* for a batch, and the learner answers with a gradient.
-//! The ledger of batches is the loader's state in the snapshot, so one store commits it with the
-//! parameters and the optimiser's state. Tickets and answers outlive their writers, and the ledger
-//! refuses a batch that it has, so a new server or learner only has to read them again.
+//! The record of which batches are done is the loader's state in the snapshot, so one store commits it with
+//! the parameters and the optimiser's state. Tickets and answers outlive their writers, and a batch that is
+//! done is refused, so a new server or learner only has to read them again.
+#![allow(unsafe_code)]
 
 use std::time::Duration;
 
@@ -11,13 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::bookkeeping::{Bookkeeper, HeldOut, TrainContext};
 use super::contribution::{BatchPart, Contribution, Contributor, Outbox, outboxes, update};
+use super::position::Position;
 use super::trainer::BoxedDataset;
 use crate::error::Result;
 use crate::formats::Mixing;
-use crate::log::{LogSender, SharedLog};
+use crate::log::LogSender;
 use crate::model::Model;
 use crate::process::{Election, RoleKind};
-use crate::shm::Snapshot;
+use crate::shm::{Snapshot, SnapshotWriter};
 
 /// How often a learner that waits for the server tries to take its place.
 const ELECTION_POLL: Duration = Duration::from_millis(10);
@@ -68,11 +70,11 @@ impl ParameterServer {
 struct Ticket {
     epoch: u64,
     number: u64,
-    /// A slow learner may find the ledger in the next epoch, which no longer says how this one was shuffled.
+    /// How the epoch is shuffled. A slow learner may find the snapshot in the next epoch, and could not tell.
     mixing: Mixing,
 }
 
-/// What the server and the learners share. They sit in the seats from 1, and any may be the server.
+/// What the server and the learners share. They are the processes from 1 on, and any may be the server.
 pub(super) struct AsyncShared {
     options: ParameterServer,
     election: Election,
@@ -87,20 +89,21 @@ impl AsyncShared {
         Ok(Self { options, election: Election::create()?, tickets, outboxes: outboxes(peers, parameters)? })
     }
 
-    /// Learns until it is elected, and serves from then on. The server logs on the hub's last ring,
+    /// Learns until it is elected, and serves from then on. The server logs on the log's last ring,
     /// so that its metrics stay in order whoever sends them.
     pub fn join(
         &self,
         context: TrainContext<'_>,
-        shared_log: &SharedLog,
+
         model: &mut dyn Model,
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
         let (process, candidacy) = (context.process, self.election.stand()?);
         let (own, outbox) = (&self.tickets[process.index() - 1], &self.outboxes[process.index() - 1]);
-        let mut contributor =
-            Contributor { context, reader: context.options.loader.direct_reader(train)?, outbox };
+        let reader = context.options.loader.direct_reader(train)?;
+        // SAFETY: only this process writes its outbox.
+        let mut contributor = Contributor { context, reader, outbox: unsafe { outbox.writer() } };
         let mut parameters = vec![0.0; model.parameter_count()];
         let mut answered = outbox.read(&mut [])?.map_or(0, |last| last.answers);
         // The first server is the last peer, so that the learners start out numbered from 0.
@@ -108,11 +111,10 @@ impl AsyncShared {
         while !process.should_stop() {
             if may_stand() && candidacy.wins() {
                 process.take_role(RoleKind::Server);
-                let context = TrainContext {
-                    log: &LogSender::connect(shared_log, shared_log.senders() - 1),
-                    ..context
-                };
-                return Server::new(self, context, held_out)?.serve(model);
+                let log = &LogSender::connect(context.shared_log, context.shared_log.senders() - 1);
+                // SAFETY: only the server writes the snapshot, and the election allows one at a time.
+                let writer = unsafe { context.snapshot.writer() };
+                return Server::new(self, TrainContext { log, ..context }, writer, held_out)?.serve(model);
             }
             let version = own.version();
             let Some(Ticket { epoch, number, mixing }) = own.read(&mut [])?.filter(|_| version != answered)
@@ -120,7 +122,7 @@ impl AsyncShared {
                 process.wait_at_most(ELECTION_POLL, || own.version() != answered);
                 continue;
             };
-            process.begin(Some(epoch * context.batches + number + 1));
+            process.begin(Some(epoch * context.options.batches + number + 1));
             let position = context.read(&mut parameters)?;
             let header =
                 Contribution { answers: version, based_on: position.step, ..Contribution::default() };
@@ -128,7 +130,9 @@ impl AsyncShared {
             contributor.contribute(model, &parameters, task, header)?;
             answered = version;
             process.progress();
-            (1..=self.tickets.len()).for_each(|peer| process.board().ring(peer));
+            for peer in 1..=self.tickets.len() {
+                process.board().ring(peer);
+            }
         }
         Ok(())
     }
@@ -138,19 +142,25 @@ struct Server<'a> {
     shared: &'a AsyncShared,
     context: TrainContext<'a>,
     bookkeeper: Bookkeeper<'a>,
+    writer: SnapshotWriter<'a, Position>,
     /// Each peer's latest ticket, and the version of its outbox that was last looked at.
     tickets: Vec<Option<Ticket>>,
     seen: Vec<u64>,
 }
 
 impl<'a> Server<'a> {
-    fn new(shared: &'a AsyncShared, context: TrainContext<'a>, held_out: HeldOut) -> Result<Self> {
+    fn new(
+        shared: &'a AsyncShared,
+        context: TrainContext<'a>,
+        writer: SnapshotWriter<'a, Position>,
+        held_out: HeldOut,
+    ) -> Result<Self> {
         let bookkeeper = Bookkeeper::new(context, context.read(&mut [])?, held_out)?;
         tracing::info!("process {} is the server from step {}", std::process::id(), bookkeeper.position.step);
         let mut tickets: Vec<_> =
             shared.tickets.iter().map(|ticket| ticket.read(&mut [])).collect::<Result<_>>()?;
         tickets[context.process.index() - 1] = None;
-        Ok(Self { shared, context, bookkeeper, seen: vec![0; tickets.len()], tickets })
+        Ok(Self { shared, context, bookkeeper, writer, seen: vec![0; tickets.len()], tickets })
     }
 
     fn learners(&self) -> impl Iterator<Item = usize> + use<> {
@@ -163,7 +173,7 @@ impl<'a> Server<'a> {
     }
 
     fn serve(mut self, model: &mut dyn Model) -> Result<()> {
-        let (TrainContext { process, snapshot, .. }, count) = (self.context, model.parameter_count());
+        let (process, count) = (self.context.process, model.parameter_count());
         let mut turns = self.learners().collect::<Vec<_>>().into_iter().cycle();
         while self.bookkeeper.has_work() {
             let (position, options) = (&self.bookkeeper.position, &self.shared.options);
@@ -171,24 +181,22 @@ impl<'a> Server<'a> {
             process.set_deadline(options.patience.max(Duration::from_secs_f64(SLOW_MODEL * gradient)));
             process.begin(Some(position.step + 1));
             if position.owes_metrics {
-                self.bookkeeper.send_metrics(
-                    model,
-                    &snapshot.newest()[..count],
-                    position.staleness.named(),
-                )?;
+                let staleness = position.staleness.named();
+                self.bookkeeper.send_metrics(model, &self.writer.newest()[..count], staleness)?;
             } else if let Some(learner) =
                 turns.by_ref().take(options.learners).find(|&learner| self.needs_attention(learner))
             {
-                self.take_answer(learner, count)?;
+                self.take_answer(learner)?;
             } else {
                 process.wait(|| self.learners().any(|learner| self.needs_attention(learner)));
             }
         }
-        self.bookkeeper.close(snapshot.newest())
+        self.bookkeeper.check_parameters(self.writer.newest())?;
+        self.writer.republish(&self.bookkeeper.position)
     }
 
     /// Takes a learner's answer, if it is to its latest ticket, and gives it the next.
-    fn take_answer(&mut self, learner: usize, count: usize) -> Result<()> {
+    fn take_answer(&mut self, learner: usize) -> Result<()> {
         let (tickets, outbox) = (&self.shared.tickets[learner], &self.shared.outboxes[learner]);
         self.seen[learner] = outbox.version();
         if let Some(ticket) = self.tickets[learner] {
@@ -196,21 +204,22 @@ impl<'a> Server<'a> {
             else {
                 return Ok(());
             };
-            self.apply(ticket, answer, &outbox.newest()[..count])?;
+            // SAFETY: the learner has answered its ticket, and writes nothing until it gets the next, below.
+            self.apply(ticket, answer, unsafe { outbox.newest() })?;
         }
         self.tickets[learner] = None;
-        let loader_state = &self.bookkeeper.position.loader;
-        if loader_state.epoch() < self.context.options.epochs {
-            let epoch = loader_state.epoch();
-            let ticket = |number| Ticket { epoch, number, mixing: loader_state.mixing_in(epoch) };
-            let due = std::iter::successors(Some(loader_state.first_due(0)), |number| {
-                Some(loader_state.first_due(number + 1))
+        let delivered = &self.bookkeeper.position.loader;
+        if delivered.epoch() < self.context.options.epochs {
+            let epoch = delivered.epoch();
+            let ticket = |number| Ticket { epoch, number, mixing: delivered.mixing_in(epoch) };
+            let due = std::iter::successors(Some(delivered.first_due(0)), |number| {
+                Some(delivered.first_due(number + 1))
             });
-            let mut due = due.take_while(|&number| number < self.context.batches).map(ticket);
+            let mut due = due.take_while(|&number| number < self.context.options.batches).map(ticket);
             // With none free, it repeats the oldest, so that a slow learner cannot hold up the epoch.
             let next = due
                 .find(|ticket| !self.tickets.contains(&Some(*ticket)))
-                .unwrap_or(ticket(loader_state.first_due(0)));
+                .unwrap_or(ticket(delivered.first_due(0)));
             tickets.publish(&next, &[])?;
             self.tickets[learner] = Some(next);
             self.context.process.board().ring(1 + learner);
@@ -225,13 +234,12 @@ impl<'a> Server<'a> {
         gradient: &[f32],
     ) -> Result<()> {
         let (bookkeeper, options) = (&mut self.bookkeeper, &self.shared.options);
-        let waited = bookkeeper.lap();
+        let waited = bookkeeper.clock.lap();
         let data = waited.min(answer.data_seconds / options.learners as f64);
         bookkeeper.position.seconds.data += data;
         bookkeeper.position.seconds.gradient += waited - data;
-        if epoch != bookkeeper.position.loader.epoch()
-            || bookkeeper.position.loader.first_due(number) != number
-        {
+        let delivered = &bookkeeper.position.loader;
+        if epoch != delivered.epoch() || delivered.first_due(number) != number {
             return Ok(());
         }
         bookkeeper.charge_skipped(answer.failures)?;
@@ -240,15 +248,11 @@ impl<'a> Server<'a> {
             bookkeeper.position.staleness.refused += 1;
             return Ok(());
         };
-        update(
-            self.context,
-            (bookkeeper.position.step + 1, bookkeeper.rate()),
-            &[(1.0, gradient)],
-            0..gradient.len(),
-        );
+        let step = (bookkeeper.position.step + 1, bookkeeper.rate());
+        update(self.context, &mut self.writer, step, &[(1.0, gradient)], 0..gradient.len())?;
         bookkeeper.position.staleness.add(staleness);
-        bookkeeper.enter_batch(number, score, answer.scored, answer.rows);
-        self.context.snapshot.commit(&bookkeeper.position)?;
+        bookkeeper.count_batch(number, score, answer.scored, answer.rows);
+        self.writer.commit(&bookkeeper.position)?;
         self.context.process.progress();
         Ok(())
     }

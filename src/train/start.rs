@@ -1,274 +1,231 @@
-//! Everything that happens before a run's processes start, and which of them does what.
+//! Starts a training run, by forking or from a fresh run of the executable.
 
-use std::ops::RangeInclusive;
+use std::fs::File;
 use std::path::Path;
 
-use super::bookkeeping::{HeldOut, TrainContext};
-use super::importance::ImportanceShared;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::position::{Identity, Position, Saved};
-use super::server::AsyncShared;
 use super::strategy::{Choice, StrategyKind};
-use super::sync::SyncShared;
-use super::trainer::{BoxedDataset, LearnerOptions, THREADS_REMEDY};
-use super::{Event, Progress, Summary, Trainer, single};
-use crate::dispatch::WorkerQueues;
-use crate::error::{Error, Result};
-use crate::log::{LogSender, SharedLog};
-use crate::model::{Model, use_threads};
-use crate::process::{Board, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, cores};
-use crate::run::{Checkpoint, RunEvent, RunFolder, RunOutcome, Session, Start};
-use crate::shm::{Snapshot, check_memory};
+use super::trainer::{BoxedDataset, LearnerOptions};
+use super::workers::Workers;
+use super::{Event, Progress, Summary, Trainer};
+use crate::error::{BoxError, Error, ReadError, Result, with_causes};
+use crate::model::Model;
+use crate::process::{Body, Call, Remedy, Role, RoleKind, check_single_threaded, cores};
+use crate::run::{Launch, RunEvent, RunOutcome, RunPlan, RunShared, Session, Start};
+use crate::shm::check_memory;
 
-/// What a strategy's processes share.
-enum StrategyState {
-    Single(WorkerQueues),
-    Sync(SyncShared),
-    Async(AsyncShared),
-    Importance(Box<ImportanceShared>),
+const THREADS_REMEDY: &str = "use `Trainer::run_with`, or train before the program starts threads";
+
+type Made<M> = Result<Trainer<'static, M>, BoxError>;
+
+impl<M: Model + 'static> Trainer<'static, M> {
+    /// Like [`run`](Self::run), for programs with threads: rayon, tokio or the test harness.
+    ///
+    /// The supervisor is a fresh start of this executable that never reaches `main`. It calls
+    /// `make(argument)` once, and forks the workers from the trainer that it gets, with that trainer's
+    /// [sinks](Self::sink). `make` is also called here, and this trainer's [observer](Self::on_event) gets the
+    /// events. If the two differ in their data, model or options, the run is refused.
+    ///
+    /// ```no_run
+    /// # use ringfeed::{BoxError, Mlp, Start, Trainer};
+    /// # fn trainer_for(path: &str) -> Result<Trainer<'static, Mlp>, BoxError> { Err(path.into()) }
+    /// let make = |(path, epochs): (String, u64)| Ok(trainer_for(&path)?.epochs(epochs));
+    /// Trainer::run_with(make, ("data".to_owned(), 20), "runs/first", Start::Resume)?;
+    /// # Ok::<(), ringfeed::Error>(())
+    /// ```
+    pub fn run_with<A: Serialize + DeserializeOwned>(
+        make: fn(A) -> Result<Self, BoxError>,
+        argument: A,
+        folder: impl AsRef<Path>,
+        start: Start,
+    ) -> Result<Summary> {
+        let call = Call::new(make, &argument)?;
+        let mut trainer = made(make(argument))?;
+        trainer.validate()?;
+        let mut session = trainer.begin(folder.as_ref(), start)?;
+        let expected = (trainer.strategy.choice(), trainer.outline(&session.saved.identity));
+        // The workers have data of their own.
+        let Self { model, options, train, validation, test, .. } = trainer;
+        drop((train, validation, test));
+        session.reexec(|address| {
+            Call::new(RunShared::attach, &address)?.zip(&call)?.then(Self::in_supervisor, &expected)
+        })?;
+        finish(session, &model, &options)
+    }
+
+    /// What the workers of `run_with` run, given what the owner's trainer chose and was like.
+    fn in_supervisor(
+        (choice, outline): (Option<Choice>, String),
+        (attached, trainer): (Result<(RunShared<Position>, File)>, Made<M>),
+    ) -> Result<Body<'static>> {
+        let (attached, mut trainer) = (attached?, made(trainer)?);
+        trainer.options.batches = trainer.options.loader.plan(&trainer.train)?.1;
+        if let (StrategyKind::Auto, Some(choice)) = (&trainer.strategy, choice) {
+            trainer.strategy = choice.into();
+        }
+        if trainer.outline(&trainer.identity()) != outline {
+            let problem = "the function given to `run_with` made other data, another model or other options";
+            return Err(Error::invalid(format_args!(
+                "{problem} in the supervisor; it must depend only on its argument"
+            )));
+        }
+        let mut workers = Workers::new(trainer)?;
+        Ok(Box::new(move |process| {
+            // Naming the whole makes the closure own the folder's lock too.
+            let (shared, _lock) = &attached;
+            workers.serve(shared, process)
+        }))
+    }
+
+    /// All that the workers' results depend on, in a form that two processes can compare.
+    fn outline(&self, identity: &Identity) -> String {
+        format!("{:?}", (identity, &self.options, &self.strategy))
+    }
 }
 
-/// The workers of a run. The logger comes after them.
-struct ProcessPlan {
-    state: StrategyState,
-    roles: Vec<Role>,
-    /// The seats of the learners. Those before them feed them.
-    learners: RangeInclusive<usize>,
-    /// The threads that compute at once.
-    busy: usize,
-}
-
-impl<M: Model> Trainer<'_, M> {
+impl<'a, M: Model> Trainer<'a, M> {
     /// Trains until the last epoch or a signal, writing the run into `folder`.
     ///
+    /// It forks, so the program must have one thread. [`run_with`](Self::run_with) has no such limit.
     /// After an error the folder holds the last good state, and can be resumed.
     pub fn run(mut self, folder: impl AsRef<Path>, start: Start) -> Result<Summary> {
         self.validate()?;
-        let (loader, batches) = self.options.loader.plan(&self.train)?;
-        let signals = Signals::listen()?;
-        let folder = RunFolder::open(folder.as_ref(), start)?;
-        let (saved, values) = self.starting_point(&folder, Position::new(loader))?;
-
-        // A parameter server's ledger names up to one open batch for each learner.
-        let header_bytes = 4096 + 10 * self.options.loader.skip_budget().min(self.train.len());
-        let snapshot = Snapshot::create(header_bytes, values.len())?;
-        snapshot.publish(&saved.position, &values)?;
-        drop(values);
-
-        let threads = self.threads.unwrap_or(self.strategy.threads());
-        let ProcessPlan { state, mut roles, learners, busy } = self.cast(threads)?;
-        roles.push(Role::new(RoleKind::Logger, "", self.deadline));
-        let (board, logger) = (Board::create(roles.len(), busy)?, roles.len());
-        board.offer(self.open_remedies(threads, batches));
-        let server = matches!(state, StrategyState::Async(_)).then_some("server");
-        let names = ["owner"].into_iter().chain(roles.iter().map(|role| role.name.as_str())).chain(server);
-        let shared_log = SharedLog::create(
-            &folder.path,
-            &board,
-            names.map(String::from).collect(),
-            logger,
-            saved.position.logged_step(),
-        )?;
-
-        let Self {
-            mut model,
-            train,
-            validation,
-            test,
-            options,
-            checkpoint_every,
-            mut observer,
-            mut sinks,
-            fork,
-            ..
-        } = self;
-        let has_sinks = !sinks.is_empty();
-        let mut data = Some((train, [validation, test]));
-        let body = |process: &ProcessHandle| {
-            let context = TrainContext {
-                process,
-                log: &LogSender::connect(&shared_log, process.index()),
-                options: &options,
-                batches,
-                snapshot: &snapshot,
-            };
-            let (train, held_out) = data.take().expect("each worker is a new copy of the supervisor");
-            match process.index() {
-                index if index == logger => shared_log.serve(process, &mut sinks),
-                index if learners.contains(&index) => use_threads(threads)
-                    .and_then(|()| state.learn(context, &shared_log, &mut model, train, held_out)),
-                _ => state.feed(context, &mut model, train, held_out),
-            }
-        };
-        let supervisor = Supervisor::fork_by(fork, &board, roles, Box::new(body), THREADS_REMEDY)?;
-        let _log = LogSender::connect(&shared_log, OWNER);
-        let progress = |position: &Position| Progress::at(position, options.epochs * batches);
-        let observer = &mut |event: RunEvent<'_, Position>| match event {
-            RunEvent::Position(position) => observer(Event::Progress(&progress(position))),
-            RunEvent::Warning(text) => observer(Event::Warning(text)),
-            RunEvent::Checkpoint(path) => observer(Event::Checkpoint(path)),
-        };
-        let session = Session {
-            folder: &folder,
-            shared_log: &shared_log,
-            snapshot: &snapshot,
-            supervisor: Some(supervisor),
-            process: ProcessHandle::new(&board, OWNER),
-            learners,
-            is_vetted: matches!(state, StrategyState::Single(_)),
-            has_sinks,
-            signals: &signals,
-            observer,
-            checkpoint_every,
-            saved,
-        };
-        let RunOutcome { status, position, restarts } =
-            session.run(|Saved { identity, position }, values| {
-                let phases =
-                    position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
-                tracing::info!("time per phase: {}", phases.join(", "));
-                let is_finished = position.is_finished(options.epochs);
-                if is_finished {
-                    folder.write_model(&identity.model, &model.export(&values[..identity.parameters]))?;
-                }
-                Ok(is_finished)
-            })?;
-        Ok(Summary { status, progress: progress(&position), restarts })
-    }
-
-    fn cast(&self, threads: usize) -> Result<ProcessPlan> {
-        let (LearnerOptions { loader, .. }, parameters) = (&self.options, self.model.parameter_count());
-        let (state, mut roles, learners) = match &self.strategy {
-            StrategyKind::Single | StrategyKind::Auto => {
-                let roles = loader.roles("sample");
-                (StrategyState::Single(loader.queues(roles.len() + 1)?), roles, 1)
-            }
-            StrategyKind::Sync(learners) => {
-                (StrategyState::Sync(SyncShared::create(*learners, parameters)?), Vec::new(), *learners)
-            }
-            StrategyKind::Async(options) => (
-                StrategyState::Async(AsyncShared::create(options.clone(), parameters)?),
-                Vec::new(),
-                options.learners + 1,
-            ),
-            StrategyKind::Importance(options) => {
-                let sizes = self.splits().map(|data| data.map_or(0, |data| data.len()));
-                let scorers = Role::new(RoleKind::Scorer, "block", self.deadline).numbered(options.scorers);
-                (
-                    StrategyState::Importance(ImportanceShared::create(options.clone(), sizes)?.into()),
-                    scorers,
-                    1,
-                )
-            }
-        };
-        let feeders = roles.len();
-        roles.extend(Role::new(RoleKind::Learner, "step", self.deadline).numbered(learners));
-        Ok(ProcessPlan {
-            state,
-            learners: feeders + 1..=roles.len(),
-            roles,
-            busy: feeders + learners * threads,
-        })
-    }
-
-    /// The changes that could make this run faster.
-    fn open_remedies(&self, threads: usize, batches: u64) -> Vec<Remedy> {
-        let is_single = matches!(self.strategy, StrategyKind::Single);
-        let own = [
-            (is_single, Remedy::Workers),
-            (matches!(self.strategy, StrategyKind::Sync(_) | StrategyKind::Async(_)), Remedy::Learners),
-            (self.strategy.computing_processes() * threads < cores(), Remedy::Threads),
-            (batches > 1, Remedy::BatchSize),
-            (is_single && cores() > 1, Remedy::Sync),
-        ];
-        let own = own.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy));
-        own.chain(self.remedies.iter().copied()).collect()
-    }
-
-    fn splits(&self) -> [Option<&BoxedDataset>; 3] {
-        [Some(&self.train), self.validation.as_ref(), self.test.as_ref()]
+        let interpreter = self.fork;
+        if interpreter.is_none() {
+            check_single_threaded(THREADS_REMEDY)?;
+        }
+        let mut session = self.begin(folder.as_ref(), start)?;
+        let mut workers = Workers::new(self)?;
+        session.fork(interpreter, THREADS_REMEDY, |shared, process| workers.serve(shared, process))?;
+        finish(session, &workers.model, &workers.options)
     }
 
     /// Reads the last checkpoint or makes the first, and settles `auto`. Nothing is written until a
     /// resume is accepted.
-    fn starting_point(&mut self, folder: &RunFolder, beginning: Position) -> Result<(Saved, Vec<f32>)> {
-        let found = Checkpoint::<Saved>::read_latest(&folder.path, &mut |text| {
-            (self.observer)(Event::Warning(&text))
-        })?;
-        let parameters = self.model.parameter_count();
+    fn begin(&mut self, folder: &Path, start: Start) -> Result<Session<'a, Identity, Position>> {
+        let (loader, batches) = self.options.loader.plan(&self.train)?;
+        self.options.batches = batches;
+        let mut observer = std::mem::replace(&mut self.observer, Box::new(|_| ()));
+        let total_steps = self.options.total_steps();
+        let observer = move |event: RunEvent<'_, Position>| match event {
+            RunEvent::Position(position) => observer(Event::Progress(&Progress::at(position, total_steps))),
+            RunEvent::Warning(text) => observer(Event::Warning(text)),
+            RunEvent::Checkpoint(path) => observer(Event::Checkpoint(path)),
+        };
+        let launch = Launch::<Identity, _>::open(folder, start, Box::new(observer))?;
+
+        let (parameters, rows) = (self.model.parameter_count(), 1 + self.options.optimizer.state_width());
         if let StrategyKind::Auto = self.strategy {
-            let recorded = found.as_ref().and_then(|found| found.state.identity.strategy);
-            let rows = beginning.loader.batch_size().min(self.train.len());
-            self.strategy = recorded.unwrap_or(Choice::suiting(cores(), parameters, rows)).into();
+            let recorded = launch.saved().and_then(|saved| saved.identity.strategy);
+            let batch_size = loader.batch_size().min(self.train.len());
+            self.strategy = recorded.unwrap_or(Choice::suiting(cores(), parameters, batch_size)).into();
         }
         // Two copies in the snapshot, a learner's and one for checkpoints; and two gradients and the
         // parameters for each process.
-        let copies = 4 * (1 + self.options.optimizer.state_width()) + 3 * self.strategy.computing_processes();
+        let copies = 4 * rows + 3 * self.strategy.computing_processes();
         check_memory(parameters.saturating_mul(copies * size_of::<f32>()), "the model", "use a smaller one")?;
-        let identity = Identity {
+        let identity = self.identity();
+        if let Some(saved) = launch.saved()
+            && let Err(cause) = self.check_resume(saved, &identity)
+        {
+            return Err(launch.refusal(format_args!("cannot resume: {cause}")));
+        }
+        launch.begin(identity, self.plan()?, || {
+            let mut values = vec![0.0; parameters * rows];
+            self.model.initialize(self.seed, &mut values[..parameters]);
+            (Position::new(loader), values)
+        })
+    }
+
+    fn identity(&self) -> Identity {
+        Identity {
             data: self.splits().map(|data| data.map(summarise)),
             content_digests: self.splits().map(|data| data?.content_digest()),
             model: self.model.metadata(),
-            parameters,
+            parameters: self.model.parameter_count(),
             optimizer: self.options.optimizer.name().to_owned(),
             strategy: self.strategy.choice(),
-        };
-        if let Some(Checkpoint { state, .. }) = &found {
-            self.check_resume(state, &identity)
-                .map_err(|cause| Error::in_file(&folder.path, format_args!("cannot resume: {cause}")))?;
         }
-        let config = self.config.take().map(|config| config(identity.strategy)).transpose()?;
-        let (saved, values) = folder.begin(config.as_deref(), found, || {
-            let mut values = vec![0.0; parameters * (1 + self.options.optimizer.state_width())];
-            self.model.initialize(self.seed, &mut values[..parameters]);
-            (Saved { identity: identity.clone(), position: beginning }, values)
-        })?;
-        Ok((Saved { identity, ..saved }, values))
     }
 
     fn check_resume(&self, saved: &Saved, now: &Identity) -> Result<()> {
         saved.identity.check(now)?;
-        let (_, batches) =
-            self.options.loader.clone().resume(saved.position.loader.clone()).plan(&self.train)?;
-        let (begun, epochs) = (saved.position.step.div_ceil(batches), self.options.epochs);
-        if begun > epochs {
+        let LearnerOptions { loader, epochs, batches, .. } = &self.options;
+        loader.clone().resume(saved.position.loader.clone()).plan(&self.train)?;
+        let begun = saved.position.step.div_ceil(*batches);
+        if begun > *epochs {
             return Err(Error::invalid(format_args!(
                 "the run has reached epoch {begun}, which is past {epochs}"
             )));
         }
         Ok(())
     }
+
+    fn plan(&mut self) -> Result<RunPlan> {
+        // Where learners update the snapshot in place, only what a worker has to copy is readable.
+        let (feeders, learners, readable_values) = match &self.strategy {
+            StrategyKind::Single | StrategyKind::Auto => (self.options.loader.roles("sample"), 1, usize::MAX),
+            StrategyKind::Sync(learners) => (Vec::new(), *learners, 0),
+            StrategyKind::Async(options) => (Vec::new(), options.learners + 1, self.model.parameter_count()),
+            StrategyKind::Importance(options) => {
+                (Role::new(RoleKind::Scorer, "block", self.deadline).numbered(options.scorers), 1, usize::MAX)
+            }
+        };
+        Ok(RunPlan {
+            config: self.config.take().map(|config| config(self.strategy.choice())).transpose()?,
+            busy: feeders.len() + learners * self.learner_threads(),
+            feeders,
+            learners,
+            has_server: matches!(self.strategy, StrategyKind::Async(_)),
+            has_sinks: !self.sinks.is_empty(),
+            checks_parameters: matches!(self.strategy, StrategyKind::Single),
+            // A parameter server's position names up to one open batch for each learner.
+            position_bytes: 4096 + 10 * self.options.loader.skip_budget().min(self.train.len()),
+            readable_values,
+            deadline: self.deadline,
+            checkpoint_every: self.checkpoint_every,
+            remedies: self.open_remedies(),
+        })
+    }
+
+    /// The changes that could make this run faster.
+    fn open_remedies(&self) -> Vec<Remedy> {
+        let is_single = matches!(self.strategy, StrategyKind::Single);
+        let own = [
+            (is_single, Remedy::Workers),
+            (matches!(self.strategy, StrategyKind::Sync(_) | StrategyKind::Async(_)), Remedy::Learners),
+            (self.strategy.computing_processes() * self.learner_threads() < cores(), Remedy::Threads),
+            (self.options.batches > 1, Remedy::BatchSize),
+            (is_single && cores() > 1, Remedy::Sync),
+        ];
+        let own = own.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy);
+        own.chain(self.remedies.iter().copied()).collect()
+    }
 }
 
-impl StrategyState {
-    fn learn(
-        &self,
-        context: TrainContext<'_>,
-        shared_log: &SharedLog,
-        model: &mut dyn Model,
-        train: BoxedDataset,
-        held_out: HeldOut,
-    ) -> Result<()> {
-        match self {
-            Self::Single(lanes) => single::learn(context, lanes, model, train, held_out),
-            Self::Sync(shared) => shared.learn(context, model, train, held_out),
-            Self::Async(exchange) => exchange.join(context, shared_log, model, train, held_out),
-            Self::Importance(shared) => shared.learn(context, model, train, held_out),
-        }
-    }
+fn made<M>(trainer: Made<M>) -> Result<Trainer<'static, M>> {
+    trainer
+        .map_err(|cause| ReadError::caused_by(&*cause, with_causes(&*cause)).about("cannot make the trainer"))
+}
 
-    fn feed(
-        &self,
-        context: TrainContext<'_>,
-        model: &mut dyn Model,
-        train: BoxedDataset,
-        held_out: HeldOut,
-    ) -> Result<()> {
-        match self {
-            Self::Single(lanes) => context.options.loader.serve(train, lanes, context.process),
-            Self::Importance(shared) => shared.score(context, model, train, held_out),
-            Self::Sync(_) | Self::Async(_) => unreachable!("these learners read their own samples"),
+/// Sees a run whose workers have been started to its end.
+fn finish(
+    session: Session<'_, Identity, Position>,
+    model: &dyn Model,
+    options: &LearnerOptions,
+) -> Result<Summary> {
+    let RunOutcome { status, position, restarts } = session.run(|Saved { identity, position }, values| {
+        let phases = position.seconds.named().map(|(phase, seconds)| format!("{phase} {seconds:.3} s"));
+        tracing::info!("time per phase: {}", phases.join(", "));
+        if !position.is_finished(options.epochs) {
+            return None;
         }
-    }
+        Some((identity.model.clone(), model.export(&values[..identity.parameters])))
+    })?;
+    Ok(Summary { status, progress: Progress::at(&position, options.total_steps()), restarts })
 }
 
 fn summarise(data: &BoxedDataset) -> String {

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Importance, ParameterServer};
 use crate::error::{Error, Result};
-use crate::process::cores;
 
 pub(super) const MAX_LEARNERS: usize = 256;
 /// `auto` gives a learner at least this many rows of a batch, and this many parameters times rows.
@@ -33,7 +32,7 @@ pub(super) enum StrategyKind {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Choice {
     Single,
-    /// With this many learners.
+    /// The `sync` strategy, with this many learners.
     Sync(usize),
 }
 
@@ -100,11 +99,6 @@ impl StrategyKind {
             Self::Async(options) => options.learners,
             Self::Importance(options) => options.scorers.saturating_add(1),
         }
-    }
-
-    /// Each learner's, unless the user has said.
-    pub fn threads(&self) -> usize {
-        (cores() / self.computing_processes().max(1)).clamp(1, 4)
     }
 
     pub fn validate(&self) -> Result<()> {

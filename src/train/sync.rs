@@ -1,8 +1,9 @@
 //! The `sync` strategy. In each step every learner takes the gradient of its part of the batch, and
 //! then applies the sum of all gradients to its part of the parameters. Learner 0 commits the step.
 //!
-//! Both stages read the committed snapshot and write elsewhere. So a replacement does the stage
+//! Both phases read the committed snapshot and write elsewhere. So a replacement does the phase
 //! that its predecessor had not marked as done, with the same result, while the others wait.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -14,7 +15,7 @@ use super::trainer::BoxedDataset;
 use crate::error::Result;
 use crate::model::Model;
 use crate::process::Affinity;
-use crate::shm::Segment;
+use crate::shm::{Segment, SnapshotWriter};
 
 /// Each mark has two cache lines of its own.
 const MARK_BYTES: usize = 128;
@@ -27,10 +28,10 @@ enum StepPhase {
     Update,
 }
 
-/// What the learners share. They sit in the seats from 1.
+/// What the learners share. They are the processes from 1 on.
 pub(super) struct SyncShared {
     outboxes: Vec<Outbox>,
-    /// For each learner and stage, the last version of the snapshot that it has done it for.
+    /// The last version of the snapshot for which each learner has done each phase.
     marks: Segment,
 }
 
@@ -40,6 +41,7 @@ struct Learner<'a> {
     rank: usize,
     model: &'a mut dyn Model,
     contributor: Contributor<'a>,
+    writer: SnapshotWriter<'a, Position>,
     affinity: Option<Affinity>,
 }
 
@@ -69,19 +71,13 @@ impl SyncShared {
         held_out: HeldOut,
     ) -> Result<()> {
         let rank = context.process.index() - 1;
-        let contributor = Contributor {
-            context,
-            reader: context.options.loader.direct_reader(train)?,
-            outbox: &self.outboxes[rank],
-        };
-        let mut learner = Learner {
-            shared: self,
-            context,
-            rank,
-            model,
-            contributor,
-            affinity: Affinity::of(rank, self.outboxes.len()),
-        };
+        // SAFETY: only this learner writes its outbox, and its part of the snapshot. Learner 0 commits only
+        // when all have marked their update as done, and they touch no values from then until that commit.
+        let (outbox, writer) = unsafe { (self.outboxes[rank].writer(), context.snapshot.writer()) };
+        let contributor =
+            Contributor { context, reader: context.options.loader.direct_reader(train)?, outbox };
+        let affinity = Affinity::of(rank, self.outboxes.len());
+        let mut learner = Learner { shared: self, context, rank, model, contributor, writer, affinity };
         if rank == 0 {
             learner.lead(Bookkeeper::new(context, context.read(&mut [])?, held_out)?)
         } else {
@@ -96,7 +92,9 @@ impl Learner<'_> {
     }
 
     fn ring_all(&self) {
-        self.all().for_each(|learner| self.context.process.board().ring(1 + learner));
+        for learner in self.all() {
+            self.context.process.board().ring(1 + learner);
+        }
     }
 
     fn finish(&self, phase: StepPhase, version: u64) {
@@ -113,14 +111,16 @@ impl Learner<'_> {
         rate: f64,
     ) -> Result<Option<Vec<Contribution>>> {
         self.context.process.begin(Some(position.step + 1));
-        self.affinity.iter().for_each(Affinity::go);
+        if let Some(affinity) = &self.affinity {
+            affinity.go();
+        }
         if !self.shared.have_done([self.rank].into_iter(), StepPhase::Gradient, version) {
             let (epoch, number) = (position.loader.epoch(), position.loader.first_due(0));
             let mixing = position.loader.mixing_in(epoch);
             let task = BatchPart { epoch, number, mixing, part: (self.rank, self.all().len()) };
             let header =
                 Contribution { answers: version, based_on: position.step, rate, ..Contribution::default() };
-            let parameters = &self.context.snapshot.newest()[..self.model.parameter_count()];
+            let parameters = &self.writer.newest()[..self.model.parameter_count()];
             self.contributor.contribute(self.model, parameters, task, header)?;
             self.finish(StepPhase::Gradient, version);
         }
@@ -130,54 +130,60 @@ impl Learner<'_> {
         self.shared.outboxes.iter().map(|outbox| outbox.read(&mut [])).collect()
     }
 
-    fn update(&self, contributions: &[Contribution]) {
+    fn update(&mut self, contributions: &[Contribution]) -> Result<()> {
         let (count, rows) =
             (self.model.parameter_count(), contributions.iter().map(|part| part.rows).sum::<usize>());
         let parts = contributions.iter().zip(&self.shared.outboxes).filter(|(part, _)| part.rows > 0);
-        let gradients: Vec<_> =
-            parts.map(|(part, outbox)| (part.rows as f32 / rows as f32, outbox.newest())).collect();
+        // SAFETY: no learner writes its outbox again before the next commit, which waits for this update.
+        let gradients: Vec<_> = parts
+            .map(|(part, outbox)| (part.rows as f32 / rows as f32, unsafe { outbox.newest() }))
+            .collect();
         let cut = |rank: usize| (count * rank / self.all().len()).next_multiple_of(LINE).min(count);
         let Contribution { based_on, rate, .. } = contributions[0];
-        update(self.context, (based_on + 1, rate), &gradients, cut(self.rank)..cut(self.rank + 1));
+        let part = cut(self.rank)..cut(self.rank + 1);
+        update(self.context, &mut self.writer, (based_on + 1, rate), &gradients, part)
     }
 
     fn lead(&mut self, mut bookkeeper: Bookkeeper<'_>) -> Result<()> {
-        let (snapshot, count) = (self.context.snapshot, self.model.parameter_count());
+        let (context, count) = (self.context, self.model.parameter_count());
         while bookkeeper.has_work() {
             if bookkeeper.position.owes_metrics {
-                bookkeeper.send_metrics(self.model, &snapshot.newest()[..count], Vec::new())?;
+                bookkeeper.send_metrics(self.model, &self.writer.newest()[..count], Vec::new())?;
                 continue;
             }
-            let version = snapshot.version();
+            let version = context.snapshot.version();
             let Some(mut contributions) = self.exchange(&bookkeeper.position, version, bookkeeper.rate())?
             else {
                 break;
             };
-            let seconds = bookkeeper.lap();
+            let seconds = bookkeeper.clock.lap();
             let data = seconds.min(contributions[0].data_seconds);
             bookkeeper.position.seconds.data += data;
             bookkeeper.position.seconds.gradient += seconds - data;
             let mut mean_score = MeanScore::default();
             for part in &mut contributions {
                 bookkeeper.charge_skipped(std::mem::take(&mut part.failures))?;
-                part.score.inspect(|&score| mean_score.add(score, part.scored));
+                if let Some(score) = part.score {
+                    mean_score.add(score, part.scored);
+                }
             }
-            self.update(&contributions);
-            if !self
-                .context
-                .wait_for(|| self.shared.have_done(self.all().skip(1), StepPhase::Update, version))
-            {
+            self.update(&contributions)?;
+            if !context.wait_for(|| self.shared.have_done(self.all().skip(1), StepPhase::Update, version)) {
                 break;
             }
             let score = mean_score.mean().or(contributions[0].score).expect("the first part has rows");
             let rows = contributions.iter().map(|part| part.rows).sum();
             let scored = contributions.iter().map(|part| part.scored).sum();
-            bookkeeper.enter_batch(bookkeeper.position.loader.first_due(0), score, scored, rows);
-            snapshot.commit(&bookkeeper.position)?;
+            bookkeeper.count_batch(bookkeeper.position.loader.first_due(0), score, scored, rows);
+            self.writer.commit(&bookkeeper.position)?;
             self.ring_all();
         }
         // Before the end, the others may still be writing the next version.
-        if bookkeeper.is_finished() { bookkeeper.close(snapshot.newest()) } else { Ok(()) }
+        if !bookkeeper.is_finished() {
+            return Ok(());
+        }
+        bookkeeper.check_parameters(self.writer.newest())?;
+        self.writer.republish(&bookkeeper.position)
     }
 
     fn follow(&mut self) -> Result<()> {
@@ -188,7 +194,7 @@ impl Learner<'_> {
             let is_done = self.shared.have_done([self.rank].into_iter(), StepPhase::Update, version);
             if !is_done && position.loader.epoch() < self.context.options.epochs {
                 let Some(contributions) = self.exchange(&position, version, 0.0)? else { break };
-                self.update(&contributions);
+                self.update(&contributions)?;
                 self.finish(StepPhase::Update, version);
             }
             self.context.wait_for(|| snapshot.version() != version);

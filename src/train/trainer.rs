@@ -8,11 +8,10 @@ use crate::error::{Error, Result};
 use crate::loader::{Dataset, Loader, LoaderBuilder, OnError};
 use crate::log::Sink;
 use crate::model::{Model, Optimizer, Schedule};
-use crate::process::{Fork, Remedy, check_single_threaded};
+use crate::process::{Fork, Remedy, cores};
 
 const MAX_EPOCHS: u64 = 1_000_000_000;
 const MAX_THREADS: usize = 256;
-pub(super) const THREADS_REMEDY: &str = "train before the program starts threads";
 
 pub(super) type BoxedDataset = Box<dyn Dataset + Send>;
 
@@ -20,20 +19,29 @@ pub(super) type BoxedDataset = Box<dyn Dataset + Send>;
 pub(crate) type ConfigText<'a> = Box<dyn FnOnce(Option<Choice>) -> Result<String> + 'a>;
 
 /// The options that learners need.
+#[derive(Debug)]
 pub(super) struct LearnerOptions {
     pub loader: LoaderBuilder,
     pub optimizer: Optimizer,
     pub schedule: Schedule,
     pub epochs: u64,
     pub log_every: u64,
+    /// The batches in an epoch. It is filled in when the run starts.
+    pub batches: u64,
+}
+
+impl LearnerOptions {
+    pub fn total_steps(&self) -> u64 {
+        self.epochs * self.batches
+    }
 }
 
 /// Trains a [`Model`] under a supervisor, with learners, the processes that feed them, and a logger.
 ///
 /// With the default [`Strategy`], the result is the same, byte for byte, at any number of workers and
 /// through any crash or resume. While it runs, SIGINT, SIGTERM and SIGHUP stop it with a checkpoint,
-/// SIGUSR1 writes one and goes on, and tracing events go to the run's log. It forks, so the program
-/// must have one thread. `examples/custom_model.rs` shows it in use.
+/// SIGUSR1 writes one and goes on, and tracing events go to the run's log. Start it with [`run`](Self::run)
+/// or, in a program with threads, with [`run_with`](Self::run_with). `examples/custom_model.rs` shows it in use.
 #[must_use]
 pub struct Trainer<'a, M> {
     pub(super) model: M,
@@ -50,7 +58,7 @@ pub struct Trainer<'a, M> {
     pub(crate) sinks: Vec<Box<dyn Sink + 'a>>,
     /// What forks in this process's place, if the sinks are an interpreter's.
     pub(crate) fork: Option<&'a dyn Fork>,
-    /// Only the command has one.
+    /// The maker of `config.toml`, which only the command has.
     pub(crate) config: Option<ConfigText<'a>>,
     /// What a verdict may recommend, beside the trainer's own options.
     pub(crate) remedies: Vec<Remedy>,
@@ -72,6 +80,7 @@ impl<'a, M: Model> Trainer<'a, M> {
                 schedule: Schedule::constant(),
                 epochs: 1,
                 log_every: 10,
+                batches: 0,
             },
             strategy: StrategyKind::Single,
             threads: None,
@@ -187,8 +196,16 @@ impl<'a, M: Model> Trainer<'a, M> {
         self
     }
 
+    pub(super) fn splits(&self) -> [Option<&BoxedDataset>; 3] {
+        [Some(&self.train), self.validation.as_ref(), self.test.as_ref()]
+    }
+
+    pub(super) fn learner_threads(&self) -> usize {
+        self.threads.unwrap_or_else(|| (cores() / self.strategy.computing_processes().max(1)).clamp(1, 4))
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
-        let LearnerOptions { loader, optimizer, schedule, epochs, log_every } = &self.options;
+        let LearnerOptions { loader, optimizer, schedule, epochs, log_every, .. } = &self.options;
         self.strategy.validate()?;
         optimizer.validate()?;
         schedule.validate(self.validation.is_some())?;
@@ -201,10 +218,9 @@ impl<'a, M: Model> Trainer<'a, M> {
         if *log_every == 0 {
             return Err(Error::invalid("the steps between lines of metrics must be at least 1"));
         }
-        [&self.validation, &self.test]
-            .into_iter()
-            .flatten()
-            .try_for_each(|data| loader.plan(data).map(drop))?;
-        if self.fork.is_some() { Ok(()) } else { check_single_threaded(THREADS_REMEDY) }
+        for data in [&self.validation, &self.test].into_iter().flatten() {
+            loader.plan(data)?;
+        }
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use ringfeed::internals::{GymnasiumProvider, MakeEnv};
+use ringfeed::internals::{EnvSource, GymnasiumProvider};
 use ringfeed::{Actions, BoxError, Env, EnvSpec, Error, ErrorKind, Result, Step};
 
 use super::python_envs::{copy_row, read_step};
@@ -37,7 +37,7 @@ impl Drop for Flat {
 }
 
 impl GymnasiumProvider for Interpreter<'_> {
-    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<(EnvSpec, Option<f64>, MakeEnv)> {
+    fn find(&self, id: &str, time_limit: Option<u32>, seed: u64) -> Result<EnvSource> {
         type Found = (usize, Option<usize>, Vec<(f32, f32)>, Option<f64>, Py<PyAny>);
         let find = || {
             self.0
@@ -49,10 +49,7 @@ impl GymnasiumProvider for Interpreter<'_> {
             Error::new(ErrorKind::Invalid, format_args!("cannot use `{id}`: {}", error.value(self.0)))
         })?;
         let make = move |env: usize| in_python(|py| Ok(Box::new(Flat(make.call1(py, (env,))?)) as _));
-        Ok((
-            EnvSpec::new(observation, choices.map_or(Actions::Continuous(bounds), Actions::Discrete)),
-            threshold,
-            Box::new(make),
-        ))
+        let spec = EnvSpec::new(observation, choices.map_or(Actions::Continuous(bounds), Actions::Discrete));
+        Ok(EnvSource { spec, threshold, make: Box::new(make) })
     }
 }

@@ -93,7 +93,7 @@ impl Optimizer {
         }))
     }
 
-    /// Says what the state means. It is stored in checkpoints.
+    /// The method's name, which checkpoints store to say what the state means.
     pub(crate) fn name(&self) -> &'static str {
         match self.method {
             Method::Sgd => "sgd",
@@ -102,7 +102,7 @@ impl Optimizer {
         }
     }
 
-    /// The numbers that it keeps for each parameter. They start at zero.
+    /// The numbers that the optimiser keeps for each parameter. They start at zero.
     pub(crate) fn state_width(&self) -> usize {
         if self.method == Method::Adam { 2 } else { 1 }
     }

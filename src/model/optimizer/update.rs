@@ -35,15 +35,13 @@ impl Optimizer {
         update.run_in(threads().min(gradient.len() / MIN_SHARE));
     }
 
-    /// Like `apply`, along the weighted sum of `gradients`, and only for the parameters from `start` on that
-    /// `values` has. It holds their old and new values, and then those of each part of their state.
-    pub(crate) fn advance<'a>(
+    /// The update of step number `step` along the weighted sum of `gradients`, which is made a part at a time.
+    pub(crate) fn along<'a>(
         &'a self,
-        (step, rate): (u64, f64),
+        step: u64,
+        rate: f64,
         gradients: &'a [(f32, &'a [f32])],
-        start: usize,
-        values: [(&'a [f32], &'a mut [f32]); 3],
-    ) {
+    ) -> SummedUpdate<'a> {
         let (len, mut sum) = (gradients[0].1.len(), [0.0; PIECE]);
         let piece = |from: usize| {
             let sum = &mut sum[..PIECE.min(len - from)];
@@ -51,12 +49,7 @@ impl Optimizer {
             squares(sum)
         };
         let scale = self.clipping(|| (0..len).step_by(PIECE).map(piece).sum());
-        Arch::new().dispatch(Advance {
-            rule: UpdateRule { optimizer: self, step, rate, scale },
-            gradients,
-            start,
-            values,
-        });
+        SummedUpdate { rule: UpdateRule { optimizer: self, step, rate, scale }, gradients }
     }
 
     /// What the gradient is multiplied by, given the square of its norm.
@@ -65,11 +58,26 @@ impl Optimizer {
     }
 }
 
+/// One step along a weighted sum of gradients.
+pub(crate) struct SummedUpdate<'a> {
+    rule: UpdateRule<'a>,
+    gradients: &'a [(f32, &'a [f32])],
+}
+
+impl SummedUpdate<'_> {
+    /// Updates some parameters, from number `start` on. `values` holds their old and new values, and
+    /// then those of each part of their state.
+    pub fn advance(&self, start: usize, values: [(&[f32], &mut [f32]); 3]) {
+        Arch::new().dispatch(Advance { rule: self.rule, gradients: self.gradients, start, values });
+    }
+}
+
+/// An update in place.
 struct Update<'a> {
     rule: UpdateRule<'a>,
     parameters: &'a mut [f32],
     first: &'a mut [f32],
-    /// Empty except for Adam.
+    /// The second row of the state, which only Adam has.
     second: &'a mut [f32],
     gradient: &'a [f32],
 }
@@ -108,7 +116,7 @@ impl WithSimd for Update<'_> {
 trait Updated {
     fn old(&self) -> f32;
 
-    /// Returns what it has stored.
+    /// Stores the new value, and returns it as it was stored.
     fn store(self, value: f32) -> f32;
 }
 

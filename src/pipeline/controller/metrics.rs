@@ -6,11 +6,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::error::{Attempt, Result};
-use crate::log::{Metrics, Record, SharedLog, now};
+use crate::log::{Metrics, Record, SharedLog, lock_folder, now};
 use crate::pipeline::Report;
 use crate::pipeline::wiring::Wiring;
 use crate::process::{Board, OWNER};
-use crate::run::lock;
 
 pub(super) struct MetricsLog {
     pub hub: SharedLog,
@@ -24,7 +23,7 @@ pub(super) struct MetricsLog {
 impl MetricsLog {
     pub fn open(folder: &Path, board: &Board) -> Result<Self> {
         std::fs::create_dir_all(folder).cannot(format_args!("create {}", folder.display()))?;
-        let (_lock, due) = (lock(folder)?, Instant::now() + Duration::from_secs(1));
+        let (_lock, due) = (lock_folder(folder)?, Instant::now() + Duration::from_secs(1));
         Ok(Self { hub: SharedLog::append(folder, board)?, due, lines: 0, totals: HashMap::new(), _lock })
     }
 

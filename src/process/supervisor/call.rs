@@ -61,6 +61,18 @@ impl<R> Call<R> {
         Ok(call)
     }
 
+    /// The call that makes this one and then `other`, and gives both results.
+    pub fn zip<S>(&self, other: &Call<S>) -> Result<Call<(R, S)>> {
+        unsafe fn run<R, S>(_: *const (), argument: &[u8]) -> Result<(R, S)> {
+            let (first, second): (RawCall, RawCall) = decode(argument)?;
+            // SAFETY: `zip` pairs this runner with calls that give an `R` and an `S`.
+            unsafe { Ok((first.run()?, second.run()?)) }
+        }
+        let mut call = Call::of(run::<R, S>, address_at(0), &(&self.raw, &other.raw))?;
+        call.is_portable &= self.is_portable && other.is_portable;
+        Ok(call)
+    }
+
     fn of(runner: Runner<R>, function: *const (), argument: &impl Serialize) -> Result<Self> {
         let runner = runner as *const ();
         let mut raw =

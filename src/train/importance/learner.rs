@@ -30,7 +30,7 @@ struct Learner<'a> {
     refreshed: Option<u64>,
     weights: Weights,
     /// The metrics that take a pass over the table, unless there has been a refresh since.
-    survey: Option<Vec<(String, f64)>>,
+    table_metrics: Option<Vec<(String, f64)>>,
     traces: Traces,
 }
 
@@ -43,8 +43,8 @@ impl ImportanceShared {
         train: BoxedDataset,
         held_out: HeldOut,
     ) -> Result<()> {
-        let (count, mut values) = (model.parameter_count(), vec![0.0; context.snapshot.value_count()]);
-        let bookkeeper = Bookkeeper::new(context, context.read(&mut values)?, held_out)?;
+        let (count, (position, values)) = (model.parameter_count(), context.read_all()?);
+        let bookkeeper = Bookkeeper::new(context, position, held_out)?;
         let mut learner = Learner {
             shared: self,
             context,
@@ -56,7 +56,7 @@ impl ImportanceShared {
             gradient: vec![0.0; count],
             refreshed: None,
             weights: Weights::default(),
-            survey: None,
+            table_metrics: None,
             traces: Traces::default(),
         };
         while learner.bookkeeper.has_work() {
@@ -67,17 +67,19 @@ impl ImportanceShared {
                 learner.step()?;
             }
         }
-        learner.bookkeeper.close(&learner.values)
+        learner.bookkeeper.check_parameters(&learner.values)?;
+        context.snapshot.publish(&learner.bookkeeper.position, &learner.values)
     }
 }
 
 impl Learner<'_> {
     fn publish(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.published, self.bookkeeper.position.step) != self.published {
-            self.context.give_way();
             self.context.snapshot.publish(&self.bookkeeper.position, &self.values)?;
             self.context.process.progress();
-            (1..=self.shared.options.scorers).for_each(|scorer| self.context.process.board().ring(scorer));
+            for scorer in 1..=self.shared.options.scorers {
+                self.context.process.board().ring(scorer);
+            }
         }
         Ok(())
     }
@@ -91,22 +93,24 @@ impl Learner<'_> {
         }
         if self.refreshed.is_none() || step.is_multiple_of(options.refresh_every) {
             let (shared, table) = (self.shared, &tables.splits[0]);
-            let is_ready = || match options.is_exact {
-                true => shared.is_fresh(step),
-                false => !options.waits || usable_share(table, options, step) >= options.min_usable,
+            let is_ready = || {
+                if options.is_exact {
+                    return shared.is_fresh(step);
+                }
+                !options.waits || usable_share(table, options, step) >= options.min_usable
             };
             if !is_ready() {
                 self.publish()?;
-                self.bookkeeper.position.seconds.bookkeeping += self.bookkeeper.lap();
+                self.bookkeeper.position.seconds.bookkeeping += self.bookkeeper.clock.lap();
                 if !self.context.wait_for(is_ready) {
                     return Ok(false);
                 }
-                self.bookkeeper.position.seconds.data += self.bookkeeper.lap();
+                self.bookkeeper.position.seconds.data += self.bookkeeper.clock.lap();
             }
             self.weights.refresh(table, options, step);
-            (self.refreshed, self.survey) = (Some(step), None);
+            (self.refreshed, self.table_metrics) = (Some(step), None);
         }
-        self.bookkeeper.position.seconds.bookkeeping += self.bookkeeper.lap();
+        self.bookkeeper.position.seconds.bookkeeping += self.bookkeeper.clock.lap();
         Ok(true)
     }
 
@@ -123,7 +127,7 @@ impl Learner<'_> {
         let (indices, mut scales): (Vec<_>, Vec<_>) = (0..self.reader.rows(number)).map(draw).unzip();
         let (batch, note) = self.reader.pick(epoch, number, indices.into_iter(), process)?;
         self.bookkeeper.charge_skipped(note.failures)?;
-        self.bookkeeper.position.seconds.data += self.bookkeeper.lap();
+        self.bookkeeper.position.seconds.data += self.bookkeeper.clock.lap();
 
         let (parameters, state) = self.values.split_at_mut(self.gradient.len());
         let examples = self.model.weighted_gradient(parameters, &batch, &scales, &mut self.gradient);
@@ -132,7 +136,9 @@ impl Learner<'_> {
         // A substitute is left out of the score. With nothing else, the score has no weight.
         let scored = batch.len() - note.substitutes.len();
         if scored > 0 {
-            note.substitutes.iter().for_each(|&row| scales[row] = 0.0);
+            for &row in &note.substitutes {
+                scales[row] = 0.0;
+            }
         }
         // The scales make it an estimate for the whole set, and not for the hard examples that were drawn.
         let total: f64 = scales.iter().copied().map(f64::from).sum();
@@ -141,10 +147,10 @@ impl Learner<'_> {
         };
         let mut score = Score::new(shares().map(|(score, share)| score.loss * share).sum());
         score.accuracy = shares().map(|(score, share)| Some(score.accuracy? * share)).sum();
-        self.bookkeeper.position.seconds.gradient += self.bookkeeper.lap();
+        self.bookkeeper.position.seconds.gradient += self.bookkeeper.clock.lap();
 
         self.context.options.optimizer.apply(step, self.bookkeeper.rate(), parameters, state, &self.gradient);
-        self.bookkeeper.enter_batch(number, score, scored, batch.len());
+        self.bookkeeper.count_batch(number, score, scored, batch.len());
         Ok(())
     }
 
@@ -152,14 +158,15 @@ impl Learner<'_> {
         let (weights, splits) = (&self.weights, &self.shared.tables.splits);
         let mut values: Vec<_> = std::mem::take(&mut self.traces).named().collect();
         if self.refreshed.is_some() {
-            let survey = self.survey.get_or_insert_with(|| {
+            let table_metrics = self.table_metrics.get_or_insert_with(|| {
                 let own = [("usable_share", weights.usable_share), ("entropy", weights.entropy())];
                 let own = own.into_iter().map(|(name, value)| (format!("weights/{name}"), value));
-                own.chain(SPLITS.iter().zip(splits).flat_map(|(split, table)| survey(split, table))).collect()
+                own.chain(SPLITS.iter().zip(splits).flat_map(|(split, table)| table_metrics(split, table)))
+                    .collect()
             });
-            values.extend(survey.clone());
+            values.extend(table_metrics.clone());
         }
-        if let Some((step, time)) = weights.made {
+        if let Some((step, time)) = weights.mean_stamp {
             values.push(("weights/staleness_steps".to_owned(), self.bookkeeper.position.step as f64 - step));
             values.push(("weights/staleness_seconds".to_owned(), now() - time));
         }
@@ -168,20 +175,24 @@ impl Learner<'_> {
 }
 
 /// The mean score of what has been scored, and how far norms moved between their last two scorings.
-fn survey(split: &str, table: &ScoreTable) -> Vec<(String, f64)> {
+fn table_metrics(split: &str, table: &ScoreTable) -> Vec<(String, f64)> {
     let (mut mean_score, mut moved, mut size) = (MeanScore::default(), 0.0, 0.0);
     for block in (0..table.blocks()).filter(|&block| table.stamp(block).is_some()) {
         for entry in table.entries(block) {
             let Some(score) = entry.score() else { continue };
             mean_score.add(score, 1);
             if !entry.previous.is_nan() {
-                (moved, size) = (
-                    moved + f64::from((entry.norm - entry.previous).abs()),
-                    size + f64::from(entry.previous),
-                );
+                moved += f64::from((entry.norm - entry.previous).abs());
+                size += f64::from(entry.previous);
             }
         }
     }
-    let scores = mean_score.mean().into_iter().flat_map(|score| named(&format!("scored/{split}_"), score));
-    scores.chain((size > 0.0).then(|| (format!("scored/{split}_drift"), moved / size))).collect()
+    let mut values = Vec::new();
+    if let Some(score) = mean_score.mean() {
+        values.extend(named(&format!("scored/{split}_"), score));
+    }
+    if size > 0.0 {
+        values.push((format!("scored/{split}_drift"), moved / size));
+    }
+    values
 }

@@ -17,7 +17,7 @@ pub use options::Importance;
 use self::table::ScoreTables;
 use crate::error::Result;
 
-/// What the scorers and the learner share. The scorers sit in the seats from 1, and then the learner.
+/// What the scorers and the learner share. The scorers are the processes from 1 on, and the learner follows them.
 pub(super) struct ImportanceShared {
     options: Importance,
     tables: ScoreTables,

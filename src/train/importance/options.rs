@@ -110,7 +110,7 @@ impl Importance {
         Self { min_usable: share, ..self }
     }
 
-    /// Makes the learner wait for that share instead.
+    /// Makes the learner wait for [`min_usable`](Self::min_usable) of the norms, instead of drawing uniformly.
     pub fn wait(self, waits: bool) -> Self {
         Self { waits, ..self }
     }

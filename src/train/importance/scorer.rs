@@ -62,7 +62,7 @@ impl ImportanceShared {
         let mut passed_over = 0;
         while !process.should_stop() {
             let turn = tables.take(scorer);
-            let (split, block) = tables.place(turn, options.ratio);
+            let (split, block) = tables.block_of(turn, options.ratio);
             let (table, reader) = (&tables.splits[split], readers[split].as_mut().expect("it has blocks"));
             let is_scored = |step| table.stamp(block).is_some_and(|stamp| stamp.step >= step);
             if (since_fetch >= options.fetch_every || is_scored(step))
@@ -86,18 +86,14 @@ impl ImportanceShared {
             // Within the budget, a bad sample is charged when the learner meets it.
             if note.failures.len() > context.options.loader.skip_budget() {
                 let mut loader_state = context.read(&mut [])?.loader;
-                note.failures.into_iter().try_for_each(|failure| {
-                    loader_state.charge(failure, context.options.loader.skip_budget())
-                })?;
+                for failure in note.failures {
+                    loader_state.charge(failure, context.options.loader.skip_budget())?;
+                }
             }
             let mut examples = Vec::new();
             if !batch.is_empty() {
-                examples = checked_examples(
-                    model.assess(&parameters, &batch),
-                    &batch,
-                    (split, reader.dataset()),
-                    step,
-                )?;
+                let assessed = model.assess(&parameters, &batch);
+                examples = checked_examples(assessed, &batch, (split, reader.dataset()), step)?;
             }
             if batch.len() < table.rows(block).len() {
                 examples = with_gaps(table.rows(block), batch.indices(), examples);

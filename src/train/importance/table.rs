@@ -14,16 +14,16 @@ use crate::shm::{Segment, check_memory};
 #[repr(C)]
 pub(super) struct ScoreEntry {
     pub norm: f32,
-    /// NaN if there was none.
+    /// The norm before this one, or NaN.
     pub previous: f32,
-    /// NaN if the sample was skipped.
+    /// The loss, or NaN if the sample was skipped.
     loss: f32,
-    /// NaN if the model does not say.
+    /// The accuracy, or NaN if the model does not say.
     correct: f32,
 }
 
 impl ScoreEntry {
-    /// `None` for a sample that was skipped.
+    /// The score, or `None` for a sample that was skipped.
     pub fn score(&self) -> Option<Score> {
         if self.loss.is_nan() {
             return None;
@@ -38,11 +38,11 @@ impl ScoreEntry {
 pub(super) struct Stamp {
     /// The learner's step that the parameters were of.
     pub step: u64,
-    /// In seconds since 1970.
+    /// The time, in seconds since 1970.
     pub time: f64,
 }
 
-/// One split: two words for each block's stamp, and then its entries.
+/// One split's scores: two words for each block's stamp, and then its entries.
 pub(super) struct ScoreTable {
     segment: Segment,
     pub len: usize,
@@ -73,7 +73,7 @@ impl ScoreTable {
         &self.pairs()[self.blocks()..][self.rows(block)]
     }
 
-    /// `None` until the block has been scored. Pairs with the store in `write`.
+    /// When the block was last scored, if ever. Pairs with the store in `write`.
     pub fn stamp(&self, block: usize) -> Option<Stamp> {
         let [step, time] = &self.pairs()[block];
         Some(Stamp { step: step.load(Acquire).checked_sub(1)?, time: f64::from_bits(time.load(Relaxed)) })
@@ -94,10 +94,9 @@ impl ScoreTable {
                 loss: score.loss as f32,
                 correct: score.accuracy.unwrap_or(f64::NAN) as f32,
             };
-            words
-                .iter()
-                .zip(bytemuck::cast::<_, [u64; 2]>(entry))
-                .for_each(|(word, value)| word.store(value, Relaxed));
+            for (word, value) in words.iter().zip(bytemuck::cast::<_, [u64; 2]>(entry)) {
+                word.store(value, Relaxed);
+            }
         }
         let [stamp, time] = &self.pairs()[block];
         time.store(now().to_bits(), Relaxed);
@@ -106,7 +105,7 @@ impl ScoreTable {
 }
 
 pub(super) struct ScoreTables {
-    /// Training, validation and test.
+    /// The tables of the training, validation and test data.
     pub splits: [ScoreTable; 3],
     /// The next turn, and then for each scorer 1 + the turn that it holds, or 0.
     queue: Segment,
@@ -127,22 +126,23 @@ impl ScoreTables {
     /// scorer that dies leaves it to its replacement.
     pub fn take(&self, scorer: usize) -> u64 {
         let (next, held) = (self.word(0), self.word(1 + scorer));
+        if let Some(turn) = held.load(Relaxed).checked_sub(1) {
+            return turn;
+        }
         let claim = |turn| {
             held.store(turn + 1, Relaxed);
             Some(turn + 1)
         };
-        held.load(Relaxed)
-            .checked_sub(1)
-            .unwrap_or_else(|| next.fetch_update(Release, Relaxed, claim).unwrap_or_default())
+        next.fetch_update(Release, Relaxed, claim).unwrap_or_default()
     }
 
-    /// Its block comes round again after all the others of its split.
+    /// Ends the turn of `scorer`. Its block comes round again after all the others of its split.
     pub fn give_back(&self, scorer: usize) {
         self.word(1 + scorer).store(0, Relaxed);
     }
 
     /// A turn's split and block. A split with no data gets no turns.
-    pub fn place(&self, turn: u64, ratio: [u32; 3]) -> (usize, usize) {
+    pub fn block_of(&self, turn: u64, ratio: [u32; 3]) -> (usize, usize) {
         let shares = [0, 1, 2].map(|split| u64::from(ratio[split]) * u64::from(self.splits[split].len > 0));
         let cycle: u64 = shares.iter().sum();
         let (mut split, mut place) = (0, turn % cycle);
@@ -160,7 +160,7 @@ mod tests {
     #[test]
     fn blocks_go_round_in_the_ratio_and_a_dead_scorers_is_taken_again() {
         let table = ScoreTables::create([25, 0, 20], 10, 2).unwrap();
-        let places: Vec<_> = (0..8).map(|turn| table.place(turn, [2, 5, 1])).collect();
+        let places: Vec<_> = (0..8).map(|turn| table.block_of(turn, [2, 5, 1])).collect();
         assert_eq!(places, [(0, 0), (0, 1), (2, 0), (0, 2), (0, 0), (2, 1), (0, 1), (0, 2)]);
         assert_eq!([table.take(0), table.take(1), table.take(0)], [0, 1, 0]);
         table.give_back(0);

@@ -25,11 +25,9 @@ impl Traces {
         let (mut uniform, mut norm, mut used) = (0.0, 0.0, 0.0);
         for (example, &scale) in examples.iter().zip(scales) {
             let scaled = f64::from(scale) * example.norm;
-            (uniform, norm, used) = (
-                uniform + scaled * example.norm / draws,
-                norm + scaled / draws,
-                used + scaled * scaled / draws,
-            );
+            uniform += scaled * example.norm / draws;
+            norm += scaled / draws;
+            used += scaled * scaled / draws;
         }
         // The square of a batch's mean exceeds that of the true mean by the variance over the draws.
         let unbiased = |square: f64| (draws * square - used) / (draws - 1.0);

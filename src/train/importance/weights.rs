@@ -29,14 +29,15 @@ pub(super) struct Weights {
     sums: Vec<f64>,
     pub usable_share: f64,
     /// The mean stamp of the usable norms, as a step and a time.
-    pub made: Option<(f64, f64)>,
+    pub mean_stamp: Option<(f64, f64)>,
 }
 
 impl Weights {
     /// An example with no usable norm gets the mean ω, which is its uniform chance. So all are equal
     /// if too few are usable.
     pub fn refresh(&mut self, table: &ScoreTable, options: &Importance, step: u64) {
-        let (time, mut usable, mut total, mut made) = (now(), 0.0, 0.0, (0.0, 0.0));
+        let time = now();
+        let (mut usable, mut total, mut step_sum, mut time_sum) = (0.0, 0.0, 0.0, 0.0);
         self.own.clear();
         for block in 0..table.blocks() {
             let rows = table.rows(block);
@@ -48,18 +49,19 @@ impl Weights {
             self.own.extend(table.entries(block).map(|entry| entry.norm.abs()));
             let count = rows.len() as f64;
             total += self.own[rows].iter().map(|&weight| f64::from(weight)).sum::<f64>();
-            (usable, made) =
-                (usable + count, (made.0 + count * stamp.step as f64, made.1 + count * stamp.time));
+            usable += count;
+            step_sum += count * stamp.step as f64;
+            time_sum += count * stamp.time;
         }
         self.usable_share = usable / table.len as f64;
-        self.made = (usable > 0.0).then(|| (made.0 / usable, made.1 / usable));
+        self.mean_stamp = (usable > 0.0).then(|| (step_sum / usable, time_sum / usable));
         let mut mean = (total / usable) as f32;
         if usable == 0.0 || self.usable_share < options.min_usable {
             self.own.fill(1.0);
             mean = 1.0;
         }
-        let (smoothing, mut sum) =
-            (options.smoothing.map_or(mean / 2.0, |smoothing| smoothing as f32).max(1e-30), 0.0);
+        let smoothing = options.smoothing.map_or(mean / 2.0, |smoothing| smoothing as f32).max(1e-30);
+        let mut sum = 0.0;
         self.sums.clear();
         self.sums.extend(self.own.iter_mut().map(|weight| {
             *weight = smoothing + if weight.is_nan() { mean } else { *weight };
