@@ -63,7 +63,7 @@ fn ringfeed() -> f64 {
     let bell = |side: usize| segment.get::<Bell>(side * size_of::<Bell>());
     measure(|side| {
         let (mut out, mut back, waiter) =
-            (ring(side).producer(), ring(1 - side).consumer(), Waiter::new(false));
+            (ring(side).producer(), ring(1 - side).consumer(), Waiter::new(2, 2));
         let send = move |value: u64| {
             assert!(out.try_push(&value.to_ne_bytes()).unwrap());
             bell(1 - side).ring();

@@ -59,8 +59,7 @@ impl Flags {
                 .unwrap_or_else(|error| say!("warning: {error}"));
             Ok(())
         };
-        let (board, roles) =
-            (Board::create_in(None, 1, 0)?, vec![Role::new(RoleKind::Observer, "look", None)]);
+        let (board, roles) = (Board::unlisted(1, 0)?, vec![Role::new(RoleKind::Observer, "look", None)]);
         Supervisor::fork(&board, roles, Box::new(observe), "watch it with `ringfeed top`").map(Some)
     }
 }

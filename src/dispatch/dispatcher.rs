@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::loads::Loads;
-use super::queues::{Order, Report, ReportStatus};
+use super::queues::{JobOrder, Order, Report, ReportStatus};
 use super::worker::perform;
 use super::{Slots, Work, WorkerQueues};
 use crate::error::{Error, Result};
@@ -236,7 +236,7 @@ impl Dispatcher {
         self.rebalance();
         let has_reports = || self.shared.has_reports(|worker| self.queues[worker].reports.is_ready());
         let is_woken = self.process.wait_at_most(limit.unwrap_or(Duration::MAX), has_reports);
-        if !is_woken {
+        if !is_woken && limit.is_none() {
             // A worker that has not started its first order in a whole sleep is stuck.
             self.move_unstarted(|dispatcher, _| dispatcher.has_idle_worker());
         }
@@ -394,7 +394,12 @@ impl Dispatcher {
         let Some(worker) = worker else { return Ok(JobState::Unassigned) };
         self.slots.input(slot, input.len())?.copy_from_slice(input);
         let (ticket, address) = (self.shared.offer(slot), self.slots.get(slot).address());
-        if !self.queues[worker].orders.try_push(&Order::Job { ticket, slot, address, input: input.len() })? {
+        if !self.queues[worker].orders.try_push(&Order::Job(JobOrder {
+            ticket,
+            slot,
+            address,
+            input: input.len(),
+        }))? {
             return Ok(JobState::Unassigned);
         }
         self.process.board().ring(self.shared.process_of(worker));

@@ -9,10 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Dispatcher, QueuesAddress, Taken, Work, WorkerHandle, WorkerQueues};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{
-    Board, BoardAddress, BoardKind, Body, Call, OWNER, ProcessHandle, Role, RoleKind, Supervisor,
-};
-use crate::shm::{ForkGuard, decode, encode};
+use crate::process::{Board, BoardKind, Body, Call, OWNER, ProcessHandle, Role, RoleKind, Supervisor};
+use crate::shm::{Address, ForkGuard, decode, encode};
 
 /// The most workers in one group.
 pub const MAX_WORKERS: usize = 4096;
@@ -91,7 +89,7 @@ pub struct WorkerGroup {
 /// What a relay needs to start a group's supervisor.
 #[derive(Serialize, Deserialize)]
 struct RelayOrder {
-    board: BoardAddress,
+    board: Address,
     queues: QueuesAddress,
     roles: Vec<Role>,
     owner: u32,

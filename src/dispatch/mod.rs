@@ -9,6 +9,8 @@
 mod dispatcher;
 mod group;
 mod loads;
+#[cfg(test)]
+mod model_test;
 mod progress;
 mod queues;
 mod sizes;

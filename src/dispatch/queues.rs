@@ -33,7 +33,7 @@ enum SlotWord {
     Claim,
     /// When the order was started, by [`clock`], or 0.
     Started,
-    /// For observers, 1 + the worker whose result waits in the slot, or 0.
+    /// 1 + the worker whose result waits in the slot, or 0. Only observers read it.
     FilledBy,
     /// The id of the slot that has this number now, or 0.
     Id,
@@ -41,14 +41,18 @@ enum SlotWord {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    Job {
-        ticket: u64,
-        slot: usize,
-        address: SlotAddress,
-        input: usize,
-    },
+    Job(JobOrder),
     /// Ends the worker once the orders before it are done.
     Pill,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct JobOrder {
+    pub ticket: u64,
+    pub slot: usize,
+    pub address: SlotAddress,
+    /// The length of the input, which is at the start of the slot.
+    pub input: usize,
 }
 
 #[derive(Serialize, Deserialize)]

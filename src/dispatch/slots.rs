@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use super::WorkerQueues;
 use super::sizes::RecentSizes;
 use crate::error::Result;
+use crate::process::LocalRanks;
 use crate::shm::{Lease, ReturnedLeases, Slot, SlotFiles, are_mappings_scarce, check_memory};
 
 /// While the consumer hoards, results up to this size are copied out. Each retired slot would
@@ -161,6 +162,11 @@ impl Slots {
     }
 
     fn create(&mut self, size: usize) -> Result<Slot> {
+        if LocalRanks::find().is_some() {
+            // The other ranks check the same free memory, and see this slot only once it has its pages.
+            check_memory(size, "another batch", REMEDY)?;
+            return Slot::create_in(&mut self.files, size).inspect(Slot::allocate);
+        }
         // Slots that are being filled for the first time may have no pages yet.
         let is_unfilled = |record: &SlotRecord| record.usage == SlotUse::Reserved && record.most_used == 0;
         let unfilled = self.records().filter(|(_, record)| is_unfilled(record)).count();

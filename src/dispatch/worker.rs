@@ -2,12 +2,12 @@
 
 use super::WorkerQueues;
 use super::progress::{OrderProgress, Reached};
-use super::queues::{Claim, Order, Report, ReportStatus};
+use super::queues::{Claim, JobOrder, Order, Report, ReportStatus};
 use crate::error::Result;
 use crate::process::{Board, Death, Heartbeat, ProcessHandle, ProcessIndex};
-use crate::shm::{Slot, SlotAddress, SlotWriter};
+use crate::shm::{Consumer, Producer, Slot, SlotWriter};
 
-/// In characters. Even at four bytes each, a label fits in a report.
+/// The most characters in a label. Even at four bytes each, a label fits in a report.
 const MAX_LABEL: usize = 3000;
 /// A buffer that a job has made larger than this is not kept for the next.
 const MAX_KEPT_BYTES: usize = 16 << 20;
@@ -121,7 +121,9 @@ impl WorkerHandle {
     }
 }
 
-struct Worker<'a> {
+pub(super) struct Worker<'a> {
+    pub orders: Consumer<Order>,
+    pub reports: Producer<Report>,
     queues: &'a WorkerQueues,
     number: usize,
     progress: OrderProgress<'a>,
@@ -141,43 +143,30 @@ struct Worker<'a> {
 /// begun, it does the work instead, and if the work was done, it reports the result.
 pub fn serve(queues: &WorkerQueues, process: &ProcessHandle, work: &mut dyn Work) -> Result<()> {
     let mut worker = Worker::new(queues, process, work);
-    let (mut orders, mut reports) =
-        (queues.orders(worker.number).consumer(), queues.reports(worker.number).producer());
     while !process.should_stop() {
         worker.unmap_retired();
-        let (ticket, slot, address, input) = match orders.try_read()? {
+        match worker.orders.try_read()? {
             None => {
                 process.progress();
-                process.wait(|| orders.is_ready());
-                continue;
+                process.wait(|| worker.orders.is_ready());
             }
             Some(Order::Pill) => break,
-            Some(Order::Job { ticket, slot, address, input }) => (ticket, slot, address, input),
-        };
-        let Some(status) = worker.obey(ticket, slot, address, input) else {
-            orders.release();
-            continue;
-        };
-        process.begin(None);
-        let report = Report { ticket, slot, status };
-        // A job that the stop event cut short must not be reported as done.
-        while !process.should_stop() && !reports.try_push(&report)? {
-            process.wait(|| false);
+            Some(Order::Job(order)) => {
+                let report = worker.obey(order);
+                worker.finish(report)?;
+            }
         }
-        queues.flag_reports(worker.number);
-        process.board().ring(queues.consumer());
-        orders.release();
-        process.progress();
     }
     Ok(())
 }
 
 impl<'a> Worker<'a> {
-    fn new(queues: &'a WorkerQueues, process: &'a ProcessHandle, work: &'a mut dyn Work) -> Self {
+    pub fn new(queues: &'a WorkerQueues, process: &'a ProcessHandle, work: &'a mut dyn Work) -> Self {
         let number = process.index() - queues.process_of(0);
+        let (orders, reports) = (queues.orders(number).consumer(), queues.reports(number).producer());
         let slots = (0..queues.slots()).map(|_| None).collect();
         let (progress, input, note) = (queues.progress(number), Vec::new(), Vec::new());
-        Self { queues, number, progress, process, work, slots, retirements: 0, input, note }
+        Self { orders, reports, queues, number, progress, process, work, slots, retirements: 0, input, note }
     }
 
     /// Lets go of the slots that the dispatcher has given up, whose memory would otherwise stay in use.
@@ -192,34 +181,46 @@ impl<'a> Worker<'a> {
     }
 
     /// Does an order, or finds out how far its predecessor got with it. Returns `None` if it was withdrawn.
-    fn obey(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> Option<ReportStatus> {
+    pub fn obey(&mut self, order: JobOrder) -> Option<Report> {
+        let JobOrder { ticket, slot, .. } = order;
         let reached = match self.queues.claim(slot, ticket) {
             Claim::Won => Reached::Nothing,
             Claim::Abandoned => self.progress.reached(ticket),
             Claim::Withdrawn => return None,
         };
-        Some(match reached {
-            Reached::Nothing => self.run(ticket, slot, address, input),
+        let status = match reached {
+            Reached::Nothing => self.run(order),
             Reached::Part { saved } => self.death_report(saved),
             Reached::End { body, note } => ReportStatus::Done { body, note },
-        })
+        };
+        Some(Report { ticket, slot, status })
     }
 
-    fn run(&mut self, ticket: u64, slot: usize, address: SlotAddress, input: usize) -> ReportStatus {
-        let status = self.try_run(ticket, slot, address, input).unwrap_or_else(ReportStatus::Broken);
-        self.queues.mark_filled(slot, Some(self.number));
+    /// Publishes the report of the order that was read last, and then releases that order.
+    pub fn finish(&mut self, report: Option<Report>) -> Result<()> {
+        if let Some(report) = report {
+            self.process.begin(None);
+            // A job that the stop event cut short must not be reported as done.
+            while !self.process.should_stop() && !self.reports.try_push(&report)? {
+                self.process.wait(|| false);
+            }
+            self.queues.flag_reports(self.number);
+            self.process.board().ring(self.queues.consumer());
+        }
+        self.orders.release();
+        self.process.progress();
+        Ok(())
+    }
+
+    fn run(&mut self, order: JobOrder) -> ReportStatus {
+        let status = self.try_run(order).unwrap_or_else(ReportStatus::Broken);
+        self.queues.mark_filled(order.slot, Some(self.number));
         free_if_large(&mut self.input);
         free_if_large(&mut self.note);
         status
     }
 
-    fn try_run(
-        &mut self,
-        ticket: u64,
-        slot: usize,
-        address: SlotAddress,
-        input: usize,
-    ) -> Result<ReportStatus> {
+    fn try_run(&mut self, JobOrder { ticket, slot, address, input }: JobOrder) -> Result<ReportStatus> {
         let Self { process, progress, .. } = *self;
         #[allow(unsafe_code)]
         // SAFETY: this worker has the order's claim, so nobody else touches the slot until its report.

@@ -82,9 +82,9 @@ impl Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum End {
-    /// It reached a final state.
+    /// The episode reached a final state.
     Terminated,
-    /// It was cut off, so the value of its last observation still counts.
+    /// The episode was cut off, so the value of its last observation still counts.
     Truncated,
     /// A truncation, because the environment failed or its worker died. The action was not taken.
     Fault,

@@ -15,7 +15,7 @@ pub(super) const TRUNCATED: u8 = 2;
 pub(super) const FAULT: u8 = 4;
 /// The row holds no observation.
 pub(super) const UNSEEN: u8 = 8;
-/// In a round: the step is the first of its episode.
+/// The step is the first of its episode. Only rounds set this bit.
 pub(super) const BEGINS: u8 = 16;
 /// A reset took the place of the step.
 pub(super) const NOT_STEPPED: u8 = 32;
@@ -28,11 +28,11 @@ pub(super) fn end_of(flags: u8) -> Option<End> {
 /// When an environment whose episode is over is reset. The modes are Gymnasium's.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Autoreset {
-    /// In place of its next step.
+    /// The reset takes the place of the next step.
     NextStep,
-    /// At once. The episode's last observation goes to a column of its own.
+    /// The reset comes at once. The episode's last observation goes to a column of its own.
     SameStep,
-    /// Only on request.
+    /// The reset comes only on request.
     Disabled,
 }
 

@@ -12,14 +12,14 @@ pub struct Affinity {
 }
 
 impl Affinity {
-    /// There is one only if the workers are as many as the cores, since any others may be other programs'.
+    /// The core of `worker`, if the workers are as many as the cores. Spare cores may be other programs'.
     pub fn of(worker: usize, workers: usize) -> Option<Self> {
         let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize == workers)?;
         let core = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(worker)?;
         Some(Self { core, allowed })
     }
 
-    /// Moves the calling thread there, unless its affinity has been changed.
+    /// Moves the calling thread to its core, unless its affinity has been changed.
     pub fn go(&self) {
         if sched_getcpu() != self.core && sched_getaffinity(None).is_ok_and(|now| now == self.allowed) {
             let mut only = CpuSet::new();

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::board::Note;
 use super::locks::{Lock, LockId, Semaphores, Wait, waits};
-use super::{Board, OWNER, clock};
+use super::{Board, OWNER, ProcessIndex, clock};
 use crate::error::{Error, ErrorKind};
 
 /// How long a lock must be still before it counts as lost.
@@ -26,11 +26,11 @@ const MAX_SUSPECTS: usize = 8;
 /// A death, and the locks that the worker held.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Suspect {
-    /// By [`clock`].
+    /// The time of the death, by [`clock`].
     time: u64,
     pid: i32,
     story: String,
-    /// Those that have not been seen free since.
+    /// The locks that have not been seen free since.
     locks: Vec<LockId>,
 }
 
@@ -69,7 +69,7 @@ fn publish(note: &Note, mut suspects: &[Suspect]) {
     }
 }
 
-/// In the owner: exchanges what the supervisor of `board` knows with what the program's others do.
+/// Exchanges, in the owner, what the supervisor of `board` knows with what the program's others do.
 pub(super) fn share_suspects(board: &Board) {
     static KNOWN: Mutex<Vec<Suspect>> = Mutex::new(Vec::new());
     // A fork may have copied it while it was locked.
@@ -91,7 +91,7 @@ pub(super) struct LockNotes {
 
 /// A live worker that is not waiting for work.
 pub(super) struct Busy {
-    pub process: usize,
+    pub process: ProcessIndex,
     pub pid: Pid,
     /// How long it has been on its item.
     pub quiet: Duration,
@@ -99,9 +99,9 @@ pub(super) struct Busy {
     pub is_overdue: bool,
 }
 
-/// The workers that will wait for ever, by seat, and the error that says why.
+/// The workers that will wait for ever, and the error that says why.
 pub(super) struct Deadlock {
-    pub processes: Vec<usize>,
+    pub processes: Vec<ProcessIndex>,
     pub error: Error,
 }
 
@@ -110,7 +110,7 @@ pub(super) struct Deadlock {
 pub(super) struct LockWatch {
     suspects: Vec<Suspect>,
     semaphores: Option<Semaphores>,
-    /// The waits for a suspect's locks at the last look, each with its worker's seat.
+    /// The waits for a suspect's locks at the last look, each with its worker's number on the board.
     waits: Vec<(usize, Wait)>,
     /// How long none of those has been woken.
     still: Duration,
@@ -119,7 +119,7 @@ pub(super) struct LockWatch {
 
 impl LockWatch {
     /// Notes the locks that the dead worker `pid` in `process` held. `story` tells how it died.
-    pub fn record_death(&mut self, board: &Board, process: usize, pid: Pid, story: String) {
+    pub fn record_death(&mut self, board: &Board, process: ProcessIndex, pid: Pid, story: String) {
         // The other waiters have been still for as long as before.
         self.waits.retain(|(waiter, _)| *waiter != process);
         let locks = board.entry(process).locks.held().collect();

@@ -23,7 +23,7 @@ impl Election {
             .cannot("create a lock")
     }
 
-    /// It opens the file anew, since all who inherit one descriptor hold its lock together.
+    /// Enters a worker as a candidate. This opens the file anew, since all who inherit one descriptor hold its lock together.
     pub fn stand(&self) -> Result<Candidacy> {
         let file = File::open(format!("/proc/self/fd/{}", self.0.as_raw_fd()));
         file.map(Descriptor::new).map(Candidacy).cannot("open a lock")

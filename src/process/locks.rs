@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::unistd::{Pid, getpid};
 use serde::{Deserialize, Serialize};
 
-use super::board::Entry;
+use super::board::BoardEntry;
 use super::inherited::{Mapping, shared_mappings};
 use super::supervisor::child::own_entry;
 
@@ -123,7 +123,7 @@ impl Semaphores {
         Self(semaphores(getpid()))
     }
 
-    /// Those that cannot be acquired now.
+    /// The locks that cannot be acquired now.
     pub fn taken(&self) -> Vec<LockId> {
         // Those that are only passed on by a fork have lost their names.
         let inherited = self.0.iter().filter_map(|mapping| {
@@ -147,7 +147,7 @@ fn read_word(path: &str, offset: u64) -> Option<i32> {
 
 /// The waits that may keep the worker `pid` from going on: its main thread's or, if that is waiting for
 /// other threads, theirs.
-pub(super) fn waits(pid: Pid, entry: &Entry) -> Vec<Wait> {
+pub(super) fn waits(pid: Pid, entry: &BoardEntry) -> Vec<Wait> {
     let wait = |thread, lock| Some(Wait { lock, thread, sleeps: sleeps(pid, thread)? });
     let remote: Vec<_> = listed(&entry.locks.awaited).filter_map(|id| wait(pid, Lock::Listed(id))).collect();
     if !remote.is_empty() {

@@ -18,6 +18,7 @@
 
 mod affinity;
 mod board;
+mod cores;
 mod deadlock;
 mod election;
 mod fork;
@@ -39,7 +40,8 @@ pub use board::monitor::{Attachment, BoardKind, Gauge};
 pub(crate) use board::monitor::{ProcessInfo, is_alive};
 pub use board::role::{Role, RoleKind};
 pub use board::stage_times::{Stage, StageTimes, during};
-pub use board::{Board, BoardAddress, OWNER, ProcessIndex, TAG, UNNAMED};
+pub use board::{Board, OWNER, ProcessIndex, TAG, UNNAMED};
+pub use cores::{LocalRanks, cores};
 pub use election::Election;
 #[cfg(feature = "cli")]
 pub use fork::Helper;
@@ -56,20 +58,12 @@ pub use supervisor::call::Call;
 /// How long a worker may take to finish its item after its stop event.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Sent to a worker that has passed its deadline, a moment before SIGKILL. A worker that can say
+/// The signal that is sent to a worker that has passed its deadline, a moment before SIGKILL. A worker that can say
 /// where it is stuck handles it; any other dies of it. It is a real-time signal, so it dumps no core.
 pub const DUMP_STACK_SIGNAL: i32 = 60;
 
-/// What every worker of a supervisor runs. The seat says which worker it is.
+/// What every worker of a supervisor runs. The handle says which worker it is.
 pub type Body<'a> = Box<dyn FnMut(&ProcessHandle) -> crate::error::Result<()> + 'a>;
-
-/// The cores that this program may count on: its affinity mask and cgroup quota, shared among the
-/// ranks that a launcher such as `torchrun` has put on the machine.
-pub fn cores() -> usize {
-    let ranks = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|ranks| ranks.parse().ok());
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    allowed.checked_div(ranks.unwrap_or(1)).unwrap_or(allowed).max(1)
-}
 
 /// Nanoseconds on a clock that all processes share.
 #[inline]
@@ -91,6 +85,6 @@ pub fn keep_freed_memory() {
 
 /// Forks supervisors for a program that has an interpreter in it.
 pub trait Fork {
-    /// Like [`Supervisor::fork`], whatever threads there are. The workers can run the interpreter's code.
+    /// Forks a supervisor, whatever threads there are. The workers can run the interpreter's code.
     fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> crate::error::Result<Supervisor>;
 }

@@ -109,7 +109,7 @@ impl OpenFile {
         self.writes_at_offset() || !self.may_be_opened() || has_lock(self.number, &["FLOCK", "OFDLCK"])
     }
 
-    /// It does not try, since closing the file would end the program's record locks.
+    /// Whether the file could be opened again. This does not try, since closing the file would end the program's record locks.
     fn may_be_opened(&self) -> bool {
         let writing = if self.flags.contains(OFlags::RDWR) { Access::WRITE_OK } else { Access::empty() };
         accessat(CWD, self.path(), Access::READ_OK | writing, AtFlags::EACCESS) != Err(Errno::ACCESS)

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attachment, Board};
+use super::{Attachment, Board, ProcessIndex};
 
 /// A change that applies to a run and that it has not made yet. Changes that apply to every run of a
 /// [`BoardKind`](super::BoardKind) are not listed.
@@ -38,8 +38,8 @@ pub enum Remedy {
     Npy,
     /// Compressing what a bridge sends.
     Compress,
-    /// A component of its own for one of the several routines in this seat.
-    OwnComponent(usize),
+    /// A component of its own for one of the several routines in this process.
+    OwnComponent(ProcessIndex),
 }
 
 impl Board {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-/// Deaths of a worker's own making, in a row on one item, that convict the item.
+/// This many failures in a row on one item, not counting kills from outside, prove that the item is the cause.
 const FAULTS: u32 = 3;
 /// Deaths of any kind without progress. The OOM killer looks like a kill from outside, so even
 /// those cannot be retried for ever.
@@ -15,17 +15,17 @@ const DEATHS: u32 = 25;
 /// How a worker ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
-    /// A signal with this number killed it.
+    /// A signal with this number killed the worker.
     Signal(i32),
-    /// It exited with this status.
+    /// The worker exited with this status.
     Exit(i32),
-    /// It panicked with this message.
+    /// The worker panicked with this message.
     Panic(String),
-    /// It spent this long on one item, and the supervisor killed it.
+    /// The worker spent this long on one item, and the supervisor killed it.
     Deadline(Duration),
-    /// Somebody suspended it until its deadline passed.
+    /// Somebody suspended the worker until its deadline passed.
     Suspended,
-    /// The owner no longer wanted its item, and the supervisor killed it.
+    /// The owner no longer wanted the worker's item, and the supervisor killed it.
     Recalled,
 }
 
@@ -139,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn only_repeated_faults_on_one_item_convict_it() {
+    fn only_repeated_faults_on_one_item_blame_it() {
         let (crash, kill) = (libc::SIGSEGV, libc::SIGKILL);
         assert_eq!(decision([(crash, 7), (kill, 2), (crash, 7), (crash, 7)]), RestartDecision::BadItem(3));
         assert_eq!(decision([(crash, 7), (crash, 7), (crash, 8), (crash, 7)]), RestartDecision::Retry);

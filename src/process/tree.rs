@@ -3,8 +3,10 @@
 //! A dying worker calls this from a signal handler, so nothing here allocates or takes a lock.
 
 use std::ffi::CStr;
+use std::fmt::Arguments;
 use std::io::Write;
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -13,21 +15,19 @@ use rustix::fs::{Mode, OFlags, RawDir, open};
 /// Part of `/proc/PID/stat`.
 pub struct Stat {
     state: u8,
-    parent: Pid,
-    /// The processor time that it has used.
+    pub parent: Pid,
+    /// The processor time that the process has used, in clock ticks.
     pub ticks: u64,
     pub threads: u64,
-    /// In clock ticks since boot.
+    /// The start time, in clock ticks since boot.
     pub started: u64,
-    /// Those in memory.
+    /// The number of pages in memory.
     pub pages: u64,
 }
 
 impl Stat {
     pub fn of(pid: Pid) -> Option<Self> {
-        let mut path = [0; 32];
-        write!(&mut path[..], "/proc/{pid}/stat").ok()?;
-        let file = open(CStr::from_bytes_until_nul(&path).ok()?, OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let file = open_in_proc(format_args!("{pid}/stat"))?;
         let mut text = [0; 512];
         let len = rustix::io::read(file, &mut text).ok()?;
         // The name before this may contain anything, including spaces and brackets.
@@ -43,7 +43,7 @@ impl Stat {
         })
     }
 
-    /// Stopped by a signal, as after Ctrl+Z.
+    /// Whether a signal has stopped the process, as after Ctrl+Z.
     pub fn is_suspended(&self) -> bool {
         self.state == b'T'
     }
@@ -53,16 +53,48 @@ impl Stat {
     }
 }
 
-pub fn for_each_child(parent: Pid, action: &mut dyn FnMut(Pid)) {
-    let Ok(proc) = open(c"/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else { return };
+fn open_in_proc(name: Arguments<'_>) -> Option<OwnedFd> {
+    let mut path = [0; 64];
+    write!(&mut path[..], "/proc/{name}").ok()?;
+    open(CStr::from_bytes_until_nul(&path).ok()?, OFlags::CLOEXEC, Mode::empty()).ok()
+}
+
+/// Calls `action` with each name in a folder of `/proc` that is a process's or a thread's id.
+fn for_each_id(folder: Arguments<'_>, action: &mut dyn FnMut(Pid)) {
+    let Some(folder) = open_in_proc(folder) else { return };
     let mut buffer = [MaybeUninit::uninit(); 2048];
-    let mut entries = RawDir::new(proc, &mut buffer);
+    let mut entries = RawDir::new(folder, &mut buffer);
     while let Some(Ok(entry)) = entries.next() {
-        let pid = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()).map(Pid::from_raw);
-        if let Some(pid) = pid.filter(|&pid| Stat::of(pid).is_some_and(|stat| stat.parent == parent)) {
-            action(pid);
+        if let Some(id) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) {
+            action(Pid::from_raw(id));
         }
     }
+}
+
+/// Calls `action` with each child of `parent`, which must not be reaping any meanwhile.
+pub fn for_each_child(parent: Pid, action: &mut dyn FnMut(Pid)) {
+    // A kernel that was built without these lists leaves only a look at every process.
+    if open_in_proc(format_args!("thread-self/children")).is_none() {
+        return for_each_id(format_args!(""), &mut |pid| {
+            if Stat::of(pid).is_some_and(|stat| stat.parent == parent) {
+                action(pid);
+            }
+        });
+    }
+    for_each_id(format_args!("{parent}/task"), &mut |thread| {
+        let Some(list) = open_in_proc(format_args!("{parent}/task/{thread}/children")) else { return };
+        let (mut text, mut id) = ([0; 256], 0);
+        while let Ok(len @ 1..) = rustix::io::read(&list, &mut text) {
+            // A space follows each id.
+            for &byte in &text[..len] {
+                if byte.is_ascii_digit() {
+                    id = 10 * id + i32::from(byte - b'0');
+                } else if id != 0 {
+                    action(Pid::from_raw(std::mem::take(&mut id)));
+                }
+            }
+        }
+    });
 }
 
 /// Kills `pid` and all below it. Each is frozen first, so that it cannot fork out of reach.

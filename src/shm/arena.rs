@@ -18,7 +18,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Only what is written takes memory.
+    /// Makes an arena with `room` bytes. Only what is written takes memory.
     pub fn create(purpose: &str, entries: usize, room: usize) -> Result<Self> {
         Ok(Self { segment: Segment::create(purpose, WORD * (1 + entries) + room)?, entries, room })
     }

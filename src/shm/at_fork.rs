@@ -80,7 +80,7 @@ impl ForkGuard {
         Self(DEPTH.load(Relaxed))
     }
 
-    /// False in any process forked since `here`.
+    /// Whether this is the marked process, and not one that was forked from it.
     pub fn is_here(self) -> bool {
         self.0 == DEPTH.load(Relaxed)
     }

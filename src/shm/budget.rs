@@ -2,17 +2,47 @@
 //! summons the OOM killer, so large allocations are checked first.
 
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind, Result};
 
 /// Left for the rest of the program, and for slots that are handed out but not yet written.
 const RESERVE: u64 = 32 << 20;
 
+/// Reading the system's figures takes longer than making a slot. So for `CREDIT_TIME` after a reading, requests are
+/// granted unread, up to one part in `CREDIT_SHARE` of what was free. Other processes have such credits too.
+const CREDIT_TIME: Duration = Duration::from_secs(1);
+const CREDIT_SHARE: u64 = 256;
+
+/// The process that made the last reading, its time, and the bytes that are left of its credit.
+static CREDIT: Mutex<Option<(u32, Instant, u64)>> = Mutex::new(None);
+
+/// The bytes that the machine and this process's cgroups have free, or `None` if `needed` are known to fit.
+fn free_memory(needed: u64) -> Option<u64> {
+    // A fork may have copied the lock while it was held.
+    let mut credit = CREDIT.try_lock();
+    if let Ok(Some((process, since, left))) = credit.as_deref_mut()
+        && *process == std::process::id()
+        && since.elapsed() < CREDIT_TIME
+        && needed <= *left
+    {
+        *left -= needed;
+        return None;
+    }
+    let machine = entry(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
+    let free = cgroup_dirs("memory").iter().filter_map(|dir| headroom(dir)).chain(machine).min()?;
+    if let Ok(credit) = credit.as_deref_mut() {
+        let spare = free.saturating_sub(RESERVE).saturating_sub(needed);
+        *credit = Some((std::process::id(), Instant::now(), spare / CREDIT_SHARE));
+    }
+    Some(free)
+}
+
 /// Refuses if `needed` more bytes would not fit. The message names `what` and the `remedy`.
 pub fn check_memory(needed: usize, what: &str, remedy: &str) -> Result<()> {
-    let machine = entry(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
-    let groups = cgroup_dirs().into_iter().filter_map(|dir| headroom(&dir));
-    match groups.chain(machine).chain(address_space()).min().map(|free| free.saturating_sub(RESERVE)) {
+    let limits = free_memory(needed as u64).into_iter().chain(address_space());
+    match limits.min().map(|free| free.saturating_sub(RESERVE)) {
         Some(free) if needed as u64 > free => Err(Error::new(
             ErrorKind::Memory,
             format_args!(
@@ -29,13 +59,13 @@ fn address_space() -> Option<u64> {
     Some(limit.saturating_sub(entry(Path::new("/proc/self/status"), "VmSize:")? * 1024))
 }
 
-/// This process's memory cgroup and its ancestors, in both versions of the hierarchy. Inside a container
-/// only some of these folders exist.
-fn cgroup_dirs() -> Vec<PathBuf> {
+/// This process's cgroup for `controller` and its ancestors, in both versions of the hierarchy. Inside a
+/// container only some of these folders exist.
+pub fn cgroup_dirs(controller: &str) -> Vec<PathBuf> {
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let mut dirs = Vec::new();
     for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
-        if controllers.is_empty() || controllers.split(',').any(|name| name == "memory") {
+        if controllers.is_empty() || controllers.split(',').any(|name| name == controller) {
             let root = Path::new("/sys/fs/cgroup").join(controllers);
             dirs.extend(Path::new(group).ancestors().map(|group| root.join(group)));
         }

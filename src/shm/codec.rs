@@ -17,7 +17,7 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     decode_prefix(bytes).map(|(value, _)| value)
 }
 
-/// Like `decode`, but also returns the bytes after the value.
+/// Reads what `encode` wrote, and returns the bytes after it too.
 pub fn decode_prefix<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8])> {
     postcard::take_from_bytes(bytes).map_err(|cause| {
         Error::invalid(format_args!(

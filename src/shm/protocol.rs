@@ -45,7 +45,7 @@ impl Cursors {
         self.released.0.store(position, Release);
     }
 
-    /// In a ring that drops its oldest message, both ends release, and race for each message with this.
+    /// Releases one message, unless the other end has. In a ring that drops its oldest message, both race for each.
     /// A consumer that wins knows that the producer has not overwritten what it read.
     pub fn win(&self, start: u64, end: u64) -> bool {
         self.released.0.compare_exchange(start, end, AcqRel, Acquire).is_ok()

@@ -5,12 +5,15 @@
 //!   whatever its predecessor had not finished with.
 //! - Neither end ever blocks; callers wait on a `Bell`.
 //! - A ring may instead drop its oldest message, with `drop_oldest` at one end and `try_win` at the other.
-//! - An end may be opened again only after the process that held it has been reaped.
+//! - An end may be opened again only after the process that held it has been reaped. Two live holders of one end
+//!   would garble messages, but nothing worse, since the ring is made of atomic words.
 //!
 //! Tensors do not travel in the ring itself: a message names the `Slot` that holds them.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,14 +22,18 @@ use super::protocol::Cursors;
 use super::{Segment, decode, encode};
 use crate::error::{Error, Result};
 
-/// Each message is preceded by its length.
-const PREFIX: usize = size_of::<u32>();
+const WORD: usize = size_of::<u64>();
+
+/// The room that a message of `len` bytes takes: a word with its length, and then whole words.
+const fn room_for(len: usize) -> usize {
+    WORD + len.next_multiple_of(WORD)
+}
 
 /// The place of a ring of `T` in a segment.
 pub struct Ring<T> {
     segment: Arc<Segment>,
     offset: usize,
-    /// A power of two, in bytes.
+    /// The capacity in bytes, a power of two.
     capacity: usize,
     message: PhantomData<fn(T) -> T>,
 }
@@ -55,7 +62,7 @@ impl<T> Ring<T> {
         Consumer { ring: self, position, scratch: Vec::new() }
     }
 
-    /// From the start of the first message that is not released to the end of the last.
+    /// The positions from the start of the first unreleased message to the end of the last.
     pub fn span(&self) -> std::ops::Range<u64> {
         self.cursors().released()..self.cursors().published()
     }
@@ -69,28 +76,17 @@ impl<T> Ring<T> {
         self.segment.get(self.offset)
     }
 
-    /// The at most two stretches of memory that hold `len <= capacity` bytes from `position` on,
-    /// each with its place in those bytes.
-    fn stretches(&self, position: u64, len: usize) -> [(*mut u8, std::ops::Range<usize>); 2] {
-        assert!(len <= self.capacity);
-        let data = self.segment.as_ptr().wrapping_add(self.offset + size_of::<Cursors>());
-        let start = position as usize & (self.capacity - 1);
-        let first = len.min(self.capacity - start);
-        [(data.wrapping_add(start), 0..first), (data, first..len)]
+    /// All words of the ring, from the one at `position` on.
+    fn words(&self, position: u64) -> impl Iterator<Item = &AtomicU64> {
+        let words = self.segment.slice(self.offset + size_of::<Cursors>(), self.capacity / WORD);
+        let (before, after) = words.split_at((position as usize & (self.capacity - 1)) / WORD);
+        after.iter().chain(before)
     }
 
-    fn write(&self, position: u64, bytes: &[u8]) {
-        for (memory, part) in self.stretches(position, bytes.len()) {
-            // SAFETY: inside the ring, and in the part that the cursors give to the producer.
-            unsafe { memory.copy_from_nonoverlapping(bytes[part.clone()].as_ptr(), part.len()) };
-        }
-    }
-
-    fn read(&self, position: u64, bytes: &mut [u8]) {
-        for (memory, part) in self.stretches(position, bytes.len()) {
-            // SAFETY: inside the ring, and in the part that the cursors give to the consumer.
-            unsafe { memory.copy_to_nonoverlapping(bytes[part.clone()].as_mut_ptr(), part.len()) };
-        }
+    /// The length of the message at `position`. One that is being overwritten may have any.
+    fn len_at(&self, position: u64) -> usize {
+        let len = self.words(position).next().map_or(0, |word| word.load(Relaxed));
+        (len as usize).min(self.capacity - WORD)
     }
 }
 
@@ -98,7 +94,7 @@ impl<T> Ring<T> {
 pub struct Producer<T> {
     ring: Ring<T>,
     published: u64,
-    /// At most the consumer's cursor. It is read again only when the ring looks full.
+    /// A copy of the consumer's cursor, which may be behind. It is read again only when the ring looks full.
     released: u64,
     scratch: Vec<u8>,
 }
@@ -113,24 +109,27 @@ impl<T: Serialize> Producer<T> {
         Ok(has_room)
     }
 
-    /// Like `try_push`, but the message shows only once the ring is published up to `end`.
+    /// Writes `message` if there is room. It shows only once the ring is published up to `end`.
     pub fn try_stage(&mut self, message: &T) -> Result<bool> {
         encode(message, &mut self.scratch)?;
         let (len, capacity) = (self.scratch.len(), self.ring.capacity);
-        if PREFIX + len > capacity {
+        if room_for(len) > capacity {
             return Err(Error::invalid(format_args!(
                 "a message of {len} bytes exceeds the ring's {capacity}"
             )));
         }
-        let end = self.published + (PREFIX + len) as u64;
+        let end = self.published + room_for(len) as u64;
         if end - self.released > capacity as u64 {
             self.released = self.ring.cursors().released();
             if end - self.released > capacity as u64 {
                 return Ok(false);
             }
         }
-        self.ring.write(self.published, &(len as u32).to_ne_bytes());
-        self.ring.write(self.published + PREFIX as u64, &self.scratch);
+        self.scratch.resize(len.next_multiple_of(WORD), 0);
+        let message = self.scratch.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
+        for (value, word) in std::iter::once(len as u64).chain(message).zip(self.ring.words(self.published)) {
+            word.store(value, Relaxed);
+        }
         self.published = end;
         Ok(true)
     }
@@ -142,9 +141,7 @@ impl<T: Serialize> Producer<T> {
 
     /// Releases the message at `position`, unless the consumer gets it first. Returns whether it did.
     pub fn drop_oldest(&self, position: u64) -> bool {
-        let mut prefix = [0; PREFIX];
-        self.ring.read(position, &mut prefix);
-        self.ring.cursors().win(position, position + PREFIX as u64 + u64::from(u32::from_ne_bytes(prefix)))
+        self.ring.cursors().win(position, position + room_for(self.ring.len_at(position)) as u64)
     }
 
     /// Where the oldest message that has not been released starts.
@@ -166,7 +163,7 @@ impl<T: Serialize> Producer<T> {
 /// The reading end of a ring.
 pub struct Consumer<T> {
     ring: Ring<T>,
-    /// From the released cursor up to the published one.
+    /// Where the next message starts: between the released cursor and the published one.
     position: u64,
     scratch: Vec<u8>,
 }
@@ -182,13 +179,15 @@ impl<T: DeserializeOwned> Consumer<T> {
         if !self.is_ready() {
             return Ok(None);
         }
-        let mut prefix = [0; PREFIX];
-        self.ring.read(self.position, &mut prefix);
-        let len = u32::from_ne_bytes(prefix) as usize;
-        self.scratch.resize(len.min(self.ring.capacity), 0);
-        self.ring.read(self.position + PREFIX as u64, &mut self.scratch);
-        self.position += (PREFIX + len) as u64;
-        decode(&self.scratch).map(Some)
+        let len = self.ring.len_at(self.position);
+        self.scratch.resize(len.next_multiple_of(WORD), 0);
+        for (bytes, word) in
+            self.scratch.as_chunks_mut().0.iter_mut().zip(self.ring.words(self.position + WORD as u64))
+        {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        self.position += room_for(len) as u64;
+        decode(&self.scratch[..len]).map(Some)
     }
 
     /// Gives back the room of everything read so far.
@@ -263,9 +262,11 @@ mod tests {
             for (action, message) in actions {
                 match action {
                     0 | 1 => {
-                        let used: usize = unreleased.iter().chain([&message]).map(|m| PREFIX + 1 + m.len()).sum();
+                        let used: usize = unreleased.iter().chain([&message]).map(|m| 8 + (1 + m.len()).div_ceil(8) * 8).sum();
                         prop_assert_eq!(producer.try_push(&message).unwrap(), used <= 128);
-                        unreleased.extend((used <= 128).then_some(message));
+                        if used <= 128 {
+                            unreleased.push_back(message);
+                        }
                     }
                     2 => {
                         prop_assert_eq!(consumer.try_read().unwrap(), unreleased.get(read).cloned());

@@ -100,6 +100,11 @@ impl Slot {
         Ok(Self(Memory::new(map, file)))
     }
 
+    /// Allocates the pages now, if the system can.
+    pub fn allocate(&self) {
+        self.0.file.allocate(0..self.size());
+    }
+
     /// What a worker needs to open the slot.
     pub fn address(&self) -> SlotAddress {
         self.0.file.address
@@ -110,7 +115,7 @@ impl Slot {
         self.0.map.len()
     }
 
-    /// False for a slot that shares its file with others. Its bytes have to be copied out.
+    /// Whether the slot has a file of its own. The bytes of any other have to be copied out.
     pub fn can_be_leased(&self) -> bool {
         !self.address().is_region()
     }

@@ -105,8 +105,16 @@ impl SlotFile {
 
     /// Gives the memory of `part` of the slot back to the system, whoever has it mapped.
     pub fn free(&self, part: Range<usize>) {
+        self.change_pages(part, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+    }
+
+    /// Gives `part` of the slot its memory now.
+    pub fn allocate(&self, part: Range<usize>) {
+        self.change_pages(part, FallocateFlags::KEEP_SIZE);
+    }
+
+    fn change_pages(&self, part: Range<usize>, flags: FallocateFlags) {
         let start = self.address.region.unwrap_or(0) + part.start;
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = self.descriptor.with(|file| Ok(fallocate(file, flags, start as u64, part.len() as u64)?));
     }
 

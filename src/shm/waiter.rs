@@ -13,9 +13,15 @@ const SLICE: Duration = Duration::from_millis(1);
 /// How long yielding is left off after that. The pause doubles for as long as each try soon loses another slice.
 const PAUSES: RangeInclusive<Duration> = Duration::from_millis(2)..=Duration::from_millis(256);
 
+/// With more processes than this for each core, waits are short only because many peers work at once. Spinning
+/// would then fill every gap between their results.
+const MOST_TO_SPIN: usize = 16;
+
 /// One process's waiting habits.
 pub struct Waiter {
+    /// Whether busy processes outnumber cores, so that a spinner should give way.
     crowded: bool,
+    may_spin: bool,
     /// The last wait was too long for spinning, so the next one goes straight to sleep.
     was_long: Cell<bool>,
     /// The start and the length of the last pause in yielding.
@@ -26,9 +32,14 @@ impl Waiter {
     /// The longest spin. Waking a sleeper costs its peer up to 50 µs, which stops mattering for waits beyond this.
     pub(crate) const SPIN: Duration = Duration::from_micros(400);
 
-    /// `crowded` says that busy processes outnumber cores, so a spinner should give way.
-    pub fn new(crowded: bool) -> Self {
-        Self { crowded, was_long: Cell::new(false), pause: Cell::new((Instant::now(), Duration::ZERO)) }
+    /// A waiter for one of `busy` processes that share `cores`.
+    pub fn new(busy: usize, cores: usize) -> Self {
+        Self {
+            crowded: busy > cores,
+            may_spin: busy <= MOST_TO_SPIN * cores,
+            was_long: Cell::new(false),
+            pause: Cell::new((Instant::now(), Duration::ZERO)),
+        }
     }
 
     /// Lets another process run, and returns whether spinning on is still better than sleeping.
@@ -51,7 +62,7 @@ impl Waiter {
     /// between calls, because a peer can die between publishing and ringing.
     pub fn wait(&self, bell: &Bell, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
         let mut started = None;
-        while !self.was_long.get() {
+        while self.may_spin && !self.was_long.get() {
             for _ in 0..if self.crowded { 2 } else { 64 } {
                 if ready() {
                     return true;

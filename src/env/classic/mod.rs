@@ -29,7 +29,7 @@ impl Game {
     /// All of them.
     pub const ALL: &[Self] = &[Self::CartPole, Self::Acrobot, Self::MountainCar, Self::Pendulum];
 
-    /// Its id in Gymnasium.
+    /// The environment's id in Gymnasium.
     pub fn id(self) -> &'static str {
         ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1"][self as usize]
     }

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use super::Entry;
-use crate::process::{Board, Death, Role, RoleKind, Stage};
+use super::BoardEntry;
+use crate::process::{Board, Death, ProcessIndex, Role, RoleKind, Stage};
 use crate::shm::Waiter;
 
 /// The longest sleep. It bounds the delay when a peer dies between publishing and ringing, and
@@ -15,11 +15,11 @@ pub(in crate::process) const MAX_SLEEP: Duration = Duration::from_millis(250);
 /// Where a process says what it is doing, waits, and learns that it should stop.
 pub struct ProcessHandle {
     board: Board,
-    index: usize,
+    index: ProcessIndex,
     waiter: Waiter,
 }
 
-/// Only the occupant writes these counters, so they need no atomic addition.
+/// Adds one to a counter that only this process writes, and that therefore needs no atomic addition.
 #[inline]
 fn bump(counter: &AtomicU64) {
     counter.store(counter.load(Relaxed) + 1, Relaxed);
@@ -34,9 +34,9 @@ pub struct Heartbeat<'a> {
 }
 
 impl<'a> Heartbeat<'a> {
-    /// The beacon of `process`, for its occupant.
-    pub fn of(board: &'a Board, process: usize) -> Self {
-        let Entry { activity, stop, .. } = board.entry(process);
+    /// The heartbeat of `process`, which only that process may use.
+    pub fn of(board: &'a Board, process: ProcessIndex) -> Self {
+        let BoardEntry { activity, stop, .. } = board.entry(process);
         Self { item: &activity.item, beat: &activity.beat, stop }
     }
 
@@ -51,49 +51,49 @@ impl<'a> Heartbeat<'a> {
 }
 
 impl ProcessHandle {
-    /// Takes seat `index`.
-    pub fn new(board: &Board, index: usize) -> Self {
-        Self { board: board.clone(), index, waiter: Waiter::new(board.is_crowded()) }
+    /// The handle of process `index`.
+    pub fn new(board: &Board, index: ProcessIndex) -> Self {
+        Self { board: board.clone(), index, waiter: Waiter::new(board.busy(), board.cores()) }
     }
 
-    fn entry(&self) -> &Entry {
+    fn entry(&self) -> &BoardEntry {
         self.board.entry(self.index)
     }
 
-    /// For a loop that spins by itself: yields, and returns whether it should go on instead of sleeping.
+    /// Yields, and returns whether a loop that spins by itself should go on instead of sleeping.
     #[cfg(feature = "bridge")]
     pub(crate) fn give_way(&self) -> bool {
         self.waiter.give_way()
     }
 
-    /// The seat's number.
-    pub fn index(&self) -> usize {
+    /// The process's number on the board.
+    pub fn index(&self) -> ProcessIndex {
         self.index
     }
 
-    /// The board that the seat is on.
+    /// The board that the process is on.
     pub fn board(&self) -> &Board {
         &self.board
     }
 
-    /// For a loop over items, which should not look its entry up each time.
+    /// The process's heartbeat, which a loop over items keeps at hand.
     pub fn heartbeat(&self) -> Heartbeat<'_> {
         Heartbeat::of(&self.board, self.index)
     }
 
-    /// A beacon for parts of the current item: it only starts the deadline anew.
+    /// A heartbeat for parts of the current item: it only starts the deadline anew.
     pub fn part_heartbeat(&self) -> Heartbeat<'_> {
         static UNREAD: AtomicU64 = AtomicU64::new(0);
         static NEVER: AtomicU32 = AtomicU32::new(0);
         Heartbeat { item: &UNREAD, stop: &NEVER, ..self.heartbeat() }
     }
 
-    /// See [`Heartbeat::begin`].
+    /// Says which item the process is on. See [`Heartbeat::begin`].
     pub fn begin(&self, item: Option<u64>) {
         self.heartbeat().begin(item);
     }
 
-    /// Runs `code` so that the stages that it enters are this seat's. A worker's always are.
+    /// Runs `code` so that the stages that it enters are counted for this process. A worker's always are.
     pub fn with_timer<T>(&self, code: impl FnOnce() -> T) -> T {
         self.entry().stage_times.with_timer(code)
     }
@@ -126,7 +126,7 @@ impl ProcessHandle {
         self.should_stop() && self.entry().abandoned.load(Relaxed) != 0
     }
 
-    /// How the seat's previous occupant died.
+    /// How the worker that this one replaces died.
     pub fn predecessor(&self) -> Option<Death> {
         self.entry().death.read()
     }
@@ -136,15 +136,15 @@ impl ProcessHandle {
         self.wait_at_most(MAX_SLEEP, ready)
     }
 
-    /// Like `wait`, for another thread of the occupant: it neither spins nor shows on the board.
+    /// Waits in another thread of the process. Unlike `wait`, it neither spins nor shows on the board.
     pub fn sleep(&self, mut ready: impl FnMut() -> bool) -> bool {
         self.entry().bell.sleep_unless(|| ready() || self.should_stop(), MAX_SLEEP);
         ready() || self.should_stop()
     }
 
-    /// Like `wait`, for a caller that has something else to do after `limit`.
+    /// Waits as `wait` does, but for no longer than `limit`.
     pub fn wait_at_most(&self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
-        let Entry { stage_times, activity, bell, stop, .. } = self.entry();
+        let BoardEntry { stage_times, activity, bell, stop, .. } = self.entry();
         activity.waiting.store(1, Relaxed);
         bump(&activity.beat);
         let mut is_over = || ready() || stop.load(Acquire) != 0;
@@ -152,7 +152,9 @@ impl ProcessHandle {
             // A wait in any other stage is part of that.
             let before = (stage_times.stage() == Stage::Own).then(|| stage_times.enter(Stage::Waiting));
             let done = self.waiter.wait(bell, limit.min(MAX_SLEEP), is_over);
-            before.map(|before| stage_times.enter(before));
+            if let Some(before) = before {
+                stage_times.enter(before);
+            }
             done
         };
         bump(&activity.beat);

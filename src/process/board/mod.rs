@@ -1,7 +1,6 @@
 //! The status board: one entry for each process of a run, in memory that all of them map.
 //!
-//! Outsiders find it as `/dev/shm/ringfeed.board.PID.N`. If that cannot be made, the run goes on
-//! with an unnamed one.
+//! Observers find the board through `/dev/shm/ringfeed.board.PID.N`. If that cannot be made, the run goes on unseen.
 
 pub(super) mod handle;
 pub(super) mod monitor;
@@ -21,7 +20,7 @@ use super::board::monitor::Monitor;
 use super::deadlock::LockNotes;
 use super::locks::WorkersLocks;
 use crate::error::{Error, ErrorKind, Result};
-use crate::shm::{Address, Bell, NamedSegment, Ring, Segment, Shared, decode, encode, names, sweep, visit};
+use crate::shm::{Address, Bell, NamedSegment, Ring, Segment, Shared, decode, encode, names, sweep};
 
 /// A process's number on its board. A worker's replacement has the same number.
 pub type ProcessIndex = usize;
@@ -47,7 +46,7 @@ pub(in crate::process) struct Note {
 }
 
 impl Note {
-    /// Returns false, leaving the note empty, if `value` does not fit.
+    /// Writes `value`. Returns false, leaving the note empty, if it does not fit.
     pub fn write<T: Serialize>(&self, value: &T) -> bool {
         self.clear();
         let mut bytes = Vec::new();
@@ -78,7 +77,9 @@ pub(in crate::process) fn clipped(text: &str) -> &str {
 struct Header {
     version: AtomicU32,
     processes: AtomicU32,
-    /// 1 + the first seat that failed for good, or 0.
+    /// How many of the processes compute at once.
+    busy: AtomicU32,
+    /// 1 + the first process that failed for good, or 0.
     failed: AtomicU32,
     restarts: AtomicU64,
     /// 1 while the supervisor should stay although no worker runs.
@@ -89,36 +90,36 @@ struct Header {
     locks: LockNotes,
 }
 
-/// What the occupant of a seat writes at every item, on cache lines that nobody else writes.
+/// What a process writes at every item, on cache lines that nobody else writes.
 #[repr(C, align(128))]
 pub(in crate::process) struct Activity {
-    /// Changes at every item and at every wait.
+    /// A counter that changes at every item and at every wait.
     pub beat: AtomicU64,
     /// 1 + the current item, or 0.
     pub item: AtomicU64,
-    /// Changes whenever work is done that a replacement would not have to repeat.
+    /// A counter that changes whenever work is done that a replacement would not have to repeat.
     pub progress: AtomicU64,
-    /// 1 while it waits for a peer.
+    /// 1 while the process waits for a peer.
     pub waiting: AtomicU32,
 }
 
 #[repr(C)]
-pub(in crate::process) struct Entry {
+pub(in crate::process) struct BoardEntry {
     pub bell: Bell,
     pub activity: Activity,
     pub stage_times: StageTimes,
-    /// Its `Role`, once the supervisor has started.
+    /// The worker's `Role`, once the supervisor has started.
     pub role: Note,
     pub restarts: AtomicU64,
     /// The stop event: 1 once the owner wants this worker to end.
     pub stop: AtomicU32,
     /// 1 if the worker is left to finish when the owner or the supervisor dies.
     pub drains: AtomicU32,
-    /// 1 once that has happened.
+    /// 1 once the owner or the supervisor of such a worker has died.
     pub abandoned: AtomicU32,
-    /// The user's locks that the occupant holds or waits for.
+    /// The user's locks that the worker holds or waits for.
     pub locks: WorkersLocks,
-    /// 1 once the owner wants a seat that has ended to be filled again.
+    /// 1 once the owner wants a worker that has ended to be started again.
     pub revive: AtomicU32,
     /// 1 + an item that the owner no longer wants, or 0.
     pub recall: AtomicU64,
@@ -128,19 +129,19 @@ pub(in crate::process) struct Entry {
     pub ended: AtomicU32,
     /// The live worker's process id, or 0.
     pub pid: AtomicU32,
-    /// Its start time, which tells it from a later process with the same id.
+    /// That process's start time, which tells it from a later process with the same id.
     pub started: AtomicU64,
-    /// What the occupant has put in place of its role's deadline, in milliseconds, or 0.
+    /// What the worker has put in place of its role's deadline, in milliseconds, or 0.
     pub deadline: AtomicU64,
     /// The message of a panic that ended the worker.
     pub panic: Note,
-    /// The `Death` of the seat's previous occupant.
+    /// The `Death` of the worker that this one replaces.
     pub death: Note,
-    /// The `Error` that ended the seat for good.
+    /// The `Error` that ended the worker for good.
     pub failure: Note,
 }
 
-impl Entry {
+impl BoardEntry {
     /// Tells a worker that drains to finish, because the owner or the supervisor has died.
     pub fn abandon(&self) {
         self.abandoned.store(1, Relaxed);
@@ -148,7 +149,7 @@ impl Entry {
         self.bell.ring();
     }
 
-    /// Forgets that the seat has ended, so that a worker can fill it again.
+    /// Forgets that the worker has ended, so that it can be started again.
     pub fn reopen(&self) {
         self.death.clear();
         for word in [&self.stop, &self.abandoned, &self.finished, &self.ended] {
@@ -160,53 +161,48 @@ impl Entry {
 // SAFETY: only atomics and padding.
 unsafe impl Shared for Header {}
 // SAFETY: only atomics and padding.
-unsafe impl Shared for Entry {}
-
-/// What [`Board::attach`] needs.
-pub type BoardAddress = (Address, bool);
+unsafe impl Shared for BoardEntry {}
 
 /// A handle on the board. Clones share one mapping.
 #[derive(Clone)]
 pub struct Board {
     segment: Arc<Segment>,
     _name: Option<Arc<NamedSegment>>,
-    crowded: bool,
 }
 
 impl Board {
-    /// Makes a board for `workers` workers, of which and the owner `busy` compute at once.
+    /// Makes a board for `workers` workers, and lists it for observers. Of the workers and the owner, `busy`
+    /// compute at once.
     pub fn create(workers: usize, busy: usize) -> Result<Self> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         sweep();
         let name = format!("board.{}.{}", std::process::id(), SERIAL.fetch_add(1, Relaxed));
-        Self::create_in(
-            NamedSegment::create(&name, Self::entry_offset(workers + 1)).ok().flatten(),
-            workers,
-            busy,
-        )
+        let board = Self::unlisted(workers, busy)?;
+        Ok(Self { _name: board.segment.publish(&name).map(Arc::new), ..board })
     }
 
-    /// Like `create`. If nothing is `held`, outsiders cannot find it.
-    pub(crate) fn create_in(held: Option<NamedSegment>, workers: usize, busy: usize) -> Result<Self> {
-        let len = Self::entry_offset(workers + 1);
-        let segment = held.as_ref().map_or_else(|| Segment::create("board", len), NamedSegment::segment)?;
-        let cores = super::cores();
-        let board = Self { segment: Arc::new(segment), _name: held.map(Arc::new), crowded: busy > cores };
+    /// Makes a board that observers cannot find.
+    pub(crate) fn unlisted(workers: usize, busy: usize) -> Result<Self> {
+        let board = Self {
+            segment: Arc::new(Segment::create("board", Self::entry_offset(workers + 1))?),
+            _name: None,
+        };
         board.header().processes.store(workers as u32 + 1, Relaxed);
-        board.open_monitor(cores);
+        board.header().busy.store(busy as u32, Relaxed);
+        board.open_monitor(super::cores());
         board.warn_after(super::supervisor::main_loop::STALL);
         board.header().version.store(VERSION, Release);
         Ok(board)
     }
 
     /// What `attach` needs.
-    pub fn address(&self) -> BoardAddress {
-        (self.segment.address(), self.crowded)
+    pub fn address(&self) -> Address {
+        self.segment.address()
     }
 
     /// Maps another process's board.
-    pub fn attach((address, crowded): BoardAddress) -> Result<Self> {
-        Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None, crowded })
+    pub fn attach(address: Address) -> Result<Self> {
+        Ok(Self { segment: Arc::new(Segment::attach(address)?), _name: None })
     }
 
     /// The owner's process id and the serial number of each board that has a name.
@@ -218,11 +214,11 @@ impl Board {
         names().filter_map(parse).collect()
     }
 
-    /// Maps one of those, if it is this user's and of this version, without keeping its name.
+    /// Maps a listed board, if it is this user's and of this version, without keeping its name.
     pub(crate) fn visit((owner, serial): (u32, u32)) -> Option<Self> {
-        let segment = visit(&format!("board.{owner}.{serial}"))
+        let segment = Segment::find(&format!("board.{owner}.{serial}"))
             .filter(|segment| segment.size() >= Self::entry_offset(1))?;
-        let board = Self { segment: Arc::new(segment), _name: None, crowded: true };
+        let board = Self { segment: Arc::new(segment), _name: None };
         let is_known = board.header().version.load(Acquire) == VERSION;
         (is_known && board.segment.size() >= Self::entry_offset(board.workers().end)).then_some(board)
     }
@@ -232,8 +228,8 @@ impl Board {
         Self { _name: None, ..self.clone() }
     }
 
-    fn entry_offset(process: usize) -> usize {
-        size_of::<Header>() + Ring::<String>::footprint(NOTICE_BYTES) + process * size_of::<Entry>()
+    fn entry_offset(process: ProcessIndex) -> usize {
+        size_of::<Header>() + Ring::<String>::footprint(NOTICE_BYTES) + process * size_of::<BoardEntry>()
     }
 
     fn header(&self) -> &Header {
@@ -249,7 +245,7 @@ impl Board {
     }
 
     #[inline]
-    pub(in crate::process) fn entry(&self, process: usize) -> &Entry {
+    pub(in crate::process) fn entry(&self, process: ProcessIndex) -> &BoardEntry {
         self.segment.get(Self::entry_offset(process))
     }
 
@@ -258,29 +254,29 @@ impl Board {
         Ring::at(&self.segment, size_of::<Header>(), NOTICE_BYTES)
     }
 
-    pub(in crate::process) fn is_crowded(&self) -> bool {
-        self.crowded
+    pub(in crate::process) fn busy(&self) -> usize {
+        self.header().busy.load(Relaxed) as usize
     }
 
-    /// The workers' seats.
-    pub fn workers(&self) -> std::ops::Range<usize> {
+    /// The workers' numbers on the board.
+    pub fn workers(&self) -> std::ops::Range<ProcessIndex> {
         1..self.header().processes.load(Relaxed) as usize
     }
 
-    /// Wakes the occupant of `process` if it sleeps.
-    pub fn ring(&self, process: usize) {
+    /// Wakes `process` if it sleeps.
+    pub fn ring(&self, process: ProcessIndex) {
         self.entry(process).bell.ring();
     }
 
-    /// Sets the stop event of `process`: its occupant ends after its current item.
-    pub fn stop(&self, process: usize) {
+    /// Sets the stop event of `process`, which then ends after its current item.
+    pub fn stop(&self, process: ProcessIndex) {
         self.entry(process).stop.store(1, Release);
         self.ring(process);
     }
 
-    /// Has the worker in `process` get its stop event, instead of being killed, when the owner or the supervisor
+    /// Has the worker `process` get its stop event, instead of being killed, when the owner or the supervisor
     /// dies. It must then end by itself.
-    pub fn let_drain(&self, process: usize) {
+    pub fn let_drain(&self, process: ProcessIndex) {
         self.entry(process).drains.store(1, Relaxed);
     }
 
@@ -302,13 +298,13 @@ impl Board {
         self.header().is_kept.load(Acquire) != 0
     }
 
-    /// The process id of the live worker in `process`.
-    pub fn pid(&self, process: usize) -> Option<u32> {
+    /// The process id of the worker `process`, while it lives.
+    pub fn pid(&self, process: ProcessIndex) -> Option<u32> {
         Some(self.entry(process).pid.load(Acquire)).filter(|&pid| pid != 0)
     }
 
-    /// Whether the worker in `process` is gone for good.
-    pub fn has_ended(&self, process: usize) -> bool {
+    /// Whether the worker `process` is gone for good.
+    pub fn has_ended(&self, process: ProcessIndex) -> bool {
         self.entry(process).ended.load(Acquire) != 0
     }
 
@@ -317,13 +313,13 @@ impl Board {
         self.header().restarts.load(Relaxed)
     }
 
-    pub(in crate::process) fn count_restart(&self, process: usize) {
+    pub(in crate::process) fn count_restart(&self, process: ProcessIndex) {
         self.entry(process).restarts.fetch_add(1, Relaxed);
         self.header().restarts.fetch_add(1, Relaxed);
     }
 
     /// Records that `process` cannot go on. The run's error is the first one recorded.
-    pub(in crate::process) fn fail(&self, process: usize, error: &Error) {
+    pub(in crate::process) fn fail(&self, process: ProcessIndex, error: &Error) {
         let note = &self.entry(process).failure;
         if !note.write(error) {
             note.write(&error.clone().with_message(clipped(&error.to_string())));
@@ -332,7 +328,7 @@ impl Board {
     }
 
     /// Points the owner to the failure that `process` has recorded.
-    pub(in crate::process) fn raise(&self, process: usize) {
+    pub(in crate::process) fn raise(&self, process: ProcessIndex) {
         let _ = self.header().failed.compare_exchange(0, process as u32 + 1, Release, Relaxed);
         self.ring(OWNER);
     }

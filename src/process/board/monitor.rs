@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Note;
 use crate::process::tree::Stat;
-use crate::process::{Board, OWNER, Role, RoleKind, StageTimes, clock};
+use crate::process::{Board, OWNER, ProcessIndex, Role, RoleKind, StageTimes, clock};
 
 /// What a board's processes are for. Of a program with several, the first gives its throughput.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub struct Gauge {
 /// A place for a small value that the modules above this one leave for observers.
 #[derive(Clone, Copy)]
 pub enum Attachment {
-    /// A dispatcher's lanes.
+    /// A dispatcher's queues.
     WorkerQueues,
     /// The logger's rings.
     Log,
@@ -56,7 +56,7 @@ pub(in crate::process) struct Monitor {
     count: AtomicU64,
     /// The latest loss's bits, inverted so that zero is NaN.
     loss: AtomicU64,
-    /// By [`clock`].
+    /// When the board was made, by [`clock`].
     born: AtomicU64,
     /// The cores that the owner may use, which need not be an observer's.
     cores: AtomicU64,
@@ -65,23 +65,23 @@ pub(in crate::process) struct Monitor {
     attachments: [Note; 4],
 }
 
-/// A seat as an observer finds it.
+/// A process as an observer finds it.
 pub(crate) struct ProcessInfo {
     pub role: Role,
     pub pid: Option<u32>,
-    /// Such as "sample 7".
+    /// The current item, such as "sample 7".
     pub item: Option<String>,
     pub has_ended: bool,
     pub is_suspended: bool,
     pub restarts: u64,
     pub cpu_seconds: f64,
-    /// The time that it has waited for a core.
+    /// The time that the process has waited for a core.
     pub queued_seconds: f64,
     pub memory: u64,
 }
 
 impl Board {
-    /// Says what it is for. Until then, observers pass it over.
+    /// Says what the board is for. Until then, observers pass it over.
     pub fn describe(&self, kind: BoardKind, folder: Option<&Path>) {
         let (monitor, started) = (self.monitor(), Stat::of(getpid()).map(|stat| stat.started));
         let folder = folder.and_then(|folder| folder.canonicalize().ok());
@@ -102,9 +102,9 @@ impl Board {
         self.stage_times(OWNER)
     }
 
-    /// Where the time of the process in `process` goes.
+    /// Where the time of `process` goes.
     #[inline]
-    pub fn stage_times(&self, process: usize) -> &StageTimes {
+    pub fn stage_times(&self, process: ProcessIndex) -> &StageTimes {
         &self.entry(process).stage_times
     }
 
@@ -113,7 +113,7 @@ impl Board {
         self.set_count(self.counted() + more);
     }
 
-    /// Replaces that count.
+    /// Replaces the count of what has been done.
     pub fn set_count(&self, count: u64) {
         self.monitor().count.store(count, Relaxed);
     }
@@ -154,19 +154,19 @@ impl Board {
         self.monitor().born.load(Relaxed)
     }
 
-    /// Its kind and folder, if `owner` is the live process that described it.
+    /// The board's kind and folder, if `owner` is the live process that described it.
     pub(crate) fn subject(&self, owner: u32) -> Option<(BoardKind, Option<PathBuf>)> {
         let (kind, folder, started) = self.monitor().subject.read::<(_, _, Option<u64>)>()?;
         let stat = Stat::of(Pid::from_raw(owner as i32))?;
         (Some(stat.started) == started && !stat.is_dead()).then_some((kind, folder))
     }
 
-    pub(crate) fn role(&self, process: usize) -> Option<Role> {
+    pub(crate) fn role(&self, process: ProcessIndex) -> Option<Role> {
         self.entry(process).role.read()
     }
 
     /// The role of `process`, or a stand-in for the owner and for a worker that has not started.
-    pub(crate) fn shown_role(&self, process: usize) -> Role {
+    pub(crate) fn shown_role(&self, process: ProcessIndex) -> Role {
         if process == OWNER {
             return Role::new(RoleKind::Owner, "", None);
         }
@@ -175,12 +175,12 @@ impl Board {
         self.role(process).unwrap_or_else(stand_in)
     }
 
-    /// How often the worker in `process` has been replaced.
-    pub(crate) fn restarts_of(&self, process: usize) -> u64 {
+    /// How often the worker `process` has been replaced.
+    pub(crate) fn restarts_of(&self, process: ProcessIndex) -> u64 {
         self.entry(process).restarts.load(Relaxed)
     }
 
-    pub(crate) fn process_info(&self, process: usize, owner: u32) -> ProcessInfo {
+    pub(crate) fn process_info(&self, process: ProcessIndex, owner: u32) -> ProcessInfo {
         let role = self.shown_role(process);
         let pid = if process == OWNER { Some(owner) } else { self.pid(process) };
         let stat = pid.and_then(|pid| Stat::of(Pid::from_raw(pid as i32)));

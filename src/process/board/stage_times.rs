@@ -13,19 +13,19 @@ const JOURNAL: usize = 2048;
 /// What a process is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Whatever its role is for.
+    /// Doing what the process's role is for.
     Own,
-    /// For a peer.
+    /// Waiting for a peer.
     Waiting,
-    /// Samples, with their decoding.
+    /// Reading and decoding samples.
     Reading,
-    /// Of samples that have been read.
+    /// Transforming samples that have been read.
     Transform,
     /// Stepping environments.
     Environment,
     /// Waiting for room in the logger's ring.
     Logger,
-    /// A Python loader's.
+    /// Running a Python loader's sampler.
     Sampler,
     /// Starting or ending a Python loader's workers.
     Start,
@@ -43,7 +43,7 @@ fn unpack(mark: u64) -> (u64, Stage) {
     (mark >> 3, Stage::ALL[(mark & 7) as usize])
 }
 
-/// Only the seat's occupant writes it, apart from `tracers`.
+/// The time that one process has spent in each stage. Only that process writes it, apart from `tracers`.
 #[repr(C, align(128))]
 pub struct StageTimes {
     mark: AtomicU64,
@@ -56,7 +56,7 @@ pub struct StageTimes {
 }
 
 thread_local! {
-    /// The account that this thread's stages go to, or null.
+    /// The times that this thread's stages go to, or null.
     static CURRENT: Cell<*const StageTimes> = const { Cell::new(std::ptr::null()) };
 }
 
@@ -71,7 +71,7 @@ impl StageTimes {
         unpack(self.mark.load(Relaxed)).1
     }
 
-    /// Returns the stage before.
+    /// Enters `stage`, and returns the stage before.
     #[inline]
     pub fn enter(&self, stage: Stage) -> Stage {
         let (now, (since, before)) = (clock(), unpack(self.mark.load(Relaxed)));
@@ -86,7 +86,7 @@ impl StageTimes {
         before
     }
 
-    /// Runs `code` with this as the account of [`during`].
+    /// Runs `code` so that [`during`] counts into these times.
     pub fn with_timer<T>(&self, code: impl FnOnce() -> T) -> T {
         struct Restore(*const StageTimes);
         impl Drop for Restore {
@@ -126,11 +126,11 @@ impl StageTimes {
 /// Changes the stage of the worker, or the consumer, that this thread is at work for. Returns the one before.
 #[inline]
 fn enter(stage: Stage) -> Stage {
-    // SAFETY: the pointer is set only while `with_timer` borrows the account.
+    // SAFETY: the pointer is set only while `with_timer` borrows the times.
     unsafe { CURRENT.get().as_ref() }.map_or(Stage::Own, |stage_times| stage_times.enter(stage))
 }
 
-/// Runs `code` in that stage.
+/// Runs `code` in `stage`.
 #[inline]
 pub fn during<T>(stage: Stage, code: impl FnOnce() -> T) -> T {
     let before = enter(stage);

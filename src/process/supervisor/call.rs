@@ -16,7 +16,7 @@ use crate::shm::{decode, encode};
 /// It does not implement `Deserialize`, so safe code can make one only from a function of the right type.
 pub struct Call<R> {
     raw: RawCall,
-    /// False if any of its functions is in a shared library, whose place differs from run to run.
+    /// Whether all its functions are in the executable. The place of a shared library differs from run to run.
     is_portable: bool,
     result: PhantomData<fn() -> R>,
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpid, getppid};
 
 use crate::error::catch_panic;
-use crate::process::board::{Entry, clipped};
+use crate::process::board::{BoardEntry, clipped};
 use crate::process::tree::{for_each_child, kill_tree};
 use crate::process::{Body, ProcessHandle, Role};
 
@@ -19,11 +19,11 @@ const OWNERS_SIGNALS: [c_int; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, l
 /// The process that the handlers below were installed in, and its parent then.
 static SELF: AtomicI32 = AtomicI32::new(0);
 static SUPERVISOR: AtomicI32 = AtomicI32::new(0);
-/// That process's entry on the status board.
-static ENTRY: AtomicPtr<Entry> = AtomicPtr::new(std::ptr::null_mut());
+/// The worker's entry on the status board.
+static ENTRY: AtomicPtr<BoardEntry> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The calling worker's entry on the status board. A worker's helper has none.
-pub(in crate::process) fn own_entry() -> Option<&'static Entry> {
+pub(in crate::process) fn own_entry() -> Option<&'static BoardEntry> {
     if getpid().as_raw() != SELF.load(Relaxed) {
         return None;
     }
@@ -56,7 +56,7 @@ extern "C" fn die_if_orphaned(_: c_int) {
         return;
     }
     // The owner must be able to find one that goes on, since it may start another in its place.
-    let is_known = |entry: &Entry| entry.pid.load(Relaxed) == std::process::id();
+    let is_known = |entry: &BoardEntry| entry.pid.load(Relaxed) == std::process::id();
     if let Some(entry) = own_entry().filter(|entry| entry.drains.load(Relaxed) != 0 && is_known(entry)) {
         return entry.abandon();
     }

@@ -199,7 +199,7 @@ impl<'a> MainLoop<'a> {
         Ok(())
     }
 
-    /// Reaps a dead child and, if it was a worker, replaces it or ends its seat.
+    /// Reaps a dead child and, if it was a worker, replaces it or marks it as ended.
     fn reap(&mut self, pid: Pid, cause: Cause) -> Result<()> {
         let Some(index) = self.workers.iter().position(|worker| worker.pid == Some(pid)) else {
             reap_child(pid);
@@ -315,7 +315,9 @@ impl<'a> MainLoop<'a> {
             ));
             worker.warnings += 1;
         }
-        notice.into_iter().for_each(|notice| self.notify(notice));
+        if let Some(notice) = notice {
+            self.notify(notice);
+        }
     }
 
     /// Ctrl+Z reaches only the owner's group, so the workers are suspended and continued with it.

@@ -24,7 +24,7 @@ use super::offsets::with_own_offsets;
 use super::supervisor::handle::{Handle, stop_at_exit};
 use super::supervisor::main_loop::supervise;
 use super::tree::Stat;
-use super::{Board, Body, Call, Fork, OWNER, Role};
+use super::{Board, Body, Call, Fork, OWNER, ProcessIndex, Role};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::shm::{Consumer, Descriptor, ForkGuard, Segment};
 
@@ -56,7 +56,7 @@ impl Supervisor {
         Ok(supervisor)
     }
 
-    /// Like `fork`, unless there is an `interpreter` to do it.
+    /// Forks a supervisor through `interpreter` if there is one, and otherwise as `fork` does.
     pub fn fork_by(
         interpreter: Option<&dyn Fork>,
         board: &Board,
@@ -70,12 +70,12 @@ impl Supervisor {
         }
     }
 
-    /// Like `fork`, whatever threads the program has.
+    /// Forks a supervisor, whatever threads the program has.
     ///
     /// # Safety
     ///
     /// `body` must need no lock that another thread could be holding. The supervisor itself needs
-    /// only the allocator, which the C library keeps usable across a fork.
+    /// only the allocator, which the C library keeps usable across a fork, and standard output, which is held here.
     pub unsafe fn fork_unchecked(board: &Board, roles: Vec<Role>, body: Body<'_>) -> Result<Self> {
         let (owner, body) = (getpid(), with_own_offsets(body)?);
         // SAFETY: passed on to the caller.
@@ -83,7 +83,7 @@ impl Supervisor {
         Self::adopt(board, pid, None)
     }
 
-    /// Like `fork_unchecked`, for workers that run none of the program's code. Once this returns, they
+    /// Forks a supervisor for workers that run none of the program's code. Once this returns, they
     /// and the supervisor hold none of its pipes, files and locks, apart from the descriptors in `kept`.
     /// The board may have had another supervisor before.
     ///
@@ -201,19 +201,19 @@ impl Supervisor {
     }
 
     /// Sets the stop event of each of `processes`: the worker ends after its current item.
-    pub fn stop(&self, processes: impl IntoIterator<Item = usize>) {
+    pub fn stop(&self, processes: impl IntoIterator<Item = ProcessIndex>) {
         processes.into_iter().for_each(|process| self.board.stop(process));
         self.nudge();
     }
 
     /// Has the worker in `process` killed and replaced, without a warning, if it is ever found on `item`.
-    pub fn recall(&self, process: usize, item: u64) {
+    pub fn recall(&self, process: ProcessIndex, item: u64) {
         self.board.entry(process).recall.store(item + 1, Relaxed);
         self.nudge();
     }
 
-    /// Fills a seat that has ended again. It needs [`Board::keep_supervisor`].
-    pub fn revive(&self, process: usize) {
+    /// Starts a worker again that has ended. It needs [`Board::keep_supervisor`].
+    pub fn revive(&self, process: ProcessIndex) {
         let entry = self.board.entry(process);
         entry.reopen();
         entry.revive.store(1, Release);
@@ -245,9 +245,9 @@ impl Supervisor {
             // A live worker is busy killing helpers that left its group, so let it finish first.
             for signal in [Signal::SIGCONT, Signal::SIGKILL] {
                 let _ = killpg(pid, signal);
-                (0..500)
-                    .take_while(|_| is_alive())
-                    .for_each(|_| std::thread::sleep(Duration::from_millis(1)));
+                for _ in (0..500).take_while(|_| is_alive()) {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
             }
             if entry.activity.waiting.load(Acquire) == 0 {
                 let story = format!("{} died with its supervisor", self.board.shown_role(process).name);

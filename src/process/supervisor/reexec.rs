@@ -24,7 +24,7 @@ use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
 use crate::process::fork::{check_single_threaded, exit};
 use crate::process::offsets::with_own_offsets;
 use crate::process::tree::{for_each_child, kill_tree};
-use crate::process::{Board, BoardAddress, Body, OWNER, Role};
+use crate::process::{Board, Body, OWNER, Role};
 use crate::shm::{Address, Segment, decode, encode, sweep};
 
 const VARIABLE: &str = "RINGFEED_SUPERVISOR";
@@ -33,7 +33,7 @@ const VARIABLE: &str = "RINGFEED_SUPERVISOR";
 #[derive(Serialize, Deserialize)]
 struct Handover {
     owner: i32,
-    board: BoardAddress,
+    board: Address,
     roles: Vec<Role>,
     /// A call that gives a `Result<Body<'static>>`.
     body: RawCall,

@@ -6,29 +6,29 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use crate::process::board::handle::MAX_SLEEP;
-use crate::process::{Board, Cause, RestartBudget, Role};
+use crate::process::{Board, Cause, ProcessIndex, RestartBudget, Role};
 
 pub(in crate::process) struct Worker {
     pub role: Role,
-    pub process: usize,
+    pub process: ProcessIndex,
     pub pid: Option<Pid>,
     pub budget: RestartBudget,
     pub progress: u64,
     beat: u64,
-    /// Whether it was waiting for a peer when its beat was read.
+    /// Whether the worker was waiting for a peer when its beat was read.
     pub is_waiting: bool,
-    /// How long its beat has not changed. Like `stopping`, this leaves out time spent suspended.
+    /// How long the worker's beat has not changed. Like `stopping`, this leaves out time spent suspended.
     pub quiet: Duration,
-    /// How often that has been reported.
+    /// How often that silence has been reported.
     pub warnings: u32,
-    /// The time since its stop event or its sentence was first seen.
+    /// The time since the worker's stop event or its `kill_reason` was first seen.
     pub stopping: Option<Duration>,
-    /// Why the supervisor killed it.
+    /// Why the supervisor killed the worker.
     pub kill_reason: Option<Cause>,
 }
 
 impl Worker {
-    pub fn new(role: Role, process: usize) -> Self {
+    pub fn new(role: Role, process: ProcessIndex) -> Self {
         Self {
             role,
             process,
@@ -64,9 +64,9 @@ impl Worker {
         }
     }
 
-    /// Its deadline, if it has passed that.
+    /// The worker's deadline, if it has passed that.
     pub fn missed_deadline(&self, board: &Board) -> Option<Duration> {
-        // A healthy waiter beats once a nap.
+        // A healthy waiter beats once in each `MAX_SLEEP`.
         let slack = if self.is_waiting { 4 * MAX_SLEEP } else { Duration::ZERO };
         self.deadline(board).filter(|&limit| self.quiet > limit.saturating_add(slack))
     }
