@@ -4,6 +4,7 @@
 //! time. Actions and results lie in the job's slot as plain columns. `client` is the consumer's side
 //! and `worker` the worker's. Both see only bytes, so [`EnvPool`] and the Python package share them.
 
+mod builder;
 mod built_in;
 mod classic;
 mod client;
@@ -16,10 +17,11 @@ mod worker;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use builder::EnvGroup;
+pub use builder::EnvPoolBuilder;
 pub use classic::{Classic, Game};
 pub use client::{EnvClient, EnvOptions};
-pub(crate) use pool::EnvGroup;
-pub use pool::{EnvPool, EnvPoolBuilder, Steps};
+pub use pool::{EnvPool, Steps};
 pub use protocol::{Autoreset, Phase};
 pub(crate) use round::SharedPolicy;
 pub use round::{Quota, Rollout};

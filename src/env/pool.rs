@@ -1,4 +1,4 @@
-//! [`EnvPool`] and its builder.
+//! [`EnvPool`]: environments that are written in Rust, stepped in lock-step, first-ready or in rounds.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,165 +6,10 @@ use std::time::Duration;
 
 use bytemuck::cast_slice;
 
-use super::protocol::{Autoreset, end_of, row};
-use super::round::{Actor, Policy, SharedPolicy};
-use super::{
-    End, Env, EnvClient, EnvOptions, EnvSpec, EnvWorker, Quota, Rollout, RustEnvs, check_actions, mix,
-};
-use crate::dispatch::{GroupSpec, WorkerGroup, WorkerQueues, serve};
-use crate::error::{BoxError, Error, Result};
-use crate::process::{Death, OWNER, ProcessHandle, ProcessIndex, Role, cores, warn};
-
-const MAX_ENVS: usize = 1 << 24;
-
-/// The options of an [`EnvPool`].
-#[must_use]
-pub struct EnvPoolBuilder {
-    spec: EnvSpec,
-    envs: usize,
-    workers: Option<usize>,
-    restarts: bool,
-    deadline: Option<Duration>,
-    policy: Option<(usize, Policy)>,
-}
-
-impl EnvPoolBuilder {
-    /// The worker processes, which share the environments evenly. With 0 they run in this process.
-    /// Default: the cores. There are never more than environments.
-    pub fn workers(self, workers: usize) -> Self {
-        Self { workers: Some(workers), ..self }
-    }
-
-    /// Rebuilds an environment that fails, crashes or passes its deadline, in place of returning an
-    /// error. It and any that were lost with its worker report [`End::Fault`], and get fresh seeds.
-    pub fn restart(self, restarts: bool) -> Self {
-        Self { restarts, ..self }
-    }
-
-    /// Kills a worker that spends longer than this on building, resetting or stepping one environment.
-    /// Default: no deadline, and a warning after 30 s.
-    pub fn deadline(self, limit: Duration) -> Self {
-        Self { deadline: Some(limit), ..self }
-    }
-
-    /// The policy for [`EnvPool::round`], which has `parameters` numbers. In each worker, `policy` gets the
-    /// published parameters, some observations and a random seed for each, and writes their actions.
-    pub fn policy(
-        self,
-        parameters: usize,
-        policy: impl FnMut(&[f32], &[f32], &[u64], &mut [f32]) + Send + 'static,
-    ) -> Self {
-        Self { policy: Some((parameters, Box::new(policy))), ..self }
-    }
-
-    /// Starts the workers. Each calls `make` with the index of each of its environments.
-    ///
-    /// With workers it forks, so the program must have one thread.
-    pub fn open<E: Env + Send + 'static>(
-        self,
-        make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
-    ) -> Result<EnvPool> {
-        let (spec, mut envs) = self.prepare(make)?;
-        let mut group = WorkerGroup::new(spec)?;
-        if group.workers() > 0 {
-            let remedy = "use `open_with`, or open the pool before starting threads";
-            group.fork(Box::new(|worker| worker.serve(&mut envs.work(worker.predecessor()))), remedy)?;
-        }
-        envs.pool(group)
-    }
-
-    /// Makes the queues for a run whose first processes step the environments for the process `consumer`.
-    pub(crate) fn wire<E>(
-        self,
-        consumer: ProcessIndex,
-        make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
-    ) -> Result<EnvGroup<E>> {
-        let (spec, parts) = self.prepare(make)?;
-        Ok(EnvGroup {
-            queues: WorkerQueues::create(&spec, OWNER + 1, consumer)?,
-            spec,
-            shared: Arc::clone(&parts.shared),
-            parts,
-        })
-    }
-
-    fn prepare<E>(
-        self,
-        make: impl FnMut(usize) -> Result<E, BoxError> + Send + 'static,
-    ) -> Result<(GroupSpec, PoolParts<E>)> {
-        let Self { spec, envs, workers, restarts, deadline, policy } = self;
-        spec.validate()?;
-        if !(1..=MAX_ENVS).contains(&envs) {
-            return Err(Error::invalid(format_args!("a pool needs 1 to {MAX_ENVS} environments")));
-        }
-        let shared = SharedPolicy::create(policy.as_ref().map_or(0, |(parameters, _)| *parameters))?;
-        let actor =
-            policy.map(|(_, policy)| Actor { policy, shared: Arc::clone(&shared), action: spec.action() });
-        let options = EnvOptions { envs, autoreset: Autoreset::SameStep, restarts };
-        let group = GroupSpec::environments(workers.unwrap_or_else(cores).min(envs)).deadline(deadline);
-        Ok((group, PoolParts { spec, options, shared, work: Some((RustEnvs::new(make), actor)) }))
-    }
-}
-
-/// What a pool's consumer and workers inherit from the process that forks them.
-struct PoolParts<E> {
-    spec: EnvSpec,
-    options: EnvOptions,
-    shared: Arc<SharedPolicy>,
-    work: Option<(RustEnvs<E>, Option<Actor>)>,
-}
-
-impl<E: Env + Send + 'static> PoolParts<E> {
-    fn work(&mut self, predecessor: Option<Death>) -> EnvWorker<RustEnvs<E>> {
-        let (envs, actor) = self.work.take().expect("each worker is a new copy of the supervisor");
-        let mut worker = EnvWorker::new(envs, predecessor, None);
-        worker.actor = actor;
-        worker
-    }
-
-    fn pool(&mut self, mut group: WorkerGroup) -> Result<EnvPool> {
-        if group.workers() == 0 {
-            group.work_inline(self.work(None));
-        }
-        let mut client = EnvClient::new(group, self.options);
-        client.observe(self.spec.observation.saturating_mul(size_of::<f32>()))?;
-        Ok(EnvPool {
-            client,
-            spec: self.spec.clone(),
-            shared: Arc::clone(&self.shared),
-            is_sent: vec![false; self.options.envs],
-            sent: 0,
-            begins: vec![true; self.options.envs],
-            seed: None,
-            rounds: 0,
-            steps: Steps { width: self.spec.observation, ..Steps::default() },
-        })
-    }
-}
-
-/// The environments of a run, whose supervisor has other workers too.
-pub(crate) struct EnvGroup<E> {
-    spec: GroupSpec,
-    queues: WorkerQueues,
-    pub shared: Arc<SharedPolicy>,
-    parts: PoolParts<E>,
-}
-
-impl<E: Env + Send + 'static> EnvGroup<E> {
-    pub fn roles(&self) -> Vec<Role> {
-        self.spec.roles()
-    }
-
-    /// Steps environments, in one of the workers.
-    pub fn serve(&mut self, process: &ProcessHandle) -> Result<()> {
-        serve(&self.queues, process, &mut self.parts.work(process.predecessor()))
-    }
-
-    /// The pool, in the consumer.
-    pub fn attach(&mut self, process: &ProcessHandle) -> Result<EnvPool> {
-        self.parts.pool(WorkerGroup::join(self.spec.clone(), &self.queues, process))
-    }
-}
+use super::protocol::{end_of, row};
+use super::{End, EnvClient, EnvSpec, Quota, Rollout, SharedPolicy, check_actions, mix};
+use crate::error::{Error, Result};
+use crate::process::warn;
 
 /// The results of some environments, with one entry, or one row, for each.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -219,9 +64,20 @@ pub struct EnvPool {
 }
 
 impl EnvPool {
-    /// A pool of `envs` environments.
-    pub fn builder(spec: EnvSpec, envs: usize) -> EnvPoolBuilder {
-        EnvPoolBuilder { spec, envs, workers: None, restarts: false, deadline: None, policy: None }
+    pub(super) fn new(mut client: EnvClient, spec: &EnvSpec, shared: &Arc<SharedPolicy>) -> Result<Self> {
+        let envs = client.table.flags.len();
+        client.observe(spec.observation.saturating_mul(size_of::<f32>()))?;
+        Ok(Self {
+            client,
+            spec: spec.clone(),
+            shared: Arc::clone(shared),
+            is_sent: vec![false; envs],
+            sent: 0,
+            begins: vec![true; envs],
+            seed: None,
+            rounds: 0,
+            steps: Steps { width: spec.observation, ..Steps::default() },
+        })
     }
 
     /// How many workers have been replaced.

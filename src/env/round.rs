@@ -13,7 +13,7 @@ use super::{End, EnvSet, EnvSpec, EnvWorker, Steps, mix};
 use crate::dispatch::Output;
 use crate::error::{Error, Result};
 use crate::process::Heartbeat;
-use crate::shm::{Segment, Snapshot};
+use crate::shm::{Address, Segment, Snapshot, SnapshotAddress};
 
 /// When a round is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,7 +112,7 @@ impl Rollout {
     }
 }
 
-/// What the consumer and all workers share. Make it before forking.
+/// What the consumer and all workers share.
 pub(crate) struct SharedPolicy {
     /// The policy's parameters, with the number of the update that made them.
     pub parameters: Snapshot<u64>,
@@ -125,6 +125,14 @@ impl SharedPolicy {
             parameters: Snapshot::create(16, parameters)?,
             counter: Segment::create("episodes", 8)?,
         }))
+    }
+
+    pub(super) fn address(&self) -> (SnapshotAddress, Address) {
+        (self.parameters.address(), self.counter.address())
+    }
+
+    pub(super) fn attach((parameters, counter): (SnapshotAddress, Address)) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { parameters: Snapshot::attach(parameters)?, counter: Segment::attach(counter)? }))
     }
 
     /// The episodes that have been begun in this round.

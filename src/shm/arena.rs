@@ -4,8 +4,9 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
-use super::Segment;
+use super::{NamedSegment, Segment};
 use crate::error::Result;
 
 const WORD: usize = size_of::<u64>();
@@ -15,12 +16,39 @@ pub struct Arena {
     segment: Segment,
     entries: usize,
     room: usize,
+    _name: Option<NamedSegment>,
 }
 
 impl Arena {
     /// Makes an arena with `room` bytes. Only what is written takes memory.
     pub fn create(purpose: &str, entries: usize, room: usize) -> Result<Self> {
-        Ok(Self { segment: Segment::create(purpose, WORD * (1 + entries) + room)?, entries, room })
+        Ok(Self { segment: Segment::create(purpose, Self::len(entries, room))?, entries, room, _name: None })
+    }
+
+    fn len(entries: usize, room: usize) -> usize {
+        WORD * (1 + entries) + room
+    }
+
+    /// The arena of this size that another program has published under `name`.
+    pub fn find(name: &str, entries: usize, room: usize) -> Option<Self> {
+        let segment = Segment::find(name).filter(|segment| segment.size() >= Self::len(entries, room))?;
+        Some(Self { segment, entries, room, _name: None })
+    }
+
+    /// Publishes this arena under `name` or, if another program has just done so with its own, takes that one.
+    pub fn publish(mut self, name: &str) -> Self {
+        // The other program may have taken the name and not yet written its address.
+        for _ in 0..50 {
+            self._name = self.segment.publish(name);
+            if self._name.is_some() {
+                break;
+            }
+            if let Some(found) = Self::find(name, self.entries, self.room) {
+                return found;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        self
     }
 
     fn place(&self, entry: usize) -> &AtomicU64 {

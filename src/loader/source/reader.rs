@@ -45,7 +45,10 @@ impl Reader {
             return Err(Error::invalid(geometry_conflict));
         }
         if reader.options.cache > 0 && reader.fields.iter().any(|field| field.role == ColumnRole::Image) {
-            let cache = ImageCache::create(reader.rows() * reader.fields.len(), reader.options.cache)?;
+            // The digest covers the files' names within their folder, and the first row's place gives the folder.
+            let Self { store, options, .. } = &reader;
+            let contents = format!("{:?}", (store.content_digest(), store.describe(0), options));
+            let cache = ImageCache::create(reader.rows() * reader.fields.len(), options.cache, contents)?;
             reader.cache = Some(Arc::new(cache));
         }
         Ok(reader)
