@@ -105,7 +105,7 @@ def main() -> None:
         }
         times = medians(dict(cases), options.rounds)
         many = times.pop("many")
-        few = "; ".join(f"{FEW} at {case} {time:.1f} µs ({many / time:.2f}×)" for case, time in times.items())
+        few = "; ".join(f"{FEW} at {case} {each:.1f} µs, {many / each:.2f}×" for case, each in times.items())
         print(f"{name}: {MANY} workers {many:.1f} µs; {few}", flush=True)
 
 

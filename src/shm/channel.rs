@@ -21,8 +21,10 @@ use super::segment::map_raw;
 use super::{Address, Consumer, Producer, Ring, Segment, check_memory};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 
-/// A block's offset and length. With its prefix, a message has 16 bytes.
-type Message = ([u8; 8], [u8; 4]);
+/// A block's offset, in lines, and its length. With its prefix, a message has 16 bytes.
+type Message = ([u8; 4], [u8; 4]);
+/// Every block starts on a cache line.
+const LINE: usize = 64;
 const MESSAGE_BYTES: u64 = 16;
 const RING_BYTES: usize = 2 << 20;
 const WORDS: usize = Ring::<Message>::footprint(RING_BYTES);
@@ -170,7 +172,7 @@ impl Channel {
 }
 
 fn place_of((offset, len): Message) -> (usize, usize) {
-    (u64::from_ne_bytes(offset) as usize, u32::from_ne_bytes(len) as usize)
+    (u32::from_ne_bytes(offset) as usize * LINE, u32::from_ne_bytes(len) as usize)
 }
 
 /// One end's mapping of the blocks. It takes address space in proportion to the most that the channel has held.
@@ -229,7 +231,7 @@ impl Writer {
 
     fn note(&mut self, position: u64, (offset, len): (usize, usize)) {
         self.order.push_back((position, offset));
-        let room = len.max(1).next_multiple_of(64);
+        let room = len.max(1).next_multiple_of(LINE);
         self.blocks.insert(offset, offset + room);
         self.bytes += room;
     }
@@ -287,7 +289,7 @@ impl Writer {
                 place.add(part.len())
             };
         }
-        if !self.ring.try_stage(&((offset as u64).to_ne_bytes(), (len as u32).to_ne_bytes()))? {
+        if !self.ring.try_stage(&(((offset / LINE) as u32).to_ne_bytes(), (len as u32).to_ne_bytes()))? {
             return Err(full());
         }
         self.note(position, (offset, len));

@@ -1,11 +1,13 @@
 """`ringfeed.ImageFolder`, alone and in a loader."""
 
+import contextlib
 import copy
 import os
 import pickle
 import shutil
 import signal
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from torch.utils import data
 import ringfeed
 from helpers.loaders import assert_same
 from helpers.pictures import encoded, photo_folder, photograph, put
-from helpers.processes import process_named, run, script
+from helpers.processes import ENVIRONMENT, process_named, run, script
 from helpers.waiting import eventually
 from ringfeed.transforms import CenterCrop, Normalize, RandomHorizontalFlip, RandomResizedCrop, Resize
 
@@ -172,6 +174,33 @@ def test_damage_below_a_crop_counts_the_same_with_and_without_the_cache():
         path.write_bytes(path.read_bytes()[:-700] + b"\xff\xd9")
     datasets = [ringfeed.ImageFolder("photos", AUGMENT, cache_bytes=budget) for budget in (0, 10e6)]
     assert_same(*(epoch(dataset, num_workers=1, on_error="skip") for dataset in datasets))
+
+
+def test_ranks_share_a_cache_only_of_the_same_images_read_in_the_same_way():
+    shutil.copytree(photo_folder(), "copy")
+    rank = script(
+        """
+        folder, side = sys.argv[1:]
+        dataset = ringfeed.ImageFolder(folder, ringfeed.transforms.Resize(int(side)), cache_bytes=1e7)
+        print(flush=True)
+        input()
+        try:
+            print(sum(int(dataset[index][0].sum()) for index in range(len(dataset))), flush=True)
+        except OSError:
+            print("not cached", flush=True)
+        """,
+        with_torch=False,
+    )
+    options = {"env": ENVIRONMENT | {"LOCAL_WORLD_SIZE": "4"}, "stdin": PIPE, "stdout": PIPE, "text": True}
+    arguments = [("photos", "20"), ("photos", "20"), ("photos", "21"), ("copy", "20")]
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(Popen([*rank, *each], **options)) for each in arguments]
+        assert [each.stdout.readline() for each in ranks] == ["\n"] * 4
+        total = ranks[0].communicate("\n")[0]
+        shutil.rmtree("photos")
+        shutil.rmtree("copy")
+        assert int(total) > 0
+        assert [each.communicate("\n")[0] for each in ranks[1:]] == [total, "not cached\n", "not cached\n"]
 
 
 def test_the_cache_keeps_to_its_budget():

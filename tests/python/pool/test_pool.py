@@ -7,9 +7,18 @@ import random
 import signal
 import threading
 import time
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, as_completed, wait
+from collections import deque
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -430,3 +439,21 @@ def test_jobs_that_share_a_large_array_get_it_as_it_was_among_jobs_with_other_ar
             futures.append(pool.submit(lambda array, text: (array.sum(), text), given, "x" * number))
             expected.append((given.sum(), "x" * number))
         assert [future.result() for future in futures] == expected
+
+
+def test_two_threads_that_queue_jobs_at_the_same_moment_wake_the_pool():
+    both_queued, wakes = threading.Barrier(2), []
+
+    class Queue(deque):
+        def append(self, job):
+            super().append(job)
+            both_queued.wait(20)
+
+    with Pool(1) as pool, ThreadPoolExecutor(2) as threads:
+        manager, scheduler = pool._manager, pool._manager.scheduler
+        # The pool's own thread takes nothing meanwhile, as if it slept.
+        manager.scheduler = SimpleNamespace(wake=lambda: wakes.append(1), wants_more=lambda: False)
+        manager._queue = Queue()
+        futures = list(threads.map(lambda number: pool.submit(abs, -number), (1, 2)))
+        manager.scheduler = scheduler
+        assert wakes and [future.result() for future in futures] == [1, 2]
