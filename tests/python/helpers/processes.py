@@ -71,7 +71,11 @@ def processes_end():
 
 
 def process_named(name, pid=None):
-    return next((process for process in live_processes(pid) if process.name() == name), None)
+    for child, found in descendants(pid or os.getpid()).items():
+        if found == name:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return psutil.Process(child)
+    return None
 
 
 def script(source, with_torch=True):
