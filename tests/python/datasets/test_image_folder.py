@@ -180,6 +180,7 @@ def test_ranks_share_a_cache_only_of_the_same_images_read_in_the_same_way():
     shutil.copytree(photo_folder(), "copy")
     rank = script(
         """
+        sys.modules["torch"] = None
         folder, side = sys.argv[1:]
         dataset = ringfeed.ImageFolder(folder, ringfeed.transforms.Resize(int(side)), cache_bytes=1e7)
         print(flush=True)

@@ -8,6 +8,7 @@ def test_192_workers_lose_nothing_to_kills_and_take_one_page_of_dev_shm():
         script(
             """
             resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+            sys.modules["torch"] = None
             rows = np.arange(2000 * 30, dtype=np.int32).reshape(2000, 30)
             for in_order in (True, False):
                 seen = []

@@ -450,6 +450,7 @@ def test_two_threads_that_queue_jobs_at_the_same_moment_wake_the_pool():
             both_queued.wait(20)
 
     with Pool(1) as pool, ThreadPoolExecutor(2) as threads:
+        assert pool.submit(abs, 0).result() == 0
         manager, scheduler = pool._manager, pool._manager.scheduler
         # The pool's own thread takes nothing meanwhile, as if it slept.
         manager.scheduler = SimpleNamespace(wake=lambda: wakes.append(1), wants_more=lambda: False)
