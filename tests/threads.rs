@@ -1,4 +1,4 @@
-//! Loaders and trainers in a program that has threads, as the standard test harness does.
+//! Loaders, trainers and pipelines in a program that has threads, as the standard test harness does.
 
 use std::sync::mpsc;
 
@@ -330,5 +330,98 @@ mod trainers {
         let trainer = trainer(Setup::new("single", Victim::Nobody, folder.path())).unwrap();
         let error = trainer.run(&folder, Start::New).unwrap_err();
         assert!(error.kind() == ErrorKind::Process && error.to_string().contains("run_with"), "{error}");
+    }
+}
+
+#[cfg(feature = "cli")]
+mod pipelines {
+    use std::path::PathBuf;
+    use std::process::Command;
+    use std::time::{Duration, Instant};
+
+    use nix::sys::signal::{Signal, kill};
+    use nix::unistd::Pid;
+    use ringfeed::BoxError;
+    use ringfeed::pipeline::{Item, Pipeline, Queue, Report, Routine, Spec, Turn};
+
+    #[derive(serde::Deserialize)]
+    struct Count {
+        to: u64,
+    }
+
+    impl Routine for Count {
+        fn is_source(&self) -> bool {
+            true
+        }
+
+        fn step(&mut self, turn: &mut Turn) -> Result<(), BoxError> {
+            match turn.number() {
+                row if row < self.to => turn.emit(Item::new().with("row", row as i64)),
+                _ => turn.end(),
+            }
+            Ok(())
+        }
+    }
+
+    fn counting(folder: PathBuf) -> Result<Pipeline<'static>, BoxError> {
+        Ok(Pipeline::new()
+            .register("count", |count: Count| Ok(count))
+            .queue("rows", Queue::new(4))
+            .routine("count", Spec::new("count").set("to", i64::MAX).output("rows"))
+            .routine("write", Spec::new("write").set("path", folder.join("rows.csv")).input("rows"))
+            .log_to(folder))
+    }
+
+    /// Runs `ringfeed ctl` on this process's pipeline, and returns what it prints if it succeeds.
+    fn ctl(words: &str) -> Option<Vec<u8>> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ringfeed"));
+        command.args(["ctl", "--pid", &std::process::id().to_string()]).args(words.split(' '));
+        let output = command.output().unwrap();
+        output.status.success().then_some(output.stdout)
+    }
+
+    fn report_once(holds: impl Fn(&Report) -> bool) -> Report {
+        let started = Instant::now();
+        loop {
+            let report = ctl("list --json").map(|json| serde_json::from_slice(&json).unwrap());
+            if let Some(report) = report.filter(&holds) {
+                return report;
+            }
+            assert!(started.elapsed() < Duration::from_secs(60), "the pipeline did not get there");
+        }
+    }
+
+    #[test]
+    fn a_pipeline_runs_with_threads_through_kills_and_live_changes() {
+        let (folder, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let path = folder.path().to_owned();
+        let pipeline = std::thread::spawn(move || Pipeline::run_with(counting, path));
+        let mut written = 0;
+        for kills in 0..6 {
+            let report = report_once(|report| {
+                let are_running = report.components.iter().all(|component| component.pid.is_some());
+                are_running && report.restarts == kills && report.routines[1].steps > written + 20
+            });
+            written = report.routines[1].steps;
+            let victim = report.components[kills as usize % 2].pid.unwrap();
+            kill(Pid::from_raw(victim as i32), Signal::SIGKILL).unwrap();
+        }
+        report_once(|report| report.restarts == 6);
+
+        let refusal = counting(other.path().to_owned()).unwrap().run().unwrap_err();
+        assert!(refusal.to_string().contains("run_with"), "{refusal}");
+        let refusal = Pipeline::run_with(counting, other.path().to_owned()).unwrap_err();
+        assert!(refusal.to_string().contains("one pipeline"), "{refusal}");
+
+        for change in ["stop write", "start write", "set count.count to=0"] {
+            assert!(ctl(change).is_some(), "`{change}` was refused");
+        }
+        let report = pipeline.join().unwrap().unwrap();
+        let rows = std::fs::read_to_string(folder.path().join("rows.csv")).unwrap();
+        let steps = report.routines[1].steps;
+        assert!(steps >= written && rows.lines().skip(1).map(|row| row.parse::<u64>().unwrap()).eq(0..steps));
+        let metrics = std::fs::read_to_string(folder.path().join("metrics.jsonl")).unwrap();
+        let last: serde_json::Value = serde_json::from_str(metrics.lines().last().unwrap()).unwrap();
+        assert_eq!(last["steps/write.write"].as_f64(), Some(steps as f64));
     }
 }

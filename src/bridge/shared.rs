@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::options::LinkSettings;
 use super::wire::Cursor;
 use crate::error::{Error, Result};
+use crate::process::ProcessIndex;
 use crate::shm::{Address, Channel, Snapshot, SnapshotAddress};
 
 /// The index of `rf:bridge` on the board.
-pub(super) const LINK: usize = 1;
+pub(super) const LINK: ProcessIndex = 1;
 /// The most messages that wait in each direction.
 pub(super) const MAX_MESSAGES: usize = 1024;
 pub(super) const MAX_CHECKPOINTS: usize = 1024;

@@ -146,8 +146,8 @@ impl Prepared {
 
 pub(super) fn warn_of_scale(encoding: &Encoding, table: &Table) {
     if encoding.finds_prescaled(table) {
-        let doubt = "the training data's values run from 0 to 255, and these look scaled down already";
-        say!("warning: {}: {doubt}", table.source.display());
+        let warning = "the training data's values run from 0 to 255, and these look scaled down already";
+        say!("warning: {}: {warning}", table.source.display());
     }
 }
 

@@ -9,7 +9,7 @@ use crate::pipeline::registry::Host;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Its queues, components and routines, in TOML
+    /// The pipeline's queues, components and routines, in TOML
     pipeline: PathBuf,
     /// Log the metrics into this folder, once a second
     #[arg(long, value_name = "DIR")]

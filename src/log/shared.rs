@@ -81,6 +81,7 @@ pub struct LogAddress {
     layout: LogLayout,
     rings: Address,
     commit: SnapshotAddress,
+    earlier_bytes: Option<u64>,
     /// The socket at which the owner waits for its end of the channels.
     socket: String,
 }
@@ -178,6 +179,7 @@ impl SharedLog {
             layout: self.layout.clone(),
             rings: self.segment.address(),
             commit: self.commit.address(),
+            earlier_bytes: self.earlier_bytes,
             socket,
         })?;
         // `accept` would wait for ever for a supervisor that has died.
@@ -191,10 +193,11 @@ impl SharedLog {
 
     /// Maps a run's log in the supervisor that `hand_to` has started.
     pub fn attach(address: LogAddress, board: &Board) -> Result<Self> {
-        let LogAddress { folder, layout, rings, commit, socket } = address;
+        let LogAddress { folder, layout, rings, commit, earlier_bytes, socket } = address;
         let folder = std::ffi::OsString::from_vec(folder).into();
         let mut log =
             Self::assemble(folder, board, layout, Segment::attach(rings)?, Snapshot::attach(commit)?)?;
+        log.earlier_bytes = earlier_bytes;
         let owner_end = log.owner_end.take().expect("it has just been made");
         IpcSender::connect(socket).cannot("reach the owner")?.send(owner_end).cannot("reach the owner")?;
         log.is_attached().store(1, Release);

@@ -2,7 +2,7 @@
 //! already, or that does not apply to it.
 
 use super::verdict::TimeUse::{self, *};
-use crate::process::{BoardKind, Remedy};
+use crate::process::{BoardKind, ProcessIndex, Remedy};
 
 /// How many of its cores a run takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl Advisor {
     }
 
     /// The advice on the busiest component of a pipeline, which runs in `process`.
-    pub fn on_component(&self, process: usize) -> String {
+    pub fn on_component(&self, process: ProcessIndex) -> String {
         let has_core = self.load != Load::Full;
         let tips = vec![
             (

@@ -49,7 +49,10 @@ pub fn follow(
             trace.collect()?;
         }
     }
-    trace.map_or(Ok(()), Trace::finish)
+    if let Some(trace) = trace {
+        trace.finish()?;
+    }
+    Ok(())
 }
 
 /// Text from another process, with nothing in it that a terminal would obey.

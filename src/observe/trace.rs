@@ -17,7 +17,7 @@ use super::Watcher;
 use super::verdict::TimeUse;
 use super::watcher::serves_whole_run;
 use crate::error::{Attempt, Result};
-use crate::process::{Board, BoardKind, OWNER, Stage, clock, warn};
+use crate::process::{Board, BoardKind, OWNER, ProcessIndex, Stage, clock, warn};
 use crate::shm::Segment;
 
 /// The most slices in a trace: about 150 MB, which Perfetto still opens in a browser.
@@ -39,7 +39,7 @@ pub struct Trace {
     /// The bytes that are whole in the file, once there is a run to trace.
     length: Option<u64>,
     /// The tracks, by their board's serial number and their process.
-    tracks: BTreeMap<(u32, usize), Track>,
+    tracks: BTreeMap<(u32, ProcessIndex), Track>,
     /// The kind and the latest board of each group of tracks. A loader's epochs share one.
     groups: Vec<(BoardKind, u32)>,
     owner: u32,

@@ -3,13 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::config::{Config, VERSION};
 use super::controller::Controller;
 use super::registry::{Host, Registry};
 use super::{Queue, Report, Routine, Spec, built_in};
-use crate::error::{BoxError, Error, Result};
+use crate::error::{BoxError, Error, ReadError, Result, with_causes};
+use crate::process::Call;
 use crate::run::settings::read_text;
 
 /// A pipeline that has not started.
@@ -17,7 +19,7 @@ use crate::run::settings::read_text;
 pub struct Pipeline<'a> {
     config: Config,
     registry: Registry<'a>,
-    /// The path and the text of the file that it came from.
+    /// The path and the text of the file that the pipeline came from.
     file: Option<(PathBuf, String)>,
     out: Option<PathBuf>,
 }
@@ -29,12 +31,12 @@ impl Default for Pipeline<'_> {
 }
 
 impl<'a> Pipeline<'a> {
-    /// An empty one, which knows the built-in types.
+    /// An empty pipeline, which knows the built-in types.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The one that a TOML file describes. Its types are looked up when it is run.
+    /// The pipeline that a TOML file describes. Its types are looked up when it is run.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (path, text) = (path.as_ref(), read_text(path.as_ref())?);
         let version = text.parse::<toml::Table>().ok().and_then(|table| table.get("version")?.as_integer());
@@ -77,7 +79,7 @@ impl<'a> Pipeline<'a> {
         self
     }
 
-    /// Keeps it running for `ringfeed ctl` after its streams have ended or a component has failed.
+    /// Keeps the pipeline running for `ringfeed ctl` after its streams have ended or a component has failed.
     pub fn stay(mut self, stay: bool) -> Self {
         self.config.stay = stay;
         self
@@ -110,10 +112,43 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Runs until every stream has ended, a component has failed or a signal comes. In each case the items
-    /// under way are finished first. It forks, so the program must have one thread.
-    pub fn run(mut self) -> Result<Report> {
+    /// under way are finished first.
+    ///
+    /// It forks, so the program must have one thread. [`run_with`](Pipeline::run_with) has no such limit.
+    pub fn run(self) -> Result<Report> {
+        self.start_and_run(None)
+    }
+
+    fn start_and_run(mut self, remake: Option<Call<Result<Registry<'static>>>>) -> Result<Report> {
         self.check()?;
         self.config.match_readers();
-        Controller::start(self.config, &self.registry, self.out.as_deref())?.run()
+        Controller::start(self.config, &self.registry, self.out.as_deref(), remake)?.run()
     }
+}
+
+impl Pipeline<'static> {
+    /// Like [`run`](Self::run), for programs with threads: rayon, tokio or the test harness.
+    ///
+    /// `make(argument)` is called here, and its pipeline is run. The supervisor is a fresh start of this
+    /// executable that never reaches `main`. It calls `make(argument)` too, only to get the
+    /// [registered](Self::register) types, and forks the components. A process runs one pipeline at a time.
+    ///
+    /// ```no_run
+    /// # use ringfeed::pipeline::Pipeline;
+    /// let report = Pipeline::run_with(|path| Ok(Pipeline::load(path)?), "score.toml".to_owned())?;
+    /// # Ok::<(), ringfeed::Error>(())
+    /// ```
+    pub fn run_with<A: Serialize + DeserializeOwned>(
+        make: fn(A) -> Result<Self, BoxError>,
+        argument: A,
+    ) -> Result<Report> {
+        let remake = Call::new(make, &argument)?.then(|(), pipeline| Ok(made(pipeline)?.registry), &())?;
+        made(make(argument))?.start_and_run(Some(remake))
+    }
+}
+
+fn made(pipeline: Result<Pipeline<'static>, BoxError>) -> Result<Pipeline<'static>> {
+    pipeline.map_err(|cause| {
+        ReadError::caused_by(&*cause, with_causes(&*cause)).about("cannot make the pipeline")
+    })
 }

@@ -1,26 +1,56 @@
 //! A component's process: it follows the deployment, and steps its routines in turn.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 use super::registry::Registry;
 use super::runner::Runner;
 use super::wiring::{ComponentReply, Deployment};
 use crate::error::{Attempt, Result};
-use crate::process::{OWNER, ProcessHandle};
-use crate::shm::Snapshot;
+use crate::log::SharedLog;
+use crate::process::{OWNER, ProcessHandle, ProcessIndex};
+use crate::shm::{Snapshot, SnapshotAddress};
 
-pub(super) struct Component<'a> {
-    pub process: &'a ProcessHandle,
-    pub registry: &'a Registry<'a>,
-    pub folder: &'a Path,
-    pub deployments: &'a Snapshot<Deployment>,
-    pub replies: &'a Snapshot<ComponentReply>,
+/// Where a pipeline's processes find what they share with its owner.
+#[derive(Serialize, Deserialize)]
+pub(super) struct PipelineAddress {
+    /// Where relative paths start.
+    pub folder: OsString,
+    pub deployments: SnapshotAddress,
+    /// Each component's process, and its replies.
+    pub replies: Vec<(ProcessIndex, SnapshotAddress)>,
+}
+
+impl PipelineAddress {
+    /// Runs the component that `process` is for, or else the logger.
+    pub fn serve(
+        &self,
+        process: &ProcessHandle,
+        registry: &Registry<'_>,
+        log: Option<&SharedLog>,
+    ) -> Result<()> {
+        let Some(&(_, replies)) = self.replies.iter().find(|(index, _)| *index == process.index()) else {
+            return log.expect("the only other process is the logger").serve(process, &mut []);
+        };
+        let (deployments, replies) = (Snapshot::attach(self.deployments)?, Snapshot::attach(replies)?);
+        Component { process, registry, folder: Path::new(&self.folder), deployments, replies }.run()
+    }
+}
+
+struct Component<'a> {
+    process: &'a ProcessHandle,
+    registry: &'a Registry<'a>,
+    folder: &'a Path,
+    deployments: Snapshot<Deployment>,
+    replies: Snapshot<ComponentReply>,
 }
 
 impl<'a> Component<'a> {
     /// Runs until the stop event or a failure, which is left for the owner to judge.
-    pub fn run(&self) -> Result<()> {
+    fn run(&self) -> Result<()> {
         let mut runners = Vec::new();
         let outcome = self.work(&mut runners).and_then(|()| runners.iter_mut().try_for_each(Runner::flush));
         let cleaned = runners.iter_mut().map(Runner::clean_up).fold(Ok(()), Result::and);

@@ -26,7 +26,7 @@ const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) enum ControlRequest {
     /// Show the components, the routines and the queues, with their metrics
     List {
-        /// As one JSON object
+        /// Print them as one JSON object
         #[arg(long)]
         json: bool,
     },
@@ -40,7 +40,7 @@ pub(crate) enum ControlRequest {
         routine: String,
         #[arg(value_name = "TYPE")]
         kind: String,
-        /// Its input, its output and its parameters, as in the file
+        /// The routine's input, output and parameters, as in the file
         #[arg(value_name = "KEY=VALUE")]
         settings: Vec<String>,
     },

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::config::{Config, RoutineName, WhenFull};
 use super::state::{Commit, RoutineState, RoutineStateAddress};
 use crate::error::{Error, Result};
-use crate::process::OWNER;
+use crate::process::{OWNER, ProcessIndex};
 use crate::shm::{Address, Channel};
 
 /// What the components should be running.
@@ -23,7 +23,7 @@ pub(super) struct Deployment {
 pub(super) struct Assignment {
     /// A routine that is removed and added again gets another id.
     pub id: u64,
-    pub process: usize,
+    pub process: ProcessIndex,
     pub name: String,
     /// The routine's `Spec`, as TOML.
     pub spec: String,
@@ -40,7 +40,7 @@ pub(super) struct LinkEnd {
     pub capacity: usize,
     pub drops: bool,
     /// The process at the other end, or the owner if no routine is there.
-    pub peer: usize,
+    pub peer: ProcessIndex,
     /// The pipeline is draining, and the other end is not running.
     pub is_peer_stopped: bool,
 }
@@ -126,7 +126,7 @@ impl Wiring {
         &self,
         config: &Config,
         is_draining: bool,
-        process_of: impl Fn(&str) -> (usize, bool),
+        process_of: impl Fn(&str) -> (ProcessIndex, bool),
     ) -> Result<Deployment> {
         let end = |link: &QueueLink, peer: Option<RoutineName>| {
             let (queue, peer) =

@@ -17,7 +17,7 @@ use crate::transforms::{Encoded, ImagePlan};
 const BATCH: usize = 32;
 /// The most characters of a label or a problem that are kept.
 const MAX_TEXT: usize = 300;
-/// With more different labels, they are no classes.
+/// The most different labels that still count as classes.
 const MAX_CLASSES: usize = 100_000;
 
 #[derive(Default, Serialize, Deserialize)]

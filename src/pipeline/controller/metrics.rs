@@ -12,19 +12,25 @@ use crate::pipeline::wiring::Wiring;
 use crate::process::{Board, OWNER};
 
 pub(super) struct MetricsLog {
-    pub hub: SharedLog,
+    pub log: SharedLog,
     pub due: Instant,
     lines: u64,
     /// Each histogram's count and sum at the last line.
     totals: HashMap<String, [u64; 2]>,
-    _lock: File,
+    lock: File,
 }
 
 impl MetricsLog {
     pub fn open(folder: &Path, board: &Board) -> Result<Self> {
         std::fs::create_dir_all(folder).cannot(format_args!("create {}", folder.display()))?;
-        let (_lock, due) = (lock_folder(folder)?, Instant::now() + Duration::from_secs(1));
-        Ok(Self { hub: SharedLog::append(folder, board)?, due, lines: 0, totals: HashMap::new(), _lock })
+        let (lock, due) = (lock_folder(folder)?, Instant::now() + Duration::from_secs(1));
+        Ok(Self { log: SharedLog::append(folder, board)?, due, lines: 0, totals: HashMap::new(), lock })
+    }
+
+    /// Lets a supervisor that inherits nothing join the lock on the folder.
+    pub fn share_lock(&self) {
+        // This fails only where there are no locks.
+        let _ = self.lock.try_lock_shared();
     }
 
     /// Logs one line. Its times are means since the last one.
@@ -48,10 +54,8 @@ impl MetricsLog {
         }
         (self.lines, self.due) = (self.lines + 1, Instant::now() + Duration::from_secs(1));
         // With a logger that is hours behind, the line is left out.
-        self.hub
-            .ring(OWNER)
-            .producer()
-            .try_push(&Record::Metrics(Metrics { step: self.lines, time: now(), values }))
-            .map(drop)
+        let line = Record::Metrics(Metrics { step: self.lines, time: now(), values });
+        self.log.ring(OWNER).producer().try_push(&line)?;
+        Ok(())
     }
 }

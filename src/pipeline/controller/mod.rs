@@ -2,29 +2,24 @@
 
 mod change;
 mod metrics;
+mod start;
 
-use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use self::metrics::MetricsLog;
-use super::component::Component;
 use super::config::Config;
 use super::control::ControlSocket;
 use super::registry::Registry;
 use super::wiring::{ComponentReply, Deployment, Wiring};
 use super::{ComponentReport, QueueReport, Report};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{
-    Board, BoardKind, Gauge, OWNER, ProcessHandle, Remedy, Role, RoleKind, Signals, Supervisor, warn,
-};
+use crate::process::{Gauge, ProcessHandle, ProcessIndex, Remedy, Signals, Supervisor, warn};
 use crate::shm::{Channel, Snapshot};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Draining is given up after this many ticks with no step.
 const DRAIN_TICKS: u32 = 100;
-/// The room for a deployment or a reply. Only what is written takes memory.
-const MESSAGE_BYTES: usize = 16 << 20;
 
 #[derive(PartialEq)]
 enum ComponentState {
@@ -35,7 +30,7 @@ enum ComponentState {
 
 struct ComponentHandle {
     name: String,
-    process: usize,
+    process: ProcessIndex,
     state: ComponentState,
     replies: Snapshot<ComponentReply>,
 }
@@ -70,68 +65,7 @@ fn publish(
     deployments.publish(&wiring.deployment(config, is_draining, process_of)?, &[])
 }
 
-impl<'a> Controller<'a> {
-    /// With `out`, the logger has the first seat.
-    pub fn start(config: Config, registry: &'a Registry<'a>, out: Option<&Path>) -> Result<Self> {
-        let (signals, deadline) = (Signals::listen()?, config.deadline.map(Duration::from_secs_f64));
-        let mut roles = Vec::from_iter(out.map(|_| Role::new(RoleKind::Logger, "", None)));
-        let component = |(name, process): (&String, _)| {
-            Ok(ComponentHandle {
-                name: name.clone(),
-                process,
-                state: ComponentState::Running,
-                replies: Snapshot::create(MESSAGE_BYTES, 0)?,
-            })
-        };
-        let components =
-            config.components.keys().zip(1 + roles.len()..).map(component).collect::<Result<Vec<_>>>()?;
-        roles.extend(components.iter().map(|component| Role {
-            name: component.name.clone(),
-            ..Role::new(RoleKind::Worker, "item", deadline)
-        }));
-        let (board, deployments, mut wiring) = (
-            Board::create(roles.len(), components.len())?,
-            Snapshot::create(MESSAGE_BYTES, 0)?,
-            Wiring::default(),
-        );
-        let metrics = out.map(|folder| MetricsLog::open(folder, &board)).transpose()?;
-        wiring.grow(&config)?;
-        publish(&deployments, &wiring, &config, &components, false)?;
-        board.keep_supervisor(true);
-        let body = Box::new(|process: &ProcessHandle| {
-            match components.iter().find(|component| component.process == process.index()) {
-                Some(ComponentHandle { replies, .. }) => Component {
-                    process,
-                    registry,
-                    folder: &config.folder,
-                    deployments: &deployments,
-                    replies,
-                }
-                .run(),
-                None => metrics.iter().try_for_each(|metrics| metrics.hub.serve(process, &mut [])),
-            }
-        });
-        let fork = registry.host.map(|host| host as _);
-        let supervisor =
-            Supervisor::fork_by(fork, &board, roles, body, "run the pipeline before starting threads")?;
-        board.describe(BoardKind::Pipeline, out);
-        // After the fork, so that no component keeps the socket open.
-        let (process, control) = (ProcessHandle::new(&board, OWNER), ControlSocket::bind()?);
-        Ok(Self {
-            supervisor,
-            config,
-            registry,
-            wiring,
-            deployments,
-            components,
-            process,
-            signals,
-            control,
-            metrics,
-            is_draining: false,
-        })
-    }
-
+impl Controller<'_> {
     pub fn run(mut self) -> Result<Report> {
         let watched = self.watch();
         let processes: Vec<_> = self.components.iter().map(|component| component.process).collect();
