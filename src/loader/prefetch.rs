@@ -35,7 +35,7 @@ pub(super) struct PrefetchQueue {
     submitted: u64,
     /// The input of the next job, if submitting it has failed.
     input: Vec<u8>,
-    /// How the source ended. It is not asked again after that.
+    /// How the source or the sampler ended. No job is submitted while this is set.
     end: Option<Result<()>>,
     /// The key and the input of a job that failed through no sample's fault, until it is submitted again.
     owed: Option<(u64, Vec<u8>)>,
@@ -120,7 +120,13 @@ impl PrefetchQueue {
                     self.group.dispatcher.dismiss();
                     return Ok(None);
                 }
-                Err(error) if self.group.dispatcher.is_empty() => return Err(error),
+                Err(error) if self.group.dispatcher.is_empty() => {
+                    // Unlike a stream's iterator, a sampler can be asked again once the cause is put right.
+                    if self.order.is_some() {
+                        self.end = None;
+                    }
+                    return Err(error);
+                }
                 _ => self.group.wait(None)?,
             }
         }

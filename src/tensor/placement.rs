@@ -31,7 +31,7 @@ pub(crate) struct Placement {
     pub layout: Layout,
     pub capacity: usize,
     fields: Vec<Column>,
-    /// For each field, the column of its lengths if it is padded.
+    /// Each field's column of lengths, if it is padded.
     lengths: Vec<Option<Column>>,
     size: usize,
 }

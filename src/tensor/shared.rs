@@ -25,7 +25,7 @@ struct Header {
 
 /// One copy of a tensor for all of a user's programs on the machine, such as the ranks of a job.
 ///
-/// It lives in `/dev/shm` until its last holder drops it. If the last holder is killed, the next
+/// The tensor lives in `/dev/shm` until its last holder drops it. If the last holder is killed, the next
 /// use of ringfeed removes it. A file of that name that another user owns, or can write, is refused.
 ///
 /// ```
@@ -58,7 +58,7 @@ impl<T: Element> SharedTensor<T> {
 
     /// Opens the tensor `name`, or creates it zeroed and lets `fill` write it.
     ///
-    /// Of several programs that race, one fills it and the others wait. If that one fails or
+    /// If several programs race, one fills the tensor and the others wait. If that one fails or
     /// dies, another takes over. Names consist of up to 200 letters, digits, `-`, `_` and `.`.
     pub fn open_or_create(
         name: &str,

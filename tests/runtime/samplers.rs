@@ -185,6 +185,22 @@ tests!(
         }
     }
 
+    fn a_sampler_that_failed_is_asked_again_by_the_next_epoch() {
+        struct Flaky(Counter);
+        impl Sampler for Flaky {
+            fn indices(&self, _: usize, epoch: u64, _: u64) -> Result<Vec<usize>, BoxError> {
+                if epoch == 1 && self.0.bump() == 0 {
+                    return Err(std::io::Error::from_raw_os_error(libc::EIO).into());
+                }
+                Ok(vec![epoch as usize])
+            }
+        }
+        let mut loader = options().sampler(Flaky(Counter::new())).open(numbers(100)).unwrap();
+        assert_eq!(indices(&mut loader), [[0]]);
+        assert_eq!(loader.epoch().next().unwrap().unwrap_err().raw_os_error(), Some(libc::EIO));
+        assert_eq!(indices(&mut loader), [[1]]);
+    }
+
     fn unusable_samplers_are_refused_with_the_reason() {
         for weight in [-1.0, f64::NAN, f64::INFINITY] {
             assert_fails(

@@ -5,7 +5,7 @@ use crate::tensor::DType;
 
 /// One field of a [`Batch`], whatever its type.
 ///
-/// It has what a framework needs to make a tensor, as with candle's `Tensor::from_raw_buffer`.
+/// The view has what a framework needs to make a tensor, as with candle's `Tensor::from_raw_buffer`.
 #[derive(Clone, Copy)]
 pub struct FieldView<'a> {
     pub(super) batch: &'a Batch,
