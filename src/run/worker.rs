@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::RunPosition;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{LogAddress, LogSender, SharedLog, Sink, join_folder_lock};
-use crate::process::{Board, BoardAddress, ProcessHandle};
-use crate::shm::{Snapshot, SnapshotAddress};
+use crate::process::{Board, ProcessHandle};
+use crate::shm::{Address, Snapshot, SnapshotAddress};
 
 /// The most work that a killed learner loses, unless its snapshots are so large that taking them
 /// this often would cost more than `SNAPSHOT_SHARE` of its time.
@@ -26,7 +26,7 @@ pub(crate) struct RunShared<P> {
 /// Where a supervisor that inherits nothing finds a [`RunShared`].
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RunAddress {
-    pub(super) board: BoardAddress,
+    pub(super) board: Address,
     pub(super) log: LogAddress,
     pub(super) snapshot: SnapshotAddress,
 }
