@@ -103,7 +103,8 @@ def test_rl(algorithm):
         process.send_signal(signal.SIGINT)
     steps = [line["step"] for line in metrics()]
     assert steps == sorted(set(steps)) and steps[-1] <= json.load(process.stdout)["steps"]
-    assert all(0 < line.get("mean_return", 1) <= 500 for line in metrics())
+    returns = [line["mean_return"] for line in metrics() if line["episodes"]]
+    assert returns and all(0 < mean <= 500 for mean in returns)
 
 
 @pytest.mark.parametrize("part", ["loader", "environments", "pool", "bridge"])

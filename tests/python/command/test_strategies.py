@@ -24,6 +24,8 @@ from helpers.command import (
 from helpers.waiting import eventually
 
 STRATEGIES = ["sync", "async", "importance"]
+# The steps of one epoch of Fashion-MNIST, in batches of 256.
+FASHION_STEPS = 235
 
 
 def recorded(folder="run"):
@@ -80,40 +82,44 @@ def test_ctrl_c_and_a_resume_keep_every_step(start, strategy):
     assert recorded()["strategy"] == strategy
 
 
-def test_twenty_dead_servers_cost_no_step_and_no_accuracy(start, fashion):
-    recipe = [fashion, "--strategy", "async", "--learners", 2, "--epochs", 10, "--schedule", "cosine"]
-    calm = train(*recipe, out="calm")
-    run, dead = start(*recipe, "--log-every", 1).wait_for_step(1), [None]
+def kill_twenty_servers(run):
+    """Kills each server once it has taken a step."""
+    dead = [None]
     while len(dead) <= 20:
         server = eventually(lambda: (pid := run.processes().get("rf:server")) not in dead and pid)
         run.wait_for_step(last_logged()["step"] + 1)
         os.kill(server, signal.SIGKILL)
         dead.append(server)
+
+
+def test_twenty_dead_servers_change_no_byte_of_one_learners_model(start):
+    run = start("--strategy", "async", "--learners", 1, "--epochs", 100_000, "--log-every", 1)
+    kill_twenty_servers(run.wait_for_step(1))
+    run.owner.send_signal(signal.SIGINT)
+    epochs = run.finish(130)["epochs"] + 2
+    train("--resume", "--epochs", epochs)
+    train("--epochs", epochs, out="single")
+    assert model_bytes() == model_bytes("single")
+
+
+def test_twenty_dead_servers_cost_two_learners_no_step_and_the_model_is_learnt(start, fashion):
+    flags = ["--strategy", "async", "--learners", 2, "--epochs", 10, "--schedule", "cosine", "--log-every", 1]
+    kill_twenty_servers(run := start(fashion, *flags).wait_for_step(1))
     summary = run.finish()
     assert summary["restarts"] == 20
-    assert [line["step"] for line in metrics()] == list(range(1, 2351))
-    assert summary["test_accuracy"] == pytest.approx(calm["test_accuracy"], abs=0.01)
+    assert [line["step"] for line in metrics()] == list(range(1, 10 * FASHION_STEPS + 1))
+    assert summary["test_accuracy"] > 0.87
 
 
-def test_stale_weights_lie_between_ideal_and_uniform_sampling(fashion):
-    # Waiting for scores keeps their age from depending on how busy the machine is.
-    summary = train(
-        fashion,
-        "--strategy",
-        "importance",
-        "--epochs",
-        4,
-        "--stale-steps",
-        470,
-        "--wait-for-weights",
-        "--min-usable",
-        1,
-    )
+def test_weights_up_to_an_epoch_old_are_closer_to_ideal_than_to_uniform_sampling(fashion):
+    # Waiting for scores bounds their age, however busy the machine is.
+    fresh = ["--stale-steps", FASHION_STEPS, "--wait-for-weights", "--min-usable", 1]
+    summary = train(fashion, "--strategy", "importance", "--epochs", 4, *fresh)
     lines = [line for line in history() if line["epoch"] > 2 and "trace/used" in line]
     ideal, used, uniform = (
         sum(line[f"trace/{name}"] for line in lines) for name in ("ideal", "used", "uniform")
     )
-    assert 0 < ideal < used <= 0.7 * uniform
+    assert 0 < ideal < used < (ideal + uniform) / 2
     assert summary["test_accuracy"] > 0.83
     assert lines[-1]["weights/usable_share"] == 1 and 0.8 < lines[-1]["weights/entropy"] < 1
     assert lines[-1]["scored/test_accuracy"] > 0.5 and lines[-1]["scored/train_accuracy"] > 0.8

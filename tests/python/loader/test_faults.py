@@ -205,7 +205,7 @@ def test_stats_tell_slow_data_from_a_slow_model():
     list(loader)
     stats = loader.stats()
     assert (stats.bottleneck, stats.batches, stats.slowest[0].name) == ("data", 20, "sample 17")
-    assert stats.slowest[0].seconds >= 0.5 and stats.wait_p50 <= stats.wait_p90 <= stats.wait_p99
+    assert stats.slowest[0].seconds >= 0.5
     for worker in stats.workers:
         assert psutil.Process(worker.pid).name().startswith("rf:prefetch") and 0 < worker.private < worker.rss
     assert len(stats.workers) == 2 and "sample 17" in str(stats)
@@ -214,3 +214,17 @@ def test_stats_tell_slow_data_from_a_slow_model():
     for _ in loader:
         time.sleep(0.2)
     assert loader.stats().bottleneck == "model" and loader.stats().workers[0].rss > 0
+
+
+def test_each_percentile_of_the_waits_lies_between_the_samples_delays_and_what_the_loop_measures():
+    delays, measured = [0, *random.Random(0).sample([step / 5000 for step in range(100)], 100)], []
+    batches = iter(loader := ringfeed.DataLoader(Made(101, lambda index: time.sleep(delays[index]) or index)))
+    for _ in delays:
+        asked = time.monotonic()
+        next(batches)
+        measured.append(time.monotonic() - asked)
+    # An epoch's first batch is reported apart.
+    stats, least, most = loader.stats(), sorted(delays[1:]), sorted(measured[1:])
+    for percent, wait in {50: stats.wait_p50, 90: stats.wait_p90, 99: stats.wait_p99}.items():
+        assert least[percent - 1] <= wait <= most[percent - 1]
+    assert 0 < stats.first_batch <= measured[0]

@@ -39,9 +39,11 @@ def test_top_lists_a_run_and_shows_each_process_and_ring(start):
     assert pids.items() | {("rf:supervisor", run.processes()["rf:supervisor"])} == run.processes().items()
     assert [process["restarts"] for process in view["processes"]] == [0, 0, 1, 0, 0]
     learner = view["processes"][3]
-    assert learner["cpu"] > 0 and re.fullmatch(r"step \d+", learner["item"] or "step 0")
+    assert learner["cpu"] > 0
     status = Path(f"/proc/{learner['pid']}/status").read_text()
     assert learner["memory"] == pytest.approx(1024 * int(status.split("VmRSS:")[1].split()[0]), rel=0.2)
+    # Between two steps the learner has no item.
+    assert re.fullmatch(r"step \d+", eventually(lambda: top("run")["processes"][3]["item"]))
 
     os.kill(learner["pid"], signal.SIGSTOP)
     view = top(run.owner.pid)

@@ -21,7 +21,9 @@ PROGRAM = """
     import gymnasium
 
     def delayed(stage, value=None):
-        time.sleep(0.01 * (stage == "{stage}"))
+        # On a busy machine, any other stage may wait some ten milliseconds for a core.
+        if stage == "{stage}":
+            time.sleep(0.1)
         return value
 
     def make():

@@ -49,6 +49,7 @@ def test_nine_of_ten_seeds_reach_the_target_with_a_policy_that_works_in_gymnasiu
     assert history("0")[-1]["mean_return"] == summaries[0]["mean_return"]
 
 
+@pytest.mark.usefixtures("on_one_core")
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_nine_of_ten_seeds_reach_the_target_while_environment_workers_are_killed(start, algorithm):
     chance, summaries = random.Random(0), []
@@ -56,15 +57,15 @@ def test_nine_of_ten_seeds_reach_the_target_while_environment_workers_are_killed
         run = start(
             "--algo", algorithm, "--seed", seed, "--workers", 4, "--max-steps", 10**7, out=seed, command="rl"
         )
-        # An episode takes 16,000 steps of the 32 environments, and a kill cuts off a quarter of them.
-        for step in range(5000, 10**7, 20_000):
+        # No run can reach the target, 100 episodes that average 475, in fewer steps.
+        for step in sorted(chance.sample(range(1, 100 * 475), 5)):
             if not run.reaches_step(step):
                 break
             if victim := run.processes().get(f"rf:env-{chance.randrange(4)}"):
                 run.send(victim, signal.SIGKILL)
         summaries.append(run.finish())
     assert sum(summary["reached_target"] for summary in summaries) >= 9
-    assert sum(summary["restarts"] for summary in summaries) >= 10
+    assert sum(summary["restarts"] for summary in summaries) >= 20
 
 
 @pytest.mark.parametrize("algorithm", ["a2c", "ppo"])
