@@ -1,6 +1,7 @@
 """Starts scripts, and finds ringfeed's processes. It imports neither PyTorch nor ringfeed."""
 
 import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -101,3 +102,26 @@ def started(source, with_torch=True):
             yield process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def forked(source):
+    """A script in a fork of this process, which spares it the seconds that importing PyTorch takes.
+
+    It suits a script that needs no signals, no exit of its own and no fresh interpreter.
+    """
+
+    def main():
+        with open(writer, "w", buffering=1) as sys.stdout:
+            exec(PRELUDE.format(TORCH) + textwrap.dedent(source), {})
+
+    reader, writer = os.pipe()
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    os.close(writer)
+    try:
+        with open(reader) as process.stdout:
+            yield process
+    finally:
+        process.kill()
+        process.join()

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 import ringfeed
 from helpers.command import COMMAND, history, metrics, top, verdict
 from helpers.pictures import photo_folder
-from helpers.processes import run, started
+from helpers.processes import forked, run, started
 from helpers.waiting import eventually
 from ringfeed._loader.stats import remedies as remedies_of
 
@@ -55,7 +55,7 @@ PROGRAM = """
     ],
 )
 def test_the_verdict_names_the_stage_that_is_delayed(stage, option):
-    with started(PROGRAM.replace("{stage}", stage)) as program:
+    with forked(PROGRAM.replace("{stage}", stage)) as program:
         assert program.stdout.readline() == "running\n"
         assert option in verdict(program.pid, stage)["advice"]
         view = top("logs")
@@ -80,7 +80,7 @@ def test_the_verdict_covers_the_trainers_own_part_of_loading(stage, options):
         while True:
             list(loader)
     """
-    with started(source) as program:
+    with forked(source) as program:
         program.stdout.readline()
         assert verdict(program.pid, stage)
 
@@ -94,7 +94,7 @@ def test_epochs_that_fall_between_two_looks_are_counted():
         print(next(batches))
         time.sleep(60)
     """
-    with started(source) as program:
+    with forked(source) as program:
         program.stdout.readline()
         assert top(program.pid)["count"] == 211
 
@@ -198,7 +198,7 @@ def test_persistent_workers_are_recommended_only_to_a_loader_without_them(persis
         print("running")
         next(batches)
     """
-    with started(source) as program:
+    with forked(source) as program:
         program.stdout.readline()
         assert ("persistent_workers" in verdict(program.pid, "start-up")["advice"]) != persists
 
