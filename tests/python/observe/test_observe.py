@@ -33,8 +33,9 @@ def test_top_lists_a_run_and_shows_each_process_and_ring(start):
     os.kill(old := run.processes()["rf:prefetch-1"], signal.SIGKILL)
     eventually(lambda: run.processes().get("rf:prefetch-1", old) != old)
     assert run.owner.pid in [entry["pid"] for entry in json.loads(ringfeed("top", "--json").stdout)["runs"]]
-    view = top("run")
-    assert view["folder"] == str(Path("run").resolve()) and view["throughput"] > 0 <= view["loss"]
+    # On a busy machine, a look may be over before the next step is.
+    view = eventually(lambda: (view := top("run"))["throughput"] > 0 and view)
+    assert view["folder"] == str(Path("run").resolve()) and view["loss"] >= 0
     pids = {f"rf:{process['role']}": process["pid"] for process in view["processes"][1:]}
     assert pids.items() | {("rf:supervisor", run.processes()["rf:supervisor"])} == run.processes().items()
     assert [process["restarts"] for process in view["processes"]] == [0, 0, 1, 0, 0]
