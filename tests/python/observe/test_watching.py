@@ -94,7 +94,7 @@ def test_epochs_that_fall_between_two_looks_are_counted():
         print(next(batches))
         time.sleep(60)
     """
-    with forked(source) as program:
+    with started(source) as program:
         program.stdout.readline()
         assert top(program.pid)["count"] == 211
 
