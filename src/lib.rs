@@ -107,23 +107,17 @@ pub use {
 #[doc(hidden)]
 pub mod internals {
     pub use crate::dispatch::{DeathReport, GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerHandle};
-    pub use crate::env::{Autoreset, EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
+    pub use crate::env::{EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
     pub use crate::formats::{Blocks, Mixing};
-    pub use crate::jobs::{Attempted, JobResult, RetryPolicy, SharedScheduler, Task};
+    pub use crate::jobs::{Attempted, JobResult, SharedScheduler, Task};
     pub use crate::loader::policy;
     pub use crate::log::{ProgramLogger, Record};
     #[cfg(feature = "cli")]
     pub use crate::pipeline::registry::Host;
-    pub use crate::process::{
-        Board, BoardKind, Body, Cause, DUMP_STACK_SIGNAL, Fork, Heartbeat, OWNER, Remedy, RestartDecision,
-        Role, Stage, Supervisor, UNNAMED, cores, during,
-    };
-    pub use crate::process::{LockId, has_record_lock, shared_offsets, take_own_offset};
+    pub use crate::process::{Board, FileOffset, Fork, Heartbeat, LockId, Remedy, Stage, cores};
     #[cfg(feature = "cli")]
     pub use crate::rl::{EnvSource, GymnasiumProvider, ValuedSteps};
-    pub use crate::shm::{
-        Address, Bell, ForkGuard, Lease, Producer, Ring, Segment, Waiter, decode, decode_prefix, encode,
-    };
+    pub use crate::shm::{Duplex, ForkGuard, Lease, decode, decode_prefix, encode};
     #[cfg(feature = "images")]
     pub use crate::{
         formats::Nested,

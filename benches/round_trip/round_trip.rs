@@ -1,12 +1,12 @@
 //! The time for an 8-byte message to reach another process and come back, beside iceoryx2.
 
-use std::sync::Arc;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use iceoryx2::prelude::{LogLevel, NodeBuilder, ipc, set_log_level};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
-use ringfeed::internals::{Bell, Ring, Segment, Waiter};
+use ringfeed::internals::Duplex;
 
 const TRIPS: u64 = 300_000;
 const ROUNDS: usize = 7;
@@ -56,24 +56,19 @@ impl<S: FnMut(u64), R: FnMut() -> u64> Link for (S, R) {
     }
 }
 
-/// As the runtime uses it: each send rings a bell, and the receiver would sleep if it had to wait.
+impl Link for Duplex {
+    fn send(&mut self, value: u64) {
+        assert!(self.try_send(value).unwrap());
+    }
+
+    fn receive(&mut self) -> u64 {
+        Duplex::receive(self).unwrap()
+    }
+}
+
 fn ringfeed() -> f64 {
-    let segment = &Arc::new(Segment::create("bench", 1 << 16).unwrap());
-    let ring = |side: usize| Ring::<[u8; 8]>::at(segment, (1 + side) << 14, 4096);
-    let bell = |side: usize| segment.get::<Bell>(side * size_of::<Bell>());
-    measure(|side| {
-        let (mut out, mut back, waiter) =
-            (ring(side).producer(), ring(1 - side).consumer(), Waiter::new(2, 2));
-        let send = move |value: u64| {
-            assert!(out.try_push(&value.to_ne_bytes()).unwrap());
-            bell(1 - side).ring();
-        };
-        let receive = move || {
-            while !waiter.wait(bell(side), Duration::from_millis(250), || back.is_ready()) {}
-            u64::from_ne_bytes(back.try_pop().unwrap().unwrap())
-        };
-        (send, receive)
-    })
+    let ends = Duplex::pair().unwrap().map(|end| Cell::new(Some(end)));
+    measure(|side| ends[side].take().unwrap())
 }
 
 /// Publish-subscribe with busy polling, its fastest mode.

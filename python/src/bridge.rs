@@ -7,7 +7,7 @@ use std::time::Duration;
 use numpy::{PyArrayDescrMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use ringfeed::internals::{Board, Body, Fork, Role, Supervisor};
+
 use ringfeed::{BoxError, DType, Side, Tensor};
 
 use crate::batch::array::{Array, dtype_of, from_tensor, with_bytes};
@@ -44,17 +44,6 @@ impl Raised {
             lock(&self.0).get_or_insert(error);
             "it raised an exception".into()
         })
-    }
-}
-
-/// Forks `rf:bridge` without involving the interpreter.
-struct IsolatedFork;
-
-impl Fork for IsolatedFork {
-    fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> ringfeed::Result<Supervisor> {
-        // SAFETY: `rf:bridge` runs no Python, and no thread of this program runs the libraries that it uses.
-        // It uses no inherited descriptor but standard error.
-        unsafe { Supervisor::fork_isolated(board, roles, body, &[2]) }
     }
 }
 
@@ -116,11 +105,10 @@ impl Bridge {
             })
             .interrupt_when(move || {
                 in_signal.run(|py| py.check_signals()).is_err() || lock(&in_signal.0).is_some()
-            })
-            .hosted(
-                Box::new(IsolatedFork),
-                Box::new(move |text| drop(in_warning.run(|py| warn.call1(py, (text,)).map(drop)))),
-            );
+            });
+        let warn = move |text: &str| drop(in_warning.run(|py| warn.call1(py, (text,)).map(drop)));
+        // SAFETY: `rf:bridge` runs no Python, and nothing else in this library runs the crates that it uses.
+        builder = unsafe { builder.hosted(Box::new(warn)) };
         if let Some((certificate, key, authority)) = options.tls {
             builder = builder.tls(certificate, key, authority);
         }

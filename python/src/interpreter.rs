@@ -6,7 +6,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyTracebackMethods;
-use ringfeed::internals::{Board, Body, Fork, Role, Supervisor};
+use ringfeed::internals::Fork;
 use ringfeed::{BoxError, Result};
 
 /// The interpreter, which the command holds from its start to its end.
@@ -33,15 +33,15 @@ pub unsafe fn revive() {
     unsafe { pyo3::ffi::PyOS_AfterFork_Child() };
 }
 
-impl Fork for Interpreter<'_> {
-    fn fork(&self, board: &Board, roles: Vec<Role>, mut body: Body<'_>) -> Result<Supervisor> {
-        let body: Body<'_> = Box::new(move |process| {
-            // SAFETY: each worker calls its body once, and the supervisor is forked below.
-            unsafe { revive() };
-            body(process)
-        });
-        // SAFETY: see `forking`.
-        forking(self.0, || unsafe { Supervisor::fork_unchecked(board, roles, body) })
+// SAFETY: see `forking`.
+unsafe impl Fork for Interpreter<'_> {
+    fn forking(&self, fork: &mut dyn FnMut()) {
+        forking(self.0, fork);
+    }
+
+    unsafe fn enter_worker(&self) {
+        // SAFETY: passed on to the caller.
+        unsafe { revive() };
     }
 }
 

@@ -72,9 +72,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const DUMP_STACK_SIGNAL: i32 = ringfeed::internals::DUMP_STACK_SIGNAL;
+    const DUMP_STACK_SIGNAL: i32 = ringfeed::internals::WorkerHandle::DUMP_STACK_SIGNAL;
     #[pymodule_export]
-    const UNNAMED: u64 = ringfeed::internals::UNNAMED;
+    const UNNAMED: u64 = ringfeed::internals::WorkerHandle::UNNAMED;
 
     /// The extension has its own copy of Rust's runtime, so its panic hook affects no other library.
     #[pymodule_init]

@@ -10,7 +10,6 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server,
 use super::Bridge;
 use super::wire::MAX_NAME;
 use crate::error::{BoxError, Error, Result, with_causes};
-use crate::process::Fork;
 
 /// Each HTTP/2 stream may have this much under way, in frames of up to `FRAME_BYTES`.
 const WINDOW_BYTES: u32 = 4 << 20;
@@ -64,7 +63,8 @@ pub struct BridgeBuilder {
     pub(super) on_prefetch: HintHandler,
     pub(super) is_interrupted: Box<dyn FnMut() -> bool + Send>,
     pub(super) warn: Box<dyn FnMut(&str) + Send>,
-    pub(super) fork: Option<Box<dyn Fork + Send>>,
+    /// Whether `rf:bridge` is forked, and not started from the executable.
+    pub(super) forks: bool,
 }
 
 impl BridgeBuilder {
@@ -94,7 +94,7 @@ impl BridgeBuilder {
             on_prefetch: Box::new(|_, _| Ok(())),
             is_interrupted: Box::new(|| false),
             warn: Box::new(crate::process::warn),
-            fork: None,
+            forks: false,
         }
     }
 
@@ -190,11 +190,16 @@ impl BridgeBuilder {
         Self { is_interrupted: Box::new(is_interrupted), ..self }
     }
 
-    /// Forks `rf:bridge` with `fork`, for a shared library, which cannot start its executable again.
+    /// Makes the bridge fork `rf:bridge`, for a shared library, which cannot start its executable again.
+    ///
+    /// # Safety
+    ///
+    /// No other thread of the program may run the libraries that `rf:bridge` uses, whose locks a fork would copy.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
-    pub fn hosted(self, fork: Box<dyn Fork + Send>, warn: Box<dyn FnMut(&str) + Send>) -> Self {
-        Self { fork: Some(fork), warn, ..self }
+    #[allow(unsafe_code)]
+    pub unsafe fn hosted(self, warn: Box<dyn FnMut(&str) + Send>) -> Self {
+        Self { forks: true, warn, ..self }
     }
 
     /// Checks the options. Nothing listens before [`Bridge::connect`].

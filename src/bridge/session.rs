@@ -64,9 +64,13 @@ impl Session {
         board.offer((!run.settings.compresses).then_some(Remedy::Compress));
         let (roles, argument) =
             (vec![Role::new(RoleKind::Bridge, "", Some(LINK_DEADLINE))], (run.clone(), shared.address()));
-        let supervisor = match &options.fork {
-            None => Supervisor::reexec(&board, roles, Call::new(link::entry, &argument)?)?,
-            Some(fork) => fork.fork(&board, roles, link::entry(argument)?)?,
+        let supervisor = if options.forks {
+            #[allow(unsafe_code)]
+            // SAFETY: the caller of `hosted` has ruled out the locks. The link uses no inherited descriptor but
+            // standard error.
+            unsafe { Supervisor::fork_isolated(&board, roles, link::entry(argument)?, &[2]) }?
+        } else {
+            Supervisor::reexec(&board, roles, Call::new(link::entry, &argument)?)?
         };
         Ok(Self {
             supervisor,

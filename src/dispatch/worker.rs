@@ -4,7 +4,7 @@ use super::WorkerQueues;
 use super::progress::{OrderProgress, Reached};
 use super::queues::{Claim, JobOrder, Order, Report, ReportStatus};
 use crate::error::Result;
-use crate::process::{Board, Death, Heartbeat, ProcessHandle, ProcessIndex};
+use crate::process::{Board, DUMP_STACK_SIGNAL, Death, Heartbeat, ProcessHandle, ProcessIndex, UNNAMED};
 use crate::shm::{Consumer, Producer, Slot, SlotWriter};
 
 /// The most characters in a label. Even at four bytes each, a label fits in a report.
@@ -95,6 +95,11 @@ pub struct WorkerHandle {
 }
 
 impl WorkerHandle {
+    /// The signal that a worker gets when it has passed its deadline, a moment before it is killed.
+    pub const DUMP_STACK_SIGNAL: i32 = DUMP_STACK_SIGNAL;
+    /// Items from this number up are shown in no notice.
+    pub const UNNAMED: u64 = UNNAMED;
+
     pub(super) fn new(board: &Board, queues: &WorkerQueues, process: ProcessIndex) -> Self {
         Self { board: board.clone(), queues: queues.clone(), process }
     }

@@ -35,6 +35,18 @@ pub struct EnvOptions {
     pub restarts: bool,
 }
 
+impl EnvOptions {
+    /// The options for `envs` environments, with the value of one of Gymnasium's autoreset modes.
+    pub fn with_mode(envs: usize, mode: &str, restarts: bool) -> Self {
+        let autoreset = match mode {
+            "NextStep" => Autoreset::NextStep,
+            "SameStep" => Autoreset::SameStep,
+            _ => Autoreset::Disabled,
+        };
+        Self { envs, autoreset, restarts }
+    }
+}
+
 struct WorkerState {
     envs: Range<usize>,
     is_busy: bool,

@@ -8,7 +8,7 @@ use super::round::Actor;
 use super::{Step, mix};
 use crate::dispatch::{Output, Work};
 use crate::error::Result;
-use crate::process::{Affinity, Death, Heartbeat, Stage, during};
+use crate::process::{Affinity, Death, Heartbeat, Stage};
 use crate::shm::{decode, encode};
 
 /// How often an environment that fails as it is built or reset is tried, if it may be restarted.
@@ -308,7 +308,7 @@ impl<H: EnvSet> Work for EnvWorker<H> {
         let mut rows = std::mem::take(&mut self.rows);
         rows.resize(command.rows.len()).copy_from_slice(command.rows);
         self.envs.open(command.message, command.rows)?;
-        let len = during(Stage::Environment, || self.obey(&command, rows.bytes(), output, heartbeat))?;
+        let len = Stage::Environment.time(|| self.obey(&command, rows.bytes(), output, heartbeat))?;
         self.rows = rows;
         heartbeat.begin(None);
         self.note.clear();

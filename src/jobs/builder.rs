@@ -113,7 +113,7 @@ impl PoolBuilder {
     fn start<A, R>(self, start: impl FnOnce(&mut WorkerGroup) -> Result<()>) -> Result<Pool<A, R>> {
         let mut group = WorkerGroup::new(GroupSpec::jobs(self.workers)?.deadline(self.deadline))?;
         start(&mut group)?;
-        Pool::new(SharedScheduler::new(group, self.policy), self.reporter)
+        Pool::new(SharedScheduler::new(group, self.policy.retries, self.policy.backups), self.reporter)
     }
 }
 

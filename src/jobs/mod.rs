@@ -12,7 +12,8 @@ mod tending;
 
 pub use builder::PoolBuilder;
 pub use pool::{Job, Pool};
-pub use scheduler::{JobResult, RetryPolicy, Scheduler};
+use scheduler::RetryPolicy;
+pub use scheduler::{JobResult, Scheduler};
 pub use status::{PoolStatus, WorkerStatus};
 #[cfg(feature = "cli")]
 pub(crate) use status::{nearest_rank, percentile};

@@ -20,8 +20,10 @@ pub struct SharedScheduler {
 }
 
 impl SharedScheduler {
-    /// Takes over a group that was made from [`GroupSpec::jobs`](crate::dispatch::GroupSpec::jobs).
-    pub fn new(group: WorkerGroup, policy: RetryPolicy) -> Self {
+    /// Takes over a group that was made from [`GroupSpec::jobs`](crate::dispatch::GroupSpec::jobs). A job whose
+    /// worker dies gets so many `retries`, and `backups` says whether stragglers are started again.
+    pub fn new(group: WorkerGroup, retries: u32, backups: bool) -> Self {
+        let policy = RetryPolicy { retries, backups };
         let board = group.board().unnamed();
         Self { scheduler: Mutex::new(Ok(Scheduler::new(group, policy))), has_news: false.into(), board }
     }

@@ -8,7 +8,7 @@ use super::setup::{BatchWorker, DataSummary};
 use crate::dispatch::{Output, Work};
 use crate::error::{Error, ReadError, Result, attempt_read};
 use crate::formats::blocks::{BlockOrder, Blocks, Mixing};
-use crate::process::{Heartbeat, Stage, during};
+use crate::process::{Heartbeat, Stage};
 use crate::shm::{decode, encode};
 use crate::tensor::{Placement, Sample};
 
@@ -93,7 +93,7 @@ impl<D: Dataset> DatasetWorker<D> {
         Placement::write_indices(bytes, 0, &self.indices);
         let (failures, substitutes) = (Vec::new(), Vec::new());
         let batch = UnfinishedBatch { bytes, heartbeat, epoch, first_row, avoid, failures, substitutes };
-        during(Stage::Reading, || self.complete(batch))
+        Stage::Reading.time(|| self.complete(batch))
     }
 
     fn complete(&self, mut batch: UnfinishedBatch<'_>) -> Result<BatchReport> {

@@ -10,7 +10,7 @@ use super::setup::Setup;
 use super::{Delivery, LoaderState};
 use crate::dispatch::{DeathReport, Outcome, Taken, WorkerGroup};
 use crate::error::{Error, ErrorKind, Result, warn};
-use crate::process::{BoardKind, Stage, during};
+use crate::process::{BoardKind, Stage};
 use crate::shm::{Lease, decode, decode_prefix, encode};
 use crate::tensor::{Batch, Origin, Placement};
 
@@ -176,7 +176,7 @@ impl PrefetchQueue {
         let mut read = || source(key, &mut input);
         let exists = match self.len {
             Some(_) => read()?,
-            None => self.group.dispatcher.process().with_timer(|| during(Stage::Reading, read))?,
+            None => self.group.dispatcher.process().with_timer(|| Stage::Reading.time(read))?,
         };
         Ok(if exists { Some(input) } else { None })
     }

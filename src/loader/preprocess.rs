@@ -8,7 +8,7 @@ use super::job::{BatchReport, Request, WorkerOptions, sample_error};
 use super::setup::{BatchWorker, DataSummary};
 use crate::dispatch::{Output, Work};
 use crate::error::{BoxError, Result, attempt_read};
-use crate::process::{Heartbeat, Stage, during};
+use crate::process::{Heartbeat, Stage};
 use crate::shm::{decode, decode_prefix, encode};
 use crate::tensor::{Layout, Placement, Sample};
 
@@ -87,7 +87,7 @@ impl<P: Preprocess> Work for StreamWorker<P> {
         note: &mut Vec<u8>,
         heartbeat: Heartbeat<'_>,
     ) -> Result<usize> {
-        during(Stage::Transform, || self.build_batch(input, output, note, heartbeat))
+        Stage::Transform.time(|| self.build_batch(input, output, note, heartbeat))
     }
 }
 

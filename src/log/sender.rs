@@ -13,7 +13,7 @@ use tracing_subscriber::fmt::format::FmtSpan;
 use super::metrics::Metrics;
 use super::{Record, SharedLog};
 use crate::error::Result;
-use crate::process::{Board, OWNER, ProcessHandle, ProcessIndex, Stage, during};
+use crate::process::{Board, OWNER, ProcessHandle, ProcessIndex, Stage};
 use crate::shm::{ForkGuard, Producer, Segment};
 
 /// Longer lines are cut.
@@ -95,7 +95,7 @@ impl LogSender {
             if process.should_stop() {
                 return Ok(false);
             }
-            during(Stage::Logger, || process.wait_at_most(Duration::from_millis(10), || false));
+            Stage::Logger.time(|| process.wait_at_most(Duration::from_millis(10), || false));
         }
         Ok(true)
     }

@@ -39,7 +39,7 @@ pub use board::handle::{Heartbeat, ProcessHandle};
 pub use board::monitor::{Attachment, BoardKind, Gauge};
 pub(crate) use board::monitor::{ProcessInfo, is_alive};
 pub use board::role::{Role, RoleKind};
-pub use board::stage_times::{Stage, StageTimes, during};
+pub use board::stage_times::{Stage, StageTimes};
 pub use board::{Board, OWNER, ProcessIndex, TAG, UNNAMED};
 pub use cores::{LocalRanks, cores};
 pub use election::Election;
@@ -48,7 +48,7 @@ pub use fork::Helper;
 pub use fork::check_single_threaded;
 pub use inherited::with_new_sockets;
 pub use locks::LockId;
-pub use offsets::{has_record_lock, shared_offsets, take_own_offset};
+pub use offsets::FileOffset;
 pub use remedy::Remedy;
 pub use restart::{Cause, Death, RestartBudget, RestartDecision};
 pub use signals::Signals;
@@ -83,8 +83,19 @@ pub fn keep_freed_memory() {
     }
 }
 
-/// Forks supervisors for a program that has an interpreter in it.
-pub trait Fork {
-    /// Forks a supervisor, whatever threads there are. The workers can run the interpreter's code.
-    fn fork(&self, board: &Board, roles: Vec<Role>, body: Body<'_>) -> crate::error::Result<Supervisor>;
+/// An interpreter in the program, which lets it fork workers whatever threads it has.
+///
+/// # Safety
+///
+/// A worker that was forked inside `forking`, and has called `enter_worker`, must be able to run the interpreter's code.
+pub unsafe trait Fork {
+    /// Prepares the interpreter for a fork, and calls `fork`.
+    fn forking(&self, fork: &mut dyn FnMut());
+
+    /// Makes the interpreter usable in a worker.
+    ///
+    /// # Safety
+    ///
+    /// It must be called once, first thing, in a worker of a supervisor that was forked inside `forking`.
+    unsafe fn enter_worker(&self);
 }

@@ -48,23 +48,28 @@ pub(super) fn with_own_offsets(mut body: Body<'_>) -> Result<Body<'_>> {
     }))
 }
 
-/// The descriptors whose offset workers would start by sharing although they can be read.
-pub fn shared_offsets() -> Result<Vec<RawFd>> {
-    Ok(readable_files()?.filter(OpenFile::starts_shared).map(|file| file.number).collect())
-}
+/// The offset in the file behind one descriptor, for an interpreter that follows what the program does with it.
+pub struct FileOffset(pub RawFd);
 
-/// Gives this process its own offset in the readable file that `descriptor` refers to.
-pub fn take_own_offset(descriptor: RawFd) -> Result<()> {
-    if descriptor < 0 {
-        return Ok(());
+impl FileOffset {
+    /// The descriptors whose offset workers would start by sharing although they can be read.
+    pub fn shared() -> Result<Vec<RawFd>> {
+        Ok(readable_files()?.filter(OpenFile::starts_shared).map(|file| file.number).collect())
     }
-    OpenFile::inspect(descriptor).map_or(Ok(()), |file| file.take_own_offset())
-}
 
-/// Whether this process has locked the file through `descriptor` as `lockf` does. Closing or replacing any
-/// descriptor of the file would unlock it.
-pub fn has_record_lock(descriptor: RawFd) -> bool {
-    has_lock(descriptor, &["POSIX"])
+    /// Gives this process its own offset, if the file is readable.
+    pub fn make_own(&self) -> Result<()> {
+        if self.0 < 0 {
+            return Ok(());
+        }
+        OpenFile::inspect(self.0).map_or(Ok(()), |file| file.take_own_offset())
+    }
+
+    /// Whether this process has locked the file as `lockf` does. Closing or replacing any descriptor of the file
+    /// would unlock it.
+    pub fn has_record_lock(&self) -> bool {
+        has_lock(self.0, &["POSIX"])
+    }
 }
 
 fn has_lock(descriptor: RawFd, kinds: &[&str]) -> bool {

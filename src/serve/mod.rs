@@ -19,7 +19,7 @@ pub use predictor::{Predictor, network};
 use self::batcher::RequestQueue;
 use crate::dispatch::{GroupSpec, Output, WorkerGroup};
 use crate::error::{Attempt, Result};
-use crate::jobs::{Attempted, RetryPolicy, SharedScheduler, Task};
+use crate::jobs::{Attempted, SharedScheduler, Task};
 use crate::process::{Signals, cores};
 
 /// The workers run no user code, so their deaths are somebody else's doing.
@@ -59,10 +59,7 @@ impl Service {
         )?;
         // After the fork, so that no worker keeps the port open.
         let listener = listen()?;
-        let queue = Arc::new(RequestQueue::new(SharedScheduler::new(
-            group,
-            RetryPolicy { retries: RETRIES, backups: false },
-        )));
+        let queue = Arc::new(RequestQueue::new(SharedScheduler::new(group, RETRIES, false)));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime =
             runtime.worker_threads(cores().div_ceil(4)).enable_all().build().cannot("start the server")?;

@@ -12,6 +12,8 @@ mod channel;
 mod claim;
 mod codec;
 mod descriptors;
+#[cfg(feature = "internals")]
+mod duplex;
 mod mappings;
 mod named;
 mod protocol;
@@ -30,6 +32,8 @@ pub use at_fork::{Descriptor, ForkGuard};
 pub use budget::{cgroup_dirs, check_memory};
 pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
+#[cfg(feature = "internals")]
+pub use duplex::Duplex;
 pub use mappings::are_mappings_scarce;
 pub use named::{Lookup, NamedSegment, Published, Unpublished, names, sweep};
 pub use protocol::Bell;

@@ -6,7 +6,8 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::fence;
 
 use super::bookkeeping::{Bookkeeper, HeldOut, TrainContext};
 use super::contribution::{BatchPart, Contribution, Contributor, Outbox, outboxes, update};
@@ -100,7 +101,15 @@ impl Learner<'_> {
     fn finish(&self, phase: StepPhase, version: u64) {
         self.shared.mark(self.rank, phase).store(version, Release);
         self.context.process.progress();
-        self.ring_all();
+        // Of learners that finish at the same time, at least one sees that all have. Only then is anybody woken.
+        fence(SeqCst);
+        match phase {
+            StepPhase::Gradient if self.shared.have_done(self.all(), phase, version) => self.ring_all(),
+            StepPhase::Update if self.shared.have_done(self.all().skip(1), phase, version) => {
+                self.context.process.board().ring(1)
+            }
+            _ => {}
+        }
     }
 
     /// Returns all learners' contributions, or `None` after the stop event.

@@ -7,7 +7,7 @@ use numpy::{PyArray1, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use ringfeed::internals::{self, Autoreset, EnvOptions, ForkGuard};
+use ringfeed::internals::{self, EnvOptions, ForkGuard};
 use ringfeed::{End, Error, Game};
 
 use crate::batch::array::{Array, overwrite, with_bytes};
@@ -26,15 +26,6 @@ type Flags<'py> = Bound<'py, PyArray1<bool>>;
 /// Rewards, terminations, truncations, and any faults.
 type Outcomes<'py> = (Bound<'py, PyArray1<f64>>, Flags<'py>, Flags<'py>, Option<Flags<'py>>);
 
-fn options(envs: usize, mode: &str, restarts: bool) -> EnvOptions {
-    let autoreset = match mode {
-        "NextStep" => Autoreset::NextStep,
-        "SameStep" => Autoreset::SameStep,
-        _ => Autoreset::Disabled,
-    };
-    EnvOptions { envs, autoreset, restarts }
-}
-
 impl EnvClient {
     fn of(client: internals::EnvClient) -> Self {
         Self { fork_guard: ForkGuard::here(), client: Mutex::new(Some(client)) }
@@ -52,7 +43,10 @@ impl EnvClient {
 impl EnvClient {
     #[new]
     fn new(group: &WorkerGroup, envs: usize, mode: &str, restarts: bool) -> PyResult<Self> {
-        Ok(Self::of(internals::EnvClient::new(group.hand_over()?, options(envs, mode, restarts))))
+        Ok(Self::of(internals::EnvClient::new(
+            group.hand_over()?,
+            EnvOptions::with_mode(envs, mode, restarts),
+        )))
     }
 
     #[staticmethod]
@@ -65,7 +59,12 @@ impl EnvClient {
         time_limit: Option<u32>,
     ) -> PyResult<(Self, &'static str)> {
         let game: Game = id.parse().map_err(raised)?;
-        let client = internals::EnvClient::built_in(game, time_limit, workers, options(envs, mode, restarts));
+        let client = internals::EnvClient::built_in(
+            game,
+            time_limit,
+            workers,
+            EnvOptions::with_mode(envs, mode, restarts),
+        );
         Ok((Self::of(client.map_err(raised)?), game.id()))
     }
 

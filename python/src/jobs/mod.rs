@@ -7,9 +7,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyIterator};
 use ringfeed::Error;
-use ringfeed::internals::{
-    Attempted, JobResult, Output, RetryPolicy, SharedScheduler, Task, decode_prefix, encode,
-};
+use ringfeed::internals::{Attempted, JobResult, Output, SharedScheduler, Task, decode_prefix, encode};
 use serde_bytes::Bytes;
 
 use crate::batch::array::Array;
@@ -53,7 +51,7 @@ fn result_object(py: Python<'_>, result: JobResult) -> Py<PyAny> {
 impl Scheduler {
     #[new]
     fn new(group: &WorkerGroup, retries: u32, backups: bool) -> PyResult<Self> {
-        Ok(Self(SharedScheduler::new(group.hand_over()?, RetryPolicy { retries, backups })))
+        Ok(Self(SharedScheduler::new(group.hand_over()?, retries, backups)))
     }
 
     fn wants_more(&self) -> PyResult<bool> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfeed::internals::{self, Board, BoardKind, ForkGuard, OWNER, Remedy, during};
+use ringfeed::internals::{self, Board, ForkGuard, Remedy};
 
 use super::group::WorkerGroup;
 use crate::lock;
@@ -20,8 +20,7 @@ static DELIVERED: AtomicU64 = AtomicU64::new(0);
 
 /// Marks `board` as a Python loader's, and gives it the count of batches so far.
 pub fn describe(board: &Board) {
-    board.set_count(DELIVERED.load(Relaxed));
-    board.describe(BoardKind::PythonLoader, None);
+    board.describe_python_loader(DELIVERED.load(Relaxed));
 }
 
 #[pyclass(frozen, module = "ringfeed._native")]
@@ -47,7 +46,7 @@ pub fn staged<'py>(
         Stage::Start => internals::Stage::Start,
         Stage::Transform => internals::Stage::Transform,
     };
-    during(stage, || call.call1(arguments))
+    stage.time(|| call.call1(arguments))
 }
 
 fn remedy(name: &str) -> PyResult<Remedy> {
@@ -72,10 +71,10 @@ pub struct LoaderMonitor {
 #[pymethods]
 impl LoaderMonitor {
     #[new]
-    #[pyo3(signature = (pool, remedies = Vec::new()))]
-    fn new(pool: Option<&WorkerGroup>, remedies: Vec<String>) -> PyResult<Self> {
+    #[pyo3(signature = (group, remedies = Vec::new()))]
+    fn new(group: Option<&WorkerGroup>, remedies: Vec<String>) -> PyResult<Self> {
         let remedies = remedies.iter().map(|name| remedy(name)).collect::<PyResult<Vec<_>>>()?;
-        let (board, opened) = (pool.map(WorkerGroup::board), pool.is_none().then(Instant::now));
+        let (board, opened) = (group.map(WorkerGroup::board), group.is_none().then(Instant::now));
         if let Some(board) = &board {
             board.offer(remedies.clone());
         }
@@ -88,8 +87,8 @@ impl LoaderMonitor {
         end: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let Some(board) = self.board() else { return peek.call0() };
-        let batch = board.stage_times(OWNER).with_timer(|| match self.opened {
-            Some(_) => during(internals::Stage::Reading, || peek.call0()),
+        let batch = board.owner_times().with_timer(|| match self.opened {
+            Some(_) => internals::Stage::Reading.time(|| peek.call0()),
             None => peek.call0(),
         })?;
         if !batch.is(end) {

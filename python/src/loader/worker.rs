@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use ringfeed::internals::{self, EnvWorker, Heartbeat, Output, UNNAMED, Work, encode};
+use ringfeed::internals::{self, EnvWorker, Heartbeat, Output, Work, encode};
 use ringfeed::{Error, ErrorKind};
 use serde_bytes::Bytes;
 
@@ -15,6 +15,8 @@ use crate::env::python_envs::{Attached, PythonEnvs};
 
 use crate::jobs::PythonTask;
 use crate::raised;
+
+const UNNAMED: u64 = internals::WorkerHandle::UNNAMED;
 
 pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
 

@@ -11,7 +11,7 @@ use super::roles::ColumnRole;
 use super::value::Value;
 use crate::error::{Error, ReadError, Result};
 use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, guard_decoder, silence_decoder_panics};
-use crate::process::{Stage, during};
+use crate::process::Stage;
 use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
 use crate::transforms::{Encoded, ImagePlan, Raster, Size};
@@ -275,7 +275,7 @@ impl Reader {
     fn follow_mask(&self, mask: Mask, image_size: Option<Size>, seed: u64) -> Result<Cell, ReadError> {
         let plan =
             ImagePlan::of_steps(&self.options.transform.steps, image_size.unwrap_or(mask.size()), seed)?;
-        Ok(during(Stage::Transform, || mask.follow(&plan))?)
+        Ok(Stage::Transform.time(|| mask.follow(&plan))?)
     }
 
     /// Runs a batch's `reads`. What they give counts only if this succeeds: a file may have changed.
@@ -305,7 +305,7 @@ impl Reader {
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
             let plan = ImagePlan::of_steps(random, cached.size, seed)?;
-            return Ok(during(Stage::Transform, || plan.apply(cached.load(plan.rows()))));
+            return Ok(Stage::Transform.time(|| plan.apply(cached.load(plan.rows()))));
         }
         self.stored(row, field, |cell| {
             let encoded = Encoded::open(&cell.bytes, follows_exif)?;
@@ -314,7 +314,7 @@ impl Reader {
             let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
             let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
                 let raster = encoded.decode(needed)?;
-                return Ok(during(Stage::Transform, || second.apply(first.apply(raster))));
+                return Ok(Stage::Transform.time(|| second.apply(first.apply(raster))));
             };
             let raster = match encoded.decode(first.rows()).map(|raster| first.apply(raster)) {
                 Ok(raster) => {

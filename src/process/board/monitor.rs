@@ -89,6 +89,12 @@ impl Board {
             || monitor.subject.write(&(kind, None::<PathBuf>, started));
     }
 
+    /// Says that the board is a Python loader's, and that the program's loaders have delivered so many `batches`.
+    pub fn describe_python_loader(&self, batches: u64) {
+        self.set_count(batches);
+        self.describe(BoardKind::PythonLoader, None);
+    }
+
     pub(in crate::process) fn open_monitor(&self, cores: usize) {
         self.monitor().cores.store(cores as u64, Relaxed);
         let now = clock();

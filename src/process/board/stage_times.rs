@@ -36,6 +36,15 @@ impl Stage {
         use Stage::*;
         [Own, Waiting, Reading, Transform, Environment, Logger, Sampler, Start]
     };
+
+    /// Runs `code` in this stage, for the worker or the consumer that this thread is at work for.
+    #[inline]
+    pub fn time<T>(self, code: impl FnOnce() -> T) -> T {
+        let before = enter(self);
+        let result = code();
+        enter(before);
+        result
+    }
 }
 
 /// A time by [`clock`], and the stage that began then.
@@ -86,7 +95,7 @@ impl StageTimes {
         before
     }
 
-    /// Runs `code` so that [`during`] counts into these times.
+    /// Runs `code` so that [`Stage::time`] counts into these times.
     pub fn with_timer<T>(&self, code: impl FnOnce() -> T) -> T {
         struct Restore(*const StageTimes);
         impl Drop for Restore {
@@ -128,13 +137,4 @@ impl StageTimes {
 fn enter(stage: Stage) -> Stage {
     // SAFETY: the pointer is set only while `with_timer` borrows the times.
     unsafe { CURRENT.get().as_ref() }.map_or(Stage::Own, |stage_times| stage_times.enter(stage))
-}
-
-/// Runs `code` in `stage`.
-#[inline]
-pub fn during<T>(stage: Stage, code: impl FnOnce() -> T) -> T {
-    let before = enter(stage);
-    let result = code();
-    enter(before);
-    result
 }

@@ -61,13 +61,21 @@ impl Supervisor {
         interpreter: Option<&dyn Fork>,
         board: &Board,
         roles: Vec<Role>,
-        body: Body<'_>,
+        mut body: Body<'_>,
         remedy: &str,
     ) -> Result<Self> {
-        match interpreter {
-            Some(interpreter) => interpreter.fork(board, roles, body),
-            None => Self::fork(board, roles, body, remedy),
-        }
+        let Some(interpreter) = interpreter else { return Self::fork(board, roles, body, remedy) };
+        let body: Body<'_> = Box::new(move |process| {
+            // SAFETY: each worker calls its body once, and the supervisor is forked inside `forking`.
+            unsafe { interpreter.enter_worker() };
+            body(process)
+        });
+        let (mut parts, mut forked) = (Some((roles, body)), None);
+        interpreter.forking(&mut || {
+            // SAFETY: `Fork` promises that the workers can run the interpreter's code.
+            forked = parts.take().map(|(roles, body)| unsafe { Self::fork_unchecked(board, roles, body) });
+        });
+        forked.expect("`forking` calls its function once")
     }
 
     /// Forks a supervisor, whatever threads the program has.
