@@ -79,7 +79,7 @@ def command(arguments: list[str]) -> int:
     """Runs the `ringfeed` command, and returns its exit status."""
 
 def fetch(
-    dataset: Any, indices: list[Any], samples: list[Any], handle: WorkerHandle | None
+    dataset: Any, indices: list[Any], samples: list[Any], worker: WorkerHandle | None
 ) -> tuple[float, int]:
     """Appends the samples that `samples` still lacks. Returns the slowest one's seconds and position."""
 
