@@ -101,11 +101,7 @@ class Loader(Generic[T_co]):
         _check(is_iterable(dataset), **options)
         vars(self).update(options)
         self.dataset, self._iterator = dataset, None
-        size, batches, context = (
-            options["batch_size"],
-            options["batch_sampler"],
-            options["multiprocessing_context"],
-        )
+        size, batches = options["batch_size"], options["batch_sampler"]
         self.sampler: Iterable[Any] | None = options["sampler"]
         if self.sampler is None:
             self.sampler = _Indices(dataset, bool(options["shuffle"]), options["generator"])
@@ -115,9 +111,8 @@ class Loader(Generic[T_co]):
             batches = _Batches(self.sampler, size, options["drop_last"])
         self.batch_sampler = batches
         self.collate_fn = options["collate_fn"] or (default_convert if batches is None else default_collate)
-        self.multiprocessing_context = (
-            multiprocessing.get_context(context) if isinstance(context, str) else context
-        )
+        if isinstance(method := options["multiprocessing_context"], str):
+            self.multiprocessing_context = multiprocessing.get_context(method)
         if options["num_workers"] and options["prefetch_factor"] is None:
             self.prefetch_factor = 2
 

@@ -15,18 +15,8 @@ from typing import Any
 _OF_THE_SAMPLE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
 # Libraries in C++, such as torch, report these as a RuntimeError with no number. The system's own text in
 # it is all that keeps a full disk from being skipped as a bad sample.
-_SYSTEM_TEXTS = [
-    os.strerror(number)
-    for number in (
-        errno.EMFILE,
-        errno.ENFILE,
-        errno.EIO,
-        errno.ENOMEM,
-        errno.ESTALE,
-        errno.ENOSPC,
-        errno.EACCES,
-    )
-]
+_OF_THE_SYSTEM = errno.EMFILE, errno.ENFILE, errno.EIO, errno.ENOMEM, errno.ESTALE, errno.ENOSPC, errno.EACCES
+_SYSTEM_TEXTS = list(map(os.strerror, _OF_THE_SYSTEM))
 _NOT_THE_SAMPLES = (MemoryError, ConnectionError, TimeoutError, PermissionError, ImportError, NameError)
 _SEQUENCES: list[Any] = [[], (), range(0), {}, {}.values(), {}.items()]
 _SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}

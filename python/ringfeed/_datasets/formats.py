@@ -1,49 +1,17 @@
 """The data sets of tar shards, Parquet, safetensors and tokens."""
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from .._common.public import public
-from .source import Layout, Paths, Source
-
-
-class _Columns(Source):
-    """A format whose samples are dicts of columns, some of which may be images."""
-
-    def __init__(
-        self,
-        paths: Paths,
-        transform: Any = None,
-        *,
-        columns: Sequence[str] | None = None,
-        split: str | None = None,
-        list_length: int | Mapping[str, int] | None = None,
-        pad_values: Mapping[str, float] | None = None,
-        roles: Mapping[str, str] | None = None,
-        layout: Layout = "CHW",
-        exif_rotate: bool | None = None,
-        cache_bytes: float = 0,
-    ) -> None:
-        super().__init__(
-            paths,
-            split=split,
-            columns=columns,
-            list_length=list_length,
-            pad_values=pad_values,
-            roles=roles,
-            transform=transform,
-            layout=layout,
-            exif_rotate=exif_rotate,
-            cache_bytes=cache_bytes,
-        )
+from .source import Paths, Source
 
 
 @public
-class TarShards(_Columns):
+class TarShards(Source):
     """Tar shards in the WebDataset convention. A sample is a dict: `image`, `label`, `__key__` and so on.
 
     Args:
@@ -71,7 +39,7 @@ class TarShards(_Columns):
 
 
 @public
-class Parquet(_Columns):
+class Parquet(Source):
     """Parquet files, such as Hugging Face stores. A sample is a dict of its row's columns.
 
     Args:
@@ -155,4 +123,5 @@ class TokenFile(Source):
     ) -> None:
         sizes = [max(0, operator.index(size)) for size in (length, length if stride is None else stride)]
         name = None if dtype is None else np.dtype(dtype).str.lstrip("<|")
-        super().__init__(paths, split=split, windows=(name, sizes[0], sizes[1]))
+        self._token_windows = name, sizes[0], sizes[1]
+        super().__init__(paths, split=split)

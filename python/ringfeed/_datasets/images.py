@@ -11,6 +11,8 @@ from .. import _native
 from .._common.public import public
 from .source import Layout, Path, Source, absolute
 
+_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
 
 def open_with_pillow(path: Path) -> Any:
     """Opens the image at `path` as torchvision's data sets do."""
@@ -149,9 +151,7 @@ class ImageFolder(_ImageFiles):
         (torch.Size([3, 24, 24]), 'dog')
     """
 
-    extensions: tuple[str, ...] | None = (
-        *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),
-    )
+    extensions: tuple[str, ...] | None = _EXTENSIONS
 
     def __init__(
         self,
@@ -178,9 +178,7 @@ class ImageFolder(_ImageFiles):
             getattr(type(self), name) is not getattr(ImageFolder, name) for name in hooks
         ):
             self._list_in_python(is_valid_file)
-        super().__init__(
-            root, transform=transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes
-        )
+        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes)
         if not self.classes:
             raise FileNotFoundError(f"{root} has no folder of images for any class")
 
@@ -303,6 +301,4 @@ class Images(_ImageFiles):
         self._list(paths, root, *((None, []) if labels is None else _numbered(labels, classes)))
         self.root, self.target_transform = root, target_transform
         self._form = "value" if labels is None else "tuple"
-        super().__init__(
-            root, transform=transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes
-        )
+        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes)

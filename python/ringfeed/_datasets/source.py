@@ -49,19 +49,20 @@ class Source(backend.Dataset[Any]):
     _format: str
     _form = "dict"
     """What a sample is: a dict, a tuple of image and label, or its only field."""
+    _token_windows: tuple[str | None, int, int] | None = None
+    """The stored type, the length and the stride of windows of tokens."""
 
     def __init__(
         self,
         paths: Paths,
+        transform: Any = None,
         *,
-        split: str | None = None,
         columns: Sequence[str] | None = None,
+        split: str | None = None,
         list_length: int | Mapping[str, int] | None = None,
         pad_values: Mapping[str, float] | None = None,
         roles: Mapping[str, str] | None = None,
-        windows: tuple[str | None, int, int] | None = None,
-        transform: Any = None,
-        layout: str = "CHW",
+        layout: Layout = "CHW",
         exif_rotate: bool | None = None,
         cache_bytes: float = 0,
     ) -> None:
@@ -72,7 +73,7 @@ class Source(backend.Dataset[Any]):
         columns = [columns] if isinstance(columns, str) else columns
         length, lengths = (None, list_length) if isinstance(list_length, Mapping) else (list_length, {})
         choice = (split, None if columns is None else list(columns), length)
-        self._origin = (self._format, list(map(absolute, paths)), choice, windows)
+        self._origin = (self._format, list(map(absolute, paths)), choice, self._token_windows)
         self._settings = (
             _pairs("list_length", lengths),
             _pairs("pad_values", pad_values),

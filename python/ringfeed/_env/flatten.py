@@ -41,10 +41,8 @@ class FlatEnv:
         _open[index] = parts
         self._space: Any = self.env.observation_space
         self._actions: Any = self.env.action_space
-        self._is_box, self._is_discrete = (
-            isinstance(self._space, spaces.Box),
-            isinstance(self._actions, spaces.Discrete),
-        )
+        self._is_box = isinstance(self._space, spaces.Box)
+        self._is_discrete = isinstance(self._actions, spaces.Discrete)
         self._first_action = int(getattr(self._actions, "start", 0))
 
     def _vector(self, observation: Any) -> npt.NDArray[np.float32]:

@@ -84,12 +84,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         workers = worker_count(num_workers, min(len(self.env_fns), max_concurrency or len(self.env_fns)), 1)
         envs = Environments.start(
-            self.env_fns,
-            workers,
-            self.autoreset_mode.value,
-            method=context,
-            restart=restart,
-            timeout=timeout,
+            self.env_fns, workers, self.autoreset_mode.value, method=context, restart=restart, timeout=timeout
         )
         self.num_workers = envs.workers
         try:

@@ -57,11 +57,8 @@ class BatchIterator(backend.Iterator):
         self._samplers = Samplers(loader._index_sampler, loader.generator)
         self._datasets = Samplers.of_dataset(loader.dataset)
         self._context = _context_of(loader, self._samplers)
-        self._generator, self._start_context, self._timeout = (
-            loader.generator,
-            loader.multiprocessing_context,
-            loader.timeout,
-        )
+        self._generator, self._timeout = loader.generator, loader.timeout
+        self._start_context = loader.multiprocessing_context
         self._persists = bool(loader.persistent_workers and loader.num_workers)
         self._seed_override: Callable[[Seeds], Seeds] | None = loader._seed_override
         self._workers: Workers | None = None
