@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import sys
+import traceback
 
 
 def ask_server(address, arguments):
@@ -60,7 +61,12 @@ gc.freeze()
 folder, sys.argv = serve()
 os.chdir(folder)
 sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
-runpy.run_path(sys.argv[0], run_name="__main__")
+status = 0
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+except Exception:
+    traceback.print_exc()
+    status = 1
 # Unloading torch would take longer than most of the scripts.
 sys.stdout.flush()
-os._exit(0)
+os._exit(status)
