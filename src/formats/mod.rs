@@ -3,7 +3,7 @@
 //! Each format implements `Store`, which gives the cells of rows and columns in any order. `StoreFormat` opens one.
 //! [`Blocks`] is the shuffle for formats that decode many rows at a time.
 
-pub(crate) mod blocks;
+mod blocks;
 
 #[cfg(feature = "images")]
 mod archive;
@@ -44,7 +44,7 @@ mod token_format;
 #[cfg(feature = "images")]
 mod tokens;
 
-pub use self::blocks::{Blocks, Mixing};
+pub use self::blocks::{BlockOrder, Blocks, Mixing};
 #[cfg(feature = "images")]
 pub use self::nested::Nested;
 #[cfg(feature = "images")]

@@ -3,7 +3,7 @@
 use super::Dataset;
 use super::digest::digest_words;
 use crate::error::{BoxError, Error, Result};
-use crate::formats::blocks::Blocks;
+use crate::formats::Blocks;
 use crate::tensor::{Layout, Placement, Sample};
 
 /// Some samples of a data set, in a chosen order. Sample `n` is the data set's sample `indices[n]`.

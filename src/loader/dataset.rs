@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::BoxError;
-use crate::formats::blocks::Blocks;
+use crate::formats::Blocks;
 use crate::tensor::{Layout, Sample};
 
 /// Samples that can be read in any order.

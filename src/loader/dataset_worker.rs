@@ -7,7 +7,7 @@ use super::policy::substitute_places;
 use super::setup::{BatchWorker, DataSummary};
 use crate::dispatch::{Output, Work};
 use crate::error::{Error, ReadError, Result, attempt_read};
-use crate::formats::blocks::{BlockOrder, Blocks, Mixing};
+use crate::formats::{BlockOrder, Blocks, Mixing};
 use crate::process::{Heartbeat, Stage};
 use crate::shm::{decode, encode};
 use crate::tensor::{Placement, Sample};

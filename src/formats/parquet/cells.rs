@@ -72,7 +72,9 @@ impl Cells {
                 end = levels.end;
                 cells.values.ends.push(end * cells.width);
                 let fault = cells.add_shape(&lists, &batch.defined[levels.clone()], &batch.repeated[levels]);
-                cells.faults.extend(fault.map(|fault| (cells.values.ends.len() as u32 - 1, fault)));
+                if let Some(fault) = fault {
+                    cells.faults.push((cells.values.ends.len() as u32 - 1, fault));
+                }
             }
         }
         cells.values.bytes.shrink_to_fit();
@@ -109,7 +111,9 @@ impl Cells {
             if self.depth > 0 || self.width == 0 {
                 self.values.ends.push(self.values.bytes.len());
             }
-            self.faults.extend(fault.map(|fault| (row, fault)));
+            if let Some(fault) = fault {
+                self.faults.push((row, fault));
+            }
             row += 1;
         }
     }
