@@ -27,7 +27,7 @@ pub struct GroupSpec {
     /// The most jobs that may be submitted and not yet taken.
     pub(super) window: usize,
     /// The bytes that every job is known to need.
-    pub(super) slot_size: usize,
+    pub(crate) slot_size: usize,
 }
 
 impl GroupSpec {

@@ -11,6 +11,7 @@ mod group;
 mod loads;
 #[cfg(test)]
 mod model_test;
+mod nested;
 mod progress;
 mod queues;
 mod sizes;
@@ -20,6 +21,7 @@ mod worker;
 pub(crate) use dispatcher::Dispatcher;
 pub use dispatcher::{DeathReport, Outcome, Taken};
 pub use group::{GroupSpec, MAX_WORKERS, WorkerBody, WorkerGroup};
+pub(crate) use nested::NestedGroup;
 pub use queues::{QueuesAddress, WorkerQueues};
 pub(crate) use slots::Slots;
 pub(crate) use worker::free_if_large;

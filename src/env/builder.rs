@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::round::{Actor, Policy, SharedPolicy};
 use super::{Autoreset, Env, EnvClient, EnvOptions, EnvPool, EnvSpec, EnvWorker, RustEnvs};
-use crate::dispatch::{GroupSpec, WorkerBody, WorkerGroup, WorkerQueues, serve};
+use crate::dispatch::{GroupSpec, NestedGroup, WorkerBody, WorkerGroup};
 use crate::error::{BoxError, Error, Result, with_causes};
 use crate::process::{Call, Death, OWNER, ProcessHandle, ProcessIndex, Role, cores};
 use crate::shm::{Address, SnapshotAddress};
@@ -152,8 +152,7 @@ impl EnvPoolBuilder {
     ) -> Result<EnvGroup<E>> {
         let (spec, parts) = self.prepare(make)?;
         Ok(EnvGroup {
-            queues: WorkerQueues::create(&spec, OWNER + 1, consumer)?,
-            spec,
+            group: NestedGroup::new(spec, OWNER + 1, consumer)?,
             shared: Arc::clone(&parts.shared),
             parts,
         })
@@ -227,24 +226,23 @@ impl<E: Env + Send + 'static> PoolParts<E> {
 
 /// The environments of a run, whose supervisor has other workers too.
 pub(crate) struct EnvGroup<E> {
-    spec: GroupSpec,
-    queues: WorkerQueues,
+    group: NestedGroup,
     pub shared: Arc<SharedPolicy>,
     parts: PoolParts<E>,
 }
 
 impl<E: Env + Send + 'static> EnvGroup<E> {
     pub fn roles(&self) -> Vec<Role> {
-        self.spec.roles()
+        self.group.roles()
     }
 
     /// Steps environments, in one of the workers.
     pub fn serve(&mut self, process: &ProcessHandle) -> Result<()> {
-        serve(&self.queues, process, &mut env_worker(&mut self.parts.work, process.predecessor()))
+        self.group.serve(process, &mut env_worker(&mut self.parts.work, process.predecessor()))
     }
 
     /// The pool, in the consumer.
     pub fn attach(&mut self, process: &ProcessHandle) -> Result<EnvPool> {
-        self.parts.pool(WorkerGroup::join(self.spec.clone(), &self.queues, process))
+        self.parts.pool(self.group.join(process, 0))
     }
 }

@@ -7,7 +7,7 @@ use super::dataset_worker::{DatasetWorker, NOTHING_READABLE};
 use super::prefetch::PrefetchQueue;
 use super::setup::DataSummary;
 use super::{Dataset, LoaderBuilder, LoaderState};
-use crate::dispatch::{WorkerGroup, WorkerQueues, serve};
+use crate::dispatch::{GroupSpec, NestedGroup};
 use crate::error::{BoxError, Error, Result};
 use crate::process::ProcessHandle;
 use crate::tensor::Batch;
@@ -80,22 +80,22 @@ impl LoaderBuilder {
     pub(crate) fn serve(
         &self,
         dataset: impl Dataset + Send + 'static,
-        queues: &WorkerQueues,
+        group: &NestedGroup,
         process: &ProcessHandle,
     ) -> Result<()> {
         let options = self.setup(DataSummary::of(&dataset))?.worker_options;
-        serve(queues, process, &mut DatasetWorker::new(dataset, options))
+        group.serve(process, &mut DatasetWorker::new(dataset, options))
     }
 
     /// Opens a loader in the worker `process`, fed by prefetchers that run [`serve`](Self::serve).
     pub(crate) fn attach(
         &self,
         dataset: impl Dataset + Send + 'static,
-        queues: &WorkerQueues,
+        group: &NestedGroup,
         process: &ProcessHandle,
     ) -> Result<Loader> {
         let setup = self.setup(DataSummary::of(&dataset))?;
-        let join = |spec| Ok(WorkerGroup::join(spec, queues, process));
+        let join = |spec: GroupSpec| Ok(group.join(process, spec.slot_size));
         Ok(Loader { queue: self.start::<DatasetWorker<_>>(setup, dataset, join, |_, _| Ok(()))? })
     }
 }

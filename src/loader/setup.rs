@@ -10,7 +10,7 @@ use super::job::WorkerOptions;
 use super::prefetch::PrefetchQueue;
 use super::sampler_order::SamplerOrder;
 use super::{Dataset, LoaderBuilder, LoaderState};
-use crate::dispatch::{GroupSpec, Work, WorkerBody, WorkerGroup, WorkerQueues};
+use crate::dispatch::{GroupSpec, NestedGroup, Work, WorkerBody, WorkerGroup};
 use crate::error::{BoxError, Error, ReadError, Result, with_causes};
 use crate::process::{Call, OWNER, ProcessIndex, Role};
 use crate::shm::check_memory;
@@ -162,9 +162,9 @@ impl LoaderBuilder {
         self.group(noun).roles()
     }
 
-    /// The queues from the workers on a run's board to the process `consumer`.
-    pub(crate) fn queues(&self, consumer: ProcessIndex) -> Result<WorkerQueues> {
-        WorkerQueues::create(&self.group(""), OWNER + 1, consumer)
+    /// The workers on a run's board, which feed the process `consumer`.
+    pub(crate) fn nested(&self, consumer: ProcessIndex) -> Result<NestedGroup> {
+        NestedGroup::new(self.group("sample"), OWNER + 1, consumer)
     }
 
     /// Makes a group with `make_group`, and starts its workers with `start`. With no workers, the group builds

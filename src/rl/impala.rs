@@ -18,7 +18,7 @@ use super::agent::Agent;
 use super::config::{Defaults, RlOptions};
 use super::learner::{Learner, RlContext};
 use super::returns::ValuedSteps;
-use crate::dispatch::{GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerQueues, serve};
+use crate::dispatch::{GroupSpec, NestedGroup, Outcome, Output, Work};
 use crate::env::{EnvPool, EnvSpec, Rollout, SharedPolicy, mix};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{Heartbeat, ProcessHandle, ProcessIndex, Role, RoleKind};
@@ -39,7 +39,7 @@ struct Trajectories {
 /// What the inference process, the prefetcher and the learner share. They follow each other on the board.
 pub(super) struct ImpalaQueues {
     inference: ProcessIndex,
-    queues: WorkerQueues,
+    stacker: NestedGroup,
     segment: Arc<Segment>,
     capacity: usize,
 }
@@ -57,7 +57,7 @@ impl ImpalaQueues {
         let segment = Arc::new(Segment::create("trajectories", Ring::<Trajectories>::footprint(capacity))?);
         Ok(Self {
             inference,
-            queues: WorkerQueues::create(&stacker_spec(), inference + 1, inference + 2)?,
+            stacker: NestedGroup::new(stacker_spec(), inference + 1, inference + 2)?,
             segment,
             capacity,
         })
@@ -123,13 +123,13 @@ impl ImpalaQueues {
     /// The prefetcher: it stacks trajectories into batches.
     pub fn stack(&self, RlContext { options, process, .. }: RlContext<'_>) -> Result<()> {
         let ring = self.ring().consumer();
-        serve(&self.queues, process, &mut Stacker { options, process, inference: self.inference, ring })
+        self.stacker.serve(process, &mut Stacker { options, process, inference: self.inference, ring })
     }
 
     /// The learner: it takes a step on each batch, and publishes the policy.
     pub fn learn(&self, learner: &mut Learner<'_>, shared: &SharedPolicy) -> Result<()> {
         let RlContext { options, process, .. } = learner.context;
-        let mut batches = WorkerGroup::join(stacker_spec(), &self.queues, process);
+        let mut batches = self.stacker.join(process, 0);
         batches.submit(None, 0, &mut Vec::new())?;
         shared.parameters.publish(&learner.position.updates, learner.policy())?;
         while !learner.is_done() {

@@ -26,7 +26,7 @@ impl<'a> Bookkeeper<'a> {
     pub fn new(context: TrainContext<'a>, position: Position, held_out: HeldOut) -> Result<Self> {
         let (in_order, process) = (context.options.loader.clone().shuffle(false).workers(0), context.process);
         let [validation, test] = held_out.map(|data| {
-            data.map(|data| in_order.attach(data, &in_order.queues(process.index())?, process)).transpose()
+            data.map(|data| in_order.attach(data, &in_order.nested(process.index())?, process)).transpose()
         });
         Ok(Self { context, held_out: [validation?, test?], clock: LearnerClock::new(&position), position })
     }

@@ -2,21 +2,22 @@
 
 use super::bookkeeping::{Bookkeeper, HeldOut, TrainContext, checked, without_substitutes};
 use super::trainer::BoxedDataset;
-use crate::dispatch::WorkerQueues;
+use crate::dispatch::NestedGroup;
 use crate::error::Result;
 use crate::model::Model;
 
 /// Trains from the last snapshot until the last epoch or the stop event.
 pub(super) fn learn(
     context: TrainContext<'_>,
-    queues: &WorkerQueues,
+    prefetchers: &NestedGroup,
     model: &mut dyn Model,
     train: BoxedDataset,
     held_out: HeldOut,
 ) -> Result<()> {
     let (process, options, count) = (context.process, context.options, model.parameter_count());
     let (position, mut values) = context.read_all()?;
-    let mut loader = options.loader.clone().resume(position.loader.clone()).attach(train, queues, process)?;
+    let mut loader =
+        options.loader.clone().resume(position.loader.clone()).attach(train, prefetchers, process)?;
     let mut bookkeeper = Bookkeeper::new(context, position, held_out)?;
     let mut gradient = vec![0.0; count];
     while bookkeeper.has_work() {

@@ -8,7 +8,7 @@ use super::strategy::StrategyKind;
 use super::sync::SyncShared;
 use super::trainer::{BoxedDataset, LearnerOptions};
 use super::{Trainer, single};
-use crate::dispatch::WorkerQueues;
+use crate::dispatch::NestedGroup;
 use crate::error::Result;
 use crate::log::Sink;
 use crate::model::{Model, use_threads};
@@ -17,7 +17,7 @@ use crate::run::RunShared;
 
 /// What a strategy's processes share. The owner has no part in it.
 enum StrategyState {
-    Single(WorkerQueues),
+    Single(NestedGroup),
     Sync(SyncShared),
     Async(AsyncShared),
     Importance(Box<ImportanceShared>),
@@ -39,7 +39,7 @@ impl<'a, M: Model> Workers<'a, M> {
         let (loader, parameters) = (&trainer.options.loader, trainer.model.parameter_count());
         let state = match trainer.strategy.clone() {
             StrategyKind::Single | StrategyKind::Auto => {
-                StrategyState::Single(loader.queues(loader.roles("sample").len() + 1)?)
+                StrategyState::Single(loader.nested(loader.roles("sample").len() + 1)?)
             }
             StrategyKind::Sync(learners) => StrategyState::Sync(SyncShared::create(learners, parameters)?),
             StrategyKind::Async(options) => StrategyState::Async(AsyncShared::create(options, parameters)?),
@@ -63,10 +63,12 @@ impl<'a, M: Model> Workers<'a, M> {
                 use_threads(self.threads)?;
             }
             match &self.state {
-                StrategyState::Single(queues) if is_learner => {
-                    single::learn(context, queues, model, train, held_out)
+                StrategyState::Single(prefetchers) if is_learner => {
+                    single::learn(context, prefetchers, model, train, held_out)
                 }
-                StrategyState::Single(queues) => context.options.loader.serve(train, queues, process),
+                StrategyState::Single(prefetchers) => {
+                    context.options.loader.serve(train, prefetchers, process)
+                }
                 StrategyState::Sync(shared) => shared.learn(context, model, train, held_out),
                 StrategyState::Async(shared) => shared.join(context, model, train, held_out),
                 StrategyState::Importance(shared) if is_learner => {
