@@ -8,7 +8,7 @@ use std::path::Path;
 use super::{EVENTS_FILE, tensorboard};
 use crate::error::{Attempt, Result};
 
-/// For each name, the last step at which TensorBoard may still show an event.
+/// The last step at which TensorBoard may still show an event, for each name.
 #[derive(Default)]
 pub(super) struct EarlierSteps(HashMap<String, u64>);
 

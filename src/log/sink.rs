@@ -8,7 +8,7 @@ use super::Metrics;
 use crate::error::{BoxError, attempt};
 use crate::process::ProcessHandle;
 
-/// With this many lines waiting for the sinks, the logger reads no more, so that senders have to wait.
+/// The most lines that wait for the sinks. The logger then reads no more, so that senders have to wait.
 const BACKLOG: usize = 1000;
 /// The logger looks at its requests this often while it feeds them.
 const SLICE: Duration = Duration::from_millis(20);

@@ -32,7 +32,7 @@ pub(super) struct LogCommit {
 pub(super) enum StepFilter {
     #[default]
     All,
-    /// Only later steps than this, because a restarted learner sends its last steps again.
+    /// The steps after this one, because a restarted learner sends its last steps again.
     After(Option<u64>),
 }
 

@@ -8,7 +8,7 @@ use crate::tensor::Batch;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Example {
-    /// Its loss and, as an accuracy of 0 or 1, whether it was classified correctly.
+    /// The sample's loss and, as an accuracy of 0 or 1, whether it was classified correctly.
     pub score: Score,
     /// The Euclidean norm over all parameters.
     pub norm: f64,

@@ -54,8 +54,8 @@ pub trait Model {
         example::one_by_one(self, parameters, batch, |_, _| ())
     }
 
-    /// Like `assess`, and overwrites `gradient` with that of the mean of each sample's loss times its
-    /// positive weight. The scores and norms that it returns are not weighted.
+    /// Returns what `assess` does, and overwrites `gradient` with that of the mean of each sample's loss
+    /// times its positive weight. The scores and norms that it returns are not weighted.
     fn weighted_gradient(
         &mut self,
         parameters: &[f32],

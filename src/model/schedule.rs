@@ -31,7 +31,7 @@ pub(crate) struct Plateau {
 }
 
 impl Schedule {
-    /// The same rate throughout.
+    /// Keeps the same rate throughout.
     pub fn constant() -> Self {
         Self(ScheduleKind::Constant)
     }

@@ -119,7 +119,7 @@ impl<'a> RlRun<'a> {
             busy: feeders.len() + 1,
             feeders,
             learners: 1,
-            has_server: false,
+
             has_sinks: !sinks.is_empty(),
             checks_parameters: true,
             position_bytes: 2048,

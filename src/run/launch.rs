@@ -51,8 +51,6 @@ pub(crate) struct RunPlan {
     pub learners: usize,
     /// The threads that compute at once.
     pub busy: usize,
-    /// Whether a learner becomes a server, which has a ring of its own to the logger.
-    pub has_server: bool,
     pub has_sinks: bool,
     /// Whether parameters are published only once they have given a finite loss. If not, the model's
     /// failure leaves the last checkpoint the newest.
@@ -113,11 +111,7 @@ impl<'a, I: Serialize + DeserializeOwned, P: RunPosition> Launch<'a, I, P> {
         if is_new {
             Checkpoint::write(&folder.path, 0, &saved, &values)?;
         }
-        let snapshot = Snapshot::with_readable(
-            plan.position_bytes,
-            values.len(),
-            plan.readable_values.min(values.len()),
-        )?;
+        let snapshot = Snapshot::with_readable(plan.position_bytes, values.len(), plan.readable_values)?;
         snapshot.publish(&saved.position, &values)?;
 
         let mut roles = plan.feeders.clone();
@@ -130,9 +124,8 @@ impl<'a, I: Serialize + DeserializeOwned, P: RunPosition> Launch<'a, I, P> {
 
         let mut senders = vec![RoleKind::Owner.name().to_owned()];
         senders.extend(roles.iter().map(|role| role.name.clone()));
-        if plan.has_server {
-            senders.push(RoleKind::Server.name().to_owned());
-        }
+        // A parameter server may be any learner, so it has a ring of its own. An unused ring takes no memory.
+        senders.push(RoleKind::Server.name().to_owned());
         let log =
             SharedLog::create(&folder.path, &board, senders, roles.len(), saved.position.logged_step())?;
         let (shared, process) = (RunShared { log, snapshot }, ProcessHandle::new(&board, OWNER));

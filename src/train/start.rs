@@ -22,7 +22,7 @@ const THREADS_REMEDY: &str = "use `Trainer::run_with`, or train before the progr
 type Made<M> = Result<Trainer<'static, M>, BoxError>;
 
 impl<M: Model + 'static> Trainer<'static, M> {
-    /// Like [`run`](Self::run), for programs with threads: rayon, tokio or the test harness.
+    /// Trains as [`run`](Self::run) does, in a program with threads: rayon, tokio or the test harness.
     ///
     /// The supervisor is a fresh start of this executable that never reaches `main`. It calls
     /// `make(argument)` once, and forks the workers from the trainer that it gets, with that trainer's
@@ -179,7 +179,7 @@ impl<'a, M: Model> Trainer<'a, M> {
             busy: feeders.len() + learners * self.learner_threads(),
             feeders,
             learners,
-            has_server: matches!(self.strategy, StrategyKind::Async(_)),
+
             has_sinks: !self.sinks.is_empty(),
             checks_parameters: matches!(self.strategy, StrategyKind::Single),
             // A parameter server's position names up to one open batch for each learner.

@@ -60,7 +60,7 @@ pub struct Trainer<'a, M> {
     pub(crate) fork: Option<&'a dyn Fork>,
     /// The maker of `config.toml`, which only the command has.
     pub(crate) config: Option<ConfigText<'a>>,
-    /// What a verdict may recommend, beside the trainer's own options.
+    /// The changes that may be recommended for a slow run, beside the trainer's own options.
     pub(crate) remedies: Vec<Remedy>,
 }
 

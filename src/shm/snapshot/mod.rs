@@ -73,7 +73,8 @@ impl<H: Serialize + DeserializeOwned> Snapshot<H> {
     pub fn with_readable(header_bytes: usize, values: usize, readable: usize) -> Result<Self> {
         let header_words = (WORD + header_bytes).next_multiple_of(LINE) / WORD;
         // A reader loads whole words.
-        let sizes = Sizes { header_words, values, readable: readable.next_multiple_of(2).min(values) };
+        let readable = readable.min(values).next_multiple_of(2).min(values);
+        let sizes = Sizes { header_words, values, readable };
         let segment = Segment::create("snapshot", BUFFERS + 2 * sizes.buffer_words() * WORD)?;
         Ok(Self { segment, sizes, header: PhantomData })
     }
