@@ -9,9 +9,11 @@ use ringfeed::{
 
 use crate::support::*;
 
+type List = fn(u64) -> Vec<usize>;
+
 /// A sampler whose list depends only on the epoch.
 struct Listed {
-    list: fn(u64) -> Vec<usize>,
+    list: List,
     is_shuffled: bool,
 }
 
@@ -29,7 +31,7 @@ fn options() -> LoaderBuilder {
     Loader::builder().batch_size(4).workers(2)
 }
 
-fn listed(list: fn(u64) -> Vec<usize>) -> LoaderBuilder {
+fn listed(list: List) -> LoaderBuilder {
     options().sampler(Listed { list, is_shuffled: false })
 }
 
@@ -169,7 +171,7 @@ tests!(
     }
 
     fn a_bad_list_ends_the_loader_after_the_epochs_before_it() {
-        let cases: [(fn(u64) -> Vec<usize>, _); 2] = [
+        let cases: [(List, _); 2] = [
             (|epoch| vec![9 + epoch as usize], "index 10 for epoch 1, but the data set has 10 samples"),
             (|epoch| vec![9; 1 + epoch as usize], "2 indices for epoch 1 and 1 for epoch 0"),
         ];
