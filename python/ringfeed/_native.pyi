@@ -98,7 +98,7 @@ def staged(stage: Stage, call: Callable[..., Any], /, *arguments: Any) -> Any:
 class LoaderMonitor:
     """The trainer's entry on the board of an epoch's workers, or on one of its own."""
 
-    def __new__(cls, pool: WorkerGroup | None, remedies: list[str] = ...) -> Self: ...
+    def __new__(cls, group: WorkerGroup | None, remedies: list[str] = ...) -> Self: ...
     def with_timer(self, peek: Callable[[], Any], end: object) -> Any:
         """Returns `peek()`. Records its stages, and counts its result as a batch unless that is `end`."""
 
