@@ -87,6 +87,7 @@ pub trait Extension: GymnasiumProvider + Host {
 
 /// Like `main`, for the Python package.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
+    SKIP_REMEDY.get_or_init(|| "pass --on-error skip to go on without it");
     crate::formats::silence_decoder_panics();
     let arguments: Vec<_> = arguments.into_iter().collect();
     PROGRAM
@@ -113,7 +114,7 @@ pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Optio
         }
     };
     outcome.unwrap_or_else(|error| {
-        say!("error: {}", error.to_string().replace(SKIP_REMEDY, "pass --on-error skip to go on without it"));
+        say!("error: {error}");
         if error.kind() == ErrorKind::Invalid { 2 } else { 1 }
     })
 }

@@ -29,5 +29,5 @@ pub(crate) use direct::DirectReader;
 pub use preprocess::{Emitter, Preprocess};
 pub use sampler::{Sampler, WeightedSampler};
 pub use state::LoaderState;
-pub(crate) use state::SKIP_REMEDY;
+pub(crate) use state::{SKIP_REMEDY, skip_remedy};
 pub use stream::Stream;

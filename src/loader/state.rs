@@ -1,6 +1,7 @@
 //! Where a loader is.
 
 use std::collections::BTreeSet;
+use std::sync::OnceLock;
 
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
@@ -19,8 +20,13 @@ use crate::formats::Mixing;
 const VERSION: u32 = 2;
 /// The format of a state with a sampler. It adds `order`, which an older release would ignore.
 const VERSION_WITH_SAMPLER: u32 = 3;
-/// The advice in a bad sample's error. The command replaces it with advice about its own flag.
-pub(crate) const SKIP_REMEDY: &str = "set `on_error` to `OnError::Skip` to go on without it";
+
+/// The advice in a bad sample's error, if the program has its own way to turn skipping on, as the command has.
+pub(crate) static SKIP_REMEDY: OnceLock<&str> = OnceLock::new();
+
+pub(crate) fn skip_remedy() -> &'static str {
+    SKIP_REMEDY.get().unwrap_or(&"set `on_error` to `OnError::Skip` to go on without it")
+}
 
 /// A loader's or stream's place, to be stored with serde and given to
 /// [`LoaderBuilder::resume`](crate::LoaderBuilder::resume).
@@ -133,7 +139,7 @@ impl LoaderState {
     pub(crate) fn charge(&mut self, failure: Error, budget: usize) -> Result<()> {
         let Some(index) = failure.sample() else { return Err(failure) };
         let remedy = match Charge::of(self.skipped.contains(&index), self.skipped.len(), budget) {
-            _ if budget == 0 => SKIP_REMEDY.to_owned(),
+            _ if budget == 0 => skip_remedy().to_owned(),
             Charge::Repeat => return Ok(()),
             Charge::New => {
                 warn(&format!("{failure}; skipping it"));

@@ -31,7 +31,7 @@ impl<F: Fn(P) -> Result<R, BoxError>, P: DeserializeOwned, R: Routine> Factory f
         }
         let parameters = parameters.map_err(|cause| match cause.path().iter().next() {
             Some(key) => (Some(key.to_string()), format!("`{}`: {}", cause.path(), cause.inner().message())),
-            None => (None, cause.inner().message().replace("missing field", "it needs the parameter")),
+            None => (None, cause.inner().message().to_owned()),
         })?;
         self.0(parameters).map(|routine| Box::new(routine) as _).map_err(|cause| (None, with_causes(&*cause)))
     }

@@ -9,7 +9,7 @@ use super::spelling::Matcher;
 use super::table::Values;
 use super::{ClassCase, Hints, Table, Target, Task, rules};
 use crate::error::{Error, ReadError, Result};
-use crate::loader::SKIP_REMEDY;
+use crate::loader::skip_remedy;
 
 /// The limit for a value's magnitude. Larger values would overflow the sums of their squares.
 const MAX_MAGNITUDE: f64 = 1e100;
@@ -78,7 +78,7 @@ impl Table {
 
     fn refuse_first(&self, rows: &BTreeMap<usize, String>) -> Result<()> {
         let Some((&row, problem)) = rows.first_key_value() else { return Ok(()) };
-        Err(Error::invalid(format_args!("{}: {problem}; {SKIP_REMEDY}", self.describe(row))))
+        Err(Error::invalid(format_args!("{}: {problem}; {}", self.describe(row), skip_remedy())))
     }
 
     /// The good rows of each class, if the labels look like classes. Names that training would ask about

@@ -121,7 +121,7 @@ def test_a_table_is_scored_row_by_row_in_two_shards():
         ("rate =", "rat =", "line 12: routine `middle.pace`: there is no parameter `rat`"),
         ("500", '"fast"', "line 12: routine `middle.pace`: `rate`: invalid type"),
         ("500", "0", "line 10: routine `middle.pace`: the rate must be above zero"),
-        ("rate = 500", "", "line 10: routine `middle.pace`: it needs the parameter `rate`"),
+        ("rate = 500", "", "line 10: routine `middle.pace`: missing field `rate`"),
         ('input = "rows"', 'input = "row"', "line 13: routine `middle.pace`: there is no queue `row`"),
         ('input = "rows"', "", "line 10: routine `middle.pace`: it needs an `input`"),
         (
