@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 __all__ = [
     "DUMP_STACK_SIGNAL",
+    "MAX_WORKERS",
     "UNNAMED",
     "VERSION",
     "BatchReader",
@@ -49,6 +50,7 @@ __all__ = [
 VERSION: str
 DUMP_STACK_SIGNAL: int
 """The signal that a worker gets just before it is killed for passing its deadline."""
+MAX_WORKERS: int
 UNNAMED: int
 """An item of `UNNAMED + n` is the sample at position `n` of its batch, whose index is no plain number."""
 

@@ -74,6 +74,8 @@ mod _native {
     #[pymodule_export]
     const DUMP_STACK_SIGNAL: i32 = ringfeed::internals::WorkerHandle::DUMP_STACK_SIGNAL;
     #[pymodule_export]
+    const MAX_WORKERS: usize = ringfeed::internals::GroupSpec::MAX_WORKERS;
+    #[pymodule_export]
     const UNNAMED: u64 = ringfeed::internals::WorkerHandle::UNNAMED;
 
     /// The extension has its own copy of Rust's runtime, so its panic hook affects no other library.

@@ -12,9 +12,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::process::{Board, BoardKind, Body, Call, OWNER, ProcessHandle, Role, RoleKind, Supervisor};
 use crate::shm::{Address, ForkGuard, decode, encode};
 
-/// The most workers in one group.
-pub const MAX_WORKERS: usize = 4096;
-
 /// What each worker of a group runs.
 pub type WorkerBody<'a> = Box<dyn FnMut(WorkerHandle) -> Result<()> + 'a>;
 
@@ -31,6 +28,9 @@ pub struct GroupSpec {
 }
 
 impl GroupSpec {
+    /// The most workers in one group.
+    pub const MAX_WORKERS: usize = 4096;
+
     /// Workers that build batches, at most `window` ahead in all. Messages call their items `noun`.
     pub fn prefetchers(workers: usize, window: usize, noun: &str) -> Self {
         Self::new(RoleKind::Prefetcher, noun, workers, window)
@@ -63,8 +63,8 @@ impl GroupSpec {
 
     /// Refuses a group that is past the limits.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.workers > MAX_WORKERS {
-            return Err(Error::invalid(format_args!("there can be at most {MAX_WORKERS} workers")));
+        if self.workers > Self::MAX_WORKERS {
+            return Err(Error::invalid(format_args!("there can be at most {} workers", Self::MAX_WORKERS)));
         }
         if self.role.deadline == Some(Duration::ZERO) {
             return Err(Error::invalid("the deadline must be above zero"));

@@ -20,7 +20,7 @@ mod worker;
 
 pub(crate) use dispatcher::Dispatcher;
 pub use dispatcher::{DeathReport, Outcome, Taken};
-pub use group::{GroupSpec, MAX_WORKERS, WorkerBody, WorkerGroup};
+pub use group::{GroupSpec, WorkerBody, WorkerGroup};
 pub(crate) use nested::NestedGroup;
 pub use queues::{QueuesAddress, WorkerQueues};
 pub(crate) use slots::Slots;

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::pool::Reporter;
 use super::{Attempted, Pool, PoolStatus, RetryPolicy, SharedScheduler, Task};
-use crate::dispatch::{GroupSpec, MAX_WORKERS, Output, WorkerBody, WorkerGroup, free_if_large};
+use crate::dispatch::{GroupSpec, Output, WorkerBody, WorkerGroup, free_if_large};
 use crate::error::{Attempt, BoxError, Error, Result, catch_panic, with_causes};
 use crate::process::{Call, cores};
 use crate::shm::{decode, encode};
@@ -26,7 +26,7 @@ pub struct PoolBuilder {
 impl Default for PoolBuilder {
     fn default() -> Self {
         Self {
-            workers: cores().min(MAX_WORKERS),
+            workers: cores().min(GroupSpec::MAX_WORKERS),
             deadline: None,
             policy: RetryPolicy { retries: 0, backups: false },
             reporter: None,

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from .._common.public import public
-from .._native import cores
+from .._native import MAX_WORKERS, cores
 from .chunk import ForEach, results_of
 from .manager import Manager, PoolOptions, shut_down
 from .status import PoolStatus
@@ -64,9 +64,9 @@ class Pool(Executor):
         on_status: Callable[[PoolStatus], object] | None = None,
         status_every: float = 10.0,
     ) -> None:
-        workers = min(cores(), 256) if max_workers is None else operator.index(max_workers)
+        workers = min(cores(), MAX_WORKERS) if max_workers is None else operator.index(max_workers)
         for is_right, problem in [
-            (1 <= workers <= 256, "max_workers must be 1 to 256"),
+            (1 <= workers <= MAX_WORKERS, f"max_workers must be 1 to {MAX_WORKERS}"),
             (deadline is None or deadline > 0, "deadline must be above zero"),
             (deadline is None or not threads, "a deadline needs processes: a thread cannot be killed"),
             (0 <= operator.index(retries) < 2**32, "retries must be 0 or more"),
