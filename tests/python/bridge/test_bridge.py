@@ -231,7 +231,11 @@ def test_large_tensors_survive_cut_connections_and_killed_and_suspended_links(pa
                 link = eventually(lambda: len(found := links()) == 2 and found)[turn % 2]
                 link.send_signal(signal.SIGKILL if turn else signal.SIGSTOP)
                 link.wait()
-            is_over.set()
+            # On a busy machine, every connection so far may have died before it was due to be cut.
+            try:
+                eventually(lambda: proxy.cuts)
+            finally:
+                is_over.set()
 
         def talk(bridge):
             for number in range(10**9):
@@ -242,7 +246,6 @@ def test_large_tensors_survive_cut_connections_and_killed_and_suspended_links(pa
                     return bridge.terminate()
 
         assert both(harass, lambda: talk(leader), lambda: talk(follower)) == [None] * 3
-    assert proxy.cuts
 
 
 def test_beyond_loopback_it_needs_tls_and_a_stranger_is_kept_out(pair):
