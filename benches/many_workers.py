@@ -103,10 +103,10 @@ def main() -> None:
             "equal sleeps": partial(measure, FEW, seconds),
             "equal rates": partial(measure, FEW, seconds * FEW / MANY),
         }
-        times = medians(dict(cases), options.rounds)
-        many = times.pop("many")
-        few = "; ".join(f"{FEW} at {case} {each:.1f} µs, {many / each:.2f}×" for case, each in times.items())
-        print(f"{name}: {MANY} workers {many:.1f} µs; {few}", flush=True)
+        few = medians(dict(cases), options.rounds)
+        many = few.pop("many")
+        text = "; ".join(f"{FEW} at {case} {each:.1f} µs, {many / each:.2f}×" for case, each in few.items())
+        print(f"{name}: {MANY} workers {many:.1f} µs; {text}", flush=True)
 
 
 if __name__ == "__main__":
