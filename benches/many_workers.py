@@ -105,8 +105,8 @@ def main() -> None:
         }
         few = medians(dict(cases), options.rounds)
         many = few.pop("many")
-        text = "; ".join(f"{FEW} at {case} {each:.1f} µs, {many / each:.2f}×" for case, each in few.items())
-        print(f"{name}: {MANY} workers {many:.1f} µs; {text}", flush=True)
+        others = [f"{FEW} at {case} {each:.1f} µs, {many / each:.2f}×" for case, each in few.items()]
+        print(f"{name}: {MANY} workers {many:.1f} µs", *others, sep="; ", flush=True)
 
 
 if __name__ == "__main__":

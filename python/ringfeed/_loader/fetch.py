@@ -1,5 +1,7 @@
 """Fetches the samples of a map-style batch, in a worker or in the trainer."""
 
+import pickle
+import struct
 import sys
 from collections.abc import Sequence
 from time import perf_counter
@@ -13,6 +15,8 @@ from .._native import WorkerHandle, fetch, substitute_places
 from .config import LoaderConfig
 
 _HOLE = object()
+PLAIN_NOTE = struct.Struct("<xdq")
+"""A zero byte, with which no pickle starts, and the slowest sample of a batch that had no trouble."""
 
 
 class SkipPlan(NamedTuple):
@@ -44,6 +48,12 @@ class BatchReport:
     def pack(self) -> tuple[Any, ...]:
         return self.slowest, self.skipped, self.failure, self.is_empty
 
+    def note(self) -> bytes:
+        """The report as a worker sends it. Unpickling would cost the trainer a fiftieth of a small batch."""
+        if self.skipped or self.failure or self.is_empty:
+            return pickle.dumps(self.pack())
+        return PLAIN_NOTE.pack(*self.slowest)
+
 
 def _copy_of(index: Any) -> Any:
     """The data set may change a batch's indices, which are needed again for a retry."""
@@ -74,7 +84,7 @@ class Fetcher:
     def __init__(self, config: LoaderConfig, handle: WorkerHandle | None) -> None:
         self._dataset, self._is_batched, self._skips = config.dataset, config.is_batched, config.skips
         self._has_getitems = config.is_batched and backend.fetches_batches(config.dataset)
-        self._station, self._refills = handle, config.is_shuffled
+        self._handle, self._refills = handle, config.is_shuffled
 
     def fetch(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
         """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `report`."""
@@ -106,7 +116,7 @@ class Fetcher:
             # Without batching, one index may stand for a whole batch.
             given = indices[:stop] if self._is_batched else list(map(_copy_of, indices[:stop]))
             try:
-                report.slowest = max(report.slowest, fetch(dataset, given, samples, self._station))
+                report.slowest = max(report.slowest, fetch(dataset, given, samples, self._handle))
             except Exception as error:
                 failure = Failure(name_of(indices[len(samples)]), error)
                 if not self._skips or failure.is_final:
@@ -156,8 +166,8 @@ class Fetcher:
         return None if report.failure or not kept else self._call_getitems(number, kept, report)
 
     def _call_getitems(self, number: int, index: Any, report: BatchReport) -> Any:
-        if self._station:
-            self._station.begin(None)
+        if self._handle:
+            self._handle.begin(None)
         started = perf_counter()
         try:
             return self._dataset.__getitems__(_copy_of(index))

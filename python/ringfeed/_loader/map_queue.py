@@ -10,7 +10,7 @@ from .._datasets.source import native_batch_of
 from .._native import UNNAMED, BatchReader, DeathReport
 from .batch_queue import END, OMITTED, BatchOpener, QueueContext, Raise
 from .config import Round, Seeds
-from .fetch import NO_SKIPS, BatchReport, Fetcher, SkipPlan
+from .fetch import NO_SKIPS, PLAIN_NOTE, BatchReport, Fetcher, SkipPlan
 from .group import Ready, Workers
 from .sampler import SamplerRun
 from .state import over_budget
@@ -94,6 +94,9 @@ class WorkerMapQueue(_MapQueue):
         super().__init__(context, order)
         self._workers, self._offset, self._round = workers, seeds.offset, tuple(this_round)
         self._window = context.prefetch * context.config.workers
+        self._skips = context.config.skips
+        self._turns = context.config.workers if context.in_order else 0
+        """The number of workers that take the jobs in turn, or 0 if any may take any."""
         self._opener = BatchOpener(context.pins)
         self._ready: Ready = {}
         self._oldest_last: list[int] = []
@@ -127,15 +130,14 @@ class WorkerMapQueue(_MapQueue):
         )
 
     def _submit(self, number: int) -> None:
-        context = self._context
-        plan = self._plan_for(number) if context.config.skips or self._plans else None
+        plan = self._plan_for(number) if self._skips or self._plans else None
         index = self._order.cursor.waiting[number][0]
         job: object = (self._round, number + self._offset, index, plan)
         is_plain = type(index[0] if type(index) is list and index else index) is int
         # Plain pickling would send the whole tensor that an index is a view of.
         job = job if is_plain else NestedPickle(job)
         # In turn, as in torch: a data set may keep a cache or a counter in each worker.
-        worker = (number + self._offset) % context.config.workers if context.in_order else None
+        worker = (number + self._offset) % self._turns if self._turns else None
         self._workers.group.submit(number, worker, pickle.dumps(job))
 
     def peek(self) -> Any:
@@ -168,8 +170,12 @@ class WorkerMapQueue(_MapQueue):
         del self._order.cursor.waiting[self._number], self._ready[self._number]
 
     def _unpack(self, reader: BatchReader) -> Any:
-        note = pickle.loads(reader.note)
-        if type(note) is Failure:
+        if not (data := reader.note)[0]:
+            (seconds, position), recorder = PLAIN_NOTE.unpack(data), self._context.tracker.recorder
+            if seconds > recorder.slow_enough:
+                recorder.record_slow(self._name(position), seconds)
+            batch = self._opener.open(reader, self._ready.get(self._number + 1))
+        elif type(note := pickle.loads(data)) is Failure:
             batch = Raise(note.exception(), note.is_final)
         elif replacement := self._context.replacement_for(note, self._name):
             batch = self._omission() if replacement is OMITTED else replacement

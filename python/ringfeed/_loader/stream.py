@@ -45,7 +45,7 @@ class Stream:
 
     def __init__(self, config: LoaderConfig, handle: WorkerHandle | None, point: ResumePoint) -> None:
         """Starts at the origin of `point`. The data set must have that point's memory already."""
-        self._config, self._station = config, handle
+        self._config, self._handle = config, handle
         self._where = f" of worker {handle.number}" if handle else ""
         self.pending: list[Any] = []
         self.is_cut = False
@@ -107,8 +107,8 @@ class Stream:
         config, samples = self._config, self.pending
         size, started = config.batch_size or 1, perf_counter()
         while len(samples) < size and not self._has_ended and not report.failure:
-            if self._station:
-                self._station.begin(self._samples)
+            if self._handle:
+                self._handle.begin(self._samples)
             self._take(report)
             if self._last_state is None and samples:
                 self._after_first_sample()

@@ -91,14 +91,14 @@ class _Collator:
     """Turns samples into a `BatchWriter`."""
 
     def __init__(self, config: LoaderConfig, handle: WorkerHandle) -> None:
-        self._collate_fn, self._station = config.collate_fn, handle
+        self._collate_fn, self._handle = config.collate_fn, handle
         self._is_default = backend.is_default(config.collate_fn)
         self.nothing = BatchWriter.of(None, dumps)
 
     def collate(self, samples: Any, report: BatchReport, place: Callable[[], str]) -> BatchWriter:
         if report.failure or report.is_empty:
             return self.nothing
-        self._station.begin(None)
+        self._handle.begin(None)
         try:
             if self._is_default and type(samples) is list:
                 return BatchWriter.collate(samples, backend.TENSOR, self._collate_fn, dumps)
@@ -159,7 +159,7 @@ class _MapWork:
             return self._one_by_one(number, index, plan)
         report = BatchReport()
         report.slowest = slowest
-        return native_batch.writer, pickle.dumps(report.pack())
+        return native_batch.writer, report.note()
 
     def _one_by_one(self, number: int, index: Any, plan: SkipPlan) -> Answer:
         self._seeder.seed(self._round.number, number, index)
@@ -170,14 +170,14 @@ class _MapWork:
             report,
             lambda: name_of_batch(number, list(index) if self._config.is_batched else [index], samples),
         )
-        return writer, pickle.dumps(report.pack())
+        return writer, report.note()
 
 
 class _StreamWork:
     """Answers each job with the next batch. A job says only where a new worker has to catch up to."""
 
     def __init__(self, config: LoaderConfig, handle: WorkerHandle, contents: Contents) -> None:
-        self._config, self._station, self._collator = config, handle, _Collator(config, handle)
+        self._config, self._handle, self._collator = config, handle, _Collator(config, handle)
         self._contents, self._seeded = contents, rng.capture()
         self._round, self._attempt = -1, 0
         self._stream: Stream
@@ -196,7 +196,7 @@ class _StreamWork:
                 self._begin(changes, ResumePoint.unpack(packed), has_memory=has_memory)
             return self._refusal or self._advance()
         except Exception as error:
-            self._refusal = _refusal(Failure(f"worker {self._station.number}", error))
+            self._refusal = _refusal(Failure(f"worker {self._handle.number}", error))
             return self._refusal
 
     def _begin(self, changes: bytes | None, point: ResumePoint, *, has_memory: bool) -> None:
@@ -208,13 +208,13 @@ class _StreamWork:
         if not has_memory:
             recall(config, point.memory, is_new_epoch=is_new_epoch)
             _apply(changes if is_new_epoch else None, self._contents)
-        self._stream = Stream(config, self._station, point)
+        self._stream = Stream(config, self._handle, point)
         is_signed = is_new_epoch and config.workers > 1 and not config.options.allow_duplicates
         self._signer = Signer() if is_signed else None
         for samples in self._stream.replay(point):
             # A `collate_fn` may draw from the same generators as the iterable.
             if not backend.is_default(config.collate_fn):
-                self._station.begin(None)
+                self._handle.begin(None)
                 with suppress(Exception):
                     config.collate_fn(samples)
 

@@ -134,7 +134,8 @@ impl Env for Classic {
         Ok(())
     }
 
-    #[inline]
+    // A call would add a sixth to a step of CartPole.
+    #[inline(always)]
     fn step(&mut self, action: &[f32], observation: &mut [f32]) -> Result<Step, BoxError> {
         let step = match self.game {
             Game::CartPole => dynamics::cart_pole(&mut self.state, action[0]),
