@@ -97,7 +97,7 @@ def main() -> None:
     seconds = 0.096
     for name in options.workloads:
         measure = WORKLOADS[name]
-        # A trainer that is woken seldom has cold caches, so the few are also measured at the rate of the many.
+        # A trainer that wakes seldom has cold caches, so the few are also run at the rate of the many.
         cases = {
             "many": partial(measure, MANY, seconds),
             "equal sleeps": partial(measure, FEW, seconds),
