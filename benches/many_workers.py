@@ -66,7 +66,7 @@ def microseconds(results: Iterator[object], warm_up: int, count: int) -> float:
 
 
 def for_a_batch(kind: Callable[[float], Any], in_order: bool, workers: int, seconds: float) -> float:
-    loader = ringfeed.DataLoader(kind(seconds), num_workers=workers, in_order=in_order)
+    loader: Any = ringfeed.DataLoader(kind(seconds), num_workers=workers, in_order=in_order)
     return microseconds(iter(loader), 4 * workers, min(BATCHES, round(1.5 * workers / seconds)))
 
 

@@ -53,7 +53,8 @@ class Streamed(IterableDataset):
         self.make = make
 
     def __iter__(self):
-        return iter(self.make())
+        samples = self.make()
+        return samples if hasattr(samples, "__next__") else iter(samples)
 
 
 class Counted(IterableDataset):
