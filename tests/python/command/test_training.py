@@ -227,7 +227,7 @@ def test_a_bad_configuration_is_an_error_with_its_line(text, words):
         ("--test-fraction 1", "--test-fraction"),
         ("--schedule plateau --validation-fraction 0", "validation data"),
         ("--checkpoint-every -1", "--checkpoint-every"),
-        ("--workers 100000", "256 workers"),
+        ("--workers 100000", "4096 workers"),
         ("--threads 0", "threads"),
         ("--log-every 0", "metrics"),
         ("--resume", "no run"),
