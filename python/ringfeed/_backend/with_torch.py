@@ -195,9 +195,9 @@ def pin(batch: Any) -> Any:
     return pin_memory.pin_memory(batch)
 
 
-def pinning_thread() -> ThreadPoolExecutor:
+def pinning_threads(count: int) -> ThreadPoolExecutor:
     def prepare(device: int) -> None:
         torch.set_num_threads(1)
         torch.accelerator.set_device_index(device)
 
-    return ThreadPoolExecutor(1, "ringfeed-pin", prepare, (torch.accelerator.current_device_index(),))
+    return ThreadPoolExecutor(count, "ringfeed-pin", prepare, (torch.accelerator.current_device_index(),))

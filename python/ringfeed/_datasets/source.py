@@ -241,10 +241,7 @@ def native_batch_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
     try:
         while subset := backend.subset_of(dataset):
             dataset, indices = subset[0], list(map(subset[1].__getitem__, indices))
-        is_own = getattr(type(dataset), "__getitem__", None) is Source.__getitem__ and not hasattr(
-            dataset, "__getitems__"
-        )
-        if not (is_own and dataset._is_all_native()):
+        if not _is_read_by_rust(dataset):
             return None
         seeds = backend.draw_seeds(len(indices)) if dataset._transform_split.is_random else []
         return _native.NativeBatch.of(dataset._native, indices, seeds, dataset._form, dumps)
@@ -253,8 +250,22 @@ def native_batch_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
         return None
 
 
-def is_source(dataset: Any) -> bool:
-    """Whether `dataset` is a `Source`, or a `Subset` of one."""
+def _is_read_by_rust(dataset: Any) -> bool:
+    is_own = getattr(type(dataset), "__getitem__", None) is Source.__getitem__
+    return is_own and not hasattr(dataset, "__getitems__") and dataset._is_all_native()
+
+
+def _whole(dataset: Any) -> Any:
     while subset := backend.subset_of(dataset):
         dataset = subset[0]
-    return isinstance(dataset, Source)
+    return dataset
+
+
+def is_source(dataset: Any) -> bool:
+    """Whether `dataset` is a `Source`, or a `Subset` of one."""
+    return isinstance(_whole(dataset), Source)
+
+
+def runs_no_user_code(dataset: Any) -> bool:
+    """Whether Rust alone reads the samples of `dataset`, or of the data set that it is a `Subset` of."""
+    return _is_read_by_rust(_whole(dataset))

@@ -5,18 +5,21 @@ A KeyboardInterrupt can come between almost any two steps of Python, and a signa
 position. CPython handles signals at calls and at jumps back, so `commit` has neither between its stores.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 from .._backend import backend
 from .._common.failure import Failure
 from .._common.pickling import loads
 from .._common.skipping import is_samples_fault
-from .._native import BatchReader, Stage, collate, staged
+from .._native import BatchReader, Stage, collate, cores, staged
 from .config import LoaderConfig
 from .state import StateTracker
+
+_PINNED_AHEAD = 4
 
 END = object()
 """What `peek` returns after the last batch."""
@@ -81,26 +84,29 @@ class QueueContext:
 
 
 class BatchOpener:
-    """Takes batches out of their slots. It pins the next one on a thread, while the trainer computes."""
+    """Takes batches out of their slots. It pins the next few on threads, while the trainer computes."""
 
     def __init__(self, pins: bool) -> None:
-        self._thread = backend.pinning_thread() if pins else None
-        self._ahead: tuple[BatchReader, Future[Any]] | None = None
+        # More threads pay only where they have cores to run on.
+        self._threads = backend.pinning_threads(max(1, min(_PINNED_AHEAD, cores() // 4))) if pins else None
+        self._ahead: dict[BatchReader, Future[Any]] = {}
 
-    def open(self, reader: BatchReader, following: object) -> Any:
-        if self._thread is None:
+    def open(self, reader: BatchReader, upcoming: Callable[[], Iterable[object]]) -> Any:
+        """Returns the batch in `reader`. `upcoming` gives what has arrived for the batches after it."""
+        if self._threads is None:
             return self._open(reader)
-        batch = self._ahead[1].result() if self._ahead and self._ahead[0] is reader else self._open(reader)
-        self._ahead = (
-            (following, self._thread.submit(self._open, following))
-            if isinstance(following, BatchReader)
-            else None
-        )
+        for following in islice(upcoming(), _PINNED_AHEAD):
+            if isinstance(following, BatchReader) and following not in self._ahead:
+                self._ahead[following] = self._threads.submit(self._open, following)
+        if reader not in self._ahead:
+            return self._open(reader)
+        batch = self._ahead[reader].result()
+        del self._ahead[reader]
         return batch
 
     def _open(self, reader: BatchReader) -> Any:
         try:
             batch = reader.open(backend.wrap, loads)
-            return batch if self._thread is None else backend.pin(batch)
+            return batch if self._threads is None else backend.pin(batch)
         except Exception as error:
             return Raise(error, not is_samples_fault(error))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._backend import backend
-from .._datasets.source import is_source
+from .._datasets.source import is_source, runs_no_user_code
 from .._inspect.contents import Contents
 from .options import Options
 
@@ -60,6 +60,10 @@ class LoaderConfig:
     def reads_directly(self) -> bool:
         """Whether Rust may be able to make whole batches, so that `native_batch_of` is worth asking."""
         return self.is_batched and is_source(self.dataset) and backend.is_default(self.collate_fn)
+
+    def may_depend_on_worker(self) -> bool:
+        """Whether the user's code has a part in a batch. It may keep a cache or a counter in each worker."""
+        return bool(self.worker_init_fn) or not (self.reads_directly() and runs_no_user_code(self.dataset))
 
     def shard(self, worker: int) -> None:
         """Gives a DataPipe its part of the data."""

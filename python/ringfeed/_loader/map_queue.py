@@ -1,6 +1,8 @@
 """The trainer's side of an epoch over a map-style data set."""
 
+import itertools
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 from .._backend import backend
@@ -95,7 +97,9 @@ class WorkerMapQueue(_MapQueue):
         self._workers, self._offset, self._round = workers, seeds.offset, tuple(this_round)
         self._window = context.prefetch * context.config.workers
         self._skips = context.config.skips
-        self._turns = context.config.workers if context.in_order else 0
+        self._turns = (
+            context.config.workers if context.in_order and context.config.may_depend_on_worker() else 0
+        )
         """The number of workers that take the jobs in turn, or 0 if any may take any."""
         self._opener = BatchOpener(context.pins)
         self._ready: Ready = {}
@@ -174,16 +178,19 @@ class WorkerMapQueue(_MapQueue):
             (seconds, position), recorder = PLAIN_NOTE.unpack(data), self._context.tracker.recorder
             if seconds > recorder.slow_enough:
                 recorder.record_slow(self._name(position), seconds)
-            batch = self._opener.open(reader, self._ready.get(self._number + 1))
+            batch = self._opener.open(reader, self._upcoming)
         elif type(note := pickle.loads(data)) is Failure:
             batch = Raise(note.exception(), note.is_final)
         elif replacement := self._context.replacement_for(note, self._name):
             batch = self._omission() if replacement is OMITTED else replacement
         else:
-            batch = self._opener.open(reader, self._ready.get(self._number + 1))
+            batch = self._opener.open(reader, self._upcoming)
         if type(batch) is Raise and batch.is_owed:
             self._retry(self._plan_for(self._number))
         return batch
+
+    def _upcoming(self) -> Iterator[object]:
+        return map(self._ready.get, itertools.count(self._number + 1))
 
     def _retry(self, plan: SkipPlan) -> None:
         self._plans[self._number] = plan

@@ -1,7 +1,8 @@
 """The trainer's side of an epoch over an iterable data set."""
 
 import pickle
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from functools import partial
@@ -259,10 +260,19 @@ class WorkerStreamQueue:
             if (first := self._signed.setdefault(signature, worker)) != worker:
                 raise duplicated(first, worker)
         self._peeked = worker, arrival.point
-        next_worker = _first_from(self._unfinished, worker + 1)
-        next_number = self._positions.points[next_worker].position.batches + (next_worker == worker)
-        following = self._arrived[next_worker].get(next_number)
         replacement = self._context.replacement_for(
             arrival.report, lambda position: f"{name_of(position)} of worker {worker}"
         )
-        return replacement or self._opener.open(arrival.reader, following and following.reader)
+        return replacement or self._opener.open(arrival.reader, self._upcoming)
+
+    def _upcoming(self) -> Iterator[BatchReader | None]:
+        """What has arrived for the batches after the one that was last peeked at, in their turn."""
+        worker = self._peeked[0]
+        taken = Counter([worker])
+        while True:
+            worker = _first_from(self._unfinished, worker + 1)
+            arrival = self._arrived[worker].get(
+                self._positions.points[worker].position.batches + taken[worker]
+            )
+            taken[worker] += 1
+            yield arrival.reader if arrival else None

@@ -204,6 +204,17 @@ def test_ranks_share_a_cache_only_of_the_same_images_read_in_the_same_way():
         assert [each.communicate("\n")[0] for each in ranks[1:]] == [total, "not cached\n", "not cached\n"]
 
 
+def test_another_worker_takes_the_batches_that_wait_for_a_slow_one():
+    dataset = ringfeed.ImageFolder(photo_folder(), CenterCrop(16))
+    expected = list(ringfeed.DataLoader(dataset, 2))
+    loader = ringfeed.DataLoader(dataset, 2, num_workers=2, persistent_workers=True)
+    assert_same(list(loader), expected)
+    idle = process_named("rf:prefetch-1")
+    idle.suspend()
+    assert_same(list(loader), expected)
+    assert idle.status() == "stopped"
+
+
 def test_the_cache_keeps_to_its_budget():
     dataset = ringfeed.ImageFolder(photo_folder(), Resize((50, 50)), cache_bytes=10.5 * 3 * 50 * 50)
     list(ringfeed.DataLoader(dataset, 24, num_workers=1))
