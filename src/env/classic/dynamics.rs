@@ -20,7 +20,7 @@ fn small_sin_cos(angle: f64) -> (f64, f64) {
 }
 
 /// The state is the cart's place and speed, and the pole's angle and speed (Barto, Sutton and Anderson, 1983).
-#[inline]
+#[inline(always)]
 pub(super) fn cart_pole(state: &mut State, action: f32) -> Step {
     const POLE_MASS: f64 = 0.1;
     /// One over the mass of the cart and the pole.

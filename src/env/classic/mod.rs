@@ -107,7 +107,7 @@ impl Classic {
         &mut self.state[..if matches!(self.game, Game::CartPole | Game::Acrobot) { 4 } else { 2 }]
     }
 
-    #[inline]
+    #[inline(always)]
     fn observe(&self, observation: &mut [f32]) {
         let [a, b, c, d] = self.state;
         match self.game {
