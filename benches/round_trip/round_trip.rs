@@ -1,7 +1,7 @@
 //! The time for an 8-byte message to reach another process and come back, beside iceoryx2.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use iceoryx2::prelude::{LogLevel, NodeBuilder, ipc, set_log_level};
 use nix::sys::wait::{WaitStatus, waitpid};
