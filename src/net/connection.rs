@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::watch;
 
 struct Activity {
     last: Instant,
@@ -62,19 +62,35 @@ impl Drop for Hold {
     }
 }
 
+/// Counts one socket among a listener's open ones, for as long as this value lasts.
+pub(super) struct Counted(watch::Sender<usize>);
+
+impl Counted {
+    pub fn new(open: watch::Sender<usize>) -> Self {
+        open.send_modify(|count| *count += 1);
+        Self(open)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
+}
+
 /// A socket that a [`Listener`](super::Listener) has accepted.
 pub(crate) struct Connection {
     stream: TcpStream,
     client: Client,
-    /// The listener's permit, which is given back after the socket has been closed.
-    _permit: OwnedSemaphorePermit,
+    /// Declared after `stream`, so that the count falls only once the socket has been closed.
+    _counted: Counted,
 }
 
 impl Connection {
-    pub(super) fn new(stream: TcpStream, permit: OwnedSemaphorePermit) -> Self {
+    pub(super) fn new(stream: TcpStream, counted: Counted) -> Self {
         let activity =
             Activity { last: Instant::now(), holds: 0, is_closed: false, waker: Waker::noop().clone() };
-        Self { stream, client: Client(Arc::new(activity.into())), _permit: permit }
+        Self { stream, client: Client(Arc::new(activity.into())), _counted: counted }
     }
 
     pub fn client(&self) -> Client {

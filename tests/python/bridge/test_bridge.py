@@ -275,15 +275,32 @@ def test_beyond_loopback_it_needs_tls_and_a_stranger_is_kept_out(pair):
         assert not stranger or "certificate" in str(errors[0])
 
 
-def test_when_descriptors_run_out_strangers_are_dropped_and_the_peer_is_not(pair):
+@pytest.mark.parametrize("limit_falls", ["before they connect", "after they connect"])
+def test_when_descriptors_run_out_strangers_are_dropped_and_the_peer_is_not(pair, limit_falls):
     here, there = address(), address()
     leader, follower = pair({"listen": here, "peer": there}, {"listen": there, "peer": here})
     host, port = here.split(":")
+    limits = {link: link.num_fds() + 30 for link in links()}
+
+    def lower_limits():
+        for link, limit in limits.items():
+            link.rlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+    def spare():
+        return min(limit - link.num_fds() for link, limit in limits.items())
+
     with contextlib.ExitStack() as stack:
-        for link in links():
-            link.rlimit(resource.RLIMIT_NOFILE, (link.num_fds() + 30,) * 2)
+        if limit_falls == "before they connect":
+            lower_limits()
         idle = [stack.enter_context(socket.create_connection((host, int(port)), 20)) for _ in range(80)]
+        if limit_falls == "after they connect":
+            eventually(lambda: spare() <= 30 - len(idle))
+            lower_limits()
+            # After 30 s the strangers are dropped whatever the limit.
+            eventually(lambda: spare() >= 4, limit=20)
         read_to_end(idle[0])
+        # One descriptor that happens to be free would let the exchange through, so look for the reserve itself.
+        assert spare() >= 4
         assert both(lambda: exchange(leader, {"x": 1}), lambda: exchange(follower, {"x": 2})) == [
             {"x": 2},
             {"x": 1},
