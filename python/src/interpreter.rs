@@ -27,7 +27,7 @@ pub fn forking<T>(_: Python<'_>, fork: impl FnOnce() -> T) -> T {
 ///
 /// # Safety
 ///
-/// It must be called once, first thing, in a worker of a supervisor that was forked inside [`forking`].
+/// This function must be called once, first thing, in a worker of a supervisor that was forked inside [`forking`].
 pub unsafe fn revive() {
     // SAFETY: this is the thread that called `PyOS_BeforeFork`, and it still holds the interpreter.
     unsafe { pyo3::ffi::PyOS_AfterFork_Child() };

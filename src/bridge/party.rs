@@ -199,7 +199,8 @@ impl Bridge {
         self.send_bytes(name, tensor.dtype(), tensor.shape(), tensor.bytes())
     }
 
-    /// Like `send`, for elements in row-major order that lie elsewhere.
+    /// Queues a copy of a tensor whose elements are `bytes`, in row-major order. It waits only while the queue
+    /// is full.
     pub fn send_bytes(&mut self, name: &str, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<()> {
         self.prepare_send(name, dtype, shape, bytes.len())?.finish(bytes)
     }

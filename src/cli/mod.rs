@@ -85,7 +85,7 @@ pub trait Extension: GymnasiumProvider + Host {
     fn sink(&self, name: &str) -> Result<Box<dyn Sink>>;
 }
 
-/// Like `main`, for the Python package.
+/// Runs the command with what the Python package adds, if `extension` is given, and returns its exit status.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
     SKIP_REMEDY.get_or_init(|| "pass --on-error skip to go on without it");
     crate::formats::silence_decoder_panics();

@@ -55,7 +55,7 @@ impl LoaderBuilder {
         Ok(Loader { queue: self.fork::<DatasetWorker<D>>(dataset)? })
     }
 
-    /// Like [`open`](Self::open), for programs with threads: rayon, tokio or the test harness.
+    /// Starts a loader in a program with threads: rayon, tokio or the test harness.
     ///
     /// The supervisor is a fresh start of this executable that never reaches `main`. It calls
     /// `make(argument)` once and forks the workers from the result. `make` is also called here, to

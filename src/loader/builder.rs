@@ -16,7 +16,7 @@ pub enum Delivery {
     /// Batch `k` of an epoch depends only on the seed, the epoch and `k`.
     #[default]
     Ordered,
-    /// The same batches, each exactly once an epoch, but as they become ready.
+    /// The batches of [`Ordered`](Self::Ordered), each exactly once an epoch, but as they become ready.
     FirstReady,
 }
 
@@ -170,8 +170,8 @@ impl LoaderBuilder {
         self
     }
 
-    /// Like [`resume`](Self::resume), but does not compare the data. If that has changed, or is a
-    /// stream that cannot be repeated, samples may be repeated or left out.
+    /// Continues from `state` without comparing the data, as [`resume`](Self::resume) would. If the data has
+    /// changed, or is a stream that cannot be repeated, samples may be repeated or left out.
     pub fn resume_unchecked(self, mut state: LoaderState) -> Self {
         state.forget_digests();
         self.resume(state)

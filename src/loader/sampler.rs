@@ -89,8 +89,8 @@ impl WeightedSampler {
         Ok(Self { weights, draws, can_repeat: true })
     }
 
-    /// Like [`new`](Self::new), but no sample is drawn twice in an epoch. Fails if fewer than `draws` samples
-    /// have a weight above 0.
+    /// A sampler that draws by weight, as [`new`](Self::new)'s does, but never draws a sample twice in an epoch.
+    /// Fails if fewer than `draws` samples have a weight above 0.
     pub fn without_replacement(weights: impl IntoIterator<Item: Into<f64>>, draws: usize) -> Result<Self> {
         let sampler = Self::new(weights, draws)?;
         let candidates = sampler.weights.iter().filter(|&&weight| weight > 0.0).count();

@@ -79,7 +79,7 @@ impl LoaderState {
         }
     }
 
-    /// The same loader's state before the first batch of `epoch`.
+    /// This loader's state before the first batch of `epoch`.
     pub(super) fn at_start_of(&self, epoch: u64) -> Self {
         Self { epoch, next: 0, missing: BTreeSet::new(), mixing: Mixing::Spread, ..self.clone() }
     }

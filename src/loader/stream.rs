@@ -63,7 +63,7 @@ impl LoaderBuilder {
         Ok(Stream::new(self.fork::<StreamWorker<P>>(preprocess)?, items.into_iter(), self.rank))
     }
 
-    /// Like [`stream`](Self::stream), for programs with threads. See [`open_with`](Self::open_with).
+    /// Starts a [`stream`](Self::stream) in a program with threads. See [`open_with`](Self::open_with).
     pub fn stream_with<I, A, P>(
         &self,
         items: I,

@@ -28,7 +28,7 @@ enum Objective {
 
 /// Dense layers with ReLU between them.
 ///
-/// It reads the field `x`, of any shape: `f32`, or `u8`, which it divides by 255. The field `y` is
+/// The model reads the field `x`, of any shape: `f32`, or `u8`, which it divides by 255. The field `y` is
 /// an `i64` class for a classifier, or `f32` targets for a regressor.
 /// It exports `layers.N.weight` as `[out, in]` and `layers.N.bias`.
 /// After the first batch of a given size, a step allocates nothing.

@@ -114,7 +114,7 @@ impl<'a> Pipeline<'a> {
     /// Runs until every stream has ended, a component has failed or a signal comes. In each case the items
     /// under way are finished first.
     ///
-    /// It forks, so the program must have one thread. [`run_with`](Pipeline::run_with) has no such limit.
+    /// This method forks, so the program must have one thread. [`run_with`](Pipeline::run_with) has no such limit.
     pub fn run(self) -> Result<Report> {
         self.start_and_run(None)
     }
@@ -127,7 +127,7 @@ impl<'a> Pipeline<'a> {
 }
 
 impl Pipeline<'static> {
-    /// Like [`run`](Self::run), for programs with threads: rayon, tokio or the test harness.
+    /// Runs a pipeline in a program with threads: rayon, tokio or the test harness.
     ///
     /// `make(argument)` is called here, and its pipeline is run. The supervisor is a fresh start of this
     /// executable that never reaches `main`. It calls `make(argument)` too, only to get the

@@ -96,6 +96,6 @@ pub unsafe trait Fork {
     ///
     /// # Safety
     ///
-    /// It must be called once, first thing, in a worker of a supervisor that was forked inside `forking`.
+    /// This method must be called once, first thing, in a worker of a supervisor that was forked inside `forking`.
     unsafe fn enter_worker(&self);
 }

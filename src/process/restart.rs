@@ -74,7 +74,7 @@ impl Death {
 pub enum RestartDecision {
     /// Nothing is proven yet.
     Retry,
-    /// The same item failed this often in a row, by the worker's own fault.
+    /// One item failed this many times in a row, by the worker's own fault.
     BadItem(u32),
     /// There were this many deaths without progress, but no item is proven to be the cause.
     NoProgress(u32),

@@ -118,7 +118,7 @@ impl Versions {
         (version % 2) as usize
     }
 
-    /// Like `begin`, but returns `None` if a reader inside `hold` may be in the spare buffer.
+    /// Returns the spare buffer for writing, as `begin` does, or `None` if a reader inside `hold` may be in it.
     pub fn begin_unless_held(&self) -> Option<usize> {
         // Orders the newest commit, which may be another writer's, before the fence.
         self.committed();

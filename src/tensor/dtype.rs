@@ -137,7 +137,7 @@ pub(super) fn cast<T: Element>(bytes: &[u8]) -> Result<&[T]> {
     T::elements_in(bytes).ok_or_else(|| not_elements(T::DTYPE))
 }
 
-/// Like [`cast`], for writing.
+/// Views bytes as elements that can be written. As with [`cast`], this fails only on a bug.
 #[inline]
 pub(super) fn cast_mut<T: Element>(bytes: &mut [u8]) -> Result<&mut [T]> {
     T::elements_in_mut(bytes).ok_or_else(|| not_elements(T::DTYPE))

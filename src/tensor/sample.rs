@@ -99,8 +99,8 @@ impl<'a> Sample<'a> {
         cast_mut(self.hand_out(self.placement.layout.find::<T>(name)?, FirstUse::Zero)?)
     }
 
-    /// Like [`slice_mut`](Self::slice_mut), but saves the time that zeroing takes. The slice holds values of
-    /// an earlier batch, so write every element.
+    /// Field `name` in row-major order, without the time that [`slice_mut`](Self::slice_mut) spends on zeroing.
+    /// The slice holds values of an earlier batch, so write every element.
     #[inline]
     pub fn overwrite<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
         // An earlier batch's bytes need not be valid `bool`s.
@@ -108,12 +108,12 @@ impl<'a> Sample<'a> {
         cast_mut(self.hand_out(self.placement.layout.find::<T>(name)?, first_use)?)
     }
 
-    /// Like [`overwrite`](Self::overwrite), whatever the field's type.
+    /// The bytes of field `name`, whatever its type. They are an earlier batch's, so write every one.
     pub(crate) fn bytes_mut(&mut self, name: &str) -> Result<&mut [u8]> {
         self.hand_out(self.placement.layout.position(name)?, FirstUse::KeepStale)
     }
 
-    /// Like [`slice_mut`](Self::slice_mut), with the field's shape.
+    /// Field `name` as an array of its shape, to be filled in place. See [`slice_mut`](Self::slice_mut).
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
         ArrayViewMutD::from_shape(self.shape(name)?, self.slice_mut(name)?).map_err(Error::invalid)
     }
@@ -127,7 +127,7 @@ impl<'a> Sample<'a> {
         cast(&self.bytes[self.range(field)])
     }
 
-    /// Like [`slice`](Self::slice), with the field's shape.
+    /// The values that were written to field `name`, as an array of its shape.
     pub fn view<T: Element>(&self, name: &str) -> Result<ArrayViewD<'_, T>> {
         ArrayViewD::from_shape(self.shape(name)?, self.slice(name)?).map_err(Error::invalid)
     }

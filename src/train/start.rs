@@ -89,7 +89,7 @@ impl<M: Model + 'static> Trainer<'static, M> {
 impl<'a, M: Model> Trainer<'a, M> {
     /// Trains until the last epoch or a signal, writing the run into `folder`.
     ///
-    /// It forks, so the program must have one thread. [`run_with`](Self::run_with) has no such limit.
+    /// This method forks, so the program must have one thread. [`run_with`](Self::run_with) has no such limit.
     /// After an error the folder holds the last good state, and can be resumed.
     pub fn run(mut self, folder: impl AsRef<Path>, start: Start) -> Result<Summary> {
         self.validate()?;

@@ -29,8 +29,9 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 const RECEIPT_DELAY: Duration = Duration::from_millis(10);
 const RECEIPT_MESSAGES: usize = 128;
 const RECEIPT_BYTES: usize = 2 << 20;
-/// So many callers may be about to say hello, each for this long.
+/// The number of callers that may be about to say hello.
 const MAX_UNIDENTIFIED: usize = 16;
+/// The time that a caller has to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Receipts = mpsc::Sender<Result<Receipt, Status>>;

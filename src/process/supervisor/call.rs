@@ -13,7 +13,7 @@ use crate::shm::{decode, encode};
 
 /// A function and its serialised argument. Running the call gives an `R`.
 ///
-/// It does not implement `Deserialize`, so safe code can make one only from a function of the right type.
+/// A call does not implement `Deserialize`, so safe code can make one only from a function of the right type.
 pub struct Call<R> {
     raw: RawCall,
     /// Whether all its functions are in the executable. The place of a shared library differs from run to run.

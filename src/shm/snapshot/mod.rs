@@ -153,7 +153,7 @@ impl<H: Serialize + DeserializeOwned> Snapshot<H> {
 
     /// Fills `values` from the start of the newest version and returns its header, if there is one.
     ///
-    /// It never waits, and it tries a bounded number of times: a writer that keeps overtaking it is asked to pause.
+    /// A read never waits, and tries a bounded number of times: a writer that keeps overtaking it is asked to pause.
     pub fn read(&self, values: &mut [f32]) -> Result<Option<H>> {
         assert!(values.len() <= self.sizes.readable);
         self.copy(values)

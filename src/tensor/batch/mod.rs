@@ -74,7 +74,7 @@ impl Batch {
         cast(&self.bytes[self.range(self.layout().find::<T>(name)?)])
     }
 
-    /// Like [`slice`](Self::slice), for changing the batch in place.
+    /// Field `name` of all samples, in row-major order, to be changed in place. Fails if it does not hold `T`.
     pub fn slice_mut<T: Element>(&mut self, name: &str) -> Result<&mut [T]> {
         let range = self.range(self.layout().find::<T>(name)?);
         cast_mut(&mut self.bytes[range])
@@ -85,7 +85,7 @@ impl Batch {
         ArrayViewD::from_shape(self.field(name)?.shape(), self.slice(name)?).map_err(Error::invalid)
     }
 
-    /// Like [`view`](Self::view), for changing the batch in place.
+    /// Field `name` as an array of shape `[len, ...]`, to be changed in place. Fails if it does not hold `T`.
     pub fn view_mut<T: Element>(&mut self, name: &str) -> Result<ArrayViewMutD<'_, T>> {
         ArrayViewMutD::from_shape(self.field(name)?.shape(), self.slice_mut(name)?).map_err(Error::invalid)
     }
