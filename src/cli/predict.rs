@@ -158,12 +158,16 @@ impl PredictionWriter {
             let batch = batch.map_err(io::Error::other)?;
             let records = self.predict(&batch).map_err(io::Error::other)?;
             for (record, &row) in records.into_iter().zip(batch.indices()) {
-                (next..row as usize).try_for_each(|skipped| write_row(skipped, blank.clone()))?;
+                for skipped in next..row as usize {
+                    write_row(skipped, blank.clone())?;
+                }
                 write_row(row as usize, record)?;
                 next = row as usize + 1;
             }
         }
-        (next..table.rows()).try_for_each(|skipped| write_row(skipped, blank.clone()))?;
+        for skipped in next..table.rows() {
+            write_row(skipped, blank.clone())?;
+        }
         csv.flush()
     }
 

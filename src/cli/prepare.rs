@@ -137,7 +137,9 @@ impl Prepared {
             say!("  column `{name}`: the label, because no other is text; --label-column names another");
         }
         let rules = self.encoding.rules();
-        rules.iter().take(SHOWN_RULES).for_each(|rule| say!("  {rule}"));
+        for rule in rules.iter().take(SHOWN_RULES) {
+            say!("  {rule}");
+        }
         if rules.len() > SHOWN_RULES {
             say!("  and {} more rules, which the model's metadata lists", rules.len() - SHOWN_RULES);
         }

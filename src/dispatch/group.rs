@@ -286,7 +286,11 @@ impl WorkerGroup {
     pub fn stop(&self) {
         match &self.supervisor {
             Some(supervisor) => supervisor.stop_all(),
-            None => self.dispatcher.queues().processes().for_each(|process| self.board().stop(process)),
+            None => {
+                for process in self.dispatcher.queues().processes() {
+                    self.board().stop(process);
+                }
+            }
         }
     }
 

@@ -192,12 +192,16 @@ proptest! {
         actions in prop::collection::vec(action(), 0..500),
     ) {
         let mut model = Model::new(workers, window);
-        actions.into_iter().for_each(|action| model.act(action));
+        for action in actions {
+            model.act(action);
+        }
         for _ in 0..1000 {
             if model.open.is_empty() {
                 break;
             }
-            model.workers_with_orders().into_iter().for_each(|worker| model.step(worker, Fate::Lives));
+            for worker in model.workers_with_orders() {
+                model.step(worker, Fate::Lives);
+            }
             model.take(true, false);
         }
         prop_assert!(model.open.is_empty());
@@ -210,8 +214,12 @@ proptest! {
 #[test]
 fn an_idle_worker_gets_the_oldest_job_that_waits_behind_another() {
     let mut model = Model::new(3, 6);
-    (0..6).for_each(|_| model.act(Action::Submit { pin: None, len: 1 }));
-    (0..2).for_each(|_| model.step(2, Fate::Lives));
+    for _ in 0..6 {
+        model.act(Action::Submit { pin: None, len: 1 });
+    }
+    for _ in 0..2 {
+        model.step(2, Fate::Lives);
+    }
     model.take(false, false);
     model.group.wait(Some(Duration::ZERO)).unwrap();
     model.step(2, Fate::Lives);

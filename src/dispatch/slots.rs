@@ -147,7 +147,9 @@ impl Slots {
     }
 
     fn renew(&mut self, index: usize) -> Result<usize> {
-        self.records().for_each(|(_, record)| record.slot.trim());
+        for (_, record) in self.records() {
+            record.slot.trim();
+        }
         // The usual size is only a guess, so it is no reason to fail. A slot that must grow is checked then.
         let usual = self.sizes.usual();
         let guessed = if usual > self.least_size { self.create(usual).ok() } else { None };

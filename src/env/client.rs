@@ -153,7 +153,9 @@ impl EnvClient {
     pub fn reset(&mut self, seeds: &[Option<Option<u64>>], message: &[u8]) -> Result<()> {
         if seeds.iter().all(|seed| seed.flatten().is_some()) {
             self.seed = 0;
-            self.workers.iter_mut().for_each(|worker| worker.inits = 0);
+            for worker in &mut self.workers {
+                worker.inits = 0;
+            }
         }
         self.seed = seeds.iter().flatten().flatten().fold(self.seed, |seed, other| mix(&[seed, *other]));
         let request = |envs: Range<usize>| Request::Reset(seeds[envs].iter().flatten().copied().collect());
@@ -215,7 +217,10 @@ impl EnvClient {
             rows.extend_from_slice(action);
             self.action = action.len();
         }
-        touched.into_iter().try_for_each(|worker| self.send_queued(worker))
+        for worker in touched {
+            self.send_queued(worker)?;
+        }
+        Ok(())
     }
 
     fn send_queued(&mut self, worker: usize) -> Result<()> {
@@ -354,7 +359,9 @@ impl EnvClient {
                     self.faults.retain(|env, _| !self.workers[worker].envs.contains(env));
                 }
                 self.enter(worker, command, &bytes[..note]);
-                failures.into_iter().for_each(|failure| self.count_failure(failure));
+                for failure in failures {
+                    self.count_failure(failure);
+                }
                 Ok(())
             }
         }

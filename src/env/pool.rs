@@ -120,7 +120,9 @@ impl EnvPool {
         check_actions(&self.spec, envs.len(), actions)?;
         for (at, &env) in envs.iter().enumerate() {
             if self.is_sent.get_mut(env).is_none_or(|is_sent| std::mem::replace(is_sent, true)) {
-                envs[..at].iter().for_each(|&env| self.is_sent[env] = false);
+                for &env in &envs[..at] {
+                    self.is_sent[env] = false;
+                }
                 return Err(Error::invalid(format_args!(
                     "environment {env} does not exist, or has an action already"
                 )));
@@ -178,7 +180,9 @@ impl EnvPool {
             self.client.play(share, mix(&[seed, self.rounds]), &self.begins)?;
             self.wait(EnvClient::is_idle)?;
             self.client.played.sort_by_key(|(worker, _)| *worker);
-            self.client.played.drain(..).for_each(|(_, records)| rollout.extend(&records, &self.spec));
+            for (_, records) in self.client.played.drain(..) {
+                rollout.extend(&records, &self.spec);
+            }
             is_met = !matches!(quota, Quota::Episodes(episodes) if rollout.episodes() < episodes);
         }
         for (&env, end) in rollout.envs.iter().zip(&rollout.ends) {
@@ -209,7 +213,9 @@ impl EnvPool {
         loop {
             let limit = if is_done(&self.client) { Duration::ZERO } else { Duration::MAX };
             let outcome = self.client.poll(limit).and_then(|()| self.client.take_error());
-            self.client.warnings.drain(..).for_each(|warning| warn(&warning));
+            for warning in self.client.warnings.drain(..) {
+                warn(&warning);
+            }
             outcome.inspect_err(|_| self.seed = None)?;
             if is_done(&self.client) {
                 return Ok(());
@@ -225,7 +231,8 @@ impl EnvPool {
             envs.extend(run.by_ref().take(most - envs.len()));
             self.client.ready.pop_front_if(|run| run.start == run.end);
         }
-        [&mut *observations, &mut *next_observations].into_iter().for_each(Vec::clear);
+        observations.clear();
+        next_observations.clear();
         rewards.clear();
         ends.clear();
         let (table, seen): (_, &[f32]) = (&self.client.table, cast_slice(self.client.table.observations()));

@@ -258,9 +258,9 @@ impl<H: EnvSet> EnvWorker<H> {
                 };
                 let head = [player.env as u32, (flags + u8::from(player.begins) * BEGINS).into()]
                     .map(f32::from_bits);
-                [&head, &[reward as f32][..], seen, next, action]
-                    .into_iter()
-                    .for_each(|part| player.records.extend_from_slice(part));
+                for part in [&head, &[reward as f32][..], seen, next, action] {
+                    player.records.extend_from_slice(part);
+                }
                 (player.begins, player.is_active) = (flags != 0, flags & UNSEEN == 0);
             }
         }

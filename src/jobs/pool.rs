@@ -214,7 +214,9 @@ impl Shared {
     fn tend(&self, mut reporter: Option<Reporter>) {
         let mut reported = Instant::now();
         let turn = |ended, warnings: Vec<String>| {
-            warnings.iter().for_each(|warning| warn(warning));
+            for warning in &warnings {
+                warn(warning);
+            }
             let mut state = self.lock();
             state.advance(&self.scheduler, ended);
             let is_busy = !state.open.is_empty();

@@ -40,10 +40,11 @@ pub struct WorkerStatus {
 impl fmt::Display for PoolStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of {} done, {} in flight", self.done, self.submitted, self.in_flight)?;
-        let mut known = self.workers.iter().enumerate().filter(|(_, worker)| worker.jobs > 0);
-        known.try_for_each(|(worker, WorkerStatus { median, p95, .. })| {
-            write!(f, "; worker-{worker} median {median:.1?}, p95 {p95:.1?}")
-        })
+        let known = self.workers.iter().enumerate().filter(|(_, worker)| worker.jobs > 0);
+        for (worker, WorkerStatus { median, p95, .. }) in known {
+            write!(f, "; worker-{worker} median {median:.1?}, p95 {p95:.1?}")?;
+        }
+        Ok(())
     }
 }
 
@@ -88,7 +89,9 @@ mod tests {
     fn the_percentiles_are_of_the_latest_jobs() {
         let mut times = Times::default();
         assert_eq!(times.status().p95, Duration::ZERO);
-        [9999; 50].into_iter().chain((1..=256).rev()).for_each(|nanos| times.add(nanos));
+        for nanos in [9999; 50].into_iter().chain((1..=256).rev()) {
+            times.add(nanos);
+        }
         let WorkerStatus { jobs, median, p95 } = times.status();
         assert_eq!((jobs, median.as_nanos(), p95.as_nanos()), (306, 128, 244));
     }

@@ -123,7 +123,9 @@ impl<'a> Writer<'a> {
         self.text.write()?;
         let positions = self.rings.iter().map(Consumer::position).collect();
         self.log.commit.publish(&LogCommit { positions, lengths, steps: self.steps }, &[])?;
-        self.rings.iter().for_each(Consumer::release);
+        for ring in &self.rings {
+            ring.release();
+        }
         Ok(())
     }
 

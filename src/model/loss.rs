@@ -14,9 +14,13 @@ pub(crate) fn softmax(logits: &mut [f32]) -> (usize, f64) {
     let best =
         (0..logits.len()).fold(0, |best, index| if logits[index] > logits[best] { index } else { best });
     let largest = logits[best];
-    logits.iter_mut().for_each(|logit| *logit = (*logit - largest).exp());
+    for logit in logits.iter_mut() {
+        *logit = (*logit - largest).exp();
+    }
     let sum: f32 = logits.iter().sum();
-    logits.iter_mut().for_each(|logit| *logit /= sum);
+    for logit in logits.iter_mut() {
+        *logit /= sum;
+    }
     (best, f64::from(largest) + f64::from(sum).ln())
 }
 

@@ -205,7 +205,9 @@ impl Trace {
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
-        self.tracks.values_mut().for_each(|track| track.is_live = false);
+        for track in self.tracks.values_mut() {
+            track.is_live = false;
+        }
         self.collect()?;
         if self.length.is_none() {
             return Ok(());

@@ -137,8 +137,9 @@ impl fmt::Display for Report {
             writeln!(f, "{}", line.trim_end())?;
         }
         write!(f, "\n{:wide$}  depth  capacity  dropped", "queue")?;
-        self.queues.iter().try_for_each(|QueueReport { name, depth, capacity, dropped }| {
-            write!(f, "\n{name:wide$}  {depth:5}  {capacity:8}  {dropped:7}")
-        })
+        for QueueReport { name, depth, capacity, dropped } in &self.queues {
+            write!(f, "\n{name:wide$}  {depth:5}  {capacity:8}  {dropped:7}")?;
+        }
+        Ok(())
     }
 }

@@ -136,7 +136,9 @@ mod tests {
         for scale in [1, 1000, 77_777_777] {
             let state = RoutineState::create().unwrap();
             assert_eq!(state.step_times().percentile(50), None);
-            (1..=200).for_each(|count| state.step_times().add(count * scale));
+            for count in 1..=200 {
+                state.step_times().add(count * scale);
+            }
             for percent in [1, 50, 95, 100] {
                 let found = state.step_times().percentile(percent).unwrap().as_nanos() as f64;
                 assert!(

@@ -72,8 +72,13 @@ impl Config {
                 );
             }
         }
-        self.components.keys().try_for_each(|name| check_name(&["components", name]))?;
-        self.routines().try_for_each(|(name, spec)| self.check_routine(&name, spec, registry))
+        for name in self.components.keys() {
+            check_name(&["components", name])?;
+        }
+        for (name, spec) in self.routines() {
+            self.check_routine(&name, spec, registry)?;
+        }
+        Ok(())
     }
 
     fn check_routine(

@@ -160,7 +160,9 @@ mod tests {
     fn a_quota_is_read_in_both_cgroup_versions() {
         let quota = |files: &[(&str, &str)]| {
             let dir = tempfile::tempdir().unwrap();
-            files.iter().for_each(|(name, text)| std::fs::write(dir.path().join(name), text).unwrap());
+            for (name, text) in files {
+                std::fs::write(dir.path().join(name), text).unwrap();
+            }
             quota_of(dir.path())
         };
         let period = ("cpu.cfs_period_us", "100000\n");

@@ -97,7 +97,9 @@ impl WorkersLocks {
     }
 
     pub fn clear(&self) {
-        self.held.iter().chain(&self.awaited).for_each(|slot| slot.store(0, Relaxed));
+        for slot in self.held.iter().chain(&self.awaited) {
+            slot.store(0, Relaxed);
+        }
     }
 }
 

@@ -43,7 +43,9 @@ struct OpenFile {
 pub(super) fn with_own_offsets(mut body: Body<'_>) -> Result<Body<'_>> {
     let files: Vec<_> = readable_files()?.filter(|file| !file.starts_shared()).collect();
     Ok(Box::new(move |process| {
-        files.iter().try_for_each(OpenFile::take_own_offset)?;
+        for file in &files {
+            file.take_own_offset()?;
+        }
         body(process)
     }))
 }

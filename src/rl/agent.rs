@@ -75,7 +75,9 @@ impl Agent {
     pub fn initialize(&self, seed: u64, parameters: &mut [f32]) {
         self.policy.initialize(seed, parameters);
         // Every action starts out about equally likely.
-        parameters[self.policy.last_weights()].iter_mut().for_each(|weight| *weight *= 0.01);
+        for weight in &mut parameters[self.policy.last_weights()] {
+            *weight *= 0.01;
+        }
         self.critic.initialize(!seed, &mut parameters[self.spread.end..]);
     }
 
@@ -99,7 +101,9 @@ impl Agent {
         for logits in outputs.chunks_exact_mut(self.width) {
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let total = top + logits.iter().map(|logit| (logit - top).exp()).sum::<f32>().ln();
-            logits.iter_mut().for_each(|logit| *logit -= total);
+            for logit in logits.iter_mut() {
+                *logit -= total;
+            }
         }
         Ok(())
     }

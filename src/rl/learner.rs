@@ -102,7 +102,9 @@ impl<'a> Learner<'a> {
         }
         position.step += steps.len() as u64;
         let scale = REWARD_SIZE / (position.reward_squares / position.step as f64).sqrt().max(1e-8);
-        steps.rewards.iter_mut().for_each(|reward| *reward *= scale as f32);
+        for reward in &mut steps.rewards {
+            *reward *= scale as f32;
+        }
         Ok(())
     }
 

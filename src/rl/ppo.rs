@@ -64,7 +64,9 @@ fn assess(learner: &mut Learner<'_>, steps: Rollout) -> Result<Round> {
     let mean = advantages.iter().sum::<f32>() / steps.len() as f32;
     let squares: f32 = advantages.iter().map(|advantage| (advantage - mean).powi(2)).sum();
     let deviation = (squares / steps.len() as f32).sqrt();
-    advantages.iter_mut().for_each(|advantage| *advantage = (*advantage - mean) / (deviation + 1e-8));
+    for advantage in &mut advantages {
+        *advantage = (*advantage - mean) / (deviation + 1e-8);
+    }
 
     let (agent, parameters) = learner.parts();
     let scores = agent.score(parameters, &steps.observations, &steps.actions)?;

@@ -96,13 +96,19 @@ pub(super) fn run(queue: &RequestQueue, encoding: &Encoding, batch_size: usize) 
     let mut batcher =
         Batcher { workers, encoding, batch_size, requests, classes, job_rows, numbers: 0.., inputs };
     let turn = |ended: Vec<_>, warnings: Vec<String>| {
-        warnings.iter().for_each(|warning| warn(warning));
+        for warning in &warnings {
+            warn(warning);
+        }
         queue.batches.fetch_add(ended.len() as u64, Relaxed);
-        ended.into_iter().for_each(|(job, result)| batcher.receive(job, result));
+        for (job, result) in ended {
+            batcher.receive(job, result);
+        }
         let Some(arrivals) = queue.change(|waiting| waiting.as_mut().map(std::mem::take)) else {
             return false;
         };
-        arrivals.into_iter().for_each(|(rows, reply)| batcher.admit(rows, reply));
+        for (rows, reply) in arrivals {
+            batcher.admit(rows, reply);
+        }
         queue.scheduler.with(|scheduler| batcher.send(scheduler)).is_ok()
     };
     let outcome = queue.scheduler.tend(turn, |sleep| sleep());

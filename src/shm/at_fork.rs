@@ -35,7 +35,9 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 extern "C" fn before_fork() {
     let registry = lock(&REGISTRY);
-    registry.iter().filter_map(Weak::upgrade).for_each(|entry| entry.before_fork());
+    for entry in registry.iter().filter_map(Weak::upgrade) {
+        entry.before_fork();
+    }
     FORKING.set(Some(registry));
 }
 
@@ -46,7 +48,9 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     DEPTH.fetch_add(1, Relaxed);
     if let Some(mut registry) = FORKING.take() {
-        registry.drain(..).filter_map(|entry| entry.upgrade()).for_each(|entry| entry.in_child());
+        for entry in registry.drain(..).filter_map(|entry| entry.upgrade()) {
+            entry.in_child();
+        }
     }
 }
 

@@ -100,7 +100,9 @@ mod tests {
     fn headroom_counts_the_page_cache_as_free_in_both_cgroup_versions() {
         let headroom_of = |files: &[(&str, &str)]| {
             let dir = tempfile::tempdir().unwrap();
-            files.iter().for_each(|(name, text)| std::fs::write(dir.path().join(name), text).unwrap());
+            for (name, text) in files {
+                std::fs::write(dir.path().join(name), text).unwrap();
+            }
             headroom(dir.path())
         };
         let stat = ("memory.stat", "active_file 30\ninactive_file 20\ntotal_active_file 100\n");

@@ -45,7 +45,9 @@ impl Memory {
 
     /// Gives the unused parts back to the system.
     fn trim(&self) {
-        lock(&self.unused).drain(..).for_each(|part| self.file.free(part));
+        for part in lock(&self.unused).drain(..) {
+            self.file.free(part);
+        }
     }
 
     fn detach(&self) {

@@ -49,7 +49,10 @@ impl<'a> Bookkeeper<'a> {
     /// Charges a batch's bad samples to the budget.
     pub fn charge_skipped(&mut self, failures: Vec<Error>) -> Result<()> {
         let budget = self.context.options.loader.skip_budget();
-        failures.into_iter().try_for_each(|failure| self.position.loader.charge(failure, budget))
+        for failure in failures {
+            self.position.loader.charge(failure, budget)?;
+        }
+        Ok(())
     }
 
     /// Counts an update, for a batch that the loader's state already counts. `score` is the mean over

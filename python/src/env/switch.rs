@@ -83,7 +83,12 @@ impl StateSwitch {
 
     pub fn switch(&mut self, py: Python<'_>, env: usize) -> PyResult<()> {
         let Some(from) = self.current.replace(env).filter(|&from| from != env) else { return Ok(()) };
-        self.memories.iter_mut().try_for_each(|memory| memory.switch(py, from, env))?;
-        self.properties.iter_mut().try_for_each(|property| property.switch(py, from, env))
+        for memory in &mut self.memories {
+            memory.switch(py, from, env)?;
+        }
+        for property in &mut self.properties {
+            property.switch(py, from, env)?;
+        }
+        Ok(())
     }
 }

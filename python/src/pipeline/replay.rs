@@ -64,7 +64,9 @@ fn hash_value(value: &Value, hasher: &mut Xxh3Default) {
         Value::Bytes(bytes) => bytes.hash(hasher),
         Value::List(values) => {
             values.len().hash(hasher);
-            values.iter().for_each(|value| hash_value(value, hasher));
+            for value in values.iter() {
+                hash_value(value, hasher);
+            }
         }
         _ => {}
     }

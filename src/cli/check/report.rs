@@ -141,7 +141,9 @@ impl fmt::Display for SplitReport {
             }
             writeln!(f, "  {name}: {}", parts.join("; "))?;
         }
-        self.rules.iter().try_for_each(|rule| writeln!(f, "  {rule}"))?;
+        for rule in &self.rules {
+            writeln!(f, "  {rule}")?;
+        }
         if !self.classes.is_empty() {
             writeln!(f, "  {} classes: {}", self.classes.len(), listing(&self.classes, SHOWN_CLASSES))?;
         }
@@ -149,6 +151,9 @@ impl fmt::Display for SplitReport {
         if self.bad.len() > self.bad_samples() {
             write!(f, ", with {} bad cells", self.bad.len())?;
         }
-        self.bad.iter().try_for_each(|BadCell { sample, problem, .. }| write!(f, "\n    {sample}: {problem}"))
+        for BadCell { sample, problem, .. } in &self.bad {
+            write!(f, "\n    {sample}: {problem}")?;
+        }
+        Ok(())
     }
 }

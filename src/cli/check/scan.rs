@@ -211,14 +211,20 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> 
     for batch in options.open(scan.clone())?.epoch() {
         let batch = batch?;
         for (&index, bytes) in batch.indices().iter().zip(batch.slice::<u8>("finding")?.chunks_exact(width)) {
-            (row..index).try_for_each(|index| report.add(crashed(index)))?;
+            for index in row..index {
+                report.add(crashed(index))?;
+            }
             match decode_prefix::<SentFinding>(bytes)?.0 {
                 Err((first, count)) => {
                     let problems = scan.problems(index as usize, first, count)?;
-                    problems.into_iter().try_for_each(|problem| report.add(bad(index, problem)))?;
+                    for problem in problems {
+                        report.add(bad(index, problem))?;
+                    }
                 }
                 Ok((seen, class)) => {
-                    seen.into_iter().zip(&mut report.columns).for_each(|(seen, column)| column.add(seen));
+                    for (seen, column) in seen.into_iter().zip(&mut report.columns) {
+                        column.add(seen);
+                    }
                     has_classes &= class.is_some() && report.classes.len() <= MAX_CLASSES;
                     if has_classes && let Some(class) = class {
                         *report.classes.entry(class).or_default() += 1;
@@ -232,7 +238,9 @@ pub(super) fn scan(mut scan: Scan, workers: usize, report: &mut SplitReport) -> 
             say!("read {row} of {} samples", reader.rows());
         }
     }
-    (row..reader.rows() as u64).try_for_each(|index| report.add(crashed(index)))?;
+    for index in row..reader.rows() as u64 {
+        report.add(crashed(index))?;
+    }
     bar.finish_and_clear();
     if !has_classes {
         report.classes.clear();

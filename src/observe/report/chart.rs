@@ -78,12 +78,14 @@ pub(super) fn curves(page: &mut String, runs: &[Vec<[f64; 2]>]) -> Result {
     for (points, colour) in runs.iter().zip(COLOURS) {
         let places = Vec::from_iter(points.iter().map(|point| (x.at(point[0]), y.at(point[1]))));
         write!(page, "<polyline stroke={colour} points='")?;
-        places.iter().try_for_each(|(x, y)| write!(page, "{x},{y} "))?;
+        for (x, y) in &places {
+            write!(page, "{x},{y} ")?;
+        }
         write!(page, "'/>")?;
         if places.len() <= 30 {
-            places
-                .iter()
-                .try_for_each(|(x, y)| write!(page, "<circle cx={x} cy={y} r=2 fill={colour} />"))?;
+            for (x, y) in &places {
+                write!(page, "<circle cx={x} cy={y} r=2 fill={colour} />")?;
+            }
         }
     }
     write!(page, "</svg>")

@@ -107,7 +107,9 @@ fn table(
             if cells.iter().all(|cell| *cell == cells[0]) { "" } else { " class=differs" },
             text(key)
         )?;
-        cells.iter().try_for_each(|cell| write!(page, "<td>{}", text(cell)))?;
+        for cell in cells.iter() {
+            write!(page, "<td>{}", text(cell))?;
+        }
     }
     write!(page, "</table></div>")
 }

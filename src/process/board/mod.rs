@@ -52,7 +52,9 @@ impl Note {
         let mut bytes = Vec::new();
         let fits = encode(value, &mut bytes).is_ok() && bytes.len() <= NOTE_BYTES;
         if fits {
-            self.bytes.iter().zip(&bytes).for_each(|(cell, &byte)| cell.store(byte, Relaxed));
+            for (cell, &byte) in self.bytes.iter().zip(&bytes) {
+                cell.store(byte, Relaxed);
+            }
             self.len.store(bytes.len() as u32, Release);
         }
         fits

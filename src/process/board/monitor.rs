@@ -99,7 +99,9 @@ impl Board {
         self.monitor().cores.store(cores as u64, Relaxed);
         let now = clock();
         self.monitor().born.store(now, Relaxed);
-        (0..self.workers().end).for_each(|process| self.stage_times(process).open(now));
+        for process in 0..self.workers().end {
+            self.stage_times(process).open(now);
+        }
     }
 
     /// Where the owner's time goes.

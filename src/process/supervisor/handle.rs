@@ -27,7 +27,9 @@ impl Handle {
 
     pub fn stop_all(&self) {
         self.board.keep_supervisor(false);
-        self.board.workers().for_each(|process| self.board.stop(process));
+        for process in self.board.workers() {
+            self.board.stop(process);
+        }
         self.signal(rustix::process::Signal::CONT);
     }
 
@@ -79,6 +81,10 @@ extern "C" fn stop_running() {
     let Ok(running) = RUNNING.try_lock() else { return };
     let own: Vec<_> =
         running.iter().filter_map(Weak::upgrade).filter(|handle| handle.fork_guard.is_here()).collect();
-    own.iter().for_each(|handle| handle.stop_all());
-    own.iter().for_each(|handle| handle.wait_for_exit());
+    for handle in &own {
+        handle.stop_all();
+    }
+    for handle in &own {
+        handle.wait_for_exit();
+    }
 }

@@ -96,7 +96,9 @@ impl<'a> MainLoop<'a> {
     }
 
     fn run(&mut self) -> Result<()> {
-        (0..self.workers.len()).try_for_each(|index| self.spawn(index))?;
+        for index in 0..self.workers.len() {
+            self.spawn(index)?;
+        }
         let shortest = self.workers.iter().filter_map(|worker| worker.role.deadline).min();
         let tick =
             shortest.map_or(MAX_SLEEP, |deadline| (deadline / 4).clamp(Duration::from_millis(5), MAX_SLEEP));
@@ -119,9 +121,13 @@ impl<'a> MainLoop<'a> {
             let elapsed = std::mem::replace(&mut last_look, Instant::now()).elapsed().min(2 * tick);
             self.follow_owner();
             if !self.paused {
-                self.workers.iter_mut().for_each(|worker| worker.follow_beat(&self.board, elapsed));
+                for worker in &mut self.workers {
+                    worker.follow_beat(&self.board, elapsed);
+                }
                 self.end_deadlock(elapsed);
-                (0..self.workers.len()).for_each(|index| self.inspect(index, elapsed));
+                for index in 0..self.workers.len() {
+                    self.inspect(index, elapsed);
+                }
             }
         }
         Ok(())

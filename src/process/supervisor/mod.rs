@@ -106,7 +106,9 @@ impl Supervisor {
         kept: &[RawFd],
     ) -> Result<Self> {
         let owner = getpid();
-        board.workers().for_each(|process| board.entry(process).reopen());
+        for process in board.workers() {
+            board.entry(process).reopen();
+        }
         let life = || {
             // SAFETY: passed on to the caller.
             if let Err(error) = unsafe { release_all_except(kept) } {
@@ -210,7 +212,9 @@ impl Supervisor {
 
     /// Sets the stop event of each of `processes`: the worker ends after its current item.
     pub fn stop(&self, processes: impl IntoIterator<Item = ProcessIndex>) {
-        processes.into_iter().for_each(|process| self.board.stop(process));
+        for process in processes {
+            self.board.stop(process);
+        }
         self.nudge();
     }
 

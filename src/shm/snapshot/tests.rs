@@ -67,7 +67,9 @@ fn updates_reach_both_kinds_of_reader_whole_when_parts_share_a_word() {
         let rows = [0, 1, 2].map(|row| row * ROW..(row + 1) * ROW);
         writer.begin(|| Ok(())).unwrap().update(rows, |_, pieces| {
             for (old, new) in pieces {
-                old.iter().zip(new).for_each(|(old, new)| *new = old + 1.0);
+                for (old, new) in old.iter().zip(new) {
+                    *new = old + 1.0;
+                }
             }
         });
         writer.commit(&number).unwrap();
