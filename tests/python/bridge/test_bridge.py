@@ -299,7 +299,7 @@ def test_when_descriptors_run_out_strangers_are_dropped_and_the_peer_is_not(pair
             # After 30 s the strangers are dropped whatever the limit.
             eventually(lambda: spare() >= 4, limit=20)
         read_to_end(idle[0])
-        # One descriptor that happens to be free would let the exchange through, so look for the reserve itself.
+        # One descriptor that is free by chance would let the exchange through, so look for the reserve.
         assert spare() >= 4
         assert both(lambda: exchange(leader, {"x": 1}), lambda: exchange(follower, {"x": 2})) == [
             {"x": 2},
