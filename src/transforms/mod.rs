@@ -10,6 +10,7 @@ mod gif;
 mod ifd;
 mod image_crate;
 mod jpeg;
+mod op;
 mod orientation;
 mod output;
 mod parse;
@@ -21,7 +22,8 @@ mod transform;
 
 pub use boxes::BoxFormat;
 pub use decode::Encoded;
+pub use op::{Backend, Op, Warp};
 pub use output::Output;
 pub use random::ImagePlan;
-pub use raster::{Raster, Size};
+pub use raster::{Raster, Region, Size};
 pub use transform::{Border, Filter, Step, Transform};

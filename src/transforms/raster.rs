@@ -57,6 +57,20 @@ impl std::fmt::Display for Size {
     }
 }
 
+/// A rectangle within an image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Region {
+    /// All of an image of this size.
+    pub fn whole(Size { height, width }: Size) -> Self {
+        Self { rows: 0..height, columns: 0..width }
+    }
+}
+
 /// A window on a buffer of pixels.
 pub struct Raster {
     buffer: Vec<u8>,
