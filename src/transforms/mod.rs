@@ -10,6 +10,7 @@ mod gif;
 mod ifd;
 mod image_crate;
 mod jpeg;
+mod kernels;
 mod op;
 mod orientation;
 mod output;
@@ -22,8 +23,9 @@ mod transform;
 
 pub use boxes::BoxFormat;
 pub use decode::Encoded;
+pub use kernels::{needed_region, render, render_from};
 pub use op::{Backend, Op, Warp};
 pub use output::Output;
 pub use random::ImagePlan;
-pub use raster::{Raster, Region, Size};
+pub use raster::{Raster, Region, SampleLayout, Size};
 pub use transform::{Border, Filter, Step, Transform};

@@ -7,7 +7,7 @@ use std::ops::Range;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::{Border, Filter, Raster, Size, Step, Transform};
+use super::{Backend, Border, Filter, Op, Raster, Size, Step, Transform, render};
 
 const BLACK: Border = Border::Constant([0; 3]);
 
@@ -124,13 +124,14 @@ impl ImagePlan {
 
     /// The result for an RGB image.
     pub fn apply(&self, raster: Raster) -> Raster {
-        self.actions.iter().fold(raster, |raster, action| match *action {
-            Action::Crop(corner, size, border) => raster.crop(corner, size, border),
-            Action::Resize(size, filter) => raster.resize(size, filter),
-            Action::FlipHorizontally => raster.flip_horizontally(),
-            Action::FlipVertically => raster.flip_vertically(),
-            Action::Grey => raster.grey(),
-        })
+        let ops = self.actions.iter().map(|action| match *action {
+            Action::Crop(corner, size, border) => Op::Crop { corner, size, border },
+            Action::Resize(size, filter) => Op::Resize { size, filter },
+            Action::FlipHorizontally => Op::FlipHorizontally,
+            Action::FlipVertically => Op::FlipVertically,
+            Action::Grey => Op::Grey(Backend::Pillow),
+        });
+        render(raster, &ops.collect::<Vec<_>>())
     }
 }
 

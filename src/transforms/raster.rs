@@ -1,27 +1,16 @@
-//! RGB pixels, and what transforms do to them.
+//! Images in memory, as the decoders make them and the kernels change them.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
-use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
-use fast_image_resize::pixels::U8x4;
-use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::{FilterType, ResizeAlg};
 use serde::{Deserialize, Serialize};
 
+use super::kernels::{Buffer, expand_samples};
 use super::{Border, Filter, Output};
 
 /// Red, green, blue, and a byte that means nothing but suits vector instructions.
 pub(super) type Pixel = [u8; PIXEL];
 pub(super) const PIXEL: usize = 4;
-
-/// The size of the largest buffer that is kept for the next image.
-const KEPT_BYTES: usize = 64 << 20;
-
-thread_local! {
-    // Fresh pages would cost as much as the resizing.
-    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
-    static RESIZER: RefCell<Resizer> = RefCell::new(Resizer::new());
-}
 
 /// The size of an image in pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,38 +60,91 @@ impl Region {
     }
 }
 
-/// A window on a buffer of pixels.
-pub struct Raster {
-    buffer: Vec<u8>,
-    whole: Size,
-    top: usize,
-    left: usize,
-    size: Size,
+/// How the bytes of an image are ordered. The rows run from the top down, with no gaps between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SampleLayout {
+    /// One byte a pixel.
+    Grey,
+    /// Red, green and blue for each pixel in turn.
+    Interleaved,
+    /// All the reds, then all the greens, then all the blues.
+    Planar,
+    /// Red, green, blue and a fourth byte for each pixel in turn.
+    Padded,
 }
 
-impl Drop for Raster {
-    fn drop(&mut self) {
-        let _ = SPARE.try_with(|spare| {
-            let mut spare = spare.borrow_mut();
-            if spare.len() < 2 && self.buffer.capacity() <= KEPT_BYTES {
-                spare.push(std::mem::take(&mut self.buffer));
-            }
-        });
+/// A rectangle of a raster's pixels.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    /// From the top left pixel to the end of the raster, so that a vector may reach past the end of a row.
+    pub pixels: &'a [Pixel],
+    /// The number of pixels from the start of one row to the start of the next.
+    pub stride: usize,
+    pub size: Size,
+}
+
+impl<'a> View<'a> {
+    #[inline(always)]
+    pub fn row(self, row: usize) -> &'a [Pixel] {
+        &self.pixels[row * self.stride..][..self.size.width]
     }
+
+    #[inline(always)]
+    pub fn rows(self) -> impl Iterator<Item = &'a [Pixel]> {
+        (0..self.size.height).map(move |row| self.row(row))
+    }
+
+    /// The view of `region`, which must lie inside this one.
+    pub fn part(self, region: &Region) -> Self {
+        let pixels = &self.pixels[region.rows.start * self.stride + region.columns.start..];
+        Self { pixels, stride: self.stride, size: Size::new(region.rows.len(), region.columns.len()) }
+    }
+}
+
+/// A window on a buffer of pixels.
+pub struct Raster {
+    buffer: Buffer,
+    /// The index of the window's top left pixel.
+    start: usize,
+    /// The number of pixels from the start of one row to the start of the next.
+    stride: usize,
+    size: Size,
 }
 
 impl Raster {
     /// Makes a raster whose pixels may be left over from an earlier image.
     pub(super) fn new(size: Size) -> Self {
-        let len = PIXEL * size.height * size.width;
-        let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.len() >= len);
-        Self::of(size, spare.unwrap_or_else(|| vec![0; len]))
+        let buffer = Buffer::new(PIXEL * size.height * size.width);
+        Self { buffer, start: 0, stride: size.width, size }
     }
 
     /// Makes a raster of `buffer`, which starts with the pixels, row by row.
     pub(super) fn of(size: Size, buffer: Vec<u8>) -> Self {
-        assert!(buffer.len() >= PIXEL * size.height * size.width);
-        Self { buffer, whole: size, top: 0, left: 0, size }
+        let buffer = Buffer::of(buffer, PIXEL * size.height * size.width);
+        Self { buffer, start: 0, stride: size.width, size }
+    }
+
+    /// Makes a raster from `samples`, which must hold the whole image in this layout.
+    pub fn from_samples(size: Size, samples: &[u8], layout: SampleLayout) -> Self {
+        let mut raster = Self::new(size);
+        expand_samples(samples, layout, raster.pixels_mut());
+        raster
+    }
+
+    /// Makes a raster from three bytes a pixel. Only `rows` of the result hold the image.
+    pub fn from_rgb(size: Size, rgb: &[u8], rows: Range<usize>) -> Self {
+        let (mut raster, pixels) = (Self::new(size), rows.start * size.width..rows.end * size.width);
+        expand_samples(&rgb[3 * pixels.start..], SampleLayout::Interleaved, &mut raster.pixels_mut()[pixels]);
+        raster
+    }
+
+    /// Makes a raster of the same size. Only `region` of the result holds the image.
+    pub fn copy_of(&self, region: &Region) -> Self {
+        let (mut copy, columns) = (Self::new(self.size), &region.columns);
+        for (to, from) in copy.rows_mut().skip(region.rows.start).zip(self.view().part(region).rows()) {
+            to[columns.clone()].copy_from_slice(from);
+        }
+        copy
     }
 
     pub fn size(&self) -> Size {
@@ -111,16 +153,12 @@ impl Raster {
 
     /// The whole buffer, whatever the window.
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.buffer[..PIXEL * self.whole.height * self.whole.width]
+        self.buffer.values_mut()
     }
 
-    /// Makes a raster from three bytes a pixel. Only `rows` of the result hold the image.
-    pub fn from_rgb(size: Size, rgb: &[u8], rows: Range<usize>) -> Self {
-        let (mut raster, pixels) = (Self::new(size), rows.start * size.width..rows.end * size.width);
-        let pairs =
-            raster.buffer.as_chunks_mut().0[pixels.clone()].iter_mut().zip(&rgb.as_chunks().0[pixels]);
-        pairs.for_each(|(pixel, &[red, green, blue])| *pixel = [red, green, blue, 0]);
-        raster
+    /// The whole buffer as pixels, whatever the window.
+    pub(super) fn pixels_mut(&mut self) -> &mut [Pixel] {
+        self.buffer.values_mut()
     }
 
     /// Fills `rgb` with three bytes a pixel.
@@ -136,85 +174,38 @@ impl Raster {
         }
     }
 
-    fn row(&self, row: usize) -> &[Pixel] {
-        &self.buffer.as_chunks().0[(self.top + row) * self.whole.width + self.left..][..self.size.width]
+    #[inline]
+    pub(super) fn view(&self) -> View<'_> {
+        View { pixels: &self.buffer.values()[self.start..], stride: self.stride, size: self.size }
     }
 
+    #[inline]
     pub(super) fn rows(&self) -> impl Iterator<Item = &[Pixel]> {
-        (0..self.size.height).map(|row| self.row(row))
+        self.view().rows()
     }
 
-    fn rows_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut [Pixel]> {
-        let (columns, rows) = (self.left..self.left + self.size.width, self.buffer.as_chunks_mut().0);
-        let rows = rows.chunks_exact_mut(self.whole.width).skip(self.top).take(self.size.height);
-        rows.map(move |row| &mut row[columns.clone()])
+    #[inline]
+    pub(super) fn rows_mut(&mut self) -> impl Iterator<Item = &mut [Pixel]> {
+        let Size { height, width } = self.size;
+        let rows = self.buffer.values_mut()[self.start..].chunks_mut(self.stride);
+        rows.take(height).map(move |row| &mut row[..width])
     }
 
-    /// The part of `size` from `(top, left)`, with `border` wherever that lies outside.
-    pub(super) fn crop(mut self, (top, left): (isize, isize), size: Size, border: Border) -> Self {
-        let is_inside = |start: isize, len: usize, whole: usize| start >= 0 && start as usize + len <= whole;
-        if is_inside(top, size.height, self.size.height) && is_inside(left, size.width, self.size.width) {
-            (self.top, self.left, self.size) = (self.top + top as usize, self.left + left as usize, size);
-            return self;
-        }
-        let fill = if let Border::Constant([red, green, blue]) = border {
-            [red, green, blue, 0]
-        } else {
-            [0; PIXEL]
+    /// The window's pixels in order: in one slice if there are no gaps between the rows, or else row by row.
+    #[inline]
+    pub(super) fn runs_mut(&mut self) -> impl Iterator<Item = &mut [Pixel]> {
+        let Size { height, width } = self.size;
+        let (count, stride, len) = match width == self.stride {
+            true => (1, height * width, height * width),
+            false => (height, self.stride, width),
         };
-        let columns: Vec<_> = (left..).take(size.width).map(|at| border.place(at, self.size.width)).collect();
-        let mut padded = Self::new(size);
-        for (at, row) in (top..).zip(padded.rows_mut()) {
-            let source = border.place(at, self.size.height).map(|row| self.row(row));
-            for (pixel, column) in row.iter_mut().zip(&columns) {
-                *pixel = source.zip(*column).map_or(fill, |(source, column)| source[column]);
-            }
-        }
-        padded
+        self.buffer.values_mut()[self.start..].chunks_mut(stride).take(count).map(move |run| &mut run[..len])
     }
 
-    /// Scales the image, antialiased as in Pillow. No pixel outside the window counts.
-    pub(super) fn resize(self, size: Size, filter: Filter) -> Self {
-        const FITS: &str = "a raster's window lies within its buffer";
-        if size == self.size {
-            return self;
-        }
-        let mut resized = Self::new(size);
-        let sides = |size: Size| (size.width as u32, size.height as u32);
-        let (width, height) = sides(self.whole);
-        let pixels = &self.buffer[..PIXEL * self.whole.height * self.whole.width];
-        let whole = TypedImageRef::<U8x4>::from_buffer(width, height, pixels).expect(FITS);
-        let (width, height) = sides(self.size);
-        let window = TypedCroppedImage::from_ref(&whole, self.left as u32, self.top as u32, width, height)
-            .expect(FITS);
-        let (width, height) = sides(size);
-        let mut target = TypedImage::from_buffer(width, height, resized.bytes_mut()).expect(FITS);
-        let options = ResizeOptions::new().resize_alg(filter.algorithm()).use_alpha(false);
-        RESIZER.with_borrow_mut(|resizer| resizer.resize_typed(&window, &mut target, &options)).expect(FITS);
-        resized
-    }
-
-    pub(super) fn flip_horizontally(mut self) -> Self {
-        self.rows_mut().for_each(<[Pixel]>::reverse);
-        self
-    }
-
-    pub(super) fn flip_vertically(mut self) -> Self {
-        let mut rows = self.rows_mut();
-        while let (Some(upper), Some(lower)) = (rows.next(), rows.next_back()) {
-            upper.swap_with_slice(lower);
-        }
-        drop(rows);
-        self
-    }
-
-    /// Puts the luma of ITU-R 601 into all three channels.
-    pub(super) fn grey(mut self) -> Self {
-        for pixel in self.rows_mut().flatten() {
-            let [red, green, blue, _] = pixel.map(u32::from);
-            *pixel = [((19595 * red + 38470 * green + 7471 * blue + 0x8000) >> 16) as u8; PIXEL];
-        }
-        self
+    /// Narrows the window to `region`, which must lie inside it.
+    pub(super) fn narrow(&mut self, region: &Region) {
+        self.start += region.rows.start * self.stride + region.columns.start;
+        self.size = Size::new(region.rows.len(), region.columns.len());
     }
 }
 
