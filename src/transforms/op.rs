@@ -19,7 +19,8 @@ pub struct Warp {
     /// `(ax + by + c, dx + ey + f) / (gx + hy + 1)` of the input. A pixel's centre is at a half.
     pub matrix: [f64; 8],
     pub filter: Filter,
-    /// The colour wherever that point lies outside the input.
+    /// The colour wherever that point lies outside the input. A bilinear warp of a tensor fades into it, as
+    /// torchvision's does when it is given a fill.
     pub fill: [u8; 3],
 }
 
@@ -32,7 +33,7 @@ pub enum Op {
         size: Size,
         border: Border,
     },
-    /// Scales the image, with antialiasing.
+    /// Scales the image as Pillow does, with antialiasing.
     Resize {
         size: Size,
         filter: Filter,
@@ -46,7 +47,8 @@ pub enum Op {
     Grey(Backend),
     /// Moves each value away from black by this factor.
     Brightness(f64, Backend),
-    /// Moves each value away from the image's mean grey by this factor.
+    /// Moves each value away from the image's mean grey by this factor. A tensor whose three channels are equal
+    /// counts as having one.
     Contrast(f64, Backend),
     /// Moves each pixel away from its grey by this factor.
     Saturation(f64, Backend),

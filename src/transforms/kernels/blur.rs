@@ -7,8 +7,8 @@ use super::lanes::{Lanes, vectorised};
 use crate::transforms::raster::{Pixel, View};
 use crate::transforms::{Border, Raster, Size};
 
-/// The weight below which a tap is dropped. Such a tap moves a value by a thousandth of a level at most.
-const NEGLIGIBLE: f64 = 4e-6;
+/// The weight below which a tap is dropped. Such a tap moves a value by a two-hundredth of a level at most.
+const NEGLIGIBLE: f64 = 2e-5;
 
 /// The number of vectors of each channel that are summed at once, which keeps the multipliers busy.
 const GROUP: usize = 2;
@@ -20,13 +20,14 @@ pub fn blur(input: View, kernel: Size, sigma: f32) -> Raster {
     result
 }
 
-/// The weights from the middle of a kernel outwards, as far as they matter.
+/// The weights from the middle of a kernel outwards, as far as they matter. Each is for a pair of pixels,
+/// so the middle one, which pairs with itself, is halved.
 fn half_kernel(side: usize, sigma: f32) -> Vec<f32> {
     let outer = (1..=side / 2).map(|distance| (-0.5 * (distance as f64 / f64::from(sigma)).powi(2)).exp());
     let total = 1.0 + 2.0 * outer.clone().sum::<f64>();
     let outer = outer.take_while(|height| height / total >= NEGLIGIBLE);
     let total = 1.0 + 2.0 * outer.clone().sum::<f64>();
-    std::iter::once(1.0).chain(outer).map(|height| (height / total) as f32).collect()
+    std::iter::once(0.5).chain(outer).map(|height| (height / total) as f32).collect()
 }
 
 #[inline(always)]
@@ -42,22 +43,18 @@ fn write<L: Lanes>(lanes: L, input: View, across: &[f32], down: &[f32], result: 
     // Row `y`, blurred horizontally, is held in slot `y % held` for as long as the vertical pass needs it.
     let mut slots = Buffer::holding::<Sums<L>>(held * groups);
     let (slots, mut blurred) = (slots.values_mut::<Sums<L>>(), 0);
+    let slot_starts: Vec<_> = (0..held).map(|slot| slot * groups).cycle().take(height).collect();
     let mut pairs = vec![(0, 0); down.len()];
     for (y, row) in result.chunks_exact_mut(width).enumerate() {
         while blurred < height.min(y + radius + 1) {
             separate(lanes, input, blurred, margin, across.len() - 1, planes.values_mut());
-            blur_across(
-                lanes,
-                planes.values(),
-                margin,
-                across,
-                &mut slots[blurred % held * groups..][..groups],
-            );
+            blur_across(lanes, planes.values(), margin, across, &mut slots[slot_starts[blurred]..][..groups]);
             blurred += 1;
         }
-        let slot = |at: isize| reflected(at, height) as u32 % held as u32 * groups as u32;
         for (distance, pair) in (0..).zip(&mut pairs) {
-            *pair = (slot(y as isize - distance) as usize, slot(y as isize + distance) as usize);
+            let (above, below) =
+                (reflected(y as isize - distance, height), reflected(y as isize + distance, height));
+            *pair = (slot_starts[above], slot_starts[below]);
         }
         blur_down(lanes, slots, &pairs, down, row);
     }
@@ -98,19 +95,19 @@ fn separate<L: Lanes>(lanes: L, input: View, row: usize, margin: usize, radius: 
 #[inline(always)]
 fn blur_across<L: Lanes>(lanes: L, planes: &[f32], margin: usize, weights: &[f32], result: &mut [Sums<L>]) {
     #[inline(always)]
-    fn load<L: Lanes>(planes: &[f32], at: usize) -> [L::f32s; GROUP] {
-        pod_read_unaligned(cast_slice(&planes[at..at + GROUP * L::COUNT]))
+    fn load<L: Lanes>(plane: &[f32], at: usize) -> [L::f32s; GROUP] {
+        pod_read_unaligned(cast_slice(&plane[at..at + GROUP * L::COUNT]))
     }
+    // Planes of one length share their bounds checks.
     let len = planes.len() / 3;
+    let planes = [&planes[..len], &planes[len..][..len], &planes[2 * len..][..len]];
     for (group, result) in result.iter_mut().enumerate() {
         let start = margin + group * GROUP * L::COUNT;
         let mut sums = [[lanes.splat_f32s(0.0); 3]; GROUP];
         for (distance, &weight) in weights.iter().enumerate() {
-            // The middle is added to itself.
-            let weight = lanes.splat_f32s(if distance == 0 { 0.5 * weight } else { weight });
-            for channel in 0..3 {
-                let at = channel * len + start;
-                let (left, right) = (load::<L>(planes, at - distance), load::<L>(planes, at + distance));
+            let weight = lanes.splat_f32s(weight);
+            for (channel, plane) in planes.into_iter().enumerate() {
+                let (left, right) = (load::<L>(plane, start - distance), load::<L>(plane, start + distance));
                 for (part, sums) in sums.iter_mut().enumerate() {
                     let both = lanes.add_f32s(left[part], right[part]);
                     sums[channel] = lanes.mul_add_f32s(both, weight, sums[channel]);
@@ -133,8 +130,8 @@ fn blur_down<L: Lanes>(
     for (group, pixels) in row.chunks_mut(GROUP * L::COUNT).enumerate() {
         // The half turns rounding down into rounding to the nearest.
         let mut sums = [[lanes.splat_f32s(0.5); 3]; GROUP];
-        for (distance, (&(above, below), &weight)) in pairs.iter().zip(weights).enumerate() {
-            let weight = lanes.splat_f32s(if distance == 0 { 0.5 * weight } else { weight });
+        for (&(above, below), &weight) in pairs.iter().zip(weights) {
+            let weight = lanes.splat_f32s(weight);
             let (above, below) = (&slots[above + group], &slots[below + group]);
             for part in 0..GROUP {
                 for channel in 0..3 {

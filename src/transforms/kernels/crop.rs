@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
-
-use super::lanes::{Lanes, MAX_LANES, vectorised};
+use super::lanes::{Lanes, tile_starts, vectorised};
 use crate::transforms::raster::{Pixel, View};
 use crate::transforms::{Border, Op, Raster, Region, Size};
 
@@ -191,23 +189,12 @@ pub fn transpose(input: View) -> Raster {
 
 #[inline(always)]
 fn write_transposed<L: Lanes>(lanes: L, input: View, result: &mut [Pixel]) {
-    let height = input.size.height;
-    for (left, rows) in (0..).step_by(L::COUNT).zip(result.chunks_mut(L::COUNT * height)) {
-        for top in (0..height).step_by(L::COUNT) {
-            for (row, column) in rows.chunks_exact_mut(height).zip(load_columns(lanes, input, top, left)) {
-                lanes.store(&mut row[top..], column);
-            }
+    let Size { height, width } = input.size;
+    for left in tile_starts::<L>(width) {
+        for top in tile_starts::<L>(height) {
+            let mut tile = lanes.load_tile(input.pixels, top * input.stride + left, input.stride);
+            lanes.transpose(&mut tile);
+            lanes.store_tile(&mut result[left * height + top..], height, Size::new(width, height), tile);
         }
     }
-}
-
-/// Loads the square from `(top, left)`, with a column in each vector. What lies outside the view is arbitrary.
-#[inline(always)]
-pub fn load_columns<L: Lanes>(lanes: L, input: View, top: usize, left: usize) -> [L::u32s; MAX_LANES] {
-    let mut tile = [L::u32s::zeroed(); MAX_LANES];
-    for (row, vector) in tile[..L::COUNT].iter_mut().enumerate() {
-        *vector = lanes.load(input.pixels, (top + row).min(input.size.height - 1) * input.stride + left);
-    }
-    lanes.transpose(&mut tile);
-    tile
 }

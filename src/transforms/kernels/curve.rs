@@ -1,12 +1,9 @@
 //! Changes each value by a curve that is the same for the whole image: brightness, contrast, tables and the like.
 
-use super::colour::{blend, channels, luma};
-use super::lanes::vectorised;
+use super::colour::{blend_pixel, change_pixels, channels, luma};
+use super::lanes::{Lanes, Tables, vectorised};
 use crate::transforms::raster::{PIXEL, Pixel, View};
 use crate::transforms::{Backend, Op, Raster, Size};
-
-/// The new red, green and blue for each old value.
-type Tables = [[u8; 256]; 3];
 
 /// The most formulas in a row that are quicker to evaluate for each value than to look up.
 const MAX_FORMULAS: usize = 3;
@@ -147,22 +144,16 @@ fn change_values(raster: &mut Raster, change: impl Fn(u8) -> u8) {
 
 #[inline(always)]
 fn blend_values(raster: &mut Raster, base: f32, factor: f64, backend: Backend) {
-    for run in raster.runs_mut() {
-        for pixel in run {
-            let [red, green, blue] = channels(*pixel);
-            let word = blend(base, red as f32, factor, backend)
-                | blend(base, green as f32, factor, backend) << 8
-                | blend(base, blue as f32, factor, backend) << 16;
-            *pixel = word.to_le_bytes();
-        }
-    }
+    change_pixels(
+        raster,
+        #[inline(always)]
+        |pixel| blend_pixel(base, pixel, factor, backend),
+    );
 }
 
-fn look_up(raster: &mut Raster, [reds, greens, blues]: &Tables) {
+fn look_up(raster: &mut Raster, tables: &Tables) {
     for run in raster.runs_mut() {
-        for [red, green, blue, _] in run {
-            (*red, *green, *blue) = (reds[*red as usize], greens[*green as usize], blues[*blue as usize]);
-        }
+        vectorised!(|lanes| lanes.look_up(run, tables));
     }
 }
 

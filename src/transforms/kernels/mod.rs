@@ -14,6 +14,8 @@ mod resize;
 mod samples;
 mod sharpen;
 mod taps;
+#[cfg(test)]
+mod tests;
 mod warp;
 
 pub(super) use buffer::Buffer;

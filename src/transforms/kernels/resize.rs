@@ -4,11 +4,13 @@
 //! is one vector across a strip: part of a row in the vertical pass, and of a column in the horizontal one. Each
 //! line of the result is a weighted sum of neighbouring lines, with the same weight in every lane.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 
 use super::buffer::Buffer;
-use super::crop::{Crop, Padding, load_columns};
-use super::lanes::{Lanes, MAX_LANES, WEIGHT_BITS, vectorised};
+use super::crop::{Crop, Padding};
+use super::lanes::{Lanes, MAX_LANES, Tile, WEIGHT_BITS, tile_starts, vectorised};
 use super::taps::{Scaling, Taps};
 use crate::transforms::raster::{Pixel, View};
 use crate::transforms::{Filter, Op, Raster, Region, Size};
@@ -132,6 +134,7 @@ struct Strip<'a, L: Lanes> {
     weights: &'a [i32],
     /// What each sum starts from.
     offsets: &'a [i32],
+    is_reversed: bool,
 }
 
 impl<'a, L: Lanes> Strip<'a, L> {
@@ -139,7 +142,8 @@ impl<'a, L: Lanes> Strip<'a, L> {
     #[inline(always)]
     fn new(lanes: L, taps: &'a mut Taps, memory: &'a mut Option<[Buffer; 2]>) -> Self {
         let (count, starts, weights) = (taps.count, taps.starts.values::<u32>(), taps.weights.values_mut());
-        let spread = starts.chunks(L::COUNT).map(|starts| starts[starts.len() - 1] - starts[0]).max();
+        let last = starts.len().min(L::COUNT) - 1;
+        let spread = tile_starts::<L>(starts.len()).map(|at| starts[at + last] - starts[at]).max();
         let held = (spread.unwrap_or(0) as usize + count + 2 * L::COUNT).max(HELD_LINES);
         let [lines, offsets] =
             memory.insert([Buffer::holding::<[L::u32s; 3]>(held), Buffer::holding::<i32>(starts.len())]);
@@ -151,7 +155,17 @@ impl<'a, L: Lanes> Strip<'a, L> {
             }
         }
         let (lines, offsets) = (lines.values_mut(), offsets.values());
-        Self { lanes, lines, first: 0, end: 0, count, starts, weights, offsets }
+        Self {
+            lanes,
+            lines,
+            first: 0,
+            end: 0,
+            count,
+            starts,
+            weights,
+            offsets,
+            is_reversed: taps.is_reversed,
+        }
     }
 
     /// Makes room for the lines that a vector's worth of sums from `at` read, and gives the end of those lines.
@@ -169,68 +183,86 @@ impl<'a, L: Lanes> Strip<'a, L> {
         end
     }
 
+    /// Widens the next lines, of which there is a tile's worth.
     #[inline(always)]
-    fn push(&mut self, pixels: &[L::u32s]) {
-        for (line, &pixels) in self.lines[self.end - self.first..][..pixels.len()].iter_mut().zip(pixels) {
+    fn push(&mut self, tile: Tile<L>) {
+        for (line, pixels) in self.lines[self.end - self.first..][..L::COUNT].iter_mut().zip(tile) {
             *line = self.lanes.widen(pixels);
         }
-        self.end += pixels.len();
+        self.end += L::COUNT;
     }
 
-    /// Computes the line `at` of the result.
+    /// Computes a tile's worth of sums from `at`, in the order of the result. Gives their place in the result.
     #[inline(always)]
-    fn sum(&self, at: usize) -> L::u32s {
-        let lines = &self.lines[self.starts[at] as usize - self.first..][..self.count];
-        let mut sums = [self.lanes.splat_u32s(self.offsets[at] as u32); 3];
-        for (line, &weight) in lines.iter().zip(&self.weights[at * self.count..][..self.count]) {
-            for channel in 0..3 {
-                sums[channel] = self.lanes.add_weighted(sums[channel], line[channel], weight);
-            }
+    fn sum(&self, at: usize, tile: &mut Tile<L>) -> usize {
+        let len = self.starts.len().min(L::COUNT);
+        // Short loops take twice as long unless they are unrolled.
+        match self.count {
+            2 => self.sum_taps(2, at..at + len, tile),
+            3 => self.sum_taps(3, at..at + len, tile),
+            4 => self.sum_taps(4, at..at + len, tile),
+            5 => self.sum_taps(5, at..at + len, tile),
+            6 => self.sum_taps(6, at..at + len, tile),
+            7 => self.sum_taps(7, at..at + len, tile),
+            8 => self.sum_taps(8, at..at + len, tile),
+            count => self.sum_taps(count, at..at + len, tile),
         }
-        self.lanes.narrow(sums)
+        if self.is_reversed { self.starts.len() - at - len } else { at }
+    }
+
+    #[inline(always)]
+    fn sum_taps(&self, count: usize, places: Range<usize>, tile: &mut Tile<L>) {
+        let (mut row, step) = if self.is_reversed { (places.len() - 1, -1) } else { (0, 1) };
+        let runs = self.weights[places.start * count..places.end * count].chunks_exact(count);
+        for ((&start, &offset), weights) in
+            self.starts[places.clone()].iter().zip(&self.offsets[places]).zip(runs)
+        {
+            let start = start.wrapping_sub(self.first as u32) as usize;
+            let mut sums = [self.lanes.splat_u32s(offset as u32); 3];
+            for (line, &weight) in self.lines[start..start + count].iter().zip(weights) {
+                for channel in 0..3 {
+                    sums[channel] = self.lanes.add_weighted(sums[channel], line[channel], weight);
+                }
+            }
+            tile[row % MAX_LANES] = self.lanes.narrow(sums);
+            row = row.wrapping_add_signed(step);
+        }
     }
 }
 
 #[inline(always)]
 fn resample_rows<L: Lanes>(lanes: L, input: View, taps: &mut Taps, result: &mut [Pixel]) {
-    let (is_reversed, mut memory) = (taps.is_reversed, None);
+    let (mut memory, mut sums) = (None, Tile::<L>::zeroed());
     let mut strip = Strip::new(lanes, taps, &mut memory);
-    let (width, mut tile) = (strip.starts.len(), [L::u32s::zeroed(); MAX_LANES]);
-    for (top, rows) in (0..).step_by(L::COUNT).zip(result.chunks_mut(L::COUNT * width)) {
-        for at in (0..width).step_by(L::COUNT) {
+    let size = Size::new(input.size.height, strip.starts.len());
+    for top in tile_starts::<L>(size.height) {
+        for at in tile_starts::<L>(size.width) {
             let end = strip.make_room(at);
             while strip.end < end {
-                strip.push(&load_columns(lanes, input, top, strip.end)[..L::COUNT]);
+                let mut tile = lanes.load_tile(input.pixels, top * input.stride + strip.end, input.stride);
+                lanes.transpose(&mut tile);
+                strip.push(tile);
             }
-            let len = L::COUNT.min(width - at);
-            for column in 0..len {
-                tile[if is_reversed { len - 1 - column } else { column }] = strip.sum(at + column);
-            }
+            let (left, mut tile) = (strip.sum(at, &mut sums), sums);
             lanes.transpose(&mut tile);
-            let left = if is_reversed { width - at - len } else { at };
-            for (row, &pixels) in rows.chunks_exact_mut(width).zip(&tile) {
-                lanes.store(&mut row[left..left + len], pixels);
-            }
+            lanes.store_tile(&mut result[top * size.width + left..], size.width, size, tile);
         }
     }
 }
 
 #[inline(always)]
 fn resample_columns<L: Lanes>(lanes: L, input: View, taps: &mut Taps, result: &mut [Pixel]) {
-    let (is_reversed, mut memory) = (taps.is_reversed, None);
+    let (mut memory, mut sums) = (None, Tile::<L>::zeroed());
     let mut strip = Strip::new(lanes, taps, &mut memory);
-    let (height, width) = (strip.starts.len(), input.size.width);
-    for left in (0..width).step_by(L::COUNT) {
-        // The last strip overlaps the one before, since storing part of a vector is slow.
-        let left = left.min(width.saturating_sub(L::COUNT));
-        for at in (0..height).step_by(L::COUNT) {
-            for row in if at == 0 { 0 } else { strip.end }..strip.make_room(at) {
-                strip.push(&[lanes.load(input.pixels, row * input.stride + left)]);
+    let size = Size::new(strip.starts.len(), input.size.width);
+    for left in tile_starts::<L>(size.width) {
+        for at in tile_starts::<L>(size.height) {
+            let end = strip.make_room(at);
+            while strip.end < end {
+                strip.push(lanes.load_tile(input.pixels, strip.end * input.stride + left, input.stride));
             }
-            for at in at..height.min(at + L::COUNT) {
-                let row = if is_reversed { height - 1 - at } else { at };
-                lanes.store(&mut result[row * width + left..(row + 1) * width], strip.sum(at));
-            }
+            let top = strip.sum(at, &mut sums);
+            lanes.store_tile(&mut result[top * size.width + left..], size.width, size, sums);
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Pillow's `ImageEnhance.Sharpness`, and torchvision's kernel for tensors.
 
-use super::buffer::Buffer;
 use super::colour::{blend, channels};
-use super::lanes::{truncate, vectorised};
-use crate::transforms::raster::{PIXEL, Pixel, View};
+use super::lanes::{MAX_LANES, truncate, vectorised};
+use crate::transforms::raster::{Pixel, View};
 use crate::transforms::{Backend, Raster};
 
-/// Moves each pixel away from the mean of its neighbourhood by `factor`. The outermost pixels stay as they are.
+/// Moves each pixel away from the mean of its neighbourhood by `factor`. The pixel itself counts five times in
+/// that mean. The outermost pixels stay as they are.
 pub fn sharpen(input: View, factor: f64, backend: Backend) -> Raster {
     let mut result = Raster::new(input.size);
     match backend {
@@ -19,52 +19,58 @@ pub fn sharpen(input: View, factor: f64, backend: Backend) -> Raster {
 #[inline(always)]
 fn write(input: View, factor: f64, backend: Backend, result: &mut [Pixel]) {
     let (height, width) = (input.size.height, input.size.width);
-    let mut means = Buffer::holding::<Pixel>(width);
-    let means = means.values_mut::<Pixel>();
     for (y, row) in result.chunks_exact_mut(width).enumerate() {
         let source = input.row(y);
         if y == 0 || y == height - 1 || width < 3 {
             row.copy_from_slice(source);
             continue;
         }
-        smooth([input.row(y - 1), source, input.row(y + 1)], &mut means[1..width - 1]);
-        for ((pixel, &source), &mean) in row.iter_mut().zip(source).zip(&*means) {
-            let (values, means, mut word) = (channels(source), channels(mean), 0);
-            for channel in 0..3 {
-                let (value, mean) = (values[channel] as f32, means[channel] as f32);
-                let sharp = match backend {
-                    Backend::Pillow => blend(mean, value, factor, backend),
-                    Backend::Tensor => truncate((mean - value).mul_add((1.0 - factor) as f32, value)),
-                };
-                word |= sharp << (8 * channel);
-            }
-            *pixel = word.to_le_bytes();
-        }
         (row[0], row[width - 1]) = (source[0], source[width - 1]);
+        let (rows, inner) = ([input.row(y - 1), source, input.row(y + 1)], &mut row[1..width - 1]);
+        // The second run overlaps the first, since the rest of the row would take longer pixel by pixel.
+        let whole = inner.len() / MAX_LANES * MAX_LANES;
+        let last = inner.len().saturating_sub(MAX_LANES);
+        for run in [0..whole, last..inner.len()] {
+            sharpen_run(rows, run.start, factor, backend, &mut inner[run]);
+        }
     }
 }
 
-/// Computes the mean around each inner pixel of the middle row. That pixel counts five times.
+/// Fills `result` for the pixels of the middle row that follow the one at `start`.
 #[inline(always)]
-fn smooth(rows: [&[Pixel]; 3], means: &mut [Pixel]) {
-    const BLOCK: usize = 64;
-    #[inline(always)]
-    fn smooth_bytes(rows: [&[Pixel]; 3], start: usize, means: &mut [u8]) {
-        let len = means.len();
-        let [above, middle, below] = rows.map(|row| &row.as_flattened()[start..][..len + 2 * PIXEL]);
-        for (at, mean) in means.iter_mut().enumerate() {
-            let column = |at: usize| u16::from(above[at]) + u16::from(middle[at]) + u16::from(below[at]);
-            let total =
-                column(at) + column(at + PIXEL) + column(at + 2 * PIXEL) + 4 * u16::from(middle[at + PIXEL]);
-            *mean = ((total + 6) / 13) as u8;
+fn sharpen_run(rows: [&[Pixel]; 3], start: usize, factor: f64, backend: Backend, result: &mut [Pixel]) {
+    let len = result.len();
+    let shifted = |row: usize, by: usize| &rows[row][start + by..][..len];
+    let middle = shifted(1, 1);
+    let around = [
+        shifted(0, 0),
+        shifted(0, 1),
+        shifted(0, 2),
+        shifted(1, 0),
+        shifted(1, 2),
+        shifted(2, 0),
+        shifted(2, 1),
+        shifted(2, 2),
+    ];
+    for at in 0..len {
+        // Red and blue are summed in the halves of one word. Taking that from the sum of all bytes leaves green.
+        let word = u32::from_le_bytes(middle[at]);
+        let (mut all, mut outer) = (word.wrapping_mul(5), (word & 0xFF_00FF) * 5);
+        for pixels in &around {
+            let word = u32::from_le_bytes(pixels[at]);
+            (all, outer) = (all.wrapping_add(word), outer.wrapping_add(word & 0xFF_00FF));
         }
-    }
-    let means = means.as_flattened_mut();
-    let Some(last) = means.len().checked_sub(BLOCK) else { return smooth_bytes(rows, 0, means) };
-    for start in (0..means.len()).step_by(BLOCK) {
-        // The last block overlaps the one before, since the rest would take longer byte by byte.
-        let (start, mut block) = (start.min(last), [0; BLOCK]);
-        smooth_bytes(rows, start, &mut block);
-        means[start..start + BLOCK].copy_from_slice(&block);
+        let totals = [outer & 0xFFF, all.wrapping_sub(outer) >> 8 & 0xFFF, outer >> 16];
+        let (values, mut word) = (channels(middle[at]), 0);
+        for channel in 0..3 {
+            let (value, mean) =
+                (values[channel] as f32, (totals[channel] as i32 as f32 * (1.0 / 13.0)).round_ties_even());
+            let sharp = match backend {
+                Backend::Pillow => blend(mean, value, factor, backend),
+                Backend::Tensor => truncate((mean - value).mul_add((1.0 - factor) as f32, value)),
+            };
+            word |= sharp << (8 * channel);
+        }
+        result[at] = word.to_le_bytes();
     }
 }

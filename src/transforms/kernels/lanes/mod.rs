@@ -9,13 +9,22 @@ mod x86;
 
 use bytemuck::{Pod, Zeroable, bytes_of_mut, cast_slice, cast_slice_mut, pod_read_unaligned};
 
-use crate::transforms::raster::{PIXEL, Pixel};
+use crate::transforms::raster::{PIXEL, Pixel, Size};
 
 /// The number of lanes in the widest vector.
 pub const MAX_LANES: usize = 16;
 
 /// The number of bits after the binary point in the weights of [`Lanes::add_weighted`].
 pub const WEIGHT_BITS: u32 = 22;
+
+/// The float from which floats are one apart. Adding it rounds a number, and leaves that in the sum's low bits.
+pub const ONE_APART: f32 = (1 << 23) as f32;
+
+/// A square of pixels, with a row in each of the first [`Lanes::COUNT`] vectors.
+pub type Tile<L> = [<L as pulp::Simd>::u32s; MAX_LANES];
+
+/// The new red, green and blue for each old value.
+pub type Tables = [[u8; 256]; 3];
 
 /// The widest instructions that the processor has.
 pub enum Instructions {
@@ -54,26 +63,40 @@ impl Instructions {
     }
 }
 
+/// Makes a closure one that is called once. Any other is called through a wrapper, which may not be inlined.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn once<T, F: FnOnce() -> T>(closure: F) -> F {
+    closure
+}
+
 /// Evaluates `|lanes| body` with the widest instructions enabled, where `lanes` implements [`Lanes`].
 macro_rules! vectorised {
     (|$lanes:pat_param| $body:expr) => {{
-        use $crate::transforms::kernels::lanes::Instructions;
-        match Instructions::detect() {
-            Instructions::Portable($lanes) => $body,
+        use $crate::transforms::kernels::lanes;
+        match lanes::Instructions::detect() {
+            lanes::Instructions::Portable($lanes) => $body,
             #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2(simd @ $lanes) => simd.vectorize(
-                #[inline(always)]
-                || $body,
-            ),
+            lanes::Instructions::Avx2(simd) => vectorised!(simd, |$lanes| $body),
             #[cfg(target_arch = "x86_64")]
-            Instructions::Avx512(simd @ $lanes) => simd.vectorize(
-                #[inline(always)]
-                || $body,
-            ),
+            lanes::Instructions::Avx512(simd) => vectorised!(simd, |$lanes| $body),
         }
+    }};
+    ($simd:ident, |$lanes:pat_param| $body:expr) => {{
+        let $lanes = $simd;
+        $simd.vectorize(lanes::once(
+            #[inline(always)]
+            || $body,
+        ))
     }};
 }
 pub(super) use vectorised;
+
+/// The starts of the vectors that cover `len` places. The last overlaps the one before, since part of one is slow.
+#[inline(always)]
+pub fn tile_starts<L: Lanes>(len: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(L::COUNT)).map(move |index| (index * L::COUNT).min(len.saturating_sub(L::COUNT)))
+}
 
 /// Limits `value` to a byte's range and rounds it down. NaN gives zero.
 #[inline(always)]
@@ -100,6 +123,16 @@ fn split<V: Pod, T: Pod>(vector: &V) -> &[T] {
 #[inline(always)]
 fn split_mut<V: Pod, T: Pod>(vector: &mut V) -> &mut [T] {
     cast_slice_mut(std::slice::from_mut(vector))
+}
+
+// Inlined into a kernel, this could become gathers, which are slower.
+#[inline(never)]
+fn look_up_singly(pixels: &mut [Pixel], tables: &Tables) {
+    for pixel in pixels {
+        let word = u32::from_le_bytes(*pixel);
+        let value = |channel: usize| u32::from(tables[channel][usize::from((word >> (8 * channel)) as u8)]);
+        *pixel = (value(0) | value(1) << 8 | value(2) << 16).to_le_bytes();
+    }
 }
 
 /// Operations on vectors with one pixel, or one channel of a pixel, in each lane. The bodies here are portable.
@@ -135,9 +168,58 @@ pub trait Lanes: pulp::Simd {
         }
     }
 
-    /// Swaps the rows and columns of the square that the first [`Self::COUNT`] vectors form.
+    /// Loads a square whose rows start at index `at` and lie `stride` apart. Lanes past the end hold zero.
     #[inline(always)]
-    fn transpose(self, tile: &mut [Self::u32s; MAX_LANES]) {
+    fn load_tile(self, pixels: &[Pixel], at: usize, stride: usize) -> Tile<Self> {
+        #[inline(never)]
+        fn padded<L: Lanes>(lanes: L, pixels: &[Pixel], at: usize, stride: usize) -> Tile<L> {
+            let mut tile = Tile::<L>::zeroed();
+            for (row, vector) in tile[..L::COUNT].iter_mut().enumerate() {
+                *vector = lanes.load(pixels, at + row * stride);
+            }
+            tile
+        }
+        // The narrow type tells the compiler that no index overflows.
+        let (mut tile, stride) = (Tile::<Self>::zeroed(), stride as u32 as usize);
+        let Some(square) = pixels.get(at..at + (Self::COUNT - 1) * stride + Self::COUNT) else {
+            tile[..Self::COUNT].copy_from_slice(&padded(self, pixels, at, stride)[..Self::COUNT]);
+            return tile;
+        };
+        for (row, vector) in tile[..Self::COUNT].iter_mut().enumerate() {
+            *vector = pod_read_unaligned(square[row * stride..row * stride + Self::COUNT].as_flattened());
+        }
+        tile
+    }
+
+    /// Stores the top left `size` of a square, in rows that start at the first of `pixels` and lie `stride` apart.
+    #[inline(always)]
+    fn store_tile(self, pixels: &mut [Pixel], stride: usize, size: Size, tile: Tile<Self>) {
+        #[inline(never)]
+        fn partly<V: Pod>(pixels: &mut [Pixel], stride: usize, width: usize, rows: &[V]) {
+            for (row, vector) in rows.iter().enumerate() {
+                pixels[row * stride..][..width].copy_from_slice(&split(vector)[..width]);
+            }
+        }
+        if size.height < Self::COUNT || size.width < Self::COUNT {
+            let mut rows = Tile::<Self>::zeroed();
+            rows[..Self::COUNT].copy_from_slice(&tile[..Self::COUNT]);
+            return partly(
+                pixels,
+                stride,
+                size.width.min(Self::COUNT),
+                &rows[..size.height.min(Self::COUNT)],
+            );
+        }
+        let stride = stride as u32 as usize;
+        let square = &mut pixels[..(Self::COUNT - 1) * stride + Self::COUNT];
+        for (row, vector) in tile[..Self::COUNT].iter().enumerate() {
+            square[row * stride..row * stride + Self::COUNT].copy_from_slice(split(vector));
+        }
+    }
+
+    /// Swaps the rows and columns of a square.
+    #[inline(always)]
+    fn transpose(self, tile: &mut Tile<Self>) {
         let pixels: &mut [u32] = cast_slice_mut(tile);
         for row in 0..Self::COUNT {
             for column in 0..row {
@@ -194,6 +276,12 @@ pub trait Lanes: pulp::Simd {
             }
         }
         pixels
+    }
+
+    /// Replaces red, green and blue from their tables.
+    #[inline(always)]
+    fn look_up(self, pixels: &mut [Pixel], tables: &Tables) {
+        look_up_singly(pixels, tables);
     }
 
     /// Loads four neighbouring pixels for each lane, from its index in `starts`.

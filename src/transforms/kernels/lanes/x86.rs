@@ -9,7 +9,7 @@ use std::arch::x86_64::{__m128i, __m256i, __m512i};
 use bytemuck::{cast, pod_read_unaligned};
 use pulp::x86::{V3, V4};
 
-use super::{Lanes, MAX_LANES, WEIGHT_BITS};
+use super::{Lanes, Tables, Tile, WEIGHT_BITS};
 use crate::transforms::raster::Pixel;
 
 /// The index that makes a shuffle write zero.
@@ -58,7 +58,7 @@ fn pack_256(V3 { avx2, .. }: V3, red: __m256i, green: __m256i, blue: __m256i) ->
 
 impl Lanes for V3 {
     #[inline(always)]
-    fn transpose(self, tile: &mut [Self::u32s; MAX_LANES]) {
+    fn transpose(self, tile: &mut Tile<Self>) {
         let upper = transpose_fours_256(self, cast([tile[0], tile[1], tile[2], tile[3]]));
         let lower = transpose_fours_256(self, cast([tile[4], tile[5], tile[6], tile[7]]));
         for row in 0..4 {
@@ -160,7 +160,7 @@ fn pack_512(V4 { avx512bw, .. }: V4, red: __m512i, green: __m512i, blue: __m512i
 
 impl Lanes for V4 {
     #[inline(always)]
-    fn transpose(self, tile: &mut [Self::u32s; MAX_LANES]) {
+    fn transpose(self, tile: &mut Tile<Self>) {
         let (avx512f, mut bands) = (self.avx512f, cast::<_, [[__m512i; 4]; 4]>(*tile));
         for band in &mut bands {
             *band = transpose_fours_512(self, *band);
@@ -219,6 +219,30 @@ impl Lanes for V4 {
             *value = self.avx512f._mm512_srai_epi32::<WEIGHT_BITS>(*value);
         }
         pack_512(self, values[0], values[1], values[2])
+    }
+
+    #[inline(always)]
+    fn look_up(self, pixels: &mut [Pixel], tables: &Tables) {
+        let (avx512f, tables) = (self.avx512f, cast::<_, [[__m512i; 4]; 3]>(*tables));
+        for pixels in pixels.chunks_mut(Self::COUNT) {
+            let (mut values, mut result) = (cast(self.load(pixels, 0)), avx512f._mm512_setzero_si512());
+            for (channel, [a, b, c, d]) in (0..).zip(tables) {
+                // A value's top bit picks a pair of vectors, the next five a word, and the lowest two a byte.
+                let words = avx512f._mm512_srli_epi32::<2>(values);
+                let word = avx512f._mm512_mask_blend_epi32(
+                    avx512f._mm512_test_epi32_mask(values, cast([0x80; 16])),
+                    avx512f._mm512_permutex2var_epi32(a, words, b),
+                    avx512f._mm512_permutex2var_epi32(c, words, d),
+                );
+                let bytes = avx512f._mm512_sub_epi32(avx512f._mm512_set1_epi32(channel), values);
+                let turned = avx512f._mm512_rolv_epi32(word, avx512f._mm512_slli_epi32::<3>(bytes));
+                let value =
+                    avx512f._mm512_and_si512(turned, avx512f._mm512_set1_epi32(0xFF << (8 * channel)));
+                (values, result) =
+                    (avx512f._mm512_srli_epi32::<8>(values), avx512f._mm512_or_si512(result, value));
+            }
+            self.store(pixels, cast(result));
+        }
     }
 
     #[inline(always)]

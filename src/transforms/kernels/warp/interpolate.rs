@@ -6,7 +6,7 @@
 use bytemuck::{cast_slice, pod_read_unaligned};
 
 use super::BATCH;
-use crate::transforms::kernels::lanes::{Lanes, to_integer, vectorised};
+use crate::transforms::kernels::lanes::{Lanes, ONE_APART, to_integer, vectorised};
 use crate::transforms::raster::{Pixel, View};
 use crate::transforms::{Backend, Raster, Size, Warp};
 
@@ -169,8 +169,7 @@ impl<L: Lanes> Cell<'_, L> {
         let mut values = [red, green, blue];
         for (value, fill) in values.iter_mut().zip(fill) {
             let blend = self.between(self.lanes.splat_f32s(fill.into()), *value, cover);
-            // Floats of this size are one apart.
-            let large = self.lanes.splat_f32s((1 << 23) as f32);
+            let large = self.lanes.splat_f32s(ONE_APART);
             *value = self.lanes.sub_f32s(self.lanes.add_f32s(blend, large), large);
         }
         values

@@ -1,7 +1,7 @@
 //! Warps that take the nearest pixel.
 //!
 //! A point on the line between two pixels goes to whichever the rounding favours. Shears and right angles put many
-//! points there, so each of Pillow's ways to work out the points is followed exactly.
+//! points there, so each of the libraries' ways to work out such points is followed exactly.
 
 use super::BATCH;
 use crate::transforms::Warp;
@@ -28,7 +28,11 @@ pub fn as_pillow(input: View, warp: &Warp, result: &mut [Pixel]) {
 }
 
 pub fn as_tensor(input: View, warp: &Warp, result: &mut [Pixel]) {
-    vectorised!(|_| by_points(input, warp, result, |place| (place - 0.5).round_ties_even()));
+    if warp.is_affine() {
+        vectorised!(|_| by_grid(input, warp, result));
+    } else {
+        vectorised!(|_| by_points(input, warp, result, |place| (place - 0.5).round_ties_even()));
+    }
 }
 
 #[inline(always)]
@@ -46,13 +50,45 @@ fn by_points(input: View, warp: &Warp, result: &mut [Pixel], round: impl Fn(f64)
         for (batch, pixels) in pixels.chunks_mut(BATCH).enumerate() {
             let (points, mut indices) = (warp.points(row, batch * BATCH), [0; BATCH]);
             for (at, index) in indices.iter_mut().enumerate() {
-                let (x, y) = (round(points.xs[at]), round(points.ys[at]));
-                let is_inside = (x >= 0.0) & (x < width) & (y >= 0.0) & (y < height);
-                *index = if is_inside { to_integer(y * stride + x) as u32 } else { OUTSIDE };
+                *index = index_of((round(points.xs[at]), round(points.ys[at])), (width, height), stride);
             }
             gather(input, &indices, warp.fill_pixel(), pixels);
         }
     }
+}
+
+/// Works out each point as torchvision's affine grid does: in floats, from the middle of the result, and with the
+/// input reaching from -1 to 1.
+#[inline(always)]
+fn by_grid(input: View, warp: &Warp, result: &mut [Pixel]) {
+    let [a, b, c, d, e, f, ..] = warp.matrix;
+    let middle = (warp.size.width as f64 / 2.0, warp.size.height as f64 / 2.0);
+    let axis = |[across, down, shift]: [f64; 3], len: usize| {
+        let half = len as f64 / 2.0;
+        let terms = [across, down, shift + across * middle.0 + down * middle.1 - half];
+        let [across, down, shift] = terms.map(|term| term as f32 / half as f32);
+        move |x: f32, y: f32| ((x * across + y * down + shift + 1.0) * half as f32 - 0.5).round_ties_even()
+    };
+    let (column_at, row_at) = (axis([a, b, c], input.size.width), axis([d, e, f], input.size.height));
+    let (height, width, stride) = (input.size.height as f64, input.size.width as f64, input.stride as f64);
+    for (row, pixels) in result.chunks_exact_mut(warp.size.width).enumerate() {
+        let y = (row as f64 + 0.5 - middle.1) as f32;
+        for (batch, pixels) in pixels.chunks_mut(BATCH).enumerate() {
+            let (left, mut indices) = (((batch * BATCH) as f64 + 0.5 - middle.0) as f32, [0; BATCH]);
+            for (at, index) in indices.iter_mut().enumerate() {
+                let x = left + at as i32 as f32;
+                *index = index_of((column_at(x, y).into(), row_at(x, y).into()), (width, height), stride);
+            }
+            gather(input, &indices, warp.fill_pixel(), pixels);
+        }
+    }
+}
+
+/// The index of the pixel in column `x` and row `y`, which are whole numbers, or [`OUTSIDE`].
+#[inline(always)]
+fn index_of((x, y): (f64, f64), (width, height): (f64, f64), stride: f64) -> u32 {
+    let is_inside = (x >= 0.0) & (x < width) & (y >= 0.0) & (y < height);
+    if is_inside { to_integer(y * stride + x) as u32 } else { OUTSIDE }
 }
 
 /// The row or column that holds `coordinate`, if one of the input's `len` does.
