@@ -1,22 +1,17 @@
 //! From an image file's bytes to RGB pixels, or to the values of its one channel.
 
-use std::ops::Range;
-
 use image::metadata::Orientation;
 use image::{DynamicImage, RgbaImage};
 
-use super::decoder::{Channel, DecodeError, Decoder, mapped, pixels};
+use super::decoder::{Channel, DecodeError, Decoder, ask_for_memory, mapped, pixels};
 use super::gif::Gif;
 use super::image_crate::ImageCrateDecoder;
-use super::raster::{PIXEL, Raster, Size};
+use super::raster::{Raster, Region, Size};
 use super::tiff::Tiff;
 use super::{jpeg, orientation};
 use crate::error::ReadError;
 use crate::formats::{ImageFormat, Pnm};
 use crate::tensor::DType;
-
-/// The most pixels that are decoded without asking the system whether it has the memory.
-const LARGE_PIXELS: usize = 1 << 22;
 
 /// An image whose header has been read, and whose size is within the limit.
 pub struct Encoded<'a> {
@@ -100,11 +95,13 @@ impl<'a> Encoded<'a> {
         self.decoder.channel() == Some(Channel::Indices)
     }
 
-    /// Decodes the image to RGB. Only `rows` of the result are sure to hold it.
-    pub fn decode(self, rows: Range<usize>) -> Result<Raster, ReadError> {
-        self.ask_for_memory()?;
-        let rows = if self.orientation == Orientation::NoTransforms { rows } else { 0..self.stored.height };
-        let raster = self.decoder.colours(rows).map_err(|fault| explain(self.format, fault))?;
+    /// Decodes the image to RGB. Only `region` of the result is sure to hold it, and its pixels are the same
+    /// whatever the region.
+    pub fn decode(self, region: &Region) -> Result<Raster, ReadError> {
+        ask_for_memory(self.stored)?;
+        let whole = Region::whole(self.stored);
+        let region = if self.orientation == Orientation::NoTransforms { region } else { &whole };
+        let raster = self.decoder.colours(region).map_err(|fault| explain(self.format, fault))?;
         Ok(turned(raster, self.orientation))
     }
 
@@ -113,8 +110,8 @@ impl<'a> Encoded<'a> {
     /// green and blue are equal.
     pub fn decode_values(self) -> Result<Raster, ReadError> {
         if self.decoder.channel().is_none() {
-            let height = self.size().height;
-            let mut raster = self.decode(0..height)?;
+            let whole = Region::whole(self.size());
+            let mut raster = self.decode(&whole)?;
             if pixels(&mut raster).iter().any(|&[red, green, blue, _]| red != green || red != blue) {
                 return Err(
                     "the image has colours, not one value a pixel; save it as a grey or palette image".into(),
@@ -122,20 +119,8 @@ impl<'a> Encoded<'a> {
             }
             return Ok(mapped(raster, |[grey, ..]| [grey, 0, 0, 0]));
         }
-        self.ask_for_memory()?;
+        ask_for_memory(self.stored)?;
         let raster = self.decoder.values().map_err(|fault| explain(self.format, fault))?;
         Ok(turned(raster, self.orientation))
-    }
-
-    /// Fails if a large image would not fit. A decoder that runs out of memory aborts, and a crash would be put
-    /// down to the image.
-    fn ask_for_memory(&self) -> Result<(), ReadError> {
-        let pixels = self.stored.height * self.stored.width;
-        if pixels > LARGE_PIXELS {
-            let mut room = Vec::<u8>::new();
-            room.try_reserve_exact(2 * PIXEL * pixels)?;
-            std::hint::black_box(room);
-        }
-        Ok(())
     }
 }

@@ -2,11 +2,13 @@
 
 use std::fmt::Display;
 use std::io;
-use std::ops::Range;
 
-use super::raster::{PIXEL, Pixel, Raster, Size};
+use super::raster::{PIXEL, Pixel, Raster, Region, Size};
 use crate::error::ReadError;
 use crate::tensor::DType;
+
+/// The most pixels that are decoded without asking the system whether it has the memory.
+const LARGE_PIXELS: usize = 1 << 22;
 
 /// Why a file gives no image.
 pub(super) enum DecodeError {
@@ -68,11 +70,23 @@ pub(super) trait Decoder {
     /// What the image's values mean, or `None` for an image of several channels.
     fn channel(&self) -> Option<Channel>;
 
-    /// Decodes the image to RGB. Only `rows` of the result are sure to hold it.
-    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError>;
+    /// Decodes the image to RGB. Only `region` of the result is sure to hold it.
+    fn colours(self: Box<Self>, region: &Region) -> Result<Raster, DecodeError>;
 
     /// The values of an image that has a `channel`, each as the little-endian start of a pixel.
     fn values(self: Box<Self>) -> Result<Raster, DecodeError>;
+}
+
+/// Fails if a large image would not fit. A decoder that runs out of memory aborts, and a crash would be put down to
+/// the image.
+pub(super) fn ask_for_memory(size: Size) -> Result<(), ReadError> {
+    let pixels = size.height * size.width;
+    if pixels > LARGE_PIXELS {
+        let mut room = Vec::<u8>::new();
+        room.try_reserve_exact(2 * PIXEL * pixels)?;
+        std::hint::black_box(room);
+    }
+    Ok(())
 }
 
 /// Zeros, or an error where `vec!` would abort. Their pages cost nothing until they are written.

@@ -1,13 +1,12 @@
 //! The first frame of a GIF.
 
 use std::num::NonZeroU64;
-use std::ops::Range;
 
 use gif::{DecodeOptions, DecodingError, Frame, MemoryLimit};
 
 use super::colour::{self, Palette};
 use super::decoder::{Channel, DecodeError, Decoder, pixels};
-use super::raster::{Raster, Size};
+use super::raster::{Raster, Region, Size};
 use crate::tensor::DType;
 
 pub(super) struct Gif<'a> {
@@ -63,7 +62,7 @@ impl Decoder for Gif<'_> {
         Some(if self.palette.is_some() { Channel::Indices } else { Channel::Grey(DType::U8) })
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
+    fn colours(self: Box<Self>, _: &Region) -> Result<Raster, DecodeError> {
         Ok(match self.palette {
             Some(palette) => colour::from_indices(self.values()?, &palette),
             None => colour::from_grey(self.values()?, Channel::Grey(DType::U8)),

@@ -7,7 +7,7 @@ use image::error::UnsupportedErrorKind;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use super::decoder::{Channel, DecodeError, Decoder, mapped, packed_sample, pixels};
-use super::raster::{Raster, Size};
+use super::raster::{Raster, Region, Size};
 use crate::tensor::DType;
 
 /// The most bytes that a decoder may allocate, which are enough for four channels of 16 bits.
@@ -60,7 +60,7 @@ impl Decoder for ImageCrateDecoder<'_> {
         }
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
+    fn colours(self: Box<Self>, _: &Region) -> Result<Raster, DecodeError> {
         self.rgb()
     }
 

@@ -23,6 +23,7 @@ mod transform;
 
 pub use boxes::BoxFormat;
 pub use decode::Encoded;
+pub use jpeg::PlainJpeg;
 pub use kernels::{needed_region, render, render_from};
 pub use op::{Backend, Op, Warp};
 pub use output::Output;

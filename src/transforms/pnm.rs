@@ -1,11 +1,9 @@
 //! PPM, PGM and PBM, in bytes or in text, and grey PFM. Values are rounded exactly as Pillow rounds them.
 
-use std::ops::Range;
-
 use super::colour;
 use super::decoder::{Channel, DecodeError, Decoder, packed_sample, pixels, zeroed};
 use super::ifd::unsigned;
-use super::raster::{Pixel, Raster, Size};
+use super::raster::{Pixel, Raster, Region, Size};
 use crate::formats::{Pnm, PnmKind, PnmTokens};
 use crate::tensor::DType;
 
@@ -92,7 +90,7 @@ impl Decoder for Pnm<'_> {
         }
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
+    fn colours(self: Box<Self>, _: &Region) -> Result<Raster, DecodeError> {
         match self.channel() {
             Some(channel) => Ok(colour::from_grey(self.read()?, channel)),
             None => self.read(),

@@ -12,7 +12,7 @@ use crate::shm::{decode_prefix, encode};
 use crate::storage::Cell;
 use crate::tables::for_each_number;
 use crate::tensor::{Layout, Sample};
-use crate::transforms::{Encoded, ImagePlan};
+use crate::transforms::{Encoded, ImagePlan, Region};
 
 const BATCH: usize = 32;
 /// The most characters of a label or a problem that are kept.
@@ -69,7 +69,7 @@ impl Scan {
         let image = Encoded::open(&cell.bytes, field.follows_exif)?;
         let (size, format) = (image.size(), Some(image.format as usize));
         ImagePlan::of_steps(&options.transform.steps, size, 0)?;
-        image.decode(0..size.height)?;
+        image.decode(&Region::whole(size))?;
         Ok(CellSummary { shape: vec![size.height, size.width], format, is_turned, is_gap: false })
     }
 

@@ -3,7 +3,7 @@
 use crate::error::ReadError;
 use crate::storage::Cell;
 use crate::tensor::DType;
-use crate::transforms::{Encoded, ImagePlan, Size};
+use crate::transforms::{Encoded, ImagePlan, Region, Size};
 
 /// A mask's values: one or more planes of pixels.
 pub(super) struct Mask {
@@ -27,9 +27,11 @@ impl Mask {
         }
         let bytes = match channels {
             1 => image.decode_values()?.pixel_bytes(0..dtype.size()),
-            _ if is_channels_last => image.decode(0..height)?.pixel_bytes(0..channels),
+            _ if is_channels_last => {
+                image.decode(&Region::whole(Size { height, width }))?.pixel_bytes(0..channels)
+            }
             _ => {
-                let raster = image.decode(0..height)?;
+                let raster = image.decode(&Region::whole(Size { height, width }))?;
                 (0..channels).flat_map(|channel| raster.pixel_bytes(channel..channel + 1)).collect()
             }
         };

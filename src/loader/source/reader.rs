@@ -14,7 +14,7 @@ use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, guard_decoder, silen
 use crate::process::Stage;
 use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
-use crate::transforms::{Encoded, ImagePlan, Raster, Size};
+use crate::transforms::{Encoded, ImagePlan, Raster, Region, Size};
 
 /// The size of the largest buffer that is kept for the next read.
 const KEPT_BYTES: usize = 64 << 20;
@@ -311,18 +311,20 @@ impl Reader {
             let encoded = Encoded::open(&cell.bytes, follows_exif)?;
             let first = ImagePlan::of_steps(fixed, encoded.size(), seed)?;
             let second = ImagePlan::of_steps(random, first.size, seed)?;
-            let needed = if fixed.is_empty() { second.rows() } else { first.rows() };
+            let width = encoded.size().width;
+            let region = |rows| Region { rows, columns: 0..width };
+            let needed = region(if fixed.is_empty() { second.rows() } else { first.rows() });
             let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
-                let raster = encoded.decode(needed)?;
+                let raster = encoded.decode(&needed)?;
                 return Ok(Stage::Transform.time(|| second.apply(first.apply(raster))));
             };
-            let raster = match encoded.decode(first.rows()).map(|raster| first.apply(raster)) {
+            let raster = match encoded.decode(&region(first.rows())).map(|raster| first.apply(raster)) {
                 Ok(raster) => {
                     cache.add(entry, &raster);
                     raster
                 }
                 // Damage below the crop must not make the result depend on the room in the cache.
-                Err(_) => first.apply(Encoded::open(&cell.bytes, follows_exif)?.decode(needed)?),
+                Err(_) => first.apply(Encoded::open(&cell.bytes, follows_exif)?.decode(&needed)?),
             };
             Ok(second.apply(raster))
         })

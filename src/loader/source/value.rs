@@ -4,7 +4,7 @@ use crate::error::{ReadError, Result};
 use crate::formats::guard_decoder;
 use crate::storage::Cell;
 use crate::tensor::DType;
-use crate::transforms::{Encoded, ImagePlan, Output, Raster, Transform};
+use crate::transforms::{Encoded, ImagePlan, Output, Raster, Region, Transform};
 
 /// A cell that has been read.
 pub enum Value<'a> {
@@ -50,7 +50,8 @@ impl Value<'_> {
         guard_decoder(|| {
             let encoded = Encoded::open(bytes, follows_exif)?;
             let plan = ImagePlan::of_steps(&transform.steps, encoded.size(), seed)?;
-            Ok(Self::Image(plan.apply(encoded.decode(plan.rows())?), transform.output()))
+            let region = Region { rows: plan.rows(), columns: 0..encoded.size().width };
+            Ok(Self::Image(plan.apply(encoded.decode(&region)?), transform.output()))
         })
     }
 

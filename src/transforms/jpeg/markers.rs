@@ -2,11 +2,23 @@
 
 use std::ops::Range;
 
-pub(super) const START_OF_SCAN: u8 = 0xDA;
+pub(super) const BASELINE: u8 = 0xC0;
+pub(super) const EXTENDED: u8 = 0xC1;
+pub(super) const HUFFMAN_TABLES: u8 = 0xC4;
+pub(super) const FIRST_RESTART: u8 = 0xD0;
+pub(super) const START_OF_IMAGE: u8 = 0xD8;
 pub(super) const END_OF_IMAGE: u8 = 0xD9;
+pub(super) const START_OF_SCAN: u8 = 0xDA;
+pub(super) const QUANTISATION_TABLES: u8 = 0xDB;
 pub(super) const NUMBER_OF_LINES: u8 = 0xDC;
+pub(super) const RESTART_INTERVAL: u8 = 0xDD;
 pub(super) const JFIF: u8 = 0xE0;
+pub(super) const EXIF: u8 = 0xE1;
+pub(super) const PROFILE_OR_INDEX: u8 = 0xE2;
+pub(super) const PHOTOSHOP: u8 = 0xED;
 pub(super) const ADOBE: u8 = 0xEE;
+pub(super) const LAST_APPLICATION: u8 = 0xEF;
+pub(super) const COMMENT: u8 = 0xFE;
 
 pub struct Segment<'a> {
     pub marker: u8,

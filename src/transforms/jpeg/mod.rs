@@ -1,5 +1,7 @@
-//! JPEG, decoded only as far down as it is needed.
+//! JPEG, decoded only as far down as it is needed. [`baseline`] takes ordinary files, zune-jpeg most others and
+//! damaged ones, and [`rare`] the rest.
 
+mod baseline;
 mod frame;
 mod markers;
 mod rare;
@@ -12,17 +14,25 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
 
+use self::baseline::Outcome;
+pub use self::baseline::PlainJpeg;
 use self::frame::Frame;
 pub(super) use self::markers::headers;
 use self::markers::{END_OF_IMAGE, NUMBER_OF_LINES, START_OF_SCAN};
 use self::rare::RareJpeg;
 use super::decoder::{Channel, DecodeError, Decoder, mapped};
-use super::raster::{PIXEL, Raster, Size};
+use super::raster::{PIXEL, Raster, Region, Size};
 use crate::tensor::DType;
 
 struct Jpeg<'a> {
     bytes: &'a [u8],
     decoder: JpegDecoder<ZCursor<&'a [u8]>>,
+}
+
+/// An ordinary JPEG, with its file for the decoder that judges damage.
+struct Ordinary<'a> {
+    bytes: &'a [u8],
+    jpeg: PlainJpeg<'a>,
 }
 
 fn reason(error: DecodeErrors) -> DecodeError {
@@ -36,8 +46,16 @@ fn reason(error: DecodeErrors) -> DecodeError {
     }
 }
 
-/// Chooses the decoder by what the frame header says.
+/// Chooses the decoder by what the headers say.
 pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, DecodeError> {
+    match PlainJpeg::open_ignoring_metadata(bytes) {
+        Some(jpeg) => Ok(Box::new(Ordinary { bytes, jpeg })),
+        None => open_any(bytes),
+    }
+}
+
+/// Chooses among the decoders that take more than ordinary files.
+fn open_any(bytes: &[u8]) -> Result<Box<dyn Decoder + '_>, DecodeError> {
     let Some(frame) = Frame::of(bytes) else { return Ok(Box::new(Jpeg::open(bytes)?)) };
     frame.check_support()?;
     if frame.components.len() == 2 {
@@ -71,8 +89,32 @@ pub(super) fn samples(bytes: &[u8], fits: impl Fn(Size, usize) -> bool) -> Resul
 }
 
 fn grey_values(decoder: Box<impl Decoder>) -> Result<Raster, DecodeError> {
-    let rows = 0..decoder.size().height;
-    Ok(mapped(decoder.colours(rows)?, |[grey, ..]| [grey, 0, 0, 0]))
+    let whole = Region::whole(decoder.size());
+    Ok(mapped(decoder.colours(&whole)?, |[grey, ..]| [grey, 0, 0, 0]))
+}
+
+impl Decoder for Ordinary<'_> {
+    fn size(&self) -> Size {
+        self.jpeg.size()
+    }
+
+    fn channel(&self) -> Option<Channel> {
+        self.jpeg.is_grey().then_some(Channel::Grey(DType::U8))
+    }
+
+    fn colours(self: Box<Self>, region: &Region) -> Result<Raster, DecodeError> {
+        let (mut raster, outcome) = self.jpeg.decode_leniently(region);
+        let Outcome::Damaged { first_row } = outcome else { return Ok(raster) };
+        // The other decoder may get past the damage. The rows above it stay as a region that ends there has them.
+        let mut rest = open_any(self.bytes)?.colours(region)?;
+        let start = PIXEL * first_row * self.size().width;
+        raster.bytes_mut()[start..].copy_from_slice(&rest.bytes_mut()[start..]);
+        Ok(raster)
+    }
+
+    fn values(self: Box<Self>) -> Result<Raster, DecodeError> {
+        grey_values(self)
+    }
 }
 
 impl<'a> Jpeg<'a> {
@@ -142,14 +184,14 @@ impl Decoder for Jpeg<'_> {
         (self.decoder.input_colorspace() == Some(ColorSpace::Luma)).then_some(Channel::Grey(DType::U8))
     }
 
-    fn colours(mut self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError> {
-        let result = self.read(rows.clone());
+    fn colours(mut self: Box<Self>, region: &Region) -> Result<Raster, DecodeError> {
+        let result = self.read(region.rows.clone());
         // A marker may state the height again after the first scan, where the decoder takes it for damage.
         if result.is_err()
             && markers::segments(self.bytes).any(|segment| segment.marker == NUMBER_OF_LINES)
             && let Some(frame) = Frame::of(self.bytes)
         {
-            return Box::new(RareJpeg::open(self.bytes, frame)?).colours(rows);
+            return Box::new(RareJpeg::open(self.bytes, frame)?).colours(region);
         }
         result
     }

@@ -11,7 +11,7 @@ use super::{Jpeg, grey_values, reason};
 use crate::tensor::DType;
 use crate::transforms::colour;
 use crate::transforms::decoder::{Channel, DecodeError, Decoder, mapped};
-use crate::transforms::raster::{Raster, Size};
+use crate::transforms::raster::{Raster, Region, Size};
 
 pub(super) struct RareJpeg {
     /// The file, as `plain` rewrites it.
@@ -136,7 +136,8 @@ impl Decoder for RareJpeg {
         self.is_grey.then_some(Channel::Grey(DType::U8))
     }
 
-    fn colours(self: Box<Self>, rows: Range<usize>) -> Result<Raster, DecodeError> {
+    fn colours(self: Box<Self>, region: &Region) -> Result<Raster, DecodeError> {
+        let rows = region.rows.clone();
         match Frame::of(&self.bytes) {
             Some(frame) if frame.is_lossless() => self.decode_lossless(frame, rows),
             Some(frame) if !frame.has_usual_sampling() => self.decode_slowly(frame, rows),

@@ -7,14 +7,12 @@ mod compression;
 mod fax;
 mod samples;
 
-use std::ops::Range;
-
 use self::compression::{Compression, TileShape};
 use self::samples::{ColourModel, Predictor, SampleStorage};
 use super::colour;
 use super::decoder::{Channel, DecodeError, Decoder, pixels, zeroed};
 use super::ifd::{Directory, TagValues};
-use super::raster::{Raster, Size};
+use super::raster::{Raster, Region, Size};
 
 const WIDTH: u16 = 256;
 const HEIGHT: u16 = 257;
@@ -143,7 +141,7 @@ impl Decoder for Tiff<'_> {
         self.colour_model.channel().filter(|_| self.storage.channels == 1)
     }
 
-    fn colours(self: Box<Self>, _: Range<usize>) -> Result<Raster, DecodeError> {
+    fn colours(self: Box<Self>, _: &Region) -> Result<Raster, DecodeError> {
         Ok(match &self.colour_model {
             ColourModel::Indices(palette) => colour::from_indices(self.read()?, palette),
             ColourModel::Grey { channel, .. } => colour::from_grey(self.read()?, *channel),
