@@ -30,6 +30,7 @@ __all__ = [
     "TokenFile",
     "WorkerDied",
     "get_worker_info",
+    "patch",
     "patch_accelerate",
     "transforms",
 ]
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from ._datasets.shared_list import SharedList
     from ._env.vector_env import VectorEnv as VectorEnv
     from ._integrations.accelerate import patch_accelerate
+    from ._integrations.patch import patch
     from ._loader.loader import DataLoader
     from ._loader.stats import LoaderStats
     from ._log.logger import Logger
@@ -65,6 +67,8 @@ else:
         "._datasets.shuffler": ["Shuffler"],
         "._env.vector_env": ["VectorEnv"],
         "._integrations.accelerate": ["patch_accelerate"],
+        "._integrations.patch": ["Patch", "patch"],
+        "._integrations.patched_loader": ["_patched_loader_class"],
         "._loader.loader": ["DataLoader"],
         "._loader.stats": ["LoaderStats", "SlowSample", "WorkerMemory"],
         "._log.logger": ["Logger"],

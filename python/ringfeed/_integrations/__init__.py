@@ -1,1 +1,1 @@
-"""Patches for Accelerate and Lightning, which `_common.import_hooks` applies."""
+"""`patch` for torch's loader, and what `_common.import_hooks` applies to Accelerate and Lightning."""

@@ -56,7 +56,9 @@ def patch_accelerate(
 def patch(accelerator_module: ModuleType) -> None:
     module: Any = sys.modules["accelerate.data_loader"]
     attrgetter("DataLoaderAdapter._update_state_dict", "DataLoaderDispatcher._fetch_batches")(module)
-    module._PYTORCH_DATALOADER_KWARGS.update(_ringfeed_options=None, _ringfeed_serial=0)
+    module._PYTORCH_DATALOADER_KWARGS.update(
+        _ringfeed_options=None, _ringfeed_compiles=False, _ringfeed_serial=0
+    )
     module.DataLoader = _builder(module.DataLoader)
     _patch_adapter(module.DataLoaderAdapter)
     _patch_shard(module.DataLoaderShard)
@@ -70,11 +72,14 @@ def _builder(torch_loader: Any) -> Any:
     class Building(type):
         def __call__(cls, *arguments: Any, **options: Any) -> Any:
             own = options.pop("_ringfeed_options", None)
+            compiles = options.pop("_ringfeed_compiles", False)
             options.pop("_ringfeed_serial", None)
             if own is not None:
                 from .._loader.loader import DataLoader
 
-                return DataLoader(*arguments, **(options | asdict(own)))
+                loader: Any = DataLoader(*arguments, **(options | asdict(own)))
+                loader._ringfeed_compiles = compiles
+                return loader
             return (torch_loader if cls is stand_in else super().__call__)(*arguments, **options)
 
         def __instancecheck__(cls, value: Any) -> bool:
@@ -126,9 +131,14 @@ def _patch_adapter(adapter: Any) -> None:
 
     @wraps(make)
     def make_ringfeed(self: Any, dataset: Any, use_stateful_dataloader: bool = False, **options: Any) -> None:
+        from .patch import settings_in_force
+
         serial = options.pop("_ringfeed_serial", 0)
+        if options.get("_ringfeed_options") is None and (settings := settings_in_force()):
+            options.update(_ringfeed_options=settings.options, _ringfeed_compiles=settings.compiles)
         if options.get("_ringfeed_options") is None:
             options.pop("_ringfeed_options", None)
+            options.pop("_ringfeed_compiles", None)
             make(self, dataset, use_stateful_dataloader, **options)
         else:
             make(self, dataset, False, **options)

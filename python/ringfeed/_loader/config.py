@@ -50,6 +50,8 @@ class LoaderConfig:
     """Whether the sampler is known to draw a random order."""
     process_group: tuple[int, int] | None
     """The rank and the size of the process group, if there is one."""
+    compiles: bool = False
+    """Whether the data set is read as `compile` would give it, as `patch(compile=True)` asks."""
 
     def __post_init__(self) -> None:
         self.skips = self.options.on_error == "skip"

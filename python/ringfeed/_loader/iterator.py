@@ -46,6 +46,7 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
         options=Options.of(loader),
         is_shuffled=samplers.is_shuffled(),
         process_group=backend.rank_and_world(),
+        compiles=getattr(loader, "_ringfeed_compiles", False),
     )
     return QueueContext(config, loader._tracker, prefetch, loader.in_order, backend.can_pin(loader))
 
