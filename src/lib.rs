@@ -122,8 +122,16 @@ pub mod internals {
     pub use crate::{
         formats::Nested,
         loader::source::{Field, Reader, Value},
-        transforms::ImagePlan,
     };
+
+    /// Images and their steps.
+    #[cfg(feature = "images")]
+    pub mod images {
+        pub use crate::transforms::{
+            Backend, Border, Fidelity, Filter, Holder, ImagePlan, LazyPixels, Op, Raster, SampleLayout, Size,
+            Step, TorchGenerator, Warp,
+        };
+    }
 }
 
 #[cfg(all(test, feature = "cli"))]

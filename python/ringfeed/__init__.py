@@ -13,7 +13,7 @@ from ._native import VERSION
 from ._old_pickles import OldModules
 
 __version__ = VERSION
-# `VectorEnv` and `sb3` need other packages, so `import *` leaves them out.
+# `import *` leaves out `VectorEnv` and `sb3`, which need other packages, and `compile`, which Python has too.
 __all__ = [
     "Bridge",
     "DataLoader",
@@ -29,6 +29,7 @@ __all__ = [
     "TarShards",
     "TokenFile",
     "WorkerDied",
+    "explain",
     "get_worker_info",
     "patch",
     "patch_accelerate",
@@ -42,6 +43,9 @@ if TYPE_CHECKING:
     from . import transforms
     from ._backend import get_worker_info
     from ._bridge import Bridge
+    from ._compile.dataset import compile as compile
+    from ._compile.explain import Explanation as Explanation
+    from ._compile.explain import explain
     from ._datasets.formats import Parquet, Safetensors, TarShards, TokenFile
     from ._datasets.images import ImageFolder, Images
     from ._datasets.shared_list import SharedList
@@ -60,6 +64,8 @@ else:
     _NAMES = {
         "._backend": ["get_worker_info"],
         "._bridge": ["Bridge"],
+        "._compile.dataset": ["compile"],
+        "._compile.explain": ["Explanation", "StepReport", "explain"],
         "._datasets.fields": ["Row"],
         "._datasets.formats": ["Parquet", "Safetensors", "TarShards", "TokenFile"],
         "._datasets.images": ["ImageFolder", "Images"],

@@ -246,22 +246,129 @@ class Source:
 
 @final
 class NativeBatch:
-    """A batch of a source that is yet to be read."""
-
-    @staticmethod
-    def of(
-        source: Source,
-        rows: Sequence[int],
-        seeds: list[int],
-        form: str,
-        dumps: Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]],
-    ) -> NativeBatch | None:
-        """The batch of these rows, or None if it has to be made sample by sample."""
+    """A batch that Rust is yet to read."""
 
     @property
     def writer(self) -> BatchWriter: ...
     def read_here(self, wrap: Callable[[Any], Any] | None) -> tuple[Any, tuple[float, int]] | None:
         """The batch, and its slowest sample's seconds and position. None if a sample cannot be read."""
+
+    def torch_state(self) -> npt.NDArray[np.uint8] | None:
+        """The state of torch's generator after the batch's draws, if `gather` was given one."""
+
+_Dumps = Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]]
+
+def source_batch(
+    source: Source, rows: Sequence[int], seeds: list[int], form: str, dumps: _Dumps
+) -> NativeBatch | None:
+    """The batch of these rows, or None if it has to be made sample by sample."""
+
+def gather(
+    parts: list[Part],
+    rows: list[Any],
+    state: npt.NDArray[np.uint8] | None,
+    fallback: Callable[[Any], Any],
+    dumps: _Dumps,
+) -> NativeBatch | None:
+    """The default batch of a row of each part, or of rows of one. None if it has to be made sample by sample.
+
+    Random steps draw from torch's `state`. `fallback` is `default_collate`.
+    """
+
+@final
+class Part:
+    """A data set, or a piece of one, whose samples are tuples of its columns, or with `keys` dicts."""
+
+    def __new__(cls, columns: list[Column], keys: list[str] | None = None) -> Part: ...
+
+@final
+class Column:
+    """One value of every sample. Only one column of a part may have steps."""
+
+    @staticmethod
+    def of_items(items: Any, place: int | None) -> Column:
+        """The items of a list, or the item at `place` in each."""
+
+    @staticmethod
+    def of_rows(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> Column:
+        """The rows of an array, as `dtype`. Raises ValueError for a cast that Rust does not make."""
+
+    @staticmethod
+    def of_images(array: npt.NDArray[Any], is_planar: bool, steps: list[Step], is_exact: bool) -> Column:
+        """The rows of an array of bytes, as Pillow images that go through `steps`."""
+
+    @staticmethod
+    def of_files(samples: Any, load: Callable[[Any], Picture], most_pixels: int, steps: list[Step]) -> Column:
+        """The files that the first items of `samples` name. `load` reads those that Rust leaves to Pillow."""
+
+@final
+class Step:
+    """A step of a transform, from the JSON of the crate's `Step`. Raises ValueError if it is invalid."""
+
+    def __new__(cls, description: str) -> Step: ...
+    @property
+    def is_random(self) -> bool: ...
+
+@final
+class Held:
+    """How torchvision or timm would hold an image."""
+
+    PILLOW: ClassVar[Held]
+    TENSOR: ClassVar[Held]
+    IMAGE_TENSOR: ClassVar[Held]
+    ARRAY: ClassVar[Held]
+
+@final
+class Picture:
+    """An image, and what is yet to be done to it.
+
+    A method gives a new picture, or None if Rust cannot do that.
+    Sizes are heights and widths, and filters are Pillow's numbers.
+    """
+
+    @staticmethod
+    def of_file(file: bytes, channels: int) -> Picture | None:
+        """The picture of a JPEG or a PNG for which Rust has Pillow's pixels."""
+
+    @staticmethod
+    def of_array(pixels: npt.NDArray[Any], held: Held) -> Picture:
+        """The picture of bytes of the shape (1 or 3, height, width)."""
+
+    @property
+    def size(self) -> tuple[int, int]: ...
+    @property
+    def channels(self) -> int: ...
+    @property
+    def held(self) -> Held: ...
+    def after(
+        self, steps: list[Step], state: npt.NDArray[np.uint8] | None
+    ) -> tuple[Picture, int, str | None]:
+        """The picture after as many of `steps` as Rust can do, their number, and why it cannot do the next.
+
+        Their draws change torch's `state` in place.
+        """
+
+    def cropped(self, corner: tuple[int, int], size: tuple[int, int]) -> Picture | None: ...
+    def resized(self, size: tuple[int, int], filter: int) -> Picture | None: ...
+    def mirrored(self, transposes: bool, horizontally: bool, vertically: bool) -> Picture | None: ...
+    def warped(
+        self, size: tuple[int, int], matrix: Sequence[float], filter: int, fill: Sequence[int]
+    ) -> Picture | None: ...
+    def looked_up(self, tables: bytes) -> Picture | None: ...
+    def enhanced(self, quality: str, factor: float) -> Picture | None:
+        """As by the class of `PIL.ImageEnhance` that `quality` names in lower case."""
+
+    def settled(self) -> Picture | None:
+        """The same picture with all its steps done. None if its file is damaged."""
+
+    def render(self) -> npt.NDArray[Any] | None:
+        """The pixels, with the channels last for Pillow and otherwise first. None if its file is damaged."""
+
+    def file(self) -> bytes | None:
+        """The JPEG, if its decoding was put off."""
+
+    def set_decoded(self, pixels: npt.NDArray[Any]) -> None:
+        """Gives all pictures of the same file its pixels, in place of Rust's decoding."""
 
 @final
 class BatchReader:

@@ -5,6 +5,7 @@
 
 mod batch;
 mod bridge;
+mod compile;
 mod env;
 mod interpreter;
 mod jobs;
@@ -53,6 +54,10 @@ mod _native {
         batch::reader::BatchReader,
         batch::writer::{BatchWriter, collate},
         bridge::Bridge,
+        compile::gather::gather,
+        compile::part::{Column, Part},
+        compile::picture::{Held, Picture},
+        compile::step::Step,
         env::client::EnvClient,
         env::returns::{advantages, v_trace},
         env::switch::StateSwitch,
@@ -65,6 +70,7 @@ mod _native {
         loader::plan::TransformPlan,
         loader::policy::{Charge, automatic_workers, charge, substitute_places},
         loader::source::{Source, is_junk},
+        loader::source_batch::source_batch,
         loader::worker::{Stopped, WorkerHandle, fetch},
         logger::Logger,
     };

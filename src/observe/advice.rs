@@ -161,7 +161,7 @@ impl Advisor {
             ],
             (BoardKind::Loader, _) => vec![(true, "speed up the data set or the stream's source")],
             _ => vec![
-                (self.has(Remedy::ImageFolder), "use ringfeed.ImageFolder, which decodes in Rust"),
+                (self.has(Remedy::Compile), "use ringfeed.compile, which decodes and transforms in Rust"),
                 (true, "speed up the data set"),
             ],
         };
@@ -197,7 +197,7 @@ mod tests {
             (BoardKind::Training, Learner, Remedy::Sync, "--strategy sync"),
             (BoardKind::Reinforcement, Environment, Remedy::Impala, "impala"),
             (BoardKind::Reinforcement, Learner, Remedy::Hidden, "--hidden"),
-            (BoardKind::PythonLoader, Reading, Remedy::ImageFolder, "ringfeed.ImageFolder"),
+            (BoardKind::PythonLoader, Reading, Remedy::Compile, "ringfeed.compile"),
             (BoardKind::PythonLoader, Transform, Remedy::NativeTransforms, "ringfeed.transforms"),
             (BoardKind::Service, Input, Remedy::Npy, ".npy"),
             (BoardKind::Bridge, Peer, Remedy::Compress, "compress"),

@@ -28,8 +28,8 @@ pub enum Remedy {
     Hidden,
     /// Workers that last for more than one epoch.
     PersistentWorkers,
-    /// ringfeed's `ImageFolder`, in place of another library's.
-    ImageFolder,
+    /// `ringfeed.compile`, for a data set whose steps run in Python.
+    Compile,
     /// ringfeed's transforms, in place of Python's.
     NativeTransforms,
     /// A faster `collate_fn` than the program's own.

@@ -4,8 +4,7 @@ use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::F32;
 use fast_image_resize::{ResizeOptions, Resizer};
 
-use super::random::{Action, ImagePlan};
-use super::{Border, Filter, Size};
+use super::{Border, Filter, ImagePlan, Op, Size};
 
 /// The row and the column of an input that stand at each row and column of a result. Padding has none.
 pub struct PixelMap {
@@ -31,19 +30,19 @@ impl PixelMap {
         Self { input, rows: places(input.height), columns: places(input.width) }
     }
 
-    fn then(mut self, action: &Action) -> Self {
-        match *action {
-            Action::Crop((top, left), size, border) => {
+    fn then(mut self, op: &Op) -> Self {
+        match *op {
+            Op::Crop { corner: (top, left), size, border } => {
                 self.rows = cropped(&self.rows, top, size.height, border);
                 self.columns = cropped(&self.columns, left, size.width, border);
             }
-            Action::Resize(size, _) => {
+            Op::Resize { size, .. } => {
                 (self.rows, self.columns) =
                     (nearest(&self.rows, size.height), nearest(&self.columns, size.width));
             }
-            Action::FlipHorizontally => self.columns.reverse(),
-            Action::FlipVertically => self.rows.reverse(),
-            Action::Grey => {}
+            Op::FlipHorizontally => self.columns.reverse(),
+            Op::FlipVertically => self.rows.reverse(),
+            _ => {}
         }
         self
     }
@@ -87,10 +86,10 @@ impl ImagePlan {
     /// What happens to a mask of `size`. One of another size than the image is taken to cover the image.
     pub(crate) fn pixel_map(&self, size: Size) -> PixelMap {
         let mut pixel_map = PixelMap::new(size);
-        if self.actions.iter().any(|action| matches!(action, Action::Crop(..) | Action::Resize(..))) {
-            pixel_map = pixel_map.then(&Action::Resize(self.input, Filter::Nearest));
+        if self.ops.iter().any(|op| matches!(op, Op::Crop { .. } | Op::Resize { .. })) {
+            pixel_map = pixel_map.then(&Op::Resize { size: self.input, filter: Filter::Nearest });
         }
-        self.actions.iter().fold(pixel_map, PixelMap::then)
+        self.ops.iter().fold(pixel_map, PixelMap::then)
     }
 
     /// The bytes and the size of the result for a mask of this size, whose values take `value_bytes` each.
@@ -108,23 +107,23 @@ impl ImagePlan {
     pub(super) fn move_box(&self, mut corners: [f64; 4]) -> [f64; 4] {
         let sides = |size: Size| (size.width as f64, size.height as f64);
         let (mut width, mut height) = sides(self.input);
-        for action in &self.actions {
+        for op in &self.ops {
             let [left, top, right, bottom] = corners;
-            corners = match *action {
-                Action::Crop((down, across), size, _) => {
+            corners = match *op {
+                Op::Crop { corner: (down, across), size, .. } => {
                     (width, height) = sides(size);
                     let [left, right] = [left, right].map(|x| (x - across as f64).clamp(0.0, width));
                     let [top, bottom] = [top, bottom].map(|y| (y - down as f64).clamp(0.0, height));
                     [left, top, right, bottom]
                 }
-                Action::Resize(size, _) => {
+                Op::Resize { size, .. } => {
                     let (across, down) = (size.width as f64 / width, size.height as f64 / height);
                     (width, height) = sides(size);
                     [left * across, top * down, right * across, bottom * down]
                 }
-                Action::FlipHorizontally => [width - right, top, width - left, bottom],
-                Action::FlipVertically => [left, height - bottom, right, height - top],
-                Action::Grey => corners,
+                Op::FlipHorizontally => [width - right, top, width - left, bottom],
+                Op::FlipVertically => [left, height - bottom, right, height - top],
+                _ => corners,
             };
         }
         corners
@@ -133,13 +132,15 @@ impl ImagePlan {
     /// The result for one channel of an image of floats. Padding has the fill's number, not scaled.
     pub fn apply_to_floats(&self, mut plane: Vec<f32>, channel: usize) -> Vec<f32> {
         let mut size = self.input;
-        for action in &self.actions {
-            let pixel_map = PixelMap::new(size).then(action);
-            plane = match *action {
-                Action::Resize(to, filter) if filter != Filter::Nearest => resized(&plane, size, to, filter),
+        for op in &self.ops {
+            let pixel_map = PixelMap::new(size).then(op);
+            plane = match *op {
+                Op::Resize { size: to, filter } if filter != Filter::Nearest => {
+                    resized(&plane, size, to, filter)
+                }
                 _ => {
-                    let fill = match action {
-                        Action::Crop(.., Border::Constant(fill)) => f32::from(fill[channel.min(2)]),
+                    let fill = match op {
+                        Op::Crop { border: Border::Constant(fill), .. } => f32::from(fill[channel.min(2)]),
                         _ => 0.0,
                     };
                     let bytes = pixel_map.apply(bytemuck::cast_slice(&plane), &fill.to_ne_bytes());

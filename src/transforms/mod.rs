@@ -1,32 +1,41 @@
-//! Decoding and augmenting. [`Encoded`] reads an image file's header, [`ImagePlan`] settles what a
-//! [`Transform`] does to an image of that size, and [`Output`] writes the resulting [`Raster`] as a tensor.
+//! Decoding and augmenting. [`Encoded`] reads an image file's header. [`ImagePlan`] settles what the [`Step`]s of a
+//! [`Transform`] do to an image of that size, as a list of [`Op`]s. The kernels do those to a [`Raster`], and
+//! [`Output`] writes it as a tensor.
 
 mod boxes;
 mod colour;
 mod decode;
 mod decoder;
+mod draw;
 mod follow;
+mod generator;
 mod gif;
 mod ifd;
 mod image_crate;
 mod jpeg;
 mod kernels;
+mod lazy;
+#[allow(missing_docs, reason = "the fields of a variant are described with it")]
 mod op;
 mod orientation;
 mod output;
 mod parse;
+mod plan;
 mod pnm;
-mod random;
 mod raster;
+#[allow(missing_docs, reason = "the fields of a variant are described with it")]
+mod step;
 mod tiff;
 mod transform;
 
 pub use boxes::BoxFormat;
 pub use decode::Encoded;
+pub use generator::TorchGenerator;
 pub use jpeg::PlainJpeg;
-pub use kernels::{needed_region, render, render_from};
+pub use lazy::LazyPixels;
 pub use op::{Backend, Op, Warp};
 pub use output::Output;
-pub use random::ImagePlan;
+pub use plan::{Fidelity, Holder, ImagePlan};
 pub use raster::{Raster, Region, SampleLayout, Size};
-pub use transform::{Border, Filter, Step, Transform};
+pub use step::{Border, Filter, Step};
+pub use transform::Transform;

@@ -19,9 +19,9 @@ pub struct Warp {
     /// `(ax + by + c, dx + ey + f) / (gx + hy + 1)` of the input. A pixel's centre is at a half.
     pub matrix: [f64; 8],
     pub filter: Filter,
-    /// The colour wherever that point lies outside the input. A bilinear warp of a tensor fades into it, as
-    /// torchvision's does when it is given a fill.
-    pub fill: [u8; 3],
+    /// The colour wherever that point lies outside the input. Without one it is black, and a bilinear warp of a
+    /// tensor fades less at its edges, as in torchvision.
+    pub fill: Option<[u8; 3]>,
 }
 
 /// A change to an RGB image. A grey image has three equal channels.

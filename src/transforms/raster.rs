@@ -30,6 +30,12 @@ impl Size {
         Self { height, width }
     }
 
+    /// Whether the `part` with this top and left lies within an image of this size.
+    pub(super) fn holds(self, (top, left): (isize, isize), part: Size) -> bool {
+        let is_inside = |start: isize, len: usize, whole: usize| start >= 0 && start as usize + len <= whole;
+        is_inside(top, part.height, self.height) && is_inside(left, part.width, self.width)
+    }
+
     /// Fails if there are no pixels, or too many.
     pub fn checked(self) -> Result<Self, String> {
         match self.height.saturating_mul(self.width) {
@@ -147,6 +153,7 @@ impl Raster {
         copy
     }
 
+    /// The size of the window.
     pub fn size(&self) -> Size {
         self.size
     }

@@ -2,109 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Output, Size};
-
-/// The longest side or padding that a step can ask for.
-const MAX_SIDE: usize = 1 << 16;
-
-/// How pixels are interpolated.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Filter {
-    Nearest,
-    Bilinear,
-    Bicubic,
-    Lanczos,
-}
-
-/// What lies outside an image. The names are NumPy's.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Border {
-    Constant([u8; 3]),
-    Edge,
-    Reflect,
-    Symmetric,
-}
-
-/// One step, with torchvision's meaning.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Step {
-    /// The shorter side becomes `side`, or less if the longer would exceed `limit`.
-    Scale {
-        side: usize,
-        limit: Option<usize>,
-        filter: Filter,
-    },
-    Resize {
-        size: Size,
-        filter: Filter,
-    },
-    CenterCrop {
-        size: Size,
-    },
-    RandomResizedCrop {
-        size: Size,
-        scale: [f64; 2],
-        ratio: [f64; 2],
-        filter: Filter,
-    },
-    /// A random part of the padded image. `padding` is left, top, right and bottom.
-    RandomCrop {
-        size: Size,
-        padding: [usize; 4],
-        pads_if_needed: bool,
-        border: Border,
-    },
-    HorizontalFlip {
-        probability: f64,
-    },
-    VerticalFlip {
-        probability: f64,
-    },
-    Grayscale {
-        channels: usize,
-    },
-}
-
-impl Step {
-    pub fn is_random(&self) -> bool {
-        !matches!(
-            self,
-            Self::Scale { .. } | Self::Resize { .. } | Self::CenterCrop { .. } | Self::Grayscale { .. }
-        )
-    }
-
-    fn check(&self) -> Result<(), &'static str> {
-        let require = |holds: bool, problem| if holds { Ok(()) } else { Err(problem) };
-        let sides = |sides: &[usize]| {
-            require(sides.iter().all(|side| (1..=MAX_SIDE).contains(side)), "a size must be 1 to 65536")
-        };
-        match *self {
-            Self::Scale { side, limit, .. } => {
-                require(limit.is_none_or(|limit| limit > side), "max_size must be above the size")?;
-                sides(&[side])
-            }
-            Self::Resize { size, .. } | Self::CenterCrop { size } => sides(&[size.height, size.width]),
-            Self::RandomResizedCrop { size, scale, ratio, .. } => {
-                let is_range = |[low, high]: [f64; 2]| 0.0 <= low && low <= high && high.is_finite();
-                let problem = "scale and ratio must each be two positive numbers, the lower first";
-                require(is_range(scale) && is_range(ratio) && ratio[0] > 0.0, problem)?;
-                sides(&[size.height, size.width])
-            }
-            Self::RandomCrop { size, padding, .. } => {
-                require(padding.iter().all(|&padding| padding <= MAX_SIDE), "padding must be 0 to 65536")?;
-                sides(&[size.height, size.width])
-            }
-            Self::HorizontalFlip { probability } | Self::VerticalFlip { probability } => {
-                require((0.0..=1.0).contains(&probability), "a probability must be 0 to 1")
-            }
-            Self::Grayscale { channels } => {
-                require(matches!(channels, 1 | 3), "there must be 1 or 3 channels")
-            }
-        }
-    }
-}
+use super::output::{Scaling, Unit};
+use super::step::check_normal;
+use super::{Border, Filter, Output, Size, Step};
 
 /// What a [`Source`](crate::Source) does to each image. The steps have torchvision's meanings and
 /// run in the order given; resizing is bilinear and antialiased.
@@ -218,19 +118,12 @@ impl Transform {
 
     /// The size of every result, if the steps fix it.
     pub(crate) fn fixed_size(&self) -> Option<Size> {
-        self.steps.iter().fold(None, |fixed, step| match *step {
-            Step::Resize { size, .. }
-            | Step::CenterCrop { size }
-            | Step::RandomResizedCrop { size, .. }
-            | Step::RandomCrop { size, .. } => Some(size),
-            Step::Scale { .. } => None,
-            _ => fixed,
-        })
+        self.steps.iter().fold(None, |size, step| step.fixed_size(size))
     }
 
-    /// Whether a step crops, flips or scales.
+    /// Whether a step crops, flips, scales or warps.
     pub(crate) fn moves_pixels(&self) -> bool {
-        self.steps.iter().any(|step| !matches!(step, Step::Grayscale { .. }))
+        self.steps.iter().any(Step::moves_pixels)
     }
 
     pub(crate) fn output(&self) -> Output {
@@ -240,17 +133,16 @@ impl Transform {
         });
         Output {
             channels: channels.unwrap_or(3),
-            normal: self.normal,
+            scaling: self.normal.map(|normal| Scaling { unit: Unit::Divided, normal: Some(normal) }),
             is_channels_last: self.is_channels_last,
+            patches: Vec::new(),
         }
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
         self.steps.iter().try_for_each(Step::check)?;
         let Some([mean, std]) = self.normal else { return Ok(()) };
-        if !mean.iter().all(|mean| mean.is_finite()) || !std.iter().all(|std| std.is_normal()) {
-            return Err("the means must be finite, and the standard deviations not zero".into());
-        }
+        check_normal([mean, std])?;
         if self.output().channels == 1 && (mean != [mean[0]; 3] || std != [std[0]; 3]) {
             return Err("a grey image takes one mean and one standard deviation".into());
         }

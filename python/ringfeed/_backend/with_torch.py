@@ -62,6 +62,12 @@ def draw_seeds(count: int) -> list[int]:
     return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
 
 
+def set_random_state(state: Any) -> None:
+    """Gives torch's generator the state in which Rust's draws have left it, if there were any."""
+    if state is not None:
+        torch.default_generator.set_state(torch.from_numpy(state))
+
+
 def draw_seed(generator: Any) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 

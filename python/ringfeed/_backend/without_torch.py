@@ -189,6 +189,10 @@ def draw_seeds(count: int) -> list[int]:
     return list(map(int, np.random.randint(2**62, size=count)))
 
 
+def set_random_state(state: Any) -> None:
+    pass
+
+
 def draw_seed(generator: np.random.Generator | None) -> int:
     return int(np.random.randint(2**62) if generator is None else generator.integers(2**62))
 

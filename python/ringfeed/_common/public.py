@@ -1,11 +1,12 @@
-"""Gives public classes the names under which they are documented."""
+"""Gives public classes and functions the names under which they are documented."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-_Class = TypeVar("_Class", bound=type)
+_Named = TypeVar("_Named", bound=Callable[..., Any])
 
 
-def public(kind: _Class) -> _Class:
+def public(named: _Named) -> _Named:
     """Makes pickles, tracebacks and `help()` say `ringfeed.X`, whichever private module defines `X`."""
-    kind.__module__ = "ringfeed"
-    return kind
+    named.__module__ = "ringfeed"
+    return named

@@ -55,11 +55,6 @@ def is_to_tensor(step: Any) -> bool:
     return type(step) in _exported(["ToTensor"], (_VERSION_1, _VERSION_2))
 
 
-def is_image_folder(dataset: Any) -> bool:
-    """Whether `dataset` is torchvision's `ImageFolder`, or of a subclass."""
-    return isinstance(dataset, tuple(_exported(["ImageFolder"], ["torchvision.datasets"])))
-
-
 def _library(value: _Code) -> str:
     """The package that defines `value`."""
     return str(value.__name__ if isinstance(value, ModuleType) else value.__module__).partition(".")[0]

@@ -13,6 +13,7 @@ import numpy as np
 from .. import _native
 from .._backend import backend
 from .._common.pickling import dumps
+from .._common.proxy import unwrapped
 from .._common.warning import warn
 from .fields import Field, Row
 from .paired import Paired, ValueRef, image_places
@@ -239,12 +240,12 @@ def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
 def native_batch_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
     """The default batch of these samples, if Rust can make it alone."""
     try:
-        while subset := backend.subset_of(dataset):
+        while subset := backend.subset_of(dataset := unwrapped(dataset)):
             dataset, indices = subset[0], list(map(subset[1].__getitem__, indices))
         if not _is_read_by_rust(dataset):
             return None
         seeds = backend.draw_seeds(len(indices)) if dataset._transform_split.is_random else []
-        return _native.NativeBatch.of(dataset._native, indices, seeds, dataset._form, dumps)
+        return _native.source_batch(dataset._native, indices, seeds, dataset._form, dumps)
     except (IndexError, OverflowError, TypeError):
         # Read one by one, a strange index gets its proper error.
         return None
@@ -256,7 +257,7 @@ def _is_read_by_rust(dataset: Any) -> bool:
 
 
 def _whole(dataset: Any) -> Any:
-    while subset := backend.subset_of(dataset):
+    while subset := backend.subset_of(dataset := unwrapped(dataset)):
         dataset = subset[0]
     return dataset
 

@@ -21,6 +21,7 @@ import numpy as np
 
 from .. import _native
 from .._backend import backend
+from .._common.proxy import Proxy, unwrapped
 from . import rng
 from .sketch import SCALARS, is_table, sketch
 
@@ -88,6 +89,8 @@ class Contents:
         queue = deque((name, Part(root)) for name, root in roots.items())
         while queue and len(self._parts) < (_MOST_PROBED if is_probe else _MOST_PARTS):
             path, part = queue.popleft()
+            if issubclass(type(part.value), Proxy):
+                part = part._replace(value=unwrapped(part.value))
             self._parts[path], value = part, part.value
             if _is_plain(value):
                 self.plain[path] = value[:] if type(value) is list else value

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .._backend import backend
-from .._datasets.source import is_source, runs_no_user_code
 from .._inspect.contents import Contents
+from .direct import DirectReader, direct_reader
 from .options import Options
 
 
@@ -50,8 +51,8 @@ class LoaderConfig:
     """Whether the sampler is known to draw a random order."""
     process_group: tuple[int, int] | None
     """The rank and the size of the process group, if there is one."""
-    compiles: bool = False
-    """Whether the data set is read as `compile` would give it, as `patch(compile=True)` asks."""
+    compiles: bool
+    """Whether the data set is read as a compiled one."""
 
     def __post_init__(self) -> None:
         self.skips = self.options.on_error == "skip"
@@ -59,13 +60,27 @@ class LoaderConfig:
     def contents(self) -> Contents:
         return contents_of(self)
 
-    def reads_directly(self) -> bool:
-        """Whether Rust may be able to make whole batches, so that `native_batch_of` is worth asking."""
-        return self.is_batched and is_source(self.dataset) and backend.is_default(self.collate_fn)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_direct"}
+
+    @cached_property
+    def _direct(self) -> DirectReader | None:
+        """Forked workers inherit the plans that the trainer has made and checked."""
+        return direct_reader(self.dataset, self.compiles)
+
+    def direct_reader(self) -> DirectReader | None:
+        """What makes whole batches in Rust, if that may be possible."""
+        return self._direct if self.is_batched and backend.is_default(self.collate_fn) else None
+
+    def prepare(self) -> None:
+        """Does once in the trainer what each worker would otherwise do."""
+        if not self.is_iterable and (reader := self.direct_reader()):
+            reader.is_whole()
 
     def may_depend_on_worker(self) -> bool:
         """Whether the user's code has a part in a batch. It may keep a cache or a counter in each worker."""
-        return bool(self.worker_init_fn) or not (self.reads_directly() and runs_no_user_code(self.dataset))
+        reader = self.direct_reader()
+        return not (reader and reader.is_whole()) or bool(self.worker_init_fn)
 
     def shard(self, worker: int) -> None:
         """Gives a DataPipe its part of the data."""

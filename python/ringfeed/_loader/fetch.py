@@ -11,6 +11,8 @@ import numpy as np
 
 from .._backend import backend
 from .._common.failure import Failure, name_of, name_of_batch
+from .._compile.hooks import read_compiled
+from .._compile.reading import current
 from .._native import WorkerHandle, fetch, substitute_places
 from .config import LoaderConfig
 
@@ -85,9 +87,12 @@ class Fetcher:
         self._dataset, self._is_batched, self._skips = config.dataset, config.is_batched, config.skips
         self._has_getitems = config.is_batched and backend.fetches_batches(config.dataset)
         self._handle, self._refills = handle, config.is_shuffled
+        self._compiles = config.compiles
 
     def fetch(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
         """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `report`."""
+        if self._compiles and current.reading is None:
+            return read_compiled(self.fetch, number, index, plan, report)
         if self._has_getitems:
             return self._fetch_together(number, index, plan, report)
         indices = list(index) if self._is_batched else [index]

@@ -7,6 +7,8 @@ from time import perf_counter, sleep
 from typing import Any, NoReturn, Self
 
 from .._backend import backend
+from .._common.proxy import unwrapped
+from .._compile.dataset import CompiledDataset
 from .._inspect import rng
 from .._inspect.ranks import own_rank, world_size
 from .._inspect.samplers import Samplers
@@ -35,7 +37,7 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
     if prefetch <= 0:
         raise AssertionError("prefetch_factor must be greater than 0")
     config = LoaderConfig(
-        dataset=loader.dataset,
+        dataset=unwrapped(loader.dataset),
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
         workers=loader.num_workers,
@@ -46,7 +48,7 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
         options=Options.of(loader),
         is_shuffled=samplers.is_shuffled(),
         process_group=backend.rank_and_world(),
-        compiles=getattr(loader, "_ringfeed_compiles", False),
+        compiles=type(loader.dataset) is CompiledDataset or getattr(loader, "_ringfeed_compiles", False),
     )
     return QueueContext(config, loader._tracker, prefetch, loader.in_order, backend.can_pin(loader))
 
@@ -77,7 +79,7 @@ class BatchIterator(backend.Iterator):
         self._promised = getattr(loader, "_IterableDataset_len_called", None)
         # Only workers read it anew: `Updates` sees the change, and has them started again.
         self._context.config.collate_fn = loader.collate_fn
-        self._remedies = remedies(loader)
+        self._remedies = self._context.tracker.recorder.remedies = remedies(loader, self._context.config)
         # A resume waits for the first `next`, because only then is the sampler's epoch certain.
         if self._context.tracker.pending is None:
             self._begin(self._epoch.seeds if self._epoch else None)
@@ -324,6 +326,7 @@ class BatchIterator(backend.Iterator):
         context, workers = self._context, self._workers
         if workers is None or workers.seeds.base != seeds.base or not workers.is_usable():
             self._drop_workers()
+            context.config.prepare()
             if self._persists:
                 self._updates = Updates(context.config.contents(), is_iterable=context.config.is_iterable)
             window = max((context.prefetch + 1) * context.config.workers, backlog)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from .._backend import backend
+from .._common.proxy import unwrapped
 from .._common.public import public
 from .._datasets.source import Source, own_sampler
 from .._inspect.digest import digest
@@ -183,15 +184,14 @@ class DataLoader(backend.Loader[T_co]):
         return self._tracker.recorder.stats(self._tracker.skipped)
 
     def _parts(self) -> LoaderParts:
-        is_iterable = backend.is_iterable(self.dataset)
+        dataset = unwrapped(self.dataset)
+        is_iterable = backend.is_iterable(dataset)
         batch_size = getattr(self.batch_sampler, "batch_size", None)
         contents = self._tracker.contents = self._tracker.contents or contents_of(self)
         sources = contents.instances(Source)
         shape = {
             "iterable": is_iterable,
-            "len(dataset)": len(self.dataset)
-            if not is_iterable and hasattr(self.dataset, "__len__")
-            else None,
+            "len(dataset)": len(dataset) if not is_iterable and hasattr(dataset, "__len__") else None,
             "batch_size": batch_size if isinstance(batch_size, int) else None,
             "num_workers": self.num_workers if is_iterable else None,
             "files": digest([source._native.content_digest() for source in sources]) if sources else None,

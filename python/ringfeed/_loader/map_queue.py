@@ -8,7 +8,6 @@ from typing import Any
 from .._backend import backend
 from .._common.failure import Failure, death_error, describe_death, name_of, name_of_batch
 from .._common.pickling import NestedPickle
-from .._datasets.source import native_batch_of
 from .._native import UNNAMED, BatchReader, DeathReport
 from .batch_queue import END, OMITTED, BatchOpener, QueueContext, Raise
 from .config import Round, Seeds
@@ -63,7 +62,7 @@ class LocalMapQueue(_MapQueue):
 
     def __init__(self, context: QueueContext, order: SamplerRun) -> None:
         super().__init__(context, order)
-        self._fetcher, self._is_direct = Fetcher(context.config, None), context.config.reads_directly()
+        self._fetcher, self._direct = Fetcher(context.config, None), context.config.direct_reader()
 
     def peek(self) -> Any:
         while not self._order.cursor.waiting:
@@ -71,9 +70,10 @@ class LocalMapQueue(_MapQueue):
                 return END
         self._number = number = next(iter(self._order.cursor.waiting))
         report, index = BatchReport(), self._order.cursor.waiting[number][0]
-        native_batch = native_batch_of(self._context.config.dataset, index) if self._is_direct else None
+        native_batch = self._direct and self._direct.batch(index, None, None)
         if native_batch and (read := native_batch.read_here(backend.wrap)):
             batch, report.slowest = read
+            backend.set_random_state(native_batch.torch_state())
             return self._context.replacement_for(report.pack(), self._name) or (
                 backend.pin(batch) if self._context.pins else batch
             )

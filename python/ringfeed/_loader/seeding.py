@@ -126,3 +126,8 @@ class BatchSeeder:
         batch = digest((round_number, number, index))
         for seed, root in self._seeders:
             seed(root ^ batch)
+
+    def seed_backend(self, round_number: int, number: int, index: Any) -> None:
+        """Seeds only what a batch that Rust makes draws from: torch's generator, or without torch NumPy's."""
+        seed, root = self._seeders[len(rng.GLOBAL) - 1]
+        seed(root ^ digest((round_number, number, index)))

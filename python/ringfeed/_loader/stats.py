@@ -11,12 +11,14 @@ import numpy as np
 
 from .._backend import backend
 from .._common.public import public
-from .._datasets.foreign import is_image_folder
+from .._compile.libraries import VERSION_1, exported
 from .._datasets.source import Source
 from .._native import WorkerGroup
+from .config import LoaderConfig
 
 # The data is the bottleneck once the trainer waits for more than this share of its time.
 _STARVED = 0.1
+_COMPILE = "give the loader ringfeed.compile(dataset), which decodes and transforms these images in Rust"
 _SLOWEST_KEPT = 10
 _WAITS_KEPT = 10_000
 
@@ -56,6 +58,8 @@ class LoaderStats:
         workers: Each worker's `pid`, and its `rss` and `private` memory in bytes.
         restarts: The number of workers that were replaced.
         skipped: The names of the samples that were skipped.
+        advice: What would probably help, or None. It suggests `ringfeed.compile` if the data is the
+            bottleneck and Rust could take over some of its steps.
 
     Example:
         >>> loader = ringfeed.DataLoader(range(6), batch_size=2)
@@ -75,6 +79,7 @@ class LoaderStats:
     workers: tuple[WorkerMemory, ...]
     restarts: int
     skipped: tuple[str, ...]
+    advice: str | None = None
 
     def __str__(self) -> str:
         if not self.batches:
@@ -88,7 +93,8 @@ class LoaderStats:
         for worker, (pid, rss, private) in enumerate(self.workers):
             own = "" if private is None else f", {private / 1e6:.0f} MB of it private"
             lines.append(f"worker {worker} (process {pid}): {rss / 1e6:.0f} MB{own}")
-        return "\n".join([*lines, f"{self.restarts} workers replaced, {len(self.skipped)} samples skipped"])
+        lines.append(f"{self.restarts} workers replaced, {len(self.skipped)} samples skipped")
+        return "\n".join([*lines, f"advice: {self.advice}"] if self.advice else lines)
 
 
 class StatsRecorder:
@@ -96,6 +102,7 @@ class StatsRecorder:
 
     def __init__(self) -> None:
         self.group: WorkerGroup | None = None
+        self.remedies: list[str] = []
         self.slow_enough = 0.0
         """A sample that took longer belongs with the slowest."""
         self._slowest: dict[str, float] = {}
@@ -147,19 +154,30 @@ class StatsRecorder:
             workers=_memory(group, "smaps_rollup") if group else self._last_memory,
             restarts=self._restarts + (group.restarts() if group else 0),
             skipped=tuple(skipped),
+            advice=_COMPILE if fraction > _STARVED and "compile" in self.remedies else None,
         )
 
 
-def remedies(loader: Any) -> list[str]:
+def would_gain_from_compile(config: LoaderConfig) -> bool:
+    """Whether the data set has steps that now run in Python, and that Rust could do."""
+    if config.compiles or config.is_iterable or not exported(VERSION_1, "Compose"):
+        return False
+    from .._compile.advice import has_uncompiled_steps
+
+    reader = config.direct_reader()
+    return not (reader and reader.is_whole()) and has_uncompiled_steps(config.dataset)
+
+
+def remedies(loader: Any, config: LoaderConfig) -> list[str]:
     """The changes that `loader` is open to, which are all that `ringfeed top` may recommend."""
-    dataset = loader.dataset
+    dataset = config.dataset
     while subset := backend.subset_of(dataset):
         dataset = subset[0]
     is_own = isinstance(dataset, Source)
     converts = loader.collate_fn is backend.default_convert
     applies = {
         "persistent_workers": loader.num_workers > 0 and not loader.persistent_workers,
-        "image_folder": is_image_folder(dataset) and not is_own,
+        "compile": would_gain_from_compile(config),
         "native_transforms": is_own
         and hasattr(dataset, "_transform_split")
         and bool(dataset._transform_split.rest),

@@ -12,7 +12,6 @@ from typing import Any
 from .._backend import backend
 from .._common.failure import Failure, name_of_batch
 from .._common.pickling import dumps
-from .._datasets.source import native_batch_of
 from .._inspect import rng
 from .._inspect.contents import Contents
 from .._native import BatchWriter, NativeBatch, Stage, Stopped, WorkerHandle, staged
@@ -122,7 +121,7 @@ class _MapWork:
         self._config, self._contents, self._seeder = config, contents, seeder
         self._fetcher, self._collator = Fetcher(config, handle), _Collator(config, handle)
         self._round, self._is_first = Round(-1, None), True
-        self._is_direct = config.reads_directly()
+        self._direct, self._handle = config.direct_reader(), handle
 
     def __call__(self, job: bytes) -> Answer | Direct:
         this_round, number, index, plan = pickle.loads(job)
@@ -130,9 +129,9 @@ class _MapWork:
             self._round = Round(*this_round)
             _apply(self._round.changes, self._contents)
         plan = plan or NO_SKIPS
-        if self._is_direct and not plan.avoid:
-            self._seeder.seed(self._round.number, number, index)
-            if native_batch := native_batch_of(self._config.dataset, index):
+        if self._direct and not plan.avoid:
+            seed = partial(self._seeder.seed_backend, self._round.number, number, index)
+            if native_batch := self._direct.batch(index, seed, self._handle):
                 return native_batch, list(index), partial(self._finish, native_batch, number, index, plan)
         return self._first(number, index, plan) if self._is_first else self._one_by_one(number, index, plan)
 

@@ -3,9 +3,11 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_ORDER, NpyTypes, get_type_object};
+use numpy::npyffi::{
+    _PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_ORDER, NPY_TYPES, NpyTypes, get_type_object,
+};
 use numpy::{PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::{DType, Tensor};
 use serde::{Deserialize, Serialize};
@@ -32,6 +34,22 @@ impl Number {
     /// The type that NumPy calls `name`.
     pub fn named(py: Python<'_>, name: &str) -> PyResult<Self> {
         PyArrayDescr::new(py, name).map(|dtype| Self { code: dtype.num(), size: dtype.itemsize() })
+    }
+
+    /// NumPy's type for one of the crate's.
+    pub fn of_dtype(py: Python<'_>, dtype: DType) -> PyResult<Self> {
+        let name = DTYPES.iter().find(|(own, _)| *own == dtype).map(|(_, name)| name);
+        Self::named(py, name.ok_or_else(|| PyTypeError::new_err(format!("NumPy has no {dtype}")))?)
+    }
+
+    /// Whether this is `uint8`.
+    pub fn is_byte(self) -> bool {
+        self.code == NPY_TYPES::NPY_UBYTE as c_int
+    }
+
+    /// Whether this is `float32`.
+    pub fn is_float(self) -> bool {
+        self.code == NPY_TYPES::NPY_FLOAT as c_int
     }
 
     /// The type of a NumPy scalar such as `np.int64(3)`.
@@ -152,6 +170,43 @@ pub unsafe fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) ->
     })
 }
 
+/// Shows `read` the elements of one row, in C order.
+///
+/// # Safety
+///
+/// `read` must be as `with_bytes` requires.
+pub unsafe fn with_row<T>(array: &Array<'_>, row: usize, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
+    let (shape, strides) = (array.shape(), array.strides());
+    if shape.first().is_none_or(|&rows| row >= rows) {
+        return Err(PyIndexError::new_err(format!("the array has no row {row}")));
+    }
+    let mut len = array.dtype().itemsize();
+    for (&side, &stride) in shape[1..].iter().zip(&strides[1..]).rev() {
+        if side == 0 || (side > 1 && stride != len as isize) {
+            // SAFETY: passed on to the caller.
+            return unsafe { with_bytes(array.get_item(row)?.cast()?, read) };
+        }
+        len *= side;
+    }
+    // SAFETY: the row exists and is contiguous, and the interpreter lock keeps it in place.
+    Ok(read(unsafe { std::slice::from_raw_parts(data(array).offset(row as isize * strides[0]), len) }))
+}
+
+/// Asks the processor to bring the start of a row into its cache.
+pub fn prefetch_row(array: &Array<'_>, row: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(&stride) = array.strides().first() {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        let start = data(array).wrapping_offset(stride.wrapping_mul(row as isize));
+        for offset in (0..stride.clamp(1, 4096)).step_by(64) {
+            // SAFETY: a prefetch reads nothing, so any address will do.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_offset(offset).cast()) };
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (array, row);
+}
+
 /// Replaces the elements of a contiguous array of numbers with `bytes`.
 pub fn overwrite(array: &Array<'_>, bytes: &[u8]) -> PyResult<()> {
     let dtype = array.dtype();
@@ -196,9 +251,7 @@ struct Elements(#[allow(dead_code)] Vec<u8>);
 /// An array with the tensor's own memory.
 pub fn from_tensor(py: Python<'_>, tensor: Tensor) -> PyResult<Array<'_>> {
     let (dtype, shape, mut bytes) = (tensor.dtype(), tensor.shape().to_vec(), tensor.into_bytes());
-    let name = DTYPES.iter().find(|(own, _)| *own == dtype).map(|(_, name)| name);
-    let number =
-        Number::named(py, name.ok_or_else(|| PyTypeError::new_err(format!("NumPy has no {dtype}")))?)?;
+    let number = Number::of_dtype(py, dtype)?;
     if bytes.is_empty() {
         return number.filled(py, &shape, |_| Ok(()));
     }

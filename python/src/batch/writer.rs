@@ -28,7 +28,7 @@ pub enum FieldData {
 }
 
 impl FieldData {
-    fn write(&self, py: Python<'_>, place: &mut [u8]) -> PyResult<()> {
+    pub fn write(&self, py: Python<'_>, place: &mut [u8]) -> PyResult<()> {
         let (mut end, is_uncached) = (0, place.len() >= UNCACHED);
         let mut append = |bytes: &[u8]| {
             end += bytes.len();
@@ -62,7 +62,7 @@ pub struct BatchWriter {
     pub nodes: Vec<Node>,
     /// The fields of the `Node::Tensor`s in order, and then the arrays of the pickle.
     pub fields: Vec<Field>,
-    data: Vec<FieldData>,
+    pub data: Vec<FieldData>,
     /// The pickled list of the `Node::Object`s.
     pub pickle: Option<Py<PyBytes>>,
 }

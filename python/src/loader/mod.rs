@@ -8,4 +8,5 @@ pub mod offsets;
 pub mod plan;
 pub mod policy;
 pub mod source;
+pub mod source_batch;
 pub mod worker;

@@ -52,7 +52,7 @@ pub fn staged<'py>(
 fn remedy(name: &str) -> PyResult<Remedy> {
     match name {
         "persistent_workers" => Ok(Remedy::PersistentWorkers),
-        "image_folder" => Ok(Remedy::ImageFolder),
+        "compile" => Ok(Remedy::Compile),
         "native_transforms" => Ok(Remedy::NativeTransforms),
         "collate" => Ok(Remedy::Collate),
         _ => Err(PyValueError::new_err(format!("there is no remedy called {name}"))),

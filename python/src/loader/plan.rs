@@ -3,7 +3,8 @@
 use numpy::{PyArray1, PyReadonlyArray1, PyReadonlyArray3};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ringfeed::internals::{ImagePlan, Value};
+use ringfeed::internals::Value;
+use ringfeed::internals::images::ImagePlan;
 use ringfeed::{ColumnRole, Transform};
 
 use super::source::image_array;

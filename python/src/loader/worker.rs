@@ -94,7 +94,7 @@ impl Work for PythonWork {
                     indices.iter().enumerate().map(|(position, index)| item_of(index, position)).collect();
                 let begin = &mut |position: usize| begin(heartbeat, Some(items[position]));
                 let slot = output.bytes_mut(batch.get().writer.get().len())?;
-                result = batch.get().fill(slot, begin).and_then(|slowest| finish.call1((slowest,)));
+                result = batch.get().fill(py, slot, begin).and_then(|slowest| finish.call1((slowest,)));
             }
             let result = match result {
                 Err(error) if error.is_instance_of::<Stopped>(py) => return Ok(0),

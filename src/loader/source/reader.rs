@@ -14,7 +14,7 @@ use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, guard_decoder, silen
 use crate::process::Stage;
 use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
-use crate::transforms::{Encoded, ImagePlan, Raster, Region, Size};
+use crate::transforms::{Encoded, ImagePlan, Raster, Size};
 
 /// The size of the largest buffer that is kept for the next read.
 const KEPT_BYTES: usize = 64 << 20;
@@ -181,7 +181,8 @@ impl Reader {
         let field = &self.fields[place];
         match field.role {
             ColumnRole::Image if field.kind == ColumnKind::Image => {
-                Ok(then(Value::Image(self.image(row, place, seed)?, self.options.transform.output())))
+                let (raster, plan) = self.image(row, place, seed)?;
+                Ok(then(Value::Image(raster, self.options.transform.output().erased_as(&plan.output))))
             }
             ColumnRole::Mask if field.kind == ColumnKind::Nested => {
                 self.stored(row, place, |cell| Ok(then(Value::Cell(cell))))
@@ -298,27 +299,25 @@ impl Reader {
         })?
     }
 
-    /// Decodes and transforms an image. The cache holds it as it is before the first random step.
-    fn image(&self, row: usize, field: usize, seed: u64) -> Result<Raster, ReadError> {
+    /// Decodes and transforms an image, and gives the plan of its last steps too. The cache holds it as it is before the first random step.
+    fn image(&self, row: usize, field: usize, seed: u64) -> Result<(Raster, ImagePlan), ReadError> {
         let (steps, entry) = (&self.options.transform.steps, field * self.rows() + row);
         let follows_exif = self.fields[field].follows_exif;
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
             let plan = ImagePlan::of_steps(random, cached.size, seed)?;
-            return Ok(Stage::Transform.time(|| plan.apply(cached.load(plan.rows()))));
+            return Ok((Stage::Transform.time(|| plan.apply(cached.load(plan.region().rows))), plan));
         }
         self.stored(row, field, |cell| {
             let encoded = Encoded::open(&cell.bytes, follows_exif)?;
             let first = ImagePlan::of_steps(fixed, encoded.size(), seed)?;
             let second = ImagePlan::of_steps(random, first.size, seed)?;
-            let width = encoded.size().width;
-            let region = |rows| Region { rows, columns: 0..width };
-            let needed = region(if fixed.is_empty() { second.rows() } else { first.rows() });
+            let needed = if fixed.is_empty() { second.region() } else { first.region() };
             let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
                 let raster = encoded.decode(&needed)?;
-                return Ok(Stage::Transform.time(|| second.apply(first.apply(raster))));
+                return Ok((Stage::Transform.time(|| second.apply(first.apply(raster))), second));
             };
-            let raster = match encoded.decode(&region(first.rows())).map(|raster| first.apply(raster)) {
+            let raster = match encoded.decode(&first.region()).map(|raster| first.apply(raster)) {
                 Ok(raster) => {
                     cache.add(entry, &raster);
                     raster
@@ -326,7 +325,7 @@ impl Reader {
                 // Damage below the crop must not make the result depend on the room in the cache.
                 Err(_) => first.apply(Encoded::open(&cell.bytes, follows_exif)?.decode(&needed)?),
             };
-            Ok(second.apply(raster))
+            Ok((second.apply(raster), second))
         })
     }
 }

@@ -4,7 +4,7 @@ use crate::error::{ReadError, Result};
 use crate::formats::guard_decoder;
 use crate::storage::Cell;
 use crate::tensor::DType;
-use crate::transforms::{Encoded, ImagePlan, Output, Raster, Region, Transform};
+use crate::transforms::{Encoded, ImagePlan, Output, Raster, Transform};
 
 /// A cell that has been read.
 pub enum Value<'a> {
@@ -50,13 +50,18 @@ impl Value<'_> {
         guard_decoder(|| {
             let encoded = Encoded::open(bytes, follows_exif)?;
             let plan = ImagePlan::of_steps(&transform.steps, encoded.size(), seed)?;
-            let region = Region { rows: plan.rows(), columns: 0..encoded.size().width };
-            Ok(Self::Image(plan.apply(encoded.decode(&region)?), transform.output()))
+            Ok(Self::Image(
+                plan.apply(encoded.decode(&plan.region())?),
+                transform.output().erased_as(&plan.output),
+            ))
         })
     }
 
     /// An RGB image in memory, after `plan`, which is `transform`'s.
     pub fn of_pixels(pixels: &[u8], plan: &ImagePlan, transform: &Transform) -> Self {
-        Self::Image(plan.apply(Raster::from_rgb(plan.input, pixels, plan.rows())), transform.output())
+        Self::Image(
+            plan.apply(Raster::from_rgb(plan.input, pixels, plan.region().rows)),
+            transform.output().erased_as(&plan.output),
+        )
     }
 }

@@ -24,6 +24,7 @@ pub(super) use samples::expand_samples;
 use self::crop::{Crop, Padding};
 use self::curve::Curve;
 use self::resize::Resize;
+pub use self::resize::scales_rows_first;
 use super::raster::View;
 use super::{Op, Raster, Region, Size};
 

@@ -61,14 +61,19 @@ impl Resize {
             return pick(input, self.rows.nearest().values(), self.columns.nearest().values());
         }
         let mut passes = [(&self.columns, Direction::Horizontal), (&self.rows, Direction::Vertical)];
-        // The order shows in the rounding, and this is how Pillow chooses it.
-        if self.rows.shrinkage() > (2 * self.columns.shrinkage()).max(0) {
+        if scales_rows_first(self.rows.shrinkage(), self.columns.shrinkage()) {
             passes.reverse();
         }
         let [first, second] = passes;
         let halfway = resample(input.part(&self.needed_region()), first.0.taps(), first.1);
         resample(halfway.view(), second.0.taps(), second.1)
     }
+}
+
+/// Whether an image that loses this many `rows` and `columns` is scaled vertically first. The order shows in the
+/// rounding, and this is how Pillow 13 chooses it. Earlier versions begin with the columns.
+pub fn scales_rows_first(rows: isize, columns: isize) -> bool {
+    rows > (2 * columns).max(0)
 }
 
 /// Makes the image of the given rows and columns of `input`.

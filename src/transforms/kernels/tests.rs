@@ -73,7 +73,7 @@ impl Choices {
         let (shear, depth) = (self.one_of(&[0.0, 1.0, 1.0]), self.one_of(&[0.0, 0.0, 0.01]));
         let matrix =
             [1.5, shear, 30.0, shear, 1.5, 30.0, depth, depth].map(|limit| self.between(-limit / 4.0, limit));
-        Warp { size: self.size(), matrix, filter: self.one_of(&FILTERS), fill: [1, 2, 3] }
+        Warp { size: self.size(), matrix, filter: self.one_of(&FILTERS), fill: Some([1, 2, 3]) }
     }
 
     fn any_op(&mut self, input: Size) -> Op {
@@ -193,7 +193,7 @@ fn every_layout_of_samples_gives_the_same_image() {
 fn ops_that_only_move_pixels_carry_the_fourth_byte() {
     let bytes: Vec<_> = (0..30 * 40).flat_map(|index| [index as u8; 4]).collect();
     let (size, matrix) = (Size::new(25, 33), [0.9, 0.3, -2.0, -0.3, 0.9, 4.0, 0.0, 0.0]);
-    let warp = Warp { size, matrix, filter: Filter::Nearest, fill: [0; 3] };
+    let warp = Warp { size, matrix, filter: Filter::Nearest, fill: None };
     let ops = [
         Op::Crop { corner: (-3, 5), size: Size::new(40, 40), border: Border::Reflect },
         Op::FlipHorizontally,

@@ -15,7 +15,6 @@ from helpers.command import COMMAND, history, metrics, top, verdict
 from helpers.pictures import photo_folder
 from helpers.processes import forked, run, started
 from helpers.waiting import eventually
-from ringfeed._loader.stats import remedies as remedies_of
 
 PROGRAM = """
     import gymnasium
@@ -205,11 +204,13 @@ def test_persistent_workers_are_recommended_only_to_a_loader_without_them(persis
 
 def test_a_loader_is_open_only_to_the_remedies_that_it_lacks():
     def remedies(dataset, **options):
-        return remedies_of(ringfeed.DataLoader(dataset, **options))
+        return iter(ringfeed.DataLoader(dataset, **options))._remedies
 
     photos = photo_folder(count=3)
     native = ringfeed.ImageFolder(photos, ringfeed.transforms.Resize(4))
     assert remedies(native) == remedies(Subset(native, [0])) == remedies(range(9), batch_size=None) == []
     assert remedies(ringfeed.ImageFolder(photos, repr)) == ["native_transforms"]
-    assert remedies(Subset(torchvision.datasets.ImageFolder(photos), [0])) == ["image_folder"]
+    theirs = torchvision.datasets.ImageFolder(photos, torchvision.transforms.ToTensor())
+    assert remedies(Subset(theirs, [0])) == ["compile"]
+    assert remedies(ringfeed.compile(theirs)) == []
     assert remedies(range(9), collate_fn=list) == ["collate"]

@@ -10,8 +10,19 @@ import ringfeed
 
 PACKAGE = Path(ringfeed.__file__).parent
 ROOMS = [
-    *("_native", "_old_pickles", "_common", "_backend", "_inspect", "transforms", "_datasets", "_loader"),
-    *("_env", "sb3", "_pool", "_log", "_routines", "_bridge", "_integrations", "__init__", "__main__"),
+    *("_native", "_old_pickles", "_common", "_backend", "_inspect", "transforms", "_datasets", "_compile"),
+    *(
+        "_loader",
+        "_env",
+        "sb3",
+        "_pool",
+        "_log",
+        "_routines",
+        "_bridge",
+        "_integrations",
+        "__init__",
+        "__main__",
+    ),
 ]
 
 

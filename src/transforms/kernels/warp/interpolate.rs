@@ -164,10 +164,11 @@ impl<L: Lanes> Cell<'_, L> {
 
     /// Blends with `fill` by the share of each point that the input covers, and rounds half to even.
     #[inline(always)]
-    fn bilinear_over(&self, fill: [u8; 3]) -> [L::f32s; 3] {
+    fn bilinear_over(&self, fill: Option<[u8; 3]>) -> [L::f32s; 3] {
         let [red, green, blue, cover] = self.bilinear();
+        let cover = if fill.is_some() { cover } else { self.lanes.splat_f32s(1.0) };
         let mut values = [red, green, blue];
-        for (value, fill) in values.iter_mut().zip(fill) {
+        for (value, fill) in values.iter_mut().zip(fill.unwrap_or_default()) {
             let blend = self.between(self.lanes.splat_f32s(fill.into()), *value, cover);
             let large = self.lanes.splat_f32s(ONE_APART);
             *value = self.lanes.sub_f32s(self.lanes.add_f32s(blend, large), large);

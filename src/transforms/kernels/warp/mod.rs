@@ -35,7 +35,8 @@ impl Warp {
     }
 
     fn fill_pixel(&self) -> Pixel {
-        [self.fill[0], self.fill[1], self.fill[2], 0]
+        let [red, green, blue] = self.fill.unwrap_or_default();
+        [red, green, blue, 0]
     }
 
     /// The points for the pixels of `row` from column `left`, rounded as Pillow rounds them.

@@ -1,0 +1,123 @@
+//! What is done to one image, settled before any pixel is decoded.
+
+use super::draw::Drawing;
+use super::generator::{Generator, SeededGenerator};
+use super::kernels::{needed_region, render};
+use super::{Op, Output, Raster, Region, Size, Step, Transform};
+
+/// How another library would hold an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    /// A Pillow image.
+    Pillow,
+    /// A plain tensor.
+    Tensor,
+    /// Torchvision's class of tensors that are images.
+    ImageTensor,
+    /// A NumPy array, with the channels first.
+    Array,
+}
+
+/// How closely a plan must follow the library whose steps it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fidelity {
+    /// Every bit is the same.
+    Exact,
+    /// Pixels may differ by rounding.
+    Close,
+}
+
+/// What is done to one image: a transform with its random choices settled.
+#[derive(Clone)]
+pub struct ImagePlan {
+    pub(super) ops: Vec<Op>,
+    /// The size of the image.
+    pub input: Size,
+    /// The size of the result.
+    pub size: Size,
+    /// How the result is held.
+    pub holder: Holder,
+    /// How the result is written as a tensor.
+    pub output: Output,
+}
+
+impl ImagePlan {
+    /// A plan that leaves an image of 1 or 3 `channels` as it is.
+    pub fn unchanged(input: Size, channels: usize, holder: Holder) -> Self {
+        Self { ops: Vec::new(), input, size: input, holder, output: Output::bytes(channels) }
+    }
+
+    /// What `transform` does to an image of this size under `seed`. Fails if the transform or the size is invalid.
+    pub fn new(transform: &Transform, height: usize, width: usize, seed: u64) -> Result<Self, String> {
+        transform.check()?;
+        Self::of_steps(&transform.steps, Size::new(height, width).checked()?, seed)
+    }
+
+    /// What `steps`, which have been checked, do to an image of `input` pixels under `seed`.
+    pub(crate) fn of_steps(steps: &[Step], input: Size, seed: u64) -> Result<Self, String> {
+        let mut plan = Self::unchanged(input, 3, Holder::Pillow);
+        plan.add_steps(steps, &mut SeededGenerator::new(seed), Fidelity::Close)?;
+        Ok(plan)
+    }
+
+    /// Settles `steps`, which have been checked. Fails with the reason if one cannot be done to this image, and then
+    /// the plan and the generator are of no further use.
+    pub fn add_steps(
+        &mut self,
+        steps: &[Step],
+        generator: &mut dyn Generator,
+        fidelity: Fidelity,
+    ) -> Result<(), String> {
+        Drawing::new(self, generator, fidelity).steps(steps)
+    }
+
+    /// Adds `op`. Fails if its result would be too large or empty, or if the image has been erased in part.
+    pub fn add(&mut self, op: Op) -> Result<(), String> {
+        if !self.output.patches.is_empty() {
+            return Err("erasing must come after every step that changes pixels".into());
+        }
+        self.size = op.size_after(self.size).checked()?;
+        self.ops.push(op);
+        Ok(())
+    }
+
+    /// Whether the result has the input's pixels.
+    pub fn keeps_pixels(&self) -> bool {
+        self.ops.is_empty()
+    }
+
+    /// The part of the input that the result depends on.
+    pub fn region(&self) -> Region {
+        needed_region(self.input, &self.ops)
+    }
+
+    /// The result for an RGB image.
+    pub fn apply(&self, raster: Raster) -> Raster {
+        render(raster, &self.ops)
+    }
+
+    /// The result for an RGB image that is needed again.
+    pub fn apply_to_shared(&self, raster: &Raster) -> Raster {
+        super::kernels::render_from(raster, &self.ops)
+    }
+
+    /// The plan that goes on from this one's result, with nothing left to do to the pixels.
+    pub fn after_ops(&self) -> Self {
+        Self { ops: Vec::new(), input: self.size, ..self.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_draws_what_stored_runs_drew() {
+        let steps = Transform::new().random_resized_crop(8, 8).random_horizontal_flip(0.5).steps;
+        let drawn = [0, 1, 2].map(|seed| ImagePlan::of_steps(&steps, Size::new(375, 500), seed).unwrap());
+        assert_eq!(
+            drawn.map(|plan| (plan.region().rows, plan.ops.len())),
+            [(46..291, 3), (31..322, 3), (107..364, 2)]
+        );
+    }
+}

@@ -1,0 +1,450 @@
+//! The steps of a transform, before their random choices are settled.
+
+use serde::{Deserialize, Serialize};
+
+use super::Size;
+use super::draw::Augment;
+
+/// The longest side or padding that a step can ask for.
+const MAX_SIDE: usize = 1 << 16;
+
+/// How pixels are interpolated.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Filter {
+    Nearest,
+    Bilinear,
+    Bicubic,
+    Lanczos,
+}
+
+/// What lies outside an image. The names are NumPy's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Border {
+    Constant([u8; 3]),
+    Edge,
+    Reflect,
+    Symmetric,
+}
+
+/// The lowest and the highest value that may be drawn.
+pub type Bounds = [f64; 2];
+
+/// Whose steps these are. Each library draws its random numbers in its own order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Library {
+    Ringfeed,
+    TorchvisionV1,
+    TorchvisionV2,
+}
+
+/// How a warp finds its pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub filter: Filter,
+    /// The colour outside the image, which is black without one.
+    pub fill: Option<[u8; 3]>,
+}
+
+/// One step, with torchvision's meaning. Pickled transforms hold these names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// The shorter side becomes `side`, or less if the longer would exceed `limit`.
+    Scale {
+        side: usize,
+        limit: Option<usize>,
+        filter: Filter,
+    },
+    Resize {
+        size: Size,
+        filter: Filter,
+    },
+    CenterCrop {
+        size: Size,
+    },
+    RandomResizedCrop {
+        size: Size,
+        scale: Bounds,
+        ratio: Bounds,
+        filter: Filter,
+    },
+    /// A random part of the padded image. `padding` is left, top, right and bottom.
+    RandomCrop {
+        size: Size,
+        padding: [usize; 4],
+        pads_if_needed: bool,
+        border: Border,
+    },
+    /// `padding` is left, top, right and bottom.
+    Pad {
+        padding: [usize; 4],
+        border: Border,
+    },
+    HorizontalFlip {
+        probability: f64,
+    },
+    VerticalFlip {
+        probability: f64,
+    },
+    /// A turn against the clock, about `center` or the middle. With `expands`, the result holds the whole image.
+    Rotation {
+        degrees: Bounds,
+        expands: bool,
+        center: Option<[f64; 2]>,
+        sampling: Sampling,
+    },
+    /// `translate` has the largest shifts across and down as shares of the sides. `shear` has the degrees along
+    /// none, one or both of these axes.
+    Affine {
+        degrees: Bounds,
+        translate: Option<[f64; 2]>,
+        scale: Option<Bounds>,
+        shear: Vec<Bounds>,
+        center: Option<[f64; 2]>,
+        sampling: Sampling,
+    },
+    /// Moves each corner inwards, by up to `distortion` of the way to the middle.
+    Perspective {
+        distortion: f64,
+        sampling: Sampling,
+    },
+    Grayscale {
+        channels: usize,
+    },
+    /// Turns the image grey, and keeps its number of channels.
+    Desaturate {},
+    /// Changes each of the four that has bounds, in a random order.
+    ColorJitter {
+        brightness: Option<Bounds>,
+        contrast: Option<Bounds>,
+        saturation: Option<Bounds>,
+        hue: Option<Bounds>,
+    },
+    GaussianBlur {
+        kernel: Size,
+        sigma: Bounds,
+    },
+    Sharpness {
+        factor: f64,
+    },
+    Solarize {
+        threshold: f64,
+    },
+    Posterize {
+        bits: u8,
+    },
+    Equalize {},
+    Autocontrast {},
+    Invert {},
+    /// Steps that a policy chooses.
+    Augment {
+        policy: Augment,
+        sampling: Sampling,
+    },
+    /// Sets a random rectangle of the tensor to each channel's value, or without `values` to normal noise.
+    Erase {
+        scale: Bounds,
+        ratio: Bounds,
+        values: Option<[f32; 3]>,
+    },
+    /// All of `steps` in turn.
+    Compose {
+        steps: Vec<Step>,
+    },
+    /// All of `steps` with this probability, and otherwise none.
+    Apply {
+        probability: f64,
+        steps: Vec<Step>,
+    },
+    /// One of `steps`, each as likely as its weight.
+    Choice {
+        weights: Vec<f64>,
+        steps: Vec<Step>,
+    },
+    /// All of `steps` in a random order.
+    Order {
+        steps: Vec<Step>,
+    },
+    /// A step of another library, which holds its images in several ways.
+    Foreign {
+        library: Library,
+        step: Box<Step>,
+    },
+    /// A step whose kernel here is right only for a Pillow image.
+    OnPillow {
+        step: Box<Step>,
+    },
+    Convert(Conversion),
+}
+
+/// A step of another library that changes how an image is held, or the scale of its values.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Conversion {
+    /// From a Pillow image to a tensor, whose values `divides` by 255. `passes_tensors` lets a tensor through.
+    FromPillow { divides: bool, passes_tensors: bool },
+    /// To torchvision's class of tensors that are images.
+    ToImage {},
+    /// To a plain tensor.
+    ToPureTensor {},
+    /// From a Pillow image to a NumPy array, with the channels first.
+    ToArray {},
+    /// To a tensor of bytes, which it must be already.
+    ToBytes {},
+    /// To a tensor of `f32`, with values up to 1 if it `scales`.
+    ToFloats { scales: bool },
+    /// To three channels.
+    ToRgb {},
+    /// `channels` is how many means or deviations were given.
+    Normalize { mean: [f32; 3], std: [f32; 3], channels: usize },
+}
+
+impl Step {
+    /// The steps that this one holds.
+    fn inner(&self) -> &[Step] {
+        match self {
+            Self::Compose { steps }
+            | Self::Apply { steps, .. }
+            | Self::Choice { steps, .. }
+            | Self::Order { steps } => steps,
+            Self::Foreign { step, .. } | Self::OnPillow { step } => std::slice::from_ref(step),
+            _ => &[],
+        }
+    }
+
+    /// Whether `test` holds for this step or for one inside it.
+    pub(super) fn any(&self, test: &impl Fn(&Step) -> bool) -> bool {
+        test(self) || self.inner().iter().any(|step| step.any(test))
+    }
+
+    /// Whether the step draws a random number.
+    pub fn is_random(&self) -> bool {
+        self.any(&|step| match step {
+            Self::RandomResizedCrop { .. }
+            | Self::RandomCrop { .. }
+            | Self::HorizontalFlip { .. }
+            | Self::VerticalFlip { .. }
+            | Self::Rotation { .. }
+            | Self::Affine { .. }
+            | Self::Perspective { .. }
+            | Self::ColorJitter { .. }
+            | Self::GaussianBlur { .. }
+            | Self::Augment { .. }
+            | Self::Erase { .. }
+            | Self::Apply { .. }
+            | Self::Choice { .. }
+            | Self::Order { .. } => true,
+            Self::Scale { .. }
+            | Self::Resize { .. }
+            | Self::CenterCrop { .. }
+            | Self::Pad { .. }
+            | Self::Grayscale { .. }
+            | Self::Desaturate {}
+            | Self::Sharpness { .. }
+            | Self::Solarize { .. }
+            | Self::Posterize { .. }
+            | Self::Equalize {}
+            | Self::Autocontrast {}
+            | Self::Invert {}
+            | Self::Compose { .. }
+            | Self::Foreign { .. }
+            | Self::OnPillow { .. }
+            | Self::Convert(_) => false,
+        })
+    }
+
+    /// Whether the step may crop, flip, scale or warp.
+    pub fn moves_pixels(&self) -> bool {
+        self.any(&|step| match step {
+            Self::Scale { .. }
+            | Self::Resize { .. }
+            | Self::CenterCrop { .. }
+            | Self::RandomResizedCrop { .. }
+            | Self::RandomCrop { .. }
+            | Self::Pad { .. }
+            | Self::HorizontalFlip { .. }
+            | Self::VerticalFlip { .. }
+            | Self::Rotation { .. }
+            | Self::Affine { .. }
+            | Self::Perspective { .. }
+            | Self::Augment { .. } => true,
+            Self::Grayscale { .. }
+            | Self::Desaturate {}
+            | Self::ColorJitter { .. }
+            | Self::GaussianBlur { .. }
+            | Self::Sharpness { .. }
+            | Self::Solarize { .. }
+            | Self::Posterize { .. }
+            | Self::Equalize {}
+            | Self::Autocontrast {}
+            | Self::Invert {}
+            | Self::Erase { .. }
+            | Self::Compose { .. }
+            | Self::Apply { .. }
+            | Self::Choice { .. }
+            | Self::Order { .. }
+            | Self::Foreign { .. }
+            | Self::OnPillow { .. }
+            | Self::Convert(_) => false,
+        })
+    }
+
+    /// The size of every result, if there is one. `before` is that of every input, if there is one.
+    pub(super) fn fixed_size(&self, before: Option<Size>) -> Option<Size> {
+        let in_turn = || self.inner().iter().fold(before, |size, step| step.fixed_size(size));
+        match *self {
+            Self::Resize { size, .. }
+            | Self::CenterCrop { size }
+            | Self::RandomResizedCrop { size, .. }
+            | Self::RandomCrop { size, .. } => Some(size),
+            Self::Scale { .. } | Self::Rotation { expands: true, .. } => None,
+            Self::Pad { padding: [left, top, right, bottom], .. } => {
+                before.map(|size| Size::new(top + size.height + bottom, left + size.width + right))
+            }
+            Self::Apply { .. } => in_turn().filter(|&size| Some(size) == before),
+            Self::Choice { .. } => {
+                let first = self.inner().first()?.fixed_size(before);
+                first.filter(|_| self.inner().iter().all(|step| step.fixed_size(before) == first))
+            }
+            Self::Order { .. } => {
+                before.filter(|_| self.inner().iter().all(|step| step.fixed_size(before) == before))
+            }
+            _ => in_turn(),
+        }
+    }
+
+    /// Fails if an argument of the step, or of one inside it, makes no sense.
+    pub fn check(&self) -> Result<(), &'static str> {
+        self.inner().iter().try_for_each(Self::check)?;
+        match *self {
+            Self::Scale { side, limit, .. } => {
+                require(limit.is_none_or(|limit| limit > side), "max_size must be above the size")?;
+                check_size(Size::new(side, side))
+            }
+            Self::Resize { size, .. } | Self::CenterCrop { size } => check_size(size),
+            Self::RandomResizedCrop { size, scale, ratio, .. } => {
+                check_part(scale, ratio).and(check_size(size))
+            }
+            Self::RandomCrop { size, padding, .. } => check_padding(padding).and(check_size(size)),
+            Self::Pad { padding, .. } => check_padding(padding),
+            Self::HorizontalFlip { probability }
+            | Self::VerticalFlip { probability }
+            | Self::Apply { probability, .. } => {
+                require(is_share(probability), "a probability must be 0 to 1")
+            }
+            Self::Rotation { degrees, center, sampling, .. } => check_warp(&[degrees], center, sampling),
+            Self::Affine { degrees, translate, scale, ref shear, center, sampling } => {
+                require(
+                    translate.into_iter().flatten().all(is_share),
+                    "translate must be two shares from 0 to 1",
+                )?;
+                require(
+                    scale.is_none_or(are_positive),
+                    "scale must be two positive numbers, the lower first",
+                )?;
+                require(shear.len() <= 2, "shear must have bounds for at most two axes")?;
+                check_warp(&[&[degrees], &shear[..]].concat(), center, sampling)
+            }
+            Self::Perspective { distortion, sampling } => {
+                require(is_share(distortion), "distortion_scale must be 0 to 1")?;
+                check_warp(&[], None, sampling)
+            }
+            Self::Grayscale { channels } => {
+                require(matches!(channels, 1 | 3), "there must be 1 or 3 channels")
+            }
+            Self::ColorJitter { brightness, contrast, saturation, hue } => {
+                let mut factors = [brightness, contrast, saturation].into_iter().flatten();
+                let problem =
+                    "brightness, contrast and saturation must each be two numbers from 0, the lower first";
+                require(factors.all(|bounds| lie_within(bounds, 0.0, LARGEST)), problem)?;
+                require(
+                    hue.is_none_or(|hue| lie_within(hue, -0.5, 0.5)),
+                    "hue must be two numbers from -0.5 to 0.5, the lower first",
+                )
+            }
+            Self::GaussianBlur { kernel, sigma } => {
+                require(kernel.height % 2 == 1 && kernel.width % 2 == 1, "a kernel's sides must be odd")?;
+                require(are_positive(sigma), "sigma must be two positive numbers, the lower first")?;
+                check_size(kernel)
+            }
+            Self::Sharpness { factor } => {
+                require((0.0..=LARGEST).contains(&factor), "sharpness must not be negative")
+            }
+            Self::Solarize { threshold } => {
+                require((0.0..=256.0).contains(&threshold), "a threshold must be 0 to 256")
+            }
+            Self::Posterize { bits } => require((1..=8).contains(&bits), "there must be 1 to 8 bits"),
+            Self::Augment { ref policy, sampling } => policy.check().and(check_warp(&[], None, sampling)),
+            Self::Erase { scale, ratio, .. } => check_part(scale, ratio),
+            Self::Choice { ref weights, ref steps } => {
+                let are_sound = weights.iter().all(|weight| (0.0..=LARGEST).contains(weight))
+                    && weights.iter().any(|&weight| weight > 0.0);
+                require(
+                    are_sound && weights.len() == steps.len(),
+                    "a choice needs a weight from 0 for each step, and one above 0",
+                )
+            }
+            Self::Convert(Conversion::Normalize { mean, std, .. }) => check_normal([mean, std]),
+            Self::Desaturate {}
+            | Self::Equalize {}
+            | Self::Autocontrast {}
+            | Self::Invert {}
+            | Self::Compose { .. }
+            | Self::Order { .. }
+            | Self::Foreign { .. }
+            | Self::OnPillow { .. }
+            | Self::Convert(_) => Ok(()),
+        }
+    }
+}
+
+/// The largest factor, angle or weight. It keeps every product finite in `f32`.
+const LARGEST: f64 = 1e9;
+
+pub(super) fn require(holds: bool, problem: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(problem) }
+}
+
+fn is_share(value: f64) -> bool {
+    (0.0..=1.0).contains(&value)
+}
+
+fn lie_within([low, high]: Bounds, lowest: f64, highest: f64) -> bool {
+    lowest <= low && low <= high && high <= highest
+}
+
+fn are_positive(bounds: Bounds) -> bool {
+    lie_within(bounds, 1.0 / LARGEST, LARGEST)
+}
+
+fn check_size(Size { height, width }: Size) -> Result<(), &'static str> {
+    require([height, width].iter().all(|side| (1..=MAX_SIDE).contains(side)), "a size must be 1 to 65536")
+}
+
+fn check_padding(padding: [usize; 4]) -> Result<(), &'static str> {
+    require(padding.iter().all(|&padding| padding <= MAX_SIDE), "padding must be 0 to 65536")
+}
+
+fn check_part(scale: Bounds, ratio: Bounds) -> Result<(), &'static str> {
+    require(
+        lie_within(scale, 0.0, LARGEST) && are_positive(ratio),
+        "scale and ratio must each be two positive numbers, the lower first",
+    )
+}
+
+fn check_warp(angles: &[Bounds], center: Option<[f64; 2]>, sampling: Sampling) -> Result<(), &'static str> {
+    require(
+        angles.iter().all(|&bounds| lie_within(bounds, -LARGEST, LARGEST)),
+        "degrees must be two numbers, the lower first",
+    )?;
+    require(
+        center.into_iter().flatten().all(|at| at.abs() <= LARGEST),
+        "a center must be two finite numbers",
+    )?;
+    require(sampling.filter != Filter::Lanczos, "a warp's interpolation must be nearest, bilinear or bicubic")
+}
+
+pub(super) fn check_normal([mean, std]: [[f32; 3]; 2]) -> Result<(), &'static str> {
+    let are_sound = mean.iter().all(|mean| mean.is_finite()) && std.iter().all(|std| std.is_normal());
+    require(are_sound, "the means must be finite, and the standard deviations not zero")
+}

@@ -1,0 +1,482 @@
+"""`ringfeed.compile` on whole data sets: the libraries' and the user's own."""
+
+import copy
+import io
+import os
+import pickle
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import timm.data
+import torch
+from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
+from sklearn.datasets import load_digits
+from torch.utils.data import ConcatDataset, Subset, default_collate, random_split
+from torch.utils.data import DataLoader as TorchLoader
+from torchvision import datasets as sets
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+import ringfeed
+from helpers.faults import first_time, kill_workers, segfault
+from helpers.loaders import Made, Streamed
+from helpers.pictures import encoded, halved, photo_folder, photograph, put
+from helpers.recipes import assert_same, epoch, in_memory, in_python, seed_all, usual
+
+
+@pytest.fixture
+def paths():
+    return sorted(photo_folder().glob("*/*"))
+
+
+class Own(torch.utils.data.Dataset):
+    def __init__(self, paths, transform):
+        self.paths, self.transform, self.rng = paths, transform, np.random.default_rng(5)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        image = Image.open(self.paths[index]).convert("RGB")
+        return {"image": self.transform(image), "width": image.width, "noise": self.rng.random()}
+
+
+class Views:
+    def __init__(self, *transforms):
+        self.transforms = transforms
+
+    def __call__(self, image):
+        return [transform(image) for transform in self.transforms]
+
+
+class WithPath(sets.ImageFolder):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), self.samples[index][0]
+
+
+def pets(paths):
+    dataset = object.__new__(sets.OxfordIIITPet)
+    transforms = sets.vision.StandardTransform(usual())
+    vars(dataset).update(
+        _images=paths, _labels=range(len(paths)), _target_types=["category"], transforms=transforms
+    )
+    return dataset
+
+
+def hub(paths, *, as_bytes=True):
+    images = [{"bytes": path.read_bytes(), "path": None} if as_bytes else str(path) for path in paths]
+    return datasets.Dataset.from_dict({"image": images, "label": range(len(paths))}).cast_column(
+        "image", datasets.Image()
+    )
+
+
+def transformed(table):
+    recipe = usual()
+    return table.with_transform(
+        lambda rows: {
+            "pixels": [recipe(image.convert("RGB")) for image in rows["image"]],
+            "label": rows["label"],
+        }
+    )
+
+
+def changed():
+    dataset = sets.ImageFolder("photos")
+    dataset.samples, dataset.transform = [(Path(path), 7.5) for path, _ in dataset.samples[3:]], usual(24)
+    return dataset
+
+
+RECIPE = usual()
+DATASETS = {
+    "ImageFolder": lambda _: sets.ImageFolder("photos", usual()),
+    "ImageFolder with v2": lambda _: sets.ImageFolder(
+        "photos", v2.Compose([v2.TrivialAugmentWide(), usual(24, v2), v2.RandomErasing()])
+    ),
+    "ImageFolder, changed": lambda _: changed(),
+    "ImageFolder with a target_transform": lambda _: sets.ImageFolder(
+        "photos", usual(), lambda label: label + torch.rand(())
+    ),
+    "DatasetFolder": lambda _: sets.DatasetFolder("photos", Image.open, (".jpg",), usual()),
+    "subclass": lambda _: WithPath("photos", usual()),
+    "split": lambda _: random_split(
+        sets.ImageFolder("photos", usual()), [16, 8], torch.Generator().manual_seed(1)
+    )[0],
+    "concatenation": lambda paths: ConcatDataset([sets.ImageFolder("photos", usual()), pets(paths)]),
+    "CIFAR": lambda _: in_memory(sets.CIFAR10, v1.Compose([v1.AutoAugment(), usual()])),
+    "OxfordIIITPet": pets,
+    "timm": lambda _: timm.data.ImageDataset(
+        "photos", transform=timm.data.create_transform(32, is_training=True)
+    ),
+    "own": lambda paths: Own(paths, usual()),
+    "own with views": lambda paths: Own(paths, Views(usual(), usual(), usual(16))),
+    "own with a global": lambda paths: Made(24, lambda index: RECIPE(Image.open(paths[index]))),
+    "own with new steps": lambda paths: Made(
+        24, lambda index: usual(20)(Image.open(io.BytesIO(paths[index].read_bytes())).convert(mode="RGB"))
+    ),
+    "table": lambda paths: transformed(hub(paths)),
+    "table of paths": lambda paths: transformed(hub(paths, as_bytes=False)),
+    "table as tensors": lambda paths: hub(paths).with_format("torch"),
+}
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_compiled_data_set_gives_the_same_batches_from_rust(name, paths):
+    def make():
+        return DATASETS[name](paths)
+
+    assert_same(epoch(ringfeed.compile(make())), epoch(make(), TorchLoader))
+    assert_same(epoch(ringfeed.compile(make()), TorchLoader), epoch(make(), TorchLoader))
+    assert_same(epoch(ringfeed.compile(make()), num_workers=2), epoch(make(), num_workers=1))
+    assert not in_python(ringfeed.compile(make()))
+    assert "Rust" in {step.runs_in for step in ringfeed.explain(ringfeed.compile(make()), 2).steps}
+
+
+@pytest.mark.parametrize("name", ["ImageFolder", "own with views", "timm", "table"])
+def test_pillow_decodes_nothing(name, paths, monkeypatch):
+    dataset = ringfeed.compile(DATASETS[name](paths))
+    monkeypatch.setattr(Image.core, "jpeg_decoder", None)
+    assert len(epoch(dataset)) == 4
+
+
+def test_compiled_parts_keep_their_speed_and_draws_inside_other_data_sets(paths):
+    def make(wrap):
+        folder = wrap(sets.ImageFolder("photos", usual()))
+        return Subset(folder, range(9)) + folder, Subset(wrap(Own(paths, usual())), range(9))
+
+    for ours, theirs in zip(make(ringfeed.compile), make(lambda dataset: dataset), strict=True):
+        assert_same(epoch(ours, num_workers=1), epoch(theirs, num_workers=1))
+        assert (in_python(ours), "RandomResizedCrop" in in_python(theirs)) == ([], True)
+
+
+def test_a_compiled_data_set_behaves_as_the_one_given_and_leaves_it_unchanged(paths):
+    plain = sets.ImageFolder("photos", v1.Resize(8))
+    stored, compiled = pickle.dumps(plain), ringfeed.compile(plain)
+    assert [type(image) for image, _ in compiled] == [Image.Image] * 24
+    assert pickle.dumps(plain) == stored
+    assert isinstance(compiled, sets.ImageFolder)
+    assert (len(compiled), compiled.classes, len(compiled + plain)) == (24, plain.classes, 48)
+    assert ringfeed.compile(compiled) is compiled
+    for twin in copy.copy(compiled), copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled)):
+        twin.transform = usual()
+        assert ringfeed.explain(twin, 1).batches_in_rust
+    assert compiled[0][0].size == (10, 8)
+    compiled.transform = v1.Resize((5, 5))
+    assert compiled[0][0].size == (5, 5)
+    plain.transform.size = (6, 6)
+    assert compiled[0][0].size == (6, 6)
+
+
+def test_anything_can_be_compiled():
+    stream = Streamed(lambda: range(3))
+    assert ringfeed.compile(stream) is stream
+    for dataset in range(9), list("abcdefghi"), Made(9, float), np.arange(9):
+        assert_same(epoch(ringfeed.compile(dataset)), epoch(dataset, TorchLoader))
+    native = ringfeed.ImageFolder(
+        photo_folder(), [ringfeed.transforms.RandomCrop(30), v1.ColorJitter(0.3), v1.ToTensor()]
+    )
+    assert_same(epoch(ringfeed.compile(native), num_workers=1), epoch(native, num_workers=1))
+
+
+def drawn_on(image):
+    ImageDraw.Draw(image).line((0, 0, 50, 50), "red")
+    return image
+
+
+def with_pixel_set(image):
+    image.load()[3, 4] = (1, 2, 3)
+    return image
+
+
+def as_thumbnail(image):
+    image.thumbnail((30, 30))
+    return image
+
+
+USES = {
+    "array": np.array,
+    "filter": lambda image: image.filter(ImageFilter.GaussianBlur(1)),
+    "draw": drawn_on,
+    "pixel": with_pixel_set,
+    "thumbnail": as_thumbnail,
+    "copy": lambda image: (drawn_on(image.copy()), copy.copy(image), copy.deepcopy(image)),
+    "pickle": lambda image: pickle.loads(pickle.dumps(image)),
+    "equality": lambda image: (image == image.crop(), image.copy() == image.rotate(180)),
+    "info": lambda image: (image.resize((9, 9)).info, image.mode, image.getbands(), image.format),
+    "exif": ImageOps.exif_transpose,
+    "transposes": lambda image: [image.transpose(way) for way in Image.Transpose],
+    "rotations": lambda image: [
+        image.rotate(30),
+        image.rotate(90, expand=True),
+        image.rotate(9, fillcolor="red"),
+        image.rotate(9, fillcolor=77),
+    ],
+    "crops": lambda image: [
+        image.crop((-5, 3, 300, 40)),
+        image.crop((1.4, 2.6, 30.5, 40)),
+        image.crop((3, 3, 3, 9)),
+    ],
+    "resizes": lambda image: (
+        [image.resize((33, 20), way) for way in Image.Resampling] + [image.resize((9, 9), box=(0, 0, 40, 40))]
+    ),
+    "modes": lambda image: (
+        [image.convert(mode) for mode in ("L", "RGB", "RGBA", "1", "HSV")]
+        + [image.convert("L").convert("RGB")]
+    ),
+    "tables": lambda image: [
+        ImageOps.invert(image),
+        ImageOps.solarize(image.convert("L")),
+        image.point(lambda value: value // 2),
+    ],
+    "functions": lambda image: v1.functional.to_tensor(
+        v2.functional.resized_crop(v1.functional.hflip(image), 2, 3, 40, 50, [20, 20])
+    ),
+    "save": lambda image: encoded(image, "PNG"),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_users_own_code_gets_the_pixels_that_it_got(use):
+    exif = Image.Exif()
+    exif[274] = 6
+    path = put("photo.jpg", encoded(photograph(), exif=exif))
+    dataset = Made(1, lambda _: USES[use](Image.open(path).convert("RGB")))
+    with warnings.catch_warnings(action="error"):
+        assert_same(ringfeed.compile(dataset)[0], dataset[0])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("mode", ["RGB", "L", "P"])
+def test_an_opened_file_can_still_be_used_after_it_was_converted_and_closed(kind, mode):
+    path = put("photo", encoded(photograph().convert("L" if (kind, mode) == ("JPEG", "P") else mode), kind))
+
+    def read(_):
+        with open(path, "rb") as file, Image.open(file) as image:
+            first = image.convert("RGB")
+        return (
+            first,
+            image.convert("L"),
+            image.convert("RGB"),
+            np.asarray(image),
+            image.getpalette(),
+            as_thumbnail(image).size,
+        )
+
+    assert_same(ringfeed.compile(Made(1, read))[0], read(0))
+
+
+def test_an_unknown_step_gets_a_plain_image_and_what_follows_is_in_rust_again(paths):
+    seen = []
+    recipe = v1.Compose(
+        [
+            v1.Resize(40),
+            lambda image: seen.append(type(image)) or image,
+            usual(),
+            v1.Lambda(lambda image: seen.append(type(image)) or image),
+        ]
+    )
+    dataset = sets.ImageFolder("photos", recipe)
+    assert_same(epoch(ringfeed.compile(dataset)), epoch(dataset, TorchLoader))
+    assert set(seen) == {Image.Image, torch.Tensor}
+    assert in_python(ringfeed.compile(dataset)) == ["<lambda>", "Lambda"]
+
+
+def test_other_threads_and_later_code_meet_nothing_lazy(paths):
+    kinds, kept = [], []
+
+    def look():
+        kinds.append(type(v1.Resize(8)(Image.open(paths[0]).convert("RGB"))))
+
+    def read(_):
+        (thread := threading.Thread(target=look)).start()
+        thread.join()
+        kept.append(Image.open(paths[0]).convert("RGB"))
+
+    ringfeed.compile(Made(1, read))[0]
+    look()
+    assert [*kinds, type(kept[0])] == [Image.Image] * 3
+
+
+def odd_files():
+    photo, jpeg = photograph(), encoded(photograph())
+    middle = len(jpeg) * 2 // 3
+    return {
+        "progressive.jpg": encoded(photo, progressive=True),
+        "cmyk.jpg": encoded(photo.convert("CMYK")),
+        "grey.jpg": encoded(photo.convert("L")),
+        "damaged.jpg": jpeg[:middle] + bytes(99) + jpeg[middle + 300 :],
+        "bad codes.jpg": jpeg[:middle] + b"\xff\x00" * 9 + jpeg[middle:],
+        "png named.jpg": encoded(photo, "PNG"),
+        "alpha.png": encoded(Image.merge("RGBA", [*photo.split(), photo.convert("L")]), "PNG"),
+        "palette.png": encoded(photo.convert("P"), "PNG"),
+        "bits.png": encoded(photo.convert("1"), "PNG"),
+        "deep.png": encoded(Image.fromarray(np.asarray(photo.convert("L")).astype(np.uint16) * 3), "PNG"),
+        "photo.webp": encoded(photo, "WEBP"),
+        "photo.bmp": encoded(photo, "BMP"),
+        "photo.tif": encoded(photo, "TIFF"),
+    }
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_every_kind_of_file_has_pillows_pixels(batch_size):
+    files = [put(f"photos/class/{name}", content) for name, content in odd_files().items()]
+    for make in lambda: sets.ImageFolder("photos", usual()), lambda: Own(files, Views(usual(), usual())):
+        assert_same(
+            epoch(ringfeed.compile(make()), batch_size=batch_size), epoch(make(), TorchLoader, batch_size)
+        )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "content",
+    [halved(encoded(photograph())), halved(encoded(photograph(), "PNG")), b"", None],
+    ids=["cut", "cut png", "empty", "gone"],
+)
+def test_a_bad_file_raises_or_is_skipped_as_before(content, workers, paths):
+    plain = sets.ImageFolder("photos", usual())
+    paths[5].unlink() if content is None else paths[5].write_bytes(content)
+    errors, epochs = [], []
+    for dataset in ringfeed.compile(plain), plain:
+        with pytest.raises(OSError, match="sample 5") as raised:
+            epoch(dataset, num_workers=workers)
+        errors.append((raised.type, str(raised.value).splitlines()[-1]))
+        with pytest.warns(match="sample 5"):
+            epochs.append(epoch(dataset, num_workers=workers, on_error="skip"))
+    assert errors[0] == errors[1]
+    assert_same(*epochs)
+
+
+@pytest.mark.parametrize("place", [8, 11])
+def test_a_file_that_hangs_is_named_and_skipped(place, paths):
+    dataset = ringfeed.compile(sets.ImageFolder("photos", usual()))
+    paths[place].unlink()
+    os.mkfifo(paths[place])
+    loader = ringfeed.DataLoader(dataset, 8, num_workers=1, timeout=2, on_error="skip")
+    with pytest.warns(match=f"sample {place}"):
+        assert [len(labels) for _, labels in loader] == [8, 7, 8]
+
+
+def test_pillows_settings_and_the_users_handlers_hold(paths, monkeypatch):
+    paths[0].write_bytes(halved(paths[0].read_bytes()))
+
+    def careful(index):
+        try:
+            image = Image.open(paths[index]).convert("RGB")
+        except OSError:
+            image = Image.new("RGB", (50, 50))
+        return RECIPE(image)
+
+    assert_same(epoch(ringfeed.compile(Made(24, careful))), epoch(Made(24, careful)))
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    folder = sets.ImageFolder("photos", usual())
+    assert_same(epoch(ringfeed.compile(folder)), epoch(folder))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(Image.DecompressionBombError):
+        epoch(ringfeed.compile(Subset(folder, range(1, 9))))
+
+
+def crashing_once(samples):
+    if first_time("crashed"):
+        segfault()
+    return default_collate(samples)
+
+
+@pytest.mark.parametrize("collate_fn", [default_collate, crashing_once])
+def test_kills_change_no_batch_and_a_state_moves_between_plain_and_compiled(collate_fn):
+    plain, options = sets.ImageFolder(photo_folder(count=60), usual()), {"shuffle": True, "num_workers": 2}
+    expected = epoch(plain, batch_size=2, num_workers=1)[:-1]
+    seed_all(0)
+    loader = ringfeed.DataLoader(plain, 2, **options)
+    batches = iter(loader)
+    found = [next(batches) for _ in range(3)]
+    resumed = ringfeed.DataLoader(ringfeed.compile(plain), 2, collate_fn=collate_fn, **options)
+    resumed.load_state_dict(loader.state_dict())
+    batches = iter(resumed)
+    found += [next(batches) for _ in range(8)]
+    kill_workers(resumed)
+    assert_same([*found, *batches], expected)
+    assert resumed.stats().restarts >= 2
+
+
+def test_persistent_workers_follow_a_new_transform(paths):
+    compiled = ringfeed.compile(sets.ImageFolder("photos", usual()))
+    loader = ringfeed.DataLoader(compiled, 8, num_workers=1, persistent_workers=True)
+    sides = [next(iter(loader))[0].shape[-1]]
+    compiled.transform.transforms[0].size = (20, 20)
+    sides.append(next(iter(loader))[0].shape[-1])
+    compiled.transform = usual(12)
+    assert [*sides, next(iter(loader))[0].shape[-1]] == [32, 20, 12]
+
+
+def test_stats_suggest_compile_only_where_it_would_help(paths):
+    def advice(dataset, step_seconds=0):
+        loader = ringfeed.DataLoader(dataset, 6)
+        for _ in loader:
+            time.sleep(step_seconds)
+        return loader.stats()
+
+    folder = sets.ImageFolder("photos", usual())
+    for dataset in folder, Own(paths, usual()):
+        assert "ringfeed.compile" in str(advice(dataset))
+    assert advice(ringfeed.compile(folder)).advice is None
+    assert advice(in_memory(sets.CIFAR10, v1.ToTensor())).advice is None
+    assert advice(Made(24, lambda index: time.sleep(0.001) or index)).advice is None
+    stats = advice(folder, 0.3)
+    assert (stats.advice is None) == (stats.bottleneck == "model")
+
+
+def test_explain_names_each_step_with_its_reason_and_share(paths):
+    def slow(image):
+        time.sleep(0.05)
+        return image
+
+    plain = sets.ImageFolder("photos", v1.Compose([v1.RandomResizedCrop(32), slow, v1.ToTensor()]))
+    seed_all(0)
+    state, explanation = torch.get_rng_state(), ringfeed.explain(ringfeed.compile(plain), 4)
+    assert torch.equal(state, torch.get_rng_state())
+    assert [step[:2] for step in explanation.steps] == [
+        ("__getitem__", "Python"),
+        ("decoding", "Rust"),
+        ("RandomResizedCrop", "Rust"),
+        ("slow", "Python"),
+        ("ToTensor", "Rust"),
+    ]
+    assert max(explanation.steps, key=lambda step: step.share).name == "slow"
+    assert sum(step.share for step in explanation.steps) == pytest.approx(1)
+    assert "a step of its transform runs in Python" in str(explanation)
+    assert "of the time, because Rust has no such step" in str(explanation)
+    assert str(ringfeed.explain(plain, 1)).count("because the data set is not compiled") == 3
+
+
+def test_a_network_learns_as_well_from_compiled_data():
+    digits = load_digits()
+    for number, (pixels, label) in enumerate(zip(digits.images[:900], digits.target, strict=False)):
+        picture = Image.fromarray((pixels * 15).astype(np.uint8)).resize((32, 32)).convert("RGB")
+        put(f"{'train' if number % 3 else 'test'}/{label}/{number}.jpg", encoded(picture))
+    changes = [v1.RandomResizedCrop(12, (0.8, 1)), v1.RandomRotation(8, v1.InterpolationMode.BILINEAR)]
+    changes += [v1.ColorJitter(0.2, 0.2), v1.GaussianBlur(3, (0.1, 0.5)), v1.ToTensor()]
+    images, labels = next(
+        iter(TorchLoader(sets.ImageFolder("test", v1.Compose([v1.Resize(12), v1.ToTensor()])), 300))
+    )
+
+    def accuracy(dataset):
+        seed_all(0)
+        model = torch.nn.Sequential(
+            torch.nn.Flatten(), torch.nn.Linear(432, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10)
+        )
+        optimizer = torch.optim.Adam(model.parameters(), 0.005)
+        for _ in range(5):
+            for batch, targets in ringfeed.DataLoader(dataset, 20, shuffle=True):
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(batch - 0.3), targets).backward()
+                optimizer.step()
+        return (model(images - 0.3).argmax(1) == labels).float().mean().item()
+
+    train = sets.ImageFolder("train", v1.Compose(changes))
+    plain = accuracy(train)
+    assert plain > 0.85
+    assert accuracy(ringfeed.compile(train)) == pytest.approx(plain, abs=0.02)
