@@ -1,6 +1,5 @@
 """JPEG folders: ringfeed.ImageFolder beside torchvision, NVIDIA DALI on the CPU, and SPDL."""
 
-import io
 import itertools
 import random
 import shutil
@@ -14,49 +13,17 @@ import spdl.io
 import spdl.pipeline
 import torch
 import torchvision
-from common import TARGET, medians
+from common import medians
 from nvidia import dali
-from PIL import Image
-from skimage import data as photographs
-from sklearn.datasets import load_sample_images
+from photographs import FILES, FOLDER, MEAN, STD, make_folder
 from torchvision.transforms import v2
 
 import ringfeed
 from ringfeed import transforms
 
-FOLDER = TARGET / "photographs"
-FILES, BATCH, WORKERS, SIDE, ROUNDS = 2048, 64, 2, 224, 5
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+BATCH, WORKERS, SIDE, ROUNDS = 64, 2, 224, 5
 
 Epoch = Callable[[], Iterable[Any]]
-
-
-def jpeg(picture: Image.Image, size: int) -> bytes:
-    """At the quality that comes closest to `size` bytes."""
-
-    def encoded(quality: int) -> bytes:
-        picture.save(file := io.BytesIO(), "JPEG", quality=quality)
-        return file.getvalue()
-
-    return min(map(encoded, range(88, 100)), key=lambda content: abs(len(content) - size))
-
-
-def make_folder() -> None:
-    """Different parts of the photographs that scikit-learn and scikit-image ship, at 500x375."""
-    arrays = [*load_sample_images().images]
-    arrays += [getattr(photographs, name)() for name in ("astronaut", "chelsea", "coffee", "rocket")]
-    draw = random.Random(0)
-    for number in range(FILES):
-        photograph = Image.fromarray(arrays[number % len(arrays)])
-        width = min(photograph.width, photograph.height * 4 // 3) * draw.uniform(0.8, 1)
-        left, top = (
-            draw.uniform(0, photograph.width - width),
-            draw.uniform(0, photograph.height - width * 0.75),
-        )
-        part = photograph.resize((500, 375), box=(left, top, left + width, top + width * 0.75))
-        path = FOLDER / f"class-{number % 16}" / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(jpeg(part, 80_000))
 
 
 def loaded(kind: Any, dataset: Any) -> Epoch:
@@ -132,8 +99,7 @@ def images_per_second(epoch: Epoch) -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
-    if len(list(FOLDER.glob("*/*"))) != FILES:
-        make_folder()
+    make_folder()
     print(f"{FILES} JPEGs of {sum(path.stat().st_size for path in FOLDER.glob('*/*')) / FILES / 1000:.0f} kB")
     makers: dict[str, Callable[[], Epoch]] = {
         "ringfeed": with_ringfeed,
