@@ -99,7 +99,10 @@ pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary,
 #[cfg(feature = "images")]
 pub use {
     loader::source::{ColumnRole, Source, SourceBuilder},
-    transforms::{BoxFormat, Transform},
+    transforms::{
+        Affine, AugMix, AutoAugmentPolicy, Border, BoxFormat, ColorJitter, Erasing, Filter, Rotation,
+        Sampling, Transform,
+    },
 };
 
 /// The runtime's parts, for this repository's own crates. They have no compatibility promise.

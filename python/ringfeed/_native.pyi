@@ -166,6 +166,12 @@ class Digester:
 def is_junk(name: str) -> bool:
     """Whether a file or folder of this name was left by a tool."""
 
+def recipe_problem(recipe: str) -> str | None:
+    """Why a transform cannot work on any image, if it cannot."""
+
+def auto_augment_pairs(name: str) -> str | None:
+    """The table of AutoAugment's policy of this name as JSON, if there is one."""
+
 @final
 class TransformPlan:
     """What a transform does to an image of one size under one seed."""
@@ -178,8 +184,8 @@ class TransformPlan:
     def pixels(self, rgb: npt.NDArray[np.uint8]) -> npt.NDArray[Any]:
         """`rgb` has the shape (height, width, 3)."""
 
-    def floats(self, plane: npt.NDArray[np.float32], channel: int) -> npt.NDArray[np.float32]:
-        """The result for one channel, flat as `plane` is."""
+    def floats(self, planes: npt.NDArray[np.float32]) -> npt.NDArray[np.float32]:
+        """The result for an image whose channels come first, flat as `planes` is."""
 
     def mask(
         self, planes: npt.NDArray[np.uint8], height: int, width: int, element: int

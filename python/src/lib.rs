@@ -67,7 +67,7 @@ mod _native {
         loader::locks::LockId,
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
-        loader::plan::TransformPlan,
+        loader::plan::{TransformPlan, auto_augment_pairs, recipe_problem},
         loader::policy::{Charge, automatic_workers, charge, substitute_places},
         loader::source::{Source, is_junk},
         loader::source_batch::source_batch,

@@ -59,6 +59,6 @@ impl ImagePlan {
                  such as `boxes:xywh` for COCO's"
             ));
         }
-        Ok(format.numbers(self.move_box(corners), self.size))
+        Ok(format.numbers(self.move_box(corners)?, self.size))
     }
 }

@@ -100,6 +100,19 @@ impl Output {
         Self { patches: drawn.patches.iter().map(first_channels).collect(), ..self }
     }
 
+    /// Three bytes a pixel, with the erased rectangles in the colours that their values stand for.
+    pub fn to_look_at(&self) -> Self {
+        let (mut rgb, normal) = (Self::RGB.erased_as(self), self.scaling.and_then(|scaling| scaling.normal));
+        let Some([mean, std]) = normal else { return rgb };
+        for patch in &mut rgb.patches {
+            let plane = patch.values.len() / 3;
+            for (place, value) in patch.values.iter_mut().enumerate() {
+                *value = (255.0 * (*value * std[place / plane] + mean[place / plane])).round();
+            }
+        }
+        rgb
+    }
+
     /// Sets a scaling that adds to the present one, and takes the patches along.
     pub(super) fn rescale(&mut self, scaling: Scaling) {
         let (function, were_bytes) = (scaling.function(), self.scaling.replace(scaling).is_none());
@@ -146,7 +159,13 @@ impl Output {
         }
     }
 
-    fn erase<T: Copy>(&self, patch: &Patch, size: Size, place: &mut [T], element: impl Fn(f32) -> T) {
+    pub(super) fn erase<T: Copy>(
+        &self,
+        patch: &Patch,
+        size: Size,
+        place: &mut [T],
+        element: impl Fn(f32) -> T,
+    ) {
         let ((top, left), Size { height, width }) = (patch.corner, patch.size);
         let (channel_stride, pixel_stride) =
             if self.is_channels_last { (1, self.channels) } else { (size.height * size.width, 1) };
@@ -226,6 +245,15 @@ fn split<T>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_erased_rectangle_is_shown_without_its_normalising() {
+        let scaling = Some(Scaling { unit: Unit::Divided, normal: Some([[0.4; 3], [0.2; 3]]) });
+        let patches = vec![Patch { corner: (0, 1), size: Size::new(1, 1), values: vec![1.0] }];
+        let (output, mut rgb) = (Output { scaling, patches, ..Output::bytes(1) }, [0; 6]);
+        output.to_look_at().write(&Raster::from_rgb(Size::new(1, 2), &[7; 6], 0..1), &mut rgb);
+        assert_eq!(rgb, [7, 7, 7, 153, 153, 153]);
+    }
 
     #[test]
     fn every_byte_is_scaled_as_by_a_division() {

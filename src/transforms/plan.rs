@@ -1,8 +1,10 @@
 //! What is done to one image, settled before any pixel is decoded.
 
 use super::draw::Drawing;
+use super::follow::needs_masks_to_fit;
 use super::generator::{Generator, SeededGenerator};
 use super::kernels::{needed_region, render};
+use super::transform::channels_after;
 use super::{Op, Output, Raster, Region, Size, Step, Transform};
 
 /// How another library would hold an image.
@@ -39,12 +41,21 @@ pub struct ImagePlan {
     pub holder: Holder,
     /// How the result is written as a tensor.
     pub output: Output,
+    /// Whether a mask of another size is scaled to the image's, also if chance has left out the steps that need it.
+    pub(super) scales_masks: bool,
 }
 
 impl ImagePlan {
     /// A plan that leaves an image of 1 or 3 `channels` as it is.
     pub fn unchanged(input: Size, channels: usize, holder: Holder) -> Self {
-        Self { ops: Vec::new(), input, size: input, holder, output: Output::bytes(channels) }
+        Self {
+            ops: Vec::new(),
+            input,
+            size: input,
+            holder,
+            output: Output::bytes(channels),
+            scales_masks: false,
+        }
     }
 
     /// What `transform` does to an image of this size under `seed`. Fails if the transform or the size is invalid.
@@ -55,7 +66,18 @@ impl ImagePlan {
 
     /// What `steps`, which have been checked, do to an image of `input` pixels under `seed`.
     pub(crate) fn of_steps(steps: &[Step], input: Size, seed: u64) -> Result<Self, String> {
-        let mut plan = Self::unchanged(input, 3, Holder::Pillow);
+        Self::of_later_steps(&[], steps, input, seed)
+    }
+
+    /// What `steps` do under `seed` to the result of the `earlier` ones, which has `input` pixels.
+    pub(crate) fn of_later_steps(
+        earlier: &[Step],
+        steps: &[Step],
+        input: Size,
+        seed: u64,
+    ) -> Result<Self, String> {
+        let mut plan = Self::unchanged(input, channels_after(earlier, 3), Holder::Pillow);
+        plan.scales_masks = steps.iter().any(needs_masks_to_fit);
         plan.add_steps(steps, &mut SeededGenerator::new(seed), Fidelity::Close)?;
         Ok(plan)
     }

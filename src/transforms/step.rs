@@ -12,9 +12,13 @@ const MAX_SIDE: usize = 1 << 16;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Filter {
+    /// The nearest pixel.
     Nearest,
+    /// A straight line between the neighbours.
     Bilinear,
+    /// A cubic curve through the neighbours.
     Bicubic,
+    /// A windowed sinc of three lobes. Only resizing has it.
     Lanczos,
 }
 
@@ -22,9 +26,13 @@ pub enum Filter {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Border {
+    /// This red, green and blue.
     Constant([u8; 3]),
+    /// The nearest pixel of the edge.
     Edge,
+    /// The image's mirror image, without the edge's pixels.
     Reflect,
+    /// The image's mirror image, which repeats the edge's pixels.
     Symmetric,
 }
 
@@ -42,6 +50,7 @@ pub enum Library {
 /// How a warp finds its pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
+    /// The interpolation, which must not be Lanczos.
     pub filter: Filter,
     /// The colour outside the image, which is black without one.
     pub fill: Option<[u8; 3]>,
@@ -201,7 +210,7 @@ pub enum Conversion {
 
 impl Step {
     /// The steps that this one holds.
-    fn inner(&self) -> &[Step] {
+    pub(super) fn inner(&self) -> &[Step] {
         match self {
             Self::Compose { steps }
             | Self::Apply { steps, .. }

@@ -3,13 +3,24 @@
 use serde::{Deserialize, Serialize};
 
 use super::output::{Scaling, Unit};
-use super::step::check_normal;
 use super::{Border, Filter, Output, Size, Step};
 
 /// What a [`Source`](crate::Source) does to each image. The steps have torchvision's meanings and
 /// run in the order given; resizing is bilinear and antialiased.
 ///
 /// With no steps, an image is `u8` RGB of shape `[3, height, width]`.
+///
+/// ```
+/// use ringfeed::{ColorJitter, Erasing, Transform};
+///
+/// let jitter = Transform::new().color_jitter(ColorJitter::up_to(0.4, 0.4, 0.4, 0.1));
+/// let transform = Transform::new()
+///     .random_resized_crop(224, 224)
+///     .random_apply(0.8, jitter)
+///     .normalize([0.5; 3], [0.25; 3])
+///     .random_erasing(0.25, Erasing::default());
+/// assert_eq!(transform.check(), Ok(()));
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[must_use]
 pub struct Transform {
@@ -25,7 +36,7 @@ impl Transform {
         Self::default()
     }
 
-    fn then(mut self, step: Step) -> Self {
+    pub(super) fn then(mut self, step: Step) -> Self {
         self.steps.push(step);
         self
     }
@@ -75,6 +86,11 @@ impl Transform {
         self.then(Step::RandomCrop { size, padding: [padding; 4], pads_if_needed: false, border })
     }
 
+    /// Adds `padding` pixels at the left, the top, the right and the bottom.
+    pub fn pad(self, padding: [usize; 4], border: Border) -> Self {
+        self.then(Step::Pad { padding, border })
+    }
+
     /// Swaps left and right, with this probability.
     pub fn random_horizontal_flip(self, probability: f64) -> Self {
         self.then(Step::HorizontalFlip { probability })
@@ -90,7 +106,7 @@ impl Transform {
         self.then(Step::Grayscale { channels: 1 })
     }
 
-    /// Gives `f32`: `(value / 255 - mean) / std` in each channel, after all other steps.
+    /// Gives `f32`: `(value / 255 - mean) / std` in each channel, after all other steps but erasing.
     pub fn normalize(mut self, mean: [f32; 3], std: [f32; 3]) -> Self {
         self.normal = Some([mean, std]);
         self
@@ -102,18 +118,9 @@ impl Transform {
         self
     }
 
-    /// What is done for scoring and predicting: crops are central, and nothing is flipped.
+    /// What is done for scoring and predicting: crops are central, and the other random steps are left out.
     pub(crate) fn without_chance(&self) -> Self {
-        let steps = self.steps.iter().flat_map(|step| match *step {
-            Step::RandomResizedCrop { size, .. } => vec![
-                Step::Scale { side: size.height.max(size.width), limit: None, filter: Filter::Bilinear },
-                Step::CenterCrop { size },
-            ],
-            Step::RandomCrop { size, .. } => vec![Step::CenterCrop { size }],
-            _ if step.is_random() => Vec::new(),
-            _ => vec![step.clone()],
-        });
-        Self { steps: steps.collect(), ..self.clone() }
+        Self { steps: self.steps.iter().flat_map(without_chance).collect(), ..self.clone() }
     }
 
     /// The size of every result, if the steps fix it.
@@ -127,25 +134,70 @@ impl Transform {
     }
 
     pub(crate) fn output(&self) -> Output {
-        let channels = self.steps.iter().rev().find_map(|step| match step {
-            Step::Grayscale { channels } => Some(*channels),
-            _ => None,
-        });
         Output {
-            channels: channels.unwrap_or(3),
+            channels: channels_after(&self.steps, 3),
             scaling: self.normal.map(|normal| Scaling { unit: Unit::Divided, normal: Some(normal) }),
             is_channels_last: self.is_channels_last,
             patches: Vec::new(),
         }
     }
+}
 
-    pub(crate) fn check(&self) -> Result<(), String> {
-        self.steps.iter().try_for_each(Step::check)?;
-        let Some([mean, std]) = self.normal else { return Ok(()) };
-        check_normal([mean, std])?;
-        if self.output().channels == 1 && (mean != [mean[0]; 3] || std != [std[0]; 3]) {
-            return Err("a grey image takes one mean and one standard deviation".into());
+/// The channels that checked `steps` leave of an image that has `channels`.
+pub(super) fn channels_after(steps: &[Step], channels: usize) -> usize {
+    steps.iter().fold(channels, |channels, step| match step {
+        Step::Grayscale { channels } => *channels,
+        Step::Compose { steps } => channels_after(steps, channels),
+        _ => channels,
+    })
+}
+
+/// The steps that stand in for `step` when nothing is left to chance.
+fn without_chance(step: &Step) -> Vec<Step> {
+    match (step, step.fixed_size(None)) {
+        (Step::Compose { steps } | Step::Order { steps }, _) => {
+            steps.iter().flat_map(without_chance).collect()
         }
-        Ok(())
+        (&Step::RandomCrop { size, .. }, _) => vec![Step::CenterCrop { size }],
+        _ if !step.is_random() => vec![step.clone()],
+        (_, Some(size)) => vec![
+            Step::Scale { side: size.height.max(size.width), limit: None, filter: Filter::Bilinear },
+            Step::CenterCrop { size },
+        ],
+        (_, None) => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transforms::{Erasing, Rotation};
+
+    #[test]
+    fn scoring_keeps_the_size_and_the_certain_steps() {
+        let new = Transform::new;
+        let crops = [(1.0, new().random_resized_crop(8, 8)), (1.0, new().resize(8, 8))];
+        let transform = new()
+            .random_rotation(Rotation::up_to(9.0))
+            .random_choice(crops)
+            .random_order([new().pad([1; 4], Border::Edge), new().random_invert(0.5)])
+            .random_erasing(0.5, Erasing::default());
+        assert_eq!(
+            transform.without_chance(),
+            new().resize_shorter(8).center_crop(8, 8).pad([1; 4], Border::Edge)
+        );
+    }
+
+    #[test]
+    fn the_size_is_fixed_only_if_chance_cannot_change_it() {
+        let (start, padded) =
+            (|| Transform::new().resize(8, 6), || Transform::new().pad([1, 2, 3, 4], Border::Edge));
+        assert_eq!(start().random_rotation(Rotation::up_to(9.0)).fixed_size(), Some(Size::new(8, 6)));
+        assert_eq!(start().random_choice([(1.0, padded())]).fixed_size(), Some(Size::new(14, 10)));
+        assert_eq!(start().random_apply(0.5, padded()).fixed_size(), None);
+        assert_eq!(
+            start().random_rotation(Rotation { expand: true, ..Rotation::up_to(9.0) }).fixed_size(),
+            None
+        );
     }
 }

@@ -9,10 +9,12 @@ from .._backend import backend
 from .._inspect import rng
 from .._inspect.contents import Contents
 from .._native import Stage, TransformPlan, staged
-from ..transforms import ImagesOnly, _Recipe, _Transform
+from ..transforms import AugMix, ImagesOnly, RandomHorizontalFlip, RandomVerticalFlip, Resize
+from ..transforms._base import _Recipe, _Transform, is_native
+from ..transforms._containers import is_container
 from .fields import Field
 from .foreign import changes_only_colours, joint_transform
-from .transform_split import Conversion, Step, TransformSplit, _channels_last, is_native
+from .transform_split import Conversion, Step, TransformSplit, _channels_last
 
 ValueRef = tuple[Any, Any]
 """A container, and a key in it."""
@@ -23,6 +25,16 @@ def _may_move_pixels(step: Any) -> bool:
     if is_native(step):
         return bool(step._moves_pixels)
     return not (isinstance(step, Conversion | ImagesOnly) or changes_only_colours(step))
+
+
+def _may_do_more_than_flip(step: Any) -> bool:
+    return _may_move_pixels(step) and not isinstance(step, RandomHorizontalFlip | RandomVerticalFlip)
+
+
+def _opened(steps: list[Any]) -> Iterator[Any]:
+    """`steps`, with those that ringfeed's containers hold in place of the containers."""
+    for step in steps:
+        yield from _opened(step._held()) if is_container(step) else [step]
 
 
 def _size_of(image: Any) -> tuple[int, int]:
@@ -50,12 +62,12 @@ class Paired:
         self._mask_files = [field.name for field in fields if field.role == "mask" and field.is_file]
         self._plain = [field.name for field in fields if field.role == "plain"]
         self._joint: dict[int, Any] = {}
-        """The transform that takes the whole sample, for each of torchvision's steps that moves pixels."""
-        for place, step in enumerate(split.rest):
+        """The transform that takes the whole sample, by the id of torchvision's step that moves pixels."""
+        for step in _opened(split.rest):
             if _may_move_pixels(step):
-                self._prepare(place, step, fields)
+                self._prepare(step, fields)
 
-    def _prepare(self, place: int, step: Any, fields: list[Field]) -> None:
+    def _prepare(self, step: Any, fields: list[Field]) -> None:
         """Raises unless the masks and boxes can follow `step`, which may move pixels."""
         for field in fields:
             if field.objection:
@@ -70,10 +82,15 @@ class Paired:
                     f"the boxes in column `{field.name}` {cause}, so they follow only the steps of "
                     f"ringfeed.transforms that come first; for {step!r}, {remedy}"
                 )
+        if self._first_follower is not None and isinstance(step, AugMix):
+            raise ValueError(
+                f"column `{self._first_follower}`: masks and boxes cannot follow AugMix, which blends images "
+                "that it has moved in different ways; use RandAugment or TrivialAugmentWide"
+            )
         if self._first_follower is None or is_native(step):
             return
-        self._joint[place] = joint_transform(step)
-        if self._joint[place] is None:
+        self._joint[id(step)] = joint_transform(step)
+        if self._joint[id(step)] is None:
             raise ValueError(
                 f"it is not known what {step!r} should do to column `{self._first_follower}`. If it "
                 "leaves the pixels where they are, wrap it in ringfeed.transforms.ImagesOnly; otherwise use "
@@ -104,24 +121,42 @@ class Paired:
     def _run(self, images: list[Any], sample: dict[str, Any], followers: dict[str, str]) -> list[Any]:
         """Returns the images after the steps. It changes the others in `sample`, and their roles."""
         generators = Contents({"steps": self._transform_split.rest}).generators if len(images) > 1 else {}
-        for place, step in enumerate(self._transform_split.rest):
-            if is_native(step) and _may_move_pixels(step):
-                images = _run_native(step, images, sample, followers)
-                continue
-            rewind = rng.rewinder(generators) if len(images) > 1 else None
-            before, roles = {name: sample[name] for name in (*self._plain, *followers)}, dict(followers)
-            for number, image in enumerate(images or [None] * (place in self._joint and bool(followers))):
-                if rewind and number:
-                    rewind()
-                if place in self._joint:
-                    image, moved, new_roles = _run_joint(self._joint[place], image, before, roles)
-                    if number == 0:
-                        sample.update(moved)
-                        followers.update(new_roles)
-                else:
-                    image = staged(Stage.TRANSFORM, step, image)
-                images[number : number + 1] = [] if image is None else [image]
+        for step in self._transform_split.rest:
+            images = self._run_step(step, images, sample, followers, generators)
         return images
+
+    def _run_step(
+        self, step: Any, images: list[Any], sample: dict[str, Any], followers: dict[str, str], generators: Any
+    ) -> list[Any]:
+        """Returns the images after one step. `generators` are those that the steps keep."""
+        if is_container(step):
+            images = list(map(step._first_input, images))
+            if images and any(map(_may_do_more_than_flip, _opened([step]))):
+                # A mask's size must not depend on which of the steps run.
+                for name in (name for name, role in followers.items() if role == "mask"):
+                    sample[name] = _scaled_mask(sample[name], _size_of(images[0]))
+            for inner in step._chosen(backend.draw_seeds(1)[0]):
+                results = self._run_step(inner, images, sample, followers, generators)
+                images = [step._next_input(inner, *pair) for pair in zip(images, results, strict=True)]
+            return images
+        if is_native(step) and _may_move_pixels(step):
+            return _run_native(step, images, sample, followers)
+        rewind, joint = rng.rewinder(generators) if len(images) > 1 else None, self._joint.get(id(step))
+        before, roles = {name: sample[name] for name in (*self._plain, *followers)}, dict(followers)
+        results = []
+        for number, image in enumerate(images or [None] * (joint is not None and bool(followers))):
+            if rewind and number:
+                rewind()
+            if joint is not None:
+                image, moved, new_roles = _run_joint(joint, image, before, roles)
+                if number == 0:
+                    sample.update(moved)
+                    followers.update(new_roles)
+            else:
+                image = staged(Stage.TRANSFORM, step, image)
+            if image is not None:
+                results.append(image)
+        return results
 
     def _has_channels_last(self, name: str, sample: dict[str, Any], image: Any) -> bool:
         """Whether column `name` is a mask that is stored as an array with its height and width first."""
@@ -160,6 +195,13 @@ def _follow_mask(plan: TransformPlan, mask: Any) -> Any:
     return planes.view(mask.dtype).reshape(*mask.shape[:-2], *size)
 
 
+def _scaled_mask(mask: Any, size: tuple[int, int]) -> Any:
+    if _size_of(mask) == size:
+        return mask
+    plan = TransformPlan(_Recipe(Resize(size, "nearest")).text(), *size, 0)
+    return backend.as_tensor(_follow_mask(plan, np.asarray(mask)))
+
+
 def _run_joint(
     transform: Step, image: Any, sample: dict[str, Any], followers: dict[str, str]
 ) -> tuple[Any, dict[str, Any], dict[str, str]]:
@@ -174,12 +216,7 @@ def _run_joint(
     for name, role in followers.items():
         value = sample[name]
         if role == "mask":
-            if _size_of(value) != size:
-                scale = _Recipe()
-                scale.steps.append(
-                    {"Resize": {"size": {"height": height, "width": width}, "filter": "nearest"}}
-                )
-                value = torch.from_numpy(_follow_mask(TransformPlan(scale.text(), *size, 0), value.numpy()))
+            value = _scaled_mask(value, size)
             # Torch has few operations for uint16.
             given[name] = tv_tensors.Mask(value.int() if value.dtype == torch.uint16 else value)
         else:

@@ -7,7 +7,8 @@ import numpy as np
 
 from .._backend import backend
 from .._native import Stage, staged
-from ..transforms import Compose, Normalize, ToTensor, _Recipe, _Transform
+from ..transforms import Compose, Normalize, ToTensor
+from ..transforms._base import _Recipe, from_pillow, is_native, to_pillow
 from .foreign import is_compose, is_to_tensor, pillow_steps
 
 Step = Callable[[Any], Any]
@@ -33,8 +34,16 @@ def for_tensors(transform: Any) -> Any:
     return Compose([ToTensor() if is_to_tensor(step) else step for step in steps])
 
 
-def is_native(step: Any) -> bool:
-    return isinstance(step, _Transform) and type(step).__call__ is _Transform.__call__
+def _check_order(steps: list[Any]) -> None:
+    """Raises if a step that takes only bytes is sure to get floats."""
+    gets_floats = False
+    for step in steps:
+        if not is_native(step):
+            gets_floats = is_to_tensor(step)
+        elif gets_floats:
+            step._check_floats()
+        else:
+            gets_floats = isinstance(step, Normalize)
 
 
 class Conversion:
@@ -45,22 +54,14 @@ class _ToPillow(Conversion):
     """Turns a uint8 tensor into a Pillow image."""
 
     def __call__(self, image: Any) -> Any:
-        from PIL import Image
-
-        pixels = np.asarray(image)
-        if pixels.dtype != np.uint8:
-            return image
-        return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
+        return to_pillow(image)
 
 
 class _FromPillow(Conversion):
     """Turns a Pillow image into a uint8 tensor."""
 
     def __call__(self, image: Any) -> Any:
-        if not hasattr(image, "getbands"):
-            return image
-        pixels = np.array(np.atleast_3d(image).transpose(2, 0, 1), order="C")
-        return backend.as_tensor(pixels)
+        return from_pillow(image)
 
 
 class _AnyToTensor(Conversion):
@@ -101,6 +102,7 @@ class TransformSplit:
         if layout not in ("CHW", "HWC"):
             raise ValueError(f'layout should be "CHW" or "HWC", not {layout!r}')
         self._steps, self.recipe = list(_steps(transform)), _Recipe()
+        _check_order(self._steps)
         rest = list(self._steps)
         while rest:
             step = ToTensor() if is_to_tensor(rest[0]) else rest[0]

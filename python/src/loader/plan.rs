@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use ringfeed::internals::Value;
 use ringfeed::internals::images::ImagePlan;
-use ringfeed::{ColumnRole, Transform};
+use ringfeed::{AutoAugmentPolicy, ColumnRole, Transform};
 
 use super::source::image_array;
 use crate::raised;
@@ -16,6 +16,20 @@ type Sides = (usize, usize);
 pub fn transform_of(recipe: &str) -> PyResult<Transform> {
     serde_json::from_str(recipe)
         .map_err(|cause| PyValueError::new_err(format!("the transform is invalid: {cause}")))
+}
+
+#[pyfunction]
+pub fn recipe_problem(recipe: &str) -> Option<String> {
+    match serde_json::from_str::<Transform>(recipe) {
+        Ok(transform) => transform.check().err(),
+        Err(cause) => Some(cause.to_string()),
+    }
+}
+
+#[pyfunction]
+pub fn auto_augment_pairs(name: &str) -> Option<String> {
+    let policy: AutoAugmentPolicy = serde_json::from_value(name.into()).ok()?;
+    serde_json::to_string(&policy.pairs()).ok()
 }
 
 /// A transform with its random choices settled for one image.
@@ -43,12 +57,9 @@ impl TransformPlan {
         image_array(rgb.py(), &Value::of_pixels(rgb.as_slice()?, &self.plan, &self.transform))
     }
 
-    fn floats<'py>(
-        &self,
-        plane: PyReadonlyArray1<'py, f32>,
-        channel: usize,
-    ) -> PyResult<Bound<'py, PyArray1<f32>>> {
-        Ok(PyArray1::from_vec(plane.py(), self.plan.apply_to_floats(plane.as_slice()?.to_vec(), channel)))
+    fn floats<'py>(&self, planes: PyReadonlyArray1<'py, f32>) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        let result = self.plan.apply_to_floats(planes.as_slice()?).map_err(PyValueError::new_err)?;
+        Ok(PyArray1::from_vec(planes.py(), result))
     }
 
     fn mask<'py>(

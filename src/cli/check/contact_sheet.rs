@@ -33,9 +33,9 @@ pub(super) fn write(reader: &Reader, seed: u64, path: &Path) -> Result<()> {
     let tile = |position| {
         let seed = random_stream(Purpose::Sample, seed, 0, position).next_u64();
         let picture = |value: Value<'_>| match value {
-            Value::Image(raster, _) => {
+            Value::Image(raster, output) => {
                 let mut tile = RgbImage::new(raster.size().width as u32, raster.size().height as u32);
-                raster.write_rgb(&mut tile);
+                output.to_look_at().write(&raster, &mut tile);
                 Some(tile)
             }
             Value::Cell(_) => None,

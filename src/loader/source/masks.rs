@@ -68,7 +68,7 @@ impl Mask {
             ));
         }
         let Cell { bytes, mut shape } = self.cell;
-        let pixel_map = plan.pixel_map(size);
+        let pixel_map = plan.pixel_map(size)?;
         let fill = vec![0; self.dtype.size() * shape[self.axis + 2..].iter().product::<usize>()];
         shape[self.axis..][..2].copy_from_slice(&[pixel_map.size().height, pixel_map.size().width]);
         Ok(Cell { bytes: if bytes.is_empty() { bytes } else { pixel_map.apply(&bytes, &fill) }, shape })

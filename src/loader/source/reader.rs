@@ -38,6 +38,11 @@ impl Reader {
         options.transform.check().map_err(Error::invalid)?;
         let mut reader = Self { store, options: Arc::new(options), fields: Arc::new([]), cache: None };
         reader.fields = reader.choose_fields()?.into();
+        let follows = |field: &&Field| matches!(field.role, ColumnRole::Mask | ColumnRole::Boxes(_));
+        if let Some(field) = reader.fields.iter().find(follows) {
+            let named = |problem| Error::invalid(format_args!("column `{}`: {problem}", field.name));
+            reader.options.transform.check_following().map_err(named)?;
+        }
         reader.fields = (0..reader.fields.len()).map(|place| reader.probed(place)).collect::<Result<_>>()?;
         let geometry_conflict = reader.fields.iter().find_map(|field| field.geometry_conflict.as_ref());
         if let Some(geometry_conflict) = geometry_conflict.filter(|_| reader.options.transform.moves_pixels())
@@ -305,13 +310,13 @@ impl Reader {
         let follows_exif = self.fields[field].follows_exif;
         let (fixed, random) = steps.split_at(steps.iter().take_while(|step| !step.is_random()).count());
         if let Some(cached) = self.cache.as_ref().and_then(|cache| cache.get(entry)) {
-            let plan = ImagePlan::of_steps(random, cached.size, seed)?;
+            let plan = ImagePlan::of_later_steps(fixed, random, cached.size, seed)?;
             return Ok((Stage::Transform.time(|| plan.apply(cached.load(plan.region().rows))), plan));
         }
         self.stored(row, field, |cell| {
             let encoded = Encoded::open(&cell.bytes, follows_exif)?;
             let first = ImagePlan::of_steps(fixed, encoded.size(), seed)?;
-            let second = ImagePlan::of_steps(random, first.size, seed)?;
+            let second = ImagePlan::of_later_steps(fixed, random, first.size, seed)?;
             let needed = if fixed.is_empty() { second.region() } else { first.region() };
             let Some(cache) = self.cache.as_ref().filter(|cache| cache.has_room(first.size)) else {
                 let raster = encoded.decode(&needed)?;

@@ -114,7 +114,7 @@ impl Augment {
 }
 
 impl Change {
-    fn has_strength(self) -> bool {
+    pub(in crate::transforms) fn has_strength(self) -> bool {
         !matches!(self, Identity | AutoContrast | Equalize | Invert)
     }
 

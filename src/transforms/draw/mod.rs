@@ -9,7 +9,7 @@ mod crop;
 mod erase;
 mod warp;
 
-pub use augment::Augment;
+pub use augment::{Augment, Change};
 
 use super::generator::Generator;
 use super::kernels::scales_rows_first;
@@ -73,6 +73,11 @@ impl<'a> Drawing<'a> {
                     && self.plan.output.channels == 1 =>
             {
                 Ok(())
+            }
+            // ringfeed's own padding can have put a colour around a grey image.
+            Step::Grayscale { channels } if self.library == Library::Ringfeed => {
+                self.add(Op::Grey(backend))?;
+                self.set_channels(channels)
             }
             Step::Grayscale { channels } => {
                 self.add_for_colours(Op::Grey(backend))?;

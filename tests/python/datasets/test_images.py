@@ -50,6 +50,7 @@ JPEGS = {
     "stray bytes": encoded(PHOTO).replace(b"\xff\xdb", b"stray\xff\xdb", 1),
     "two pictures": encoded(PHOTO, "MPO", save_all=True, append_images=[PHOTO.rotate(90)]),
 }
+RARE_JPEGS = {"progressive", "progressive grey", "rgb", "cmyk", "progressive cmyk", "stray bytes"}
 OTHERS = {
     **{f"png {mode}": encoded(PHOTO.convert(mode), "PNG") for mode in ("RGB", "L", "P", "1")},
     "png alpha": encoded(with_alpha(PHOTO.copy()), "PNG"),
@@ -66,7 +67,7 @@ OTHERS = {
 def test_every_kind_of_image_decodes_as_in_pillow_whatever_its_name(kind):
     image, _ = folder_of((JPEGS | OTHERS)[kind])[0]
     gap = difference(image, Image.open("root/class/image.jpg").convert("RGB"))
-    assert gap.max() <= (5 if kind in JPEGS else 1 if "webp" in kind else 0) and gap.mean() < 0.5
+    assert gap.max() <= (5 if kind in RARE_JPEGS else 1 if "webp" in kind else 0) and gap.mean() < 0.5
 
 
 def test_sixteen_bits_are_scaled_to_eight():
@@ -93,8 +94,10 @@ def test_exif_turns_an_image_only_when_asked_to(kind, orientation):
     stored, _ = folder_of(encoded(PHOTO, kind, exif=exif))[0]
     turned, _ = ringfeed.ImageFolder("root", ours.CenterCrop((50, 70)), exif_rotate=True)[0]
     picture = Image.open("root/class/image.jpg")
-    assert difference(stored, picture).max() <= 5
-    assert difference(turned, theirs.CenterCrop((50, 70))(ImageOps.exif_transpose(picture))).max() <= 5
+    assert difference(stored, picture).max() <= (kind == "WEBP")
+    assert difference(turned, theirs.CenterCrop((50, 70))(ImageOps.exif_transpose(picture))).max() <= (
+        kind == "WEBP"
+    )
 
 
 def huge_jpeg():
@@ -147,27 +150,26 @@ def test_changed_bytes_give_an_image_or_an_error():
 
 BICUBIC, LANCZOS = theirs.InterpolationMode.BICUBIC, theirs.InterpolationMode.LANCZOS
 FIXED = [
-    *[("Resize", [size], 1) for size in (7, 64, 121, 300, (224, 224), (30, 400), [50])],
-    ("Resize", [100, theirs.InterpolationMode.BILINEAR, 110], 1),
-    ("Resize", [(50, 60), BICUBIC], 8),
-    ("Resize", [(50, 60), LANCZOS], 8),
-    ("Resize", [(242, 326), theirs.InterpolationMode.NEAREST], 0),
-    *[("CenterCrop", [size], 0) for size in (50, (120, 158), (118, 160), (130, 60), 200)],
-    ("RandomResizedCrop", [64, (2, 2), (3, 4)], 1),
-    ("RandomResizedCrop", [64, (2, 2), (0.2, 0.3)], 1),
-    *[("RandomCrop", [(131, 167), (1, 3, 3, 7), False, (9, 8, 7), mode], 0) for mode in ("constant", "edge")],
-    *[("RandomCrop", [(131, 167), (2, 5), False, 0, mode], 0) for mode in ("reflect", "symmetric")],
-    *[(name, [chance], 0) for name in ("RandomHorizontalFlip", "RandomVerticalFlip") for chance in (0, 1)],
-    *[("Grayscale", [channels], 0) for channels in (1, 3)],
+    *[("Resize", [size]) for size in (7, 64, 121, 300, (224, 224), (30, 400), [50])],
+    ("Resize", [100, theirs.InterpolationMode.BILINEAR, 110]),
+    ("Resize", [(50, 60), BICUBIC]),
+    ("Resize", [(50, 60), LANCZOS]),
+    ("Resize", [(242, 326), theirs.InterpolationMode.NEAREST]),
+    *[("CenterCrop", [size]) for size in (50, (120, 158), (118, 160), (130, 60), 200)],
+    ("RandomResizedCrop", [64, (2, 2), (3, 4)]),
+    ("RandomResizedCrop", [64, (2, 2), (0.2, 0.3)]),
+    *[("RandomCrop", [(131, 167), (1, 3, 3, 7), False, (9, 8, 7), mode]) for mode in ("constant", "edge")],
+    *[("RandomCrop", [(131, 167), (2, 5), False, 0, mode]) for mode in ("reflect", "symmetric")],
+    *[(name, [chance]) for name in ("RandomHorizontalFlip", "RandomVerticalFlip") for chance in (0, 1)],
+    *[("Grayscale", [channels]) for channels in (1, 3)],
 ]
 
 
-@pytest.mark.parametrize(("name", "arguments", "tolerance"), FIXED)
-def test_a_transform_agrees_with_torchvisions(name, arguments, tolerance):
+@pytest.mark.parametrize(("name", "arguments"), FIXED)
+def test_a_transform_agrees_with_torchvisions(name, arguments):
     transform, expected = (getattr(module, name)(*arguments) for module in (ours, theirs))
     image, _ = folder_of(OTHERS["png RGB"], transform)[0]
-    gap = difference(image, expected(PHOTO))
-    assert gap.max() <= tolerance and gap.mean() < 0.3
+    assert difference(image, expected(PHOTO)).max() == 0
     assert torch.equal(transform(PHOTO), image)
 
 
@@ -179,7 +181,7 @@ def test_the_usual_evaluation_pipeline_agrees_with_torchvisions(layout, to_tenso
     steps = [theirs.Resize(100), theirs.CenterCrop(88), theirs.ToTensor(), theirs.Normalize(MEAN, STD)]
     expected = theirs.Compose(steps)(PHOTO)
     expected = expected if layout == "CHW" else expected.permute(1, 2, 0)
-    torch.testing.assert_close(image, expected, rtol=0, atol=1.01 / 255 / min(STD))
+    assert torch.equal(image, expected)
 
 
 def coordinates(height, width):

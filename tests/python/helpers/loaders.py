@@ -89,19 +89,19 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def assert_same(ours, theirs):
+def assert_same(ours, theirs, atol=0):
     assert type(ours) is type(theirs)
     if isinstance(theirs, torch.Tensor):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)
         assert ours.requires_grad == theirs.requires_grad
     elif isinstance(theirs, np.ndarray):
         np.testing.assert_array_equal(ours, theirs, strict=True)
     elif isinstance(theirs, Mapping):
         assert list(ours) == list(theirs)
-        assert_same(list(ours.values()), list(theirs.values()))
+        assert_same(list(ours.values()), list(theirs.values()), atol)
     elif isinstance(theirs, Sequence) and not isinstance(theirs, str | bytes):
         for pair in zip(ours, theirs, strict=True):
-            assert_same(*pair)
+            assert_same(*pair, atol)
     else:
         assert ours == theirs
 

@@ -34,8 +34,9 @@ def test_a_pickled_data_set_gives_the_samples_that_it_gave_and_can_be_pickled_ag
     stored = torch.load("pickles.pt", weights_only=True)[name]
     first = pickle.loads(stored["pickle"])
     for dataset, sampler in (first, pickle.loads(pickle.dumps(first))):
-        assert_same([dataset[row] for row in range(len(dataset))], stored["samples"])
-        assert_same(whole(dataset), default_collate(stored["samples"]))
+        # The first release rounded differently when it normalised.
+        assert_same([dataset[row] for row in range(len(dataset))], stored["samples"], atol=1e-6)
+        assert_same(whole(dataset), default_collate(stored["samples"]), atol=1e-6)
         assert list(sampler) == stored["order"]
     assert b"ringfeed._" not in pickle.dumps(first)
 
