@@ -1,8 +1,9 @@
 //! Refuses a [`Transform`] whose steps cannot work together, before it meets an image.
 
+use super::arguments::{check_normal, require};
 use super::draw::Augment;
 use super::follow::BLENDED;
-use super::step::{Conversion, check_normal, require};
+use super::step::Conversion;
 use super::{Border, Filter, Sampling, Step, Transform};
 
 /// Success, or the reason for a refusal.

@@ -2,6 +2,7 @@
 //! [`Transform`] do to an image of that size, as a list of [`Op`]s. The kernels do those to a [`Raster`], and
 //! [`Output`] writes it as a tensor.
 
+mod arguments;
 mod augmenting;
 mod boxes;
 mod check;

@@ -75,8 +75,6 @@ pub enum SampleLayout {
     Interleaved,
     /// All the reds, then all the greens, then all the blues.
     Planar,
-    /// Red, green, blue and a fourth byte for each pixel in turn.
-    Padded,
 }
 
 /// A rectangle of a raster's pixels.
@@ -142,15 +140,6 @@ impl Raster {
         let (mut raster, pixels) = (Self::new(size), rows.start * size.width..rows.end * size.width);
         expand_samples(&rgb[3 * pixels.start..], SampleLayout::Interleaved, &mut raster.pixels_mut()[pixels]);
         raster
-    }
-
-    /// Makes a raster of the same size. Only `region` of the result holds the image.
-    pub fn copy_of(&self, region: &Region) -> Self {
-        let (mut copy, columns) = (Self::new(self.size), &region.columns);
-        for (to, from) in copy.rows_mut().skip(region.rows.start).zip(self.view().part(region).rows()) {
-            to[columns.clone()].copy_from_slice(from);
-        }
-        copy
     }
 
     /// The size of the window.

@@ -6,8 +6,9 @@ use self::Change::*;
 use super::warp::Affine;
 use super::{Drawing, Drawn};
 use crate::transforms::Op;
+use crate::transforms::arguments::require;
 use crate::transforms::plan::{Holder, ImagePlan};
-use crate::transforms::step::{Library, Sampling, require};
+use crate::transforms::step::{Library, Sampling};
 
 /// What a policy can do to an image, by torchvision's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use super::lanes::{Lanes, vectorised};
 use crate::transforms::raster::{PIXEL, Pixel, SampleLayout};
 
-/// Fills `pixels` from the start of `samples`. The fourth byte is zero, unless the layout has one.
+/// Fills `pixels` from the start of `samples`. The fourth byte is zero.
 pub fn expand_samples(samples: &[u8], layout: SampleLayout, pixels: &mut [Pixel]) {
     let len = pixels.len();
     match layout {
@@ -12,7 +12,6 @@ pub fn expand_samples(samples: &[u8], layout: SampleLayout, pixels: &mut [Pixel]
             vectorised!(|lanes| from_interleaved(lanes, &samples[..3 * len], pixels))
         }
         SampleLayout::Planar => vectorised!(|_| from_planes(samples, pixels)),
-        SampleLayout::Padded => pixels.as_flattened_mut().copy_from_slice(&samples[..PIXEL * len]),
     }
 }
 

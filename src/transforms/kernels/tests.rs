@@ -130,7 +130,7 @@ fn with_lanes<T>(limit: usize, run: impl FnOnce() -> T) -> T {
 #[test]
 fn fused_ops_give_what_they_give_one_by_one() {
     for_many_plans(|_, image, ops| {
-        let copy = || image.copy_of(&Region::whole(image.size()));
+        let copy = || render_from(&image, &[]);
         let singly = ops.chunks(1).fold(copy(), render);
         assert_eq!(singly.size(), ops.iter().fold(image.size(), |size, op| op.size_after(size)));
         assert!(colours(&render(copy(), ops)) == colours(&singly), "{ops:?}");
@@ -183,7 +183,6 @@ fn every_layout_of_samples_gives_the_same_image() {
         let planes: Vec<_> = (0..3).flat_map(|channel| image.pixel_bytes(channel..channel + 1)).collect();
         assert!(colours(&read(&planes, SampleLayout::Planar)) == colours(&image));
         assert!(colours(&read(&image.pixel_bytes(0..3), SampleLayout::Interleaved)) == colours(&image));
-        assert!(colours(&read(&image.pixel_bytes(0..4), SampleLayout::Padded)) == colours(&image));
         let grey = read(&image.pixel_bytes(0..1), SampleLayout::Grey);
         assert!((0..3).all(|channel| grey.pixel_bytes(channel..channel + 1) == image.pixel_bytes(0..1)));
     }
@@ -202,7 +201,9 @@ fn ops_that_only_move_pixels_carry_the_fourth_byte() {
         Op::Warp(warp.clone(), Backend::Pillow),
         Op::Warp(warp, Backend::Tensor),
     ];
-    let result = render(Raster::from_samples(Size::new(30, 40), &bytes, SampleLayout::Padded), &ops);
+    let mut raster = Raster::new(Size::new(30, 40));
+    raster.bytes_mut().copy_from_slice(&bytes);
+    let result = render(raster, &ops);
     assert_eq!(result.pixel_bytes(3..4), result.pixel_bytes(0..1));
 }
 
