@@ -131,8 +131,8 @@ pub mod internals {
     #[cfg(feature = "images")]
     pub mod images {
         pub use crate::transforms::{
-            Backend, Border, Fidelity, Filter, Holder, ImagePlan, LazyPixels, Op, Raster, SampleLayout, Size,
-            Step, TorchGenerator, Warp,
+            Backend, Border, Fidelity, Filter, Holder, ImagePlan, LazyPixels, Op, Raster, Region,
+            SampleLayout, Size, Step, TorchGenerator, Warp,
         };
     }
 }

@@ -292,8 +292,14 @@ class Column:
     """One value of every sample. Only one column of a part may have steps."""
 
     @staticmethod
-    def of_items(items: Any, place: int | None) -> Column:
-        """The items of a list, or the item at `place` in each."""
+    def of_items(items: Any) -> Column: ...
+    @staticmethod
+    def of_ints(items: Any) -> Column:
+        """The items of a list, as long as each is an `int`."""
+
+    @staticmethod
+    def of_seconds(pairs: Any) -> Column:
+        """The second item of each pair in a list."""
 
     @staticmethod
     def of_rows(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> Column:
@@ -304,8 +310,10 @@ class Column:
         """The rows of an array of bytes, as Pillow images that go through `steps`."""
 
     @staticmethod
-    def of_files(samples: Any, load: Callable[[Any], Picture], most_pixels: int, steps: list[Step]) -> Column:
-        """The files that the first items of `samples` name. `load` reads those that Rust leaves to Pillow."""
+    def of_files(
+        samples: Any, load: Callable[[Any], Picture | None], most_pixels: int, steps: list[Step]
+    ) -> Column:
+        """The files that the first items of `samples` name. `load` reads all but ordinary JPEGs."""
 
 @final
 class Step:
@@ -337,8 +345,20 @@ class Picture:
         """The picture of a JPEG or a PNG for which Rust has Pillow's pixels."""
 
     @staticmethod
-    def of_array(pixels: npt.NDArray[Any], held: Held) -> Picture:
-        """The picture of bytes of the shape (1 or 3, height, width)."""
+    def blank(size: tuple[int, int], channels: int, held: Held, is_interleaved: bool) -> Picture | None:
+        """A picture with no pixels yet. An interleaved tensor has its channels last in memory."""
+
+    def needed_box(self) -> tuple[int, int, int, int] | None:
+        """The left, top, right and bottom of the part of a blank picture's image that its steps need."""
+
+    def filled(self, pixels: npt.NDArray[Any]) -> Picture:
+        """A blank picture with the bytes of its `needed_box`, of the shape (1 or 3, height, width)."""
+
+    @property
+    def has_steps(self) -> bool: ...
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether `render` gives the shape (height, width, channels)."""
 
     @property
     def size(self) -> tuple[int, int]: ...
@@ -368,7 +388,7 @@ class Picture:
         """The same picture with all its steps done. None if its file is damaged."""
 
     def render(self) -> npt.NDArray[Any] | None:
-        """The pixels, with the channels last for Pillow and otherwise first. None if its file is damaged."""
+        """The pixels, or None if its file is damaged."""
 
     def file(self) -> bytes | None:
         """The JPEG, if its decoding was put off."""

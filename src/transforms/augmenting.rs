@@ -153,7 +153,7 @@ impl Transform {
     fn adopt(&mut self, mut inner: Self) -> Step {
         self.is_channels_last |= inner.is_channels_last;
         if let Some([mean, std]) = inner.normal {
-            inner.steps.push(Step::Convert(Conversion::Normalize { mean, std, channels: 3 }));
+            inner.steps.push(Step::Convert(Conversion::Normalize { mean, std }));
         }
         Step::Compose { steps: inner.steps }
     }

@@ -32,19 +32,31 @@ impl LazyPixels {
         Self { size: raster.size(), file: Vec::new(), whole: Some(raster), renders: 0 }
     }
 
-    /// Opens an image file. Returns `None` if it has over `most_pixels`, or if Pillow might decode it otherwise or fail.
-    pub fn of_file(file: Vec<u8>, most_pixels: usize) -> Option<Self> {
-        let is_allowed = |size: Size| size.checked().is_ok() && size.height * size.width <= most_pixels;
-        if let Some(size) = PlainJpeg::open(&file).map(|jpeg| jpeg.size()) {
-            return is_allowed(size).then_some(Self { size, file, whole: None, renders: 0 });
-        }
+    /// Stands for an image of which only the size is known. It gives no pixels.
+    pub fn absent(size: Size) -> Self {
+        Self { size, file: Vec::new(), whole: None, renders: 0 }
+    }
+
+    /// Whether `absent` made this.
+    pub fn is_absent(&self) -> bool {
+        self.file.is_empty() && self.whole.is_none()
+    }
+
+    /// Opens a JPEG or a PNG whose header Pillow has accepted. Returns `None` if Pillow might decode it otherwise or fail.
+    pub fn of_file(file: Vec<u8>) -> Option<Self> {
         // Pillow clips samples of 16 bits.
         if ImageFormat::of(&file) != Some(ImageFormat::Png) || file.get(24).is_none_or(|&bits| bits > 8) {
-            return None;
+            return Self::of_jpeg(file, Size::MAX_PIXELS);
         }
-        let encoded = Encoded::open(&file, false).ok().filter(|encoded| is_allowed(encoded.size()))?;
+        let encoded = Encoded::open(&file, false).ok()?;
         let whole = Region::whole(encoded.size());
         guard_decoder(|| encoded.decode(&whole)).ok().map(Self::decoded)
+    }
+
+    /// Opens a JPEG. Returns `None` if it has over `most_pixels`, or if Pillow might decode it otherwise or fail.
+    pub fn of_jpeg(file: Vec<u8>, most_pixels: usize) -> Option<Self> {
+        let size = PlainJpeg::open(&file)?.size().checked().ok()?;
+        (size.height * size.width <= most_pixels).then_some(Self { size, file, whole: None, renders: 0 })
     }
 
     /// The size of the image.

@@ -39,6 +39,8 @@ pub struct ImagePlan {
     pub size: Size,
     /// How the result is held.
     pub holder: Holder,
+    /// Whether the library's tensor would have its channels last in memory. Torch's draws of noise depend on that.
+    pub is_interleaved: bool,
     /// How the result is written as a tensor.
     pub output: Output,
     /// Whether a mask of another size is scaled to the image's, also if chance has left out the steps that need it.
@@ -53,6 +55,7 @@ impl ImagePlan {
             input,
             size: input,
             holder,
+            is_interleaved: false,
             output: Output::bytes(channels),
             scales_masks: false,
         }
@@ -106,6 +109,27 @@ impl ImagePlan {
     /// Whether the result has the input's pixels.
     pub fn keeps_pixels(&self) -> bool {
         self.ops.is_empty()
+    }
+
+    /// The part of the input that the first op crops to, or else all of it.
+    pub fn leading_crop(&self) -> Region {
+        match self.ops.first() {
+            Some(&Op::Crop { corner: corner @ (top, left), size, .. }) if self.input.holds(corner, size) => {
+                let (top, left) = (top as usize, left as usize);
+                Region { rows: top..top + size.height, columns: left..left + size.width }
+            }
+            _ => Region::whole(self.input),
+        }
+    }
+
+    /// The plan with the same result for an input that is only the `leading_crop`.
+    pub fn after_leading_crop(&self) -> Self {
+        let (Region { rows, columns }, mut plan) = (self.leading_crop(), self.clone());
+        plan.input = Size::new(rows.len(), columns.len());
+        if plan.input != self.input {
+            plan.ops.remove(0);
+        }
+        plan
     }
 
     /// The part of the input that the result depends on.

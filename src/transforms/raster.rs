@@ -55,7 +55,9 @@ impl std::fmt::Display for Size {
 /// A rectangle within an image.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Region {
+    /// The rows, from the top.
     pub rows: Range<usize>,
+    /// The columns, from the left.
     pub columns: Range<usize>,
 }
 

@@ -188,7 +188,10 @@ pub enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Conversion {
     /// From a Pillow image to a tensor, whose values `divides` by 255. `passes_tensors` lets a tensor through.
-    FromPillow { divides: bool, passes_tensors: bool },
+    FromPillow {
+        divides: bool,
+        passes_tensors: bool,
+    },
     /// To torchvision's class of tensors that are images.
     ToImage {},
     /// To a plain tensor.
@@ -198,11 +201,17 @@ pub enum Conversion {
     /// To a tensor of bytes, which it must be already.
     ToBytes {},
     /// To a tensor of `f32`, with values up to 1 if it `scales`.
-    ToFloats { scales: bool },
+    ToFloats {
+        scales: bool,
+    },
     /// To three channels.
     ToRgb {},
-    /// `channels` is how many means or deviations were given.
-    Normalize { mean: [f32; 3], std: [f32; 3], channels: usize },
+    /// Changes nothing, and fails for a grey image.
+    InColour {},
+    Normalize {
+        mean: [f32; 3],
+        std: [f32; 3],
+    },
 }
 
 impl Step {

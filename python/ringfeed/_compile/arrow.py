@@ -8,7 +8,7 @@ import pyarrow as pa
 from .._native import Column, Part
 from .libraries import exported, has_original_methods
 from .lowering import Unrecognised
-from .parts import Located
+from .parts import Located, Way
 from .watch import Watch
 
 _SETTINGS = (
@@ -62,7 +62,10 @@ class _Strings:
         self._values = values
 
     def __getitem__(self, row: int) -> Any:
-        return self._values[row].as_py()
+        text = self._values[row].as_py()
+        if text.endswith("\0"):
+            raise ValueError("NumPy, which the table's own code uses, drops this character")
+        return text
 
 
 class ArrowLayout:
@@ -70,8 +73,9 @@ class ArrowLayout:
 
     is_random = False
     is_in_memory = True
+    failure = "a column has nulls, lists of different lengths, or a type that Rust does not read"
 
-    def __init__(self, dataset: Any, watch: Watch, *, is_exact: bool) -> None:
+    def __init__(self, dataset: Any, watch: Watch, way: Way) -> None:
         table, indices, info, kind, columns, options, has_all_columns = (
             watch.attribute(dataset, name) for name in _SETTINGS
         )
@@ -84,6 +88,7 @@ class ArrowLayout:
             raise Unrecognised("it has a column that is decoded or nested")
         self._is_torch, self._batches, self._starts = kind == "torch", table._batches, table._offsets
         self._indices = None if indices is None else indices.column(0).to_numpy()
+        self._keeps_scalars = way.is_single and not self._is_torch
         self._length = len(dataset)
         self._parts: dict[int, Part | None] = {}
 
@@ -111,13 +116,13 @@ class ArrowLayout:
 
     def _column(self, values: Any) -> Column | None:
         if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
-            return (
-                Column.of_items(_Strings(values), None) if self._is_torch and not values.null_count else None
-            )
+            return Column.of_items(_Strings(values)) if self._is_torch and not values.null_count else None
         if (array := _dense(values)) is None:
             return None
-        # Both formats widen integers and give floats 32 bits.
+        # Both formats widen integers and give floats 32 bits. NumPy's leaves a single row's numbers alone.
         dtype = {"i": np.int64, "u": np.int64, "f": np.float32}.get(array.dtype.kind, array.dtype)
+        if self._keeps_scalars and array.ndim == 1:
+            dtype = array.dtype
         try:
             return Column.of_rows(array, np.dtype(dtype))
         except ValueError:

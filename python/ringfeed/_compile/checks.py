@@ -44,7 +44,10 @@ def agree(ours: Any, theirs: Any, *, is_exact: bool) -> bool:
     if isinstance(theirs, list | tuple):
         is_alike = type(ours) is type(theirs) and len(ours) == len(theirs)
         return is_alike and all(agree(*pair, is_exact=is_exact) for pair in zip(ours, theirs, strict=True))
-    if not isinstance(theirs, type(ours)) and not isinstance(ours, type(theirs)):
+    # A lazy image is of a subclass.
+    if type(ours) is not type(theirs) and not (
+        hasattr(theirs, "getbands") and isinstance(ours, type(theirs))
+    ):
         return False
     mine, other = np.asarray(ours), np.asarray(theirs)
     if (mine.dtype, mine.shape) != (other.dtype, other.shape):

@@ -3,8 +3,9 @@
 import copy
 import operator
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import count
+from types import MethodType
 from typing import Any, TypeVar
 
 from .._backend import backend
@@ -14,25 +15,51 @@ from .hooks import read_compiled
 
 T = TypeVar("T")
 
+_END = object()
+
+
+def _call_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Calls a data set's method. If that gives another of its class, as `select` does, it is compiled."""
+    result = method(*arguments, **options)
+    return compile(result) if type(result) is type(method.__self__) else result
+
 
 class CompiledDataset(Proxy):
     """A map-style data set whose images Rust decodes and transforms."""
 
-    __slots__ = ()
+    __slots__ = ("_programs",)
+    _programs: dict[int, Any]
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        object.__setattr__(self, "_programs", {})
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError(
+            "a compiled data set's class has no subclasses; wrap the data set first, and compile that"
+        )
 
     def __getitem__(self, index: Any) -> Any:
-        return read_compiled(operator.getitem, self._wrapped, index)
+        return read_compiled(self._programs, operator.getitem, self._wrapped, index)
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        return partial(read_compiled, value) if name == "__getitems__" and value else value
+        if name == "__getitems__" and value:
+            return partial(read_compiled, self._programs, value)
+        is_method = isinstance(value, MethodType) and value.__self__ is self._wrapped
+        return update_wrapper(partial(_call_method, value), value) if is_method else value
 
     def __len__(self) -> int:
         return len(self._wrapped)
 
+    def __bool__(self) -> bool:
+        return bool(self._wrapped)
+
     def __iter__(self) -> Iterator[Any]:
         if hasattr(type(self._wrapped), "__iter__"):
-            yield from self._wrapped
+            samples = iter(self._wrapped)
+            while (sample := read_compiled(self._programs, next, samples, _END)) is not _END:
+                yield sample
             return
         for index in count():
             try:
@@ -65,7 +92,7 @@ def compile(dataset: T) -> T:
         dataset: A map-style data set, which is left unchanged. An iterable one is given back as it is.
 
     Returns:
-        A view of `dataset`. The two share their attributes, so a new `transform` can be set on either.
+        A view of `dataset`. It has the same attributes, so a new `transform` can be set on either.
 
     Example:
         >>> from torchvision import datasets, transforms

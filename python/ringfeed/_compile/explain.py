@@ -66,9 +66,10 @@ def _why_not_whole(dataset: Any) -> str | None:
     if not backend.TENSOR:
         return "torch is not installed"
     from .fast_path import Plan, members
+    from .parts import Way
 
-    for member, is_compiled in members(dataset, False):
-        if (plan := Plan(member, is_exact=not is_compiled, should_check=True)).layout is None:
+    for member, way in members(dataset, Way(is_compiled=False)):
+        if (plan := Plan(member, way, should_check=True)).layout is None:
             return plan.reason
     return None
 
@@ -77,13 +78,13 @@ def _observe(dataset: Any, samples: int, *, is_whole: bool) -> Observer:
     """Reads evenly spaced samples. A first reading does the imports and the checks, and does not count."""
     last = len(dataset) - 1 if hasattr(unwrapped(dataset), "__len__") else samples - 1
     rows, rewind = np.linspace(0, last, min(samples, last + 1), dtype=int).tolist(), rng.rewinder({})
-    observer, errors = Observer(uses_rust=is_whole), []
+    observer, programs, errors = Observer(uses_rust=is_whole), dict[int, Any](), []
     try:
         for place, row in enumerate(rows[:1] + rows):
             if place == 1:
                 observer = Observer(uses_rust=is_whole)
             try:
-                read = partial(read_compiled, operator.getitem, dataset, row, observer=observer)
+                read = partial(read_compiled, programs, operator.getitem, dataset, row, observer=observer)
                 observer.timed(_OWN_CODE, read)
             except Exception as error:
                 errors.append(error)
@@ -120,10 +121,10 @@ def explain(dataset: Any, samples: int = 32) -> Explanation:
         return Explanation((), False, "the data set is iterable")
     why_not_whole = _why_not_whole(dataset)
     tallies = _observe(dataset, samples, is_whole=why_not_whole is None).tallies
-    if own := tallies.get(_OWN_CODE):
+    if own := tallies.get((_OWN_CODE, None)):
         own.reasons[why_not_whole and "it is the data set's own code"] += 1
         if why_not_whole is None and len(tallies) > 1:
-            del tallies[_OWN_CODE]
+            del tallies[_OWN_CODE, None]
     total, reports = sum(tally.seconds for tally in tallies.values()), []
     for tally in tallies.values():
         if tally.reasons:

@@ -15,7 +15,7 @@ from .._native import UNNAMED, NativeBatch, Part, WorkerHandle, gather
 from .checks import agree, unnoticed
 from .libraries import has_original_methods
 from .lowering import Unrecognised
-from .parts import Layout, Located, layout_maker
+from .parts import Layout, Located, Way, layout_maker
 from .watch import Watch
 
 _CHECKED_ROWS = 8
@@ -26,7 +26,7 @@ _MOST_CHECKS_OF_A_CLASS = 8
 class Plan:
     """What is known of a data set that holds its own samples."""
 
-    def __init__(self, dataset: Any, *, is_exact: bool, should_check: bool) -> None:
+    def __init__(self, dataset: Any, way: Way, *, should_check: bool) -> None:
         self.dataset, self.watch = dataset, Watch()
         self.layout: Layout | None = None
         self.reason = "its samples are read by Python code that Rust does not know"
@@ -34,28 +34,28 @@ class Plan:
         if not (make := layout_maker(type(dataset))):
             return
         try:
-            layout = make(dataset, self.watch, is_exact=is_exact)
+            layout = make(dataset, self.watch, way)
             if should_check and layout.is_in_memory:
-                self._check(layout, is_exact=is_exact)
+                self._check(layout, way)
             self.layout = layout
         except Exception as error:
             self.reason = str(error) if isinstance(error, Unrecognised) else f"Rust cannot read it ({error})"
 
-    def _check(self, layout: Layout, *, is_exact: bool) -> None:
-        """Makes a small batch in both ways."""
-        rows, generator = (
-            np.linspace(0, len(self.dataset) - 1, _CHECKED_ROWS, dtype=int).tolist(),
-            torch.default_generator,
-        )
+    def _check(self, layout: Layout, way: Way) -> None:
+        """Makes a small batch in both ways. Rust may refuse a rare draw, so it gets a second try."""
+        rows = np.linspace(0, len(self.dataset) - 1, _CHECKED_ROWS, dtype=int).tolist()
+        fetch = None if way.is_single else getattr(self.dataset, "__getitems__", None)
         with unnoticed():
-            generator.manual_seed(0)
-            batch = _gathered(layout.locate(rows), is_random=True)
-            if not (batch and (ours := batch.read_here(torch.from_numpy))):
-                raise Unrecognised("Rust cannot make a batch of its samples")
-            fetch = getattr(self.dataset, "__getitems__", None)
+            for seed in range(2):
+                torch.default_generator.manual_seed(seed)
+                batch = _gathered(layout.locate(rows), is_random=True)
+                if batch and (ours := batch.read_here(torch.from_numpy)):
+                    break
+            else:
+                raise Unrecognised(layout.failure)
             theirs = default_collate(fetch(rows) if fetch else [self.dataset[row] for row in rows])
-            has_same_draws = np.array_equal(batch.torch_state(), generator.get_state())  # type: ignore[arg-type]
-            if not (has_same_draws and agree(ours[0], theirs, is_exact=is_exact)):
+            has_same_draws = np.array_equal(batch.torch_state(), torch.get_rng_state())  # type: ignore[arg-type]
+            if not (has_same_draws and agree(ours[0], theirs, is_exact=not way.is_compiled)):
                 raise Unrecognised("Rust and Python disagreed on a test batch")
 
 
@@ -95,23 +95,27 @@ def _chosen(indices: Any, rows: list[Any]) -> list[Any] | None:
     return _listed(indices[rows]) if are_plain else None
 
 
-def members(dataset: Any, is_compiled: bool) -> list[tuple[Any, bool]]:
-    """The data sets that hold the samples of `dataset`, each with whether it is compiled."""
+def _entered(dataset: Any, way: Way) -> tuple[Any, Way]:
     inner = unwrapped(dataset)
-    is_compiled |= inner is not dataset
+    return inner, way if inner is dataset else Way(True, way.is_single)
+
+
+def members(dataset: Any, way: Way) -> list[tuple[Any, Way]]:
+    """The data sets that hold the samples of `dataset`, each with how it is read."""
+    inner, way = _entered(dataset, way)
     if _is_plain(inner, Subset):
-        return members(inner.dataset, is_compiled)
+        return members(inner.dataset, way)
     if _is_plain(inner, ConcatDataset):
-        return [member for part in inner.datasets for member in members(part, is_compiled)]
-    return [(inner, is_compiled)]
+        return [member for part in inner.datasets for member in members(part, Way(way.is_compiled, True))]
+    return [(inner, way)]
 
 
 class FastPath:
     """Follows `Subset` and `ConcatDataset` for each batch, and keeps a plan for each data set behind them."""
 
-    def __init__(self, dataset: Any, is_compiled: bool) -> None:
-        self._dataset, self._is_compiled = dataset, is_compiled
-        self._plans: dict[tuple[int, bool], Plan] = {}
+    def __init__(self, dataset: Any, way: Way) -> None:
+        self._dataset, self._way = dataset, way
+        self._plans: dict[tuple[int, Way], Plan] = {}
         self._kinds: dict[type, type | None] = {}
         """For each class that was met, `Subset` or `ConcatDataset` if it reads as that does."""
         self._checks = Counter[type]()
@@ -119,22 +123,22 @@ class FastPath:
         """Whether any of the plans draws random numbers."""
 
     @classmethod
-    def of(cls, dataset: Any, is_compiled: bool) -> Self | None:
+    def of(cls, dataset: Any, way: Way) -> Self | None:
         """The fast path of a data set, unless Rust knows none of the classes that hold its samples."""
-        kinds = {type(member) for member, _ in members(dataset, is_compiled)}
-        return cls(dataset, is_compiled) if any(map(layout_maker, kinds)) else None
+        kinds = {type(member) for member, _ in members(dataset, way)}
+        return cls(dataset, way) if any(map(layout_maker, kinds)) else None
 
     def is_whole(self) -> bool:
-        return all(self.plan(*member).layout for member in members(self._dataset, self._is_compiled))
+        return all(self.plan(*member).layout for member in members(self._dataset, self._way))
 
-    def plan(self, dataset: Any, is_compiled: bool) -> Plan:
+    def plan(self, dataset: Any, way: Way) -> Plan:
         """The plan for one of the `members`, as it is now."""
-        plan = self._plans.get((id(dataset), is_compiled))
+        plan = self._plans.get((id(dataset), way))
         if plan is None or plan.watch.has_changed():
             self._checks[type(dataset)] += plan is None
             should_check = plan is not None or self._checks[type(dataset)] <= _MOST_CHECKS_OF_A_CLASS
-            plan = Plan(dataset, is_exact=not is_compiled, should_check=should_check)
-            self._plans[id(dataset), is_compiled] = plan
+            plan = Plan(dataset, way, should_check=should_check)
+            self._plans[id(dataset), way] = plan
             self._is_random |= bool(plan.layout and plan.layout.is_random)
         return plan
 
@@ -143,7 +147,7 @@ class FastPath:
     ) -> NativeBatch | None:
         try:
             rows = _listed(indices)
-            located = self._locate(self._dataset, rows, self._is_compiled) if rows else None
+            located = self._locate(self._dataset, rows, self._way) if rows else None
         except (IndexError, TypeError):
             # Read one by one, a strange index gets its proper error.
             return None
@@ -154,9 +158,8 @@ class FastPath:
             worker.begin(UNNAMED)
         return _gathered(located, is_random=self._is_random)
 
-    def _locate(self, dataset: Any, rows: list[Any], is_compiled: bool) -> Located | None:
-        inner = unwrapped(dataset)
-        is_compiled |= inner is not dataset
+    def _locate(self, dataset: Any, rows: list[Any], way: Way) -> Located | None:
+        inner, way = _entered(dataset, way)
         if type(inner) not in self._kinds:
             self._kinds[type(inner)] = next(
                 (base for base in (Subset, ConcatDataset) if _is_plain(inner, base)), None
@@ -164,13 +167,13 @@ class FastPath:
         kind = self._kinds[type(inner)]
         if kind is Subset:
             chosen = _chosen(inner.indices, rows)
-            return self._locate(inner.dataset, chosen, is_compiled) if chosen else None
+            return self._locate(inner.dataset, chosen, way) if chosen else None
         if kind is ConcatDataset:
-            return self._locate_in_turn(inner, rows, is_compiled)
-        layout = self.plan(inner, is_compiled).layout
+            return self._locate_in_turn(inner, rows, Way(way.is_compiled, True))
+        layout = self.plan(inner, way).layout
         return layout.locate(rows) if layout else None
 
-    def _locate_in_turn(self, dataset: Any, rows: list[Any], is_compiled: bool) -> Located | None:
+    def _locate_in_turn(self, dataset: Any, rows: list[Any], way: Way) -> Located | None:
         ends, positions = dataset.cumulative_sizes, dict[int, list[int]]()
         for position, row in enumerate(rows):
             if not (type(row) is int or isinstance(row, np.integer)) or row < 0:
@@ -180,7 +183,7 @@ class FastPath:
         own_rows = list(rows)
         for number, group in positions.items():
             start = ends[number - 1] if number else 0
-            located = self._locate(dataset.datasets[number], [rows[at] - start for at in group], is_compiled)
+            located = self._locate(dataset.datasets[number], [rows[at] - start for at in group], way)
             if located is None:
                 return None
             found: list[Part] = located[0] * (len(group) // len(located[0]))

@@ -62,15 +62,20 @@ def _install() -> None:
                 _hook(exported(module, name), "__call__", call_step)
 
 
-def read_compiled(read: Callable[..., T], *arguments: Any, observer: Observer | None = None) -> T:
-    """Calls `read` with the hooks at work. No lazy image is left afterwards."""
+def read_compiled(
+    programs: dict[int, Any], read: Callable[..., T], *arguments: Any, observer: Observer | None = None
+) -> T:
+    """Calls `read` with the hooks at work. No lazy image is left afterwards.
+
+    The caller keeps `programs` from one call to the next. They refer to the data set's transforms.
+    """
     global _module_count
     if current.reading is not None:
         return current.reading.within(read, *arguments)
     if _module_count != len(sys.modules):
         _install()
         _module_count = len(sys.modules)
-    reading = Reading(observer)
+    reading = Reading(programs, observer)
     try:
         current.reading = reading
         result = read(*arguments)

@@ -5,7 +5,6 @@ import re
 import weakref
 from collections.abc import Callable
 from functools import wraps
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -41,14 +40,21 @@ def _loaded(file: bytes) -> Any:
     return image
 
 
-def repair(picture: Picture) -> None:
+def _repair(picture: Picture) -> None:
     """Has Pillow decode a JPEG in which Rust has found damage."""
     picture.set_decoded(_channels_first(_loaded(picture.file() or b"")))
 
 
+def settled(picture: Picture) -> Picture:
+    """The picture with its steps done."""
+    while (result := picture.settled()) is None:
+        _repair(picture)
+    return result
+
+
 def pixels_of(picture: Picture) -> Any:
     if (pixels := picture.render()) is None:
-        repair(picture)
+        _repair(picture)
         return picture.render()
     return pixels
 
@@ -63,6 +69,7 @@ def _recorded(record: Callable[..., Picture | None]) -> Any:
     @wraps(record)
     def method(self: "LazyImage", *arguments: Any, **options: Any) -> Any:
         try:
+            self.use()
             picture = record(self, *arguments, **options)
         except (KeyError, OverflowError, TypeError, ValueError):
             picture = None
@@ -78,6 +85,14 @@ class LazyImage(Image.Image):
     """It turns into a plain `Image` as soon as anything needs its pixels."""
 
     picture: Picture
+    _uses = 0
+
+    def use(self) -> Picture:
+        """The picture for one more image that is made from this one. Its steps are done only once."""
+        self._uses += 1
+        if self._uses == 2 and self.picture.has_steps:
+            self.picture = settled(self.picture)
+        return self.picture
 
     def load(self) -> Any:
         self.im = _real_image(self.picture).im
@@ -91,6 +106,7 @@ class LazyImage(Image.Image):
     @im.setter
     def im(self, core: Any) -> None:
         del self.picture
+        vars(self).pop("_uses", None)
         self.__class__ = Image.Image  # type: ignore[assignment]
         self.im = core
 
@@ -144,8 +160,6 @@ class LazyImage(Image.Image):
 
     @_recorded
     def point(self, lut: Any) -> Picture | None:
-        if type(lut) is FunctionType:
-            lut = [round(lut(value)) for value in range(256)] * self.picture.channels
         if type(lut) is not list or len(lut) != 256 * self.picture.channels:
             return None
         return self.picture.looked_up(bytes(lut) * (3 // self.picture.channels))
@@ -211,13 +225,31 @@ def picture_of_file(image: Any) -> Picture | None:
 
 
 def picture_of_image(image: Image.Image) -> Picture | None:
+    """The picture of a grey or RGB image. For an image that has its pixels, it is blank until `filled`."""
     if type(image) is LazyImage:
-        return image.picture
-    if image.mode not in _CONVERSIONS or not (image.width and image.height):
+        return image.use()
+    is_file = isinstance(image, ImageFile.ImageFile)
+    if image.mode not in _CONVERSIONS or not (is_file or type(image) is Image.Image):
         return None
-    if isinstance(image, ImageFile.ImageFile):
-        return picture_of_file(image) or Picture.of_array(_channels_first(image), Held.PILLOW)
-    return Picture.of_array(_channels_first(image), Held.PILLOW) if type(image) is Image.Image else None
+    picture = picture_of_file(image) if is_file else None
+    return picture or Picture.blank(image.size[::-1], len(image.mode), Held.PILLOW, False)
+
+
+def filled(picture: Picture, image: Image.Image) -> Picture:
+    """Gives a blank picture its pixels. Of a large image that is cropped first, only the crop is copied."""
+    if (box := picture.needed_box()) is None:
+        return picture
+    return picture.filled(_channels_first(image if box == (0, 0, *image.size) else image.crop(box)))
+
+
+def loaded_picture(path: Any) -> Picture | None:
+    """The picture that torchvision's loader gives of a file."""
+    with open(path, "rb") as file:
+        image = Image.open(file)
+        if picture := picture_of_file(image):
+            return picture
+        rgb = image.convert("RGB")
+    return (picture := picture_of_image(rgb)) and filled(picture, rgb)
 
 
 def convert_file(plain: Callable[..., Any], image: Any, *arguments: Any, **options: Any) -> Any:

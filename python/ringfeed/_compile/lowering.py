@@ -72,7 +72,7 @@ def _border(step: Any) -> Any:
 
 
 def _padding(padding: Any) -> list[int]:
-    sides = np.atleast_1d(0 if padding is None else padding).tolist()
+    sides: list[int] = np.atleast_1d(0 if padding is None else padding).tolist()
     if len(sides) not in (1, 2, 4):
         raise Unrecognised(f"its padding is {padding!r}")
     return (sides * 4)[:4]
@@ -86,7 +86,7 @@ def _channel_values(values: Any) -> list[float]:
     array = np.asarray(values, np.float32)
     if array.shape not in ((), (1,), (3,), (1, 1, 1), (3, 1, 1)):
         raise Unrecognised(f"it has values of the shape {array.shape} for the channels")
-    return array.ravel().tolist()  # type: ignore[no-any-return]
+    return array.ravel().tolist()
 
 
 def _ratio(step: Any) -> Any:
@@ -182,10 +182,6 @@ def _convert(name: str, **options: Any) -> Description:
 
 
 def _from_pillow(*, divides: bool, passes_tensors: bool) -> Description:
-    import torch
-
-    if divides and torch.get_default_dtype() != torch.float32:
-        raise Unrecognised(f"torch's default dtype is {torch.get_default_dtype()}")
     return _convert("FromPillow", divides=divides, passes_tensors=passes_tensors)
 
 
@@ -199,7 +195,7 @@ def _to_dtype(dtype: Any, *, scales: bool) -> Description:
 
 def _normalize(step: Any) -> Description:
     mean, std = _channel_values(step.mean), _channel_values(step.std)
-    return _convert("Normalize", mean=(mean * 3)[:3], std=(std * 3)[:3], channels=max(len(mean), len(std)))
+    return _convert("Normalize", mean=(mean * 3)[:3], std=(std * 3)[:3])
 
 
 def _classification_preset(step: Any) -> Description:
@@ -304,6 +300,8 @@ def lower(step: Any, watch: Watch) -> Lowered:
     watch.settings_of(step)
     if not is_unchanged(step):
         raise Unrecognised("one of its methods has been replaced or hooked")
+    if (dtype := exported("torch", "get_default_dtype")()) != exported("torch", "float32"):
+        raise Unrecognised(f"torch's default dtype is {dtype}")
     is_joint = _is_second(step)
     try:
         if name in _CONTAINERS:
@@ -311,7 +309,7 @@ def lower(step: Any, watch: Watch) -> Lowered:
             description = _container(step, name, [json.loads(one.text) for one in inner])
             is_exact, spares = all(one.is_exact for one in inner), all(one.spares_companions for one in inner)
         else:
-            description, inner = _DESCRIBERS[name](step), []
+            description, inner = _guarded(step, _DESCRIBERS[name](step)), []
             is_exact = name in _EXACT or name in _EXACT_FOR_VALUES
             spares = name in _EXACT_FOR_VALUES or name in _CLOSE_FOR_VALUES
         library = "TorchvisionV2" if is_joint else "TorchvisionV1"
@@ -321,6 +319,17 @@ def lower(step: Any, watch: Watch) -> Lowered:
         )
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise Unrecognised(f"Rust does not take its arguments ({error})") from None
+
+
+def _guarded(step: Any, description: Description) -> Description:
+    """Leaves a step that has a value for each of three channels to its library wherever that would raise."""
+    fill = getattr(step, "_fill", {}).get("others", getattr(step, "fill", None))
+    values: list[Any] = [fill, *map(vars(step).get, ("value", "mean", "std"))]
+    if not any(np.shape(value)[:1] == (3,) for value in values):
+        return description
+    if hasattr(step, "padding") and not _is_second(step):
+        description = {"OnPillow": {"step": description}}
+    return {"Compose": {"steps": [_convert("InColour"), description]}}
 
 
 def _container(step: Any, name: str, steps: list[Description]) -> Description:

@@ -23,11 +23,9 @@ class Tally:
 
 
 def _settled(picture: Picture) -> Picture:
-    from .lazy_image import repair
+    from .lazy_image import settled
 
-    while (settled := picture.settled()) is None:
-        repair(picture)
-    return settled
+    return settled(picture)
 
 
 def _settle(value: Any) -> bool:
@@ -51,7 +49,8 @@ class Observer:
     def timed(self, step: Any, call: Callable[[], T]) -> tuple[T, Tally]:
         """Adds the time of `call` to the tally of a step, or of a name."""
         name = step if isinstance(step, str) else getattr(step, "__name__", type(step).__name__)
-        tally = self.tallies.setdefault(step if isinstance(step, str) else id(step), Tally(name))
+        # A program may make its steps anew for each sample.
+        tally = self.tallies.setdefault((name, getattr(step, "__code__", None)), Tally(name))
         counted, started = self._counted, perf_counter()
         result = call()
         seconds = perf_counter() - started - (self._counted - counted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,12 +19,22 @@ Located = tuple[list[Part], list[Any]]
 MAY_ROUND = "its pixels may differ by rounding, so it needs ringfeed.compile"
 
 
+class Way(NamedTuple):
+    """How a data set is read."""
+
+    is_compiled: bool
+    is_single: bool = False
+    """Whether it is asked for one sample at a time even if it has `__getitems__`, as in a `ConcatDataset`."""
+
+
 class Layout(Protocol):
     """Where the samples of a recognised data set are."""
 
     is_random: bool
     is_in_memory: bool
     """Whether reading a sample is safe in the trainer: it opens no file, and runs no decoder."""
+    failure: str
+    """The likely reason if Rust can make no batch."""
 
     def locate(self, rows: list[Any]) -> Located | None: ...
 
@@ -33,6 +43,7 @@ class _OnePart:
     def __init__(self, columns: list[Column], steps: list[Step], *, is_in_memory: bool = True) -> None:
         self._parts, self.is_in_memory = [Part(columns)], is_in_memory
         self.is_random = any(step.is_random for step in steps)
+        self.failure = "Rust cannot promise these steps' result, or not without ringfeed.compile"
 
     def locate(self, rows: list[Any]) -> Located:
         return self._parts, rows
@@ -83,9 +94,7 @@ class _Reader:
         """`are_ints` says that the data set calls `int` on each."""
         labels = self.attribute(name)
         if type(labels) is list:
-            if are_ints and type(labels[0]) is not int:
-                raise Unrecognised("its labels are a list of other things than int")
-            return Column.of_items(labels, None)
+            return Column.of_ints(labels) if are_ints else Column.of_items(labels)
         array = self.array(labels)
         if are_ints and array.ndim != 1:
             raise Unrecognised("its labels have more than one dimension")
@@ -116,13 +125,25 @@ def _of_qmnist(reader: _Reader) -> Layout:
     return _OnePart([images, Column.of_rows(labels, labels.dtype)], steps)
 
 
-def _decoded_by(loader: Callable[[Any], Any], path: Any) -> Picture:
-    return Picture.of_array(np.asarray(loader(path)).transpose(2, 0, 1), Held.PILLOW)
+def _try_out(steps: list[Step]) -> None:
+    """Draws `steps` for a large photograph. They must end in a tensor, unless chance is against it."""
+    from .pictures import after
+
+    picture, reasons = Picture.blank((3000, 4000), 3, Held.PILLOW, False), []
+    assert picture
+    for seed in range(4):
+        result, _, refusal = after(picture, steps, torch.Generator().manual_seed(seed))
+        if refusal or result.held == Held.PILLOW:
+            reasons.append("a step of its transform runs in Python" if refusal else "it gives Pillow images")
+    if len(reasons) > 1:
+        raise Unrecognised(reasons[0])
 
 
 def _of_folder(reader: _Reader) -> Layout:
     import torchvision
     from PIL import Image
+
+    from .lazy_image import loaded_picture
 
     folder = vars(torchvision.datasets.folder)
     loader, samples = reader.attribute("loader"), reader.attribute("samples")
@@ -139,10 +160,9 @@ def _of_folder(reader: _Reader) -> Layout:
     if type(samples) not in (list, tuple):
         raise Unrecognised("its samples are not in a list")
     steps = reader.steps()
-    images = Column.of_files(
-        samples, partial(_decoded_by, loader), int(min(Image.MAX_IMAGE_PIXELS or 2**62, 2**62)), steps
-    )
-    return _OnePart([images, Column.of_items(samples, 1)], steps, is_in_memory=False)
+    _try_out(steps)
+    images = Column.of_files(samples, loaded_picture, int(min(Image.MAX_IMAGE_PIXELS or 2**62, 2**62)), steps)
+    return _OnePart([images, Column.of_seconds(samples)], steps, is_in_memory=False)
 
 
 _SETS = "torchvision.datasets"
@@ -173,7 +193,7 @@ def layout_maker(kind: type) -> Callable[..., Layout] | None:
     return None
 
 
-def _with_reader(make: Callable[[_Reader], Layout], dataset: Any, watch: Watch, *, is_exact: bool) -> Layout:
+def _with_reader(make: Callable[[_Reader], Layout], dataset: Any, watch: Watch, way: Way) -> Layout:
     if getattr(dataset, "__getitems__", None):
         raise Unrecognised("it has a `__getitems__` of its own")
-    return make(_Reader(dataset, watch, is_exact=is_exact))
+    return make(_Reader(dataset, watch, is_exact=not way.is_compiled))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
-from weakref import ref
 
 import torch
 
@@ -14,6 +13,8 @@ from .lowering import Lowered, Unrecognised, inner_steps, is_unchanged, lower, n
 from .watch import Watch
 
 DISAGREES = "Rust and this version of its library disagreed on a test image"
+# A data set may make a new transform for every sample.
+_MOST_KEPT = 128
 _OF_LIBRARIES = ("torchvision.transforms.", "timm.data.")
 
 
@@ -23,10 +24,10 @@ def is_librarys(kind: type) -> bool:
 
 
 class Entry:
-    """One step of a `Program`. `is_weak` keeps a cached program from keeping its own transform alive."""
+    """One step of a `Program`."""
 
-    def __init__(self, step: Any, watch: Watch, *, is_weak: bool) -> None:
-        self.step = ref(step) if is_weak else lambda: step
+    def __init__(self, step: Any, watch: Watch) -> None:
+        self.step = step
         self.described: Lowered | None = None
         """What Rust would do, before any check."""
         self.reason = DISAGREES
@@ -38,12 +39,12 @@ class Entry:
 
     @cached_property
     def lowered(self) -> Lowered | None:
-        return self.described if self.described and is_trusted(self.step(), self.described) else None
+        return self.described if self.described and is_trusted(self.step, self.described) else None
 
     @cached_property
     def takes_lazy_images(self) -> bool:
         """Whether the step is a library's or calls a library's steps. Any other gets real pixels."""
-        step = self.step()
+        step = self.step
         fill = getattr(step, "_fill", None)
         if isinstance(fill, dict) and exported("PIL.Image", "Image") in fill:
             return False
@@ -53,12 +54,10 @@ class Entry:
 class Program:
     """The steps of a transform, with each `Compose` opened."""
 
-    def __init__(self, transform: Any, watch: Watch, *, is_cached: bool = False) -> None:
-        self.watch = watch
+    def __init__(self, transform: Any, watch: Watch) -> None:
+        self.transform, self.watch = transform, watch
         watch.result_of(torch.get_default_dtype)
-        self.entries = [
-            Entry(step, watch, is_weak=is_cached and step is transform) for step in self._opened(transform)
-        ]
+        self.entries = [Entry(step, watch) for step in self._opened(transform)]
 
     def _opened(self, step: Any) -> Iterator[Any]:
         if name_of(type(step)) == "Compose" and is_unchanged(step):
@@ -74,16 +73,11 @@ class Program:
             yield step
 
 
-_programs: dict[int, tuple[ref[Any], Program]] = {}
-
-
-def program_of(transform: Any) -> Program:
-    """The program of a transform as it is now."""
-    key = id(transform)
-    known = _programs.get(key)
-    if known is None or known[1].watch.has_changed():
-        _programs[key] = known = (
-            ref(transform, lambda _: _programs.pop(key, None)),
-            Program(transform, Watch(), is_cached=True),
-        )
-    return known[1]
+def program_of(transform: Any, programs: dict[int, Program]) -> Program:
+    """The program of a transform as it is now. `programs` keeps the latest, by their transforms' ids."""
+    program = programs.get(id(transform))
+    if program is None or program.watch.has_changed():
+        if len(programs) >= _MOST_KEPT:
+            programs.pop(next(iter(programs)), None)
+        program = programs[id(transform)] = Program(transform, Watch())
+    return program

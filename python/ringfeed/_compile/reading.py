@@ -13,7 +13,8 @@ T = TypeVar("T")
 class Reading:
     """What the hooks share while samples are read."""
 
-    def __init__(self, observer: Observer | None) -> None:
+    def __init__(self, programs: dict[int, Any], observer: Observer | None) -> None:
+        self.programs = programs
         self.lazy_images: list[ref[Any]] = []
         self.bypassed: Any = None
         """A step that is about to be called so that its own code runs."""

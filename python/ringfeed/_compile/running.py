@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision import tv_tensors
 
 from .._native import Picture, Step
-from .lazy_image import LazyImage, lazy_image
+from .lazy_image import LazyImage
 from .libraries import exported
 from .observer import NOT_COMPILED, Observer
-from .pictures import after, picture_of, value_of
+from .pictures import after, picture_of, value_of, with_pixels
 from .program import Entry, is_librarys, program_of
 from .reading import Reading, current
 
@@ -64,14 +64,15 @@ def call_step(plain: Callable[..., Any], step: Any, *inputs: Any, **options: Any
     if reading.bypassed is step or options or not (len(inputs) == 1 or (inputs and is_joint)):
         reading.bypassed = None
         return plain(step, *inputs, **options)
-    entries, is_spread = program_of(step).entries, len(inputs) > 1
+    entries, is_spread = program_of(step, reading.programs).entries, len(inputs) > 1
     value = inputs if is_spread else inputs[0]
-    if entries and entries[0].step() is step:
+    if entries and entries[0].step is step:
         # A subclass may have called this from its own `__call__`.
         call_own: Callable[..., Any] = plain
     else:
         call_own = partial(_call_past_hook, reading)
     while entries:
+        value = tuple(value) if is_spread else value
         value, count = _advance(reading.observer, entries, value, call_own, is_spread=is_spread)
         entries = entries[count:]
     return value
@@ -91,7 +92,8 @@ def _advance(
     if observer and not observer.uses_rust:
         reason = NOT_COMPILED if entry.lowered else reason
     elif steps := sample.native_steps(entries):
-        reason = "it gets no grey or RGB image of bytes"
+        if observer:
+            reason = f"it gets {_described(sample.image)}, and Rust takes a grey or RGB image of bytes"
         if picture := picture_of(sample.image):
             in_rust = partial(_in_rust_observed, observer, entries) if observer else _in_rust
             image, count, reason = in_rust(picture, steps, sample.image)
@@ -101,10 +103,16 @@ def _advance(
         for leaf in sample.leaves if sample.is_nested else [value]:
             if type(leaf) is LazyImage:
                 leaf.load()
-    call = partial(call_own, entry.step(), *(value if is_spread else [value]))
+    call = partial(call_own, entry.step, *(value if is_spread else [value]))
     if observer:
-        return observer.in_python(entry.step(), call, reason, is_librarys=is_librarys(type(entry.step()))), 1
+        return observer.in_python(entry.step, call, reason, is_librarys=is_librarys(type(entry.step))), 1
     return call(), 1
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Image.Image):
+        return f"an image of the mode {value.mode}"
+    return f"a tensor of {value.dtype}" if isinstance(value, torch.Tensor) else "another kind of value"
 
 
 def _in_rust(picture: Picture, steps: list[Step], source: Any) -> tuple[Any, int, str | None]:
@@ -117,14 +125,14 @@ def _in_rust(picture: Picture, steps: list[Step], source: Any) -> tuple[Any, int
 def _in_rust_observed(
     observer: Observer, entries: list[Entry], picture: Picture, steps: list[Step], source: Any
 ) -> tuple[Any, int, str | None]:
-    picture, count, reason = observer.settled(picture), 0, None
+    picture, count, reason = observer.settled(with_pixels(picture, source)), 0, None
     for entry, step in zip(entries, steps, strict=False):
         result, is_done, reason = after(picture, [step], torch.default_generator)
         if not is_done:
             break
-        picture, count = observer.in_rust(entry.step(), result), count + 1
+        picture, count = observer.in_rust(entry.step, result), count + 1
     return (
-        count and observer.timed(entries[count - 1].step(), partial(value_of, picture, source))[0],
+        count and observer.timed(entries[count - 1].step, partial(value_of, picture, source))[0],
         count,
         reason,
     )
@@ -143,7 +151,7 @@ def _recording(
 ) -> Any:
     picture = picture_of(image) if isinstance(image, Image.Image) else None
     picture = picture and record(picture, *level)
-    return lazy_image(picture, image.info) if picture else plain(image, *level, **options)
+    return value_of(picture, image) if picture else plain(image, *level, **options)
 
 
 @cache
@@ -153,6 +161,7 @@ def _timm_functions() -> dict[Any, Callable[..., Any]]:
         quality: lambda picture, factor, quality=quality: picture.enhanced(quality, factor)
         for quality in ("brightness", "color", "contrast", "sharpness")
     }
+    records["desaturate"] = lambda picture, share: picture.enhanced("color", min(1.0, max(0.0, 1.0 - share)))
     for name, text in [("auto_contrast", '{"Autocontrast": {}}'), ("equalize", '{"Equalize": {}}')]:
         records[name] = lambda picture, step=Step(text): picture.after([step], None)[0]  # noqa: B008
     functions = {exported("timm.data.auto_augment", name): record for name, record in records.items()}

@@ -42,5 +42,6 @@ def direct_reader(dataset: Any, is_compiled: bool) -> DirectReader | None:
     if not backend.TENSOR:
         return None
     from .._compile.fast_path import FastPath
+    from .._compile.parts import Way
 
-    return FastPath.of(dataset, is_compiled)
+    return FastPath.of(dataset, Way(is_compiled))

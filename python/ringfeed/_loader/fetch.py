@@ -87,12 +87,12 @@ class Fetcher:
         self._dataset, self._is_batched, self._skips = config.dataset, config.is_batched, config.skips
         self._has_getitems = config.is_batched and backend.fetches_batches(config.dataset)
         self._handle, self._refills = handle, config.is_shuffled
-        self._compiles = config.compiles
+        self._compiles, self._programs = config.compiles, dict[int, Any]()
 
     def fetch(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
         """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `report`."""
         if self._compiles and current.reading is None:
-            return read_compiled(self.fetch, number, index, plan, report)
+            return read_compiled(self._programs, self.fetch, number, index, plan, report)
         if self._has_getitems:
             return self._fetch_together(number, index, plan, report)
         indices = list(index) if self._is_batched else [index]

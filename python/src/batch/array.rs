@@ -146,6 +146,28 @@ fn data(array: &Array<'_>) -> *mut u8 {
     unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
 }
 
+/// The elements in C order of an image whose three channels come first in its shape and last in memory, as
+/// torchvision makes them of a Pillow image. NumPy would take several times as long.
+fn planes_of(array: &Array<'_>) -> Option<Vec<u8>> {
+    fn split<const SIZE: usize>(pixels: &[u8]) -> Vec<u8> {
+        let pixels = pixels.as_chunks::<SIZE>().0.as_chunks::<3>().0;
+        let mut planes = Vec::with_capacity(3 * pixels.len());
+        for channel in 0..3 {
+            planes.extend(pixels.iter().map(|pixel| pixel[channel]));
+        }
+        planes.into_flattened()
+    }
+    let (&[3, height @ (1..), width @ (1..)], size @ (1 | 4)) = (array.shape(), array.dtype().itemsize()) else {
+        return None;
+    };
+    if array.strides() != [size, 3 * size * width, 3 * size].map(|stride| stride as isize) {
+        return None;
+    }
+    // SAFETY: with these strides the elements have no gaps, and no Python code runs while they are copied.
+    let pixels = unsafe { std::slice::from_raw_parts(data(array), 3 * size * height * width) };
+    Some(if size == 1 { split::<1>(pixels) } else { split::<4>(pixels) })
+}
+
 /// Shows `read` the elements in C order.
 ///
 /// # Safety
@@ -155,6 +177,9 @@ fn data(array: &Array<'_>) -> *mut u8 {
 pub unsafe fn with_bytes<T>(array: &Array<'_>, read: impl FnOnce(&[u8]) -> T) -> PyResult<T> {
     let py = array.py();
     if !array.is_c_contiguous() {
+        if let Some(planes) = planes_of(array) {
+            return Ok(read(&planes));
+        }
         // SAFETY: returns a new reference to an array, or sets an error.
         let copy = unsafe {
             let copy = PY_ARRAY_API.PyArray_NewCopy(py, array.as_array_ptr(), NPY_ORDER::NPY_CORDER);

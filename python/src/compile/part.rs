@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyInt;
 use ringfeed::DType;
 use ringfeed::internals::images::{
     self, Fidelity, Holder, ImagePlan, LazyPixels, Raster, SampleLayout, Size, TorchGenerator,
@@ -70,15 +71,18 @@ impl Recipe {
     }
 }
 
+/// Takes the value from an item, or gives `None` if the data set would not simply pass it on.
+type Pick = for<'py> fn(Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>>;
+
 /// One value of every sample.
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct Column(Kind);
 
 enum Kind {
-    /// The items of a list, or the item at a place in each.
+    /// A value from each item of a list.
     Items {
         items: Py<PyAny>,
-        place: Option<usize>,
+        pick: Pick,
     },
     Rows {
         array: Py<PyUntypedArray>,
@@ -105,8 +109,21 @@ enum Kind {
 #[pymethods]
 impl Column {
     #[staticmethod]
-    fn of_items(items: Py<PyAny>, place: Option<usize>) -> Self {
-        Self(Kind::Items { items, place })
+    fn of_items(items: Py<PyAny>) -> Self {
+        Self(Kind::Items { items, pick: |item| Some(item) })
+    }
+
+    #[staticmethod]
+    fn of_ints(items: Py<PyAny>) -> Self {
+        Self(Kind::Items { items, pick: |item| item.is_exact_instance_of::<PyInt>().then_some(item) })
+    }
+
+    #[staticmethod]
+    fn of_seconds(pairs: Py<PyAny>) -> Self {
+        Self(Kind::Items {
+            items: pairs,
+            pick: |pair| if pair.len().ok()? == 2 { pair.get_item(1).ok() } else { None },
+        })
     }
 
     #[staticmethod]
@@ -168,7 +185,7 @@ fn open(
     let (py, name) = (samples.py(), samples.get_item(row)?.get_item(0)?);
     let path: PathBuf = name.extract()?;
     if let Some(pixels) =
-        py.detach(|| std::fs::read(path).map(|file| LazyPixels::of_file(file, most_pixels)))?
+        py.detach(|| std::fs::read(path).map(|file| LazyPixels::of_jpeg(file, most_pixels)))?
     {
         return Ok(Some(pixels));
     }
@@ -178,9 +195,8 @@ fn open(
 impl Column {
     /// The value of a row, if it is a Python object and no tensor that Rust writes.
     pub fn item<'py>(&self, py: Python<'py>, row: usize) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let Kind::Items { items, place } = &self.0 else { return Ok(None) };
-        let item = items.bind(py).get_item(row)?;
-        Ok(Some(if let Some(place) = place { item.get_item(place)? } else { item }))
+        let Kind::Items { items, pick } = &self.0 else { return Ok(None) };
+        items.bind(py).get_item(row).map(pick)
     }
 
     /// Whether a row takes long enough to be worth reading a clock.

@@ -6,7 +6,8 @@ use numpy::{PyArrayMethods, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use ringfeed::internals::images::{
-    Backend, Border, Fidelity, Filter, Holder, ImagePlan, LazyPixels, Op, Raster, SampleLayout, Size, Warp,
+    Backend, Border, Fidelity, Filter, Holder, ImagePlan, LazyPixels, Op, Raster, Region, SampleLayout, Size,
+    Warp,
 };
 
 use super::step::{Step, TorchState, generator_of, store};
@@ -64,6 +65,15 @@ fn raster_of(pixels: &PyReadonlyArray3<'_, u8>) -> PyResult<Raster> {
     unsafe { with_bytes(pixels.as_untyped(), |samples| Raster::from_samples(size, samples, layout)) }
 }
 
+/// The pixels of an array, which must have this size.
+fn decoded(pixels: &PyReadonlyArray3<'_, u8>, size: Size) -> PyResult<LazyPixels> {
+    let raster = raster_of(pixels)?;
+    if raster.size() != size {
+        return Err(PyValueError::new_err(format!("an image of {size} has {} pixels", raster.size())));
+    }
+    Ok(LazyPixels::decoded(raster))
+}
+
 impl Picture {
     fn new(pixels: LazyPixels, plan: ImagePlan) -> Self {
         Self { pixels: Arc::new(Mutex::new(pixels)), plan }
@@ -91,16 +101,37 @@ impl Picture {
 impl Picture {
     #[staticmethod]
     fn of_file(py: Python<'_>, file: &[u8], channels: usize) -> Option<Self> {
-        let pixels = py.detach(|| LazyPixels::of_file(file.to_vec(), Size::MAX_PIXELS))?;
+        let pixels = py.detach(|| LazyPixels::of_file(file.to_vec()))?;
         let plan = ImagePlan::unchanged(pixels.size(), channels, Holder::Pillow);
         Some(Self::new(pixels, plan))
     }
 
     #[staticmethod]
-    fn of_array(pixels: PyReadonlyArray3<'_, u8>, held: Held) -> PyResult<Self> {
-        let (raster, holder) = (raster_of(&pixels)?, HOLDERS[held as usize].1);
-        let plan = ImagePlan::unchanged(raster.size(), pixels.shape()[0], holder);
-        Ok(Self::new(LazyPixels::decoded(raster), plan))
+    fn blank(size: Sides, channels: usize, held: Held, is_interleaved: bool) -> Option<Self> {
+        let size = Size::new(size.0, size.1).checked().ok().filter(|_| matches!(channels, 1 | 3))?;
+        let mut plan = ImagePlan::unchanged(size, channels, HOLDERS[held as usize].1);
+        plan.is_interleaved = is_interleaved;
+        Some(Self::new(LazyPixels::absent(size), plan))
+    }
+
+    fn needed_box(&self) -> Option<(usize, usize, usize, usize)> {
+        let Region { rows, columns } = self.plan.leading_crop();
+        lock(&self.pixels).is_absent().then_some((columns.start, rows.start, columns.end, rows.end))
+    }
+
+    fn filled(&self, pixels: PyReadonlyArray3<'_, u8>) -> PyResult<Self> {
+        let plan = self.plan.after_leading_crop();
+        Ok(Self::new(decoded(&pixels, plan.input)?, plan))
+    }
+
+    #[getter]
+    fn has_steps(&self) -> bool {
+        !self.plan.keeps_pixels()
+    }
+
+    #[getter]
+    fn has_channels_last(&self) -> bool {
+        self.plan.holder == Holder::Pillow || (self.plan.is_interleaved && self.channels() == 3)
     }
 
     #[getter]
@@ -193,7 +224,7 @@ impl Picture {
     fn render<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let Some(raster) = py.detach(|| self.raster()) else { return Ok(None) };
         let mut output = self.plan.output.clone();
-        output.is_channels_last = self.plan.holder == Holder::Pillow;
+        output.is_channels_last = self.has_channels_last();
         let array =
             Number::of_dtype(py, output.dtype())?.filled(py, &output.shape(raster.size()), |place| {
                 output.write(&raster, place);
@@ -207,11 +238,7 @@ impl Picture {
     }
 
     fn set_decoded(&self, pixels: PyReadonlyArray3<'_, u8>) -> PyResult<()> {
-        let raster = raster_of(&pixels)?;
-        if raster.size() != self.plan.input {
-            return Err(PyValueError::new_err("the image has another size than its header states"));
-        }
-        *lock(&self.pixels) = LazyPixels::decoded(raster);
+        *lock(&self.pixels) = decoded(&pixels, self.plan.input)?;
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ impl Drawing<'_> {
         let (is_pillow, is_first) = (holder == Holder::Pillow, self.library == Library::TorchvisionV1);
         match conversion {
             Conversion::FromPillow { divides, .. } if is_pillow => {
-                self.plan.holder = Holder::Tensor;
+                (self.plan.holder, self.plan.is_interleaved) = (Holder::Tensor, !divides);
                 if divides {
                     self.plan.output.rescale(Scaling { unit: Unit::Divided, normal: None });
                 }
@@ -19,14 +19,16 @@ impl Drawing<'_> {
             Conversion::FromPillow { passes_tensors: true, .. } => {}
             Conversion::ToArray {} if is_pillow => self.plan.holder = Holder::Array,
             Conversion::FromPillow { .. } | Conversion::ToArray {} => return Err("it gets a tensor".into()),
-            Conversion::ToImage {} => self.plan.holder = Holder::ImageTensor,
+            Conversion::ToImage {} => {
+                self.plan.holder = Holder::ImageTensor;
+                self.plan.is_interleaved |= is_pillow;
+            }
+            Conversion::InColour {} if self.plan.output.channels == 3 => {}
+            Conversion::InColour {} => return Err("it has three values for a grey image".into()),
             Conversion::ToPureTensor {} if is_pillow => {}
             Conversion::ToPureTensor {} => self.plan.holder = Holder::Tensor,
             Conversion::ToRgb {} => self.set_channels(3)?,
             _ if is_pillow => return Err("it gets a Pillow image".into()),
-            _ if is_first && holder == Holder::ImageTensor => {
-                return Err("it is of torchvision's first version, and gets a tensor of the second".into());
-            }
             Conversion::ToBytes {} if scaling.is_none() => {}
             Conversion::ToBytes {} => return Err("it gets floats".into()),
             Conversion::ToFloats { .. } if scaling.is_some() => {}
@@ -38,13 +40,10 @@ impl Drawing<'_> {
                 };
                 self.plan.output.rescale(Scaling { unit, normal: None });
             }
-            Conversion::Normalize { mean, std, channels } => {
+            Conversion::Normalize { mean, std } => {
                 let Some(Scaling { unit, normal: None }) = scaling else {
                     return Err("it gets bytes, or values that are normalised already".into());
                 };
-                if channels > self.plan.output.channels {
-                    return Err("it has three means for a grey image".into());
-                }
                 self.plan.output.rescale(Scaling { unit, normal: Some([mean, std]) });
             }
         }
@@ -57,6 +56,7 @@ impl Drawing<'_> {
         if channels != output.channels && !output.patches.is_empty() {
             return Err("erasing must come after every step that changes pixels".into());
         }
+        self.plan.is_interleaved &= channels == output.channels;
         output.channels = channels;
         Ok(())
     }

@@ -58,12 +58,11 @@ impl Drawing<'_> {
     fn padded_size(&self, [left, top, right, bottom]: [usize; 4], border: Border) -> Drawn<Size> {
         let Size { height, width } = self.plan.size;
         let is_wide = left.max(right) >= width || top.max(bottom) >= height;
-        match border {
-            Border::Constant(fill) => self.check_fill(fill)?,
-            Border::Reflect | Border::Symmetric if is_wide && self.plan.holder != Holder::Pillow => {
-                return Err("it mirrors a tensor more than once".into());
-            }
-            _ => {}
+        if is_wide
+            && matches!(border, Border::Reflect | Border::Symmetric)
+            && self.plan.holder != Holder::Pillow
+        {
+            return Err("it mirrors a tensor more than once".into());
         }
         Ok(Size::new(top + height + bottom, left + width + right))
     }
@@ -89,6 +88,8 @@ impl Drawing<'_> {
             padding = std::array::from_fn(|side| padding[side] + [across, down][side % 2]);
             padded = self.padded_size(padding, border)?;
         }
+        // Padding makes a new tensor, even if the crop then misses it.
+        self.plan.is_interleaved &= padding == [0; 4];
         let mut start = |room: usize, before: usize| {
             let draws = match self.library {
                 Library::Ringfeed => true,

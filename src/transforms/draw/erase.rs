@@ -42,12 +42,9 @@ impl Drawing<'_> {
         if output.scaling.is_none() && !are_bytes {
             return Err("it writes floats into bytes".into());
         }
-        match values {
-            Some(values) if output.channels == 1 && values != [values[0]; 3] => {
-                Err("it fills a grey image with a colour".into())
-            }
-            None if self.fidelity == Fidelity::Exact => Err("its noise may differ by rounding".into()),
-            _ => Ok(()),
+        if values.is_none() && self.fidelity == Fidelity::Exact {
+            return Err("its noise may differ by rounding".into());
         }
+        Ok(())
     }
 }

@@ -13,6 +13,7 @@ pub use augment::{Augment, Change};
 
 use super::generator::Generator;
 use super::kernels::scales_rows_first;
+use super::output::Unit;
 use super::plan::{Fidelity, Holder, ImagePlan};
 use super::step::{Bounds, Library};
 use super::{Backend, Border, Filter, Op, Size, Step};
@@ -119,6 +120,12 @@ impl<'a> Drawing<'a> {
                 self.generator.shuffle(&mut order);
                 order.into_iter().try_for_each(|step| self.step(step))
             }
+            // The first version gives back a plain tensor, unless it does nothing.
+            Step::Foreign { library: Library::TorchvisionV1, .. }
+                if self.plan.holder == Holder::ImageTensor =>
+            {
+                Err("it is of torchvision's first version, and gets a tensor of the second".into())
+            }
             Step::Foreign { library, ref step } => {
                 let outer = std::mem::replace(&mut self.library, library);
                 self.step(step)?;
@@ -143,10 +150,7 @@ impl<'a> Drawing<'a> {
         if self.fidelity == Fidelity::Exact && !self.is_exact(&op) {
             return Err("its pixels may differ by rounding".into());
         }
-        // The first version of torchvision gives back plain tensors.
-        if self.library == Library::TorchvisionV1 && self.plan.holder == Holder::ImageTensor {
-            return Err("it is of torchvision's first version, and gets a tensor of the second".into());
-        }
+        self.plan.is_interleaved = self.is_interleaved_after(&op);
         self.plan.add(op)
     }
 
@@ -158,7 +162,11 @@ impl<'a> Drawing<'a> {
                 self.plan.size.holds(corner, size) || (fill == [0; 3] && !is_normalised)
             }
             Op::Crop { .. } | Op::FlipHorizontally | Op::FlipVertically | Op::Transpose => true,
-            Op::Resize { filter, .. } => matches!(filter, Filter::Nearest | Filter::Bilinear),
+            // Rounding to whole levels would show in a mask, or in values that are not scaled.
+            Op::Resize { filter, .. } => {
+                let is_scaled = self.plan.output.scaling.is_some_and(|scaling| scaling.unit != Unit::Whole);
+                filter == Filter::Bilinear && is_scaled && self.plan.output.channels == 3
+            }
             _ => false,
         }
     }
@@ -176,6 +184,22 @@ impl<'a> Drawing<'a> {
         }
     }
 
+    /// Whether torchvision's kernel for `op` would give a tensor with its channels last in memory.
+    fn is_interleaved_after(&self, op: &Op) -> bool {
+        let (plan, is_first) = (&self.plan, self.library == Library::TorchvisionV1);
+        match *op {
+            Op::Hue(_, backend) => is_first && backend == Backend::Tensor,
+            Op::Crop { corner, size, .. } => plan.is_interleaved && plan.size.holds(corner, size),
+            Op::Resize { .. } => {
+                let has_gaps =
+                    plan.output.scaling.is_some() && matches!(plan.ops.last(), Some(Op::Crop { .. }));
+                plan.is_interleaved && !is_first && !has_gaps
+            }
+            Op::Transpose | Op::Warp(..) | Op::Grey(_) | Op::Equalize | Op::Blur { .. } => false,
+            _ => plan.is_interleaved,
+        }
+    }
+
     fn add_by_chance(&mut self, probability: f64, op: Op) -> Drawn {
         if self.generator.happens(probability) { self.add(op) } else { Ok(()) }
     }
@@ -183,14 +207,6 @@ impl<'a> Drawing<'a> {
     /// Adds an `op` that does nothing to a grey image.
     fn add_for_colours(&mut self, op: Op) -> Drawn {
         if self.plan.output.channels == 1 { Ok(()) } else { self.add(op) }
-    }
-
-    /// Fails if `fill` has colours and the image is grey. ringfeed's own steps then take the red.
-    fn check_fill(&self, fill: [u8; 3]) -> Drawn {
-        if self.library != Library::Ringfeed && self.plan.output.channels == 1 && fill != [fill[0]; 3] {
-            return Err("it fills a grey image with a colour".into());
-        }
-        Ok(())
     }
 
     /// Changes brightness, contrast, saturation and hue, whose bounds come in that order.

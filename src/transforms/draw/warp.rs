@@ -42,7 +42,6 @@ impl Drawing<'_> {
     }
 
     fn warp(&mut self, size: Size, matrix: [f64; 8], Sampling { filter, fill }: Sampling) -> Drawn {
-        self.check_fill(fill.unwrap_or_default())?;
         if filter == Filter::Bicubic && self.backend() == Backend::Tensor {
             return Err("a tensor has no bicubic warp".into());
         }
@@ -104,6 +103,13 @@ impl Drawing<'_> {
                 _ => None,
             };
             if let Some(ops) = quarter_turns {
+                self.plan.is_interleaved &= self.library == Library::TorchvisionV2;
+                if ops.contains(&Op::Transpose)
+                    && self.library == Library::TorchvisionV2
+                    && self.backend() == Backend::Tensor
+                {
+                    return Err("torch turns a tensor by a right angle with no copy".into());
+                }
                 return ops.iter().try_for_each(|op| self.add(op.clone()));
             }
         }

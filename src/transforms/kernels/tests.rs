@@ -130,7 +130,7 @@ fn with_lanes<T>(limit: usize, run: impl FnOnce() -> T) -> T {
 #[test]
 fn fused_ops_give_what_they_give_one_by_one() {
     for_many_plans(|_, image, ops| {
-        let copy = || render_from(&image, &[]);
+        let copy = || render_from(image, &[]);
         let singly = ops.chunks(1).fold(copy(), render);
         assert_eq!(singly.size(), ops.iter().fold(image.size(), |size, op| op.size_after(size)));
         assert!(colours(&render(copy(), ops)) == colours(&singly), "{ops:?}");

@@ -1,12 +1,14 @@
 """`ringfeed.compile` on whole data sets: the libraries' and the user's own."""
 
 import copy
+import gc
 import io
 import os
 import pickle
 import threading
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import datasets
@@ -14,7 +16,7 @@ import numpy as np
 import pytest
 import timm.data
 import torch
-from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps, PngImagePlugin
 from sklearn.datasets import load_digits
 from torch.utils.data import ConcatDataset, Subset, default_collate, random_split
 from torch.utils.data import DataLoader as TorchLoader
@@ -171,6 +173,24 @@ def test_a_compiled_data_set_behaves_as_the_one_given_and_leaves_it_unchanged(pa
     assert compiled[0][0].size == (6, 6)
 
 
+def test_a_compiled_data_set_is_freed_even_if_its_steps_refer_to_it(paths):
+    plain = Own(paths, None)
+    plain.transform = v1.Compose([usual(), lambda image, own=plain: image])
+    epoch(ringfeed.compile(plain), TorchLoader), epoch(ringfeed.compile(plain))
+    reference = weakref.ref(plain)
+    del plain
+    gc.collect()
+    assert reference() is None
+
+
+def test_what_a_compiled_tables_methods_give_is_compiled_too(paths, monkeypatch):
+    table = transformed(ringfeed.compile(hub(paths)).select(range(9)).shuffle(0))
+    monkeypatch.setattr(Image.core, "jpeg_decoder", None)
+    assert len(list(table)) == len(epoch(table, batch_size=1)) - 1 == 9
+    with pytest.raises(TypeError, match="wrap the data set first"):
+        sets.wrap_dataset_for_transforms_v2(ringfeed.compile(sets.ImageFolder("photos")))
+
+
 def test_anything_can_be_compiled():
     stream = Streamed(lambda: range(3))
     assert ringfeed.compile(stream) is stream
@@ -235,6 +255,7 @@ USES = {
     "functions": lambda image: v1.functional.to_tensor(
         v2.functional.resized_crop(v1.functional.hflip(image), 2, 3, 40, 50, [20, 20])
     ),
+    "tiles": lambda image: v1.TenCrop(20)(v1.ColorJitter((1.3, 1.3))(image.resize((70, 70)))),
     "save": lambda image: encoded(image, "PNG"),
 }
 
@@ -301,6 +322,11 @@ def test_other_threads_and_later_code_meet_nothing_lazy(paths):
     assert [*kinds, type(kept[0])] == [Image.Image] * 3
 
 
+def png_with_bad_text():
+    (text := PngImagePlugin.PngInfo()).add_text("note", "sound")
+    return encoded(photograph(), "PNG", pnginfo=text).replace(b"sound", b"wrong")
+
+
 def odd_files():
     photo, jpeg = photograph(), encoded(photograph())
     middle = len(jpeg) * 2 // 3
@@ -333,8 +359,8 @@ def test_every_kind_of_file_has_pillows_pixels(batch_size):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "content",
-    [halved(encoded(photograph())), halved(encoded(photograph(), "PNG")), b"", None],
-    ids=["cut", "cut png", "empty", "gone"],
+    [halved(encoded(photograph())), halved(encoded(photograph(), "PNG")), b"", None, png_with_bad_text()],
+    ids=["cut", "cut png", "empty", "gone", "bad text"],
 )
 def test_a_bad_file_raises_or_is_skipped_as_before(content, workers, paths):
     plain = sets.ImageFolder("photos", usual())
@@ -450,6 +476,9 @@ def test_explain_names_each_step_with_its_reason_and_share(paths):
     assert "a step of its transform runs in Python" in str(explanation)
     assert "of the time, because Rust has no such step" in str(explanation)
     assert str(ringfeed.explain(plain, 1)).count("because the data set is not compiled") == 3
+    for steps in [v1.ToTensor(), v1.ColorJitter(0.3)], [v1.Resize(8)]:
+        plain.transform = v1.Compose(steps)
+        assert not ringfeed.explain(ringfeed.compile(plain), 1).batches_in_rust
 
 
 def test_a_network_learns_as_well_from_compiled_data():

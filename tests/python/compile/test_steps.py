@@ -151,7 +151,8 @@ def test_a_step_of_torchvision_gives_its_own_result(name, library, on_pillow):
             assert_same(ours, theirs)
         else:
             assert_unbiased(ours, theirs, (seed, step), levels=0.5 if on_pillow and name != "AugMix" else 2)
-        if seed < 4:
+        # Torch turns a tensor by a right angle with no copy.
+        if seed < 4 and (on_pillow or "Rotation" not in name):
             assert set(steps_in_python(step, image)) <= {"RandomChoice", "RandomOrder"} & {name}, (seed, step)
 
 
@@ -234,6 +235,35 @@ def test_a_step_on_floats_is_left_to_torch_unless_bytes_give_the_same(step, is_i
     assert steps_in_python(recipe, image) == [type(step).__name__] * is_in_python
 
 
+@pytest.mark.parametrize("first", [v2.ToImage(), v1.PILToTensor(), v1.ToTensor()], ids=str)
+def test_noise_after_a_conversion_is_drawn_as_before(first):
+    steps = [
+        v2.RandomResizedCrop(24),
+        first,
+        v2.RandomHorizontalFlip(),
+        v2.ToDtype(torch.float32, scale=True),
+    ]
+    assert_same(*both_ways(v2.Compose([*steps, v2.GaussianNoise(), torch.rand_like]), photograph()))
+
+
+@pytest.mark.parametrize(
+    "steps", [[v1.Grayscale(), v1.ToTensor()], [v2.ToImage(), v2.ToDtype(torch.float32)]]
+)
+def test_a_mask_that_is_resized_as_floats_keeps_its_fractions(steps):
+    mask = photograph().point(lambda value: value > 128)
+    assert_same(*both_ways(v1.Compose([*steps, v2.Resize(50)]), mask))
+
+
+def test_another_default_dtype_is_honoured():
+    recipe = v1.Compose([v1.RandomCrop(50), v1.RandomHorizontalFlip(), v1.ToTensor()])
+    both_ways(recipe, photograph())
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_same(*both_ways(recipe, photograph()))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 OTHERS = [
     v1.FiveCrop(20),
     v1.TenCrop(20),
@@ -283,7 +313,8 @@ def test_a_change_of_timms_gives_its_own_result(name):
             settings["img_mean"], image = 128, image.convert("L")
         recipe = v1.Compose([v1.RandomHorizontalFlip(), timm_augment.AugmentOp(name, 1, 2 * seed, settings)])
         assert_unbiased(*both_ways(recipe, image, seed=seed), seed, levels=0.2)
-    assert bool(steps_in_python(recipe, image)) == (name.startswith("GaussianBlur") or name == "Desaturate")
+        if seed == 3:
+            assert bool(steps_in_python(recipe, image)) == name.startswith("GaussianBlur")
 
 
 @pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "original", "3a", "augmix-m5-w2", None])
@@ -339,6 +370,9 @@ def test_masks_and_boxes_follow_the_image(starts_with_tensor, is_spread):
         (v1.Compose([v1.Grayscale(), v1.ToTensor(), v1.Normalize(MEAN, STD)]), photograph()),
         (v1.GaussianBlur(23), photograph(0, 8, 8)),
         (v1.RandomErasing(1), photograph()),
+        (v1.Compose([v1.Grayscale(), v1.Pad(2, (0, 0, 0))]), photograph()),
+        (v1.Compose([v1.Grayscale(), v1.ToTensor(), v1.RandomErasing(1, value=(0, 0, 0))]), photograph()),
+        (v1.Compose([v1.PILToTensor(), v1.Pad(2, (1, 2, 3))]), photograph()),
         (v2.RandomCrop(8), "no image"),
         (v1.Resize(8), (photograph(), 3)),
     ],

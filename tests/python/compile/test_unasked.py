@@ -71,6 +71,12 @@ def with_strings():
     return dataset
 
 
+def with_fraction():
+    dataset = in_memory(sets.USPS, v1.ToTensor())
+    dataset.targets[7] = 2.7
+    return dataset
+
+
 RECOGNISED = {
     "tensors": tensors,
     "strided tensors": lambda: TensorDataset(
@@ -94,6 +100,7 @@ RECOGNISED = {
     "CIFAR, erased": lambda: cifar(
         v1.Compose([v1.RandomResizedCrop(32), augmented(side=24), v1.RandomErasing()])
     ),
+    "USPS with a fraction": with_fraction,
     "CIFAR with strings": with_strings,
     "SVHN": lambda: in_memory(sets.SVHN, v1.ToTensor()),
     "STL10": lambda: in_memory(sets.STL10, augmented(side=24)),
@@ -108,7 +115,11 @@ RECOGNISED = {
     "table, shuffled and narrowed": lambda: (
         table().shuffle(0).select(range(30)).with_format("torch", ["label", "input_ids"])
     ),
-    "table with text": lambda: table().add_column("text", [f"row {row}" for row in range(40)]),
+    "tables in turn": lambda: ConcatDataset([table(), table().shuffle(0)]),
+    "NumPy tables in turn": lambda: ConcatDataset([table("numpy"), Subset(table("numpy"), range(9))]),
+    "table with text": lambda: table().add_column(
+        "text", ["row\0" if row == 7 else f"row {row}" for row in range(40)]
+    ),
 }
 
 

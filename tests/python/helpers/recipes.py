@@ -81,6 +81,8 @@ def differences(ours, theirs):
             assert (type(mine), mine.mode) == (Image.Image, other.mode) or type(mine) is type(other), path
         else:
             assert type(mine) is type(other), path
+        if isinstance(other, torch.Tensor) and other.ndim == 3 and len(other) == 3:
+            assert torch.empty_like(mine).stride() == torch.empty_like(other).stride(), path
         if isinstance(other, Image.Image | torch.Tensor | np.ndarray):
             mine, other = np.asarray(mine), np.asarray(other)
             assert (mine.dtype, mine.shape) == (other.dtype, other.shape), path
