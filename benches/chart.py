@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-LEFT, WIDTH, ROW, LARGEST = 430, 330, 21, 32
+LEFT, WIDTH, ROW, LARGEST = 430, 320, 21, 64
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
         return round(LEFT + WIDTH * math.log(ratio, LARGEST), 1)
 
     parts = ['<rect width="100%" height="100%" fill="#fff" rx="6"/>']
-    for ratio in (1, 2, 4, 8, 16, LARGEST):
+    for ratio in (1, 2, 4, 8, 16, 32, LARGEST):
         parts.append(f'<path d="M{place(ratio)} 6V{bottom}" stroke="#ddd"/>')
         parts.append(f'<text x="{place(ratio)}" y="{bottom + 15}" text-anchor="middle">{ratio}×</text>')
     for number, (work, peer, ratio) in enumerate(rows):

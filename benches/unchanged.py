@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -81,13 +82,43 @@ def samples_per_second(batches: Batches, workers: int, threads: int) -> float:
     return speed
 
 
+def endless(kind: Any, dataset: Any, batch_size: int, workers: int) -> Batches:
+    loader = kind(dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
 def measure_of(
     kind: Any, dataset: Any, batch_size: int, workers: int = WORKERS, threads: int = 1
 ) -> Callable[[], float]:
     """Each call goes on where the last one stopped, through as many epochs as it takes."""
-    loader = kind(dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    return partial(samples_per_second, batches, workers, threads)
+    return partial(samples_per_second, endless(kind, dataset, batch_size, workers), workers, threads)
+
+
+def cost_of_compiling(name: str, rounds: int) -> str:
+    """The line for a data set with nothing to compile.
+
+    Two equal loaders can differ by a sixth for as long as they live, so it pools short turns of many pairs.
+    """
+    torch.set_num_threads(1)
+    dataset, speeds = ROWS[name].make_dataset(), {True: list[float](), False: list[float]()}
+    for pair in range(4 * rounds):
+        loaders = {
+            compiles: endless(
+                ringfeed.DataLoader,
+                ringfeed.compile(dataset) if compiles else dataset,
+                ROWS[name].batch_size,
+                WORKERS,
+            )
+            for compiles in (pair % 2 == 0, pair % 2 == 1)
+        }
+        for compiles, batches in [*loaders.items()] * 8:
+            take(batches, 0.02)
+            started = time.perf_counter()
+            speeds[compiles].append(take(batches, 0.15) / (time.perf_counter() - started))
+    compiled, plain = map(statistics.median, speeds.values())
+    return (
+        f"{name:8} compiled {compiled:9,.0f}  not compiled {plain:9,.0f}  samples/s  {compiled / plain:6.2f}x"
+    )
 
 
 def compare(name: str, rounds: int) -> str:
@@ -96,15 +127,11 @@ def compare(name: str, rounds: int) -> str:
     dataset = make_dataset()
     ours = ringfeed.compile(dataset) if is_compiled else dataset
     measures = {"compiled" if is_compiled else "ringfeed": measure_of(ringfeed.DataLoader, ours, batch_size)}
-    if make_dataset is everyday.Arrays:
-        measures["not compiled"] = measure_of(ringfeed.DataLoader, dataset, batch_size)
-    else:
-        peer = partial(measure_of, torch.utils.data.DataLoader, dataset, batch_size)
-        measures |= {"PyTorch": peer(), ALONE: peer(0), "threaded": peer(0, DEFAULT_THREADS)}
+    peer = partial(measure_of, torch.utils.data.DataLoader, dataset, batch_size)
+    measures |= {"PyTorch": peer(), ALONE: peer(0), "threaded": peer(0, DEFAULT_THREADS)}
     speeds = medians(measures, rounds)
-    if ALONE in speeds:
-        # Torch's own threads speed some transforms up and slow others down, so the better setting counts.
-        speeds[ALONE] = max(speeds[ALONE], speeds.pop("threaded"))
+    # Torch's own threads speed some transforms up and slow others down, so the better setting counts.
+    speeds[ALONE] = max(speeds[ALONE], speeds.pop("threaded"))
     first, *others = speeds.values()
     figures = "  ".join(f"{loader} {speed:9,.0f}" for loader, speed in speeds.items())
     return f"{name:8} {figures}  samples/s  {first / max(others):6.2f}x"
@@ -120,7 +147,7 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     for name in arguments.rows or ROWS:
-        print(compare(name, arguments.rounds), flush=True)
+        print((cost_of_compiling if name == "unknown" else compare)(name, arguments.rounds), flush=True)
 
 
 if __name__ == "__main__":
