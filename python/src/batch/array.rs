@@ -157,7 +157,8 @@ fn planes_of(array: &Array<'_>) -> Option<Vec<u8>> {
         }
         planes.into_flattened()
     }
-    let (&[3, height @ (1..), width @ (1..)], size @ (1 | 4)) = (array.shape(), array.dtype().itemsize()) else {
+    let (&[3, height @ (1..), width @ (1..)], size @ (1 | 4)) = (array.shape(), array.dtype().itemsize())
+    else {
         return None;
     };
     if array.strides() != [size, 3 * size * width, 3 * size].map(|stride| stride as isize) {
