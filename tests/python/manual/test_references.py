@@ -11,8 +11,8 @@ SOURCES = [
     for path in (ROOT / folder).rglob("*")
     if path.suffix in (".rs", ".py")
 ]
-# What the internals' pages quote from Rust and Python themselves.
-FOREIGN_NAMES = {"forkserver", "spawn", "unsafe"}
+# What the internals' pages quote from Rust, Python and other libraries.
+FOREIGN_NAMES = {"ConcatDataset", "datasets", "torch.randn_like", "forkserver", "spawn", "unsafe"}
 
 
 def anchors(page):

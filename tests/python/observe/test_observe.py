@@ -68,7 +68,12 @@ def test_the_verdict_tells_decoding_from_transforming_from_learning(start):
     common = [*ENDLESS, "--batch-size", 4, "--test-fraction", 0]
     for stage, data, steps, hidden in [
         ("reading", photo_folder("large", 8, width=1600, height=1200), "center-crop=4", 4),
-        ("transform", photo_folder("small", 8, width=16, height=16), "resize=1500,center-crop=4", 4),
+        (
+            "transform",
+            photo_folder("small", 8, width=16, height=16),
+            "resize=1500,rotate=9,center-crop=4",
+            4,
+        ),
         ("learner", "small", "resize=16", "3000,3000"),
     ]:
         run = start(data, *common, "--transform", steps, "--hidden", hidden, out=stage).wait_for_step(1)
