@@ -120,11 +120,12 @@ pub mod internals {
     pub use crate::process::{Board, FileOffset, Fork, Heartbeat, LockId, Remedy, Stage, cores};
     #[cfg(feature = "cli")]
     pub use crate::rl::{EnvSource, GymnasiumProvider, ValuedSteps};
-    pub use crate::shm::{Duplex, ForkGuard, Lease, decode, decode_prefix, encode};
+    pub use crate::shm::{Duplex, ForkGuard, Lease, PageLocker, decode, decode_prefix, encode};
     #[cfg(feature = "images")]
     pub use crate::{
         formats::Nested,
         loader::source::{Field, Reader, Value},
+        storage::{open_for_sample, record_opened_files},
     };
 
     /// Images and their steps.

@@ -26,6 +26,7 @@ __all__ = [
     "Part",
     "Picture",
     "Scheduler",
+    "SlotRegistry",
     "Source",
     "Stage",
     "StateSwitch",
@@ -45,7 +46,9 @@ __all__ = [
     "gather",
     "has_record_lock",
     "is_junk",
+    "memory_budget",
     "recipe_problem",
+    "record_opened_files",
     "relay",
     "shared_offsets",
     "source_batch",
@@ -65,6 +68,12 @@ UNNAMED: int
 
 def cores() -> int:
     """The cores that this rank may count on."""
+
+def memory_budget() -> int:
+    """The bytes that one loader may spend on more batches ahead, or on more workers."""
+
+def record_opened_files(is_on: bool) -> list[str]:
+    """Starts or ends the record of the files that Rust opens for samples. Returns those that it had."""
 
 def automatic_workers() -> int:
     """The number that `num_workers="auto"` stands for."""
@@ -415,9 +424,21 @@ class BatchReader:
         """The arrays of a job's result, whose pickle is the note."""
 
     def open(
-        self, wrap: Callable[[Any], Any] | None, loads: Callable[[bytes, list[npt.NDArray[Any]]], Any]
+        self,
+        wrap: Callable[[Any], Any] | None,
+        loads: Callable[[bytes, list[npt.NDArray[Any]]], Any],
+        registry: SlotRegistry | None = None,
     ) -> Any:
-        """Builds the batch. `wrap` turns the arrays that `BatchWriter.collate` stacked into tensors."""
+        """Builds the batch. `wrap` turns the arrays that `BatchWriter.collate` stacked into tensors.
+
+        With a `registry`, the fields that stay in the slot are pinned, if CUDA agrees.
+        """
+
+@final
+class SlotRegistry:
+    """Registers slots with the CUDA driver in `library`. It stays for the rest of the process."""
+
+    def __new__(cls, library: str) -> Self: ...
 
 @final
 class DeathReport:
@@ -468,7 +489,9 @@ class WorkerGroup:
     """A supervisor, its workers and a dispatcher. At most `window` jobs may be uncollected."""
 
     @staticmethod
-    def prefetchers(workers: int, window: int, timeout: float) -> WorkerGroup: ...
+    def prefetchers(workers: tuple[int, int], window: tuple[int, int], timeout: float) -> WorkerGroup:
+        """Each pair is the number to start with, and what it may be raised to."""
+
     @staticmethod
     def environments(workers: int, timeout: float) -> WorkerGroup: ...
     @staticmethod
@@ -489,9 +512,28 @@ class WorkerGroup:
         """Adds a job for one worker, or for any. Does nothing if `key` is under way already."""
 
     def collect(
-        self, ready: dict[int, BatchReader | DeathReport | Exception], should_wait: bool
+        self,
+        ready: dict[int, BatchReader | DeathReport | Exception],
+        should_wait: bool,
+        limit: float | None = None,
     ) -> str | None:
-        """Moves finished jobs to `ready`, after at most one short wait. Returns any warning."""
+        """Moves finished jobs to `ready`, after one wait of at most `limit` seconds. Returns any warning."""
+
+    @property
+    def largest_result(self) -> int:
+        """The bytes of the largest batch that has been collected."""
+
+    def rebalance(self) -> None:
+        """Gives idle workers the jobs that wait behind another."""
+
+    def set_window(self, window: int) -> None:
+        """Sets how many jobs the group keeps slots for."""
+
+    def use_workers(self, count: int) -> None:
+        """Has the first `count` workers take the jobs for any worker. It starts more, or parks the others."""
+
+    def renew_workers(self) -> bool:
+        """Forgets every job, and replaces each worker. Call it until it returns true."""
 
     def clear(self) -> None:
         """Forgets every job."""

@@ -50,6 +50,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        batch::cuda::SlotRegistry,
         batch::native::NativeBatch,
         batch::reader::BatchReader,
         batch::writer::{BatchWriter, collate},
@@ -68,7 +69,7 @@ mod _native {
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
         loader::plan::{TransformPlan, auto_augment_pairs, recipe_problem},
-        loader::policy::{Charge, automatic_workers, charge, substitute_places},
+        loader::policy::{Charge, automatic_workers, charge, memory_budget, substitute_places},
         loader::source::{Source, is_junk},
         loader::source_batch::source_batch,
         loader::worker::{Stopped, WorkerHandle, fetch},
@@ -94,6 +95,11 @@ mod _native {
     #[pyfunction]
     fn cores() -> usize {
         ringfeed::internals::cores()
+    }
+
+    #[pyfunction]
+    fn record_opened_files(is_on: bool) -> Vec<OsString> {
+        ringfeed::internals::record_opened_files(is_on).into_iter().map(OsString::from).collect()
     }
 
     #[pyfunction]

@@ -96,7 +96,7 @@ pub(crate) struct Dispatcher {
     shared: WorkerQueues,
     process: ProcessHandle,
     queues: Vec<Queue>,
-    loads: Loads,
+    pub(super) loads: Loads,
     /// Does the work in this process when there are no workers.
     inline: Option<Box<dyn Work + Send>>,
     /// The job in each slot.
@@ -166,6 +166,12 @@ impl Dispatcher {
         &self.shared
     }
 
+    /// Changes how many jobs may be under way. The queues must have been made with room for them.
+    pub(super) fn set_window(&mut self, window: usize) {
+        self.window = window;
+        self.slots.set_window(window);
+    }
+
     /// Whether another job may be submitted.
     pub fn has_room(&self) -> bool {
         self.slot_of.len() < self.window
@@ -189,7 +195,7 @@ impl Dispatcher {
         if self.slot_of.contains_key(&key) {
             return Ok(());
         }
-        assert!(self.has_room());
+        assert!(self.slot_of.len() < self.shared.most_jobs());
         let worker = pin.or_else(|| self.lightest_worker());
         let slot = self.slots.reserve(worker.unwrap_or(0))?;
         let (input, budget) = (std::mem::take(input), RestartBudget::default());
@@ -252,7 +258,7 @@ impl Dispatcher {
         self.jobs.fill_with(|| None);
         (self.slot_of, self.ended, self.unassigned) = Default::default();
         self.slots.retire_all();
-        self.loads = Loads::new(self.queues.len());
+        self.loads.clear();
     }
 
     /// Sends every worker a poison pill. No job may be under way, since none could be retried.

@@ -23,6 +23,10 @@ pub struct GroupSpec {
     pub(super) workers: usize,
     /// The most jobs that may be submitted and not yet taken.
     pub(super) window: usize,
+    /// What `window` may be raised to, if that is more.
+    pub(super) largest_window: usize,
+    /// How many of the workers, counted from the last, are started only when they are asked for.
+    reserve: usize,
     /// The bytes that every job is known to need.
     pub(crate) slot_size: usize,
 }
@@ -42,7 +46,20 @@ impl GroupSpec {
     }
 
     pub(crate) fn new(kind: RoleKind, noun: &str, workers: usize, window: usize) -> Self {
-        Self { role: Role::new(kind, noun, None), workers, window: window.max(1), slot_size: 0 }
+        Self {
+            role: Role::new(kind, noun, None),
+            workers,
+            window: window.max(1),
+            largest_window: 0,
+            reserve: 0,
+            slot_size: 0,
+        }
+    }
+
+    /// Leaves room to grow to this many workers, and to this window.
+    pub fn growing_to(self, workers: usize, window: usize) -> Self {
+        let reserve = workers.saturating_sub(self.workers);
+        Self { workers: self.workers + reserve, reserve, largest_window: window, ..self }
     }
 
     /// Sets how long a worker may spend on one item before it is killed and replaced.
@@ -103,8 +120,12 @@ impl WorkerGroup {
     /// A group with a board of its own, whose workers have not been started.
     pub fn new(spec: GroupSpec) -> Result<Self> {
         let queues = WorkerQueues::create(&spec, OWNER + 1, OWNER)?;
-        let board = Board::create(spec.workers, spec.workers + 1)?;
-        Ok(Self::join(spec, &queues, &ProcessHandle::new(&board, OWNER)))
+        let started = spec.workers - spec.reserve;
+        let board = Board::create(spec.workers, started + 1)?;
+        queues.processes().skip(started).for_each(|process| board.keep_in_reserve(process));
+        let mut group = Self::join(spec, &queues, &ProcessHandle::new(&board, OWNER));
+        group.dispatcher.loads.use_first(started);
+        Ok(group)
     }
 
     /// Makes `process` the consumer of `queues`, which were made for `spec`. The jobs of any consumer before it are void.
@@ -243,6 +264,54 @@ impl WorkerGroup {
     /// The keys of the jobs that have not been taken, in order.
     pub fn keys(&self) -> impl Iterator<Item = u64> {
         self.dispatcher.keys()
+    }
+
+    /// Gives idle workers the jobs that wait behind another. `wait` does so too.
+    pub fn rebalance(&mut self) -> Result<()> {
+        self.dispatcher.collect()?;
+        self.dispatcher.rebalance();
+        Ok(())
+    }
+
+    /// Sets how many jobs the group keeps slots for, up to what [`GroupSpec::growing_to`] was given.
+    pub fn set_window(&mut self, window: usize) {
+        self.dispatcher.set_window(window.clamp(self.spec.window, self.dispatcher.queues().most_jobs()));
+    }
+
+    /// Has the first `count` workers take the jobs that are not pinned. It starts those that are in reserve, and
+    /// parks the others.
+    pub fn use_workers(&mut self, count: usize) {
+        let count = count.clamp(1, self.spec.workers);
+        if let Some(supervisor) = &self.supervisor {
+            self.dispatcher
+                .queues()
+                .processes()
+                .take(count)
+                .skip(self.started())
+                .for_each(|process| supervisor.revive(process));
+            self.spec.reserve = self.spec.reserve.min(self.spec.workers - count);
+        }
+        self.dispatcher.loads.use_first(count.min(self.started()));
+    }
+
+    /// The number of workers that have been started.
+    fn started(&self) -> usize {
+        self.spec.workers - self.spec.reserve
+    }
+
+    /// Forgets every job, and puts a new worker in each one's place. Call it until it returns true, which it
+    /// does once the old ones have ended and the new ones are ordered.
+    pub fn renew_workers(&mut self) -> Result<bool> {
+        self.clear();
+        let Some(supervisor) = &self.supervisor else { return Ok(true) };
+        let started = Vec::from_iter(self.dispatcher.queues().processes().take(self.started()));
+        self.board().keep_supervisor(true);
+        if !started.iter().all(|&process| self.board().has_ended(process)) {
+            started.iter().for_each(|&process| self.board().stop(process));
+            return self.check().map(|()| false);
+        }
+        started.iter().for_each(|&process| supervisor.revive(process));
+        Ok(true)
     }
 
     /// Forgets every job.

@@ -9,11 +9,13 @@ struct Load {
     /// The keys of the worker's jobs, in the order that it will run them.
     keys: VecDeque<u64>,
     is_stuck: bool,
+    /// A parked worker finishes the jobs that it has, and gets no more.
+    is_parked: bool,
 }
 
 pub(super) struct Loads {
     loads: Vec<Load>,
-    /// Whether each worker is stuck, its number of jobs, and its number.
+    /// Of each worker that is not parked: whether it is stuck, its number of jobs, and its number.
     ranking: BTreeSet<(bool, usize, usize)>,
     /// The keys of the jobs that wait behind another of their worker's.
     backlog: BTreeSet<u64>,
@@ -32,7 +34,24 @@ impl Loads {
         let load = &mut self.loads[worker];
         self.ranking.remove(&(load.is_stuck, load.keys.len(), worker));
         change(load);
-        self.ranking.insert((load.is_stuck, load.keys.len(), worker));
+        if !load.is_parked {
+            self.ranking.insert((load.is_stuck, load.keys.len(), worker));
+        }
+    }
+
+    /// Parks all workers but the first `count`.
+    pub fn use_first(&mut self, count: usize) {
+        for worker in 0..self.loads.len() {
+            self.change(worker, |load| load.is_parked = worker >= count);
+        }
+    }
+
+    /// Forgets every job.
+    pub fn clear(&mut self) {
+        for worker in 0..self.loads.len() {
+            self.change(worker, |load| *load = Load { is_parked: load.is_parked, ..Load::default() });
+        }
+        self.backlog.clear();
     }
 
     pub fn add(&mut self, worker: usize, key: u64) {

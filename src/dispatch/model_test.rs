@@ -33,6 +33,8 @@ enum Action {
     DropLease(usize),
     Rebalance,
     Unstick,
+    UseWorkers(usize),
+    SetWindow(usize),
     Clear,
     ReplaceConsumer,
 }
@@ -50,6 +52,8 @@ fn action() -> impl Strategy<Value = Action> {
         3 => any::<usize>().prop_map(Action::DropLease),
         8 => Just(Action::Rebalance),
         4 => Just(Action::Unstick),
+        2 => (1..80usize).prop_map(Action::UseWorkers),
+        2 => (1..60usize).prop_map(Action::SetWindow),
         1 => prop::sample::select(vec![Action::Clear, Action::ReplaceConsumer]),
     ]
 }
@@ -89,16 +93,19 @@ struct Model {
     finished: HashMap<u64, Vec<usize>>,
     held: Vec<(u64, Lease)>,
     submitted: u64,
+    window: usize,
 }
 
 impl Model {
     fn new(workers: usize, window: usize) -> Self {
-        let (board, spec) =
-            (Board::unlisted(workers, usize::MAX).unwrap(), GroupSpec::prefetchers(workers, window, ""));
+        let (board, spec) = (
+            Board::unlisted(workers, usize::MAX).unwrap(),
+            GroupSpec::prefetchers(workers, window, "").growing_to(0, 2 * window),
+        );
         let queues = WorkerQueues::create(&spec, OWNER + 1, OWNER).unwrap();
         let group = WorkerGroup::join(spec.clone(), &queues, &ProcessHandle::new(&board, OWNER));
         let (open, finished, held) = Default::default();
-        Self { board, spec, queues, group, open, finished, held, submitted: 0 }
+        Self { board, spec, queues, group, open, finished, held, submitted: 0, window }
     }
 
     fn workers_with_orders(&self) -> Vec<usize> {
@@ -139,7 +146,7 @@ impl Model {
 
     fn act(&mut self, action: Action) {
         match action {
-            Action::Submit { pin, len } if self.open.len() < self.spec.window => {
+            Action::Submit { pin, len } if self.open.len() < self.window => {
                 let (key, pin) = (self.submitted, pin.map(|pin| pin % self.spec.workers));
                 self.group.submit(pin, key, &mut bytemuck::bytes_of(&[key, len as u64]).to_vec()).unwrap();
                 self.open.insert(key, (pin, len));
@@ -165,6 +172,11 @@ impl Model {
             Action::DropLease(_) => {}
             Action::Rebalance => self.group.dispatcher.rebalance(),
             Action::Unstick => self.group.dispatcher.unstick(),
+            Action::UseWorkers(count) => self.group.use_workers(count),
+            Action::SetWindow(window) => {
+                self.window = window.clamp(self.spec.window, self.spec.largest_window);
+                self.group.set_window(window);
+            }
             Action::Clear => {
                 self.group.clear();
                 self.open.clear();
@@ -175,6 +187,7 @@ impl Model {
                     &self.queues,
                     &ProcessHandle::new(&self.board, OWNER),
                 );
+                self.window = self.spec.window;
                 self.open.clear();
             }
         }
@@ -224,4 +237,21 @@ fn an_idle_worker_gets_the_oldest_job_that_waits_behind_another() {
     model.group.wait(Some(Duration::ZERO)).unwrap();
     model.step(2, Fate::Lives);
     assert_eq!(model.finished, HashMap::from([2, 5, 3].map(|key| (key, vec![2]))));
+}
+
+#[test]
+fn a_parked_worker_finishes_its_job_and_gets_only_pinned_ones() {
+    let mut model = Model::new(2, 8);
+    for action in [None, None].map(|pin| Action::Submit { pin, len: 1 }) {
+        model.act(action);
+    }
+    model.act(Action::UseWorkers(1));
+    for pin in [None, None, Some(1), None] {
+        model.act(Action::Submit { pin, len: 1 });
+    }
+    for _ in 0..6 {
+        model.step(1, Fate::Lives);
+        model.act(Action::Rebalance);
+    }
+    assert_eq!(model.finished, HashMap::from([1, 4].map(|key| (key, vec![1]))));
 }

@@ -21,7 +21,7 @@ const LINE_BYTES: usize = 64;
 /// The descriptors that starting a supervisor and passing the first job need, with a few to spare.
 const DESCRIPTORS: usize = 16;
 /// The results that a consumer can hold, and later give back, without new memory being mapped.
-const SPARE_SLOTS: usize = 16;
+pub(super) const SPARE_SLOTS: usize = 16;
 /// Up to this many workers, looking at every ring costs less than a flag that all of them write.
 const FEW_WORKERS: usize = 8;
 
@@ -108,7 +108,8 @@ impl WorkerQueues {
     /// Makes the queues from the workers of `spec`, the first of which is process `first`, to `consumer`.
     pub(crate) fn create(spec: &GroupSpec, first: ProcessIndex, consumer: ProcessIndex) -> Result<Self> {
         spec.check()?;
-        let (workers, slots) = (spec.workers, spec.window.saturating_add(SPARE_SLOTS));
+        let (workers, slots) =
+            (spec.workers, spec.window.max(spec.largest_window).saturating_add(SPARE_SLOTS));
         let lines = slots.saturating_add(2 + workers + workers.div_ceil(64));
         let len = lines.saturating_mul(LINE_BYTES).saturating_add(workers * QUEUE_BYTES);
         let segment = Segment::create("queues", len.min(isize::MAX as usize))?;
@@ -140,6 +141,11 @@ impl WorkerQueues {
 
     pub(super) fn slots(&self) -> usize {
         self.layout.slots
+    }
+
+    /// The most jobs that can be under way.
+    pub(super) fn most_jobs(&self) -> usize {
+        self.layout.slots - SPARE_SLOTS
     }
 
     pub(super) fn orders(&self, worker: usize) -> Ring<Order> {

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 
 use super::WorkerQueues;
+use super::queues::SPARE_SLOTS;
 use super::sizes::RecentSizes;
 use crate::error::Result;
 use crate::process::LocalRanks;
@@ -53,8 +54,8 @@ pub(crate) struct Slots {
     files: SlotFiles,
     /// Where workers learn which slots are gone. Without queues, there is no limit on slots.
     queues: Option<WorkerQueues>,
-    /// How many results the consumer can hold before a slot has to be retired.
-    spare: usize,
+    /// The number of slots at which one that the consumer holds is retired to make room for a new one.
+    limit: usize,
     /// The size that every job needs.
     least_size: usize,
     sizes: RecentSizes,
@@ -67,12 +68,21 @@ impl Slots {
     ///
     /// The default value instead has any number of slots, which the consumer writes and never leases.
     pub(super) fn new(queues: &WorkerQueues, window: usize, size: usize) -> Self {
-        assert!(window < queues.slots());
-        Self {
-            queues: Some(queues.clone()),
-            spare: queues.slots() - window,
-            least_size: size,
-            ..Self::default()
+        let mut slots = Self { queues: Some(queues.clone()), least_size: size, ..Self::default() };
+        slots.set_window(window);
+        slots
+    }
+
+    /// Sets how many slots may be reserved. If that is fewer than before, the free ones beyond it are discarded.
+    pub(super) fn set_window(&mut self, window: usize) {
+        assert!(self.queues.as_ref().is_some_and(|queues| window <= queues.most_jobs()));
+        if std::mem::replace(&mut self.limit, window + SPARE_SLOTS) <= self.limit {
+            return;
+        }
+        self.take_back();
+        let surplus = self.records().count().saturating_sub(window);
+        for index in Vec::from_iter(self.free.iter().map(|&(.., index)| index).take(surplus)) {
+            self.discard(index);
         }
     }
 
@@ -123,7 +133,8 @@ impl Slots {
             let own = self.free.range((worker, 0, 0)..(worker + 1, 0, 0)).next_back();
             let Some(&(.., index)) = own.or(self.free.last()) else { break self.renew(self.vacancy())? };
             let most_used = self.record(index).most_used;
-            if most_used <= ALWAYS_KEPT || most_used <= self.largest_kept() {
+            let is_surplus = self.queues.is_some() && self.free.len() > self.limit;
+            if !is_surplus && (most_used <= ALWAYS_KEPT || most_used <= self.largest_kept()) {
                 break index;
             }
             self.discard(index);
@@ -136,14 +147,14 @@ impl Slots {
 
     /// The number for a new slot: an unused one or else, at the limit, that of the slot held longest.
     fn vacancy(&self) -> usize {
-        if let Some(index) = self.records.iter().position(Option::is_none) {
+        let leased = self.records().filter(|(_, record)| record.usage == SlotUse::Leased);
+        if self.queues.is_some()
+            && self.records().count() >= self.limit
+            && let Some((index, _)) = leased.min_by_key(|(_, record)| record.leased_at)
+        {
             return index;
         }
-        if self.queues.as_ref().is_none_or(|queues| self.records.len() < queues.slots()) {
-            return self.records.len();
-        }
-        let leased = self.records().filter(|(_, record)| record.usage == SlotUse::Leased);
-        leased.min_by_key(|(_, record)| record.leased_at).expect("the window is below the limit").0
+        self.records.iter().position(Option::is_none).unwrap_or(self.records.len())
     }
 
     fn renew(&mut self, index: usize) -> Result<usize> {
@@ -223,7 +234,7 @@ impl Slots {
     /// Ends a reservation by handing the first `len` bytes to the consumer.
     pub(super) fn lease(&mut self, index: usize, len: usize) -> Result<Lease> {
         self.take_back();
-        let is_copy_better = len <= SMALL && self.leased >= self.spare || are_mappings_scarce();
+        let is_copy_better = len <= SMALL && self.leased >= SPARE_SLOTS || are_mappings_scarce();
         self.leases += 1;
         let record = self.records[index].as_mut().expect("a reserved slot is not discarded");
         (record.used, record.leased_at) = (record.used.max(len), self.leases);

@@ -16,6 +16,12 @@ pub fn automatic_workers(at_least: usize) -> usize {
     (cores - 1).max(at_least.min(cores)).min(MAX_AUTOMATIC_WORKERS)
 }
 
+/// The bytes that one loader may spend on more batches ahead, or on more workers. The machine's ranks share them.
+#[cfg(feature = "internals")]
+pub fn memory_budget() -> u64 {
+    crate::shm::spare_memory() / crate::process::LocalRanks::find().map_or(1, |ranks| ranks.count as u64)
+}
+
 /// What a bad sample does to the skip budget, which counts different samples over a loader's life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Charge {

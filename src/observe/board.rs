@@ -93,7 +93,9 @@ impl WatchedBoard {
     }
 
     pub fn processes(&self) -> impl Iterator<Item = Process> {
-        self.usage().into_iter().enumerate().filter_map(|(process, usage)| {
+        let started =
+            self.usage().into_iter().enumerate().filter(|&(process, _)| !self.board.is_in_reserve(process));
+        started.filter_map(|(process, usage)| {
             let (now, stage) =
                 (&self.samples.back()?.processes[process].0, self.board.stage_times(process).stage());
             let state = match stage {

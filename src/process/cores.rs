@@ -24,7 +24,8 @@ const SLURM_TASKS: &str = "SLURM_STEP_TASKS_PER_NODE";
 /// The ranks that one launcher has started on this machine, if there are several.
 #[derive(Debug, PartialEq)]
 pub struct LocalRanks {
-    count: usize,
+    /// How many there are.
+    pub count: usize,
     /// The variable that gave the count.
     variable: &'static str,
     /// The cores that Slurm has given them, which its launcher is not confined to.

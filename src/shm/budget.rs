@@ -30,13 +30,34 @@ fn free_memory(needed: u64) -> Option<u64> {
         *left -= needed;
         return None;
     }
-    let machine = entry(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
-    let free = cgroup_dirs("memory").iter().filter_map(|dir| headroom(dir)).chain(machine).min()?;
+    let free = read_free(&cgroup_dirs("memory"))?;
     if let Ok(credit) = credit.as_deref_mut() {
         let spare = free.saturating_sub(RESERVE).saturating_sub(needed);
         *credit = Some((std::process::id(), Instant::now(), spare / CREDIT_SHARE));
     }
     Some(free)
+}
+
+fn of_machine(key: &str) -> Option<u64> {
+    entry(Path::new("/proc/meminfo"), key).map(|kib| kib * 1024)
+}
+
+fn read_free(cgroups: &[PathBuf]) -> Option<u64> {
+    cgroups.iter().filter_map(|dir| headroom(dir)).chain(of_machine("MemAvailable:")).min()
+}
+
+/// The bytes that may be spent on going faster: an eighth of what the machine and this process's cgroups
+/// allow, and at most half of what is free.
+#[cfg(feature = "internals")]
+pub fn spare_memory() -> u64 {
+    spare_within(&cgroup_dirs("memory")).min(address_space().unwrap_or(u64::MAX) / 2)
+}
+
+#[cfg(feature = "internals")]
+fn spare_within(cgroups: &[PathBuf]) -> u64 {
+    let limits = cgroups.iter().flat_map(|dir| VERSIONS.map(|(limit, ..)| number_in(dir, limit)));
+    let limit = limits.chain([of_machine("MemTotal:")]).flatten().min();
+    (limit.unwrap_or(0) / 8).min(read_free(cgroups).unwrap_or(0) / 2)
 }
 
 /// Refuses if `needed` more bytes would not fit. The message names `what` and the `remedy`.
@@ -73,12 +94,18 @@ pub fn cgroup_dirs(controller: &str) -> Vec<PathBuf> {
     dirs
 }
 
+/// For each version of cgroups, the files of the limit and the usage, and the prefix of the statistics.
+const VERSIONS: [(&str, &str, &str); 2] =
+    [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")];
+
+fn number_in(dir: &Path, name: &str) -> Option<u64> {
+    std::fs::read_to_string(dir.join(name)).ok()?.trim().parse().ok()
+}
+
 /// A cgroup's limit, less what it uses and cannot reclaim.
 fn headroom(dir: &Path) -> Option<u64> {
-    let number = |name| std::fs::read_to_string(dir.join(name)).ok()?.trim().parse::<u64>().ok();
-    let versions =
-        [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")];
-    versions.into_iter().find_map(|(limit, usage, prefix)| {
+    let number = |name| number_in(dir, name);
+    VERSIONS.into_iter().find_map(|(limit, usage, prefix)| {
         let limit = number(limit)?;
         let stat = |key| entry(&dir.join("memory.stat"), &format!("{prefix}{key}")).unwrap_or(0);
         let pinned = number(usage)?.saturating_sub(stat("active_file") + stat("inactive_file"));
@@ -110,5 +137,16 @@ mod tests {
         assert_eq!(headroom_of(&[("memory.max", "max\n"), ("memory.current", "700\n"), stat]), None);
         let version_1 = [("memory.limit_in_bytes", "1000\n"), ("memory.usage_in_bytes", "700\n"), stat];
         assert_eq!(headroom_of(&version_1), Some(400));
+    }
+
+    #[cfg(feature = "internals")]
+    #[test]
+    fn spare_memory_follows_a_cgroups_limit_and_what_it_has_left() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("memory.max"), "8000\n").unwrap();
+        for (used, spare) in [("100", 1000), ("7400", 300), ("9000", 0)] {
+            std::fs::write(dir.path().join("memory.current"), used).unwrap();
+            assert_eq!(spare_within(&[dir.path().into()]), spare);
+        }
     }
 }

@@ -16,6 +16,7 @@ mod descriptors;
 mod duplex;
 mod mappings;
 mod named;
+mod page_lock;
 mod protocol;
 mod published;
 mod ring;
@@ -29,6 +30,8 @@ mod waiter;
 #[cfg(feature = "images")]
 pub use arena::Arena;
 pub use at_fork::{Descriptor, ForkGuard};
+#[cfg(feature = "internals")]
+pub use budget::spare_memory;
 pub use budget::{cgroup_dirs, check_memory};
 pub use channel::{Channel, Reader as ChannelReader, Writer as ChannelWriter};
 pub use codec::{decode, decode_prefix, encode};
@@ -36,6 +39,8 @@ pub use codec::{decode, decode_prefix, encode};
 pub use duplex::Duplex;
 pub use mappings::are_mappings_scarce;
 pub use named::{Lookup, NamedSegment, Published, Unpublished, names, sweep};
+#[cfg(feature = "internals")]
+pub use page_lock::PageLocker;
 pub use protocol::Bell;
 pub use ring::{Consumer, Producer, Ring};
 pub use segment::{Address, Segment, Shared};

@@ -18,7 +18,8 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use super::at_fork::{AtFork, ForkGuard, lock, register};
 use super::mappings::Counted;
-use super::slot_file::{Pages, SlotAddress, SlotFile, SlotFiles};
+use super::page_lock::{PageLock, PageLocker};
+use super::slot_file::{PAGE, Pages, SlotAddress, SlotFile, SlotFiles};
 use crate::error::Result;
 
 const IDLE: u8 = 0;
@@ -28,6 +29,8 @@ const DETACHED: u8 = 2;
 const SPENT: u8 = 3;
 
 struct Memory {
+    /// Dropped first, while the pages are still mapped.
+    page_lock: Mutex<Option<PageLock>>,
     map: MmapRaw,
     _counted: Counted,
     file: SlotFile,
@@ -40,11 +43,15 @@ impl Memory {
     fn new(map: MmapRaw, mut file: SlotFile) -> Arc<Self> {
         file.address.size = map.len();
         let (state, unused) = (AtomicU8::new(IDLE), Mutex::default());
-        register(Self { map, _counted: Counted::new(), file, state, unused })
+        register(Self { page_lock: Mutex::default(), map, _counted: Counted::new(), file, state, unused })
     }
 
-    /// Gives the unused parts back to the system.
+    /// Gives the unused parts back to the system, unless a device may go on reading those very pages.
     fn trim(&self) {
+        let page_lock = lock(&self.page_lock);
+        if page_lock.is_some() {
+            return;
+        }
         for part in lock(&self.unused).drain(..) {
             self.file.free(part);
         }
@@ -52,6 +59,8 @@ impl Memory {
 
     fn detach(&self) {
         if self.state.compare_exchange(LEASED, DETACHED, SeqCst, SeqCst).is_ok() {
+            // A device would not see what the holder writes from now on.
+            lock(&self.page_lock).take();
             self.trim();
             let (start, size) = (self.map.as_mut_ptr().cast(), self.map.len());
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
@@ -295,6 +304,31 @@ impl Lease {
         match &self.backing {
             Backing::Slot(memory) => Some(memory.map.as_mut_ptr()),
             Backing::Heap(_) => None,
+        }
+    }
+
+    /// Has the slot's pages locked. They stay so for later leases, until the slot grows, is detached or ends.
+    /// Returns false if they cannot be.
+    pub fn lock_pages(&self, locker: &'static dyn PageLocker) -> bool {
+        let Backing::Slot(memory) = &self.backing else { return false };
+        // `detach` changes the state and then takes the lock away, so none is added too late.
+        let mut page_lock = lock(&memory.page_lock);
+        if memory.state.load(SeqCst) != LEASED {
+            return false;
+        }
+        if page_lock.as_ref().is_none_or(|held| held.len < self.len) {
+            // Sizes that vary would otherwise have the slot locked again at each new maximum.
+            let len =
+                if page_lock.take().is_some() { memory.map.len() } else { self.len.next_multiple_of(PAGE) };
+            *page_lock = PageLock::new(locker, memory.map.as_ptr() as usize, len);
+        }
+        page_lock.is_some()
+    }
+
+    /// Makes sure that the slot is never filled again.
+    pub fn detach(&self) {
+        if let Backing::Slot(memory) = &self.backing {
+            memory.detach();
         }
     }
 

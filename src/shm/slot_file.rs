@@ -21,7 +21,7 @@ use crate::error::{Attempt, Error, ErrorKind, Result};
 const REGION_BYTES: usize = 1 << 38;
 /// The length of a shared file. No region is used twice, since a worker may still have it mapped.
 const SHARED_BYTES: usize = 4096 * REGION_BYTES;
-const PAGE: usize = 4096;
+pub(super) const PAGE: usize = 4096;
 
 /// Where a worker finds a slot.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

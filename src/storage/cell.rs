@@ -36,7 +36,7 @@ impl Cell {
 
     /// Reads a whole file.
     pub(crate) fn fill_whole(&mut self, path: &Path) -> Result<(), ReadError> {
-        let file = File::open(path)?;
+        let file = super::opened::open_for_sample(path)?;
         self.fill(&file, 0, file.metadata()?.len())
     }
 

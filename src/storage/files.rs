@@ -81,7 +81,7 @@ impl Indexed {
     /// Opens the file. One that is gone is a failure of the system, so its rows are not skipped as missing
     /// samples.
     fn open(&self) -> Result<File, ReadError> {
-        File::open(&self.path).map_err(|cause| match ReadError::from(cause) {
+        super::opened::open_for_sample(&self.path).map_err(|cause| match ReadError::from(cause) {
             ReadError::Corrupt { .. } => stale("has been removed"),
             failure => failure,
         })

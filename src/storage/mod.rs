@@ -3,6 +3,7 @@
 mod cell;
 mod digest;
 mod files;
+mod opened;
 mod paths;
 mod pattern;
 mod splits;
@@ -10,6 +11,8 @@ mod splits;
 pub use cell::Cell;
 pub use digest::{hash_names, hash_some_files};
 pub use files::{Files, Stamp};
+#[cfg(feature = "internals")]
+pub use opened::{open_for_sample, record_opened_files};
 pub use paths::{FileSuffixes, broken_link, is_folder, is_junk, is_sample_index, look_up, unless_missing};
 pub use splits::Split;
 #[cfg(feature = "cli")]

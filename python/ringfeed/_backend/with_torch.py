@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,22 @@ from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
 from torch.utils.data.dataloader import _share_dist_seed
 
-__all__ = ["Dataset", "Iterator", "Loader", "default_collate", "default_convert", "worker_info"]
+from .._native import SlotRegistry
+from .devices import DeviceCopier
+
+__all__ = [
+    "Dataset",
+    "DeviceCopier",
+    "Iterator",
+    "Loader",
+    "default_collate",
+    "default_convert",
+    "worker_info",
+]
+
+CUDA_DRIVER = "libcuda.so.1"
+# The draws between two states of a generator are looked for among this many.
+_MOST_DRAWS = 1 << 16
 
 TENSOR: type | None = torch.Tensor
 wrap: Callable[[Any], Any] | None = torch.from_numpy
@@ -70,6 +86,30 @@ def set_random_state(state: Any) -> None:
 
 def draw_seed(generator: Any) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def seeded_from(generator: Any) -> Any:
+    """The generator that a `RandomSampler` with none makes, if the global one stands as `generator` does."""
+    return torch.Generator().manual_seed(draw_seed(generator))
+
+
+def _words(count: int, generator: Any) -> Any:
+    """Each of these numbers takes one draw."""
+    return torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=generator).numpy()
+
+
+def copied_generator(generator: Any, draws: int = 0) -> Any:
+    """A generator that is `draws` ahead of the given one, or of the global one."""
+    copy = torch.Generator()
+    copy.set_state((generator or torch.default_generator).get_state())
+    _words(draws, copy)
+    return copy
+
+
+def draws_between(earlier: Any, generator: Any) -> int:
+    """The draws that lead from `earlier` to the given or the global generator, or 0 if no few do."""
+    words, (first, second) = _words(_MOST_DRAWS, earlier), _words(2, copied_generator(generator))
+    return int(np.argmax((words[:-1] == first) & (words[1:] == second)))
 
 
 def initial_seed() -> int | None:
@@ -181,6 +221,16 @@ def is_opaque(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
+def tensor_addresses(instances: Callable[[type], list[Any]]) -> list[int]:
+    """The addresses of the tensors and models among some objects. It fails unless all are on the CPU."""
+    tensors = instances(torch.Tensor)
+    for model in instances(torch.nn.Module):
+        tensors += [*model.parameters(), *model.buffers()]
+    if not all(tensor.is_cpu for tensor in tensors):
+        raise ValueError("a tensor on a device may be shared with the trainer")
+    return [tensor.data_ptr() for tensor in tensors]
+
+
 def version_of(tensor: Any) -> int:
     """A number that grows when a tensor is changed in place, unless it is shared or being trained."""
     is_shared = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared()
@@ -201,9 +251,17 @@ def pin(batch: Any) -> Any:
     return pin_memory.pin_memory(batch)
 
 
-def pinning_threads(count: int) -> ThreadPoolExecutor:
+@cache
+def slot_registry(_pid: int) -> SlotRegistry:
+    """What registers the slots of this process with CUDA."""
+    torch.cuda.init()
+    return SlotRegistry(CUDA_DRIVER)
+
+
+def pinning_threads(count: int, copier: DeviceCopier | None) -> ThreadPoolExecutor:
     def prepare(device: int) -> None:
         torch.set_num_threads(1)
         torch.accelerator.set_device_index(device)
 
-    return ThreadPoolExecutor(count, "ringfeed-pin", prepare, (torch.accelerator.current_device_index(),))
+    index = copier.device.index if copier else torch.accelerator.current_device_index()
+    return ThreadPoolExecutor(count, "ringfeed-pin", prepare, (index,))

@@ -1,12 +1,13 @@
 """Stands in for torch where it is not installed. Batches are then NumPy arrays."""
 
+import copy
 import multiprocessing
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Iterator as IteratorOf
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 from warnings import warn
 
 import numpy as np
@@ -193,8 +194,26 @@ def set_random_state(state: Any) -> None:
     pass
 
 
-def draw_seed(generator: np.random.Generator | None) -> int:
-    return int(np.random.randint(2**62) if generator is None else generator.integers(2**62))
+def draw_seed(generator: Any) -> int:
+    if isinstance(generator, np.random.Generator):
+        return int(generator.integers(2**62))
+    return int((generator or np.random).randint(2**62))
+
+
+def copied_generator(generator: Any, draws: int = 0) -> Any:
+    return copy.deepcopy(generator or np.random.random.__self__)  # type: ignore[attr-defined]
+
+
+def draws_between(earlier: Any, generator: Any) -> int:
+    return 0
+
+
+def tensor_addresses(instances: Any) -> list[int]:
+    return []
+
+
+def DeviceCopier(device: Any) -> NoReturn:
+    raise ValueError(f"device={device!r} needs torch")
 
 
 def is_default(collate_fn: Any) -> bool:

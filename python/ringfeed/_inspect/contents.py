@@ -67,6 +67,14 @@ def _is_hugging_face_stream(kind: type) -> bool:
     return module is not None and issubclass(kind, module.IterableDataset)
 
 
+def is_entered(value: Any) -> bool:
+    """Whether the search looks inside `value`."""
+    kind = type(value)
+    if issubclass(kind, _NOT_ENTERED) or _is_hugging_face_stream(kind) or is_table(kind):
+        return False
+    return not backend.is_opaque(value)
+
+
 class Contents:
     """All that can be reached from `roots` now, each part under a path such as `dataset.transform.rng`."""
 
@@ -106,9 +114,7 @@ class Contents:
     def _children(self, path: str, part: Part) -> Children:
         value = part.value
         kind = type(value)
-        if issubclass(kind, _NOT_ENTERED) or _is_hugging_face_stream(kind) or is_table(kind):
-            return
-        if backend.is_opaque(value):
+        if not is_entered(value):
             return
         if issubclass(kind, FunctionType | MethodType | BuiltinFunctionType | partial):
             if kind is not BuiltinFunctionType:
@@ -156,7 +162,7 @@ class Contents:
         """What an object has in slots and, for the first object of a class, what that class has."""
         for kind in type(value).__mro__:
             if kind not in self._slots:
-                members = {} if _is_framework(kind.__module__) else dict(vars(kind))
+                members = {} if is_framework(kind.__module__) else dict(vars(kind))
                 self._slots[kind] = [slot for slot in members.values() if type(slot) is MemberDescriptorType]
                 yield from _of_members(kind, members)
             for slot in self._slots[kind]:
@@ -259,14 +265,14 @@ def _globals_of(namespace: dict[str, Any], names: frozenset[str] | set[str]) -> 
     for name in sorted(namespace.keys() & names):
         value = namespace[name]
         if type(value) is FunctionType:
-            is_followed = value.__globals__ is namespace and not _is_framework(value.__module__)
+            is_followed = value.__globals__ is namespace and not is_framework(value.__module__)
         else:
             is_followed = rng.is_generator(value) or (callable(value) and bool(type(value).__dictoffset__))
         if is_followed and not issubclass(type(value), type):
             yield f"<{name}>", Part(value)
 
 
-def _is_framework(module: Any) -> bool:
+def is_framework(module: Any) -> bool:
     return not isinstance(module, str) or module.partition(".")[0] in _FRAMEWORKS
 
 

@@ -29,7 +29,7 @@ def sketch(value: Any) -> Any:
         if issubclass(kind, list | tuple):
             base: Any = list if issubclass(kind, list) else tuple
             length = base.__len__(value)
-            return length, list(map(_fields, base.__getitem__(value, slice(None, None, _step(length)))))
+            return length, list(map(_fields, base.__getitem__(value, spaced(length))))
         if issubclass(kind, dict | deque | set):
             items = dict.values(value) if issubclass(kind, dict) else value
             return len(items), list(map(_fields, islice(items, 0, None, _step(len(items)))))
@@ -45,6 +45,11 @@ def sketch(value: Any) -> Any:
 
 def _step(length: int) -> int:
     return length // _SAMPLED + 1
+
+
+def spaced(length: int) -> slice:
+    """Some evenly spaced items of a sequence."""
+    return slice(None, None, _step(length))
 
 
 def _of_array(array: Any, step: int | None = None) -> Any:

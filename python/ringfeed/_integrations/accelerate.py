@@ -57,7 +57,7 @@ def patch(accelerator_module: ModuleType) -> None:
     module: Any = sys.modules["accelerate.data_loader"]
     attrgetter("DataLoaderAdapter._update_state_dict", "DataLoaderDispatcher._fetch_batches")(module)
     module._PYTORCH_DATALOADER_KWARGS.update(
-        _ringfeed_options=None, _ringfeed_compiles=False, _ringfeed_serial=0
+        _ringfeed_options=None, _ringfeed_compiles=False, _ringfeed_serial=0, _ringfeed_automatic=None
     )
     module.DataLoader = _builder(module.DataLoader)
     _patch_adapter(module.DataLoaderAdapter)
@@ -73,11 +73,12 @@ def _builder(torch_loader: Any) -> Any:
         def __call__(cls, *arguments: Any, **options: Any) -> Any:
             own = options.pop("_ringfeed_options", None)
             compiles = options.pop("_ringfeed_compiles", False)
+            automatic = options.pop("_ringfeed_automatic", None) or {}
             options.pop("_ringfeed_serial", None)
             if own is not None:
                 from .._loader.loader import DataLoader
 
-                loader: Any = DataLoader(*arguments, **(options | asdict(own)))
+                loader: Any = DataLoader(*arguments, **(options | automatic | asdict(own)))
                 loader._ringfeed_compiles = compiles
                 return loader
             return (torch_loader if cls is stand_in else super().__call__)(*arguments, **options)
@@ -139,6 +140,7 @@ def _patch_adapter(adapter: Any) -> None:
         if options.get("_ringfeed_options") is None:
             options.pop("_ringfeed_options", None)
             options.pop("_ringfeed_compiles", None)
+            options.pop("_ringfeed_automatic", None)
             make(self, dataset, use_stateful_dataloader, **options)
         else:
             make(self, dataset, False, **options)

@@ -5,21 +5,15 @@ A KeyboardInterrupt can come between almost any two steps of Python, and a signa
 position. CPython handles signals at calls and at jumps back, so `commit` has neither between its stores.
 """
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Protocol
 
 from .._backend import backend
 from .._common.failure import Failure
-from .._common.pickling import loads
-from .._common.skipping import is_samples_fault
-from .._native import BatchReader, Stage, collate, cores, staged
+from .._native import SlotRegistry, Stage, collate, staged
 from .config import LoaderConfig
 from .state import StateTracker
-
-_PINNED_AHEAD = 4
 
 END = object()
 """What `peek` returns after the last batch."""
@@ -52,6 +46,12 @@ class QueueContext:
     prefetch: int
     in_order: bool
     pins: bool
+    registry: SlotRegistry | None
+    """What pins batches in their slots, if they are not to be copied."""
+    copier: Any
+    """The backend's `DeviceCopier`, if batches are delivered on a device."""
+    grows_window: bool
+    tunes_workers: bool
 
     def __post_init__(self) -> None:
         self.is_default = backend.is_default(self.config.collate_fn)
@@ -77,36 +77,11 @@ class QueueContext:
                 batch = collate(samples, self.config.collate_fn, backend.wrap)
             else:
                 batch = staged(Stage.TRANSFORM, self.config.collate_fn, samples)
-            return backend.pin(batch) if self.pins else batch
+            batch = backend.pin(batch) if self.pins else batch
         except Exception as error:
             failure = Failure(place(), error)
             return Raise(failure.exception(), failure.is_final)
+        return self.on_device(batch)
 
-
-class BatchOpener:
-    """Takes batches out of their slots. It pins the next few on threads, while the trainer computes."""
-
-    def __init__(self, pins: bool) -> None:
-        # More threads pay only where they have cores to run on.
-        self._threads = backend.pinning_threads(max(1, min(_PINNED_AHEAD, cores() // 4))) if pins else None
-        self._ahead: dict[BatchReader, Future[Any]] = {}
-
-    def open(self, reader: BatchReader, upcoming: Callable[[], Iterable[object]]) -> Any:
-        """Returns the batch in `reader`. `upcoming` gives what has arrived for the batches after it."""
-        if self._threads is None:
-            return self._open(reader)
-        for following in islice(upcoming(), _PINNED_AHEAD):
-            if isinstance(following, BatchReader) and following not in self._ahead:
-                self._ahead[following] = self._threads.submit(self._open, following)
-        if reader not in self._ahead:
-            return self._open(reader)
-        batch = self._ahead[reader].result()
-        del self._ahead[reader]
-        return batch
-
-    def _open(self, reader: BatchReader) -> Any:
-        try:
-            batch = reader.open(backend.wrap, loads)
-            return batch if self._threads is None else backend.pin(batch)
-        except Exception as error:
-            return Raise(error, not is_samples_fault(error))
+    def on_device(self, batch: Any) -> Any:
+        return self.copier.finish(self.copier.start(batch)) if self.copier else batch

@@ -90,7 +90,11 @@ class LoaderConfig:
 
 def contents_of(holder: Any) -> Contents:
     """What is in the data set and the `collate_fn` of a loader or a `LoaderConfig`."""
-    return Contents({"dataset": holder.dataset, "collate_fn": holder.collate_fn})
+    return Contents(roots_of(holder))
+
+
+def roots_of(holder: Any) -> dict[str, Any]:
+    return {"dataset": holder.dataset, "collate_fn": holder.collate_fn}
 
 
 class Launch(NamedTuple):

@@ -1,7 +1,6 @@
 """Fetches the samples of a map-style batch, in a worker or in the trainer."""
 
 import pickle
-import struct
 import sys
 from collections.abc import Sequence
 from time import perf_counter
@@ -17,8 +16,6 @@ from .._native import WorkerHandle, fetch, substitute_places
 from .config import LoaderConfig
 
 _HOLE = object()
-PLAIN_NOTE = struct.Struct("<xdq")
-"""A zero byte, with which no pickle starts, and the slowest sample of a batch that had no trouble."""
 
 
 class SkipPlan(NamedTuple):
@@ -50,11 +47,9 @@ class BatchReport:
     def pack(self) -> tuple[Any, ...]:
         return self.slowest, self.skipped, self.failure, self.is_empty
 
-    def note(self) -> bytes:
-        """The report as a worker sends it. Unpickling would cost the trainer a fiftieth of a small batch."""
-        if self.skipped or self.failure or self.is_empty:
-            return pickle.dumps(self.pack())
-        return PLAIN_NOTE.pack(*self.slowest)
+    def trouble(self) -> bytes:
+        """The pickled report, or nothing if all went well. Unpickling costs a fiftieth of a small batch."""
+        return pickle.dumps(self.pack()) if self.skipped or self.failure or self.is_empty else b""
 
 
 def _copy_of(index: Any) -> Any:

@@ -20,9 +20,16 @@ class Workers:
     """A loader's `WorkerGroup`. The workers end when this is closed or dropped, and at exit."""
 
     def __init__(
-        self, launch: Launch, context: Any, window: int, timeout: float, recorder: StatsRecorder
+        self,
+        launch: Launch,
+        context: Any,
+        window: int,
+        timeout: float,
+        recorder: StatsRecorder,
+        most: tuple[int, int] = (0, 0),
     ) -> None:
-        self.group = WorkerGroup.prefetchers(launch.config.workers, window, timeout)
+        """`most` is what the number of workers and the window may be raised to."""
+        self.group = WorkerGroup.prefetchers((launch.config.workers, most[0]), (window, most[1]), timeout)
         self.seeds, self.timeout = launch.seeds, timeout
         relays: list[Any] = []
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
@@ -42,8 +49,8 @@ class Workers:
                 return bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1)
         return False
 
-    def collect(self, ready: Ready, should_wait: bool) -> None:
-        while notice := self.group.collect(ready, should_wait):
+    def collect(self, ready: Ready, should_wait: bool, limit: float | None = None) -> None:
+        while notice := self.group.collect(ready, should_wait, limit):
             warn(notice)
             should_wait = False
 

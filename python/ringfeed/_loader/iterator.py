@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from os import getpid
 from threading import get_ident
 from time import perf_counter, sleep
 from typing import Any, NoReturn, Self
@@ -18,7 +19,8 @@ from .batch_queue import END, OMITTED, BatchQueue, QueueContext, Raise
 from .config import Launch, LoaderConfig, Round, Seeds
 from .epoch_memory import forgetting
 from .group import Workers
-from .map_queue import LocalMapQueue, WorkerMapQueue
+from .map_queue import LocalMapQueue
+from .map_workers import MapWorkers
 from .options import Options
 from .positions import ResumePoint, State, StreamPositions
 from .sampler import SamplerRun, pickled
@@ -27,12 +29,12 @@ from .state import Epoch, Pending, check_world_size, is_spent
 from .stats import remedies
 from .stream_queue import LocalStreamQueue, WorkerStreamQueue
 from .updates import Updates
+from .worker_map_queue import WorkerMapQueue
 
 
 def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
     if loader.num_workers == 0 and loader.timeout != 0:
         raise AssertionError("a loader with no workers requires timeout == 0")
-    # As in torch, a loader that was made with no workers has none set.
     prefetch = 2 if loader.prefetch_factor is None else loader.prefetch_factor
     if prefetch <= 0:
         raise AssertionError("prefetch_factor must be greater than 0")
@@ -50,7 +52,20 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
         process_group=backend.rank_and_world(),
         compiles=type(loader.dataset) is CompiledDataset or getattr(loader, "_ringfeed_compiles", False),
     )
-    return QueueContext(config, loader._tracker, prefetch, loader.in_order, backend.can_pin(loader))
+    device = getattr(loader, "_ringfeed_device", None)
+    copier = None if device is None else backend.DeviceCopier(device)
+    pins = backend.can_pin(loader) or bool(copier and copier.wants_pinned)
+    return QueueContext(
+        config,
+        loader._tracker,
+        prefetch,
+        loader.in_order,
+        pins,
+        backend.slot_registry(getpid()) if pins and loader.pin_memory == "slots" else None,
+        copier,
+        grows_window="prefetch_factor" in loader._ringfeed_automatic,
+        tunes_workers="num_workers" in loader._ringfeed_automatic,
+    )
 
 
 class BatchIterator(backend.Iterator):
@@ -312,6 +327,7 @@ class BatchIterator(backend.Iterator):
             )
         elif isinstance(progress, SamplerRun):
             workers, this_round = self._ensure_workers(seeds, len(progress.cursor.waiting))
+            assert isinstance(workers, MapWorkers)
             queue = WorkerMapQueue(context, progress, workers, seeds, this_round)
         else:
             queue = WorkerStreamQueue(context, progress, *self._ensure_workers(seeds, 0))
@@ -331,7 +347,10 @@ class BatchIterator(backend.Iterator):
                 self._updates = Updates(context.config.contents(), is_iterable=context.config.is_iterable)
             window = max((context.prefetch + 1) * context.config.workers, backlog)
             launch = Launch(context.config, seeds)
-            self._workers = workers = Workers(
-                launch, self._start_context, window, self._timeout, context.tracker.recorder
+            common = launch, self._start_context, window, self._timeout
+            self._workers = workers = (
+                Workers(*common, context.tracker.recorder)
+                if context.config.is_iterable
+                else MapWorkers(*common, context, self._samplers if self._persists else None)
             )
         return workers, Round(seeds.round, self._updates.changes if self._updates else None)

@@ -33,16 +33,19 @@ class DataLoader(backend.Loader[T_co]):
         shuffle: Whether each epoch has a new random order.
         sampler: Gives the indices of an epoch, in place of `shuffle`.
         batch_sampler: Gives the list of indices for each batch.
-        num_workers: The number of worker processes. With 0, this process reads the samples. "auto" takes a
-            number that suits this rank's share of the cores.
+        num_workers: The number of worker processes. With 0, this process reads the samples. "auto" starts
+            with a number that suits this rank's share of the cores, and for a map-style data set adds and
+            parks workers as the loop needs.
         collate_fn: Makes a batch of a list of samples.
-        pin_memory: Whether to copy batches to pinned memory, for quicker copies to a GPU.
+        pin_memory: Whether to copy batches to pinned memory, for quicker copies to a GPU. "slots" pins
+            the memory that the workers write to instead, which saves that copy. It needs CUDA.
         drop_last: Whether to leave out a last batch that is not full.
         timeout: The seconds that a worker may spend on one sample before it is replaced. 0 is no limit.
         worker_init_fn: Is called with the worker's number in each worker, and in each replacement.
         multiprocessing_context: "fork", "spawn", "forkserver", or a context of `multiprocessing`.
         generator: The generator from which the order and the workers' seeds are drawn.
-        prefetch_factor: The batches that each worker prepares ahead. The default is 2.
+        prefetch_factor: The batches that each worker prepares ahead. By default it is 2 at first, and grows
+            when slow samples make the loop wait.
         persistent_workers: Whether the workers stay from one epoch to the next.
         pin_memory_device: Deprecated, as in PyTorch.
         in_order: False delivers each batch as soon as it is ready.
@@ -54,6 +57,8 @@ class DataLoader(backend.Loader[T_co]):
             from what was delivered. "skip" passes over as many batches anyway. "continue" goes on from where
             an iterable stands, which suits a live source. Both may repeat or lose samples.
         allow_duplicates: Whether an iterable may give every worker the same records.
+        device: Where the batches' tensors are delivered, such as "cuda". They are pinned, and copied ahead on
+            a stream of their own.
 
     Example:
         >>> loader = ringfeed.DataLoader(range(6), batch_size=2, num_workers=2)
@@ -65,6 +70,8 @@ class DataLoader(backend.Loader[T_co]):
         [tensor([2, 3]), tensor([4, 5])]
     """
 
+    device: Any = None
+
     def __init__(
         self,
         dataset: Any,
@@ -74,7 +81,7 @@ class DataLoader(backend.Loader[T_co]):
         batch_sampler: Iterable[Any] | None = None,
         num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
-        pin_memory: bool = False,
+        pin_memory: bool | Literal["slots"] = False,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
@@ -90,9 +97,12 @@ class DataLoader(backend.Loader[T_co]):
         max_skipped: int = 100,
         on_mismatch: OnMismatch = "raise",
         allow_duplicates: bool = False,
+        device: Any = None,
     ) -> None:
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f'num_workers should be a number or "auto", but got {num_workers!r}')
+        if isinstance(pin_memory, str) and pin_memory != "slots":
+            raise ValueError(f'pin_memory should be True, False or "slots", but got {pin_memory!r}')
         options = Options(on_error, max_skipped, on_mismatch, allow_duplicates, snapshot_every_n_steps)
         own = (
             own_sampler(dataset, generator) if shuffle and sampler is None and batch_sampler is None else None
@@ -105,7 +115,7 @@ class DataLoader(backend.Loader[T_co]):
             batch_sampler=batch_sampler,
             num_workers=automatic_workers() if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,
-            pin_memory=pin_memory,
+            pin_memory=pin_memory,  # type: ignore[arg-type]
             drop_last=drop_last,
             timeout=timeout,
             worker_init_fn=worker_init_fn,
@@ -116,10 +126,43 @@ class DataLoader(backend.Loader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        self._first_workers = self.num_workers
+        # Many subclasses have a `device` of their own, which must not move their batches.
+        self._ringfeed_device = device
+        if device is not None:
+            self.device = device
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
-        vars(self).update(vars(options), shuffle=shuffle)
+        vars(self).update(
+            vars(options), shuffle=shuffle, num_workers=num_workers, prefetch_factor=prefetch_factor
+        )
         self._tracker = StateTracker()
         self._seed_override: Callable[[Seeds], Seeds] | None = None
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers that an epoch starts with."""
+        given = vars(self).get("num_workers", 0)
+        return self._first_workers if given == "auto" else given  # type: ignore[no-any-return]
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        vars(self)["num_workers"] = count
+
+    @property
+    def prefetch_factor(self) -> int | None:
+        """The batches that each worker prepares ahead at first, or None if there are no workers."""
+        given: int | None = vars(self).get("prefetch_factor")
+        return 2 if given is None and self.num_workers else given
+
+    @prefetch_factor.setter
+    def prefetch_factor(self, factor: int | None) -> None:
+        vars(self)["prefetch_factor"] = factor
+
+    @property
+    def _ringfeed_automatic(self) -> dict[str, Any]:
+        """The arguments that leave a number to the loader. Accelerate passes this on too."""
+        automatic = {"num_workers": "auto", "prefetch_factor": None}
+        return {name: value for name, value in automatic.items() if vars(self).get(name, 0) == value}
 
     @property
     def _ringfeed_options(self) -> Options:

@@ -4,6 +4,7 @@ import pickle
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import repeat
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from .._datasets.shuffler import old_order
 from .._inspect import rng
 from .._inspect.digest import digest, is_checked
+from .._inspect.known_samplers import has_listed_batch, settled_batches
 from .._inspect.rng import States
 from .._inspect.samplers import Samplers
 from .._native import Stage, staged
@@ -42,7 +44,8 @@ class _Cursor:
     def __init__(self, sampler: Any, start: _Start) -> None:
         # A `for` over the iterator itself would call its `__iter__` again, which restarts some. A call of
         # `next` would let a signal in before its result is stored.
-        self.iterator: Iterator[Any] | None = map(next, repeat(iter(sampler)))
+        self.source = iter(sampler)
+        self.iterator: Iterator[Any] | None = map(next, repeat(self.source))
         # A plain dict finds its first key only after all the places of those that were deleted.
         self.waiting = OrderedDict[int, tuple[Any, Any]]()
         """The indices of each undelivered batch and of the one before it, by the batch's number."""
@@ -116,6 +119,18 @@ class SamplerRun:
     def is_split(self) -> bool:
         """Whether the sampler gives each rank its share."""
         return (self._samplers.ranks() or 1) > 1
+
+    def can_pull_early(self) -> bool:
+        """Whether the next `pull` gives and draws the same now as it would at torch's moment."""
+        cursor = self.cursor
+        if cursor.has_ended or cursor.iterator is None:
+            return False
+        return cursor.pulled < self.settled or has_listed_batch(self._samplers.sampler, cursor.source)
+
+    @cached_property
+    def settled(self) -> int:
+        """How many of the epoch's batches may be pulled as soon as the first has been."""
+        return settled_batches(self._samplers)
 
     def pull(self) -> bool:
         """Gets further with the sampler, and may replace `cursor`. Returns false at its end."""

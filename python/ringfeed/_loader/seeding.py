@@ -71,6 +71,8 @@ class BatchSeeder:
         self._seeders: list[tuple[Callable[[int], object], int]] = []
         """The function that seeds each generator, and that generator's root."""
         self._paths: set[str] = set()
+        self.generators: list[Any] = []
+        """The data set's own generators that are seeded."""
         self._started: Contents
         """What was in the data set before its first batch."""
 
@@ -79,7 +81,7 @@ class BatchSeeder:
         roots, initialised = {}, set()
         if self._config.worker_init_fn:
             before = rng.capture(rng.GLOBAL | contents.generators)
-            self._config.worker_init_fn(handle.number)
+            self._config.worker_init_fn(handle.number % self._config.workers)
             contents = self._config.contents()
             after = rng.capture(rng.GLOBAL | contents.generators)
             initialised = {name for name, state in after.items() if state != before.get(name)}
@@ -121,6 +123,7 @@ class BatchSeeder:
                 root = digest((first, roots.get(first, (self._seeds.base, self._seeds.kept))))
                 self._seeders.append((rng.seeder(contents.generators[path]), root))
                 self._paths.add(path)
+                self.generators.append(contents.generators[path])
 
     def seed(self, round_number: int, number: int, index: Any) -> None:
         batch = digest((round_number, number, index))

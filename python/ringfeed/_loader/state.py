@@ -14,6 +14,7 @@ from .._inspect.samplers import Samplers
 from .._native import Charge, charge
 from .config import Seeds
 from .migration import VERSION, upgraded
+from .pace import Pace
 from .positions import State
 from .sampler import unpickled
 from .stats import StatsRecorder
@@ -71,7 +72,7 @@ class StateTracker:
         """A weak reference."""
         self.skipped: dict[str, bool] = {}
         """The names of skipped samples, each with whether it kills its worker."""
-        self.recorder = StatsRecorder()
+        self.recorder, self.pace = StatsRecorder(), Pace()
 
     def skip(self, name: str, message: str, budget: int, *, is_fatal: bool = False) -> bool:
         """Charges a bad sample to the budget. Returns false if that is spent."""

@@ -15,6 +15,7 @@ from .._compile.libraries import VERSION_1, exported
 from .._datasets.source import Source
 from .._native import WorkerGroup
 from .config import LoaderConfig
+from .window import Window
 
 # The data is the bottleneck once the trainer waits for more than this share of its time.
 _STARVED = 0.1
@@ -60,6 +61,8 @@ class LoaderStats:
         skipped: The names of the samples that were skipped.
         advice: What would probably help, or None. It suggests `ringfeed.compile` if the data is the
             bottleneck and Rust could take over some of its steps.
+        window: How many batches the workers of a map-style data set may now be ahead, or None.
+        working: How many of those workers now take jobs, or None. The others are parked.
 
     Example:
         >>> loader = ringfeed.DataLoader(range(6), batch_size=2)
@@ -80,6 +83,8 @@ class LoaderStats:
     restarts: int
     skipped: tuple[str, ...]
     advice: str | None = None
+    window: int | None = None
+    working: int | None = None
 
     def __str__(self) -> str:
         if not self.batches:
@@ -93,6 +98,8 @@ class LoaderStats:
         for worker, (pid, rss, private) in enumerate(self.workers):
             own = "" if private is None else f", {private / 1e6:.0f} MB of it private"
             lines.append(f"worker {worker} (process {pid}): {rss / 1e6:.0f} MB{own}")
+        if self.window:
+            lines.append(f"{self.working} workers take jobs, up to {self.window} batches ahead")
         lines.append(f"{self.restarts} workers replaced, {len(self.skipped)} samples skipped")
         return "\n".join([*lines, f"advice: {self.advice}"] if self.advice else lines)
 
@@ -102,13 +109,15 @@ class StatsRecorder:
 
     def __init__(self) -> None:
         self.group: WorkerGroup | None = None
+        self.window: Window | None = None
         self.remedies: list[str] = []
         self.slow_enough = 0.0
         """A sample that took longer belongs with the slowest."""
         self._slowest: dict[str, float] = {}
         self._waits: deque[float] = deque(maxlen=_WAITS_KEPT)
         self._batches = self._restarts = 0
-        self._waited = self._worked = self._first = 0.0
+        self.waited = self.worked = self._first = 0.0
+        """The loop's seconds in `next` and outside it, apart from each epoch's start."""
         self._returned: float | None = None
         self._last_memory: tuple[WorkerMemory, ...] = ()
 
@@ -121,8 +130,8 @@ class StatsRecorder:
             self._first = returned - asked
         else:
             self._waits.append(returned - asked)
-            self._waited += returned - asked
-            self._worked += asked - self._returned
+            self.waited += returned - asked
+            self.worked += asked - self._returned
         self._returned = returned
 
     def record_slow(self, name: str, seconds: float) -> None:
@@ -138,9 +147,13 @@ class StatsRecorder:
             # Private memory takes a walk through the page tables, which every epoch would pay for.
             self.group, self._last_memory = None, _memory(group, "status")
 
+    def private_bytes_of_a_worker(self) -> int:
+        first = _memory(self.group, "smaps_rollup", 1) if self.group else ()
+        return sum(worker.private or 0 for worker in first)
+
     def stats(self, skipped: Iterable[str]) -> LoaderStats:
         group, waits = self.group, self._waits.copy()
-        fraction = self._waited / (self._waited + self._worked) if self._waited else 0.0
+        fraction = self.waited / (self.waited + self.worked) if self.waited else 0.0
         p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99], method="inverted_cdf").tolist()
         return LoaderStats(
             bottleneck="unknown" if not waits else "data" if fraction > _STARVED else "model",
@@ -155,6 +168,8 @@ class StatsRecorder:
             restarts=self._restarts + (group.restarts() if group else 0),
             skipped=tuple(skipped),
             advice=_COMPILE if fraction > _STARVED and "compile" in self.remedies else None,
+            window=self.window.size() - 1 if self.window else None,
+            working=self.window.workers if self.window else None,
         )
 
 
@@ -186,9 +201,9 @@ def remedies(loader: Any, config: LoaderConfig) -> list[str]:
     return [name for name, is_open in applies.items() if is_open]
 
 
-def _memory(group: WorkerGroup, file: str) -> tuple[WorkerMemory, ...]:
+def _memory(group: WorkerGroup, file: str, most: int | None = None) -> tuple[WorkerMemory, ...]:
     found = []
-    for pid in filter(None, group.pids()):
+    for pid in list(filter(None, group.pids()))[:most]:
         with suppress(OSError):
             lines = [line.split() for line in Path(f"/proc/{pid}/{file}").read_text().splitlines()]
             sizes = {words[0]: 1024 * int(words[1]) for words in lines if words[-1] == "kB"}

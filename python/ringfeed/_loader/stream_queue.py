@@ -12,12 +12,13 @@ from .._backend import backend
 from .._common.failure import Failure, death_error, describe_death, name_of
 from .._inspect import rng
 from .._native import BatchReader, DeathReport
-from .batch_queue import END, BatchOpener, QueueContext, Raise
+from .batch_queue import END, QueueContext, Raise
 from .config import Round
 from .duplicates import duplicated
 from .epoch_memory import recall
 from .fetch import BatchReport
 from .group import Ready, Workers
+from .opener import BatchOpener
 from .positions import ResumePoint, StreamPositions
 from .stream import Stream, mismatch
 
@@ -147,7 +148,7 @@ class WorkerStreamQueue:
     ) -> None:
         self._context, self._positions, self._workers, self._round = context, positions, workers, this_round
         self._count = len(positions.points)
-        self._opener = BatchOpener(context.pins)
+        self._opener = BatchOpener(context)
         self._ready: Ready = {}
         self._arrived: list[dict[int, _Arrival]] = [{} for _ in positions.points]
         self._submitted, self._collected = [0] * self._count, [0] * self._count

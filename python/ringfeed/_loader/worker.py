@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import perf_counter, process_time
 from typing import Any
 
 from .._backend import backend
@@ -19,9 +20,11 @@ from .config import Launch, LoaderConfig, Round
 from .duplicates import Signer
 from .epoch_memory import recall
 from .fetch import NO_SKIPS, BatchReport, Fetcher, SkipPlan
+from .note import GUESSED, NOTE, PLAIN, REFUSED, SLOW, UNWATCHED
 from .positions import ResumePoint
 from .seeding import BatchSeeder, Roots
 from .stream import Stream
+from .witness import Witness
 
 Answer = tuple[BatchWriter, bytes]
 Direct = tuple[NativeBatch, list[Any], Callable[[tuple[float, int] | None], Answer]]
@@ -63,7 +66,9 @@ class LoaderWorker:
     def _prepare(self, handle: WorkerHandle) -> Work:
         try:
             launch = self._load_launch()
-            config, worker = launch.config, handle.number
+            config = launch.config
+            # A worker that "auto" adds is a copy of one of the first.
+            worker = handle.number % config.workers
             backend.enter_worker(worker, config.workers, launch.seeds.base, config.dataset)
             config.shard(worker)
             contents = config.contents()
@@ -122,28 +127,66 @@ class _MapWork:
         self._fetcher, self._collator = Fetcher(config, handle), _Collator(config, handle)
         self._round, self._is_first = Round(-1, None), True
         self._direct, self._handle = config.direct_reader(), handle
+        self._witness: Witness | None = None
+        self._kind, self._started, self._cpu = PLAIN, 0.0, process_time()
+        """The kind of the current job, when it began, and the processor's clock after the last slow one."""
 
     def __call__(self, job: bytes) -> Answer | Direct:
-        this_round, number, index, plan = pickle.loads(job)
+        this_round, number, index, plan, kind = pickle.loads(job)
         if this_round != self._round:
-            self._round = Round(*this_round)
-            _apply(self._round.changes, self._contents)
-        plan = plan or NO_SKIPS
+            self._enter(Round(*this_round))
+        if (kind or self._kind) and not self._start_watching(kind):
+            return self._collator.nothing, NOTE.pack(0, -1, 0, 0, self._handle.number, UNWATCHED) + REFUSED
+        self._started, plan = perf_counter(), plan or NO_SKIPS
         if self._direct and not plan.avoid:
             seed = partial(self._seeder.seed_backend, self._round.number, number, index)
             if native_batch := self._direct.batch(index, seed, self._handle):
                 return native_batch, list(index), partial(self._finish, native_batch, number, index, plan)
-        return self._first(number, index, plan) if self._is_first else self._one_by_one(number, index, plan)
+        if self._is_first:
+            return self._first(number, index, plan)
+        return self._answer(*self._one_by_one(number, index, plan))
+
+    def _enter(self, this_round: Round) -> None:
+        """Around an epoch's end, the jobs of two rounds may take turns."""
+        witness, before, self._round = self._witness, self._round, this_round
+        if witness and witness.is_watching() and this_round.changes == before.changes:
+            return
+        _apply(this_round.changes, self._contents)
+        if witness:
+            witness.forget()
+
+    def _start_watching(self, kind: int) -> bool:
+        """Returns false for a guess that must not be made."""
+        self._kind, self._witness = kind, self._witness or Witness(self._config, self._seeder)
+        if kind == PLAIN:
+            self._witness.forget()
+            return True
+        return self._witness.before(kind)
+
+    def _answer(self, writer: BatchWriter, report: BatchReport, *, is_first: bool = False) -> Answer:
+        seconds, cpu, mark, rest = perf_counter() - self._started, 0.0, UNWATCHED, report.trouble()
+        if seconds > SLOW:
+            before, self._cpu = self._cpu, process_time()
+            cpu = self._cpu - before
+        if self._kind and self._witness:
+            if self._kind == GUESSED:
+                files = self._witness.files()
+                # Bad samples are dealt with by the real job, which knows what may stand in for them.
+                rest = b"" if rest else files
+            mark = self._witness.mark(is_first=is_first)
+        return writer, NOTE.pack(*report.slowest, seconds, cpu, self._handle.number, mark) + rest
 
     def _first(self, number: int, index: Any, plan: SkipPlan) -> Answer:
         """Makes the worker's first batch, in which many data sets set themselves up."""
-        answer = self._one_by_one(number, index, plan)
+        made = self._one_by_one(number, index, plan)
         try:
             should_repeat = self._seeder.look_again()
         except RuntimeError as error:
             return _refusal(Failure(f"batch {number}", error).final())
         self._is_first = False
-        return self._one_by_one(number, index, plan) if should_repeat else answer
+        return self._answer(
+            *(self._one_by_one(number, index, plan) if should_repeat else made), is_first=True
+        )
 
     def _finish(
         self,
@@ -155,12 +198,12 @@ class _MapWork:
     ) -> Answer:
         """Answers for a batch that Rust has read. One with a bad sample is made again, to name or skip it."""
         if slowest is None:
-            return self._one_by_one(number, index, plan)
+            return self._answer(*self._one_by_one(number, index, plan))
         report = BatchReport()
         report.slowest = slowest
-        return native_batch.writer, report.note()
+        return self._answer(native_batch.writer, report)
 
-    def _one_by_one(self, number: int, index: Any, plan: SkipPlan) -> Answer:
+    def _one_by_one(self, number: int, index: Any, plan: SkipPlan) -> tuple[BatchWriter, BatchReport]:
         self._seeder.seed(self._round.number, number, index)
         report = BatchReport()
         samples = self._fetcher.fetch(number, index, plan, report)
@@ -169,7 +212,7 @@ class _MapWork:
             report,
             lambda: name_of_batch(number, list(index) if self._config.is_batched else [index], samples),
         )
-        return writer, report.note()
+        return writer, report
 
 
 class _StreamWork:

@@ -3,6 +3,7 @@
 pub mod array;
 pub mod collate;
 pub mod copy;
+pub mod cuda;
 pub mod native;
 pub mod reader;
 pub mod structure;

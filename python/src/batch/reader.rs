@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 use ringfeed::internals::{Lease, decode};
 
+use super::cuda::SlotRegistry;
 use super::structure::{Field, Node, build};
 use crate::{lock, raised};
 
@@ -19,17 +20,35 @@ const SMALL: usize = 64 << 10;
 /// The nodes, the fields, the pickle, and the note from the worker's Python code.
 pub type Manifest<'a> = (Vec<Node>, Vec<Field>, Option<&'a [u8]>, &'a [u8]);
 
+/// A slot that the fields of a batch are views of.
+struct Lent {
+    /// It is `None` only while this is dropped.
+    lease: Option<Lease>,
+    /// Set if a GPU may read the slot.
+    registry: Option<SlotRegistry>,
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if let Some((registry, lease)) = self.registry.as_ref().zip(self.lease.take()) {
+            registry.release(lease);
+        }
+    }
+}
+
 /// Keeps one field's memory alive. It is the base of the field's array.
 #[pyclass(frozen, module = "ringfeed._native")]
 struct FieldOwner {
-    lease: Arc<Lease>,
+    lent: Arc<Lent>,
     range: Range<usize>,
 }
 
 impl Drop for FieldOwner {
     fn drop(&mut self) {
-        // SAFETY: a slot is taken apart once, so this was the only owner of the range.
-        unsafe { self.lease.abandon(self.range.clone()) };
+        if let Some(lease) = &self.lent.lease {
+            // SAFETY: a slot is taken apart once, so this was the only owner of the range.
+            unsafe { lease.abandon(self.range.clone()) };
+        }
     }
 }
 
@@ -78,9 +97,9 @@ impl BatchReader {
         std::mem::replace(&mut lock(&self.contents), contents)
     }
 
-    fn unsealed(&self, py: Python<'_>) -> PyResult<Arc<Unsealed>> {
+    fn unsealed(&self, py: Python<'_>, registry: Option<&SlotRegistry>) -> PyResult<Arc<Unsealed>> {
         let unsealed = match self.replace(Contents::Lost) {
-            Contents::Sealed(sealed) => Arc::new(sealed.unseal(py)?),
+            Contents::Sealed(sealed) => Arc::new(sealed.unseal(py, registry)?),
             Contents::Unsealed(unsealed) => unsealed,
             Contents::Lost => return Err(PyRuntimeError::new_err("the batch could not be unpacked")),
         };
@@ -90,8 +109,8 @@ impl BatchReader {
 }
 
 impl Sealed {
-    fn unseal(self, py: Python<'_>) -> PyResult<Unsealed> {
-        let lease = Arc::new(self.lease);
+    fn unseal(self, py: Python<'_>, registry: Option<&SlotRegistry>) -> PyResult<Unsealed> {
+        let lease = self.lease;
         let is_lent = |field: &Field| field.range().len() > SMALL && lease.in_slot().is_some();
         let mut arrays = Vec::with_capacity(self.fields.len());
         // The copies come first, because they read the lease as a whole.
@@ -104,11 +123,13 @@ impl Sealed {
         }
         let len = lease.len();
         if let Some(start) = lease.in_slot().filter(|_| self.fields.iter().any(is_lent)) {
+            let registry = registry.filter(|registry| py.detach(|| registry.register(&lease))).cloned();
+            let lent = Arc::new(Lent { lease: Some(lease), registry });
             for (field, array) in self.fields.iter().zip(&mut arrays) {
                 assert!(field.range().end <= len);
                 // The owner of a field that was copied is dropped at once, which frees its pages.
-                let owner = FieldOwner { lease: Arc::clone(&lease), range: field.range() };
-                if is_lent(field) {
+                let owner = FieldOwner { lent: Arc::clone(&lent), range: field.range() };
+                if field.range().len() > SMALL {
                     let owner = Bound::new(py, owner)?.into_any();
                     // SAFETY: inside the lease, which the owner keeps alive. Fields do not overlap.
                     let view = unsafe { field.number.view(owner, &field.shape, start.add(field.offset)) };
@@ -123,16 +144,18 @@ impl Sealed {
 #[pymethods]
 impl BatchReader {
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(py, &self.unsealed(py)?.arrays)
+        PyList::new(py, &self.unsealed(py, None)?.arrays)
     }
 
+    #[pyo3(signature = (wrap, loads, registry = None))]
     fn open<'py>(
         &self,
         wrap: Option<&Bound<'py, PyAny>>,
         loads: &Bound<'py, PyAny>,
+        registry: Option<&SlotRegistry>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = loads.py();
-        let Unsealed { nodes, arrays } = &*self.unsealed(py)?;
+        let Unsealed { nodes, arrays } = &*self.unsealed(py, registry)?;
         let (tensors, pickled) =
             arrays.split_at(nodes.iter().filter(|node| matches!(node, Node::Tensor)).count());
         let objects: Vec<_> = match &self.pickle {

@@ -1,5 +1,6 @@
 //! The columns of a data set whose samples Rust can make alone.
 
+use std::io::Read;
 use std::path::PathBuf;
 
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
@@ -184,9 +185,12 @@ fn open(
 ) -> PyResult<Option<LazyPixels>> {
     let (py, name) = (samples.py(), samples.get_item(row)?.get_item(0)?);
     let path: PathBuf = name.extract()?;
-    if let Some(pixels) =
-        py.detach(|| std::fs::read(path).map(|file| LazyPixels::of_jpeg(file, most_pixels)))?
-    {
+    let read = || {
+        let mut file = Vec::new();
+        ringfeed::internals::open_for_sample(&path)?.read_to_end(&mut file)?;
+        std::io::Result::Ok(LazyPixels::of_jpeg(file, most_pixels))
+    };
+    if let Some(pixels) = py.detach(read)? {
         return Ok(Some(pixels));
     }
     Ok(load.bind(py).call1((name,))?.cast::<Picture>()?.get().raster().map(LazyPixels::decoded))

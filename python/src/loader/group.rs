@@ -3,6 +3,8 @@
 //! No method runs a Python signal handler. Each wait is one short sleep, after which Python runs them
 //! between two calls, when its own state is consistent.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -32,6 +34,8 @@ pub struct WorkerGroup {
     board: Board,
     fork_guard: ForkGuard,
     group: Mutex<Option<internals::WorkerGroup>>,
+    /// The bytes of the largest result so far.
+    largest: AtomicUsize,
 }
 
 #[pyclass(frozen, get_all, module = "ringfeed._native")]
@@ -64,6 +68,7 @@ impl WorkerGroup {
             board: group.board().unnamed(),
             fork_guard: ForkGuard::here(),
             group: Mutex::new(Some(group)),
+            largest: AtomicUsize::new(0),
         })
     }
 
@@ -112,8 +117,9 @@ unsafe fn body<'a>(
 #[pymethods]
 impl WorkerGroup {
     #[staticmethod]
-    fn prefetchers(workers: usize, window: usize, timeout: f64) -> PyResult<Self> {
-        let group = Self::new(GroupSpec::prefetchers(workers, window, "sample"), timeout)?;
+    fn prefetchers(workers: (usize, usize), window: (usize, usize), timeout: f64) -> PyResult<Self> {
+        let spec = GroupSpec::prefetchers(workers.0, window.0, "sample").growing_to(workers.1, window.1);
+        let group = Self::new(spec, timeout)?;
         super::monitor::describe(&group.board);
         Ok(group)
     }
@@ -156,16 +162,27 @@ impl WorkerGroup {
         self.with(|group| group.submit(worker, key, &mut job.to_vec()))
     }
 
-    fn collect(&self, ready: &Bound<'_, PyDict>, should_wait: bool) -> PyResult<Option<String>> {
+    #[pyo3(signature = (ready, should_wait, limit = None))]
+    fn collect(
+        &self,
+        ready: &Bound<'_, PyDict>,
+        should_wait: bool,
+        limit: Option<f64>,
+    ) -> PyResult<Option<String>> {
+        let limit = limit.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let (py, mut outcomes) = (ready.py(), Vec::new());
         let mut taken = self.with(|group| take_all(group, &mut outcomes));
         if should_wait && outcomes.is_empty() && taken.is_ok() {
-            taken = py
-                .detach(|| self.with(|group| group.wait(None).and_then(|()| take_all(group, &mut outcomes))));
+            taken = py.detach(|| {
+                self.with(|group| group.wait(limit).and_then(|()| take_all(group, &mut outcomes)))
+            });
         }
         for (key, outcome) in outcomes {
             match outcome {
-                Outcome::Done { bytes, note } => ready.set_item(key, BatchReader::new(py, bytes, note)?),
+                Outcome::Done { bytes, note } => {
+                    self.largest.store(self.largest.load(Relaxed).max(bytes.len()), Relaxed);
+                    ready.set_item(key, BatchReader::new(py, bytes, note)?)
+                }
                 Outcome::Fatal(report) => ready.set_item(key, DeathReport::from(report)),
                 Outcome::Failed(error) => ready.set_item(key, raised(error).into_value(py)),
             }?;
@@ -179,6 +196,33 @@ impl WorkerGroup {
             group.clear();
             Ok(())
         })
+    }
+
+    #[getter]
+    fn largest_result(&self) -> usize {
+        self.largest.load(Relaxed)
+    }
+
+    fn rebalance(&self) -> PyResult<()> {
+        self.with(internals::WorkerGroup::rebalance)
+    }
+
+    fn set_window(&self, window: usize) -> PyResult<()> {
+        self.with(|group| {
+            group.set_window(window);
+            Ok(())
+        })
+    }
+
+    fn use_workers(&self, count: usize) -> PyResult<()> {
+        self.with(|group| {
+            group.use_workers(count);
+            Ok(())
+        })
+    }
+
+    fn renew_workers(&self) -> PyResult<bool> {
+        self.with(internals::WorkerGroup::renew_workers)
     }
 
     fn is_usable(&self) -> bool {

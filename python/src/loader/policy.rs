@@ -9,6 +9,11 @@ pub fn automatic_workers() -> usize {
     policy::automatic_workers(2)
 }
 
+#[pyfunction]
+pub fn memory_budget() -> u64 {
+    policy::memory_budget()
+}
+
 #[pyclass(frozen, module = "ringfeed._native", eq)]
 #[derive(Clone, Copy, PartialEq)]
 pub enum Charge {

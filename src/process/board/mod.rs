@@ -34,7 +34,7 @@ pub const UNNAMED: u64 = 1 << 62;
 /// Multiples of this may be added to an item, to say more about it. Notices leave them out.
 pub const TAG: u64 = 1 << 56;
 
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 const NOTICE_BYTES: usize = 16 << 10;
 const NOTE_BYTES: usize = 2048;
 
@@ -123,6 +123,8 @@ pub(in crate::process) struct BoardEntry {
     pub locks: WorkersLocks,
     /// 1 once the owner wants a worker that has ended to be started again.
     pub revive: AtomicU32,
+    /// 1 if the worker is not started with the others, but only when it is revived.
+    pub reserved: AtomicU32,
     /// 1 + an item that the owner no longer wants, or 0.
     pub recall: AtomicU64,
     /// 1 once the worker's body has returned `Ok`.
@@ -289,6 +291,17 @@ impl Board {
 
     pub(in crate::process) fn stall(&self) -> Duration {
         Duration::from_secs(self.header().stall.load(Relaxed).into())
+    }
+
+    /// Keeps the worker `process` from being started until it is revived. Call it before the supervisor starts.
+    pub(crate) fn keep_in_reserve(&self, process: ProcessIndex) {
+        self.entry(process).reserved.store(1, Relaxed);
+    }
+
+    /// Whether the worker `process` is kept in reserve, and has never been started.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_in_reserve(&self, process: ProcessIndex) -> bool {
+        self.entry(process).reserved.load(Relaxed) != 0 && self.role(process).is_none()
     }
 
     /// Says whether the supervisor should outlast its workers, so that they can be revived.

@@ -97,7 +97,9 @@ impl<'a> MainLoop<'a> {
 
     fn run(&mut self) -> Result<()> {
         for index in 0..self.workers.len() {
-            self.spawn(index)?;
+            if self.board.entry(self.workers[index].process).reserved.load(Relaxed) == 0 {
+                self.spawn(index)?;
+            }
         }
         let shortest = self.workers.iter().filter_map(|worker| worker.role.deadline).min();
         let tick =

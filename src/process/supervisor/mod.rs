@@ -224,7 +224,7 @@ impl Supervisor {
         self.nudge();
     }
 
-    /// Starts a worker again that has ended. It needs [`Board::keep_supervisor`].
+    /// Starts a worker that has ended or is kept in reserve. If no other is alive, it needs [`Board::keep_supervisor`].
     pub fn revive(&self, process: ProcessIndex) {
         let entry = self.board.entry(process);
         entry.reopen();

@@ -79,6 +79,16 @@ def process_named(name, pid=None):
     return None
 
 
+def slot_bytes():
+    """The memory of the slots that this process has open."""
+    total = 0
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "ringfeed-slot" in os.readlink(descriptor):
+                total += 512 * descriptor.stat().st_blocks
+    return total
+
+
 def script(source, with_torch=True):
     """Writes `source` after the usual imports, and returns the command that runs it."""
     Path("script.py").write_text(PRELUDE.format(TORCH if with_torch else "") + textwrap.dedent(source))

@@ -139,3 +139,19 @@ def test_the_frameworks_are_patched_when_they_are_imported_after_the_loader_was_
         print(type(prepared) is ringfeed.DataLoader, prepared.on_error, prepared.snapshot_every_n_steps)
     """
     assert run(script(source)).stdout == "True skip 5\n"
+
+
+def test_a_loader_that_a_framework_rebuilds_still_chooses_its_window_and_its_workers():
+    source = """
+        import accelerate
+        from lightning.pytorch.utilities.data import _update_dataloader
+        from helpers.reads import Slow
+
+        loader = ringfeed.DataLoader(Slow(3000, int, 0.02), num_workers="auto")
+        prepared = accelerate.Accelerator(cpu=True).prepare(loader)
+        for rebuilt in (prepared, _update_dataloader(loader, range(3000))):
+            stats = (rebuilt.stats() for step, _ in enumerate(rebuilt) if step % 50 == 0)
+            assert any(seen.working > loader.num_workers for seen in stats)
+            assert rebuilt._ringfeed_automatic == {"num_workers": "auto", "prefetch_factor": None}
+    """
+    run(script(source))

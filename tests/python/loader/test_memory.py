@@ -1,6 +1,5 @@
 """Loaders and pools within a process's memory, mappings and descriptors."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import ringfeed
 from helpers.loaders import Made
-from helpers.processes import live_processes, run, script
+from helpers.processes import live_processes, run, script, slot_bytes
 from helpers.waiting import eventually
 
 LARGE = 48 << 20
@@ -22,18 +21,6 @@ def slot_mappings(pid="self"):
     )
     bounds = ((*(int(address, 16) for address in line[0].split("-")), line[4]) for line in lines)
     return [(start, end - start, inode) for start, end, inode in bounds]
-
-
-def slot_bytes():
-    """The memory of the slots that this process has open."""
-    total = 0
-    for descriptor in Path("/proc/self/fd").iterdir():
-        try:
-            if "ringfeed-slot" in os.readlink(descriptor):
-                total += 512 * descriptor.stat().st_blocks
-        except FileNotFoundError:
-            pass
-    return total
 
 
 def shared_bytes_of_workers():
@@ -56,7 +43,7 @@ def test_a_pool_gives_back_the_memory_of_one_large_job(call):
 
 def test_a_loaders_slots_shrink_after_several_large_batches():
     sample = lambda index: np.full(LARGE if index < 3 else 100_000, index, np.uint8)  # noqa: E731
-    batches = iter(ringfeed.DataLoader(Made(200, sample), num_workers=2))
+    batches = iter(ringfeed.DataLoader(Made(200, sample), num_workers=2, prefetch_factor=2))
     for index in range(100):
         assert next(batches)[0, -1] == index
         if index == 3:
@@ -67,7 +54,8 @@ def test_a_loaders_slots_shrink_after_several_large_batches():
 def test_batches_whose_sizes_vary_keep_their_slots():
     sizes = np.random.default_rng(0).permutation([3 << 20, 1 << 20, 200_000, 70_000, 10] * 40)
     seen, earlier = set(), {inode for *_, inode in slot_mappings()}
-    for _ in ringfeed.DataLoader(Made(200, lambda index: np.ones(sizes[index], np.uint8)), num_workers=2):
+    dataset = Made(200, lambda index: np.ones(sizes[index], np.uint8))
+    for _ in ringfeed.DataLoader(dataset, num_workers=2, prefetch_factor=2):
         seen |= {inode for *_, inode in slot_mappings()}
     # Six are under way, one is held, and the first large one may be taken for an outlier.
     assert len(seen - earlier) <= 10
@@ -75,7 +63,7 @@ def test_batches_whose_sizes_vary_keep_their_slots():
 
 def test_workers_let_go_of_the_slots_that_the_trainer_has_kept():
     dataset = Made(60, lambda index: np.full(100_000, index, np.uint8))
-    loader = ringfeed.DataLoader(dataset, num_workers=3, persistent_workers=True)
+    loader = ringfeed.DataLoader(dataset, num_workers=3, prefetch_factor=2, persistent_workers=True)
     kept = list(loader)
     held = {
         inode for start, _, inode in slot_mappings() if start in {batch.data_ptr() for batch in kept[:20]}

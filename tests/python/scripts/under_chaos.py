@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -32,6 +33,36 @@ def loader():
             seen += indices.tolist()
             going()
         assert sorted(seen) == list(range(3000))
+
+
+def stalling_loader():
+    """Its batches move between workers, are guessed across epochs, and meet a changing number of workers."""
+
+    class Rows:
+        def __len__(self):
+            return 120
+
+        def __getitem__(self, index):
+            time.sleep(0.04 if index % 50 == 7 else 0.001)
+            return index, np.full(5000, index), np.random.rand()
+
+    class Quick(Rows):
+        def __getitem__(self, index):
+            return index, np.full(5000, index), np.random.rand()
+
+    def make(dataset, **options):
+        generator = torch.Generator().manual_seed(0)
+        return ringfeed.DataLoader(dataset, 4, True, generator=generator, persistent_workers=True, **options)
+
+    import torch
+
+    # The calm loader's one worker is harmed too, but has nobody to swap batches with and is too quick to
+    # guess.
+    calm, stalling = make(Quick(), num_workers=1, timeout=1), make(Rows(), num_workers="auto", timeout=1)
+    while going():
+        for ours, expected in zip(stalling, calm, strict=True):
+            assert all(map(torch.equal, ours, expected))
+            going()
 
 
 def environments():

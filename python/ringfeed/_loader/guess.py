@@ -1,0 +1,86 @@
+"""Guesses the first batches of persistent workers' next epoch, from a copy of the sampler.
+
+Nothing of the user's runs or changes for a guess, and the real sampler starts at its usual moment. The
+guessed jobs are adopted only if it then gives the very same ones.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._backend import backend
+from .._inspect.digest import digest
+from .._inspect.known_samplers import copied_run, known_chain
+from .._inspect.samplers import Samplers
+
+
+@dataclass
+class Guess:
+    """A guess at one epoch."""
+
+    batches: Iterator[Any]
+    round: tuple[int, bytes | None]
+    is_trial: bool
+    """Whether it only tests the guessing, so that no job is submitted."""
+    indices: list[Any] = field(default_factory=list)
+    submitted: int = 0
+
+    def extend(self) -> bool:
+        """Adds one more batch to `indices`. Returns whether that should be submitted."""
+        # After an interrupt, nothing says whether the last one was.
+        if self.submitted < len(self.indices):
+            return False
+        with suppress(Exception):
+            self.indices.append(next(self.batches))
+            return not self.is_trial
+        return False
+
+    def matches(self, this_round: tuple[int, bytes | None], indices: list[Any]) -> bool:
+        """Whether an epoch that begins with `indices` is the one that was guessed."""
+        return bool(self.indices) and this_round == self.round and digest(indices) == digest(self.indices)
+
+
+class Guesser:
+    """Learns what the program does to the sampler between a guess and its epoch."""
+
+    def __init__(self, samplers: Samplers) -> None:
+        self._samplers, self._chain = samplers, known_chain(samplers)
+        self._epoch_step, self._draws = 1, 0
+        """What `set_epoch` adds, and how often the program draws from the sampler's generator meanwhile."""
+        self._origin: tuple[Any, int | None] | None = None
+        """The generator and the epoch as the last guess was made."""
+        self._misses, self._has_learnt = 0, False
+
+    def stop(self) -> None:
+        self._chain = None
+
+    def guess(self, this_round: tuple[int, bytes | None]) -> Guess | None:
+        """A guess at the epoch after `this_round`, whose own sampler must have ended."""
+        if not self._chain:
+            return None
+        epoch, generator = self._samplers.epoch(), getattr(self._chain[-1], "generator", None)
+        try:
+            self._origin = backend.copied_generator(generator), epoch
+            generator = backend.copied_generator(generator, self._draws)
+            batches = copied_run(self._chain, generator, None if epoch is None else epoch + self._epoch_step)
+        except Exception:
+            self.stop()
+            return None
+        # A wrong guess keeps the workers from the right batches, so after one they are spared until a hit.
+        is_trial = self._misses > self._has_learnt
+        return Guess(batches, (this_round[0] + 1, this_round[1]), is_trial)
+
+    def learn(self) -> None:
+        """Compares the sampler with how it stood at the guess. Call it before the new epoch's first draw."""
+        origin, self._origin = self._origin, None
+        if not (origin and self._chain):
+            return
+        known = self._epoch_step, self._draws
+        if origin[1] is not None:
+            self._epoch_step = (self._samplers.epoch() or 0) - origin[1]
+        self._draws = backend.draws_between(origin[0], getattr(self._chain[-1], "generator", None))
+        self._has_learnt = known != (self._epoch_step, self._draws)
+
+    def score(self, *, is_hit: bool) -> None:
+        self._misses = 0 if is_hit else self._misses + 1
