@@ -4,7 +4,9 @@ Sleeping stands in for cores and for the GPU, so that eight workers fit any mach
 """
 
 import argparse
+import os
 import time
+import warnings
 from functools import partial
 from typing import Any
 
@@ -84,12 +86,22 @@ def first_batch(loader: Any) -> float:
     return waited
 
 
+def bare_fork() -> float:
+    started = time.perf_counter()
+    if not (child := os.fork()):
+        os._exit(0)
+    seconds = time.perf_counter() - started
+    os.waitpid(child, 0)
+    return seconds
+
+
 def starting(rounds: int) -> None:
     for workers in (2, 8):
         loaders = {
             side: kind(Sleepy(np.zeros(256)), 8, True, num_workers=workers) for side, kind in LOADERS.items()
         }
-        waits = medians({side: partial(first_batch, loader) for side, loader in loaders.items()}, 3 * rounds)
+        measures: dict[str, Any] = {side: partial(first_batch, loader) for side, loader in loaders.items()}
+        waits = medians(measures | {"one bare fork": bare_fork}, 5 * rounds)
         figures = ", ".join(f"{side} {seconds * 1000:.1f} ms" for side, seconds in waits.items())
         print(f"the first batch of {workers} workers that do not persist: {figures}", flush=True)
 
@@ -100,6 +112,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     if "slow" in options.cases:
         seconds = np.where(np.random.default_rng(0).permutation(9600) < 96, 0.4, 0.002)
         compare("1% slow samples", options.rounds, Sleepy(seconds), 16, 0.0165, 1)

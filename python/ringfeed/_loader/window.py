@@ -15,6 +15,8 @@ _MOST_FOR_EACH_WORKER = 16
 _MOST = 1024
 # The budget has room for batches of this many times the largest so far.
 _HEADROOM = 2
+# Stalls that come close together need more than one alone has shown.
+_GROWTH = 1.5
 _BUDGET_SECONDS = 1.0
 
 
@@ -49,7 +51,7 @@ class Window:
         """Whether one more batch may be asked for."""
         is_fed = in_flight - finished > self._prefetch * self.workers
         if is_stalled and self._grows and not is_fed:
-            self._pace.window = max(self._pace.window, min(in_flight + 1, self._affordable()))
+            self._pace.window = max(self._pace.window, min(int(_GROWTH * (in_flight + 1)), self._affordable()))
         if (size := self.size()) != self._slots:
             self._group.set_window(size)
             self._slots = size
