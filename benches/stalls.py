@@ -16,6 +16,7 @@ from common import medians
 
 import ringfeed
 
+SETTLING = 5
 LOADERS = {"PyTorch": torch.utils.data.DataLoader, "ringfeed": ringfeed.DataLoader}
 
 
@@ -52,24 +53,24 @@ def compare(name: str, rounds: int, *arguments: Any) -> None:
     print(f"{name}: {figures}; {shares['ringfeed'] / shares['PyTorch']:.2f}x", flush=True)
 
 
-def settled_rate(workers: Any, step: float, settling: float) -> tuple[float, Any]:
-    """The batches in a second after `settling` seconds, and the workers that then take jobs."""
+def settled_rate(workers: Any, step: float) -> tuple[float, Any]:
+    """The batches in a second once the first seconds have passed, and the workers that then take jobs."""
     dataset = Sleepy(np.full(1_000_000, 0.005))
     loader = ringfeed.DataLoader[Any](dataset, 16, shuffle=True, num_workers=workers, persistent_workers=True)
     started, times = time.perf_counter(), []
     for _ in loader:
         time.sleep(step)
         times.append(time.perf_counter() - started)
-        if times[-1] > settling + 3:
+        if times[-1] > SETTLING + 3:
             break
-    times = [moment for moment in times if moment > settling]
+    times = [moment for moment in times if moment > SETTLING]
     return (len(times) - 1) / (times[-1] - times[0]), loader.stats().working
 
 
 def tuning(step: float) -> None:
-    fixed = {count: settled_rate(count, step, 2)[0] for count in (4, 8, 16, 32, 64, 128)}
+    fixed = {count: settled_rate(count, step)[0] for count in (4, 8, 16, 32, 64, 128)}
     best = max(fixed, key=fixed.__getitem__)
-    rate, workers = sorted(settled_rate("auto", step, 5) for _ in range(3))[1]
+    rate, workers = sorted(settled_rate("auto", step) for _ in range(3))[1]
     print(
         f"samples that wait 5 ms, a step of {step * 1000:.0f} ms: {best} workers give {fixed[best]:.0f} "
         f'batches/s; "auto" takes {workers} and gives {rate:.0f}; {rate / fixed[best]:.2f}x',

@@ -116,8 +116,7 @@ class StatsRecorder:
         self._slowest: dict[str, float] = {}
         self._waits: deque[float] = deque(maxlen=_WAITS_KEPT)
         self._batches = self._restarts = 0
-        self.waited = self.worked = self._first = 0.0
-        """The loop's seconds in `next` and outside it, apart from each epoch's start."""
+        self._waited = self._worked = self._first = 0.0
         self._returned: float | None = None
         self._last_memory: tuple[WorkerMemory, ...] = ()
 
@@ -130,8 +129,8 @@ class StatsRecorder:
             self._first = returned - asked
         else:
             self._waits.append(returned - asked)
-            self.waited += returned - asked
-            self.worked += asked - self._returned
+            self._waited += returned - asked
+            self._worked += asked - self._returned
         self._returned = returned
 
     def record_slow(self, name: str, seconds: float) -> None:
@@ -153,7 +152,7 @@ class StatsRecorder:
 
     def stats(self, skipped: Iterable[str]) -> LoaderStats:
         group, waits = self.group, self._waits.copy()
-        fraction = self.waited / (self.waited + self.worked) if self.waited else 0.0
+        fraction = self._waited / (self._waited + self._worked) if self._waited else 0.0
         p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99], method="inverted_cdf").tolist()
         return LoaderStats(
             bottleneck="unknown" if not waits else "data" if fraction > _STARVED else "model",

@@ -42,6 +42,8 @@ class Tuner:
         self._before: tuple[int, float] | None = None
         """The workers and a batch's median seconds before the last step up, until that has been judged."""
         self._held_until, self._hold = 0.0, _FIRST_HOLD_SECONDS
+        self.waited = 0.0
+        """The seconds for which the loop has waited for workers. The queue adds to it."""
         self.begin_period(0)
 
     def begin_period(self, key: int) -> None:
@@ -51,7 +53,7 @@ class Tuner:
         self._start: tuple[float, ...] = ()
 
     def _clocks(self) -> tuple[float, ...]:
-        return perf_counter(), process_time(), self._recorder.waited, self._recorder.worked
+        return perf_counter(), process_time(), self.waited
 
     def add(self, key: int, seconds: float, cpu: float, next_key: int) -> None:
         """Counts a batch that took a worker `seconds`, with the processor at work for `cpu` of them."""
@@ -74,14 +76,14 @@ class Tuner:
             self.begin_period(key if chosen == count else next_key)
             self._pace.workers, self._started = chosen, max(self._started, chosen)
 
-    def _choose(self, elapsed: float, own_cpu: float, waited: float, worked: float) -> int | None:
+    def _choose(self, elapsed: float, own_cpu: float, waited: float) -> int | None:
         """The number of workers for the next period, or None if this one should go on."""
         count, batches, usual = self._pace.workers, len(self._seconds), median(self._seconds)
         before, self._before = self._before, None
         if before and usual > _SLOWED * before[1]:
             self._held_until, self._hold = perf_counter() + self._hold, 2 * self._hold
             return max(before[0], ceil(count * before[1] / usual))
-        needed = ceil(_HEADROOM * fmean(self._seconds) * batches / max(worked, 1e-9))
+        needed = ceil(_HEADROOM * fmean(self._seconds) * batches / max(elapsed - waited, 1e-9))
         if waited < _WAITING * elapsed:
             return None if elapsed < _CALM_SECONDS else min(count, max(needed, count * 3 // 4, 1))
         if perf_counter() < self._held_until or sum(self._seconds) < _BUSY * count * elapsed:

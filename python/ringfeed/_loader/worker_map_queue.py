@@ -188,6 +188,8 @@ class WorkerMapQueue(MapQueue):
                 waited_since = self._wait(waited_since)
                 if (key := key if in_order else self._next_ready()) not in ready:
                     continue
+                if self._workers.tuner:
+                    self._workers.tuner.waited += perf_counter() - waited_since
             self._number, outcome, waited_since = key - self._base, ready[key], 0.0
             if type(outcome) is BatchReader:
                 if (batch := self._unpack(outcome)) is not _AGAIN:

@@ -72,19 +72,15 @@ def test_a_pickled_loader_still_chooses_for_itself():
 
 def simulated(monkeypatch, cores, step, batch_seconds, cpu):
     """The counts that the tuner chooses over a minute, if a batch takes `batch_seconds(workers)`."""
-    pace, recorder, counts = Pace(), StatsRecorder(), []
-
-    def now():
-        return recorder.worked + recorder.waited
-
+    pace, clock, counts = Pace(), [0.0], []
     monkeypatch.setattr(tuning, "cores", lambda: cores)
-    monkeypatch.setattr(tuning, "perf_counter", now)
+    monkeypatch.setattr(tuning, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(tuning, "process_time", lambda: 0.0)
-    tuner = tuning.Tuner(pace, recorder, 2)
-    for key in itertools.takewhile(lambda _: now() < 60, itertools.count()):
+    tuner = tuning.Tuner(pace, StatsRecorder(), 2)
+    for key in itertools.takewhile(lambda _: clock[0] < 60, itertools.count()):
         seconds = batch_seconds(pace.workers)
-        recorder.worked += step
-        recorder.waited += max(seconds / pace.workers - step, 0)
+        clock[0] += max(seconds / pace.workers, step)
+        tuner.waited += max(seconds / pace.workers - step, 0)
         tuner.add(key, seconds, cpu, key + 2 * pace.workers)
         counts.append(pace.workers)
     return counts
