@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from .._inspect.libraries import exported, has_original_methods
 from .._native import Column, Part
-from .libraries import exported, has_original_methods
 from .lowering import Unrecognised
 from .parts import Located, Way
 from .watch import Watch

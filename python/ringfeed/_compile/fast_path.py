@@ -11,9 +11,9 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from .._common.pickling import dumps
 from .._common.proxy import unwrapped
+from .._inspect.libraries import has_original_methods
 from .._native import UNNAMED, NativeBatch, Part, WorkerHandle, gather
 from .checks import agree, unnoticed
-from .libraries import has_original_methods
 from .lowering import Unrecognised
 from .parts import Layout, Located, Way, layout_maker
 from .watch import Watch

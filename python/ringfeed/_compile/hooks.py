@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
 
-from .libraries import HOOKED, VERSION_1, VERSION_2, exported
+from .._inspect.libraries import HOOKED, VERSION_1, VERSION_2, exported
 from .lowering import NAMES, PRESETS, TIMM
 from .observer import Observer
 from .reading import Reading, current

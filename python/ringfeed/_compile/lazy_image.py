@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFile
 
+from .._inspect.libraries import exported
 from .._native import Held, Picture, Step
-from .libraries import exported
 from .reading import current
 
 _MODES = {1: "L", 3: "RGB"}

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .libraries import VERSION_1, VERSION_2, exported, has_original_methods
+from .._inspect.libraries import VERSION_1, VERSION_2, exported, has_original_methods
+from ..transforms import _arguments
 from .watch import Watch
 
 Description = dict[str, Any]
 
 TIMM, PRESETS = "timm.data.transforms", "torchvision.transforms._presets"
 _METHODS = ("__call__", "forward", "get_params", "make_params", "transform")
-_FILTERS = {"nearest": "nearest", "nearest-exact": "nearest", "bilinear": "bilinear", "bicubic": "bicubic"}
-_FILTERS |= {"lanczos": "lanczos", "0": "nearest", "1": "lanczos", "2": "bilinear", "3": "bicubic"}
 
 
 class Unrecognised(Exception):
@@ -38,18 +37,23 @@ class Lowered:
     """Whether it leaves a sample's masks, boxes and other tensors as they are."""
 
 
+def _read(reader: Callable[[Any], Any], value: Any, name: str) -> Any:
+    """Reads one of a library's arguments as ringfeed's own steps read theirs."""
+    try:
+        return reader(value)
+    except (TypeError, ValueError):
+        raise Unrecognised(f"its {name} is {value!r}") from None
+
+
 def _size(size: Any) -> Description:
-    sides = np.atleast_1d(size).tolist()
-    if len(sides) not in (1, 2):
-        raise Unrecognised(f"its size is {size!r}")
-    return {"height": sides[0], "width": sides[-1]}
+    description: Description = _read(_arguments._size, size, "size")
+    return description
 
 
 def _filter(step: Any) -> str:
-    name = str(getattr(step.interpolation, "value", step.interpolation))
-    if name not in _FILTERS:
-        raise Unrecognised(f"its interpolation is {name}")
-    return _FILTERS[name]
+    return str(
+        _read(_arguments._filter, getattr(step.interpolation, "value", step.interpolation), "interpolation")
+    )
 
 
 def _fill(step: Any) -> list[int] | None:
@@ -59,12 +63,7 @@ def _fill(step: Any) -> list[int] | None:
         if fill.keys() - others != {"others"}:
             raise Unrecognised("its fill depends on the image's type")
         fill = fill["others"]
-    if fill is None:
-        return None
-    values = np.atleast_1d(fill).tolist()
-    if len(values) not in (1, 3) or not all(value in range(256) for value in values):
-        raise Unrecognised(f"its fill is {fill!r}")
-    return [int(value) for value in values * 3][:3]
+    return None if fill is None else list(_read(_arguments._colour, fill, "fill"))
 
 
 def _border(step: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from .._inspect.libraries import exported, is_original
 from .._native import Column, Held, Part, Picture, Step
-from .libraries import exported, is_original
 from .lowering import Unrecognised
 from .program import Program
 from .watch import Watch

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .._inspect.contents import Contents
+from .._inspect.libraries import VERSION_1, VERSION_2, exported
 from .checks import is_trusted
-from .libraries import VERSION_1, VERSION_2, exported
 from .lowering import Lowered, Unrecognised, inner_steps, is_unchanged, lower, name_of
 from .watch import Watch
 

@@ -11,9 +11,9 @@ from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision import tv_tensors
 
+from .._inspect.libraries import exported
 from .._native import Picture, Step
 from .lazy_image import LazyImage
-from .libraries import exported
 from .observer import NOT_COMPILED, Observer
 from .pictures import after, picture_of, value_of, with_pixels
 from .program import Entry, is_librarys, program_of

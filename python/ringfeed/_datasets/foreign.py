@@ -1,23 +1,22 @@
 """What is known about torchvision's and timm's transforms. Neither is imported unless it is used."""
 
 import inspect
-import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from .._inspect.contents import Contents, names_in
+from .._inspect.libraries import VERSION_1, VERSION_2, exported
 
 _Code = type | FunctionType | ModuleType
 
-_VERSION_1, _VERSION_2 = "torchvision.transforms", "torchvision.transforms.v2"
 _MODULES = (
     *(
-        _VERSION_1,
-        _VERSION_2,
-        f"{_VERSION_1}.functional",
-        f"{_VERSION_2}.functional",
-        f"{_VERSION_1}._presets",
+        VERSION_1,
+        VERSION_2,
+        f"{VERSION_1}.functional",
+        f"{VERSION_2}.functional",
+        f"{VERSION_1}._presets",
     ),
     *("timm.data.transforms", "timm.data.random_erasing"),
 )
@@ -41,18 +40,17 @@ _UNFIT = {"AugMix", "AutoAugment", "FiveCrop", "Lambda", "RandAugment", "TenCrop
 
 def _exported(names: Iterable[str], modules: Iterable[str] = _MODULES) -> set[Any]:
     """The classes and functions that have these names in those of `modules` that are imported."""
-    namespaces = [vars(sys.modules[module]) for module in modules if module in sys.modules]
-    return {namespace[name] for namespace in namespaces for name in names if name in namespace}
+    return {exported(module, name) for module in modules for name in names} - {None}
 
 
 def is_compose(step: Any) -> bool:
     """Whether `step` is torchvision's `Compose`."""
-    return type(step) in _exported(["Compose"], (_VERSION_1, _VERSION_2))
+    return type(step) in _exported(["Compose"], (VERSION_1, VERSION_2))
 
 
 def is_to_tensor(step: Any) -> bool:
     """Whether `step` is torchvision's `ToTensor`."""
-    return type(step) in _exported(["ToTensor"], (_VERSION_1, _VERSION_2))
+    return type(step) in _exported(["ToTensor"], (VERSION_1, VERSION_2))
 
 
 def _library(value: _Code) -> str:

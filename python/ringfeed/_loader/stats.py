@@ -11,8 +11,8 @@ import numpy as np
 
 from .._backend import backend
 from .._common.public import public
-from .._compile.libraries import VERSION_1, exported
 from .._datasets.source import Source
+from .._inspect.libraries import VERSION_1, exported
 from .._native import WorkerGroup
 from .config import LoaderConfig
 from .window import Window

@@ -51,7 +51,9 @@ class Window:
         """Whether one more batch may be asked for."""
         is_fed = in_flight - finished > self._prefetch * self.workers
         if is_stalled and self._grows and not is_fed:
-            self._pace.window = max(self._pace.window, min(int(_GROWTH * (in_flight + 1)), self._affordable()))
+            self._pace.window = max(
+                self._pace.window, min(int(_GROWTH * (in_flight + 1)), self._affordable())
+            )
         if (size := self.size()) != self._slots:
             self._group.set_window(size)
             self._slots = size

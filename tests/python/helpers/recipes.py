@@ -100,3 +100,23 @@ def in_python(dataset):
     """The names of the steps that `explain` says run in Python, without the data set's own code."""
     steps = ringfeed.explain(dataset, 8).steps
     return [step.name for step in steps if step.runs_in == "Python" and step.name != "__getitem__"]
+
+
+class Own(torch.utils.data.Dataset):
+    def __init__(self, paths, transform):
+        self.paths, self.transform, self.rng = paths, transform, np.random.default_rng(5)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        image = Image.open(self.paths[index]).convert("RGB")
+        return {"image": self.transform(image), "width": image.width, "noise": self.rng.random()}
+
+
+class Views:
+    def __init__(self, *transforms):
+        self.transforms = transforms
+
+    def __call__(self, image):
+        return [transform(image) for transform in self.transforms]
