@@ -172,6 +172,7 @@ impl Slot {
     /// No worker may have an order for it.
     pub fn discard(self) {
         if self.is_idle() {
+            lock(&self.0.page_lock).take();
             self.0.file.free_all();
         }
     }

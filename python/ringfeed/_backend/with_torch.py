@@ -263,5 +263,7 @@ def pinning_threads(count: int, copier: DeviceCopier | None) -> ThreadPoolExecut
         torch.set_num_threads(1)
         torch.accelerator.set_device_index(device)
 
-    index = copier.device.index if copier else torch.accelerator.current_device_index()
+    index = (
+        copier.device.index if copier and copier.wants_pinned else torch.accelerator.current_device_index()
+    )
     return ThreadPoolExecutor(count, "ringfeed-pin", prepare, (index,))

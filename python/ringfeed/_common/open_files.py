@@ -30,7 +30,7 @@ class SharedFiles:
     """The files whose offset the workers will share. It is made in the trainer, just before the fork."""
 
     def __init__(self, workers: int) -> None:
-        numbers = set(filter(_is_users, shared_offsets()))
+        numbers = set(filter(is_users, shared_offsets()))
         self._files = file_objects(numbers) if numbers else []
         # Otherwise each worker would write what is buffered again.
         for file in self._files:
@@ -54,7 +54,8 @@ class SharedFiles:
                     vars(file).pop(name, None)
 
 
-def _is_users(number: int) -> bool:
+def is_users(number: int) -> bool:
+    """Whether this descriptor is open, and is not a library's shared memory."""
     try:
         return not os.readlink(f"/proc/self/fd/{number}").startswith(_SHARED_MEMORY)
     except OSError:

@@ -169,6 +169,10 @@ class Contents:
                 with suppress(AttributeError):
                     yield slot.__name__, Part(slot.__get__(value))
 
+    def paths_by_id(self) -> dict[int, str]:
+        """For the `id` of each part, the first path that leads to it."""
+        return {id(part.value): path for path, part in reversed(self._parts.items())}
+
     def types(self) -> list[type]:
         """The types of all parts but the plain ones."""
         return list(self._by_type)

@@ -13,13 +13,14 @@ import stat
 import sys
 import time
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend import backend
+from .._common.open_files import is_users
 from .._native import record_opened_files
 from .wide_contents import WideContents
 
@@ -35,7 +36,12 @@ _HIDDEN_READS = {
     *("from_file", "load_file", "safe_open", "memory_map"),
 }
 _LISTINGS = {"os.listdir", "os.scandir"}
-_CONTACTS = {"socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"}
+_CONTACTS = {
+    *("socket.connect", "socket.sendto", "sqlite3.connect"),
+    *("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"),
+}
+# These of `os` tell whether a file is there, and raise no audit event.
+_PROBES = ("stat", "lstat", "access")
 _FOREIGN_MEMORY = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, socket.socket)
 
 Stamps = dict[str, tuple[int, int, int] | None]
@@ -50,15 +56,16 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     return found.st_ino, found.st_size, found.st_ctime_ns
 
 
-def are_unchanged(stamps: Stamps) -> bool:
-    return all(_stamp(path) == stamp for path, stamp in stamps.items())
+def are_unchanged(stamps: Stamps, unsure: set[int]) -> bool:
+    """Whether the files are as they were. Those with the `unsure` inodes may have changed unseen."""
+    return all(_stamp(path) == stamp and not (stamp and stamp[0] in unsure) for path, stamp in stamps.items())
 
 
 class _Mapping(NamedTuple):
     start: int
     end: int
-    access: str
-    inode: str
+    is_written: bool
+    inode: int
     path: str
 
 
@@ -69,13 +76,29 @@ def _mappings() -> list[_Mapping]:
         bounds, access, _, _, inode, *path = line.split(maxsplit=5)
         if inode != "0":
             start, end = bounds.split("-")
-            found.append(_Mapping(int(start, 16), int(end, 16), access, inode, "".join(path)))
+            found.append(
+                _Mapping(
+                    int(start, 16), int(end, 16), access[1] + access[3] == "ws", int(inode), "".join(path)
+                )
+            )
     return found
+
+
+def inodes_written_in_memory() -> set[int]:
+    """The files that this process can write to through a mapping, which need not change their times."""
+    return {one.inode for one in _mappings() if one.is_written}
+
+
+def _packages(contents: WideContents) -> set[str]:
+    return {kind.__module__.partition(".")[0] for kind in contents.types()}
 
 
 def mapped_files(contents: WideContents) -> list[str] | None:
     """The files that the data set's arrays lie in, or None if what it reads can change unseen."""
-    if contents.names & _HIDDEN_READS:
+    # A reader that is named and not held is opened for each sample.
+    if contents.names & (_HIDDEN_READS | (_READERS - {"ringfeed"} - _packages(contents))):
+        return None
+    if any(part is getattr(os, name) for part in contents.instances(type(os.stat)) for name in _PROBES):
         return None
     for kind in contents.types():
         if issubclass(kind, _FOREIGN_MEMORY) or kind.__module__.partition(".")[0] == "multiprocessing":
@@ -88,14 +111,14 @@ def mapped_files(contents: WideContents) -> list[str] | None:
         return None
     mappings = _mappings() if addresses else []
     used = [one for one in mappings if any(one.start <= address < one.end for address in addresses)]
-    written = {one.inode for one in mappings if one.access.startswith("rw") and one.access.endswith("s")}
+    written = {one.inode for one in mappings if one.is_written}
     return None if any(one.inode in written for one in used) else [one.path for one in used]
 
 
-def _open_files() -> list[str]:
-    """The regular files that this process has open for reading."""
+def open_files() -> list[str]:
+    """The regular files that the program has open for reading."""
     paths = []
-    for number in map(int, os.listdir("/proc/self/fd")):
+    for number in filter(is_users, map(int, os.listdir("/proc/self/fd"))):
         with suppress(OSError):
             found, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
             if stat.S_ISREG(found.st_mode) and found.st_nlink and flags & os.O_ACCMODE != os.O_WRONLY:
@@ -114,6 +137,8 @@ class _FileReads:
 
     def __init__(self) -> None:
         self._opened: list[Any] | None = None
+        self._probed: list[Any] = []
+        self._probes = {name: getattr(os, name) for name in _PROBES}
         self._has_contacts, self._started, self._read = False, 0, 0
         sys.addaudithook(self._hear)
 
@@ -125,6 +150,10 @@ class _FileReads:
         elif event in _CONTACTS:
             self._has_contacts = True
 
+    def _probe(self, name: str, path: Any, *arguments: Any, **options: Any) -> Any:
+        self._probed.append(path)
+        return self._probes[name](path, *arguments, **options)
+
     def start(self) -> bool:
         """Returns false if the system does not say how much a process reads."""
         self._opened = None
@@ -133,17 +162,20 @@ class _FileReads:
         except OSError:
             return False
         self._opened, self._has_contacts, self._started = [], False, time.time_ns()
+        self._probed = []
+        vars(os).update({name: partial(self._probe, name) for name in _PROBES})
         record_opened_files(True)
         return True
 
     def finish(self, contents: WideContents, mapped: list[str]) -> Stamps | None:
         """The files that were read since `start`, or None if more was read than they can account for."""
+        vars(os).update(self._probes)
         opened, self._opened = [*(self._opened or ()), *record_opened_files(False)], None
         read = _bytes_read()[0] - self._read
         paths = [os.path.abspath(os.fsdecode(path or ".")) for path in opened if not isinstance(path, int)]
-        has_reader = any(kind.__module__.partition(".")[0] in _READERS for kind in contents.types())
-        held = _open_files() if has_reader else []
-        stamps = {path: _stamp(path) for path in {*paths, *held, *mapped}}
+        probed = [os.path.abspath(os.fsdecode(path)) for path in self._probed if not isinstance(path, int)]
+        held = open_files() if _READERS & _packages(contents) else []
+        stamps = {path: _stamp(path) for path in {*paths, *probed, *held, *mapped}}
         sizes = {path: stamp[1] + min(stamp[1], _REREAD_BYTES) for path, stamp in stamps.items() if stamp}
         # A reader may go over its file several times in one batch.
         if self._has_contacts or read > sum(sizes.get(path, 0) for path in paths + 4 * held):

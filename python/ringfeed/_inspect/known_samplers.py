@@ -5,9 +5,10 @@ it is asked for a batch matters. The samplers in this file's lists are known to 
 """
 
 import copy
+import gc
 import sys
 from collections.abc import Iterator
-from operator import length_hint
+from operator import countOf, length_hint
 from types import GeneratorType
 from typing import Any
 
@@ -51,6 +52,9 @@ def settled_batches(samplers: Samplers) -> int:
     if not (chain := known_chain(samplers)):
         return 0
     order = chain[-1]
+    if type(order) is list:
+        # The loop may still change the rest of it.
+        return 0
     if _name(order) not in _LATE_DRAWERS or order.generator is None:
         return sys.maxsize
     if order.replacement or order.num_samples > len(order.data_source):
@@ -60,13 +64,20 @@ def settled_batches(samplers: Samplers) -> int:
 
 
 def has_listed_batch(sampler: Any, iterator: Any) -> bool:
-    """Whether the next batch of `iterator`, which `sampler` gave, lies ready in a list."""
+    """Whether the next batch of `sampler`'s `iterator` lies ready in a list that nothing else can change."""
     needed = 1
     if _name(sampler) == f"{_TORCH}.BatchSampler" and iterator.gi_frame:
         iterator, needed = iterator.gi_frame.f_locals.get("sampler_iter"), sampler.batch_size
-    while type(iterator) is GeneratorType:
-        iterator = iterator.gi_yieldfrom
-    return type(iterator) in _LISTED and length_hint(iterator) >= needed
+    holders = [iterator]
+    while type(holders[-1]) is GeneratorType:
+        holders.append(holders[-1].gi_yieldfrom)
+    if type(holders[-1]) not in _LISTED or length_hint(holders[-1]) < needed:
+        return False
+    listed, fresh = holders[-1].__reduce__()[1][0], list[int]()
+    if type(listed) is not list:
+        return True
+    known = countOf(map(id, gc.get_referents(*holders)), id(listed))
+    return sys.getrefcount(listed) - sys.getrefcount(fresh) <= known
 
 
 def copied_run(chain: list[Any], generator: Any, epoch: int | None) -> Iterator[Any]:

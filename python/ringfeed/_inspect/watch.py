@@ -4,36 +4,38 @@ Workers whose data sets hold the same things, which no batch changes, can stand 
 cannot be seen, the data set counts as one that keeps something.
 """
 
-import array
 import gc
 import io
 import os
 import sys
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from importlib.machinery import EXTENSION_SUFFIXES
-from itertools import repeat
-from operator import call, is_
+from itertools import accumulate
+from operator import attrgetter, call, is_
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._backend import backend
-from .contents import is_entered, is_framework
-from .digest import digest
-from .sketch import SCALARS, spaced
+from .contents import Contents, is_entered, is_framework
+from .digest import digest, is_checked
+from .inputs import open_files
+from .sketch import SCALARS
+from .summaries import description, look_inside, own_numbers, rows_behind, summary
 from .wide_contents import WideContents
 
 # Beyond this, looking at the parts after each batch would slow the worker down.
 _MOST_PARTS = 5000
-# Arrays and containers up to these sizes are compared after each batch, and larger ones after the first.
-_SMALL_BYTES = 4096
+# Arrays up to this size in all, and containers up to this length, are compared after every batch.
+_SMALL_BYTES = 256 << 10
 _SHORT = 1024
-# Of an array beyond this size, only evenly spaced items are compared.
-_MOST_BYTES = 4 << 20
+# A look inside the large parts follows this many of a batch's samples.
+_SAMPLES_FOLLOWED = 4
 _CONTAINERS = (list, tuple, dict, deque, set)
 # Reading from the compiled objects of these packages changes nothing that a later read could see.
 _READERS = {"PIL", "h5py", "lmdb", "pandas", "pyarrow", "regex", "safetensors", "scipy", "tokenizers"}
@@ -41,11 +43,26 @@ _READERS = {"PIL", "h5py", "lmdb", "pandas", "pyarrow", "regex", "safetensors", 
 _NATIVE_METHODS = ("method_descriptor", "wrapper_descriptor", "instancemethod", "nb_method")
 
 
+class _Seen(NamedTuple):
+    """What one look has found."""
+
+    objects: list[Any]
+    """They are kept, so that no other object can get the address of one."""
+    figures: list[Any]
+
+    def differs(self, other: "_Seen") -> bool:
+        is_equal = self.figures == other.figures and len(self.objects) == len(other.objects)
+        return not (is_equal and all(map(is_, self.objects, other.objects)))
+
+
 class Watch:
     """What a data set holds now, in a form that shows a change."""
 
-    def __init__(self, roots: Mapping[str, Any], seeded: Collection[Any]) -> None:
-        """Searches `roots`. The generators in `seeded` get a seed for each batch, so they keep nothing."""
+    def __init__(self, roots: Mapping[str, Any], seeded: Collection[Any], started: Contents) -> None:
+        """Searches `roots`. All workers have `started` with the same contents.
+
+        The generators in `seeded` get a seed for each batch, so they keep nothing.
+        """
         self.contents = contents = WideContents(roots)
         parts = contents.parts()
         self.is_blind = (
@@ -59,22 +76,45 @@ class Watch:
             return
         self._holders: list[Any] = []
         self._sized: list[Any] = list(contents.namespaces)
-        self._small: list[Any] = []
+        others = {
+            path: value
+            for path, value in parts.items()
+            if path not in contents.plain and path not in contents.generators
+        }
         for path, value in parts.items():
             if path not in contents.generators:
                 self._add(value)
+        arrays = [numbers for numbers in map(own_numbers, others.values()) if numbers is not None]
+        arrays.sort(key=attrgetter("nbytes"))
+        self._small = arrays[: bisect_right(list(accumulate(array.nbytes for array in arrays)), _SMALL_BYTES)]
         self._getters = [get for get, _ in contents.variables]
         self._names = [name for _, name in contents.variables]
-        self._objects, self._figures = self._look()
-        self._bulk = {
-            path: value
-            for path, value in parts.items()
-            if path not in contents.plain and not contents.is_whole(path)
-        }
-        self._summaries: int | None = self._summarise()
-        kinds = [type(value).__name__ for value in parts.values()]
-        self.fingerprint = digest((list(parts), kinds, contents.plain, self._summaries, dict(os.environ)))
+        self._parts = list(others.values())
+        self._large = [value for path, value in others.items() if not contents.is_whole(path)]
+        self.fingerprint = self._fingerprint(others, started)
         """A number that is the same in workers whose data sets hold the same things."""
+        self._seen = self._look()
+        self._batches = 0
+        self._rows: list[int] = []
+        self._seen_inside: _Seen | None = None
+
+    def _fingerprint(self, others: dict[str, Any], started: Contents) -> int:
+        inherited, first_paths = started.paths_by_id(), dict[int, str]()
+        marks = [
+            (path, type(value).__name__, first_paths.setdefault(id(value), path), inherited.get(id(value)))
+            for path, value in others.items()
+        ]
+        made = [
+            description(value)
+            for path, value in others.items()
+            if id(value) not in inherited
+            and (
+                type(value) is FunctionType
+                or not (self.contents.is_whole(path) or type(value) in _CONTAINERS)
+            )
+        ]
+        summaries = list(map(summary, self._large))
+        return digest((marks, self.contents.plain, made, summaries, sorted(open_files()), dict(os.environ)))
 
     def _add(self, value: Any) -> None:
         kind = type(value)
@@ -85,8 +125,6 @@ class Watch:
                 self._holders.append(value)
             elif kind.__len__ is base.__len__:
                 self._sized.append(value)
-        elif (values := _as_array(value)) is not None and values.nbytes <= _SMALL_BYTES:
-            self._small.append(values if isinstance(value, backend.TENSOR or ()) else value)
         if kind is FunctionType:
             self._holders += value.__closure__ or ()
         elif kind is MethodType:
@@ -98,22 +136,26 @@ class Watch:
             if not is_framework(kind.__module__):
                 self._holders.append(value)
 
-    def _look(self) -> tuple[list[Any], list[Any]]:
-        """The objects that the parts refer to, and the lengths and bytes of others."""
+    def _look(self) -> _Seen:
         objects = gc.get_referents(*self._holders)
         objects += map(call, self._getters, self._names)
-        return objects, [len(objects), *map(len, self._sized), *map(_bytes_of, self._small)]
+        return _Seen(objects, [*map(len, self._sized), *map(np.ndarray.tobytes, self._small)])
 
-    def _summarise(self) -> int:
-        return digest([_summary(value) for value in self._bulk.values()])
+    def _look_inside(self) -> _Seen:
+        objects, digests = look_inside(self._large, self._rows)
+        return _Seen(objects, [digests, digest(list(map(summary, self._large)))])
+
+    def begin_batch(self, indices: list[Any]) -> None:
+        """Looking inside the large parts is slow, so it is done for batch 1, 2, 4, 8 and so on."""
+        self._batches += 1
+        if is_checked(self._batches):
+            self._rows = rows_behind(indices[:_SAMPLES_FOLLOWED], self._parts)
+            self._seen_inside = self._look_inside()
 
     def has_changed(self) -> bool:
-        """Whether anything was replaced or changed. Only the first call looks inside what is large."""
-        objects, figures = self._look()
-        if figures != self._figures or not all(map(is_, objects, self._objects)):
-            return True
-        before, self._summaries = self._summaries, None
-        return before is not None and before != self._summarise()
+        """Whether anything was replaced or changed."""
+        inside, self._seen_inside = self._seen_inside, None
+        return self._seen.differs(self._look()) or bool(inside and inside.differs(self._look_inside()))
 
 
 def watch_worker_info() -> list[str]:
@@ -139,53 +181,6 @@ def watch_worker_info() -> list[str]:
     }
     object.__setattr__(info, "__class__", type(kind.__name__, (kind,), members))
     return asked
-
-
-def _bytes_of(value: Any) -> bytes:
-    return value.tobytes() if isinstance(value, np.ndarray) else bytes(value)
-
-
-def _as_array(value: Any) -> Any:
-    """The numbers of an array or a tensor that only this process has, without a copy. Otherwise None."""
-    kind = type(value)
-    with suppress(Exception):
-        if backend.TENSOR and issubclass(kind, backend.TENSOR):
-            return None if value.is_shared() else value.detach().numpy()
-        if kind is bytearray or kind is array.array:
-            return np.frombuffer(value, np.uint8)
-        if kind is np.ndarray and (value.base is None or type(value.base) is np.ndarray):
-            return value
-    return None
-
-
-def _summary(value: Any) -> Any:
-    """What stands for the contents of a part that was not searched whole. It has no addresses."""
-    if (values := _as_array(value)) is not None:
-        is_read_whole = values.nbytes <= _MOST_BYTES and not values.dtype.hasobject
-        return digest(
-            values if is_read_whole else list(map(_label, values.flat[spaced(values.size)].tolist()))
-        )
-    kind = type(value)
-    if kind is list:
-        items = value[spaced(len(value))]
-        # A cache starts as a list of placeholders, and one batch fills few of them.
-        distinct = {id(item): item for item in items}
-        has_placeholders = id(None) in distinct or len(distinct) == 1
-        left = (
-            sum(map(is_, value, repeat(None if id(None) in distinct else items[0])))
-            if has_placeholders
-            else 0
-        )
-        return len(value), left, list(map(_label, items))
-    if issubclass(kind, dict):
-        return dict.__len__(value), _label(next(reversed(dict.keys(value)), None))
-    if kind is deque or kind is set:
-        return len(value), list(map(_label, value)) if len(value) <= _SHORT else None
-    return None
-
-
-def _label(item: Any) -> Any:
-    return item if type(item) in SCALARS else type(item).__name__
 
 
 def _may_hide_state(value: Any) -> bool:

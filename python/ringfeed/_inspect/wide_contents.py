@@ -21,7 +21,7 @@ class WideContents(Contents):
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.names: set[str] = set()
-        """Every name that the code uses, and those of the functions that were found."""
+        """Every name that the code uses, their packages, and the names of the functions that were found."""
         self.variables: list[tuple[Callable[[str], Any], str]] = []
         """Each global and class attribute that it uses, as a function that looks up a name, and the name."""
         self.namespaces: list[Mapping[str, Any]] = []
@@ -64,6 +64,8 @@ class WideContents(Contents):
     def _of_function(self, function: FunctionType) -> Children:
         namespace, names = function.__globals__, names_in(function.__code__)
         self.names |= names
+        # A library may have been imported under another name, or only in part.
+        self.names |= {_package_of(namespace[name]) for name in names & namespace.keys()}
         if opmap["STORE_GLOBAL"] in function.__code__.co_code[::2]:
             self.variables += [(namespace.get, name) for name in names - namespace.keys()]
         yield from self._of_namespace(namespace, names, "")
@@ -90,6 +92,12 @@ class WideContents(Contents):
                     yield name, Part(function)
             elif not name.startswith(("__", "_abc_")):
                 yield from self._of_namespace(members, {name}, "")
+
+
+def _package_of(value: Any) -> str:
+    if type(value) is ModuleType:
+        return value.__name__.partition(".")[0]
+    return str(value.__module__).partition(".")[0] if isinstance(value, type | FunctionType) else ""
 
 
 def _function_of(member: Any) -> Any:

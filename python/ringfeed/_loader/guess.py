@@ -11,6 +11,7 @@ from typing import Any
 
 from .._backend import backend
 from .._inspect.digest import digest
+from .._inspect.inputs import inodes_written_in_memory
 from .._inspect.known_samplers import copied_run, known_chain
 from .._inspect.samplers import Samplers
 
@@ -23,22 +24,28 @@ class Guess:
     round: tuple[int, bytes | None]
     is_trial: bool
     """Whether it only tests the guessing, so that no job is submitted."""
-    indices: list[Any] = field(default_factory=list)
+    unsure_files: set[int]
+    """The inodes of the files that the trainer could change unseen."""
+    latest: Any = None
+    """The indices of the batch that was added last."""
+    digests: list[int] = field(default_factory=list)
+    """Of each batch's indices as they were then. The sampler may have given a list that is changed later."""
     submitted: int = 0
 
     def extend(self) -> bool:
-        """Adds one more batch to `indices`. Returns whether that should be submitted."""
+        """Adds one more batch. Returns whether that should be submitted."""
         # After an interrupt, nothing says whether the last one was.
-        if self.submitted < len(self.indices):
+        if self.submitted < len(self.digests):
             return False
         with suppress(Exception):
-            self.indices.append(next(self.batches))
+            self.latest = next(self.batches)
+            self.digests.append(digest(self.latest))
             return not self.is_trial
         return False
 
     def matches(self, this_round: tuple[int, bytes | None], indices: list[Any]) -> bool:
         """Whether an epoch that begins with `indices` is the one that was guessed."""
-        return bool(self.indices) and this_round == self.round and digest(indices) == digest(self.indices)
+        return bool(self.digests) and this_round == self.round and list(map(digest, indices)) == self.digests
 
 
 class Guesser:
@@ -69,7 +76,7 @@ class Guesser:
             return None
         # A wrong guess keeps the workers from the right batches, so after one they are spared until a hit.
         is_trial = self._misses > self._has_learnt
-        return Guess(batches, (this_round[0] + 1, this_round[1]), is_trial)
+        return Guess(batches, (this_round[0] + 1, this_round[1]), is_trial, inodes_written_in_memory())
 
     def learn(self) -> None:
         """Compares the sampler with how it stood at the guess. Call it before the new epoch's first draw."""

@@ -22,6 +22,8 @@ class Pace:
     """The batches in flight that waits have shown the need for."""
     workers: int = 0
     """The number of workers that "auto" has arrived at, or 0."""
+    added_bytes: int = 0
+    """The memory of the workers that "auto" has added, which the window cannot have."""
     batch_seconds: float = 0.0
     """A moving mean of the time that a worker takes for a batch."""
 

@@ -39,6 +39,8 @@ class Tuner:
     def __init__(self, pace: Pace, recorder: StatsRecorder, start: int) -> None:
         self._pace, self._recorder, self._most, self._cores = pace, recorder, most_workers(start), cores()
         pace.workers = self._started = pace.workers or start
+        self._first, self._size = start, 0
+        """The number of workers that are always started, and the private bytes of one."""
         self._before: tuple[int, float] | None = None
         """The workers and a batch's median seconds before the last step up, until that has been judged."""
         self._held_until, self._hold = 0.0, _FIRST_HOLD_SECONDS
@@ -75,6 +77,8 @@ class Tuner:
         ):
             self.begin_period(key if chosen == count else next_key)
             self._pace.workers, self._started = chosen, max(self._started, chosen)
+            if self._size:
+                self._pace.added_bytes = max(self._started - self._first, 0) * self._size
 
     def _choose(self, elapsed: float, own_cpu: float, waited: float) -> int | None:
         """The number of workers for the next period, or None if this one should go on."""
@@ -91,12 +95,13 @@ class Tuner:
         filling = int(self._cores * sum(self._seconds) / max(self._cpu + own_cpu, 1e-9))
         chosen = min(max(needed, count + 1), max(filling, min(count + 1, self._cores)), _LARGEST_STEP * count)
         if chosen > self._started:
-            chosen = min(chosen, self._most, self._started + self._affordable())
+            chosen = min(chosen, self._most, max(self._started, self._first + self._affordable()))
         if chosen <= count:
             return count
         self._before = count, usual
         return chosen
 
     def _affordable(self) -> int:
-        """The number of new workers that the budget has room for, if they grow as large as the first."""
-        return memory_budget() // max(self._recorder.private_bytes_of_a_worker(), 1)
+        """How many added workers fit into half of the budget, if they grow as large as the first."""
+        self._size = max(self._recorder.private_bytes_of_a_worker(), 1)
+        return memory_budget() // 2 // self._size

@@ -44,8 +44,9 @@ class Window:
     def _affordable(self) -> int:
         if (now := monotonic()) > self._budget_due:
             self._budget, self._budget_due = memory_budget(), now + _BUDGET_SECONDS
-        fitting = self._budget // (_HEADROOM * self._group.largest_result or 1)
-        return max(self.least, min(fitting, self._most))
+        wanted = max(largest_window(self.workers), self._prefetch * self.workers + 1)
+        fitting = (self._budget - self._pace.added_bytes) // (_HEADROOM * self._group.largest_result or 1)
+        return max(self.least, min(fitting, wanted, self._most))
 
     def has_room(self, in_flight: int, finished: int, *, is_stalled: bool) -> bool:
         """Whether one more batch may be asked for."""

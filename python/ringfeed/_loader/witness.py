@@ -2,7 +2,9 @@
 
 import pickle
 from contextlib import suppress
+from typing import Any
 
+from .._inspect.contents import Contents
 from .._inspect.inputs import file_reads, mapped_files
 from .._inspect.watch import Watch, watch_worker_info
 from .config import LoaderConfig, roots_of
@@ -13,8 +15,8 @@ from .seeding import BatchSeeder
 class Witness:
     """Watches the data set while the worker makes a batch."""
 
-    def __init__(self, config: LoaderConfig, seeder: BatchSeeder) -> None:
-        self._config, self._seeder = config, seeder
+    def __init__(self, config: LoaderConfig, seeder: BatchSeeder, started: Contents) -> None:
+        self._config, self._seeder, self._started = config, seeder, started
         self._watch: Watch | None = None
         self._mapped: list[str] | None = None
         self._depends = False
@@ -31,12 +33,17 @@ class Witness:
     def _look(self) -> Watch | None:
         if not (self._watch or self._depends):
             with suppress(Exception):
-                self._watch = Watch(roots_of(self._config), self._seeder.generators)
+                self._watch = Watch(roots_of(self._config), self._seeder.generators, self._started)
         return self._watch
 
-    def before(self, kind: int) -> bool:
+    def before(self, kind: int, index: Any) -> bool:
         """Starts to watch a batch. Returns false for a guess that must not be made."""
         watch = self._look()
+        try:
+            if watch and not watch.is_blind:
+                watch.begin_batch(list(index) if self._config.is_batched else [index])
+        except Exception:
+            self._depends = True
         self._asked.clear()
         if kind != GUESSED:
             return True

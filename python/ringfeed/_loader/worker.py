@@ -135,7 +135,7 @@ class _MapWork:
         this_round, number, index, plan, kind = pickle.loads(job)
         if this_round != self._round:
             self._enter(Round(*this_round))
-        if (kind or self._kind) and not self._start_watching(kind):
+        if (kind or self._kind) and not self._start_watching(kind, index):
             return self._collator.nothing, NOTE.pack(0, -1, 0, 0, self._handle.number, UNWATCHED) + REFUSED
         self._started, plan = perf_counter(), plan or NO_SKIPS
         if self._direct and not plan.avoid:
@@ -155,13 +155,13 @@ class _MapWork:
         if witness:
             witness.forget()
 
-    def _start_watching(self, kind: int) -> bool:
+    def _start_watching(self, kind: int, index: Any) -> bool:
         """Returns false for a guess that must not be made."""
-        self._kind, self._witness = kind, self._witness or Witness(self._config, self._seeder)
+        self._kind, self._witness = kind, self._witness or Witness(self._config, self._seeder, self._contents)
         if kind == PLAIN:
             self._witness.forget()
             return True
-        return self._witness.before(kind)
+        return self._witness.before(kind, index)
 
     def _answer(self, writer: BatchWriter, report: BatchReport, *, is_first: bool = False) -> Answer:
         seconds, cpu, mark, rest = perf_counter() - self._started, 0.0, UNWATCHED, report.trouble()

@@ -46,6 +46,7 @@ class WorkerMapQueue(MapQueue):
         """Every waiting batch below this number has been submitted."""
         self._guessed = 0
         """The batches below this number were submitted as a guess."""
+        self._unsure_files: set[int] = set()
         self._must_resubmit = False
         self._base = workers.first_key = workers.first_key + EPOCH_KEYS
         self._placement.begin_epoch(self._base, this_round.changes)
@@ -67,7 +68,7 @@ class WorkerMapQueue(MapQueue):
             order.pull()
         self._sampler_seconds = perf_counter() - started
         if guess and workers.guesser and is_new:
-            count = len(guess.indices)
+            count = len(guess.digests)
             while (pulled := order.cursor.pulled) < count:
                 if not ((pulled < self._least - 1 or order.can_pull_early()) and order.pull()):
                     break
@@ -75,6 +76,7 @@ class WorkerMapQueue(MapQueue):
             workers.guesser.score(is_hit=(is_hit := guess.matches(self._round, indices)))
             if is_hit and was_whole and guess.submitted == count:
                 self._sent = self._guessed = count
+                self._unsure_files = guess.unsure_files
         if not self._guessed:
             workers.forget_jobs()
         workers.waiting = order.cursor.waiting
@@ -123,9 +125,7 @@ class WorkerMapQueue(MapQueue):
         if guess.submitted >= max(self._least - 1, self._order.settled) or not guess.extend():
             return False
         number = guess.submitted
-        self._send(
-            self._base + EPOCH_KEYS + number, (guess.round, number, guess.indices[number], None, GUESSED)
-        )
+        self._send(self._base + EPOCH_KEYS + number, (guess.round, number, guess.latest, None, GUESSED))
         guess.submitted += 1
         return True
 
@@ -233,7 +233,7 @@ class WorkerMapQueue(MapQueue):
                 return _AGAIN
         rest = note[NOTE.size :]
         if self._number < self._guessed:
-            if not rest or rest == REFUSED or not are_unchanged(pickle.loads(rest)):
+            if not rest or rest == REFUSED or not are_unchanged(pickle.loads(rest), self._unsure_files):
                 return self._reject_guess(is_final=rest == REFUSED)
             rest = b""
         if not rest and slowest > (recorder := self._context.tracker.recorder).slow_enough:

@@ -105,5 +105,6 @@ def test_the_count_settles_where_more_would_not_help(
 
 
 def test_no_worker_is_added_that_the_memory_has_no_room_for(monkeypatch):
-    monkeypatch.setattr(tuning, "memory_budget", lambda: 0)
-    assert set(simulated(monkeypatch, 2, 0.01, lambda _: 0.2, 0.001)) == {2}
+    monkeypatch.setattr(tuning, "memory_budget", lambda: 1000)
+    monkeypatch.setattr(StatsRecorder, "private_bytes_of_a_worker", lambda _: 100)
+    assert max(simulated(monkeypatch, 2, 0.01, lambda _: 0.2, 0.001)) == 2 + 5

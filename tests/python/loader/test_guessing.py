@@ -1,12 +1,16 @@
 """Persistent workers make the next epoch's first batches early, and no wrong one gets through."""
 
+import contextlib
+import ctypes
 import itertools
 import multiprocessing
+import random
+import sqlite3
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
-import pyarrow
 import pytest
 import torch
 import torchvision
@@ -152,7 +156,10 @@ class Factor:
         if self.place == "file":
             return index * Path("factor").read_bytes()[0]
         if self.place == "compiled code":
-            return index * int(pyarrow.OSFile("factor").read()[0])
+            library = ctypes.CDLL(None)
+            file, byte = library.open(b"factor", 0), ctypes.create_string_buffer(1)
+            library.read(file, byte, 1), library.close(file)
+            return index * byte.raw[0]
         return index * int(self.kept[0])
 
 
@@ -174,8 +181,57 @@ def test_what_the_data_set_reads_may_change_between_epochs(place):
         factor.set(number + 1)
 
 
-def test_unchanged_files_let_a_guess_through():
-    loader = persistent(slow(Factor("file")))
+def labelled_later():
+    def sample(index):
+        return int(Path("label").exists())
+
+    return sample, lambda: Path("label").touch()
+
+
+def in_a_database():
+    def sample(index):
+        with contextlib.closing(sqlite3.connect("labels")) as connection:
+            return (
+                len(Path("image").read_bytes()[:0]) + connection.execute("pragma user_version").fetchone()[0]
+            )
+
+    Path("image").write_bytes(bytes(100_000))
+    return sample, lambda: sqlite3.connect("labels").execute("pragma user_version = 1")
+
+
+def through_the_trainers_map():
+    labels = np.lib.format.open_memmap("labels.npy", "w+", np.int64, (1,))
+    labels[0] = 0
+    return lambda index: int(np.load("labels.npy")[0]), lambda: labels.fill(1)
+
+
+@pytest.mark.parametrize("setting", [labelled_later, in_a_database, through_the_trainers_map])
+def test_a_change_that_leaves_few_traces_is_seen_too(setting):
+    sample, change = setting()
+    time.sleep(0.03)
+    loader = persistent(slow(sample))
+    assert not torch.cat(list(loader)).any()
+    time.sleep(0.15)
+    change()
+    assert torch.cat(list(loader)).all()
+
+
+def test_batches_of_indices_that_are_shuffled_in_place_are_followed():
+    order = np.arange(LENGTH)
+    options = {"batch_sampler": list(order.reshape(-1, 2)), "num_workers": 2, "persistent_workers": True}
+    loader = ringfeed.DataLoader(slow(), **options)
+    for _ in range(3):
+        assert torch.cat(list(loader)).tolist() == order.tolist()
+        np.random.default_rng(0).shuffle(order)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: Factor("file"), lambda: ringfeed.SharedList(range(LENGTH)).__getitem__],
+    ids=["file", "SharedList"],
+)
+def test_unchanged_files_let_a_guess_through(make):
+    loader = persistent(slow(make()))
     list(loader), list(loader)
     eventually(lambda: len(reads()) >= 2 * LENGTH + 8)
     assert len(reads()) <= 2 * LENGTH + 2 * (loader.stats().window + 1)
@@ -235,3 +291,32 @@ def test_without_torch_the_next_epoch_is_guessed_too():
         assert guessed == epochs(range(24))[0]
     """
     run(script(source, with_torch=False))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_interrupts_while_batches_are_moved_and_guessed_change_nothing(seed):
+    def make(dataset):
+        return persistent(dataset, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+    def interrupt(frame, event, _):
+        is_inside = frame.f_globals["__name__"].startswith("ringfeed.")
+        if is_inside and event in ("call", "c_return") and chance.random() < 0.002:
+            interrupts.append(frame.f_code.co_name)
+            raise KeyboardInterrupt
+
+    chance, interrupts, seen = random.Random(seed), [], []
+    calm, loader = make(Slow(LENGTH, draws, 0)), make(slow(draws))
+    for _ in range(6):
+        batches = iter(loader)
+        while True:
+            sys.setprofile(interrupt)
+            try:
+                batch = batches.__next__()
+            except KeyboardInterrupt:
+                continue
+            except StopIteration:
+                break
+            finally:
+                sys.setprofile(None)
+            seen.append(batch)
+    assert len(interrupts) > 5 and rows(seen) == [batch for _ in range(6) for batch in rows(calm)]

@@ -6,11 +6,13 @@ import itertools
 import multiprocessing
 import os
 import random
+import sqlite3
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from torch.utils import data
@@ -45,6 +47,17 @@ class OpensLazily(Slow):
         return super().__getitem__(self.table["numbers"][index].item())
 
 
+class ListsItsOrder:
+    def __iter__(self):
+        return iter(list(range(120)))
+
+
+class YieldsFromAList:
+    def __iter__(self):
+        indices = list(range(120))
+        yield from indices
+
+
 def seeds_only(worker):
     random.seed(torch.initial_seed())
 
@@ -54,7 +67,11 @@ def seeds_only(worker):
     [
         (Slow, {}),
         (Slow, {"persistent_workers": True, "worker_init_fn": seeds_only}),
-        (Slow, {"sampler": list(range(120))}),
+        (Slow, {"sampler": ListsItsOrder()}),
+        (
+            Slow,
+            {"batch_size": None, "sampler": YieldsFromAList(), "collate_fn": lambda one: torch.tensor([one])},
+        ),
         (OpensLazily, {}),
     ],
 )
@@ -131,8 +148,13 @@ class Keeper:
 
     def __init__(self):
         self.count, self.last = 0, collections.deque([0, 0], 2)
-        self.small, self.large, self.tensor = np.zeros(1, int), np.zeros(50_000, int), torch.zeros(1)
+        self.small, self.large, self.tensor = np.zeros(1000, int), np.zeros(50_000, int), torch.zeros(1)
         self.cache, self.local = [None] * 5000, threading.local()
+        self.records, self.counts = (
+            [{"seen": 0} for _ in range(5000)],
+            dict.fromkeys(map(str, range(2000)), 0),
+        )
+        self.table, self.rows = pandas.DataFrame({"seen": [0] * 5000}), np.zeros((1000, 1009))
 
     def by_attribute(self, index):
         self.count += 1
@@ -157,6 +179,22 @@ class Keeper:
     def by_large_array(self, index):
         self.large[1 + index] = 1
         return int(self.large.sum())
+
+    def by_record(self, index):
+        self.records[index]["seen"] += 1
+        return self.records[index]["seen"]
+
+    def by_named_count(self, index):
+        self.counts[str(1 + index)] += 1
+        return self.counts[str(1 + index)]
+
+    def by_table(self, index):
+        self.table.iat[index, 0] += 1
+        return int(self.table.iat[index, 0])
+
+    def by_row(self, index):
+        self.rows[index, 5] += 1
+        return int(self.rows[index, 5])
 
     def by_tensor(self, index):
         return int(self.tensor.add_(1))
@@ -190,6 +228,52 @@ def test_a_data_set_that_depends_on_its_worker_gives_what_pytorchs_workers_give(
     theirs = data.DataLoader(Slow(100, make, 0), None, **options)
     assert [list(ours), list(ours)] == [list(theirs), list(theirs)]
     assert ours.stats().restarts == 0
+
+
+def mapped(worker):
+    np.save(f"{worker}.npy", np.append(np.zeros(100), worker))
+    return np.load(f"{worker}.npy", mmap_mode="r")
+
+
+def connected(worker):
+    (connection := sqlite3.connect(f"{worker}.db")).execute(f"pragma user_version = {worker}")
+    return connection
+
+
+OWN_PARTS = {
+    "scalar": (np.int64, int),
+    "path": (lambda worker: Path(str(worker)), lambda path: int(path.name)),
+    "range": (lambda worker: range(worker, 9), min),
+    "table": (lambda worker: pandas.DataFrame({"a": [worker]}), lambda table: int(table.iat[0, 0])),
+    "map": (mapped, lambda array: int(array[-1])),
+    "function": ([lambda: 0, by_closure].__getitem__, lambda function: int(function is by_closure)),
+    "connection": (connected, lambda connection: connection.execute("pragma user_version").fetchone()[0]),
+}
+
+
+@pytest.mark.parametrize("name", OWN_PARTS)
+def test_workers_that_were_given_different_things_keep_their_turns(name):
+    make, read = OWN_PARTS[name]
+
+    def init(worker):
+        data.get_worker_info().dataset.own = make(worker)
+
+    dataset = Slow(60, now_and_then(lambda _: read(dataset.own)))
+    loader = ringfeed.DataLoader(dataset, None, num_workers=2, worker_init_fn=init, persistent_workers=True)
+    assert list(loader) == [0, 1] * 30
+
+
+def test_a_list_that_the_loop_changes_is_read_when_pytorch_reads_it():
+    class Keeps:
+        def __iter__(self):
+            return iter(order)
+
+    for sampler in (order := [], Keeps()):
+        order[:], seen = range(100), []
+        for index in ringfeed.DataLoader(Slow(100, now_and_then(int)), None, sampler=sampler, num_workers=2):
+            order[len(seen) + 5 :] = [len(seen) % 20] * (95 - len(seen))
+            seen.append(index)
+        assert seen == [*range(5), *(step % 20 for step in range(95))]
 
 
 def test_a_data_set_that_reads_its_processes_name_keeps_its_turns():
