@@ -3,6 +3,7 @@
 //! - A [`Loader`] builds batches of a [`Dataset`] in worker processes, straight into shared memory.
 //!   A [`Stream`] does the same for the items of an iterator.
 //! - A `Source` is such a data set for image folders, tar shards, Parquet, safetensors and token files.
+//! - A `Text` tokenises text files once, and a `Pack` makes rows of one length of documents.
 //! - An [`EnvPool`] steps reinforcement-learning environments in worker processes.
 //! - A [`Trainer`] runs a whole supervised job for any [`Model`], with logs and checkpoints.
 //! - A [`Pool`] runs independent jobs, and a `pipeline` joins routines by queues.
@@ -91,6 +92,8 @@ pub use loader::{
     Concat, Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, Map, OnError, Preprocess,
     Sampler, Stream, Subset, WeightedSampler,
 };
+#[cfg(feature = "text")]
+pub use loader::{Text, TextBuilder};
 pub use log::Sink;
 pub use model::{Example, Mlp, Model, Optimizer, Schedule, Score};
 pub use run::{Start, Status};
@@ -98,7 +101,9 @@ pub use tensor::{Batch, DType, Element, FieldView, Layout, Sample, SharedTensor,
 pub use train::{Event, Importance, ParameterServer, Progress, Strategy, Summary, Trainer};
 #[cfg(feature = "images")]
 pub use {
+    formats::Packing,
     loader::source::{ColumnRole, Source, SourceBuilder},
+    loader::{Pack, PackBuilder},
     transforms::{
         Affine, AugMix, AutoAugmentPolicy, Border, BoxFormat, ColorJitter, Erasing, Filter, Rotation,
         Sampling, Transform,
@@ -127,6 +132,15 @@ pub mod internals {
         loader::source::{Field, Reader, Value},
         storage::{open_for_sample, record_opened_files},
     };
+
+    /// Tokenised text and packed rows.
+    #[cfg(feature = "text")]
+    pub mod text {
+        pub use crate::formats::{
+            Corpus, DocumentKind, Encoded, Encoder, PackInput, PackOptions, Packed, SequenceWriter,
+            TextFiles, TextOptions, Tokenizer,
+        };
+    }
 
     /// Images and their steps.
     #[cfg(feature = "images")]

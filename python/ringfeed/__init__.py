@@ -21,12 +21,14 @@ __all__ = [
     "Images",
     "LoaderStats",
     "Logger",
+    "Pack",
     "Parquet",
     "Pool",
     "PoolStatus",
     "Safetensors",
     "SharedList",
     "TarShards",
+    "Text",
     "TokenFile",
     "WorkerDied",
     "explain",
@@ -48,7 +50,9 @@ if TYPE_CHECKING:
     from ._compile.explain import explain
     from ._datasets.formats import Parquet, Safetensors, TarShards, TokenFile
     from ._datasets.images import ImageFolder, Images
+    from ._datasets.pack import Pack
     from ._datasets.shared_list import SharedList
+    from ._datasets.text import Text
     from ._env.vector_env import VectorEnv as VectorEnv
     from ._integrations.accelerate import patch_accelerate
     from ._integrations.patch import patch
@@ -69,8 +73,10 @@ else:
         "._datasets.fields": ["Row"],
         "._datasets.formats": ["Parquet", "Safetensors", "TarShards", "TokenFile"],
         "._datasets.images": ["ImageFolder", "Images"],
+        "._datasets.pack": ["Pack"],
         "._datasets.shared_list": ["SharedList"],
         "._datasets.shuffler": ["Shuffler"],
+        "._datasets.text": ["Text"],
         "._env.vector_env": ["VectorEnv"],
         "._integrations.accelerate": ["patch_accelerate"],
         "._integrations.patch": ["Patch", "patch"],

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any, ClassVar, Self, final
 
@@ -17,6 +17,7 @@ __all__ = [
     "Column",
     "DeathReport",
     "Digester",
+    "Documents",
     "EnvClient",
     "Held",
     "LoaderMonitor",
@@ -47,6 +48,7 @@ __all__ = [
     "has_record_lock",
     "is_junk",
     "memory_budget",
+    "pack",
     "recipe_problem",
     "record_opened_files",
     "relay",
@@ -211,6 +213,48 @@ class TransformPlan:
         """The bytes and the size of the result, for the bytes of a mask with values of `element` bytes."""
 
     def boxes(self, boxes: list[list[float]], role: str) -> list[list[float]]: ...
+
+@final
+class Documents:
+    """Documents of token ids in the cache."""
+
+    @staticmethod
+    def of_text(
+        paths: list[str],
+        options: tuple[str | None, str, str | None, bool, str | None],
+        key: bytes,
+        engines: Callable[[], tuple[str | None, bool, Callable[[list[str]], Any] | None, list[str]]] | None,
+        reports: tuple[Callable[[int, int], None], Callable[[str], None]],
+    ) -> Documents | None:
+        """Tokenises what the cache lacks. Without `engines`, it gives None if the cache lacks anything.
+
+        `options` are the column, "line", "file" or "conversation", the split, whether bad lines are skipped,
+        and the cache's folder. `engines` gives a `tokenizer.json`, whether special tokens are split, the
+        user's own function, which gives ids or a problem for each text, and texts to compare the two on.
+        `reports` are told the bytes that are done and their total, and each warning.
+        """
+
+    @staticmethod
+    def of_sequences(
+        sequences: Iterable[tuple[npt.NDArray[np.int64], npt.NDArray[np.int64] | None]],
+        rows: tuple[int, bool, int | None, str | None],
+    ) -> Documents:
+        """Copies ids and their labels into the cache, to be given to `pack` with the same `rows`."""
+
+    @staticmethod
+    def find_sequences(digest: int, cache: str | None) -> Documents | None: ...
+    def source(self) -> Source: ...
+    def digest(self) -> int: ...
+    def skipped(self) -> int: ...
+    def lengths(self) -> npt.NDArray[np.int64]: ...
+
+def pack(
+    data: Documents | tuple[list[str], str | None, str | None], rows: tuple[int, bool, int | None, str | None]
+) -> tuple[Source, int]:
+    """Packs documents, or token files with their split and dtype. Gives the rows and the number of tokens.
+
+    `rows` are a row's length, whether the packing is best-fit, the end token, and the cache's folder.
+    """
 
 @final
 class Source:

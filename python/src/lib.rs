@@ -72,6 +72,7 @@ mod _native {
         loader::policy::{Charge, automatic_workers, charge, memory_budget, substitute_places},
         loader::source::{Source, is_junk},
         loader::source_batch::source_batch,
+        loader::text::{Documents, pack},
         loader::worker::{Stopped, WorkerHandle, fetch},
         logger::Logger,
     };

@@ -1,4 +1,4 @@
-//! What bytes mean: image folders, tar shards, Parquet, safetensors, npy and token files.
+//! What bytes mean: image folders, tar shards, Parquet, safetensors, npy, token files and text.
 //!
 //! Each format implements `Store`, which gives the cells of rows and columns in any order. `StoreFormat` opens one.
 //! [`Blocks`] is the shuffle for formats that decode many rows at a time.
@@ -7,6 +7,8 @@ mod blocks;
 
 #[cfg(feature = "images")]
 mod archive;
+#[cfg(feature = "images")]
+mod documents;
 #[cfg(feature = "images")]
 mod folder;
 #[cfg(feature = "images")]
@@ -26,6 +28,8 @@ mod number;
 #[cfg(feature = "images")]
 mod open;
 #[cfg(feature = "images")]
+mod pack;
+#[cfg(feature = "images")]
 mod panic_guard;
 #[cfg(feature = "parquet")]
 mod parquet;
@@ -39,6 +43,8 @@ mod safetensors;
 mod shards;
 #[cfg(feature = "images")]
 mod store;
+#[cfg(feature = "text")]
+mod text;
 #[cfg(feature = "images")]
 mod token_format;
 #[cfg(feature = "images")]
@@ -47,6 +53,13 @@ mod tokens;
 pub use self::blocks::{BlockOrder, Blocks, Mixing};
 #[cfg(feature = "images")]
 pub use self::nested::Nested;
+#[cfg(feature = "text")]
+pub use self::text::{DocumentKind, Encoded, Encoder, TextFiles, TextOptions, Tokenizer};
+#[cfg(feature = "images")]
+pub use self::{
+    documents::{Corpus, SequenceWriter},
+    pack::{PackInput, PackOptions, Packed, Packing},
+};
 #[cfg(feature = "images")]
 pub(crate) use self::{
     image_format::ImageFormat,
@@ -58,6 +71,6 @@ pub(crate) use self::{
     pnm::{Pnm, PnmKind, PnmTokens},
     progress::{ProgressCallback, ProgressTimer},
     safetensors::tensor_names,
-    store::{Column, ColumnKind, find_column},
+    store::{Column, ColumnKind, Store, find_column},
     tokens::Windows,
 };

@@ -94,7 +94,7 @@ impl OpenStore {
     }
 
     /// Takes the digests of `store`. `named` are the files whose names are part of the data.
-    fn new(store: Box<dyn Store>, named: &[PathBuf]) -> Result<Self> {
+    pub(crate) fn new(store: Box<dyn Store>, named: &[PathBuf]) -> Result<Self> {
         let mut hasher = Xxh3::new();
         store.hash_into(&mut hasher)?;
         let fingerprint = hasher.digest();

@@ -93,6 +93,11 @@ pub trait Store: Send + Sync {
     /// Fills `cell`, whose shape is empty. A failure is worded to follow the row's description.
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError>;
 
+    /// Writes a cell straight into `place`, which has its size, if the format can. Returns whether it did.
+    fn write(&self, _row: usize, _column: usize, _place: &mut [u8]) -> Result<bool, ReadError> {
+        Ok(false)
+    }
+
     /// Whether a row has a value for a column. It need not be asked unless that [is optional](Column::is_optional).
     fn has(&self, _row: usize, _column: usize) -> Result<bool, ReadError> {
         Ok(true)

@@ -53,22 +53,45 @@ impl Tokens {
             columns: [Column::new("tokens", ColumnKind::Numbers(DType::I64))],
         })
     }
-}
 
-impl Store for Tokens {
-    fn rows(&self) -> usize {
-        self.files.rows()
+    pub fn indexed(&self) -> &Files {
+        &self.files
     }
 
-    fn columns(&self) -> &[Column] {
-        &self.columns
+    /// The number of tokens up to each file's end.
+    pub fn file_ends(&self) -> Vec<u64> {
+        let add = |end: &mut u64, format: &TokenFormat| {
+            *end += format.count as u64;
+            Some(*end)
+        };
+        self.formats.iter().scan(0, add).collect()
     }
 
-    fn read(&self, row: usize, _: usize, cell: &mut Cell) -> Result<(), ReadError> {
-        let (Windows { length, stride, .. }, (file, window)) = (self.windows, self.files.find(row));
+    /// Fills `ids` with the tokens from number `start` on, through the files' ends. The windows must be single tokens.
+    pub fn read_run(&self, mut start: usize, mut ids: &mut [[u8; 8]]) -> Result<(), ReadError> {
+        let mut stored = Cell::default();
+        while !ids.is_empty() {
+            let (file, first) = self.files.find(start);
+            let (part, rest) = ids.split_at_mut(ids.len().min(self.formats[file].count - first));
+            self.read_stored(file, first, part.len(), &mut stored)?;
+            part.as_flattened_mut().copy_from_slice(&stored.bytes);
+            start += part.len();
+            ids = rest;
+        }
+        Ok(())
+    }
+
+    /// Fills `cell` with `length` of a file's tokens as `i64`, from its token number `first` on.
+    fn read_stored(
+        &self,
+        file: usize,
+        first: usize,
+        length: usize,
+        cell: &mut Cell,
+    ) -> Result<(), ReadError> {
         let TokenFormat { start, dtype, is_big_endian, .. } = self.formats[file];
         let size = dtype.size();
-        self.files.read(file, start + (window * stride * size) as u64, (length * size) as u64, cell)?;
+        self.files.read(file, start + (first * size) as u64, (length * size) as u64, cell)?;
         if is_big_endian {
             swap_bytes(&mut cell.bytes, size);
         }
@@ -86,6 +109,22 @@ impl Store for Tokens {
             DType::I32 => widen!(i32),
             _ => {}
         }
+        Ok(())
+    }
+}
+
+impl Store for Tokens {
+    fn rows(&self) -> usize {
+        self.files.rows()
+    }
+
+    fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    fn read(&self, row: usize, _: usize, cell: &mut Cell) -> Result<(), ReadError> {
+        let (Windows { length, stride, .. }, (file, window)) = (self.windows, self.files.find(row));
+        self.read_stored(file, window * stride, length, cell)?;
         cell.shape.push(length);
         Ok(())
     }

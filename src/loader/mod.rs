@@ -9,6 +9,8 @@ mod dataset_worker;
 mod digest;
 mod direct;
 mod job;
+#[cfg(feature = "images")]
+mod pack;
 pub mod policy;
 mod prefetch;
 mod preprocess;
@@ -20,14 +22,20 @@ mod setup;
 pub(crate) mod source;
 mod state;
 mod stream;
+#[cfg(feature = "text")]
+mod text;
 
 pub use batches::{Epoch, Loader};
 pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use compose::{Concat, Map, Subset};
 pub use dataset::Dataset;
 pub(crate) use direct::DirectReader;
+#[cfg(feature = "images")]
+pub use pack::{Pack, PackBuilder};
 pub use preprocess::{Emitter, Preprocess};
 pub use sampler::{Sampler, WeightedSampler};
 pub use state::LoaderState;
 pub(crate) use state::{SKIP_REMEDY, skip_remedy};
 pub use stream::Stream;
+#[cfg(feature = "text")]
+pub use text::{Text, TextBuilder};

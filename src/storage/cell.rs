@@ -25,6 +25,14 @@ impl Cell {
         self.bytes.extend_from_slice(bytes);
     }
 
+    /// Makes the cell a flat array of `len` elements, and gives them to be filled.
+    pub(crate) fn resized<const SIZE: usize>(&mut self, len: usize) -> Result<&mut [[u8; SIZE]], ReadError> {
+        self.bytes.try_reserve((len * SIZE).saturating_sub(self.bytes.len()))?;
+        self.bytes.resize(len * SIZE, 0);
+        self.shape.push(len);
+        Ok(self.bytes.as_chunks_mut().0)
+    }
+
     /// Replaces each element with a wider one.
     pub(crate) fn widen<const FROM: usize, const TO: usize>(
         &mut self,

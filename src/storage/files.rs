@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
@@ -54,6 +54,27 @@ impl Stamp {
     pub fn open(path: &Path) -> Result<(File, Self)> {
         let opened = File::open(path).and_then(|file| Self::of(&file).map(|stamp| (file, stamp)));
         opened.map_err(|cause| Error::reading(path, cause))
+    }
+
+    /// Whether nothing at all has happened to the file between the two stamps.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.len, self.modified, self.version()) == (other.len, other.modified, other.version())
+    }
+
+    /// Adds all that [`Stamp::is_same`] compares.
+    pub fn hash_into(&self, hasher: &mut Xxh3) {
+        let (seconds, nanoseconds) = self.modified;
+        hasher.update(bytemuck::cast_slice(&[self.len, seconds as u64, nanoseconds as u64, self.version()]));
+    }
+
+    /// Waits until the file system's clock has moved on from the last change, so that a later one gets another stamp.
+    pub fn settle(&self) {
+        let (seconds, nanoseconds) = self.changed;
+        let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 20 });
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        if let Some(age) = now.checked_sub(Duration::new(seconds.max(0) as u64, nanoseconds as u32)) {
+            std::thread::sleep(tick.saturating_sub(age));
+        }
     }
 
     /// One number for the inode and the time of the last change.
@@ -224,6 +245,15 @@ impl Files {
             hasher.update(&start);
         }
         Ok(())
+    }
+
+    /// Adds each file's path and stamp, once any further write would change the stamp.
+    pub fn hash_versions(&self, hasher: &mut Xxh3) {
+        for Indexed { path, stamp, .. } in &self.indexed {
+            stamp.settle();
+            hasher.update(path.as_os_str().as_encoded_bytes());
+            stamp.hash_into(hasher);
+        }
     }
 
     /// Adds pieces from all over each file. Their hash is kept, to compare the file with later.

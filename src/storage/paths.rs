@@ -37,6 +37,14 @@ impl FileSuffixes {
     pub(crate) const PARQUET: Self = Self(&[".parquet", ".pq"]);
     pub(crate) const SAFETENSORS: Self = Self(&[".safetensors"]);
     pub(crate) const TOKENS: Self = Self(&[".bin", ".npy"]);
+    #[rustfmt::skip]
+    pub(crate) const TEXT: Self = Self(&[
+        ".jsonl", ".jsonl.gz", ".jsonl.zst", ".jsonl.zstd", ".json", ".json.gz", ".json.zst", ".json.zstd",
+        ".ndjson", ".ndjson.gz", ".ndjson.zst", ".ndjson.zstd", ".txt", ".txt.gz", ".txt.zst", ".txt.zstd",
+        ".parquet", ".pq",
+        // These are listed so that they are refused, and not left out.
+        ".jsonl.bz2", ".jsonl.xz", ".json.bz2", ".json.xz", ".txt.bz2", ".txt.xz",
+    ]);
 
     pub(crate) fn matches(self, name: &OsStr) -> bool {
         let name = name.to_string_lossy().to_lowercase();
@@ -48,6 +56,7 @@ impl FileSuffixes {
         is_junk(name)
             || self == Self::PARQUET && name.as_bytes().starts_with(b"_")
             || self == Self::TOKENS && is_sample_index(name)
+            || self == Self::TEXT && is_about_the_data(name)
     }
 
     /// The files that a path stands for, in order and each with its split: itself, a folder's files of
@@ -129,6 +138,12 @@ impl FileSuffixes {
         }
         Ok(files)
     }
+}
+
+/// Whether a file is one of those that describe a data set of text, and lie beside it.
+fn is_about_the_data(name: &OsStr) -> bool {
+    let known = ["dataset_info.json", "dataset_infos.json", "license.txt", "licence.txt", "readme.txt"];
+    known.iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 
 fn local(path: &Path) -> Result<&Path> {

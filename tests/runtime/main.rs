@@ -23,6 +23,8 @@ mod leases;
 mod lifetime;
 #[cfg(feature = "internals")]
 mod mixing;
+#[cfg(feature = "text")]
+mod packing;
 mod pipelines;
 mod resuming;
 mod samplers;
@@ -75,6 +77,8 @@ fn main() {
         lifetime::TESTS,
         #[cfg(feature = "internals")]
         mixing::TESTS,
+        #[cfg(feature = "text")]
+        packing::TESTS,
         pipelines::TESTS,
         resuming::TESTS,
         samplers::TESTS,

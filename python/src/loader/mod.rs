@@ -9,4 +9,5 @@ pub mod plan;
 pub mod policy;
 pub mod source;
 pub mod source_batch;
+pub mod text;
 pub mod worker;

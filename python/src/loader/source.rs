@@ -29,7 +29,7 @@ pub struct Source(pub Reader);
 
 /// The exception for a failure to open data. From an error number, Python chooses the subclass of `OSError`,
 /// such as `FileNotFoundError`.
-fn refused(error: Error) -> PyErr {
+pub fn refused(error: Error) -> PyErr {
     match error.raw_os_error() {
         Some(errno) => PyOSError::new_err((errno, error.to_string())),
         None => raised(error),
@@ -46,7 +46,7 @@ fn name_of(dtype: DType) -> String {
     format!("{}{}", &dtype.to_string()[..1], dtype.size())
 }
 
-fn token_type(name: &str) -> PyResult<DType> {
+pub fn token_type(name: &str) -> PyResult<DType> {
     let found = INTEGERS.into_iter().find(|&dtype| name_of(dtype) == name);
     found.ok_or_else(|| PyValueError::new_err("tokens must be little-endian integers"))
 }

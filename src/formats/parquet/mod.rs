@@ -87,6 +87,11 @@ impl Parquet {
         self.caches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The row after each run of rows that are decoded together when the table is read in order.
+    pub fn block_ends(&self) -> Vec<usize> {
+        self.blocks.iter().map(|block| block.rows.end).collect()
+    }
+
     /// Fills `cell` with what the table stores. A failure is worded to follow the column's name.
     fn find(&self, row: usize, column: usize, cell: &mut Cell) -> Result<Found, ReadError> {
         Ok(self.find_any(row, column, cell)?.checked()?)

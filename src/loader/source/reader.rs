@@ -10,7 +10,7 @@ use super::masks::Mask;
 use super::roles::ColumnRole;
 use super::value::Value;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, guard_decoder, silence_decoder_panics};
+use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, Store, guard_decoder, silence_decoder_panics};
 use crate::process::Stage;
 use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
@@ -57,6 +57,11 @@ impl Reader {
             reader.cache = Some(Arc::new(cache));
         }
         Ok(reader)
+    }
+
+    /// Makes a reader of all the columns of a store that has no images.
+    pub fn of_store(store: impl Store + 'static) -> Result<Self> {
+        Self::new(Arc::new(OpenStore::new(Box::new(store), &[])?), ReadOptions::default())
     }
 
     /// Makes a reader of the same store, with changed options.
@@ -294,6 +299,10 @@ impl Reader {
 
     /// Writes a tensor field into `place`, which is made for the field's shape.
     pub fn write(&self, row: usize, field: usize, seed: u64, place: &mut [u8]) -> Result<(), ReadError> {
+        let Field { column, padding, .. } = &self.fields[field];
+        if padding.is_none() && self.store.write(row, *column, place)? {
+            return Ok(());
+        }
         self.value(row, field, seed, |value| {
             match &value {
                 Value::Image(raster, output) => self.fields[field].expect(&output.shape(raster.size()))?,

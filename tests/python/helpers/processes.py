@@ -16,6 +16,8 @@ from helpers.waiting import eventually
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # PyTorch's and NumPy's idle threads sleep, where they would spin on the cores that other tests need.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# Each test has a cache of its own, in its scratch folder.
+os.environ["RINGFEED_CACHE"] = ".cache"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])}
 
 

@@ -19,6 +19,7 @@ from helpers.command import COMMAND
 from helpers.manual import DOCS, blocks
 from helpers.paths import ROOT, SCRIPTS
 from helpers.pictures import encoded, photo_folder, photograph, write_shard
+from helpers.texts import conversations, documents, pretrained, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +97,9 @@ def write_the_files_that_the_pages_name():
     table = pa.table({"image": [{"bytes": photo, "path": "0.jpg"}] * 2, "label": [0, 1]})
     pq.write_table(table, "food101/train-00000-of-00001.parquet")
     np.arange(5000, dtype=np.uint16).tofile("train.bin")
+    pretrained().save_pretrained("tokenizer")
+    write_lines("web/0.jsonl.zst", documents(20))
+    write_lines("chats.jsonl", conversations(8), "messages")
     Path("records.txt").write_text("".join(f"record {number}\n" for number in range(30)))
     rows = [f"{number % 7},{number % 2 + 0.5},{['rose', 'iris'][number % 2]}\n" for number in range(20)]
     Path("flowers.csv").write_text("length,width,species\n" + "".join(rows))

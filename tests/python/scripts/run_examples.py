@@ -17,6 +17,7 @@ from safetensors.numpy import save_file
 import ringfeed
 from helpers.network import address
 from helpers.pictures import encoded, put, write_shard
+from helpers.texts import letters, write_lines
 
 NAMES = {name: getattr(ringfeed, name) for name in [*ringfeed.__all__, "VectorEnv"] if name != "transforms"}
 for module in (ringfeed.transforms, ringfeed.sb3):
@@ -41,6 +42,8 @@ def write_files():
     write_shard("train-000.tar", [("a.png", photo), ("a.cls", b"0"), ("b.png", photo), ("b.cls", b"1")])
     pq.write_table(pa.table({"tokens": [[5, 6], [7]]}), "reviews.parquet")
     save_file({"x": np.float32([[1, 2], [3, 4]])}, "features.safetensors")
+    write_lines("letters.jsonl", ["a b", "c"])
+    put("letters/tokenizer.json", letters().to_str().encode())
 
 
 def main():

@@ -1,0 +1,159 @@
+//! The folder in which ringfeed keeps what it has computed from a user's files.
+//!
+//! Any number of threads and processes share it. An entry is written as a [`Draft`], which its writer holds an
+//! `flock` on, and appears by a rename. So an entry is whole or absent, and a dead writer's draft is simply
+//! taken over.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::error::{Attempt, Error, Result, warn};
+
+const REMEDY: &str = "set RINGFEED_CACHE to another folder";
+/// How long another process may hold up this one before that is reported.
+const STALL: Duration = Duration::from_secs(60);
+
+/// A function that a long job calls often. Its error ends the job.
+pub type Poll<'a> = dyn FnMut() -> Result<()> + 'a;
+
+/// Makes the folder `name` in this user's part of the cache at `root`, or else of the default cache.
+pub fn cache_folder(root: Option<&Path>, name: &str) -> Result<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let home = || std::env::home_dir().map(|home| home.join(".cache"));
+    let default = || variable("XDG_CACHE_HOME").filter(|path| path.is_absolute()).or_else(home);
+    let root = root.map(Path::to_owned).or_else(|| variable("RINGFEED_CACHE"));
+    let root = root.or_else(|| Some(default()?.join("ringfeed")));
+    let root = root.ok_or_else(|| Error::invalid(format_args!("there is no home folder; {REMEDY}")))?;
+    let user = rustix::process::geteuid().as_raw();
+    let own = std::path::absolute(&root).cannot("find the cache")?.join(format!("user-{user}"));
+    let folder = own.join(name);
+    let made = std::fs::create_dir_all(&root)
+        .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&folder))
+        .and_then(|()| Ok((own.symlink_metadata()?, tempfile::tempfile_in(&folder)?.metadata()?)));
+    let (found, new) = made.cannot(format_args!("write to {} ({REMEDY})", root.display()))?;
+    // Some file systems give every file the same owner and mode, so a new file shows what this user's look like.
+    if found.uid() != new.uid() || found.mode() & !new.mode() & 0o022 != 0 {
+        return Err(Error::in_file(
+            &own,
+            format_args!("other users can write to it; remove it, or {REMEDY}"),
+        ));
+    }
+    Ok(folder)
+}
+
+/// An entry that this thread alone is writing. It is discarded unless it is published.
+pub struct Draft {
+    pub file: BufWriter<File>,
+    path: PathBuf,
+    is_published: bool,
+}
+
+impl Draft {
+    /// Starts the entry at `entry`, unless someone else is writing it. The caller should then look for the entry
+    /// again, since it may have been published a moment ago.
+    pub fn try_start(entry: &Path) -> Result<Option<Self>> {
+        let path = entry.with_added_extension("draft");
+        let mut options = File::options();
+        let file = options.read(true).write(true).create(true).mode(0o600).open(&path).writing(&path)?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(cause)) => {
+                return Err(cause).cannot(format_args!("lock {} ({REMEDY})", path.display()));
+            }
+        }
+        // The last holder may have renamed or removed the file since it was opened here.
+        let locked = file.metadata().writing(&path)?;
+        if !path.metadata().is_ok_and(|named| named.ino() == locked.ino()) {
+            return Ok(None);
+        }
+        if locked.len() > 0 {
+            file.set_len(0).writing(&path)?;
+        }
+        Ok(Some(Self { file: BufWriter::with_capacity(1 << 16, file), path, is_published: false }))
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let written = self.file.write_all(bytes);
+        self.checked(written)
+    }
+
+    /// Words a failure to write the draft.
+    pub fn checked<T>(&self, outcome: io::Result<T>) -> Result<T> {
+        outcome.cannot(format_args!("write {} (make room, or {REMEDY})", self.path.display()))
+    }
+
+    /// Makes the draft the entry at `entry`. Its bytes reach the disk first, so it is whole after a power cut too.
+    pub fn publish(mut self, entry: &Path) -> Result<()> {
+        let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_data());
+        self.checked(synced.and_then(|()| std::fs::rename(&self.path, entry)))?;
+        self.is_published = true;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.is_published {
+            let _ = std::fs::remove_file(&self.path);
+        }
+        // Closing is not enough if another thread has forked meanwhile.
+        let _ = self.file.get_ref().unlock();
+    }
+}
+
+/// Waits for another process's draft.
+pub struct DraftWait {
+    entry: PathBuf,
+    since: Instant,
+    is_reported: bool,
+}
+
+impl DraftWait {
+    pub fn new() -> Self {
+        Self { entry: PathBuf::new(), since: Instant::now(), is_reported: false }
+    }
+
+    /// Sleeps for a moment, and warns once if the wait for `entry` has become long.
+    pub fn pause(&mut self, entry: &Path) {
+        if self.entry != entry {
+            *self = Self { entry: entry.to_owned(), ..Self::new() };
+        }
+        let waited = self.since.elapsed();
+        if waited > STALL && !std::mem::replace(&mut self.is_reported, true) {
+            let (seconds, entry) = (waited.as_secs(), entry.display());
+            warn(&format!("still waiting after {seconds} s for the process that has locked {entry}.draft"));
+        }
+        std::thread::sleep((waited / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)));
+    }
+}
+
+/// What `open` makes of the entry at `entry`. If it finds no sound one, one process calls `write` while the others
+/// wait.
+pub fn open_or_write<T>(
+    entry: &Path,
+    poll: &mut Poll<'_>,
+    open: impl Fn() -> Result<Option<T>>,
+    write: impl FnOnce(&mut Draft, &mut Poll<'_>) -> Result<()>,
+) -> Result<T> {
+    let mut wait = DraftWait::new();
+    let mut draft = loop {
+        if let Some(opened) = open()? {
+            return Ok(opened);
+        }
+        if let Some(draft) = Draft::try_start(entry)? {
+            break draft;
+        }
+        poll()?;
+        wait.pause(entry);
+    };
+    if let Some(opened) = open()? {
+        return Ok(opened);
+    }
+    write(&mut draft, poll)?;
+    draft.publish(entry)?;
+    open()?.ok_or_else(|| Error::in_file(entry, "the cache was emptied while it was written; try again"))
+}
