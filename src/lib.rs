@@ -4,6 +4,7 @@
 //!   A [`Stream`] does the same for the items of an iterator.
 //! - A `Source` is such a data set for image folders, tar shards, Parquet, safetensors and token files.
 //! - A `Text` tokenises text files once, and a `Pack` makes rows of one length of documents.
+//! - A [`Mix`] draws from several data sets in fixed proportions.
 //! - An [`EnvPool`] steps reinforcement-learning environments in worker processes.
 //! - A [`Trainer`] runs a whole supervised job for any [`Model`], with logs and checkpoints.
 //! - A [`Pool`] runs independent jobs, and a `pipeline` joins routines by queues.
@@ -89,8 +90,8 @@ pub use env::{
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use jobs::{Job, Pool, PoolBuilder, PoolStatus, WorkerStatus};
 pub use loader::{
-    Concat, Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, Map, OnError, Preprocess,
-    Sampler, Stream, Subset, WeightedSampler,
+    Concat, Dataset, Delivery, Emitter, Epoch, Loader, LoaderBuilder, LoaderState, Map, Mix, MixOptions,
+    OnError, Preprocess, Sampler, Stream, Subset, WeightedSampler,
 };
 #[cfg(feature = "text")]
 pub use loader::{Text, TextBuilder};
@@ -118,7 +119,9 @@ pub mod internals {
     pub use crate::env::{EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
     pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, SharedScheduler, Task};
+    pub use crate::loader::mixture::Mixture;
     pub use crate::loader::policy;
+    pub use crate::loader::shuffle::Shuffle;
     pub use crate::log::{ProgramLogger, Record};
     #[cfg(feature = "cli")]
     pub use crate::pipeline::registry::Host;

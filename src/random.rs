@@ -36,9 +36,13 @@ pub(crate) struct Permutation {
 
 impl Permutation {
     pub fn new(len: u64, mut random: ChaCha8Rng) -> Self {
+        Self::with_keys(len, std::array::from_fn(|_| [random.next_u64(), random.next_u64()]))
+    }
+
+    /// The permutation whose rounds have these keys, which must look random.
+    pub fn with_keys(len: u64, keys: [[u64; 2]; 3]) -> Self {
         // Six rounds on narrower halves than this would favour some orders.
         let bits = (u64::BITS - len.saturating_sub(1).leading_zeros()).max(10);
-        let keys = std::array::from_fn(|_| [random.next_u64(), random.next_u64()]);
         Self { len, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
     }
 

@@ -1,7 +1,10 @@
 //! Data sets that are made of others. None has any state, so shuffling and resuming work as for any other.
 
+use std::sync::Arc;
+
 use super::Dataset;
 use super::digest::digest_words;
+use super::mixture::Mixture;
 use crate::error::{BoxError, Error, Result};
 use crate::formats::Blocks;
 use crate::tensor::{Layout, Placement, Sample};
@@ -90,6 +93,21 @@ impl<D: Dataset> Dataset for Subset<D> {
     }
 }
 
+/// Fails if there are no parts, or if their layouts differ.
+pub(super) fn check_layouts(parts: &[impl Dataset]) -> Result<()> {
+    let first = parts.first().ok_or_else(|| Error::invalid("there are no data sets to join"))?.layout();
+    for (number, part) in parts.iter().enumerate() {
+        let layout = part.layout();
+        if layout != first {
+            return Err(Error::invalid(format_args!(
+                "cannot join data sets with different layouts: part 0 has `{first}`, and part {number} has \
+                 `{layout}`; convert one with `Map`"
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// Several data sets with the same layout, one after the other.
 ///
 /// To join data sets of different types, box them as `Box<dyn Dataset + Send>`.
@@ -105,16 +123,9 @@ impl<D: Dataset> Concat<D> {
     /// Joins `parts`. Fails if there are none, or if their layouts differ.
     pub fn new(parts: impl IntoIterator<Item = D>) -> Result<Self> {
         let parts = Vec::from_iter(parts);
-        let first = parts.first().ok_or_else(|| Error::invalid("there are no data sets to join"))?.layout();
+        check_layouts(&parts)?;
         let (mut starts, mut len) = (Vec::new(), 0usize);
-        for (number, part) in parts.iter().enumerate() {
-            let layout = part.layout();
-            if layout != first {
-                return Err(Error::invalid(format_args!(
-                    "cannot join data sets with different layouts: part 0 has `{first}`, and part {number} has \
-                     `{layout}`; convert one with `Map`"
-                )));
-            }
+        for part in &parts {
             starts.push(len);
             len = len.checked_add(part.len()).ok_or_else(|| Error::invalid("there are too many samples"))?;
         }
@@ -246,6 +257,10 @@ where
 
     fn blocks(&self) -> Option<Blocks> {
         self.dataset.blocks()
+    }
+
+    fn mixture(&self) -> Option<Arc<Mixture>> {
+        self.dataset.mixture()
     }
 }
 

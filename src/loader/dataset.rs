@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::mixture::Mixture;
 use crate::error::BoxError;
 use crate::formats::Blocks;
 use crate::tensor::{Layout, Sample};
@@ -48,6 +49,12 @@ pub trait Dataset {
     fn blocks(&self) -> Option<Blocks> {
         None
     }
+
+    /// How to shuffle the samples, if they are those of a [`Mix`](crate::Mix).
+    #[doc(hidden)]
+    fn mixture(&self) -> Option<Arc<Mixture>> {
+        None
+    }
 }
 
 macro_rules! forward_dataset {
@@ -79,6 +86,10 @@ macro_rules! forward_dataset {
 
             fn blocks(&self) -> Option<Blocks> {
                 (**self).blocks()
+            }
+
+            fn mixture(&self) -> Option<Arc<Mixture>> {
+                (**self).mixture()
             }
         }
     )*};

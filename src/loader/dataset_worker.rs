@@ -1,8 +1,11 @@
 //! How a worker builds a batch from a data set.
 
+use std::sync::Arc;
+
 use super::Dataset;
 use super::batching::Batching;
 use super::job::{BatchReport, Refill, Request, WorkerOptions, name_of, sample_error};
+use super::mixture::Mixture;
 use super::policy::substitute_places;
 use super::setup::{BatchWorker, DataSummary};
 use crate::dispatch::{Output, Work};
@@ -29,6 +32,8 @@ pub(super) struct DatasetWorker<D> {
     blocks: Option<Blocks>,
     /// The order of those blocks that was used last.
     order: Option<(Mixing, BlockOrder)>,
+    /// A mix's way to shuffle, which also takes the place of `batching`'s.
+    mixture: Option<Arc<Mixture>>,
 }
 
 /// A batch that is being built.
@@ -65,12 +70,18 @@ impl<D: Dataset> DatasetWorker<D> {
             refill: if batching.shuffle { Refill::FromDataset } else { Refill::Never },
             blocks: if batching.shuffle { dataset.blocks() } else { None },
             order: None,
+            mixture: if batching.shuffle { dataset.mixture() } else { None },
             dataset,
         }
     }
 
     /// Sets `indices` to those of batch `number`.
     pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
+        if let Some(mixture) = &self.mixture {
+            self.indices.clear();
+            self.indices.extend(self.batching.positions(self.rank, number));
+            return mixture.shuffle(self.batching.seed, epoch, &mut self.indices);
+        }
         let is_used = |blocks: &&Blocks| mixing == Mixing::Spread || blocks.has_local_order();
         let Some(blocks) = self.blocks.as_ref().filter(is_used) else {
             return self.batching.fill(self.rank, epoch, number, &mut self.indices);

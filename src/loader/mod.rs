@@ -8,7 +8,10 @@ mod dataset;
 mod dataset_worker;
 mod digest;
 mod direct;
+mod interleaving;
 mod job;
+mod mix;
+pub(crate) mod mixture;
 #[cfg(feature = "images")]
 mod pack;
 pub mod policy;
@@ -18,6 +21,7 @@ mod replay;
 mod sampler;
 mod sampler_order;
 mod setup;
+pub(crate) mod shuffle;
 #[cfg(feature = "images")]
 pub(crate) mod source;
 mod state;
@@ -30,6 +34,8 @@ pub use builder::{Delivery, LoaderBuilder, OnError};
 pub use compose::{Concat, Map, Subset};
 pub use dataset::Dataset;
 pub(crate) use direct::DirectReader;
+pub use mix::Mix;
+pub use mixture::MixOptions;
 #[cfg(feature = "images")]
 pub use pack::{Pack, PackBuilder};
 pub use preprocess::{Emitter, Preprocess};

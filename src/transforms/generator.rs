@@ -137,6 +137,16 @@ impl TorchGenerator {
         (generator.next.saturating_add(unused) <= WORDS as u64).then_some(generator)
     }
 
+    /// The generator as torch's `manual_seed` leaves it.
+    pub fn seeded(seed: u64) -> Self {
+        let (mut generator, mut word) = (Self { seed, is_seeded: 1, ..Self::unused() }, seed as u32);
+        for (next_place, stored) in (1..).zip(&mut generator.words) {
+            *stored = word.into();
+            word = (word ^ (word >> 30)).wrapping_mul(1_812_433_253).wrapping_add(next_place);
+        }
+        generator
+    }
+
     /// A generator for steps that draw nothing.
     pub fn unused() -> Self {
         Self { left: 1, ..bytemuck::Zeroable::zeroed() }

@@ -1,6 +1,8 @@
-//! Subsets, joined data sets and mapped ones.
+//! Subsets, and joined, mixed and mapped data sets.
 
-use ringfeed::{BoxError, Concat, Dataset, Layout, Loader, LoaderBuilder, Map, OnError, Subset};
+use ringfeed::{
+    BoxError, Concat, Dataset, Layout, Loader, LoaderBuilder, Map, Mix, MixOptions, OnError, Subset,
+};
 
 use crate::support::*;
 
@@ -27,7 +29,42 @@ fn mixture(first: Numbers) -> Result<impl Dataset + Send, BoxError> {
     Ok(Concat::new(parts)?)
 }
 
+/// Three numbers below 90 for each of those from 100 to below 104.
+fn three_to_one(seed: u64) -> Result<impl Dataset + Send, BoxError> {
+    let sources = [Subset::new(numbers(90), 0..90)?, Subset::new(numbers(104), 100..104)?];
+    let mix = Mix::new(sources, &MixOptions { weights: Some(vec![3.0, 1.0]), len: Some(40), seed })?;
+    assert_eq!(mix.passes(), [1.0 / 3.0, 2.5]);
+    Ok(Map::new(mix, numbers(0).layout(), |input, output| {
+        output.set("value", input.slice::<u32>("value")?)?;
+        Ok(output.set("seed", &[output.seed()])?)
+    })?)
+}
+
 tests!(
+    fn a_shuffled_mix_keeps_its_proportions_and_goes_through_each_source_over_the_epochs() {
+        let options = options().shuffle(true);
+        let mut loader = options.clone().open_with(three_to_one, 0).unwrap();
+        let mut all = values(&mut loader);
+        loader.epoch().next().unwrap().unwrap();
+        let state = loader.state();
+        kill_own("rf:prefetch-0");
+        let rest = values(&mut loader);
+        let mut again = options.clone().workers(0).open(three_to_one(0).unwrap()).unwrap();
+        assert_eq!(values(&mut again), all);
+        all.extend([values(&mut again), values(&mut again)].concat());
+        assert_eq!(rest, all[44..80]);
+
+        assert!(all.chunks(4).all(|batch| batch.iter().filter(|&&value| value >= 100).count() == 1));
+        let (mut large, small): (Vec<u32>, Vec<u32>) = all.iter().partition(|&&value| value < 100);
+        large.sort_unstable();
+        assert_eq!(large, Vec::from_iter(0..90));
+        assert!(small.as_chunks::<4>().0.iter().all(|pass| (100..104).all(|value| pass.contains(&value))));
+
+        let resumed = |seed| options.clone().resume(state.clone()).open(three_to_one(seed).unwrap());
+        assert_eq!(values(&mut resumed(0).unwrap()), rest);
+        assert!(resumed(1).unwrap_err().to_string().contains("have changed since it was saved"));
+    }
+
     fn a_composed_data_set_gives_its_parts_samples_whatever_is_killed_or_resumed() {
         let expected = Vec::from_iter((1..20).step_by(2).chain(100..105));
         assert_eq!(values(&mut options().open(mixture(numbers(20)).unwrap()).unwrap()), expected);
@@ -79,6 +116,8 @@ tests!(
         assert_eq!(error, "the subset has index 5, but the data set has 5 samples");
         let error = Concat::new([numbers(5), Numbers { width: 8, ..numbers(5) }]).err().unwrap().to_string();
         assert!(error.contains("part 1 has `value: u32[2, 4], seed: u64[]`"), "{error}");
+        let error = Mix::new([numbers(5), Numbers { width: 8, ..numbers(5) }], &MixOptions::default()).err();
+        assert!(error.unwrap().to_string().contains("different layouts"));
         assert!(Concat::<Numbers>::new([]).err().unwrap().to_string().contains("no data sets"));
         let idle = Map::new(numbers(5), Layout::new().field::<u8>("x", &[]), |_, _| Ok(())).unwrap();
         let error = options().open(idle).unwrap().epoch().next().unwrap().unwrap_err();
