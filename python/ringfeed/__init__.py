@@ -17,11 +17,15 @@ __version__ = VERSION
 __all__ = [
     "Bridge",
     "DataLoader",
+    "DistributedSampler",
     "ImageFolder",
     "Images",
+    "LengthGroupedSampler",
     "LoaderStats",
     "Logger",
+    "Mix",
     "Pack",
+    "PadCollator",
     "Parquet",
     "Pool",
     "PoolStatus",
@@ -48,9 +52,13 @@ if TYPE_CHECKING:
     from ._compile.dataset import compile as compile
     from ._compile.explain import Explanation as Explanation
     from ._compile.explain import explain
+    from ._datasets.distributed import DistributedSampler
     from ._datasets.formats import Parquet, Safetensors, TarShards, TokenFile
     from ._datasets.images import ImageFolder, Images
+    from ._datasets.length_grouped import LengthGroupedSampler
+    from ._datasets.mix import Mix
     from ._datasets.pack import Pack
+    from ._datasets.padding import PadCollator
     from ._datasets.shared_list import SharedList
     from ._datasets.text import Text
     from ._env.vector_env import VectorEnv as VectorEnv
@@ -70,10 +78,14 @@ else:
         "._bridge": ["Bridge"],
         "._compile.dataset": ["compile"],
         "._compile.explain": ["Explanation", "StepReport", "explain"],
+        "._datasets.distributed": ["DistributedSampler"],
         "._datasets.fields": ["Row"],
         "._datasets.formats": ["Parquet", "Safetensors", "TarShards", "TokenFile"],
         "._datasets.images": ["ImageFolder", "Images"],
+        "._datasets.length_grouped": ["LengthGroupedSampler"],
+        "._datasets.mix": ["Mix"],
         "._datasets.pack": ["Pack"],
+        "._datasets.padding": ["PadCollator"],
         "._datasets.shared_list": ["SharedList"],
         "._datasets.shuffler": ["Shuffler"],
         "._datasets.text": ["Text"],

@@ -23,7 +23,10 @@ __all__ = [
     "LoaderMonitor",
     "LockId",
     "Logger",
+    "Mixture",
     "NativeBatch",
+    "Order",
+    "Padding",
     "Part",
     "Picture",
     "Scheduler",
@@ -313,6 +316,46 @@ class Source:
         """The rows at these positions of a shuffle that is fast in any case."""
 
 @final
+class Order:
+    """A shuffle that computes the index at any position of any epoch."""
+
+    def __new__(cls, len: int) -> Self: ...
+    @staticmethod
+    def of_source(source: Source) -> Order: ...
+    def __len__(self) -> int: ...
+    def indices(self, seed: int, epoch: int, positions: tuple[int, int, int]) -> npt.NDArray[np.uint64]:
+        """The indices at `range(*positions)`. Past the epoch's end, it starts again."""
+
+@final
+class Mixture:
+    """The map from the indices of a `Mix` to those of its sources."""
+
+    def __new__(
+        cls, sources: list[Order], weights: list[float] | None, len: int | None, seed: int
+    ) -> Self: ...
+    def __len__(self) -> int: ...
+    def order(self) -> Order: ...
+    def counts(self) -> list[int]: ...
+    def passes(self) -> list[float]: ...
+    def digest(self) -> int: ...
+    def locate(self, index: int) -> tuple[int, int]:
+        """The number of the sample's source, and its index there."""
+
+    def locate_all(self, indices: Sequence[int]) -> tuple[list[int], list[int]]: ...
+
+@final
+class Padding:
+    """How `PadCollator` pads. `fallback` is `default_collate`, for the columns that are no sequences."""
+
+    def __new__(cls, values: dict[str, Any], multiple: int, is_left: bool, makes_labels: bool) -> Self: ...
+    def writer(
+        self, columns: dict[str, list[Any]], fallback: Callable[[Any], Any], dumps: _Dumps
+    ) -> BatchWriter: ...
+    def collate(
+        self, columns: dict[str, list[Any]], fallback: Callable[[Any], Any], wrap: Callable[[Any], Any] | None
+    ) -> dict[str, Any]: ...
+
+@final
 class NativeBatch:
     """A batch that Rust is yet to read."""
 
@@ -327,20 +370,22 @@ class NativeBatch:
 _Dumps = Callable[[list[Any]], tuple[bytes, list[npt.NDArray[Any]]]]
 
 def source_batch(
-    source: Source, rows: Sequence[int], seeds: list[int], form: str, dumps: _Dumps
+    sources: list[Source], rows: Sequence[int], seeds: list[int], form: str, dumps: _Dumps
 ) -> NativeBatch | None:
-    """The batch of these rows, or None if it has to be made sample by sample."""
+    """The batch of a row of each source, or of rows of one. None if it has to be made sample by sample."""
 
 def gather(
     parts: list[Part],
     rows: list[Any],
     state: npt.NDArray[np.uint8] | None,
+    seeds: list[int] | None,
     fallback: Callable[[Any], Any],
     dumps: _Dumps,
 ) -> NativeBatch | None:
     """The default batch of a row of each part, or of rows of one. None if it has to be made sample by sample.
 
-    Random steps draw from torch's `state`. `fallback` is `default_collate`.
+    Random steps draw from torch's `state`, or as if torch were seeded with each sample's own among `seeds`.
+    `fallback` is `default_collate`.
     """
 
 @final

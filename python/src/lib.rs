@@ -52,6 +52,7 @@ mod _native {
     use crate::{
         batch::cuda::SlotRegistry,
         batch::native::NativeBatch,
+        batch::padding::Padding,
         batch::reader::BatchReader,
         batch::writer::{BatchWriter, collate},
         bridge::Bridge,
@@ -68,6 +69,7 @@ mod _native {
         loader::locks::LockId,
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
+        loader::order::{Mixture, Order},
         loader::plan::{TransformPlan, auto_augment_pairs, recipe_problem},
         loader::policy::{Charge, automatic_workers, charge, memory_budget, substitute_places},
         loader::source::{Source, is_junk},

@@ -14,6 +14,7 @@ import torch.distributed
 from torch.utils.data import DataLoader as Loader
 from torch.utils.data import (
     Dataset,
+    DistributedSampler,
     IterableDataset,
     IterDataPipe,
     MapDataPipe,
@@ -36,6 +37,7 @@ from .devices import DeviceCopier
 __all__ = [
     "Dataset",
     "DeviceCopier",
+    "DistributedSampler",
     "Iterator",
     "Loader",
     "default_collate",
@@ -53,6 +55,8 @@ wrap: Callable[[Any], Any] | None = torch.from_numpy
 as_tensor: Callable[[Any], Any] = torch.from_numpy
 GENERATORS: dict[str, Any] = {"torch": torch.default_generator}
 GENERATOR_TYPES: tuple[type, ...] = (torch.Generator,)
+new_generator: Callable[[], Any] = torch.Generator
+"""Makes a generator of the kind that `draw_seeds` draws from."""
 
 
 def is_iterable(dataset: Any) -> bool:
@@ -73,9 +77,9 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
 
 
-def draw_seeds(count: int) -> list[int]:
+def draw_seeds(count: int, generator: Any = None) -> list[int]:
     """Draws seeds from torch's generator. They are the same whether drawn together or one by one."""
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()
 
 
 def set_random_state(state: Any) -> None:
@@ -119,6 +123,11 @@ def initial_seed() -> int | None:
 def plain_shuffle(length: int, generator: Any) -> Any:
     """The sampler of `shuffle=True`."""
     return RandomSampler(range(length), generator=generator)
+
+
+def is_plain_batching(sampler: Any) -> bool:
+    """Whether `sampler` only cuts the indices of its own `sampler` into batches of its `batch_size`."""
+    return type(sampler) is torch.utils.data.BatchSampler
 
 
 def is_shuffle(sampler: Any) -> bool:

@@ -19,10 +19,15 @@ TENSOR: type | None = None
 wrap: Callable[[Any], Any] | None = None
 GENERATORS: dict[str, Any] = {}
 GENERATOR_TYPES: tuple[type, ...] = ()
+new_generator: Callable[[], Any] = np.random.RandomState
 
 
 class Dataset(Generic[T_co]):
     """Stands for torch's base class of data sets."""
+
+
+class DistributedSampler(Generic[T_co]):
+    """Stands for torch's class, by which frameworks know a sampler that splits the data."""
 
 
 _handlers: dict[type, Callable[[Any], Any]] = {}
@@ -186,8 +191,8 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
     return None
 
 
-def draw_seeds(count: int) -> list[int]:
-    return list(map(int, np.random.randint(2**62, size=count)))
+def draw_seeds(count: int, generator: Any = None) -> list[int]:
+    return list(map(int, (generator or np.random).randint(2**62, size=count)))
 
 
 def set_random_state(state: Any) -> None:
@@ -228,6 +233,10 @@ def can_pin(loader: Any) -> bool:
 
 def plain_shuffle(length: int, generator: np.random.Generator | None) -> Any:
     return _Indices(range(length), True, generator)
+
+
+def is_plain_batching(sampler: Any) -> bool:
+    return type(sampler) is _Batches
 
 
 def is_shuffle(sampler: Any) -> bool:

@@ -19,6 +19,8 @@ _PATCHES = {
     "lightning_fabric.utilities.distributed": ("lightning", "patch_samplers"),
     "lightning.fabric.fabric": ("lightning", "patch_fabric"),
     "lightning_fabric.fabric": ("lightning", "patch_fabric"),
+    "lightning.pytorch.trainer.connectors.data_connector": ("lightning", "patch_connector"),
+    "pytorch_lightning.trainer.connectors.data_connector": ("lightning", "patch_connector"),
     "lightning.pytorch.loops.fit_loop": ("lightning", "patch_checkpoints"),
     "pytorch_lightning.loops.fit_loop": ("lightning", "patch_checkpoints"),
 }

@@ -11,8 +11,9 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from .._common.pickling import dumps
 from .._common.proxy import unwrapped
+from .._datasets.mix import Mix, is_plain_mix, located_in_parts
 from .._inspect.libraries import has_original_methods
-from .._native import UNNAMED, NativeBatch, Part, WorkerHandle, gather
+from .._native import UNNAMED, NativeBatch, WorkerHandle, gather
 from .checks import agree, unnoticed
 from .lowering import Unrecognised
 from .parts import Layout, Located, Way, layout_maker
@@ -63,11 +64,13 @@ def _gathered(located: Located | None, *, is_random: bool) -> NativeBatch | None
     if located is None:
         return None
     state = torch.default_generator.get_state().numpy() if is_random else None
-    return gather(*located, state, default_collate, dumps)
+    return gather(*located, state, None, default_collate, dumps)
 
 
 def _is_plain(dataset: Any, base: type) -> bool:
     """Whether `dataset` reads its samples as `base` does."""
+    if base is Mix:
+        return is_plain_mix(dataset)
     kind = type(dataset)
     reads_alike = all(
         getattr(kind, name, None) is getattr(base, name, None) for name in ("__getitem__", "__getitems__")
@@ -105,19 +108,19 @@ def members(dataset: Any, way: Way) -> list[tuple[Any, Way]]:
     inner, way = _entered(dataset, way)
     if _is_plain(inner, Subset):
         return members(inner.dataset, way)
-    if _is_plain(inner, ConcatDataset):
+    if _is_plain(inner, ConcatDataset) or _is_plain(inner, Mix):
         return [member for part in inner.datasets for member in members(part, Way(way.is_compiled, True))]
     return [(inner, way)]
 
 
 class FastPath:
-    """Follows `Subset` and `ConcatDataset` for each batch, and keeps a plan for each data set behind them."""
+    """Follows `Subset`, `ConcatDataset` and `Mix` for each batch, with a plan for each data set behind."""
 
     def __init__(self, dataset: Any, way: Way) -> None:
         self._dataset, self._way = dataset, way
         self._plans: dict[tuple[int, Way], Plan] = {}
         self._kinds: dict[type, type | None] = {}
-        """For each class that was met, `Subset` or `ConcatDataset` if it reads as that does."""
+        """For each class that was met, `Subset`, `ConcatDataset` or `Mix` if it reads as that does."""
         self._checks = Counter[type]()
         self._is_random = False
         """Whether any of the plans draws random numbers."""
@@ -143,12 +146,16 @@ class FastPath:
         return plan
 
     def batch(
-        self, indices: Any, seed: Callable[[], None] | None, worker: WorkerHandle | None
+        self,
+        indices: Any,
+        seed: Callable[[], None] | None,
+        worker: WorkerHandle | None,
+        sample_seeds: Callable[[], list[int]] | None = None,
     ) -> NativeBatch | None:
         try:
             rows = _listed(indices)
             located = self._locate(self._dataset, rows, self._way) if rows else None
-        except (IndexError, TypeError):
+        except (IndexError, OverflowError, TypeError):
             # Read one by one, a strange index gets its proper error.
             return None
         if located and seed and self._is_random:
@@ -156,37 +163,36 @@ class FastPath:
         if located and worker:
             # The first sample is read for its shape, and is to blame if that hangs.
             worker.begin(UNNAMED)
+        if located and sample_seeds and self._is_random:
+            return gather(*located, None, sample_seeds(), default_collate, dumps)
         return _gathered(located, is_random=self._is_random)
 
     def _locate(self, dataset: Any, rows: list[Any], way: Way) -> Located | None:
         inner, way = _entered(dataset, way)
         if type(inner) not in self._kinds:
             self._kinds[type(inner)] = next(
-                (base for base in (Subset, ConcatDataset) if _is_plain(inner, base)), None
+                (base for base in (Subset, ConcatDataset, Mix) if _is_plain(inner, base)), None
             )
         kind = self._kinds[type(inner)]
         if kind is Subset:
             chosen = _chosen(inner.indices, rows)
             return self._locate(inner.dataset, chosen, way) if chosen else None
-        if kind is ConcatDataset:
+        if kind is not None:
             return self._locate_in_turn(inner, rows, Way(way.is_compiled, True))
         layout = self.plan(inner, way).layout
         return layout.locate(rows) if layout else None
 
     def _locate_in_turn(self, dataset: Any, rows: list[Any], way: Way) -> Located | None:
-        ends, positions = dataset.cumulative_sizes, dict[int, list[int]]()
-        for position, row in enumerate(rows):
-            if not (type(row) is int or isinstance(row, np.integer)) or row < 0:
-                return None
-            positions.setdefault(bisect_right(ends, row), []).append(position)
-        parts: list[Any] = [None] * len(rows)
-        own_rows = list(rows)
-        for number, group in positions.items():
-            start = ends[number - 1] if number else 0
-            located = self._locate(dataset.datasets[number], [rows[at] - start for at in group], way)
-            if located is None:
-                return None
-            found: list[Part] = located[0] * (len(group) // len(located[0]))
-            for position, part, row in zip(group, found, located[1], strict=True):
-                parts[position], own_rows[position] = part, row
-        return parts, own_rows
+        if not all((type(row) is int or isinstance(row, np.integer)) and row >= 0 for row in rows):
+            return None
+        if isinstance(dataset, Mix):
+            numbers, rows = dataset._native.locate_all(rows)
+        else:
+            ends = dataset.cumulative_sizes
+            numbers = [bisect_right(ends, row) for row in rows]
+            rows = [
+                row - ends[number - 1] if number else row for row, number in zip(rows, numbers, strict=True)
+            ]
+        return located_in_parts(
+            numbers, rows, lambda number, own: self._locate(dataset.datasets[number], own, way)
+        )

@@ -9,6 +9,8 @@ from .._common import import_hooks
 from .._common.public import public
 from .._inspect.ranks import rank_and_world
 from .._inspect.samplers import Samplers
+from .mix import Mix
+from .order import chunks, indices_at
 
 _CHUNK = 1 << 16
 
@@ -57,11 +59,19 @@ class Shuffler:
         rank, world = self._share()
         may_draw = self._seed is None and world == 1 and (self._has_old_order or not self._must_agree)
         seed = backend.draw_seed(self.generator) if may_draw else 0
-        yield from self.rows(range(rank, len(self) * world, world), seed, self.epoch)
+        epoch = self.epoch
+        if isinstance(self._source, Mix):
+            # The epoch decides which samples a mix has, and `shuffle=True` needs no call of `set_epoch`.
+            self.epoch += 1
+        yield from self.rows(range(rank, len(self) * world, world), seed, epoch)
 
     def rows(self, positions: range, seed: int, epoch: int) -> Iterator[int]:
         """The rows at these positions of an epoch's order. `seed` counts only if the sampler has none."""
         seed, is_local = seed if self._seed is None else self._seed, self._has_old_order
+        if isinstance(self._source, Mix):
+            for chunk in chunks(positions):
+                yield from indices_at(self._source._own_order(), seed, epoch, chunk)
+            return
         for start in range(0, len(positions), _CHUNK):
             chunk = positions[start : start + _CHUNK]
             yield from self._source._native.order(seed, epoch, is_local, chunk).tolist()

@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -15,7 +15,9 @@ from .._backend import backend
 from .._common.pickling import dumps
 from .._common.proxy import unwrapped
 from .._common.warning import warn
+from .._inspect import rng
 from .fields import Field, Row
+from .mix import Mix, is_plain_mix, located_in_parts
 from .paired import Paired, ValueRef, image_places
 from .shuffler import Shuffler
 from .transform_split import TransformSplit, for_tensors
@@ -135,6 +137,9 @@ class Source(backend.Dataset[Any]):
         """
         return Shuffler(self, seed, splits=True)
 
+    def _own_order(self) -> _native.Order:
+        return _native.Order.of_source(self._native)
+
     def __len__(self) -> int:
         return len(self._native)
 
@@ -232,23 +237,60 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
-    """What takes the place of `shuffle=True`, if that would decode a block of rows for every sample."""
+    """What takes the place of `shuffle=True`, if that would decode a block for each sample or spoil a mix."""
     has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks(False)
-    return Shuffler(dataset, None, generator, splits=False) if has_blocks else None
+    is_mix = isinstance(dataset, Mix) and len(dataset) == len(dataset._native)
+    return Shuffler(dataset, None, generator, splits=False) if has_blocks or is_mix else None
 
 
-def native_batch_of(dataset: Any, indices: Any) -> _native.NativeBatch | None:
-    """The default batch of these samples, if Rust can make it alone."""
+def native_batch_of(
+    dataset: Any, indices: Any, sample_seeds: Callable[[], list[int]] | None = None
+) -> _native.NativeBatch | None:
+    """The default batch of these samples, if Rust can make it alone.
+
+    `sample_seeds` gives what the backend's generator is to be seeded with before each sample.
+    """
     try:
-        while subset := backend.subset_of(dataset := unwrapped(dataset)):
-            dataset, indices = subset[0], list(map(subset[1].__getitem__, indices))
-        if not _is_read_by_rust(dataset):
+        if not ((located := _locate(dataset, indices)) and located[0]):
             return None
-        seeds = backend.draw_seeds(len(indices)) if dataset._transform_split.is_random else []
-        return _native.source_batch(dataset._native, indices, seeds, dataset._form, dumps)
+        (sources, rows), form, is_random = located, located[0][0]._form, False
+        for source in sources:
+            if source._form != form:
+                return None
+            is_random = is_random or source._transform_split.is_random
+        seeds = _seeds(sources * (len(rows) // len(sources)), sample_seeds) if is_random else []
+        return _native.source_batch([source._native for source in sources], rows, seeds, form, dumps)
     except (IndexError, OverflowError, TypeError):
         # Read one by one, a strange index gets its proper error.
         return None
+
+
+def _locate(dataset: Any, indices: Any) -> tuple[list[Source], Any] | None:
+    """Each sample's source or the one source of all, and each sample's row there."""
+    while subset := backend.subset_of(dataset := unwrapped(dataset)):
+        dataset, indices = subset[0], list(map(subset[1].__getitem__, indices))
+    if _is_read_by_rust(dataset):
+        return [dataset], indices
+    if not is_plain_mix(dataset):
+        return None
+    numbers, rows = dataset._native.locate_all(indices)
+    if all(_is_read_by_rust(dataset.datasets[number]) for number in set(numbers)):
+        return list(map(dataset.datasets.__getitem__, numbers)), rows
+    return located_in_parts(numbers, rows, lambda number, own: _locate(dataset.datasets[number], own))
+
+
+def _seeds(sources: list[Source], sample_seeds: Callable[[], list[int]] | None) -> list[int]:
+    """What `_seed` would give for a sample of each of `sources` in turn."""
+    if sample_seeds:
+        generator = backend.new_generator()
+        seed, drawn = rng.seeder(generator), []
+        for sample_seed in sample_seeds():
+            seed(sample_seed)
+            drawn += backend.draw_seeds(1, generator)
+        return drawn
+    are_random = [source._transform_split.is_random for source in sources]
+    in_turn = iter(backend.draw_seeds(sum(are_random)))
+    return [next(in_turn) if is_random else 0 for is_random in are_random]
 
 
 def _is_read_by_rust(dataset: Any) -> bool:
@@ -256,17 +298,20 @@ def _is_read_by_rust(dataset: Any) -> bool:
     return is_own and not hasattr(dataset, "__getitems__") and dataset._is_all_native()
 
 
-def _whole(dataset: Any) -> Any:
+def _members(dataset: Any) -> list[Any]:
+    """The data sets that hold the samples of `dataset`, behind each `Subset` and `Mix`."""
     while subset := backend.subset_of(dataset := unwrapped(dataset)):
         dataset = subset[0]
-    return dataset
+    if is_plain_mix(dataset):
+        return [member for source in dataset.datasets for member in _members(source)]
+    return [dataset]
 
 
 def is_source(dataset: Any) -> bool:
-    """Whether `dataset` is a `Source`, or a `Subset` of one."""
-    return isinstance(_whole(dataset), Source)
+    """Whether `dataset` is a `Source`, or a `Subset` or a `Mix` of such data sets."""
+    return all(isinstance(member, Source) for member in _members(dataset))
 
 
 def runs_no_user_code(dataset: Any) -> bool:
-    """Whether Rust alone reads the samples of `dataset`, or of the data set that it is a `Subset` of."""
-    return _is_read_by_rust(_whole(dataset))
+    """Whether Rust alone reads the samples of `dataset`, also if it is a `Subset` or a `Mix`."""
+    return all(map(_is_read_by_rust, _members(dataset)))

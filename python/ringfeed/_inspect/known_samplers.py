@@ -7,7 +7,6 @@ it is asked for a batch matters. The samplers in this file's lists are known to 
 import copy
 import gc
 import sys
-from collections.abc import Iterator
 from operator import countOf, length_hint
 from types import GeneratorType
 from typing import Any
@@ -24,7 +23,7 @@ _ORDERS = {
     *_LATE_DRAWERS,
     *(f"{_TORCH}.{name}Sampler" for name in ("Sequential", "SubsetRandom", "WeightedRandom")),
     "torch.utils.data.distributed.DistributedSampler",
-    "ringfeed.Shuffler",
+    *(f"ringfeed.{name}" for name in ("DistributedSampler", "LengthGroupedSampler", "Shuffler")),
     "ringfeed._backend.without_torch._Indices",
     *(f"builtins.{name}" for name in ("list", "range", "tuple")),
 }
@@ -80,8 +79,8 @@ def has_listed_batch(sampler: Any, iterator: Any) -> bool:
     return sys.getrefcount(listed) - sys.getrefcount(fresh) <= known
 
 
-def copied_run(chain: list[Any], generator: Any, epoch: int | None) -> Iterator[Any]:
-    """Runs a copy of a known chain at `epoch`. It draws only from `generator`."""
+def copied_chain(chain: list[Any], generator: Any, epoch: int | None) -> Any:
+    """The outermost sampler of a copy of a known chain, at `epoch`. It draws only from `generator`."""
     *wrappers, order = chain
     if hasattr(order, "__dict__"):
         order = copy.copy(order)
@@ -93,5 +92,4 @@ def copied_run(chain: list[Any], generator: Any, epoch: int | None) -> Iterator[
     for wrapper in reversed(wrappers):
         inner, order = order, copy.copy(wrapper)
         setattr(order, _inner(order), inner)
-    batches: Iterator[Any] = iter(order)
-    return batches
+    return order

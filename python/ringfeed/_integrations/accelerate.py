@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from .._loader.options import OnError, OnMismatch, Options
 
 if TYPE_CHECKING:
+    from .._datasets.batching import Batching
     from .._loader.config import Seeds
 
 
@@ -56,6 +57,8 @@ def patch_accelerate(
 def patch(accelerator_module: ModuleType) -> None:
     module: Any = sys.modules["accelerate.data_loader"]
     attrgetter("DataLoaderAdapter._update_state_dict", "DataLoaderDispatcher._fetch_batches")(module)
+    sharding, skipping = module.BatchSamplerShard, module.SkipBatchSampler
+    sharding._ringfeed_batching, skipping._ringfeed_batching = _sharded, _skipping
     module._PYTORCH_DATALOADER_KWARGS.update(
         _ringfeed_options=None, _ringfeed_compiles=False, _ringfeed_serial=0, _ringfeed_automatic=None
     )
@@ -99,6 +102,48 @@ def _shufflers(adapter: Any) -> list[Any]:
     from .._inspect.samplers import Samplers
 
     return shufflers(Samplers(adapter.base_dataloader._index_sampler))
+
+
+def _elastic_samplers(adapter: Any) -> list[Any]:
+    from .._datasets.batching import elastic_samplers
+    from .._inspect.samplers import Samplers
+
+    return elastic_samplers(Samplers(adapter.base_dataloader._index_sampler))
+
+
+def _has_our_part(adapter: Any) -> bool:
+    return _is_ours(adapter) or bool(_shufflers(adapter) or _elastic_samplers(adapter))
+
+
+def _sharded(shard: Any, whole: "Batching") -> "Batching":
+    """The batches of a `BatchSamplerShard`. `gather_for_metrics` relies on where their padding stands."""
+    from .._datasets.steps import Share
+
+    ranks, size, end = shard.num_processes, whole.batch_size, whole.end
+    size = size // ranks if size and shard.split_batches else size
+    if size and shard.even_batches and not whole.drop_last:
+        end += -end % (size * ranks)
+    share = Share(shard.process_index, ranks, shard.even_batches or whole.drop_last, is_strided=False)
+    return whole._replace(share=share, end=end, batch_size=size)
+
+
+def _skipping(skipper: Any, whole: "Batching") -> "Batching":
+    return whole._replace(skipped=whole.skipped + skipper.skip_batches)
+
+
+def _leave_splitting(adapter: Any) -> None:
+    """Accelerate splits the batches itself, so ringfeed's samplers have to give it their whole order."""
+    from .._inspect.samplers import Samplers
+
+    for sampler in _shufflers(adapter):
+        # Accelerate gives the sampler a generator if it will share one.
+        sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(adapter))
+    dispatches = issubclass(type(adapter), sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
+    for sampler in _elastic_samplers(adapter):
+        sampler._leave_splitting(is_split=dispatches or _is_split(adapter))
+        for outer in Samplers(adapter.base_dataloader._index_sampler).chain().values():
+            if hasattr(outer, "even_batches") and not getattr(sampler, "pad", True):
+                outer.even_batches = False
 
 
 class _SeedOverride:
@@ -146,9 +191,7 @@ def _patch_adapter(adapter: Any) -> None:
             make(self, dataset, False, **options)
             self.use_stateful_dataloader, self._ringfeed_serial = use_stateful_dataloader, serial
             self.base_dataloader._seed_override = _SeedOverride(self)
-        for sampler in _shufflers(self):
-            # Accelerate splits the batches itself, and gives the sampler a generator if it will share one.
-            sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(self))
+        _leave_splitting(self)
 
     @wraps(update)
     def update_with_epoch(self: Any) -> None:
@@ -184,14 +227,14 @@ def _patch_shard(shard: Any) -> None:
 
     @wraps(iterate)
     def iterate_in_one_order(self: Any) -> Iterator[Any]:
-        if (_is_ours(self) or _shufflers(self)) and _is_split(self):
+        if _has_our_part(self) and _is_split(self):
             _agree_on_order(self)
         yield from iterate(self)
 
     @wraps(set_epoch)
     def set_every_epoch(self: Any, epoch: int) -> None:
         set_epoch(self, epoch)
-        if _is_ours(self) or _shufflers(self):
+        if _has_our_part(self):
             from .._inspect.samplers import Samplers
 
             # Accelerate's own search ends before the sampler of a loader that skips batches.
@@ -212,6 +255,8 @@ def _agree_on_order(shard: Any) -> None:
             sampler.initial_seed = from_rank_zero(sampler.initial_seed)
     for sampler in _shufflers(shard):
         sampler._seed = from_rank_zero(sampler._seed)
+    for sampler in _elastic_samplers(shard):
+        sampler.seed = from_rank_zero(sampler.seed)
     generator = shard.synchronized_generator
     if generator is not None and "generator" not in (shard.rng_types or ()):
         generator.set_state(from_rank_zero(generator.get_state()))
@@ -242,12 +287,17 @@ def _patch_accelerator(accelerator: Any) -> None:
     def prepare_and_number(self: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
         prepared = prepare(self, data_loader, *arguments, **options)
         if prepared is not data_loader and _is_ours(prepared):
+            from .._datasets.batching import batching_of
+
             # Two loaders of one program must not make the same draws.
             prepared._ringfeed_serial = len(self._dataloaders)
-            if prepared.use_stateful_dataloader and self.num_processes > 1:
-                name = f"ringfeed_state_{len(self._dataloaders) - 1}_rank_{self.process_index}.bin"
-                self.register_save_state_pre_hook(partial(_save_own_state, weakref.ref(prepared), name))
-                self.register_load_state_pre_hook(partial(_find_own_state, weakref.ref(prepared), name))
+            is_elastic = batching_of(prepared.base_dataloader._index_sampler) is not None
+            if prepared.use_stateful_dataloader and (self.num_processes > 1 or is_elastic):
+                name = f"ringfeed_state_{len(self._dataloaders) - 1}_rank_{{}}.bin".format
+                # Any number of ranks may have saved an elastic state, and the first one's serves all.
+                saved, loaded = name(self.process_index), name(0 if is_elastic else self.process_index)
+                self.register_save_state_pre_hook(partial(_save_own_state, weakref.ref(prepared), saved))
+                self.register_load_state_pre_hook(partial(_find_own_state, weakref.ref(prepared), loaded))
         return prepared
 
     accelerator.prepare_data_loader = prepare_and_number

@@ -53,23 +53,45 @@ def _agree_on_seeds(loader: Any) -> None:
     from torch.utils.data import DataLoader, DistributedSampler
 
     from .._backend.with_torch import from_rank_zero
+    from .._datasets.batching import elastic_samplers
     from .._datasets.shuffler import shufflers
     from .._inspect.samplers import Samplers
 
     if not isinstance(loader, DataLoader):
         return
     samplers = Samplers(loader._index_sampler)
-    if (samplers.ranks() or 1) == 1 or not (_is_ours(loader) or shufflers(samplers)):
+    elastic = elastic_samplers(samplers)
+    if (samplers.ranks() or 1) == 1 or not (_is_ours(loader) or shufflers(samplers) or elastic):
         return
     for sampler in samplers.chain().values():
-        if isinstance(sampler, DistributedSampler) and hasattr(sampler, "seed"):
+        is_distributed = isinstance(sampler, DistributedSampler) and hasattr(sampler, "seed")
+        if is_distributed or any(sampler is one for one in elastic):
             sampler.seed = from_rank_zero(sampler.seed)
     for shuffler in shufflers(samplers):
         shuffler._seed = from_rank_zero(shuffler._seed)
 
 
+def _patch_splitting(owner: Any) -> None:
+    """Keeps Lightning from splitting batches that ringfeed's sampler has split already."""
+    is_required = owner._requires_distributed_sampler
+
+    @wraps(is_required)
+    def is_still_required(self: Any, dataloader: Any) -> bool:
+        from .._datasets.length_grouped import LengthGroupedSampler
+
+        splits_itself = isinstance(getattr(dataloader, "_index_sampler", None), LengthGroupedSampler)
+        return not splits_itself and is_required(self, dataloader)
+
+    owner._requires_distributed_sampler = is_still_required
+
+
+def patch_connector(module: ModuleType) -> None:
+    _patch_splitting(module._DataConnector)
+
+
 def patch_fabric(module: ModuleType) -> None:
     set_up = module.Fabric._setup_dataloader
+    _patch_splitting(module.Fabric)
 
     @wraps(set_up)
     def set_up_in_one_order(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -143,6 +165,21 @@ def _with_other_ranks(state: State) -> State:
     return state | {"other_ranks": states}
 
 
+def _count_new_steps(current: Any, choose: Any, loaders: list[Any]) -> None:
+    """Lightning ends an epoch by its count of steps, which is off if the global batch has changed."""
+    from .._datasets.batching import batching_of
+
+    if not all(_is_ours(loader) and batching_of(loader._index_sampler) for loader in loaders):
+        return
+    from .._loader.elastic import steps_left
+
+    loader = choose(loaders, key=len)
+    if (left := steps_left(loader._index_sampler, loader.state_dict())) is not None:
+        shift = len(loader) - left - current.ready
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(current, name, getattr(current, name) + shift)
+
+
 def _patch_loading(fit_loop: Any) -> None:
     load = fit_loop._load_combined_loader_states
 
@@ -170,6 +207,8 @@ def _patch_loading(fit_loop: Any) -> None:
             else:
                 waits = combined._mode == "max_size" and state.get("finished") and progress.current.ready > 0
                 loader.load_state_dict(state | {"waits_for_others": waits})
+        if not is_over and len(loaders) == len(combined.flattened):
+            _count_new_steps(progress.current, min if combined._mode == "min_size" else max, loaders)
         self._combined_loader_states_to_load = []
 
     fit_loop._load_combined_loader_states = load_with_epochs_end

@@ -13,9 +13,17 @@ class DirectReader(Protocol):
         """Whether Rust reads every sample, so that none of the user's code runs."""
 
     def batch(
-        self, indices: Any, seed: Callable[[], None] | None, worker: WorkerHandle | None
+        self,
+        indices: Any,
+        seed: Callable[[], None] | None,
+        worker: WorkerHandle | None,
+        sample_seeds: Callable[[], list[int]] | None = None,
     ) -> NativeBatch | None:
-        """The default batch of these samples, if Rust can make it. `seed` is called before any draw."""
+        """The default batch of these samples, if Rust can make it.
+
+        `seed` is called before any draw. With `sample_seeds`, each sample draws as if the backend's generator
+        had its own seed, and that generator is left alone.
+        """
 
 
 class _SourceReader:
@@ -28,11 +36,15 @@ class _SourceReader:
         return runs_no_user_code(self._dataset)
 
     def batch(
-        self, indices: Any, seed: Callable[[], None] | None, worker: WorkerHandle | None
+        self,
+        indices: Any,
+        seed: Callable[[], None] | None,
+        worker: WorkerHandle | None,
+        sample_seeds: Callable[[], list[int]] | None = None,
     ) -> NativeBatch | None:
         if seed:
             seed()
-        return native_batch_of(self._dataset, indices)
+        return native_batch_of(self._dataset, indices, sample_seeds)
 
 
 def direct_reader(dataset: Any, is_compiled: bool) -> DirectReader | None:

@@ -14,6 +14,7 @@ from .._compile.hooks import read_compiled
 from .._compile.reading import current
 from .._native import WorkerHandle, fetch, substitute_places
 from .config import LoaderConfig
+from .sample_seeds import BatchedReads, SampleSeeds, SeededReads
 
 _HOLE = object()
 
@@ -83,6 +84,19 @@ class Fetcher:
         self._has_getitems = config.is_batched and backend.fetches_batches(config.dataset)
         self._handle, self._refills = handle, config.is_shuffled
         self._compiles, self._programs = config.compiles, dict[int, Any]()
+        self._batched_reads = BatchedReads(config.dataset)
+        self._seeds: SampleSeeds | None = None
+
+    def fetch_seeded(
+        self, number: int, index: Any, plan: SkipPlan, report: BatchReport, seeds: SampleSeeds
+    ) -> Any:
+        """Fetches with a seed for each sample, and leaves the generators seeded for `collate_fn`."""
+        self._seeds = seeds
+        try:
+            return self.fetch(number, index, plan, report)
+        finally:
+            self._seeds = None
+            seeds.seed_batch()
 
     def fetch(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
         """Returns the argument of `collate_fn`, unless it leaves a failure or `is_empty` in `report`."""
@@ -98,16 +112,27 @@ class Fetcher:
             substitutes = self._substitutes(self._dataset, indices, samples, plan, report)
             for position, substitute in substitutes.items():
                 # Fetched anew, because a `collate_fn` may change the samples that it is given.
-                again = self._fetch_each(self._dataset, [substitute], [], NO_SKIPS, report)
+                again = self._fetch_each(self._dataset, [substitute], [], NO_SKIPS, report, position)
                 samples[position] = again[0] if again else _HOLE
             samples = [sample for sample in samples if sample is not _HOLE]
             report.is_empty = not samples and not report.failure
         return samples if self._is_batched or not samples else samples[0]
 
     def _fetch_each(
-        self, dataset: Any, indices: list[Any], samples: list[Any], plan: SkipPlan, report: BatchReport
+        self,
+        dataset: Any,
+        indices: list[Any],
+        samples: list[Any],
+        plan: SkipPlan,
+        report: BatchReport,
+        first: int = 0,
     ) -> list[Any]:
-        """Extends `samples` to the length of `indices`, with holes for the bad ones."""
+        """Extends `samples` to the length of `indices`, with holes for the bad ones.
+
+        `first` is the position in the batch that both start at.
+        """
+        if self._seeds:
+            dataset = SeededReads(dataset, self._seeds, samples, first)
         while (position := len(samples)) < len(indices):
             if position in plan.avoid:
                 samples.append(_HOLE)
@@ -147,7 +172,7 @@ class Fetcher:
 
     def _fetch_together(self, number: int, index: Any, plan: SkipPlan, report: BatchReport) -> Any:
         if not (plan.is_probing or plan.avoid):
-            samples = self._call_getitems(number, index, report)
+            samples = self._call_getitems(number, index, None, report)
             if not report.failure or report.failure.is_final:
                 return samples
         indices, alone, failure = list(index), _OneByOne(self._dataset), report.failure
@@ -157,19 +182,23 @@ class Fetcher:
             report.failure = report.failure or failure
             return None
         substitutes = self._substitutes(alone, indices, samples, plan, report)
-        kept = [
-            substitutes.get(position, index)
-            for position, index in enumerate(indices)
-            if position in substitutes or samples[position] is not _HOLE
+        filled = [
+            place for place in range(len(indices)) if place in substitutes or samples[place] is not _HOLE
         ]
+        kept = [substitutes.get(position, indices[position]) for position in filled]
         report.is_empty = not kept and not report.failure
-        return None if report.failure or not kept else self._call_getitems(number, kept, report)
+        return None if report.failure or not kept else self._call_getitems(number, kept, filled, report)
 
-    def _call_getitems(self, number: int, index: Any, report: BatchReport) -> Any:
+    def _call_getitems(
+        self, number: int, index: Any, positions: list[int] | None, report: BatchReport
+    ) -> Any:
+        """`positions` has the samples' places in the batch, if some are left out."""
         if self._handle:
             self._handle.begin(None)
         started = perf_counter()
         try:
+            if self._seeds:
+                return self._batched_reads.read(index, self._seeds, positions or range(len(index)))
             return self._dataset.__getitems__(_copy_of(index))
         except Exception as error:
             report.failure = Failure(name_of_batch(number, list(index)), error)

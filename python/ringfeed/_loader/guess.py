@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._backend import backend
+from .._datasets.batching import batching_of
 from .._inspect.digest import digest
 from .._inspect.inputs import inodes_written_in_memory
-from .._inspect.known_samplers import copied_run, known_chain
+from .._inspect.known_samplers import copied_chain, known_chain
 from .._inspect.samplers import Samplers
+from .elastic import ElasticRun
+from .sample_seeds import Draws
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Guess:
     """Whether it only tests the guessing, so that no job is submitted."""
     unsure_files: set[int]
     """The inodes of the files that the trainer could change unseen."""
+    elastic: ElasticRun | None
+    """What gives each sample its seed, if the sampler does that."""
     latest: Any = None
     """The indices of the batch that was added last."""
     digests: list[int] = field(default_factory=list)
@@ -43,9 +48,14 @@ class Guess:
             return not self.is_trial
         return False
 
-    def matches(self, this_round: tuple[int, bytes | None], indices: list[Any]) -> bool:
-        """Whether an epoch that begins with `indices` is the one that was guessed."""
-        return bool(self.digests) and this_round == self.round and list(map(digest, indices)) == self.digests
+    def draws(self, number: int) -> Draws | None:
+        return self.elastic.draws(number) if self.elastic else None
+
+    def matches(self, this_round: tuple[int, bytes | None], indices: list[Any], draws: Draws | None) -> bool:
+        """Whether an epoch that begins with `indices` and `draws` is the one that was guessed."""
+        if not self.digests or this_round != self.round:
+            return False
+        return list(map(digest, indices)) == self.digests and draws == self.draws(0)
 
 
 class Guesser:
@@ -70,13 +80,19 @@ class Guesser:
         try:
             self._origin = backend.copied_generator(generator), epoch
             generator = backend.copied_generator(generator, self._draws)
-            batches = copied_run(self._chain, generator, None if epoch is None else epoch + self._epoch_step)
+            sampler = copied_chain(
+                self._chain, generator, None if epoch is None else epoch + self._epoch_step
+            )
+            batches, batching = iter(sampler), batching_of(sampler)
         except Exception:
             self.stop()
             return None
         # A wrong guess keeps the workers from the right batches, so after one they are spared until a hit.
         is_trial = self._misses > self._has_learnt
-        return Guess(batches, (this_round[0] + 1, this_round[1]), is_trial, inodes_written_in_memory())
+        elastic = ElasticRun(Samplers(sampler), batching) if batching else None
+        return Guess(
+            batches, (this_round[0] + 1, this_round[1]), is_trial, inodes_written_in_memory(), elastic
+        )
 
     def learn(self) -> None:
         """Compares the sampler with how it stood at the guess. Call it before the new epoch's first draw."""

@@ -17,13 +17,15 @@ from .._native import LoaderMonitor
 from . import resuming
 from .batch_queue import END, OMITTED, BatchQueue, QueueContext, Raise
 from .config import Launch, LoaderConfig, Round, Seeds
+from .elastic import ElasticRun, begin_run, is_elastic
 from .epoch_memory import forgetting
 from .group import Workers
 from .map_queue import LocalMapQueue
 from .map_workers import MapWorkers
 from .options import Options
 from .positions import ResumePoint, State, StreamPositions
-from .sampler import SamplerRun, pickled
+from .run import SamplerRun
+from .sampler import pickled
 from .seeding import kept_seed
 from .state import Epoch, Pending, check_world_size, is_spent
 from .stats import remedies
@@ -203,7 +205,7 @@ class BatchIterator(backend.Iterator):
         seeds = epoch.seeds._replace(epoch=max(epoch.seeds.epoch, self._samplers.epoch() or 0))
         self._run(
             seeds,
-            progress if isinstance(progress, StreamPositions) else SamplerRun(self._samplers, config.options),
+            progress if isinstance(progress, StreamPositions) else begin_run(self._samplers, config.options),
         )
 
     def _begin(
@@ -213,7 +215,7 @@ class BatchIterator(backend.Iterator):
         config, tracker, samplers = self._context.config, self._context.tracker, self._samplers
         number = max(tracker.next_epoch, samplers.epoch() or 0)
         pipe_seed = backend.draw_pipe_seed(config.dataset, self._generator)
-        order = None if config.is_iterable else SamplerRun(samplers, config.options, may_be_spent=is_resumed)
+        order = None if config.is_iterable else begin_run(samplers, config.options, may_be_spent=is_resumed)
         if points is None and (self._persists or not config.workers) and not is_resumed:
             before = self._epoch if config.workers else tracker.epoch
             points = (
@@ -235,7 +237,7 @@ class BatchIterator(backend.Iterator):
             if config.workers:
                 # Torch does both a second time as it starts workers, and either may draw.
                 backend.draw_pipe_seed(config.dataset, self._generator)
-                order = order and SamplerRun(samplers, config.options, may_be_spent=is_resumed)
+                order = order and begin_run(samplers, config.options, may_be_spent=is_resumed)
         progress = order or StreamPositions(points or [ResumePoint()] * max(1, config.workers), 0, pipe_seed)
         self._run(
             self._seed_override(seeds) if self._seed_override else seeds, progress, is_resumed=is_resumed
@@ -250,7 +252,7 @@ class BatchIterator(backend.Iterator):
         is_own = state["rank"] in (None, own_rank())
         asked_for = samplers.epoch()
         is_over = is_spent(state) or self._has_moved_on(state)
-        if not is_over:
+        if not (is_over or is_elastic(state)):
             check_world_size(state, world_size(samplers) or 1)
             if not is_own:
                 resuming.check_other_rank(state, config, samplers)
@@ -318,6 +320,8 @@ class BatchIterator(backend.Iterator):
         # The samplers may count their own epochs as they start.
         sampler_epoch = progress.epoch if isinstance(progress, SamplerRun) else None
         dataset_epoch = self._datasets.epoch()
+        # One number describes every rank's progress only if all get their batches in order.
+        context.in_order = context.in_order or isinstance(progress, ElasticRun)
         queue: BatchQueue
         if not config.workers:
             queue = (

@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeVar
 from .._backend import backend
 from .._common.proxy import unwrapped
 from .._common.public import public
+from .._datasets.batching import batching_of
+from .._datasets.mix import Mix
 from .._datasets.source import Source, own_sampler
 from .._inspect.digest import digest
 from .._inspect.samplers import Samplers
@@ -203,7 +205,8 @@ class DataLoader(backend.Loader[T_co]):
         """The position after the last batch that was delivered. Asking for it starts no workers.
 
         Returns:
-            A dict to save with the model. Each rank saves its own.
+            A dict to save with the model. Each rank saves its own. With ringfeed's `DistributedSampler` or
+            `LengthGroupedSampler`, any one rank's serves all, at any world size and batch size.
         """
         return self._tracker.state(self._parts())
 
@@ -231,13 +234,16 @@ class DataLoader(backend.Loader[T_co]):
         is_iterable = backend.is_iterable(dataset)
         batch_size = getattr(self.batch_sampler, "batch_size", None)
         contents = self._tracker.contents = self._tracker.contents or contents_of(self)
-        sources = contents.instances(Source)
+        sources, mixes = contents.instances(Source), contents.instances(Mix)
+        batching = batching_of(self._index_sampler)
         shape = {
             "iterable": is_iterable,
             "len(dataset)": len(dataset) if not is_iterable and hasattr(dataset, "__len__") else None,
-            "batch_size": batch_size if isinstance(batch_size, int) else None,
+            "sampler": batching and batching.sampler._layout(),
+            "batch_size": batch_size if isinstance(batch_size, int) and not batching else None,
             "num_workers": self.num_workers if is_iterable else None,
             "files": digest([source._native.content_digest() for source in sources]) if sources else None,
+            "mixes": digest([mix._native.digest() for mix in mixes]) if mixes else None,
         }
         samplers = Samplers(self._index_sampler, self.generator)
         return LoaderParts(samplers, Samplers.of_dataset(self.dataset), contents, shape)

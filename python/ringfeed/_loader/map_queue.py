@@ -1,12 +1,16 @@
 """An epoch over a map-style data set: what its two queues share, and the queue without workers."""
 
+from functools import cached_property, partial
 from typing import Any
 
 from .._backend import backend
 from .._common.failure import name_of, name_of_batch
 from .batch_queue import END, OMITTED, QueueContext, Raise
+from .config import Seeds
 from .fetch import NO_SKIPS, BatchReport, Fetcher, SkipPlan
-from .sampler import SamplerRun
+from .run import SamplerRun
+from .sample_seeds import Draws, backend_seeds
+from .seeding import BatchSeeder
 
 
 class MapQueue:
@@ -55,6 +59,13 @@ class LocalMapQueue(MapQueue):
     def __init__(self, context: QueueContext, order: SamplerRun) -> None:
         super().__init__(context, order)
         self._fetcher, self._direct = Fetcher(context.config, None), context.config.direct_reader()
+        self._is_first = True
+
+    @cached_property
+    def _seeder(self) -> BatchSeeder:
+        seeder = BatchSeeder(self._context.config, Seeds(0, 0, 0))
+        seeder.begin(self._context.config.contents(), {}, set())
+        return seeder
 
     def peek(self) -> Any:
         while not self._order.cursor.waiting:
@@ -62,7 +73,10 @@ class LocalMapQueue(MapQueue):
                 return END
         self._number = number = next(iter(self._order.cursor.waiting))
         report, index = BatchReport(), self._order.cursor.waiting[number][0]
-        native_batch = self._direct and self._direct.batch(index, None, None)
+        draws = self._order.draws(number)
+        native_batch = self._direct and self._direct.batch(
+            index, None, None, partial(backend_seeds, draws, len(index)) if draws else None
+        )
         if native_batch and (read := native_batch.read_here(backend.wrap)):
             batch, report.slowest = read
             backend.set_random_state(native_batch.torch_state())
@@ -70,7 +84,25 @@ class LocalMapQueue(MapQueue):
                 backend.pin(batch) if self._context.pins else batch
             )
         plan = SkipPlan(self._spare(number)) if self._context.config.skips else NO_SKIPS
-        samples = self._fetcher.fetch(number, index, plan, report)
+        if draws:
+            return self._seeded(index, plan, draws)
+        return self._collated(self._fetcher.fetch(number, index, plan, report), report)
+
+    def _seeded(self, index: Any, plan: SkipPlan, draws: Draws) -> Any:
+        """Makes the batch as a worker would, and leaves the trainer's generators as they were."""
+        seeds, report = self._seeder.for_samples(draws), BatchReport()
+        rewind = seeds.rewinder()
+        try:
+            samples = self._fetcher.fetch_seeded(self._number, index, plan, report, seeds)
+            # In its first batch, a data set may make generators that are yet to be seeded.
+            should_repeat, self._is_first = self._is_first and self._seeder.look_again(), False
+            if not should_repeat:
+                return self._collated(samples, report)
+        finally:
+            rewind()
+        return self._seeded(index, plan, draws)
+
+    def _collated(self, samples: Any, report: BatchReport) -> Any:
         if replacement := self._context.replacement_for(report.pack(), self._name):
             return self._omission() if replacement is OMITTED else replacement
         return self._context.collate(samples, lambda: self._name(-1, samples))

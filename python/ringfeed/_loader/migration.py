@@ -13,7 +13,9 @@ def upgraded(state: Any) -> State:
         raise ValueError("this is not what ringfeed.DataLoader.state_dict() returns")
     if version > VERSION:
         raise ValueError(f"the loader's state has version {version}, which needs a newer ringfeed")
-    return _from_version_1(state) if version == 1 else dict(state)
+    state = _from_version_1(state) if version == 1 else state
+    # Only ringfeed's own samplers are named in a state, and earlier releases had none.
+    return {**state, "shape": {"sampler": None, **state["shape"]}}
 
 
 def upgraded_pickle(attributes: dict[str, Any]) -> dict[str, Any]:

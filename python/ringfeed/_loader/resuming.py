@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from .._backend import backend
+from .._datasets.batching import batching_of
 from .._inspect import rng
 from .._inspect.digest import digest
 from .._inspect.samplers import Samplers
 from .config import LoaderConfig
+from .elastic import ElasticRun, is_elastic
 from .positions import ResumePoint, State, StreamPositions
-from .sampler import SamplerRun
+from .run import SamplerRun
+from .sampler import ReplayedRun
 
 
 def is_seeded_alike(state: State) -> bool:
@@ -47,9 +50,11 @@ def progress_of(
             if is_own
             else StreamPositions([ResumePoint()] * len(positions.points), 0, positions.pipe_seed)
         )
+    if (batching := batching_of(samplers.sampler)) or is_elastic(state):
+        return ElasticRun(samplers, batching, saved) if batching and not is_over else None
     if not is_own:
         saved = saved | {"checks": [], "last_crc": None, "latest_snapshot": None, "recent": None}
-    return SamplerRun(
+    return ReplayedRun(
         samplers, replace(config.options, on_mismatch="skip") if is_over else config.options, state=saved
     )
 

@@ -2,7 +2,6 @@
 
 import pickle
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import repeat
@@ -18,6 +17,7 @@ from .._inspect.samplers import Samplers
 from .._native import Stage, staged
 from .options import Options
 from .positions import State
+from .run import Cursor, SamplerRun
 
 _MISMATCH = (
     "the sampler was run again to find its place, and it gave other indices than before (a digest mismatch), "
@@ -38,19 +38,15 @@ class _Start(NamedTuple):
     """The sampler's own state there."""
 
 
-class _Cursor:
+class _Cursor(Cursor):
     """One run through the sampler."""
 
     def __init__(self, sampler: Any, start: _Start) -> None:
+        super().__init__(start.batches)
         # A `for` over the iterator itself would call its `__iter__` again, which restarts some. A call of
         # `next` would let a signal in before its result is stored.
         self.source = iter(sampler)
         self.iterator: Iterator[Any] | None = map(next, repeat(self.source))
-        # A plain dict finds its first key only after all the places of those that were deleted.
-        self.waiting = OrderedDict[int, tuple[Any, Any]]()
-        """The indices of each undelivered batch and of the one before it, by the batch's number."""
-        self.pulled, self.has_ended = start.batches, False
-        self.last: Any = None
         self.checks: dict[int, int] = {}
         """Some counts of batches, each with the digest there."""
         self._digested = start.batches, start.digest
@@ -91,8 +87,10 @@ class _Cursor:
         return chain
 
 
-class SamplerRun:
-    """The batches that the sampler has given, and which of them the trainer has yet to get."""
+class ReplayedRun(SamplerRun):
+    """A run of any sampler. It finds a saved place by running the sampler again."""
+
+    cursor: _Cursor
 
     def __init__(
         self, samplers: Samplers, options: Options, *, state: State | None = None, may_be_spent: bool = False
@@ -116,12 +114,7 @@ class SamplerRun:
             self._first = _Start(0, 0, pickled(state["first_snapshot"]))
             self._replay(state)
 
-    def is_split(self) -> bool:
-        """Whether the sampler gives each rank its share."""
-        return (self._samplers.ranks() or 1) > 1
-
     def can_pull_early(self) -> bool:
-        """Whether the next `pull` gives and draws the same now as it would at torch's moment."""
         cursor = self.cursor
         if cursor.has_ended or cursor.iterator is None:
             return False
@@ -129,11 +122,9 @@ class SamplerRun:
 
     @cached_property
     def settled(self) -> int:
-        """How many of the epoch's batches may be pulled as soon as the first has been."""
         return settled_batches(self._samplers)
 
     def pull(self) -> bool:
-        """Gets further with the sampler, and may replace `cursor`. Returns false at its end."""
         cursor = self.cursor
         if cursor.iterator is None:
             self._replay(self.state())
@@ -162,9 +153,6 @@ class SamplerRun:
         seconds = perf_counter() - before
         self._snapshot_due = before + 50 * seconds if seconds > _SLOW_SNAPSHOT else 0
         return start
-
-    def _first_owed(self) -> int:
-        return next(iter(self.cursor.waiting), self.cursor.pulled)
 
     def state(self) -> State:
         """The saved form. `opened` and `started` are the random states at `iter` and at the first `next`."""

@@ -8,7 +8,7 @@ generator, the root is what it seeded in worker 0, so all workers agree.
 import mmap
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from .._inspect.contents import Contents
 from .._inspect.digest import digest
 from .._native import WorkerHandle
 from .config import LoaderConfig, Seeds
+from .sample_seeds import Draws, SampleSeeds, Seeder
 
 # The generators that the data set keeps have one root between them.
 _KEPT = "kept"
@@ -68,8 +69,9 @@ class BatchSeeder:
 
     def __init__(self, config: LoaderConfig, seeds: Seeds) -> None:
         self._config, self._seeds = config, seeds
-        self._seeders: list[tuple[Callable[[int], object], int]] = []
-        """The function that seeds each generator, and that generator's root."""
+        self._seeders: list[Seeder] = []
+        self._sample_seeders: list[Seeder] = []
+        """The same generators, with roots that are the same on every rank."""
         self._paths: set[str] = set()
         self.generators: list[Any] = []
         """The data set's own generators that are seeded."""
@@ -90,9 +92,14 @@ class BatchSeeder:
                 kept = {path: seeded.pop(path) for path in initialised & contents.generators.keys()}
                 shared.publish(seeded | ({_KEPT: digest(kept)} if kept else {}))
             roots = shared.wait(handle)
+        self.begin(contents, roots, initialised)
+
+    def begin(self, contents: Contents, roots: dict[str, int], initialised: set[str]) -> None:
+        """Takes in the generators. `roots` are those of the ones that `worker_init_fn` has `initialised`."""
         self._started = contents
         for name, generator in rng.GLOBAL.items():
             self._seeders.append((rng.seeder(generator), digest((name, roots.get(name, self._seeds.base)))))
+            self._sample_seeders.append((rng.seeder(generator), rng.mix(name)))
         self._add(contents, dict.fromkeys(initialised, roots[_KEPT]) if _KEPT in roots else {})
 
     def look_again(self) -> bool:
@@ -122,6 +129,7 @@ class BatchSeeder:
             if path not in self._paths:
                 root = digest((first, roots.get(first, (self._seeds.base, self._seeds.kept))))
                 self._seeders.append((rng.seeder(contents.generators[path]), root))
+                self._sample_seeders.append((self._seeders[-1][0], rng.mix(first)))
                 self._paths.add(path)
                 self.generators.append(contents.generators[path])
 
@@ -129,6 +137,10 @@ class BatchSeeder:
         batch = digest((round_number, number, index))
         for seed, root in self._seeders:
             seed(root ^ batch)
+
+    def for_samples(self, draws: Draws) -> SampleSeeds:
+        """What takes the place of `seed` where each sample has a seed of its own."""
+        return SampleSeeds(draws, self._sample_seeders, self.generators)
 
     def seed_backend(self, round_number: int, number: int, index: Any) -> None:
         """Seeds only what a batch that Rust makes draws from: torch's generator, or without torch NumPy's."""

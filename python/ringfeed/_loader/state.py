@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Protocol
 from .._backend import backend
 from .._common.failure import Failure
 from .._common.warning import warn
+from .._datasets.batching import batching_of
 from .._inspect import rng
 from .._inspect.contents import Contents
 from .._inspect.ranks import own_rank, world_size
 from .._inspect.samplers import Samplers
 from .._native import Charge, charge
 from .config import Seeds
+from .elastic import is_elastic
 from .migration import VERSION, upgraded
 from .pace import Pace
 from .positions import State
@@ -94,6 +96,7 @@ class StateTracker:
             return dict(self.pending.state)
         epoch, samplers, is_iterable = self.epoch, parts.samplers, parts.shape["iterable"]
         running = None if epoch is None or epoch.is_finished else epoch
+        batching = batching_of(samplers.sampler)
         return {
             "version": VERSION,
             "shape": parts.shape,
@@ -106,6 +109,7 @@ class StateTracker:
             "delivered": epoch.delivered if epoch else 0,
             "progress": epoch.progress.state() if epoch and (is_iterable or running) else None,
             "sampler_epoch": running.sampler_epoch if running else samplers.epoch(),
+            "sampler_seed": batching and batching.sampler.seed,
             "dataset_epoch": running.dataset_epoch if running else parts.datasets.epoch(),
             # In an epoch, replaying the sampler restores the generators. An iterable has no sampler.
             "random": (samplers.capture({}) if is_iterable else None) if running else samplers.capture(),
@@ -120,7 +124,9 @@ class StateTracker:
         for name, value in parts.shape.items():
             if state["shape"].get(name, value) != value and (name == "iterable" or not is_over):
                 raise _misfit(name, state["shape"][name], value)
-        if not is_over:
+        if is_elastic(state) and (batching := batching_of(parts.samplers.sampler)):
+            batching.sampler.seed = state["sampler_seed"]
+        elif not is_over:
             check_world_size(state, world_size(parts.samplers))
         for holder, name in ((parts.samplers, "sampler_epoch"), (parts.datasets, "dataset_epoch")):
             # After a finished epoch, the program may have set the next one already.
@@ -150,6 +156,8 @@ def _misfit(name: str, saved: Any, value: Any) -> ValueError:
     difference = f"the state was saved with {name}={saved}, and this loader has {name}={value}"
     if name == "files":
         difference = "the data set's files have changed since the state was saved"
+    if name == "mixes":
+        difference = "a Mix has other sources, weights or another seed than when the state was saved"
     return ValueError(
         f"cannot resume in the middle of an epoch: {difference}. Go back to what the state was saved with, "
         "or start a new epoch by not loading it"

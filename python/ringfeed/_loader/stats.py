@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backend import backend
 from .._common.public import public
+from .._datasets.padding import PadCollator
 from .._datasets.source import Source
 from .._inspect.libraries import VERSION_1, exported
 from .._native import WorkerGroup
@@ -195,7 +196,9 @@ def remedies(loader: Any, config: LoaderConfig) -> list[str]:
         "native_transforms": is_own
         and hasattr(dataset, "_transform_split")
         and bool(dataset._transform_split.rest),
-        "collate": not (converts or backend.is_default(loader.collate_fn)),
+        "collate": not (
+            converts or type(loader.collate_fn) is PadCollator or backend.is_default(loader.collate_fn)
+        ),
     }
     return [name for name, is_open in applies.items() if is_open]
 

@@ -13,6 +13,7 @@ from typing import Any
 from .._backend import backend
 from .._common.failure import Failure, name_of_batch
 from .._common.pickling import dumps
+from .._datasets.padding import PadCollator
 from .._inspect import rng
 from .._inspect.contents import Contents
 from .._native import BatchWriter, NativeBatch, Stage, Stopped, WorkerHandle, staged
@@ -22,6 +23,7 @@ from .epoch_memory import recall
 from .fetch import NO_SKIPS, BatchReport, Fetcher, SkipPlan
 from .note import GUESSED, NOTE, PLAIN, REFUSED, SLOW, UNWATCHED
 from .positions import ResumePoint
+from .sample_seeds import Draws, backend_seeds
 from .seeding import BatchSeeder, Roots
 from .stream import Stream
 from .witness import Witness
@@ -106,6 +108,8 @@ class _Collator:
         try:
             if self._is_default and type(samples) is list:
                 return BatchWriter.collate(samples, backend.TENSOR, self._collate_fn, dumps)
+            if type(self._collate_fn) is PadCollator:
+                return self._collate_fn._writer(samples)
             return BatchWriter.of(staged(Stage.TRANSFORM, self._collate_fn, samples), dumps)
         except Exception as error:
             report.failure = Failure(place(), error)
@@ -128,19 +132,26 @@ class _MapWork:
         self._round, self._is_first = Round(-1, None), True
         self._direct, self._handle = config.direct_reader(), handle
         self._witness: Witness | None = None
+        self._draws: Draws | None = None
+        """The seeds of the current job's samples, if each has its own."""
         self._kind, self._started, self._cpu = PLAIN, 0.0, process_time()
         """The kind of the current job, when it began, and the processor's clock after the last slow one."""
 
     def __call__(self, job: bytes) -> Answer | Direct:
-        this_round, number, index, plan, kind = pickle.loads(job)
+        this_round, number, index, plan, kind, self._draws = pickle.loads(job)
         if this_round != self._round:
             self._enter(Round(*this_round))
         if (kind or self._kind) and not self._start_watching(kind, index):
             return self._collator.nothing, NOTE.pack(0, -1, 0, 0, self._handle.number, UNWATCHED) + REFUSED
         self._started, plan = perf_counter(), plan or NO_SKIPS
         if self._direct and not plan.avoid:
-            seed = partial(self._seeder.seed_backend, self._round.number, number, index)
-            if native_batch := self._direct.batch(index, seed, self._handle):
+            if self._draws:
+                seeds = partial(backend_seeds, self._draws, len(index))
+                native_batch = self._direct.batch(index, None, self._handle, seeds)
+            else:
+                seed = partial(self._seeder.seed_backend, self._round.number, number, index)
+                native_batch = self._direct.batch(index, seed, self._handle)
+            if native_batch:
                 return native_batch, list(index), partial(self._finish, native_batch, number, index, plan)
         if self._is_first:
             return self._first(number, index, plan)
@@ -204,9 +215,14 @@ class _MapWork:
         return self._answer(native_batch.writer, report)
 
     def _one_by_one(self, number: int, index: Any, plan: SkipPlan) -> tuple[BatchWriter, BatchReport]:
-        self._seeder.seed(self._round.number, number, index)
         report = BatchReport()
-        samples = self._fetcher.fetch(number, index, plan, report)
+        if self._draws:
+            samples = self._fetcher.fetch_seeded(
+                number, index, plan, report, self._seeder.for_samples(self._draws)
+            )
+        else:
+            self._seeder.seed(self._round.number, number, index)
+            samples = self._fetcher.fetch(number, index, plan, report)
         writer = self._collator.collate(
             samples,
             report,

@@ -19,7 +19,7 @@ from .map_queue import MapQueue
 from .map_workers import EPOCH_KEYS, MapWorkers
 from .note import GUESSED, NOTE, REFUSED, SLOW
 from .opener import BatchOpener
-from .sampler import SamplerRun
+from .run import SamplerRun
 from .state import over_budget
 
 # A wait of this many seconds for one batch is a stall. Workers that are starting get longer.
@@ -73,7 +73,7 @@ class WorkerMapQueue(MapQueue):
                 if not ((pulled < self._least - 1 or order.can_pull_early()) and order.pull()):
                     break
             indices = [index for index, _ in order.cursor.waiting.values()]
-            workers.guesser.score(is_hit=(is_hit := guess.matches(self._round, indices)))
+            workers.guesser.score(is_hit=(is_hit := guess.matches(self._round, indices, order.draws(0))))
             if is_hit and was_whole and guess.submitted == count:
                 self._sent = self._guessed = count
                 self._unsure_files = guess.unsure_files
@@ -125,7 +125,8 @@ class WorkerMapQueue(MapQueue):
         if guess.submitted >= max(self._least - 1, self._order.settled) or not guess.extend():
             return False
         number = guess.submitted
-        self._send(self._base + EPOCH_KEYS + number, (guess.round, number, guess.latest, None, GUESSED))
+        job = (guess.round, number, guess.latest, None, GUESSED, guess.draws(number))
+        self._send(self._base + EPOCH_KEYS + number, job)
         guess.submitted += 1
         return True
 
@@ -142,10 +143,9 @@ class WorkerMapQueue(MapQueue):
 
     def _submit(self, number: int) -> None:
         plan = self._plan_for(number) if self._skips or self._plans else None
-        index = self._order.cursor.waiting[number][0]
-        self._send(
-            self._base + number, (self._round, number + self._offset, index, plan, self._placement.kind)
-        )
+        index, draws = self._order.cursor.waiting[number][0], self._order.draws(number)
+        job = (self._round, number + self._offset, index, plan, self._placement.kind, draws)
+        self._send(self._base + number, job)
 
     def _send(self, key: int, job: tuple[Any, ...]) -> None:
         index = job[2]

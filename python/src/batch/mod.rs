@@ -5,6 +5,7 @@ pub mod collate;
 pub mod copy;
 pub mod cuda;
 pub mod native;
+pub mod padding;
 pub mod reader;
 pub mod structure;
 pub mod writer;

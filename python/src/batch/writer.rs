@@ -10,6 +10,7 @@ use pyo3::types::{PyBytes, PyList};
 use super::array::{Array, Number, with_bytes};
 use super::collate::{Collator, Container};
 use super::copy;
+use super::padding::Padded;
 use super::structure::{Field, Node, build};
 
 /// Torch's kernels are fastest on memory with this alignment.
@@ -23,6 +24,7 @@ const UNCACHED: usize = 16 << 20;
 pub enum FieldData {
     Bytes(Vec<u8>),
     Rows(Vec<Py<PyUntypedArray>>),
+    Padded(Padded),
     /// A `NativeBatch` reads the bytes straight into the slot.
     InPlace,
 }
@@ -46,6 +48,7 @@ impl FieldData {
                     unsafe { with_bytes(row.bind(py), &mut append) }?;
                 }
             }
+            Self::Padded(padded) => return padded.write(py, place),
             Self::InPlace => return Ok(()),
         }
         if end != place.len() {
@@ -93,14 +96,9 @@ pub fn collate<'py>(
     fallback: &Bound<'py, PyAny>,
     wrap: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let py = samples.py();
     // Torch stacks its own tensors as fast, and `numpy()` would change the data set's for good.
     let (writer, objects) = BatchWriter::lay_out(samples, None, fallback, LARGE)?;
-    let array = |(field, data): (&Field, &FieldData)| {
-        Ok(field.number.filled(py, &field.shape, |place| data.write(py, place))?.into_any().unbind())
-    };
-    let arrays = writer.fields.iter().zip(&writer.data).map(array).collect::<PyResult<Vec<_>>>()?;
-    build(py, &writer.nodes, &arrays, objects, wrap)
+    writer.build_here(samples.py(), objects, wrap)
 }
 
 impl BatchWriter {
@@ -116,6 +114,20 @@ impl BatchWriter {
         collator.add(&samples.iter().collect::<Vec<_>>(), Container::List, 0)?;
         let objects = collator.objects;
         Ok((writer, objects))
+    }
+
+    /// Makes the batch in this process, with arrays of its own.
+    pub fn build_here<'py>(
+        &self,
+        py: Python<'py>,
+        objects: Vec<Bound<'py, PyAny>>,
+        wrap: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let array = |(field, data): (&Field, &FieldData)| {
+            Ok(field.number.filled(py, &field.shape, |place| data.write(py, place))?.into_any().unbind())
+        };
+        let arrays = self.fields.iter().zip(&self.data).map(array).collect::<PyResult<Vec<_>>>()?;
+        build(py, &self.nodes, &arrays, objects, wrap)
     }
 
     /// The bytes that the fields take.

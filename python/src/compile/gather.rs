@@ -29,6 +29,8 @@ struct Gathered {
     generator: Mutex<TorchGenerator>,
     /// Whether the generator came from torch.
     draws: bool,
+    /// What torch's generator is seeded with before each sample, if it is.
+    seeds: Option<Vec<u64>>,
 }
 
 /// Turns an error into `None`. Read in the plain way, the batch then gets its error with the sample's name.
@@ -52,7 +54,11 @@ impl Gathered {
         collator: &mut Collator<'_, '_>,
     ) -> PyResult<Option<()>> {
         let (py, count) = (collator.fallback.py(), self.rows.len());
-        if let Some(form) = self.column(0, column).form(py, self.rows[0], *lock(&self.generator))? {
+        let generator = match &self.seeds {
+            Some(seeds) => TorchGenerator::seeded(seeds[0]),
+            None => *lock(&self.generator),
+        };
+        if let Some(form) = self.column(0, column).form(py, self.rows[0], generator)? {
             collator.writer.add_tensor(form.0, [&[count], &form.1[..]].concat(), FieldData::InPlace);
             self.fields.push(Some((column, form)));
             return Ok(Some(()));
@@ -83,6 +89,11 @@ impl Samples for Gathered {
             begin(position)?;
             if let Some(&later) = self.rows.get(position + AHEAD) {
                 self.column(position + AHEAD, *column).prefetch(py, later);
+            }
+            if let Some(seeds) = &self.seeds
+                && self.column(position, *column).has_steps()
+            {
+                generator = TorchGenerator::seeded(seeds[position]);
             }
             let written = self.column(position, *column).write(
                 py,
@@ -119,6 +130,7 @@ pub fn gather<'py>(
     parts: Vec<Py<Part>>,
     rows: &Bound<'py, PyList>,
     state: TorchState<'py>,
+    seeds: Option<Vec<u64>>,
     fallback: &Bound<'py, PyAny>,
     dumps: &Bound<'py, PyAny>,
 ) -> PyResult<Option<NativeBatch>> {
@@ -132,7 +144,8 @@ pub fn gather<'py>(
     };
     let (columns, keys) = (first.columns.len(), first.keys.clone());
     let are_alike = parts.iter().map(Py::get).all(|part| part.columns.len() == columns && part.keys == keys);
-    if rows.is_empty() || !are_alike || ![1, rows.len()].contains(&parts.len()) {
+    let has_all_seeds = seeds.as_ref().is_none_or(|seeds| seeds.len() == rows.len());
+    if rows.is_empty() || !are_alike || !has_all_seeds || ![1, rows.len()].contains(&parts.len()) {
         return Ok(None);
     }
     let (node, container) = match keys {
@@ -140,7 +153,14 @@ pub fn gather<'py>(
         None => (Node::List(columns), Container::Tuple),
     };
     let (mut gathered, mut writer) = (
-        Gathered { parts, rows, fields: Vec::new(), generator: generator.into(), draws: state.is_some() },
+        Gathered {
+            parts,
+            rows,
+            fields: Vec::new(),
+            generator: generator.into(),
+            draws: state.is_some(),
+            seeds,
+        },
         BatchWriter::default(),
     );
     writer.nodes.push(node);

@@ -208,6 +208,11 @@ impl Column {
         !matches!(self.0, Kind::Rows { .. })
     }
 
+    /// Whether a row goes through steps, which may draw random numbers.
+    pub fn has_steps(&self) -> bool {
+        matches!(self.0, Kind::Images { .. } | Kind::Files { .. })
+    }
+
     /// Asks the processor to bring a row into its cache. A shuffled row would otherwise wait for memory.
     pub fn prefetch(&self, py: Python<'_>, row: usize) {
         if let Kind::Rows { array, .. } | Kind::Images { array, .. } = &self.0 {

@@ -5,6 +5,7 @@ pub mod group;
 pub mod locks;
 pub mod monitor;
 pub mod offsets;
+pub mod order;
 pub mod plan;
 pub mod policy;
 pub mod source;

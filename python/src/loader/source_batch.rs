@@ -1,19 +1,26 @@
-//! A batch of one of the crate's sources.
+//! A batch of one or more of the crate's sources.
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use ringfeed::internals::Reader;
+use ringfeed::internals::{Field, Reader};
 
 use super::source::{SampleField, Source, number_of};
 use crate::batch::native::{Begin, NativeBatch, Samples};
 use crate::batch::structure::Node;
 use crate::batch::writer::{BatchWriter, FieldData};
 
+/// Where one of a batch's samples comes from.
+struct Origin {
+    /// The number of its reader.
+    reader: usize,
+    row: usize,
+    seed: u64,
+}
+
 struct SourceSamples {
-    reader: Reader,
-    /// Each sample's row and seed.
-    samples: Vec<(usize, u64)>,
-    /// For each of the writer's fields, the number of the reader's field that fills it.
+    readers: Vec<Reader>,
+    samples: Vec<Origin>,
+    /// For each of the writer's fields, the number of the readers' field that fills it.
     tensors: Vec<usize>,
 }
 
@@ -24,55 +31,84 @@ impl Samples for SourceSamples {
 
     fn write(&self, _: Python<'_>, field: usize, place: &mut [u8], begin: Begin<'_>) -> PyResult<bool> {
         let len = place.len() / self.len();
-        let reads = || {
-            for (position, &(row, seed)) in self.samples.iter().enumerate() {
-                begin(position)?;
-                if self
-                    .reader
-                    .write(row, self.tensors[field], seed, &mut place[position * len..][..len])
-                    .is_err()
+        for (number, reader) in self.readers.iter().enumerate() {
+            let reads = || -> PyResult<bool> {
+                for (position, sample) in
+                    self.samples.iter().enumerate().filter(|(_, one)| one.reader == number)
                 {
-                    return Ok(false);
+                    begin(position)?;
+                    let place = &mut place[position * len..][..len];
+                    if reader.write(sample.row, self.tensors[field], sample.seed, place).is_err() {
+                        return Ok(false);
+                    }
                 }
+                Ok(true)
+            };
+            if !reader.batch(reads).unwrap_or(Ok(false))? {
+                return Ok(false);
             }
-            Ok(true)
-        };
-        self.reader.batch(reads).unwrap_or(Ok(false))
+        }
+        Ok(true)
     }
+}
+
+/// Whether the samples of two readers fit into one batch.
+fn are_alike(first: &Reader, second: &Reader) -> bool {
+    fn form(field: &Field) -> impl PartialEq {
+        (&field.name, field.array_type(), field.array_type().and(field.shape.as_ref().ok()))
+    }
+    first.fields().iter().map(form).eq(second.fields().iter().map(form))
+}
+
+/// Numbers the different readers among `sources`, which has each sample's source or the one source of all.
+fn origins(sources: &[Py<Source>], rows: Vec<usize>, seeds: Vec<u64>) -> Option<(Vec<Reader>, Vec<Origin>)> {
+    let (mut distinct, mut samples) = (Vec::<&Py<Source>>::new(), Vec::with_capacity(rows.len()));
+    for (position, row) in rows.into_iter().enumerate() {
+        let source = sources.get(if sources.len() == 1 { 0 } else { position })?;
+        let reader = distinct.iter().position(|known| known.is(source)).unwrap_or_else(|| {
+            distinct.push(source);
+            distinct.len() - 1
+        });
+        if row >= source.get().0.rows() {
+            return None;
+        }
+        samples.push(Origin { reader, row, seed: seeds.get(position).copied().unwrap_or(0) });
+    }
+    let readers = Vec::from_iter(distinct.into_iter().map(|source| source.get().0.clone()));
+    let (first, others) = readers.split_first()?;
+    others.iter().all(|other| are_alike(first, other)).then_some((readers, samples))
 }
 
 #[pyfunction]
 pub fn source_batch(
-    source: &Source,
+    sources: Vec<Py<Source>>,
     rows: Vec<usize>,
     seeds: Vec<u64>,
     form: &str,
     dumps: &Bound<'_, PyAny>,
 ) -> PyResult<Option<NativeBatch>> {
-    let (py, reader) = (dumps.py(), &source.0);
-    if rows.is_empty() || rows.iter().any(|&row| row >= reader.rows()) {
-        return Ok(None);
-    }
-    let samples: Vec<_> = rows.iter().copied().zip(seeds.into_iter().chain(std::iter::repeat(0))).collect();
+    let Some((readers, samples)) = origins(&sources, rows, seeds) else { return Ok(None) };
+    let (py, fields) = (dumps.py(), readers[0].fields());
     let (mut writer, mut tensors, mut lists) = (BatchWriter::default(), Vec::new(), Vec::new());
-    let names = reader.fields().iter().map(|field| field.name.clone());
+    let names = fields.iter().map(|field| field.name.clone());
     match form {
         "tuple" => writer.nodes.push(Node::List(names.len())),
         "dict" => writer.nodes.push(Node::Dict(names.collect())),
         _ => {}
     }
-    for (place, field) in reader.fields().iter().enumerate() {
+    for (place, field) in fields.iter().enumerate() {
         if let Some(number) = number_of(py, field)? {
             let Ok(shape) = &field.shape else { return Ok(None) };
-            writer.add_tensor(number, [&[rows.len()], &shape[..]].concat(), FieldData::InPlace);
+            writer.add_tensor(number, [&[samples.len()], &shape[..]].concat(), FieldData::InPlace);
             tensors.push(place);
             continue;
         }
-        let read = |&(row, seed)| SampleField { reader, row, place, seed }.read(py).ok();
+        let read = |&Origin { reader, row, seed }| {
+            SampleField { reader: &readers[reader], row, place, seed }.read(py).ok()
+        };
         let Some(list) = samples.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
         lists.push(PyList::new(py, list)?.into_any());
         writer.nodes.push(Node::Object);
     }
-    NativeBatch::new(SourceSamples { reader: reader.clone(), samples, tensors }, writer, lists, dumps)
-        .map(Some)
+    NativeBatch::new(SourceSamples { readers, samples, tensors }, writer, lists, dumps).map(Some)
 }

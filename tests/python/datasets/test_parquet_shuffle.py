@@ -65,6 +65,17 @@ def test_an_epoch_reads_the_file_only_a_few_times(how):
     assert bytes_read() - before < 10 * Path("a.parquet").stat().st_size
 
 
+def test_ringfeeds_distributed_sampler_and_a_mix_keep_to_the_windows():
+    dataset = ringfeed.Parquet(sorted_table(4000, compression="none"), columns=["text", "row"])
+    assert list(ringfeed.DistributedSampler(dataset, seed=7)) == list(dataset.sampler(7))
+    mix = ringfeed.Mix([dataset, [{"row": -1}]], [4, 1])
+    (sampler := ringfeed.DistributedSampler(mix, 40, 3)).set_epoch(1)
+    before = bytes_read()
+    rows = [row for index in sampler if (row := mix[index]["row"]) >= 0]
+    assert len(set(rows)) == len(rows) > 900 and len({row // 400 for row in rows[:256]}) >= 80
+    assert bytes_read() - before < 10 * Path("a.parquet").stat().st_size
+
+
 def test_only_columns_that_could_be_read_in_format_version_1_count_for_its_order():
     words = pa.ListArray.from_arrays(range(ROWS + 1), pa.DictionaryArray.from_arrays([0] * ROWS, TEXTS))
     pq.write_table(pa.table({"words": words, "row": range(ROWS)}), "a.parquet")

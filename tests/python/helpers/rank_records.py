@@ -50,6 +50,11 @@ def table():
     return ringfeed.Parquet(name)
 
 
+def mixed_table():
+    parts = [range(10), range(10, SAMPLES)]
+    return ringfeed.Mix([torch.utils.data.Subset(table(), rows) for rows in parts])
+
+
 def write_indices(name, epochs):
     Path(f"{name}.rank{os.environ.get('RANK', 0)}").write_text("\n".join(map(json.dumps, epochs)))
 
@@ -60,7 +65,10 @@ def worker_of(role):
 
 
 def write(name, batch):
-    step = {key: batch[key].tolist() for key in ("index", "noise", "worker")}
+    append(name, {key: batch[key].tolist() for key in ("index", "noise", "worker")})
+
+
+def append(name, step):
     with open(f"{name}.rank{os.environ.get('RANK', 0)}", "a") as file:
         print(json.dumps(step), file=file)
 
@@ -68,6 +76,14 @@ def write(name, batch):
 def read(name):
     return [
         list(map(json.loads, file.read_text().splitlines())) for file in sorted(Path().glob(f"{name}.rank*"))
+    ]
+
+
+def global_batches(name):
+    """Each step's samples and their draws, whichever ranks had them."""
+    return [
+        sorted(pair for batch in step for pair in zip(batch["index"], batch["noise"], strict=True))
+        for step in zip(*read(name), strict=True)
     ]
 
 

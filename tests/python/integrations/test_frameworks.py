@@ -1,6 +1,7 @@
 """Two ranks on gloo. The programs are in `scripts/`. Each leaves a record of every step of every rank."""
 
 import sys
+from itertools import chain, product
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import ringfeed
 from helpers.loaders import assert_same
 from helpers.paths import ROOT
 from helpers.processes import run, script
-from helpers.rank_records import SAMPLES, read, shuffled_stream
+from helpers.rank_records import SAMPLES, global_batches, read, shuffled_stream
 
 BATCHES = SAMPLES // 2 // 4
 
@@ -20,10 +21,10 @@ def torchrun(program, *arguments, restarts=0):
     return run([*launcher, "--max-restarts", restarts, "-m", f"scripts.{program}", *arguments])
 
 
-def assert_whole_epochs(name, epochs):
+def assert_whole_epochs(name, epochs, workers=frozenset({0, 1})):
     """ringfeed's workers made every batch, each epoch saw each sample once, and no two epochs are alike."""
     ranks = read(name)
-    assert {worker for steps in ranks for step in steps for worker in step["worker"]} == {0, 1}
+    assert {worker for steps in ranks for step in steps for worker in step["worker"]} == workers
     assert [len(steps) for steps in ranks] == [epochs * BATCHES] * 2
     orders = [
         [index for steps in ranks for step in steps[epoch * BATCHES :][:BATCHES] for index in step["index"]]
@@ -58,14 +59,28 @@ def test_the_torchrun_example_resumes_after_a_rank_is_killed():
     assert_resumes("killed-1", "calm-0", 10)
 
 
+def assert_changes_ranks(done, grown_after):
+    """After `done` steps of two ranks, one had the same batches. After one rank, two had the same samples."""
+    whole, alone = global_batches("elastic"), global_batches("alone")
+    assert_whole_epochs("elastic", len(whole) // BATCHES, workers={0})
+    assert global_batches("shrunk") == whole[done:]
+    assert sorted(chain(*alone[:grown_after], *global_batches("grown"))) == sorted(chain(*whole))
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_lightning_fits_resumes_and_predicts():
+    from scripts.in_lightning import fit_elastic
+
+    fit_elastic("alone", 4, devices=1)
     torchrun("in_lightning")
+    fit_elastic("shrunk", 8, f"elastic-{BATCHES + 2}.ckpt", devices=1)
+    assert_changes_ranks(BATCHES + 2, 17)
     for workers in ("fresh", "persistent"):
         assert_whole_epochs(workers, 3)
         assert_resumes(f"{workers}-middle", workers, BATCHES + 2)
         assert_resumes(f"{workers}-last", workers, 2 * BATCHES)
         assert_resumes(f"{workers}-end", workers, 2 * BATCHES)
-    assert_covered(6)
+    assert_covered(8)
     assert_whole_epochs("stream", 3)
     assert_resumes("stream-middle", "stream", BATCHES + 2)
     assert_whole_epochs("predict", 1)
@@ -116,19 +131,38 @@ def test_lightning_resumes_combined_loaders_of_different_lengths(mode):
 
 
 def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
+    from scripts.elastic_accelerate import rest_by_skipping, two_epochs
+
+    two_epochs("alone", 3)
     torchrun("in_accelerate")
+    two_epochs("shrunk", 8, "elastic")
+    rest_by_skipping("skipped", 8)
+    assert_changes_ranks(BATCHES + 2, SAMPLES // 3 + 2)
+    assert global_batches("skipped") == global_batches("shrunk")
     for name in ("stateful", "skipping", "trainer"):
         assert_whole_epochs(name, 3)
         assert_resumes(f"{name}-middle", name, BATCHES + 2)
         assert_resumes(f"{name}-last", name, 2 * BATCHES)
     assert_whole_epochs("iterable", 1)
-    assert_covered(11)
+    assert_covered(15)
     assert_resumes("trainer-stream-middle", "trainer-stream", 2)
     for name in ("dispatched", "sharded"):
         for epoch in (slice(BATCHES), slice(BATCHES, None)):
             indices = [index for steps in read(name) for step in steps[epoch] for index in step["index"]]
             assert sorted(indices) == list(range(SAMPLES))
         assert read(f"{name}-middle") == [steps[BATCHES + 2 :] for steps in read(name)]
+
+
+@pytest.mark.parametrize("length", [3, 16, 21, 26])
+def test_ringfeeds_sampler_gives_the_batches_that_accelerate_would_cut_from_it(length):
+    from accelerate.data_loader import prepare_data_loader
+
+    for rank, splits, is_even, drop_last, pad in product(range(3), *[[False, True]] * 4):
+        sampler = ringfeed.DistributedSampler(range(length), pad=pad)
+        loader = ringfeed.DataLoader(range(length), 6, sampler=sampler, drop_last=drop_last)
+        shard = prepare_data_loader(loader, None, 3, rank, splits, even_batches=is_even)
+        assert [batch.tolist() for batch in shard] == list(shard.batch_sampler)
+        assert shard.batch_sampler.even_batches == (is_even and pad)
 
 
 def test_the_frameworks_are_patched_when_they_are_imported_after_the_loader_was_made():

@@ -19,7 +19,7 @@ from torch.utils import data
 
 import ringfeed
 from helpers.faults import kill_workers
-from helpers.loaders import draws, lists, rows, seed_all
+from helpers.loaders import Made, draws, lists, rows, seed_all
 from helpers.processes import run, script
 from helpers.reads import Slow, reads
 from helpers.waiting import eventually
@@ -42,6 +42,7 @@ SAMPLERS = {
     "shuffle": lambda: {"shuffle": True},
     "generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
     "distributed": lambda: {"sampler": data.DistributedSampler(range(LENGTH), 1, 0)},
+    "elastic": lambda: {"sampler": ringfeed.DistributedSampler(range(LENGTH))},
     "weighted": lambda: {"sampler": data.WeightedRandomSampler([1, 2] * (LENGTH // 2), LENGTH)},
     "subset": lambda: {"sampler": data.SubsetRandomSampler(range(LENGTH)), "in_order": False},
 }
@@ -68,6 +69,15 @@ def test_draws_between_epochs_as_of_a_validation_loader_are_learnt():
         list(loader), list(data.DataLoader(range(3)))
     next(iter(loader))
     assert loader._iterator._queue._guessed >= 4
+
+
+def test_a_guess_with_the_right_indices_and_another_epochs_draws_is_dropped():
+    def epochs(loader):
+        return [set_epoch(loader, epoch) or rows(loader) for epoch in (0, 1, 5)]
+
+    sampler = ringfeed.DistributedSampler(range(LENGTH), shuffle=False)
+    guessed = epochs(persistent(slow(draws), sampler=sampler))
+    assert guessed == epochs(ringfeed.DataLoader(Made(LENGTH, draws), 2, sampler=sampler))
 
 
 def reorder(loader):

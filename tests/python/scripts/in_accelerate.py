@@ -8,7 +8,17 @@ from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.utils import set_seed
 
 import ringfeed
-from helpers.rank_records import SAMPLES, Points, save_weights, shuffled_stream, table, write, write_indices
+from helpers.rank_records import (
+    SAMPLES,
+    Points,
+    mixed_table,
+    save_weights,
+    shuffled_stream,
+    table,
+    write,
+    write_indices,
+)
+from scripts import elastic_accelerate
 
 BATCHES = SAMPLES // 2 // 4
 MOMENTS = {"middle": BATCHES + 2, "last": 2 * BATCHES}
@@ -115,6 +125,14 @@ for number, options in enumerate([{}, {"use_seedable_sampler": True}, {"dispatch
     )
 cover("cover-seeded", ringfeed.DataLoader(table(), 4, sampler=table().sampler(int(os.environ["RANK"]))))
 cover("cover-early", ringfeed.DataLoader(table(), 4, sampler=made_early))
+for name, options in (("grouped", {}), ("grouped-dispatched", {"dispatch_batches": True})):
+    grouped = ringfeed.LengthGroupedSampler([3] * SAMPLES, 12, seed=int(os.environ["RANK"]))
+    cover(f"cover-{name}", ringfeed.DataLoader(table(), batch_sampler=grouped), **options)
+cover("cover-elastic", torch.utils.data.DataLoader(table(), 4, sampler=ringfeed.DistributedSampler(table())))
+cover("cover-mix", ringfeed.DataLoader(mixed_table(), 4, shuffle=True))
+elastic_accelerate.two_epochs("elastic", 8)
+elastic_accelerate.two_epochs("grown", 10, "alone")
+elastic_accelerate.evaluate()
 for name, dispatch in (("dispatched", True), ("sharded", False)):
     streamed(name, dispatch)
     streamed(f"{name}-middle", dispatch, MOMENTS["middle"])

@@ -8,7 +8,7 @@ import torch
 
 import ringfeed
 from helpers.processes import processes_end
-from helpers.rank_records import SAMPLES, Points, save_weights, table, write, write_indices
+from helpers.rank_records import SAMPLES, Points, mixed_table, save_weights, table, write, write_indices
 
 BATCHES = SAMPLES // 2 // 4
 
@@ -65,6 +65,18 @@ def fit(name, checkpoint=None, devices=2, limit=None, **options):
     assert fitter.train_dataloader.stats().batches and processes_end()
 
 
+def fit_elastic(name, batch_size, checkpoint=None, devices=2):
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    sampler = ringfeed.DistributedSampler(Points())
+    loader = ringfeed.DataLoader(Points(), batch_size, sampler=sampler, num_workers=1, max_skipped=7)
+    trainer(devices).fit(Line(name), loader, ckpt_path=checkpoint)
+
+
+def grouped():
+    sampler = ringfeed.LengthGroupedSampler(range(SAMPLES), 200, seed=int(os.environ["RANK"]))
+    return ringfeed.DataLoader(table(), batch_sampler=sampler)
+
+
 class Drawn(torch.utils.data.IterableDataset):
     """Each worker shuffles its share with its own seed. It has no length."""
 
@@ -114,6 +126,8 @@ if __name__ == "__main__":
         "shuffle": lambda: ringfeed.DataLoader(table(), 4, shuffle=True),
         "seeded": lambda: ringfeed.DataLoader(table(), 4, sampler=table().sampler(int(os.environ["RANK"]))),
         "torch": lambda: torch.utils.data.DataLoader(table(), 4, sampler=table().sampler()),
+        "grouped": grouped,
+        "mix": lambda: ringfeed.DataLoader(mixed_table(), 4, shuffle=True),
     }.items():
         trainer().fit(Cover(f"cover-{name}", make))
     fabric = lightning.Fabric(accelerator="cpu", devices=2)
@@ -122,6 +136,8 @@ if __name__ == "__main__":
     write_indices(
         "cover-fabric", [[index for batch in loader for index in batch["index"].tolist()] for _ in range(2)]
     )
+    fit_elastic("elastic", 4)
+    fit_elastic("grown", 4, "alone-17.ckpt")
     stream("stream", Drawn())
     stream("stream-middle", Drawn(), f"stream-{BATCHES + 2}.ckpt")
     for name, persistent in (("fresh", False), ("persistent", True)):
