@@ -59,6 +59,24 @@ def test_the_torchrun_example_resumes_after_a_rank_is_killed():
     assert_resumes("killed-1", "calm-0", 10)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_gpt2_example_is_killed_on_two_ranks_and_ends_the_same_on_one():
+    from scripts.in_gpt2_example import STEPS, train
+
+    def rows(name):
+        steps = zip(*read(name), strict=False)
+        return {step[0][0]: sorted(row for _, batch in step for row in batch) for step in steps}
+
+    train("calm")
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        torchrun("in_gpt2_example", "killed", 8, 13, restarts=1)
+    train("killed-2")
+    calm = rows("calm")
+    for attempt, steps in enumerate([range(1, 8), range(6, 13), range(11, STEPS + 1)]):
+        assert rows(f"killed-{attempt}") == {step: calm[step] for step in steps}
+    assert_same(*(torch.load(f"{name}/checkpoint.pt")["model"] for name in ("killed", "calm")), atol=3e-4)
+
+
 def assert_changes_ranks(done, grown_after):
     """After `done` steps of two ranks, one had the same batches. After one rank, two had the same samples."""
     whole, alone = global_batches("elastic"), global_batches("alone")
