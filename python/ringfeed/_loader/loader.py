@@ -117,7 +117,7 @@ class DataLoader(backend.Loader[T_co]):
             batch_sampler=batch_sampler,
             num_workers=automatic_workers() if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,
-            pin_memory=pin_memory,  # type: ignore[arg-type]
+            pin_memory=pin_memory,
             drop_last=drop_last,
             timeout=timeout,
             worker_init_fn=worker_init_fn,
