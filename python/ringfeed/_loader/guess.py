@@ -68,14 +68,17 @@ class Guesser:
         self._origin: tuple[Any, int | None] | None = None
         """The generator and the epoch as the last guess was made."""
         self._misses, self._has_learnt = 0, False
+        self._unfinished: int | None = None
+        """The round whose guess an interrupt has cut short. Trying again could be cut short for ever."""
 
     def stop(self) -> None:
         self._chain = None
 
     def guess(self, this_round: tuple[int, bytes | None]) -> Guess | None:
         """A guess at the epoch after `this_round`, whose own sampler must have ended."""
-        if not self._chain:
+        if not self._chain or self._unfinished == this_round[0]:
             return None
+        self._unfinished = this_round[0]
         epoch, generator = self._samplers.epoch(), getattr(self._chain[-1], "generator", None)
         try:
             self._origin = backend.copied_generator(generator), epoch
@@ -90,9 +93,8 @@ class Guesser:
         # A wrong guess keeps the workers from the right batches, so after one they are spared until a hit.
         is_trial = self._misses > self._has_learnt
         elastic = ElasticRun(Samplers(sampler), batching) if batching else None
-        return Guess(
-            batches, (this_round[0] + 1, this_round[1]), is_trial, inodes_written_in_memory(), elastic
-        )
+        unsure_files, self._unfinished = inodes_written_in_memory(), None
+        return Guess(batches, (this_round[0] + 1, this_round[1]), is_trial, unsure_files, elastic)
 
     def learn(self) -> None:
         """Compares the sampler with how it stood at the guess. Call it before the new epoch's first draw."""
