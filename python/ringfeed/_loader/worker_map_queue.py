@@ -4,7 +4,7 @@ import itertools
 import pickle
 import sys
 from collections.abc import Iterator
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from .._backend import backend
@@ -63,10 +63,10 @@ class WorkerMapQueue(MapQueue):
         is_new = not order.cursor.pulled and not self._offset
         if workers.guesser:
             workers.guesser.learn()
-        started = perf_counter()
+        started = thread_time()
         if is_new:
             order.pull()
-        self._sampler_seconds = perf_counter() - started
+        self._sampler_seconds = thread_time() - started
         if guess and workers.guesser and is_new:
             count = len(guess.digests)
             while (pulled := order.cursor.pulled) < count:

@@ -25,8 +25,9 @@ from ringfeed._loader import window
 
 
 def waits_for_later_ones(index):
-    if index == 80:
-        wait_for_reads(range(81, 100))
+    """It comes late enough that no job from before the batches were free can still be in flight."""
+    if index == 160:
+        wait_for_reads(range(161, 180))
     return index
 
 
@@ -49,12 +50,12 @@ class OpensLazily(Slow):
 
 class ListsItsOrder:
     def __iter__(self):
-        return iter(list(range(120)))
+        return iter(list(range(200)))
 
 
 class YieldsFromAList:
     def __iter__(self):
-        indices = list(range(120))
+        indices = list(range(200))
         yield from indices
 
 
@@ -76,9 +77,9 @@ def seeds_only(worker):
     ],
 )
 def test_other_workers_go_on_far_past_a_stuck_sample_and_take_its_workers_batches(kind, options):
-    loader = ringfeed.DataLoader(kind(120, waits_for_later_ones), num_workers=2, **options)
-    assert lists(loader) == [[index] for index in range(120)]
-    assert sorted(index for index, _ in reads()) == list(range(120)) or options.get("persistent_workers")
+    loader = ringfeed.DataLoader(kind(200, waits_for_later_ones), num_workers=2, **options)
+    assert lists(loader) == [[index] for index in range(200)]
+    assert sorted(index for index, _ in reads()) == list(range(200)) or options.get("persistent_workers")
     assert loader.stats().window >= 19
 
 
@@ -315,12 +316,12 @@ def test_a_state_from_a_grown_window_resumes_exactly():
     def make(dataset):
         return ringfeed.DataLoader(dataset, num_workers=2, generator=torch.Generator().manual_seed(0))
 
-    loader = make(Slow(120, lambda index: draws(waits_for_later_ones(index))))
+    loader = make(Slow(200, lambda index: draws(waits_for_later_ones(index))))
     rest = iter(loader)
-    assert len(list(itertools.islice(rest, 82))) == 82
+    assert len(list(itertools.islice(rest, 162))) == 162
     state = through_a_file(loader.state_dict())
     assert len(state["progress"]["waiting"]) > 10
-    (resumed := make(Slow(120, draws, 0))).load_state_dict(state)
+    (resumed := make(Slow(200, draws, 0))).load_state_dict(state)
     assert rows(resumed) == rows(rest)
 
 
@@ -330,9 +331,9 @@ def test_the_memory_in_flight_stays_within_the_budget_as_batches_grow(monkeypatc
 
     def sample(index):
         time.sleep(0.1 * (index % 40 == 0))
-        return np.ones(1 << 20 if waits_for_later_ones(index) >= 100 else 70_000, np.uint8)
+        return np.ones(1 << 20 if waits_for_later_ones(index) >= 200 else 70_000, np.uint8)
 
-    loader, before = ringfeed.DataLoader(Slow(220, sample), None, num_workers=2), slot_bytes()
+    loader, before = ringfeed.DataLoader(Slow(300, sample), None, num_workers=2), slot_bytes()
     for _ in loader:
         assert slot_bytes() - before <= budget
     assert loader.stats().window == 4
