@@ -16,6 +16,8 @@ from transformers import (
     GPT2LMHeadModel,
     LlamaConfig,
     LlamaForCausalLM,
+    Trainer,
+    TrainingArguments,
 )
 
 import ringfeed
@@ -154,6 +156,26 @@ def test_a_packed_document_gets_the_logits_and_the_loss_that_it_gets_alone(kind,
         # Attention across documents would show.
         joined = model(**batch, attention_mask=torch.ones_like(batch["labels"]))
         assert not torch.allclose(joined.logits, packed.logits, atol=0.01)
+
+
+def test_the_trainers_own_collator_keeps_the_documents_apart():
+    tokenizer = pretrained()
+    tokenizer.pad_token = tokenizer.eos_token
+    pack = ringfeed.Pack(ringfeed.Text(write_lines("web.jsonl", documents(12, 12)), tokenizer), 64)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=320, initializer_range=0.3, **sizes)).eval()
+    options = {
+        "per_device_eval_batch_size": len(pack),
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    trainer = Trainer(model, TrainingArguments("out", **options), processing_class=tokenizer)
+    (batch,) = ringfeed.DataLoader(pack, len(pack))
+    apart = model(**batch, use_cache=False).loss.item()
+    joined = model(**batch, attention_mask=torch.ones_like(batch["labels"])).loss.item()
+    assert trainer.evaluate(pack)["eval_loss"] == pytest.approx(apart, abs=1e-5) != joined
 
 
 def test_a_flattened_batch_is_what_the_collator_gives_flash_attention():
