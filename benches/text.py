@@ -192,7 +192,7 @@ def memory(folder: Path, path: Path) -> str:
 def start_and_resume(make_pack: Callable[[], Any]) -> str:
     def first_batch(state: Any) -> tuple[Any, Any, float]:
         started, pack = time.perf_counter(), make_pack()
-        sampler = ringfeed.DistributedSampler(pack, seed=0)
+        sampler = ringfeed.DistributedSampler[int](pack, seed=0)
         loader: Any = ringfeed.DataLoader(pack, BATCH_SIZE, sampler=sampler, num_workers=WORKERS)
         if state:
             loader.load_state_dict(state)

@@ -117,7 +117,7 @@ class DataLoader(backend.Loader[T_co]):
             batch_sampler=batch_sampler,
             num_workers=automatic_workers() if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,
-            pin_memory=pin_memory,
+            pin_memory=pin_memory,  # type: ignore[arg-type]
             drop_last=drop_last,
             timeout=timeout,
             worker_init_fn=worker_init_fn,
@@ -144,7 +144,7 @@ class DataLoader(backend.Loader[T_co]):
     def num_workers(self) -> int:
         """The number of workers that an epoch starts with."""
         given = vars(self).get("num_workers", 0)
-        return self._first_workers if given == "auto" else given  # type: ignore[no-any-return]
+        return self._first_workers if given == "auto" else given
 
     @num_workers.setter
     def num_workers(self, count: int) -> None:

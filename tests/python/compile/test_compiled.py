@@ -187,7 +187,9 @@ def crashing_once(samples):
 
 @pytest.mark.parametrize("collate_fn", [default_collate, crashing_once])
 def test_kills_change_no_batch_and_a_state_moves_between_plain_and_compiled(collate_fn):
-    plain, options = sets.ImageFolder(photo_folder(count=60), usual()), {"shuffle": True, "num_workers": 2}
+    # A window that has grown could hold all the batches that are left when the workers are killed.
+    options = {"shuffle": True, "num_workers": 2, "prefetch_factor": 2}
+    plain = sets.ImageFolder(photo_folder(count=60), usual())
     expected = epoch(plain, batch_size=2, num_workers=1)[:-1]
     seed_all(0)
     loader = ringfeed.DataLoader(plain, 2, **options)
