@@ -30,6 +30,8 @@ class BatchOpener:
             for following in islice(upcoming(), _AHEAD):
                 if isinstance(following, BatchReader) and following not in self._ahead:
                     self._ahead[following] = self._threads.submit(self._open, following)
+        elif self._copier is None:
+            return self._open(reader)
         if reader in self._ahead:
             # An error of the device is raised from here, and the next call tries again.
             self._ahead[reader].exception()

@@ -21,7 +21,7 @@ class Placement:
 
     def __init__(self, config: LoaderConfig, pace: Pace, *, in_order: bool, is_eager: bool) -> None:
         """If it `is_eager`, the first batches are watched before they are known to be slow."""
-        self._config, self._pace, self._in_order = config, pace, in_order
+        self._config, self._pace, self._in_order, self._count = config, pace, in_order, config.workers
         self._is_native, self._changes = False, b""
         self.kind = WATCHED if is_eager or pace.is_slow else PLAIN
         """The kind of the next job."""
@@ -48,13 +48,13 @@ class Placement:
             self._forget(key)
             self._changes, self._is_native = changes or b"", is_native
         if is_native:
-            self.free_homes = self._config.workers
+            self.free_homes = self._count
         if is_native or self._pace.depends_on_worker:
             self.kind = PLAIN
 
     def worker_for(self, number: int) -> int | None:
         """The only worker that may make the batch `number`, or None if any may."""
-        home = number % self._config.workers
+        home = number % self._count
         return home if self._in_order and home >= self.free_homes else None
 
     def hear(self, key: int, worker: int, mark: int, next_key: int, batches: int) -> None:
@@ -77,9 +77,9 @@ class Placement:
             self._heard.add(worker)
             while self._homes_heard in self._heard:
                 self._homes_heard += 1
-            if pace.is_slow and self._is_proven and self._homes_heard >= min(self._config.workers, batches):
+            if pace.is_slow and self._is_proven and self._homes_heard >= min(self._count, batches):
                 self._loose_before = sys.maxsize
-                self.free_homes = min(self._homes_heard, self._config.workers)
+                self.free_homes = min(self._homes_heard, self._count)
 
     def give_up(self, key: int) -> None:
         """Sends every batch to its home, from the one at `key` on."""

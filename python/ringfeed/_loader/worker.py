@@ -130,7 +130,7 @@ class _MapWork:
         self._config, self._contents, self._seeder = config, contents, seeder
         self._fetcher, self._collator = Fetcher(config, handle), _Collator(config, handle)
         self._round, self._is_first = Round(-1, None), True
-        self._direct, self._handle = config.direct_reader(), handle
+        self._direct, self._handle, self._number = config.direct_reader(), handle, handle.number
         self._witness: Witness | None = None
         self._draws: Draws | None = None
         """The seeds of the current job's samples, if each has its own."""
@@ -142,7 +142,7 @@ class _MapWork:
         if this_round != self._round:
             self._enter(Round(*this_round))
         if (kind or self._kind) and not self._start_watching(kind, index):
-            return self._collator.nothing, NOTE.pack(0, -1, 0, 0, self._handle.number, UNWATCHED) + REFUSED
+            return self._collator.nothing, NOTE.pack(0, -1, 0, 0, self._number, UNWATCHED) + REFUSED
         self._started, plan = perf_counter(), plan or NO_SKIPS
         if self._direct and not plan.avoid:
             if self._draws:
@@ -155,7 +155,8 @@ class _MapWork:
                 return native_batch, list(index), partial(self._finish, native_batch, number, index, plan)
         if self._is_first:
             return self._first(number, index, plan)
-        return self._answer(*self._one_by_one(number, index, plan))
+        writer, report = self._one_by_one(number, index, plan)
+        return self._answer(writer, report)
 
     def _enter(self, this_round: Round) -> None:
         """Around an epoch's end, the jobs of two rounds may take turns."""
@@ -185,7 +186,8 @@ class _MapWork:
                 # Bad samples are dealt with by the real job, which knows what may stand in for them.
                 rest = b"" if rest else files
             mark = self._witness.mark(is_first=is_first)
-        return writer, NOTE.pack(*report.slowest, seconds, cpu, self._handle.number, mark) + rest
+        slowest, position = report.slowest
+        return writer, NOTE.pack(slowest, position, seconds, cpu, self._number, mark) + rest
 
     def _first(self, number: int, index: Any, plan: SkipPlan) -> Answer:
         """Makes the worker's first batch, in which many data sets set themselves up."""

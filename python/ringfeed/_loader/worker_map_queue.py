@@ -153,7 +153,7 @@ class WorkerMapQueue(MapQueue):
         # Plain pickling would send the whole tensor that an index is a view of.
         pickled = pickle.dumps(job if is_plain else NestedPickle(job))
         worker, first_jobs = self._placement.worker_for(job[1]), self._workers.first_jobs
-        if worker is not None and worker not in first_jobs:
+        if worker not in first_jobs and worker is not None:
             first_jobs[worker] = key, pickled
         self._workers.group.submit(key, worker, pickled)
 
@@ -182,14 +182,15 @@ class WorkerMapQueue(MapQueue):
             if not (waiting := self._order.cursor.waiting):
                 return END
             key = self._base + next(iter(waiting)) if in_order else self._next_ready()
-            if key in ready:
-                self._workers.collect(ready, False)
-            else:
+            if key not in ready:
                 waited_since = self._wait(waited_since)
                 if (key := key if in_order else self._next_ready()) not in ready:
                     continue
                 if self._workers.tuner:
                     self._workers.tuner.waited += perf_counter() - waited_since
+            elif self._context.pins:
+                # The batches behind this one are pinned as they arrive.
+                self._workers.collect(ready, False)
             self._number, outcome, waited_since = key - self._base, ready[key], 0.0
             if type(outcome) is BatchReader:
                 if (batch := self._unpack(outcome)) is not _AGAIN:
