@@ -101,7 +101,7 @@ def epoch_seconds(make_loader: Callable[[], Any]) -> float:
 def cold(folder: Path, path: Path, rounds: int) -> None:
     def ours(how: Any, workers: int) -> float:
         def loader() -> Any:
-            pack = ringfeed.Pack(ringfeed.Text(path, tokenizer, cache_dir=cache), LENGTH, how)
+            pack = ringfeed.Pack(ringfeed.Text(path, tokenizer, storage=ringfeed.Storage(cache)), LENGTH, how)
             return ringfeed.DataLoader(pack, BATCH_SIZE, shuffle=True, num_workers=workers)
 
         with tempfile.TemporaryDirectory(dir=folder) as cache:
@@ -113,7 +113,7 @@ def cold(folder: Path, path: Path, rounds: int) -> None:
 
     def text_alone() -> float:
         with tempfile.TemporaryDirectory(dir=folder) as cache:
-            return epoch_seconds(lambda: [ringfeed.Text(path, tokenizer, cache_dir=cache)])
+            return epoch_seconds(lambda: [ringfeed.Text(path, tokenizer, storage=ringfeed.Storage(cache))])
 
     def crate_alone(figure: int) -> float:
         command = [sys.executable, "-c", ALONE, str(folder / "tokenizer.json"), str(path)]
@@ -149,7 +149,7 @@ def warm(folder: Path, path: Path, rounds: int) -> None:
     def rate(loader: Any) -> float:
         return 5 * len(loader.dataset) * LENGTH / 1e6 / sum(epoch_seconds(lambda: loader) for _ in range(5))
 
-    text = ringfeed.Text(path, gpt2(), cache_dir=folder)
+    text = ringfeed.Text(path, gpt2(), storage=ringfeed.Storage(folder))
     np.concatenate([np.append(text[n], END) for n in range(len(text))]).astype(np.uint16).tofile(
         folder / "ids.bin"
     )
@@ -183,7 +183,7 @@ def memory(folder: Path, path: Path) -> str:
     _ = ringfeed.Text, ringfeed.Pack, ringfeed.DataLoader
     Path("/proc/self/clear_refs").write_text("5")
     before, started = kilobytes("VmRSS"), time.perf_counter()
-    text = ringfeed.Text(path, tokenizer, cache_dir=folder)
+    text = ringfeed.Text(path, tokenizer, storage=ringfeed.Storage(folder))
     seconds, pack = time.perf_counter() - started, ringfeed.Pack(text, LENGTH, "best-fit")
     epoch_seconds(lambda: ringfeed.DataLoader(pack, 64, sampler=pack.sampler(0)))
     return f"{len(pack):,} | {seconds:.1f} | {(kilobytes('VmHWM') - before) / 1e3:.0f}"
@@ -221,7 +221,7 @@ def scale(folder: Path, path: Path) -> None:
     tokenizer = gpt2()
     packs = {
         "That `Text`, in rows of one token": lambda: ringfeed.Pack(
-            ringfeed.Text(large, tokenizer, cache_dir=folder), 1
+            ringfeed.Text(large, tokenizer, storage=ringfeed.Storage(folder)), 1
         ),
         "A sparse `TokenFile` of 4 TB": lambda: ringfeed.Pack(
             ringfeed.TokenFile(sparse, LENGTH, dtype="uint16"), LENGTH, end_token=END

@@ -42,6 +42,11 @@ mod random;
 
 #[cfg(feature = "images")]
 mod storage;
+#[cfg(not(feature = "images"))]
+mod storage {
+    mod need;
+    pub use need::CacheNeed;
+}
 
 mod formats;
 
@@ -105,6 +110,7 @@ pub use {
     formats::Packing,
     loader::source::{ColumnRole, Source, SourceBuilder},
     loader::{Pack, PackBuilder},
+    storage::Storage,
     transforms::{
         Affine, AugMix, AutoAugmentPolicy, Border, BoxFormat, ColorJitter, Erasing, Filter, Rotation,
         Sampling, Transform,
@@ -117,6 +123,7 @@ pub use {
 pub mod internals {
     pub use crate::dispatch::{DeathReport, GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerHandle};
     pub use crate::env::{EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
+    pub use crate::error::ReadError;
     pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, SharedScheduler, Task};
     pub use crate::loader::mixture::Mixture;
@@ -129,11 +136,14 @@ pub mod internals {
     #[cfg(feature = "cli")]
     pub use crate::rl::{EnvSource, GymnasiumProvider, ValuedSteps};
     pub use crate::shm::{Duplex, ForkGuard, Lease, PageLocker, decode, decode_prefix, encode};
+    pub use crate::storage::CacheNeed;
     #[cfg(feature = "images")]
     pub use crate::{
         formats::Nested,
-        loader::source::{Field, Reader, Value},
-        storage::{open_for_sample, record_opened_files},
+        loader::source::{Field, ReadOptions, Reader, Value},
+        storage::{
+            OUTAGE, impatiently, interruptible, open_for_sample, record_opened_files, without_secrets,
+        },
     };
 
     /// Tokenised text and packed rows.

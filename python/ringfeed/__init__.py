@@ -30,6 +30,7 @@ __all__ = [
     "Pool",
     "PoolStatus",
     "Safetensors",
+    "Storage",
     "SharedList",
     "TarShards",
     "Text",
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from ._compile.explain import explain
     from ._datasets.distributed import DistributedSampler
     from ._datasets.formats import Parquet, Safetensors, TarShards, TokenFile
+    from ._datasets.storage import Storage
     from ._datasets.images import ImageFolder, Images
     from ._datasets.length_grouped import LengthGroupedSampler
     from ._datasets.mix import Mix
@@ -81,6 +83,7 @@ else:
         "._datasets.distributed": ["DistributedSampler"],
         "._datasets.fields": ["Row"],
         "._datasets.formats": ["Parquet", "Safetensors", "TarShards", "TokenFile"],
+        "._datasets.storage": ["Storage"],
         "._datasets.images": ["ImageFolder", "Images"],
         "._datasets.length_grouped": ["LengthGroupedSampler"],
         "._datasets.mix": ["Mix"],

@@ -50,6 +50,8 @@ __all__ = [
     "gather",
     "has_record_lock",
     "is_junk",
+    "thrash_warning",
+    "without_secrets",
     "memory_budget",
     "pack",
     "recipe_problem",
@@ -186,6 +188,12 @@ class Digester:
     def digest_each(self, values: list[Any], chain: int, sum: int) -> tuple[int, int]:
         """Extends two hashes by `values`. The first depends on their order, and the second does not."""
 
+def without_secrets(path: str) -> str:
+    """A URL without its query and its password, or any other path as it is."""
+
+def thrash_warning(sources: list[Source], shuffle: str) -> str | None:
+    """What to say about a full shuffle of `sources`, if the cache cannot hold them. `shuffle` is the remedy."""
+
 def is_junk(name: str) -> bool:
     """Whether a file or folder of this name was left by a tool."""
 
@@ -224,7 +232,7 @@ class Documents:
     @staticmethod
     def of_text(
         paths: list[str],
-        options: tuple[str | None, str, str | None, bool, str | None],
+        options: tuple[str | None, str, str | None, bool, object],
         key: bytes,
         engines: Callable[[], tuple[str | None, bool, Callable[[list[str]], Any] | None, list[str]]] | None,
         reports: tuple[Callable[[int, int], None], Callable[[str], None]],
@@ -232,7 +240,7 @@ class Documents:
         """Tokenises what the cache lacks. Without `engines`, it gives None if the cache lacks anything.
 
         `options` are the column, "line", "file" or "conversation", the split, whether bad lines are skipped,
-        and the cache's folder. `engines` gives a `tokenizer.json`, whether special tokens are split, the
+        and the storage. `engines` gives a `tokenizer.json`, whether special tokens are split, the
         user's own function, which gives ids or a problem for each text, and texts to compare the two on.
         `reports` are told the bytes that are done and their total, and each warning.
         """
@@ -252,9 +260,9 @@ class Documents:
     def lengths(self) -> npt.NDArray[np.int64]: ...
 
 def pack(
-    data: Documents | tuple[list[str], str | None, str | None], rows: tuple[int, bool, int | None, str | None]
+    data: Documents | tuple[list[str], str | None, str | None, object], rows: tuple[int, bool, int | None, str | None]
 ) -> tuple[Source, int]:
-    """Packs documents, or token files with their split and dtype. Gives the rows and the number of tokens.
+    """Packs documents, or token files with their split, dtype and storage. Gives the rows and the number of tokens.
 
     `rows` are a row's length, whether the packing is best-fit, the end token, and the cache's folder.
     """
@@ -269,12 +277,13 @@ class Source:
         paths: list[str],
         choice: tuple[str | None, list[str] | None, int | None],
         windows: tuple[str | None, int, int] | None,
+        storage: object,
         say: Callable[[str], None],
     ) -> Self:
         """`choice` is the split, the columns and the lists' length; `windows` a dtype, length and stride."""
 
     @staticmethod
-    def listed(paths: bytes, labels: tuple[str, Sequence[int], bytes] | None, classes: list[str]) -> Source:
+    def listed(paths: bytes, labels: tuple[str, Sequence[int], bytes] | None, classes: list[str], storage: object) -> Source:
         """A zero byte ends each path. The labels are an array's type, shape and bytes."""
 
     def with_options(
@@ -287,6 +296,12 @@ class Source:
         """`settings` are some columns' lengths, padding values and roles."""
 
     def __len__(self) -> int: ...
+    def may_wait(self) -> bool:
+        """Whether any of its files is read through the cache."""
+
+    def fetch_ahead(self, rows: list[int]) -> None:
+        """Starts to fetch what these rows need, on other threads."""
+
     def fields(self) -> list[tuple[str, str, list[str], str | None, bool, bool, bool, bool, bool]]:
         """What a `Field` holds, for each."""
 

@@ -9,6 +9,7 @@ macro_rules! say {
 }
 
 mod bench;
+mod cache;
 mod check;
 mod ctl;
 mod data;
@@ -36,6 +37,7 @@ use crate::loader::SKIP_REMEDY;
 use crate::log::Sink;
 use crate::pipeline::registry::Host;
 use crate::rl::GymnasiumProvider;
+use crate::storage::Finder;
 
 /// The command as it was called. In the Python package, the process's own first argument is the interpreter.
 static PROGRAM: OnceLock<String> = OnceLock::new();
@@ -70,8 +72,18 @@ enum Command {
     Top(top::Arguments),
     /// Write one HTML page with the curves of one or more runs
     Report(report::Arguments),
+    /// Show what the cache of remote files, indices and tokens holds, or clear it
+    Cache(cache::Arguments),
     /// Print a script that makes a shell complete this command
     Completions { shell: clap_complete::Shell },
+}
+
+/// An argument without the secrets of any URL in it, so that no message and no file of a run can have them.
+fn without_secrets(argument: OsString) -> OsString {
+    let Some(text) = argument.to_str() else { return argument };
+    let (flag, value) =
+        text.split_at(text.find('=').filter(|_| text.starts_with("--")).map_or(0, |sign| sign + 1));
+    format!("{flag}{}", Finder::of_command().hide_secrets(value.as_ref()).display()).into()
 }
 
 /// Runs the command and returns its exit status.
@@ -89,7 +101,7 @@ pub trait Extension: GymnasiumProvider + Host {
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
     SKIP_REMEDY.get_or_init(|| "pass --on-error skip to go on without it");
     crate::formats::silence_decoder_panics();
-    let arguments: Vec<_> = arguments.into_iter().collect();
+    let arguments: Vec<_> = arguments.into_iter().map(without_secrets).collect();
     PROGRAM
         .get_or_init(|| arguments.first().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref())));
     let outcome = match Command::try_parse_from(arguments) {
@@ -99,6 +111,7 @@ pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Optio
         Ok(Command::Serve(arguments)) => serve::run(&arguments),
         Ok(Command::Train(arguments)) => train::run(&arguments, extension),
         Ok(Command::Top(arguments)) => top::run(&arguments).map(|()| 0),
+        Ok(Command::Cache(arguments)) => cache::run(&arguments).map(|()| 0),
         Ok(Command::Report(arguments)) => report::run(&arguments).map(|()| 0),
         Ok(Command::Completions { shell }) => {
             let mut script = Vec::new();

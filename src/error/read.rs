@@ -55,6 +55,14 @@ impl ReadError {
         self
     }
 
+    /// Makes the failure the system's, whatever its cause.
+    pub(crate) fn never_skipped(self) -> Self {
+        match self {
+            Self::Corrupt { problem, .. } => Self::Unavailable { problem, errno: libc::EIO },
+            unavailable @ Self::Unavailable { .. } => unavailable,
+        }
+    }
+
     /// The failure as an error about `subject`, such as a file or a row.
     pub(crate) fn about(self, subject: impl Display) -> Error {
         self.reworded(|problem| format!("{subject}: {problem}")).into_error()
@@ -94,6 +102,13 @@ impl From<&str> for ReadError {
 impl From<io::Error> for ReadError {
     fn from(cause: io::Error) -> Self {
         Self::caused_by(&cause, &cause)
+    }
+}
+
+/// The error keeps whose fault it is, also when a library passes it on.
+impl From<ReadError> for io::Error {
+    fn from(failure: ReadError) -> Self {
+        Self::other(failure)
     }
 }
 

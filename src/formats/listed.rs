@@ -1,5 +1,6 @@
 //! Images that are given as a list of paths, with a label for each.
 
+use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,10 @@ use xxhash_rust::xxh3::Xxh3;
 use super::name_list::NameList;
 use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::{Cell, hash_names, hash_some_files, look_up};
+use crate::storage::{
+    Ahead, CacheNeed, Cell, Finder, Location, RemoteFiles, hash_names, hash_some_files, is_url, look_up,
+    without_secrets,
+};
 
 /// The number of first files that are looked up. If none of them exists, the paths are wrong, not the samples.
 const LOOKED_UP: usize = 1000;
@@ -26,15 +30,17 @@ pub struct ImageLabels {
 
 pub(super) struct ImageList {
     paths: NameList,
+    remote: RemoteFiles,
     labels: Cell,
     columns: Vec<Column>,
 }
 
 impl ImageList {
-    pub fn open(paths: &[PathBuf], labels: Option<ImageLabels>) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], labels: Option<ImageLabels>, finder: &Finder) -> Result<Self> {
         let first = paths.first().ok_or_else(|| Error::invalid("there are no paths"))?;
         let mut listed = Self {
             paths: NameList::default(),
+            remote: RemoteFiles::default(),
             labels: Cell::default(),
             columns: vec![Column::new("image", ColumnKind::Image)],
         };
@@ -46,20 +52,33 @@ impl ImageList {
             listed.columns.push(Column { classes, ..Column::new("label", kind) });
             listed.labels = values;
         }
-        let mut found = paths.iter().take(LOOKED_UP).filter_map(|path| look_up(path).transpose());
-        if found.next().transpose()?.is_none() {
+        for url in paths.iter().filter(|path| is_url(path)) {
+            listed.remote.add(url, finder)?;
+        }
+        let exists = |path: &PathBuf| {
+            if is_url(path) { listed.remote.exists(path) } else { Ok(look_up(path)?.is_some()) }
+        };
+        if paths.iter().take(LOOKED_UP).map(exists).find(|exists| exists != &Ok(false)).transpose()?.is_none()
+        {
             let problem = "neither this image nor those after it exist; are the paths from another folder?";
-            return Err(Error::in_file(first, problem).with_errno(Some(libc::ENOENT)));
+            return Err(Error::in_file(&without_secrets(first), problem).with_errno(Some(libc::ENOENT)));
         }
         let here = std::env::current_dir().unwrap_or_default();
         for path in paths {
-            listed.paths.push(here.join(path).as_os_str().as_bytes());
+            listed
+                .paths
+                .push(if is_url(path) { path.clone() } else { here.join(path) }.as_os_str().as_bytes());
         }
         Ok(listed)
     }
 
     fn path(&self, row: usize) -> &Path {
         Path::new(OsStr::from_bytes(self.paths.get(row)))
+    }
+
+    fn location(&self, row: usize) -> Result<Location, ReadError> {
+        let path = self.path(row);
+        if is_url(path) { self.remote.file(path) } else { Ok(Location::local(path)) }
     }
 }
 
@@ -74,7 +93,7 @@ impl Store for ImageList {
 
     fn read(&self, row: usize, column: usize, cell: &mut Cell) -> Result<(), ReadError> {
         if column == 0 {
-            return cell.fill_whole(self.path(row));
+            return cell.fill_whole(&self.location(row)?);
         }
         let len = self.labels.bytes.len() / self.rows();
         cell.set(&self.labels.bytes[row * len..][..len]);
@@ -83,20 +102,32 @@ impl Store for ImageList {
     }
 
     fn describe(&self, row: usize) -> String {
-        self.path(row).display().to_string()
+        without_secrets(self.path(row)).display().to_string()
     }
 
     fn file(&self, row: usize) -> Option<PathBuf> {
         Some(self.path(row).to_owned())
     }
 
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.remote.cache_need()
+    }
+
+    fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut Ahead) {
+        if column == 0 && is_url(self.path(row)) {
+            self.remote.fetch_ahead(self.path(row), ahead);
+        }
+    }
+
     fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {
-        hash_names(&(0..self.rows()).map(|row| self.path(row)).collect::<Vec<_>>(), hasher);
+        let shown = |path| if is_url(path) { Cow::from(without_secrets(path)) } else { path.into() };
+        hash_names(&(0..self.rows()).map(|row| shown(self.path(row))).collect::<Vec<_>>(), hasher);
         hasher.update(&self.labels.bytes);
         Ok(())
     }
 
     fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
-        hash_some_files(self.rows(), |row| self.path(row).to_owned(), hasher)
+        let find = |row| self.location(row).map_err(|failure| failure.about(self.describe(row)));
+        hash_some_files(self.rows(), self.cache_need().is_some(), find, hasher)
     }
 }

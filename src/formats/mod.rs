@@ -6,8 +6,6 @@
 mod blocks;
 
 #[cfg(feature = "images")]
-mod archive;
-#[cfg(feature = "images")]
 mod documents;
 #[cfg(feature = "images")]
 mod folder;
@@ -15,8 +13,6 @@ mod folder;
 mod image_format;
 #[cfg(feature = "images")]
 mod listed;
-#[cfg(feature = "images")]
-mod members;
 #[cfg(feature = "images")]
 mod name_list;
 #[cfg(feature = "images")]
@@ -66,7 +62,7 @@ pub(crate) use self::{
     listed::ImageLabels,
     npy::{NPY_MAGIC, NpyHeader},
     number::NumberType,
-    open::{OpenStore, StoreFormat},
+    open::{Found, OpenStore, StoreFormat},
     panic_guard::{guard_decoder, silence_decoder_panics},
     pnm::{Pnm, PnmKind, PnmTokens},
     progress::{ProgressCallback, ProgressTimer},

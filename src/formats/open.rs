@@ -15,7 +15,7 @@ use super::store::Store;
 use super::tokens::{Tokens, Windows};
 use crate::error::{Error, Result};
 use crate::process::warn;
-use crate::storage::{FileSuffixes, hash_names};
+use crate::storage::{FileSuffixes, Finder, Location, hash_names, without_secrets};
 
 /// A way to store a data set in files.
 #[derive(Clone, Copy, Debug)]
@@ -41,66 +41,107 @@ impl StoreFormat {
         }
     }
 
-    /// Opens the files that `paths` stand for. The paths were found through `roots`, which decide what folders
-    /// give columns.
-    #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
+    /// Opens the files that `paths` stand for.
     pub(crate) fn open(
         self,
-        roots: &[PathBuf],
         paths: &[PathBuf],
-        split: Option<&str>,
-        columns: Option<&[String]>,
+        (split, columns): (Option<&str>, Option<&[String]>),
+        finder: &Finder,
         callback: &mut ProgressCallback<'_>,
     ) -> Result<Arc<OpenStore>> {
         let files = match self.suffixes() {
-            Some(suffixes) => suffixes.expand(paths, split)?,
-            None => paths.to_vec(),
-        };
-        let progress = &mut ProgressThrottle::new(callback);
-        let store: Box<dyn Store> = match self {
-            Self::Images if split.is_some() => {
+            Some(suffixes) => suffixes.expand(paths, split, finder)?,
+            None if split.is_some() => {
                 return Err(Error::invalid("give an image folder's split as its root"));
             }
-            Self::Images => Box::new(ImageFolder::open(&files[0], progress)?),
-            Self::Shards => Box::new(Shards::open(&files, columns, progress)?),
-            #[cfg(feature = "parquet")]
-            Self::Parquet => Box::new(super::parquet::Parquet::open(roots, &files, columns, progress)?),
-            Self::Safetensors => Box::new(Safetensors::open(&files, columns)?),
-            Self::Tokens(windows) => Box::new(Tokens::open(&files, windows)?),
+            None => paths.iter().map(Location::local).collect(),
         };
-        if store.rows() == 0 {
-            return Err(Error::in_file(&files[0], "there are no samples"));
-        }
-        // The name of a lone file or image folder that the user gave only says where the data is.
-        let is_lone = match (paths, &files[..]) {
-            ([given], [found]) => given.file_name() == found.file_name(),
+        let roots = Vec::from_iter(paths.iter().map(|path| without_secrets(path)));
+        let is_lone = match (&roots[..], &files[..]) {
+            ([given], [found]) => given.file_name() == found.path.file_name(),
             _ => false,
         };
-        OpenStore::new(store, if is_lone { &[] } else { &files }).map(Arc::new)
+        self.open_found(Found { roots: &roots, files: &files, is_lone }, columns, finder, callback)
+    }
+
+    /// Opens files that have been found.
+    #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
+    pub(crate) fn open_found(
+        self,
+        Found { roots, files, is_lone }: Found<'_>,
+        columns: Option<&[String]>,
+        finder: &Finder,
+        callback: &mut ProgressCallback<'_>,
+    ) -> Result<Arc<OpenStore>> {
+        let (named, progress) = (if is_lone { &[] } else { files }, &mut ProgressThrottle::new(callback));
+        let mut digests = None;
+        let store: Box<dyn Store> = match self {
+            Self::Images => Box::new(ImageFolder::open(&files[0].path, finder, progress)?),
+            Self::Shards => {
+                let (shards, stored) = Shards::open(files, (columns, named), finder, progress)?;
+                digests = Some(stored);
+                Box::new(shards)
+            }
+            #[cfg(feature = "parquet")]
+            Self::Parquet => Box::new(super::parquet::Parquet::open(roots, files, columns, progress)?),
+            Self::Safetensors => Box::new(Safetensors::open(files, columns)?),
+            Self::Tokens(windows) => Box::new(Tokens::open(files, windows)?),
+        };
+        if store.rows() == 0 {
+            return Err(Error::in_file(&files[0].path, "there are no samples"));
+        }
+        let digests = digests.map_or_else(|| Digests::of(&*store, named), Ok)?;
+        Ok(Arc::new(OpenStore { store, digests }))
+    }
+}
+
+/// The files of a data set, or its image folder.
+pub(crate) struct Found<'a> {
+    /// The paths through which they were found, which decide what folders give columns.
+    pub roots: &'a [PathBuf],
+    pub files: &'a [Location],
+    /// Whether the user named the only one. Its name then only says where the data is.
+    pub is_lone: bool,
+}
+
+/// What identifies a store's data.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(super) struct Digests {
+    fingerprint: u64,
+    content: u64,
+}
+
+impl Digests {
+    /// `named` are the files whose names are part of the data.
+    pub fn of(store: &dyn Store, named: &[Location]) -> Result<Self> {
+        let mut hasher = Xxh3::new();
+        store.hash_into(&mut hasher)?;
+        let fingerprint = hasher.digest();
+        hash_names(named, &mut hasher);
+        store.hash_contents(&mut hasher)?;
+        Ok(Self { fingerprint, content: hasher.digest() >> 1 })
     }
 }
 
 /// A store, and what identified its data when it was opened.
 pub struct OpenStore {
     store: Box<dyn Store>,
-    fingerprint: u64,
-    content_digest: u64,
+    digests: Digests,
 }
 
 impl OpenStore {
     /// Opens a list of image files.
-    pub(crate) fn of_images(paths: &[PathBuf], labels: Option<ImageLabels>) -> Result<Arc<Self>> {
-        Self::new(Box::new(ImageList::open(paths, labels)?), &[]).map(Arc::new)
+    pub(crate) fn of_images(
+        paths: &[PathBuf],
+        labels: Option<ImageLabels>,
+        finder: &Finder,
+    ) -> Result<Arc<Self>> {
+        Self::new(Box::new(ImageList::open(paths, labels, finder)?)).map(Arc::new)
     }
 
-    /// Takes the digests of `store`. `named` are the files whose names are part of the data.
-    pub(crate) fn new(store: Box<dyn Store>, named: &[PathBuf]) -> Result<Self> {
-        let mut hasher = Xxh3::new();
-        store.hash_into(&mut hasher)?;
-        let fingerprint = hasher.digest();
-        hash_names(named, &mut hasher);
-        store.hash_contents(&mut hasher)?;
-        Ok(Self { store, fingerprint, content_digest: hasher.digest() >> 1 })
+    /// Takes the digests of `store`.
+    pub(crate) fn new(store: Box<dyn Store>) -> Result<Self> {
+        Ok(Self { digests: Digests::of(&*store, &[])?, store })
     }
 
     /// Prints each of the store's [warnings](Store::warnings).
@@ -112,13 +153,13 @@ impl OpenStore {
 
     /// The result of [`Store::hash_into`].
     pub fn fingerprint(&self) -> u64 {
-        self.fingerprint
+        self.digests.fingerprint
     }
 
     /// 63 bits that cover the fingerprint, the files' names and [`Store::hash_contents`]. They depend on
     /// neither the folder that the files are in nor their times.
     pub fn content_digest(&self) -> u64 {
-        self.content_digest
+        self.digests.content
     }
 }
 

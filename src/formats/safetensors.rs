@@ -1,8 +1,7 @@
 //! Safetensors files whose tensors count the samples along their first axis.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -11,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::find_column;
 use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::{Cell, Files, Stamp};
+use crate::storage::{Access, Ahead, ByteSource, Cell, Files, Location, Stamp, map_in_order};
 use crate::tensor::DType;
 
 /// The format's limit for the length of a header.
@@ -56,8 +55,8 @@ fn kind_of(dtype: Dtype) -> ColumnKind {
 }
 
 /// The header of a file, and the offset of the first tensor's bytes.
-fn read_metadata(file: &File) -> Result<(Metadata, u64), ReadError> {
-    let (file_len, prefix, mut cell) = (file.metadata()?.len(), size_of::<u64>() as u64, Cell::default());
+fn read_metadata(file: &ByteSource) -> Result<(Metadata, u64), ReadError> {
+    let (file_len, prefix, mut cell) = (file.len()?, size_of::<u64>() as u64, Cell::default());
     cell.fill(file, 0, prefix)?;
     let header_len = u64::from_le(bytemuck::pod_read_unaligned(&cell.bytes));
     if header_len > MAX_HEADER.min(file_len) {
@@ -72,9 +71,10 @@ fn read_metadata(file: &File) -> Result<(Metadata, u64), ReadError> {
     Ok((metadata, data_start))
 }
 
-/// The tensors of the open file at `path`, by name.
-fn read_header(file: &File, path: &Path) -> Result<Vec<StoredTensor>> {
-    let (metadata, data_start) = match read_metadata(file) {
+/// A file's tensors, by name, and how the file was before they were read.
+fn read_header(location: &Location) -> Result<(Vec<StoredTensor>, Stamp)> {
+    let ((file, stamp), path) = (location.open(Access::Exact)?, &location.path);
+    let (metadata, data_start) = match read_metadata(&file) {
         Ok(found) => found,
         Err(failure) => {
             let cause = failure.damage_in(path.display())?;
@@ -100,12 +100,12 @@ fn read_header(file: &File, path: &Path) -> Result<Vec<StoredTensor>> {
     });
     let mut tensors: Vec<_> = tensors.collect();
     tensors.sort_by(|one, other| one.column.name.cmp(&other.column.name));
-    Ok(tensors)
+    Ok((tensors, stamp))
 }
 
 /// The names of a file's tensors.
-pub fn tensor_names(path: &Path) -> Result<Vec<String>> {
-    let tensors = read_header(&Stamp::open(path)?.0, path)?;
+pub fn tensor_names(file: &Location) -> Result<Vec<String>> {
+    let (tensors, _) = read_header(file)?;
     Ok(tensors.into_iter().map(|tensor| tensor.column.name).collect())
 }
 
@@ -158,22 +158,22 @@ fn check_alike(columns: &[Column], expected: &[Column], first: &Path) -> Result<
 
 impl Safetensors {
     /// Reads the files' headers. Only the `wanted` tensors have to agree in length, and to be in every file.
-    pub fn open(paths: &[PathBuf], wanted: Option<&[String]>) -> Result<Self> {
+    pub fn open(locations: &[Location], wanted: Option<&[String]>) -> Result<Self> {
         let mut all = Self { files: Files::default(), tensors: Vec::new(), columns: Vec::new() };
-        for path in paths {
-            let fault = |problem: String| Error::in_file(path, problem);
-            let (file, stamp) = Stamp::open(path)?;
-            let mut tensors = read_header(&file, path)?;
+        map_in_order(locations, Location::threads_for(locations), read_header, |read| {
+            let Some((location, (mut tensors, stamp))) = read else { return Ok(()) };
+            let fault = |problem: String| Error::in_file(&location.path, problem);
             if let Some(wanted) = wanted {
                 keep(&mut tensors, wanted).map_err(fault)?;
             }
             if all.tensors.is_empty() {
                 all.columns = columns_of(&tensors);
             }
-            check_alike(&columns_of(&tensors), &all.columns, &paths[0]).map_err(fault)?;
-            all.files.push(path, stamp, rows_of(&tensors).map_err(fault)?);
+            check_alike(&columns_of(&tensors), &all.columns, &locations[0].path).map_err(fault)?;
+            all.files.push(location, stamp, rows_of(&tensors).map_err(fault)?);
             all.tensors.push(tensors);
-        }
+            Ok(())
+        })?;
         Ok(all)
     }
 }
@@ -196,6 +196,13 @@ impl Store for Safetensors {
         }
         cell.shape.extend(shape);
         Ok(())
+    }
+
+    fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut Ahead) {
+        let (file, row) = self.files.find(row);
+        let StoredTensor { start, row_bytes, .. } = self.tensors[file][column];
+        let start = start + row as u64 * row_bytes;
+        self.files.fetch_ahead(file, start..start + row_bytes, ahead);
     }
 
     fn files(&self) -> Option<&Files> {

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Blocks;
-use super::members::column_name;
+use super::shards::column_name;
 use crate::error::{ReadError, Result};
-use crate::storage::{Cell, Files};
+use crate::storage::{Ahead, CacheNeed, Cell, Files};
 use crate::tensor::DType;
 
 /// What a column's cells hold.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ColumnKind {
     /// An image file's contents.
     Image,
@@ -30,7 +30,7 @@ pub enum ColumnKind {
 }
 
 /// One of a store's columns.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Column {
     /// The column's name.
     pub name: String,
@@ -110,6 +110,14 @@ pub trait Store: Send + Sync {
     fn files(&self) -> Option<&Files> {
         None
     }
+
+    /// What the store's files need of the cache, if any is read through it. A read may then have to wait.
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.files()?.cache_need()
+    }
+
+    /// Adds what has to be fetched or unpacked for a cell to `ahead`.
+    fn fetch_ahead(&self, _row: usize, _column: usize, _ahead: &mut Ahead) {}
 
     /// The row's image file, if it has one of its own.
     fn file(&self, _row: usize) -> Option<PathBuf> {

@@ -1,14 +1,12 @@
 //! How a file stores its tokens, as its header or the index beside it says.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io;
 use std::path::Path;
 
 use super::npy::{NPY_MAGIC, NpyArray};
 use super::store::ColumnKind;
 use crate::error::{ReadError, Result};
-use crate::storage::{Cell, is_sample_index};
+use crate::storage::{Access, ByteSource, Cell, Location, is_sample_index};
 use crate::tensor::DType;
 
 /// The header of llm.c's shards, and the numbers that it starts with for 16 and 32 bits.
@@ -38,10 +36,15 @@ pub(super) struct TokenFormat {
 }
 
 impl TokenFormat {
-    /// Finds the format of the file at `path`, which is open and has `len` bytes. `given` is the type if it
+    /// Finds the format of the file at `location`, which is open and has `len` bytes. `given` is the type if it
     /// states none.
-    pub fn of(path: &Path, file: &File, len: u64, given: Option<DType>) -> Result<Self, ReadError> {
-        let mut head = Cell::default();
+    pub fn of(
+        location: &Location,
+        file: &ByteSource,
+        len: u64,
+        given: Option<DType>,
+    ) -> Result<Self, ReadError> {
+        let (path, mut head) = (&location.path, Cell::default());
         head.fill(file, 0, len.min(1 << 16))?;
         let head = &head.bytes[..];
         if is_index(path, head) {
@@ -61,7 +64,7 @@ impl TokenFormat {
             (npy.header.len as u64, dtype, Some(npy.len as u64))
         } else if let Some(&(_, dtype)) = LLM_C.iter().find(|(magic, _)| word(0) == Some(*magic)) {
             (LLM_C_BYTES, dtype, word(2).map(|count| u64::from(count) * dtype.size() as u64))
-        } else if let Some(dtype) = indexed_type(path, len)? {
+        } else if let Some(dtype) = indexed_type(location, len)? {
             (0, dtype, None)
         } else {
             (0, plain_type(path, head, given)?, None)
@@ -90,15 +93,20 @@ fn is_index(path: &Path, head: &[u8]) -> bool {
         || is_sample_index(path.file_name().unwrap_or_default())
 }
 
-/// The type that Megatron's index beside the file at `path` states, if there is one.
-fn indexed_type(path: &Path, len: u64) -> Result<Option<DType>, ReadError> {
-    if !has_extension(path, &["bin"]) {
+/// The type that Megatron's index beside a file states, if there is one.
+fn indexed_type(file: &Location, len: u64) -> Result<Option<DType>, ReadError> {
+    if !has_extension(&file.path, &["bin"]) {
         return Ok(None);
     }
-    let index = path.with_extension("idx");
-    let stated = match File::open(&index) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
-        opened => opened.map_err(ReadError::from).and_then(|file| read_index(&file)),
+    let index = file.path.with_extension("idx");
+    let stated = match file.beside(Path::new(index.file_name().unwrap_or_default())) {
+        Ok(None) => return Ok(None),
+        // A URL's signature is for its one file.
+        Err(failure) if file.is_signed() && failure.errno() == Some(libc::EACCES) => return Ok(None),
+        Ok(Some(index)) => {
+            index.try_open(Access::Exact).map_err(ReadError::from).and_then(|open| read_index(&open))
+        }
+        Err(failure) => Err(failure),
     };
     let index = index.display();
     match stated.map_err(|failure| failure.reworded(|problem| format!("its index {index}: {problem}")))? {
@@ -110,8 +118,8 @@ fn indexed_type(path: &Path, len: u64) -> Result<Option<DType>, ReadError> {
 }
 
 /// The type and the bytes of the tokens that an index describes, unless it is not Megatron's.
-fn read_index(file: &File) -> Result<Option<(DType, u64)>, ReadError> {
-    let (len, header, mut cell) = (file.metadata()?.len(), MEGATRON.len() as u64, Cell::default());
+fn read_index(file: &ByteSource) -> Result<Option<(DType, u64)>, ReadError> {
+    let (len, header, mut cell) = (file.len()?, MEGATRON.len() as u64, Cell::default());
     cell.fill(file, 0, len.min(header))?;
     if cell.bytes != MEGATRON {
         return Ok(None);

@@ -1,14 +1,12 @@
 //! Flat files of token numbers, cut into windows.
 
-use std::path::PathBuf;
-
 use xxhash_rust::xxh3::Xxh3;
 
 use super::npy::swap_bytes;
 use super::store::{Column, ColumnKind, Store};
 use super::token_format::TokenFormat;
 use crate::error::{Error, ReadError, Result};
-use crate::storage::{Cell, Files, Stamp};
+use crate::storage::{Access, Ahead, Cell, Files, Location, map_in_order};
 use crate::tensor::DType;
 
 #[derive(Clone, Copy, Debug)]
@@ -27,22 +25,31 @@ pub(super) struct Tokens {
 }
 
 impl Tokens {
-    pub fn open(paths: &[PathBuf], windows: Windows) -> Result<Self> {
+    pub fn open(locations: &[Location], windows: Windows) -> Result<Self> {
         let Windows { length, stride, .. } = windows;
         if length == 0 || stride == 0 {
             return Err(Error::invalid("a window's length and stride must be at least 1"));
         }
         let (mut files, mut formats) = (Files::default(), Vec::new());
-        for path in paths {
-            let (file, stamp) = Stamp::open(path)?;
-            let format = TokenFormat::of(path, &file, stamp.len, windows.dtype)
-                .map_err(|failure| failure.about(path.display()))?;
-            files.push(path, stamp, format.count.checked_sub(length).map_or(0, |rest| rest / stride + 1));
-            formats.push(format);
-        }
+        let read = |location: &Location| {
+            let (file, stamp) = location.open(Access::Exact)?;
+            let format = TokenFormat::of(location, &file, stamp.len(), windows.dtype);
+            Ok((format.map_err(|failure| failure.about(location.path.display()))?, stamp))
+        };
+        map_in_order(locations, Location::threads_for(locations), read, |read| {
+            if let Some((location, (format, stamp))) = read {
+                files.push(
+                    location,
+                    stamp,
+                    format.count.checked_sub(length).map_or(0, |rest| rest / stride + 1),
+                );
+                formats.push(format);
+            }
+            Ok(())
+        })?;
         if files.rows() == 0 {
             return Err(Error::in_file(
-                &paths[0],
+                &locations[0].path,
                 format_args!("there are too few tokens for a window of {length}"),
             ));
         }
@@ -79,6 +86,21 @@ impl Tokens {
             ids = rest;
         }
         Ok(())
+    }
+
+    /// Has `length` tokens from number `start` on fetched ahead, as far as they lie in one file. The windows must be
+    /// single tokens.
+    pub fn fetch_run_ahead(&self, start: usize, length: usize, ahead: &mut Ahead) {
+        if start < self.files.rows() {
+            let (file, first) = self.files.find(start);
+            self.fetch_stored_ahead(file, first, length, ahead);
+        }
+    }
+
+    fn fetch_stored_ahead(&self, file: usize, first: usize, length: usize, ahead: &mut Ahead) {
+        let TokenFormat { start, dtype, .. } = self.formats[file];
+        let place = |token: usize| start + (token * dtype.size()) as u64;
+        self.files.fetch_ahead(file, place(first)..place(first + length), ahead);
     }
 
     /// Fills `cell` with `length` of a file's tokens as `i64`, from its token number `first` on.
@@ -127,6 +149,11 @@ impl Store for Tokens {
         self.read_stored(file, window * stride, length, cell)?;
         cell.shape.push(length);
         Ok(())
+    }
+
+    fn fetch_ahead(&self, row: usize, _: usize, ahead: &mut Ahead) {
+        let (file, window) = self.files.find(row);
+        self.fetch_stored_ahead(file, window * self.windows.stride, self.windows.length, ahead);
     }
 
     fn files(&self) -> Option<&Files> {

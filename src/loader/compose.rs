@@ -7,6 +7,7 @@ use super::digest::digest_words;
 use super::mixture::Mixture;
 use crate::error::{BoxError, Error, Result};
 use crate::formats::Blocks;
+use crate::storage::CacheNeed;
 use crate::tensor::{Layout, Placement, Sample};
 
 /// Some samples of a data set, in a chosen order. Sample `n` is the data set's sample `indices[n]`.
@@ -68,6 +69,14 @@ impl<D: Dataset> Dataset for Subset<D> {
 
     fn layout(&self) -> Layout {
         self.dataset.layout()
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.dataset.cache_need()
+    }
+
+    fn fetch_ahead(&self, indices: &[usize]) {
+        self.dataset.fetch_ahead(&Vec::from_iter(indices.iter().map(|&index| self.indices[index])));
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
@@ -143,6 +152,17 @@ impl<D: Dataset> Concat<D> {
     }
 }
 
+/// Has each of `parts` fetch its share of the samples at these `places`: a part's number and an index in it.
+pub(super) fn fetch_parts_ahead(parts: &[impl Dataset], places: impl Iterator<Item = (usize, usize)>) {
+    let mut shares = std::collections::BTreeMap::<_, Vec<_>>::new();
+    for (part, index) in places {
+        shares.entry(part).or_default().push(index);
+    }
+    for (part, indices) in shares {
+        parts[part].fetch_ahead(&indices);
+    }
+}
+
 impl<D: Dataset> Dataset for Concat<D> {
     fn len(&self) -> usize {
         self.len
@@ -150,6 +170,14 @@ impl<D: Dataset> Dataset for Concat<D> {
 
     fn layout(&self) -> Layout {
         self.parts[0].layout()
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.parts.iter().map(D::cache_need).fold(None, CacheNeed::join)
+    }
+
+    fn fetch_ahead(&self, indices: &[usize]) {
+        fetch_parts_ahead(&self.parts, indices.iter().map(|&index| self.locate(index)));
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
@@ -229,6 +257,14 @@ where
 
     fn layout(&self) -> Layout {
         self.layout.clone()
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.dataset.cache_need()
+    }
+
+    fn fetch_ahead(&self, indices: &[usize]) {
+        self.dataset.fetch_ahead(indices);
     }
 
     fn read(&self, index: usize, output: &mut Sample<'_>) -> Result<(), BoxError> {

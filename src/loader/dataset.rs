@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::mixture::Mixture;
 use crate::error::BoxError;
 use crate::formats::Blocks;
+use crate::storage::CacheNeed;
 use crate::tensor::{Layout, Sample};
 
 /// Samples that can be read in any order.
@@ -50,6 +51,16 @@ pub trait Dataset {
         None
     }
 
+    /// What the files need of the cache, if any is read through it. Only `Source` has such an answer.
+    #[doc(hidden)]
+    fn cache_need(&self) -> Option<CacheNeed> {
+        None
+    }
+
+    /// Starts to fetch these samples into the cache. It is called only if there is a `cache_need`.
+    #[doc(hidden)]
+    fn fetch_ahead(&self, _indices: &[usize]) {}
+
     /// How to shuffle the samples, if they are those of a [`Mix`](crate::Mix).
     #[doc(hidden)]
     fn mixture(&self) -> Option<Arc<Mixture>> {
@@ -86,6 +97,14 @@ macro_rules! forward_dataset {
 
             fn blocks(&self) -> Option<Blocks> {
                 (**self).blocks()
+            }
+
+            fn cache_need(&self) -> Option<CacheNeed> {
+                (**self).cache_need()
+            }
+
+            fn fetch_ahead(&self, indices: &[usize]) {
+                (**self).fetch_ahead(indices);
             }
 
             fn mixture(&self) -> Option<Arc<Mixture>> {

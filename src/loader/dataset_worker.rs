@@ -24,6 +24,8 @@ pub(super) struct DatasetWorker<D> {
     rank: u64,
     /// How many samples may be skipped.
     budget: usize,
+    /// How many batches ahead files are fetched, if any are read through the cache.
+    lead: Option<u64>,
     placement: Placement,
     /// The samples of the batch that `fill` builds.
     pub indices: Vec<u64>,
@@ -60,11 +62,12 @@ enum Substitution {
 }
 
 impl<D: Dataset> DatasetWorker<D> {
-    pub fn new(dataset: D, WorkerOptions { batching, rank, budget, capacity }: WorkerOptions) -> Self {
+    pub fn new(dataset: D, WorkerOptions { lead, batching, rank, budget, capacity }: WorkerOptions) -> Self {
         Self {
             batching,
             rank,
             budget,
+            lead: dataset.cache_need().map(|_| lead),
             placement: Placement::new(dataset.layout(), capacity),
             indices: Vec::new(),
             refill: if batching.shuffle { Refill::FromDataset } else { Refill::Never },
@@ -102,9 +105,16 @@ impl<D: Dataset> DatasetWorker<D> {
         heartbeat: Heartbeat<'_>,
     ) -> Result<BatchReport> {
         Placement::write_indices(bytes, 0, &self.indices);
+        if self.lead.is_some() {
+            self.fetch_ahead();
+        }
         let (failures, substitutes) = (Vec::new(), Vec::new());
         let batch = UnfinishedBatch { bytes, heartbeat, epoch, first_row, avoid, failures, substitutes };
         Stage::Reading.time(|| self.complete(batch))
+    }
+
+    fn fetch_ahead(&self) {
+        self.dataset.fetch_ahead(&Vec::from_iter(self.indices.iter().map(|&index| index as usize)));
     }
 
     fn complete(&self, mut batch: UnfinishedBatch<'_>) -> Result<BatchReport> {
@@ -242,7 +252,18 @@ impl<D: Dataset> Work for DatasetWorker<D> {
         let (epoch, number) = (key / self.batching.batches(), key % self.batching.batches());
         match sampled {
             Some(sampled) => (self.indices, self.refill) = (sampled.indices, sampled.refill),
-            None => self.choose(epoch, number, mixing),
+            None => {
+                if let Some(lead) =
+                    self.lead.filter(|&lead| lead > 0 && number + lead < self.batching.batches())
+                {
+                    // This batch's files come first, in case nobody has asked for them.
+                    for number in [number, number + lead] {
+                        self.choose(epoch, number, mixing);
+                        self.fetch_ahead();
+                    }
+                }
+                self.choose(epoch, number, mixing);
+            }
         }
         let (bytes, first_row) = (output.bytes_mut(self.placement.size())?, self.batching.rows(number).start);
         encode(&self.fill(bytes, (epoch, first_row), avoid, heartbeat)?, note)?;

@@ -11,6 +11,8 @@ use crate::formats::Mixing;
 /// What a worker has to know for all of its jobs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct WorkerOptions {
+    /// How many batches after its own a worker fetches remote files for.
+    pub lead: u64,
     pub batching: Batching,
     pub rank: u64,
     /// How many samples may be skipped.

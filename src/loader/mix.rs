@@ -8,6 +8,7 @@ use super::digest::digest_words;
 use super::mixture::{MixOptions, Mixture};
 use super::shuffle::Shuffle;
 use crate::error::{BoxError, Result};
+use crate::storage::CacheNeed;
 use crate::tensor::{Layout, Sample};
 
 /// Samples of several data sets with the same layout, in proportions that hold in every stretch of an epoch.
@@ -72,6 +73,17 @@ impl<D: Dataset> Dataset for Mix<D> {
 
     fn layout(&self) -> Layout {
         self.sources[0].layout()
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.sources.iter().map(D::cache_need).fold(None, CacheNeed::join)
+    }
+
+    fn fetch_ahead(&self, indices: &[usize]) {
+        super::compose::fetch_parts_ahead(
+            &self.sources,
+            indices.iter().filter_map(|&index| self.locate(index)),
+        );
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {

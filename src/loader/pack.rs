@@ -6,6 +6,7 @@ use super::Dataset;
 use super::source::{Reader, Source};
 use crate::error::{BoxError, Result};
 use crate::formats::{PackInput, PackOptions, Packed, Packing, SequenceWriter};
+use crate::storage::{CacheNeed, Storage};
 use crate::tensor::{DType, Layout, Sample};
 
 /// A [`Dataset`] of documents that are packed into rows of one length, with no token lost. Clones share everything.
@@ -32,13 +33,16 @@ pub struct Pack {
 #[must_use]
 pub struct PackBuilder {
     options: PackOptions,
-    cache: Option<PathBuf>,
+    storage: Storage,
 }
 
 impl Pack {
     /// Starts to describe rows of `length` tokens. `end_token` ends each document, and pads the rows.
     pub fn builder(length: usize, end_token: Option<u32>) -> PackBuilder {
-        PackBuilder { options: PackOptions { length, packing: Packing::default(), end_token }, cache: None }
+        PackBuilder {
+            options: PackOptions { length, packing: Packing::default(), end_token },
+            storage: Storage::new(),
+        }
     }
 
     /// The number of tokens in all rows, with the end tokens and without the padding.
@@ -54,10 +58,10 @@ impl PackBuilder {
         self
     }
 
-    /// The folder of the cache, which keeps best-fit's table and the copy of sequences. Default: `$RINGFEED_CACHE`, or
-    /// else `ringfeed` in the user's cache folder.
-    pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.cache = Some(folder.into());
+    /// How the URLs of token files are reached, and where the cache is that keeps best-fit's table and the copy of
+    /// sequences.
+    pub fn storage(mut self, storage: Storage) -> Self {
+        self.storage = storage;
         self
     }
 
@@ -75,13 +79,14 @@ impl PackBuilder {
         dtype: impl Into<Option<DType>>,
     ) -> Result<Pack> {
         let paths: Vec<_> = paths.into_iter().map(Into::into).collect();
-        self.open(PackInput::token_files(&paths, None, dtype.into())?)
+        let input = PackInput::token_files(&paths, None, dtype.into(), self.storage.clone())?;
+        self.open(input)
     }
 
     /// Copies sequences of ids into the cache, and packs them. One that does not end with the end token gets it.
     pub fn sequences(self, sequences: impl IntoIterator<Item = impl AsRef<[i64]>>) -> Result<Pack> {
         self.options.check()?;
-        let mut writer = SequenceWriter::new(self.cache.as_deref(), self.options.end_token)?;
+        let mut writer = SequenceWriter::new(self.storage.cache.as_deref(), self.options.end_token)?;
         for ids in sequences {
             writer.add(ids.as_ref(), None)?;
         }
@@ -89,7 +94,7 @@ impl PackBuilder {
     }
 
     fn open(self, input: PackInput) -> Result<Pack> {
-        let packed = Packed::open(input, self.options, self.cache.as_deref(), &mut || Ok(()))?;
+        let packed = Packed::open(input, self.options, self.storage.cache.as_deref(), &mut || Ok(()))?;
         Ok(Pack { tokens: packed.tokens(), source: Source::of(Reader::of_store(packed)?)? })
     }
 }
@@ -101,6 +106,14 @@ impl Dataset for Pack {
 
     fn layout(&self) -> Layout {
         self.source.layout()
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.source.cache_need()
+    }
+
+    fn fetch_ahead(&self, indices: &[usize]) {
+        self.source.fetch_ahead(indices);
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {

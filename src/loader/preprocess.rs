@@ -71,7 +71,7 @@ impl<P: Preprocess + Send + 'static> BatchWorker for StreamWorker<P> {
     type Data = P;
 
     fn summarise(preprocess: &P) -> DataSummary {
-        DataSummary { layout: preprocess.layout(), len: None, content_digest: None }
+        DataSummary { layout: preprocess.layout(), len: None, content_digest: None, cache_need: None }
     }
 
     fn with_data(preprocess: P, WorkerOptions { batching, rank, capacity, .. }: WorkerOptions) -> Self {

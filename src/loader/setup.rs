@@ -11,9 +11,10 @@ use super::prefetch::PrefetchQueue;
 use super::sampler_order::SamplerOrder;
 use super::{Dataset, LoaderBuilder, LoaderState};
 use crate::dispatch::{GroupSpec, NestedGroup, Work, WorkerBody, WorkerGroup};
-use crate::error::{BoxError, Error, ReadError, Result, with_causes};
+use crate::error::{BoxError, Error, ReadError, Result, warn, with_causes};
 use crate::process::{Call, OWNER, ProcessIndex, Role};
 use crate::shm::check_memory;
+use crate::storage::CacheNeed;
 use crate::tensor::{Layout, Placement};
 
 const MAX_PREFETCH: usize = 64;
@@ -26,11 +27,17 @@ pub(super) struct DataSummary {
     /// The samples in the data set, or `None` for a stream.
     pub len: Option<usize>,
     pub content_digest: Option<u64>,
+    pub cache_need: Option<CacheNeed>,
 }
 
 impl DataSummary {
     pub fn of(dataset: &(impl Dataset + ?Sized)) -> Self {
-        Self { layout: dataset.layout(), len: Some(dataset.len()), content_digest: dataset.content_digest() }
+        Self {
+            layout: dataset.layout(),
+            len: Some(dataset.len()),
+            content_digest: dataset.content_digest(),
+            cache_need: dataset.cache_need(),
+        }
     }
 }
 
@@ -82,7 +89,10 @@ fn require(holds: bool, problem: impl std::fmt::Display) -> Result<()> {
 
 impl LoaderBuilder {
     /// Checks the options, and the state to resume from, against the data.
-    pub(super) fn setup(&self, DataSummary { layout, len, content_digest }: DataSummary) -> Result<Setup> {
+    pub(super) fn setup(
+        &self,
+        DataSummary { layout, len, content_digest, cache_need }: DataSummary,
+    ) -> Result<Setup> {
         self.check_options(len)?;
         let order = self.sampler_order(len)?;
         let samples = order.as_ref().map(SamplerOrder::len).or(len).unwrap_or(0);
@@ -111,7 +121,13 @@ impl LoaderBuilder {
             budget == 0 || skipped <= budget,
             format_args!("the state has skipped {skipped} samples, more than the budget of {budget}"),
         )?;
-        let worker_options = WorkerOptions { batching, rank: self.rank, budget, capacity };
+        if batching.shuffle
+            && let Some(warning) = cache_need.and_then(|need| need.warning("`shuffle_shards`"))
+        {
+            warn(&warning);
+        }
+        let worker_options =
+            WorkerOptions { lead: 2 * self.workers as u64, batching, rank: self.rank, budget, capacity };
         Ok(Setup { state, placement: Placement::new(layout, capacity), batches, len, order, worker_options })
     }
 

@@ -110,9 +110,9 @@ impl<'a> TextBuilder<'a> {
         self
     }
 
-    /// The folder of the cache. Default: `$RINGFEED_CACHE`, or else `ringfeed` in the user's cache folder.
-    pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.options.cache = Some(folder.into());
+    /// How URLs are reached, and where the cache is that holds the tokens.
+    pub fn storage(mut self, storage: crate::Storage) -> Self {
+        self.options.storage = storage;
         self
     }
 

@@ -85,10 +85,12 @@ impl Watcher {
         let kind = main.map(|watched| watched.kind);
         let (count, throughput) = kind.map(|kind| self.progress(kind)).unwrap_or_default();
         let command = std::fs::read(format!("/proc/{}/cmdline", self.owner)).unwrap_or_default();
+        let shown = |word: &str| crate::storage::without_secrets(word.as_ref()).display().to_string();
+        let command = Vec::from_iter(String::from_utf8_lossy(&command).split('\0').map(shown)).join("\0");
         let score = boards().find_map(|watched| watched.board.loss());
         let mut view = View {
             pid: self.owner,
-            command: plain(&String::from_utf8_lossy(&command)).chars().take(200).collect(),
+            command: plain(&command).chars().take(200).collect(),
             kind,
             folder: boards()
                 .find_map(|watched| watched.folder.as_ref())

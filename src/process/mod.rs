@@ -35,7 +35,7 @@ use std::time::Duration;
 
 pub use crate::error::warn;
 pub use affinity::Affinity;
-pub use board::handle::{Heartbeat, ProcessHandle};
+pub use board::handle::{Heartbeat, ProcessHandle, beat};
 pub use board::monitor::{Attachment, BoardKind, Gauge};
 pub(crate) use board::monitor::{ProcessInfo, is_alive};
 pub use board::role::{Role, RoleKind};

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::storage::{Finder, is_url};
 
 const VERSION: i64 = 1;
 
@@ -94,7 +95,11 @@ pub trait Settings: Serialize + DeserializeOwned + Clone {
     /// Makes relative paths start at `folder`. The data's become absolute, so that the run can be resumed from anywhere.
     fn anchored(mut self, folder: &Path) -> Result<Self> {
         for path in self.data_paths() {
-            *path = std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?;
+            *path = if is_url(path) {
+                Finder::of_command().hide_secrets(path)
+            } else {
+                std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?
+            };
         }
         if let Some(out) = self.out() {
             *out = folder.join(&out);

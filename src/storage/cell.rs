@@ -1,10 +1,8 @@
 //! The bytes that are read for one value of one sample.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 
+use super::{Access, ByteSource, Location};
 use crate::error::{ReadError, Result};
 
 /// The most bytes in one cell, such as an image's file.
@@ -43,13 +41,13 @@ impl Cell {
     }
 
     /// Reads a whole file.
-    pub(crate) fn fill_whole(&mut self, path: &Path) -> Result<(), ReadError> {
-        let file = super::opened::open_for_sample(path)?;
-        self.fill(&file, 0, file.metadata()?.len())
+    pub(crate) fn fill_whole(&mut self, file: &Location) -> Result<(), ReadError> {
+        let file = file.try_open(Access::Blocks)?;
+        self.fill(&file, 0, file.len()?)
     }
 
     /// Reads `len` bytes of `file`, from `start` on.
-    pub(crate) fn fill(&mut self, file: &File, start: u64, len: u64) -> Result<(), ReadError> {
+    pub(crate) fn fill(&mut self, file: &ByteSource, start: u64, len: u64) -> Result<(), ReadError> {
         if len > MAX_CELL {
             return Err(format!("its {len} bytes exceed the limit of {MAX_CELL}").into());
         }

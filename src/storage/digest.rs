@@ -2,15 +2,16 @@
 //!
 //! Loader states and checkpoints store these numbers, so what is hashed must never change.
 
-use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::location::REQUESTS;
 use super::paths::unless_missing;
+use super::{Access, ByteSource, Location, map_in_order};
 use crate::error::{Error, Result};
 
 /// The bytes that are read at one place in a file.
@@ -33,33 +34,64 @@ pub fn hash_names(files: &[impl AsRef<Path>], hasher: &mut Xxh3) {
 }
 
 /// Adds pieces of some of many image files, since asking for every one's size would take longer than their listing.
-pub fn hash_some_files(count: usize, path: impl Fn(usize) -> PathBuf, hasher: &mut Xxh3) -> Result<()> {
+pub fn hash_some_files(
+    count: usize,
+    are_remote: bool,
+    find: impl Fn(usize) -> Result<Location> + Sync,
+    hasher: &mut Xxh3,
+) -> Result<()> {
     let some = count.min(PIECES);
-    for number in 0..some {
+    let rows = Vec::from_iter((0..some).map(|number| number * (count - 1) / (some - 1).max(1)));
+    let read = |&row: &usize| {
+        let mut bytes = Vec::new();
+        let read_into = |file: Location| {
+            let read = |open| read_pieces(&open, some, |piece| bytes.extend(piece));
+            file.try_open(Access::Blocks).and_then(read).map_err(|cause| Error::reading(&file.path, cause))
+        };
         // A missing image fails when it is read.
-        unless_missing(hash_pieces(&path(number * (count - 1) / (some - 1).max(1)), some, hasher))?;
-    }
-    Ok(())
+        unless_missing(find(row).and_then(read_into)).map(|_| bytes)
+    };
+    map_in_order(&rows, if are_remote { REQUESTS } else { 0 }, read, |read| {
+        if let Some((_, bytes)) = read {
+            hasher.update(&bytes);
+        }
+        Ok(())
+    })
 }
 
-/// Adds the length of a file that is one of `files`, and its share of the pieces, evenly spread.
-/// A file that is no longer than those pieces is read whole.
-fn hash_pieces(path: &Path, files: usize, hasher: &mut Xxh3) -> Result<()> {
-    let read = File::open(path).and_then(|file| read_pieces(&file, files, |piece| hasher.update(piece)));
-    read.map_err(|cause| Error::reading(path, cause))
-}
-
-/// Shows `take` what [`hash_pieces`] hashes of an open file.
-pub(super) fn read_pieces(file: &File, files: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
-    let len = file.metadata()?.len();
-    take(&len.to_le_bytes());
-    let pieces = ((PIECES / files).max(PIECES_PER_FILE) as u64).min(len.div_ceil(PIECE));
-    let mut piece = vec![0; len.min(PIECE) as usize];
+/// The share of the pieces that a file of `len` bytes has as one of `files`, evenly spread.
+/// A file that is no longer than those pieces is covered whole.
+pub(super) fn pieces(len: u64, files: usize) -> impl Iterator<Item = Range<u64>> {
+    let count = ((PIECES / files).max(PIECES_PER_FILE) as u64).min(len.div_ceil(PIECE));
     let last_start = u128::from(len.saturating_sub(PIECE));
-    for number in 0..pieces {
-        let start = last_start * u128::from(number) / u128::from(pieces - 1).max(1);
-        file.read_exact_at(&mut piece, start as u64)?;
+    let starts = (0..count).map(move |number| last_start * u128::from(number) / u128::from(count - 1).max(1));
+    starts.map(move |start| start as u64..start as u64 + len.min(PIECE))
+}
+
+/// Shows `take` the length of a file that is one of `files`, and then each of its [`pieces`].
+pub(super) fn read_pieces(file: &ByteSource, files: usize, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+    let len = file.len()?;
+    take(&len.to_le_bytes());
+    let mut piece = vec![0; len.min(PIECE) as usize];
+    for bytes in pieces(len, files) {
+        file.read_exact_at(&mut piece, bytes.start)?;
         take(&piece);
     }
     Ok(())
+}
+
+/// Brings some `parts` of each remote file into the cache, many at a time.
+pub(super) fn fetch_pieces<'a, P: Iterator<Item = Range<u64>>>(
+    files: impl Iterator<Item = &'a Location>,
+    parts: impl Fn(u64) -> P,
+) -> Result<()> {
+    let objects = files.filter_map(|file| file.object.as_ref());
+    let all = Vec::from_iter(objects.flat_map(|object| parts(object.len()).map(move |part| (object, part))));
+    let fetch = |(object, part): &(&std::sync::Arc<super::remote::Object>, Range<u64>)| {
+        let read = object
+            .open(Access::Exact)
+            .read_exact_at(&mut vec![0; (part.end - part.start) as usize], part.start);
+        read.map_err(|cause| Error::reading(&object.path(), cause))
+    };
+    map_in_order(&all, REQUESTS, fetch, |_| Ok(()))
 }

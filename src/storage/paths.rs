@@ -10,6 +10,7 @@ use walkdir::WalkDir;
 
 use super::pattern::matches;
 use super::splits::{self, ListedFile};
+use super::{Finder, Location, is_url, remote, without_secrets};
 use crate::error::{Error, ReadError, Result};
 
 /// Whether a file or folder is hidden, or is one that an operating system or a tool leaves.
@@ -33,7 +34,7 @@ pub fn is_junk(name: &OsStr) -> bool {
 pub struct FileSuffixes(&'static [&'static str]);
 
 impl FileSuffixes {
-    pub(crate) const TAR: Self = Self(&[".tar", ".tar.gz", ".tgz"]);
+    pub(crate) const TAR: Self = Self(&[".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"]);
     pub(crate) const PARQUET: Self = Self(&[".parquet", ".pq"]);
     pub(crate) const SAFETENSORS: Self = Self(&[".safetensors"]);
     pub(crate) const TOKENS: Self = Self(&[".bin", ".npy"]);
@@ -62,21 +63,25 @@ impl FileSuffixes {
     /// The files that a path stands for, in order and each with its split: itself, a folder's files of
     /// this format, or what its braces and wildcards match.
     #[cfg(feature = "cli")]
-    pub(crate) fn list(self, path: &Path) -> Result<Vec<ListedFile>> {
-        let mut files = self.files_of(&self.resolve(path)?)?;
+    pub(crate) fn list(self, path: &Path, finder: &Finder) -> Result<Vec<ListedFile>> {
+        let (_, mut files) = self.find(&[path.to_owned()], finder)?.remove(0);
         splits::assign(&mut files);
         Ok(files)
     }
 
     /// The files of the split `wanted` among those of `paths`. Without it, all of them, provided that
     /// the paths spell out every split that they mix.
-    pub(crate) fn expand(self, paths: &[PathBuf], wanted: Option<&str>) -> Result<Vec<PathBuf>> {
-        let first = paths.first().ok_or_else(|| Error::invalid("no files were given"))?;
+    pub(crate) fn expand(
+        self,
+        paths: &[PathBuf],
+        wanted: Option<&str>,
+        finder: &Finder,
+    ) -> Result<Vec<Location>> {
+        let first = &without_secrets(paths.first().ok_or_else(|| Error::invalid("no files were given"))?);
         let (mut files, mut runs) = (Vec::new(), Vec::new());
-        for path in paths {
-            let (path, start) = (self.resolve(path)?, files.len());
-            files.extend(self.files_of(&path)?);
-            runs.push((path, start..files.len()));
+        for (path, found) in self.find(paths, finder)? {
+            runs.push((path, files.len()..files.len() + found.len()));
+            files.extend(found);
         }
         splits::assign(&mut files);
         if let Some(wanted) = wanted {
@@ -87,12 +92,31 @@ impl FileSuffixes {
             splits::check_asked_for(&path, &files[run], is_mixed)
                 .map_err(|problem| Error::in_file(&path, problem))?;
         }
-        Ok(files.into_iter().map(|file| file.path).collect())
+        Ok(files.into_iter().map(|file| file.location).collect())
+    }
+
+    /// Each of `paths` as messages name it, with its files. The stores are asked about all URLs at once.
+    fn find(self, paths: &[PathBuf], finder: &Finder) -> Result<Vec<(PathBuf, Vec<ListedFile>)>> {
+        let urls = Vec::from_iter(paths.iter().map(PathBuf::as_path).filter(|path| is_url(path)));
+        let mut remote = remote::find(&urls, self, finder)?.into_iter();
+        let find = |path: &PathBuf| {
+            if is_url(path) {
+                return Ok((without_secrets(path), remote.next().expect("each URL has its files")));
+            }
+            let path = self.resolve(path)?;
+            self.files_of(&path).map(|files| (path, files))
+        };
+        paths.iter().map(find).collect()
+    }
+
+    /// What is wrong with a folder that has no files of this format.
+    pub(super) fn empty_folder(self) -> String {
+        format!("the folder holds no {} files", self.0[0])
     }
 
     /// The absolute path that the user means.
     fn resolve(self, path: &Path) -> Result<PathBuf> {
-        let path = std::path::absolute(local(path)?).map_err(|cause| Error::reading(path, cause))?;
+        let path = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
         if self == Self::TOKENS { data_of_prefix(path) } else { Ok(path) }
     }
 
@@ -114,7 +138,9 @@ impl FileSuffixes {
         // A pattern may match both a folder and what is in it.
         let mut seen = HashSet::new();
         files.retain(|file| seen.insert(file.clone()));
-        Ok(files.into_iter().map(|path| ListedFile { path, typed: typed.to_owned(), split: None }).collect())
+        let listed =
+            |path| ListedFile { location: Location::local(path), typed: typed.to_owned(), split: None };
+        Ok(files.into_iter().map(listed).collect())
     }
 
     fn below(self, folder: &Path) -> Result<Vec<PathBuf>> {
@@ -131,10 +157,9 @@ impl FileSuffixes {
                 files.push(path);
             }
         }
-        // An archive that was unpacked where it lay is listed once.
-        files.dedup_by(|later, earlier| later.with_extension("") == *earlier);
+        files.dedup_by(|later, earlier| is_packed_twin(later, earlier));
         if files.is_empty() {
-            return Err(Error::in_file(folder, format_args!("the folder holds no {} files", self.0[0])));
+            return Err(Error::in_file(folder, self.empty_folder()));
         }
         Ok(files)
     }
@@ -146,10 +171,9 @@ fn is_about_the_data(name: &OsStr) -> bool {
     known.iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 
-fn local(path: &Path) -> Result<&Path> {
-    let is_remote = path.to_str().is_some_and(|text| text.contains("://") || text.starts_with("pipe:"));
-    let problem = "only files on this machine can be read; download or mount it";
-    if is_remote && !path.exists() { Err(Error::in_file(path, problem)) } else { Ok(path) }
+/// Whether `later` is the archive that `earlier` was unpacked from where it lay. A folder's listing leaves it out.
+pub(super) fn is_packed_twin(later: &Path, earlier: &Path) -> bool {
+    later.with_extension("") == earlier
 }
 
 /// What is at `path`, or `None` if nothing is. Unlike `Path::exists`, it fails if the system cannot tell.

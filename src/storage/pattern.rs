@@ -3,6 +3,7 @@
 //! The glob crate only matches the names here. Its own walk takes some folders that it cannot look into
 //! for empty, and leaves out names that are not UTF-8.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use glob::Pattern;
@@ -19,15 +20,8 @@ pub(super) fn matches(path: &Path, folder: &Path, suffixes: FileSuffixes) -> Res
     let exists = look_up(path)?.is_some();
     let rest = path.strip_prefix(folder).ok().and_then(Path::to_str).filter(|_| !exists);
     let Some(pattern) = rest else { return Ok(vec![path.to_owned()]) };
-    let range = |braces: &str| {
-        let (first, last) = braces.split('}').next()?.split_once("..")?;
-        Some((last.split("..").next()?.parse::<f64>().ok()? - first.parse::<f64>().ok()?).abs() + 1.0)
-    };
-    if pattern.split('{').skip(1).filter_map(range).product::<f64>() > MAX_EXPANSION {
-        return Err(Error::in_file(path, format_args!("the pattern stands for over {MAX_EXPANSION} files")));
-    }
     let mut found = Vec::new();
-    for pattern in bracoxide::explode(pattern).unwrap_or_else(|_| vec![pattern.to_owned()]) {
+    for pattern in expand_braces(pattern, path)? {
         let (before, plain) = (found.len(), folder.join(&pattern));
         if look_up(&plain)?.is_none() {
             found.extend(wildcard_matches(folder, &pattern, suffixes)?);
@@ -38,6 +32,28 @@ pub(super) fn matches(path: &Path, folder: &Path, suffixes: FileSuffixes) -> Res
         }
     }
     Ok(found)
+}
+
+/// What the braces in `pattern` stand for. An error names the pattern as `shown`.
+pub(super) fn expand_braces(pattern: &str, shown: &Path) -> Result<Vec<String>> {
+    let range = |braces: &str| {
+        let (first, last) = braces.split('}').next()?.split_once("..")?;
+        Some((last.split("..").next()?.parse::<f64>().ok()? - first.parse::<f64>().ok()?).abs() + 1.0)
+    };
+    if pattern.split('{').skip(1).filter_map(range).product::<f64>() > MAX_EXPANSION {
+        return Err(Error::in_file(shown, format_args!("the pattern stands for over {MAX_EXPANSION} files")));
+    }
+    Ok(bracoxide::explode(pattern).unwrap_or_else(|_| vec![pattern.to_owned()]))
+}
+
+pub(super) fn has_wildcard(pattern: &str) -> bool {
+    pattern.contains(['*', '?', '['])
+}
+
+/// Whether one `part` of a pattern matches a file or folder. A wildcard passes over what is no part of the data.
+pub(super) fn name_matches(part: &str, name: &OsStr, suffixes: FileSuffixes) -> bool {
+    let matches = |pattern: Pattern| pattern.matches(&name.to_string_lossy());
+    name == part || (part.starts_with('_') || !suffixes.skips(name)) && Pattern::new(part).is_ok_and(matches)
 }
 
 /// What `pattern` matches below `folder`, in order.
@@ -62,15 +78,14 @@ fn matches_in(folder: &Path, part: &str, suffixes: FileSuffixes) -> Result<Vec<P
         return folders_below(folder, suffixes);
     }
     let unread = |cause| Error::reading(folder, cause);
-    let Some(pattern) = Pattern::new(part).ok().filter(|_| part.contains(['*', '?', '['])) else {
+    if !has_wildcard(part) || Pattern::new(part).is_err() {
         let path = folder.join(part);
         return Ok(Vec::from_iter(unless_missing(path.symlink_metadata().map_err(unread))?.map(|_| path)));
-    };
+    }
     let mut found = Vec::new();
     for entry in folder.read_dir().map_err(unread)? {
         let name = entry.map_err(unread)?.file_name();
-        let is_wanted = part.starts_with('_') || !suffixes.skips(&name);
-        if is_wanted && pattern.matches(&name.to_string_lossy()) {
+        if name_matches(part, &name, suffixes) {
             found.push(folder.join(name));
         }
     }

@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use super::Location;
+
 /// The split that is scored if there is no test split, and tuned on if there is no validation split.
 const EVAL: &str = "eval";
 /// Files that lie beside the splits and hold no samples of them.
@@ -102,7 +104,7 @@ struct FolderMentions {
 
 /// A file that a path stands for.
 pub struct ListedFile {
-    pub path: PathBuf,
+    pub location: Location,
     /// The deepest folder that the user spelled out on the way to it.
     pub(super) typed: PathBuf,
     /// The name of its split.
@@ -112,9 +114,9 @@ pub struct ListedFile {
 fn folders_of(files: &[ListedFile]) -> HashMap<&Path, FolderMentions> {
     let mut folders = HashMap::new();
     for file in files {
-        let mut mentions = Vec::from_iter(Mention::in_file(&file.path));
+        let mut mentions = Vec::from_iter(Mention::in_file(&file.location.path));
         let (mut child, mut has_split_folder) = (None::<Mention>, false);
-        for path in file.path.ancestors().skip(1) {
+        for path in file.location.path.ancestors().skip(1) {
             let new = || FolderMentions { mention: Mention::in_folder(path), ..FolderMentions::default() };
             let folder = folders.entry(path).or_insert_with(new);
             for mention in &mentions {
@@ -170,29 +172,33 @@ fn shard_prefix(path: &Path) -> Option<String> {
 pub(super) fn assign(files: &mut [ListedFile]) {
     let folders = folders_of(files);
     let by_folder = |file: &ListedFile| {
-        let splits =
-            file.path.ancestors().skip(1).filter_map(|path| split_of_folder(path, &file.typed, &folders));
+        let splits = file
+            .location
+            .path
+            .ancestors()
+            .skip(1)
+            .filter_map(|path| split_of_folder(path, &file.typed, &folders));
         splits.last().map(str::to_owned)
     };
     let by_folder: Vec<_> = files.iter().map(by_folder).collect();
     let mut prefixes: HashMap<_, BTreeSet<_>> = HashMap::new();
     for (file, by_folder) in files.iter_mut().zip(&by_folder) {
-        file.split = by_folder.clone().or_else(|| Some(Mention::in_file(&file.path)?.split));
-        let group = (file.path.with_file_name(""), file.split.clone());
-        prefixes.entry(group).or_default().extend(shard_prefix(&file.path));
+        file.split = by_folder.clone().or_else(|| Some(Mention::in_file(&file.location.path)?.split));
+        let group = (file.location.path.with_file_name(""), file.split.clone());
+        prefixes.entry(group).or_default().extend(shard_prefix(&file.location.path));
     }
     let has_splits = files.iter().any(|file| file.split.is_some());
     for (file, _) in files.iter_mut().zip(by_folder).filter(|(_, by_folder)| by_folder.is_none()) {
-        let folder = file.path.with_file_name("");
+        let folder = file.location.path.with_file_name("");
         // `train_sft` is the training split, unless `train_gen` lies beside it.
         let has_namesakes = prefixes[&(folder.clone(), file.split.clone())].len() > 1;
-        let stem = lower_case(file.path.file_stem());
+        let stem = lower_case(file.location.path.file_stem());
         let is_own_split = match file.split {
             _ if has_namesakes && folder.ends_with("data") => true,
             Some(_) => has_namesakes && words(&stem).next().and_then(Split::of_word).is_some(),
             None => has_splits,
         };
-        if let Some(prefix) = shard_prefix(&file.path).filter(|_| is_own_split) {
+        if let Some(prefix) = shard_prefix(&file.location.path).filter(|_| is_own_split) {
             file.split = Some(prefix);
         } else if has_splits && SIDE_FILES.contains(&stem.as_str()) {
             file.split = Some(stem);
@@ -221,7 +227,7 @@ fn check_assigned(files: &[ListedFile]) -> Result<(), String> {
         Some(file) => Err(format!(
             "{} belongs to none of the splits ({}); move it into a split's folder, or give a pattern that \
              leaves it out",
-            file.path.display(),
+            file.location.path.display(),
             names(files).join(", ")
         )),
         None => Ok(()),
@@ -235,7 +241,7 @@ fn name_of<'a>(split: Split, names: &[&'a str]) -> Option<&'a str> {
 }
 
 /// The files of the split that the user asked for.
-pub(super) fn choose(files: &[ListedFile], wanted: &str) -> Result<Vec<PathBuf>, String> {
+pub(super) fn choose(files: &[ListedFile], wanted: &str) -> Result<Vec<Location>, String> {
     let (names, wanted) = (names(files), wanted.to_lowercase());
     if names.is_empty() {
         return Err("no file's name says which split it is; leave `split` out".to_owned());
@@ -247,9 +253,10 @@ pub(super) fn choose(files: &[ListedFile], wanted: &str) -> Result<Vec<PathBuf>,
     };
     let is_word = Split::of_word(&wanted).is_some();
     let is_wanted = |file: &&ListedFile| {
-        file.split.as_deref() == Some(name) || !is_word && shard_prefix(&file.path).as_deref() == Some(name)
+        file.split.as_deref() == Some(name)
+            || !is_word && shard_prefix(&file.location.path).as_deref() == Some(name)
     };
-    let chosen: Vec<_> = files.iter().filter(is_wanted).map(|file| file.path.clone()).collect();
+    let chosen: Vec<_> = files.iter().filter(is_wanted).map(|file| file.location.clone()).collect();
     if chosen.is_empty() {
         return Err(format!("it holds only the splits {}, and no `{wanted}`", names.join(", ")));
     }
@@ -258,11 +265,11 @@ pub(super) fn choose(files: &[ListedFile], wanted: &str) -> Result<Vec<PathBuf>,
 
 /// The files of the training, validation and test splits, of those that there are.
 #[cfg(feature = "cli")]
-pub fn divide(files: &[ListedFile]) -> Result<Vec<(Split, Vec<PathBuf>)>, String> {
+pub fn divide(files: &[ListedFile]) -> Result<Vec<(Split, Vec<Location>)>, String> {
     let names = names(files);
     if names.len() < 2 && files.iter().all(|file| file.split == files[0].split) {
         let split = names.first().and_then(|name| Split::of_name(name)).unwrap_or(Split::Train);
-        return Ok(vec![(split, files.iter().map(|file| file.path.clone()).collect())]);
+        return Ok(vec![(split, files.iter().map(|file| file.location.clone()).collect())]);
     }
     check_assigned(files)?;
     let (mut parts, mut unused) = (Vec::new(), names.clone());
@@ -299,7 +306,7 @@ pub(super) fn check_asked_for(path: &Path, files: &[ListedFile], is_mixed: bool)
     let spelled = lower_case(Some(path.strip_prefix(above).unwrap_or(path).as_os_str()));
     let is_split_folder =
         |folder| Mention::in_folder(folder).is_some_and(|found| found.is_plain && found.split == name);
-    let is_spelled = first.path == path
+    let is_spelled = first.location.path == path
         || words(&spelled).any(|word| Split::of_word(word) == split)
         || above.ancestors().any(is_split_folder);
     if is_mixed && !is_spelled && split.is_some_and(|split| split != Split::Train) {

@@ -1,24 +1,22 @@
 //! Tells whether a path holds images, shards, Parquet, safetensors or tokens, and finds its splits.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use flate2::read::GzDecoder;
-use walkdir::WalkDir;
-
+use super::folders::{INSPECTED_ENTRIES, entries, folders, some_files};
 use super::naming;
 use super::{Hints, Purpose};
 use crate::error::{Error, Result};
-use crate::formats::{ImageFormat, OpenStore, ProgressTimer, StoreFormat, Windows, tensor_names};
+use crate::formats::{Found, ImageFormat, OpenStore, ProgressTimer, StoreFormat, Windows, tensor_names};
 use crate::process::warn;
-use crate::storage::{FileSuffixes, Split, divide, is_folder, is_junk, look_up, unless_missing};
+use crate::storage::{
+    Access, Compression, Cursor, FileSuffixes, Finder, Location, PathKind, Split, divide, is_url,
+    unless_missing,
+};
 
-/// The entries of a folder that are looked at to tell what it holds.
-const INSPECTED_ENTRIES: usize = 10_000;
 const MANY_IMAGES: usize = 100;
 const BY_SUFFIX: [(FileSuffixes, StoreFormat); 3] = [
     (FileSuffixes::PARQUET, StoreFormat::Parquet),
@@ -40,11 +38,12 @@ pub struct Part {
 /// The splits at `path` that `purpose` needs, the main one first. There are none if it holds a text
 /// table or NumPy's or IDX arrays.
 pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> {
+    let finder = Finder::of_command();
     let Some(format) = format_of(path, hints)? else { return Ok(Vec::new()) };
     let mut found = match format.suffixes() {
         None => image_splits(path)?,
-        Some(_) if look_up(path)?.is_some_and(|found| found.is_file()) => {
-            vec![(Split::Train, vec![path.to_owned()])]
+        Some(_) if finder.kind(path)? == Some(PathKind::File) => {
+            vec![(Split::Train, vec![finder.file(path)?])]
         }
         Some(suffixes) => file_splits(path, suffixes)?,
     };
@@ -70,8 +69,8 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
         // The test split, or else the validation split.
         found.drain(..found.len() - 1);
     }
-    let open = |(split, files): (Split, Vec<PathBuf>)| {
-        let source = if let [only] = &files[..] { only.clone() } else { path.to_owned() };
+    let open = |(split, mut files): (Split, Vec<Location>)| {
+        let source = if let [only] = &files[..] { only.path.clone() } else { path.to_owned() };
         let mut timer = ProgressTimer::new();
         let report = &mut |found| {
             if let Some(line) = timer.due(found) {
@@ -83,7 +82,7 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
         let wanted = match format {
             StoreFormat::Safetensors => wanted_tensors(&files, wanted, hints, &mut excluded)?,
             StoreFormat::Parquet => {
-                if has_split_key(&files[0]) {
+                if has_split_key(&files[0].path) {
                     excluded.push("split".to_owned());
                 }
                 // A field within a list of structs is a column only if it is asked for.
@@ -93,12 +92,22 @@ pub fn parts(path: &Path, hints: &Hints, purpose: Purpose) -> Result<Vec<Part>> 
             // Members that cannot be read then fail only if their column is used.
             _ => (hints.has_known_features() || !hints.ignore_columns.is_empty()).then(Vec::new),
         };
-        let root = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
-        let store = format.open(&[root], &files, None, wanted.as_deref(), report)?;
+        for file in &mut files {
+            file.path = absolute(&file.path)?;
+        }
+        let found = Found { roots: &[absolute(path)?], files: &files, is_lone: files.len() == 1 };
+        let store = format.open_found(found, wanted.as_deref(), finder, report)?;
         store.print_warnings();
         Ok(Part { split, format, source, store, excluded })
     };
     found.into_iter().map(open).collect()
+}
+
+fn absolute(path: &Path) -> Result<PathBuf> {
+    if is_url(path) {
+        return Ok(path.to_owned());
+    }
+    std::path::absolute(path).map_err(|cause| Error::reading(path, cause))
 }
 
 fn is_ignored(name: &str, hints: &Hints) -> bool {
@@ -107,7 +116,7 @@ fn is_ignored(name: &str, hints: &Hints) -> bool {
 
 /// The tensors to open: those of the split, or else all, less the ignored ones, which go into `excluded`.
 fn wanted_tensors(
-    files: &[PathBuf],
+    files: &[Location],
     of_split: Option<Vec<String>>,
     hints: &Hints,
     excluded: &mut Vec<String>,
@@ -141,27 +150,29 @@ fn format_of(path: &Path, hints: &Hints) -> Result<Option<StoreFormat>> {
     }
     let by_suffix =
         BY_SUFFIX.iter().find(|(suffixes, _)| suffixes.matches(path.as_os_str())).map(|(_, format)| *format);
-    match look_up(path)? {
-        Some(found) if found.is_dir() => folder_format(path),
-        Some(found) if found.is_file() => Ok(file_format(path)?.or(by_suffix)),
+    match Finder::of_command().kind(path)? {
+        Some(PathKind::Folder) => folder_format(path),
+        Some(PathKind::File) => Ok(file_format(path)?.or(by_suffix)),
         // A pipe can be read only once.
-        Some(_) => Ok(None),
+        Some(PathKind::Other) => Ok(None),
         None => Ok(by_suffix),
     }
 }
 
-fn start_of(path: &Path) -> io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    File::open(path)?.take(512).read_to_end(&mut start)?;
-    if start.starts_with(&[0x1f, 0x8b]) {
+fn start_of(file: &Location) -> io::Result<Vec<u8>> {
+    let (open, mut start) = (file.try_open(Access::Exact)?, Vec::new());
+    let bytes = || BufReader::new(Cursor::new(&open, 0));
+    bytes().take(512).read_to_end(&mut start)?;
+    if let Some(compression) = Compression::of(&start) {
         start.clear();
-        GzDecoder::new(File::open(path)?).take(512).read_to_end(&mut start)?;
+        compression.decoder(bytes())?.take(512).read_to_end(&mut start)?;
     }
     Ok(start)
 }
 
 fn file_format(path: &Path) -> Result<Option<StoreFormat>> {
-    let start = unless_missing(start_of(path).map_err(|cause| Error::reading(path, cause)))?;
+    let file = Finder::of_command().file(path)?;
+    let start = unless_missing(start_of(&file).map_err(|cause| Error::reading(path, cause)))?;
     Ok(match &start.unwrap_or_default()[..] {
         [b'P', b'A', b'R', b'1', ..0x20, ..] => Some(StoreFormat::Parquet),
         [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Some(StoreFormat::Safetensors),
@@ -180,23 +191,12 @@ fn folder_format(folder: &Path) -> Result<Option<StoreFormat>> {
         }
     }
     let (mut images, mut others) = (0, [0; BY_SUFFIX.len()]);
-    let walk = WalkDir::new(folder).min_depth(1).follow_links(true).into_iter();
-    for entry in walk.filter_entry(|entry| !is_junk(entry.file_name())).take(INSPECTED_ENTRIES) {
-        let path = entry.as_ref().map_or_else(walkdir::Error::path, |entry| Some(entry.path()));
-        let below = path.and_then(|path| path.strip_prefix(folder).ok());
-        let is_scratch =
-            below.is_some_and(|below| below.iter().any(|name| FileSuffixes::PARQUET.skips(name)));
-        let entry = match entry.map_err(|cause| Error::reading(folder, cause)) {
-            // Somebody else's folder beside the tables is no part of the data.
-            Err(error) if (has_tables || is_scratch) && error.raw_os_error() == Some(libc::EACCES) => None,
-            entry => unless_missing(entry)?,
-        };
-        let Some(entry) = entry.filter(|entry| !entry.file_type().is_dir()) else { continue };
+    for path in some_files(folder, has_tables)? {
         images += usize::from(
-            entry.path().extension().is_some_and(|extension| ImageFormat::is_extension(extension.as_bytes())),
+            path.extension().is_some_and(|extension| ImageFormat::is_extension(extension.as_bytes())),
         );
         for (count, (suffixes, _)) in others.iter_mut().zip(BY_SUFFIX) {
-            *count += usize::from(suffixes.matches(entry.file_name()));
+            *count += usize::from(suffixes.matches(path.as_os_str()));
         }
     }
     let commonest = others.into_iter().zip(BY_SUFFIX).rev().max_by_key(|(count, _)| *count);
@@ -205,28 +205,6 @@ fn folder_format(folder: &Path) -> Result<Option<StoreFormat>> {
         return Ok(Some(StoreFormat::Images));
     }
     Ok((most > 0 && !has_tables).then_some(format))
-}
-
-/// What `folder` holds, which is nothing if it is missing or is a file.
-fn entries(folder: &Path) -> Result<impl Iterator<Item = Result<PathBuf>>> {
-    let unread = move |cause: io::Error| Error::reading(folder, cause);
-    let entries = unless_missing(folder.read_dir().map_err(unread))?.into_iter().flatten();
-    Ok(entries.map(move |entry| Ok(entry.map_err(unread)?.path())))
-}
-
-/// Up to `most` of the folders in `folder`.
-fn folders(folder: &Path, most: usize) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    for path in entries(folder)? {
-        let path = path?;
-        if !is_junk(path.file_name().unwrap_or_default()) && is_folder(&path)? {
-            found.push(path);
-        }
-        if found.len() == most {
-            break;
-        }
-    }
-    Ok(found)
 }
 
 /// `folder`, or the only folder in it. Unpacking an archive often leaves one around the classes or the splits.
@@ -239,7 +217,7 @@ fn unwrapped(folder: &Path) -> Result<PathBuf> {
 
 /// The splits of a folder of images. `train` is a split if it holds folders or has only splits beside it.
 /// Otherwise it is a class of vehicles.
-fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
+fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<Location>)>> {
     let root = &unwrapped(root)?;
     let mut all = folders(root, usize::MAX)?;
     all.sort();
@@ -259,18 +237,21 @@ fn image_splits(root: &Path) -> Result<Vec<(Split, Vec<PathBuf>)>> {
                     first[0].display()
                 ));
             }
-            splits.into_iter().map(|(split, folder)| Ok((split, vec![unwrapped(&folder[0])?]))).collect()
+            splits
+                .into_iter()
+                .map(|(split, folder)| Ok((split, vec![Location::local(unwrapped(&folder[0])?)])))
+                .collect()
         }
-        _ => Ok(vec![(Split::Train, vec![root.to_owned()])]),
+        _ => Ok(vec![(Split::Train, vec![Location::local(root)])]),
     }
 }
 
 /// The splits of the files that `path` stands for.
-fn file_splits(path: &Path, suffixes: FileSuffixes) -> Result<Vec<(Split, Vec<PathBuf>)>> {
-    let files = suffixes.list(path)?;
+fn file_splits(path: &Path, suffixes: FileSuffixes) -> Result<Vec<(Split, Vec<Location>)>> {
+    let files = suffixes.list(path, Finder::of_command())?;
     let splits = divide(&files).map_err(|problem| Error::in_file(path, problem))?;
-    let used: HashSet<_> = splits.iter().flat_map(|(_, files)| files).collect();
-    let unused = files.iter().filter(|file| !used.contains(&file.path));
+    let used: HashSet<_> = splits.iter().flat_map(|(_, files)| files).map(|file| &file.path).collect();
+    let unused = files.iter().filter(|file| !used.contains(&file.location.path));
     for name in unused.filter_map(|file| file.split.as_deref()).collect::<BTreeSet<_>>() {
         warn(&format!("the split `{name}` of {} is not used", path.display()));
     }

@@ -1,6 +1,5 @@
 //! A file's bytes: mapped where possible, and otherwise decompressed or read into memory once.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +9,7 @@ use flate2::bufread::MultiGzDecoder;
 use crate::error::{Error, Result};
 use crate::formats::NPY_MAGIC;
 use crate::shm::check_memory;
+use crate::storage::{Access, ByteSource, Finder};
 
 /// The bytes of `numbers`, without a copy.
 pub(super) fn bytes_of<T: bytemuck::Pod + Send>(numbers: Vec<T>) -> Bytes {
@@ -61,8 +61,17 @@ pub(super) struct Input {
 
 impl Input {
     pub fn open(path: &Path) -> Result<Self> {
+        let location = Finder::of_command().file(path)?;
         let read = || -> io::Result<Bytes> {
-            let mut file = File::open(path)?;
+            let mut file = match location.try_open(Access::Blocks)? {
+                ByteSource::Local(file) => file,
+                remote => {
+                    let len = remote.len()? as usize;
+                    check_memory(len, "a remote table", "download it first").map_err(io::Error::other)?;
+                    let mut bytes = vec![0; len];
+                    return remote.read_exact_at(&mut bytes, 0).map(|()| Bytes::from_owner(bytes));
+                }
+            };
             if file.metadata()?.is_file() {
                 // SAFETY: this rests on the user, who must not change a table's file while the command reads it. No
                 // lock could prevent that, and a copy would limit tables to the size of the memory. The bytes are

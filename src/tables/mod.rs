@@ -11,6 +11,7 @@ mod detect;
 mod dialect;
 mod encoding;
 mod features;
+mod folders;
 mod from_source;
 mod guess;
 mod header;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::columns::LabelPresence;
 use super::contents::{Reading, Readings};
+use super::folders::{entries, is_folder};
 use super::input::{Input, TableFormat};
 use super::naming::{self, Pair, is_table_file};
 use super::table::{Table, Values};
@@ -13,7 +14,7 @@ use super::{ClassCase, Media, Part, delimited, idx, npy, parts};
 use crate::error::{Error, Result};
 use crate::formats::StoreFormat;
 use crate::process::warn;
-use crate::storage::{Split, is_folder, look_up};
+use crate::storage::{Finder, PathKind, Split};
 
 const DIGITS: &[u8] = include_bytes!("digits/digits.csv.gz");
 const NAMING: &str = "name them like x_train, y_train, x_test and y_test, or give the files one by one";
@@ -231,13 +232,13 @@ fn read_archive(input: &Input, hints: &Hints, purpose: Purpose) -> Result<Tables
 fn list_folder(path: &Path) -> Result<(PathBuf, Vec<String>)> {
     let raw = path.join("raw");
     let (folder, mut files) = (if is_folder(&raw)? { raw } else { path.to_owned() }, Vec::new());
-    for entry in folder.read_dir().map_err(|cause| Error::reading(&folder, cause))? {
-        let entry = entry.map_err(|cause| Error::reading(&folder, cause))?;
-        if let Ok(name) = entry.file_name().into_string()
-            && is_table_file(&name)
-            && look_up(&entry.path())?.is_some_and(|found| found.is_file())
+    for path in entries(&folder)? {
+        let path = path?;
+        if let Some(name) = path.file_name().and_then(|name| name.to_str())
+            && is_table_file(name)
+            && Finder::of_command().kind(&path)? == Some(PathKind::File)
         {
-            files.push(name);
+            files.push(name.to_owned());
         }
     }
     files.sort();

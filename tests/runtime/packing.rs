@@ -11,8 +11,10 @@ fn fields(pack: Pack) -> [Vec<i64>; 3] {
 tests!(
     fn sequences_and_token_files_give_the_same_rows() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, builder) =
-            (folder.path().join("a.bin"), Pack::builder(4, Some(0)).cache_dir(folder.path()));
+        let (file, builder) = (
+            folder.path().join("a.bin"),
+            Pack::builder(4, Some(0)).storage(ringfeed::Storage::new().cache(folder.path())),
+        );
         std::fs::write(&file, [8, 0, 5, 6, 7, 0, 9, 0]).unwrap();
         for (packing, expected) in [
             (
@@ -38,7 +40,11 @@ tests!(
         let model = r#"{"type": "WordLevel", "vocab": {"?": 0, "a": 1, "b": 2}, "unk_token": "?"}"#;
         let parts = r#""version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}"#;
         std::fs::write(&tokenizer, format!(r#"{{{parts}, "model": {model}}}"#)).unwrap();
-        let builder = || Text::builder([&lines], &tokenizer).column("body").cache_dir(folder.path());
+        let builder = || {
+            Text::builder([&lines], &tokenizer)
+                .column("body")
+                .storage(ringfeed::Storage::new().cache(folder.path()))
+        };
         assert!(builder().open().unwrap_err().to_string().starts_with("line 2 of"));
         assert!(builder().on_error(OnError::Skip(0)).open().is_err());
         let text = builder().on_error(OnError::Skip(1)).open().unwrap();

@@ -77,6 +77,10 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
 
 
+def is_concatenation(dataset: Any) -> bool:
+    return type(dataset) is torch.utils.data.ConcatDataset
+
+
 def draw_seeds(count: int, generator: Any = None) -> list[int]:
     """Draws seeds from torch's generator. They are the same whether drawn together or one by one."""
     return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()

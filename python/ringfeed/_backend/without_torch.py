@@ -191,6 +191,10 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
     return None
 
 
+def is_concatenation(dataset: Any) -> bool:
+    return False
+
+
 def draw_seeds(count: int, generator: Any = None) -> list[int]:
     return list(map(int, (generator or np.random).randint(2**62, size=count)))
 

@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from .._common.public import public
 from .source import Paths, Source
+from .storage import Storage
 
 
 @public
@@ -15,7 +16,8 @@ class TarShards(Source):
     """Tar shards in the WebDataset convention. A sample is a dict: `image`, `label`, `__key__` and so on.
 
     Args:
-        paths: Files, folders, or patterns such as "train-{000..127}.tar".
+        paths: Files, folders, URLs, or patterns such as "train-{000..127}.tar". A shard may be
+            compressed with gzip or zstd.
         transform: What is done to each image, as in `ImageFolder`.
         columns: The members of a sample to read. The default is all.
         split: Chooses among a folder's files, such as "train" or "test".
@@ -26,6 +28,7 @@ class TarShards(Source):
         layout: "CHW", or "HWC" to put the channels last.
         exif_rotate: Whether to turn images upright as their EXIF tag says.
         cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         With a shard whose members are `a.png`, `a.cls`, `b.png` and `b.cls`:
@@ -43,7 +46,7 @@ class Parquet(Source):
     """Parquet files, such as Hugging Face stores. A sample is a dict of its row's columns.
 
     Args:
-        paths: Files, folders, or patterns such as "data/train-*.parquet".
+        paths: Files, folders, URLs, or patterns such as "data/train-*.parquet".
         transform: What is done to each image, as in `ImageFolder`.
         columns: The columns to read. The default is all.
         split: Chooses among a folder's files, such as "train" or "test".
@@ -55,6 +58,7 @@ class Parquet(Source):
         exif_rotate: Whether to turn images upright as their EXIF tag says. The default is to turn those in
             files that `datasets` wrote.
         cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         With a table whose column `tokens` has the rows `[5, 6]` and `[7]`:
@@ -72,9 +76,10 @@ class Safetensors(Source):
     """Safetensors files. A sample is a dict with one row of each tensor.
 
     Args:
-        paths: Files, folders or patterns.
+        paths: Files, folders, URLs or patterns.
         columns: The tensors to read. The default is all.
         split: Chooses among a folder's files, such as "train" or "test".
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         With a file whose tensor `x` is `[[1.0, 2.0], [3.0, 4.0]]`:
@@ -86,9 +91,9 @@ class Safetensors(Source):
     _format = "safetensors"
 
     def __init__(
-        self, paths: Paths, *, columns: Sequence[str] | None = None, split: str | None = None
+        self, paths: Paths, *, columns: Sequence[str] | None = None, split: str | None = None, storage: Storage | None = None
     ) -> None:
-        super().__init__(paths, split=split, columns=columns)
+        super().__init__(paths, split=split, columns=columns, storage=storage)
 
 
 @public
@@ -96,11 +101,12 @@ class TokenFile(Source):
     """Flat files of tokens. A sample is a window of them, as int64.
 
     Args:
-        paths: Files, folders or patterns.
+        paths: Files, folders, URLs or patterns.
         length: The tokens in a window.
         stride: The tokens from one window's start to the next one's. The default is `length`.
         dtype: The type of the stored tokens, for a file that does not state it.
         split: Chooses among a folder's files, such as "train" or "test".
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         >>> import numpy as np
@@ -120,8 +126,9 @@ class TokenFile(Source):
         stride: int | None = None,
         dtype: npt.DTypeLike | None = None,
         split: str | None = None,
+        storage: Storage | None = None,
     ) -> None:
         sizes = [max(0, operator.index(size)) for size in (length, length if stride is None else stride)]
         name = None if dtype is None else np.dtype(dtype).str.lstrip("<|")
         self._token_windows = name, sizes[0], sizes[1]
-        super().__init__(paths, split=split)
+        super().__init__(paths, split=split, storage=storage)

@@ -9,7 +9,8 @@ import numpy as np
 
 from .. import _native
 from .._common.public import public
-from .source import Layout, Path, Source, absolute
+from .source import Layout, Path, Source, absolute, is_url
+from .storage import Storage
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -66,9 +67,9 @@ class _ImageFiles(Source):
             if not isinstance(path, str | bytes | os.PathLike):
                 raise TypeError(f"row {row} has {path!r} for its path")
             name = os.fsencode(os.path.expanduser(path))
-            if b"://" in name or b"\0" in name or not name:
-                raise ValueError(f"row {row} has {path!r}, which is no path of a file on this machine")
-            listed += os.path.join(folder, name) + b"\0"
+            if b"\0" in name or not name:
+                raise ValueError(f"row {row} has {path!r}, which is no path of a file")
+            listed += (name if is_url(name) else os.path.join(folder, name)) + b"\0"
         self._listing = (bytes(listed), labels, classes)
 
     def _open(self) -> _native.Source:
@@ -76,7 +77,7 @@ class _ImageFiles(Source):
             return super()._open()
         paths, labels, classes = self._listing
         stored = None if labels is None else (labels.dtype.str.lstrip("<|"), labels.shape, labels.tobytes())
-        return _native.Source.listed(paths, stored, classes)
+        return _native.Source.listed(paths, stored, classes, self._storage)
 
     @cached_property
     def class_to_idx(self) -> dict[str, int]:
@@ -129,7 +130,7 @@ class ImageFolder(_ImageFiles):
     It takes the arguments of torchvision's, and a subclass may override `find_classes` or `make_dataset`.
 
     Args:
-        root: The folder.
+        root: The folder, or its URL.
         transform: A list of `ringfeed.transforms`, which run in Rust. Other callables work too, more slowly.
             Torchvision's and timm's pipelines get a Pillow image, and others a uint8 tensor of shape
             (3, height, width).
@@ -140,6 +141,7 @@ class ImageFolder(_ImageFiles):
         layout: "CHW", or "HWC" to put the channels last.
         exif_rotate: Whether to turn images upright as their EXIF tag says.
         cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         With the files `photos/cat/0.png` and `photos/dog/0.png`:
@@ -165,6 +167,7 @@ class ImageFolder(_ImageFiles):
         layout: Layout = "CHW",
         exif_rotate: bool = False,
         cache_bytes: float = 0,
+        storage: Storage | None = None,
     ) -> None:
         self.root, self.target_transform, self._allows_empty = root, target_transform, allow_empty
         if loader is not None:
@@ -172,15 +175,19 @@ class ImageFolder(_ImageFiles):
                 raise ValueError(
                     "exif_rotate and cache_bytes are for the built-in decoders, not for a loader"
                 )
+            if is_url(root):
+                raise ValueError("a loader opens files on this machine; leave it out for a remote folder")
             self.loader = loader
         hooks = ("find_classes", "make_dataset", "extensions")
         if is_valid_file or any(
             getattr(type(self), name) is not getattr(ImageFolder, name) for name in hooks
         ):
+            if is_url(root):
+                raise ValueError("a remote folder cannot be listed in Python; give `Images` the files' URLs")
             self._list_in_python(is_valid_file)
-        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes)
+        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes, storage=storage)
         if not self.classes:
-            raise FileNotFoundError(f"{root} has no folder of images for any class")
+            raise FileNotFoundError(f"{_native.without_secrets(os.fspath(root))} has no folder of images for any class")
 
     def _list_in_python(self, is_valid_file: Callable[[str], bool] | None) -> None:
         root = os.path.expanduser(self.root) if isinstance(self.root, str) else self.root
@@ -265,7 +272,7 @@ class Images(_ImageFiles):
     """Image files that a table lists. A sample is `(image, label)`, or the image if there are no labels.
 
     Args:
-        paths: The files, as a list, an array or a table's column.
+        paths: The files or their URLs, as a list, an array or a table's column.
         labels: A label for each file. Numbers and arrays stay as they are, and texts are numbered.
         transform: What is done to each image, as in `ImageFolder`.
         target_transform: Is applied to each label.
@@ -275,6 +282,7 @@ class Images(_ImageFiles):
         layout: "CHW", or "HWC" to put the channels last.
         exif_rotate: Whether to turn images upright as their EXIF tag says.
         cache_bytes: How much of the decoded images to keep in shared memory, for later epochs.
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         >>> photos = ringfeed.Images(["dog/0.png", "cat/0.png"], ["dog", "cat"], root="photos")
@@ -294,6 +302,7 @@ class Images(_ImageFiles):
         layout: Layout = "CHW",
         exif_rotate: bool = False,
         cache_bytes: float = 0,
+        storage: Storage | None = None,
     ) -> None:
         if isinstance(paths, str | bytes | os.PathLike):
             raise TypeError("paths should be a list of image files; for a folder, use ImageFolder")
@@ -301,4 +310,4 @@ class Images(_ImageFiles):
         self._list(paths, root, *((None, []) if labels is None else _numbered(labels, classes)))
         self.root, self.target_transform = root, target_transform
         self._form = "value" if labels is None else "tuple"
-        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes)
+        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes, storage=storage)

@@ -13,7 +13,8 @@ from .._common.proxy import unwrapped
 from .._common.public import public
 from .._inspect.contents import Contents
 from .formats import TokenFile
-from .source import Path, Source, absolute
+from .source import Source
+from .storage import Storage, checked
 from .text import Text
 
 _IGNORED = -100
@@ -91,7 +92,7 @@ class Pack(Source):
             that are longer than a row, and pads a little.
         end_token: The id that ends each document, or None to add none. The default is the tokenizer's for a
             `Text`, and None for conversations and your own sequences. For a `TokenFile` it has to be given.
-        cache_dir: The cache's folder. The default is that of the `Text`, or else as for a `Text`.
+        storage: Says where the cache is. The default is that of `data`.
 
     Example:
         >>> rows = ringfeed.Pack([[5, 6, 7], [8], [9]], 4, "best-fit", end_token=0)
@@ -108,7 +109,7 @@ class Pack(Source):
         how: Literal["concatenate", "best-fit"] = "concatenate",
         *,
         end_token: int | Literal["auto"] | None = "auto",
-        cache_dir: Path | None = None,
+        storage: Storage | None = None,
     ) -> None:
         data = unwrapped(data)
         if how not in ("concatenate", "best-fit"):
@@ -122,7 +123,8 @@ class Pack(Source):
             end_token = _own_end_token(data, texts)
         if end_token is not None and not 0 <= (end_token := operator.index(end_token)) < 1 << 31:
             raise ValueError(f"end_token should be a token's id, but got {end_token}")
-        cache = next((text._cache_dir for text in texts), None) if cache_dir is None else absolute(cache_dir)
+        storage = checked(storage) or next((own._storage for own in [data, *texts] if isinstance(own, Source)), None)
+        cache = storage.cache if storage else None
         self._rows = (max(0, operator.index(length)), how == "best-fit", end_token, cache)
         self._data = data
         self._digest: int | None = None
@@ -135,7 +137,7 @@ class Pack(Source):
             stored = data._documents
         elif _is_plain(data, TokenFile):
             _, paths, (split, _, _), (dtype, _, _) = data._origin
-            stored = paths, split, dtype
+            stored = paths, split, dtype, data._storage
         else:
             stored = self._digest and _native.Documents.find_sequences(self._digest, self._rows[3])
             stored = stored or _native.Documents.of_sequences(_sequences(data), self._rows)

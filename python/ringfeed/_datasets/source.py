@@ -20,6 +20,7 @@ from .fields import Field, Row
 from .mix import Mix, is_plain_mix, located_in_parts
 from .paired import Paired, ValueRef, image_places
 from .shuffler import Shuffler
+from .storage import Storage, checked
 from .transform_split import TransformSplit, for_tensors
 
 Layout = Literal["CHW", "HWC"]
@@ -33,11 +34,14 @@ def _say(line: str) -> None:
     print(f"ringfeed: {line}", file=sys.stderr, flush=True)
 
 
+def is_url(path: Path | bytes) -> bool:
+    scheme, separator, _ = os.fsdecode(path).partition("://")
+    return bool(separator) and "/" not in scheme
+
+
 def absolute(path: Path) -> str:
-    """The absolute path. A URL is left as it is, so that its refusal can name it."""
-    return (
-        os.fspath(path) if "://" in os.fspath(path) else os.path.join(os.getcwd(), os.path.expanduser(path))
-    )
+    """The absolute path, or a URL as it is."""
+    return os.fspath(path) if is_url(path) else os.path.join(os.getcwd(), os.path.expanduser(path))
 
 
 def _pairs(argument: str, settings: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
@@ -54,6 +58,7 @@ class Source(backend.Dataset[Any]):
     """What a sample is: a dict, a tuple of image and label, or its only field."""
     _token_windows: tuple[str | None, int, int] | None = None
     """The stored type, the length and the stride of windows of tokens."""
+    _storage: Storage | None = None
 
     def __init__(
         self,
@@ -68,7 +73,9 @@ class Source(backend.Dataset[Any]):
         layout: Layout = "CHW",
         exif_rotate: bool | None = None,
         cache_bytes: float = 0,
+        storage: Storage | None = None,
     ) -> None:
+        self._storage = checked(storage)
         if cache_bytes < 0:
             raise ValueError(f"cache_bytes should not be negative, but got {cache_bytes}")
         TransformSplit(transform, layout)
@@ -90,7 +97,7 @@ class Source(backend.Dataset[Any]):
         self.transform = transform
 
     def _open(self) -> _native.Source:
-        return _native.Source(*self._origin, _say)
+        return _native.Source(*self._origin, self._storage, _say)
 
     def _start(self) -> None:
         self._native = self._open()
@@ -215,12 +222,15 @@ class Source(backend.Dataset[Any]):
         vars(self).update(state if "_settings" in state else _from_version_1(state), _cache_bytes=0)
         self._start()
         if (len(self._native), self._native.fingerprint()) != state["_native"]:
-            raise ValueError(f"the data in {self._origin[1][0]} has changed since the data set was made")
+            raise ValueError(f"the data in {self._place()} has changed since the data set was made")
         self.transform = self._transform
+
+    def _place(self) -> str:
+        return _native.without_secrets(self._origin[1][0])
 
     def __repr__(self) -> str:
         names = ", ".join(field.name for field in self._fields)
-        return f"<{type(self).__name__} of {len(self._native)} samples ({names}) in {self._origin[1][0]}>"
+        return f"<{type(self).__name__} of {len(self._native)} samples ({names}) in {self._place()}>"
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from .._common.public import public
 from .._common.warning import warn
 from .chat import Chat
 from .progress_bar import ProgressBar
-from .source import Path, Paths, Source, absolute
+from .source import Paths, Source, absolute
+from .storage import Storage
 from .tokenizer import Tokenizer, Transformers
 
 
@@ -23,7 +24,7 @@ class Text(Source):
     The files are tokenised once, on all cores, into a cache that all ranks and later runs share.
 
     Args:
-        paths: Files, folders, or patterns such as "web/*.jsonl.zst".
+        paths: Files, folders, URLs, or patterns such as "web/*.jsonl.zst".
         tokenizer: A transformers tokenizer, a `tokenizers.Tokenizer`, or the path of a `tokenizer.json`. Any
             truncation or padding that is set on it is not applied.
         column: The key or the column of the documents. The default is "text", or "messages" with `chat`.
@@ -32,7 +33,7 @@ class Text(Source):
         whole_files: Whether each text file is one document. By default each of its lines is one.
         split: Chooses among a folder's files, such as "train" or "test".
         on_error: "raise", or "skip" to leave out bad lines with a warning.
-        cache_dir: The cache's folder. The default is `$RINGFEED_CACHE`, or else `~/.cache/ringfeed`.
+        storage: How URLs are reached, and where the cache is.
 
     Example:
         With a file whose lines are `{"text": "a b"}` and `{"text": "c"}`, and a tokenizer of letters:
@@ -54,20 +55,19 @@ class Text(Source):
         whole_files: bool = False,
         split: str | None = None,
         on_error: Literal["raise", "skip"] = "raise",
-        cache_dir: Path | None = None,
+        storage: Storage | None = None,
     ) -> None:
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error should be "raise" or "skip", but got {on_error!r}')
         if chat and whole_files:
             raise ValueError("whole_files is for text files, and conversations are in JSON Lines or Parquet")
         kind = "conversation" if chat else "file" if whole_files else "line"
-        self._cache_dir = None if cache_dir is None else absolute(cache_dir)
-        self._options = (column, kind, split, on_error == "skip", self._cache_dir)
+        self._options = (column, kind, split, on_error == "skip", storage)
         self._tokenizer = absolute(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
         self._form = "dict" if chat else "value"
         self._key: bytes | None = None
         """The tokenizer's key when the files were tokenised. The user may change the tokenizer afterwards."""
-        super().__init__(paths)
+        super().__init__(paths, storage=storage)
 
     def _wrapped_tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.of(self._tokenizer)

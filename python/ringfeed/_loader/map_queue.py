@@ -5,6 +5,8 @@ from typing import Any
 
 from .._backend import backend
 from .._common.failure import name_of, name_of_batch
+from .._common.warning import warn
+from .._datasets.ahead import cached_sources, fetch_ahead, thrash_warning
 from .batch_queue import END, OMITTED, QueueContext, Raise
 from .config import Seeds
 from .fetch import NO_SKIPS, BatchReport, Fetcher, SkipPlan
@@ -20,9 +22,17 @@ class MapQueue:
         self._context, self._order = context, order
         self._number = -1
         """The batch that `peek` last returned."""
+        sources = list(cached_sources(context.config.dataset))
+        self._is_cached = bool(sources)
+        """Whether any samples are read through the cache."""
+        if sources and order.shuffles_everything() and (warning := thrash_warning(sources)):
+            warn(warning)
 
     def _indices(self, index: Any) -> list[Any]:
         return list(index) if self._context.config.is_batched else [index]
+
+    def _fetch_ahead(self, index: Any) -> None:
+        fetch_ahead(self._context.config.dataset, self._indices(index))
 
     def _name(self, position: int = -1, samples: Any = None) -> str:
         """The name of a sample of the current batch, or with no position, of the batch."""
@@ -74,6 +84,8 @@ class LocalMapQueue(MapQueue):
         self._number = number = next(iter(self._order.cursor.waiting))
         report, index = BatchReport(), self._order.cursor.waiting[number][0]
         draws = self._order.draws(number)
+        if self._is_cached:
+            self._fetch_ahead(index)
         native_batch = self._direct and self._direct.batch(
             index, None, None, partial(backend_seeds, draws, len(index)) if draws else None
         )

@@ -31,6 +31,10 @@ class SamplerRun(ABC):
         """Whether the sampler gives each rank its share."""
         return (self._samplers.ranks() or 1) > 1
 
+    def shuffles_everything(self) -> bool:
+        """Whether any sample may follow any other."""
+        return self._samplers.is_shuffled()
+
     def _first_owed(self) -> int:
         return next(iter(self.cursor.waiting), self.cursor.pulled)
 

@@ -48,6 +48,7 @@ class WorkerMapQueue(MapQueue):
         """The batches below this number were submitted as a guess."""
         self._unsure_files: set[int] = set()
         self._must_resubmit = False
+        self._before_outage: set[int] = set()
         self._base = workers.first_key = workers.first_key + EPOCH_KEYS
         self._placement.begin_epoch(self._base, this_round.changes)
         self._adopt_guess()
@@ -149,6 +150,8 @@ class WorkerMapQueue(MapQueue):
 
     def _send(self, key: int, job: tuple[Any, ...]) -> None:
         index = job[2]
+        if self._is_cached:
+            self._fetch_ahead(index)
         is_plain = type(index[0] if type(index) is list and index else index) is int
         # Plain pickling would send the whole tensor that an index is a view of.
         pickled = pickle.dumps(job if is_plain else NestedPickle(job))
@@ -245,7 +248,17 @@ class WorkerMapQueue(MapQueue):
             batch = self._opener.open(reader, self._upcoming)
         if type(batch) is Raise and batch.is_owed:
             self._retry(self._plan_for(self._number))
+            if self._is_cached and isinstance(batch.error, TimeoutError):
+                return self._outage(batch)
         return batch
+
+    def _outage(self, failure: Raise) -> Any:
+        """Raises an outage once. The batches that were asked for before that get another try."""
+        if self._number in self._before_outage:
+            self._before_outage.remove(self._number)
+            return _AGAIN
+        self._before_outage = set(self._order.cursor.waiting)
+        return failure
 
     def _refusal(self, note: bytes) -> Any:
         """What takes the place of a batch whose worker cannot make any."""

@@ -10,5 +10,6 @@ pub mod plan;
 pub mod policy;
 pub mod source;
 pub mod source_batch;
+pub mod storage;
 pub mod text;
 pub mod worker;

@@ -9,10 +9,11 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
-use ringfeed::internals::{Blocks, Field, Mixing, Nested, Reader, Value};
+use ringfeed::internals::{Blocks, CacheNeed, Field, Mixing, Nested, ReadOptions, Reader, Value};
 use ringfeed::{ColumnRole, DType, Error};
 
 use super::plan::transform_of;
+use super::storage::{self, Reading, StorageSettings, released, storage_of};
 use crate::batch::array::Number;
 use crate::raised;
 
@@ -70,22 +71,27 @@ pub struct SampleField<'a> {
 
 impl SampleField<'_> {
     /// An array, text, bytes, lists and dicts, or None where an optional field has no value.
-    pub fn read(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    pub fn read(self, py: Python<'_>, reading: Reading) -> PyResult<Bound<'_, PyAny>> {
         let Self { reader, row, place, seed } = self;
-        let (field, failed) = (&reader.fields()[place], |failure| unreadable(reader.error(row, failure)));
-        if !reader.has(row, place).map_err(failed)? {
-            return Ok(py.None().into_bound(py));
+        let make = |value: Value<'_>| Python::attach(|py| self.object(py, &value).map(Bound::unbind));
+        let read = || reader.has(row, place)?.then(|| reader.value(row, place, seed, make)).transpose();
+        match storage::read((py, reader, reading), read)? {
+            Ok(object) => Ok(object.unwrap_or_else(|| Ok(py.None()))?.into_bound(py)),
+            Err(failure) => Err(unreadable(reader.error(row, failure))),
         }
-        let object = |value: Value<'_>| match (number_of(py, field)?, &value) {
-            (Some(number), _) => array(py, number, &value),
+    }
+
+    fn object<'py>(self, py: Python<'py>, value: &Value<'_>) -> PyResult<Bound<'py, PyAny>> {
+        let field = &self.reader.fields()[self.place];
+        match (number_of(py, field)?, value) {
+            (Some(number), _) => array(py, number, value),
             (None, Value::Cell(cell)) if field.is_text() => {
                 Ok(PyString::new(py, &String::from_utf8_lossy(&cell.bytes)).into_any())
             }
             (None, Value::Cell(cell)) if field.is_nested() => self.nested(py, &Nested::of(cell)),
             (None, Value::Cell(cell)) => Ok(PyBytes::new(py, &cell.bytes).into_any()),
             (None, Value::Image(..)) => unreachable!("an image's field has a type"),
-        };
-        reader.value(row, place, seed, object).map_err(failed)?
+        }
     }
 
     fn nested<'py>(self, py: Python<'py>, value: &Nested) -> PyResult<Bound<'py, PyAny>> {
@@ -100,9 +106,14 @@ impl SampleField<'_> {
                 Ok(PyBytes::new(py, file).into_any())
             }
             Nested::Image(file) => {
-                let object = |image: Value<'_>, dtype| array(py, Number::named(py, &name_of(dtype))?, &image);
-                let image = self.reader.inner_image((self.row, self.place), file, self.seed, object);
-                image.map_err(|failure| unreadable(self.reader.error(self.row, failure)))?
+                let object = |image: Value<'_>, dtype| {
+                    Python::attach(|py| {
+                        array(py, Number::named(py, &name_of(dtype))?, &image).map(Bound::unbind)
+                    })
+                };
+                let read = || self.reader.inner_image((self.row, self.place), file, self.seed, object);
+                let image = storage::read((py, self.reader, Reading::Sample), read)?;
+                Ok(image.map_err(|failure| unreadable(self.reader.error(self.row, failure)))??.into_bound(py))
             }
             Nested::List(values) => {
                 let values = values.iter().map(|value| self.nested(py, value));
@@ -140,56 +151,66 @@ impl Source {
         paths: Vec<PathBuf>,
         choice: (Option<String>, Option<Vec<String>>, Option<usize>),
         windows: Option<(Option<String>, usize, usize)>,
+        storage: Option<StorageSettings>,
         say: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let mut builder = match (format, windows) {
-            (_, Some((name, length, stride))) => {
-                ringfeed::Source::tokens(paths, name.as_deref().map(token_type).transpose()?, length, stride)
+        let windows = match windows {
+            Some((name, length, stride)) => {
+                Some((name.as_deref().map(token_type).transpose()?, length, stride))
             }
-            ("images", _) => ringfeed::Source::image_folder(&paths[0]),
-            ("shards", _) => ringfeed::Source::tar_shards(paths),
-            ("parquet", _) => ringfeed::Source::parquet(paths),
-            _ => ringfeed::Source::safetensors(paths),
+            None => None,
         };
-        let (split, columns, list_length) = choice;
-        if let Some(split) = split {
-            builder = builder.split(&split);
-        }
-        if let Some(columns) = columns {
-            builder = builder.columns(columns);
-        }
-        if let Some(length) = list_length {
-            builder = builder.list_length(length);
-        }
-        let poll = |line: Option<String>| {
-            if let Some(line) = line {
-                say.call1((line,))?;
+        let (py, say, mut interruption) = (say.py(), say.clone().unbind(), None);
+        let open = || {
+            let mut builder = match (format, windows) {
+                (_, Some((dtype, length, stride))) => ringfeed::Source::tokens(paths, dtype, length, stride),
+                ("images", _) => ringfeed::Source::image_folder(&paths[0]),
+                ("shards", _) => ringfeed::Source::tar_shards(paths),
+                ("parquet", _) => ringfeed::Source::parquet(paths),
+                _ => ringfeed::Source::safetensors(paths),
+            };
+            let (split, columns, list_length) = choice;
+            if let Some(split) = split {
+                builder = builder.split(&split);
             }
-            say.py().check_signals()
+            if let Some(columns) = columns {
+                builder = builder.columns(columns);
+            }
+            if let Some(length) = list_length {
+                builder = builder.list_length(length);
+            }
+            let poll = |py: Python<'_>, line: Option<String>| {
+                if let Some(line) = line {
+                    say.call1(py, (line,))?;
+                }
+                py.check_signals()
+            };
+            Reader::open_with_progress(builder.storage(storage_of(storage)), |line| {
+                interruption = Python::attach(|py| poll(py, line)).err();
+                if interruption.is_some() { Err("interrupted".into()) } else { Ok(()) }
+            })
         };
-        let mut interruption = None;
-        let opened = Reader::open_with_progress(builder, |line| {
-            interruption = poll(line).err();
-            if interruption.is_some() { Err("interrupted".into()) } else { Ok(()) }
-        });
-        match interruption {
-            Some(exception) => Err(exception),
-            None => opened.map(Self).map_err(refused),
-        }
+        let opened = released(py, open)?;
+        interruption.map_or_else(|| opened.map(Self).map_err(refused), Err)
     }
 
     #[staticmethod]
     fn listed(
+        py: Python<'_>,
         paths: &[u8],
         labels: Option<(String, Vec<usize>, Vec<u8>)>,
         classes: Vec<String>,
+        storage: Option<StorageSettings>,
     ) -> PyResult<Self> {
         let paths = paths.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(OsStr::from_bytes);
-        Reader::of_images(paths, labels, classes).map(Self).map_err(refused)
+        released(py, || Reader::of_images(paths, labels, classes, storage_of(storage)))?
+            .map(Self)
+            .map_err(refused)
     }
 
     fn with_options(
         &self,
+        py: Python<'_>,
         transform: &str,
         exif_rotate: Option<bool>,
         cache: usize,
@@ -198,11 +219,19 @@ impl Source {
         let (transform, (lengths, values, roles)) = (transform_of(transform)?, settings);
         let roles = roles.into_iter().map(|(name, role)| Ok((name, role.parse().map_err(raised)?)));
         let roles = Some(roles.collect::<PyResult<_>>()?);
-        let changed = self.0.with(|options| {
+        let change = |options: &mut ReadOptions| {
             (options.transform, options.follows_exif, options.cache) = (transform, exif_rotate, cache);
             (options.column_lengths, options.pad_values, options.roles) = (lengths, values, roles);
-        });
-        changed.map(Self).map_err(refused)
+        };
+        released(py, || self.0.with(change))?.map(Self).map_err(refused)
+    }
+
+    fn may_wait(&self) -> bool {
+        self.0.may_wait()
+    }
+
+    fn fetch_ahead(&self, py: Python<'_>, rows: Vec<usize>) {
+        py.detach(|| self.0.fetch_ahead(rows));
     }
 
     fn __len__(&self) -> usize {
@@ -254,7 +283,7 @@ impl Source {
         field: usize,
         seed: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
-        SampleField { reader: &self.0, row, place: field, seed }.read(py)
+        SampleField { reader: &self.0, row, place: field, seed }.read(py, Reading::Sample)
     }
 
     fn labels(&self, field: usize) -> PyResult<Vec<i64>> {
@@ -285,6 +314,12 @@ impl Source {
             positions.into_iter().map(|position| order.get(position % self.0.rows() as u64)),
         )
     }
+}
+
+#[pyfunction]
+pub fn thrash_warning(sources: Vec<Bound<'_, Source>>, shuffle: &str) -> Option<String> {
+    let needs = sources.iter().map(|source| source.get().0.store().cache_need());
+    needs.fold(None, CacheNeed::join)?.warning(shuffle)
 }
 
 #[pyfunction]

@@ -1,10 +1,12 @@
 //! A batch of one or more of the crate's sources.
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use ringfeed::internals::{Field, Reader};
 
 use super::source::{SampleField, Source, number_of};
+use super::storage::{self, Reading};
 use crate::batch::native::{Begin, NativeBatch, Samples};
 use crate::batch::structure::Node;
 use crate::batch::writer::{BatchWriter, FieldData};
@@ -29,7 +31,7 @@ impl Samples for SourceSamples {
         self.samples.len()
     }
 
-    fn write(&self, _: Python<'_>, field: usize, place: &mut [u8], begin: Begin<'_>) -> PyResult<bool> {
+    fn write(&self, py: Python<'_>, field: usize, place: &mut [u8], begin: Begin<'_>) -> PyResult<bool> {
         let len = place.len() / self.len();
         for (number, reader) in self.readers.iter().enumerate() {
             let reads = || -> PyResult<bool> {
@@ -38,7 +40,8 @@ impl Samples for SourceSamples {
                 {
                     begin(position)?;
                     let place = &mut place[position * len..][..len];
-                    if reader.write(sample.row, self.tensors[field], sample.seed, place).is_err() {
+                    let write = || reader.write(sample.row, self.tensors[field], sample.seed, place);
+                    if storage::read((py, reader, Reading::Batch), write)?.is_err() {
                         return Ok(false);
                     }
                 }
@@ -104,9 +107,13 @@ pub fn source_batch(
             continue;
         }
         let read = |&Origin { reader, row, seed }| {
-            SampleField { reader: &readers[reader], row, place, seed }.read(py).ok()
+            SampleField { reader: &readers[reader], row, place, seed }.read(py, Reading::Batch)
         };
-        let Some(list) = samples.iter().map(read).collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let list = match samples.iter().map(read).collect::<PyResult<Vec<_>>>() {
+            Ok(list) => list,
+            Err(error) if error.is_instance_of::<PyException>(py) => return Ok(None),
+            Err(interruption) => return Err(interruption),
+        };
         lists.push(PyList::new(py, list)?.into_any());
         writer.nodes.push(Node::Object);
     }

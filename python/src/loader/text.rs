@@ -14,10 +14,11 @@ use ringfeed::internals::text::{
 use ringfeed::{Error, ErrorKind, Packing};
 
 use super::source::{Source, refused, token_type};
+use super::storage::{StorageSettings, released, storage_of};
 use crate::lock;
 
-/// The column, what a document is, the split, whether bad lines are skipped, and the cache's folder.
-type Options = (Option<String>, String, Option<String>, bool, Option<PathBuf>);
+/// The column, what a document is, the split, whether bad lines are skipped, and the storage.
+type Options = (Option<String>, String, Option<String>, bool, Option<StorageSettings>);
 /// A row's length, whether the packing is best-fit, the end token, and the cache's folder.
 type Rows = (usize, bool, Option<u32>, Option<PathBuf>);
 
@@ -41,7 +42,7 @@ impl Callbacks {
     /// Runs `job` without Python's lock, and raises the exception that ended it, if one did.
     fn run<T: Send>(py: Python<'_>, job: impl Send + FnOnce(&Self) -> Result<T, Error>) -> PyResult<T> {
         let callbacks = Self::default();
-        let outcome = py.detach(|| job(&callbacks));
+        let outcome = released(py, || job(&callbacks))?;
         let exception = lock(&callbacks.0).take();
         exception.map_or_else(|| outcome.map_err(refused), Err)
     }
@@ -87,14 +88,18 @@ impl Documents {
         engines: Option<Py<PyAny>>,
         reports: (Py<PyAny>, Py<PyAny>),
     ) -> PyResult<Option<Self>> {
-        let (column, kind, split, skips, cache) = options;
+        let (column, kind, split, skips, storage) = options;
         let kind = match kind.as_str() {
             "file" => DocumentKind::File,
             "conversation" => DocumentKind::Conversation,
             _ => DocumentKind::Line,
         };
         Callbacks::run(py, |callbacks| {
-            let files = TextFiles::list(&paths, TextOptions { column, kind, split, skips, cache }, key)?;
+            let files = TextFiles::list(
+                &paths,
+                TextOptions { column, kind, split, skips, storage: storage_of(storage) },
+                key,
+            )?;
             let cached = files.cached()?;
             let (None, Some(engines)) = (&cached, &engines) else { return Ok(cached.map(Self)) };
             let (definition, splits_special_tokens, encode, probes): Engines =
@@ -152,11 +157,11 @@ impl Documents {
     }
 }
 
-/// What is packed: documents, or the paths, the split and the type of token files.
+/// What is packed: documents, or the paths, the split, the type and the storage of token files.
 #[derive(FromPyObject)]
 pub enum Packable<'py> {
     Documents(Bound<'py, Documents>),
-    TokenFiles(Vec<PathBuf>, Option<String>, Option<String>),
+    TokenFiles(Vec<PathBuf>, Option<String>, Option<String>, Bound<'py, PyAny>),
 }
 
 fn pack_options(&(length, is_best_fit, end_token, _): &Rows) -> PyResult<PackOptions> {
@@ -170,9 +175,11 @@ pub fn pack(py: Python<'_>, data: Packable<'_>, rows: Rows) -> PyResult<(Source,
     let options = pack_options(&rows)?;
     let input = match data {
         Packable::Documents(documents) => PackInput::corpus(Arc::clone(&documents.get().0)),
-        Packable::TokenFiles(paths, split, dtype) => {
+        Packable::TokenFiles(paths, split, dtype, storage) => {
             let dtype = dtype.as_deref().map(token_type).transpose()?;
-            PackInput::token_files(&paths, split.as_deref(), dtype).map_err(refused)?
+            let storage = storage_of(storage.extract()?);
+            released(py, || PackInput::token_files(&paths, split.as_deref(), dtype, storage))?
+                .map_err(refused)?
         }
     };
     Callbacks::run(py, |callbacks| {

@@ -16,7 +16,7 @@ use super::recent::with_stored;
 use super::{IGNORED, Id, NO_LOSS, View};
 use crate::error::{Attempt, ReadError, Result};
 use crate::formats::store::{Column, ColumnKind, Store};
-use crate::storage::{Cell, Draft, Entry, MappedNumbers, look_up, write_footer};
+use crate::storage::{Cell, Draft, Entry, Held, MappedNumbers, look_up, write_footer};
 use crate::tensor::DType;
 
 /// The most pieces that are looked for when an index is opened.
@@ -112,11 +112,13 @@ pub struct Corpus {
     open: Vec<OnceLock<File>>,
     origin: Origin,
     columns: Vec<Column>,
+    _folder: Held,
 }
 
 impl Corpus {
     /// Opens the index at `path`, unless it or one of its pieces is missing.
     pub fn open(path: &Path, origin: &Origin) -> Result<Option<Self>> {
+        let _folder = Held::folder(&path.with_file_name(""));
         let Some(entry) = Entry::<Index>::open(path)? else { return Ok(None) };
         let (ends, index) = (entry.map()?, entry.footer);
         for member in index.members.iter().step_by(index.members.len().div_ceil(CHECKED_PIECES).max(1)) {
@@ -126,7 +128,7 @@ impl Corpus {
         }
         let open = index.members.iter().map(|_| OnceLock::new()).collect();
         let columns = vec![Column::new("input_ids", ColumnKind::Numbers(DType::I64))];
-        Ok(Some(Self { path: path.to_owned(), index, ends, open, origin: origin.clone(), columns }))
+        Ok(Some(Self { path: path.to_owned(), index, ends, open, origin: origin.clone(), columns, _folder }))
     }
 
     /// Adds the column `labels`.

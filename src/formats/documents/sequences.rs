@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::{Corpus, IGNORED, IndexWriter, NO_LOSS, Origin, PieceWriter, Place};
 use crate::error::{Error, Result};
-use crate::storage::{Draft, cache_folder, open_or_write};
+use crate::storage::{Draft, Held, cache_folder, make_room_beside, open_or_write};
 
 const FOLDER: &str = "sequences-1";
 
 /// Makes a [`Corpus`] of sequences of ids.
 pub struct SequenceWriter {
     folder: PathBuf,
+    _held: Held,
     writer: PieceWriter,
     end_token: Option<u32>,
     stored: Vec<u32>,
@@ -25,13 +26,15 @@ impl SequenceWriter {
     /// Starts a corpus in the cache at `cache`. A sequence that does not end with `end_token` gets it.
     pub fn new(cache: Option<&Path>, end_token: Option<u32>) -> Result<Self> {
         let (folder, mut number) = (cache_folder(cache, FOLDER)?, 0);
+        let _held = Held::folder(&folder);
+        make_room_beside(&folder);
         let draft = loop {
             match Draft::try_start(&folder.join(number.to_string()))? {
                 Some(draft) => break draft,
                 None => number += 1,
             }
         };
-        Ok(Self { folder, writer: PieceWriter::new(draft), end_token, stored: Vec::new() })
+        Ok(Self { folder, _held, writer: PieceWriter::new(draft), end_token, stored: Vec::new() })
     }
 
     /// Adds a sequence. Each of its `labels` is the id at its place, or -100.

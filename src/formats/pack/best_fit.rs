@@ -31,6 +31,7 @@ impl Plan {
         packed.input.hash_version(&mut hasher);
         hasher.update(format!("{} {:?}", options.length, options.end_token).as_bytes());
         let folder = cache_folder(cache, "best-fit-1")?;
+        let _held = crate::storage::Held::folder(&folder);
         let path = folder.join(format!("{:032x}", hasher.digest128()));
         let open = || match Entry::<usize>::open(&path)? {
             Some(entry) => Ok(Some(Self { numbers: entry.map()?, spans: entry.footer })),

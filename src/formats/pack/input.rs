@@ -9,7 +9,7 @@ use crate::error::{ReadError, Result};
 use crate::formats::documents::{Corpus, Id, View};
 use crate::formats::store::Store;
 use crate::formats::tokens::{Tokens, Windows};
-use crate::storage::{FileSuffixes, Poll};
+use crate::storage::{Ahead, FileSuffixes, Finder, Poll, Storage};
 use crate::tensor::DType;
 
 /// The number of tokens that are searched for end tokens at a time.
@@ -31,8 +31,13 @@ impl PackInput {
     }
 
     /// All the tokens of token files. `dtype` is their type in files that do not state it.
-    pub fn token_files(paths: &[PathBuf], split: Option<&str>, dtype: Option<DType>) -> Result<Self> {
-        let files = FileSuffixes::TOKENS.expand(paths, split)?;
+    pub fn token_files(
+        paths: &[PathBuf],
+        split: Option<&str>,
+        dtype: Option<DType>,
+        storage: Storage,
+    ) -> Result<Self> {
+        let files = FileSuffixes::TOKENS.expand(paths, split, &Finder::new(storage))?;
         let tokens = Tokens::open(&files, Windows { dtype, length: 1, stride: 1 })?;
         let ends = tokens.file_ends();
         Ok(Self(Kind::Files(Box::new(tokens), ends)))
@@ -50,6 +55,13 @@ impl PackInput {
         match &self.0 {
             Kind::Corpus(corpus) => corpus.ends(),
             Kind::Files(_, ends) => ends,
+        }
+    }
+
+    /// Has `len` tokens from number `start` on fetched ahead, if they are remote.
+    pub(super) fn fetch_ahead(&self, start: u64, len: usize, ahead: &mut Ahead) {
+        if let Kind::Files(tokens, _) = &self.0 {
+            tokens.fetch_run_ahead(start as usize, len, ahead);
         }
     }
 

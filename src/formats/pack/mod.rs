@@ -264,6 +264,12 @@ impl Store for Packed {
         format!("row {row}, which starts in {}", self.input.describe(document))
     }
 
+    fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut crate::storage::Ahead) {
+        for span in self.spans(row).into_iter().filter(|_| column == 0) {
+            self.input.fetch_ahead(span.start, span.len as usize, ahead);
+        }
+    }
+
     fn files(&self) -> Option<&Files> {
         self.input.store().files()
     }

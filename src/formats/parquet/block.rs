@@ -1,7 +1,6 @@
 //! Some rows of one column of one row group, decoded.
 
 use std::ops::Range;
-use std::path::Path;
 
 use parquet::errors::Result;
 
@@ -14,7 +13,7 @@ use super::pages::{Chunk, Pages};
 use super::records::Records;
 use crate::error::ReadError;
 use crate::formats::ColumnKind;
-use crate::storage::Cell;
+use crate::storage::{Cell, Location};
 
 /// One column of one row group.
 #[derive(Clone, Copy)]
@@ -87,7 +86,13 @@ impl Decoded {
 
     /// Fills `cell` with one of the rows that were decoded from the file `table`. A failure is worded to
     /// follow the column's name.
-    pub fn get(&self, node: &Node, row: usize, table: &Path, cell: &mut Cell) -> Result<Found, ReadError> {
+    pub fn get(
+        &self,
+        node: &Node,
+        row: usize,
+        table: &Location,
+        cell: &mut Cell,
+    ) -> Result<Found, ReadError> {
         let piece = self.starts.partition_point(|&start| start <= row) - 1;
         let row = row - self.starts[piece];
         match &self.pieces[piece] {

@@ -1,9 +1,6 @@
 //! A Parquet file's footer, and the reads by position that the library makes through this module.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read};
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::io::BufReader;
 
 use bytes::Bytes;
 use parquet::errors::ParquetError;
@@ -12,27 +9,16 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use crate::error::{Error, ReadError, Result};
 use crate::formats::panic_guard::catch_decoder_panic;
-use crate::storage::Stamp;
+use crate::storage::{Access, ByteSource, Cursor, Location, Stamp};
 
 /// The size of the buffer for a page's header, which most headers fit into.
 const HEADER_BYTES: usize = 512;
 
-/// A file that is read without its descriptor's offset, which forked workers share.
+/// A file as the library reads it.
 #[derive(Clone, Copy)]
 pub(super) struct OpenFile<'a> {
-    pub file: &'a File,
+    pub file: &'a ByteSource,
     pub len: u64,
-}
-
-/// Reads a file from a position on.
-pub(super) struct PositionedReader<'a>(&'a File, u64);
-
-impl Read for PositionedReader<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.0.read_at(buffer, self.1)?;
-        self.1 += read as u64;
-        Ok(read)
-    }
 }
 
 impl OpenFile<'_> {
@@ -53,11 +39,11 @@ impl Length for OpenFile<'_> {
 }
 
 impl<'a> ChunkReader for OpenFile<'a> {
-    type T = BufReader<PositionedReader<'a>>;
+    type T = BufReader<Cursor<&'a ByteSource>>;
 
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
         self.check(start, 0)?;
-        Ok(BufReader::with_capacity(HEADER_BYTES, PositionedReader(self.file, start)))
+        Ok(BufReader::with_capacity(HEADER_BYTES, Cursor::new(self.file, start)))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
@@ -74,9 +60,9 @@ pub(super) fn attempt<T>(code: impl FnOnce() -> Result<T, ParquetError>) -> Resu
 }
 
 /// A file's footer, and how the file was before that was read.
-pub(super) fn read_footer(path: &Path) -> Result<(ParquetMetaData, Stamp)> {
-    let (file, stamp) = Stamp::open(path)?;
-    let open = OpenFile { file: &file, len: stamp.len };
+pub(super) fn read_footer(location: &Location) -> Result<(ParquetMetaData, Stamp)> {
+    let ((file, stamp), path) = (location.open(Access::Exact)?, &location.path);
+    let open = OpenFile { file: &file, len: stamp.len() };
     let failure = match attempt(|| ParquetMetaDataReader::new().parse_and_finish(&open)) {
         Ok(footer) => return Ok((footer, stamp)),
         Err(failure) => failure,

@@ -47,7 +47,7 @@ use super::blocks::{Blocks, Striping};
 use super::nested::Nested;
 use super::store::{Column, ColumnKind, Store};
 use crate::error::{ReadError, Result};
-use crate::storage::{Cell, Files};
+use crate::storage::{Ahead, CacheNeed, Cell, Files, Location};
 
 /// A row group that has rows.
 struct Group {
@@ -76,6 +76,13 @@ pub(super) struct Parquet {
     /// The index of each column that holds files and whose compression allows one.
     value_indices: Vec<Option<ValueIndex>>,
     caches: Mutex<ProcessCaches>,
+}
+
+/// The bytes of its file that a chunk takes. A damaged footer gives any range, and no panic.
+fn bytes_of(chunk: &ColumnChunkMetaData) -> Range<u64> {
+    let start =
+        chunk.dictionary_page_offset().filter(|&start| start > 0).unwrap_or(chunk.data_page_offset()) as u64;
+    start..start.saturating_add(chunk.compressed_size() as u64)
 }
 
 fn unreadable(failure: ReadError) -> ReadError {
@@ -153,7 +160,7 @@ impl Parquet {
             Ok(decoded)
         };
         let request = Request { row, column, block: &self.blocks[block], group_rows: &group.rows };
-        cache.with(&request, decode, |decoded| decoded.get(node, row, self.files.path(group.file), cell))
+        cache.with(&request, decode, |decoded| decoded.get(node, row, self.location(group.file), cell))
     }
 
     /// Fills `cell` with the path that stands in for a row's null, if there is one.
@@ -183,7 +190,11 @@ impl Parquet {
             return Err(format!("is stored only as a path, which is the column `{name}.path`").into());
         }
         let path = std::mem::take(&mut cell.bytes);
-        linked::read_image(&path, self.files.path(self.files.find(row).0), cell)
+        linked::read_image(&path, self.location(self.files.find(row).0), cell)
+    }
+
+    fn location(&self, file: usize) -> &Location {
+        &self.files.indexed(file).location
     }
 
     fn named(&self, column: usize, failure: ReadError) -> ReadError {
@@ -257,6 +268,22 @@ impl Store for Parquet {
 
     fn describe(&self, row: usize) -> String {
         self.files.describe("row", row)
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.files.cache_need()
+    }
+
+    fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut Ahead) {
+        let group = &self.groups[self.groups.partition_point(|group| group.rows.end <= row)];
+        let Some(Content::Stored(node)) = self.table.plans[column].contents.get(group.file) else { return };
+        if let Some(bytes) = self.value_indices[column].as_ref().and_then(|index| index.known_bytes(row)) {
+            return self.files.fetch_ahead(group.file, bytes, ahead);
+        }
+        // Finding a row's page takes the headers of all pages before it.
+        for leaf in node.leaves() {
+            self.files.fetch_ahead(group.file, bytes_of(&group.chunks[leaf.place]), ahead);
+        }
     }
 
     fn hash_into(&self, hasher: &mut Xxh3) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Reads the files' footers, and finds out which columns of bytes hold images and which lists are arrays.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
@@ -19,7 +19,7 @@ use crate::formats::panic_guard::catch_decoder_panic;
 use crate::formats::progress::ProgressThrottle;
 use crate::formats::store::Store;
 use crate::formats::{ColumnKind, ImageFormat, find_column};
-use crate::storage::{Cell, Files, Stamp};
+use crate::storage::{Cell, Files, Location, Stamp, map_in_order};
 
 /// The number of rows of a column of bytes that are searched for an image.
 const PROBES: usize = 10;
@@ -38,51 +38,54 @@ struct Index {
 }
 
 impl Index {
-    fn add_file(&mut self, path: &Path, footer: &ParquetMetaData, stamp: Stamp) -> Result<()> {
+    fn add_file(&mut self, location: &Location, footer: &ParquetMetaData, stamp: Stamp) -> Result<()> {
         let (file, shares) = (self.shares.len(), self.local_leaves.shares(footer.file_metadata()));
         let is_inside = |chunk: &ColumnChunkMetaData| {
-            u64::try_from(chunk.compressed_size()).is_ok_and(|size| size <= stamp.len)
+            u64::try_from(chunk.compressed_size()).is_ok_and(|size| size <= stamp.len())
         };
         let mut start = self.files.rows();
         for group in footer.row_groups().iter().filter(|group| group.num_rows() != 0) {
             let chunks = group.columns().to_vec();
             let rows = match u32::try_from(group.num_rows()) {
                 Ok(rows) if chunks.iter().all(is_inside) => rows as usize,
-                _ => return Err(Error::in_file(path, "its footer is damaged")),
+                _ => return Err(Error::in_file(&location.path, "its footer is damaged")),
             };
             let counted = chunks.iter().zip(&shares).filter(|(_, share)| **share != LocalShare::Nothing);
             let bytes: usize = counted.map(|(chunk, _)| value_bytes(chunk)).sum();
             let (end, step) = (start + rows, rows.div_ceil(bytes.div_ceil(BLOCK_BYTES).max(1)));
             let block = |first: usize| Block { group: self.groups.len(), rows: first..end.min(first + step) };
             self.blocks.extend((start..end).step_by(step).map(block));
-            self.groups.push(Group { file, file_len: stamp.len, rows: start..end, chunks });
+            self.groups.push(Group { file, file_len: stamp.len(), rows: start..end, chunks });
             start = end;
         }
-        self.files.push(path, stamp, start - self.files.rows());
+        self.files.push(location, stamp, start - self.files.rows());
         self.shares.push(shares);
         Ok(())
     }
 }
 
 impl Parquet {
-    /// Opens the files at `paths`, which were found through the paths that were `given`. Without `wanted`,
+    /// Opens the files at `locations`, which were found through the paths that were `given`. Without `wanted`,
     /// any of the default columns may be read.
     pub fn open(
         given: &[PathBuf],
-        paths: &[PathBuf],
+        locations: &[Location],
         wanted: Option<&[String]>,
         progress: &mut ProgressThrottle<'_, '_>,
     ) -> Result<Self> {
         let (mut index, mut merger) = (Index::default(), Merger::default());
-        for (path, mut keys) in paths.iter().zip(partition::keys(given, paths)) {
-            let (footer, stamp) = read_footer(path)?;
-            index.add_file(path, &footer, stamp)?;
+        let paths = Vec::from_iter(locations.iter().map(|location| location.path.clone()));
+        let mut keys = partition::keys(given, &paths).into_iter();
+        map_in_order(locations, Location::threads_for(locations), read_footer, |read| {
+            let Some((location, (footer, stamp))) = read else { return progress.found(index.files.rows()) };
+            index.add_file(location, &footer, stamp)?;
+            let mut keys = keys.next().unwrap_or_default();
             let mut file_columns = schema::file_columns(footer.file_metadata());
             keys.retain(|key| file_columns.iter().all(|file_column| file_column.name != key.name));
             file_columns.extend(keys);
-            merger.add_file(path, file_columns, footer.row_groups());
-            progress.found(index.files.rows())?;
-        }
+            merger.add_file(&location.path, file_columns, footer.row_groups());
+            progress.found(index.files.rows())
+        })?;
         let Index { files, groups, blocks, shares, .. } = index;
         let table = merger.finish(wanted.unwrap_or_default());
         let mut store = Self {

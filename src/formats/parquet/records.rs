@@ -1,7 +1,5 @@
 //! Decoded rows of lists and structs that are no arrays. A row is put together when it is asked for.
 
-use std::path::Path;
-
 use bytemuck::pod_read_unaligned as number;
 
 use super::cells::{UNFIT, row_at};
@@ -11,7 +9,7 @@ use super::node::{Node, StructForm};
 use super::scalar::{Leaf, Scalar};
 use crate::error::ReadError;
 use crate::formats::{ColumnKind, Nested};
-use crate::storage::Cell;
+use crate::storage::{Cell, Location};
 use crate::tensor::DType;
 
 /// A place in one leaf's batch.
@@ -53,7 +51,7 @@ impl Records {
     }
 
     /// Puts a row together. `table` is the Parquet file, beside which images may lie.
-    pub fn get(&self, node: &Node, row: usize, table: &Path) -> Result<Nested, ReadError> {
+    pub fn get(&self, node: &Node, row: usize, table: &Location) -> Result<Nested, ReadError> {
         let positions = self.leaves.iter().map(|(_, starts)| starts[row]).collect();
         RowAssembler { records: self, first: node.first_leaf().place, positions, table }.value(node)
     }
@@ -65,7 +63,7 @@ struct RowAssembler<'a> {
     first: usize,
     /// How far each leaf has been read.
     positions: Vec<Position>,
-    table: &'a Path,
+    table: &'a Location,
 }
 
 impl RowAssembler<'_> {

@@ -85,6 +85,15 @@ impl ValueIndex {
         words[0].store(values[0], Release);
     }
 
+    /// The bytes of the file that hold the value of `row`, if they have been found.
+    pub fn known_bytes(&self, row: usize) -> Option<std::ops::Range<u64>> {
+        match self.get(row) {
+            ValueLocation { start: 0 | NOWHERE, .. } => None,
+            ValueLocation { start: NULL, .. } => Some(0..0),
+            ValueLocation { start, stored, .. } => Some(start..start + u64::from(stored)),
+        }
+    }
+
     /// Reads `row` from the chunk of this `leaf`. Returns `None` if it has to be read in the ordinary way,
     /// which also explains damage.
     pub fn read(
@@ -98,6 +107,7 @@ impl ValueIndex {
         if self.get(row).start == 0 {
             // Other processes rely on the locations, so none is noted before the file is known to be unchanged.
             let locations = files.with_file(group.file, |file| {
+                file.expect_reads_up_to(super::bytes_of(&group.chunks[leaf]).end);
                 let file = OpenFile { file, len: group.file_len };
                 locate_values(Chunk { file, about: &group.chunks[leaf] }, group.rows.len())
             })?;

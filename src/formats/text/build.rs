@@ -5,6 +5,7 @@
 //! Last, the process waits for the pieces that others hold, and makes those whose holders die.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -16,7 +17,7 @@ use super::units::{PieceReader, Unit, Units};
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::formats::documents::{Piece, PieceWriter, Place};
 use crate::process::cores;
-use crate::storage::{Draft, DraftWait, Entry};
+use crate::storage::{Draft, DraftWait, Entry, interruptible};
 
 /// The bytes and the documents that an encoder is given at once, at most. A stop is noticed between two such batches.
 const BATCH_BYTES: usize = 64 << 10;
@@ -46,7 +47,7 @@ pub(super) struct Build<'a> {
     states: Vec<UnitState>,
     /// The number of units that are needed. A bad line that is an error makes those after its own needless.
     needed: AtomicUsize,
-    is_stopped: AtomicBool,
+    is_stopped: Arc<AtomicBool>,
 }
 
 impl<'a> Build<'a> {
@@ -56,7 +57,7 @@ impl<'a> Build<'a> {
             UnitState { done: 0.into(), count: count.into(), bytes: 0.into() }
         };
         let (states, needed) = (units.units.iter().map(state).collect(), units.units.len().into());
-        Self { units, chosen, folder, states, needed, is_stopped: false.into() }
+        Self { units, chosen, folder, states, needed, is_stopped: Arc::default() }
     }
 
     pub fn path(&self, unit: &Unit, number: u32) -> PathBuf {
@@ -110,6 +111,8 @@ impl<'a> Build<'a> {
         std::thread::scope(|scope| {
             let start = move |sender: mpsc::Sender<_>| {
                 let thread = std::thread::Builder::new().name("rf:tokenise".to_owned());
+                let is_stopped = Arc::clone(&self.is_stopped);
+                let work = move || interruptible(move || is_stopped.load(Relaxed), work);
                 thread.spawn_scoped(scope, move || _ = sender.send(work())).cannot("start a thread")
             };
             let threads: Vec<_> = std::iter::repeat_n(sender, count).map(start).collect();

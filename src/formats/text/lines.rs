@@ -1,15 +1,16 @@
 //! Files of lines, compressed or not. A piece has the lines that start in its stretch of the decoded bytes.
 
-use std::fs::File;
+use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::units::{Format, PieceEnd, PieceReader, Take, TextFile};
 use super::{DocumentKind, TextOptions, json};
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
 use crate::formats::documents::Place;
+use crate::storage::{ByteSource, Compression, Cursor};
 
 /// A file is cut into about this many pieces, within these sizes.
 const PIECES: u64 = 32;
@@ -19,11 +20,27 @@ const COMPRESSION: u64 = 4;
 const BUFFER: usize = 128 << 10;
 const MAX_DOCUMENT: u64 = 1 << 30;
 
+/// A file whose clones share one position.
+#[derive(Clone)]
+struct SharedCursor(Rc<RefCell<Cursor<Rc<ByteSource>>>>);
+
+impl Read for SharedCursor {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.borrow_mut().read(buffer)
+    }
+}
+
+impl Seek for SharedCursor {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.borrow_mut().seek(to)
+    }
+}
+
 pub(super) struct LineReader<'a> {
     file: &'a TextFile,
     options: &'a TextOptions,
-    /// The file. It shares its offset with what `decoded` reads.
-    raw: File,
+    /// The file that `decoded` reads.
+    raw: SharedCursor,
     decoded: BufReader<Box<dyn Read>>,
     /// Whether the decoded bytes are the file's own.
     can_seek: bool,
@@ -34,19 +51,22 @@ pub(super) struct LineReader<'a> {
 
 impl<'a> LineReader<'a> {
     pub fn open(file: &'a TextFile, options: &'a TextOptions) -> Result<Self> {
-        let raw = file.open()?;
-        let (decoded, can_seek) = decode(&raw).map_err(|cause| Error::reading(&file.path, cause))?;
-        let bytes = file.stamp.len.saturating_mul(if can_seek { 1 } else { COMPRESSION });
+        let open = Rc::new(file.open()?);
+        open.expect_reads_up_to(file.stamp.len());
+        let raw = SharedCursor(Rc::new(RefCell::new(Cursor::new(Rc::clone(&open), 0))));
+        let (decoded, can_seek) =
+            decode(&open, raw.clone()).map_err(|cause| Error::reading(&file.location.path, cause))?;
+        let bytes = file.stamp.len().saturating_mul(if can_seek { 1 } else { COMPRESSION });
         let piece_bytes = (bytes / PIECES).clamp(PIECE_BYTES.0, PIECE_BYTES.1);
         let decoded = BufReader::with_capacity(BUFFER, decoded);
         Ok(Self { file, options, raw, decoded, can_seek, position: 0, piece_bytes })
     }
 
     fn failed(&self, cause: io::Error) -> Error {
-        if self.can_seek || cause.raw_os_error().is_some() {
-            return Error::reading(&self.file.path, cause);
+        if self.can_seek || ReadError::caused_by(&cause, "").errno().is_some() {
+            return Error::reading(&self.file.location.path, cause);
         }
-        Error::in_file(&self.file.path, format_args!("it is damaged or cut short ({cause})"))
+        Error::in_file(&self.file.location.path, format_args!("it is damaged or cut short ({cause})"))
     }
 
     /// Goes to the first line that starts at `start` or later.
@@ -113,19 +133,13 @@ impl<'a> LineReader<'a> {
     }
 }
 
-/// The text of a file, and whether that is the file's own bytes.
-fn decode(file: &File) -> io::Result<(Box<dyn Read>, bool)> {
-    let (mut magic, own) = ([0; 4], file.try_clone()?);
+/// The text of `file`, which `own` reads, and whether that is the file's own bytes.
+fn decode(file: &ByteSource, own: SharedCursor) -> io::Result<(Box<dyn Read>, bool)> {
+    let mut magic = [0; 4];
     file.read_at(&mut magic, 0)?;
-    let bytes: Box<dyn Read> = match magic {
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(own)),
-        // A frame that is to be skipped may come first, as in the files of pzstd.
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..0x60, 0x2a, 0x4d, 0x18] => {
-            let mut decoder = zstd::Decoder::new(own)?;
-            decoder.window_log_max(31)?;
-            Box::new(decoder)
-        }
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Box::new(own),
+    let bytes = match (Compression::of(&magic), magic) {
+        (Some(compression), _) => compression.decoder(own)?,
+        (None, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => Box::new(own),
         _ => return Ok((Box::new(own), true)),
     };
     Ok((Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(bytes)), false))

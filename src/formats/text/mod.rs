@@ -21,7 +21,7 @@ pub use self::tokenizer::{Encoded, Encoder, Tokenizer};
 use self::units::Units;
 use super::documents::{Corpus, IndexWriter, Origin};
 use crate::error::{Error, Result};
-use crate::storage::{Draft, Poll, cache_folder, open_or_write};
+use crate::storage::{Draft, Held, Poll, Storage, cache_folder, make_room_beside, open_or_write};
 
 /// It changes whenever the same files could give other pieces.
 const VERSION: u32 = 1;
@@ -49,8 +49,8 @@ pub struct TextOptions {
     pub split: Option<String>,
     /// Whether a bad line is left out. Otherwise it is an error.
     pub skips: bool,
-    /// The cache's folder, if it is not the default one.
-    pub cache: Option<PathBuf>,
+    /// How remote files are reached, and where the cache is.
+    pub storage: Storage,
 }
 
 impl TextOptions {
@@ -68,6 +68,7 @@ pub struct TextFiles {
     units: Units,
     origin: Origin,
     index: PathBuf,
+    _folder: Held,
 }
 
 impl TextFiles {
@@ -77,10 +78,12 @@ impl TextFiles {
         hasher.update(format!("{VERSION} {:?} {:?}", options.kind, options.column()).as_bytes());
         hasher.update(tokenizer_key);
         let units = Units::list(paths, options)?;
-        let folder =
-            cache_folder(units.options.cache.as_deref(), &format!("text-{:032x}", hasher.digest128()))?;
+        let folder = cache_folder(
+            units.options.storage.cache.as_deref(),
+            &format!("text-{:032x}", hasher.digest128()),
+        )?;
         let index = folder.join(format!("{:032x}.index", units.key()));
-        Ok(Self { origin: units.origin(), units, index })
+        Ok(Self { origin: units.origin(), units, index, _folder: Held::folder(&folder) })
     }
 
     /// The documents, if the cache has them all.
@@ -95,6 +98,7 @@ impl TextFiles {
         progress: &mut TextProgress<'_>,
     ) -> Result<Arc<Corpus>> {
         self.units.settle();
+        make_room_beside(self.index.parent().unwrap_or(Path::new("")));
         let encoder = tokenizer.choose(&self.units)?;
         let build = Build::new(&self.units, &encoder, self.index.parent().unwrap_or(Path::new("")));
         build.run(progress)?;
@@ -136,7 +140,7 @@ impl TextFiles {
         if corpus.ends().is_empty() {
             return Err(match corpus.first_bad() {
                 Some(bad) => Error::invalid(format_args!("every line is bad; the first is {bad}")),
-                None => Error::in_file(&self.units.files[0].path, "there are no documents"),
+                None => Error::in_file(&self.units.files[0].location.path, "there are no documents"),
             });
         }
         let has_labels = self.units.options.kind == DocumentKind::Conversation;

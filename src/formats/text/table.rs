@@ -106,12 +106,17 @@ impl Serialize for AsJson<'_> {
 impl PieceReader for TableReader<'_> {
     fn read(&mut self, number: Option<u32>, take: &mut Take<'_>) -> Result<PieceEnd> {
         // A table keeps the rows that it has decoded, so each piece has a new one.
-        let (paths, names) = (std::slice::from_ref(&self.file.path), [self.options.column().to_owned()]);
-        let table = Parquet::open(paths, paths, Some(&names), &mut ProgressThrottle::new(&mut |_| Ok(())))?;
+        let (files, names) = (std::slice::from_ref(&self.file.location), [self.options.column().to_owned()]);
+        let table = Parquet::open(
+            &[files[0].path.clone()],
+            files,
+            Some(&names),
+            &mut ProgressThrottle::new(&mut |_| Ok(())),
+        )?;
         let column = find_column(table.columns(), &names[0]);
-        let column = column.map_err(|problem| Error::in_file(&self.file.path, problem))?;
+        let column = column.map_err(|problem| Error::in_file(&self.file.location.path, problem))?;
         let tools = table.columns().iter().position(|column| column.name == "tools");
-        let (ends, len) = (table.block_ends(), self.file.stamp.len);
+        let (ends, len) = (table.block_ends(), self.file.stamp.len());
         let pieces = if number.is_some() { (len / PIECE_BYTES).clamp(1, PIECES) } else { 1 };
         let (blocks, number) = (ends.len().div_ceil(pieces as usize), number.unwrap_or(0) as usize);
         let start =

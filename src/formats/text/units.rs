@@ -1,6 +1,5 @@
 //! The files of a text, divided into units: one large file, or a run of small ones, which make one piece.
 
-use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +12,7 @@ use super::table::TableReader;
 use super::{DocumentKind, TextOptions};
 use crate::error::{Error, Result};
 use crate::formats::documents::{Origin, Place};
-use crate::storage::{FileSuffixes, Stamp};
+use crate::storage::{Access, ByteSource, FileSuffixes, Finder, Location, Stamp};
 
 /// The size below which a file shares a unit with its neighbours.
 const SMALL_FILE: u64 = 128 << 10;
@@ -62,22 +61,22 @@ impl Format {
 
 /// One of the user's files, as it was when it was listed.
 pub(super) struct TextFile {
-    pub path: PathBuf,
+    pub location: Location,
     pub stamp: Stamp,
     pub format: Format,
 }
 
 impl TextFile {
-    pub fn open(&self) -> Result<File> {
-        Ok(Stamp::open(&self.path)?.0)
+    pub fn open(&self) -> Result<ByteSource> {
+        Ok(self.location.open(Access::Blocks)?.0)
     }
 
     /// Fails if the file has changed since it was listed, so that what was read of it must not be kept.
     fn check(&self) -> Result<()> {
-        if Stamp::open(&self.path)?.1.is_same(&self.stamp) {
+        if self.location.open(Access::Blocks)?.1.is_same(&self.stamp) {
             return Ok(());
         }
-        Err(Error::in_file(&self.path, "the file changed while it was tokenised")
+        Err(Error::in_file(&self.location.path, "the file changed while it was tokenised")
             .with_errno(Some(libc::ESTALE)))
     }
 }
@@ -116,8 +115,10 @@ pub(super) struct Units {
 impl Units {
     pub fn list(paths: &[PathBuf], options: TextOptions) -> Result<Self> {
         let mut files = Vec::new();
-        for path in FileSuffixes::TEXT.expand(paths, options.split.as_deref())? {
-            files.push(TextFile { format: Format::of(&path, &options)?, stamp: Stamp::open(&path)?.1, path });
+        let finder = Finder::new(options.storage.clone());
+        for location in FileSuffixes::TEXT.expand(paths, options.split.as_deref(), &finder)? {
+            let (format, stamp) = (Format::of(&location.path, &options)?, location.open(Access::Blocks)?.1);
+            files.push(TextFile { location, stamp, format });
         }
         let plain = files.iter().find(|file| file.format == Format::Plain);
         if let (Some(plain), [_]) = (plain, paths)
@@ -125,20 +126,20 @@ impl Units {
         {
             let remedy = "give a pattern for each kind that is to be read";
             return Err(Error::in_file(
-                &plain.path,
+                &plain.location.path,
                 format_args!("it lies among JSON or Parquet files; {remedy}"),
             ));
         }
         let (mut units, mut start) = (Vec::new(), 0);
         while start < files.len() {
-            let (mut end, mut bytes) = (start + 1, files[start].stamp.len);
+            let (mut end, mut bytes) = (start + 1, files[start].stamp.len());
             let is_small = bytes < SMALL_FILE;
             while is_small
                 && bytes < GROUP_BYTES
                 && end - start < GROUP_FILES
-                && let Some(next) = files.get(end).filter(|next| next.stamp.len < SMALL_FILE)
+                && let Some(next) = files.get(end).filter(|next| next.stamp.len() < SMALL_FILE)
             {
-                (end, bytes) = (end + 1, bytes + next.stamp.len);
+                (end, bytes) = (end + 1, bytes + next.stamp.len());
             }
             let is_whole = is_small || options.kind == DocumentKind::File;
             units.push(Unit { files: start..end, key: key_of(&files[start..end])?, bytes, is_whole });
@@ -166,7 +167,7 @@ impl Units {
     pub fn origin(&self) -> Origin {
         let (files, kind) = (Arc::clone(&self.files), self.options.kind);
         Origin(Arc::new(move |file, line| {
-            let path = files[file].path.display();
+            let path = files[file].location.path.display();
             match files[file].format {
                 _ if kind == DocumentKind::File => path.to_string(),
                 Format::Parquet => format!("row {line} of {path}"),
@@ -214,7 +215,9 @@ fn key_of(files: &[TextFile]) -> Result<u128> {
     let mut hasher = Xxh3::new();
     for file in files {
         // The same file may be reached through links or `..`.
-        let path = file.path.canonicalize().map_err(|cause| Error::reading(&file.path, cause))?;
+        let Location { path, .. } = &file.location;
+        let real = if file.location.is_remote() { Ok(path.clone()) } else { path.canonicalize() };
+        let path = real.map_err(|cause| Error::reading(path, cause))?;
         hasher.update(path.as_os_str().as_bytes());
         hasher.update(&[0, file.format as u8]);
         file.stamp.hash_into(&mut hasher);

@@ -11,11 +11,12 @@ use crate::formats::{
     Windows,
 };
 use crate::loader::Dataset;
-use crate::storage::Cell;
+use crate::storage::{CacheNeed, Cell, Finder, Storage};
 use crate::tensor::{DType, Layout, Sample};
 use crate::transforms::Transform;
 
 /// A [`Dataset`] that reads files where they lie. Only an index is kept in memory, and clones share it.
+/// With the feature `remote`, a path may be a URL: see [`Storage`].
 ///
 /// Each column of images or numbers is a field. Every sample must have the shapes of the first.
 /// `docs/reference/sources.md` describes the formats.
@@ -52,6 +53,7 @@ pub struct SourceBuilder<'a> {
     paths: Vec<PathBuf>,
     split: Option<String>,
     options: ReadOptions,
+    storage: Storage,
     callback: Box<ProgressCallback<'a>>,
 }
 
@@ -128,7 +130,7 @@ impl<'a> SourceBuilder<'a> {
     fn new(input: Input, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         let paths = paths.into_iter().map(Into::into).collect();
         let options = ReadOptions { roles: Some(Vec::new()), ..ReadOptions::default() };
-        Self { input, paths, split: None, options, callback: Box::new(|_| Ok(())) }
+        Self { input, paths, split: None, options, storage: Storage::new(), callback: Box::new(|_| Ok(())) }
     }
 
     /// Reads only these columns, in this order. Default: all that have images or numbers in every sample.
@@ -142,6 +144,12 @@ impl<'a> SourceBuilder<'a> {
     /// with several splits is refused without this.
     pub fn split(mut self, name: &str) -> Self {
         self.split = Some(name.to_owned());
+        self
+    }
+
+    /// How URLs are reached, and where the cache is. Default: [`Storage::new`].
+    pub fn storage(mut self, storage: Storage) -> Self {
+        self.storage = storage;
         self
     }
 
@@ -217,16 +225,20 @@ impl Reader {
     /// Opens what `builder` describes. Unlike a [`Source`], a reader also gives text and tensors of changing
     /// shape.
     fn open(builder: SourceBuilder<'_>) -> Result<Self> {
-        let SourceBuilder { input, paths, split, options, mut callback } = builder;
+        let SourceBuilder { input, paths, split, options, storage, mut callback } = builder;
+        let finder = Finder::new(storage);
         options.transform.check().map_err(Error::invalid)?;
         let store = match input {
-            Input::Files(format) => {
-                format.open(&paths, &paths, split.as_deref(), options.columns.as_deref(), &mut *callback)?
-            }
+            Input::Files(format) => format.open(
+                &paths,
+                (split.as_deref(), options.columns.as_deref()),
+                &finder,
+                &mut *callback,
+            )?,
             Input::ImageList(_) if split.is_some() => {
                 return Err(Error::invalid("a list of images has no splits"));
             }
-            Input::ImageList(labels) => OpenStore::of_images(&paths, labels)?,
+            Input::ImageList(labels) => OpenStore::of_images(&paths, labels, &finder)?,
         };
         Self::new(store, options)
     }
@@ -247,6 +259,7 @@ impl Reader {
         paths: impl IntoIterator<Item = impl Into<PathBuf>>,
         labels: Option<(String, Vec<usize>, Vec<u8>)>,
         classes: Vec<String>,
+        storage: Storage,
     ) -> Result<Self> {
         let labels = match labels {
             Some((name, shape, bytes)) => {
@@ -257,7 +270,7 @@ impl Reader {
             }
             None => None,
         };
-        Self::open(SourceBuilder::new(Input::ImageList(labels), paths))
+        Self::open(SourceBuilder::new(Input::ImageList(labels), paths).storage(storage))
     }
 }
 
@@ -292,6 +305,14 @@ impl Dataset for Source {
 
     fn blocks(&self) -> Option<Blocks> {
         self.reader.blocks()
+    }
+
+    fn cache_need(&self) -> Option<CacheNeed> {
+        self.reader.store().cache_need()
+    }
+
+    fn fetch_ahead(&self, indices: &[usize]) {
+        self.reader.fetch_ahead(indices.iter().copied());
     }
 }
 

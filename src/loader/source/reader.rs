@@ -12,7 +12,7 @@ use super::value::Value;
 use crate::error::{Error, ReadError, Result};
 use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, Store, guard_decoder, silence_decoder_panics};
 use crate::process::Stage;
-use crate::storage::{Cell, is_junk};
+use crate::storage::{Ahead, Cell, is_junk};
 use crate::tensor::DType;
 use crate::transforms::{Encoded, ImagePlan, Raster, Size};
 
@@ -61,7 +61,7 @@ impl Reader {
 
     /// Makes a reader of all the columns of a store that has no images.
     pub fn of_store(store: impl Store + 'static) -> Result<Self> {
-        Self::new(Arc::new(OpenStore::new(Box::new(store), &[])?), ReadOptions::default())
+        Self::new(Arc::new(OpenStore::new(Box::new(store))?), ReadOptions::default())
     }
 
     /// Makes a reader of the same store, with changed options.
@@ -126,6 +126,20 @@ impl Reader {
     /// How to shuffle the fields, if reading them in any order would be slow.
     pub fn blocks(&self) -> Option<Blocks> {
         self.store.blocks(&self.fields.iter().map(|field| field.column).collect::<Vec<_>>())
+    }
+
+    /// Whether a read may have to wait for a remote store or for a shard to be unpacked.
+    pub fn may_wait(&self) -> bool {
+        self.store.cache_need().is_some()
+    }
+
+    /// Starts to fetch what these rows need into the cache, on other threads.
+    pub fn fetch_ahead(&self, rows: impl IntoIterator<Item = usize>) {
+        let Some(mut ahead) = self.store.cache_need().map(Ahead::new) else { return };
+        for row in rows.into_iter().filter(|&row| row < self.rows()) {
+            self.fields.iter().for_each(|field| self.store.fetch_ahead(row, field.column, &mut ahead));
+        }
+        ahead.start();
     }
 
     /// Reads a cell and shows it to `then`. A decoder's panic on a strange file is that file's failure.

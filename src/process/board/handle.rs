@@ -50,6 +50,20 @@ impl<'a> Heartbeat<'a> {
     }
 }
 
+thread_local! {
+    /// The entry of the process that this thread is at work for, or null.
+    static CURRENT: std::cell::Cell<*const BoardEntry> = const { std::cell::Cell::new(std::ptr::null()) };
+}
+
+/// Starts the deadline anew in a wait that has its own limit, if this thread is at work for a process on a board.
+/// Returns false if that process's stop event is set.
+pub fn beat() -> bool {
+    // SAFETY: the pointer is set only while `with_timer` borrows the board.
+    let Some(entry) = (unsafe { CURRENT.get().as_ref() }) else { return true };
+    bump(&entry.activity.beat);
+    entry.stop.load(Acquire) == 0
+}
+
 impl ProcessHandle {
     /// The handle of process `index`.
     pub fn new(board: &Board, index: ProcessIndex) -> Self {
@@ -93,8 +107,16 @@ impl ProcessHandle {
         self.heartbeat().begin(item);
     }
 
-    /// Runs `code` so that the stages that it enters are counted for this process. A worker's always are.
+    /// Runs `code` so that the stages that it enters and its calls of [`beat`] count for this process. A worker's
+    /// always do.
     pub fn with_timer<T>(&self, code: impl FnOnce() -> T) -> T {
+        struct Restore(*const BoardEntry);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let _restore = Restore(CURRENT.replace(self.entry()));
         self.entry().stage_times.with_timer(code)
     }
 

@@ -48,7 +48,7 @@ def test_a_character_that_the_crate_treats_differently_is_left_to_the_users_toke
     assert samples(ringfeed.Text(write_lines("web.jsonl", texts), tokenizer)) == ids_of(texts, tokenizer)
     assert engines() == {".rust"}
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    alone = samples(ringfeed.Text("web.jsonl", "tokenizer.json", cache_dir="other"))
+    alone = samples(ringfeed.Text("web.jsonl", "tokenizer.json", storage=ringfeed.Storage("other")))
     assert alone[:-4] == ids_of(TEXTS, tokenizer) and alone[-1] != tokenizer.encode(texts[-1]).ids
 
 
@@ -75,7 +75,7 @@ def test_a_tokenizer_that_the_crate_cannot_load_is_used_as_it_is(monkeypatch):
         assert samples(ringfeed.Text("web.jsonl", "tokenizer.json")) == ids_of(TEXTS, tokenizer)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(ValueError, match="the tokenizer cannot be loaded"):
-        ringfeed.Text("web.jsonl", "tokenizer.json", cache_dir="other")
+        ringfeed.Text("web.jsonl", "tokenizer.json", storage=ringfeed.Storage("other"))
 
 
 def test_a_tokenizer_whose_ids_differ_on_a_document_is_used_as_it_is(monkeypatch):

@@ -3,13 +3,12 @@
 //! An archive ends with blocks of zeros, and so does the readable part of one with a hole. The two are
 //! told apart by length: a writer adds two blocks, and perhaps fills up its last record.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ReadError, Result};
+use crate::storage::{ByteSource, Cursor, keep_waiting};
 
 const BLOCK: u64 = 512;
 const END_MARKER: u64 = 2 * BLOCK;
@@ -18,17 +17,19 @@ const RECORD: u64 = 20 * BLOCK;
 const MAX_RECORD: u64 = 1 << 20;
 
 /// A member that is meant as a file.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub(super) struct TarEntry {
+    #[serde(with = "serde_bytes")]
     pub name: Vec<u8>,
     /// The start and length of its contents, or what it is if they cannot be read.
-    pub place: Result<(u64, u32), &'static str>,
+    pub place: Result<(u64, u32), String>,
     /// Whether the member is the first file of its archive.
     pub starts_archive: bool,
 }
 
 /// A reader that keeps its buffer when the tar crate seeks past a small member.
 struct SeekingReader<'a> {
-    reader: BufReader<&'a File>,
+    reader: BufReader<Cursor<&'a ByteSource>>,
     /// The reader's position, counted from the archive's start.
     position: u64,
 }
@@ -92,7 +93,7 @@ pub(super) fn has_empty_block(contents: &[u8]) -> bool {
 
 struct Shard<'a> {
     path: &'a Path,
-    file: &'a File,
+    file: &'a ByteSource,
     len: u64,
 }
 
@@ -120,8 +121,7 @@ impl Shard<'_> {
     /// Visits the files of the archive at `base`, and returns where its first block of zeros lies.
     fn walk_archive(&self, base: u64, visit: &mut dyn FnMut(TarEntry) -> Result<()>) -> Result<u64> {
         let unread = |cause| Error::reading(self.path, cause);
-        let mut reader = BufReader::with_capacity(4096, self.file);
-        reader.seek(SeekFrom::Start(base)).map_err(unread)?;
+        let reader = BufReader::with_capacity(4096, Cursor::new(self.file, base));
         let mut archive = tar::Archive::new(SeekingReader { reader, position: 0 });
         let (mut end, mut starts_archive) = (base, true);
         for entry in archive.entries_with_seek().map_err(unread)? {
@@ -149,6 +149,7 @@ impl Shard<'_> {
             } else {
                 continue;
             };
+            let place = place.map_err(String::from);
             visit(TarEntry { name, place, starts_archive: std::mem::take(&mut starts_archive) })?;
         }
         // The tar crate stops after a block of zeros, or at the file's end if the copy stopped early.
@@ -186,24 +187,27 @@ fn sparse_name(entry: &mut tar::Entry<'_, SeekingReader<'_>>) -> io::Result<Opti
     Ok(is_sparse.then(|| entry.path_bytes().into_owned()))
 }
 
-/// Shows `visit` every file in the shard at `path`, which is open as `file` and has `len` bytes.
-pub(super) fn walk(
-    path: &Path,
-    file: &File,
-    len: u64,
-    mut visit: impl FnMut(TarEntry) -> Result<()>,
-) -> Result<()> {
-    let (shard, mut head) = (Shard { path, file, len }, [0; 4]);
-    file.read_exact_at(&mut head, 0).map_err(|cause| shard.damaged(cause, "the file is empty"))?;
-    if matches!(head, [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', b'z', b'X']) {
-        return Err(shard.fault("a compressed shard cannot be read in any order; decompress it to a .tar"));
+/// Every file in the shard at `path`, which is open as `file` and has `len` bytes.
+pub(super) fn entries(path: &Path, file: &ByteSource, len: u64) -> Result<Vec<TarEntry>> {
+    file.expect_reads_up_to(len);
+    let (shard, mut head, mut entries) = (Shard { path, file, len }, [0; 6], Vec::new());
+    file.read_exact_at(&mut head[..len.clamp(4, 6) as usize], 0)
+        .map_err(|cause| shard.damaged(cause, "the file is empty"))?;
+    if matches!(
+        head,
+        [0xfd, b'7', b'z', b'X', ..] | [b'B', b'Z', b'h', _, b'1', b'A'] | [0x04, 0x22, 0x4d, 0x18, ..]
+    ) {
+        return Err(
+            shard.fault("only gzip and zstd are unpacked; decompress it to a .tar, or compress it with zstd")
+        );
     }
     let (mut extents, mut start) = (Vec::<Extent>::new(), 0);
     while start < len {
         let mut has_files = false;
         let stop = shard.walk_archive(start, &mut |entry| {
             has_files = true;
-            visit(entry)
+            entries.push(entry);
+            if entries.len() % 4096 == 0 { keep_waiting().map_err(ReadError::into_error) } else { Ok(()) }
         });
         let stop = match (stop, extents.last()) {
             // The zeros ended inside a member, where no archive starts.
@@ -225,6 +229,6 @@ pub(super) fn walk(
     }
     match find_hole(&extents) {
         Some(zeros) => Err(shard.hole(zeros)),
-        None => Ok(()),
+        None => Ok(entries),
     }
 }

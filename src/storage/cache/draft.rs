@@ -1,48 +1,22 @@
-//! The folder in which ringfeed keeps what it has computed from a user's files.
+//! How an entry of the cache comes to be.
 //!
-//! Any number of threads and processes share it. An entry is written as a [`Draft`], which its writer holds an
-//! `flock` on, and appears by a rename. So an entry is whole or absent, and a dead writer's draft is simply
-//! taken over.
+//! An entry is written as a [`Draft`], which its writer holds an `flock` on, and appears by a rename. So an entry is
+//! whole or absent, and a dead writer's draft is simply taken over.
 
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use super::REMEDY;
 use crate::error::{Attempt, Error, Result, warn};
 
-const REMEDY: &str = "set RINGFEED_CACHE to another folder";
 /// How long another process may hold up this one before that is reported.
 const STALL: Duration = Duration::from_secs(60);
 
 /// A function that a long job calls often. Its error ends the job.
 pub type Poll<'a> = dyn FnMut() -> Result<()> + 'a;
-
-/// Makes the folder `name` in this user's part of the cache at `root`, or else of the default cache.
-pub fn cache_folder(root: Option<&Path>, name: &str) -> Result<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let home = || std::env::home_dir().map(|home| home.join(".cache"));
-    let default = || variable("XDG_CACHE_HOME").filter(|path| path.is_absolute()).or_else(home);
-    let root = root.map(Path::to_owned).or_else(|| variable("RINGFEED_CACHE"));
-    let root = root.or_else(|| Some(default()?.join("ringfeed")));
-    let root = root.ok_or_else(|| Error::invalid(format_args!("there is no home folder; {REMEDY}")))?;
-    let user = rustix::process::geteuid().as_raw();
-    let own = std::path::absolute(&root).cannot("find the cache")?.join(format!("user-{user}"));
-    let folder = own.join(name);
-    let made = std::fs::create_dir_all(&root)
-        .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&folder))
-        .and_then(|()| Ok((own.symlink_metadata()?, tempfile::tempfile_in(&folder)?.metadata()?)));
-    let (found, new) = made.cannot(format_args!("write to {} ({REMEDY})", root.display()))?;
-    // Some file systems give every file the same owner and mode, so a new file shows what this user's look like.
-    if found.uid() != new.uid() || found.mode() & !new.mode() & 0o022 != 0 {
-        return Err(Error::in_file(
-            &own,
-            format_args!("other users can write to it; remove it, or {REMEDY}"),
-        ));
-    }
-    Ok(folder)
-}
 
 /// An entry that this thread alone is writing. It is discarded unless it is published.
 pub struct Draft {

@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 
-use super::ImageFormat;
-use super::npy::NpyArray;
-use super::store::{Column, ColumnKind};
+use super::indexer::ReadBytes;
 use crate::error::ReadError;
+use crate::formats::ImageFormat;
+use crate::formats::npy::NpyArray;
+use crate::formats::store::{Column, ColumnKind};
 use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
 
@@ -79,7 +79,7 @@ impl<'a> MemberName<'a> {
 }
 
 /// The name of an extension's column. Images are one column whatever their format, and `cls` is the label.
-pub(super) fn column_name(extension: &str) -> &str {
+pub fn column_name(extension: &str) -> &str {
     let (stem, last) = extension.rsplit_once('.').unwrap_or(("image", extension));
     match extension {
         "cls" => "label",
@@ -151,8 +151,14 @@ impl Extensions {
         Self { all: vec![key], by_spelling: HashMap::new(), clashes: HashSet::new() }
     }
 
-    /// The number of the extension of the member that has `len` bytes at `start` in `file`.
-    pub fn number(&mut self, spelling: &[u8], file: &File, start: u64, len: u32) -> Result<u32, ReadError> {
+    /// The number of the extension of the member that has `len` bytes at `start` in the shard.
+    pub fn number(
+        &mut self,
+        spelling: &[u8],
+        read: &ReadBytes<'_>,
+        start: u64,
+        len: u32,
+    ) -> Result<u32, ReadError> {
         let number = match self.by_spelling.get(spelling) {
             Some(&number) => number,
             None => self.add(spelling)?,
@@ -161,7 +167,7 @@ impl Extensions {
         // One damaged member must not make text of all labels, or hide all arrays.
         if extension.probes_left > 0 {
             let mut head = Cell::default();
-            head.fill(file, start, len.min(1 << 16).into())?;
+            read(start, len.min(1 << 16).into(), &mut head)?;
             let kind = extension.kind_of(&head.bytes);
             let is_clear = matches!(kind, ColumnKind::Image | ColumnKind::Numbers(_) | ColumnKind::Flags);
             if is_clear || extension.probes_left == PROBES {

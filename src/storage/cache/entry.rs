@@ -10,19 +10,24 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::cache::Draft;
+use super::Draft;
 use crate::error::{Attempt, Result};
 
 /// The body's length, the footer's length and the footer's checksum.
 type Tail = [u64; 3];
 
+/// What follows a body of `body_len` bytes.
+pub fn footer_bytes(body_len: u64, footer: &impl Serialize) -> Vec<u8> {
+    let mut bytes = postcard::to_stdvec(footer).expect("it is plain data");
+    let tail: Tail = [body_len, bytes.len() as u64, xxh3_64(&bytes)];
+    bytes.extend(bytemuck::bytes_of(&tail));
+    bytes
+}
+
 /// Ends `draft` with `footer`.
 pub fn write_footer(draft: &mut Draft, footer: &impl Serialize) -> Result<()> {
-    let (body, footer) =
-        (draft.file.stream_position(), postcard::to_stdvec(footer).expect("it is plain data"));
-    let tail: Tail = [draft.checked(body)?, footer.len() as u64, xxh3_64(&footer)];
-    draft.write(&footer)?;
-    draft.write(bytemuck::bytes_of(&tail))
+    let body_len = draft.file.stream_position();
+    draft.write(&footer_bytes(draft.checked(body_len)?, footer))
 }
 
 /// An entry of the cache, with its footer.
@@ -43,7 +48,8 @@ impl<F: DeserializeOwned> Entry<F> {
         }
     }
 
-    fn of(file: File) -> io::Result<Option<Self>> {
+    /// Reads the footer of an open entry, unless it is cut short.
+    pub fn of(file: File) -> io::Result<Option<Self>> {
         let (len, mut tail) = (file.metadata()?.len(), Tail::default());
         let Some(tail_start) = len.checked_sub(size_of::<Tail>() as u64) else { return Ok(None) };
         file.read_exact_at(bytemuck::bytes_of_mut(&mut tail), tail_start)?;
@@ -60,12 +66,17 @@ impl<F: DeserializeOwned> Entry<F> {
     }
 
     /// Maps a body of 64-bit numbers.
-    #[allow(unsafe_code)]
     pub fn map(&self) -> Result<MappedNumbers> {
-        // SAFETY: a published entry is replaced or removed, but never written to.
-        let map = unsafe { MmapOptions::new().len(self.body_len as usize / 8 * 8).map(&self.file) };
-        map.map(MappedNumbers).cannot("map an index")
+        map_numbers(&self.file, self.body_len)
     }
+}
+
+/// Maps the first `len` bytes of an entry, which have been written.
+#[allow(unsafe_code)]
+pub fn map_numbers(entry: &File, len: u64) -> Result<MappedNumbers> {
+    // SAFETY: an entry is replaced or removed, but what it holds is never written over.
+    let map = unsafe { MmapOptions::new().len(len as usize / 8 * 8).map(entry) };
+    map.map(MappedNumbers).cannot("map an index")
 }
 
 /// The numbers in the body of an entry. They take memory only while the system has no other use for it.

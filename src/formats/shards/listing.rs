@@ -1,0 +1,60 @@
+//! The members of one shard. The cache keeps them, so that no shard is read through twice, whichever others it is
+//! opened with.
+
+use std::io::Write;
+
+use serde::{Deserialize, Serialize};
+
+use super::VERSION;
+use super::archive::{self, TarEntry};
+use crate::error::{Attempt, Error, Result};
+use crate::storage::{Access, Cache, Claim, Compression, Entry, EntryKind, IndexedFile, footer_bytes};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Listing {
+    pub entries: Vec<TarEntry>,
+    /// The length of the archive in the shard, if that is compressed.
+    pub unpacked: Option<u64>,
+}
+
+pub(super) fn is_packed(file: &IndexedFile) -> Result<bool> {
+    // The first block of a plain shard is needed next, and that of a compressed one never.
+    let is_plain = file.location.path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("tar"));
+    file.inspect(if is_plain { Access::Blocks } else { Access::Exact }, |open| {
+        let mut start = [0; 512];
+        let len = open.read_at(&mut start, 0).map_err(|cause| Error::reading(&file.location.path, cause))?;
+        // A member's name may start like a compressed file.
+        Ok(Compression::of(&start[..len]).is_some() && !start[257..].starts_with(b"ustar"))
+    })
+}
+
+pub(super) fn list(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
+    let claim =
+        cache.claim(file.key(EntryKind::Index, VERSION), || Ok(())).map_err(|failure| file.error(failure))?;
+    let mut entry = match claim {
+        Claim::Present(stored) => match Entry::of(stored) {
+            Ok(Some(entry)) => return Ok(entry.footer),
+            _ => return read(file, cache),
+        },
+        Claim::Granted(entry) => entry,
+    };
+    if !entry.reserve(1).map_err(|failure| file.error(failure))? {
+        return read(file, cache);
+    }
+    file.stamp.settle();
+    let listing = read(file, cache)?;
+    entry.write_all(&footer_bytes(0, &listing)).cannot("write an index")?;
+    entry.finish().map_err(|failure| file.error(failure))?;
+    Ok(listing)
+}
+
+fn read(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
+    let (path, len) = (&file.location.path, file.stamp.len());
+    if !is_packed(file)? {
+        let entries = file.inspect(Access::Blocks, |open| archive::entries(path, open, len))?;
+        return Ok(Listing { entries, unpacked: None });
+    }
+    let unpacked = file.unpacked(cache).map_err(|failure| file.error(failure))?;
+    let len = unpacked.len().map_err(|cause| Error::reading(path, cause))?;
+    Ok(Listing { entries: archive::entries(path, &unpacked, len)?, unpacked: Some(len) })
+}

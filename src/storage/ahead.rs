@@ -1,0 +1,86 @@
+//! Fetches into the cache, in the background, what batches will read soon.
+//!
+//! Nothing depends on it. A task that fails is dropped, and the read that needs its bytes meets the failure itself.
+
+use std::collections::{HashSet, VecDeque};
+use std::convert::Infallible;
+use std::sync::Mutex;
+
+use super::CacheNeed;
+use super::cache::{Cache, Key};
+use super::per_process::PerProcess;
+use super::wait::lock;
+use crate::error::catch_panic;
+
+/// The most tasks that one process runs at a time.
+const THREADS: usize = 16;
+/// The share of a cache that one batch's tasks may fill, so that they do not push out the batches before.
+const CACHE_SHARE: u64 = 16;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+struct Queue {
+    tasks: VecDeque<(Key, Task)>,
+    /// The entries that the waiting and the running tasks make.
+    pending: HashSet<Key>,
+    threads: usize,
+}
+
+static QUEUE: PerProcess<Mutex<Queue>> = PerProcess::new();
+
+/// The tasks for one batch.
+pub struct Ahead {
+    tasks: Vec<(Key, Task)>,
+    seen: HashSet<Key>,
+    /// The bytes that further tasks may bring.
+    budget: u64,
+}
+
+impl Ahead {
+    pub fn new(CacheNeed { bytes, limit }: CacheNeed) -> Self {
+        let budget = if bytes < limit { limit } else { limit / CACHE_SHARE };
+        Self { tasks: Vec::new(), seen: HashSet::new(), budget }
+    }
+
+    /// Adds the task that makes the entry `key` of about `bytes`, unless that is not needed or is too much.
+    pub(super) fn add<F>(&mut self, cache: &Cache, key: Key, bytes: u64, task: impl FnOnce() -> F)
+    where
+        F: FnOnce() + Send + 'static,
+    {
+        if bytes <= self.budget && self.seen.insert(key) && !cache.has(key) {
+            self.budget -= bytes;
+            self.tasks.push((key, Box::new(task())));
+        }
+    }
+
+    /// Starts the tasks. Their threads end when there are no more.
+    pub fn start(self) {
+        if self.tasks.is_empty() {
+            return;
+        }
+        let Ok(queue) = QUEUE.get(|| Ok::<_, Infallible>(Mutex::default()));
+        let mut held = lock(queue);
+        for (key, task) in self.tasks {
+            if held.pending.insert(key) {
+                held.tasks.push_back((key, task));
+            }
+        }
+        while held.threads < held.pending.len().min(THREADS)
+            && std::thread::Builder::new().name("rf:fetch".to_owned()).spawn(|| run(queue)).is_ok()
+        {
+            held.threads += 1;
+        }
+    }
+}
+
+fn run(queue: &Mutex<Queue>) {
+    let mut held = lock(queue);
+    while let Some((key, task)) = held.tasks.pop_front() {
+        drop(held);
+        let _ = catch_panic(|| super::remote::impatiently(task));
+        held = lock(queue);
+        held.pending.remove(&key);
+    }
+    held.threads -= 1;
+}

@@ -1,0 +1,97 @@
+//! Looks at URLs one by one, as the command does to tell what they hold.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use super::retry::{Retry, missing};
+use super::{Depth, Object, Url, is_url, without_secrets};
+use crate::error::{ReadError, Result};
+use crate::storage::pattern::has_wildcard;
+use crate::storage::wait::lock;
+use crate::storage::{Finder, Location};
+
+/// What is at a path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PathKind {
+    File,
+    Folder,
+    /// A pipe or a device.
+    Other,
+}
+
+impl Finder {
+    /// The finder of the command, whose settings come from the environment.
+    pub fn of_command() -> &'static Self {
+        static FINDER: LazyLock<Finder> = LazyLock::new(Finder::default);
+        &FINDER
+    }
+
+    /// `path` without any secret, so that it may be shown and stored. This finder still reaches the file by it.
+    pub fn hide_secrets(&self, path: &Path) -> PathBuf {
+        let shown = without_secrets(path);
+        if shown.as_os_str() != path.as_os_str() {
+            lock(&self.hidden).insert(shown.clone(), path.to_string_lossy().into_owned());
+        }
+        shown
+    }
+
+    pub fn kind(&self, path: &Path) -> Result<Option<PathKind>> {
+        if !is_url(path) {
+            return Ok(crate::storage::look_up(path)?.map(|found| match found {
+                found if found.is_dir() => PathKind::Folder,
+                found if found.is_file() => PathKind::File,
+                _ => PathKind::Other,
+            }));
+        }
+        let file = self.object(path)?;
+        if file.as_ref().is_none_or(|file| file.len() == 0) && !self.listed(path, Depth::Top)?.is_empty() {
+            return Ok(Some(PathKind::Folder));
+        }
+        Ok(file.map(|_| PathKind::File))
+    }
+
+    /// The one file at `path`.
+    pub fn file(&self, path: &Path) -> Result<Location> {
+        if !is_url(path) {
+            return Ok(Location::local(path));
+        }
+        self.object(path)?.map(Location::of).ok_or_else(|| missing().about(path.display()))
+    }
+
+    /// The files and folders that are directly in the remote `folder`.
+    pub fn entries(&self, folder: &Path) -> Result<Vec<(PathBuf, PathKind)>> {
+        self.listed(folder, Depth::Top)
+    }
+
+    /// All files below the remote `folder`.
+    pub fn files_below(&self, folder: &Path) -> Result<Vec<PathBuf>> {
+        Ok(self.listed(folder, Depth::All)?.into_iter().map(|(path, _)| path).collect())
+    }
+
+    fn object(&self, url: &Path) -> Result<Option<Object>> {
+        let text = self.with_secrets(url);
+        let parts = Url::parse(&text)?;
+        if url.to_string_lossy().contains(['{', '*']) || parts.key.is_empty() || parts.key.ends_with('/') {
+            return Ok(None);
+        }
+        let remote = self.remote(&parts)?;
+        let version = remote.look_up(parts.key, Retry::for_opening(&remote.settings, &url.to_string_lossy()));
+        let version = version.map_err(|failure| failure.about(url.display()))?;
+        Ok(version.map(|version| Object::new(Arc::clone(&remote), parts.key.to_owned(), version)))
+    }
+
+    fn listed(&self, url: &Path, depth: Depth) -> Result<Vec<(PathBuf, PathKind)>> {
+        let text: Cow<'_, str> = self.with_secrets(url);
+        if text.contains('{') || has_wildcard(&text) {
+            return Ok(Vec::new());
+        }
+        let parts = Url::parse(&text)?;
+        let (remote, folder) = (self.remote(&parts)?, super::folder_key(parts.key));
+        let listed =
+            if remote.can_list() { remote.list(&folder, depth) } else { Ok::<_, ReadError>(Vec::new()) };
+        let listed = listed.map_err(|failure| failure.about(url.display()))?.into_iter();
+        let kind = |is_file| if is_file { PathKind::File } else { PathKind::Folder };
+        Ok(listed.map(|one| (remote.path(&one.key), kind(one.version.is_some()))).collect())
+    }
+}

@@ -1,0 +1,171 @@
+//! From URLs with braces and wildcards to files. They are the files, in the order, that the same paths give on a disk.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::retry::{Retry, missing};
+use super::{Depth, Listed, Object, Remote, Url, without_secrets};
+use crate::error::{Error, ReadError, Result};
+use crate::storage::location::REQUESTS;
+use crate::storage::paths::is_packed_twin;
+use crate::storage::pattern::{expand_braces, has_wildcard, name_matches};
+use crate::storage::splits::ListedFile;
+use crate::storage::{FileSuffixes, Finder, Location, map_in_order};
+
+/// One of the URLs that a pattern's braces stand for.
+struct Search {
+    /// The number of the pattern.
+    pattern: usize,
+    remote: Arc<Remote>,
+    key: String,
+    suffixes: FileSuffixes,
+}
+
+/// Why a file is among those that a URL stands for.
+#[derive(Clone, Copy, PartialEq)]
+enum Reason {
+    Named,
+    InFolder,
+}
+
+/// The files that each of `patterns` stands for.
+pub(in crate::storage) fn find(
+    patterns: &[&Path],
+    suffixes: FileSuffixes,
+    finder: &Finder,
+) -> Result<Vec<Vec<ListedFile>>> {
+    let mut searches = Vec::new();
+    for (pattern, text) in patterns.iter().enumerate() {
+        for text in expand_braces(&finder.with_secrets(text), &without_secrets(text))? {
+            let url = Url::parse(&text)?;
+            searches.push(Search {
+                pattern,
+                remote: finder.remote(&url)?,
+                key: url.key.to_owned(),
+                suffixes,
+            });
+        }
+    }
+    let mut found = Vec::from_iter(patterns.iter().map(|_| Vec::new()));
+    let run = |search: &Search| search.run().map_err(|failure| failure.about(search.path().display()));
+    let mut seen = HashSet::new();
+    map_in_order(&searches, if searches.len() > 1 { REQUESTS } else { 0 }, run, |done| {
+        let Some((search, objects)) = done else { return Ok(()) };
+        let typed = typed_folder(&without_secrets(patterns[search.pattern]), &objects);
+        // A pattern may match both a folder and what is in it.
+        let objects = objects.into_iter().filter(|object| seen.insert((search.pattern, object.id())));
+        let listed =
+            |object| ListedFile { location: Location::of(object), typed: typed.clone(), split: None };
+        found[search.pattern].extend(objects.map(listed));
+        Ok::<_, Error>(())
+    })?;
+    Ok(found)
+}
+
+/// The deepest folder that the user spelled out in `pattern` on the way to its `files`.
+fn typed_folder(pattern: &Path, files: &[Object]) -> PathBuf {
+    let first = files.first().map(Object::path).unwrap_or_default();
+    let holds_it = |folder: &&Path| first.starts_with(folder) && first != *folder;
+    pattern.ancestors().find(holds_it).unwrap_or(pattern).to_owned()
+}
+
+impl Search {
+    fn path(&self) -> PathBuf {
+        self.remote.path(&self.key)
+    }
+
+    fn file(&self, key: &str) -> Result<Option<Object>, ReadError> {
+        let subject = self.path().display().to_string();
+        let version = self.remote.look_up(key, Retry::for_opening(&self.remote.settings, &subject))?;
+        Ok(version.map(|version| Object::new(Arc::clone(&self.remote), key.to_owned(), version)))
+    }
+
+    fn run(&self) -> Result<Vec<Object>, ReadError> {
+        if !self.remote.can_list() {
+            let path = self.remote.scheme.shown_key(&self.key);
+            if path.contains('*') || self.key.ends_with('/') || self.key.is_empty() {
+                return Err(
+                    "a web server cannot list files; name them, or use braces such as {000..127}".into()
+                );
+            }
+            return Ok(vec![self.file(&self.key)?.ok_or_else(missing)?]);
+        }
+        let may_be_file = !self.key.is_empty() && !self.key.ends_with('/') && !self.key.contains(['*', '?']);
+        let file = if may_be_file { self.file(&self.key)? } else { None };
+        // Some stores show a folder as an empty file.
+        if file.as_ref().is_some_and(|file| file.len() > 0) {
+            return Ok(Vec::from_iter(file));
+        }
+        let (files, has_any) = self.matches()?;
+        match file {
+            _ if !files.is_empty() => Ok(files),
+            Some(file) => Ok(vec![file]),
+            None if has_any && !has_wildcard(&self.key) => Err(self.suffixes.empty_folder().into()),
+            // Megatron names its files by what comes before `.bin` and `.idx`.
+            None if may_be_file && self.suffixes == FileSuffixes::TOKENS => {
+                Ok(vec![self.file(&format!("{}.bin", self.key))?.ok_or_else(missing)?])
+            }
+            None => Err(missing()),
+        }
+    }
+
+    /// The files that the key matches or holds, and whether its folder holds anything.
+    fn matches(&self) -> Result<(Vec<Object>, bool), ReadError> {
+        let parts = Vec::from_iter(self.key.split('/').filter(|part| !part.is_empty()));
+        let (fixed, parts) =
+            parts.split_at(parts.iter().position(|part| has_wildcard(part)).unwrap_or(parts.len()));
+        let folder = super::folder_key(&fixed.join("/"));
+        let listed = self.candidates(&folder, parts)?;
+        let (has_any, mut files) = (!listed.is_empty(), Vec::<Object>::new());
+        for Listed { key, version } in listed {
+            let names = Vec::from_iter(key[folder.len()..].split('/'));
+            let (Some(reason), Some(version)) = (self.reason(parts, &names), version) else { continue };
+            let is_twin = |last: &Object| is_packed_twin(Path::new(&key), Path::new(&last.key));
+            if reason == Reason::Named || !files.last().is_some_and(is_twin) {
+                files.push(Object::new(Arc::clone(&self.remote), key, version));
+            }
+        }
+        Ok((files, has_any))
+    }
+
+    /// What `parts` could match in `folder`. Folders that the first part rules out are not looked into.
+    fn candidates(&self, folder: &str, parts: &[&str]) -> Result<Vec<Listed>, ReadError> {
+        let Some(first) = parts.first().filter(|first| **first != "**") else {
+            return self.remote.list(folder, Depth::All);
+        };
+        let mut found = self.remote.list(folder, Depth::Top)?;
+        found.retain(|listed| name_matches(first, OsStr::new(&listed.key[folder.len()..]), self.suffixes));
+        let mut all = Vec::new();
+        let below = |listed: &Listed| match listed.version {
+            Some(version) => Ok(vec![Listed { key: listed.key.clone(), version: Some(version) }]),
+            None => self.remote.list(&format!("{}/", listed.key), Depth::All).map_err(ReadError::into_error),
+        };
+        let threads = found.iter().filter(|listed| listed.version.is_none()).count().min(REQUESTS);
+        let add = |done: Option<(&Listed, Vec<Listed>)>| {
+            all.extend(done.into_iter().flat_map(|(_, files)| files));
+            Ok(())
+        };
+        map_in_order(&found, threads, below, add).map_err(|error| ReadError::caused_by(&error, &error))?;
+        Ok(all)
+    }
+
+    /// Why the file with these `names` on its path is one that `parts` stand for, if it is.
+    fn reason(&self, parts: &[&str], names: &[&str]) -> Option<Reason> {
+        let skips = |name: &&str| self.suffixes.skips(OsStr::new(name));
+        match (parts, names) {
+            ([], []) => Some(Reason::Named),
+            ([], [.., last]) => (!names.iter().any(skips) && self.suffixes.matches(OsStr::new(last)))
+                .then_some(Reason::InFolder),
+            (_, []) => None,
+            (["**", after @ ..], [name, rest @ ..]) => {
+                let deeper = || self.reason(parts, rest).filter(|_| !skips(name));
+                self.reason(after, names).or_else(deeper)
+            }
+            ([part, after @ ..], [name, rest @ ..]) => {
+                self.reason(after, rest).filter(|_| name_matches(part, OsStr::new(name), self.suffixes))
+            }
+        }
+    }
+}
