@@ -260,7 +260,8 @@ class Documents:
     def lengths(self) -> npt.NDArray[np.int64]: ...
 
 def pack(
-    data: Documents | tuple[list[str], str | None, str | None, object], rows: tuple[int, bool, int | None, str | None]
+    data: Documents | tuple[list[str], str | None, str | None, object],
+    rows: tuple[int, bool, int | None, str | None],
 ) -> tuple[Source, int]:
     """Packs documents, or token files with their split, dtype and storage. Gives the rows and the number of tokens.
 
@@ -283,7 +284,9 @@ class Source:
         """`choice` is the split, the columns and the lists' length; `windows` a dtype, length and stride."""
 
     @staticmethod
-    def listed(paths: bytes, labels: tuple[str, Sequence[int], bytes] | None, classes: list[str], storage: object) -> Source:
+    def listed(
+        paths: bytes, labels: tuple[str, Sequence[int], bytes] | None, classes: list[str], storage: object
+    ) -> Source:
         """A zero byte ends each path. The labels are an array's type, shape and bytes."""
 
     def with_options(

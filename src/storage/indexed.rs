@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::cache::{Cache, Claim, EntryKind, Key};
+use super::cache::{Cache, Claim, EntryKind, IfFull, Key};
 use super::digest::read_pieces;
 use super::stamp::FileStamp;
 use super::unpack::unpack;
@@ -113,10 +113,22 @@ impl IndexedFile {
 
     /// The contents of the file, which is compressed. They are unpacked if the cache does not have them.
     pub fn unpacked(&self, cache: &Cache) -> Result<ByteSource, ReadError> {
-        let mut entry = match cache.claim(self.key(EntryKind::Unpacked, ""), || Ok(()))? {
+        match self.unpack(cache, IfFull::Fail) {
+            // Others that are being unpacked may have the room. Only one at a time waits, so none waits for ever.
+            Err(failure) if failure.errno() == Some(libc::ENOSPC) => {
+                let _turn = cache.claim(Key(EntryKind::Unpacked, 0))?;
+                self.unpack(cache, IfFull::Wait)
+            }
+            unpacked => unpacked,
+        }
+    }
+
+    fn unpack(&self, cache: &Cache, if_full: IfFull) -> Result<ByteSource, ReadError> {
+        let mut entry = match cache.claim(self.key(EntryKind::Unpacked, ""))? {
             Claim::Present(file) => return Ok(ByteSource::Local(file)),
             Claim::Granted(entry) => entry,
         };
+        entry.if_full = if_full;
         self.stamp.settle();
         if let Stamp::Remote(object) = &self.stamp {
             unpack(object.download(0..object.len()), &mut entry)?;

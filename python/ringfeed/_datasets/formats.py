@@ -91,7 +91,12 @@ class Safetensors(Source):
     _format = "safetensors"
 
     def __init__(
-        self, paths: Paths, *, columns: Sequence[str] | None = None, split: str | None = None, storage: Storage | None = None
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        split: str | None = None,
+        storage: Storage | None = None,
     ) -> None:
         super().__init__(paths, split=split, columns=columns, storage=storage)
 

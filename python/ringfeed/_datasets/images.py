@@ -185,9 +185,13 @@ class ImageFolder(_ImageFiles):
             if is_url(root):
                 raise ValueError("a remote folder cannot be listed in Python; give `Images` the files' URLs")
             self._list_in_python(is_valid_file)
-        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes, storage=storage)
+        super().__init__(
+            root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes, storage=storage
+        )
         if not self.classes:
-            raise FileNotFoundError(f"{_native.without_secrets(os.fspath(root))} has no folder of images for any class")
+            raise FileNotFoundError(
+                f"{_native.without_secrets(os.fspath(root))} has no folder of images for any class"
+            )
 
     def _list_in_python(self, is_valid_file: Callable[[str], bool] | None) -> None:
         root = os.path.expanduser(self.root) if isinstance(self.root, str) else self.root
@@ -310,4 +314,6 @@ class Images(_ImageFiles):
         self._list(paths, root, *((None, []) if labels is None else _numbered(labels, classes)))
         self.root, self.target_transform = root, target_transform
         self._form = "value" if labels is None else "tuple"
-        super().__init__(root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes, storage=storage)
+        super().__init__(
+            root, transform, layout=layout, exif_rotate=exif_rotate, cache_bytes=cache_bytes, storage=storage
+        )

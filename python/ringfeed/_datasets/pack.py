@@ -123,7 +123,9 @@ class Pack(Source):
             end_token = _own_end_token(data, texts)
         if end_token is not None and not 0 <= (end_token := operator.index(end_token)) < 1 << 31:
             raise ValueError(f"end_token should be a token's id, but got {end_token}")
-        storage = checked(storage) or next((own._storage for own in [data, *texts] if isinstance(own, Source)), None)
+        storage = checked(storage) or next(
+            (own._storage for own in [data, *texts] if isinstance(own, Source)), None
+        )
         cache = storage.cache if storage else None
         self._rows = (max(0, operator.index(length)), how == "best-fit", end_token, cache)
         self._data = data

@@ -58,7 +58,9 @@ class Storage:
         if cache_bytes is not None and not cache_bytes >= 0:
             raise ValueError(f"cache_bytes should not be negative, but got {cache_bytes}")
         if not (timeout > 0 and retry_for >= 0):
-            raise ValueError(f"timeout should be positive and retry_for at least 0, not {timeout} and {retry_for}")
+            raise ValueError(
+                f"timeout should be positive and retry_for at least 0, not {timeout} and {retry_for}"
+            )
         if (access_key_id is None) != (secret_access_key is None) or (session_token and not access_key_id):
             raise ValueError("access_key_id and secret_access_key go together, and session_token needs both")
         if endpoint is not None and urlsplit(endpoint).scheme not in ("http", "https"):

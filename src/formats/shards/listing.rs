@@ -29,8 +29,7 @@ pub(super) fn is_packed(file: &IndexedFile) -> Result<bool> {
 }
 
 pub(super) fn list(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
-    let claim =
-        cache.claim(file.key(EntryKind::Index, VERSION), || Ok(())).map_err(|failure| file.error(failure))?;
+    let claim = cache.claim(file.key(EntryKind::Index, VERSION)).map_err(|failure| file.error(failure))?;
     let mut entry = match claim {
         Claim::Present(stored) => match Entry::of(stored) {
             Ok(Some(entry)) => return Ok(entry.footer),

@@ -69,7 +69,7 @@ impl Shards {
         let key = Key(EntryKind::Index, hasher.digest128());
         loop {
             let poll = || progress.found(0).map_err(|error| ReadError::caused_by(&error, &error));
-            let file = match cache.claim(key, poll).map_err(ReadError::into_error)? {
+            let file = match cache.claim_polling(key, poll).map_err(ReadError::into_error)? {
                 Claim::Present(file) => file,
                 Claim::Granted(mut entry) => {
                     let threads = if is_small { 0 } else { threads_for(locations) };

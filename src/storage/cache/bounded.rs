@@ -18,7 +18,7 @@ use super::draft::{Draft, DraftWait};
 use super::ledger::{Ledger, room_for};
 use super::{REMEDY, cache_folder};
 use crate::error::{Attempt, Error, ReadError, Result, warn};
-use crate::storage::wait::keep_waiting;
+use crate::storage::wait::{TICK, keep_waiting, sleep};
 
 pub(super) const FOLDER: &str = "data-1";
 const BLOCK: u64 = 2 << 20;
@@ -135,7 +135,7 @@ impl Cache {
 
     /// Tries to become the writer of an entry, and returns `None` if someone else is. If the cache cannot be
     /// written, the writer writes to memory.
-    pub fn try_claim(&self, key: Key) -> Result<Option<Claim<'_>>, ReadError> {
+    fn try_claim(&self, key: Key) -> Result<Option<Claim<'_>>, ReadError> {
         let start = || {
             let path = self.path(key)?;
             // The folder may have been deleted under the run.
@@ -154,11 +154,23 @@ impl Cache {
             Ok(draft) => Target::Draft(draft),
             Err(error) => Target::Memory(self.memory_instead(key, Some(error))?),
         };
-        Ok(Some(Claim::Granted(EntryWriter { cache: self, key, target, len: 0, reserved: 0 })))
+        Ok(Some(Claim::Granted(EntryWriter {
+            cache: self,
+            key,
+            target,
+            len: 0,
+            reserved: 0,
+            if_full: IfFull::Fail,
+        })))
     }
 
     /// Waits until the entry is there or this thread is its writer.
-    pub fn claim(
+    pub fn claim(&self, key: Key) -> Result<Claim<'_>, ReadError> {
+        self.claim_polling(key, || Ok(()))
+    }
+
+    /// Does what [`Cache::claim`] does, and calls `poll` often meanwhile. Its error ends the wait.
+    pub fn claim_polling(
         &self,
         key: Key,
         mut poll: impl FnMut() -> Result<(), ReadError>,
@@ -239,6 +251,13 @@ enum Target {
     Memory(File),
 }
 
+/// What a writer does if other writers have all the room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IfFull {
+    Fail,
+    Wait,
+}
+
 /// Writes an entry. If the cache turns out to have no room, the entry moves to memory.
 pub struct EntryWriter<'a> {
     cache: &'a Cache,
@@ -247,6 +266,7 @@ pub struct EntryWriter<'a> {
     len: u64,
     /// The bytes that the ledger has counted for it.
     reserved: u64,
+    pub if_full: IfFull,
 }
 
 impl EntryWriter<'_> {
@@ -265,9 +285,10 @@ impl EntryWriter<'_> {
     /// Makes room for `len` bytes in all. Returns whether the entry is still going to the cache.
     pub fn reserve(&mut self, len: u64) -> Result<bool, ReadError> {
         let room = room_for(len);
-        if matches!(self.target, Target::Draft(_)) && room > self.reserved {
+        while matches!(self.target, Target::Draft(_)) && room > self.reserved {
             match self.cache.reserve(self.file(), self.reserved, room) {
                 Ok(true) => self.reserved = room,
+                Ok(false) if self.if_full == IfFull::Wait && room <= self.cache.limit => sleep(TICK)?,
                 outcome => self.move_to_memory(outcome.err())?,
             }
         }

@@ -15,7 +15,7 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-pub use self::bounded::{Cache, Claim, EntryKind, EntryWriter, Key};
+pub use self::bounded::{Cache, Claim, EntryKind, EntryWriter, IfFull, Key};
 pub use self::draft::{Draft, DraftWait, Poll, open_or_write};
 pub use self::entry::{Entry, MappedNumbers, footer_bytes, map_numbers, write_footer};
 pub use self::held::{Held, make_room_beside};

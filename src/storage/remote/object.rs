@@ -179,18 +179,18 @@ impl ObjectReader {
     fn part_with(&self, wanted: &Range<u64>, state: &mut ReaderState) -> Result<Part, ReadError> {
         let object = &self.object;
         let (mut bytes, mut key) = object.block_at(wanted.start);
+        let is_exact = self.access == Access::Exact && object.len() > SMALL_FILE;
+        if is_exact
+            && ![key, object.block_at(wanted.end - 1).1].into_iter().all(|key| object.cache().has(key))
+        {
+            (bytes, key) = (wanted.clone(), object.key_of(EntryKind::Index, wanted));
+        }
         if let Some(part) = self.cached(&bytes, key) {
             return Ok(part);
         }
-        if self.access == Access::Exact && object.len() > SMALL_FILE {
-            (bytes, key) = (wanted.clone(), object.key_of(EntryKind::Index, wanted));
-            if let Some(part) = self.cached(&bytes, key) {
-                return Ok(part);
-            }
-        }
         // If another process is failing to fetch these bytes, then its time counts as this one's.
         let waited = Attempts::new();
-        let mut entry = match object.cache().claim(key, || Ok(()))? {
+        let mut entry = match object.cache().claim(key)? {
             Claim::Present(file) => return Ok(Part { bytes, file }),
             Claim::Granted(entry) => entry,
         };
@@ -234,7 +234,7 @@ impl ObjectReader {
             return Err(ReadError::Unavailable { problem: problem.to_owned(), errno: libc::ENOSPC });
         }
         // This entry is never published. Its draft is only a lock.
-        let _alone = cache.claim(object.key_of(EntryKind::Block, &(0..0)), || Ok(()))?;
+        let _alone = cache.claim(object.key_of(EntryKind::Block, &(0..0)))?;
         let (bytes, key) = object.block_at(position);
         if let Some(part) = self.cached(&bytes, key) {
             return Ok(part);
@@ -243,7 +243,7 @@ impl ObjectReader {
         while !download.left.is_empty() {
             let (block, key) = object.block_at(download.left.start);
             let is_wanted = block == bytes;
-            match cache.claim(key, || Ok(()))? {
+            match cache.claim(key)? {
                 Claim::Granted(entry) => {
                     found = Some(fill(entry, block, &mut download)?).filter(|_| is_wanted).or(found)
                 }

@@ -27,7 +27,7 @@ fn version_key(remote: &Remote, key: &str) -> Key {
 /// The file at `key`, if there is one. The processes of a run ask the store for its version only once.
 pub(super) fn sample(remote: &Arc<Remote>, key: String) -> Result<Option<Object>, ReadError> {
     let waited = Attempts::new();
-    let claim = remote.cache.claim(version_key(remote, &key), || Ok(()))?;
+    let claim = remote.cache.claim(version_key(remote, &key))?;
     if let Claim::Present(file) = &claim
         && let Ok(Some(entry)) = file.try_clone().and_then(Entry::of)
     {

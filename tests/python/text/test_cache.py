@@ -156,7 +156,9 @@ def test_the_cache_is_private_and_in_the_users_cache_folder(monkeypatch):
     own.chmod(0o777)
     with pytest.raises(ValueError, match="other users can write to it"):
         ringfeed.Text("web.jsonl", letters())
-    assert len(ringfeed.Text("web.jsonl", letters(), storage=ringfeed.Storage("other"))) == 1 and any(Path("other").iterdir())
+    assert len(ringfeed.Text("web.jsonl", letters(), storage=ringfeed.Storage("other"))) == 1 and any(
+        Path("other").iterdir()
+    )
 
 
 def test_no_thread_or_lock_is_left_even_by_the_users_own_tokenizer():
