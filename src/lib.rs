@@ -117,10 +117,11 @@ pub use {
 pub mod internals {
     pub use crate::dispatch::{DeathReport, GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerHandle};
     pub use crate::env::{EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
-    pub use crate::formats::{Blocks, Mixing};
+    pub use crate::formats::{Blocks, Mixing, ShardTable};
     pub use crate::jobs::{Attempted, JobResult, SharedScheduler, Task};
     pub use crate::loader::mixture::Mixture;
     pub use crate::loader::policy;
+    pub use crate::loader::shard_shuffle::{ShardShuffle, Sharding};
     pub use crate::loader::shuffle::Shuffle;
     pub use crate::log::{ProgramLogger, Record};
     #[cfg(feature = "cli")]

@@ -30,6 +30,7 @@ __all__ = [
     "Part",
     "Picture",
     "Scheduler",
+    "Shards",
     "SlotRegistry",
     "Source",
     "Stage",
@@ -325,6 +326,24 @@ class Order:
     def __len__(self) -> int: ...
     def indices(self, seed: int, epoch: int, positions: tuple[int, int, int]) -> npt.NDArray[np.uint64]:
         """The indices at `range(*positions)`. Past the epoch's end, it starts again."""
+
+@final
+class Shards:
+    """How a data set's samples lie in shards. A part or a source that has none is None."""
+
+    @staticmethod
+    def of_source(source: Source, count: int) -> Shards | None:
+        """Also prepares `source` for being read from `count` shards in turn."""
+
+    @staticmethod
+    def joined(parts: list[Shards | None]) -> Shards | None: ...
+    @staticmethod
+    def mixed(mixture: Mixture, sources: list[Shards | None]) -> Shards | None: ...
+    def of_indices(self, indices: list[int]) -> Shards: ...
+    def of_range(self, start: int, stop: int, step: int) -> Shards: ...
+    def digest(self) -> int: ...
+    def order(self, count: int) -> Order:
+        """The shuffle that mixes `count` shards at a time."""
 
 @final
 class Mixture:

@@ -69,7 +69,7 @@ mod _native {
         loader::locks::LockId,
         loader::monitor::{LoaderMonitor, Stage, staged},
         loader::offsets::{has_record_lock, shared_offsets, take_own_offset},
-        loader::order::{Mixture, Order},
+        loader::order::{Mixture, Order, Shards},
         loader::plan::{TransformPlan, auto_augment_pairs, recipe_problem},
         loader::policy::{Charge, automatic_workers, charge, memory_budget, substitute_places},
         loader::source::{Source, is_junk},

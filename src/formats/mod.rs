@@ -4,6 +4,7 @@
 //! [`Blocks`] is the shuffle for formats that decode many rows at a time.
 
 mod blocks;
+mod shard_table;
 
 #[cfg(feature = "images")]
 mod archive;
@@ -53,6 +54,7 @@ mod tokens;
 pub use self::blocks::{BlockOrder, Blocks, Mixing};
 #[cfg(feature = "images")]
 pub use self::nested::Nested;
+pub use self::shard_table::ShardTable;
 #[cfg(feature = "text")]
 pub use self::text::{DocumentKind, Encoded, Encoder, TextFiles, TextOptions, Tokenizer};
 #[cfg(feature = "images")]

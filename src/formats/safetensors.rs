@@ -210,6 +210,10 @@ impl Store for Safetensors {
         self.files.hash_into(hasher)
     }
 
+    fn shards(&self, _: &[usize], _: u64) -> Option<super::ShardTable> {
+        Some(super::ShardTable::of_files(self.files.sizes()))
+    }
+
     fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
         self.files.hash_contents(hasher)
     }

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Blocks;
 use super::members::column_name;
+use super::{Blocks, ShardTable};
 use crate::error::{ReadError, Result};
 use crate::storage::{Cell, Files};
 use crate::tensor::DType;
@@ -131,6 +131,11 @@ pub trait Store: Send + Sync {
 
     /// How to shuffle these columns, if reading them in any order would be slow.
     fn blocks(&self, _columns: &[usize]) -> Option<Blocks> {
+        None
+    }
+
+    /// The store's shards, if it has any. It prepares for reading these columns from so many `lanes` in turn.
+    fn shards(&self, _columns: &[usize], _lanes: u64) -> Option<ShardTable> {
         None
     }
 }

@@ -71,7 +71,7 @@ impl LoaderBuilder {
     /// Checks the options, and returns the state that a loader of `dataset` would start in and its
     /// batches an epoch.
     pub(crate) fn plan(&self, dataset: &dyn Dataset) -> Result<(LoaderState, u64)> {
-        let setup = self.setup(DataSummary::of(dataset))?;
+        let setup = self.setup(DataSummary::of(dataset, self.shards)?)?;
         self.check_memory(&setup)?;
         Ok((setup.state, setup.batches))
     }
@@ -83,7 +83,7 @@ impl LoaderBuilder {
         group: &NestedGroup,
         process: &ProcessHandle,
     ) -> Result<()> {
-        let options = self.setup(DataSummary::of(&dataset))?.worker_options;
+        let options = self.setup(DataSummary::of(&dataset, self.shards)?)?.worker_options;
         group.serve(process, &mut DatasetWorker::new(dataset, options))
     }
 
@@ -94,7 +94,7 @@ impl LoaderBuilder {
         group: &NestedGroup,
         process: &ProcessHandle,
     ) -> Result<Loader> {
-        let setup = self.setup(DataSummary::of(&dataset))?;
+        let setup = self.setup(DataSummary::of(&dataset, self.shards)?)?;
         let join = |spec: GroupSpec| Ok(group.join(process, spec.slot_size));
         Ok(Loader { queue: self.start::<DatasetWorker<_>>(setup, dataset, join, |_, _| Ok(()))? })
     }

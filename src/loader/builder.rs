@@ -54,6 +54,9 @@ pub struct LoaderBuilder {
     on_error: OnError,
     pub(super) deadline: Option<Duration>,
     pub(super) state: Option<LoaderState>,
+    /// How many shards are mixed at a time, if the shuffle is by shards.
+    #[serde(default)]
+    pub(super) shards: Option<u64>,
     #[serde(rename = "own_sampler", skip_deserializing)]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "refuse_sampler")]
     pub(super) sampler: Option<Arc<dyn Sampler>>,
@@ -84,6 +87,7 @@ impl Default for LoaderBuilder {
             on_error: OnError::default(),
             deadline: None,
             state: None,
+            shards: None,
             sampler: None,
         }
     }
@@ -99,6 +103,22 @@ impl LoaderBuilder {
     /// Visits a data set in a new random order each epoch. Default: in index order.
     pub fn shuffle(mut self, shuffle: bool) -> Self {
         self.batching.shuffle = shuffle;
+        self
+    }
+
+    /// Shuffles data that is far larger than its cache, in place of [`shuffle`](Self::shuffle). It mixes `count`
+    /// shards at a time over all ranks, so that each is read in one stretch of an epoch.
+    ///
+    /// The data set is a `Source` of tar, Parquet, safetensors or token files, also inside a
+    /// [`Map`](crate::Map), a [`Concat`](crate::Concat), a [`Mix`](crate::Mix) or a [`Subset`](crate::Subset) with
+    /// rising indices. If the world size divides `count`, each rank reads shards of its own.
+    ///
+    /// ```
+    /// // Each of the eight ranks mixes four shards at a time.
+    /// let options = ringfeed::Loader::builder().batch_size(32).shard(0, 8).shuffle_shards(32);
+    /// ```
+    pub fn shuffle_shards(mut self, count: usize) -> Self {
+        self.shards = Some(count as u64);
         self
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Dataset;
 use super::digest::digest_words;
 use super::mixture::Mixture;
+use super::shard_shuffle::Sharding;
 use crate::error::{BoxError, Error, Result};
 use crate::formats::Blocks;
 use crate::tensor::{Layout, Placement, Sample};
@@ -91,6 +92,10 @@ impl<D: Dataset> Dataset for Subset<D> {
         let blocks = self.dataset.blocks()?;
         if self.indices.is_sorted() { Some(blocks.of_rows(&self.indices)) } else { None }
     }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        self.dataset.sharding(lanes)?.map(|whole| whole.of_indices(&self.indices)).transpose()
+    }
 }
 
 /// Fails if there are no parts, or if their layouts differ.
@@ -168,6 +173,10 @@ impl<D: Dataset> Dataset for Concat<D> {
 
     fn content_digest(&self) -> Option<u64> {
         Some(self.digest(|part| part.content_digest().unwrap_or(0)))
+    }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        Sharding::joined(&self.parts.iter().map(|part| part.sharding(lanes)).collect::<Result<Vec<_>>>()?)
     }
 }
 
@@ -261,6 +270,10 @@ where
 
     fn mixture(&self) -> Option<Arc<Mixture>> {
         self.dataset.mixture()
+    }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        self.dataset.sharding(lanes)
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::mixture::Mixture;
-use crate::error::BoxError;
+use super::shard_shuffle::Sharding;
+use crate::error::{BoxError, Result};
 use crate::formats::Blocks;
 use crate::tensor::{Layout, Sample};
 
@@ -55,6 +56,13 @@ pub trait Dataset {
     fn mixture(&self) -> Option<Arc<Mixture>> {
         None
     }
+
+    /// The shards that the samples lie in, if there are any, for reading so many `lanes` in turn. Fails if there are
+    /// shards that the samples cannot be shuffled by.
+    #[doc(hidden)]
+    fn sharding(&self, _lanes: u64) -> Result<Option<Sharding>> {
+        Ok(None)
+    }
 }
 
 macro_rules! forward_dataset {
@@ -90,6 +98,10 @@ macro_rules! forward_dataset {
 
             fn mixture(&self) -> Option<Arc<Mixture>> {
                 (**self).mixture()
+            }
+
+            fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+                (**self).sharding(lanes)
             }
         }
     )*};

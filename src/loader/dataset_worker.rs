@@ -8,6 +8,7 @@ use super::job::{BatchReport, Refill, Request, WorkerOptions, name_of, sample_er
 use super::mixture::Mixture;
 use super::policy::substitute_places;
 use super::setup::{BatchWorker, DataSummary};
+use super::shard_shuffle::ShardShuffle;
 use crate::dispatch::{Output, Work};
 use crate::error::{Error, ReadError, Result, attempt_read};
 use crate::formats::{BlockOrder, Blocks, Mixing};
@@ -34,6 +35,8 @@ pub(super) struct DatasetWorker<D> {
     order: Option<(Mixing, BlockOrder)>,
     /// A mix's way to shuffle, which also takes the place of `batching`'s.
     mixture: Option<Arc<Mixture>>,
+    /// The shuffle by shards, which takes the place of all others.
+    shards: Option<ShardShuffle>,
 }
 
 /// A batch that is being built.
@@ -60,7 +63,10 @@ enum Substitution {
 }
 
 impl<D: Dataset> DatasetWorker<D> {
-    pub fn new(dataset: D, WorkerOptions { batching, rank, budget, capacity }: WorkerOptions) -> Self {
+    pub fn new(dataset: D, options: WorkerOptions) -> Self {
+        let WorkerOptions { batching, rank, budget, capacity, shards } = options;
+        // The loader has refused a data set that has no sharding.
+        let shards = shards.and_then(|count| Some(ShardShuffle::new(dataset.sharding(count).ok()??, count)));
         Self {
             batching,
             rank,
@@ -71,12 +77,18 @@ impl<D: Dataset> DatasetWorker<D> {
             blocks: if batching.shuffle { dataset.blocks() } else { None },
             order: None,
             mixture: if batching.shuffle { dataset.mixture() } else { None },
+            shards,
             dataset,
         }
     }
 
     /// Sets `indices` to those of batch `number`.
     pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
+        if let Some(shards) = &self.shards {
+            self.indices.clear();
+            self.indices.extend(self.batching.positions(self.rank, number));
+            return shards.apply(self.batching.seed, epoch, &mut self.indices);
+        }
         if let Some(mixture) = &self.mixture {
             self.indices.clear();
             self.indices.extend(self.batching.positions(self.rank, number));
@@ -221,8 +233,8 @@ impl<D: Dataset> DatasetWorker<D> {
 impl<D: Dataset + Send + 'static> BatchWorker for DatasetWorker<D> {
     type Data = D;
 
-    fn summarise(dataset: &D) -> DataSummary {
-        DataSummary::of(dataset)
+    fn summarise(dataset: &D, shards: Option<u64>) -> Result<DataSummary> {
+        DataSummary::of(dataset, shards)
     }
 
     fn with_data(dataset: D, options: WorkerOptions) -> Self {

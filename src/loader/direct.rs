@@ -25,7 +25,7 @@ pub(crate) struct DirectReader<D> {
 impl LoaderBuilder {
     /// A reader whose batches, seeds and substitutes are those of a loader with these options.
     pub(crate) fn direct_reader<D: Dataset>(&self, dataset: D) -> Result<DirectReader<D>> {
-        let setup = self.setup(DataSummary::of(&dataset))?;
+        let setup = self.setup(DataSummary::of(&dataset, self.shards)?)?;
         Ok(DirectReader {
             worker: DatasetWorker::new(dataset, setup.worker_options),
             slot: Slot::create(setup.placement.size())?,

@@ -17,6 +17,8 @@ pub(super) struct WorkerOptions {
     pub budget: usize,
     /// The rows that a batch starts with room for.
     pub capacity: usize,
+    /// How many shards are mixed at a time, if the shuffle is by shards.
+    pub shards: Option<u64>,
 }
 
 /// The start of a job's input. A stream's items follow it.

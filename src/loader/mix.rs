@@ -6,6 +6,7 @@ use super::Dataset;
 use super::compose::check_layouts;
 use super::digest::digest_words;
 use super::mixture::{MixOptions, Mixture};
+use super::shard_shuffle::Sharding;
 use super::shuffle::Shuffle;
 use crate::error::{BoxError, Result};
 use crate::tensor::{Layout, Sample};
@@ -98,5 +99,10 @@ impl<D: Dataset> Dataset for Mix<D> {
 
     fn mixture(&self) -> Option<Arc<Mixture>> {
         Some(Arc::clone(&self.mixture))
+    }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        let sources = self.sources.iter().map(|source| source.sharding(lanes));
+        Sharding::mixed(&self.mixture, &sources.collect::<Result<Vec<_>>>()?)
     }
 }

@@ -15,6 +15,8 @@ use crate::random::Permutation;
 const EPOCH_STRIDE: u64 = 1_000_000_000_000;
 /// After so many epochs the samples are those of the first again, so that an index fits in 60 bits.
 const EPOCHS: u64 = 1_000_000;
+/// From this index on, the sources' samples follow in their own order, for a shuffle that chooses them itself.
+const ROWS_START: u64 = EPOCHS * EPOCH_STRIDE;
 
 /// The proportions and the length of a [`Mix`](crate::Mix).
 #[derive(Clone, Debug, Default)]
@@ -82,19 +84,48 @@ impl Mixture {
 
     /// The number of the source that has sample `index`, and the sample's index there.
     pub fn locate(&self, index: u64) -> Option<(usize, u64)> {
+        if let Some(mut row) = index.checked_sub(ROWS_START) {
+            for (source, size) in self.sources.iter().map(Shuffle::positions).enumerate() {
+                if row < size {
+                    return Some((source, row));
+                }
+                row -= size;
+            }
+            return None;
+        }
         let (epoch, position) = (index / EPOCH_STRIDE, index % EPOCH_STRIDE);
-        if epoch >= EPOCHS || position >= self.positions() {
+        if position >= self.positions() {
             return None;
         }
         let (source, number) = self.interleaving.split(self.seed, position);
-        let (draw, size) =
-            (epoch * self.interleaving.count(source) + number, self.sources[source].positions());
-        let (key, pass, mut place) = (digest_words([self.seed, source as u64]), draw / size, [draw % size]);
+        let (pass, place) = self.pass_of_draw(source, epoch, number);
+        let (key, mut place) = (digest_words([self.seed, source as u64]), [place]);
         match &self.sources[source] {
-            Shuffle::Plain(_) => permutation(size, [key, pass]).apply(&mut place),
+            Shuffle::Plain(size) => permutation(*size, [key, pass]).apply(&mut place),
             own => own.apply(key, pass, &mut place),
         }
         Some((source, place[0]))
+    }
+
+    pub(super) fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The pass through `source` that an epoch's draw `number` from it belongs to, and the draw's place in that pass.
+    pub(super) fn pass_of_draw(&self, source: usize, epoch: u64, number: u64) -> (u64, u64) {
+        let draw = epoch % EPOCHS * self.interleaving.count(source) + number;
+        let size = self.sources[source].positions();
+        (draw / size, draw % size)
+    }
+
+    /// The index of an epoch's draw `number` from `source`.
+    pub(super) fn index_of_draw(&self, source: usize, epoch: u64, number: u64) -> u64 {
+        epoch % EPOCHS * EPOCH_STRIDE + self.interleaving.join(self.seed, source, number)
+    }
+
+    /// An index that stands for this sample of `source` in every epoch.
+    pub(super) fn index_of_row(&self, source: usize, row: u64) -> u64 {
+        ROWS_START + self.sources[..source].iter().map(Shuffle::positions).sum::<u64>() + row
     }
 
     /// Replaces each position of a shuffled epoch with the index there.
@@ -115,13 +146,13 @@ impl Mixture {
                 let within = permutation(end - start, [digest_words([key, source as u64]), pass]);
                 number = start + within.get(number - start);
             }
-            *position = epoch * EPOCH_STRIDE + self.interleaving.join(self.seed, source, number);
+            *position = self.index_of_draw(source, epoch, number);
         }
     }
 }
 
 /// A permutation that is quick to make, since it is made for one sample.
-fn permutation(len: u64, words: [u64; 2]) -> Permutation {
+pub(super) fn permutation(len: u64, words: [u64; 2]) -> Permutation {
     let key = digest_words(words);
     Permutation::with_keys(
         len,

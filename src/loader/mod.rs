@@ -21,6 +21,8 @@ mod replay;
 mod sampler;
 mod sampler_order;
 mod setup;
+mod shard_order;
+pub(crate) mod shard_shuffle;
 pub(crate) mod shuffle;
 #[cfg(feature = "images")]
 pub(crate) mod source;

@@ -70,8 +70,8 @@ pub(super) struct StreamWorker<P> {
 impl<P: Preprocess + Send + 'static> BatchWorker for StreamWorker<P> {
     type Data = P;
 
-    fn summarise(preprocess: &P) -> DataSummary {
-        DataSummary { layout: preprocess.layout(), len: None, content_digest: None }
+    fn summarise(preprocess: &P, _: Option<u64>) -> Result<DataSummary> {
+        Ok(DataSummary { layout: preprocess.layout(), len: None, content_digest: None, shards: None })
     }
 
     fn with_data(preprocess: P, WorkerOptions { batching, rank, capacity, .. }: WorkerOptions) -> Self {

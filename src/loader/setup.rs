@@ -9,6 +9,8 @@ use super::batching::Batching;
 use super::job::WorkerOptions;
 use super::prefetch::PrefetchQueue;
 use super::sampler_order::SamplerOrder;
+use super::shard_shuffle::Sharding;
+use super::state::ShardCheck;
 use super::{Dataset, LoaderBuilder, LoaderState};
 use crate::dispatch::{GroupSpec, NestedGroup, Work, WorkerBody, WorkerGroup};
 use crate::error::{BoxError, Error, ReadError, Result, with_causes};
@@ -26,12 +28,28 @@ pub(super) struct DataSummary {
     /// The samples in the data set, or `None` for a stream.
     pub len: Option<usize>,
     pub content_digest: Option<u64>,
+    /// The data set's shards, if it is to be shuffled by them.
+    pub shards: Option<ShardCheck>,
 }
 
 impl DataSummary {
-    pub fn of(dataset: &(impl Dataset + ?Sized)) -> Self {
-        Self { layout: dataset.layout(), len: Some(dataset.len()), content_digest: dataset.content_digest() }
+    /// Fails if so many `shards` are to be mixed at a time, and the data set cannot be shuffled like that.
+    pub fn of(dataset: &(impl Dataset + ?Sized), shards: Option<u64>) -> Result<Self> {
+        let shards = shards.map(|count| check_shards(dataset, count)).transpose()?;
+        let (layout, content_digest) = (dataset.layout(), dataset.content_digest());
+        Ok(Self { layout, len: Some(dataset.len()), content_digest, shards })
     }
+}
+
+fn check_shards(dataset: &(impl Dataset + ?Sized), count: u64) -> Result<ShardCheck> {
+    Sharding::check_count(count)?;
+    let Some(sharding) = dataset.sharding(count)? else {
+        return Err(Error::invalid(
+            "`shuffle_shards` needs a `Source` of tar, Parquet, safetensors or token files, and this data set has no \
+             shards; use `shuffle`",
+        ));
+    };
+    Ok(ShardCheck { count, digest: Some(sharding.digest()) })
 }
 
 impl std::fmt::Display for DataSummary {
@@ -43,6 +61,9 @@ impl std::fmt::Display for DataSummary {
         if let Some(digest) = self.content_digest {
             write!(f, " with the content digest {digest:x}")?;
         }
+        if let Some(digest) = self.shards.and_then(|shards| shards.digest) {
+            write!(f, " in shards with the digest {digest:x}")?;
+        }
         Ok(())
     }
 }
@@ -52,7 +73,7 @@ pub(super) trait BatchWorker: Work + Send + 'static {
     /// A data set, or a stream's preprocessing.
     type Data;
 
-    fn summarise(data: &Self::Data) -> DataSummary;
+    fn summarise(data: &Self::Data, shards: Option<u64>) -> Result<DataSummary>;
 
     fn with_data(data: Self::Data, options: WorkerOptions) -> Self;
 }
@@ -82,11 +103,12 @@ fn require(holds: bool, problem: impl std::fmt::Display) -> Result<()> {
 
 impl LoaderBuilder {
     /// Checks the options, and the state to resume from, against the data.
-    pub(super) fn setup(&self, DataSummary { layout, len, content_digest }: DataSummary) -> Result<Setup> {
+    pub(super) fn setup(&self, summary: DataSummary) -> Result<Setup> {
+        let DataSummary { layout, len, content_digest, shards } = summary;
         self.check_options(len)?;
         let order = self.sampler_order(len)?;
         let samples = order.as_ref().map(SamplerOrder::len).or(len).unwrap_or(0);
-        let batching = Batching { len: samples as u64, ..self.batching };
+        let batching = Batching { len: samples as u64, shuffle: self.shuffles(), ..self.batching };
         let batch_size = batching.batch_size;
         let (batches, capacity) = match len {
             Some(_) => (batching.batches(), batching.rows(0).end as usize),
@@ -99,7 +121,8 @@ impl LoaderBuilder {
         layout.validate(capacity)?;
 
         let digest = order.as_ref().map(|order| order.digest);
-        let mut state = self.state.clone().unwrap_or_else(|| LoaderState::new(batching, digest));
+        let mut state = self.state.clone().unwrap_or_else(|| LoaderState::new(batching, digest, shards));
+        state.adopt_shards(shards)?;
         state.check(&batching, batches)?;
         state.adopt(content_digest, self.rank, self.delivery)?;
         if let Some(digest) = digest {
@@ -111,13 +134,18 @@ impl LoaderBuilder {
             budget == 0 || skipped <= budget,
             format_args!("the state has skipped {skipped} samples, more than the budget of {budget}"),
         )?;
-        let worker_options = WorkerOptions { batching, rank: self.rank, budget, capacity };
+        let worker_options =
+            WorkerOptions { batching, rank: self.rank, budget, capacity, shards: self.shards };
         Ok(Setup { state, placement: Placement::new(layout, capacity), batches, len, order, worker_options })
     }
 
+    fn shuffles(&self) -> bool {
+        self.batching.shuffle || self.shards.is_some()
+    }
+
     fn check_options(&self, len: Option<usize>) -> Result<()> {
-        let (Batching { batch_size, world_size, shuffle, .. }, rank) = (self.batching, self.rank);
-        let has_sampler = self.sampler.is_some();
+        let (Batching { batch_size, world_size, .. }, rank) = (self.batching, self.rank);
+        let (shuffle, has_sampler) = (self.shuffles(), self.sampler.is_some());
         require(batch_size > 0, "the batch size must be at least 1")?;
         require(rank < world_size, format_args!("rank {rank} is not below the world size {world_size}"))?;
         self.group("").check()?;
@@ -188,7 +216,7 @@ impl LoaderBuilder {
 
     /// Forks workers that inherit `data`.
     pub(super) fn fork<W: BatchWorker>(&self, data: W::Data) -> Result<PrefetchQueue> {
-        let setup = self.setup(W::summarise(&data))?;
+        let setup = self.setup(W::summarise(&data, self.shards)?)?;
         self.check_memory(&setup)?;
         self.start(setup, data, WorkerGroup::new, |group, mut work: W| {
             let remedy = "use `open_with` or `stream_with`, or open the loader before starting threads";
@@ -204,7 +232,7 @@ impl LoaderBuilder {
     ) -> Result<PrefetchQueue> {
         let call = Call::new(make, &argument)?;
         let data = opened(make(argument))?;
-        let summary = W::summarise(&data);
+        let summary = W::summarise(&data, self.shards)?;
         let expected = summary.to_string();
         let setup = self.setup(summary)?;
         self.check_memory(&setup)?;
@@ -227,7 +255,7 @@ fn worker_body<W: BatchWorker>(
     made: Result<W::Data, BoxError>,
 ) -> Result<WorkerBody<'static>> {
     let data = opened(made)?;
-    let found = W::summarise(&data).to_string();
+    let found = W::summarise(&data, options.shards)?.to_string();
     require(
         found == expected,
         format_args!("`make` must give the same data each time, but gave {expected} and then {found}"),

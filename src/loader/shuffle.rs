@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::Dataset;
 use super::mixture::Mixture;
+use super::shard_shuffle::ShardShuffle;
 use crate::formats::{BlockOrder, Blocks, Mixing};
 use crate::random::{Permutation, Purpose, random_stream};
 
@@ -16,6 +17,9 @@ pub enum Shuffle {
     Blocks(Arc<BlockShuffle>),
     /// The samples of a [`Mix`](crate::Mix), whose proportions have to hold throughout.
     Mixture(Arc<Mixture>),
+    /// Samples that are read a few shards at a time, which a data set never asks for by itself.
+    #[cfg_attr(not(feature = "internals"), allow(dead_code))]
+    Shards(Arc<ShardShuffle>),
 }
 
 impl Shuffle {
@@ -41,6 +45,7 @@ impl Shuffle {
             Self::Plain(len) => *len,
             Self::Blocks(shuffle) => shuffle.len,
             Self::Mixture(mixture) => mixture.positions(),
+            Self::Shards(shuffle) => shuffle.positions(),
         }
     }
 
@@ -57,6 +62,7 @@ impl Shuffle {
                 }
             }
             Self::Mixture(mixture) => mixture.shuffle(seed, epoch, positions),
+            Self::Shards(shuffle) => shuffle.apply(seed, epoch, positions),
         }
     }
 }

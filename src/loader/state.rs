@@ -20,6 +20,8 @@ use crate::formats::Mixing;
 const VERSION: u32 = 2;
 /// The format of a state with a sampler. It adds `order`, which an older release would ignore.
 const VERSION_WITH_SAMPLER: u32 = 3;
+/// The format of a state with a shuffle by shards. It adds `shards` to format 2.
+const VERSION_WITH_SHARDS: u32 = 4;
 
 /// The advice in a bad sample's error, if the program has its own way to turn skipping on, as the command has.
 pub(crate) static SKIP_REMEDY: OnceLock<&str> = OnceLock::new();
@@ -49,6 +51,24 @@ pub struct LoaderState {
     mixing: Mixing,
     /// What the sampler gave for the epoch of the last batch, if there is a sampler.
     pub(super) order: Option<OrderDigest>,
+    shards: Option<ShardCheck>,
+}
+
+/// What the order of a shuffle by shards depends on, beside the other options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct ShardCheck {
+    /// How many shards are mixed at a time.
+    pub count: u64,
+    /// The digest of where the shards end, or `None` if that is not to be compared.
+    pub digest: Option<u64>,
+}
+
+fn version_of(order: Option<OrderDigest>, shards: Option<ShardCheck>) -> u32 {
+    match (order, shards) {
+        (Some(_), _) => VERSION_WITH_SAMPLER,
+        (None, Some(_)) => VERSION_WITH_SHARDS,
+        (None, None) => VERSION,
+    }
 }
 
 /// What a resume compares, beside the options. Whatever is `None` is not compared.
@@ -65,9 +85,9 @@ pub(super) struct Checks {
 }
 
 impl LoaderState {
-    pub(super) fn new(batching: Batching, order: Option<OrderDigest>) -> Self {
+    pub(super) fn new(batching: Batching, order: Option<OrderDigest>, shards: Option<ShardCheck>) -> Self {
         Self {
-            version: if order.is_some() { VERSION_WITH_SAMPLER } else { VERSION },
+            version: version_of(order, shards),
             batching,
             epoch: 0,
             next: 0,
@@ -76,6 +96,7 @@ impl LoaderState {
             checks: Checks::default(),
             mixing: Mixing::Spread,
             order,
+            shards,
         }
     }
 
@@ -89,6 +110,9 @@ impl LoaderState {
         self.checks = Checks { rank: self.checks.rank, ..Checks::default() };
         if let Some(order) = &mut self.order {
             order.digest = None;
+        }
+        if let Some(shards) = &mut self.shards {
+            shards.digest = None;
         }
     }
 
@@ -153,7 +177,7 @@ impl LoaderState {
 
     /// Fails unless a loader with `batching` and `batches` batches an epoch would continue this.
     pub(super) fn check(&self, batching: &Batching, batches: u64) -> Result<()> {
-        if self.version != if self.order.is_some() { VERSION_WITH_SAMPLER } else { VERSION } {
+        if self.version != version_of(self.order, self.shards) {
             return refuse(format!("it has format {}, which needs a newer ringfeed", self.version));
         }
         let settings = |of: &Batching| {
@@ -207,6 +231,28 @@ impl LoaderState {
         Ok(())
     }
 
+    /// Fails unless the state was saved with this shuffle by shards, or also with none, and otherwise records it.
+    pub(super) fn adopt_shards(&mut self, now: Option<ShardCheck>) -> Result<()> {
+        let setting =
+            |shards: Option<ShardCheck>| shards.map_or("off".to_owned(), |shards| shards.count.to_string());
+        if setting(self.shards) != setting(now) {
+            return refuse(format!(
+                "`shuffle_shards` was {} and is now {}",
+                setting(self.shards),
+                setting(now)
+            ));
+        }
+        if self.shards.is_some_and(|then| then.digest.is_some() && Some(then) != now) {
+            let remedy =
+                "restore them, start without the state, or use `resume_unchecked` to go on inexactly";
+            return refuse(format!(
+                "the data set's files or columns have changed since it was saved; {remedy}"
+            ));
+        }
+        self.shards = now;
+        Ok(())
+    }
+
     /// Fails if the state is of other data or holds only for another rank, and otherwise records both.
     pub(super) fn adopt(&mut self, content_digest: Option<u64>, rank: u64, delivery: Delivery) -> Result<()> {
         if self.checks.content_digest.zip(content_digest).is_some_and(|(then, now)| then != now) {
@@ -234,7 +280,10 @@ impl Serialize for LoaderState {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         // Only a format that names the fields can do without one.
         let has_checks = self.checks != Checks::default() || !serializer.is_human_readable();
-        let count = 7 + usize::from(has_checks) + usize::from(self.order.is_some());
+        let count = 7
+            + usize::from(has_checks)
+            + usize::from(self.order.is_some())
+            + usize::from(self.shards.is_some());
         let mut fields = serializer.serialize_struct("LoaderState", count)?;
         fields.serialize_field("version", &self.version)?;
         fields.serialize_field("sampler", &self.batching)?;
@@ -248,6 +297,9 @@ impl Serialize for LoaderState {
         fields.serialize_field("mixing", &self.mixing)?;
         if self.order.is_some() {
             fields.serialize_field("order", &self.order)?;
+        }
+        if self.shards.is_some() {
+            fields.serialize_field("shards", &self.shards)?;
         }
         fields.end()
     }
@@ -270,6 +322,8 @@ struct NamedFields {
     mixing: Mixing,
     #[serde(default)]
     order: Option<OrderDigest>,
+    #[serde(default)]
+    shards: Option<ShardCheck>,
 }
 
 fn spread() -> Mixing {
@@ -306,14 +360,17 @@ impl<'de> Visitor<'de> for AnyVersion {
             checks: if version == 1 { Checks::default() } else { next(&mut fields)? },
             mixing: if version == 1 { Mixing::Spread } else { next(&mut fields)? },
             order: if version == VERSION_WITH_SAMPLER { next(&mut fields)? } else { None },
+            shards: if version == VERSION_WITH_SHARDS { next(&mut fields)? } else { None },
         })
     }
 }
 
 impl<'de> Deserialize<'de> for LoaderState {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let fields =
-            &["version", "sampler", "epoch", "next", "missing", "skipped", "checks", "mixing", "order"];
+        let fields = &[
+            "version", "sampler", "epoch", "next", "missing", "skipped", "checks", "mixing", "order",
+            "shards",
+        ];
         let state = deserializer.deserialize_struct("LoaderState", fields, AnyVersion)?;
         if state.version != 1 {
             return Ok(state);

@@ -160,6 +160,12 @@ impl Files {
         self.ends.last().copied().unwrap_or(0)
     }
 
+    /// Each file's rows and bytes.
+    pub fn sizes(&self) -> impl Iterator<Item = (usize, u64)> {
+        let starts = std::iter::once(&0).chain(&self.ends);
+        starts.zip(&self.ends).zip(&self.indexed).map(|((start, end), file)| (end - start, file.stamp.len))
+    }
+
     pub fn path(&self, file: usize) -> &Path {
         &self.indexed[file].path
     }

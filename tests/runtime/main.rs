@@ -28,6 +28,7 @@ mod packing;
 mod pipelines;
 mod resuming;
 mod samplers;
+mod shard_shuffle;
 mod shared;
 mod skipping;
 mod sources;
@@ -82,6 +83,7 @@ fn main() {
         pipelines::TESTS,
         resuming::TESTS,
         samplers::TESTS,
+        shard_shuffle::TESTS,
         shared::TESTS,
         skipping::TESTS,
         sources::TESTS,

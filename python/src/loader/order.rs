@@ -1,12 +1,13 @@
-//! The crate's shuffles and mixtures, for `_datasets/order.py` and `_datasets/mix.py`.
+//! The crate's shuffles and mixtures, for `_datasets/order.py`, `_datasets/shard_sampler.py` and `_datasets/mix.py`.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use numpy::PyArray1;
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
 use ringfeed::MixOptions;
-use ringfeed::internals::{self, Shuffle};
+use ringfeed::internals::{self, ShardShuffle, Sharding, Shuffle};
 
 use super::source::Source;
 use crate::raised;
@@ -46,6 +47,50 @@ impl Order {
             self.0.apply(seed, epoch, &mut positions);
         }
         Ok(PyArray1::from_vec(py, positions))
+    }
+}
+
+#[pyclass(frozen, module = "ringfeed._native")]
+pub struct Shards(Sharding);
+
+fn shardings(parts: &[Option<Bound<'_, Shards>>]) -> Vec<Option<Sharding>> {
+    parts.iter().map(|part| part.as_ref().map(|part| part.get().0.clone())).collect()
+}
+
+#[pymethods]
+impl Shards {
+    #[staticmethod]
+    fn of_source(source: &Source, count: u64) -> PyResult<Option<Self>> {
+        Sharding::check_count(count).map_err(raised)?;
+        Ok(source.0.sharding(count).map(Self))
+    }
+
+    #[staticmethod]
+    fn joined(parts: Vec<Option<Bound<'_, Self>>>) -> PyResult<Option<Self>> {
+        Ok(Sharding::joined(&shardings(&parts)).map_err(raised)?.map(Self))
+    }
+
+    #[staticmethod]
+    fn mixed(mixture: &Mixture, sources: Vec<Option<Bound<'_, Self>>>) -> PyResult<Option<Self>> {
+        Ok(Sharding::mixed(&mixture.0, &shardings(&sources)).map_err(raised)?.map(Self))
+    }
+
+    fn of_indices(&self, indices: Vec<usize>) -> PyResult<Self> {
+        self.0.of_indices(&indices).map(Self).map_err(raised)
+    }
+
+    fn of_range(&self, start: u64, stop: u64, step: NonZeroU64) -> PyResult<Self> {
+        let count_below = |row: u64| row.min(stop).saturating_sub(start).div_ceil(step.get());
+        self.0.of_rows(count_below).map(Self).map_err(raised)
+    }
+
+    fn digest(&self) -> u64 {
+        self.0.digest()
+    }
+
+    fn order(&self, count: u64) -> PyResult<Order> {
+        Sharding::check_count(count).map_err(raised)?;
+        Ok(Order(Shuffle::Shards(Arc::new(ShardShuffle::new(self.0.clone(), count)))))
     }
 }
 

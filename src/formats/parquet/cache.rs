@@ -3,6 +3,8 @@
 //! A store is asked for one cell at a time, and is not told the order. The rows of its own shuffle come from
 //! a few [stripes](Striping) at a time. Any others are decoded in blocks of neighbouring rows. Each column's
 //! latest rows show which of the two it is. That decides only how much is decoded, and never a value.
+//!
+//! A shuffle by shards reads from more places at once than there is room for blocks, so it names smaller windows.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -95,6 +97,8 @@ struct EvictionCounts {
 pub(super) struct RowCache {
     /// The stripes of the shuffle, or `None` if the columns that are read fit in memory.
     striping: Option<Striping>,
+    /// The row after each window's last, if the windows of a shuffle by shards take the place of the blocks.
+    window_ends: Vec<u64>,
     /// The access pattern of each column.
     patterns: Vec<AccessPattern>,
     /// The decoded columns of each unit.
@@ -109,7 +113,33 @@ impl RowCache {
     /// Prepares for a shuffle with these stripes, or with none.
     pub fn expect(&mut self, striping: Option<&Striping>) {
         if self.striping.as_ref() != striping {
-            *self = Self { striping: striping.cloned(), has_warned: self.has_warned, ..Self::default() };
+            let window_ends = std::mem::take(&mut self.window_ends);
+            self.start_again(striping.cloned(), window_ends);
+        }
+    }
+
+    /// Prepares for a shuffle by shards, whose windows end before these rows. Each lies within one row group.
+    ///
+    /// If there are several such shuffles, the smallest windows serve all.
+    pub fn expect_windows(&mut self, ends: Vec<u64>) {
+        if ends.len() > self.window_ends.len() {
+            let striping = self.striping.take();
+            self.start_again(striping, ends);
+        }
+    }
+
+    fn start_again(&mut self, striping: Option<Striping>, window_ends: Vec<u64>) {
+        *self = Self { striping, window_ends, has_warned: self.has_warned, ..Self::default() };
+    }
+
+    /// The neighbouring rows that are decoded with a cell: its window if there is one, and otherwise its block.
+    fn neighbours(&self, request: &Request<'_>) -> Range<usize> {
+        let window = self.window_ends.partition_point(|&end| end <= request.row as u64);
+        match self.window_ends.get(window) {
+            Some(&end) => {
+                window.checked_sub(1).map_or(0, |before| self.window_ends[before] as usize)..end as usize
+            }
+            None => request.block.rows.clone(),
         }
     }
 
@@ -129,21 +159,22 @@ impl RowCache {
         }
         let runs = match (unit, &self.striping) {
             (Unit::Stripe(stripe, _), Some(all)) => all.runs(stripe, request.group_rows.clone()).collect(),
-            _ => vec![request.block.rows.clone()],
+            _ => vec![self.neighbours(request)],
         };
         then(self.add(unit, request.column, decode(&runs)?))
     }
 
     /// The unit that suits the order in which the cell's column is read, and any other that holds the cell.
-    fn units_of(&mut self, &Request { row, column, block, .. }: &Request<'_>) -> (Unit, Option<Unit>) {
+    fn units_of(&mut self, request: &Request<'_>) -> (Unit, Option<Unit>) {
+        let (row, column, block) = (request.row, request.column, Unit::Block(self.neighbours(request).start));
         let Some(stripe) = self.striping.as_ref().map(|all| all.stripe_of(row)) else {
-            return (Unit::Block(block.rows.start), None);
+            return (block, None);
         };
         self.patterns.resize(self.patterns.len().max(column + 1), AccessPattern::default());
         if let Some(finished) = self.patterns[column].follow(row, stripe) {
             self.drop_stripe(finished, column);
         }
-        let (stripe, block) = (Unit::Stripe(stripe, block.group), Unit::Block(block.rows.start));
+        let stripe = Unit::Stripe(stripe, request.block.group);
         if self.patterns[column].follows_stripes() { (stripe, Some(block)) } else { (block, Some(stripe)) }
     }
 

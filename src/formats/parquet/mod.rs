@@ -21,6 +21,7 @@ mod row_count;
 mod scalar;
 mod schema;
 mod seek;
+mod shards;
 mod sizes;
 mod snappy;
 mod values;
@@ -273,6 +274,10 @@ impl Store for Parquet {
             }
         }
         self.files.hash_contents(hasher)
+    }
+
+    fn shards(&self, columns: &[usize], lanes: u64) -> Option<super::ShardTable> {
+        Some(self.shard_table(columns, lanes))
     }
 
     fn blocks(&self, columns: &[usize]) -> Option<Blocks> {

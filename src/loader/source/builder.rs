@@ -293,6 +293,10 @@ impl Dataset for Source {
     fn blocks(&self) -> Option<Blocks> {
         self.reader.blocks()
     }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<crate::loader::shard_shuffle::Sharding>> {
+        Ok(self.reader.sharding(lanes))
+    }
 }
 
 impl std::fmt::Debug for Source {

@@ -11,6 +11,7 @@ use super::roles::ColumnRole;
 use super::value::Value;
 use crate::error::{Error, ReadError, Result};
 use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, Store, guard_decoder, silence_decoder_panics};
+use crate::loader::shard_shuffle::Sharding;
 use crate::process::Stage;
 use crate::storage::{Cell, is_junk};
 use crate::tensor::DType;
@@ -126,6 +127,12 @@ impl Reader {
     /// How to shuffle the fields, if reading them in any order would be slow.
     pub fn blocks(&self) -> Option<Blocks> {
         self.store.blocks(&self.fields.iter().map(|field| field.column).collect::<Vec<_>>())
+    }
+
+    /// The shards, if there are any, for reading the fields from so many `lanes` in turn.
+    pub fn sharding(&self, lanes: u64) -> Option<Sharding> {
+        let columns = Vec::from_iter(self.fields.iter().map(|field| field.column));
+        self.store.shards(&columns, lanes).map(Sharding::Rows)
     }
 
     /// Reads a cell and shows it to `then`. A decoder's panic on a strange file is that file's failure.
