@@ -36,6 +36,9 @@ pub(super) fn prepare(config: &mut Config, resumes: bool) -> Result<Prepared> {
     if config.test_labels.is_some() && config.test.is_none() {
         return Err(Error::invalid("--test-labels needs --test"));
     }
+    if config.vocabulary.is_some() && config.window.is_none() {
+        return Err(Error::invalid("--vocabulary needs --window"));
+    }
     let stored = config.out.as_deref().filter(|_| resumes).and_then(stored_encoding);
     let hints = match &stored {
         Some(stored) => stored.as_before(config.hints()),

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::array::Array;
 use super::contents::Contents;
 use super::encoding::{Scaling, Standard};
-use super::features::{Features, for_each_in_row, read_numbers};
+use super::features::{Features, for_each_token, read_numbers};
 use super::table::Values;
 use super::typed::Typed;
 use super::{Encoding, Table, Target};
@@ -158,11 +158,14 @@ impl Examples {
                 let out = sample.overwrite::<f32>("x")?;
                 out.fill(0.0);
                 let mut places = out.chunks_exact_mut(*vocabulary);
-                for_each_in_row(reader, row, |token| {
+                let last = for_each_token(reader, row, *vocabulary, |token| {
                     if let Some(one_hot) = places.next() {
-                        one_hot[token as usize] = 1.0;
+                        one_hot[token] = 1.0;
                     }
                 })?;
+                if let Some(Values::LastTokens { .. }) = self.whole.table.labels {
+                    sample.set("y", &[i64::from(last)])?;
+                }
             }
             Features::Columns(reader)
             | Features::Typed(Typed { reader, .. })
@@ -224,8 +227,9 @@ impl Dataset for Examples {
             (Some(Values::Numbers(targets)), Target::Targets(standard)) => {
                 standardize(targets, row, sample.overwrite("y")?, standard)
             }
+            // A window's last token is read with its features.
+            (Some(Values::LastTokens { .. }) | None, _) => {}
             (Some(_), _) => sample.set("y", &[i64::from(classes[row])])?,
-            (None, _) => {}
         }
         Ok(())
     }

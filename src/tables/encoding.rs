@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::array::Array;
 use super::cells::is_missing;
 use super::contents::{Contents, Readings};
-use super::features::Features;
+use super::features::{Features, token_names};
 use super::naming::is_label_name;
 use super::rules::{self, Rule};
 use super::spelling::{class_names, composed};
@@ -358,6 +358,10 @@ pub(super) fn fit_target(
         Values::Names { names, .. } if task == Task::Regression => {
             return Err(format!("regression needs numbers, but there are labels such as `{}`", names[0]));
         }
+        Values::LastTokens { .. } if task == Task::Regression => {
+            return Err("regression needs numbers, but the labels are tokens".to_owned());
+        }
+        Values::LastTokens { vocabulary, .. } => token_names(*vocabulary),
         Values::Names { names, .. } if table.has_fixed_classes => names.clone(),
         Values::Names { names, codes }
             if names.len() == codes.len()

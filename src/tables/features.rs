@@ -75,6 +75,36 @@ pub(super) fn for_each_in_row(reader: &Reader, row: usize, take: impl FnMut(f64)
     })
 }
 
+/// Shows `take` each token of a window, and returns the last. Fails unless all are below `vocabulary`.
+pub(super) fn for_each_token(
+    reader: &Reader,
+    row: usize,
+    vocabulary: usize,
+    mut take: impl FnMut(usize),
+) -> Result<u32, ReadError> {
+    let (mut last, mut stray) = (0, None);
+    for_each_in_row(reader, row, |token| {
+        if (0.0..vocabulary as f64).contains(&token) {
+            last = token as u32;
+            take(token as usize);
+        } else {
+            stray.get_or_insert(token);
+        }
+    })?;
+    match stray {
+        Some(token) => {
+            Err(format!("token {token} is not below {vocabulary}; are --token-type and --vocabulary right?")
+                .into())
+        }
+        None => Ok(last),
+    }
+}
+
+/// The names of the classes that tokens stand for.
+pub(super) fn token_names(vocabulary: usize) -> Vec<String> {
+    (0..vocabulary).map(|token| token.to_string()).collect()
+}
+
 /// Fills `out` with the numbers of all of `reader`'s fields.
 pub(super) fn read_numbers(reader: &Reader, row: usize, out: &mut [f64]) -> Result<(), ReadError> {
     let mut out = out.iter_mut();

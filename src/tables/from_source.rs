@@ -9,7 +9,7 @@ use super::choice::is_unreadable;
 use super::contents::{Contents, Reading};
 use super::detect::Part;
 use super::encoding::MAX_CLASSES;
-use super::features::{Features, for_each_in_row, read_numbers};
+use super::features::{Features, for_each_token, read_numbers, token_names};
 use super::input::bytes_of;
 use super::table::{Table, TextLabels, Values};
 use super::typed::{Typed, has_only_nulls, has_written_numbers};
@@ -18,6 +18,9 @@ use crate::formats::{Column, ColumnKind, NumberType, StoreFormat};
 use crate::loader::source::{Field, Reader};
 use crate::process::warn;
 use crate::shm::check_memory;
+
+/// More windows of tokens than these take a noticeable time to read.
+const MANY_WINDOWS: usize = 1 << 22;
 
 impl Part {
     pub(super) fn table(&self, hints: &Hints) -> Result<Table> {
@@ -254,25 +257,24 @@ impl Part {
         Ok(())
     }
 
-    /// Makes a table of windows of tokens. The classes are the tokens from 0 to the training data's highest.
+    /// Makes a table of windows of tokens. The classes are the tokens below the vocabulary. Unless the user has
+    /// given that, every window is read to find the training data's highest token.
     fn token_table(&self, hints: &Hints) -> Result<Table> {
         let reader = self.reader(self.store.columns())?;
-        let window = hints.media.window.unwrap_or(1) as usize;
-        check_memory(reader.rows() * 3 * size_of::<usize>(), "the windows' labels", "use a longer --window")?;
-        let (mut codes, mut highest) = (Vec::with_capacity(reader.rows()), 0.0f64);
-        let limit = hints.width.map_or(MAX_CLASSES, |width| width / window);
-        for row in 0..reader.rows() {
-            let (mut last, mut lowest) = (0.0, 0.0f64);
-            let note = |token| (last, lowest, highest) = (token, lowest.min(token), highest.max(token));
-            for_each_in_row(&reader, row, note).map_err(|failure| reader.error(row, failure))?;
-            let extreme = if lowest < 0.0 { lowest } else { highest };
-            if !(0.0..limit as f64).contains(&extreme) {
-                let problem = format!("token {extreme} is not below {limit}; is --token-type right?");
-                return Err(reader.error(row, problem.into()));
+        let (window, rows) = (hints.media.window.unwrap_or(1) as usize, reader.rows());
+        check_memory(rows * 3 * size_of::<usize>(), "the windows' labels", "use a longer --window")?;
+        let (vocabulary, labels) = match hints.media.vocabulary.map(|given| given as usize) {
+            Some(given) if given > MAX_CLASSES => {
+                return Err(
+                    self.error(format_args!("--vocabulary {given} exceeds the limit of {MAX_CLASSES}"))
+                );
             }
-            codes.push(last as u32);
-        }
-        let vocabulary = if hints.width.is_some() { limit } else { highest as usize + 1 };
+            Some(vocabulary) => (vocabulary, Values::LastTokens { rows, vocabulary }),
+            None => {
+                let (vocabulary, codes) = read_last_tokens(&reader, hints.width.map(|width| width / window))?;
+                (vocabulary, Values::Names { names: token_names(vocabulary), codes })
+            }
+        };
         if window * vocabulary > MAX_WIDTH {
             let problem = format_args!(
                 "{window} one-hot tokens of {vocabulary} exceed the limit of {MAX_WIDTH} features"
@@ -280,9 +282,24 @@ impl Part {
             return Err(self.error(format_args!("{problem}; use a shorter --window")));
         }
         let mut table = Table::of(&self.source, Features::Tokens { reader, vocabulary });
-        table.labels =
-            Some(Values::Names { names: (0..vocabulary).map(|token| token.to_string()).collect(), codes });
-        (table.has_fixed_classes, table.media) = (true, hints.media.clone());
+        (table.labels, table.has_fixed_classes, table.media) = (Some(labels), true, hints.media.clone());
         Ok(table)
     }
+}
+
+/// Reads every window. Returns the vocabulary, which is just large enough unless it is `known`, and each last token.
+fn read_last_tokens(reader: &Reader, known: Option<usize>) -> Result<(usize, Vec<u32>)> {
+    if known.is_none() && reader.rows() > MANY_WINDOWS {
+        warn(&format!(
+            "reading all {} windows to find the highest token; --vocabulary saves that",
+            reader.rows()
+        ));
+    }
+    let (mut codes, mut highest) = (Vec::with_capacity(reader.rows()), 0);
+    for row in 0..reader.rows() {
+        let last =
+            for_each_token(reader, row, known.unwrap_or(MAX_CLASSES), |token| highest = highest.max(token));
+        codes.push(last.map_err(|failure| reader.error(row, failure))?);
+    }
+    Ok((known.unwrap_or(highest + 1), codes))
 }

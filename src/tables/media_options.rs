@@ -35,6 +35,8 @@ pub struct Media {
     pub exif_rotate: Option<bool>,
     pub window: Option<u32>,
     pub token_type: Option<TokenType>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vocabulary: Option<u32>,
 }
 
 impl Media {

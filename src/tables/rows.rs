@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::array::{Array, Header};
 use super::columns::LabelPresence;
 use super::contents::Contents;
+use super::features::for_each_token;
 use super::input::{Input, bytes_of};
 use super::table::Values;
 use super::{Encoding, Table, delimited, features::Features, npy};
@@ -113,7 +114,9 @@ impl Rows {
             .map_err(|error| error.to_string())?
         {
             Values::Numbers(array) => Self::new(array, None, encoding),
-            Values::Names { .. } => Err("the array holds text, where features must be numbers".to_owned()),
+            Values::Names { .. } | Values::LastTokens { .. } => {
+                Err("the array holds text, where features must be numbers".to_owned())
+            }
         }
     }
 
@@ -229,6 +232,10 @@ impl Table {
     pub fn label(&self, row: usize) -> Option<String> {
         match self.labels.as_ref().filter(|_| !self.unlabelled.contains_key(&row))? {
             Values::Names { names, codes } => Some(names[codes[row] as usize].clone()),
+            Values::LastTokens { vocabulary, .. } => {
+                let last = for_each_token(self.features.reader()?, row, *vocabulary, |_| {});
+                last.ok().map(|token| token.to_string())
+            }
             Values::Numbers(array) => {
                 let mut value = [0.0];
                 array.read(row, 0, &mut value);

@@ -17,10 +17,11 @@ use crate::error::{Error, Result};
 use crate::formats::NumberType;
 use crate::loader::source::Reader;
 
-/// An array of numbers, or one name a row.
+/// An array of numbers, one name a row, or the last token of each window, which is read with the window.
 pub(super) enum Values {
     Numbers(Array),
     Names { names: Vec<String>, codes: Vec<u32> },
+    LastTokens { rows: usize, vocabulary: usize },
 }
 
 impl Values {
@@ -28,6 +29,7 @@ impl Values {
         match self {
             Self::Numbers(array) => array.rows(),
             Self::Names { codes, .. } => codes.len(),
+            Self::LastTokens { rows, .. } => *rows,
         }
     }
 }
@@ -264,6 +266,7 @@ impl Table {
                 hasher.update(names.join("\0").as_bytes());
                 hasher.update(bytemuck::cast_slice(codes));
             }
+            Some(Values::LastTokens { vocabulary, .. }) => hasher.update(&(*vocabulary as u64).to_le_bytes()),
             None => {}
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::encoding::{class_number, fit_target};
-use super::features::Features;
+use super::features::{Features, token_names};
 use super::input::MemoryClaim;
 use super::spelling::Matcher;
 use super::table::Values;
@@ -38,7 +38,7 @@ impl Table {
         }
         let labels = self.labels.iter().filter_map(|labels| match labels {
             Values::Numbers(array) => Some((Features::Array(array.clone()), "label", None)),
-            Values::Names { .. } => None,
+            Values::Names { .. } | Values::LastTokens { .. } => None,
         });
         let arrays = labels.chain([(self.features.clone(), "feature", self.contents.as_deref())]);
         for (array, noun, contents) in arrays.filter(|(array, ..)| array.has_floats()) {
@@ -126,6 +126,8 @@ impl Table {
     }
 
     /// Each row's place among `classes`. Spelling counts only where it tells classes apart.
+    ///
+    /// The list is empty for tokens that are not read yet. Each of those is its own place.
     pub(super) fn classify(&self, labels: &Values, classes: &[String]) -> Result<Vec<u32>> {
         let matcher = Matcher::new(classes);
         let code_of = |name: &str| {
@@ -135,6 +137,8 @@ impl Table {
             })
         };
         match labels {
+            Values::LastTokens { vocabulary, .. } if token_names(*vocabulary) == classes => Ok(Vec::new()),
+            Values::LastTokens { .. } => Err(self.error("the training data's labels were not its tokens")),
             Values::Names { names, codes } => {
                 let known = names.iter().map(|name| code_of(name)).collect::<Result<Vec<_>>>()?;
                 Ok(codes.iter().map(|&code| known[code as usize]).collect())

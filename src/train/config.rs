@@ -102,6 +102,9 @@ pub struct Config {
     /// The tokens' type, needed for a file that does not state it
     #[arg(long, value_name = "TYPE", ignore_case = true, help_heading = "Data")]
     pub token_type: Option<TokenType>,
+    /// The tokens are all below this, so that none is read ahead of training [default: the highest + 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..), help_heading = "Data")]
+    pub vocabulary: Option<u32>,
     /// What a sample that cannot be read does: end the run, or give its place to another [default: fail]
     #[arg(long, value_name = "POLICY", ignore_case = true, help_heading = "Data")]
     pub on_error: Option<PolicyName>,
@@ -240,6 +243,7 @@ impl Config {
             exif_rotate: self.exif_rotate.filter(|&rotates| rotates),
             window: self.window,
             token_type: self.token_type.or(is_new_token_run.then_some(TokenType::Stated)),
+            vocabulary: self.vocabulary,
         };
         hints
     }
@@ -276,6 +280,7 @@ impl Settings for Config {
         "validation_fraction",
         "transform",
         "window",
+        "vocabulary",
         "category_columns",
         "class_case",
     ];
