@@ -30,6 +30,7 @@ __all__ = [
     "Pool",
     "PoolStatus",
     "Safetensors",
+    "ShardSampler",
     "SharedList",
     "TarShards",
     "Text",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from ._datasets.mix import Mix
     from ._datasets.pack import Pack
     from ._datasets.padding import PadCollator
+    from ._datasets.shard_sampler import ShardSampler
     from ._datasets.shared_list import SharedList
     from ._datasets.text import Text
     from ._env.vector_env import VectorEnv as VectorEnv
@@ -86,6 +88,7 @@ else:
         "._datasets.mix": ["Mix"],
         "._datasets.pack": ["Pack"],
         "._datasets.padding": ["PadCollator"],
+        "._datasets.shard_sampler": ["ShardSampler"],
         "._datasets.shared_list": ["SharedList"],
         "._datasets.shuffler": ["Shuffler"],
         "._datasets.text": ["Text"],

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed
-from torch.utils.data import DataLoader as Loader
 from torch.utils.data import (
+    ConcatDataset,
     Dataset,
     DistributedSampler,
     IterableDataset,
@@ -26,6 +26,7 @@ from torch.utils.data import (
     default_convert,
     graph_settings,
 )
+from torch.utils.data import DataLoader as Loader
 from torch.utils.data import get_worker_info as worker_info
 from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter as Iterator
@@ -77,6 +78,11 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
     return (dataset.dataset, dataset.indices) if type(dataset) is Subset else None
 
 
+def parts_of(dataset: Any) -> list[Any] | None:
+    """The data sets of a plain `ConcatDataset`."""
+    return dataset.datasets if type(dataset) is ConcatDataset else None
+
+
 def draw_seeds(count: int, generator: Any = None) -> list[int]:
     """Draws seeds from torch's generator. They are the same whether drawn together or one by one."""
     return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()
@@ -123,6 +129,11 @@ def initial_seed() -> int | None:
 def plain_shuffle(length: int, generator: Any) -> Any:
     """The sampler of `shuffle=True`."""
     return RandomSampler(range(length), generator=generator)
+
+
+def is_plain_shuffle(sampler: Any, length: int) -> bool:
+    """Whether `sampler` is torch's, and gives each of `length` indices once in a random order."""
+    return type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == length
 
 
 def is_plain_batching(sampler: Any) -> bool:

@@ -191,6 +191,10 @@ def subset_of(dataset: Any) -> tuple[Any, Any] | None:
     return None
 
 
+def parts_of(dataset: Any) -> list[Any] | None:
+    return None
+
+
 def draw_seeds(count: int, generator: Any = None) -> list[int]:
     return list(map(int, (generator or np.random).randint(2**62, size=count)))
 
@@ -233,6 +237,10 @@ def can_pin(loader: Any) -> bool:
 
 def plain_shuffle(length: int, generator: np.random.Generator | None) -> Any:
     return _Indices(range(length), True, generator)
+
+
+def is_plain_shuffle(sampler: Any, length: int) -> bool:
+    return False
 
 
 def is_plain_batching(sampler: Any) -> bool:

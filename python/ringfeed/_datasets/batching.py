@@ -51,7 +51,8 @@ class Batching(NamedTuple):
         """The steps from `start` on, in the sampler's current epoch."""
         if isinstance(self.sampler, LengthGroupedSampler):
             return self.sampler._steps(start.consumed, self.share)
-        return EvenSteps(start.consumed, start.end, self.share, self.batch_size or 1, self.drop_last)
+        size, keeps_turns = self.batch_size or 1, self.sampler._needs_turns
+        return EvenSteps(start.consumed, start.end, self.share, size, self.drop_last, keeps_turns)
 
 
 def batching_of(sampler: Any) -> Batching | None:

@@ -112,6 +112,9 @@ class DistributedSampler(ElasticSampler, backend.DistributedSampler[T_co]):  # t
         [tensor([4, 5, 6, 7])]
     """
 
+    _needs_turns = False
+    """Whether the ranks should take the positions in turn even where a framework gives each a run of them."""
+
     def __init__(
         self,
         dataset: Any,

@@ -23,6 +23,8 @@ class Shuffler:
     # A pickled sampler may lack these.
     _splits, _was_in_group, _must_agree, _has_old_order = True, False, False, False
     _stands_for_shuffle = False
+    _left_out = range(0)
+    """Which of this rank's rows an epoch that starts now goes without, so that a resume can pass them."""
 
     def __init__(self, source: Any, seed: int | None, generator: Any = None, *, splits: bool) -> None:
         self._source, self._seed, self.generator, self.epoch = source, seed, generator, 0
@@ -52,8 +54,12 @@ class Shuffler:
     def __len__(self) -> int:
         return -(-len(self._source._native) // self._share()[1])
 
+    def _is_torchs(self) -> bool:
+        """Whether the epoch is that of a state of version 1, in which `shuffle=True` gave torch's sampler."""
+        return self._has_old_order and self._stands_for_shuffle and not self._source._native.has_blocks(True)
+
     def __iter__(self) -> Iterator[int]:
-        if self._has_old_order and self._stands_for_shuffle and not self._source._native.has_blocks(True):
+        if self._is_torchs():
             yield from backend.plain_shuffle(len(self), self.generator)
             return
         rank, world = self._share()
@@ -68,6 +74,10 @@ class Shuffler:
     def rows(self, positions: range, seed: int, epoch: int) -> Iterator[int]:
         """The rows at these positions of an epoch's order. `seed` counts only if the sampler has none."""
         seed, is_local = seed if self._seed is None else self._seed, self._has_old_order
+        for part in (positions[: self._left_out.start], positions[self._left_out.stop :]):
+            yield from self._rows(part, seed, epoch, is_local=is_local)
+
+    def _rows(self, positions: range, seed: int, epoch: int, *, is_local: bool) -> Iterator[int]:
         if isinstance(self._source, Mix):
             for chunk in chunks(positions):
                 yield from indices_at(self._source._own_order(), seed, epoch, chunk)

@@ -27,6 +27,8 @@ Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 # The types whose single numbers `default_collate` gives back from Python's own.
 _PLAIN = frozenset(map(np.dtype, (np.int64, np.float64, np.bool_)))
+# Torch's `shuffle=True` lists every index, at about 48 bytes each.
+_MOST_LISTED = 1 << 24
 
 
 def _say(line: str) -> None:
@@ -54,6 +56,8 @@ class Source(backend.Dataset[Any]):
     """What a sample is: a dict, a tuple of image and label, or its only field."""
     _token_windows: tuple[str | None, int, int] | None = None
     """The stored type, the length and the stride of windows of tokens."""
+    _mixed_shards = 0
+    """The most shards that a `ShardSampler` mixes at a time. A copy has to prepare for that too."""
 
     def __init__(
         self,
@@ -140,6 +144,10 @@ class Source(backend.Dataset[Any]):
     def _own_order(self) -> _native.Order:
         return _native.Order.of_source(self._native)
 
+    def _shards(self, count: int) -> _native.Shards | None:
+        self._mixed_shards = max(self._mixed_shards, count)
+        return _native.Shards.of_source(self._native, count)
+
     def __len__(self) -> int:
         return len(self._native)
 
@@ -217,6 +225,8 @@ class Source(backend.Dataset[Any]):
         if (len(self._native), self._native.fingerprint()) != state["_native"]:
             raise ValueError(f"the data in {self._origin[1][0]} has changed since the data set was made")
         self.transform = self._transform
+        if self._mixed_shards:
+            self._shards(self._mixed_shards)
 
     def __repr__(self) -> str:
         names = ", ".join(field.name for field in self._fields)
@@ -237,10 +247,18 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
-    """What takes the place of `shuffle=True`, if that would decode a block for each sample or spoil a mix."""
+    """What takes the place of `shuffle=True`, where torch's sampler will not do.
+
+    That would decode a block for each sample, spoil a mix, or list a great many indices.
+    """
+    if not isinstance(dataset, Source | Mix):
+        return None
     has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks(False)
-    is_mix = isinstance(dataset, Mix) and len(dataset) == len(dataset._native)
-    return Shuffler(dataset, None, generator, splits=False) if has_blocks or is_mix else None
+    is_mix_or_long = isinstance(dataset, Mix) or len(dataset) > _MOST_LISTED
+    # A subclass may have another length.
+    if has_blocks or (is_mix_or_long and len(dataset) == len(dataset._native)):
+        return Shuffler(dataset, None, generator, splits=False)
+    return None
 
 
 def native_batch_of(

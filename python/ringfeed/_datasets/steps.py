@@ -42,6 +42,8 @@ class EvenSteps:
     share: Share
     batch_size: int
     drop_last: bool
+    keeps_turns: bool = False
+    """Whether the ranks take samples in turn in all steps but the last, whatever `share` says."""
 
     def __len__(self) -> int:
         left, (rank, ranks, is_in_step, is_strided) = max(0, self.end - self.start), self.share
@@ -63,7 +65,7 @@ class EvenSteps:
         start, stop = self.start_of(step), self.start_of(step + 1)
         rank, ranks, is_in_step, is_strided = self.share
         together = range(start, max(stop, start + ranks) if is_in_step else stop)
-        if is_strided:
+        if is_strided or (self.keeps_turns and stop < self.end):
             return together[rank::ranks]
         if is_in_step:
             return together[len(together) * rank // ranks : len(together) * (rank + 1) // ranks]

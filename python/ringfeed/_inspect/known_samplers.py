@@ -23,7 +23,8 @@ _ORDERS = {
     *_LATE_DRAWERS,
     *(f"{_TORCH}.{name}Sampler" for name in ("Sequential", "SubsetRandom", "WeightedRandom")),
     "torch.utils.data.distributed.DistributedSampler",
-    *(f"ringfeed.{name}" for name in ("DistributedSampler", "LengthGroupedSampler", "Shuffler")),
+    *(f"ringfeed.{name}" for name in ("DistributedSampler", "LengthGroupedSampler", "ShardSampler")),
+    "ringfeed.Shuffler",
     "ringfeed._backend.without_torch._Indices",
     *(f"builtins.{name}" for name in ("list", "range", "tuple")),
 }
@@ -32,6 +33,11 @@ _LISTED: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))
 
 def _name(sampler: Any) -> str:
     return f"{type(sampler).__module__}.{type(sampler).__name__}"
+
+
+def accelerates_wrapper(sampler: Any) -> str | None:
+    """The name of its class, if `sampler` is one of Accelerate's batch samplers around another."""
+    return type(sampler).__name__ if _name(sampler) in _WRAPPERS - _BATCHERS else None
 
 
 def known_chain(samplers: Samplers) -> list[Any] | None:

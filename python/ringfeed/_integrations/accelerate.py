@@ -285,9 +285,11 @@ def _patch_accelerator(accelerator: Any) -> None:
 
     @wraps(prepare)
     def prepare_and_number(self: Any, data_loader: Any, *arguments: Any, **options: Any) -> Any:
+        from .._datasets.mix_samplers import with_mixing_sampler
         from .packed_rows import keep_documents_apart
 
         keep_documents_apart(data_loader)
+        data_loader = with_mixing_sampler(data_loader, getattr(self.dataloader_config, "data_seed", None))
         prepared = prepare(self, data_loader, *arguments, **options)
         if prepared is not data_loader and _is_ours(prepared):
             from .._datasets.batching import batching_of

@@ -38,13 +38,19 @@ def patch_samplers(module: ModuleType) -> None:
 
     @wraps(iterate)
     def iterate_share(self: Any) -> Iterator[Any]:
+        from torch.utils.data import DistributedSampler
+
         from .._datasets.shuffler import Shuffler
 
         sampler = self.dataset._sampler
+        if isinstance(sampler, Shuffler) and sampler._is_torchs():
+            # Lightning replaced torch's sampler, where it wraps any other.
+            return DistributedSampler.__iter__(self)
         if not isinstance(sampler, Shuffler) or sampler._has_old_order:
             return iterate(self)  # type: ignore[no-any-return]
         return sampler.rows(range(self.rank, self.total_size, self.num_replicas), self.seed, self.epoch)
 
+    vars(iterate_share)["_ringfeed_takes_rows"] = True
     listing.__init__, wrapper.__iter__ = make_whole, iterate_share
 
 

@@ -1,6 +1,7 @@
-"""An epoch under `DistributedSampler` or `LengthGroupedSampler`, which is computed and never replayed."""
+"""An epoch under an `ElasticSampler`, which is computed and never replayed."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._datasets.batching import Batching, Place, batching_of
@@ -52,6 +53,13 @@ class ElasticRun(SamplerRun):
     def _batch(self, positions: range) -> list[int] | int:
         indices = self._settle().indices_at(positions)
         return indices if self._gives_lists else indices[0]
+
+    def batches(self) -> Iterator[list[int] | int]:
+        """The indices of all the batches that `pull` gives."""
+        course = self._settle()
+        for step in range(course.length):
+            if positions := course.steps.positions(step):
+                yield self._batch(positions)
 
     def _batch_before(self) -> list[int] | int | None:
         """Samples that come just before the first batch. One stands in if all of that batch are bad."""

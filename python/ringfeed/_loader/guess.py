@@ -93,6 +93,9 @@ class Guesser:
         # A wrong guess keeps the workers from the right batches, so after one they are spared until a hit.
         is_trial = self._misses > self._has_learnt
         elastic = ElasticRun(Samplers(sampler), batching) if batching else None
+        if elastic:
+            # A framework's own batch sampler may share a step among the ranks in another way.
+            batches = elastic.batches()
         unsure_files, self._unfinished = inodes_written_in_memory(), None
         return Guess(batches, (this_round[0] + 1, this_round[1]), is_trial, unsure_files, elastic)
 

@@ -9,6 +9,7 @@ from .._common.proxy import unwrapped
 from .._common.public import public
 from .._datasets.batching import batching_of
 from .._datasets.mix import Mix
+from .._datasets.mix_samplers import check_reaches_all
 from .._datasets.source import Source, own_sampler
 from .._inspect.digest import digest
 from .._inspect.samplers import Samplers
@@ -183,6 +184,7 @@ class DataLoader(backend.Loader[T_co]):
         return iterator  # type: ignore[no-any-return]
 
     def _get_iterator(self) -> BatchIterator:
+        check_reaches_all(self.dataset, self._index_sampler)
         iterator = BatchIterator(self)
         self._tracker.newest_iterator = weakref.ref(iterator)
         return iterator
@@ -205,8 +207,9 @@ class DataLoader(backend.Loader[T_co]):
         """The position after the last batch that was delivered. Asking for it starts no workers.
 
         Returns:
-            A dict to save with the model. Each rank saves its own. With ringfeed's `DistributedSampler` or
-            `LengthGroupedSampler`, any one rank's serves all, at any world size and batch size.
+            A dict to save with the model. Each rank saves its own. With ringfeed's `DistributedSampler`,
+            `ShardSampler` or `LengthGroupedSampler`, any one rank's serves all, at any world size and batch
+            size.
         """
         return self._tracker.state(self._parts())
 

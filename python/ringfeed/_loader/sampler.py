@@ -18,6 +18,7 @@ from .._native import Stage, staged
 from .options import Options
 from .positions import State
 from .run import Cursor, SamplerRun
+from .shortcut import shortcut
 
 _MISMATCH = (
     "the sampler was run again to find its place, and it gave other indices than before (a digest mismatch), "
@@ -85,6 +86,10 @@ class _Cursor(Cursor):
                 self.checks[self.pulled] = chain
             self._digested = self.pulled, chain
         return chain
+
+    def assume(self, pulled: int, chain: int) -> None:
+        """Goes on as if so many batches had been pulled, and had this digest."""
+        self.pulled, self._digested = pulled, (pulled, chain)
 
 
 class ReplayedRun(SamplerRun):
@@ -228,17 +233,27 @@ class ReplayedRun(SamplerRun):
         """Returns None as soon as the sampler's batches are seen to differ from the recorded ones."""
         samplers, due = self._samplers, set(state["waiting"])
         checks = dict(state["checks"]) if should_check else {}
-        with rng.unobserved(), old_order(samplers, self._has_old_order):
+        with (
+            rng.unobserved(),
+            old_order(samplers, self._has_old_order),
+            shortcut(samplers.sampler, state) as gap,
+        ):
             samplers.load(start.snapshot)
             samplers.set_epoch(state["epoch"])
             samplers.restore(state["opened"])
             cursor = _Cursor(samplers.sampler, start)
             samplers.restore(state["started"])
             while cursor.pulled < state["pulled"] and cursor.pull():
-                if cursor.pulled in checks and checks[cursor.pulled] != cursor.digest():
+                is_comparable = cursor.pulled in checks and not (gap and cursor.pulled > gap.start)
+                if is_comparable and checks[cursor.pulled] != cursor.digest():
                     return None
                 if cursor.pulled - 1 not in due:
                     del cursor.waiting[cursor.pulled - 1]
+                if gap and cursor.pulled == gap.start:
+                    cursor.assume(gap.stop, 0)
+            if gap and cursor.pulled in checks:
+                cursor.assume(cursor.pulled, checks[cursor.pulled])
+                cursor.checks |= {count: chain for count, chain in checks.items() if is_checked(count)}
             if should_check and (cursor.pulled < state["pulled"] or not _has_same_last(state, cursor)):
                 return None
             if state["has_ended"]:

@@ -202,7 +202,7 @@ def test_bad_arguments_are_refused_with_the_reason(arguments, kind, message):
         Mix(*arguments)
 
 
-@pytest.mark.parametrize("index", [3, -4, 10**12 + 3, 10**18, 10**30])
+@pytest.mark.parametrize("index", [3, -4, 10**12 + 3, 10**18 + 3, 10**30])
 def test_an_index_out_of_range_is_an_index_error(index):
     with pytest.raises(IndexError, match=f"no sample {index} among 3"):
         Mix([range(3)])[index]

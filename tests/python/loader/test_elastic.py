@@ -275,7 +275,7 @@ class Reversed(BatchSampler):
 def other_loaders():
     mix = Mix([range(6), range(6)], [1, 2], 12)
     yield mix, DistributedSampler(mix, 1, 0, shuffle=False), "shuffle=False"
-    yield mix, torch.utils.data.DistributedSampler(mix, 1, 0), "sampler=None"
+    yield range(12), torch.utils.data.DistributedSampler(range(12), 1, 0), "sampler=None"
     for other, message in [
         (Mix([range(6)] * 2, [2, 1], 12), "a Mix"),
         (Mix([range(6)] * 2, [1, 2], 15), "len"),
