@@ -18,7 +18,6 @@ pub enum Shuffle {
     /// The samples of a [`Mix`](crate::Mix), whose proportions have to hold throughout.
     Mixture(Arc<Mixture>),
     /// Samples that are read a few shards at a time, which a data set never asks for by itself.
-    #[cfg_attr(not(feature = "internals"), allow(dead_code))]
     Shards(Arc<ShardShuffle>),
 }
 
