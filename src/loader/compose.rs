@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Dataset;
 use super::digest::digest_words;
 use super::mixture::Mixture;
+use super::shard_shuffle::Sharding;
 use crate::error::{BoxError, Error, Result};
 use crate::formats::Blocks;
 use crate::storage::CacheNeed;
@@ -99,6 +100,10 @@ impl<D: Dataset> Dataset for Subset<D> {
     fn blocks(&self) -> Option<Blocks> {
         let blocks = self.dataset.blocks()?;
         if self.indices.is_sorted() { Some(blocks.of_rows(&self.indices)) } else { None }
+    }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        self.dataset.sharding(lanes)?.map(|whole| whole.of_indices(&self.indices)).transpose()
     }
 }
 
@@ -196,6 +201,10 @@ impl<D: Dataset> Dataset for Concat<D> {
 
     fn content_digest(&self) -> Option<u64> {
         Some(self.digest(|part| part.content_digest().unwrap_or(0)))
+    }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        Sharding::joined(&self.parts.iter().map(|part| part.sharding(lanes)).collect::<Result<Vec<_>>>()?)
     }
 }
 
@@ -297,6 +306,10 @@ where
 
     fn mixture(&self) -> Option<Arc<Mixture>> {
         self.dataset.mixture()
+    }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<Sharding>> {
+        self.dataset.sharding(lanes)
     }
 }
 

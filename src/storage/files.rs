@@ -69,6 +69,12 @@ impl Files {
         &self.indexed[file]
     }
 
+    /// Each file's rows and bytes.
+    pub fn sizes(&self) -> impl Iterator<Item = (usize, u64)> {
+        let starts = std::iter::once(&0).chain(&self.ends);
+        starts.zip(&self.ends).zip(&self.indexed).map(|((start, end), file)| (end - start, file.stamp.len()))
+    }
+
     pub fn path(&self, file: usize) -> &Path {
         &self.indexed[file].location.path
     }

@@ -15,7 +15,7 @@ def cached_sources(dataset: Any) -> Iterator[Source]:
     """The data sets in `dataset` whose files are remote or compressed."""
     if subset := backend.subset_of(dataset := unwrapped(dataset)):
         yield from cached_sources(subset[0])
-    elif is_plain_mix(dataset) or backend.is_concatenation(dataset):
+    elif is_plain_mix(dataset) or backend.parts_of(dataset):
         for part in dataset.datasets:
             yield from cached_sources(part)
     elif isinstance(dataset, Source) and dataset._native.may_wait():
@@ -43,7 +43,7 @@ def _fetch_ahead(dataset: Any, indices: list[Any]) -> None:
         places = list(zip(*dataset._native.locate_all(indices), strict=True))
         for number in {number for number, _ in places}:
             _fetch_ahead(dataset.datasets[number], [row for own, row in places if own == number])
-    elif backend.is_concatenation(dataset):
-        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+    elif parts := backend.parts_of(dataset):
+        for part, end in zip(parts, dataset.cumulative_sizes, strict=True):
             start = end - len(part)
             _fetch_ahead(part, [index - start for index in indices if start <= index < end])

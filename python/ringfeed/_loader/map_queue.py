@@ -25,7 +25,9 @@ class MapQueue:
         sources = list(cached_sources(context.config.dataset))
         self._is_cached = bool(sources)
         """Whether any samples are read through the cache."""
-        if sources and order.shuffles_everything() and (warning := thrash_warning(sources)):
+        may_thrash = sources and not context.tracker.has_warned_of_cache and order.shuffles_everything()
+        if may_thrash and (warning := thrash_warning(sources)):
+            context.tracker.has_warned_of_cache = True
             warn(warning)
 
     def _indices(self, index: Any) -> list[Any]:

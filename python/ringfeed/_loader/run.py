@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from typing import Any
 
+from .._datasets.shard_sampler import ShardSampler
 from .._inspect.samplers import Samplers
 from .positions import State
 from .sample_seeds import Draws
@@ -33,7 +34,8 @@ class SamplerRun(ABC):
 
     def shuffles_everything(self) -> bool:
         """Whether any sample may follow any other."""
-        return self._samplers.is_shuffled()
+        is_by_shards = any(isinstance(sampler, ShardSampler) for sampler in self._samplers.chain().values())
+        return self._samplers.is_shuffled() and not is_by_shards
 
     def _first_owed(self) -> int:
         return next(iter(self.cursor.waiting), self.cursor.pulled)

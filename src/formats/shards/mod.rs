@@ -255,6 +255,15 @@ impl Store for Shards {
         Ok(())
     }
 
+    fn shards(&self, _: &[usize], _: u64) -> Option<super::ShardTable> {
+        // A compressed shard is unpacked whole, so it must not be cut into parts that are read at different times.
+        let sizes = self.files.sizes().zip(&self.contents.shards);
+        let size = |((rows, bytes), shard): (_, &index::Shard)| {
+            (rows, if shard.unpacked.is_some() { 0 } else { bytes })
+        };
+        Some(super::ShardTable::of_files(sizes.map(size)))
+    }
+
     fn hash_contents(&self, hasher: &mut Xxh3) -> Result<()> {
         self.files.hash_contents(hasher)
     }

@@ -314,6 +314,10 @@ impl Dataset for Source {
     fn fetch_ahead(&self, indices: &[usize]) {
         self.reader.fetch_ahead(indices.iter().copied());
     }
+
+    fn sharding(&self, lanes: u64) -> Result<Option<crate::loader::shard_shuffle::Sharding>> {
+        Ok(self.reader.sharding(lanes))
+    }
 }
 
 impl std::fmt::Debug for Source {
