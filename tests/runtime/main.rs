@@ -26,6 +26,8 @@ mod mixing;
 #[cfg(feature = "text")]
 mod packing;
 mod pipelines;
+#[cfg(feature = "remote")]
+mod remote;
 mod resuming;
 mod samplers;
 mod shard_shuffle;
@@ -81,6 +83,8 @@ fn main() {
         #[cfg(feature = "text")]
         packing::TESTS,
         pipelines::TESTS,
+        #[cfg(feature = "remote")]
+        remote::TESTS,
         resuming::TESTS,
         samplers::TESTS,
         shard_shuffle::TESTS,

@@ -75,6 +75,7 @@ class StateTracker:
         self.skipped: dict[str, bool] = {}
         """The names of skipped samples, each with whether it kills its worker."""
         self.recorder, self.pace = StatsRecorder(), Pace()
+        self.has_warned_of_cache = False
 
     def skip(self, name: str, message: str, budget: int, *, is_fatal: bool = False) -> bool:
         """Charges a bad sample to the budget. Returns false if that is spent."""

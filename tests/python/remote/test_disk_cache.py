@@ -229,3 +229,16 @@ def test_the_command_shows_the_cache_and_clears_what_no_program_needs(store):
     del text
     assert usage("--clear")["tokens"] == 0
     assert "typo" in command("cache", "typo", status=2).stderr
+
+
+@pytest.mark.filterwarnings("error:ringfeed")
+def test_a_shuffle_by_shards_fetches_each_byte_about_once_and_has_the_local_order(store):
+    contents = write_shards(shards=24)
+    storage = ringfeed.Storage(cache_bytes=data_bytes() // 3)
+    shards = ringfeed.TarShards(f"{store.url}/part-{{00..23}}.tar", storage=storage)
+    store.bodies.clear()
+    batches = list(ringfeed.DataLoader(shards, 4, sampler=ringfeed.ShardSampler(shards, shards=3), num_workers=2))
+    assert_batches(batches, contents)
+    assert sum(store.bodies) < 1.1 * data_bytes()
+    local = ringfeed.ShardSampler(ringfeed.TarShards("data"), shards=3)
+    assert [label for batch in batches for label in batch["label"].tolist()] == list(local)
