@@ -1,4 +1,4 @@
-"""Tar shards behind a slow server, beside the same shards on a disk and beside WebDataset. Also the stored index."""
+"""Tar shards behind a slow server, beside a local disk and WebDataset; and the stored index."""
 
 import contextlib
 import io
@@ -92,7 +92,9 @@ def epochs(folder: Path, url: str) -> None:
         return labels
 
     def theirs() -> Iterable[Any]:
-        steps = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()])
+        steps = transforms.Compose(
+            [transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()]
+        )
         data = webdataset.WebDataset(f"{url}/{NAMES}", shardshuffle=SHARDS).shuffle(256).decode("pil")
         pairs = data.to_tuple("jpg", "cls").map_tuple(steps, None)
         return (labels for _, labels in torch.utils.data.DataLoader(pairs, **OPTIONS))
@@ -110,13 +112,15 @@ def epochs(folder: Path, url: str) -> None:
     print(f"{SHARDS} shards, {data_bytes / 1e6:.0f} MB; an epoch with its opening")
     for name, rate in rates.items():
         ratios = f"{rate / rates['local']:.2f} of local, {rate / rates['WebDataset']:.1f}× WebDataset"
-        print(f"  {name:12}{rate:6.0f} images/s, {ratios}, {statistics.median(fetched[name][1:]):.3f} of the bytes")
+        print(
+            f"  {name:12}{rate:6.0f} images/s, {ratios}, {statistics.median(fetched[name][1:]):.3f} of the bytes"
+        )
 
 
 def starts(folder: Path) -> None:
     """1,000 shards of 1,000 samples. Each start is in a new process, after its imports."""
     for shard in range(1000):
-        names = (f"{shard:04}{number:04}.{extension}" for number in range(1000) for extension in ("txt", "cls"))
+        names = (f"{shard:04}{number:04}.{end}" for number in range(1000) for end in ("txt", "cls"))
         write_shard(folder / f"small-{shard:03}.tar", ((name, b"1") for name in names))
     source = f"""if True:
         import time, ringfeed
@@ -126,7 +130,7 @@ def starts(folder: Path) -> None:
         before, start = own_memory(), time.perf_counter()
         data = TarShards("{folder}/small-{{000..999}}.tar", storage=ringfeed.Storage("{folder}/index"))
         assert len(data) == 1_000_000 and data[999_999]["label"] == 1
-        print(f"{{time.perf_counter() - start:.3f}} s, {{(own_memory() - before) / 1e3:.1f}} MB of its own memory")
+        print(f"{{time.perf_counter() - start:.3f}} s, {{(own_memory() - before) / 1e3:.1f}} MB more memory")
     """
     for name in ("first", "second", "third"):
         done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True)

@@ -1,4 +1,4 @@
-"""Serves the files of a folder on loopback, and delays each request. `/sent` says how many bytes it has sent."""
+"""Serves a folder on loopback, and delays each request. `/sent` says how many bytes it has sent."""
 
 import re
 import sys

@@ -31,8 +31,8 @@ __all__ = [
     "PoolStatus",
     "Safetensors",
     "ShardSampler",
-    "Storage",
     "SharedList",
+    "Storage",
     "TarShards",
     "Text",
     "TokenFile",
@@ -56,7 +56,6 @@ if TYPE_CHECKING:
     from ._compile.explain import explain
     from ._datasets.distributed import DistributedSampler
     from ._datasets.formats import Parquet, Safetensors, TarShards, TokenFile
-    from ._datasets.storage import Storage
     from ._datasets.images import ImageFolder, Images
     from ._datasets.length_grouped import LengthGroupedSampler
     from ._datasets.mix import Mix
@@ -64,6 +63,7 @@ if TYPE_CHECKING:
     from ._datasets.padding import PadCollator
     from ._datasets.shard_sampler import ShardSampler
     from ._datasets.shared_list import SharedList
+    from ._datasets.storage import Storage
     from ._datasets.text import Text
     from ._env.vector_env import VectorEnv as VectorEnv
     from ._integrations.accelerate import patch_accelerate

@@ -51,8 +51,6 @@ __all__ = [
     "gather",
     "has_record_lock",
     "is_junk",
-    "thrash_warning",
-    "without_secrets",
     "memory_budget",
     "pack",
     "recipe_problem",
@@ -63,8 +61,10 @@ __all__ = [
     "staged",
     "substitute_places",
     "take_own_offset",
+    "thrash_warning",
     "v_trace",
     "wait_for_closed_groups",
+    "without_secrets",
 ]
 
 VERSION: str
@@ -193,7 +193,7 @@ def without_secrets(path: str) -> str:
     """A URL without its query and its password, or any other path as it is."""
 
 def thrash_warning(sources: list[Source], shuffle: str) -> str | None:
-    """What to say about a full shuffle of `sources`, if the cache cannot hold them. `shuffle` is the remedy."""
+    """The warning of a full shuffle, if the cache cannot hold `sources`. `shuffle` is the remedy."""
 
 def is_junk(name: str) -> bool:
     """Whether a file or folder of this name was left by a tool."""
@@ -264,7 +264,7 @@ def pack(
     data: Documents | tuple[list[str], str | None, str | None, object],
     rows: tuple[int, bool, int | None, str | None],
 ) -> tuple[Source, int]:
-    """Packs documents, or token files with their split, dtype and storage. Gives the rows and the number of tokens.
+    """Packs documents, or token files with their split, dtype and storage. Gives rows and a token count.
 
     `rows` are a row's length, whether the packing is best-fit, the end token, and the cache's folder.
     """
@@ -303,8 +303,8 @@ class Source:
     def may_wait(self) -> bool:
         """Whether any of its files is read through the cache."""
 
-    def fetch_ahead(self, rows: list[int]) -> None:
-        """Starts to fetch what these rows need, on other threads."""
+    def fetch_ahead(self, rows: list[int], batches: int) -> None:
+        """Starts to fetch these rows, which are one of so many `batches` in flight, on other threads."""
 
     def fields(self) -> list[tuple[str, str, list[str], str | None, bool, bool, bool, bool, bool]]:
         """What a `Field` holds, for each."""

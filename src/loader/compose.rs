@@ -76,8 +76,8 @@ impl<D: Dataset> Dataset for Subset<D> {
         self.dataset.cache_need()
     }
 
-    fn fetch_ahead(&self, indices: &[usize]) {
-        self.dataset.fetch_ahead(&Vec::from_iter(indices.iter().map(|&index| self.indices[index])));
+    fn fetch_ahead(&self, indices: &[usize], batches: usize) {
+        self.dataset.fetch_ahead(&Vec::from_iter(indices.iter().map(|&index| self.indices[index])), batches);
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
@@ -158,13 +158,17 @@ impl<D: Dataset> Concat<D> {
 }
 
 /// Has each of `parts` fetch its share of the samples at these `places`: a part's number and an index in it.
-pub(super) fn fetch_parts_ahead(parts: &[impl Dataset], places: impl Iterator<Item = (usize, usize)>) {
+pub(super) fn fetch_parts_ahead(
+    parts: &[impl Dataset],
+    places: impl Iterator<Item = (usize, usize)>,
+    batches: usize,
+) {
     let mut shares = std::collections::BTreeMap::<_, Vec<_>>::new();
     for (part, index) in places {
         shares.entry(part).or_default().push(index);
     }
     for (part, indices) in shares {
-        parts[part].fetch_ahead(&indices);
+        parts[part].fetch_ahead(&indices, batches);
     }
 }
 
@@ -181,8 +185,8 @@ impl<D: Dataset> Dataset for Concat<D> {
         self.parts.iter().map(D::cache_need).fold(None, CacheNeed::join)
     }
 
-    fn fetch_ahead(&self, indices: &[usize]) {
-        fetch_parts_ahead(&self.parts, indices.iter().map(|&index| self.locate(index)));
+    fn fetch_ahead(&self, indices: &[usize], batches: usize) {
+        fetch_parts_ahead(&self.parts, indices.iter().map(|&index| self.locate(index)), batches);
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {
@@ -272,8 +276,8 @@ where
         self.dataset.cache_need()
     }
 
-    fn fetch_ahead(&self, indices: &[usize]) {
-        self.dataset.fetch_ahead(indices);
+    fn fetch_ahead(&self, indices: &[usize], batches: usize) {
+        self.dataset.fetch_ahead(indices, batches);
     }
 
     fn read(&self, index: usize, output: &mut Sample<'_>) -> Result<(), BoxError> {

@@ -58,9 +58,10 @@ pub trait Dataset {
         None
     }
 
-    /// Starts to fetch these samples into the cache. It is called only if there is a `cache_need`.
+    /// Starts to fetch these samples, which are one of so many batches in flight, into the cache. It is called only
+    /// if there is a `cache_need`.
     #[doc(hidden)]
-    fn fetch_ahead(&self, _indices: &[usize]) {}
+    fn fetch_ahead(&self, _indices: &[usize], _batches: usize) {}
 
     /// How to shuffle the samples, if they are those of a [`Mix`](crate::Mix).
     #[doc(hidden)]
@@ -111,8 +112,8 @@ macro_rules! forward_dataset {
                 (**self).cache_need()
             }
 
-            fn fetch_ahead(&self, indices: &[usize]) {
-                (**self).fetch_ahead(indices);
+            fn fetch_ahead(&self, indices: &[usize], batches: usize) {
+                (**self).fetch_ahead(indices, batches);
             }
 
             fn mixture(&self) -> Option<Arc<Mixture>> {

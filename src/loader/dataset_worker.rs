@@ -126,7 +126,8 @@ impl<D: Dataset> DatasetWorker<D> {
     }
 
     fn fetch_ahead(&self) {
-        self.dataset.fetch_ahead(&Vec::from_iter(self.indices.iter().map(|&index| index as usize)));
+        let indices = Vec::from_iter(self.indices.iter().map(|&index| index as usize));
+        self.dataset.fetch_ahead(&indices, 2 * self.lead.unwrap_or(0) as usize);
     }
 
     fn complete(&self, mut batch: UnfinishedBatch<'_>) -> Result<BatchReport> {

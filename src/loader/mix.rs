@@ -80,10 +80,11 @@ impl<D: Dataset> Dataset for Mix<D> {
         self.sources.iter().map(D::cache_need).fold(None, CacheNeed::join)
     }
 
-    fn fetch_ahead(&self, indices: &[usize]) {
+    fn fetch_ahead(&self, indices: &[usize], batches: usize) {
         super::compose::fetch_parts_ahead(
             &self.sources,
             indices.iter().filter_map(|&index| self.locate(index)),
+            batches,
         );
     }
 

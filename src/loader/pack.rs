@@ -112,8 +112,8 @@ impl Dataset for Pack {
         self.source.cache_need()
     }
 
-    fn fetch_ahead(&self, indices: &[usize]) {
-        self.source.fetch_ahead(indices);
+    fn fetch_ahead(&self, indices: &[usize], batches: usize) {
+        self.source.fetch_ahead(indices, batches);
     }
 
     fn read(&self, index: usize, sample: &mut Sample<'_>) -> Result<(), BoxError> {

@@ -14,8 +14,6 @@ use crate::error::catch_panic;
 
 /// The most tasks that one process runs at a time.
 const THREADS: usize = 16;
-/// The share of a cache that one batch's tasks may fill, so that they do not push out the batches before.
-const CACHE_SHARE: u64 = 16;
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -38,8 +36,10 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    pub fn new(CacheNeed { bytes, limit }: CacheNeed) -> Self {
-        let budget = if bytes < limit { limit } else { limit / CACHE_SHARE };
+    /// Starts the tasks of one of so many `batches` in flight. If the cache cannot hold all the data, those batches
+    /// together may fill half of it, so that they do not push each other out.
+    pub fn new(CacheNeed { bytes, limit }: CacheNeed, batches: usize) -> Self {
+        let budget = if (1..limit).contains(&bytes) { limit } else { limit / 2 / batches.max(1) as u64 };
         Self { tasks: Vec::new(), seen: HashSet::new(), budget }
     }
 

@@ -116,6 +116,11 @@ impl FileSuffixes {
 
     /// The absolute path that the user means.
     fn resolve(self, path: &Path) -> Result<PathBuf> {
+        if path.as_os_str().as_bytes().starts_with(b"pipe:") && !path.exists() {
+            return Err(Error::invalid(
+                "a `pipe:` command cannot be read in any order; give the file's path or URL",
+            ));
+        }
         let path = std::path::absolute(path).map_err(|cause| Error::reading(path, cause))?;
         if self == Self::TOKENS { data_of_prefix(path) } else { Ok(path) }
     }

@@ -28,22 +28,23 @@ def thrash_warning(sources: list[Source]) -> str | None:
     return _native.thrash_warning(list(distinct.values()), "`sampler=ringfeed.ShardSampler(dataset)`")
 
 
-def fetch_ahead(dataset: Any, indices: list[Any]) -> None:
-    """Starts to fetch what these samples need. A strange index gets its proper error when it is read."""
+def fetch_ahead(dataset: Any, indices: list[Any], batches: int) -> None:
+    """Starts to fetch what these samples need. They are one of so many `batches` in flight."""
+    # A strange index gets its proper error when it is read.
     with suppress(IndexError, OverflowError, TypeError):
-        _fetch_ahead(dataset, indices)
+        _fetch_ahead(dataset, indices, batches)
 
 
-def _fetch_ahead(dataset: Any, indices: list[Any]) -> None:
+def _fetch_ahead(dataset: Any, indices: list[Any], batches: int) -> None:
     if subset := backend.subset_of(dataset := unwrapped(dataset)):
-        _fetch_ahead(subset[0], list(map(subset[1].__getitem__, indices)))
+        _fetch_ahead(subset[0], list(map(subset[1].__getitem__, indices)), batches)
     elif isinstance(dataset, Source):
-        dataset._native.fetch_ahead(indices)
+        dataset._native.fetch_ahead(indices, batches)
     elif is_plain_mix(dataset):
         places = list(zip(*dataset._native.locate_all(indices), strict=True))
         for number in {number for number, _ in places}:
-            _fetch_ahead(dataset.datasets[number], [row for own, row in places if own == number])
+            _fetch_ahead(dataset.datasets[number], [row for own, row in places if own == number], batches)
     elif parts := backend.parts_of(dataset):
         for part, end in zip(parts, dataset.cumulative_sizes, strict=True):
             start = end - len(part)
-            _fetch_ahead(part, [index - start for index in indices if start <= index < end])
+            _fetch_ahead(part, [index - start for index in indices if start <= index < end], batches)

@@ -34,7 +34,7 @@ class MapQueue:
         return list(index) if self._context.config.is_batched else [index]
 
     def _fetch_ahead(self, index: Any) -> None:
-        fetch_ahead(self._context.config.dataset, self._indices(index))
+        fetch_ahead(self._context.config.dataset, self._indices(index), len(self._order.cursor.waiting))
 
     def _name(self, position: int = -1, samples: Any = None) -> str:
         """The name of a sample of the current batch, or with no position, of the batch."""

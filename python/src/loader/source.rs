@@ -230,8 +230,8 @@ impl Source {
         self.0.may_wait()
     }
 
-    fn fetch_ahead(&self, py: Python<'_>, rows: Vec<usize>) {
-        py.detach(|| self.0.fetch_ahead(rows));
+    fn fetch_ahead(&self, py: Python<'_>, rows: Vec<usize>, batches: usize) {
+        py.detach(|| self.0.fetch_ahead(rows, batches));
     }
 
     fn __len__(&self) -> usize {

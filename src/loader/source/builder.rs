@@ -311,8 +311,8 @@ impl Dataset for Source {
         self.reader.store().cache_need()
     }
 
-    fn fetch_ahead(&self, indices: &[usize]) {
-        self.reader.fetch_ahead(indices.iter().copied());
+    fn fetch_ahead(&self, indices: &[usize], batches: usize) {
+        self.reader.fetch_ahead(indices.iter().copied(), batches);
     }
 
     fn sharding(&self, lanes: u64) -> Result<Option<crate::loader::shard_shuffle::Sharding>> {

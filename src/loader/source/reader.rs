@@ -134,9 +134,10 @@ impl Reader {
         self.store.cache_need().is_some()
     }
 
-    /// Starts to fetch what these rows need into the cache, on other threads.
-    pub fn fetch_ahead(&self, rows: impl IntoIterator<Item = usize>) {
-        let Some(mut ahead) = self.store.cache_need().map(Ahead::new) else { return };
+    /// Starts to fetch what these rows need into the cache, on other threads. They are one of so many `batches` in
+    /// flight.
+    pub fn fetch_ahead(&self, rows: impl IntoIterator<Item = usize>, batches: usize) {
+        let Some(mut ahead) = self.store.cache_need().map(|need| Ahead::new(need, batches)) else { return };
         for row in rows.into_iter().filter(|&row| row < self.rows()) {
             self.fields.iter().for_each(|field| self.store.fetch_ahead(row, field.column, &mut ahead));
         }

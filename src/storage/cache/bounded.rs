@@ -35,7 +35,7 @@ pub enum EntryKind {
     Block,
     /// A compressed file's contents.
     Unpacked,
-    /// What is needed to open a data set: an index, a header or a footer.
+    /// An index of shards, or the listing of one.
     Index,
 }
 

@@ -90,9 +90,9 @@ impl Object {
     }
 
     /// The entry that holds these bytes.
-    fn key_of(&self, kind: EntryKind, bytes: &Range<u64>) -> Key {
+    fn key_of(&self, bytes: &Range<u64>) -> Key {
         Key(
-            kind,
+            EntryKind::Block,
             xxh3_128(bytemuck::cast_slice(&[self.id as u64, (self.id >> 64) as u64, bytes.start, bytes.end])),
         )
     }
@@ -101,7 +101,7 @@ impl Object {
     fn block_at(&self, position: u64) -> (Range<u64>, Key) {
         let size = self.cache().block_size();
         let bytes = position / size * size..self.len().min((position / size + 1) * size);
-        let key = self.key_of(EntryKind::Block, &bytes);
+        let key = self.key_of(&bytes);
         (bytes, key)
     }
 
@@ -151,8 +151,11 @@ impl ObjectReader {
         if wanted.is_empty() {
             return Ok(0);
         }
+        // An exact read is never divided, so that it finds its own entry whichever blocks are cached.
+        let last_needed = if self.access == Access::Exact { wanted.end - 1 } else { start };
+        let is_of_use = |last: &Part| last.bytes.start <= start && last_needed < last.bytes.end;
         let state = &mut *lock(&self.state);
-        let part = match state.last.take().filter(|last| last.bytes.contains(&start)) {
+        let part = match state.last.take().filter(is_of_use) {
             Some(last) => last,
             None => self.part_with(&wanted, state)?,
         };
@@ -183,7 +186,7 @@ impl ObjectReader {
         if is_exact
             && ![key, object.block_at(wanted.end - 1).1].into_iter().all(|key| object.cache().has(key))
         {
-            (bytes, key) = (wanted.clone(), object.key_of(EntryKind::Index, wanted));
+            (bytes, key) = (wanted.clone(), object.key_of(wanted));
         }
         if let Some(part) = self.cached(&bytes, key) {
             return Ok(part);
@@ -234,7 +237,7 @@ impl ObjectReader {
             return Err(ReadError::Unavailable { problem: problem.to_owned(), errno: libc::ENOSPC });
         }
         // This entry is never published. Its draft is only a lock.
-        let _alone = cache.claim(object.key_of(EntryKind::Block, &(0..0)))?;
+        let _alone = cache.claim(object.key_of(&(0..0)))?;
         let (bytes, key) = object.block_at(position);
         if let Some(part) = self.cached(&bytes, key) {
             return Ok(part);

@@ -12,7 +12,7 @@ import ringfeed
 from helpers.pictures import write_shard
 
 # More than a data set keeps open.
-FILES = 66
+FILES = 130
 
 
 def write_tar(path, value):
@@ -39,7 +39,7 @@ LONG_AGO = (10**9, 10**9)
 def data(request):
     """The files, which all hold a 1; a reader of the value in each; and a file that holds a 2."""
     write, open_folder, value_of = FORMATS[request.param]
-    paths = [Path(f"{number:02}.{request.param}") for number in range(FILES)]
+    paths = [Path(f"{number:03}.{request.param}") for number in range(FILES)]
     for path in [*paths, Path("new")]:
         write(path, 1 if path in paths else 2)
         os.utime(path, LONG_AGO)
@@ -74,13 +74,13 @@ def test_a_changed_file_never_gives_a_new_value(data, change):
     assert value(0) == value(-1) == 1
     for row in (0, 1, -1):
         change(paths[row], content)
-    # The first file is held open, and so outlives its name.
+    # A file that has been read is held open, and so outlives its name.
     is_kept = change in (replace_with_old_time, remove)
-    for row in (0, 1, -1)[is_kept:]:
+    for row in (1,) if is_kept else (0, 1, -1):
         with pytest.raises(OSError, match=f"{paths[row]}: the file has .* since") as caught:
             value(row)
         assert caught.value.errno == errno.ESTALE
-    assert value(2) == 1 and (not is_kept or value(0) == 1)
+    assert value(2) == 1 and (not is_kept or value(0) == value(-1) == 1)
 
 
 def test_a_new_link_mode_or_name_is_no_change(data):

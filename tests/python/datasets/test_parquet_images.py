@@ -101,7 +101,7 @@ def test_a_path_is_followed_only_to_an_image_in_a_regular_file():
         "notes.png": "that is no image",
         "pipe.png": "that is no regular file",
         "lost.png": "No such file",
-        "https://example.invalid/a.png": "nothing is downloaded",
+        "https://example.invalid/a.png": "a table's URLs are not followed",
     }
     dataset = ringfeed.Parquet(write("a.parquet", linked(*problems), datasets.Image()))
     for row, (path, problem) in enumerate(problems.items()):

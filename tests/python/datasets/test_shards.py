@@ -1,7 +1,7 @@
 """Tar shards, against the libraries that write and read them."""
 
-import gzip
 import io
+import lzma
 import subprocess
 import tarfile
 from pathlib import Path
@@ -107,14 +107,14 @@ def test_a_shard_that_cannot_be_read_says_why():
         put("inside.tar", content[: ends[4] + 700]): "2.png: the shard is cut short",
         put("between.tar", content[: ends[4]]): "cut short",
         put("header.tar", content[: ends[4] + 9] + b"x" + content[ends[4] + 10 :]): "damaged",
-        put("packed.tar.gz", gzip.compress(content)): "decompress it",
+        put("packed.tar.xz", lzma.compress(content)): "only gzip and zstd",
         put("text.tar", b"text" * 999): "not a tar file",
         write_shard("apart.tar", sorted(members, key=lambda member: member[0][2:])): "--sort=name",
         write_shard("shuffled.tar", [members[place] for place in (0, 1, 2, 4, 3, 5)]): "1 in .*apart",
         "links.tar": "--dereference",
         "good{,-2}.tar": "good-2.tar: No such file",
         "s{0..99999999}.tar": "over 1000000 files",
-        "https://host.invalid/a.tar": "only files on this machine",
+        "ftp://127.0.0.1/a.tar": "can be read start with s3://",
     }
     for path, message in cases.items():
         with pytest.raises((ValueError, FileNotFoundError), match=message):

@@ -1,7 +1,7 @@
-"""A server on loopback for the files of a folder. It is a web server, and a stand-in for three clouds and the Hub.
+"""A web server on loopback for the files of a folder, which also stands in for three clouds and the Hub.
 
-The clouds' bucket and the Hub's repository are the folder. It follows their documented routes, paging and redirects,
-checks no signature, and misbehaves on request.
+The clouds' bucket and the Hub's repository are the folder. It follows their documented routes, paging and
+redirects, checks no signature, and misbehaves on request.
 """
 
 import contextlib

@@ -134,7 +134,7 @@ def test_a_server_that_ignores_ranges_gives_the_right_bytes_or_a_clear_error(sto
     windows = ringfeed.TokenFile(url, 1000, storage=ringfeed.Storage(cache_bytes=4 << 20))
     batches = ringfeed.DataLoader(windows, 10, sampler=range(99, -1, -1), num_workers=2)
     assert np.array_equal(np.concatenate(list(batches))[::-1].ravel(), tokens)
-    with pytest.raises(OSError, match="ignores requests for a range of bytes.*cache_bytes"):
+    with pytest.raises(OSError, match=r"ignores requests for a range of bytes.*cache_bytes"):
         ringfeed.TokenFile(url, 1000, storage=ringfeed.Storage("small", 200_000))
     with pytest.raises(OSError, match="non-partial response"):
         ringfeed.TokenFile("s3://bucket/tokens.npy", 1000, storage=store.storage())
