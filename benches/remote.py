@@ -112,9 +112,8 @@ def epochs(folder: Path, url: str) -> None:
     print(f"{SHARDS} shards, {data_bytes / 1e6:.0f} MB; an epoch with its opening")
     for name, rate in rates.items():
         ratios = f"{rate / rates['local']:.2f} of local, {rate / rates['WebDataset']:.1f}× WebDataset"
-        print(
-            f"  {name:12}{rate:6.0f} images/s, {ratios}, {statistics.median(fetched[name][1:]):.3f} of the bytes"
-        )
+        share = statistics.median(fetched[name][1:])
+        print(f"  {name:12}{rate:6.0f} images/s, {ratios}, {share:.3f} of the bytes")
 
 
 def starts(folder: Path) -> None:

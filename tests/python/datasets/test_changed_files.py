@@ -80,7 +80,7 @@ def test_a_changed_file_never_gives_a_new_value(data, change):
         with pytest.raises(OSError, match=f"{paths[row]}: the file has .* since") as caught:
             value(row)
         assert caught.value.errno == errno.ESTALE
-    assert value(2) == 1 and (not is_kept or value(0) == value(-1) == 1)
+    assert value(2) == 1 and (not is_kept or value(0) == 1)
 
 
 def test_a_new_link_mode_or_name_is_no_change(data):

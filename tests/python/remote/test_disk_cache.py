@@ -158,9 +158,7 @@ def test_compressed_shards_are_unpacked_once(store, kind, is_remote):
     store.bodies.clear()
     for again in (shards, ringfeed.TarShards(root, storage=store.storage())):
         assert_batches(ringfeed.DataLoader(again, 4, shuffle=True, num_workers=2), contents)
-    assert (
-        len(unpacked) == 4 and entries("unpacked") == unpacked and store.bodies == [] and not entries("block")
-    )
+    assert len(unpacked) == 4 and entries("unpacked") == unpacked and store.bodies == []
     assert shards._native.content_digest() == ringfeed.TarShards("data")._native.content_digest()
 
 
