@@ -79,6 +79,11 @@ def read(name):
     ]
 
 
+def samples(name):
+    """`read` without the workers' numbers, since any worker may make a batch once batches are slow."""
+    return [[(step["index"], step["noise"]) for step in steps] for steps in read(name)]
+
+
 def global_batches(name):
     """Each step's samples and their draws, whichever ranks had them."""
     return [

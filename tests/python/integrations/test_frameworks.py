@@ -11,7 +11,7 @@ import ringfeed
 from helpers.loaders import assert_same
 from helpers.paths import ROOT
 from helpers.processes import run, script
-from helpers.rank_records import SAMPLES, global_batches, read, shuffled_stream
+from helpers.rank_records import SAMPLES, global_batches, read, samples, shuffled_stream
 
 BATCHES = SAMPLES // 2 // 4
 
@@ -38,7 +38,7 @@ def assert_whole_epochs(name, epochs, workers=frozenset({0, 1})):
 
 def assert_resumes(name, whole, done):
     """The run that resumed after `done` steps had the same samples and draws, and the same result."""
-    assert read(name) == [steps[done:] for steps in read(whole)], name
+    assert samples(name) == [steps[done:] for steps in samples(whole)], name
     assert_same(torch.load(f"{name}.pt"), torch.load(f"{whole}.pt"))
 
 
