@@ -1,6 +1,7 @@
 """The Python that the trainer runs for a batch does not grow with the number of workers."""
 
 import itertools
+import math
 import sys
 import time
 
@@ -8,6 +9,7 @@ import pytest
 from torch.utils.data import IterableDataset
 
 import ringfeed
+from ringfeed._loader import worker_map_queue
 
 
 class Endless(IterableDataset):
@@ -43,6 +45,8 @@ def fewest_lines_for_a_batch(dataset, workers, in_order):
 
 @pytest.mark.parametrize("in_order", [True, False])
 @pytest.mark.parametrize("dataset", [range(10_000), Endless(), OneLongShare()], ids=["map", "even", "uneven"])
-def test_the_trainer_runs_no_more_lines_for_a_batch_with_many_workers(dataset, in_order):
+def test_the_trainer_runs_no_more_lines_for_a_batch_with_many_workers(dataset, in_order, monkeypatch):
+    # Slow batches take more lines, and a busy machine may slow down the batches of only one of the loaders.
+    monkeypatch.setattr(worker_map_queue, "SLOW", math.inf)
     few, many = (fewest_lines_for_a_batch(dataset, workers, in_order) for workers in (2, 24))
     assert many < 1.4 * few
