@@ -205,9 +205,13 @@ def test_ranks_share_a_cache_only_of_the_same_images_read_in_the_same_way():
 
 
 def test_another_worker_takes_the_batches_that_wait_for_a_slow_one():
+    class Unguessed(data.SequentialSampler):
+        """A worker that is suspended in the middle of a guessed batch would keep that batch."""
+
     dataset = ringfeed.ImageFolder(photo_folder(), CenterCrop(16))
     expected = list(ringfeed.DataLoader(dataset, 2))
-    loader = ringfeed.DataLoader(dataset, 2, num_workers=2, persistent_workers=True)
+    sampler = Unguessed(dataset)
+    loader = ringfeed.DataLoader(dataset, 2, sampler=sampler, num_workers=2, persistent_workers=True)
     assert_same(list(loader), expected)
     idle = process_named("rf:prefetch-1")
     idle.suspend()
