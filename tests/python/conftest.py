@@ -3,9 +3,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
+from helpers.cheap_forks import tidy_heap
 from helpers.paths import ROOT
 from helpers.processes import live_processes
 from helpers.waiting import eventually
@@ -22,7 +24,35 @@ def pytest_collection():
     try:
         return (yield)
     finally:
+        gc.freeze()
         gc.enable()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes tens of seconds, and so starts early")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Deals the long tests to the front of each process's share, so that no process ends long after the rest.
+
+    xdist gives each process one stretch of the list, and an idle process steals from the end of another's.
+    """
+    processes = getattr(config, "workerinput", {}).get("workercount")
+    if not processes:
+        return
+    long = [item for item in items if item.get_closest_marker("long")]
+    rest = [item for item in items if not item.get_closest_marker("long")]
+    for process in range(processes):
+        # The stretches' lengths are rounded down, so they start here at the latest.
+        start = process * len(items) // processes
+        rest[start:start] = long[process::processes]
+    items[:] = rest
+
+
+def pytest_unconfigure():
+    # Some libraries would report their frozen objects as leaks.
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,12 +68,25 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def forks_cheaply():
+    tidy_heap()
+
+
+@pytest.fixture(autouse=True)
 def leaves_no_process(in_scratch_folder):
+    def have_ended():
+        if not live_processes():
+            return True
+        # A loader that has looked for a frozen file object has frozen the test's own objects afterwards.
+        if time.monotonic() > thaw_at:
+            gc.unfreeze()
+        # Exceptions that a test has caught keep iterators alive, in cycles.
+        gc.collect()
+        return False
+
     yield
-    # Exceptions that a test has caught keep iterators alive, in cycles.
-    if live_processes():
-        gc.collect(generation=1)
-    eventually(lambda: not live_processes() or (gc.collect() and False), limit=20)
+    thaw_at = time.monotonic() + 3
+    eventually(have_ended, limit=20)
 
 
 @pytest.fixture

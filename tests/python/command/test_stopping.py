@@ -158,6 +158,7 @@ def test_a_damaged_checkpoint_is_passed_over_but_a_run_never_starts_again_unaske
     assert (model_bytes(run), history(run)) == expected
 
 
+@pytest.mark.long
 def test_without_a_deadline_a_stall_is_reported_with_the_process_and_the_time(start):
     run = start(*ENDLESS, "--deadline", 0).wait_for_step(1)
     learner = run.processes()["rf:learner-0"]

@@ -63,6 +63,7 @@ def test_a_terminal_gets_a_progress_bar():
     assert re.search(r"epoch 2/2 \[=+\] 100%", os.read(ours, 1 << 16).decode())
 
 
+@pytest.mark.long
 def test_fashion_mnist_reaches_its_published_accuracy(fashion):
     summary = train(
         fashion, "--hidden", "256,128,100", "--optimizer", "adam", "--batch-size", 256, "--epochs", 30

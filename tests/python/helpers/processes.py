@@ -22,6 +22,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), os.enviro
 
 
 # Garbage collections find nothing while modules are imported, and would take a quarter of that time.
+# Frozen, the modules are spared the later ones too, such as those at exit.
 PRELUDE = """\
 import ctypes, gc, os, random, resource, signal, subprocess, sys, time
 from pathlib import Path
@@ -30,6 +31,7 @@ import numpy as np, ringfeed
 from helpers.faults import *
 from helpers.processes import *
 {}
+gc.freeze()
 gc.enable()
 """
 TORCH = "import torch\nfrom helpers.loaders import *"

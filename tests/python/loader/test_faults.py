@@ -179,6 +179,7 @@ def test_exceptions_keep_their_type_and_attributes(workers):
         list(ringfeed.DataLoader(dataset, sampler=[237], num_workers=workers))
 
 
+@pytest.mark.long
 def test_a_long_stall_warns_without_a_timeout():
     batches = iter(ringfeed.DataLoader(Made(300, failing(hang)), sampler=[237], num_workers=1))
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match="stuck on sample 237"):

@@ -130,6 +130,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_a_lost_lock_is_an_error_that_names_the_death_and_a_long_wait_after_another_death_is_none():
     """The cases run at once, since each has to outlast the supervisor's patience."""
     expected = {

@@ -111,6 +111,7 @@ def commit_sources():
     "source",
     [build_wheel, *(pytest.param(source, marks=builds_anew) for source in (pack_sources, commit_sources))],
 )
+@pytest.mark.long
 def test_the_package_and_its_command_work_with_numpy_alone(source):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run([sys.executable, "-m", "venv", "--without-pip", "venv"])
