@@ -14,11 +14,17 @@ from helpers.processes import run, script
 from helpers.rank_records import SAMPLES, global_batches, read, samples, shuffled_stream
 
 BATCHES = SAMPLES // 2 // 4
+GPT2 = "transformers.models.gpt2.modeling_gpt2"
 
 
-def torchrun(program, *arguments, restarts=0):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
-    return run([*launcher, "--max-restarts", restarts, "-m", f"scripts.{program}", *arguments])
+def torchrun(program, *arguments, restarts=0, preload=()):
+    """With libraries to `preload`, the ranks are forks of a launcher that has imported those."""
+    options = ["--standalone", "--nproc-per-node", 2, "--max-restarts", restarts]
+    if preload:
+        launcher = ["scripts.forking_torchrun", ",".join(preload), *options]
+    else:
+        launcher = ["torch.distributed.run", *options, "-m"]
+    return run([sys.executable, "-m", *launcher, f"scripts.{program}", *arguments])
 
 
 def assert_whole_epochs(name, epochs, workers=frozenset({0, 1})):
@@ -52,14 +58,16 @@ def assert_covered(count):
         assert len(set(map(tuple, epochs))) == len(epochs) > 1, name
 
 
+@pytest.mark.long
 def test_the_torchrun_example_resumes_after_a_rank_is_killed():
     torchrun("in_torchrun", ROOT / "examples", "calm", 0)
     assert_whole_epochs("calm-0", 3)
-    torchrun("in_torchrun", ROOT / "examples", "killed", 13, restarts=1)
+    torchrun("in_torchrun", ROOT / "examples", "killed", 13, restarts=1, preload=["torch._dynamo"])
     assert_resumes("killed-1", "calm-0", 10)
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_the_gpt2_example_is_killed_on_two_ranks_and_ends_the_same_on_one():
     from scripts.in_gpt2_example import STEPS, train
 
@@ -69,7 +77,7 @@ def test_the_gpt2_example_is_killed_on_two_ranks_and_ends_the_same_on_one():
 
     train("calm")
     with pytest.raises(AssertionError, match="SIGKILL"):
-        torchrun("in_gpt2_example", "killed", 8, 13, restarts=1)
+        torchrun("in_gpt2_example", "killed", 8, 13, restarts=1, preload=[GPT2])
     train("killed-2")
     calm = rows("calm")
     for attempt, steps in enumerate([range(1, 8), range(6, 13), range(11, STEPS + 1)]):
@@ -86,11 +94,12 @@ def assert_changes_ranks(done, grown_after):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_lightning_fits_resumes_and_predicts():
     from scripts.in_lightning import fit_elastic
 
     fit_elastic("alone", 4, devices=1)
-    torchrun("in_lightning")
+    torchrun("in_lightning", preload=["lightning"])
     fit_elastic("shrunk", 8, f"elastic-{BATCHES + 2}.ckpt", devices=1)
     assert_changes_ranks(BATCHES + 2, 17)
     for workers in ("fresh", "persistent"):
@@ -148,11 +157,12 @@ def test_lightning_resumes_combined_loaders_of_different_lengths(mode):
         assert fit("resumed", f"whole-{done}.ckpt")[0] == whole[done:]
 
 
+@pytest.mark.long
 def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
     from scripts.elastic_accelerate import rest_by_skipping, two_epochs
 
     two_epochs("alone", 3)
-    torchrun("in_accelerate")
+    torchrun("in_accelerate", preload=["transformers.trainer"])
     two_epochs("shrunk", 8, "elastic")
     rest_by_skipping("skipped", 8)
     assert_changes_ranks(BATCHES + 2, SAMPLES // 3 + 2)
