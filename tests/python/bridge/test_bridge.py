@@ -17,7 +17,7 @@ import torch
 from helpers.loaders import assert_same
 from helpers.network import Proxy, address, read_to_end
 from helpers.paths import ROOT, SCRIPTS
-from helpers.processes import live_processes, run, started
+from helpers.processes import live_processes, run, script, started
 from helpers.waiting import eventually
 from ringfeed import Bridge
 
@@ -323,9 +323,12 @@ def test_connecting_can_be_interrupted_and_starts_no_thread_in_the_trainer():
 
 def test_the_pytorch_example_learns():
     ports = [address().split(":")[1] for _ in range(2)]
-    assert (
-        float(run([sys.executable, ROOT / "examples/split_model_torch.py", *ports]).stdout.split()[-1]) > 0.88
-    )
+    # Each party's optimiser would import the compiler by itself.
+    source = f"""
+        import runpy, torch._dynamo
+        runpy.run_path("{ROOT}/examples/split_model_torch.py", run_name="__main__")
+    """
+    assert float(run([*script(source), *ports]).stdout.split()[-1]) > 0.88
 
 
 def test_a_party_made_with_grpcio_can_talk_and_its_malformed_messages_harm_nothing(pair):

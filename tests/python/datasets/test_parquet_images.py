@@ -30,11 +30,16 @@ WRITERS = [
 ]
 
 
-@pytest.mark.parametrize("options", WRITERS)
-def test_images_in_parquet_are_read_in_any_order_however_they_were_written(options):
-    # Bitmaps compress, so that values lie across Snappy's pieces in every way.
+@pytest.fixture(scope="module")
+def pictures():
     pictures = [photograph(number, 40 + 9 * number, 100).quantize(4).convert("RGB") for number in range(30)]
     pictures[20] = pictures[21]
+    return pictures
+
+
+@pytest.mark.parametrize("options", WRITERS)
+def test_images_in_parquet_are_read_in_any_order_however_they_were_written(pictures, options):
+    # Bitmaps compress, so that values lie across Snappy's pieces in every way.
     files = [encoded(picture, "BMP") for picture in pictures]
     files[7] = None
     dataset = ringfeed.Parquet(

@@ -1,6 +1,7 @@
 """Real signals to a real trainer."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -87,7 +88,8 @@ def test_an_interrupt_at_any_call_loses_no_batch_and_a_state_taken_there_is_exac
                 sys.setprofile(None)
         assert rows(seen) == expected
     assert len(states) > 30
-    for count, state in states[::5]:
+    # Most of the interrupts in one batch leave the same state, and each resume forks workers.
+    for count, state in {pickle.dumps(moment): moment for moment in states[::5]}.values():
         if not state["finished"]:
             (loader := make()).load_state_dict(state)
             assert rows(loader) == expected[count:]
