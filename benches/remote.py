@@ -61,22 +61,30 @@ def serving(folder: Path) -> Iterator[str]:
             server.kill()
 
 
+def lazily(loader: Iterable[Any]) -> Iterator[Any]:
+    """Starts the workers only when the first batch is asked for."""
+    yield from loader
+
+
 def epochs(folder: Path, url: str) -> None:
     data_bytes = sum(file.stat().st_size for file in folder.glob("*.tar"))
-    fetched: dict[str, list[float]] = {}
+    fetched, opening, alone = (dict[str, list[float]]() for _ in range(3))
 
     def sent() -> int:
         return int(urllib.request.urlopen(f"{url}/sent").headers["Sent"])
 
-    def measure(name: str, labels: Callable[[], Iterable[Any]], is_cold: bool = False) -> Callable[[], float]:
+    def measure(name: str, opened: Callable[[], Iterable[Any]], is_cold: bool = False) -> Callable[[], float]:
         def rate() -> float:
             if is_cold:
                 shutil.rmtree(folder / name, ignore_errors=True)
                 os.sync()
             before, start = sent(), time.perf_counter()
-            assert sum(map(len, labels())) == SHARDS * PER_SHARD
+            labels = opened()
+            opening.setdefault(name, []).append(time.perf_counter() - start)
+            assert sum(map(len, labels)) == SHARDS * PER_SHARD
             seconds = time.perf_counter() - start
             fetched.setdefault(name, []).append((sent() - before) / data_bytes)
+            alone.setdefault(name, []).append(seconds - opening[name][-1])
             return SHARDS * PER_SHARD / seconds
 
         return rate
@@ -87,7 +95,7 @@ def epochs(folder: Path, url: str) -> None:
             data = ringfeed.TarShards(f"{root}/{NAMES}", [Resize(256), CenterCrop(224)], storage=storage)
             sampler: Any = ringfeed.ShardSampler(data, shards=2) if limit else None
             loader = ringfeed.DataLoader(data, shuffle=not limit, sampler=sampler, **OPTIONS)
-            return (batch["label"] for batch in loader)
+            return (batch["label"] for batch in lazily(loader))
 
         return labels
 
@@ -97,7 +105,7 @@ def epochs(folder: Path, url: str) -> None:
         )
         data = webdataset.WebDataset(f"{url}/{NAMES}", shardshuffle=SHARDS).shuffle(256).decode("pil")
         pairs = data.to_tuple("jpg", "cls").map_tuple(steps, None)
-        return (labels for _, labels in torch.utils.data.DataLoader(pairs, **OPTIONS))
+        return (labels for _, labels in lazily(torch.utils.data.DataLoader(pairs, **OPTIONS)))
 
     rates = medians(
         {
@@ -114,6 +122,10 @@ def epochs(folder: Path, url: str) -> None:
         ratios = f"{rate / rates['local']:.2f} of local, {rate / rates['WebDataset']:.1f}× WebDataset"
         share = statistics.median(fetched[name][1:])
         print(f"  {name:12}{rate:6.0f} images/s, {ratios}, {share:.3f} of the bytes")
+        ratio = statistics.median(alone["local"][1:]) / statistics.median(alone[name][1:])
+        print(
+            f"{'':14}opened in {statistics.median(opening[name][1:]):.3f} s; after that, {ratio:.2f} of local"
+        )
 
 
 def starts(folder: Path) -> None:

@@ -192,8 +192,8 @@ class Digester:
 def without_secrets(path: str) -> str:
     """A URL without its query and its password, or any other path as it is."""
 
-def thrash_warning(sources: list[Source], shuffle: str) -> str | None:
-    """The warning of a full shuffle, if the cache cannot hold `sources`. `shuffle` is the remedy."""
+def thrash_warning(sources: list[Source], open_share: float | None) -> str | None:
+    """A warning if the cache cannot hold `sources`, or the share of them that is open at a time."""
 
 def is_junk(name: str) -> bool:
     """Whether a file or folder of this name was left by a tool."""
@@ -300,6 +300,9 @@ class Source:
         """`settings` are some columns' lengths, padding values and roles."""
 
     def __len__(self) -> int: ...
+    def remote_versions(self) -> int | None:
+        """A hash of the versions of its remote files, unless each sample has its own."""
+
     def may_wait(self) -> bool:
         """Whether any of its files is read through the cache."""
 
@@ -360,6 +363,9 @@ class Shards:
     def of_indices(self, indices: list[int]) -> Shards: ...
     def of_range(self, start: int, stop: int, step: int) -> Shards: ...
     def digest(self) -> int: ...
+    def open_share(self, count: int) -> float:
+        """The share of the shards that is open while `count` are mixed at a time."""
+
     def order(self, count: int) -> Order:
         """The shuffle that mixes `count` shards at a time."""
 

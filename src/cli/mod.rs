@@ -28,6 +28,7 @@ mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser};
@@ -78,12 +79,17 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// An argument without the secrets of any URL in it, so that no message and no file of a run can have them.
-fn without_secrets(argument: OsString) -> OsString {
-    let Some(text) = argument.to_str() else { return argument };
-    let (flag, value) =
-        text.split_at(text.find('=').filter(|_| text.starts_with("--")).map_or(0, |sign| sign + 1));
-    format!("{flag}{}", Finder::of_command().hide_secrets(value.as_ref()).display()).into()
+/// The arguments without the secrets of any URL in them, so that no message and no file of a run can have those.
+fn without_secrets(arguments: Vec<OsString>) -> Result<Vec<OsString>> {
+    let divide = |argument: OsString| match argument.to_str().and_then(|text| text.split_once('=')) {
+        Some((flag, value)) if flag.starts_with("--") => {
+            (OsString::from(format!("{flag}=")), PathBuf::from(value))
+        }
+        _ => (OsString::new(), argument.into()),
+    };
+    let mut parts = Vec::from_iter(arguments.into_iter().map(divide));
+    Finder::of_command().hide_secrets(parts.iter_mut().map(|(_, value)| value))?;
+    Ok(parts.into_iter().map(|(flag, value)| OsString::from_iter([flag, value.into()])).collect())
 }
 
 /// Runs the command and returns its exit status.
@@ -101,7 +107,13 @@ pub trait Extension: GymnasiumProvider + Host {
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, extension: Option<&dyn Extension>) -> u8 {
     SKIP_REMEDY.get_or_init(|| "pass --on-error skip to go on without it");
     crate::formats::silence_decoder_panics();
-    let arguments: Vec<_> = arguments.into_iter().map(without_secrets).collect();
+    let arguments = match without_secrets(arguments.into_iter().collect()) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            say!("ringfeed: {error}");
+            return 2;
+        }
+    };
     PROGRAM
         .get_or_init(|| arguments.first().map_or("ringfeed".to_owned(), |program| quoted(program.as_ref())));
     let outcome = match Command::try_parse_from(arguments) {

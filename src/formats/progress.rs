@@ -47,6 +47,9 @@ impl ProgressTimer {
 
     /// The line for a listing that has found this many samples, if it is time for one.
     pub fn due(&mut self, found: usize) -> Option<String> {
-        self.is_due().then(|| format!("listing the data: {found} samples so far"))
+        self.is_due().then(|| match found {
+            0 => "listing the data".to_owned(),
+            _ => format!("listing the data: {found} samples so far"),
+        })
     }
 }

@@ -111,9 +111,14 @@ pub trait Store: Send + Sync {
         None
     }
 
+    /// The store's files, unless each sample has its own.
+    fn indexed(&self) -> Option<&Files> {
+        self.files()
+    }
+
     /// What the store's files need of the cache, if any is read through it. A read may then have to wait.
     fn cache_need(&self) -> Option<CacheNeed> {
-        self.files()?.cache_need()
+        self.indexed()?.cache_need()
     }
 
     /// Adds what has to be fetched or unpacked for a cell to `ahead`.

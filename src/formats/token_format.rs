@@ -101,8 +101,8 @@ fn indexed_type(file: &Location, len: u64) -> Result<Option<DType>, ReadError> {
     let index = file.path.with_extension("idx");
     let stated = match file.beside(Path::new(index.file_name().unwrap_or_default())) {
         Ok(None) => return Ok(None),
-        // A URL's signature is for its one file.
-        Err(failure) if file.is_signed() && failure.errno() == Some(libc::EACCES) => return Ok(None),
+        // A store may refuse to say whether it has the file, and a URL's signature is for one file only.
+        Err(failure) if file.is_remote() && failure.errno() == Some(libc::EACCES) => return Ok(None),
         Ok(Some(index)) => {
             index.try_open(Access::Exact).map_err(ReadError::from).and_then(|open| read_index(&open))
         }

@@ -61,7 +61,7 @@ impl Tokens {
         })
     }
 
-    pub fn indexed(&self) -> &Files {
+    pub fn stored(&self) -> &Files {
         &self.files
     }
 

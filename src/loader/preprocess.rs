@@ -76,6 +76,7 @@ impl<P: Preprocess + Send + 'static> BatchWorker for StreamWorker<P> {
             len: None,
             content_digest: None,
             shards: None,
+            open_share: None,
             cache_need: None,
         })
     }

@@ -32,12 +32,14 @@ pub(super) struct DataSummary {
     pub cache_need: Option<CacheNeed>,
     /// The data set's shards, if it is to be shuffled by them.
     pub shards: Option<ShardCheck>,
+    /// The share of those that is open at a time.
+    pub open_share: Option<f64>,
 }
 
 impl DataSummary {
     /// Fails if so many `shards` are to be mixed at a time, and the data set cannot be shuffled like that.
     pub fn of(dataset: &(impl Dataset + ?Sized), shards: Option<u64>) -> Result<Self> {
-        let shards = shards.map(|count| check_shards(dataset, count)).transpose()?;
+        let (shards, open_share) = shards.map(|count| check_shards(dataset, count)).transpose()?.unzip();
         let (layout, content_digest) = (dataset.layout(), dataset.content_digest());
         Ok(Self {
             layout,
@@ -45,11 +47,12 @@ impl DataSummary {
             content_digest,
             cache_need: dataset.cache_need(),
             shards,
+            open_share,
         })
     }
 }
 
-fn check_shards(dataset: &(impl Dataset + ?Sized), count: u64) -> Result<ShardCheck> {
+fn check_shards(dataset: &(impl Dataset + ?Sized), count: u64) -> Result<(ShardCheck, f64)> {
     Sharding::check_count(count)?;
     let Some(sharding) = dataset.sharding(count)? else {
         return Err(Error::invalid(
@@ -57,7 +60,7 @@ fn check_shards(dataset: &(impl Dataset + ?Sized), count: u64) -> Result<ShardCh
              shards; use `shuffle`",
         ));
     };
-    Ok(ShardCheck { count, digest: Some(sharding.digest()) })
+    Ok((ShardCheck { count, digest: Some(sharding.digest()) }, sharding.open_share(count)))
 }
 
 impl std::fmt::Display for DataSummary {
@@ -112,7 +115,7 @@ fn require(holds: bool, problem: impl std::fmt::Display) -> Result<()> {
 impl LoaderBuilder {
     /// Checks the options, and the state to resume from, against the data.
     pub(super) fn setup(&self, summary: DataSummary) -> Result<Setup> {
-        let DataSummary { layout, len, content_digest, cache_need, shards } = summary;
+        let DataSummary { layout, len, content_digest, cache_need, shards, open_share } = summary;
         self.check_options(len)?;
         let order = self.sampler_order(len)?;
         let samples = order.as_ref().map(SamplerOrder::len).or(len).unwrap_or(0);
@@ -142,10 +145,13 @@ impl LoaderBuilder {
             budget == 0 || skipped <= budget,
             format_args!("the state has skipped {skipped} samples, more than the budget of {budget}"),
         )?;
-        if batching.shuffle
-            && self.shards.is_none()
-            && let Some(warning) = cache_need.and_then(|need| need.warning("`shuffle_shards`"))
-        {
+        let warning = match open_share {
+            Some(share) => {
+                cache_need.and_then(|need| need.warning_of_shards(share / batching.world_size as f64))
+            }
+            None => cache_need.filter(|_| batching.shuffle).and_then(|need| need.warning("`shuffle_shards`")),
+        };
+        if let Some(warning) = warning {
             warn(&warning);
         }
         let worker_options = WorkerOptions {

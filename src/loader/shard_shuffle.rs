@@ -33,6 +33,17 @@ impl Sharding {
         Err(Error::invalid(format_args!("the shards to mix at a time must be 1 to {MAX_LANES}, not {count}")))
     }
 
+    /// The share of the shards that is open while `count` are mixed at a time.
+    pub fn open_share(&self, count: u64) -> f64 {
+        let tables = match self {
+            Self::Rows(table) => vec![table],
+            Self::Mixed(_, tables) => tables.iter().flatten().collect(),
+        };
+        let shards = Vec::from_iter(tables.iter().map(|table| table.shards().count() as u64));
+        shards.iter().map(|&all| all.min(count)).sum::<u64>() as f64
+            / shards.iter().sum::<u64>().max(1) as f64
+    }
+
     fn table(&self) -> Result<&ShardTable> {
         match self {
             Self::Rows(table) => Ok(table),

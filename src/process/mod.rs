@@ -55,6 +55,11 @@ pub use signals::Signals;
 pub use supervisor::Supervisor;
 pub use supervisor::call::Call;
 
+/// Whether the process `pid` is suspended.
+pub fn is_suspended(pid: nix::unistd::Pid) -> bool {
+    tree::Stat::of(pid).is_some_and(|stat| stat.is_suspended())
+}
+
 /// How long a worker may take to finish its item after its stop event.
 const GRACE: Duration = Duration::from_secs(5);
 

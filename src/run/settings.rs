@@ -94,12 +94,9 @@ pub trait Settings: Serialize + DeserializeOwned + Clone {
 
     /// Makes relative paths start at `folder`. The data's become absolute, so that the run can be resumed from anywhere.
     fn anchored(mut self, folder: &Path) -> Result<Self> {
-        for path in self.data_paths() {
-            *path = if is_url(path) {
-                Finder::of_command().hide_secrets(path)
-            } else {
-                std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?
-            };
+        Finder::of_command().hide_secrets(self.data_paths())?;
+        for path in self.data_paths().into_iter().filter(|path| !is_url(path)) {
+            *path = std::path::absolute(folder.join(&path)).map_err(|cause| Error::in_file(path, cause))?;
         }
         if let Some(out) = self.out() {
             *out = folder.join(&out);

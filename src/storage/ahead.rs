@@ -3,7 +3,6 @@
 //! Nothing depends on it. A task that fails is dropped, and the read that needs its bytes meets the failure itself.
 
 use std::collections::{HashSet, VecDeque};
-use std::convert::Infallible;
 use std::sync::Mutex;
 
 use super::CacheNeed;
@@ -23,6 +22,8 @@ struct Queue {
     /// The entries that the waiting and the running tasks make.
     pending: HashSet<Key>,
     threads: usize,
+    /// The bytes that each of the latest batches has asked for.
+    recent: VecDeque<u64>,
 }
 
 static QUEUE: PerProcess<Mutex<Queue>> = PerProcess::new();
@@ -33,14 +34,17 @@ pub struct Ahead {
     seen: HashSet<Key>,
     /// The bytes that further tasks may bring.
     budget: u64,
+    asked: u64,
+    batches: usize,
 }
 
 impl Ahead {
     /// Starts the tasks of one of so many `batches` in flight. If the cache cannot hold all the data, those batches
     /// together may fill half of it, so that they do not push each other out.
     pub fn new(CacheNeed { bytes, limit }: CacheNeed, batches: usize) -> Self {
-        let budget = if (1..limit).contains(&bytes) { limit } else { limit / 2 / batches.max(1) as u64 };
-        Self { tasks: Vec::new(), seen: HashSet::new(), budget }
+        let earlier = || lock(QUEUE.get_or_default()).recent.iter().take(batches.saturating_sub(1)).sum();
+        let budget = if (1..limit).contains(&bytes) { limit } else { (limit / 2).saturating_sub(earlier()) };
+        Self { tasks: Vec::new(), seen: HashSet::new(), budget, asked: 0, batches }
     }
 
     /// Adds the task that makes the entry `key` of about `bytes`, unless that is not needed or is too much.
@@ -48,19 +52,19 @@ impl Ahead {
     where
         F: FnOnce() + Send + 'static,
     {
-        if bytes <= self.budget && self.seen.insert(key) && !cache.has(key) {
-            self.budget -= bytes;
+        let is_pending = || lock(QUEUE.get_or_default()).pending.contains(&key);
+        if bytes <= self.budget && self.seen.insert(key) && !cache.has(key) && !is_pending() {
+            (self.budget, self.asked) = (self.budget - bytes, self.asked + bytes);
             self.tasks.push((key, Box::new(task())));
         }
     }
 
     /// Starts the tasks. Their threads end when there are no more.
     pub fn start(self) {
-        if self.tasks.is_empty() {
-            return;
-        }
-        let Ok(queue) = QUEUE.get(|| Ok::<_, Infallible>(Mutex::default()));
+        let queue = QUEUE.get_or_default();
         let mut held = lock(queue);
+        held.recent.push_front(self.asked);
+        held.recent.truncate(self.batches);
         for (key, task) in self.tasks {
             if held.pending.insert(key) {
                 held.tasks.push_back((key, task));

@@ -187,6 +187,13 @@ impl Files {
         )
     }
 
+    /// A hash of the versions of the remote files, if there are any.
+    pub fn remote_versions(&self) -> Option<u64> {
+        let objects = self.indexed.iter().filter_map(|file| file.location.object.as_ref());
+        let versions = Vec::from_iter(objects.map(|object| object.version_hash()));
+        (!versions.is_empty()).then(|| xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&versions)))
+    }
+
     /// Adds each file's path and stamp, once any further write would change the stamp.
     pub fn hash_versions(&self, hasher: &mut Xxh3) {
         for file in &self.indexed {

@@ -39,11 +39,6 @@ impl Location {
         self.object.is_some()
     }
 
-    /// Whether the file's URL has a query, as one that is signed does.
-    pub fn is_signed(&self) -> bool {
-        self.object.as_ref().is_some_and(|object| object.has_query())
-    }
-
     /// The number of threads on which to read the headers of `files`, as `map_in_order` takes it.
     pub fn threads_for(files: &[Self]) -> usize {
         if files.len() > 1 && files.iter().any(Self::is_remote) { REQUESTS } else { 0 }

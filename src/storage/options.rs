@@ -26,6 +26,7 @@ pub struct Storage {
     pub(super) profile: Option<String>,
     pub(super) keys: Option<AccessKeys>,
     pub(super) hub_token: Option<String>,
+    pub(super) hub_endpoint: Option<String>,
     pub(super) headers: Vec<(String, String)>,
     pub(super) options: Vec<(String, String)>,
     pub(super) timeout: Duration,
@@ -55,6 +56,7 @@ impl Default for Storage {
             profile: None,
             keys: None,
             hub_token: None,
+            hub_endpoint: None,
             headers: Vec::new(),
             options: Vec::new(),
             timeout: Duration::from_secs(30),
@@ -87,7 +89,7 @@ impl Storage {
         self
     }
 
-    /// The address of a server that stands in for the cloud's own or for the Hub, such as `http://127.0.0.1:9000`.
+    /// The address of a server that stands in for the cloud's own, such as `http://127.0.0.1:9000`.
     pub fn endpoint(mut self, url: impl Into<String>) -> Self {
         self.endpoint = Some(url.into());
         self
@@ -115,6 +117,12 @@ impl Storage {
     /// The token for the Hugging Face Hub. Default: `$HF_TOKEN`, or else the one that `hf auth login` has saved.
     pub fn hub_token(mut self, token: impl Into<String>) -> Self {
         self.hub_token = Some(token.into());
+        self
+    }
+
+    /// The address of a mirror of the Hub. Default: `$HF_ENDPOINT`, or else the Hub itself.
+    pub fn hub_endpoint(mut self, url: impl Into<String>) -> Self {
+        self.hub_endpoint = Some(url.into());
         self
     }
 

@@ -13,6 +13,14 @@ impl<T> PerProcess<T> {
         Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
     }
 
+    pub fn get_or_default(&'static self) -> &'static T
+    where
+        T: Default,
+    {
+        let Ok(value) = self.get(|| Ok::<_, std::convert::Infallible>(T::default()));
+        value
+    }
+
     /// This process's value. Threads that come at once may each call `make`, and one of the values is kept.
     #[allow(unsafe_code)]
     pub fn get<E>(&'static self, make: impl Fn() -> Result<T, E>) -> Result<&'static T, E> {

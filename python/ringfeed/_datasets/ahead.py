@@ -7,7 +7,9 @@ from typing import Any
 from .. import _native
 from .._backend import backend
 from .._common.proxy import unwrapped
+from .._inspect.samplers import Samplers
 from .mix import is_plain_mix
+from .shard_sampler import ShardSampler
 from .source import Source
 
 
@@ -22,10 +24,15 @@ def cached_sources(dataset: Any) -> Iterator[Source]:
         yield dataset
 
 
-def thrash_warning(sources: list[Source]) -> str | None:
-    """What to tell a user who shuffles all of `sources`, if the cache cannot hold them."""
+def thrash_warning(sources: list[Source], samplers: Samplers) -> str | None:
+    """What to tell the user, if the cache cannot hold as much of `sources` as the samplers mix."""
+    by_shards = next((one for one in samplers.chain().values() if isinstance(one, ShardSampler)), None)
+    if by_shards is None and not samplers.is_shuffled():
+        return None
     distinct = {id(source._native): source._native for source in sources}
-    return _native.thrash_warning(list(distinct.values()), "`sampler=ringfeed.ShardSampler(dataset)`")
+    return _native.thrash_warning(
+        list(distinct.values()), None if by_shards is None else by_shards._open_share()
+    )
 
 
 def fetch_ahead(dataset: Any, indices: list[Any], batches: int) -> None:

@@ -50,6 +50,7 @@ class _Shuffle(NamedTuple):
     """The sampler's `shards` and the data set's length that it was made for."""
     order: Order
     digest: int
+    open_share: float
 
 
 @public
@@ -109,8 +110,16 @@ class ShardSampler(DistributedSampler[T_co]):
                     "passes its indices on to a TarShards, Parquet, Safetensors or TokenFile, make the "
                     "sampler from that"
                 )
-            self._known = _Shuffle(count_and_length, shards.order(self.shards), shards.digest())
+            self._known = _Shuffle(
+                count_and_length, shards.order(self.shards), shards.digest(), shards.open_share(self.shards)
+            )
         return self._known
+
+    def _open_share(self) -> float:
+        """The share of the data that the ranks of this machine have open at a time."""
+        world = self._ranks or (rank_and_world() or (0, 1))[1]
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return self._shuffle().open_share * min(1, local_ranks / math.gcd(world, self.shards))
 
     def _warn_of_shared_shards(self) -> None:
         """Ranks on one machine have one cache, so it matters only if there are several machines."""

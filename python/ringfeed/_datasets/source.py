@@ -223,13 +223,18 @@ class Source(backend.Dataset[Any]):
         # These are made again from the files, and would tie the pickle to private classes.
         derived = ("_fields", "_paired", "_transform_split")
         state = {name: value for name, value in vars(self).items() if name not in derived}
-        return state | {"_native": (len(self._native), self._native.fingerprint())}
+        return state | {"_native": self._identity()}
+
+    def _identity(self) -> tuple[int, ...]:
+        """What a copy has to find again. Spawned workers must not mix two versions of a remote file."""
+        versions = self._native.remote_versions()
+        return len(self._native), self._native.fingerprint(), *(() if versions is None else (versions,))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Lists the files again. The copy has no cache, since each spawned worker would get its own."""
         vars(self).update(state if "_settings" in state else _from_version_1(state), _cache_bytes=0)
         self._start()
-        if (len(self._native), self._native.fingerprint()) != state["_native"]:
+        if self._identity() != state["_native"]:
             raise ValueError(f"the data in {self._place()} has changed since the data set was made")
         self.transform = self._transform
         if self._mixed_shards:

@@ -17,13 +17,14 @@ class Storage:
         cache: The cache's folder. The default is `$RINGFEED_CACHE`, or else `~/.cache/ringfeed`.
         cache_bytes: The cache's limit. The default is `$RINGFEED_CACHE_BYTES`, or else half of the free disk.
         anonymous: Whether to send no credentials and look for none, for public data.
-        endpoint: The address of a server that stands in for the cloud's own or for the Hub.
+        endpoint: The address of a server that stands in for the cloud's own.
         region: The region of an S3 bucket.
         profile: The profile in `~/.aws` that gives S3's credentials.
         access_key_id: The key for S3.
         secret_access_key: That key's secret.
         session_token: That key's token, if it is a temporary one.
         hub_token: The token for the Hugging Face Hub.
+        hub_endpoint: The address of a mirror of the Hub.
         headers: Are sent with the requests for http(s) URLs, and to no other host.
         options: Settings of the `object_store` crate, such as `azure_storage_account_key`.
         timeout: The seconds that a server may be silent before the request is made again.
@@ -50,6 +51,7 @@ class Storage:
         secret_access_key: str | None = None,
         session_token: str | None = None,
         hub_token: str | None = None,
+        hub_endpoint: str | None = None,
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, str | bool] | None = None,
         timeout: float = 30,
@@ -69,7 +71,7 @@ class Storage:
         self.cache_bytes = None if cache_bytes is None else int(min(cache_bytes, 2**63))
         self.anonymous, self.endpoint, self.region, self.profile = bool(anonymous), endpoint, region, profile
         self.access_key_id, self.secret_access_key = access_key_id, secret_access_key
-        self.session_token, self.hub_token = session_token, hub_token
+        self.session_token, self.hub_token, self.hub_endpoint = session_token, hub_token, hub_endpoint
         self.headers = dict(headers or {})
         self.options = {
             name: str(value).lower() if isinstance(value, bool) else value

@@ -25,8 +25,8 @@ class MapQueue:
         sources = list(cached_sources(context.config.dataset))
         self._is_cached = bool(sources)
         """Whether any samples are read through the cache."""
-        may_thrash = sources and not context.tracker.has_warned_of_cache and order.shuffles_everything()
-        if may_thrash and (warning := thrash_warning(sources)):
+        may_warn = sources and not context.tracker.has_warned_of_cache
+        if may_warn and (warning := thrash_warning(sources, order._samplers)):
             context.tracker.has_warned_of_cache = True
             warn(warning)
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from typing import Any
 
-from .._datasets.shard_sampler import ShardSampler
 from .._inspect.samplers import Samplers
 from .positions import State
 from .sample_seeds import Draws
@@ -31,11 +30,6 @@ class SamplerRun(ABC):
     def is_split(self) -> bool:
         """Whether the sampler gives each rank its share."""
         return (self._samplers.ranks() or 1) > 1
-
-    def shuffles_everything(self) -> bool:
-        """Whether any sample may follow any other."""
-        is_by_shards = any(isinstance(sampler, ShardSampler) for sampler in self._samplers.chain().values())
-        return self._samplers.is_shuffled() and not is_by_shards
 
     def _first_owed(self) -> int:
         return next(iter(self.cursor.waiting), self.cursor.pulled)

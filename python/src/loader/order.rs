@@ -88,6 +88,10 @@ impl Shards {
         self.0.digest()
     }
 
+    fn open_share(&self, count: u64) -> f64 {
+        self.0.open_share(count)
+    }
+
     fn order(&self, count: u64) -> PyResult<Order> {
         Sharding::check_count(count).map_err(raised)?;
         Ok(Order(Shuffle::Shards(Arc::new(ShardShuffle::new(self.0.clone(), count)))))

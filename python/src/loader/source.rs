@@ -226,6 +226,10 @@ impl Source {
         released(py, || self.0.with(change))?.map(Self).map_err(refused)
     }
 
+    fn remote_versions(&self) -> Option<u64> {
+        self.0.store().indexed()?.remote_versions()
+    }
+
     fn may_wait(&self) -> bool {
         self.0.may_wait()
     }
@@ -317,9 +321,13 @@ impl Source {
 }
 
 #[pyfunction]
-pub fn thrash_warning(sources: Vec<Bound<'_, Source>>, shuffle: &str) -> Option<String> {
+pub fn thrash_warning(sources: Vec<Bound<'_, Source>>, open_share: Option<f64>) -> Option<String> {
     let needs = sources.iter().map(|source| source.get().0.store().cache_need());
-    needs.fold(None, CacheNeed::join)?.warning(shuffle)
+    let need = needs.fold(None, CacheNeed::join)?;
+    match open_share {
+        Some(share) => need.warning_of_shards(share),
+        None => need.warning("`sampler=ringfeed.ShardSampler(dataset)`"),
+    }
 }
 
 #[pyfunction]

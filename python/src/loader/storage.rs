@@ -23,6 +23,7 @@ pub struct StorageSettings {
     secret_access_key: Option<String>,
     session_token: Option<String>,
     hub_token: Option<String>,
+    hub_endpoint: Option<String>,
     headers: std::collections::BTreeMap<String, String>,
     options: std::collections::BTreeMap<String, String>,
     timeout: f64,
@@ -43,6 +44,7 @@ pub fn storage_of(settings: Option<StorageSettings>) -> Storage {
     storage = with(storage, given.region, Storage::region);
     storage = with(storage, given.profile, Storage::profile);
     storage = with(storage, given.hub_token, Storage::hub_token);
+    storage = with(storage, given.hub_endpoint, Storage::hub_endpoint);
     if let (Some(id), Some(secret)) = (given.access_key_id, given.secret_access_key) {
         storage = storage.access_keys(&id, &secret, given.session_token.as_deref());
     }

@@ -69,7 +69,7 @@ impl PackInput {
     pub(super) fn describe(&self, document: usize) -> String {
         match &self.0 {
             Kind::Corpus(corpus) => corpus.describe(document),
-            Kind::Files(tokens, _) => tokens.indexed().path(document).display().to_string(),
+            Kind::Files(tokens, _) => tokens.stored().path(document).display().to_string(),
         }
     }
 
@@ -97,7 +97,7 @@ impl PackInput {
             Kind::Corpus(corpus) => hasher.update(&corpus.digest().to_le_bytes()),
             Kind::Files(tokens, ends) => {
                 hasher.update(bytemuck::cast_slice(ends));
-                tokens.indexed().hash_versions(hasher);
+                tokens.stored().hash_versions(hasher);
             }
         }
     }

@@ -48,7 +48,7 @@ use super::blocks::{Blocks, Striping};
 use super::nested::Nested;
 use super::store::{Column, ColumnKind, Store};
 use crate::error::{ReadError, Result};
-use crate::storage::{Ahead, CacheNeed, Cell, Files, Location};
+use crate::storage::{Ahead, Cell, Files, Location};
 
 /// A row group that has rows.
 struct Group {
@@ -271,8 +271,8 @@ impl Store for Parquet {
         self.files.describe("row", row)
     }
 
-    fn cache_need(&self) -> Option<CacheNeed> {
-        self.files.cache_need()
+    fn indexed(&self) -> Option<&Files> {
+        Some(&self.files)
     }
 
     fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut Ahead) {

@@ -189,7 +189,6 @@ fn sparse_name(entry: &mut tar::Entry<'_, SeekingReader<'_>>) -> io::Result<Opti
 
 /// Every file in the shard at `path`, which is open as `file` and has `len` bytes.
 pub(super) fn entries(path: &Path, file: &ByteSource, len: u64) -> Result<Vec<TarEntry>> {
-    file.expect_reads_up_to(len);
     let (shard, mut head, mut entries) = (Shard { path, file, len }, [0; 6], Vec::new());
     file.read_exact_at(&mut head[..len.clamp(4, 6) as usize], 0)
         .map_err(|cause| shard.damaged(cause, "the file is empty"))?;

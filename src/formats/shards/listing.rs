@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::VERSION;
 use super::archive::{self, TarEntry};
 use crate::error::{Attempt, Error, Result};
-use crate::storage::{Access, Cache, Claim, Compression, Entry, EntryKind, IndexedFile, footer_bytes};
+use crate::storage::{
+    Access, ByteSource, Cache, Claim, Compression, Entry, EntryKind, IndexedFile, footer_bytes,
+};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Listing {
@@ -17,15 +19,15 @@ pub(super) struct Listing {
     pub unpacked: Option<u64>,
 }
 
+fn starts_packed(file: &IndexedFile, open: &ByteSource) -> Result<bool> {
+    let mut start = [0; 512];
+    let len = open.read_at(&mut start, 0).map_err(|cause| Error::reading(&file.location.path, cause))?;
+    // A member's name may start like a compressed file.
+    Ok(Compression::of(&start[..len]).is_some() && !start[257..].starts_with(b"ustar"))
+}
+
 pub(super) fn is_packed(file: &IndexedFile) -> Result<bool> {
-    // The first block of a plain shard is needed next, and that of a compressed one never.
-    let is_plain = file.location.path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("tar"));
-    file.inspect(if is_plain { Access::Blocks } else { Access::Exact }, |open| {
-        let mut start = [0; 512];
-        let len = open.read_at(&mut start, 0).map_err(|cause| Error::reading(&file.location.path, cause))?;
-        // A member's name may start like a compressed file.
-        Ok(Compression::of(&start[..len]).is_some() && !start[257..].starts_with(b"ustar"))
-    })
+    file.inspect(Access::Exact, |open| starts_packed(file, open))
 }
 
 pub(super) fn list(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
@@ -49,8 +51,14 @@ pub(super) fn list(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
 
 fn read(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
     let (path, len) = (&file.location.path, file.stamp.len());
-    if !is_packed(file)? {
-        let entries = file.inspect(Access::Blocks, |open| archive::entries(path, open, len))?;
+    let plain = |open: &ByteSource| {
+        open.expect_reads_up_to(len);
+        (!starts_packed(file, open)?).then(|| archive::entries(path, open, len)).transpose()
+    };
+    // The blocks of a compressed shard are never needed, so only one whose name says that it is plain is fetched unseen.
+    if (path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("tar")) || !is_packed(file)?)
+        && let Some(entries) = file.inspect(Access::Blocks, plain)?
+    {
         return Ok(Listing { entries, unpacked: None });
     }
     let unpacked = file.unpacked(cache).map_err(|failure| file.error(failure))?;

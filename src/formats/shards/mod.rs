@@ -27,8 +27,8 @@ use super::progress::ProgressThrottle;
 use super::store::{Column, ColumnKind, Store};
 use crate::error::{Attempt, Error, ReadError, Result};
 use crate::storage::{
-    Access, Ahead, Cache, CacheNeed, Cell, Claim, Entry, EntryKind, EntryWriter, Files, Finder, IndexedFile,
-    Key, Location, MappedNumbers, footer_bytes, map_in_order, map_numbers,
+    Access, Ahead, Cache, Cell, Claim, Entry, EntryKind, EntryWriter, Files, Finder, IndexedFile, Key,
+    Location, MappedNumbers, footer_bytes, map_in_order, map_numbers,
 };
 
 /// It changes whenever the same shards could give another listing or index.
@@ -232,8 +232,8 @@ impl Store for Shards {
         format!("{} in {}", String::from_utf8_lossy(samples.key(place)), self.files.path(shard).display())
     }
 
-    fn cache_need(&self) -> Option<CacheNeed> {
-        self.files.cache_need()
+    fn indexed(&self) -> Option<&Files> {
+        Some(&self.files)
     }
 
     fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut Ahead) {

@@ -60,7 +60,7 @@ impl Routine for Read {
     }
 
     fn set_up(&mut self, saved: &[u8]) -> Result<(), BoxError> {
-        self.path = crate::storage::Finder::of_command().hide_secrets(&self.path);
+        crate::storage::Finder::of_command().hide_secrets([&mut self.path])?;
         if let Ok((subject, first)) = decode::<(String, Option<u64>)>(saved)
             && subject == self.subject()
         {

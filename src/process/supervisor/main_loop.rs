@@ -308,7 +308,7 @@ impl<'a> MainLoop<'a> {
             let is_late = worker.time_stopping(elapsed) > GRACE;
             let _ = killpg(pid, if is_late { Signal::SIGKILL } else { Signal::SIGCONT });
         } else if let Some(deadline) = worker.missed_deadline(&self.board) {
-            let is_suspended = Stat::of(pid).is_some_and(|stat| stat.is_suspended());
+            let is_suspended = crate::process::is_suspended(pid);
             worker.kill_reason =
                 Some(if is_suspended { Cause::Suspended } else { Cause::Deadline(deadline) });
             // It goes to the main thread, whose stack is the one that is wanted.
@@ -330,7 +330,7 @@ impl<'a> MainLoop<'a> {
 
     /// Ctrl+Z reaches only the owner's group, so the workers are suspended and continued with it.
     fn follow_owner(&mut self) {
-        let paused = Stat::of(self.owner).is_some_and(|stat| stat.is_suspended());
+        let paused = crate::process::is_suspended(self.owner);
         if std::mem::replace(&mut self.paused, paused) != paused {
             self.signal_all(if paused { Signal::SIGSTOP } else { Signal::SIGCONT });
         }

@@ -4,8 +4,7 @@
 //! work at all: without it, blocks are fetched for each read, and indices are held in memory.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,10 +14,11 @@ use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::io::Errno;
 
 use super::draft::{Draft, DraftWait};
-use super::ledger::{Ledger, room_for};
-use super::{REMEDY, cache_folder};
-use crate::error::{Attempt, Error, ReadError, Result, warn};
-use crate::storage::wait::{TICK, keep_waiting, sleep};
+use super::ledger::Ledger;
+use super::writer::EntryWriter;
+use super::{cache_folder, seal};
+use crate::error::{Error, ReadError, Result, warn};
+use crate::storage::wait::keep_waiting;
 
 pub(super) const FOLDER: &str = "data-1";
 const BLOCK: u64 = 2 << 20;
@@ -72,9 +72,10 @@ pub enum Claim<'a> {
 }
 
 impl Cache {
-    /// Opens the cache at `root`, or else the default one. The default limit is half of what the disk has free
-    /// apart from the cache itself.
+    /// Opens the cache at `root`, or else the default one. The default limit is half of the space that
+    /// would be free without the cache.
     pub fn open(root: Option<&Path>, limit: Option<u64>) -> Result<Self> {
+        seal::prepare();
         let folder = cache_folder(root, FOLDER);
         let share = |folder: &PathBuf| {
             let free = rustix::fs::statvfs(folder).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
@@ -107,7 +108,7 @@ impl Cache {
         1 << (self.limit / FEWEST_BLOCKS).clamp(SMALLEST_BLOCK, BLOCK).ilog2()
     }
 
-    fn path(&self, Key(kind, hash): Key) -> Result<PathBuf> {
+    pub(super) fn path(&self, Key(kind, hash): Key) -> Result<PathBuf> {
         Ok(self.folder.as_ref().map_err(Error::clone)?.join(format!("{hash:032x}.{}", kind.suffix())))
     }
 
@@ -117,12 +118,14 @@ impl Cache {
 
     /// Opens an entry, if it is there, and notes that it was used. Returns its length too.
     pub fn get(&self, key: Key) -> Option<(File, u64)> {
-        let file = File::open(self.path(key).ok()?).ok()?;
-        let found = file.metadata().ok()?;
+        let path = self.path(key).ok()?;
+        let file = File::open(&path).ok()?;
+        let (found, is_block) = (file.metadata().ok()?, key.0 == EntryKind::Block);
+        let len = if is_block { seal::sound_len(&path, &file, found.len()).ok()? } else { Some(found.len()) };
         if found.modified().ok()?.elapsed().is_ok_and(|age| age > USE_RESOLUTION) {
             let _ = file.set_modified(SystemTime::now());
         }
-        Some((file, found.len()))
+        Some((file, len?))
     }
 
     /// Removes an entry that has turned out to be damaged.
@@ -133,35 +136,19 @@ impl Cache {
         }
     }
 
-    /// Tries to become the writer of an entry, and returns `None` if someone else is. If the cache cannot be
-    /// written, the writer writes to memory.
-    fn try_claim(&self, key: Key) -> Result<Option<Claim<'_>>, ReadError> {
-        let start = || {
-            let path = self.path(key)?;
+    /// Tries to become the writer of an entry by locking the draft of `name`, and returns `None` if someone else has.
+    /// If the cache cannot be written, the writer writes to memory.
+    fn try_claim(&self, key: Key, name: &Result<PathBuf>) -> Result<Option<Claim<'_>>, ReadError> {
+        let start = |name: PathBuf| {
             // The folder may have been deleted under the run.
-            let again = |_| cache_folder(self.root.as_deref(), FOLDER).and_then(|_| Draft::try_start(&path));
-            Draft::try_start(&path).or_else(again)
+            let again = |_| cache_folder(self.root.as_deref(), FOLDER).and_then(|_| Draft::try_start(&name));
+            Draft::try_start(&name).or_else(again)
         };
-        let draft = match start() {
-            Ok(None) => return Ok(None),
-            Ok(Some(draft)) => Ok(draft),
-            Err(error) => Err(error),
-        };
-        if let Some((file, _)) = self.get(key) {
-            return Ok(Some(Claim::Present(file)));
-        }
-        let target = match draft {
-            Ok(draft) => Target::Draft(draft),
-            Err(error) => Target::Memory(self.memory_instead(key, Some(error))?),
-        };
-        Ok(Some(Claim::Granted(EntryWriter {
-            cache: self,
-            key,
-            target,
-            len: 0,
-            reserved: 0,
-            if_full: IfFull::Fail,
-        })))
+        let Some(draft) = name.clone().and_then(start).transpose() else { return Ok(None) };
+        Ok(Some(match self.get(key) {
+            Some((file, _)) => Claim::Present(file),
+            None => Claim::Granted(EntryWriter::new(self, key, draft)?),
+        }))
     }
 
     /// Waits until the entry is there or this thread is its writer.
@@ -175,22 +162,28 @@ impl Cache {
         key: Key,
         mut poll: impl FnMut() -> Result<(), ReadError>,
     ) -> Result<Claim<'_>, ReadError> {
-        let mut wait = DraftWait::new();
+        let (mut wait, mut name) = (DraftWait::new(), self.path(key));
         loop {
             if let Some((file, _)) = self.get(key) {
                 return Ok(Claim::Present(file));
             }
-            if let Some(claim) = self.try_claim(key)? {
+            if let Some(claim) = self.try_claim(key, &name)? {
                 return Ok(claim);
             }
             keep_waiting()?;
             poll()?;
-            wait.pause(&self.path(key).unwrap_or_default());
+            if let Ok(name) = &mut name {
+                wait.pause(name);
+                // A suspended writer keeps its draft, and those who wait for it agree on a second one.
+                if wait.is_in_vain() {
+                    name.add_extension("next");
+                }
+            }
         }
     }
 
     /// A file in memory for an entry that the cache cannot take: because of `fault`, or else for lack of room.
-    fn memory_instead(&self, key: Key, fault: Option<Error>) -> Result<File, ReadError> {
+    pub(super) fn memory_instead(&self, key: Key, fault: Option<Error>) -> Result<File, ReadError> {
         if key.0 == EntryKind::Unpacked {
             let (why, errno) = match fault {
                 Some(fault) => (fault.to_string(), libc::EIO),
@@ -210,7 +203,7 @@ impl Cache {
     }
 
     /// Lets `file` grow from `old` to `new` bytes. Returns false if the limit leaves no room for that.
-    fn reserve(&self, file: &File, old: u64, new: u64) -> io::Result<bool> {
+    pub(super) fn reserve(&self, file: &File, old: u64, new: u64) -> io::Result<bool> {
         let Some(folder) = self.folder.as_ref().ok().filter(|_| new <= self.limit) else { return Ok(false) };
         let ledger = Ledger::lock(folder)?;
         let grow = || {
@@ -243,108 +236,5 @@ fn limit_from_environment() -> Result<Option<u64>> {
         _ => Err(Error::invalid(format_args!(
             "RINGFEED_CACHE_BYTES is `{text}`; give a number, such as 200e9"
         ))),
-    }
-}
-
-enum Target {
-    Draft(Draft),
-    Memory(File),
-}
-
-/// What a writer does if other writers have all the room.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum IfFull {
-    Fail,
-    Wait,
-}
-
-/// Writes an entry. If the cache turns out to have no room, the entry moves to memory.
-pub struct EntryWriter<'a> {
-    cache: &'a Cache,
-    key: Key,
-    target: Target,
-    len: u64,
-    /// The bytes that the ledger has counted for it.
-    reserved: u64,
-    pub if_full: IfFull,
-}
-
-impl EntryWriter<'_> {
-    /// The file, whose first [`EntryWriter::written`] bytes can be read.
-    pub fn file(&self) -> &File {
-        match &self.target {
-            Target::Draft(draft) => draft.file.get_ref(),
-            Target::Memory(file) => file,
-        }
-    }
-
-    pub fn written(&self) -> u64 {
-        self.len
-    }
-
-    /// Makes room for `len` bytes in all. Returns whether the entry is still going to the cache.
-    pub fn reserve(&mut self, len: u64) -> Result<bool, ReadError> {
-        let room = room_for(len);
-        while matches!(self.target, Target::Draft(_)) && room > self.reserved {
-            match self.cache.reserve(self.file(), self.reserved, room) {
-                Ok(true) => self.reserved = room,
-                Ok(false) if self.if_full == IfFull::Wait && room <= self.cache.limit => sleep(TICK)?,
-                outcome => self.move_to_memory(outcome.err())?,
-            }
-        }
-        Ok(matches!(self.target, Target::Draft(_)))
-    }
-
-    fn move_to_memory(&mut self, cause: Option<io::Error>) -> Result<(), ReadError> {
-        // A wait that was ended is no fault of the disk.
-        keep_waiting()?;
-        let fault = cause.and_then(|cause| self.failure(cause).err());
-        let (mut memory, mut written) = (self.cache.memory_instead(self.key, fault)?, self.file());
-        written.rewind()?;
-        io::copy(&mut written.take(self.len), &mut memory)?;
-        self.target = Target::Memory(memory);
-        Ok(())
-    }
-
-    fn failure(&self, cause: io::Error) -> Result<()> {
-        let folder = self.cache.folder.as_ref().map_err(Error::clone)?;
-        Err(cause).cannot(format_args!("write to {} (make room, or {REMEDY})", folder.display()))
-    }
-
-    /// Publishes the entry, and returns it open.
-    pub fn finish(self) -> Result<File, ReadError> {
-        let file = self.file().try_clone()?;
-        if let (Target::Draft(draft), Ok(folder), Ok(path)) =
-            (self.target, &self.cache.folder, self.cache.path(self.key))
-        {
-            file.set_len(self.len)?;
-            // If any of this fails, the entry is just not kept.
-            if let Ok(_ledger) = file.sync_data().and_then(|()| Ledger::lock(folder)) {
-                let _ = draft.publish(&path);
-            }
-        }
-        Ok(file)
-    }
-}
-
-impl Write for EntryWriter<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let end = self.len + bytes.len() as u64;
-        if end > self.reserved {
-            self.reserve(end.max((self.len + self.len / 8).min(self.cache.limit / 2)))?;
-        }
-        match self.file().write_all_at(bytes, self.len) {
-            Err(cause) if matches!(self.target, Target::Draft(_)) => {
-                self.move_to_memory(Some(cause))?;
-                self.file().write_all_at(bytes, self.len)?;
-            }
-            written => written?,
-        }
-        self.len = end;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

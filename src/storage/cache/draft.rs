@@ -10,10 +10,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::REMEDY;
+use super::holder::{holder, is_holder_suspended};
 use crate::error::{Attempt, Error, Result, warn};
 
 /// How long another process may hold up this one before that is reported.
 const STALL: Duration = Duration::from_secs(60);
+
+/// How often a waiting process asks whether the holder of the lock is suspended.
+const LOOK: Duration = Duration::from_millis(100);
 
 /// A function that a long job calls often. Its error ends the job.
 pub type Poll<'a> = dyn FnMut() -> Result<()> + 'a;
@@ -26,10 +30,14 @@ pub struct Draft {
 }
 
 impl Draft {
+    pub(super) fn path_for(entry: &Path) -> PathBuf {
+        entry.with_added_extension("draft")
+    }
+
     /// Starts the entry at `entry`, unless someone else is writing it. The caller should then look for the entry
     /// again, since it may have been published a moment ago.
     pub fn try_start(entry: &Path) -> Result<Option<Self>> {
-        let path = entry.with_added_extension("draft");
+        let path = Self::path_for(entry);
         let mut options = File::options();
         let file = options.read(true).write(true).create(true).mode(0o600).open(&path).writing(&path)?;
         match file.try_lock() {
@@ -63,7 +71,13 @@ impl Draft {
     /// Makes the draft the entry at `entry`. Its bytes reach the disk first, so it is whole after a power cut too.
     pub fn publish(mut self, entry: &Path) -> Result<()> {
         let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_data());
-        self.checked(synced.and_then(|()| std::fs::rename(&self.path, entry)))?;
+        self.checked(synced)?;
+        self.rename(entry)
+    }
+
+    /// Makes the draft the entry at `entry` as it is.
+    pub(super) fn rename(mut self, entry: &Path) -> Result<()> {
+        self.checked(std::fs::rename(&self.path, entry))?;
         self.is_published = true;
         Ok(())
     }
@@ -79,29 +93,48 @@ impl Drop for Draft {
     }
 }
 
-/// Waits for another process's draft.
+/// Waits for a file that another process has locked.
 pub struct DraftWait {
-    entry: PathBuf,
+    locked: PathBuf,
     since: Instant,
+    last_look: Instant,
     is_reported: bool,
 }
 
 impl DraftWait {
     pub fn new() -> Self {
-        Self { entry: PathBuf::new(), since: Instant::now(), is_reported: false }
+        Self { locked: PathBuf::new(), since: Instant::now(), last_look: Instant::now(), is_reported: false }
     }
 
-    /// Sleeps for a moment, and warns once if the wait for `entry` has become long.
+    /// Sleeps for a moment, and warns once if the wait for the draft of `entry` has become long.
     pub fn pause(&mut self, entry: &Path) {
-        if self.entry != entry {
-            *self = Self { entry: entry.to_owned(), ..Self::new() };
+        self.pause_for(Draft::path_for(entry));
+    }
+
+    pub(super) fn pause_for(&mut self, locked: PathBuf) {
+        if self.locked != locked {
+            *self = Self { locked, ..Self::new() };
         }
         let waited = self.since.elapsed();
         if waited > STALL && !std::mem::replace(&mut self.is_reported, true) {
-            let (seconds, entry) = (waited.as_secs(), entry.display());
-            warn(&format!("still waiting after {seconds} s for the process that has locked {entry}.draft"));
+            let process = holder(&self.locked)
+                .map_or("the process that".to_owned(), |pid| format!("process {pid}, which"));
+            warn(&format!(
+                "still waiting after {} s for {process} has locked {}",
+                waited.as_secs(),
+                self.locked.display()
+            ));
         }
-        std::thread::sleep((waited / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)));
+        std::thread::sleep((waited / 8).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+    }
+
+    /// Whether the process that is waited for has been found to be suspended.
+    pub(super) fn is_in_vain(&mut self) -> bool {
+        if self.last_look.elapsed() < LOOK {
+            return false;
+        }
+        self.last_look = Instant::now();
+        is_holder_suspended(&self.locked)
     }
 }
 

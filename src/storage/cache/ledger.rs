@@ -39,6 +39,7 @@ impl Stored {
         let mut all = Vec::new();
         for entry in folder.read_dir()? {
             let entry = entry?;
+            crate::process::beat();
             let Some(found) = entry.metadata().ok().filter(|_| entry.file_name() != NAME) else { continue };
             let path = entry.path();
             let kind = EntryKind::of(&path);
@@ -78,7 +79,10 @@ impl<'a> Ledger<'a> {
                 Err(TryLockError::WouldBlock) => keep_waiting()?,
                 Err(TryLockError::Error(cause)) => return Err(cause),
             }
-            wait.pause(&path);
+            wait.pause_for(path.clone());
+            if wait.is_in_vain() {
+                return Err(io::Error::new(io::ErrorKind::ResourceBusy, "a suspended process has locked it"));
+            }
         }
     }
 
@@ -116,6 +120,7 @@ impl<'a> Ledger<'a> {
         let mut used = all.iter().map(|stored| stored.room).sum();
         let target = target(used);
         for stored in all {
+            crate::process::beat();
             if (used > target || stored.kind.is_none()) && stored.remove() {
                 used -= stored.room;
             }

@@ -7,20 +7,24 @@ mod bounded;
 mod draft;
 mod entry;
 mod held;
+mod holder;
 mod ledger;
+mod seal;
 #[cfg(feature = "cli")]
 mod usage;
+mod writer;
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-pub use self::bounded::{Cache, Claim, EntryKind, EntryWriter, IfFull, Key};
+pub use self::bounded::{Cache, Claim, EntryKind, Key};
 pub use self::draft::{Draft, DraftWait, Poll, open_or_write};
 pub use self::entry::{Entry, MappedNumbers, footer_bytes, map_numbers, write_footer};
 pub use self::held::{Held, make_room_beside};
 #[cfg(feature = "cli")]
 pub use self::usage::{Usage, clear_cache};
+pub use self::writer::{EntryWriter, IfFull};
 use crate::error::{Attempt, Error, Result};
 
 const REMEDY: &str = "set RINGFEED_CACHE to another folder";

@@ -1,12 +1,13 @@
 //! Looks at URLs one by one, as the command does to tell what they hold.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use super::retry::{Retry, missing};
-use super::{Depth, Object, Url, is_url, without_secrets};
-use crate::error::{ReadError, Result};
+use super::{Depth, Object, Scheme, Url, is_url, without_secrets};
+use crate::error::{Error, ReadError, Result};
 use crate::storage::pattern::has_wildcard;
 use crate::storage::wait::lock;
 use crate::storage::{Finder, Location};
@@ -27,13 +28,25 @@ impl Finder {
         &FINDER
     }
 
-    /// `path` without any secret, so that it may be shown and stored. This finder still reaches the file by it.
-    pub fn hide_secrets(&self, path: &Path) -> PathBuf {
-        let shown = without_secrets(path);
-        if shown.as_os_str() != path.as_os_str() {
-            lock(&self.hidden).insert(shown.clone(), path.to_string_lossy().into_owned());
+    /// Takes the secrets out of the URLs among `paths`, so that they may be shown and stored. This finder still reaches
+    /// the files by them. A URL that it has been given before keeps its first signature.
+    pub fn hide_secrets<'a>(&self, paths: impl IntoIterator<Item = &'a mut PathBuf>) -> Result<()> {
+        let (mut hidden, mut given) = (lock(&self.hidden), HashMap::new());
+        for path in paths.into_iter().filter(|path| is_url(path)) {
+            let (shown, whole) = (without_secrets(path), path.to_string_lossy().into_owned());
+            let differs =
+                |other: &String| Scheme::Http.unsigned_key(other) != Scheme::Http.unsigned_key(&whole);
+            let has_secret = shown.as_os_str() != path.as_os_str();
+            if given.insert(shown.clone(), whole.clone()).is_some_and(|other| differs(&other))
+                || (has_secret && differs(hidden.entry(shown.clone()).or_insert_with(|| whole.clone())))
+            {
+                let why =
+                    "two URLs differ only in their queries, which a run does not store; download one of them";
+                return Err(Error::in_file(&shown, why));
+            }
+            *path = shown;
         }
-        shown
+        Ok(())
     }
 
     pub fn kind(&self, path: &Path) -> Result<Option<PathKind>> {

@@ -35,6 +35,7 @@ impl Download {
             let failure = match step(self) {
                 Ok(done) => return Ok(done),
                 Err(Failure::Missing) if !self.object.is_sample => stale("has been removed").into(),
+                Err(Failure::Final(failure)) => failure.never_skipped().into(),
                 Err(failure) => failure,
             };
             let subject = self.object.path().display().to_string();
@@ -55,6 +56,13 @@ impl Download {
         let has_other_tag = answer.tag.zip(version.tag).is_some_and(|(now, then)| now != then);
         if has_other_tag || answer.len.is_some_and(|len| len != version.len) {
             return Err(stale("has changed").into());
+        }
+        if answer.is_whole && answer.len.is_none() && answer.tag.zip(version.tag).is_none() {
+            // It may be a page about an error, which some servers send as if it were the file.
+            return Err(Failure::Passing(
+                "the answer has neither the file's length nor its tag".to_owned(),
+                None,
+            ));
         }
         if answer.start > self.left.start {
             return Err(Failure::refusal("the server sent other bytes than it was asked for", libc::EPROTO));

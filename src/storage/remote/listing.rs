@@ -40,12 +40,7 @@ pub(in crate::storage) fn find(
     for (pattern, text) in patterns.iter().enumerate() {
         for text in expand_braces(&finder.with_secrets(text), &without_secrets(text))? {
             let url = Url::parse(&text)?;
-            searches.push(Search {
-                pattern,
-                remote: finder.remote(&url)?,
-                key: url.key.to_owned(),
-                suffixes,
-            });
+            searches.push(Search { pattern, remote: finder.remote(&url)?, key: url.tidy_key(), suffixes });
         }
     }
     let mut found = Vec::from_iter(patterns.iter().map(|_| Vec::new()));
@@ -93,7 +88,18 @@ impl Search {
             return Ok(vec![self.file(&self.key)?.ok_or_else(missing)?]);
         }
         let may_be_file = !self.key.is_empty() && !self.key.ends_with('/') && !self.key.contains(['*', '?']);
-        let file = if may_be_file { self.file(&self.key)? } else { None };
+        let file = match may_be_file.then(|| self.file(&self.key)) {
+            // A policy that allows a folder need not allow a file of its name.
+            Some(Err(refusal)) if refusal.errno() == Some(libc::EACCES) => {
+                return self
+                    .matches()
+                    .ok()
+                    .map(|(files, _)| files)
+                    .filter(|files| !files.is_empty())
+                    .ok_or(refusal);
+            }
+            found => found.transpose()?.flatten(),
+        };
         // Some stores show a folder as an empty file.
         if file.as_ref().is_some_and(|file| file.len() > 0) {
             return Ok(Vec::from_iter(file));

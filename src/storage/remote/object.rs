@@ -48,6 +48,11 @@ impl Object {
         self.version.len
     }
 
+    /// A hash of the file's version that every opening agrees on.
+    pub fn version_hash(&self) -> u64 {
+        self.version.tag.unwrap_or(0) ^ self.version.len
+    }
+
     /// A hash of the file's URL and version.
     pub fn id(&self) -> u128 {
         self.id
@@ -56,10 +61,6 @@ impl Object {
     /// The file's URL without any secret.
     pub fn path(&self) -> PathBuf {
         self.remote.path(&self.key)
-    }
-
-    pub fn has_query(&self) -> bool {
-        !self.remote.can_list() && self.key.contains('?')
     }
 
     pub fn cache(&self) -> &Cache {
@@ -87,6 +88,10 @@ impl Object {
         }
         let key = self.remote.scheme.key_beside(&self.key, relative.trim_start_matches("./"));
         super::samples::sample(&self.remote, key)
+    }
+
+    fn fits_whole(&self) -> bool {
+        self.len() <= self.cache().limit() / 2
     }
 
     /// The entry that holds these bytes.
@@ -132,6 +137,8 @@ struct ReaderState {
     download: Option<Download>,
     /// How far the reads are expected to go on in order.
     expected_end: u64,
+    /// Whether the server ignores ranges, so that a new download would start from the beginning.
+    is_sent_whole: bool,
 }
 
 /// An open remote file.
@@ -202,14 +209,28 @@ impl ObjectReader {
             // No later read would find the rest of the block.
             bytes = wanted.clone();
         }
-        let mut download = match state.download.take().filter(|kept| kept.left.start == bytes.start) {
-            Some(kept) if kept.left.end >= bytes.end => kept,
-            _ => Download::new(Arc::clone(object), bytes.start..self.request_end(&bytes, end), Some(waited)),
+        let mut download = match state.download.take() {
+            Some(kept) if kept.left.start == bytes.start && kept.left.end >= bytes.end => kept,
+            Some(mut kept) if state.is_sent_whole && kept.left.start <= bytes.start => {
+                copy(&(0..bytes.start), &mut kept, &mut std::io::sink())?;
+                kept
+            }
+            _ => {
+                let request = bytes.start..self.request_end(&bytes, end);
+                let mut download = Download::new(Arc::clone(object), request, Some(waited));
+                state.is_sent_whole = download.is_sent_whole()?;
+                let is_in_order = bytes.start == 0 || state.expected_end >= object.len();
+                if state.is_sent_whole && bytes != (0..object.len()) && (object.fits_whole() || !is_in_order)
+                {
+                    drop((entry, download));
+                    return self.part_of_whole(wanted.start);
+                }
+                if state.is_sent_whole {
+                    download.left.end = object.len();
+                }
+                download
+            }
         };
-        if bytes.start > 0 && state.expected_end < object.len() && download.is_sent_whole()? {
-            drop((entry, download));
-            return self.part_of_whole(wanted.start);
-        }
         let part = fill(entry, bytes, &mut download)?;
         state.download = Some(download).filter(|download| !download.left.is_empty());
         Ok(part)
@@ -231,7 +252,7 @@ impl ObjectReader {
     /// The block at `position` from a server that ignores ranges. One process fetches the whole file for all.
     fn part_of_whole(&self, position: u64) -> Result<Part, ReadError> {
         let (object, cache) = (&self.object, self.object.cache());
-        if object.len() > cache.limit() / 2 {
+        if !object.fits_whole() {
             let problem = "the server ignores requests for a range of bytes, and the cache is too small to hold the \
                            whole file; raise `cache_bytes`, or use another server";
             return Err(ReadError::Unavailable { problem: problem.to_owned(), errno: libc::ENOSPC });

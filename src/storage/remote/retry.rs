@@ -122,12 +122,14 @@ impl<'a> Retry<'a> {
         let pause = backed_off.min(LONGEST_PAUSE).mul_f64(jitter).max(asked.unwrap_or_default());
         let waited = since.elapsed();
         *failures += 1;
-        if waited >= patience || (IS_IMPATIENT.get() && pause > patience) {
+        // The time may have passed while the process was suspended, so one failure is never the last.
+        if (waited >= patience && *failures > 1) || (IS_IMPATIENT.get() && pause > patience) {
             let problem =
                 format!("it could not be fetched in {:.0} s of trying ({problem})", waited.as_secs_f64());
             return Err(ReadError::Unavailable { problem, errno });
         }
-        let (pause, is_brief) = (pause.min(patience - waited), patience < self.settings.retry_for);
+        let (pause, is_brief) =
+            (pause.min(patience.saturating_sub(waited)), patience < self.settings.retry_for);
         if waited + pause > STALL.min(patience / 2) && !is_brief && !std::mem::replace(is_reported, true) {
             let (subject, seconds, limit) = (self.subject, waited.as_secs_f64(), patience.as_secs_f64());
             warn(&format!(

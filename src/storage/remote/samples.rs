@@ -1,7 +1,7 @@
 //! Remote files that are each one sample, such as images. There may be many millions.
 
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{BufReader, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use super::retry::{Attempts, Retry, missing};
 use super::{Depth, Object, Remote, Url, Version};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::cache::{Claim, Entry, EntryKind, Key, footer_bytes};
+use crate::storage::cache::{Claim, EntryKind, Key};
 use crate::storage::{Ahead, CacheNeed, Finder, Location};
 
 fn sample_of(remote: &Arc<Remote>, key: String, version: Version) -> Object {
@@ -29,16 +29,19 @@ pub(super) fn sample(remote: &Arc<Remote>, key: String) -> Result<Option<Object>
     let waited = Attempts::new();
     let claim = remote.cache.claim(version_key(remote, &key))?;
     if let Claim::Present(file) = &claim
-        && let Ok(Some(entry)) = file.try_clone().and_then(Entry::of)
+        && let Ok((version, _)) = postcard::from_io((BufReader::new(file), &mut []))
     {
-        return Ok(Some(sample_of(remote, key, entry.footer)));
+        return Ok(Some(sample_of(remote, key, version)));
     }
     let subject = remote.path(&key).display().to_string();
-    let Some(version) = remote.look_up(&key, Retry::resumed(&remote.settings, &subject, waited))? else {
+    let Some(version) = remote
+        .look_up(&key, Retry::resumed(&remote.settings, &subject, waited))
+        .map_err(ReadError::never_skipped)?
+    else {
         return Ok(None);
     };
     if let Claim::Granted(mut entry) = claim {
-        entry.write_all(&footer_bytes(0, &version))?;
+        entry.write_all(&postcard::to_stdvec(&version).expect("it is plain data"))?;
         entry.finish()?;
     }
     Ok(Some(sample_of(remote, key, version)))
@@ -113,9 +116,11 @@ pub struct RemoteFiles(HashMap<String, Arc<Remote>>);
 impl RemoteFiles {
     pub fn add(&mut self, url: &Path, finder: &Finder) -> Result<()> {
         let text = url.to_string_lossy();
-        let url = Url::parse(&text)?;
-        if !self.0.contains_key(url.root) {
-            self.0.insert(url.root.to_owned(), finder.remote(&url)?);
+        let parts = Url::parse(&text)?;
+        if !self.0.contains_key(parts.root) {
+            self.0.insert(parts.root.to_owned(), finder.remote(&parts)?);
+            // A server that is mistyped is refused now, and not after a read has waited for it.
+            self.exists(url)?;
         }
         Ok(())
     }

@@ -7,6 +7,17 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 
 use crate::error::{Error, Result};
 
+/// The names in a query that make up each known kind of signature. The first two tell the kind, and one that ends
+/// with a hyphen stands for all that start with it.
+const SIGNATURES: [&[&str]; 6] = [
+    &["x-amz-signature", "x-amz-credential", "x-amz-"],
+    &["x-goog-signature", "x-goog-credential", "x-goog-"],
+    &["signature", "awsaccesskeyid", "expires", "x-amz-security-token"],
+    &["signature", "googleaccessid", "expires"],
+    &["signature", "key-pair-id", "expires", "policy"],
+    &["sig", "sv", "se", "ske", "skoid", "sks", "skt", "sktid", "skv", "sp", "spr", "sr", "st"],
+];
+
 /// A kind of store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::storage) enum Scheme {
@@ -51,24 +62,17 @@ impl Scheme {
         let Some((path, query)) = key.split_once('?').filter(|_| self == Self::Http) else {
             return key.into();
         };
-        let signs = |pair: &&str| {
-            let name = pair.split('=').next().unwrap_or_default().to_ascii_lowercase();
-            let others = [
-                "awsaccesskeyid",
-                "expires",
-                "googleaccessid",
-                "key-pair-id",
-                "policy",
-                "signature",
-                "token",
-            ];
-            let azure =
-                ["se", "sig", "ske", "skoid", "sks", "skt", "sktid", "skv", "sp", "spr", "sr", "st", "sv"];
-            name.starts_with("x-amz-")
-                || name.starts_with("x-goog-")
-                || others.iter().chain(&azure).any(|&known| known == name)
+        let name_of = |pair: &str| pair.split('=').next().unwrap_or_default().to_ascii_lowercase();
+        let names = Vec::from_iter(query.split('&').map(name_of));
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        let used = Vec::from_iter(
+            SIGNATURES.iter().filter(|parts| has(parts[0]) && has(parts[1])).copied().flatten(),
+        );
+        let signs = |name: &str| {
+            used.iter().any(|&&part| name == part || (part.ends_with('-') && name.starts_with(part)))
         };
-        format!("{path}?{}", Vec::from_iter(query.split('&').filter(|pair| !signs(pair))).join("&")).into()
+        format!("{path}?{}", Vec::from_iter(query.split('&').filter(|pair| !signs(&name_of(pair)))).join("&"))
+            .into()
     }
 }
 
@@ -87,6 +91,11 @@ impl<'a> Url<'a> {
         let known = "the URLs that can be read start with s3://, gs://, az://, http://, https:// or hf://";
         let (name, rest) = text.split_once("://").ok_or_else(|| refuse(known))?;
         let scheme = Scheme::named(name).ok_or_else(|| refuse(known))?;
+        if loose_password_end(rest).is_some() {
+            return Err(refuse(
+                "a password in a URL must have its `/` and `?` escaped; or give it to `Storage`",
+            ));
+        }
         let root_len = match scheme {
             Scheme::Hub => {
                 repository_len(rest).ok_or_else(|| refuse("write it as hf://datasets/OWNER/NAME/PATH"))?
@@ -102,6 +111,13 @@ impl<'a> Url<'a> {
             return Err(refuse("it names no bucket or host"));
         }
         Ok(Self { scheme, root, key: key.strip_prefix('/').unwrap_or(key) })
+    }
+
+    /// The key as a path on a disk would be meant, where two slashes are one.
+    pub fn tidy_key(&self) -> String {
+        let mut bytes = self.key.as_bytes().to_vec();
+        bytes.dedup_by(|later, earlier| self.scheme != Scheme::Http && [*later, *earlier] == *b"//");
+        String::from_utf8(bytes).expect("only slashes were removed")
     }
 
     /// The root without its scheme.
@@ -125,6 +141,13 @@ fn repository_len(path: &str) -> Option<usize> {
     Some(parts.iter().map(|part| part.len() + 1).sum::<usize>() - 1)
 }
 
+/// Where a password ends that has a slash or a question mark in it, and so looks like a host's port.
+fn loose_password_end(rest: &str) -> Option<usize> {
+    let authority = rest.split(['/', '?']).next().filter(|authority| !authority.contains(['@', '[']))?;
+    let (_, port) = authority.split_once(':')?;
+    rest.rfind('@').filter(|_| port.parse::<u16>().is_err())
+}
+
 /// Where the query of a store's URL starts. A question mark by itself is a wildcard.
 fn query_start(text: &str) -> Option<usize> {
     text.find('?').filter(|&start| text[start..].split('/').next().is_some_and(|rest| rest.contains('=')))
@@ -142,6 +165,7 @@ pub fn without_secrets(path: &Path) -> PathBuf {
     else {
         return path.to_owned();
     };
+    let rest = &rest[loose_password_end(rest).map_or(0, |at| at + 1)..];
     let (authority, key) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
     let key = match Scheme::named(name) {
         Some(Scheme::Http) | None => Scheme::Http.shown_key(key),
@@ -174,6 +198,7 @@ mod tests {
         for (url, shown) in [
             ("https://me:secret@host/a%20b.tar?secret", "https://host/a b.tar"),
             ("s3://me:secret@bucket/a-?.tar", "s3://bucket/a-?.tar"),
+            ("s3://me:a/secret@bucket/a.tar", "s3://bucket/a.tar"),
             ("az://container/a.tar?sig=secret", "az://container/a.tar"),
             ("ftp://me:secret@host/a?secret", "ftp://host/a"),
         ] {

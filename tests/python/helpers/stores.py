@@ -89,6 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(self.fault, int):
             # As S3 does, it quotes the request in a refusal.
             self.reply(self.fault, f"{self.path} {self.headers}".encode(), store.refusal_headers)
+        elif self.fault == "page":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\n<html>\r\n0\r\n\r\n")
         elif self.fault == "silence":
             store.closing.wait()
             self.close_connection = True
@@ -194,7 +196,7 @@ class Store:
         self.root, self.closing = Path(root).absolute(), threading.Event()
         self.requests, self.bodies = [], []
         self.fault = lambda request: None
-        """Gives a status, "cut", "silence" or None for each request."""
+        """Gives a status, "cut", "page", "silence" or None for each request."""
         self.has_ranges = self.has_tags = True
         self.refusal_headers, self.redirect_to, self.token = {}, None, None
         self._server = _Server(("127.0.0.1", 0), _Handler)
@@ -233,7 +235,13 @@ class Store:
         """It has credentials for every store, so that none asks for a machine's role."""
         options = {"azure_storage_account_name": "tester", "azure_storage_account_key": "aHVzaA=="}
         options["google_bearer_token"] = "hush-bearer"
-        given = {"endpoint": self.url, "options": options, "hub_token": "hush-hub", **KEYS}
+        given = {
+            "endpoint": self.url,
+            "hub_endpoint": self.url,
+            "options": options,
+            "hub_token": "hush-hub",
+            **KEYS,
+        }
         return ringfeed.Storage(**given | settings)
 
     def variables(self):

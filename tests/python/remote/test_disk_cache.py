@@ -169,6 +169,9 @@ def test_compressed_shards_pass_through_a_cache_that_holds_only_some():
     assert cached_bytes() <= 500_000
     with pytest.raises(OSError, match=r"part-00.tgz: .*does not fit into 100000 bytes; raise `cache_bytes`"):
         ringfeed.TarShards("data", storage=ringfeed.Storage("small", 100_000))
+    write_shards("large", 1, 1, 1_500_000, ".tgz")
+    with pytest.raises(OSError, match="does not fit"):
+        ringfeed.TarShards("large", storage=ringfeed.Storage("small", (1 << 20) + 4096))
 
 
 def test_a_compressed_shard_that_is_cut_short_or_changes_skips_no_sample():
@@ -217,7 +220,7 @@ def test_the_command_shows_the_cache_and_clears_what_no_program_needs(store):
 
     before = usage()
     assert (
-        data_bytes() <= before["blocks"] < data_bytes() + 4 * 4096 and before["indices"] and before["tokens"]
+        data_bytes() <= before["blocks"] <= data_bytes() + 4 * 4096 and before["indices"] and before["tokens"]
     )
     assert "remote files" in command("cache", ".cache").stdout
     cleared = usage("--clear")
@@ -242,3 +245,35 @@ def test_a_shuffle_by_shards_fetches_each_byte_about_once_and_has_the_local_orde
     assert sum(store.bodies) < 1.1 * data_bytes()
     local = ringfeed.ShardSampler(ringfeed.TarShards("data"), shards=3)
     assert [label for batch in batches for label in batch["label"].tolist()] == list(local)
+    with pytest.warns(RuntimeWarning, match="mix fewer shards"):
+        iter(ringfeed.DataLoader(shards, 4, sampler=ringfeed.ShardSampler(shards, shards=12)))
+
+
+def test_a_suspended_run_holds_up_no_other(store):
+    total, faults = sum(b"".join(write_shards())), iter(["silence"])
+    store.fault = lambda request: next(faults, None) if request.method == "GET" else None
+    with reading(store) as suspended:
+        eventually(lambda: any(request.method == "GET" for request in store.requests))
+        os.kill(suspended.pid, signal.SIGSTOP)
+        try:
+            with reading(store) as other:
+                assert int(other.stdout.read()) == total
+        finally:
+            store.closing.set()
+            os.kill(suspended.pid, signal.SIGCONT)
+        assert int(suspended.stdout.read()) == total
+
+
+def test_after_a_power_cut_only_the_blocks_that_lost_bytes_are_fetched_again(store):
+    contents = write_shards()
+    shards = ringfeed.TarShards(f"{store.url}/part-{{00..03}}.tar")
+    for number, block in enumerate(entries("block")):
+        # A block ends with the boot that wrote it, and a checksum.
+        content = bytearray(block.read_bytes())
+        content[-16:-8] = b"previous"
+        if number == 0:
+            content[4096:8192] = bytes(4096)
+        block.write_bytes(content)
+    store.bodies.clear()
+    assert_batches(ringfeed.DataLoader(shards, 8), contents)
+    assert len(store.bodies) == 1 and not any(b"previous" in block.read_bytes() for block in entries("block"))

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import ringfeed
+from helpers.loaders import Made
 from helpers.stores import Store, assert_batches, cached_bytes, write_shards
 from helpers.waiting import eventually
 
@@ -150,6 +151,7 @@ def test_what_cannot_be_read_is_refused_with_the_remedy(store):
     for url, remedy in [
         (f"{store.url}/*.tar", "cannot list files; name them, or use braces"),
         ("ftp://host/a.tar", "start with s3://"),
+        ("s3://key:hu/sh@bucket/a.tar", "^s3://bucket/a.tar: a password"),
         ("hf://datasets/name", "hf://datasets/OWNER/NAME"),
         ("s3://key:hush@bucket/a.tar", "^s3://bucket/a.tar: give credentials to `Storage`"),
     ]:
@@ -182,6 +184,8 @@ def test_expired_credentials_are_read_again(store):
     shards = ringfeed.TarShards(f"s3://bucket{SHARDS}", storage=ringfeed.Storage(endpoint=store.url))
     emptied()
     valid[0] = "new"
+    with pytest.raises(OSError, match="400"):
+        shards[9]
     save_keys()
     assert_batches(ringfeed.DataLoader(shards, 8), contents)
 
@@ -237,7 +241,9 @@ def test_no_secret_is_in_an_error_a_message_a_state_or_the_cache(store, scheme, 
 
 def test_a_new_signature_finds_what_is_cached_and_another_query_does_not(store):
     write_shards()
-    for query, is_fetched in [("id=1&X-Amz-Date=1", True), ("id=1&X-Amz-Date=2", False), ("id=2", True)]:
+    signed = "id=1&X-Amz-Credential=a&X-Amz-Signature="
+    queries = {f"{signed}1": True, f"{signed}2": False, "id=2": True, "id=2&st=1": True, "id=2&st=2": True}
+    for query, is_fetched in queries.items():
         store.bodies.clear()
         ringfeed.TarShards(f"{store.url}/part-00.tar?{query}")
         assert bool(store.bodies) == is_fetched
@@ -284,3 +290,57 @@ def test_https_trusts_only_the_systems_certificates_and_never_goes_back_to_http(
         assert outcome() == "32\n"
         secure.redirect_to = store.url
         assert "redirects from https" in outcome() and not store.requests
+
+
+@pytest.mark.parametrize("scheme", ["http", "hf"])
+def test_a_page_that_is_sent_in_place_of_the_file_is_not_taken_for_it(store, scheme):
+    contents = write_shards()
+    shards, faults = opened(store, scheme), iter(["page"] * 3)
+    store.fault = lambda _: next(faults, None)
+    assert_batches(ringfeed.DataLoader(shards, 8), contents)
+
+
+def test_a_copy_refuses_another_version_of_a_remote_file(store):
+    contents = write_shards()
+    pickled, file = pickle.dumps(opened(store)), Path("data/part-01.tar")
+    file.write_bytes(file.read_bytes().replace(contents[9], contents[0]))
+    with pytest.raises(ValueError, match="has changed since the data set was made"):
+        pickle.loads(pickled)
+
+
+def test_credentials_that_cannot_be_had_skip_no_sample_and_ctrl_c_ends_the_wait_for_them(store):
+    write_shards()
+    config = Path(".aws/config")
+    config.parent.mkdir()
+    config.write_text("[profile work]\naws_access_key_id=tester\naws_secret_access_key=s")
+    storage = ringfeed.Storage(endpoint=store.url, profile="work")
+    shards = ringfeed.TarShards(f"s3://bucket{SHARDS}", storage=storage)
+    emptied()
+    config.write_text("")
+    with pytest.raises(OSError, match="no profile `work`"):
+        # Behind a class of the user's, only the worker fetches.
+        list(ringfeed.DataLoader(Made(32, shards.__getitem__), 8, num_workers=1, on_error="skip"))
+    assert len(opened(store, "s3", profile="work", anonymous=True)) == 32
+
+    config.write_text("[profile work]\ncredential_process = sh -c 'touch asked; exec sleep 600'")
+    threading.Thread(target=lambda: eventually(Path("asked").exists) and _thread.interrupt_main()).start()
+    with pytest.raises(KeyboardInterrupt):
+        ringfeed.TarShards(f"s3://bucket{SHARDS}", storage=storage)
+
+
+def test_a_policy_may_refuse_to_say_what_is_not_there(store):
+    Path("data/tokens").mkdir(parents=True)
+    np.arange(8, dtype=np.uint16).tofile("data/tokens/0.bin")
+    store.fault = lambda request: None if request.query or request.path.endswith(".bin") else 403
+    for url in ("s3://bucket/tokens", "s3://bucket/tokens//0.bin"):
+        assert ringfeed.TokenFile(url, 4, dtype="u2", storage=store.storage())[1].tolist() == [4, 5, 6, 7]
+
+
+def test_a_shard_is_fetched_once_from_a_server_that_ignores_ranges(store):
+    write_shards(shards=1, samples=30, size=50_000)
+    store.has_ranges = False
+    assert (
+        len(ringfeed.TarShards(f"{store.url}/part-00.tar", storage=ringfeed.Storage(cache_bytes=4e6))) == 30
+    )
+    # The first answer is dropped as soon as it shows that.
+    assert len(store.bodies) == 2

@@ -66,3 +66,13 @@ def test_a_signed_url_is_in_no_file_of_the_run_and_in_no_message(store):
     said += [ringfeed("train", url, "--resume", *arguments, 2), ringfeed("predict", "run", url)]
     files = [str(file.read_bytes()) for file in Path("run").rglob("*") if file.is_file()]
     assert "hush-" not in "".join([*files, *(done.stdout + done.stderr for done in said)])
+
+
+def test_two_urls_that_differ_only_in_their_queries_are_not_taken_for_one(store):
+    write_table()
+    url = f"{store.url}/test.csv"
+    for first in (url, f"{url}?part=train"):
+        assert (
+            "differ only in their queries"
+            in ringfeed("train", first, f"--test={url}?part=test", status=2).stderr
+        )

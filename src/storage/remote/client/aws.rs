@@ -1,9 +1,11 @@
 //! S3's settings, and its credentials in the order in which AWS's own tools look for them.
 
 use std::collections::HashMap;
+use std::io::Seek;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Instant;
 
 use object_store::StaticCredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
@@ -11,8 +13,10 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential
 use super::cloud::{Configured, Transport, no_credentials, no_retries};
 use super::invalid;
 use super::other_clouds::{is_set, with_options};
+use crate::error::ReadError;
 use crate::storage::options::AccessKeys;
 use crate::storage::remote::retry::Failure;
+use crate::storage::wait::{TICK, sleep};
 use crate::storage::{Storage, variable};
 
 /// Looks up an environment variable.
@@ -87,15 +91,16 @@ fn choose(settings: &Storage, environment: Environment<'_>) -> Result<(Credentia
     let named = settings.profile.clone().or_else(|| environment("AWS_PROFILE"));
     let name = named.as_deref().unwrap_or("default");
     let profile = match read_profile(name, environment)? {
-        None if named.is_some() => return Err(invalid(format_args!("AWS's files have no profile `{name}`"))),
+        None if named.is_some() && !settings.is_anonymous && settings.keys.is_none() => {
+            return Err(invalid(format_args!("AWS's files have no profile `{name}`")));
+        }
         profile => profile.unwrap_or_default(),
     };
     let has = |name: &str| environment(name).is_some();
     let of_profile = || credentials_of(name, &profile);
     let option =
         |key: &str| settings.options.iter().find(|(name, _)| name == key).map(|(_, value)| value.clone());
-    let is_anonymous =
-        settings.is_anonymous || is_set(environment("AWS_SKIP_SIGNATURE").or(option("aws_skip_signature")));
+    let is_anonymous = settings.is_anonymous || is_set(option("aws_skip_signature"));
     let has_container_role = has("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
         || (has("AWS_CONTAINER_CREDENTIALS_FULL_URI") && has("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"));
     let may_ask_instance = !is_set(environment("AWS_EC2_METADATA_DISABLED"));
@@ -104,6 +109,7 @@ fn choose(settings: &Storage, environment: Environment<'_>) -> Result<(Credentia
         .or_else(|| settings.keys.clone().map(Credentials::Keys))
         .or_else(|| keys_in(option))
         .or_else(|| settings.profile.as_ref().and_then(|_| of_profile()))
+        .or_else(|| is_set(environment("AWS_SKIP_SIGNATURE")).then_some(Credentials::Unsigned))
         .or_else(|| keys_in(|key| environment(&key.to_uppercase())))
         .or_else(|| (has("AWS_WEB_IDENTITY_TOKEN_FILE") && has("AWS_ROLE_ARN")).then_some(Credentials::Role))
         .or_else(of_profile)
@@ -114,7 +120,7 @@ fn choose(settings: &Storage, environment: Environment<'_>) -> Result<(Credentia
 }
 
 /// The keys that a command prints. Its messages go to the user, and its output into no error.
-fn run(words: &[String]) -> Result<AccessKeys, Failure> {
+fn run(words: &[String], settings: &Storage) -> Result<AccessKeys, Failure> {
     let program = words.first().map_or("", String::as_str);
     let fault = |what| {
         Failure::refusal(
@@ -122,9 +128,27 @@ fn run(words: &[String]) -> Result<AccessKeys, Failure> {
             libc::EACCES,
         )
     };
-    let output = Command::new(program).args(words.iter().skip(1)).stderr(Stdio::inherit()).output();
-    let output = output.map_err(|cause| fault(format!("cannot be run ({cause})")))?;
-    serde_json::from_slice(&output.stdout).map_err(|_| fault(format!("gave none ({})", output.status)))
+    let (mut output, started) = (tempfile::tempfile().map_err(ReadError::from)?, Instant::now());
+    let mut command = Command::new(program);
+    command
+        .args(words.iter().skip(1))
+        .stdin(Stdio::null())
+        .stdout(output.try_clone().map_err(ReadError::from)?);
+    let mut child = command.spawn().map_err(|cause| fault(format!("cannot be run ({cause})")))?;
+    while matches!(child.try_wait(), Ok(None)) {
+        let is_late = started.elapsed() > settings.retry_for.max(settings.timeout);
+        let waited = if is_late {
+            Err(fault("does not end".to_owned()))
+        } else {
+            sleep(TICK / 10).map_err(Failure::from)
+        };
+        if let Err(failure) = waited {
+            let _ = (child.kill(), child.wait());
+            return Err(failure);
+        }
+    }
+    output.rewind().map_err(ReadError::from)?;
+    serde_json::from_reader(std::io::BufReader::new(output)).map_err(|_| fault("printed none".to_owned()))
 }
 
 /// The store of `bucket`, which is in `known_region` if S3 has said so.
@@ -151,21 +175,23 @@ pub(super) fn configure(
     if let Some(endpoint) = &endpoint {
         builder = builder.with_config(Key::S3Endpoint, endpoint);
     }
+    builder = builder.with_skip_signature(matches!(credentials, Credentials::Unsigned));
     let keys = match credentials {
         Credentials::Role => None,
         Credentials::Keys(keys) => Some(keys),
-        Credentials::Command(words) => Some(run(&words)?),
-        Credentials::Unsigned => {
-            builder = builder.with_skip_signature(true);
-            Some(AccessKeys { id: String::new(), secret: String::new(), token: None })
-        }
+        Credentials::Command(words) => Some(run(&words, settings)?),
+        Credentials::Unsigned => Some(AccessKeys { id: String::new(), secret: String::new(), token: None }),
     };
     let uses_role = keys.is_none();
     if let Some(AccessKeys { id, secret, token }) = keys {
         let credential = AwsCredential { key_id: id, secret_key: secret, token };
         builder = builder.with_credentials(Arc::new(StaticCredentialProvider::new(credential)));
     }
-    let store = builder.with_allow_http(true).with_http_connector(Transport).with_retry(no_retries()).build();
+    let store = builder
+        .with_allow_http(true)
+        .with_http_connector(Transport { bucket: bucket.to_owned() })
+        .with_retry(no_retries())
+        .build();
     let store = Arc::new(store.map_err(invalid)?);
     let provider = Arc::clone(store.credentials());
     let ask_role = uses_role.then(|| Box::pin(async move { provider.get_credential().await.map(drop) }) as _);

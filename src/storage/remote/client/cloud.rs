@@ -4,13 +4,12 @@
 //! refusal into a [`Failure`] before the library can put the URL or the answer's body into an error.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::error::Error as StdError;
 use std::future::Future;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, TryLockError, Weak};
 use std::time::Duration;
 
 use object_store::client::{
@@ -28,7 +27,7 @@ use crate::storage::per_process::PerProcess;
 use crate::storage::remote::retry::Failure;
 use crate::storage::remote::url::Scheme;
 use crate::storage::remote::{Answer, Client, Depth, Listed, Url, Version};
-use crate::storage::wait::lock;
+use crate::storage::wait::{lock, sleep};
 
 const REMEDY: &str = "check the credentials and what they allow, or for public data ask for anonymous access";
 /// How long the machine's own role may take to give credentials. Outside the cloud, nothing answers.
@@ -51,15 +50,8 @@ pub(super) fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// A store of this process.
-struct Connected {
-    store: Arc<dyn CloudStore>,
-    /// Whether its credentials have been accepted, so that a refusal may mean that they have expired.
-    has_worked: AtomicBool,
-}
-
 /// Each bucket's store, by the bucket's address in memory.
-type Stores = HashMap<usize, (Weak<Address>, Arc<Connected>)>;
+type Stores = HashMap<usize, (Weak<Address>, Arc<dyn CloudStore>)>;
 static STORES: PerProcess<Mutex<Stores>> = PerProcess::new();
 
 struct Address {
@@ -68,6 +60,8 @@ struct Address {
     settings: Arc<Storage>,
     /// The region that S3 has said the bucket is in.
     region: std::sync::OnceLock<String>,
+    /// Whether credentials have been accepted, so that a refusal may mean that they have expired.
+    has_worked: AtomicBool,
 }
 
 pub(super) struct Bucket {
@@ -88,33 +82,47 @@ impl Address {
 impl Bucket {
     pub fn connect(url: &Url<'_>, settings: &Arc<Storage>) -> Result<Self, Failure> {
         let (bucket, settings) = (url.authority().to_owned(), Arc::clone(settings));
-        let address = Address { scheme: url.scheme, bucket, settings, region: Default::default() };
+        let address = Address {
+            scheme: url.scheme,
+            bucket,
+            settings,
+            region: Default::default(),
+            has_worked: false.into(),
+        };
         let Configured { store, endpoint, ask_role } = address.configure()?;
         if let Some(ask_role) = ask_role {
             let asked = Network::get()?.wait(ROLE_TIMEOUT, async { Ok(ask_role.await) });
             crate::storage::keep_waiting()?;
-            if !matches!(asked, Ok(Ok(()))) {
-                return Err(no_credentials("and the machine has no role that gives any"));
+            match asked.map(|asked| asked.map_err(|cause| Refusal::behind(&cause).failure)) {
+                Ok(Ok(())) => {}
+                // The service is there, and is busy.
+                Ok(Err(passing @ Failure::Passing(..))) => return Err(passing),
+                Ok(Err(cause)) | Err(cause) => {
+                    return Err(no_credentials(&format!("and the machine's role gave none ({cause})")));
+                }
             }
         }
         let bucket = Self { address: Arc::new(address), endpoint };
-        bucket.keep(&mut lock(stores()), store);
+        bucket.keep(&mut lock(STORES.get_or_default()), store);
         Ok(bucket)
     }
 
-    fn keep(&self, stores: &mut Stores, store: Arc<dyn CloudStore>) -> Arc<Connected> {
-        let connected = Arc::new(Connected { store, has_worked: AtomicBool::new(false) });
+    fn keep(&self, stores: &mut Stores, store: Arc<dyn CloudStore>) -> Arc<dyn CloudStore> {
         stores.retain(|_, (address, _)| address.strong_count() > 0);
-        stores.insert(
-            Arc::as_ptr(&self.address).addr(),
-            (Arc::downgrade(&self.address), Arc::clone(&connected)),
-        );
-        connected
+        stores.insert(Arc::as_ptr(&self.address).addr(), (Arc::downgrade(&self.address), Arc::clone(&store)));
+        store
     }
 
     /// This process's store. It is made anew if it is still the one that is `spent`.
-    fn store(&self, spent: Option<&Arc<Connected>>) -> Result<Arc<Connected>, Failure> {
-        let mut stores = lock(stores());
+    fn store(&self, spent: Option<&Arc<dyn CloudStore>>) -> Result<Arc<dyn CloudStore>, Failure> {
+        // Whoever holds the lock may be running a command for the credentials.
+        let mut stores = loop {
+            match STORES.get_or_default().try_lock() {
+                Ok(stores) => break stores,
+                Err(TryLockError::Poisoned(stores)) => break stores.into_inner(),
+                Err(TryLockError::WouldBlock) => sleep(Duration::from_millis(1))?,
+            }
+        };
         match stores.get(&Arc::as_ptr(&self.address).addr()) {
             Some((_, kept)) if spent.is_none_or(|spent| !Arc::ptr_eq(spent, kept)) => Ok(Arc::clone(kept)),
             _ => Ok(self.keep(&mut stores, self.address.configure()?.store)),
@@ -126,14 +134,14 @@ impl Bucket {
     where
         F: Future<Output = object_store::Result<T>> + Send,
     {
-        let attempt = |connected: &Connected| {
-            let request = request(Arc::clone(&connected.store));
+        let attempt = |store: &Arc<dyn CloudStore>| {
+            let request = request(Arc::clone(store));
             let outcome = Network::get()?.wait(self.address.settings.timeout, async { Ok(request.await) })?;
-            connected.has_worked.fetch_or(outcome.is_ok(), Relaxed);
+            self.address.has_worked.fetch_or(outcome.is_ok(), Relaxed);
             Ok::<_, Failure>(outcome.map_err(|cause| Refusal::behind(&cause)))
         };
-        let connected = self.store(None)?;
-        let refusal = match attempt(&connected)? {
+        let store = self.store(None)?;
+        let refusal = match attempt(&store)? {
             Ok(done) => return Ok(done),
             Err(refusal) => refusal,
         };
@@ -142,16 +150,11 @@ impl Bucket {
         if let Some(region) = refusal.region.filter(|_| is_elsewhere) {
             self.address.region.get_or_init(|| region);
         }
-        if is_elsewhere || (is_refused && connected.has_worked.load(Relaxed)) {
-            return attempt(&*self.store(Some(&connected))?)?.map_err(|refusal| refusal.failure);
+        if is_elsewhere || (is_refused && self.address.has_worked.load(Relaxed)) {
+            return attempt(&self.store(Some(&store))?)?.map_err(|refusal| refusal.failure);
         }
         Err(refusal.failure)
     }
-}
-
-fn stores() -> &'static Mutex<Stores> {
-    let Ok(stores) = STORES.get(|| Ok::<_, Infallible>(Mutex::default()));
-    stores
 }
 
 /// The failure for settings that have no credentials, which is also `why`.
@@ -221,6 +224,12 @@ impl Refusal {
         if let Some(refusal) = causes().find_map(|cause| cause.downcast_ref::<Self>()) {
             return refusal.clone();
         }
+        if let object_store::Error::InvalidPath { source } = error {
+            let remedy = "remove that file, or name the others with braces or in a list";
+            let problem =
+                format!("the folder cannot be listed ({}); {remedy}", source.to_string().escape_debug());
+            return Self { failure: Failure::refusal(problem, libc::EPROTO), region: None };
+        }
         let last = causes().last().map(ToString::to_string).unwrap_or_default();
         let failure = match causes().find_map(|cause| cause.downcast_ref()) {
             Some(transport) => transport_failure(transport),
@@ -235,12 +244,14 @@ impl Refusal {
 }
 
 /// Sends the library's requests over this process's connections.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Transport;
+#[derive(Clone, Debug)]
+pub(super) struct Transport {
+    pub bucket: String,
+}
 
 impl HttpConnector for Transport {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Self))
+        Ok(HttpClient::new(self.clone()))
     }
 }
 
@@ -248,6 +259,10 @@ impl HttpConnector for Transport {
 impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let refuse = |failure, region| HttpError::new(HttpErrorKind::Unknown, Refusal { failure, region });
+        let uri = request.uri();
+        let is_for_bucket =
+            uri.path().split('/').any(|name| name == self.bucket.replace('$', "%24") || name == self.bucket)
+                || uri.host().is_some_and(|host| host.starts_with(&self.bucket));
         let sent = async { Network::get()?.send(request).await };
         let response = sent.await.map_err(|failure| refuse(failure, None))?;
         if response.status().is_success() {
@@ -256,6 +271,13 @@ impl HttpService for Transport {
         let region = header(response.headers(), "x-amz-bucket-region").map(String::from);
         // The name becomes part of a host's.
         let is_name = |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        Err(refuse(status_failure(response.status(), response.headers(), REMEDY), region.filter(is_name)))
+        let failure = match status_failure(response.status(), response.headers(), REMEDY) {
+            // It is the credentials that are missing, and not a file that could be skipped.
+            Failure::Missing if !is_for_bucket => {
+                Failure::refusal("there are no credentials to be had", libc::EACCES)
+            }
+            failure => failure,
+        };
+        Err(refuse(failure, region.filter(is_name)))
     }
 }

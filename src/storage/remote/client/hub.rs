@@ -77,7 +77,7 @@ impl Repository {
         let token = token.filter(|token| !token.trim().is_empty());
         let secrets =
             Vec::from_iter(token.map(|token| ("authorization".to_owned(), format!("Bearer {token}"))));
-        let endpoint = settings.endpoint.clone().or_else(|| variable("HF_ENDPOINT"));
+        let endpoint = settings.hub_endpoint.clone().or_else(|| variable("HF_ENDPOINT"));
         let server = WebServer::new(
             endpoint.as_deref().unwrap_or("https://huggingface.co"),
             &secrets,

@@ -65,7 +65,8 @@ pub(super) fn configure_gcs(bucket: &str, settings: &Storage) -> Result<Configur
         builder = builder.with_skip_signature(true).with_credentials(Arc::new(none));
     }
     let endpoint = builder.get_config_value(&BaseUrl).unwrap_or_default();
-    let store = builder.with_http_connector(Transport).with_retry(no_retries()).build();
+    let store =
+        builder.with_http_connector(Transport { bucket: bucket.to_owned() }).with_retry(no_retries()).build();
     let store = Arc::new(store.map_err(invalid)?);
     let provider = Arc::clone(store.credentials());
     let ask_role = uses_role.then(|| Box::pin(async move { provider.get_credential().await.map(drop) }) as _);
@@ -113,7 +114,11 @@ pub(super) fn configure_azure(container: &str, settings: &Storage) -> Result<Con
         builder = builder.with_skip_signature(true).with_credentials(Arc::new(none));
     }
     let endpoint = format!("{account} {}", builder.get_config_value(&Endpoint).unwrap_or_default());
-    let store = builder.with_allow_http(true).with_http_connector(Transport).with_retry(no_retries()).build();
+    let store = builder
+        .with_allow_http(true)
+        .with_http_connector(Transport { bucket: container.to_owned() })
+        .with_retry(no_retries())
+        .build();
     let store = Arc::new(store.map_err(invalid)?);
     let (provider, uses_role) = (Arc::clone(store.credentials()), !is_anonymous && !has_credentials);
     let ask_role = uses_role.then(|| Box::pin(async move { provider.get_credential().await.map(drop) }) as _);

@@ -1,7 +1,6 @@
 //! Files on a web server.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -164,7 +163,7 @@ impl WebServer {
     }
 
     pub fn get_url(&self, url: WebUrl, bytes: &Range<u64>) -> Result<Answer, Failure> {
-        let Ok(redirects) = REDIRECTS.get(|| Ok::<_, Infallible>(Mutex::default()));
+        let redirects = REDIRECTS.get_or_default();
         let known = lock(redirects).get(&url).filter(|(_, since)| since.elapsed() < REDIRECT_LIFE).cloned();
         let direct = known.and_then(|(target, _)| self.request(&Method::GET, target, Some(bytes)).ok());
         let response = if let Some(reply) = direct {
@@ -221,7 +220,7 @@ impl Client for WebServer {
     fn look_up(&self, key: &str) -> Result<Version, Failure> {
         let url = self.url(key)?;
         // The file may lie elsewhere by now.
-        let Ok(redirects) = REDIRECTS.get(|| Ok::<_, Infallible>(Mutex::default()));
+        let redirects = REDIRECTS.get_or_default();
         lock(redirects).remove(&url);
         Ok(self.version(url)?.0)
     }
