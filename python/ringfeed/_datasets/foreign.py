@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from .._common.packages import package_of
 from .._inspect.contents import Contents, names_in
 from .._inspect.libraries import VERSION_1, VERSION_2, exported
 
@@ -55,7 +56,7 @@ def is_to_tensor(step: Any) -> bool:
 
 def _library(value: _Code) -> str:
     """The package that defines `value`."""
-    return str(value.__name__ if isinstance(value, ModuleType) else value.__module__).partition(".")[0]
+    return package_of(value.__name__ if isinstance(value, ModuleType) else value.__module__)
 
 
 def _torchvision_used(contents: Contents) -> set[Any]:

@@ -14,6 +14,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from .._common.packages import package_of
 from .source import absolute
 
 Answer = list[int] | str
@@ -237,7 +238,7 @@ class Transformers(Tokenizer):
     def _own_classes(self) -> list[type]:
         """Its classes that are no part of a library, and so may do anything to a text."""
         library = (*_LIBRARIES, *sys.stdlib_module_names)
-        return [kind for kind in type(self.tokenizer).__mro__ if kind.__module__.split(".")[0] not in library]
+        return [kind for kind in type(self.tokenizer).__mro__ if package_of(kind.__module__) not in library]
 
     def _is_all_in_backend(self) -> bool:
         encoding = {"__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "_convert_encoding"}

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from .._common.packages import package_of
 from .._common.used_globals import Namespace, globals_in, names_reached
 from .array_copies import ArrayCopies
 
@@ -178,7 +179,7 @@ def _is_shared_kind(kind: type) -> bool:
         return True
     if issubclass(kind, io.BytesIO | io.StringIO):
         return False
-    return any(str(base.__module__).partition(".")[0] in _SHARED_PACKAGES for base in kind.__mro__)
+    return any(package_of(base.__module__) in _SHARED_PACKAGES for base in kind.__mro__)
 
 
 def _is_flat(items: Any) -> bool:

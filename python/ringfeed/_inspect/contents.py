@@ -21,6 +21,7 @@ import numpy as np
 
 from .. import _native
 from .._backend import backend
+from .._common.packages import package_of
 from .._common.proxy import Proxy, unwrapped
 from . import rng
 from .sketch import SCALARS, is_table, sketch
@@ -277,7 +278,7 @@ def _globals_of(namespace: dict[str, Any], names: frozenset[str] | set[str]) -> 
 
 
 def is_framework(module: Any) -> bool:
-    return not isinstance(module, str) or module.partition(".")[0] in _FRAMEWORKS
+    return not isinstance(module, str) or package_of(module) in _FRAMEWORKS
 
 
 def _of_members(kind: type, members: dict[str, Any]) -> Children:

@@ -21,6 +21,7 @@ import numpy as np
 
 from .._backend import backend
 from .._common.open_files import is_users
+from .._common.packages import package_of
 from .._native import record_opened_files
 from .wide_contents import WideContents
 
@@ -29,7 +30,7 @@ _CLOCK_TICK = 20_000_000
 # Buffered reading may go over a part of a file more than once.
 _REREAD_BYTES = 2 * io.DEFAULT_BUFFER_SIZE
 # The objects of these packages read from files that they keep open.
-_READERS = {"h5py", "lmdb", "pyarrow", "ringfeed", "sqlite3"}
+_KEEP_FILES_OPEN = {"h5py", "lmdb", "pyarrow", "ringfeed", "sqlite3"}
 # These functions open files in compiled code, and may map them, which no count of bytes would show.
 _HIDDEN_READS = {
     *("read_file", "read_image", "decode_image", "imread"),
@@ -90,19 +91,20 @@ def inodes_written_in_memory() -> set[int]:
 
 
 def _packages(contents: WideContents) -> set[str]:
-    return {kind.__module__.partition(".")[0] for kind in contents.types()}
+    return {package_of(kind.__module__) for kind in contents.types()}
 
 
 def mapped_files(contents: WideContents) -> list[str] | None:
     """The files that the data set's arrays lie in, or None if what it reads can change unseen."""
     # A reader that is named and not held is opened for each sample.
-    if contents.names & (_HIDDEN_READS | (_READERS - {"ringfeed"} - _packages(contents))):
+    if contents.names & (_HIDDEN_READS | (_KEEP_FILES_OPEN - {"ringfeed"} - _packages(contents))):
         return None
     if any(part is getattr(os, name) for part in contents.instances(type(os.stat)) for name in _PROBES):
         return None
-    for kind in contents.types():
-        if issubclass(kind, _FOREIGN_MEMORY) or kind.__module__.partition(".")[0] == "multiprocessing":
-            return None
+    if "multiprocessing" in _packages(contents) or any(
+        issubclass(kind, _FOREIGN_MEMORY) for kind in contents.types()
+    ):
+        return None
     buffers = contents.instances(mmap.mmap) + contents.instances(memoryview)
     try:
         arrays = contents.instances(np.ndarray) + [np.asarray(memoryview(buffer)) for buffer in buffers]
@@ -174,7 +176,7 @@ class _FileReads:
         read = _bytes_read()[0] - self._read
         paths = [os.path.abspath(os.fsdecode(path or ".")) for path in opened if not isinstance(path, int)]
         probed = [os.path.abspath(os.fsdecode(path)) for path in self._probed if not isinstance(path, int)]
-        held = open_files() if _READERS & _packages(contents) else []
+        held = open_files() if _KEEP_FILES_OPEN & _packages(contents) else []
         stamps = {path: _stamp(path) for path in {*paths, *probed, *held, *mapped}}
         sizes = {path: stamp[1] + min(stamp[1], _REREAD_BYTES) for path, stamp in stamps.items() if stamp}
         # A reader may go over its file several times in one batch.

@@ -6,6 +6,8 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .._common.packages import package_of
+
 VERSION_1, VERSION_2 = "torchvision.transforms", "torchvision.transforms.v2"
 _LIBRARIES = frozenset(["PIL", "datasets", "timm", "torch", "torchvision"])
 
@@ -26,7 +28,7 @@ def is_original(function: Any) -> bool:
         return False
     if function in HOOKED:
         return is_original(HOOKED[function])
-    return str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES
+    return package_of(function.__globals__.get("__name__")) in _LIBRARIES
 
 
 def has_original_methods(value: Any, names: Iterable[str]) -> bool:

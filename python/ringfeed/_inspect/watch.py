@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import backend
+from .._common.packages import package_of
 from .contents import Contents, is_entered, is_framework
 from .digest import digest, is_checked
 from .inputs import open_files
@@ -38,7 +39,17 @@ _SHORT = 1024
 _SAMPLES_FOLLOWED = 4
 _CONTAINERS = (list, tuple, dict, deque, set)
 # Reading from the compiled objects of these packages changes nothing that a later read could see.
-_READERS = {"PIL", "h5py", "lmdb", "pandas", "pyarrow", "regex", "safetensors", "scipy", "tokenizers"}
+_STATELESS_READERS = {
+    "PIL",
+    "h5py",
+    "lmdb",
+    "pandas",
+    "pyarrow",
+    "regex",
+    "safetensors",
+    "scipy",
+    "tokenizers",
+}
 
 _NATIVE_METHODS = ("method_descriptor", "wrapper_descriptor", "instancemethod", "nb_method")
 
@@ -200,7 +211,7 @@ def _is_compiled(kind: type) -> bool:
     """Whether `kind` or one of its bases comes from an extension module that is not known to keep nothing."""
     for base in kind.__mro__:
         module = base.__module__
-        if is_framework(module) or module.partition(".")[0] in _READERS:
+        if is_framework(module) or package_of(module) in _STATELESS_READERS:
             continue
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         # An extension's classes often go by the name of its package.

@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .._backend import backend
+from .._common.packages import package_of
 from .contents import Children, Contents, Part, is_framework, names_in
 
 _CACHED = type(cache(int))
@@ -40,12 +41,12 @@ class WideContents(Contents):
         if is_framework(module):
             return False
         file = getattr(sys.modules.get(module), "__file__", None) or ""
-        return module.partition(".")[0] in self._packages or not any(part in file for part in _INSTALLED)
+        return package_of(module) in self._packages or not any(part in file for part in _INSTALLED)
 
     def _children(self, path: str, part: Part) -> Children:
         value, kind = part.value, type(part.value)
         if issubclass(kind, backend.Dataset):
-            self._packages.add(kind.__module__.partition(".")[0])
+            self._packages.add(package_of(kind.__module__))
         yield from super()._children(path, part)
         if issubclass(kind, threading.local):
             yield "<local>", Part(vars(value))
@@ -96,8 +97,8 @@ class WideContents(Contents):
 
 def _package_of(value: Any) -> str:
     if type(value) is ModuleType:
-        return value.__name__.partition(".")[0]
-    return str(value.__module__).partition(".")[0] if isinstance(value, type | FunctionType) else ""
+        return package_of(value.__name__)
+    return package_of(value.__module__) if isinstance(value, type | FunctionType) else ""
 
 
 def _function_of(member: Any) -> Any:
