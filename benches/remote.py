@@ -94,7 +94,7 @@ def epochs(folder: Path, url: str) -> None:
             storage = ringfeed.Storage(folder / cache, limit)
             data = ringfeed.TarShards(f"{root}/{NAMES}", [Resize(256), CenterCrop(224)], storage=storage)
             sampler: Any = ringfeed.ShardSampler(data, shards=2) if limit else None
-            loader = ringfeed.DataLoader(data, shuffle=not limit, sampler=sampler, **OPTIONS)
+            loader: Iterable[Any] = ringfeed.DataLoader(data, shuffle=not limit, sampler=sampler, **OPTIONS)
             return (batch["label"] for batch in lazily(loader))
 
         return labels
