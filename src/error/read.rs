@@ -105,10 +105,12 @@ impl From<io::Error> for ReadError {
     }
 }
 
-/// The error keeps whose fault it is, also when a library passes it on.
+/// The error keeps whose fault it is, also if a library passes on only its kind.
 impl From<ReadError> for io::Error {
     fn from(failure: ReadError) -> Self {
-        Self::other(failure)
+        let kind =
+            failure.errno().map_or(io::ErrorKind::InvalidData, |errno| Self::from_raw_os_error(errno).kind());
+        Self::new(kind, failure)
     }
 }
 

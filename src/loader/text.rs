@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::OnError;
 use crate::error::{BoxError, Error, ErrorKind, Result, warn};
 use crate::formats::{Corpus, DocumentKind, Store, TextFiles, TextOptions, Tokenizer};
-use crate::storage::Cell;
+use crate::storage::{Cell, Storage};
 
 /// The token ids of the documents in JSON Lines (plain, gzip or zstd), Parquet or text files.
 ///
@@ -111,7 +111,7 @@ impl<'a> TextBuilder<'a> {
     }
 
     /// How URLs are reached, and where the cache is that holds the tokens.
-    pub fn storage(mut self, storage: crate::Storage) -> Self {
+    pub fn storage(mut self, storage: Storage) -> Self {
         self.options.storage = storage;
         self
     }

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Packed, Span};
 use crate::error::{Attempt, Result};
-use crate::storage::{Draft, Entry, MappedNumbers, Poll, cache_folder, open_or_write, write_footer};
+use crate::storage::{Draft, Entry, Held, MappedNumbers, Poll, cache_folder, open_or_write, write_footer};
 
 /// The number of parts that are packed together. It bounds the memory that packing takes.
 const WINDOW: usize = 1 << 18;
@@ -31,7 +31,7 @@ impl Plan {
         packed.input.hash_version(&mut hasher);
         hasher.update(format!("{} {:?}", options.length, options.end_token).as_bytes());
         let folder = cache_folder(cache, "best-fit-1")?;
-        let _held = crate::storage::Held::folder(&folder);
+        let _held = Held::folder(&folder);
         let path = folder.join(format!("{:032x}", hasher.digest128()));
         let open = || match Entry::<usize>::open(&path)? {
             Some(entry) => Ok(Some(Self { numbers: entry.map()?, spans: entry.footer })),

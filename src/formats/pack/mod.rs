@@ -14,7 +14,7 @@ pub use self::input::PackInput;
 use super::documents::{IGNORED, Id, NO_LOSS, View};
 use super::store::{Column, ColumnKind, Store};
 use crate::error::{Error, ReadError, Result};
-use crate::storage::{Cell, Files, Poll};
+use crate::storage::{Ahead, Cell, Files, Poll};
 use crate::tensor::DType;
 
 const MAX_LENGTH: usize = 1 << 26;
@@ -264,7 +264,7 @@ impl Store for Packed {
         format!("row {row}, which starts in {}", self.input.describe(document))
     }
 
-    fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut crate::storage::Ahead) {
+    fn fetch_ahead(&self, row: usize, column: usize, ahead: &mut Ahead) {
         for span in self.spans(row).into_iter().filter(|_| column == 0) {
             self.input.fetch_ahead(span.start, span.len as usize, ahead);
         }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::REMEDY;
-use super::holder::{holder, is_holder_suspended};
+use super::holder::{holder, is_holder_stuck};
 use crate::error::{Attempt, Error, Result, warn};
 
 /// How long another process may hold up this one before that is reported.
@@ -134,7 +134,7 @@ impl DraftWait {
             return false;
         }
         self.last_look = Instant::now();
-        is_holder_suspended(&self.locked)
+        is_holder_stuck(&self.locked)
     }
 }
 

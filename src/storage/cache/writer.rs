@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::REMEDY;
 use super::bounded::{Cache, EntryKind, Key};
 use super::draft::Draft;
-use super::holder::is_holder_suspended;
+use super::holder::is_holder_stuck;
 use super::ledger::{Ledger, Stored, room_for};
 use super::seal::{SEAL_BYTES, seal};
 use crate::error::{Attempt, Error, ReadError, Result};
@@ -85,7 +85,7 @@ impl<'a> EntryWriter<'a> {
             Stored::all(folder).into_iter().flatten().filter(|one| one.kind.is_none() && one.room > 0);
         drafts.any(|one| {
             is_others(&one.path.file_name().unwrap_or_default().to_string_lossy())
-                && !is_holder_suspended(&one.path)
+                && !is_holder_stuck(&one.path)
         })
     }
 

@@ -10,6 +10,7 @@ mod client;
 mod download;
 mod listing;
 mod object;
+mod reader;
 mod retry;
 mod samples;
 mod url;
@@ -24,7 +25,8 @@ use bytes::Bytes;
 #[cfg(feature = "cli")]
 pub use self::browse::PathKind;
 pub(super) use self::listing::find;
-pub use self::object::{Object, ObjectReader};
+pub use self::object::Object;
+pub use self::reader::ObjectReader;
 use self::retry::{Failure, Retry};
 pub use self::retry::{OUTAGE, impatiently};
 pub use self::samples::{RemoteFiles, RemoteFolder};

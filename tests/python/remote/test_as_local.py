@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import pickle
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -114,6 +115,23 @@ def test_every_reader_takes_a_remote_folder(store, write, scheme):
     store.bodies.clear()
     list(make(store.root_of(scheme), storage=storage))
     assert store.bodies == []
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_no_reader_blames_a_sample_for_an_outage(store, write):
+    dataset = write()("s3://bucket", storage=store.storage(cache_bytes=SMALL_CACHE, retry_for=0))
+    shutil.rmtree(".cache")
+    store.fault = lambda _: 503
+    with pytest.raises(TimeoutError, match="503"):
+        list(ringfeed.DataLoader(dataset, 3, sampler=range(len(dataset))[::-1], on_error="skip"))
+
+
+def test_the_opening_passes_over_large_members(store):
+    write_shards(shards=1, samples=40, size=200_000)
+    storage = store.storage(cache_bytes=SMALL_CACHE)
+    assert len(ringfeed.TarShards("s3://bucket", storage=storage)) == 40
+    # Only the first request asks for a long run, which is then dropped.
+    assert sum(size > 100_000 for size in store.bodies) <= 2
 
 
 def test_a_list_of_images_may_have_urls_and_a_missing_one_is_a_bad_sample(store):
