@@ -15,8 +15,9 @@ from helpers.paths import ROOT
 from helpers.processes import run
 from helpers.waiting import eventually
 
-# Quick to build, with the crate as `bin/test` has compiled it already.
-QUICK = ["--profile", "dev", "--config", "profile.dev.package.ringfeed-python.opt-level=0"]
+# Quick to build, with most of the dependencies that `bin/test` has compiled already.
+QUICK = ["--profile", "dev", "--config", "profile.dev.package.ringfeed.opt-level=0"]
+QUICK += ["--config", "profile.dev.package.ringfeed-python.opt-level=0"]
 BUILD = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "MATURIN_PEP517_ARGS": " ".join(QUICK)}
 MATURIN = Path(sys.executable).with_name("maturin")
 
