@@ -6,6 +6,7 @@ have imported already. It imports ringfeed's other modules late, because it may 
 being imported.
 """
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator
@@ -67,6 +68,7 @@ def patch(accelerator_module: ModuleType) -> None:
     _patch_shard(module.DataLoaderShard)
     _patch_dispatcher(module.DataLoaderDispatcher)
     _patch_accelerator(accelerator_module.Accelerator)
+    accelerator_module.save_accelerator_state = _with_whole_files(accelerator_module.save_accelerator_state)
 
 
 def _builder(torch_loader: Any) -> Any:
@@ -306,6 +308,28 @@ def _patch_accelerator(accelerator: Any) -> None:
         return prepared
 
     accelerator.prepare_data_loader = prepare_and_number
+
+
+def _with_whole_files(save: Any) -> Any:
+    """All ranks write a loader's state to one file at once, which can leave a mixture that does not load.
+
+    So each rank then replaces that file in one step, and the last one to do so leaves it whole.
+    """
+
+    @wraps(save)
+    def save_and_replace(*arguments: Any, **options: Any) -> Any:
+        import torch
+
+        folder, given = save(*arguments, **options), inspect.signature(save).bind(*arguments, **options)
+        for number, loader in enumerate(given.arguments["dataloaders"]):
+            if getattr(loader, "use_stateful_dataloader", False) and _is_ours(loader):
+                shared = Path(folder, f"dl_state_dict_{number}.bin" if number else "dl_state_dict.bin")
+                own = shared.with_suffix(f".rank{given.arguments['process_index']}")
+                torch.save(loader.state_dict(), own)
+                own.replace(shared)
+        return folder
+
+    return save_and_replace
 
 
 def _save_own_state(adapter: Any, name: str, _models: Any, _weights: Any, folder: str) -> None:

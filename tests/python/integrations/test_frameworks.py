@@ -181,6 +181,29 @@ def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
         assert read(f"{name}-middle") == [steps[BATCHES + 2 :] for steps in read(name)]
 
 
+def test_a_checkpoint_loads_although_the_ranks_have_written_over_each_other(monkeypatch):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def prepared():
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)
+        )
+        return accelerator, accelerator.prepare(ringfeed.DataLoader(range(6), 2))
+
+    def save_beside_another_rank(value, path, save=torch.save, **options):
+        save(value, path, **options)
+        if Path(path).name == "dl_state_dict.bin":
+            Path(path).write_bytes(Path(path).read_bytes()[100:])
+
+    accelerator, loader = prepared()
+    next(batches := iter(loader))
+    monkeypatch.setattr(torch, "save", save_beside_another_rank)
+    accelerator.save_state("checkpoint")
+    accelerator, loader = prepared()
+    accelerator.load_state("checkpoint")
+    assert_same(list(loader), list(batches))
+
+
 @pytest.mark.parametrize("length", [3, 16, 21, 26])
 def test_ringfeeds_sampler_gives_the_batches_that_accelerate_would_cut_from_it(length):
     from accelerate.data_loader import prepare_data_loader

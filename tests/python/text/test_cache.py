@@ -172,7 +172,8 @@ def test_no_thread_or_lock_is_left_even_by_the_users_own_tokenizer():
         texts = [kind(write_lines("web.jsonl", ["a b"] * 999), tokenizer) for tokenizer in (letters(), own)]
         assert {Path(name).suffix for name in pieces()} == {".own", ".rust"}
         eventually(lambda: len(os.listdir("/proc/self/task")) == threads, 10)
-        assert f" {os.getpid()} " not in Path("/proc/locks").read_text()
+        # Only the shared locks stay that keep the folders from being cleared.
+        assert f"WRITE {os.getpid()} " not in Path("/proc/locks").read_text()
     """
     run([sys.executable, "-c", "import sys; sys.modules['torch'] = None" + textwrap.dedent(program)])
 
