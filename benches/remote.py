@@ -24,7 +24,7 @@ from torchvision import transforms
 import ringfeed
 from ringfeed.transforms import CenterCrop, Resize
 
-SHARDS, PER_SHARD, DELAY, ROUNDS = 8, 1024, 0.03, 5
+SHARDS, PER_SHARD, DELAY, ROUNDS = 8, 1024, 0.03, 7
 NAMES = f"train-{{0..{SHARDS - 1}}}.tar"
 OPTIONS: dict[str, Any] = {"batch_size": 64, "num_workers": 2}
 
@@ -77,7 +77,8 @@ def epochs(folder: Path, url: str) -> None:
         def rate() -> float:
             if is_cold:
                 shutil.rmtree(folder / name, ignore_errors=True)
-                os.sync()
+            # No method pays for writing out what an earlier one has cached.
+            os.sync()
             before, start = sent(), time.perf_counter()
             labels = opened()
             opening.setdefault(name, []).append(time.perf_counter() - start)

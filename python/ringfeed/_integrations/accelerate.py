@@ -68,7 +68,8 @@ def patch(accelerator_module: ModuleType) -> None:
     _patch_shard(module.DataLoaderShard)
     _patch_dispatcher(module.DataLoaderDispatcher)
     _patch_accelerator(accelerator_module.Accelerator)
-    accelerator_module.save_accelerator_state = _with_whole_files(accelerator_module.save_accelerator_state)
+    names = vars(accelerator_module)
+    names["save_accelerator_state"] = _with_whole_files(names["save_accelerator_state"])
 
 
 def _builder(torch_loader: Any) -> Any:
