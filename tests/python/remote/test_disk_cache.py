@@ -239,7 +239,9 @@ def test_a_shuffle_by_shards_fetches_each_byte_about_once_and_has_the_local_orde
     shards = ringfeed.TarShards(f"{store.url}/part-{{00..23}}.tar", storage=storage)
     store.bodies.clear()
     batches = list(
-        ringfeed.DataLoader(shards, 4, sampler=ringfeed.ShardSampler(shards, shards=3), num_workers=2)
+        ringfeed.DataLoader(
+            shards, 4, sampler=ringfeed.ShardSampler(shards, shards=3), num_workers=2, prefetch_factor=2
+        )
     )
     assert_batches(batches, contents)
     assert sum(store.bodies) < 1.1 * data_bytes()
