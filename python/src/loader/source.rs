@@ -326,6 +326,9 @@ pub fn thrash_warning(sources: Vec<Bound<'_, Source>>, open_share: Option<f64>) 
     let need = needs.fold(None, CacheNeed::join)?;
     match open_share {
         Some(share) => need.warning_of_shards(share),
+        None if sources.iter().any(|source| source.get().0.sharding(1).is_none()) => {
+            need.warning("a sampler of your own that keeps neighbouring samples together")
+        }
         None => need.warning("`sampler=ringfeed.ShardSampler(dataset)`"),
     }
 }

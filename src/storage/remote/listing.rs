@@ -1,5 +1,6 @@
 //! From URLs with braces and wildcards to files. They are the files, in the order, that the same paths give on a disk.
 
+use std::collections::BTreeMap;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -125,13 +126,24 @@ impl Search {
         let folder = super::folder_key(&fixed.join("/"));
         let listed = self.candidates(&folder, parts)?;
         let (has_any, mut files) = (!listed.is_empty(), Vec::<Object>::new());
+        let of_folders = [parts, if parts.last() == Some(&"**") { &["*"] } else { &[] }].concat();
+        // Whether each folder that a wildcard matches holds a file of the format.
+        let mut matched = BTreeMap::<String, bool>::new();
         for Listed { key, version } in listed {
             let names = Vec::from_iter(key[folder.len()..].split('/'));
+            for (above, below) in (1..names.len()).map(|depth| names.split_at(depth)) {
+                if self.reason(&of_folders, above) == Some(Reason::Named) {
+                    *matched.entry(above.join("/")).or_default() |= self.reason(&[], below).is_some();
+                }
+            }
             let (Some(reason), Some(version)) = (self.reason(parts, &names), version) else { continue };
             let is_twin = |last: &Object| is_packed_twin(Path::new(&key), Path::new(&last.key));
             if reason == Reason::Named || !files.last().is_some_and(is_twin) {
                 files.push(Object::new(Arc::clone(&self.remote), key, version));
             }
+        }
+        if let Some((name, _)) = matched.iter().find(|(_, has_files)| !**has_files) {
+            return Err(format!("{name}: {}", self.suffixes.empty_folder()).into());
         }
         Ok((files, has_any))
     }

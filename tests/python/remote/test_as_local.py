@@ -178,7 +178,7 @@ def test_a_remote_table_cannot_name_a_file_outside_its_folder(store):
 PATTERNS = [
     "", "/", "/a", "/a/", "/*.tar", "/*", "/*/*.tar", "/**/*.tar", "/**", "/a*", "/a/**/?.tar",
     "/{b,a}/[0-1].tar", "/{a,a/0.tar}", "/a-b/*", "/odd[1].tar", "/a/x y+%41.tar", "/none", "/none*",
-    "/a/{0..2}.tar", "/.texts",
+    "/a/{0..2}.tar", "/texts",
 ]  # fmt: skip
 
 
@@ -201,7 +201,6 @@ def test_patterns_and_folders_stand_for_the_files_that_they_do_on_a_disk(store, 
     for name in names:
         write_shard(f"data/{name}.tar", [("0.txt", name.encode())])
     put("data/b/1.tar.gz", gzip.compress(Path("data/b/1.tar").read_bytes()))
-    put("data/.texts/notes.txt", b"no shard" * 100)
 
     def found(path, **options):
         try:
@@ -209,10 +208,14 @@ def test_patterns_and_folders_stand_for_the_files_that_they_do_on_a_disk(store, 
         except (FileNotFoundError, ValueError) as error:
             return type(error)
 
-    for pattern in PATTERNS:
-        assert found(store.root_of(scheme) + pattern, storage=store.storage()) == found("data" + pattern), (
-            pattern
-        )
+    def compare():
+        for pattern in PATTERNS:
+            remote = found(store.root_of(scheme) + pattern, storage=store.storage())
+            assert remote == found("data" + pattern), pattern
+
+    compare()
+    put("data/texts/notes.txt", b"no shard" * 100)
+    compare()
 
 
 def test_a_folder_with_several_splits_is_refused_as_on_a_disk(store):
