@@ -1,4 +1,4 @@
-"""ringfeed keeps a training loop fed on one Linux machine, and never loses the run.
+"""ringfeed keeps a training loop fed, and never loses the run.
 
 `DataLoader` replaces PyTorch's loader, and `VectorEnv` replaces Gymnasium's `AsyncVectorEnv`. Their workers
 write to shared memory, and are replaced when they die. `help()` on any name gives its arguments and an
@@ -13,7 +13,8 @@ from ._native import VERSION
 from ._old_pickles import OldModules
 
 __version__ = VERSION
-# `import *` leaves out `VectorEnv` and `sb3`, which need other packages, and `compile`, which Python has too.
+# `import *` leaves out `VectorEnv`, `ray` and `sb3`, which need other packages, and `compile`, which Python
+# has too.
 __all__ = [
     "Bridge",
     "DataLoader",
@@ -47,6 +48,7 @@ __all__ = [
 sys.meta_path.append(OldModules())
 
 if TYPE_CHECKING:
+    from . import ray as ray
     from . import sb3 as sb3
     from . import transforms
     from ._backend import get_worker_info
@@ -100,16 +102,16 @@ else:
         "._integrations.patch": ["Patch", "patch"],
         "._integrations.patched_loader": ["_patched_loader_class"],
         "._loader.loader": ["DataLoader"],
-        "._loader.stats": ["LoaderStats", "SlowSample", "WorkerMemory"],
+        "._loader.stats": ["LoaderStats", "NodeStats", "SlowSample", "WorkerMemory"],
         "._log.logger": ["Logger"],
         "._pool.executor": ["Pool"],
         "._pool.manager": ["WorkerDied"],
-        "._pool.status": ["PoolStatus", "WorkerStatus"],
+        "._pool.status": ["NodeStatus", "PoolStatus", "WorkerStatus"],
     }
     _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
     def __getattr__(name: str) -> object:
-        if name in ("sb3", "transforms"):
+        if name in ("ray", "sb3", "transforms"):
             return import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'ringfeed' has no attribute {name!r}")

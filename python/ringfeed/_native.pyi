@@ -83,8 +83,8 @@ def memory_budget() -> int:
 def record_opened_files(is_on: bool) -> list[str]:
     """Starts or ends the record of the files that Rust opens for samples. Returns those that it had."""
 
-def automatic_workers() -> int:
-    """The number that `num_workers="auto"` stands for."""
+def automatic_workers(cores: int) -> int:
+    """The number that `num_workers="auto"` stands for, on a rank with so many cores."""
 
 @final
 class Charge:
@@ -550,6 +550,12 @@ class Picture:
 class BatchReader:
     """A batch as it arrives."""
 
+    def __new__(
+        cls, structure: bytes, pickle: bytes | None, note: bytes, arrays: list[npt.NDArray[Any]]
+    ) -> Self:
+        """Puts together what `parts` has given, which may have been on another machine."""
+
+    def parts(self) -> tuple[bytes, bytes | None, bytes, list[npt.NDArray[Any]]]: ...
     @property
     def note(self) -> bytes: ...
     def arrays(self) -> list[npt.NDArray[Any]]:
@@ -576,6 +582,9 @@ class SlotRegistry:
 class DeathReport:
     """A job that kept killing its workers."""
 
+    def __new__(
+        cls, story: str, item: int | None, is_bad_item: bool, is_timeout: bool, stack: str | None
+    ) -> Self: ...
     @property
     def story(self) -> str:
         """A sentence with `{place}` in it."""
@@ -595,8 +604,9 @@ class DeathReport:
 class WorkerHandle:
     """A worker's side of its group."""
 
-    @property
-    def number(self) -> int: ...
+    number: int
+    """Its place in the group, unless it has been given its place among the workers of several machines."""
+
     def begin(self, item: int | None) -> None:
         """Starts the deadline anew, and puts a crash from now on down to `item`. May raise `Stopped`."""
 
@@ -621,13 +631,17 @@ class WorkerGroup:
     """A supervisor, its workers and a dispatcher. At most `window` jobs may be uncollected."""
 
     @staticmethod
-    def prefetchers(workers: tuple[int, int], window: tuple[int, int], timeout: float) -> WorkerGroup:
-        """Each pair is the number to start with, and what it may be raised to."""
+    def prefetchers(
+        workers: tuple[int, int], window: tuple[int, int], timeout: float, *, is_listed: bool = True
+    ) -> WorkerGroup:
+        """Each pair is the number at first and at most. `top` finds a group that `is_listed`."""
 
     @staticmethod
     def environments(workers: int, timeout: float) -> WorkerGroup: ...
     @staticmethod
-    def jobs(workers: int, timeout: float) -> WorkerGroup: ...
+    def jobs(workers: tuple[int, int], timeout: float, *, is_listed: bool = True) -> WorkerGroup:
+        """The pair is the number to start with, and what it may be raised to."""
+
     def fork(self, main: Callable[[WorkerHandle], None]) -> None:
         """Starts the workers. Each, and each replacement, is a copy of this process as it is now."""
 
@@ -667,6 +681,9 @@ class WorkerGroup:
     def renew_workers(self) -> bool:
         """Forgets every job, and replaces each worker. Call it until it returns true."""
 
+    def wake(self) -> None:
+        """Ends the wait of `collect` in another thread, or else its next wait."""
+
     def clear(self) -> None:
         """Forgets every job."""
 
@@ -699,6 +716,10 @@ class Scheduler:
         """Makes `tend` take another turn."""
 
     def cancel(self, job: int) -> bool: ...
+    def abort(self, job: int) -> None:
+        """Drops a job without a result, and kills the worker that is on it."""
+
+    def use_workers(self, count: int) -> None: ...
     def is_running(self, job: int) -> bool: ...
     def status(self) -> tuple[int, int, int, list[tuple[int, float, float]]]:
         """The jobs in flight, the retries, the backups, and each worker's jobs, median and p95."""

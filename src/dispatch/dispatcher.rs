@@ -237,11 +237,12 @@ impl Dispatcher {
         Ok(Some(Taken { key, input, outcome, saved }))
     }
 
-    /// Waits once for a report or the stop event. Returns whether either came.
-    pub(super) fn wait(&mut self, limit: Option<Duration>) -> bool {
+    /// Waits once for a report, the stop event or `is_called`. Returns whether any of them came.
+    pub(super) fn wait(&mut self, limit: Option<Duration>, is_called: impl Fn() -> bool) -> bool {
         self.rebalance();
         let has_reports = || self.shared.has_reports(|worker| self.queues[worker].reports.is_ready());
-        let is_woken = self.process.wait_at_most(limit.unwrap_or(Duration::MAX), has_reports);
+        let is_woken =
+            self.process.wait_at_most(limit.unwrap_or(Duration::MAX), || has_reports() || is_called());
         if !is_woken && limit.is_none() {
             // A worker that has not started its first order in a whole sleep is stuck.
             self.move_unstarted(|dispatcher, _| dispatcher.has_idle_worker());

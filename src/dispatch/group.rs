@@ -29,6 +29,8 @@ pub struct GroupSpec {
     reserve: usize,
     /// The bytes that every job is known to need.
     pub(crate) slot_size: usize,
+    /// Whether observers can find the group's board.
+    is_listed: bool,
 }
 
 impl GroupSpec {
@@ -53,6 +55,7 @@ impl GroupSpec {
             largest_window: 0,
             reserve: 0,
             slot_size: 0,
+            is_listed: true,
         }
     }
 
@@ -60,6 +63,16 @@ impl GroupSpec {
     pub fn growing_to(self, workers: usize, window: usize) -> Self {
         let reserve = workers.saturating_sub(self.workers);
         Self { workers: self.workers + reserve, reserve, largest_window: window, ..self }
+    }
+
+    /// Keeps all but the first `workers` in reserve.
+    pub fn starting_with(self, workers: usize) -> Self {
+        Self { reserve: self.workers.saturating_sub(workers), ..self }
+    }
+
+    /// Sets whether observers can find the board. Its name in `/dev/shm` stays behind if all processes are killed.
+    pub fn listed(self, is_listed: bool) -> Self {
+        Self { is_listed, ..self }
     }
 
     /// Sets how long a worker may spend on one item before it is killed and replaced.
@@ -121,7 +134,8 @@ impl WorkerGroup {
     pub fn new(spec: GroupSpec) -> Result<Self> {
         let queues = WorkerQueues::create(&spec, OWNER + 1, OWNER)?;
         let started = spec.workers - spec.reserve;
-        let board = Board::create(spec.workers, started + 1)?;
+        let create = if spec.is_listed { Board::create } else { Board::unlisted };
+        let board = create(spec.workers, started + 1)?;
         queues.processes().skip(started).for_each(|process| board.keep_in_reserve(process));
         let mut group = Self::join(spec, &queues, &ProcessHandle::new(&board, OWNER));
         group.dispatcher.loads.use_first(started);
@@ -321,10 +335,15 @@ impl WorkerGroup {
 
     /// Waits once for a report, for a short time and no longer than `limit`. Fails if the workers cannot go on.
     pub fn wait(&mut self, limit: Option<Duration>) -> Result<()> {
+        self.wait_unless(limit, || false)
+    }
+
+    /// Waits as `wait` does, but not once `is_called`. Whoever makes that true has to ring the owner's bell.
+    pub fn wait_unless(&mut self, limit: Option<Duration>, is_called: impl Fn() -> bool) -> Result<()> {
         if self.dispatcher.process().should_stop() {
             return Err(Error::new(ErrorKind::Process, "the run is stopping"));
         }
-        if self.dispatcher.wait(limit) {
+        if self.dispatcher.wait(limit, is_called) {
             return Ok(());
         }
         self.check()

@@ -204,6 +204,18 @@ impl Scheduler {
         true
     }
 
+    /// Drops a job without a result, and kills the worker that is on it.
+    pub fn abort(&mut self, job: u64) {
+        if self.records.contains_key(&job) {
+            self.end(job);
+        }
+    }
+
+    /// Has the first `count` workers take jobs, and starts those of them that are in reserve.
+    pub fn use_workers(&mut self, count: usize) {
+        self.group.use_workers(count);
+    }
+
     /// Whether a worker is on the job.
     pub fn is_running(&self, job: u64) -> bool {
         [2 * job, 2 * job + 1].into_iter().any(|key| self.group.dispatcher.running(key).is_some())

@@ -54,7 +54,7 @@ impl SharedScheduler {
     /// Makes the tending thread take another turn. Call it after leaving that thread something to do.
     pub fn wake(&self) {
         self.has_news.store(true, SeqCst);
-        self.board.ring(OWNER);
+        self.board.ring_owner();
     }
 
     /// Looks after the jobs until `turn` returns false, or fails once the workers are lost.

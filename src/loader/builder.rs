@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::batching::Batching;
 use super::policy::automatic_workers;
 use super::{LoaderState, Sampler};
+use crate::process::cores;
 
 /// The order in which batches arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,7 +82,7 @@ impl Default for LoaderBuilder {
                 world_size: 1,
             },
             rank: 0,
-            workers: automatic_workers(1),
+            workers: automatic_workers(cores(), 1),
             prefetch: 3,
             delivery: Delivery::default(),
             on_error: OnError::default(),

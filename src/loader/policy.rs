@@ -2,18 +2,17 @@
 //! workers there are by default.
 
 use crate::dispatch::DeathReport;
-use crate::process::{Cause, cores};
+use crate::process::Cause;
 
 const MAX_AUTOMATIC_WORKERS: usize = 16;
 
 pub(super) const NOT_SKIPPED: &str =
     "that is the system's failure, so nothing is skipped; go on once it is put right";
 
-/// The number of workers for a user who names none. One of this rank's cores is left to the trainer, unless
+/// The number of workers for a user who names none. One of this rank's `cores` is left to the trainer, unless
 /// that would leave fewer than `at_least` for the workers.
-pub fn automatic_workers(at_least: usize) -> usize {
-    let cores = cores();
-    (cores - 1).max(at_least.min(cores)).min(MAX_AUTOMATIC_WORKERS)
+pub fn automatic_workers(cores: usize, at_least: usize) -> usize {
+    cores.saturating_sub(1).max(at_least.min(cores)).min(MAX_AUTOMATIC_WORKERS)
 }
 
 /// The bytes that one loader may spend on more batches ahead, or on more workers. The machine's ranks share them.

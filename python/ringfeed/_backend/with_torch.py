@@ -251,10 +251,14 @@ def tensor_addresses(instances: Callable[[type], list[Any]]) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors]
 
 
+def is_shared(tensor: Any) -> bool:
+    """Whether forked processes see what is written to a tensor."""
+    return bool(tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared())
+
+
 def version_of(tensor: Any) -> int:
     """A number that grows when a tensor is changed in place, unless it is shared or being trained."""
-    is_shared = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared()
-    return 0 if is_shared or tensor.requires_grad or tensor.is_inference() else int(tensor._version)
+    return 0 if is_shared(tensor) or tensor.requires_grad or tensor.is_inference() else int(tensor._version)
 
 
 def can_pin(loader: Any) -> bool:

@@ -3,15 +3,18 @@
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._native import DeathReport
 from .pickling import Arrays, dumps, loads
-from .skipping import is_samples_fault
+from .skipping import is_samples_fault, lacks_file
 
 Pickled = tuple[bytes, Arrays]
 ExceptionParts = tuple[str, Pickled | None, list[Pickled | None], Pickled | None]
+
+node = ""
+"""The name of the node of a cluster on which this process works for another."""
 
 
 def name_of(index: Any) -> str:
@@ -60,25 +63,33 @@ class Failure:
     is_final: bool = False
     """Whether the error must not be passed over, by skipping or by asking for the next batch."""
     remark: str = ""
+    node: str = field(default_factory=lambda: node)
+    lacks_file: bool = False
 
     def __post_init__(self) -> None:
+        self.lacks_file = self.lacks_file or (bool(self.node) and lacks_file(self.error))
         self.message = self.message or _message(self.error)
         self.is_final = self.is_final or not is_samples_fault(self.error)
 
     def final(self, remark: str = "") -> "Failure":
         return replace(self, is_final=True, remark=remark)
 
+    @property
+    def _where(self) -> str:
+        return f"{self.place} on node {self.node}" if self.node else self.place
+
     def __str__(self) -> str:
-        return f"{self.place} raised {type(self.error).__name__}: {self.message}"
+        return f"{self._where} raised {type(self.error).__name__}: {self.message}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         stack = "".join(traceback.format_exception(self.error))
         parts = take_apart(self.error, dumps)
-        return _unpickle_failure, (self.place, parts, stack, self.message, self.is_final, self.remark)
+        details = self.message, self.is_final, self.remark, self.node, self.lacks_file
+        return _unpickle_failure, (self.place, parts, stack, *details)
 
     def exception(self, remark: str = "") -> Exception:
         """The exception, of its own type, saying where it was raised."""
-        error, remark = self.error, remark or self.remark
+        error, remark, place = self.error, remark or self.remark, self._where
         if isinstance(error, StopIteration):
             # It would end the trainer's loop as if the data had run out.
             error = RuntimeError()
@@ -86,12 +97,12 @@ class Failure:
         details = "".join(
             f"\n\n{part}" for part in (remark, self.stack and f"In the worker:\n{self.stack}") if part
         )
-        text = _Text(f"{self.place}: {self.message or type(self.error).__name__}{details}")
+        text = _Text(f"{place}: {self.message or type(self.error).__name__}{details}")
         with suppress(AttributeError):
             if isinstance(error, OSError) and error.strerror:
-                error.strerror = f"{self.place}: {error.strerror.removeprefix(f'{self.place}: ')}"
+                error.strerror = f"{place}: {error.strerror.removeprefix(f'{place}: ')}"
             elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
-                error.reason = f"{error.reason.removesuffix(f' in {self.place}')} in {self.place}"
+                error.reason = f"{error.reason.removesuffix(f' in {place}')} in {place}"
             elif isinstance(error, ImportError | SyntaxError):
                 error.msg = "".join(text)
             else:
@@ -99,7 +110,7 @@ class Failure:
                 if _message(error) != text:
                     error.args = arguments
         if text not in _message(error):
-            error.add_note(f"Raised on {self.place}{details}")
+            error.add_note(f"Raised on {place}{details}")
         return error
 
 

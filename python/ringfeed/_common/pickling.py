@@ -1,11 +1,13 @@
 """Pickles what a worker sends, leaving arrays and tensors out so that they go through the slot."""
 
 import io
+import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import numpy.typing as npt
@@ -47,8 +49,35 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and not _is_importable(value):
-            return _find_class, (value.__module__, value.__qualname__, id(value))
+            return reduce_visitor(value) or (_find_class, (value.__module__, value.__qualname__, id(value)))
         return reduce_array(value, self.arrays)
+
+
+_INTERPRETER = os.urandom(16).hex()
+_origins = WeakKeyDictionary[type, tuple[str, str, int]]()
+"""The module, the name and the address that each *visitor* has at home. It is a class that came by value."""
+
+
+def _process() -> str:
+    return f"{_INTERPRETER} {os.getpid()}"
+
+
+def home_of(kind: type) -> tuple[str, str, str, int]:
+    return _process(), kind.__module__, kind.__qualname__, id(kind)
+
+
+def set_visitor_state(
+    original: Callable[[type, Any], Any], home: tuple[str, str, str, int], kind: type, state: Any
+) -> None:
+    """Finishes unpickling a class with cloudpickle's `original`, and notes where it came from."""
+    if home[0] != _process():
+        original(kind, state)
+        _origins[kind] = home[1:]
+
+
+def reduce_visitor(kind: type) -> Any:
+    """Pickles a visitor as the class at its home. By value, it would replace that class's methods there."""
+    return (_find_class, _origins[kind]) if kind in _origins else None
 
 
 def is_in_band(buffer: pickle.PickleBuffer) -> bool:

@@ -17,6 +17,7 @@ _OF_THE_SAMPLE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.
 # it is all that keeps a full disk from being skipped as a bad sample.
 _OF_THE_SYSTEM = errno.EMFILE, errno.ENFILE, errno.EIO, errno.ENOMEM, errno.ESTALE, errno.ENOSPC, errno.EACCES
 _SYSTEM_TEXTS = list(map(os.strerror, _OF_THE_SYSTEM))
+_NO_FILE = os.strerror(errno.ENOENT)
 _NOT_THE_SAMPLES = (MemoryError, ConnectionError, TimeoutError, PermissionError, ImportError, NameError)
 _SEQUENCES: list[Any] = [[], (), range(0), {}, {}.values(), {}.items()]
 _SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in _SEQUENCES}
@@ -29,16 +30,31 @@ def is_samples_fault(error: BaseException) -> bool:
     except OSError:
         # No descriptor is left, which torchvision, for one, does not say.
         return False
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and not any(cause is other for other in seen):
+    chain = _chain(error)
+    for effect, cause in zip([None, *chain], chain, strict=False):
         # An error that was only being handled may be a failed import with a fallback.
-        is_handled_import = bool(seen) and isinstance(cause, ImportError) and seen[-1].__cause__ is None
+        is_handled_import = effect is not None and isinstance(cause, ImportError) and effect.__cause__ is None
         if _is_of_the_system(cause) and not is_handled_import:
             return False
-        seen.append(cause)
-        cause = cause.__cause__ or cause.__context__
     return True
+
+
+def lacks_file(error: BaseException) -> bool:
+    """Whether the error or one of its causes says that a file is not there."""
+    return any(
+        isinstance(cause, FileNotFoundError) or (isinstance(cause, RuntimeError) and _NO_FILE in str(cause))
+        for cause in _chain(error)
+    )
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error and its causes."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None:
+        if any(cause is other for other in chain):
+            break
+        chain.append(cause)
+    return chain
 
 
 def _is_of_the_system(error: BaseException) -> bool:

@@ -14,10 +14,11 @@ import numpy.typing as npt
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from .._common.bootstrap import start
+from .._common.cores import cores
 from .._common.failure import Failure
 from .._common.pickling import NestedPickle
 from .._common.warning import warn
-from .._native import EnvClient, WorkerGroup, cores
+from .._native import EnvClient, WorkerGroup
 from .env_fns import separate
 from .global_generators import Origin
 from .spaces import Codec

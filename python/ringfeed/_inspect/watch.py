@@ -54,6 +54,19 @@ _STATELESS_READERS = {
 _NATIVE_METHODS = ("method_descriptor", "wrapper_descriptor", "instancemethod", "nb_method")
 
 
+_left_out: set[str] = set()
+
+
+def _surroundings() -> set[str]:
+    """The process's open files and environment, in which a `worker_init_fn` may have left its mark."""
+    return {*open_files(), *(f"{name}={value}" for name, value in os.environ.items())}
+
+
+def leave_out_surroundings() -> None:
+    """Makes only later changes to the surroundings count. Those of two machines never start alike."""
+    _left_out.update(_surroundings())
+
+
 class _Seen(NamedTuple):
     """What one look has found."""
 
@@ -125,7 +138,7 @@ class Watch:
             )
         ]
         summaries = list(map(summary, self._large))
-        return digest((marks, self.contents.plain, made, summaries, sorted(open_files()), dict(os.environ)))
+        return digest((marks, self.contents.plain, made, summaries, sorted(_surroundings() ^ _left_out)))
 
     def _add(self, value: Any) -> None:
         kind = type(value)

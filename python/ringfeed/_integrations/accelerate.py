@@ -61,7 +61,11 @@ def patch(accelerator_module: ModuleType) -> None:
     sharding, skipping = module.BatchSamplerShard, module.SkipBatchSampler
     sharding._ringfeed_batching, skipping._ringfeed_batching = _sharded, _skipping
     module._PYTORCH_DATALOADER_KWARGS.update(
-        _ringfeed_options=None, _ringfeed_compiles=False, _ringfeed_serial=0, _ringfeed_automatic=None
+        _ringfeed_options=None,
+        _ringfeed_compiles=False,
+        _ringfeed_serial=0,
+        _ringfeed_automatic=None,
+        _ringfeed_engine=None,
     )
     module.DataLoader = _builder(module.DataLoader)
     _patch_adapter(module.DataLoaderAdapter)
@@ -80,11 +84,12 @@ def _builder(torch_loader: Any) -> Any:
             own = options.pop("_ringfeed_options", None)
             compiles = options.pop("_ringfeed_compiles", False)
             automatic = options.pop("_ringfeed_automatic", None) or {}
+            engine: Any = options.pop("_ringfeed_engine", None) or "local"
             options.pop("_ringfeed_serial", None)
             if own is not None:
                 from .._loader.loader import DataLoader
 
-                loader: Any = DataLoader(*arguments, **(options | automatic | asdict(own)))
+                loader: Any = DataLoader(*arguments, **(options | automatic | asdict(own)), engine=engine)
                 loader._ringfeed_compiles = compiles
                 return loader
             return (torch_loader if cls is stand_in else super().__call__)(*arguments, **options)
@@ -186,9 +191,7 @@ def _patch_adapter(adapter: Any) -> None:
         if options.get("_ringfeed_options") is None and (settings := settings_in_force()):
             options.update(_ringfeed_options=settings.options, _ringfeed_compiles=settings.compiles)
         if options.get("_ringfeed_options") is None:
-            options.pop("_ringfeed_options", None)
-            options.pop("_ringfeed_compiles", None)
-            options.pop("_ringfeed_automatic", None)
+            options = {name: value for name, value in options.items() if not name.startswith("_ringfeed_")}
             make(self, dataset, use_stateful_dataloader, **options)
         else:
             make(self, dataset, False, **options)

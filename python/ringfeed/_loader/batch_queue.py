@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .._backend import backend
+from .._common.engine import RemoteEngine
 from .._common.failure import Failure
 from .._native import SlotRegistry, Stage, collate, staged
 from .config import LoaderConfig
@@ -52,6 +53,7 @@ class QueueContext:
     """The backend's `DeviceCopier`, if batches are delivered on a device."""
     grows_window: bool
     tunes_workers: bool
+    engine: RemoteEngine | None
 
     def __post_init__(self) -> None:
         self.is_default = backend.is_default(self.config.collate_fn)

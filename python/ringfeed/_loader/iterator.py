@@ -54,6 +54,7 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
         process_group=backend.rank_and_world(),
         compiles=type(loader.dataset) is CompiledDataset or getattr(loader, "_ringfeed_compiles", False),
     )
+    engine = loader._ringfeed_engine
     device = getattr(loader, "_ringfeed_device", None)
     copier = None if device is None else backend.DeviceCopier(device)
     pins = backend.can_pin(loader) or bool(copier and copier.wants_pinned)
@@ -66,7 +67,8 @@ def _context_of(loader: Any, samplers: Samplers) -> QueueContext:
         backend.slot_registry(getpid()) if pins and loader.pin_memory == "slots" else None,
         copier,
         grows_window="prefetch_factor" in loader._ringfeed_automatic,
-        tunes_workers="num_workers" in loader._ringfeed_automatic,
+        tunes_workers="num_workers" in loader._ringfeed_automatic and not engine,
+        engine=engine,
     )
 
 
@@ -335,7 +337,9 @@ class BatchIterator(backend.Iterator):
             queue = WorkerMapQueue(context, progress, workers, seeds, this_round)
         else:
             queue = WorkerStreamQueue(context, progress, *self._ensure_workers(seeds, 0))
-        self._monitor = LoaderMonitor(self._workers.group if self._workers else None, self._remedies)
+        self._monitor = (
+            self._workers.monitor(self._remedies) if self._workers else LoaderMonitor(None, self._remedies)
+        )
         self._epochs_begun = self._samplers.epoch(), self._datasets.epoch()
         world = world_size(self._samplers) or 1
         self._epoch = Epoch(seeds, progress, own_rank(), world, sampler_epoch, dataset_epoch)
@@ -346,14 +350,15 @@ class BatchIterator(backend.Iterator):
         context, workers = self._context, self._workers
         if workers is None or workers.seeds.base != seeds.base or not workers.is_usable():
             self._drop_workers()
-            context.config.prepare()
+            if not context.engine:
+                context.config.prepare()
             if self._persists:
                 self._updates = Updates(context.config.contents(), is_iterable=context.config.is_iterable)
             window = max((context.prefetch + 1) * context.config.workers, backlog)
             launch = Launch(context.config, seeds)
             common = launch, self._start_context, window, self._timeout
             self._workers = workers = (
-                Workers(*common, context.tracker.recorder)
+                Workers(*common, context.tracker)
                 if context.config.is_iterable
                 else MapWorkers(*common, context, self._samplers if self._persists else None)
             )

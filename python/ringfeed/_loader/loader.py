@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from .._backend import backend
+from .._common.cores import cores
+from .._common.engine import EngineArgument, RemoteEngine, remote_engine
 from .._common.proxy import unwrapped
 from .._common.public import public
 from .._datasets.batching import batching_of
@@ -12,8 +14,9 @@ from .._datasets.mix import Mix
 from .._datasets.mix_samplers import check_reaches_all
 from .._datasets.source import Source, own_sampler
 from .._inspect.digest import digest
+from .._inspect.ranks import rank_and_world
 from .._inspect.samplers import Samplers
-from .._native import automatic_workers
+from .._native import MAX_WORKERS, automatic_workers
 from .config import Seeds, contents_of
 from .iterator import BatchIterator
 from .migration import upgraded_pickle
@@ -22,6 +25,25 @@ from .state import LoaderParts, Pending, StateTracker
 from .stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+def _check_remote(dataset: Any, workers: int | str) -> None:
+    if backend.is_iterable(dataset):
+        raise ValueError(
+            'engine="ray" needs a map-style data set. Each worker of an iterable has a position of its own, '
+            "so no other node could make its batches again; use local workers, or give the data set an index"
+        )
+    if not workers:
+        raise ValueError(
+            'engine="ray" needs num_workers, which is the number of workers on all nodes together'
+        )
+
+
+def _automatic_workers(engine: RemoteEngine | None) -> int:
+    if not engine:
+        return automatic_workers(cores())
+    _, world = rank_and_world() or (0, 1)
+    return min(max(1, engine._fitting() // world), MAX_WORKERS)
 
 
 @public
@@ -62,6 +84,8 @@ class DataLoader(backend.Loader[T_co]):
         allow_duplicates: Whether an iterable may give every worker the same records.
         device: Where the batches' tensors are delivered, such as "cuda". They are pinned, and copied ahead on
             a stream of their own.
+        engine: Where the workers run. "ray" or a `ringfeed.ray.Engine` puts those of a map-style data set on
+            the nodes of a Ray cluster, and "auto" is then this rank's share of what fits there.
 
     Example:
         >>> loader = ringfeed.DataLoader(range(6), batch_size=2, num_workers=2)
@@ -74,6 +98,8 @@ class DataLoader(backend.Loader[T_co]):
     """
 
     device: Any = None
+    engine: Any = "local"
+    _ringfeed_engine: RemoteEngine | None = None
 
     def __init__(
         self,
@@ -101,11 +127,15 @@ class DataLoader(backend.Loader[T_co]):
         on_mismatch: OnMismatch = "raise",
         allow_duplicates: bool = False,
         device: Any = None,
+        engine: EngineArgument = "local",
     ) -> None:
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f'num_workers should be a number or "auto", but got {num_workers!r}')
         if isinstance(pin_memory, str) and pin_memory != "slots":
             raise ValueError(f'pin_memory should be True, False or "slots", but got {pin_memory!r}')
+        if remote := remote_engine(engine):
+            _check_remote(dataset, num_workers)
+            self._ringfeed_engine, self.engine = remote, engine
         options = Options(on_error, max_skipped, on_mismatch, allow_duplicates, snapshot_every_n_steps)
         own = (
             own_sampler(dataset, generator) if shuffle and sampler is None and batch_sampler is None else None
@@ -116,7 +146,7 @@ class DataLoader(backend.Loader[T_co]):
             shuffle=None if own else shuffle,
             sampler=own or sampler,
             batch_sampler=batch_sampler,
-            num_workers=automatic_workers() if isinstance(num_workers, str) else num_workers,
+            num_workers=_automatic_workers(remote) if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,  # type: ignore[arg-type]
             drop_last=drop_last,
@@ -171,6 +201,11 @@ class DataLoader(backend.Loader[T_co]):
     def _ringfeed_options(self) -> Options:
         """Accelerate passes this on to the loader that it builds."""
         return Options.of(self)
+
+    def check_worker_number_rationality(self) -> None:
+        """Gives PyTorch's warning of more workers than cores, unless the workers run on other machines."""
+        if not self._ringfeed_engine:
+            super().check_worker_number_rationality()
 
     def __iter__(self) -> BatchIterator:
         if not (self.persistent_workers and self.num_workers > 0):

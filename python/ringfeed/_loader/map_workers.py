@@ -31,7 +31,13 @@ class MapWorkers(Workers):
         config, pace, recorder = launch.config, context.tracker.pace, context.tracker.recorder
         count = most_workers(config.workers) if context.tunes_workers else config.workers
         most = max(window, largest_window(count))
-        super().__init__(launch, start_context, window, timeout, recorder, (count, most))
+        super().__init__(
+            launch, start_context, window, timeout, context.tracker, (count, most), context.engine
+        )
+        if context.engine:
+            # A guess is checked against the files on this machine.
+            persistent_samplers = None
+            pace.become_remote()
         self._count, self._pace = config.workers, pace
         is_eager = persistent_samplers is not None or context.tunes_workers
         self.placement = Placement(config, pace, in_order=context.in_order, is_eager=is_eager)

@@ -6,9 +6,10 @@ from itertools import islice
 from typing import Any
 
 from .._backend import backend
+from .._common.cores import cores
 from .._common.pickling import loads
 from .._common.skipping import is_samples_fault
-from .._native import BatchReader, cores
+from .._native import BatchReader
 from .batch_queue import QueueContext, Raise
 
 _AHEAD = 4

@@ -26,8 +26,14 @@ class Pace:
     """The memory of the workers that "auto" has added, which the window cannot have."""
     batch_seconds: float = 0.0
     """A moving mean of the time that a worker takes for a batch."""
+    travel: float = 0.0
+    """The seconds that a batch counts for beyond its worker's."""
+
+    def become_remote(self) -> None:
+        """A batch from another machine is always worth watching and moving."""
+        self.excess, self.is_slow, self.travel = _MOST_EXCESS, True, SLOW
 
     def add(self, seconds: float, workers: int) -> None:
-        self.excess = min(max(self.excess + seconds - SLOW, 0.0), _MOST_EXCESS)
+        self.excess = min(max(self.excess + seconds + self.travel - SLOW, 0.0), _MOST_EXCESS)
         self.is_slow = self.excess > (0 if self.is_slow else min(_SLOW_ENOUGH * workers, _MOST_EXCESS / 2))
         self.batch_seconds += (seconds - self.batch_seconds) / (8 if self.batch_seconds else 1)

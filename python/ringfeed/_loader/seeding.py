@@ -9,7 +9,7 @@ import mmap
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -44,11 +44,15 @@ def _is_shuffle(value: Any, before: Any) -> bool:
 
 
 class Roots:
-    """What `worker_init_fn` has seeded in worker 0. It is made before the fork, and all workers share it."""
+    """What `worker_init_fn` has seeded in worker 0. All workers on a machine share it."""
 
-    def __init__(self) -> None:
-        # For each name, 0 or 1 + its root. The last word is 1 once the others are final.
-        self._words = memoryview(mmap.mmap(-1, 8 * (len(_NAMES) + 1))).cast("Q")
+    BYTES = 8 * (len(_NAMES) + 1)
+
+    def __init__(self, path: str | None = None) -> None:
+        """It lies in the file at `path`. With none, it has to be made before the fork."""
+        with open(path, "r+b") if path else nullcontext() as file:
+            # For each name, 0 or 1 + its root. The last word is 1 once the others are final.
+            self._words = memoryview(mmap.mmap(file.fileno() if file else -1, self.BYTES)).cast("Q")
 
     def publish(self, roots: dict[str, int]) -> None:
         if self._words[-1]:
@@ -58,9 +62,14 @@ class Roots:
         self._words[-1] = 1
 
     def wait(self, handle: WorkerHandle) -> dict[str, int]:
-        while not self._words[-1]:
+        while (roots := self.published()) is None:
             handle.begin(None)
             time.sleep(0.0005)
+        return roots
+
+    def published(self) -> dict[str, int] | None:
+        if not self._words[-1]:
+            return None
         return {name: word - 1 for name, word in zip(_NAMES, self._words, strict=False) if word}
 
 

@@ -76,6 +76,8 @@ class StateTracker:
         """The names of skipped samples, each with whether it kills its worker."""
         self.recorder, self.pace = StatsRecorder(), Pace()
         self.has_warned_of_cache = False
+        self.shipment: Any = None
+        """The data set as it was last sent to other machines."""
 
     def skip(self, name: str, message: str, budget: int, *, is_fatal: bool = False) -> bool:
         """Charges a bad sample to the budget. Returns false if that is spent."""

@@ -45,6 +45,15 @@ class WorkerMemory(NamedTuple):
 
 
 @public
+class NodeStats(NamedTuple):
+    """A node of a cluster, the number of batches that it has made, and its workers."""
+
+    name: str
+    batches: int
+    workers: tuple[WorkerMemory, ...]
+
+
+@public
 @dataclass(frozen=True, kw_only=True)
 class LoaderStats:
     """What `DataLoader.stats()` returns. Printing it gives a short report.
@@ -64,6 +73,8 @@ class LoaderStats:
             bottleneck and Rust could take over some of its steps.
         window: How many batches the workers of a map-style data set may now be ahead, or None.
         working: How many of those workers now take jobs, or None. The others are parked.
+        nodes: Under `engine="ray"`, each node's `name`, the `batches` that its present workers and those
+            they replaced have made, and its `workers`.
 
     Example:
         >>> loader = ringfeed.DataLoader(range(6), batch_size=2)
@@ -86,6 +97,7 @@ class LoaderStats:
     advice: str | None = None
     window: int | None = None
     working: int | None = None
+    nodes: tuple[NodeStats, ...] = ()
 
     def __str__(self) -> str:
         if not self.batches:
@@ -96,7 +108,12 @@ class LoaderStats:
             f"waits over {self.batches} batches: {waits}; first batch {self.first_batch * 1000:.0f} ms",
             "slowest: " + ", ".join(f"{name} {seconds * 1000:.2f} ms" for name, seconds in self.slowest[:3]),
         ]
-        for worker, (pid, rss, private) in enumerate(self.workers):
+        for name, batches, workers in self.nodes:
+            size = sum(worker.private or 0 for worker in workers) / 1e6
+            lines.append(
+                f"node {name}: {batches} batches, {len(workers)} workers with {size:.0f} MB of their own"
+            )
+        for worker, (pid, rss, private) in enumerate(() if self.nodes else self.workers):
             own = "" if private is None else f", {private / 1e6:.0f} MB of it private"
             lines.append(f"worker {worker} (process {pid}): {rss / 1e6:.0f} MB{own}")
         if self.window:
@@ -109,7 +126,8 @@ class StatsRecorder:
     """Gathers the figures of `LoaderStats`."""
 
     def __init__(self) -> None:
-        self.group: WorkerGroup | None = None
+        self.group: Any = None
+        """A `WorkerGroup`, or what stands for one."""
         self.window: Window | None = None
         self.remedies: list[str] = []
         self.slow_enough = 0.0
@@ -120,6 +138,7 @@ class StatsRecorder:
         self._waited = self._worked = self._first = 0.0
         self._returned: float | None = None
         self._last_memory: tuple[WorkerMemory, ...] = ()
+        self._last_nodes: tuple[NodeStats, ...] = ()
 
     def start_epoch(self) -> None:
         self._returned = None
@@ -140,15 +159,16 @@ class StatsRecorder:
         if len(self._slowest) == _SLOWEST_KEPT:
             self.slow_enough = min(self._slowest.values())
 
-    def keep_figures_of(self, group: WorkerGroup) -> None:
+    def keep_figures_of(self, group: Any) -> None:
         """Keeps the figures of workers that are about to end."""
         self._restarts += group.restarts()
         if group is self.group:
             # Private memory takes a walk through the page tables, which every epoch would pay for.
-            self.group, self._last_memory = None, _memory(group, "status")
+            self.group, self._last_memory = None, memory_of(group, "status")
+            self._last_nodes = _nodes(group)
 
     def private_bytes_of_a_worker(self) -> int:
-        first = _memory(self.group, "smaps_rollup", 1) if self.group else ()
+        first = memory_of(self.group, "smaps_rollup", 1) if self.group else ()
         return sum(worker.private or 0 for worker in first)
 
     def stats(self, skipped: Iterable[str]) -> LoaderStats:
@@ -164,11 +184,12 @@ class StatsRecorder:
             wait_p99=p99,
             first_batch=self._first,
             slowest=tuple(map(SlowSample._make, self._slowest.items())),
-            workers=_memory(group, "smaps_rollup") if group else self._last_memory,
+            workers=memory_of(group, "smaps_rollup") if group else self._last_memory,
             restarts=self._restarts + (group.restarts() if group else 0),
             skipped=tuple(skipped),
             advice=_COMPILE if fraction > _STARVED and "compile" in self.remedies else None,
             window=self.window.size() - 1 if self.window else None,
+            nodes=_nodes(group) if group else self._last_nodes,
             working=self.window.workers if self.window else None,
         )
 
@@ -203,7 +224,13 @@ def remedies(loader: Any, config: LoaderConfig) -> list[str]:
     return [name for name, is_open in applies.items() if is_open]
 
 
-def _memory(group: WorkerGroup, file: str, most: int | None = None) -> tuple[WorkerMemory, ...]:
+def _nodes(group: Any) -> tuple[NodeStats, ...]:
+    return () if type(group) is WorkerGroup else group.nodes()
+
+
+def memory_of(group: Any, file: str, most: int | None = None) -> tuple[WorkerMemory, ...]:
+    if type(group) is not WorkerGroup:
+        return tuple(worker for node in _nodes(group) for worker in node.workers)
     found = []
     for pid in list(filter(None, group.pids()))[:most]:
         with suppress(OSError):

@@ -10,7 +10,8 @@ from math import ceil
 from statistics import fmean, median
 from time import perf_counter, process_time
 
-from .._native import cores, memory_budget
+from .._common.cores import cores
+from .._native import memory_budget
 from .pace import Pace
 from .stats import StatsRecorder
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from .._backend import backend
 from .._common.failure import death_error, describe_death, name_of
-from .._common.pickling import NestedPickle
 from .._inspect.inputs import are_unchanged
 from .._native import UNNAMED, BatchReader, DeathReport
 from .batch_queue import END, OMITTED, QueueContext, Raise
@@ -150,11 +149,10 @@ class WorkerMapQueue(MapQueue):
 
     def _send(self, key: int, job: tuple[Any, ...]) -> None:
         index = job[2]
-        if self._is_cached:
+        if self._is_cached and not self._workers.is_remote:
             self._fetch_ahead(index)
         is_plain = type(index[0] if type(index) is list and index else index) is int
-        # Plain pickling would send the whole tensor that an index is a view of.
-        pickled = pickle.dumps(job if is_plain else NestedPickle(job))
+        pickled = pickle.dumps(job) if is_plain else self._workers.pickled(job)
         worker, first_jobs = self._placement.worker_for(job[1]), self._workers.first_jobs
         if worker not in first_jobs and worker is not None:
             first_jobs[worker] = key, pickled

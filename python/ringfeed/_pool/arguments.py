@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .._common.failure import Pickled
-from .worker import Call
+from .packer import Call
 
 SMALL_BYTES = 1 << 10
 """A pickle of this size with no arrays takes less memory than its future, and needs no `Arguments`."""

@@ -13,8 +13,10 @@ from multiprocessing.context import BaseContext
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
+from .._common.cores import cores
+from .._common.engine import EngineArgument, remote_engine
 from .._common.public import public
-from .._native import MAX_WORKERS, cores
+from .._native import MAX_WORKERS
 from .chunk import ForEach, results_of
 from .manager import Manager, PoolOptions, shut_down
 from .status import PoolStatus
@@ -41,6 +43,8 @@ class Pool(Executor):
             slower of the two is killed.
         on_status: Is called with a `PoolStatus` while there are jobs.
         status_every: The seconds between two calls of `on_status`.
+        engine: Where the workers run. "ray" or a `ringfeed.ray.Engine` puts them on the nodes of a Ray
+            cluster, and by default there are then as many as fit, also on nodes that join later.
 
     Example:
         >>> with ringfeed.Pool(2, deadline=600) as pool:
@@ -63,12 +67,16 @@ class Pool(Executor):
         backups: bool = False,
         on_status: Callable[[PoolStatus], object] | None = None,
         status_every: float = 10.0,
+        engine: EngineArgument = "local",
     ) -> None:
-        workers = min(cores(), MAX_WORKERS) if max_workers is None else operator.index(max_workers)
+        remote = remote_engine(engine)
+        room = remote._fitting() if remote else cores()
+        workers = min(room, MAX_WORKERS) if max_workers is None else operator.index(max_workers)
         for is_right, problem in [
             (1 <= workers <= MAX_WORKERS, f"max_workers must be 1 to {MAX_WORKERS}"),
             (deadline is None or deadline > 0, "deadline must be above zero"),
             (deadline is None or not threads, "a deadline needs processes: a thread cannot be killed"),
+            (not (threads and remote), "threads run on this machine, and cannot have another engine"),
             (0 <= operator.index(retries) < 2**32, "retries must be 0 or more"),
             (status_every > 0, "status_every must be above zero"),
         ]:
@@ -80,7 +88,17 @@ class Pool(Executor):
         method = (context or multiprocessing).get_start_method(allow_none=True) or "fork"
         start = initializer and partial(initializer, *initargs)
         self._options = PoolOptions(
-            workers, threads, method, start, deadline or 0, retries, backups, on_status, status_every
+            workers,
+            threads,
+            method,
+            start,
+            deadline or 0,
+            retries,
+            backups,
+            on_status,
+            status_every,
+            remote,
+            max_workers is None,
         )
         self._max_workers, self._pid, self._is_shut = workers, os.getpid(), False
         self._starting = threading.Lock()

@@ -21,14 +21,16 @@ from typing import Any
 
 from .. import _native
 from .._common.bootstrap import start
+from .._common.engine import RemoteEngine
 from .._common.failure import Pickled
 from .._common.pickling import Arrays, loads
 from .._common.public import public
 from .._common.warning import warn
 from .arguments import SMALL_BYTES, Arguments, Budget
 from .chunk import Chunk, ForEach, Outcome, Rest, outcome_of
+from .packer import Call, Packer, contiguous
 from .status import PoolStatus, WorkerStatus
-from .worker import Call, JobWorker, Packer, Raised, WorkerSetup, contiguous
+from .worker import JobWorker, Raised, WorkerSetup
 
 
 @public
@@ -68,6 +70,9 @@ class PoolOptions:
     backups: bool
     on_status: Callable[[PoolStatus], object] | None
     status_every: float
+    engine: RemoteEngine | None
+    fills_cluster: bool
+    """Whether the user has left the number of workers open."""
 
 
 class Job(Future[Any]):
@@ -109,23 +114,31 @@ class Manager:
         self._is_abandoned = False
         self._reported = time.monotonic()
 
-        group = _native.WorkerGroup.jobs(options.workers, options.deadline)
         # A spawned worker has the main module only if it can import it.
         is_shared = options.start_method == "fork" or hasattr(sys.modules["__main__"], "__file__")
-        setup = WorkerSetup("__main__" if is_shared else None, options.initializer)
+        setup = WorkerSetup("__main__" if is_shared and not options.engine else None, options.initializer)
         self._packer = Packer(setup.main, options.initializer is not None)
         # Whoever pickles takes one of these out, since several threads may submit at once.
         self._free_packers = [self._packer.twin()]
         self._budget = Budget()
-        self._relay = None if options.has_threads else start(group, JobWorker, setup, options.start_method)
-        handles = [group.worker(number) for number in range(options.workers if options.has_threads else 0)]
-        self.scheduler = _native.Scheduler(group, options.retries, options.backups)
-        for handle in handles:
-            name = f"ringfeed-worker-{handle.number}"
-            threading.Thread(target=self._work, args=(handle,), name=name, daemon=True).start()
+        self._relay: Any = None
+        self.scheduler: _native.Scheduler = (
+            options.engine._scheduler(options) if options.engine else self._start_here(setup)
+        )
         self._thread = threading.Thread(target=self._tend, name="ringfeed-pool", daemon=True)
         self._thread.start()
         _MANAGERS.add(self)
+
+    def _start_here(self, setup: WorkerSetup) -> _native.Scheduler:
+        options = self._options
+        group = _native.WorkerGroup.jobs((options.workers, options.workers), options.deadline)
+        self._relay = None if options.has_threads else start(group, JobWorker, setup, options.start_method)
+        handles = [group.worker(number) for number in range(options.workers if options.has_threads else 0)]
+        scheduler = _native.Scheduler(group, options.retries, options.backups)
+        for handle in handles:
+            name = f"ringfeed-worker-{handle.number}"
+            threading.Thread(target=self._work, args=(handle,), name=name, daemon=True).start()
+        return scheduler
 
     def submit(self, call: Call) -> Job:
         job = Job()
@@ -190,7 +203,8 @@ class Manager:
         in_flight, retries, backups, workers = self.scheduler.status()
         submitted, unfinished = self._submitted, len(self._open)
         counts = submitted, max(0, submitted - unfinished), in_flight, retries, backups
-        return PoolStatus(*counts, tuple(WorkerStatus(*worker) for worker in workers))
+        nodes = self.scheduler.nodes() if self._options.engine else ()  # type: ignore[attr-defined]
+        return PoolStatus(*counts, tuple(WorkerStatus(*worker) for worker in workers), nodes)
 
     def close(self, *, cancel: bool = False, abandon: bool = False) -> None:
         self._refusal = self._refusal or shut_down

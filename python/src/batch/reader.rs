@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList};
-use ringfeed::internals::{Lease, decode};
+use pyo3::types::{PyBytes, PyList, PyTuple};
+use ringfeed::internals::{Lease, decode, encode};
 
 use super::cuda::SlotRegistry;
 use super::structure::{Field, Node, build};
@@ -143,6 +143,27 @@ impl Sealed {
 
 #[pymethods]
 impl BatchReader {
+    #[new]
+    fn from_parts(
+        structure: &[u8],
+        pickle: Option<Py<PyBytes>>,
+        note: Py<PyBytes>,
+        arrays: Vec<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let nodes = decode(structure).map_err(raised)?;
+        Ok(Self {
+            contents: Mutex::new(Contents::Unsealed(Arc::new(Unsealed { nodes, arrays }))),
+            pickle,
+            note,
+        })
+    }
+
+    fn parts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let (unsealed, mut structure) = (self.unsealed(py, None)?, Vec::new());
+        encode(&unsealed.nodes, &mut structure).map_err(raised)?;
+        (PyBytes::new(py, &structure), &self.pickle, &self.note, &unsealed.arrays).into_pyobject(py)
+    }
+
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         PyList::new(py, &self.unsealed(py, None)?.arrays)
     }

@@ -114,6 +114,14 @@ impl Scheduler {
         self.0.with(|scheduler| scheduler.cancel(job)).unwrap_or(false)
     }
 
+    fn abort(&self, job: u64) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.abort(job)).map_err(raised)
+    }
+
+    fn use_workers(&self, count: usize) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.use_workers(count)).map_err(raised)
+    }
+
     fn is_running(&self, job: u64) -> bool {
         self.0.with(|scheduler| scheduler.is_running(job)).unwrap_or(false)
     }

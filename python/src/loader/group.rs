@@ -3,8 +3,8 @@
 //! No method runs a Python signal handler. Each wait is one short sleep, after which Python runs them
 //! between two calls, when its own state is consistent.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -36,6 +36,8 @@ pub struct WorkerGroup {
     group: Mutex<Option<internals::WorkerGroup>>,
     /// The bytes of the largest result so far.
     largest: AtomicUsize,
+    /// Whether another thread has called `wake` since the last wait.
+    is_called: AtomicBool,
 }
 
 #[pyclass(frozen, get_all, module = "ringfeed._native")]
@@ -45,6 +47,20 @@ pub struct DeathReport {
     is_bad_item: bool,
     is_timeout: bool,
     stack: Option<String>,
+}
+
+#[pymethods]
+impl DeathReport {
+    #[new]
+    fn new(
+        story: String,
+        item: Option<u64>,
+        is_bad_item: bool,
+        is_timeout: bool,
+        stack: Option<String>,
+    ) -> Self {
+        Self { story, item, is_bad_item, is_timeout, stack }
+    }
 }
 
 impl From<internals::DeathReport> for DeathReport {
@@ -69,6 +85,7 @@ impl WorkerGroup {
             fork_guard: ForkGuard::here(),
             group: Mutex::new(Some(group)),
             largest: AtomicUsize::new(0),
+            is_called: AtomicBool::new(false),
         })
     }
 
@@ -109,7 +126,7 @@ unsafe fn body<'a>(
     Box::new(move |worker| {
         // SAFETY: passed on to the caller. Each worker calls its body once.
         unsafe { revive() };
-        main.call1((WorkerHandle(worker),)).map_err(broken)?;
+        main.call1((WorkerHandle::new(worker),)).map_err(broken)?;
         Ok(())
     })
 }
@@ -117,9 +134,15 @@ unsafe fn body<'a>(
 #[pymethods]
 impl WorkerGroup {
     #[staticmethod]
-    fn prefetchers(workers: (usize, usize), window: (usize, usize), timeout: f64) -> PyResult<Self> {
+    #[pyo3(signature = (workers, window, timeout, *, is_listed = true))]
+    fn prefetchers(
+        workers: (usize, usize),
+        window: (usize, usize),
+        timeout: f64,
+        is_listed: bool,
+    ) -> PyResult<Self> {
         let spec = GroupSpec::prefetchers(workers.0, window.0, "sample").growing_to(workers.1, window.1);
-        let group = Self::new(spec, timeout)?;
+        let group = Self::new(spec.listed(is_listed), timeout)?;
         super::monitor::describe(&group.board);
         Ok(group)
     }
@@ -130,8 +153,12 @@ impl WorkerGroup {
     }
 
     #[staticmethod]
-    fn jobs(workers: usize, timeout: f64) -> PyResult<Self> {
-        Self::new(GroupSpec::jobs(workers).map_err(raised)?, timeout)
+    #[pyo3(signature = (workers, timeout, *, is_listed = true))]
+    fn jobs(workers: (usize, usize), timeout: f64, is_listed: bool) -> PyResult<Self> {
+        Self::new(
+            GroupSpec::jobs(workers.1).map_err(raised)?.starting_with(workers.0).listed(is_listed),
+            timeout,
+        )
     }
 
     fn fork(&self, main: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -147,7 +174,7 @@ impl WorkerGroup {
     }
 
     fn worker(&self, number: usize) -> PyResult<WorkerHandle> {
-        self.with(|group| Ok(WorkerHandle(group.worker(number))))
+        self.with(|group| Ok(WorkerHandle::new(group.worker(number))))
     }
 
     fn relay_order(&self) -> PyResult<Vec<u8>> {
@@ -174,7 +201,11 @@ impl WorkerGroup {
         let mut taken = self.with(|group| take_all(group, &mut outcomes));
         if should_wait && outcomes.is_empty() && taken.is_ok() {
             taken = py.detach(|| {
-                self.with(|group| group.wait(limit).and_then(|()| take_all(group, &mut outcomes)))
+                self.with(|group| {
+                    group.wait_unless(limit, || self.is_called.load(SeqCst))?;
+                    self.is_called.store(false, SeqCst);
+                    take_all(group, &mut outcomes)
+                })
             });
         }
         for (key, outcome) in outcomes {
@@ -189,6 +220,11 @@ impl WorkerGroup {
         }
         taken?;
         self.with(internals::WorkerGroup::notice)
+    }
+
+    fn wake(&self) {
+        self.is_called.store(true, SeqCst);
+        self.board.ring_owner();
     }
 
     fn clear(&self) -> PyResult<()> {

@@ -5,8 +5,8 @@ use ringfeed::internals::policy;
 
 /// Python's workers are slower than the crate's, so on two cores both are worth using.
 #[pyfunction]
-pub fn automatic_workers() -> usize {
-    policy::automatic_workers(2)
+pub fn automatic_workers(cores: usize) -> usize {
+    policy::automatic_workers(cores, 2)
 }
 
 #[pyfunction]

@@ -1,5 +1,7 @@
 //! A worker's side of its group.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyBaseException;
@@ -21,7 +23,14 @@ const UNNAMED: u64 = internals::WorkerHandle::UNNAMED;
 pyo3::create_exception!(ringfeed._native, Stopped, PyBaseException);
 
 #[pyclass(frozen, module = "ringfeed._native")]
-pub struct WorkerHandle(pub internals::WorkerHandle);
+pub struct WorkerHandle(pub internals::WorkerHandle, AtomicUsize);
+
+impl WorkerHandle {
+    pub fn new(handle: internals::WorkerHandle) -> Self {
+        let number = handle.number();
+        Self(handle, number.into())
+    }
+}
 
 pub fn broken(error: PyErr) -> Error {
     Error::new(ErrorKind::Process, format_args!("a worker failed: {error}"))
@@ -37,7 +46,12 @@ fn begin(heartbeat: Heartbeat<'_>, item: Option<u64>) -> PyResult<()> {
 impl WorkerHandle {
     #[getter]
     fn number(&self) -> usize {
-        self.0.number()
+        self.1.load(Relaxed)
+    }
+
+    #[setter]
+    fn set_number(&self, number: usize) {
+        self.1.store(number, Relaxed);
     }
 
     fn begin(&self, item: Option<u64>) -> PyResult<()> {

@@ -272,6 +272,11 @@ impl Board {
         self.entry(process).bell.ring();
     }
 
+    /// Wakes the owner if it sleeps.
+    pub fn ring_owner(&self) {
+        self.ring(OWNER);
+    }
+
     /// Sets the stop event of `process`, which then ends after its current item.
     pub fn stop(&self, process: ProcessIndex) {
         self.entry(process).stop.store(1, Release);

@@ -14,6 +14,8 @@ from helpers.paths import TESTS
 from helpers.waiting import eventually
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Ray reads these as it is imported. Only the tests that `bin/offline` runs may start it.
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # PyTorch's and NumPy's idle threads sleep, where they would spin on the cores that other tests need.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 # Each test has a cache of its own, in its scratch folder.

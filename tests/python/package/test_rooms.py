@@ -16,6 +16,8 @@ ROOMS = [
         "_env",
         "sb3",
         "_pool",
+        "_ray",
+        "ray",
         "_log",
         "_routines",
         "_bridge",

@@ -458,3 +458,26 @@ def test_two_threads_that_queue_jobs_at_the_same_moment_wake_the_pool():
         futures = list(threads.map(lambda number: pool.submit(abs, -number), (1, 2)))
         manager.scheduler = scheduler
         assert wakes and [future.result() for future in futures] == [1, 2]
+
+
+def test_a_function_sent_by_value_draws_from_the_workers_generators():
+    from random import random
+
+    from numpy.random import rand
+
+    with Pool(1) as pool:
+        draws = list(pool.map(lambda _: (random(), rand()), range(3)))
+    assert len({draw for pair in draws for draw in pair}) == 6
+
+
+def test_a_class_sent_by_value_comes_back_unchanged():
+    with Pool(1) as pool:
+        pool.submit(int).result()
+
+        class Score:
+            def home(self):
+                return seen
+
+        seen, method = [], Score.home
+        result = pool.submit(Score).result()
+    assert type(result) is Score and Score.home is method and result.home() is seen

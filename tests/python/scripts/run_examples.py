@@ -20,7 +20,7 @@ from helpers.pictures import encoded, put, write_shard
 from helpers.texts import letters, write_lines
 
 NAMES = {name: getattr(ringfeed, name) for name in [*ringfeed.__all__, "VectorEnv"] if name != "transforms"}
-for module in (ringfeed.transforms, ringfeed.sb3):
+for module in (ringfeed.transforms, ringfeed.sb3, ringfeed.ray):
     NAMES |= {name: getattr(module, name) for name in module.__all__}
 
 

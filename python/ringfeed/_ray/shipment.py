@@ -1,0 +1,148 @@
+"""A loader's data set on its way to the nodes."""
+
+import mmap
+import pickle
+import sys
+import weakref
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from .._backend import backend
+from .._common.failure import Pickled
+from .._common.pickling import loads
+from .._inspect.digest import digest
+from .._loader.config import LoaderConfig
+from .._pool.packer import Packer
+from .reservations import connection
+
+# Programs often set these at their top, and a forked worker would inherit them.
+_SETTINGS = [("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS")]
+
+
+class _DatasetPacker(Packer):
+    """Sends an array that is mapped from a file as that file's name, and notes the shared tensors."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.shared_tensors: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and (reduced := _reduce_mapped(value)):
+            return reduced
+        if backend.TENSOR and isinstance(value, backend.TENSOR) and backend.is_shared(value):
+            self.shared_tensors.append(value)
+        return super().reducer_override(value)
+
+
+def _reduce_mapped(array: Any) -> Any:
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    # A private mapping may differ from its file.
+    if not (
+        type(whole) is np.memmap
+        and isinstance(whole.base, mmap.mmap)
+        and whole.filename
+        and whole.mode != "c"
+    ):
+        return None
+    if type(array) not in (np.ndarray, np.memmap):
+        return None
+    file = str(whole.filename), "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
+    layout = array.shape, array.dtype, array.ctypes.data - whole.ctypes.data, array.strides
+    return _mapped, (type(array), file, layout)
+
+
+def _mapped(kind: type, file: tuple[Any, ...], layout: tuple[Any, ...]) -> Any:
+    (path, mode, offset, size), (shape, dtype, start, strides) = file, layout
+    # Opening it to read comes first, since NumPy would lengthen a short file that it may write to.
+    whole = np.memmap(path, np.uint8, "r", offset, size)
+    whole = whole if mode == "r" else np.memmap(path, np.uint8, mode, offset, size)
+    return np.ndarray(shape, dtype, whole, start, strides).view(kind)
+
+
+class Label(NamedTuple):
+    """What a host is told about a shipment, which it may have already."""
+
+    key: int
+    wanted: frozenset[int]
+    """The keys of all that the caller may still ask for."""
+    backend: str
+    settings: list[tuple[str, str, Any]]
+    default_dtype: Any
+
+    def apply_settings(self) -> None:
+        if backend.__name__ != self.backend:
+            raise RuntimeError("either the node and the program both need torch, or neither may have it")
+        for module, name, value in self.settings:
+            setattr(import_module(module), name, value)
+        if self.default_dtype:
+            sys.modules["torch"].set_default_dtype(self.default_dtype)
+
+
+def fetched(reference: Any) -> Pickled:
+    data, arrays = ray.get(reference)
+    # The object store's memory cannot be written to.
+    return data, [array.copy() for array in arrays]
+
+
+class Shipment:
+    """A loader's configuration in Ray's object store, where it stays for as long as this does."""
+
+    def __init__(self, key: int, reference: Any, packer: _DatasetPacker) -> None:
+        # The packer keeps the classes alive whose instances may come back in batches.
+        self._key, self.reference, self._packer = key, reference, packer
+        self._shared = digest(packer.shared_tensors)
+
+    def is_current(self) -> bool:
+        """Whether the shared tensors are unchanged. Local workers would see a change at once."""
+        return digest(self._packer.shared_tensors) == self._shared
+
+    def label(self) -> Label:
+        settings = [
+            (module, name, getattr(sys.modules[module], name))
+            for module, name in _SETTINGS
+            if module in sys.modules
+        ]
+        dtype = sys.modules["torch"].get_default_dtype() if backend.TENSOR else None
+        return Label(self._key, frozenset(_shipments), backend.__name__, settings, dtype)
+
+    def pickled(self, value: Any) -> bytes:
+        """A plain pickle of `value`, which may be of a class that the nodes cannot import."""
+        return pickle.dumps(_Packed(self._packer.pack(value)))
+
+
+class _Packed:
+    def __init__(self, packed: Any) -> None:
+        self._packed = packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, self._packed
+
+
+_shipments = weakref.WeakValueDictionary[int, Shipment]()
+
+
+def ship(config: LoaderConfig) -> Shipment:
+    """Puts `config` into the object store, unless the same is there already."""
+    packer = _DatasetPacker()
+    try:
+        packed = packer.pack(config)
+    except Exception as cause:
+        parts = {
+            "data set": config.dataset,
+            "collate_fn": config.collate_fn,
+            "worker_init_fn": config.worker_init_fn,
+        }
+        culprit = next((name for name, part in parts.items() if not packer.can_pack(part)), "data set")
+        raise pickle.PicklingError(
+            f'engine="ray" sends the {culprit} to other machines, and it cannot be pickled: {cause}; '
+            "open files and connections in the worker, and keep no lock or shared value"
+        ) from cause
+    key = digest((connection(), packed))
+    shipment = _shipments.get(key) or Shipment(key, ray.put(packed), packer)
+    _shipments[key] = shipment
+    return shipment
