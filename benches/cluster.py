@@ -61,9 +61,8 @@ def rate(make: Callable[[], Iterable[Any]]) -> float:
 
 def show(title: str, figures: dict[str, float]) -> None:
     *peers, ours = figures.values()
-    print(
-        f"{title}: {', '.join(f'{name} {value:.0f}' for name, value in figures.items())}; {ours / max(peers):.2f}×"
-    )
+    listed = ", ".join(f"{name} {value:.0f}" for name, value in figures.items())
+    print(f"{title}: {listed}; {ours / max(peers):.2f}×")
 
 
 def batches(_: Cluster) -> None:
@@ -161,7 +160,7 @@ def recovery(cluster: Cluster) -> None:
         )
         return end - reported, gap
 
-    after, gaps = zip(*(once() for _ in range(ROUNDS)), strict=True)
+    after, gaps = zip(*(once() for _ in range(3)), strict=True)
     print(f"batches flow {statistics.median(after):.2f} s after Ray's report, and at most {max(after):.2f} s")
     print(f"the loop waits {statistics.median(gaps):.2f} s in all")
 

@@ -36,10 +36,59 @@ def built_in(count: int) -> Makers:
     }
 
 
+def hosted_pong(count: int) -> Makers:
+    """Both libraries skip and stack four frames of 84 × 84 grey pixels by default."""
+    half = partial(ale_py.AtariVectorEnv, "pong", count // 2, num_threads=1)
+    return {
+        "ALE": partial(ale_py.AtariVectorEnv, "pong", count, num_threads=2),
+        "EnvPool": partial(envpool.make_gymnasium, "Pong-v5", num_envs=count, num_threads=2),
+        "ringfeed": partial(ringfeed.VectorEnv.concatenate, [half] * 2),
+    }
+
+
+class Sleeping(gymnasium.Env[Any, Any]):
+    """3% of its steps take 20 ms, and the rest 1 ms."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, [4]), gymnasium.spaces.Discrete(2)
+
+    def reset(self, **arguments: Any) -> Any:
+        super().reset(**arguments)
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.02 if self.np_random.random() < 0.03 else 0.001)
+        return np.zeros(4, np.float32), 0.0, False, False, {}
+
+
+def rate_with_policy(envs: Any) -> float:
+    """Steps a second, under a policy that computes for 0.1 ms for each environment."""
+    observations, _ = envs.reset()
+    started, steps, actions = time.perf_counter(), 0, np.zeros(len(observations), np.int64)
+    while (now := time.perf_counter()) < started + 2:
+        while time.perf_counter() < now + 0.0001 * len(actions):
+            pass
+        steps += len(envs.step(actions)[0])
+    return steps / (time.perf_counter() - started)
+
+
+def first_ready(rounds: int) -> None:
+    sizes = {"lock-step": None, "first-ready": 8}
+    pools = {
+        name: ringfeed.VectorEnv([Sleeping] * 32, num_workers=16, batch_size=size)
+        for name, size in sizes.items()
+    }
+    rates = medians({name: partial(rate_with_policy, envs) for name, envs in pools.items()}, rounds)
+    figures = "; ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
+    print(f"first-ready: {figures}; {rates['first-ready'] / rates['lock-step']:.2f}×", flush=True)
+    for envs in pools.values():
+        envs.close()
+
+
 WORKLOADS: dict[str, tuple[int, Makers]] = {
     "python-16": (16, in_python("CartPole-v1", 16)),
     "python-64": (64, in_python("CartPole-v1", 64)),
     "pong-8": (8, in_python("ALE/Pong-v5", 8)),
+    "hosted-pong-8": (8, hosted_pong(8)),
     "built-in-64": (64, built_in(64)),
     "built-in-1024": (1024, built_in(1024)),
 }
@@ -56,10 +105,14 @@ def rate(envs: Any, actions: list[Any]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    names = [*WORKLOADS, "first-ready"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     for name in options.workloads:
+        if name == "first-ready":
+            first_ready(options.rounds)
+            continue
         count, makers = WORKLOADS[name]
         pools = {method: make() for method, make in makers.items()}
         actions = list(

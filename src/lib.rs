@@ -122,7 +122,7 @@ pub use {
 #[doc(hidden)]
 pub mod internals {
     pub use crate::dispatch::{DeathReport, GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerHandle};
-    pub use crate::env::{EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
+    pub use crate::env::{Autoreset, EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
     pub use crate::error::ReadError;
     pub use crate::formats::{Blocks, Mixing, ShardTable};
     pub use crate::jobs::{Attempted, JobResult, SharedScheduler, Task};

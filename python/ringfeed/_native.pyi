@@ -637,7 +637,9 @@ class WorkerGroup:
         """Each pair is the number at first and at most. `top` finds a group that `is_listed`."""
 
     @staticmethod
-    def environments(workers: int, timeout: float) -> WorkerGroup: ...
+    def environments(workers: int, depth: int, timeout: float) -> WorkerGroup:
+        """Each worker may have `depth` jobs at a time."""
+
     @staticmethod
     def jobs(workers: tuple[int, int], timeout: float, *, is_listed: bool = True) -> WorkerGroup:
         """The pair is the number to start with, and what it may be raised to."""
@@ -769,8 +771,8 @@ _Steps = tuple[list[float], list[float], list[float], list[bool], list[bool]]
 class EnvClient:
     """Environments in workers. `reset`, `call` and `step` start a job, and need the last one to be done."""
 
-    def __new__(cls, group: WorkerGroup, envs: int, mode: str, restarts: bool) -> Self:
-        """Takes over a started pool. `mode` is the value of an `AutoresetMode`."""
+    def __new__(cls, group: WorkerGroup, envs: int, mode: str, restarts: bool, depth: int) -> Self:
+        """Takes over a started group of that `depth`. `mode` is the value of an `AutoresetMode`."""
 
     @staticmethod
     def built_in(
@@ -781,20 +783,34 @@ class EnvClient:
     def observe(self, size: int) -> None:
         """Sets the bytes of an observation."""
 
+    def set_mode(self, mode: str) -> None:
+        """Changes the autoreset mode, before the first reset."""
+
     def set_up(self, setup: bytes) -> None:
         """Sets what `PythonEnvs.found` gets."""
 
     def reset(self, mask: list[bool], seeds: list[int | None], message: bytes) -> None: ...
     def call(self, mask: list[bool], message: bytes) -> None: ...
     def step(self, actions: npt.NDArray[Any], message: bytes) -> None: ...
+    def send(self, envs: npt.NDArray[np.int64], actions: npt.NDArray[Any], message: bytes) -> None:
+        """Starts a step of environments that have no job, whatever the others do."""
+
+    def take(
+        self, count: int, out: npt.NDArray[Any]
+    ) -> tuple[npt.NDArray[np.int32], tuple[npt.NDArray[np.float64], _Flags, _Flags, _Flags | None]]:
+        """Takes the first `count` ready environments in order of number, and copies out their observations.
+
+        Returns their numbers, and their part of `outcomes`.
+        """
+
     def shares(self) -> list[tuple[int, int]]:
         """Each worker's first environment, and the one after its last."""
 
     def is_idle(self) -> bool: ...
     def wait(
-        self, limit: float | None
+        self, limit: float | None, count: int | None = None
     ) -> tuple[bool, tuple[list[bytes], list[str], tuple[str, int | None] | None]]:
-        """Waits briefly, and at most `limit` seconds.
+        """Waits briefly, and at most `limit` seconds. With a `count`, so many ready environments are enough.
 
         Returns whether the job is done, its notes, any warnings, and its failure's text and environment.
         """

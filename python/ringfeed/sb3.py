@@ -2,15 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from ._env import client
+from ._env.hosted_client import HostedEnvironments
 from ._env.spaces import Codec
 
 __all__ = ["VecEnv"]
@@ -59,15 +61,54 @@ class VecEnv(vec_env.VecEnv):
         self._envs = client.Environments.start(
             env_fns, workers, "SameStep", method=start_method, restart=restart, timeout=timeout
         )
-        self.num_workers = self._envs.workers
-        self.waiting = self.closed = self._was_reset = False
         try:
             observation_space, action_space, *_ = self._envs.call(client.describe)[0]
             self._envs.observe(Codec(observation_space, is_shared=True, converts=False))
-            super().__init__(len(env_fns), observation_space, action_space)
+            self._adopt(observation_space, action_space)
         except BaseException:
             self._envs.close()
             raise
+
+    @classmethod
+    def concatenate(
+        cls,
+        env_fns: Sequence[Callable[[], Any]],
+        start_method: str | None = None,
+        *,
+        restart: bool = False,
+        timeout: float | None = None,
+    ) -> Self:
+        """Runs a whole vector environment in each worker, and presents all their environments as one.
+
+        Args:
+            env_fns: A function for each worker, which makes anything with Gymnasium's vector interface.
+                It has to reset in the same step, or take a `reset_mask`.
+            start_method, restart, timeout: As for `VecEnv`, but for each vector environment as a whole.
+
+        Example:
+            >>> import gymnasium
+            >>> envs = ringfeed.sb3.VecEnv.concatenate([lambda: gymnasium.make_vec("Pendulum-v1", 4)] * 2)
+            >>> envs.reset().shape
+            (8, 3)
+            >>> envs.close()
+        """
+        workers, mode = client.worker_count(len(env_fns), len(env_fns), 1), AutoresetMode.SAME_STEP
+        hosted = HostedEnvironments(
+            env_fns, workers, mode, joins_infos=False, method=start_method, restart=restart, timeout=timeout
+        )
+        envs = cls.__new__(cls)
+        envs._envs = hosted  # type: ignore[assignment]
+        try:
+            envs._adopt(*hosted.description[:2])
+        except BaseException:
+            hosted.close()
+            raise
+        return envs
+
+    def _adopt(self, observation_space: Any, action_space: Any) -> None:
+        self.num_workers = self._envs.workers
+        self.waiting = self.closed = self._was_reset = False
+        super().__init__(self._envs.count, observation_space, action_space)
 
     def reset(self) -> Any:
         """Resets all environments, and returns their observations. Their infos go to `reset_infos`."""
@@ -99,7 +140,7 @@ class VecEnv(vec_env.VecEnv):
         if not self.waiting or self._envs.native.is_idle():
             problem = "`step_wait` needs `step_async` first, with no other call in between"
             raise gymnasium.error.NoAsyncCallError(problem, "step")
-        observations, rewards, terminated, truncated, faults, reports = self._envs.outcome()
+        observations, rewards, terminated, truncated, faults, reports, _ = self._envs.outcome()
         self.waiting, dones = False, terminated | truncated
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for env in np.flatnonzero(dones).tolist():

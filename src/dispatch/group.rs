@@ -47,6 +47,11 @@ impl GroupSpec {
         Self::new(RoleKind::Environment, "environment", workers, workers)
     }
 
+    /// Lets each worker have this many jobs at a time.
+    pub fn deep(self, depth: usize) -> Self {
+        Self { window: self.workers.saturating_mul(depth).max(1), ..self }
+    }
+
     pub(crate) fn new(kind: RoleKind, noun: &str, workers: usize, window: usize) -> Self {
         Self {
             role: Role::new(kind, noun, None),

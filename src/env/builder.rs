@@ -170,7 +170,7 @@ impl EnvPoolBuilder {
         let shared = SharedPolicy::create(policy.as_ref().map_or(0, |(parameters, _)| *parameters))?;
         let actor =
             policy.map(|(_, policy)| Actor { policy, shared: Arc::clone(&shared), action: spec.action() });
-        let options = EnvOptions { envs, autoreset: Autoreset::SameStep, restarts };
+        let options = EnvOptions { envs, autoreset: Autoreset::SameStep, restarts, depth: 1 };
         let group = GroupSpec::environments(workers.unwrap_or_else(cores).min(envs)).deadline(deadline);
         Ok((group, PoolParts { spec, options, shared, work: Some((RustEnvs::new(make), actor)) }))
     }

@@ -1,5 +1,7 @@
 //! The built-in environments for a caller that has only bytes, with a way to read and set their state.
 
+use std::ops::Range;
+
 use super::{Classic, EnvClient, EnvOptions, EnvSet, EnvWorker, Game, RustEnvs, Step};
 use crate::dispatch::{GroupSpec, WorkerGroup};
 use crate::error::Result;
@@ -52,7 +54,7 @@ impl EnvSet for BuiltInEnvs {
         self.envs.init(first, count, setup)
     }
 
-    fn open(&mut self, message: &[u8], _rows: &[u8]) -> Result<()> {
+    fn open(&mut self, _envs: &[Range<usize>], message: &[u8], _rows: &[u8]) -> Result<()> {
         self.message = message.as_chunks().0.iter().copied().map(f64::from_ne_bytes).collect();
         Ok(())
     }

@@ -10,13 +10,14 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::job_queue::{JobQueue, Order, Readiness};
 use super::protocol::{
     Autoreset, Command, EnvFailure, FAULT, Init, NOT_STEPPED, Phase, Reply, Request, Sizes, TERMINATED,
-    TRUNCATED, UNSEEN,
+    TRUNCATED, UNSEEN, row,
 };
 use super::table::ResultTable;
 use super::{EnvSpec, Quota, check_actions, mix};
-use crate::dispatch::{DeathReport, Outcome, Taken, WorkerGroup};
+use crate::dispatch::{DeathReport, GroupSpec, Outcome, Taken, WorkerGroup};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{BoardKind, Death, RestartDecision};
 use crate::shm::{check_memory, decode, encode};
@@ -24,7 +25,7 @@ use crate::shm::{check_memory, decode, encode};
 /// An environment that fails this often with no good step in between is not restarted again.
 pub(super) const MAX_FAULTS: u32 = 10;
 
-/// What holds for a pool's whole life.
+/// How a pool works.
 #[derive(Clone, Copy)]
 pub struct EnvOptions {
     /// The number of environments.
@@ -33,38 +34,28 @@ pub struct EnvOptions {
     pub autoreset: Autoreset,
     /// Whether a failure is a fault and a warning, and no error.
     pub restarts: bool,
+    /// The most jobs that a worker has at once. Above 1, each environment's step or reset is a job of its own,
+    /// whose result waits for no other's.
+    pub depth: usize,
 }
 
 impl EnvOptions {
     /// The options for `envs` environments, with the value of one of Gymnasium's autoreset modes.
     pub fn with_mode(envs: usize, mode: &str, restarts: bool) -> Self {
-        let autoreset = match mode {
-            "NextStep" => Autoreset::NextStep,
-            "SameStep" => Autoreset::SameStep,
-            _ => Autoreset::Disabled,
-        };
-        Self { envs, autoreset, restarts }
+        Self { envs, autoreset: Autoreset::named(mode), restarts, depth: 1 }
     }
-}
-
-struct WorkerState {
-    envs: Range<usize>,
-    is_busy: bool,
-    /// `Some` if the worker's next job builds its environments, and true if it has had some before.
-    init: Option<bool>,
-    /// How often its environments have been built since all were seeded.
-    inits: u64,
-    /// The environments that are to be stepped once it is free, and their actions.
-    queued: (Vec<Range<usize>>, Vec<u8>),
 }
 
 /// A pool of environments whose observations and actions are bytes.
 pub struct EnvClient {
     /// The workers.
     pub group: WorkerGroup,
-    options: EnvOptions,
-    workers: Vec<WorkerState>,
-    /// The number of workers that have a job.
+    /// Only `autoreset` may be changed, and only before the first reset.
+    pub options: EnvOptions,
+    workers: Vec<JobQueue>,
+    /// The number of jobs that have been submitted.
+    serial: u64,
+    /// The number of jobs that are under way.
     busy: usize,
     /// The bytes of an action.
     action: usize,
@@ -78,7 +69,7 @@ pub struct EnvClient {
     pub notes: Vec<Vec<u8>>,
     /// The failures that a restart has dealt with, for the caller to take.
     pub warnings: Vec<String>,
-    /// The environments whose step is done, oldest first.
+    /// The environments whose step or reset is done, oldest first.
     pub(super) ready: VecDeque<Range<usize>>,
     /// The steps of a round, each with its worker's number.
     pub(super) played: Vec<(usize, Vec<f32>)>,
@@ -95,15 +86,14 @@ impl EnvClient {
     pub fn new(group: WorkerGroup, options: EnvOptions) -> Self {
         group.describe(BoardKind::Environments);
         let count = group.workers().max(1);
-        let worker = |worker: usize| WorkerState {
-            envs: (worker * options.envs).div_ceil(count)..((worker + 1) * options.envs).div_ceil(count),
-            is_busy: false,
-            init: Some(false),
-            inits: 0,
-            queued: Default::default(),
+        let worker = |worker: usize| {
+            JobQueue::new(
+                (worker * options.envs).div_ceil(count)..((worker + 1) * options.envs).div_ceil(count),
+            )
         };
         Self {
             group,
+            serial: 0,
             busy: 0,
             checked_spec: None,
             options,
@@ -149,8 +139,28 @@ impl EnvClient {
         self.error.take().map_or(Ok(()), Err)
     }
 
-    /// Starts resetting the environments that have an entry, with their seeds. The pool must be idle.
+    /// Whether `count` environments are ready, or there is an error to take.
+    pub fn has_ready(&self, count: usize) -> bool {
+        self.error.is_some() || self.ready.iter().map(ExactSizeIterator::len).sum::<usize>() >= count
+    }
+
+    /// Replaces `envs` with at most `most` of the ready environments, oldest first.
+    pub fn take_ready(&mut self, most: usize, envs: &mut Vec<usize>) {
+        envs.clear();
+        while let Some(run) = self.ready.front_mut().filter(|_| envs.len() < most) {
+            envs.extend(run.by_ref().take(most - envs.len()));
+            self.ready.pop_front_if(|run| run.start == run.end);
+        }
+    }
+
+    /// Starts resetting the environments that have an entry, with their seeds. None of them may have a job. If they
+    /// are all, whatever has not been taken is dropped.
     pub fn reset(&mut self, seeds: &[Option<Option<u64>>], message: &[u8]) -> Result<()> {
+        if seeds.iter().all(Option::is_some) {
+            self.ready.clear();
+            self.notes.clear();
+            self.error = None;
+        }
         if seeds.iter().all(|seed| seed.flatten().is_some()) {
             self.seed = 0;
             for worker in &mut self.workers {
@@ -158,35 +168,44 @@ impl EnvClient {
             }
         }
         self.seed = seeds.iter().flatten().flatten().fold(self.seed, |seed, other| mix(&[seed, *other]));
-        let request = |envs: Range<usize>| Request::Reset(seeds[envs].iter().flatten().copied().collect());
-        self.order_chosen(|env| seeds[env].is_some(), request, message)
+        for (worker, envs) in self.shares().into_iter().enumerate() {
+            let chosen = Vec::from_iter(envs.filter(|&env| seeds[env].is_some()));
+            for part in chosen.chunks(if self.options.depth > 1 { 1 } else { usize::MAX }) {
+                let order = Order {
+                    request: Request::Reset(part.iter().map(|&env| seeds[env].flatten()).collect()),
+                    sizes: self.sizes(),
+                    envs: part.iter().map(|&env| env..env + 1).collect(),
+                    rows: Vec::new(),
+                    message: message.to_vec(),
+                };
+                self.workers[worker].waiting.push_back(order);
+            }
+            self.send_waiting(worker)?;
+        }
+        Ok(())
     }
 
     /// Starts showing `message` to the chosen environments. The pool must be idle.
     pub fn call(&mut self, is_chosen: impl Fn(usize) -> bool, message: &[u8]) -> Result<()> {
-        self.order_chosen(is_chosen, |_| Request::Call, message)
-    }
-
-    fn order_chosen(
-        &mut self,
-        is_chosen: impl Fn(usize) -> bool,
-        request: impl Fn(Range<usize>) -> Request,
-        message: &[u8],
-    ) -> Result<()> {
         for (worker, envs) in self.shares().into_iter().enumerate() {
-            let chosen: Vec<_> = envs.clone().filter(|&env| is_chosen(env)).map(|env| env..env + 1).collect();
+            let chosen: Vec<_> = envs.filter(|&env| is_chosen(env)).map(|env| env..env + 1).collect();
             if !chosen.is_empty() {
-                self.order(worker, request(envs), chosen, &[], message)?;
+                self.order(worker, Request::Call, chosen, &[], message)?;
             }
         }
         Ok(())
     }
 
+    /// Refuses what are not `count` actions of the built-in environments.
+    fn check_actions(&self, count: usize, actions: &[u8]) -> Result<()> {
+        self.checked_spec
+            .as_ref()
+            .map_or(Ok(()), |spec| check_actions(spec, count, bytemuck::cast_slice(actions)))
+    }
+
     /// Starts a step of every environment. The pool must be idle.
     pub fn step(&mut self, actions: &[u8], message: &[u8]) -> Result<()> {
-        if let Some(spec) = &self.checked_spec {
-            check_actions(spec, self.options.envs, bytemuck::cast_slice(actions))?;
-        }
+        self.check_actions(self.options.envs, actions)?;
         self.group.count(self.options.envs);
         self.ready.clear();
         self.action = actions.len() / self.options.envs;
@@ -198,37 +217,37 @@ impl EnvClient {
         Ok(())
     }
 
-    /// Starts a step of `envs`, each as soon as its worker is free.
-    pub(super) fn send(&mut self, envs: &[usize], actions: &[u8]) -> Result<()> {
+    /// Starts a step of `envs`, each as soon as its worker is free. None of them may have a job.
+    pub fn send(&mut self, envs: &[usize], actions: &[u8], message: &[u8]) -> Result<()> {
+        self.check_actions(envs.len(), actions)?;
         self.group.count(envs.len());
-        let mut touched = Vec::new();
-        for (&env, action) in
-            envs.iter().zip(actions.chunks_exact((actions.len() / envs.len().max(1)).max(1)))
-        {
+        self.action = actions.len() / envs.len().max(1);
+        let (mut touched, sizes, may_join) = (Vec::new(), self.sizes(), self.options.depth == 1);
+        for (at, &env) in envs.iter().enumerate() {
             let worker = self.workers.partition_point(|worker| worker.envs.end <= env);
-            let (runs, rows) = &mut self.workers[worker].queued;
-            if runs.is_empty() {
+            if self.workers[worker].waiting.is_empty() {
                 touched.push(worker);
             }
-            match runs.last_mut() {
-                Some(run) if run.end == env => run.end += 1,
-                _ => runs.push(env..env + 1),
-            }
-            rows.extend_from_slice(action);
-            self.action = action.len();
+            self.workers[worker].add_step(env, (&actions[row(at, self.action)], message), sizes, may_join);
         }
-        for worker in touched {
-            self.send_queued(worker)?;
+        touched.into_iter().try_for_each(|worker| self.send_waiting(worker))
+    }
+
+    fn send_waiting(&mut self, worker: usize) -> Result<()> {
+        while let Some(Order { request, sizes, envs, rows, message }) =
+            self.workers[worker].next(self.options.depth)
+        {
+            let autoreset = self.options.autoreset;
+            self.submit(
+                worker,
+                Command { request, init: None, autoreset, sizes, envs, rows: &rows, message: &message },
+            )?;
         }
         Ok(())
     }
 
-    fn send_queued(&mut self, worker: usize) -> Result<()> {
-        if self.workers[worker].is_busy || self.workers[worker].queued.0.is_empty() {
-            return Ok(());
-        }
-        let (envs, rows) = std::mem::take(&mut self.workers[worker].queued);
-        self.order(worker, Request::Step, envs, &rows, &[])
+    fn sizes(&self) -> Sizes {
+        Sizes { observation: self.table.size, action: self.action }
     }
 
     /// Starts a round. `begins` marks the episodes that have no step yet. The pool must be idle.
@@ -250,8 +269,13 @@ impl EnvClient {
         rows: &[u8],
         message: &[u8],
     ) -> Result<()> {
-        let sizes = Sizes { observation: self.table.size, action: self.action };
-        self.submit(worker, Command { request, init: None, sizes, envs, rows, message })
+        if self.workers[worker].jobs > 0 {
+            return Err(Error::invalid(
+                "the environments are in the middle of an interrupted call; reset them",
+            ));
+        }
+        let (autoreset, sizes) = (self.options.autoreset, self.sizes());
+        self.submit(worker, Command { request, init: None, autoreset, sizes, envs, rows, message })
     }
 
     fn submit(&mut self, worker: usize, command: Command<'_>) -> Result<()> {
@@ -261,30 +285,26 @@ impl EnvClient {
                 "these environments belong to the process that made them",
             ));
         }
-        if self.workers[worker].is_busy {
-            return Err(Error::invalid(
-                "the environments are in the middle of an interrupted call; reset them",
-            ));
-        }
-        let EnvOptions { autoreset, restarts, .. } = self.options;
-        let is_replacement = self.workers[worker].init == Some(true);
-        let were_running = is_replacement
-            .then(|| self.workers[worker].envs.clone().map(|env| self.is_running(env)).collect());
-        let init = self.workers[worker].init.map(|_| Init {
-            envs: self.workers[worker].envs.clone(),
+        let JobQueue { ref envs, readiness, inits, .. } = self.workers[worker];
+        let were_running =
+            (readiness == Readiness::Lost).then(|| envs.clone().map(|env| self.is_running(env)).collect());
+        let init = (readiness != Readiness::Built).then(|| Init {
+            envs: envs.clone(),
             worker: (worker, self.group.workers()),
-            autoreset,
-            restarts,
-            seed: mix(&[self.seed, self.workers[worker].inits]),
+            restarts: self.options.restarts,
+            seed: mix(&[self.seed, inits]),
             were_running,
             setup: &self.setup,
         });
         encode(&Command { init, ..command }, &mut self.input)?;
-        self.group.submit(Some(worker), worker as u64, &mut self.input)?;
-        self.busy += 1;
-        let worker = &mut self.workers[worker];
-        worker.is_busy = true;
-        worker.inits += u64::from(worker.init.take().is_some());
+        // The lowest key is taken first, which is the oldest job.
+        let key = self.serial * GroupSpec::MAX_WORKERS as u64 + worker as u64;
+        self.group.submit(Some(worker), key, &mut self.input)?;
+        let queue = &mut self.workers[worker];
+        (self.serial, self.busy, queue.jobs) = (self.serial + 1, self.busy + 1, queue.jobs + 1);
+        if readiness != Readiness::Built {
+            (queue.readiness, queue.inits) = (Readiness::Building, inits + 1);
+        }
         Ok(())
     }
 
@@ -310,7 +330,7 @@ impl EnvClient {
         }
         self.group.stop();
         let board = self.group.board();
-        let busy = board.workers().zip(&self.workers).filter(|(_, worker)| worker.is_busy);
+        let busy = board.workers().zip(&self.workers).filter(|(_, worker)| worker.jobs > 0);
         for pid in busy.filter_map(|(process, _)| board.pid(process)) {
             let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
         }
@@ -320,11 +340,14 @@ impl EnvClient {
     fn collect(&mut self) -> Result<bool> {
         let mut has_any = false;
         while let Some(Taken { key, input, outcome, .. }) = self.group.take(0..u64::MAX)? {
-            let worker = key as usize;
-            (self.workers[worker].is_busy, has_any) = (false, true);
-            self.busy -= 1;
+            let worker = (key % GroupSpec::MAX_WORKERS as u64) as usize;
+            let queue = &mut self.workers[worker];
+            (queue.jobs, self.busy, has_any) = (queue.jobs - 1, self.busy - 1, true);
+            if queue.readiness == Readiness::Building {
+                queue.readiness = Readiness::Built;
+            }
             self.settle(worker, decode(&input)?, outcome)?;
-            self.send_queued(worker)?;
+            self.send_waiting(worker)?;
             self.input = input;
         }
         while let Some(notice) = self.group.notice()? {
@@ -344,12 +367,15 @@ impl EnvClient {
         match decode(&bytes[note..])? {
             Reply::Lost { death, stack } => {
                 let culprit = death.item.filter(|_| !death.is_from_outside()).map(|item| Phase::of(item).1);
-                if !self.options.restarts || culprit.is_some_and(|env| !self.may_restart(env)) {
+                // Each of the dead worker's jobs comes back so, and the death counts once.
+                let is_new = self.workers[worker].readiness != Readiness::Lost;
+                if is_new && (!self.options.restarts || culprit.is_some_and(|env| !self.may_restart(env))) {
                     return self
                         .give_up(worker, self.death_error(worker, RestartDecision::Retry, &death, stack));
                 }
-                self.workers[worker].init = Some(true);
-                self.submit(worker, command)
+                self.workers[worker].readiness = Readiness::Lost;
+                self.workers[worker].waiting.push_front(command.into());
+                Ok(())
             }
             Reply::Done { failures, note: said } => {
                 if !said.is_empty() {
@@ -380,7 +406,8 @@ impl EnvClient {
                 self.faults.retain(|&env, _| !(envs.iter().any(|run| run.contains(&env)) && is_good(env)));
                 self.ready.extend(envs);
             }
-            Request::Reset(_) | Request::Call => {}
+            Request::Reset(_) => self.ready.extend(envs),
+            Request::Call => {}
         }
     }
 
@@ -404,7 +431,7 @@ impl EnvClient {
 
     /// Records `error`, and makes the worker's next job build its environments anew.
     fn give_up(&mut self, worker: usize, error: Error) -> Result<()> {
-        self.workers[worker].init = Some(true);
+        self.workers[worker].readiness = Readiness::Lost;
         self.error.get_or_insert(error);
         Ok(())
     }

@@ -1,13 +1,14 @@
 //! Environments in worker processes.
 //!
-//! An environment stays in one worker, so each job is pinned to its worker, and a worker has one job at a
-//! time. Actions and results lie in the job's slot as plain columns. `client` is the consumer's side
+//! An environment stays in one worker, so each job is pinned to its worker.
+//! Actions and results lie in the job's slot as plain columns. `client` is the consumer's side
 //! and `worker` the worker's. Both see only bytes, so [`EnvPool`] and the Python package share them.
 
 mod builder;
 mod built_in;
 mod classic;
 mod client;
+mod job_queue;
 mod pool;
 mod protocol;
 mod round;

@@ -90,8 +90,6 @@ impl EnvPool {
         while !self.client.is_idle() {
             self.client.poll(Duration::MAX)?;
         }
-        let _ = self.client.take_error();
-        self.client.ready.clear();
         self.is_sent.fill(false);
         self.sent = 0;
         let seeds: Vec<_> =
@@ -100,7 +98,7 @@ impl EnvPool {
         (self.seed, self.rounds) = (Some(seed), 0);
         self.wait(EnvClient::is_idle)?;
         self.begins.fill(true);
-        self.client.ready.push_back(0..seeds.len());
+        self.client.ready.make_contiguous().sort_by_key(|run| run.start);
         Ok(self.deliver(seeds.len(), true))
     }
 
@@ -129,7 +127,7 @@ impl EnvPool {
             }
         }
         self.sent += envs.len();
-        self.client.send(envs, cast_slice(actions))
+        self.client.send(envs, cast_slice(actions), &[])
     }
 
     /// Waits for the first `count` environments to finish their step. None is overtaken once it has.
@@ -150,7 +148,7 @@ impl EnvPool {
                 "cannot wait for {least} environments: {sent} have an action"
             )));
         }
-        self.wait(|client| client.ready.iter().map(ExactSizeIterator::len).sum::<usize>() >= least)?;
+        self.wait(|client| client.has_ready(least))?;
         Ok(self.deliver(most, false))
     }
 
@@ -226,11 +224,7 @@ impl EnvPool {
     /// Takes at most `most` environments from the ready ones.
     fn deliver(&mut self, most: usize, is_reset: bool) -> &Steps {
         let Steps { envs, observations, rewards, ends, next_observations, width } = &mut self.steps;
-        envs.clear();
-        while let Some(run) = self.client.ready.front_mut().filter(|_| envs.len() < most) {
-            envs.extend(run.by_ref().take(most - envs.len()));
-            self.client.ready.pop_front_if(|run| run.start == run.end);
-        }
+        self.client.take_ready(most, envs);
         observations.clear();
         next_observations.clear();
         rewards.clear();

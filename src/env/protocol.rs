@@ -36,6 +36,17 @@ pub enum Autoreset {
     Disabled,
 }
 
+impl Autoreset {
+    /// The mode with this value in Gymnasium.
+    pub fn named(value: &str) -> Self {
+        match value {
+            "NextStep" => Self::NextStep,
+            "SameStep" => Self::SameStep,
+            _ => Self::Disabled,
+        }
+    }
+}
+
 /// What an environment was doing.
 #[derive(Clone, Copy)]
 pub enum Phase {
@@ -97,7 +108,6 @@ pub(super) struct Init<'a> {
     pub envs: Range<usize>,
     /// The worker's number, and how many workers there are.
     pub worker: (usize, usize),
-    pub autoreset: Autoreset,
     pub restarts: bool,
     /// The fresh seeds of rebuilt environments come from this.
     pub seed: u64,
@@ -112,6 +122,7 @@ pub(super) struct Command<'a> {
     pub request: Request,
     #[serde(borrow)]
     pub init: Option<Init<'a>>,
+    pub autoreset: Autoreset,
     pub sizes: Sizes,
     /// The chosen environments, as runs of neighbours.
     pub envs: Vec<Range<usize>>,

@@ -28,14 +28,20 @@ impl ResultTable {
         self.observations.bytes()
     }
 
+    /// The last good observation of `env`.
+    pub fn observation(&self, env: usize) -> &[u8] {
+        &self.observations()[row(env, self.size)]
+    }
+
     /// Whether each environment's last step ended in this way. A fault counts as a truncation too.
     pub fn ended(&self, end: End) -> Vec<bool> {
-        let bit = match end {
-            End::Terminated => TERMINATED,
-            End::Truncated => TRUNCATED,
-            End::Fault => FAULT,
-        };
+        let bit = bit_of(end);
         self.flags.iter().map(|flags| flags & bit != 0).collect()
+    }
+
+    /// What `ended` has for `env`.
+    pub fn has_ended(&self, env: usize, end: End) -> bool {
+        self.flags[env] & bit_of(end) != 0
     }
 
     /// Whether any environment's last step was a fault.
@@ -90,5 +96,13 @@ impl ResultTable {
             at = rows.end;
         }
         &output[columns.len()..]
+    }
+}
+
+fn bit_of(end: End) -> u8 {
+    match end {
+        End::Terminated => TERMINATED,
+        End::Truncated => TRUNCATED,
+        End::Fault => FAULT,
     }
 }

@@ -1,5 +1,7 @@
 //! A worker's side: it resets environments when their episodes end, and rebuilds those that fail.
 
+use std::ops::Range;
+
 use super::protocol::{
     Aligned, Autoreset, Columns, Command, EnvFailure, FAULT, Init, NOT_STEPPED, Phase, Reply, Request,
     Results, Sizes, TERMINATED, TRUNCATED, UNSEEN, row,
@@ -19,8 +21,8 @@ pub trait EnvSet {
     /// Forgets every environment. `setup` is what the consumer wants all later ones to know.
     fn init(&mut self, first: usize, count: usize, setup: &[u8]) -> Result<()>;
 
-    /// Starts a job.
-    fn open(&mut self, _message: &[u8], _rows: &[u8]) -> Result<()> {
+    /// Starts a job for `envs`, each of which has one of the `rows`.
+    fn open(&mut self, _envs: &[Range<usize>], _message: &[u8], _rows: &[u8]) -> Result<()> {
         Ok(())
     }
 
@@ -117,10 +119,10 @@ impl<H: EnvSet> EnvWorker<H> {
     }
 
     fn init(&mut self, init: &Init<'_>) -> Result<()> {
-        let Init { envs, worker, autoreset, restarts, seed, were_running, setup } = init;
+        let Init { envs, worker, restarts, seed, were_running, setup } = init;
         self.affinity = Affinity::of(worker.0, worker.1);
         self.envs.init(envs.start, envs.len(), setup)?;
-        (self.first, self.autoreset, self.restarts) = (envs.start, *autoreset, *restarts);
+        (self.first, self.restarts) = (envs.start, *restarts);
         // A replacement first answers that it is lost. If it has not, this job has killed a worker before,
         // and must not lead to the same crash by the same draws.
         let salt = if self.has_answered { 0 } else { std::process::id().into() };
@@ -295,7 +297,7 @@ impl<H: EnvSet> Work for EnvWorker<H> {
         if let Some(init) = &command.init {
             self.init(init)?;
         }
-        self.has_answered = true;
+        (self.has_answered, self.autoreset) = (true, command.autoreset);
         if self.states.is_empty() {
             let (death, stack) = self.predecessor.clone();
             encode(&Reply::Lost { death: death.unwrap_or_else(Death::unexplained), stack }, note)?;
@@ -307,7 +309,7 @@ impl<H: EnvSet> Work for EnvWorker<H> {
         }
         let mut rows = std::mem::take(&mut self.rows);
         rows.resize(command.rows.len()).copy_from_slice(command.rows);
-        self.envs.open(command.message, command.rows)?;
+        self.envs.open(&command.envs, command.message, command.rows)?;
         let len = Stage::Environment.time(|| self.obey(&command, rows.bytes(), output, heartbeat))?;
         self.rows = rows;
         heartbeat.begin(None);

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from multiprocessing import util
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -22,7 +22,7 @@ from .._native import EnvClient, WorkerGroup
 from .env_fns import separate
 from .global_generators import Origin
 from .spaces import Codec
-from .worker import CALL, Action, EnvConfig, EnvReport, Message, PythonEnvs, Settings
+from .worker import CALL, Action, EnvConfig, EnvReport, Message, PythonEnvs, Settings, remember
 
 Flags = npt.NDArray[np.bool_]
 
@@ -38,6 +38,8 @@ class StepResult(NamedTuple):
     truncated: Flags
     faults: Flags | None
     reports: list[EnvReport]
+    infos: dict[str, Any] | None = None
+    """Gymnasium's infos, where they have taken the place of the reports."""
 
 
 def worker_count(workers: int | None, envs: int, least: int) -> int:
@@ -52,7 +54,7 @@ def _pack(**fields: Any) -> bytes:
     return pickle.dumps(NestedPickle(tuple(Message(**fields))))
 
 
-_PICKLED_STEP = _pack(has_pickled_actions=True)
+PICKLED_STEP = _pack(has_pickled_actions=True)
 
 
 def _close(envs: EnvClient, relay: Any) -> None:
@@ -78,6 +80,11 @@ class Environments:
         self._reward_shape: tuple[int, ...] = ()
         self._set_up()
 
+    @staticmethod
+    def depth_for(count: int, workers: int) -> int:
+        """The most jobs that a worker has at once."""
+        return 1
+
     @classmethod
     def start(
         cls,
@@ -88,7 +95,7 @@ class Environments:
         method: str | None,
         restart: bool,
         timeout: float | None,
-    ) -> "Environments":
+    ) -> Self:
         """Starts the workers. If only a fork can copy what the functions share, each gets its own worker."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
@@ -99,9 +106,10 @@ class Environments:
             separated = separate(makers)
             makers, workers = (separated, workers) if separated else (makers, count)
         config = EnvConfig([CloudpickleWrapper(maker) for maker in makers], origin, mode == "SameStep")
-        group = WorkerGroup.environments(workers, timeout or 0)
+        depth = cls.depth_for(count, workers)
+        group = WorkerGroup.environments(workers, depth, timeout or 0)
         relay = start(group, PythonEnvs, config, method)
-        return cls(EnvClient(group, count, mode, restart), count, workers, relay)
+        return cls(EnvClient(group, count, mode, restart, depth), count, workers, relay)
 
     def _set_up(self) -> None:
         self.native.set_up(pickle.dumps(NestedPickle((self._codec, self._settings))))
@@ -120,20 +128,28 @@ class Environments:
 
     def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
         """Starts a reset, and drops any job that is under way. Built-in environments get no `options`."""
-        reset = mask, list(seeds), b"" if options is None else _pack(options=options, codec=self._codec)
+        reset = self._reset_order(mask, seeds, options)
         if self.native.is_idle():
             self._queued_reset = None
             self.native.reset(*reset)
         else:
             self._queued_reset = reset
 
+    def _reset_order(
+        self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None
+    ) -> tuple[list[bool], list[int | None], bytes]:
+        return mask, list(seeds), b"" if options is None else _pack(options=options, codec=self._codec)
+
     def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
         """Starts a step. An array of numbers has a row for each environment, and travels as it is."""
         if isinstance(actions, list):
-            return self.native.step(self._pickled_rows(actions), _PICKLED_STEP)
-        if (key := (actions.dtype, actions.shape)) not in self._layouts:
+            return self.native.step(self._pickled_rows(actions), PICKLED_STEP)
+        return self.native.step(actions, self._layout_of(actions))
+
+    def _layout_of(self, actions: npt.NDArray[Any]) -> bytes:
+        if (key := (actions.dtype, actions.shape[1:])) not in self._layouts:
             self._layouts[key] = _pack(layout=(actions.dtype.str, actions.shape[1:]))
-        return self.native.step(actions, self._layouts[key])
+        return self._layouts[key]
 
     def _pickled_rows(self, actions: list[Any]) -> npt.NDArray[np.uint8]:
         """Rows of equal length, over which each worker's own actions are spread as one padded pickle."""
@@ -159,26 +175,30 @@ class Environments:
         results = self.results()
         return [results[env] for env in chosen]
 
-    def set(self, action: Action, name: str, values: dict[int, Any]) -> None:
+    def set(self, action: Action, name: Any, values: dict[int, Any]) -> None:
         """Does `action(env, name, value)` now, and again whenever an environment is rebuilt."""
         # One value for all is sent once.
         pairs = {id(value): (name, value) for value in values.values()}
         self.start_call(action, {env: pairs[id(value)] for env, value in values.items()}, is_setting=True)
         self.results()
-        self._settings.setdefault((action, name), {}).update(deepcopy(values))
+        remember(self._settings, action, name, deepcopy(values))
         self._set_up()
 
     def results(self, timeout: float | None = None) -> dict[int, Any]:
         return {report.env: report.value for report in self._reports(timeout)}
 
-    def notes(self, timeout: float | None = None) -> tuple[list[bytes], tuple[str, int | None] | None]:
-        """Waits for the job, and returns the workers' notes.
+    def notes(
+        self, timeout: float | None = None, count: int | None = None
+    ) -> tuple[list[bytes], tuple[str, int | None] | None]:
+        """Waits for the jobs, or until `count` environments are ready, and returns the workers' notes.
 
         Also returns the text and the environment of the first failure that no restart has dealt with.
         """
         deadline = None if timeout is None else monotonic() + timeout
         while True:
-            is_done, (notes, warnings, error) = self.native.wait(deadline and deadline - monotonic())
+            is_done, (notes, warnings, error) = self.native.wait(
+                deadline and deadline - monotonic(), None if self._queued_reset else count
+            )
             for warning in warnings:
                 warn(warning)
             if is_done and self._queued_reset:
@@ -189,8 +209,8 @@ class Environments:
             elif deadline is not None and monotonic() >= deadline:
                 raise multiprocessing.TimeoutError(f"the environments have not answered in {timeout} seconds")
 
-    def _reports(self, timeout: float | None) -> list[EnvReport]:
-        notes, error = self.notes(timeout)
+    def _reports(self, timeout: float | None, count: int | None = None) -> list[EnvReport]:
+        notes, error = self.notes(timeout, count)
         reports: list[EnvReport] = []
         failures: list[tuple[Failure, int | None]] = []
         for own_reports, own_failures in map(pickle.loads, notes):
@@ -209,7 +229,7 @@ class Environments:
         assert codec
         rewards, terminated, truncated, faults = self.native.outcomes()
         if reports or self._latest or self._finals or self._reward_shape:
-            self._keep_observations(reports, faults)
+            self._keep_observations(reports, () if faults is None else np.flatnonzero(faults).tolist())
             rewards = self._with_vectors(rewards, reports)
         if not codec.size:
             batch = codec.stack([self._latest.get(env) for env in range(self.count)])
@@ -218,11 +238,9 @@ class Environments:
         batch = self._with_latest(codec, rows) if self._latest else codec.batch(rows)
         return StepResult(batch, rewards, terminated, truncated, faults, reports)
 
-    def _keep_observations(self, reports: list[EnvReport], faults: Flags | None) -> None:
+    def _keep_observations(self, reports: list[EnvReport], faulted: Iterable[int]) -> None:
         assert self._codec
-        self._finals = (
-            {} if faults is None else {env: seen for env, seen in self._latest.items() if faults[env]}
-        )
+        self._finals = {env: self._latest[env] for env in faulted if env in self._latest}
         if self._codec.size:
             # Only SB3's come both ways, and there every job gives each environment a new one.
             self._latest = {}

@@ -1,4 +1,4 @@
-"""Joins the infos of single environments into Gymnasium's dict of arrays and masks."""
+"""Turns the infos of single environments into Gymnasium's dict of arrays and masks, and back."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -29,6 +29,44 @@ def batch_infos(infos: Iterable[tuple[int, dict[Any, Any]]], count: int) -> dict
         batch[f"_{key}"] = mask = np.zeros(count, np.bool_)
         mask[list(column)] = True
     return batch
+
+
+def single_info(infos: dict[str, Any], row: int) -> dict[str, Any]:
+    """One environment's part of a vector environment's infos. What has no rows is every environment's."""
+    info: dict[str, Any] = {}
+    for key, column in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_mask or not (f"_{key}" not in infos or infos[f"_{key}"][row]):
+            continue
+        if isinstance(column, dict):
+            info[key] = single_info(column, row)
+        elif isinstance(column, np.ndarray) and column.ndim:
+            # `batch_infos` would make an array of objects of NumPy's own booleans, as Gymnasium does.
+            info[key] = bool(column[row]) if column.dtype == np.bool_ and column.ndim == 1 else column[row]
+        else:
+            info[key] = column
+    return info
+
+
+def joined_infos(parts: list[dict[str, Any]], shares: list[range]) -> dict[str, Any] | None:
+    """Several vector environments' infos as one's, or None unless their columns are of the same kinds."""
+    first, joined = parts[0], dict[str, Any]()
+    if any(part.keys() != first.keys() for part in parts):
+        return None
+    for key, model in first.items():
+        columns = [part[key] for part in parts]
+        if all(type(column) is dict for column in columns):
+            joined[key] = joined_infos(columns, shares)
+        elif type(model) is np.ndarray and all(
+            type(column) is np.ndarray
+            and column.dtype == model.dtype
+            and column.shape == (len(share), *model.shape[1:])
+            for column, share in zip(columns, shares, strict=True)
+        ):
+            joined[key] = np.concatenate(columns)
+        if joined.get(key) is None:
+            return None
+    return joined
 
 
 def _filled(array: npt.NDArray[Any], column: dict[int, Any]) -> npt.NDArray[Any]:

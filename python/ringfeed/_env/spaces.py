@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from gymnasium import spaces
-from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class ObservationError(ValueError):
-    """An observation does not fit its space. A restart would not help, so it is always raised."""
+class MisfitError(ValueError):
+    """An observation does not fit its space, or an environment its use. No restart would help."""
 
 
 def _parts(space: Any) -> list[Any]:
@@ -69,13 +69,26 @@ class Codec:
             return self._row(observation, _fit_array), None
         try:
             return self._row(observation, _exact_array), None
-        except ObservationError:
+        except MisfitError:
             return None, observation
 
     def _row(self, observation: Any, to_array: Callable[[Any, Any], npt.NDArray[Any]]) -> npt.NDArray[Any]:
         if self._is_array:
             return to_array(self._space, observation)
         return np.array(_fields(self._space, observation, to_array), self._record)
+
+    def rows_of(self, batch: Any, count: int) -> Any:
+        """A vector environment's batch as an array of rows or, with a `size` of 0, as a list."""
+        if not self.size:
+            return [fit(self._space, one) for one in iterate(batch_space(self._space, count), batch)]
+        if self._is_array:
+            return _fit_batch(self._space, batch, count)
+        _fill(self._space, rows := self.empty(count), batch)
+        return rows
+
+    def single_of(self, rows: Any, row: int) -> Any:
+        """One observation from what `rows_of` has returned."""
+        return self.single(rows[row : row + 1]) if self.size else rows[row]
 
     def empty(self, count: int) -> npt.NDArray[Any]:
         return np.empty(count, self._record)
@@ -97,6 +110,23 @@ def _fields(space: Any, value: Any, to_array: Callable[[Any, Any], npt.NDArray[A
     return tuple(_fields(space[key], value[key], to_array) for key in _keys(space))
 
 
+def _fill(space: Any, rows: Any, batch: Any) -> None:
+    if isinstance(space, ARRAY_SPACES):
+        rows[...] = _fit_batch(space, batch, len(rows))
+        return
+    for place, key in enumerate(_keys(space)):
+        _fill(space[key], rows[f"f{place}"], batch[key])
+
+
+def _fit_batch(space: Any, batch: Any, count: int) -> npt.NDArray[Any]:
+    array = np.asarray(batch)
+    if array.shape != (count, *space.shape):
+        raise MisfitError(
+            f"{count} observations have shape {array.shape}, but the space of one has {space.shape}"
+        )
+    return array if array.dtype == space.dtype else _cast(array, space.dtype)
+
+
 def _nest(space: Any, rows: Any, index: int | slice) -> Any:
     if isinstance(space, ARRAY_SPACES):
         return np.ascontiguousarray(rows)[index]
@@ -108,8 +138,13 @@ def _stack(space: Any, values: Sequence[Any]) -> Any:
         return np.stack(values)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return _join(space, [_stack(space[key], [value[key] for value in values]) for key in _keys(space)])
+    return batch_of(space, deepcopy(values))
+
+
+def batch_of(space: Any, values: Sequence[Any]) -> Any:
+    """Gymnasium's batch of some elements of `space`."""
     empty: Any = create_empty_array(space, len(values))
-    return concatenate(space, deepcopy(values), empty)
+    return concatenate(space, values, empty)
 
 
 def fit(space: Any, value: Any) -> Any:
@@ -124,7 +159,7 @@ def fit(space: Any, value: Any) -> Any:
 def _exact_array(space: Any, value: Any) -> npt.NDArray[Any]:
     array = np.asarray(value)
     if array.dtype != space.dtype or array.shape != space.shape:
-        raise ObservationError
+        raise MisfitError
     return array
 
 
@@ -149,7 +184,7 @@ def _cast(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
             if ((cast == array) & (cast.astype(array.dtype) == array)).all():
                 return cast
     shown = np.array2string(array, threshold=8)
-    raise ObservationError(
+    raise MisfitError(
         f"its observation space has the type {dtype}, which cannot hold the {array.dtype} observation "
         f"{shown}; give the space a type that can, or convert the observation in the environment"
     )
@@ -162,7 +197,7 @@ def _reshape(array: npt.NDArray[Any], shape: tuple[int, ...]) -> npt.NDArray[Any
     # Reshaping would scramble an image whose channels are on the other side.
     is_transposed = own != wanted and sorted(own) == sorted(wanted)
     if array.size != prod(shape) or is_transposed:
-        raise ObservationError(
+        raise MisfitError(
             f"an observation has shape {array.shape}, but its space has {shape}; make the two agree"
         )
     return array.reshape(shape)

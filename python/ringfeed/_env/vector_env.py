@@ -1,17 +1,20 @@
 """`VectorEnv`: Gymnasium's vector interface to the environment workers."""
 
+import multiprocessing
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
-from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from .._common.public import public
+from . import misuse
 from .client import Environments, StepResult, describe, get_or_call, worker_count
+from .first_ready import FirstReady
 from .infos import batch_infos
 from .spaces import ARRAY_SPACES, Codec
 from .worker import EnvReport
@@ -44,6 +47,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         restart: Whether to rebuild an environment that raises, crashes or hangs, in place of raising. Its
             episode then ends with a truncation, as do those of any others in a worker that died.
         timeout: The seconds that one environment may take to be built, reset, stepped or called.
+        batch_size: With this, `recv` returns so many environments as soon as they are ready, and `send` gives
+            them their actions. `reset` and `step` then do the same, as in EnvPool.
 
     Example:
         >>> import gymnasium
@@ -54,6 +59,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         ((4, 4), array([1., 1., 1., 1.]))
         >>> envs.close()
     """
+
+    batch_size: int | None = None
 
     def __init__(
         self,
@@ -70,25 +77,21 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         num_workers: int | None = None,
         restart: bool = False,
         timeout: float | None = None,
+        batch_size: int | None = None,
     ) -> None:
-        if worker is not None:
-            raise ValueError("a custom `worker` speaks AsyncVectorEnv's pipes, which ringfeed does not have")
-        if max_concurrency is not None and max_concurrency < 1:
-            raise ValueError(f"max_concurrency must be positive or None, but got {max_concurrency}")
-        if not isinstance(observation_mode, tuple) and observation_mode not in ("same", "different"):
-            raise ValueError(
-                f"observation_mode must be 'same', 'different' or two spaces, but got {observation_mode}"
-            )
+        misuse.check_arguments(worker, max_concurrency, observation_mode)
         self.env_fns, self.shared_memory, self.copy = list(env_fns), shared_memory, copy
         self.context, self.daemon, self.observation_mode = context, daemon, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         workers = worker_count(num_workers, min(len(self.env_fns), max_concurrency or len(self.env_fns)), 1)
-        envs = Environments.start(
+        self.batch_size = misuse.checked_batch_size(batch_size, len(self.env_fns))
+        envs = (FirstReady if batch_size else Environments).start(
             self.env_fns, workers, self.autoreset_mode.value, method=context, restart=restart, timeout=timeout
         )
         self.num_workers = envs.workers
         try:
             self._adopt(envs, envs.call(describe))
+            envs.observe(Codec(self.single_observation_space, is_shared=shared_memory, converts=True))
         except BaseException:
             envs.close()
             raise
@@ -102,6 +105,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_episode_steps: int | None = None,
         restart: bool = False,
+        batch_size: int | None = None,
     ) -> "VectorEnv":
         """Makes environments that are written in Rust. They do not render, and take no reset options.
 
@@ -110,7 +114,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             num_envs: The number of environments.
             num_workers: The number of processes. With 0 they run in this one, since a step takes less time
                 than waking a worker.
-            autoreset_mode, restart: As for `VectorEnv`.
+            autoreset_mode, restart, batch_size: As for `VectorEnv`.
             max_episode_steps: The steps after which an episode is truncated. The default is Gymnasium's.
 
         Example:
@@ -121,7 +125,84 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """
         from .built_in import BuiltIn
 
-        return BuiltIn(id, num_envs, num_workers, AutoresetMode(autoreset_mode), max_episode_steps, restart)
+        return BuiltIn(
+            id, num_envs, num_workers, AutoresetMode(autoreset_mode), max_episode_steps, restart, batch_size
+        )
+
+    @staticmethod
+    def concatenate(
+        env_fns: Sequence[Callable[[], Any]],
+        *,
+        autoreset_mode: str | AutoresetMode | None = None,
+        context: str | None = None,
+        restart: bool = False,
+        timeout: float | None = None,
+    ) -> "VectorEnv":
+        """Runs a whole vector environment in each worker, and presents all their environments as one.
+
+        Args:
+            env_fns: A function for each worker, which makes anything with Gymnasium's vector interface,
+                such as ALE's `AtariVectorEnv` or one of EnvPool's.
+            autoreset_mode: The default is their own. `SAME_STEP` works for any that can be reset in part.
+            context, restart, timeout: As for `VectorEnv`, but for each vector environment as a whole.
+
+        Example:
+            >>> import gymnasium
+            >>> envs = ringfeed.VectorEnv.concatenate([lambda: gymnasium.make_vec("CartPole-v1", 32)] * 2)
+            >>> envs.reset(seed=0)[0].shape
+            (64, 4)
+            >>> envs.close()
+        """
+        from .concatenated import Concatenated
+
+        mode = None if autoreset_mode is None else AutoresetMode(autoreset_mode)
+        workers = worker_count(len(env_fns), len(env_fns), 1)
+        return Concatenated(env_fns, workers, mode, method=context, restart=restart, timeout=timeout)
+
+    @staticmethod
+    def multi_agent(
+        env_fns: Sequence[Callable[[], Any]],
+        *,
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        context: str | None = None,
+        num_workers: int | None = None,
+        restart: bool = False,
+        timeout: float | None = None,
+    ) -> "VectorEnv":
+        """Runs PettingZoo's parallel environments, with a row for each of each one's `possible_agents`.
+
+        `infos["agent_mask"]` says which agents the next step will move. The others' actions are ignored.
+
+        Args:
+            env_fns: A function for each environment, which makes it. All agents need the same spaces.
+            autoreset_mode: When an environment whose agents have all gone is reset. It cannot be disabled.
+            context, num_workers, restart, timeout: As for `VectorEnv`.
+        """
+        from .concatenated import MultiAgent
+
+        mode = AutoresetMode(autoreset_mode)
+        return MultiAgent(env_fns, num_workers, mode, method=context, restart=restart, timeout=timeout)
+
+    @staticmethod
+    def env_spec(id: str | EnvSpec, wrappers: Sequence[Callable[[Any], Any]] = (), **options: Any) -> EnvSpec:
+        """The spec from which `gymnasium.make_vec` makes a `VectorEnv`.
+
+        Args:
+            id: A registered environment, or its spec.
+            wrappers: What each single environment is wrapped in, from the inside out.
+            **options: The arguments of `VectorEnv`.
+
+        Example:
+            >>> import gymnasium
+            >>> spec = ringfeed.VectorEnv.env_spec("CartPole-v1", restart=True)
+            >>> envs = gymnasium.make_vec(spec, num_envs=4)
+            >>> isinstance(envs, ringfeed.VectorEnv)
+            True
+            >>> envs.close()
+        """
+        from .registration import vector_spec
+
+        return vector_spec(id, wrappers, options)
 
     def _adopt(self, envs: Environments, descriptions: list[tuple[Any, ...]]) -> None:
         """Takes the spaces from `descriptions`, which has an entry for each environment, or one for all."""
@@ -129,32 +210,27 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             *descriptions, strict=True
         )
         self._envs, self.num_envs, mode = envs, envs.count, self.observation_mode
+        self._rows, self._members = self.batch_size or envs.count, envs.count
+        """The rows of a step's result, and the results of a call."""
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
         self.single_observation_space, self.single_action_space = observation_spaces[0], action_spaces[0]
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
         if isinstance(mode, tuple):
             self.observation_space, self.single_observation_space = mode
-        elif mode == "same":
-            self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        else:
+        misuse.check_observation_spaces(
+            observation_spaces, self.single_observation_space, may_differ=mode != "same"
+        )
+        misuse.check_action_spaces(action_spaces)
+        self.action_space = batch_space(self.single_action_space, self._rows)
+        if mode == "different" and not self.batch_size:
             self.observation_space = batch_differing_spaces(observation_spaces)
-        single = self.single_observation_space
-        for env, (observations, actions) in enumerate(zip(observation_spaces, action_spaces, strict=True)):
-            if not (
-                observations == single if mode == "same" else is_space_dtype_shape_equiv(observations, single)
-            ):
-                raise RuntimeError(
-                    f"environment {env} has the observation space {observations}, not {single}"
-                )
-            if actions != self.single_action_space:
-                raise RuntimeError(
-                    f"environment {env} has the action space {actions}, not {self.single_action_space}"
-                )
-        envs.observe(Codec(single, is_shared=self.shared_memory, converts=True))
+        elif not isinstance(mode, tuple):
+            self.observation_space = batch_space(self.single_observation_space, self._rows)
         self._takes_arrays = isinstance(self.action_space, ARRAY_SPACES)
         self._pending: str | None = None
         self._needs_reset = np.ones(self.num_envs, np.bool_)
         self._may_step = False
+        self._was_awaited = False
+        """Whether a wait for the pending job has begun."""
 
     @property
     def restarts(self) -> int:
@@ -171,23 +247,28 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """A copy of each environment's generator."""
         return self.get_attr("np_random")
 
-    def _begin(self, call: str) -> None:
+    def _begin(self, method: str) -> None:
         if self.closed:
-            raise ClosedEnvironmentError(f"cannot {call}, because the environments are closed")
-        if self._pending and call != "reset":
-            remedy = f"finish it with `{self._pending}_wait`, or reset"
-            raise AlreadyPendingCallError(
-                f"cannot {call} while a {self._pending} is pending; {remedy}", self._pending
-            )
+            raise misuse.closed(self)
+        if self._pending:
+            raise misuse.already_pending(method, self._pending)
 
     def _end(self, call: str, wait: Callable[[float | None], T], timeout: float | None) -> T:
+        if self.closed:
+            raise misuse.closed(self)
         if self._pending != call:
-            raise NoAsyncCallError(f"`{call}_wait` needs `{call}_async` first", call)
+            raise misuse.not_pending(call)
+        self._was_awaited = True
         try:
-            return wait(timeout)
-        finally:
+            result = wait(timeout)
+        except BaseException as error:
             # After an interrupt or a timeout, it can be waited for again.
             self._pending = None if self._envs.native.is_idle() else call
+            if type(error) is multiprocessing.TimeoutError and self._pending:
+                error.args = (misuse.timed_out(f"{call}_wait", timeout),)
+            raise
+        self._pending, self._was_awaited = None, False
+        return result
 
     def reset(
         self, *, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
@@ -198,28 +279,33 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             seed: A list with a seed or None for each environment, or a number to which each adds its index.
             options: Goes to each environment. Booleans under "reset_mask" choose which are reset.
         """
-        self.reset_async(seed, options)
-        return self.reset_wait()
+        self._reset(seed, options)
+        if not self.batch_size:
+            return self.reset_wait()
+        observations, *_, infos = self.recv()
+        return observations, infos
 
     def reset_async(
         self, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> None:
-        """Starts a `reset` with `seed` and `options`, and drops any job that is under way."""
-        self._begin("reset")
-        count = self.num_envs
-        if isinstance(seed, int | np.integer):
-            seed = list(range(seed, seed + count))
-        seeds = [None] * count if seed is None else list(seed)
-        if len(seeds) != count or any(seed is not None and not 0 <= seed < 2**64 for seed in seeds):
-            raise ValueError(f"seed must be a number from 0 to 2**64, or a list of {count}, but got {seed}")
-        self._mask = np.ones(count, np.bool_)
-        if options and "reset_mask" in options:
-            options = dict(options)
-            self._mask = _checked_mask(options.pop("reset_mask"), count)
+        """Starts a `reset` with `seed` and `options`. It drops a job whose wait has timed out."""
+        self._check_lock_step()
+        if not self._was_awaited:
+            self._begin("reset_async")
+        self._reset(seed, options)
+
+    def _reset(self, seed: Any, options: dict[str, Any] | None) -> None:
+        if self.closed:
+            raise misuse.closed(self)
+        seeds = self._seeds(seed)
+        self._mask, options = misuse.split_options(options, self.num_envs)
         self._start_reset(seeds, options)
         # A step or a reset that is dropped has moved environments on, and the caller has not seen how.
         self._needs_reset |= self._mask | (self._pending == "step")
-        self._pending, self._may_step = "reset", False
+        self._pending, self._may_step, self._was_awaited = None if self.batch_size else "reset", False, False
+
+    def _seeds(self, seed: Any) -> list[int | None]:
+        return misuse.checked_seeds(seed, self.num_envs)
 
     def _start_reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
         self._envs.start_reset(self._mask.tolist(), seeds, [options] * self.num_envs)
@@ -232,10 +318,17 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         outcome = self._end("reset", self._envs.outcome, timeout)
         self._needs_reset &= ~self._mask
         self._may_step = not self._needs_reset.any()
-        return outcome.observations, self._batched(outcome.reports)
+        return outcome.observations, self._reset_infos(outcome)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """Steps each environment with its part of `actions`.
+    def _reset_infos(self, outcome: StepResult) -> dict[str, Any]:
+        return self._batched(outcome.reports)
+
+    def step(self, actions: Any, env_ids: Any = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Steps each environment with its part of `actions`. With a `batch_size`, it is `send` and `recv`.
+
+        Args:
+            actions: A batch of actions.
+            env_ids: As for `send`.
 
         Returns:
             The observations, rewards, terminations, truncations and infos, which are the caller's to keep.
@@ -243,31 +336,38 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         Raises:
             gymnasium.error.ResetNeeded: An environment has to be reset first.
         """
+        if self.batch_size or env_ids is not None:
+            self.send(actions, env_ids)
+            return self.recv()
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
         """Starts a `step` with `actions`."""
-        self._begin("step")
+        self._begin("step_async")
         if not self._may_step:
+            self._check_lock_step()
             raise ResetNeeded(
                 f"environments {np.flatnonzero(self._needs_reset).tolist()} must be reset before a step"
             )
         self._envs.settle()
-        self._start_step(actions)
-        self._pending = "step"
+        self._envs.start_step(self._checked_actions(actions, self.num_envs))
+        self._pending, self._was_awaited = "step", False
 
-    def _start_step(self, actions: Any) -> None:
+    def _checked_actions(self, actions: Any, count: int) -> Any:
+        """An array of numbers with a row for each of `count` environments, or else a list of actions."""
         is_raw = (
             self._takes_arrays
             and type(actions) is np.ndarray
             and actions.dtype.kind in "biuf"
             and actions.size
         )
-        actions = actions if is_raw else list(iterate(self.action_space, actions))
-        if len(actions) != self.num_envs:
-            raise ValueError(f"{self.num_envs} environments need as many actions, but got {len(actions)}")
-        self._envs.start_step(actions)
+        if not is_raw:
+            space = self.action_space if count == self._rows else batch_space(self.single_action_space, count)
+            actions = list(iterate(space, actions))
+        if len(actions) != count:
+            raise ValueError(f"{count} environments need as many actions, but got {len(actions)}")
+        return actions
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Waits for `step_async`, and returns what `step` does.
@@ -276,7 +376,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """
         try:
             outcome = self._end("step", self._envs.outcome, timeout)
-        except NoAsyncCallError:
+        except (NoAsyncCallError, ClosedEnvironmentError):
             raise
         except BaseException:
             if not self._pending:
@@ -288,9 +388,59 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             self._may_step = not self._needs_reset.any()
         return *outcome[:4], self._infos(outcome)
 
+    def _check_lock_step(self) -> None:
+        if self.batch_size:
+            raise ValueError("environments with a batch_size have `async_reset`, `send` and `recv` instead")
+
+    def _first_ready(self, method: str) -> FirstReady:
+        self._begin(method)
+        if not isinstance(self._envs, FirstReady):
+            raise ValueError(f"`{method}` needs environments that were made with a batch_size")
+        return self._envs
+
+    def async_reset(
+        self, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        """Starts to reset environments that have a `batch_size`. `recv` returns their first observations.
+
+        `seed` and `options` are those of `reset`. A "reset_mask" may choose only environments that have been
+        received. Without one, whatever has not been received is dropped.
+        """
+        self._first_ready("async_reset")
+        self._reset(seed, options)
+
+    def send(self, actions: Any, env_ids: Any = None) -> None:
+        """Starts a step of some environments, and returns at once.
+
+        Args:
+            actions: A batch with an action for each.
+            env_ids: Their numbers. The default is those that were received last.
+
+        Raises:
+            gymnasium.error.AlreadyPendingCallError: One of them has not been received since its last action.
+        """
+        envs = self._first_ready("send")
+        chosen = envs.checked(envs.received if env_ids is None else env_ids)
+        if len(chosen):
+            envs.send(self._checked_actions(actions, len(chosen)), chosen)
+
+    def recv(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Waits for the first `batch_size` environments to be ready, and returns what `step` does for them.
+
+        `infos["env_id"]` has their numbers. After `timeout` seconds it raises `multiprocessing.TimeoutError`,
+        and may be called again.
+        """
+        envs, resets_itself = self._first_ready("recv"), self.autoreset_mode is not AutoresetMode.DISABLED
+        outcome = envs.receive(self._rows, timeout, resets_itself=resets_itself)
+        infos = self._infos(outcome)
+        infos["env_id"], infos["_env_id"] = envs.received.copy(), np.ones(self._rows, np.bool_)
+        return *outcome[:4], infos
+
     def _infos(self, outcome: StepResult) -> dict[str, Any]:
+        if outcome.infos is not None:
+            return outcome.infos
         if self.autoreset_mode is AutoresetMode.SAME_STEP:
-            infos = batch_infos(self._with_finals(outcome), self.num_envs)
+            infos = batch_infos(self._with_finals(outcome), self._rows)
         else:
             infos = self._batched(outcome.reports) if outcome.reports else {}
         if outcome.faults is not None:
@@ -298,7 +448,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return infos
 
     def _batched(self, reports: list[EnvReport]) -> dict[str, Any]:
-        return batch_infos(((report.env, report.value) for report in reports), self.num_envs)
+        return batch_infos(((report.env, report.value) for report in reports), self._rows)
 
     def _with_finals(self, outcome: StepResult) -> list[tuple[int, dict[str, Any]]]:
         finals = {
@@ -320,11 +470,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Starts a `call` of `name` with `args` and `kwargs`."""
-        self._begin("call")
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"use `{name}` itself, and not `call`")
-        self._envs.start_call(get_or_call, dict.fromkeys(range(self.num_envs), (name, args, kwargs)))
-        self._pending = "call"
+        self._begin("call_async")
+        misuse.check_callable(name)
+        self._envs.start_call(get_or_call, dict.fromkeys(range(self._members), (name, args, kwargs)))
+        self._pending, self._was_awaited = "call", False
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for `call_async`, and returns each environment's result.
@@ -345,13 +494,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             values: A list or a tuple with a value for each environment, or else one value for all.
         """
         self._begin("set_attr")
-        self._envs.set(_set_wrapper_attr, name, dict(enumerate(self._one_each(values))))
-
-    def _one_each(self, values: Any) -> Sequence[Any]:
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"{self.num_envs} environments need as many values, but got {len(values)}")
-        return values  # type: ignore[no-any-return]
+        self._envs.set(_set_wrapper_attr, name, dict(enumerate(misuse.one_each(values, self._members))))
 
     def render(self) -> tuple[Any, ...]:
         """Each environment's frame."""
@@ -366,11 +509,3 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """
         if hasattr(self, "_envs"):
             self._envs.shut_down(0 if terminate else timeout)
-
-
-def _checked_mask(mask: Any, count: int) -> Any:
-    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
-        raise TypeError("options['reset_mask'] must be a NumPy array of booleans")
-    if mask.shape != (count,) or not mask.any():
-        raise ValueError(f"options['reset_mask'] must have shape ({count},) and a true entry, but got {mask}")
-    return mask.copy()

@@ -13,15 +13,20 @@ from .._common.failure import Failure
 from .._common.pickling import NestedPickle
 from .._native import StateSwitch, WorkerHandle
 from .global_generators import GlobalGenerators, Origin
-from .spaces import Codec, ObservationError, to_reward
+from .spaces import Codec, MisfitError, to_reward
 
 CALL = b"call"
 """Begins a call's message, which then has the action, each one's pickled arguments, and whether it sets."""
 Action = Callable[..., Any]
 """A function of an environment and more arguments."""
-Settings = dict[tuple[Action, str], dict[int, Any]]
+Settings = dict[tuple[Action, Any], dict[int, Any]]
 """What `set_attr` has done, by the function that did it, the name and the environment."""
 _NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64])
+
+
+def remember(settings: Settings, action: Action, name: Any, values: dict[int, Any]) -> None:
+    """Adds a setting. They are repeated in the order in which they were last made."""
+    settings[action, name] = settings.pop((action, name), {}) | values
 
 
 class EnvConfig(NamedTuple):
@@ -201,12 +206,12 @@ class PythonEnvs:
             return
         if is_setting:
             name, value = pickle.loads(arguments[env])
-            self._settings.setdefault((action, name), {})[env] = value
+            remember(self._settings, action, name, {env: value})
 
     def fail(self, env: int, place: str, error: BaseException) -> str:
         """Keeps an exception for the trainer, and returns what Rust is to say after `place`."""
         failure = _failure(place, error)
-        self._failures.append((failure, None if isinstance(error, ObservationError) else env))
+        self._failures.append((failure, None if isinstance(error, MisfitError) else env))
         return f"raised {type(failure.error).__name__}: {failure.message}"
 
     def note(self) -> bytes:

@@ -233,15 +233,22 @@ pub fn prefetch_row(array: &Array<'_>, row: usize) {
     let _ = (array, row);
 }
 
-/// Replaces the elements of a contiguous array of numbers with `bytes`.
-pub fn overwrite(array: &Array<'_>, bytes: &[u8]) -> PyResult<()> {
-    let dtype = array.dtype();
-    if !array.is_c_contiguous() || dtype.has_object() || array.len() * dtype.itemsize() != bytes.len() {
-        return Err(PyValueError::new_err("the array does not fit"));
+/// Replaces the elements of a contiguous array of numbers with `parts`, one after the other.
+pub fn overwrite<'a>(array: &Array<'_>, parts: impl IntoIterator<Item = &'a [u8]>) -> PyResult<()> {
+    let (dtype, mut written) = (array.dtype(), 0);
+    let (len, misfit) = (array.len() * dtype.itemsize(), || PyValueError::new_err("the array does not fit"));
+    if !array.is_c_contiguous() || dtype.has_object() {
+        return Err(misfit());
     }
-    // SAFETY: the array has that many bytes of plain numbers.
-    unsafe { data(array).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    Ok(())
+    for part in parts {
+        if part.len() > len - written {
+            return Err(misfit());
+        }
+        // SAFETY: the array has that many more bytes of plain numbers.
+        unsafe { data(array).add(written).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        written += part.len();
+    }
+    if written == len { Ok(()) } else { Err(misfit()) }
 }
 
 /// NumPy's names for the crate's types.

@@ -3,11 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use numpy::{PyArray1, PyUntypedArrayMethods};
+use numpy::{PyArray1, PyReadonlyArray1, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use ringfeed::internals::{self, EnvOptions, ForkGuard};
+use ringfeed::internals::{self, Autoreset, EnvOptions, ForkGuard};
 use ringfeed::{End, Error, Game};
 
 use crate::batch::array::{Array, overwrite, with_bytes};
@@ -42,10 +42,10 @@ impl EnvClient {
 #[pymethods]
 impl EnvClient {
     #[new]
-    fn new(group: &WorkerGroup, envs: usize, mode: &str, restarts: bool) -> PyResult<Self> {
+    fn new(group: &WorkerGroup, envs: usize, mode: &str, restarts: bool, depth: usize) -> PyResult<Self> {
         Ok(Self::of(internals::EnvClient::new(
             group.hand_over()?,
-            EnvOptions::with_mode(envs, mode, restarts),
+            EnvOptions { depth, ..EnvOptions::with_mode(envs, mode, restarts) },
         )))
     }
 
@@ -70,6 +70,13 @@ impl EnvClient {
 
     fn observe(&self, size: usize) -> PyResult<()> {
         self.with(|client| client.observe(size))
+    }
+
+    fn set_mode(&self, mode: &str) -> PyResult<()> {
+        self.with(|client| {
+            client.options.autoreset = Autoreset::named(mode);
+            Ok(())
+        })
     }
 
     fn set_up(&self, setup: &[u8]) -> PyResult<()> {
@@ -97,6 +104,15 @@ impl EnvClient {
         unsafe { with_bytes(actions, |rows| self.with(|client| client.step(rows, message))) }?
     }
 
+    fn send(&self, envs: PyReadonlyArray1<'_, i64>, actions: &Array<'_>, message: &[u8]) -> PyResult<()> {
+        let envs = Vec::from_iter(envs.as_array().iter().map(|&env| env as usize));
+        if !actions.is_aligned() {
+            return Err(PyValueError::new_err("the actions are not aligned"));
+        }
+        // SAFETY: as in `step`.
+        unsafe { with_bytes(actions, |rows| self.with(|client| client.send(&envs, rows, message))) }?
+    }
+
     fn shares(&self) -> PyResult<Vec<(usize, usize)>> {
         self.with(|client| Ok(client.shares().iter().map(|envs| (envs.start, envs.end)).collect()))
     }
@@ -105,17 +121,26 @@ impl EnvClient {
         self.with(|client| Ok(client.is_idle()))
     }
 
-    fn wait<'py>(&self, py: Python<'py>, limit: Option<f64>) -> PyResult<(bool, Report<'py>)> {
-        let poll = |limit| self.with(|client| client.poll(limit).map(|()| client.is_idle()));
+    #[pyo3(signature = (limit, count = None))]
+    fn wait<'py>(
+        &self,
+        py: Python<'py>,
+        limit: Option<f64>,
+        count: Option<usize>,
+    ) -> PyResult<(bool, Report<'py>)> {
+        let is_done = |client: &internals::EnvClient| {
+            client.is_idle() || count.is_some_and(|count| client.has_ready(count))
+        };
+        let poll = |limit| self.with(|client| client.poll(limit).map(|()| is_done(client)));
         // Even a limit of zero is a wait, after which the supervisor is checked.
         let wait = || match limit.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(1e-9)).ok()) {
             Some(limit) => poll(limit),
             None => Ok(poll(Duration::MAX)? || poll(Duration::MAX)?),
         };
-        let is_idle = poll(Duration::ZERO)? || py.detach(wait)?;
+        let is_done = poll(Duration::ZERO)? || py.detach(wait)?;
         self.with(|client| {
             let warnings = std::mem::take(&mut client.warnings);
-            if !is_idle {
+            if !is_done {
                 return Ok((false, (Vec::new(), warnings, None)));
             }
             let notes = client.notes.drain(..).map(|note| PyBytes::new(py, &note)).collect();
@@ -125,11 +150,11 @@ impl EnvClient {
     }
 
     fn observations(&self, out: &Array<'_>) -> PyResult<()> {
-        self.with(|client| Ok(overwrite(out, client.table.observations())))?
+        self.with(|client| Ok(overwrite(out, [client.table.observations()])))?
     }
 
     fn last(&self, env: usize, out: &Array<'_>) -> PyResult<()> {
-        self.with(|client| Ok(overwrite(out, client.table.last(env))))?
+        self.with(|client| Ok(overwrite(out, [client.table.last(env)])))?
     }
 
     fn outcomes<'py>(&self, py: Python<'py>) -> PyResult<Outcomes<'py>> {
@@ -143,6 +168,25 @@ impl EnvClient {
                 faults,
             ))
         })
+    }
+
+    fn take<'py>(
+        &self,
+        count: usize,
+        out: &Array<'py>,
+    ) -> PyResult<(Bound<'py, PyArray1<i32>>, Outcomes<'py>)> {
+        let (py, mut envs) = (out.py(), Vec::new());
+        self.with(|client| {
+            client.take_ready(count, &mut envs);
+            envs.sort_unstable();
+            let table = &client.table;
+            let column = |end| PyArray1::from_iter(py, envs.iter().map(|&env| table.has_ended(env, end)));
+            let faults = envs.iter().any(|&env| table.has_ended(env, End::Fault)).then(|| column(End::Fault));
+            let rewards = PyArray1::from_iter(py, envs.iter().map(|&env| table.rewards[env]));
+            let numbers = PyArray1::from_iter(py, envs.iter().map(|&env| env as i32));
+            let outcomes = (rewards, column(End::Terminated), column(End::Truncated), faults);
+            Ok(overwrite(out, envs.iter().map(|&env| table.observation(env))).map(|()| (numbers, outcomes)))
+        })?
     }
 
     fn restarts(&self) -> PyResult<u64> {

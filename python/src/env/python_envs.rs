@@ -1,5 +1,7 @@
 //! Environments that are written in Python, in a worker. `_env/worker.py` has the other half.
 
+use std::ops::Range;
+
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -16,9 +18,9 @@ type Any<'py> = Bound<'py, PyAny>;
 
 pub struct PythonEnvs {
     envs: Py<PyAny>,
-    /// The number of the worker's first environment.
-    first: usize,
-    /// The current job's actions, from that environment's on.
+    /// The current job's environments.
+    chosen: Vec<Range<usize>>,
+    /// Their actions.
     actions: Option<Py<PyAny>>,
     /// The stepper is asked for at the first step, when the spaces are known.
     stepper: Option<Stepper>,
@@ -79,7 +81,19 @@ fn read_parts(
 
 impl PythonEnvs {
     pub fn new(envs: Py<PyAny>) -> Self {
-        Self { envs, first: 0, actions: None, stepper: None }
+        Self { envs, chosen: Vec::new(), actions: None, stepper: None }
+    }
+
+    /// The place of `env` among the job's environments.
+    fn place_of(&self, env: usize) -> usize {
+        let mut before = 0;
+        for run in &self.chosen {
+            if run.contains(&env) {
+                return before + env - run.start;
+            }
+            before += run.len();
+        }
+        unreachable!("a job steps only its own environments")
     }
 
     fn ask<T>(&self, action: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
@@ -104,12 +118,13 @@ impl PythonEnvs {
 }
 
 impl EnvSet for PythonEnvs {
-    fn init(&mut self, first: usize, _count: usize, setup: &[u8]) -> Result<()> {
-        (self.first, self.stepper) = (first, None);
+    fn init(&mut self, _first: usize, _count: usize, setup: &[u8]) -> Result<()> {
+        self.stepper = None;
         self.ask(|envs| envs.call_method1("init", (PyBytes::new(envs.py(), setup),)).map(drop))
     }
 
-    fn open(&mut self, message: &[u8], rows: &[u8]) -> Result<()> {
+    fn open(&mut self, chosen: &[Range<usize>], message: &[u8], rows: &[u8]) -> Result<()> {
+        chosen.clone_into(&mut self.chosen);
         self.actions = Some(self.ask(|envs| {
             let py = envs.py();
             envs.call_method1(intern!(py, "open"), (PyBytes::new(py, message), PyBytes::new(py, rows)))
@@ -136,7 +151,7 @@ impl EnvSet for PythonEnvs {
         let (stepper, actions) = self.stepper.as_ref().zip(self.actions.as_ref()).expect("a job is open");
         self.attempt(Phase::Step, env, |envs| {
             let py = envs.py();
-            let result = stepper.step(env, actions.bind(py).get_item(env - self.first)?)?;
+            let result = stepper.step(env, actions.bind(py).get_item(self.place_of(env))?)?;
             match stepper.read_plain(&result, observation)? {
                 Some(step) => Ok(step),
                 None => read_step(&envs.call_method1(intern!(py, "enter_step"), (env, result))?, observation),

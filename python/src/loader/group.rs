@@ -148,8 +148,8 @@ impl WorkerGroup {
     }
 
     #[staticmethod]
-    fn environments(workers: usize, timeout: f64) -> PyResult<Self> {
-        Self::new(GroupSpec::environments(workers), timeout)
+    fn environments(workers: usize, depth: usize, timeout: f64) -> PyResult<Self> {
+        Self::new(GroupSpec::environments(workers).deep(depth), timeout)
     }
 
     #[staticmethod]

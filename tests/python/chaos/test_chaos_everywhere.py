@@ -107,7 +107,10 @@ def test_rl(algorithm):
     assert returns and all(0 < mean <= 500 for mean in returns)
 
 
-@pytest.mark.parametrize("part", ["loader", "stalling_loader", "environments", "pool", "bridge"])
+ENVIRONMENTS = ["environments", "first_ready_environments", "hosted_environments"]
+
+
+@pytest.mark.parametrize("part", ["loader", "stalling_loader", *ENVIRONMENTS, "pool", "bridge"])
 def test_package(part):
     addresses = [address(), address()] if part == "bridge" else []
     with with_random_faults([sys.executable, SCRIPTS / "under_chaos.py", part, *addresses], "progress"):

@@ -256,6 +256,8 @@ def test_a_reset_after_a_stuck_step_keeps_its_timeout():
     envs.reset()
     Path("step").touch()
     envs.step_async(ACTIONS)
+    with pytest.raises(multiprocessing.TimeoutError):
+        envs.step_wait(0.02)
     envs.reset_async()
     with pytest.raises(multiprocessing.TimeoutError):
         envs.reset_wait(0.02)

@@ -1,6 +1,5 @@
 """`VectorEnv` against Gymnasium's `SyncVectorEnv`, and `sb3.VecEnv` against Stable-Baselines3's own."""
 
-import copy
 import multiprocessing
 import os
 import pickle
@@ -23,76 +22,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import ringfeed
-from helpers.envs import FORKED, assert_equivalent
+from helpers.envs import BOX, FORKED, SPACES, Random, assert_equivalent, trajectory
 from helpers.faults import fail, first_time, hang, segfault
 from helpers.processes import is_alive, live_processes, process_named, role, run, script
 from helpers.waiting import eventually
-
-BOX = spaces.Box(-1, 1, (2, 3))
-SPACES = {
-    "box": BOX,
-    "discrete": spaces.Discrete(5, start=-2),
-    "multi": spaces.Tuple([spaces.MultiDiscrete([[2, 3], [4, 5]]), spaces.MultiBinary(3)]),
-    "dict": spaces.Dict(
-        a=spaces.Box(0, 255, (3,), np.uint8), b=spaces.Tuple([spaces.Discrete(3), spaces.Dict(c=BOX)])
-    ),
-    "text": spaces.Dict(words=spaces.Text(9), box=BOX),
-    "sequence": spaces.Sequence(BOX),
-    "graph": spaces.Graph(BOX, spaces.Discrete(3)),
-    "one of": spaces.OneOf([BOX, spaces.Discrete(2)]),
-}
-
-
-class Random(gymnasium.Env):
-    """Everything that it returns depends on its seed and on every action."""
-
-    metadata = {"render_modes": ["ansi"]}  # noqa: RUF012
-    render_mode = "ansi"
-
-    def __init__(self, space=BOX, trouble=None):
-        self.observation_space, self.action_space = copy.deepcopy(space), copy.deepcopy(space)
-        self.trouble, self.bonus, self.steps, self.info = trouble or (lambda _: None), 0, 0, {}
-        self.trouble("build")
-
-    def observe(self):
-        self.observation_space.seed(int(self.np_random.integers(1000)))
-        self.info.clear()
-        if self.np_random.random() < 0.5:
-            self.info.update(steps=self.steps, nested={"array": self.np_random.random(2), "text": "a"})
-        return self.observation_space.sample()
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.trouble("reset")
-        self.steps = (options or {}).get("steps", 0)
-        return self.observe(), self.info
-
-    def step(self, action):
-        self.steps += 1
-        self.trouble(self.steps)
-        reward = self.bonus + sum(repr(action).encode())
-        return self.observe(), reward, *(self.np_random.random(2) < 0.15).tolist(), self.info
-
-    def render(self):
-        return f"{self.steps} steps"
-
-    def scaled(self, factor, *, offset=0):
-        return self.bonus * factor + offset
-
-
-def trajectory(envs, steps=30):
-    envs.action_space.seed(0)
-    seen = [envs.reset(seed=5, options={"steps": 7})]
-    for step in range(steps):
-        seen.append(envs.step(envs.action_space.sample()))
-        ended = seen[-1][2] | seen[-1][3]
-        if envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED and ended.any():
-            seen.append(envs.reset(options={"reset_mask": ended}))
-        if step == 10 and envs is envs.unwrapped:
-            mask = np.arange(envs.num_envs) % 2 == 0
-            seen.append(envs.reset(seed=[9, *[None] * (envs.num_envs - 1)], options={"reset_mask": mask}))
-    envs.close()
-    return seen
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -148,9 +81,9 @@ def test_attributes_calls_and_misuse():
     assert envs.np_random_seed == tuple(range(3, 10))
     for error, message, misuse in [
         (AttributeError, "environment . in a call", lambda: envs.get_attr("absent")),
-        (ValueError, "as many values", lambda: envs.set_attr("bonus", [1])),
+        (ValueError, "length equal", lambda: envs.set_attr("bonus", [1])),
         (ValueError, "as many actions", lambda: envs.step(np.zeros((2, 2, 3)))),
-        (ValueError, "seed", lambda: envs.reset(seed=[1])),
+        (ValueError, "seeds", lambda: envs.reset(seed=[1])),
         (TypeError, "reset_mask", lambda: envs.reset(options={"reset_mask": [True] * 7})),
         (gymnasium.error.NoAsyncCallError, "step_async", envs.step_wait),
     ]:

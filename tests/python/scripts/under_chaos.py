@@ -65,11 +65,11 @@ def stalling_loader():
             going()
 
 
-def environments():
+def clock():
     import gymnasium
 
     class Clock(gymnasium.Env):
-        observation_space, action_space = gymnasium.spaces.Box(0, np.inf, [9]), gymnasium.spaces.Discrete(2)
+        observation_space, action_space = gymnasium.spaces.Box(0, np.inf, [9]), gymnasium.spaces.Discrete(6)
 
         def reset(self, *, seed=None, options=None):
             self.time = 0
@@ -77,15 +77,53 @@ def environments():
 
         def step(self, action):
             self.time += 1
-            return np.full(9, self.time, np.float32), 1.0, self.time == 50, False, {}
+            return (
+                np.full(9, self.time, np.float32),
+                float(action),
+                self.time == 50,
+                False,
+                {"time": self.time},
+            )
 
-    envs = ringfeed.VectorEnv([Clock] * 6, num_workers=3, restart=True, timeout=1)
-    times, is_over = envs.reset()[0][:, 0], np.zeros(6, bool)
+    return Clock()
+
+
+def check_clocks(times, is_over, rows, result):
+    """Each environment was sent its own number."""
+    observations, rewards, terminated, truncated, infos = result
+    expected = np.where(truncated, times[rows], np.where(is_over[rows], 0, times[rows] + 1))
+    has_stepped = ~truncated & ~is_over[rows]
+    assert (expected == observations.T).all() and (rewards == np.where(has_stepped, rows, 0)).all()
+    assert (terminated == (expected == 50) & ~truncated).all()
+    assert (infos.get("time", 0) == np.where(has_stepped, expected, 0)).all()
+    times[rows], is_over[rows] = expected, terminated | truncated
+
+
+def in_lock_step(envs):
+    times, is_over, rows = envs.reset()[0][:, 0], np.zeros(6, bool), np.arange(6)
     while going():
-        observations, _, terminated, truncated, _ = envs.step([0] * 6)
-        assert (np.where(truncated, times, np.where(is_over, 0, times + 1)) == observations.T).all()
-        assert (terminated == (observations[:, 0] == 50) & ~truncated).all()
-        times, is_over = observations[:, 0], terminated | truncated
+        check_clocks(times, is_over, rows, envs.step(rows))
+
+
+def environments():
+    in_lock_step(ringfeed.VectorEnv([clock] * 6, num_workers=3, restart=True, timeout=1))
+
+
+def hosted_environments():
+    from gymnasium.vector import SyncVectorEnv
+
+    makers = [lambda count=count: SyncVectorEnv([clock] * count) for count in (1, 2, 3)]
+    in_lock_step(ringfeed.VectorEnv.concatenate(makers, restart=True, timeout=1))
+
+
+def first_ready_environments():
+    envs = ringfeed.VectorEnv([clock] * 6, num_workers=2, batch_size=2, restart=True, timeout=1)
+    times, is_over = np.zeros(6), np.ones(6, bool)
+    envs.async_reset()
+    while going():
+        result = envs.recv()
+        check_clocks(times, is_over, rows := result[4]["env_id"], result)
+        envs.send(rows, rows)
 
 
 def pool():
