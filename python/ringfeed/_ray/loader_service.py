@@ -63,9 +63,9 @@ class LoaderService(Service):
     def _config(self) -> LoaderConfig:
         label, kept = self._order.label, self._kept
         label.apply_settings()
-        for key in kept.keys() - label.wanted:
-            del kept[key]
         if label.key not in kept:
+            # Unpickling a class of the main script also changes it for the instances that are here.
+            kept.clear()
             config = loads(*fetched(self._site.stored))
             config.prepare()
             kept[label.key] = config

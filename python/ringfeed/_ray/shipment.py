@@ -68,8 +68,6 @@ class Label(NamedTuple):
     """What a host is told about a shipment, which it may have already."""
 
     key: int
-    wanted: frozenset[int]
-    """The keys of all that the caller may still ask for."""
     backend: str
     settings: list[tuple[str, str, Any]]
     default_dtype: Any
@@ -108,7 +106,7 @@ class Shipment:
             if module in sys.modules
         ]
         dtype = sys.modules["torch"].get_default_dtype() if backend.TENSOR else None
-        return Label(self._key, frozenset(_shipments), backend.__name__, settings, dtype)
+        return Label(self._key, backend.__name__, settings, dtype)
 
     def pickled(self, value: Any) -> bytes:
         """A plain pickle of `value`, which may be of a class that the nodes cannot import."""

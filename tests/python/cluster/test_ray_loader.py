@@ -30,6 +30,7 @@ from helpers.waiting import eventually
 from ringfeed import DataLoader
 
 pytestmark = pytest.mark.usefixtures("cluster")
+ON_B = ringfeed.ray.Engine(resources={"b": 1})
 
 
 def epochs(dataset, count=2, **options):
@@ -206,6 +207,20 @@ def test_a_mapped_file_is_opened_on_the_nodes_and_not_sent():
     values, are_mapped = next(iter(DataLoader(dataset, 40, num_workers=1, engine="ray")))
     assert_same(values.numpy(), np.array(view))
     assert are_mapped.all()
+
+
+def test_loaders_that_take_turns_each_see_their_class_as_it_is_then():
+    class Modal:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, _):
+            return self.mode
+
+    loaders = {mode: DataLoader(Modal(), None, num_workers=1, engine=ON_B) for mode in ("train", "test")}
+    for mode in ("train", "test", "train"):
+        Modal.mode = mode
+        assert list(loaders[mode]) == [mode]
 
 
 def test_what_cannot_be_sent_is_named():
