@@ -71,13 +71,14 @@ class RayGroup:
         check_joined()
         self._config, self._pace, workers = launch.config, tracker.pace, launch.config.workers
         # The loader keeps it, so that an unchanged data set is not sent again for the next epoch.
-        self._shipment = tracker.shipment = ship(launch.config)
+        self._shipment = tracker.shipment = ship(launch.config, tracker.shipment)
         self.pickled = self._shipment.pickled
         service = partial(
             LoaderService, LoaderOrder(self._shipment.label(), launch.seeds, window[1], timeout)
         )
+        stored = self._shipment.stored.reference
         self._cluster = Cluster(
-            needs, workers, start_method or "fork", service, has_guests=True, stored=self._shipment.reference
+            needs, workers, start_method or "fork", service, has_guests=True, stored=stored
         )
         self._depth = -(-window[0] // workers)
         """The batches that a node is given for each of its reservations."""

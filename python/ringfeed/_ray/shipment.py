@@ -1,9 +1,10 @@
 """A loader's data set on its way to the nodes."""
 
 import mmap
+import os
 import pickle
 import sys
-import weakref
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -28,9 +29,15 @@ class _DatasetPacker(Packer):
     def __init__(self) -> None:
         super().__init__(None)
         self.shared_tensors: list[Any] = []
+        self.mapped_files: list[tuple[int, int]] = []
+        """The inode and the time of each, which tell a file from one that has replaced it."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and (reduced := _reduce_mapped(value)):
+            _, (_, (path, *_), _) = reduced
+            with suppress(OSError):
+                status = os.stat(path)
+                self.mapped_files.append((status.st_ino, status.st_mtime_ns))
             return reduced
         if backend.TENSOR and isinstance(value, backend.TENSOR) and backend.is_shared(value):
             self.shared_tensors.append(value)
@@ -67,7 +74,7 @@ def _mapped(kind: type, file: tuple[Any, ...], layout: tuple[Any, ...]) -> Any:
 class Label(NamedTuple):
     """What a host is told about a shipment, which it may have already."""
 
-    key: int
+    key: str
     backend: str
     settings: list[tuple[str, str, Any]]
     default_dtype: Any
@@ -87,12 +94,19 @@ def fetched(reference: Any) -> Pickled:
     return data, [array.copy() for array in arrays]
 
 
+class _Stored(NamedTuple):
+    """A pickle in Ray's object store."""
+
+    digest: int
+    reference: Any
+
+
 class Shipment:
     """A loader's configuration in Ray's object store, where it stays for as long as this does."""
 
-    def __init__(self, key: int, reference: Any, packer: _DatasetPacker) -> None:
+    def __init__(self, stored: _Stored, packer: _DatasetPacker) -> None:
         # The packer keeps the classes alive whose instances may come back in batches.
-        self._key, self.reference, self._packer = key, reference, packer
+        self.stored, self._packer = stored, packer
         self._shared = digest(packer.shared_tensors)
 
     def is_current(self) -> bool:
@@ -106,7 +120,7 @@ class Shipment:
             if module in sys.modules
         ]
         dtype = sys.modules["torch"].get_default_dtype() if backend.TENSOR else None
-        return Label(self._key, backend.__name__, settings, dtype)
+        return Label(self.stored.reference.hex(), backend.__name__, settings, dtype)
 
     def pickled(self, value: Any) -> bytes:
         """A plain pickle of `value`, which may be of a class that the nodes cannot import."""
@@ -121,11 +135,11 @@ class _Packed:
         return loads, self._packed
 
 
-_shipments = weakref.WeakValueDictionary[int, Shipment]()
+def ship(config: LoaderConfig, last: Shipment | None) -> Shipment:
+    """Puts `config` into the object store, unless it is the same as in the loader's `last` shipment.
 
-
-def ship(config: LoaderConfig) -> Shipment:
-    """Puts `config` into the object store, unless the same is there already."""
+    Another loader's does not count: unpickling may read files, which may have changed since.
+    """
     packer = _DatasetPacker()
     try:
         packed = packer.pack(config)
@@ -140,7 +154,6 @@ def ship(config: LoaderConfig) -> Shipment:
             f'engine="ray" sends the {culprit} to other machines, and it cannot be pickled: {cause}; '
             "open files and connections in the worker, and keep no lock or shared value"
         ) from cause
-    key = digest((connection(), packed))
-    shipment = _shipments.get(key) or Shipment(key, ray.put(packed), packer)
-    _shipments[key] = shipment
-    return shipment
+    own = digest((connection(), packed, packer.mapped_files))
+    stored = last.stored if last and last.stored.digest == own else _Stored(own, ray.put(packed))
+    return Shipment(stored, packer)

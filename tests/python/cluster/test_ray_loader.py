@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import random as imported_random
@@ -221,6 +222,24 @@ def test_loaders_that_take_turns_each_see_their_class_as_it_is_then():
     for mode in ("train", "test", "train"):
         Modal.mode = mode
         assert list(loaders[mode]) == [mode]
+
+
+def test_a_mapped_file_that_was_replaced_is_mapped_again():
+    dataset = Made(1, None)
+    loader = DataLoader(dataset, None, num_workers=1, engine=ON_B)
+    for value in (1, 2):
+        np.save("new.npy", [value])
+        os.replace("new.npy", "table.npy")
+        dataset.make = partial(np.take, np.load("table.npy", mmap_mode="r"))
+        assert list(loader) == [value]
+
+
+def test_loaders_with_equal_data_sets_each_watch_their_own_shared_tensors():
+    tensors = [torch.zeros(1).share_memory_() for _ in range(2)]
+    loaders = [DataLoader(own, None, num_workers=1, persistent_workers=True, engine=ON_B) for own in tensors]
+    assert [list(loader) for loader in loaders] == [[0], [0]]
+    tensors[1] += 5
+    assert list(loaders[1]) == [5]
 
 
 def test_what_cannot_be_sent_is_named():
