@@ -69,7 +69,7 @@ class RayGroup:
         start_method: str | None,
     ) -> None:
         check_joined()
-        self._config, self._pace, workers = launch.config, tracker.pace, launch.config.workers
+        self._config, workers = launch.config, launch.config.workers
         # The loader keeps it, so that an unchanged data set is not sent again for the next epoch.
         self._shipment = tracker.shipment = ship(launch.config, tracker.shipment)
         self.pickled = self._shipment.pickled
@@ -258,14 +258,13 @@ class RayGroup:
         """The host that runs `worker`, or None if that has to wait.
 
         Only its own process can stand for a worker. So one that has no reservation runs as a *guest* beside
-        others, until it gets one. It stays where it is if moving would lose what it keeps.
+        others. It stays there when it gets one, since it may keep something that no batch has shown yet.
         """
         cluster, home = self._cluster, self._homes.get(worker)
+        if home and home.is_ready:
+            return home
         reservation = cluster.reservations.of_worker.get(worker)
         own = reservation and cluster.links.get(reservation.node.id)
-        is_alive = home and home.is_ready
-        if home and is_alive and (home is own or self._pace.depends_on_worker or not (own and own.is_ready)):
-            return home
         if own and own.is_ready:
             own.staff(list(own.reserved.values()))
             self._homes[worker] = own

@@ -15,6 +15,7 @@ from random import random as imported_random
 import numpy as np
 import psutil
 import pytest
+import ray
 import torch
 from PIL import ImageFile
 from torch.utils.data import TensorDataset, get_worker_info
@@ -79,6 +80,29 @@ def test_batches_draws_and_state_are_those_of_local_workers(options):
 @pytest.mark.parametrize("workers", [6, 9])
 def test_each_worker_keeps_its_number_and_its_memory_even_where_the_cluster_is_short(workers):
     assert_as_local(Counting(), num_workers=workers, persistent_workers=True)
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_a_worker_keeps_its_memory_when_its_reservation_comes_late():
+    seen = []
+
+    def sample(index):
+        # The open job keeps the loader looking for its reservations.
+        while index == 4 and not os.path.exists("go"):
+            time.sleep(0.01)
+        seen.append(None)
+        return len(seen)
+
+    taken = ray.util.placement_group([{"CPU": 2, name: 1} for name in "ac"])
+    ray.get(taken.ready())
+    loader = DataLoader(Made(16, sample), None, num_workers=4, prefetch_factor=2, engine="ray")
+    batches = iter(loader)
+    counts = [next(batches)]
+    ray.util.remove_placement_group(taken)
+    cluster = loader._tracker.recorder.group._cluster
+    eventually(lambda: sum(len(link.reserved) for link in cluster.ready_links()) == 4)
+    Path("go").touch()
+    assert counts + list(batches) == [1 + index // 4 for index in range(16)]
 
 
 def test_a_data_set_that_begins_to_count_late_still_gives_local_batches():
