@@ -18,7 +18,7 @@ from .link import Link
 from .messages import Broken, Done, Figures, Lost, Notice, Place, Printed, Ready, Site
 from .reservations import Needs, Node, Reservations, check_joined, connection, fitting
 
-# A host that is lost this often on a live node, with no job done in between, is given up.
+# A host that is lost this often on a live node before it has a job, with none done in between, is given up.
 _MOST_LOSSES = 3
 _QUICKEST_POLL, _SLOWEST_POLL = 0.01, 0.5
 # Waiting this long for resources, or for a host, is reported.
@@ -113,7 +113,8 @@ class Cluster:
             raise message.failure.exception()
         elif kind is Lost:
             del self.links[link.node.id]
-            self._losses[link.node.id] += 1
+            # A host's jobs may be what killed it, and they have their own limits.
+            self._losses[link.node.id] += not link.jobs
             self._last_loss[link.node.id] = message.story
             self._is_stale, self._changed, self._poll_due = True, time.monotonic(), 0
             if link.started:
