@@ -1,5 +1,6 @@
 """The actor on each node. It carries messages between its caller and one service after another."""
 
+import os
 import pickle
 import threading
 from collections import deque
@@ -14,6 +15,8 @@ from .messages import Broken, Site, Submit
 
 # Each reply costs Ray milliseconds, so it has all that is ready, up to the message that passes this size.
 _REPLY_BYTES = 64 << 20
+# A session cannot end while it unpickles a data set, which may be slow or may never finish.
+_STUCK_SECONDS = 60
 
 
 class Mailbox:
@@ -104,10 +107,12 @@ class Host:
         return mailbox.take() if mailbox else []
 
     def stop(self) -> None:
-        """Returns once the session's workers have ended."""
+        """Returns once the session's workers have ended. A host that is stuck exits, and so is replaced."""
         self._mailbox.close()
         if self._thread:
-            self._thread.join()
+            self._thread.join(_STUCK_SECONDS)
+            if self._thread.is_alive():
+                os._exit(1)
 
 
 # The workers' resources are reserved apart from it.
