@@ -25,8 +25,8 @@ import ringfeed
 from helpers.faults import fail, failing, first_time, hang, kill_workers, segfault
 from helpers.loaders import Made, assert_same, draws, lists, seed_all, through_a_file
 from helpers.nodes import node_name
-from helpers.paths import TESTS
 from helpers.pictures import halved, photo_folder
+from helpers.processes import ENVIRONMENT
 from helpers.stores import Store, assert_batches, write_shards
 from helpers.waiting import eventually
 from ringfeed import DataLoader
@@ -315,7 +315,7 @@ def test_a_module_that_a_node_lacks_is_an_error_that_names_the_node(cluster, mon
     dataset = Made(4, __import__("only_here").double)
     with pytest.raises(ModuleNotFoundError, match=f"on node .*{cluster.id_of('b')}.*only_here"):
         list(on_b(dataset))
-    path = {"PYTHONPATH": f"{tmp_path / 'code'}:{TESTS}"}
+    path = {"PYTHONPATH": f"{tmp_path / 'code'}:{ENVIRONMENT['PYTHONPATH']}"}
     engine = ringfeed.ray.Engine(resources={"b": 1}, runtime_env={"env_vars": path})
     assert lists(DataLoader(dataset, 4, num_workers=1, engine=engine)) == [[0, 2, 4, 6]]
 
