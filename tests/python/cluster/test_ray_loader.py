@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import random as imported_random
@@ -14,6 +15,7 @@ from random import random as imported_random
 import numpy as np
 import psutil
 import pytest
+import ray
 import torch
 from PIL import ImageFile
 from torch.utils.data import TensorDataset, get_worker_info
@@ -23,13 +25,14 @@ import ringfeed
 from helpers.faults import fail, failing, first_time, hang, kill_workers, segfault
 from helpers.loaders import Made, assert_same, draws, lists, seed_all, through_a_file
 from helpers.nodes import node_name
-from helpers.paths import TESTS
 from helpers.pictures import halved, photo_folder
+from helpers.processes import ENVIRONMENT
 from helpers.stores import Store, assert_batches, write_shards
 from helpers.waiting import eventually
 from ringfeed import DataLoader
 
 pytestmark = pytest.mark.usefixtures("cluster")
+ON_B = ringfeed.ray.Engine(resources={"b": 1})
 
 
 def epochs(dataset, count=2, **options):
@@ -77,6 +80,29 @@ def test_batches_draws_and_state_are_those_of_local_workers(options):
 @pytest.mark.parametrize("workers", [6, 9])
 def test_each_worker_keeps_its_number_and_its_memory_even_where_the_cluster_is_short(workers):
     assert_as_local(Counting(), num_workers=workers, persistent_workers=True)
+
+
+@pytest.mark.filterwarnings("ignore:ringfeed")
+def test_a_worker_keeps_its_memory_when_its_reservation_comes_late():
+    seen = []
+
+    def sample(index):
+        # The open job keeps the loader looking for its reservations.
+        while index == 4 and not os.path.exists("go"):
+            time.sleep(0.01)
+        seen.append(None)
+        return len(seen)
+
+    taken = ray.util.placement_group([{"CPU": 2, name: 1} for name in "ac"])
+    ray.get(taken.ready())
+    loader = DataLoader(Made(16, sample), None, num_workers=4, prefetch_factor=2, engine="ray")
+    batches = iter(loader)
+    counts = [next(batches)]
+    ray.util.remove_placement_group(taken)
+    cluster = loader._tracker.recorder.group._cluster
+    eventually(lambda: sum(len(link.reserved) for link in cluster.ready_links()) == 4)
+    Path("go").touch()
+    assert counts + list(batches) == [1 + index // 4 for index in range(16)]
 
 
 def test_a_data_set_that_begins_to_count_late_still_gives_local_batches():
@@ -208,6 +234,38 @@ def test_a_mapped_file_is_opened_on_the_nodes_and_not_sent():
     assert are_mapped.all()
 
 
+def test_loaders_that_take_turns_each_see_their_class_as_it_is_then():
+    class Modal:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, _):
+            return self.mode
+
+    loaders = {mode: DataLoader(Modal(), None, num_workers=1, engine=ON_B) for mode in ("train", "test")}
+    for mode in ("train", "test", "train"):
+        Modal.mode = mode
+        assert list(loaders[mode]) == [mode]
+
+
+def test_a_mapped_file_that_was_replaced_is_mapped_again():
+    dataset = Made(1, None)
+    loader = DataLoader(dataset, None, num_workers=1, engine=ON_B)
+    for value in (1, 2):
+        np.save("new.npy", [value])
+        os.replace("new.npy", "table.npy")
+        dataset.make = partial(np.take, np.load("table.npy", mmap_mode="r"))
+        assert list(loader) == [value]
+
+
+def test_loaders_with_equal_data_sets_each_watch_their_own_shared_tensors():
+    tensors = [torch.zeros(1).share_memory_() for _ in range(2)]
+    loaders = [DataLoader(own, None, num_workers=1, persistent_workers=True, engine=ON_B) for own in tensors]
+    assert [list(loader) for loader in loaders] == [[0], [0]]
+    tensors[1] += 5
+    assert list(loaders[1]) == [5]
+
+
 def test_what_cannot_be_sent_is_named():
     lock = threading.Lock()
     with pytest.raises(pickle.PicklingError, match="sends the collate_fn to other machines"):
@@ -257,7 +315,7 @@ def test_a_module_that_a_node_lacks_is_an_error_that_names_the_node(cluster, mon
     dataset = Made(4, __import__("only_here").double)
     with pytest.raises(ModuleNotFoundError, match=f"on node .*{cluster.id_of('b')}.*only_here"):
         list(on_b(dataset))
-    path = {"PYTHONPATH": f"{tmp_path / 'code'}:{TESTS}"}
+    path = {"PYTHONPATH": f"{tmp_path / 'code'}:{ENVIRONMENT['PYTHONPATH']}"}
     engine = ringfeed.ray.Engine(resources={"b": 1}, runtime_env={"env_vars": path})
     assert lists(DataLoader(dataset, 4, num_workers=1, engine=engine)) == [[0, 2, 4, 6]]
 
