@@ -17,6 +17,7 @@ from .._native import MAX_WORKERS
 from .link import Link
 from .messages import Broken, Done, Figures, Lost, Notice, Place, Printed, Ready, Site
 from .reservations import Needs, Node, Reservations, check_joined, connection, fitting
+from .settings import present_settings
 
 # A host that is lost this often on a live node before it has a job, with none done in between, is given up.
 _MOST_LOSSES = 3
@@ -48,7 +49,7 @@ class Cluster:
         self._service, self._has_guests, self._connection = pickle.dumps(service), has_guests, connection()
         has_own_folder = "working_dir" in {**ray.get_runtime_context().runtime_env, **needs.runtime_env}
         self._folder = None if has_own_folder else os.getcwd()
-        self._stored = stored
+        self._stored, self._settings = stored, present_settings()
         self.reservations = Reservations(needs)
         self.links: dict[str, Link] = {}
         """The hosts, by the ids of their nodes."""
@@ -65,6 +66,11 @@ class Cluster:
     def is_joined(self) -> bool:
         return connection() == self._connection
 
+    def _check_joined(self) -> None:
+        """A call to Ray would otherwise start a cluster on this machine."""
+        if not self.is_joined():
+            raise RuntimeError("the program has left the Ray cluster that the workers were on")
+
     def ready_links(self) -> list[Link]:
         return [link for link in self.links.values() if link.is_ready and link.reserved]
 
@@ -74,6 +80,7 @@ class Cluster:
         It gives the messages that the loader or the pool has to act on, and raises if they cannot go on. With
         no work it makes no call to Ray, so that the program can safely leave the cluster.
         """
+        self._check_joined()
         for link in self.links.values():
             link.flush()
         is_polling = has_work and (self._is_stale or not (self._workers and self.reservations.is_complete()))
@@ -83,8 +90,7 @@ class Cluster:
             )
             while True:
                 self._bell.get_nowait()
-        if not self.is_joined():
-            raise RuntimeError("the program has left the Ray cluster that the workers were on")
+        self._check_joined()
         for link in list(self.links.values()):
             for message in link.messages():
                 if not self._handle(link, message):
@@ -158,6 +164,7 @@ class Cluster:
             most if self._has_guests else min(most, node.room),
             self._start_method,
             self._folder,
+            self._settings,
             self._stored,
         )
         link = self.links[node.id] = Link(node, self._needs, site, self._service, self.wake)

@@ -15,6 +15,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from .._backend import backend
 from .._loader.config import Launch
 from .._loader.state import StateTracker
 from .._loader.stats import NodeStats
@@ -73,10 +74,10 @@ class RayGroup:
         # The loader keeps it, so that an unchanged data set is not sent again for the next epoch.
         self._shipment = tracker.shipment = ship(launch.config, tracker.shipment)
         self.pickled = self._shipment.pickled
-        service = partial(
-            LoaderService, LoaderOrder(self._shipment.label(), launch.seeds, window[1], timeout)
-        )
         stored = self._shipment.stored.reference
+        service = partial(
+            LoaderService, LoaderOrder(stored.hex(), backend.__name__, launch.seeds, window[1], timeout)
+        )
         self._cluster = Cluster(
             needs, workers, start_method or "fork", service, has_guests=True, stored=stored
         )

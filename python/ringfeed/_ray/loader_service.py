@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._backend import backend
 from .._common.bootstrap import start
 from .._common.failure import Pickled
 from .._common.pickling import loads
@@ -20,13 +21,15 @@ from .._native import BatchReader, DeathReport, WorkerGroup, WorkerHandle
 from .host import Mailbox
 from .messages import Clear, Done, Notice, Ready, Seeded, Site, Staff, Submit
 from .service import Hosted, Service, path_of
-from .shipment import Label, fetched
+from .shipment import fetched
 
 
 class LoaderOrder(NamedTuple):
     """What a loader asks of each host."""
 
-    label: Label
+    key: str
+    """Stands for the data set, which the host may have already."""
+    backend: str
     seeds: Seeds
     most_jobs: int
     timeout: float
@@ -37,13 +40,12 @@ def _launch(config: Pickled, seeds: Seeds) -> Launch:
 
 
 class _HostedWorker(LoaderWorker):
-    def __init__(self, load: Callable[[], tuple[Hosted, str, Label]]) -> None:
+    def __init__(self, load: Callable[[], tuple[Hosted, str]]) -> None:
         self._load = load
 
     def serve(self, handle: WorkerHandle, crash_stack: str | None) -> None:
-        hosted, roots, label = self._load()
+        hosted, roots = self._load()
         hosted.enter(handle)
-        label.apply_settings()
         leave_out_surroundings()
         self._load_launch, self._roots = hosted.load, Roots(roots)
         super().serve(handle, crash_stack)
@@ -61,15 +63,16 @@ class LoaderService(Service):
         self._group: WorkerGroup | None = None
 
     def _config(self) -> LoaderConfig:
-        label, kept = self._order.label, self._kept
-        label.apply_settings()
-        if label.key not in kept:
+        key, kept = self._order.key, self._kept
+        if backend.__name__ != self._order.backend:
+            raise RuntimeError("either the node and the program both need torch, or neither may have it")
+        if key not in kept:
             # Unpickling a class of the main script also changes it for the instances that are here.
             kept.clear()
             config = loads(*fetched(self._site.stored))
             config.prepare()
-            kept[label.key] = config
-        return kept[label.key]  # type: ignore[no-any-return]
+            kept[key] = config
+        return kept[key]  # type: ignore[no-any-return]
 
     def run(self) -> None:
         self._loaded = config = self._config()
@@ -102,7 +105,7 @@ class LoaderService(Service):
         start(
             group,
             _HostedWorker,
-            (self._hosted(load), path_of(self._roots_file), order.label),
+            (self._hosted(load), path_of(self._roots_file)),
             site.start_method,
         )
         self._group, self._mailbox.wake = group, group.wake

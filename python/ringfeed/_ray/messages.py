@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from .._common.failure import Failure
 from .._common.pickling import Arrays
+from .settings import Settings
 
 
 class Site(NamedTuple):
@@ -15,6 +16,7 @@ class Site(NamedTuple):
     start_method: str | None
     folder: str | None
     """The caller's working directory, unless a runtime environment has replaced it."""
+    settings: Settings
     stored: Any
     """A reference to what the workers need from Ray's object store. Only Ray can pickle it."""
 

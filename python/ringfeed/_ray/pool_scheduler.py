@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import sys
 import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -71,7 +71,7 @@ class RayScheduler:
     def __init__(self, needs: Needs, options: PoolOptions) -> None:
         self._options, self._packer, self._copier = options, Packer(None), Copier()
         setup = self._packer.pack(WorkerSetup(None, options.initializer))
-        service = partial(PoolService, PoolOrder(setup, options.deadline, "torch" in sys.modules))
+        service = partial(PoolService, PoolOrder(setup, options.deadline))
         workers = None if options.fills_cluster else options.workers
         self._cluster = Cluster(needs, workers, options.start_method, service, has_guests=False)
         self.wake = self._cluster.wake
@@ -140,7 +140,9 @@ class RayScheduler:
         self._waiting.clear()
         self._sent.clear()
         self._shared.clear()
-        self._cluster.close(waits=True)
+        # The pool has its futures to settle even if the cluster has gone.
+        with suppress(ray.exceptions.RayError, OSError):
+            self._cluster.close(waits=True)
 
     def _limit(self, link: Link) -> int:
         return len(link.reserved) * min(1 + int(_AHEAD_SECONDS / max(self._mean, 1e-9)), _MOST_AHEAD)
@@ -214,6 +216,9 @@ class RayScheduler:
             deaths = [f"on node {link.node.name}, {death}" for death in outcome[1]]
             if not records:
                 return self._lose(job, serial, deaths)
+            if deaths and job.may_be_partly_done:
+                # The call that has died may have run on the lost node too.
+                deaths = job.history + deaths
             outcome, has_failed = (
                 (records, deaths),
                 self._count(link, *(data for data, _ in records)) or bool(deaths),

@@ -4,9 +4,7 @@ import struct
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from .._common import failure
@@ -31,7 +29,6 @@ class PoolOrder(NamedTuple):
 
     setup: Pickled
     deadline: float
-    imports_torch: bool
 
 
 class _HostedWorker(JobWorker):
@@ -75,10 +72,6 @@ class PoolService(Service):
 
     def run(self) -> None:
         order, site = self._order, self._site
-        if order.imports_torch and site.start_method == "fork":
-            # Otherwise each worker and each replacement would, within its first job's deadline.
-            with suppress(ImportError):
-                import_module("torch")
         self._mailbox.post(Ready())
         if not self._first_staff():
             return

@@ -17,6 +17,7 @@ from .._common import failure
 from .._native import WorkerHandle
 from .host import Mailbox
 from .messages import Figures, Place, Printed, Site, Staff
+from .settings import Settings, apply
 
 _STREAMS = {"stdout": 1, "stderr": 2}
 _PIPE_BYTES = 1 << 20
@@ -29,6 +30,7 @@ class Hosted(NamedTuple):
     """What a worker on a node starts with. Paths stand for descriptors, which a spawned worker lacks."""
 
     node: str
+    settings: Settings
     places: str
     """The file that has a pickled `Place` for each worker."""
     pipes: dict[str, str]
@@ -40,6 +42,7 @@ class Hosted(NamedTuple):
         with open(self.places, "rb") as file:
             place: Place = [pickle.load(file) for _ in range(handle.number + 1)][-1]
         handle.number, failure.node = place.number, self.node
+        apply(self.settings)
         if place.gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = place.gpus
         for name, number in _STREAMS.items():
@@ -84,6 +87,7 @@ class Service(ABC):
         if site.folder:
             with suppress(OSError):
                 os.chdir(site.folder)
+        apply(site.settings)
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +114,7 @@ class Service(ABC):
 
     def _hosted(self, load: Callable[[], Any]) -> Hosted:
         pipes = {name: path_of(pipe) for name, pipe in self._pipes.items()}
-        return Hosted(self._site.node, path_of(self._places), pipes, load)
+        return Hosted(self._site.node, self._site.settings, path_of(self._places), pipes, load)
 
     def _first_staff(self) -> bool:
         """Waits for the first workers' places. Returns false if the session ends before that."""

@@ -3,9 +3,7 @@
 import mmap
 import os
 import pickle
-import sys
 from contextlib import suppress
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +16,6 @@ from .._inspect.digest import digest
 from .._loader.config import LoaderConfig
 from .._pool.packer import Packer
 from .reservations import connection
-
-# Programs often set these at their top, and a forked worker would inherit them.
-_SETTINGS = [("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS")]
 
 
 class _DatasetPacker(Packer):
@@ -71,23 +66,6 @@ def _mapped(kind: type, file: tuple[Any, ...], layout: tuple[Any, ...]) -> Any:
     return np.ndarray(shape, dtype, whole, start, strides).view(kind)
 
 
-class Label(NamedTuple):
-    """What a host is told about a shipment, which it may have already."""
-
-    key: str
-    backend: str
-    settings: list[tuple[str, str, Any]]
-    default_dtype: Any
-
-    def apply_settings(self) -> None:
-        if backend.__name__ != self.backend:
-            raise RuntimeError("either the node and the program both need torch, or neither may have it")
-        for module, name, value in self.settings:
-            setattr(import_module(module), name, value)
-        if self.default_dtype:
-            sys.modules["torch"].set_default_dtype(self.default_dtype)
-
-
 def fetched(reference: Any) -> Pickled:
     data, arrays = ray.get(reference)
     # The object store's memory cannot be written to.
@@ -112,15 +90,6 @@ class Shipment:
     def is_current(self) -> bool:
         """Whether the shared tensors are unchanged. Local workers would see a change at once."""
         return digest(self._packer.shared_tensors) == self._shared
-
-    def label(self) -> Label:
-        settings = [
-            (module, name, getattr(sys.modules[module], name))
-            for module, name in _SETTINGS
-            if module in sys.modules
-        ]
-        dtype = sys.modules["torch"].get_default_dtype() if backend.TENSOR else None
-        return Label(self.stored.reference.hex(), backend.__name__, settings, dtype)
 
     def pickled(self, value: Any) -> bytes:
         """A plain pickle of `value`, which may be of a class that the nodes cannot import."""

@@ -6,7 +6,7 @@ import random
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from unittest import mock
 
 import pytest
@@ -254,7 +254,7 @@ def check_together(seed, engines):
         cut = 24 // step if before.framework == "accelerate" else chance.randint(1, 36 // step)
         heads, states = play(dataset, key, before, None, cut, disturb)
         if promise == "Refused":
-            with pytest.raises(ValueError, match="was saved|has changed|same"):
+            with pytest.raises(ValueError, match=r"was saved|has changed|same"):
                 play(dataset, key, after, states)
             return
         tails, _ = play(dataset, key, after, states, None, disturb)
@@ -271,4 +271,4 @@ def check_together(seed, engines):
     if (before.ranks, before.size) == (after.ranks, after.size):
         assert [shown(head + tail) for head, tail in zip(heads, tails, strict=True)] == list(map(shown, calm))
     else:
-        assert sorted(shown(sum(heads + tails, []))) == sorted(shown(sum(calm, [])))
+        assert sorted(shown([*chain(*heads, *tails)])) == sorted(shown([*chain(*calm)]))
