@@ -92,7 +92,8 @@ class Hosted:
         self.first = 0
         """The number of its first environment among all."""
         self._rows: Any = None
-        self._owes_fault = False
+        self._unseen: Flags | None = None
+        """The environments whose episodes began behind the caller's back, or None before the first reset."""
 
     def describe(self) -> Description:
         envs = self._envs
@@ -108,13 +109,14 @@ class Hosted:
     def reset(
         self, *, seed: int | None = None, options: ResetOrder | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """A `seed` with no other is for environments that have been rebuilt."""
+        """A `seed` with no other is for rebuilt environments. With no arguments, it only prepares a call."""
         everyone = np.ones(self._count, np.bool_)
         mask, seeds, own_options = options or (everyone, [None] * self._count, None)
-        # Environments that were rebuilt have no episode that could go on.
-        self._owes_fault = self._rows is None and not mask.all()
-        if self._owes_fault:
-            mask = everyone
+        if self._unseen is not None:
+            self._unseen &= ~mask
+        elif options or seed is not None:
+            # Environments that were rebuilt have no episode that could go on.
+            self._unseen, mask = ~mask, everyone
         if seed is not None and all(own is None for own in seeds):
             # Some libraries take no seed of more than 31 bits.
             seeds = [seed % 2**30 + row for row in range(self._count)]
@@ -141,7 +143,7 @@ class Hosted:
         return vector_libraries.renumbered(self._envs, infos, self.first)
 
     def step(self, actions: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if self._owes_fault:
+        if self._unseen is not None and self._unseen.any():
             raise RuntimeError("it was rebuilt during a partial reset, which has cut off its other episodes")
         if isinstance(actions, list):
             space = self._envs.single_action_space

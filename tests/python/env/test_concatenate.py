@@ -191,3 +191,18 @@ def test_sb3_sees_what_its_own_vector_env_gives(own):
 
     mine = VecEnv.concatenate(hosts((2, 3), autoreset_mode=own))
     assert_equivalent(play(mine), play(DummyVecEnv([Copying] * 5)))
+
+
+@pytest.mark.parametrize("rebuilder", ["call", "reset"])
+def test_a_later_partial_reset_does_not_hide_lost_episodes(rebuilder):
+    class Known(Random):
+        pid = staticmethod(os.getpid)
+
+    envs, options = concatenate(hosts([2], Known), restart=True), {"reset_mask": np.array([True, False])}
+    envs.reset(seed=0)
+    os.kill(envs.call("pid")[0], signal.SIGKILL)
+    with pytest.warns(Warning):
+        envs.call("pid") if rebuilder == "call" else envs.reset(options=options)
+        envs.reset(options=options)
+        assert envs.step(envs.action_space.sample())[4]["fault"][1]
+    assert "fault" not in envs.step(envs.action_space.sample())[4]
