@@ -209,8 +209,11 @@ class Environments:
             elif deadline is not None and monotonic() >= deadline:
                 raise multiprocessing.TimeoutError(f"the environments have not answered in {timeout} seconds")
 
-    def _reports(self, timeout: float | None, count: int | None = None) -> list[EnvReport]:
-        notes, error = self.notes(timeout, count)
+    def _reports(self, timeout: float | None) -> list[EnvReport]:
+        return self._reports_in(*self.notes(timeout))
+
+    @staticmethod
+    def _reports_in(notes: list[bytes], error: tuple[str, int | None] | None) -> list[EnvReport]:
         reports: list[EnvReport] = []
         failures: list[tuple[Failure, int | None]] = []
         for own_reports, own_failures in map(pickle.loads, notes):

@@ -106,11 +106,12 @@ class FirstReady(Environments):
         """Waits until `count` environments are ready, or all, and keeps their reports."""
         was_started, self._is_started = self._is_started, False
         try:
-            reports = self._reports(timeout, count)
+            notes = self.notes(timeout, count)
         except multiprocessing.TimeoutError:
             self._is_started = was_started
             raise
-        for report in reports:
+        # This raises an environment's own error, which may be a `TimeoutError` too.
+        for report in self._reports_in(*notes):
             self._held[report.env].append(report)
         self._is_started = was_started
 

@@ -203,3 +203,16 @@ def test_actions_of_any_number_of_rows_fit_a_space_of_no_fixed_size():
 def test_the_example_learns_cartpole():
     printed = run([sys.executable, ROOT / "examples/ppo_first_ready.py"]).stdout
     assert "solved" in printed.splitlines()[-1]
+
+
+def test_an_environments_own_timeout_error_is_a_failure():
+    class Impatient(Random):
+        def step(self, action):
+            raise multiprocessing.TimeoutError("its own")
+
+    envs = ringfeed.VectorEnv([Impatient], batch_size=1)
+    envs.reset()
+    with pytest.raises(multiprocessing.TimeoutError, match="its own"):
+        envs.step(envs.action_space.sample())
+    with pytest.raises(ResetNeeded):
+        envs.recv()
