@@ -299,6 +299,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise misuse.closed(self)
         seeds = self._seeds(seed)
         self._mask, options = misuse.split_options(options, self.num_envs)
+        if self.batch_size and not self._mask.all():
+            # Only a reset of all drops a pending call, whose results would otherwise pass for infos.
+            self._begin("reset")
         self._start_reset(seeds, options)
         # A step or a reset that is dropped has moved environments on, and the caller has not seen how.
         self._needs_reset |= self._mask | (self._pending == "step")

@@ -216,3 +216,12 @@ def test_an_environments_own_timeout_error_is_a_failure():
         envs.step(envs.action_space.sample())
     with pytest.raises(ResetNeeded):
         envs.recv()
+
+
+def test_a_partial_reset_is_refused_during_a_call():
+    envs = ringfeed.VectorEnv([Random] * 2, batch_size=2, num_workers=1)
+    envs.reset()
+    envs.call_async("metadata")
+    with pytest.raises(AlreadyPendingCallError):
+        envs.reset(options={"reset_mask": np.array([True, False])})
+    assert len(envs.call_wait()) == 2
