@@ -59,13 +59,22 @@ class _Whole(Proxy):
     __slots__ = ()
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self._wrapped if hasattr(self._wrapped, name) else self._wrapped.unwrapped, name)
+        return getattr(self._wrapped if hasattr(self._wrapped, name) else _owner(self._wrapped, name), name)
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self._wrapped, name) or hasattr(self._wrapped.unwrapped, name)
+        return hasattr(self._wrapped, name) or hasattr(_owner(self._wrapped, name), name)
 
     def set_wrapper_attr(self, name: str, value: Any) -> None:
-        setattr(self._wrapped.unwrapped, name, value)
+        setattr(_owner(self._wrapped, name), name, value)
+
+
+def _owner(env: Any, name: str) -> Any:
+    """The outermost wrapper that has the attribute itself, or else what is inside them all."""
+    while env is not env.unwrapped and "env" in vars(env):
+        if name in vars(env) or hasattr(type(env), name):
+            return env
+        env = env.env
+    return env.unwrapped
 
 
 def whole(env: Any) -> Any:

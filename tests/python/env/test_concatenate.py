@@ -206,3 +206,14 @@ def test_a_later_partial_reset_does_not_hide_lost_episodes(rebuilder):
         envs.reset(options=options)
         assert envs.step(envs.action_space.sample())[4]["fault"][1]
     assert "fault" not in envs.step(envs.action_space.sample())[4]
+
+
+def test_attributes_of_a_hosts_wrappers_are_read_and_set():
+    def make():
+        wrappers, inner = gymnasium.wrappers.vector, gymnasium.make_vec("CartPole-v1", 2)
+        return wrappers.ClipReward(wrappers.NormalizeObservation(inner), 0, 1)
+
+    envs = concatenate([make])
+    assert envs.get_attr("update_running_mean") == (True, True)
+    envs.set_attr("update_running_mean", False)
+    assert envs.get_attr("update_running_mean") == (False, False)
