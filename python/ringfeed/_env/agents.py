@@ -34,9 +34,12 @@ class AgentRows:
         self._actions = batch_space(self.single_action_space, self.num_envs)
         space = self.single_observation_space
         self._blank = next(iterate(batch_space(space, 1), create_empty_array(space, 1)))
+        self._gone: set[Any] = set()
+        """The agents that have left this episode. Some environments go on giving results for them."""
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         seen, infos = self._env.reset(seed=seed, options=options)
+        self._gone.clear()
         return self._batch(seen), self._infos(self._by_row(infos))
 
     def step(self, actions: Any) -> tuple[Any, ...]:
@@ -45,7 +48,13 @@ class AgentRows:
             first, first_infos = self.reset()
             return first, rewards, terminated, truncated, first_infos
         each = list(iterate(self._actions, actions))
-        seen, *parts, infos = self._env.step({agent: each[self._rows[agent]] for agent in self._env.agents})
+        acting = list(self._env.agents)
+        results = self._env.step({agent: each[self._rows[agent]] for agent in acting})
+        self._gone.difference_update(self._env.agents)
+        seen, *parts, infos = (
+            {agent: value for agent, value in part.items() if agent not in self._gone} for part in results
+        )
+        self._gone.update(set(acting).difference(self._env.agents))
         for column, part, convert in zip(
             (rewards, terminated, truncated), parts, (to_reward, bool, bool), strict=True
         ):
@@ -60,6 +69,7 @@ class AgentRows:
                 )
             if not self._env.agents:
                 seen, infos = self._env.reset()
+                self._gone.clear()
                 infos = self._by_row(infos)
         return self._batch(seen), rewards, terminated, truncated, self._infos(infos, finals)
 

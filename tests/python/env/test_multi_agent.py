@@ -124,3 +124,18 @@ def test_what_has_no_rows_is_refused():
     for message, make in [("pad them", Uneven), ("parallel environment", lambda: parallel_to_aec(Arena()))]:
         with pytest.raises(ValueError, match=message):
             ringfeed.VectorEnv.multi_agent([make])
+
+
+def test_an_agent_that_has_gone_ends_only_once():
+    class Lingering(Arena):
+        def step(self, actions):
+            self.agents = AGENTS[:2]
+            seen, self.agents = self.observe(), ["green"]
+            return seen, {"red": 1, "green": 1}, {"red": True, "green": False}, {}, {}
+
+    envs = ringfeed.VectorEnv.multi_agent([Lingering])
+    for _ in range(2):
+        envs.reset()
+        assert envs.step(envs.action_space.sample())[2].tolist() == [True, False, False]
+        seen, rewards, terminated, *_ = envs.step(envs.action_space.sample())
+        assert rewards.tolist() == [0, 1, 0] and not terminated.any() and not seen["place"][0].any()
