@@ -10,6 +10,9 @@ from .spaces import MisfitError
 
 Flags = npt.NDArray[np.bool_]
 
+_SEEDS = 2**31
+"""The number of seeds that ALE and EnvPool take."""
+
 
 def _is_of(envs: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(envs.unwrapped, getattr(sys.modules[module], name))
@@ -67,11 +70,11 @@ def reset(
     if all(own is None for own in chosen):
         seed = None
     elif _is_ale(envs):
-        seed = np.array([-1 if own is None else own for own in chosen])
+        seed = np.array([-1 if own is None else own % _SEEDS for own in chosen])
     elif _is_envpool(envs):
         if not mask.all() or None in chosen:
             raise MisfitError("EnvPool can seed only all of its environments at once")
-        envs, seed = with_fixed_seeds(envs, chosen), None
+        envs, seed = with_fixed_seeds(envs, [own % _SEEDS for own in chosen]), None
     elif seeds[0] is not None and seeds == list(range(seeds[0], seeds[0] + len(seeds))):
         # Every vector environment takes one number, and only some take a list.
         seed = seeds[0]

@@ -217,3 +217,12 @@ def test_attributes_of_a_hosts_wrappers_are_read_and_set():
     assert envs.get_attr("update_running_mean") == (True, True)
     envs.set_attr("update_running_mean", False)
     assert envs.get_attr("update_running_mean") == (False, False)
+
+
+def test_ale_takes_a_seed_of_32_bits():
+    concatenate([partial(ale_py.AtariVectorEnv, "pong", 1, num_threads=1)]).reset(seed=2**32 - 1)
+
+
+def test_envpool_takes_a_seed_of_32_bits():
+    envs = concatenate([partial(pytest.importorskip("envpool").make_gymnasium, "CartPole-v1", num_envs=2)])
+    assert np.array_equal(envs.reset(seed=2**31 + 5)[0], envs.reset(seed=5)[0])
