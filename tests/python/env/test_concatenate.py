@@ -191,3 +191,38 @@ def test_sb3_sees_what_its_own_vector_env_gives(own):
 
     mine = VecEnv.concatenate(hosts((2, 3), autoreset_mode=own))
     assert_equivalent(play(mine), play(DummyVecEnv([Copying] * 5)))
+
+
+@pytest.mark.parametrize("rebuilder", ["call", "reset"])
+def test_a_later_partial_reset_does_not_hide_lost_episodes(rebuilder):
+    class Known(Random):
+        pid = staticmethod(os.getpid)
+
+    envs, options = concatenate(hosts([2], Known), restart=True), {"reset_mask": np.array([True, False])}
+    envs.reset(seed=0)
+    os.kill(envs.call("pid")[0], signal.SIGKILL)
+    with pytest.warns(Warning):
+        envs.call("pid") if rebuilder == "call" else envs.reset(options=options)
+        envs.reset(options=options)
+        assert envs.step(envs.action_space.sample())[4]["fault"][1]
+    assert "fault" not in envs.step(envs.action_space.sample())[4]
+
+
+def test_attributes_of_a_hosts_wrappers_are_read_and_set():
+    def make():
+        wrappers, inner = gymnasium.wrappers.vector, gymnasium.make_vec("CartPole-v1", 2)
+        return wrappers.ClipReward(wrappers.NormalizeObservation(inner), 0, 1)
+
+    envs = concatenate([make])
+    assert envs.get_attr("update_running_mean") == (True, True)
+    envs.set_attr("update_running_mean", False)
+    assert envs.get_attr("update_running_mean") == (False, False)
+
+
+def test_ale_takes_a_seed_of_32_bits():
+    concatenate([partial(ale_py.AtariVectorEnv, "pong", 1, num_threads=1)]).reset(seed=2**32 - 1)
+
+
+def test_envpool_takes_a_seed_of_32_bits():
+    envs = concatenate([partial(pytest.importorskip("envpool").make_gymnasium, "CartPole-v1", num_envs=2)])
+    assert np.array_equal(envs.reset(seed=2**31 + 5)[0], envs.reset(seed=5)[0])
