@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode
 
 from .._common.proxy import Proxy
 from . import vector_libraries
+from .client import get_or_call
 from .infos import single_info
 from .spaces import Codec, MisfitError, batch_of
 from .worker import Action
@@ -201,8 +202,12 @@ class Hosted:
         first = next(iter(arguments.values()))
         if not all(own is first or data_equivalence(own, first) for own in arguments.values()):
             raise ValueError(f"a {type(self._envs).__name__} cannot give its environments different values")
+        if len(arguments) < self._count and action in (setattr, get_or_call):
+            raise ValueError(
+                f"a {type(self._envs).__name__} cannot change or call only some of its environments"
+            )
         result = action(whole(self._envs), *first)
-        is_each = isinstance(result, tuple) and len(result) == self._count
+        is_each = first[:1] == ("render",) and isinstance(result, tuple) and len(result) == self._count
         return {member: result[member] if is_each else result for member in arguments}
 
     def close(self) -> None:

@@ -116,6 +116,8 @@ def test_envpools_environments_follow_the_seed_and_differ_without_one():
     ends = [
         info for _ in range(30) for info in envs.step(np.zeros(4, int))[3] if "terminal_observation" in info
     ]
+    with pytest.raises(ValueError, match="only some"):
+        envs.set_attr("mark", 1, [0])
     envs.close()
     assert len(ends) >= 8 and all(abs(info["terminal_observation"][2]) > 0.2 for info in ends)
 

@@ -95,7 +95,7 @@ def test_a_finished_environment_does_not_wait_for_a_slower_one_in_its_worker():
     assert [envs.recv()[4]["env_id"][0] for _ in range(2)] == [1, 0]
 
 
-def test_an_environment_that_is_ready_is_not_overtaken_and_calls_lose_nothing():
+def test_ready_environments_take_turns_and_calls_lose_nothing():
     envs = ringfeed.VectorEnv([Random] * 6, num_workers=3, batch_size=2)
     _, infos = envs.reset(seed=0)
     received = infos["env_id"].tolist()
