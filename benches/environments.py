@@ -39,9 +39,13 @@ def built_in(count: int) -> Makers:
 def hosted_pong(count: int) -> Makers:
     """Both libraries skip and stack four frames of 84 × 84 grey pixels by default."""
     half = partial(ale_py.AtariVectorEnv, "pong", count // 2, num_threads=1)
+    ale = partial(ale_py.AtariVectorEnv, "pong", count, num_threads=2)
+    pool = partial(envpool.make_gymnasium, "Pong-v5", num_envs=count, num_threads=2)
     return {
-        "ALE": partial(ale_py.AtariVectorEnv, "pong", count, num_threads=2),
-        "EnvPool": partial(envpool.make_gymnasium, "Pong-v5", num_envs=count, num_threads=2),
+        "ALE": ale,
+        "ALE, pinned": partial(ale, thread_affinity_offset=0),
+        "EnvPool": pool,
+        "EnvPool, pinned": partial(pool, thread_affinity_offset=0),
         "ringfeed": partial(ringfeed.VectorEnv.concatenate, [half] * 2),
     }
 
@@ -107,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = [*WORKLOADS, "first-ready"]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     options = parser.parse_args()
     for name in options.workloads:
         if name == "first-ready":

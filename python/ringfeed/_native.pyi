@@ -815,6 +815,11 @@ class EnvClient:
         Returns whether the job is done, its notes, any warnings, and its failure's text and environment.
         """
 
+    def plain_step(
+        self, out: npt.NDArray[Any]
+    ) -> tuple[npt.NDArray[np.float64], _Flags, _Flags, None] | None:
+        """Waits briefly. If the job is done with nothing to report, it is `observations` and `outcomes`."""
+
     def observations(self, out: npt.NDArray[Any]) -> None: ...
     def last(self, env: int, out: npt.NDArray[Any]) -> None:
         """Copies the last observation of an episode that was reset at once."""

@@ -19,7 +19,7 @@ use super::table::ResultTable;
 use super::{EnvSpec, Quota, check_actions, mix};
 use crate::dispatch::{DeathReport, GroupSpec, Outcome, Taken, WorkerGroup};
 use crate::error::{Error, ErrorKind, Result};
-use crate::process::{BoardKind, Death, RestartDecision};
+use crate::process::{Affinity, BoardKind, Death, RestartDecision};
 use crate::shm::{check_memory, decode, encode};
 
 /// An environment that fails this often with no good step in between is not restarted again.
@@ -53,6 +53,8 @@ pub struct EnvClient {
     /// Only `autoreset` may be changed, and only before the first reset.
     pub options: EnvOptions,
     workers: Vec<JobQueue>,
+    /// Each worker's core, if they keep to one.
+    cores: Vec<Affinity>,
     /// The number of jobs that have been submitted.
     serial: u64,
     /// The number of jobs that are under way.
@@ -92,6 +94,7 @@ impl EnvClient {
             )
         };
         Self {
+            cores: (0..group.workers()).map_while(|worker| Affinity::of(worker, count)).collect(),
             group,
             serial: 0,
             busy: 0,
@@ -132,6 +135,15 @@ impl EnvClient {
     /// Whether every job is done.
     pub fn is_idle(&self) -> bool {
         self.busy == 0
+    }
+
+    /// Whether every job is done, and has left nothing but the table to look at.
+    pub fn is_plainly_done(&self) -> bool {
+        self.is_idle()
+            && self.notes.is_empty()
+            && self.warnings.is_empty()
+            && self.error.is_none()
+            && !self.table.has_fault()
     }
 
     /// The first failure since the last call that no restart has dealt with.
@@ -209,7 +221,9 @@ impl EnvClient {
         self.group.count(self.options.envs);
         self.ready.clear();
         self.action = actions.len() / self.options.envs;
-        for worker in 0..self.workers.len() {
+        // The worker on this core comes last, since waking it may take the core before the others have their jobs.
+        let first = self.cores.iter().position(Affinity::is_here).map_or(0, |nearest| nearest + 1);
+        for worker in (first..self.workers.len()).chain(0..first) {
             let envs = self.workers[worker].envs.clone();
             let rows = &actions[envs.start * self.action..envs.end * self.action];
             self.order(worker, Request::Step, vec![envs], rows, message)?;

@@ -19,9 +19,14 @@ impl Affinity {
         Some(Self { core, allowed })
     }
 
+    /// Whether the calling thread is on this core.
+    pub fn is_here(&self) -> bool {
+        sched_getcpu() == self.core
+    }
+
     /// Moves the calling thread to its core, unless its affinity has been changed.
     pub fn go(&self) {
-        if sched_getcpu() != self.core && sched_getaffinity(None).is_ok_and(|now| now == self.allowed) {
+        if !self.is_here() && sched_getaffinity(None).is_ok_and(|now| now == self.allowed) {
             let mut only = CpuSet::new();
             only.set(self.core);
             let _ = sched_setaffinity(None, &only).and_then(|()| sched_setaffinity(None, &self.allowed));

@@ -227,6 +227,14 @@ class Environments:
             raise RuntimeError(error[0])
         return sorted(reports, key=lambda report: report.env) if len(notes) > 1 else reports
 
+    def plain_step(self) -> tuple[Any, Any, Any, Any, dict[str, Any]] | None:
+        """A quicker `outcome` in Gymnasium's form, for a short step that has no infos. Otherwise None."""
+        codec = self._codec
+        if self._reward_shape or not (codec and codec.size):
+            return None
+        columns = self.native.plain_step(rows := codec.empty(self.count))
+        return columns and (codec.batch(rows), columns[0], columns[1], columns[2], {})
+
     def outcome(self, timeout: float | None = None) -> StepResult:
         reports, codec = self._reports(timeout), self._codec
         assert codec

@@ -87,10 +87,8 @@ class FirstReady(Environments):
         if isinstance(actions, list):
             pickles = [pickle.dumps(NestedPickle([action])) for action in actions]
             row = max(map(len, pickles), default=0)
-            rows, message = (
-                np.frombuffer(b"".join(data.ljust(row) for data in pickles), np.uint8),
-                PICKLED_STEP,
-            )
+            rows = np.frombuffer(b"".join(data.ljust(row) for data in pickles), np.uint8)
+            message = PICKLED_STEP
         else:
             rows, message = actions, self._layout_of(actions)
         self._is_started = False
@@ -120,7 +118,12 @@ class FirstReady(Environments):
         if self._is_started:
             self._hold(None, None)
         else:
-            super().settle()
+            self._queued_reset = None
+            self.notes()
+
+    def shut_down(self, timeout: float | None = None) -> None:
+        self._is_started = False
+        super().shut_down(timeout)
 
     def receive(self, count: int, timeout: float | None, *, resets_itself: bool) -> StepResult:
         """The results of the first `count` environments that are ready, which become `received`."""

@@ -4,7 +4,9 @@ Its episode never ends. Its observation is the rows of its own environments, and
 its info.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from .._common.proxy import Proxy
 from . import vector_libraries
 from .client import get_or_call
 from .infos import single_info
+from .packed_columns import packed
 from .spaces import Codec, MisfitError, batch_of
 from .worker import Action
 
@@ -85,7 +88,11 @@ def whole(env: Any) -> Any:
 class Hosted:
     """A vector environment, with the methods that `PythonEnvs` calls."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
+    def __init__(self, make: Callable[[], Any], core: int | None) -> None:
+        """It keeps this process to `core`, with the threads that `make` starts."""
+        if core is not None:
+            with suppress(OSError):
+                os.sched_setaffinity(0, [core])
         self._envs = envs = make()
         if not hasattr(envs, "single_observation_space"):
             raise MisfitError(f"the function must make a vector environment, but has made {envs!r}")
@@ -173,6 +180,8 @@ class Hosted:
             # A reset may write to the same arrays.
             results = deepcopy(results)
             results["endings"] = self._endings(ended, results["infos"])
+        elif columns := packed(results, self._count):
+            results = {"packed": columns}
         return self._rows, 0.0, False, False, results
 
     def _endings(self, ended: Flags, infos: dict[str, Any]) -> dict[int, Ending]:

@@ -1,6 +1,7 @@
 """The trainer's side of hosted vector environments, whose environments it lines up as one's."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,8 @@ from gymnasium.vector import AutoresetMode
 from . import misuse
 from .client import Environments, StepResult
 from .hosted import Description, Hosted, ResetOrder
-from .infos import joined_infos, single_info
+from .infos import single_info
+from .packed_columns import joined
 from .spaces import Codec
 from .worker import Action, EnvReport
 
@@ -60,7 +62,7 @@ def _ranges(counts: Iterable[int]) -> list[range]:
 
 
 class HostedEnvironments:
-    """Has the methods of `Environments`. A *host* is one of the vector environments."""
+    """Has the methods of `Environments`. A *vector* is one of the hosted vector environments."""
 
     def __init__(
         self,
@@ -71,21 +73,29 @@ class HostedEnvironments:
         joins_infos: bool,
         **options: Any,
     ) -> None:
-        """With no `mode`, the hosts' own holds. If it `joins_infos`, they may replace a result's reports."""
-        hosted = [partial(Hosted, maker) for maker in makers]
-        self._hosts = hosts = Environments.start(hosted, workers, AutoresetMode.NEXT_STEP.value, **options)
-        self.native, self.workers, self._joins_infos = hosts.native, hosts.workers, joins_infos
-        self.close, self.shut_down, self.settle = hosts.close, hosts.shut_down, hosts.settle
+        """With no `mode`, the vectors' own holds. If it `joins_infos`, those may replace the reports."""
+        # The threads that several workers wake at once would often share a core, while another is idle.
+        cores = sorted(os.sched_getaffinity(0))
+        has_cores = len(makers) == workers == len(cores)
+        hosted = [
+            partial(Hosted, maker, cores[vector] if has_cores else None)
+            for vector, maker in enumerate(makers)
+        ]
+        self._vectors = vectors = Environments.start(
+            hosted, workers, AutoresetMode.NEXT_STEP.value, **options
+        )
+        self.native, self.workers, self._joins_infos = vectors.native, vectors.workers, joins_infos
+        self.close, self.shut_down, self.settle = vectors.close, vectors.shut_down, vectors.settle
         self._finals: dict[int, Any] = {}
         self._reward_shape: tuple[int, ...] = ()
         try:
-            self._set_up(hosts.call(Hosted.describe), mode)
+            self._set_up(vectors.call(Hosted.describe), mode)
         except BaseException:
-            hosts.close()
+            vectors.close()
             raise
 
     def _set_up(self, descriptions: list[Description], mode: AutoresetMode | None) -> None:
-        first, hosts = descriptions[0], self._hosts
+        first, vectors = descriptions[0], self._vectors
         self.description, self.mode = first, _checked_mode([own.mode for own in descriptions], mode)
         spaces = [own.observation_space for own in descriptions]
         misuse.check_observation_spaces(spaces, spaces[0], may_differ=False)
@@ -94,14 +104,14 @@ class HostedEnvironments:
         self.shares, self._members = _ranges(counts), _ranges(own.members for own in descriptions)
         self.count, self.members, self._is_even = sum(counts), self._members[-1].stop, len(set(counts)) == 1
         self._codec = Codec(first.observation_space, is_shared=True, converts=True)
-        hosts.observe(HostedCodec(self._codec, counts))  # type: ignore[arg-type]
+        vectors.observe(HostedCodec(self._codec, counts))  # type: ignore[arg-type]
         self.native.set_mode(self.mode.value)
-        hosts.set(setattr, "mode", dict.fromkeys(range(hosts.count), self.mode))
-        hosts.set(setattr, "first", {host: share.start for host, share in enumerate(self.shares)})
+        vectors.set(setattr, "mode", dict.fromkeys(range(vectors.count), self.mode))
+        vectors.set(setattr, "first", {vector: share.start for vector, share in enumerate(self.shares)})
         seeds = [seed for own in descriptions for seed in own.fixed_seeds or ()]
         if len(set(seeds)) < len(seeds):
-            later = [host for host, own in enumerate(descriptions) if host and own.fixed_seeds]
-            hosts.call(Hosted.shift_seeds, envs=later)
+            later = [vector for vector, own in enumerate(descriptions) if vector and own.fixed_seeds]
+            vectors.call(Hosted.shift_seeds, envs=later)
 
     def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
         orders, own_seeds = [], []
@@ -114,30 +124,29 @@ class HostedEnvironments:
             listed = [None if seed is None else int(seed) for seed in seeds[own]]
             orders.append(ResetOrder(np.array(mask[own]), listed, given[0] if given else None))
             own_seeds.append(next((seeds[env] for env in chosen if seeds[env] is not None), None))
-        self._hosts.start_reset([bool(order.mask.any()) for order in orders], own_seeds, orders)
+        self._vectors.start_reset([bool(order.mask.any()) for order in orders], own_seeds, orders)
 
     def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
         if self._is_even and not isinstance(actions, list):
-            return self._hosts.start_step(actions.reshape(len(self.shares), -1, *actions.shape[1:]))
-        return self._hosts.start_step([actions[share.start : share.stop] for share in self.shares])
+            return self._vectors.start_step(actions.reshape(len(self.shares), -1, *actions.shape[1:]))
+        return self._vectors.start_step([actions[share.start : share.stop] for share in self.shares])
 
     def outcome(self, timeout: float | None = None) -> StepResult:
-        observations, _, _, _, lost, reports, _ = self._hosts.outcome(timeout)
-        results = [report.value for report in reports]
-        is_plain = lost is None and len(reports) == len(self.shares)
-        if not (is_plain and all("rewards" in own and "endings" not in own for own in results)):
-            return self._uneven(observations, lost, reports)
-        columns = (
-            np.concatenate([own[name] for own in results]) for name in ("rewards", "terminated", "truncated")
-        )
-        rewards, terminated, truncated = columns
-        self._reward_shape = rewards.shape[1:]
-        infos = joined_infos([own["infos"] for own in results], self.shares) if self._joins_infos else None
-        each = [] if infos is not None else [one for report in reports for one in self._reports_of(report)]
-        return StepResult(observations, rewards, terminated, truncated, None, each, infos)
+        observations, _, _, _, lost, reports, _ = self._vectors.outcome(timeout)
+        each = [report.value.get("packed") for report in reports]
+        if self._joins_infos and len(each) == len(self.shares) and all(each) and (own := joined(each)):
+            self._reward_shape = own["rewards"].shape[1:]
+            return StepResult(
+                observations, own["rewards"], own["terminated"], own["truncated"], None, [], own["infos"]
+            )
+        reports = [
+            report._replace(value=joined([own])) if own else report
+            for report, own in zip(reports, each, strict=True)
+        ]
+        return self._one_by_one(observations, lost, reports)
 
-    def _uneven(self, observations: Any, lost: Any, reports: list[EnvReport]) -> StepResult:
-        """The result of a reset, or of a step in which episodes began or hosts were lost."""
+    def _one_by_one(self, observations: Any, lost: Any, reports: list[EnvReport]) -> StepResult:
+        """A result with a report for each environment, which any infos, endings and faults allow."""
         stepped = [report for report in reports if "rewards" in report.value]
         self._reward_shape = stepped[0].value["rewards"].shape[1:] if stepped else self._reward_shape
         rewards = np.zeros((self.count, *self._reward_shape))
@@ -145,19 +154,16 @@ class HostedEnvironments:
         self._finals = {}
         for report in stepped:
             share, own = self.shares[report.env], report.value
-            rewards[share], terminated[share], truncated[share] = (
-                own["rewards"],
-                own["terminated"],
-                own["truncated"],
-            )
+            rewards[share] = own["rewards"]
+            terminated[share], truncated[share] = own["terminated"], own["truncated"]
             self._finals |= {
                 share[row]: ending.final_observation for row, ending in own.get("endings", {}).items()
             }
-        for host in () if lost is None else np.flatnonzero(lost).tolist():
-            share = self.shares[host]
+        for vector in () if lost is None else np.flatnonzero(lost).tolist():
+            share = self.shares[vector]
             truncated[share] = faults[share] = True
             if self.mode is AutoresetMode.SAME_STEP:
-                last = self._hosts.final(host)
+                last = self._vectors.final(vector)
                 self._finals |= {env: self._codec.single_of(last, row) for row, env in enumerate(share)}
         each = [one for report in reports for one in self._reports_of(report)]
         return StepResult(
@@ -165,7 +171,7 @@ class HostedEnvironments:
         )
 
     def _reports_of(self, report: EnvReport) -> Iterable[EnvReport]:
-        """What each of a host's environments would have reported alone."""
+        """What each of a vector's environments would have reported alone."""
         own, endings = report.value, report.value.get("endings", {})
         for row, env in enumerate(self.shares[report.env]):
             if ending := endings.get(row):
@@ -177,23 +183,25 @@ class HostedEnvironments:
     def final(self, env: int) -> Any:
         return self._finals[env]
 
-    def _by_host(self, values: dict[int, Any]) -> dict[int, dict[int, Any]]:
-        """For each host with any of these members, their values by their numbers in that host."""
+    def _by_vector(self, values: dict[int, Any]) -> dict[int, dict[int, Any]]:
+        """For each vector with any of these members, their values by their numbers in that vector."""
         parts = (
             {member - own.start: values[member] for member in own if member in values}
             for own in self._members
         )
-        return {host: part for host, part in enumerate(parts) if part}
+        return {vector: part for vector, part in enumerate(parts) if part}
 
     def start_call(self, action: Action, arguments: dict[int, tuple[Any, ...]]) -> None:
-        self._hosts.start_call(
-            Hosted.apply, {host: (action, own) for host, own in self._by_host(arguments).items()}
+        self._vectors.start_call(
+            Hosted.apply, {vector: (action, own) for vector, own in self._by_vector(arguments).items()}
         )
 
     def results(self, timeout: float | None = None) -> dict[int, Any]:
-        by_host = self._hosts.results(timeout).items()
+        by_vector = self._vectors.results(timeout).items()
         return {
-            self._members[host][member]: result for host, own in by_host for member, result in own.items()
+            self._members[vector][member]: result
+            for vector, own in by_vector
+            for member, result in own.items()
         }
 
     def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
@@ -204,14 +212,14 @@ class HostedEnvironments:
 
     def set(self, action: Action, name: str, values: dict[int, Any]) -> None:
         settings: dict[Any, dict[int, Any]] = {}
-        for host, own in self._by_host(values).items():
-            settings.setdefault((action, name, tuple(own)), {})[host] = list(own.values())
+        for vector, own in self._by_vector(values).items():
+            settings.setdefault((action, name, tuple(own)), {})[vector] = list(own.values())
         for setting, own in settings.items():
-            self._hosts.set(_set_members, setting, own)
+            self._vectors.set(_set_members, setting, own)
 
 
 def _checked_mode(own: list[AutoresetMode], wanted: AutoresetMode | None) -> AutoresetMode:
-    """A partial reset can be added after any episode's end, but one that a host makes cannot be put off."""
+    """A partial reset can be added after any episode's end, but one that a vector makes cannot be put off."""
     if wanted is None and len(set(own)) > 1:
         raise ValueError(
             f"the vector environments have different autoreset modes: {[mode.value for mode in own]}"

@@ -48,27 +48,6 @@ def single_info(infos: dict[str, Any], row: int) -> dict[str, Any]:
     return info
 
 
-def joined_infos(parts: list[dict[str, Any]], shares: list[range]) -> dict[str, Any] | None:
-    """Several vector environments' infos as one's, or None unless their columns are of the same kinds."""
-    first, joined = parts[0], dict[str, Any]()
-    if any(part.keys() != first.keys() for part in parts):
-        return None
-    for key, model in first.items():
-        columns = [part[key] for part in parts]
-        if all(type(column) is dict for column in columns):
-            joined[key] = joined_infos(columns, shares)
-        elif type(model) is np.ndarray and all(
-            type(column) is np.ndarray
-            and column.dtype == model.dtype
-            and column.shape == (len(share), *model.shape[1:])
-            for column, share in zip(columns, shares, strict=True)
-        ):
-            joined[key] = np.concatenate(columns)
-        if joined.get(key) is None:
-            return None
-    return joined
-
-
 def _filled(array: npt.NDArray[Any], column: dict[int, Any]) -> npt.NDArray[Any]:
     for env, value in column.items():
         array[env] = value

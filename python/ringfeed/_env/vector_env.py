@@ -226,6 +226,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         elif not isinstance(mode, tuple):
             self.observation_space = batch_space(self.single_observation_space, self._rows)
         self._takes_arrays = isinstance(self.action_space, ARRAY_SPACES)
+        self._may_be_plain = self.autoreset_mode is AutoresetMode.NEXT_STEP and isinstance(envs, Environments)
         self._pending: str | None = None
         self._needs_reset = np.ones(self.num_envs, np.bool_)
         self._may_step = False
@@ -343,6 +344,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             self.send(actions, env_ids)
             return self.recv()
         self.step_async(actions)
+        self._was_awaited = True
+        if self._may_be_plain and (result := self._envs.plain_step()):
+            self._pending, self._was_awaited = None, False
+            return result
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:

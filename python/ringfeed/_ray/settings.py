@@ -1,4 +1,4 @@
-"""Libraries' global settings that programs often make at their top, and that a forked worker would inherit."""
+"""Libraries' global settings that programs often make, and that a forked worker would inherit."""
 
 import sys
 from contextlib import suppress
@@ -24,7 +24,7 @@ def present_settings() -> Settings:
 
 
 def apply(settings: Settings) -> None:
-    """Imports the libraries too, if the node has them. Otherwise each worker and replacement would have to."""
+    """Imports the libraries too, if the node has them. Otherwise each worker would have to."""
     for module, name, value in settings:
         with suppress(ImportError):
             library = import_module(module)

@@ -149,6 +149,20 @@ impl EnvClient {
         })
     }
 
+    fn plain_step<'py>(&self, out: &Array<'py>) -> PyResult<Option<Outcomes<'py>>> {
+        let poll = |limit| self.with(|client| client.poll(limit).map(|()| client.is_idle()));
+        // Workers end one after another, and signals get their turn after two short waits.
+        let wait = || (0..2).map(|_| poll(Duration::MAX)).find(|is_idle| !matches!(is_idle, Ok(false)));
+        if !poll(Duration::ZERO)? {
+            out.py().detach(wait).transpose()?;
+        }
+        if !self.with(|client| Ok(client.is_plainly_done()))? {
+            return Ok(None);
+        }
+        self.observations(out)?;
+        self.outcomes(out.py()).map(Some)
+    }
+
     fn observations(&self, out: &Array<'_>) -> PyResult<()> {
         self.with(|client| Ok(overwrite(out, [client.table.observations()])))?
     }

@@ -23,7 +23,7 @@ concatenate = ringfeed.VectorEnv.concatenate
 SAME_STEP = AutoresetMode.SAME_STEP
 
 
-def hosts(counts, make=Random, **options):
+def vectors(counts, make=Random, **options):
     return [partial(SyncVectorEnv, [make] * count, **options) for count in counts]
 
 
@@ -31,7 +31,7 @@ def hosts(counts, make=Random, **options):
 @pytest.mark.parametrize("space", SPACES)
 def test_trajectories_equal_those_of_one_sync_vector_env(space, mode):
     make, counts = partial(Random, SPACES[space]), (3, 3) if mode is SAME_STEP else (1, 3, 2)
-    mine = concatenate(hosts(counts, make, autoreset_mode=mode, copy=False))
+    mine = concatenate(vectors(counts, make, autoreset_mode=mode, copy=False))
     assert mine.metadata["autoreset_mode"] is mode
     assert_equivalent(trajectory(mine), trajectory(SyncVectorEnv([make] * 6, autoreset_mode=mode)))
 
@@ -42,24 +42,29 @@ def test_trajectories_equal_those_of_one_sync_vector_env(space, mode):
 )
 def test_another_autoreset_mode_is_made_of_partial_resets(own, mode, space):
     make = partial(Random, SPACES[space])
-    mine = concatenate(hosts((2, 3), make, autoreset_mode=own, copy=False), autoreset_mode=mode)
+    mine = concatenate(vectors((2, 3), make, autoreset_mode=own, copy=False), autoreset_mode=mode)
     assert_equivalent(trajectory(mine), trajectory(SyncVectorEnv([make] * 5, autoreset_mode=mode)))
 
 
 def test_what_cannot_be_hosted_is_refused():
-    same = hosts([2], autoreset_mode=SAME_STEP)
+    same = vectors([2], autoreset_mode=SAME_STEP)
     for error, message, makers, options in [
         (ValueError, "must make a vector environment", [Random], {}),
-        (ValueError, "different autoreset modes", same + hosts([2]), {}),
+        (ValueError, "different autoreset modes", same + vectors([2]), {}),
         (ValueError, "SameStep cannot have NextStep", same, {"autoreset_mode": "NextStep"}),
         (ValueError, "no batch_size", [partial(ale_py.AtariVectorEnv, "pong", 2, batch_size=1)], {}),
-        (RuntimeError, "observation space", hosts([1]) + hosts([1], partial(Random, SPACES["discrete"])), {}),
+        (
+            RuntimeError,
+            "observation space",
+            vectors([1]) + vectors([1], partial(Random, SPACES["discrete"])),
+            {},
+        ),
     ]:
         with pytest.raises(error, match=message):
             concatenate(makers, **options)
 
 
-def test_a_host_that_ignores_the_mask_is_found_out():
+def test_a_vector_that_ignores_the_mask_is_found_out():
     envs = concatenate([partial(gymnasium.make_vec, "CartPole-v1", 3)] * 2, restart=True)
     assert np.array_equal(envs.reset(seed=1)[0][3:], gymnasium.make_vec("CartPole-v1", 3).reset(seed=4)[0])
     envs.reset(options={"reset_mask": np.arange(6) < 3})
@@ -125,7 +130,7 @@ def test_envpools_environments_follow_the_seed_and_differ_without_one():
 @pytest.mark.filterwarnings("ignore:ringfeed")
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize(("fault", "space"), [(fail, "text"), (segfault, "dict"), (hang, "box")])
-def test_a_failed_host_is_rebuilt_with_its_settings_and_the_others_go_on(fault, space, mode):
+def test_a_failed_vector_is_rebuilt_with_its_settings_and_the_others_go_on(fault, space, mode):
     class Endless(Random):
         def step(self, action):
             seen, _, _, _, info = super().step(action)
@@ -133,7 +138,7 @@ def test_a_failed_host_is_rebuilt_with_its_settings_and_the_others_go_on(fault, 
 
     good = partial(Endless, SPACES[space])
     bad = partial(good, trouble=lambda now: now == 2 and first_time("fault") and fault())
-    makers = hosts([3], good, autoreset_mode=mode) + hosts([2], bad, autoreset_mode=mode)
+    makers = vectors([3], good, autoreset_mode=mode) + vectors([2], bad, autoreset_mode=mode)
     envs = concatenate(makers, restart=True, timeout=1 if fault is hang else None)
     envs.set_attr("bonus", [1, 2, 3, 4, 5])
     envs.reset(seed=0)
@@ -158,8 +163,8 @@ def test_a_failed_host_is_rebuilt_with_its_settings_and_the_others_go_on(fault, 
 
 
 @pytest.mark.filterwarnings("ignore:ringfeed")
-def test_a_host_that_dies_before_a_partial_reset_still_reports_its_lost_episodes():
-    envs = concatenate(hosts([2, 2]), restart=True)
+def test_a_vector_that_dies_before_a_partial_reset_still_reports_its_lost_episodes():
+    envs = concatenate(vectors([2, 2]), restart=True)
     envs.reset(seed=0)
     os.kill(pid := process_named("rf:env-1").pid, signal.SIGKILL)
     eventually(lambda: not is_alive(pid))
@@ -191,7 +196,7 @@ def test_sb3_sees_what_its_own_vector_env_gives(own):
         def step(self, action):
             return copy.deepcopy(super().step(action))
 
-    mine = VecEnv.concatenate(hosts((2, 3), autoreset_mode=own))
+    mine = VecEnv.concatenate(vectors((2, 3), autoreset_mode=own))
     assert_equivalent(play(mine), play(DummyVecEnv([Copying] * 5)))
 
 
@@ -200,7 +205,7 @@ def test_a_later_partial_reset_does_not_hide_lost_episodes(rebuilder):
     class Known(Random):
         pid = staticmethod(os.getpid)
 
-    envs, options = concatenate(hosts([2], Known), restart=True), {"reset_mask": np.array([True, False])}
+    envs, options = concatenate(vectors([2], Known), restart=True), {"reset_mask": np.array([True, False])}
     envs.reset(seed=0)
     os.kill(envs.call("pid")[0], signal.SIGKILL)
     with pytest.warns(Warning):
@@ -210,7 +215,7 @@ def test_a_later_partial_reset_does_not_hide_lost_episodes(rebuilder):
     assert "fault" not in envs.step(envs.action_space.sample())[4]
 
 
-def test_attributes_of_a_hosts_wrappers_are_read_and_set():
+def test_attributes_of_a_vectors_wrappers_are_read_and_set():
     def make():
         wrappers, inner = gymnasium.wrappers.vector, gymnasium.make_vec("CartPole-v1", 2)
         return wrappers.ClipReward(wrappers.NormalizeObservation(inner), 0, 1)
