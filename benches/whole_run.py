@@ -53,7 +53,7 @@ def resnet() -> Callable[[MakeLoader], float]:
         for layer in (convolution(*pair, 2), Residual(pair[1]))
     ]
     model = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
-    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = model.to(memory_format=torch.channels_last)
 
     def run(make_loader: MakeLoader) -> float:
         loader, optimizer = make_loader(training, 128, shuffle=True), torch.optim.AdamW(model.parameters())
@@ -99,7 +99,7 @@ def gpt2() -> Callable[[MakeLoader], float]:
     training = Passages([own for number, own in enumerate(passages) if number % 21], tokenizer)
     testing = Passages(passages[::21], tokenizer)
     sizes: dict[str, Any] = {"vocab_size": 1024, "n_positions": 64, "n_embd": 96, "n_layer": 2, "n_head": 4}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
+    model: Any = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
 
     def run(make_loader: MakeLoader) -> float:
         optimizer = torch.optim.AdamW(model.parameters(), 0.003)
