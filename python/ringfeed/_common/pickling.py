@@ -108,6 +108,10 @@ def _find_class(module: str, name: str, address: int) -> type:
     for kind in _classes():
         if id(kind) == address and (kind.__module__, kind.__qualname__) == (module, name):
             return kind
+    # A job that was sent the class may have workers of its own.
+    for kind, origin in _origins.items():
+        if origin == (module, name, address):
+            return kind
     raise pickle.UnpicklingError(
         f"the class {module}.{name} exists in only one of the processes; define it in a module"
     )

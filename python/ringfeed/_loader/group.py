@@ -22,7 +22,7 @@ Ready = dict[int, BatchReader | DeathReport | Exception]
 
 
 class _NoMonitor:
-    """Workers on other machines are on their own machines' boards."""
+    """Workers on other machines have no board on this one."""
 
     @staticmethod
     def with_timer(peek: Callable[[], Any], _end: object) -> Any:

@@ -66,8 +66,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is BuiltinFunctionType:
             return NotImplemented
-        if isinstance(value, type) and (reduced := reduce_visitor(value)):
-            return reduced
         if type(value) is FunctionType or isinstance(value, type):
             # By value, a function would get a copy of its globals, and not the worker's own.
             is_shared = self._shared.get(name := value.__qualname__) is value is self._main.get(name)
@@ -131,3 +129,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         with suppress(Exception):
             return bool(self._pack(value))
         return False
+
+
+class ResultPacker(Packer):
+    """A worker's, whose pickles go to the process that its visitors came from."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (isinstance(value, type) and reduce_visitor(value)) or super().reducer_override(value)

@@ -13,7 +13,7 @@ from .._common.pickling import Arrays, loads
 from .._native import WorkerHandle
 from .chunk import ForEach
 from .initializer import initialize
-from .packer import PLAIN, Packer
+from .packer import PLAIN, ResultPacker
 
 Answer = tuple[bool, bytes, Arrays]
 """Whether a call failed, and its pickled result or exception."""
@@ -56,10 +56,10 @@ class JobWorker:
             torch.default_generator.seed()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
-        self._pid, self._packer = os.getpid(), Packer(None)
+        self._pid, self._packer = os.getpid(), ResultPacker(None)
         try:
             setup = self._load_setup()
-            self._packer = Packer(setup.main)
+            self._packer = ResultPacker(setup.main)
             if setup.initializer:
                 initialize(setup.initializer)
         except BaseException as error:

@@ -54,6 +54,7 @@ class Hosted(NamedTuple):
         if ray.is_initialized():
             # Ray's threads did not survive the fork, and every call would wait for them for ever.
             ray._private.worker.Worker.core_worker = property(_refuse_ray)
+            ray._private.worker.global_worker.mode = None
 
 
 def _refuse_ray(_: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import namedtuple
 from concurrent.futures import BrokenExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +87,19 @@ def test_a_module_that_a_node_lacks_is_an_error_that_names_the_node(cluster, mon
 def test_a_job_that_calls_ray_fails_instead_of_hanging():
     with Pool(1, engine=ON_B) as pool, pytest.raises(RuntimeError, match="cannot call Ray"):
         pool.submit(lambda: ray.get(ray.put(1))).result(60)
+
+
+def test_a_job_may_have_a_loader_and_a_pool_of_its_own():
+    Pair = namedtuple("Pair", "first second")
+
+    def job():
+        with Pool() as pool:
+            pairs = list(pool.map(Pair, [1, 2], [3, 4]))
+        return list(ringfeed.DataLoader(pairs, None, num_workers="auto"))
+
+    with Pool(1, engine=ON_B) as pool:
+        pairs = pool.submit(job).result()
+    assert pairs == [(1, 3), (2, 4)] and type(pairs[0]) is Pair
 
 
 def test_deaths_follow_retries_and_deadlines(cluster):
