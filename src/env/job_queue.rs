@@ -61,7 +61,8 @@ impl JobQueue {
     pub fn add_step(&mut self, env: usize, (action, message): (&[u8], &[u8]), sizes: Sizes, may_join: bool) {
         let is_step = |order: &&mut Order| may_join && matches!(order.request, Request::Step);
         let Some(order) = self.waiting.back_mut().filter(is_step) else {
-            let (envs, rows, message) = (vec![env..env + 1], action.to_vec(), message.to_vec());
+            let alone = env..env + 1;
+            let (envs, rows, message) = (vec![alone], action.to_vec(), message.to_vec());
             return self.waiting.push_back(Order { request: Request::Step, sizes, envs, rows, message });
         };
         match order.envs.last_mut() {
