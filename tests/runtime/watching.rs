@@ -79,7 +79,9 @@ fn assert_verdict(stage: &str, program: impl FnOnce()) {
     let (owner, mut first) = (fork(program), serde_json::Value::Null);
     let has_settled = within(Duration::from_secs(20), || {
         first = view(start_top(owner));
-        first["verdict"]["stage"] == stage && first["throughput"].as_f64() > Some(0.0)
+        // A logger gives room back only after a whole backlog, and until then the learner takes no step.
+        let progress = if stage == "logger" { &first["count"] } else { &first["throughput"] };
+        first["verdict"]["stage"] == stage && progress.as_f64() > Some(0.0)
     });
     let mut tops = Vec::new();
     for _ in 0..8 {
