@@ -36,6 +36,8 @@ class Nodes:
         # A node that is killed is reported within seconds.
         checks = {"initial_delay_ms": 0, "period_ms": 500, "timeout_ms": 20_000, "failure_threshold": 3}
         settings = {f"health_check_{name}": value for name, value in checks.items()}
+        # Ray's workers would otherwise get only the processor time that the other tests leave.
+        settings["worker_niceness"] = 0
         self.add("a", include_dashboard=False, _system_config=settings)
         self.add("b", num_gpus=2, wait=False)
         self.add("c")

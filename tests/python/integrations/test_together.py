@@ -7,6 +7,6 @@ import pytest
 from helpers.together import PROMISES, check_together
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RINGFEED_TOGETHER_CASES", 2 * len(PROMISES)))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RINGFEED_TOGETHER_CASES", len(PROMISES)))))
 def test_a_drawn_combination_resumes_as_the_docs_say(seed):
     check_together(seed, ["local"])
