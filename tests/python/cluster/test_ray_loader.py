@@ -325,9 +325,12 @@ def test_workers_get_their_gpus_and_their_output_comes_back(capsys):
         print(f"reading {index}")
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
-    loader = DataLoader(Made(2, sample), None, num_workers=2, engine=ringfeed.ray.Engine(num_gpus=1))
-    assert sorted(loader) == ["0", "1"]
-    assert sorted(capsys.readouterr().out.splitlines()) == ["reading 0", "reading 1"]
+    engine = ringfeed.ray.Engine(num_gpus=1)
+    batches, seen = iter(DataLoader(Made(100_000, sample), None, num_workers=2, engine=engine)), []
+    # The first worker begins before the second has its GPU.
+    eventually(lambda: seen.append(next(batches)) or len(set(seen)) == 2)
+    assert set(seen) == {"0", "1"}
+    assert set(capsys.readouterr().out.splitlines()) >= {f"reading {index}" for index in range(len(seen))}
 
 
 def slowly(index):
@@ -336,17 +339,24 @@ def slowly(index):
 
 
 def test_stats_show_each_node_and_count_killed_workers(cluster):
-    loader = DataLoader(Made(120, slowly), 2, num_workers="auto", persistent_workers=True, engine="ray")
-    batches = iter(loader)
-    head = list(islice(batches, 30))
+    loader = DataLoader(Made(48, slowly), 2, num_workers="auto", persistent_workers=True, engine="ray")
+    epochs = []
+
+    def stats_after_an_epoch():
+        epochs.append(torch.cat(list(loader)).tolist())
+        return loader.stats()
+
+    # The first nodes begin before the others are ready, and a node's figures travel with its batches.
+    eventually(lambda: len(stats_after_an_epoch().workers) == 6)
     stats = loader.stats()
     assert sorted(node.name[-9:-1] for node in stats.nodes) == sorted(map(cluster.id_of, "abc"))
-    assert len(stats.workers) == 6 and all(worker.rss > worker.private > 0 for worker in stats.workers)
+    assert all(worker.rss > worker.private > 0 for worker in stats.workers)
     assert stats.slowest[0].seconds >= 0.02 and str(stats).count("node ") == 3
     kill_workers(loader)
     with pytest.warns(RuntimeWarning, match="on node .*SIGKILL"):
-        assert torch.cat(head + list(batches) + list(loader)).tolist() == 2 * list(range(120))
-    assert loader.stats().restarts == 6 and sum(node.batches for node in loader.stats().nodes) == 120
+        eventually(lambda: stats_after_an_epoch().restarts == 6)
+    assert epochs == len(epochs) * [list(range(48))]
+    assert sum(node.batches for node in loader.stats().nodes) >= 24 * len(epochs)
 
 
 def test_a_slow_node_gets_fewer_batches():
