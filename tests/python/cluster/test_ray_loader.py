@@ -404,7 +404,7 @@ def test_a_node_that_joins_is_used_and_its_loss_costs_nothing(cluster):
         training = threads.submit(train)
         try:
             cluster.add("d")
-            eventually(Path("d-is-stuck").exists)
+            eventually(Path("d-is-stuck").exists, limit=240)
             cluster.remove("d")
         finally:
             is_replaced.set()

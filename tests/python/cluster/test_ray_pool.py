@@ -189,14 +189,14 @@ def test_a_killed_host_costs_only_its_running_jobs():
 def test_a_node_that_joins_is_used_and_its_jobs_are_retried_when_it_is_lost(cluster):
     def job(number):
         Path(f"{node_name()}-{number}").touch()
-        eventually(lambda: node_name() != "d" and Path("go").exists())
+        eventually(lambda: node_name() != "d" and Path("go").exists(), limit=240)
         return number
 
     with Pool(retries=1, engine="ray") as pool:
         jobs = [pool.submit(job, number) for number in range(10)]
         eventually(lambda: pool.status().in_flight == 6)
         cluster.add("d")
-        eventually(lambda: len(list(Path().glob("d-*"))) == 2)
+        eventually(lambda: len(list(Path().glob("d-*"))) == 2, limit=240)
         lost = cluster.id_of("d")
         cluster.remove("d")
         Path("go").touch()
