@@ -109,7 +109,7 @@ def test_top_traces_a_loader_whose_workers_last_one_epoch():
         # An epoch is traced only from the moment that it is found, which is late on a busy machine.
         text = Path("trace.json").read_text() if Path("trace.json").exists() else ""
         lengths = re.findall(r'"name":"reading".*"dur":([\d.]+)}', text)
-        return text.count('"prefetch-0"') > 2 and sum(float(length) > 10_000 for length in lengths) > 10
+        return text.count('"prefetch-0"') > 5 and sum(float(length) > 10_000 for length in lengths) > 10
 
     with started(source) as program:
         program.stdout.readline()
@@ -118,7 +118,9 @@ def test_top_traces_a_loader_whose_workers_last_one_epoch():
             eventually(has_enough)
             Path("enough").touch()
     events = json.loads(Path("trace.json").read_text())
-    assert tracer.returncode == 0 and len({event.get("tid", 1) for event in events}) <= 6
+    # An epoch takes over the three tracks of an earlier one, as soon as that one's processes have ended.
+    epochs = Path("trace.json").read_text().count('"prefetch-0"')
+    assert tracer.returncode == 0 and len({event.get("tid", 1) for event in events}) < 3 * epochs
     assert sum(event["name"] == "reading" and event["dur"] > 10_000 for event in events) > 10
 
 
