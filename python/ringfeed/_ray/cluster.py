@@ -56,7 +56,7 @@ class Cluster:
         self.notices = list[str]()
         self._bell = SimpleQueue[None]()
         self.wake = partial(self._bell.put, None)
-        self.started = self._changed = self._poll_due = time.monotonic()
+        self._changed = self._poll_due = time.monotonic()
         self._is_stale, self._has_warned = True, False
         self._losses = Counter[str]()
         self._last_loss: dict[str, str] = {}

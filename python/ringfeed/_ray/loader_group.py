@@ -26,7 +26,7 @@ from .link import Link
 from .loader_service import LoaderOrder, LoaderService
 from .messages import Clear, Done, Lost, Place, Ready, Seeded, Submit
 from .missing_files import missing_on_node
-from .reservations import SETTLING_SECONDS, Needs, check_joined
+from .reservations import Needs, check_joined
 from .shipment import ship
 
 # A batch that this many hosts were lost with may be what kills them, as by filling a node's memory.
@@ -270,7 +270,7 @@ class RayGroup:
             own.staff(list(own.reserved.values()))
             self._homes[worker] = own
             return own
-        if not home and (own or time.monotonic() < cluster.started + SETTLING_SECONDS):
+        if not home and (own or cluster.reservations.is_coming(worker)):
             return None
         if not home and not all(link.is_ready for link in cluster.links.values()):
             # The first host to be ready would get all the guests.

@@ -19,7 +19,9 @@ from ray.util import get_placement_group, placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 # Ray places a group within this time, if there is room for it.
-SETTLING_SECONDS = 0.3
+_SETTLING_SECONDS = 0.3
+# A worker that starts on another's GPU or memory keeps them, so its own are waited for longer.
+_SCARCE_SETTLING_SECONDS = 10
 
 _serials = itertools.count()
 
@@ -29,6 +31,10 @@ class Needs(NamedTuple):
 
     resources: dict[str, float]
     runtime_env: dict[str, Any]
+
+    def are_scarce(self) -> bool:
+        """Whether workers that share one reservation could run out of it, and not only take turns."""
+        return bool(self.resources.keys() & {"GPU", "memory"})
 
 
 class Node(NamedTuple):
@@ -91,7 +97,8 @@ class Reservations:
         self._job_prefix = f"ringfeed-{context.get_job_id()}-"
         self._prefix = f"{self._job_prefix}{context.get_worker_id()}-"
         self._gpus: dict[tuple[int, str], Future[str]] = {}
-        self._asked = time.monotonic()
+        settling = _SCARCE_SETTLING_SECONDS if needs.are_scarce() else _SETTLING_SECONDS
+        self._settled, self._placed = time.monotonic() + settling, set[int]()
         self.of_worker: dict[int, Reservation] = {}
         if context.worker.mode == ray.WORKER_MODE:
             _start_janitor(self._prefix)
@@ -102,6 +109,10 @@ class Reservations:
 
     def is_complete(self) -> bool:
         return sum(not found.is_borrowed for found in self.of_worker.values()) == self.wanted
+
+    def is_coming(self, worker: int) -> bool:
+        """Whether a worker that has no reservation yet should wait for one."""
+        return worker in self._placed or time.monotonic() < self._settled
 
     def want(self, workers: int) -> None:
         """Asks for more reservations, so that there are `workers` in all."""
@@ -115,13 +126,13 @@ class Reservations:
         table, nodes = placement_group_table(), live_nodes(self._needs)
         borrowed = {worker: old for worker, old in self.of_worker.items() if old.is_borrowed}
         found = {worker: old for worker, old in borrowed.items() if old.node.id in nodes}
-        is_coming = False
+        self._placed = set()
         for worker, group in enumerate(self._groups):
             if node := _node_of(table.get(group.id.hex()), nodes):
-                is_coming = True
+                self._placed.add(worker)
                 if reservation := self._reservation(worker, node):
                     found[worker] = reservation
-        if not (found or is_coming) and time.monotonic() > self._asked + SETTLING_SECONDS:
+        if not (found or self._placed) and time.monotonic() > self._settled:
             found = self._borrowed(table, nodes)
         self.of_worker = found
         return nodes
@@ -148,7 +159,7 @@ class Reservations:
         A loader for validation would otherwise wait for ever for what the one for training keeps. Cores can
         be shared as they are on one machine, but memory and GPUs could run out.
         """
-        if self._needs.resources.keys() & {"GPU", "memory"}:
+        if self._needs.are_scarce():
             return {}
         own = (entry for entry in table.values() if entry["name"].startswith(self._job_prefix))
         counts = Counter(filter(None, (_node_of(entry, nodes) for entry in own)))

@@ -323,14 +323,14 @@ def test_a_module_that_a_node_lacks_is_an_error_that_names_the_node(cluster, mon
 def test_workers_get_their_gpus_and_their_output_comes_back(capsys):
     def sample(index):
         print(f"reading {index}")
+        # This binds each batch to its worker.
+        get_worker_info()
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
     engine = ringfeed.ray.Engine(num_gpus=1)
-    batches, seen = iter(DataLoader(Made(100_000, sample), None, num_workers=2, engine=engine)), []
-    # The first worker begins before the second has its GPU.
-    eventually(lambda: seen.append(next(batches)) or len(set(seen)) == 2)
+    seen = list(DataLoader(Made(4, sample), None, num_workers=2, engine=engine))
     assert set(seen) == {"0", "1"}
-    assert set(capsys.readouterr().out.splitlines()) >= {f"reading {index}" for index in range(len(seen))}
+    assert set(capsys.readouterr().out.splitlines()) == {f"reading {index}" for index in range(4)}
 
 
 def slowly(index):
