@@ -146,9 +146,8 @@ def _leave_splitting(adapter: Any) -> None:
     for sampler in _shufflers(adapter):
         # Accelerate gives the sampler a generator if it will share one.
         sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(adapter))
-    dispatches = issubclass(type(adapter), sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
     for sampler in _elastic_samplers(adapter):
-        sampler._leave_splitting(is_split=dispatches or _is_split(adapter))
+        sampler._leave_splitting(is_split=_dispatches(adapter) or _is_split(adapter))
         for outer in Samplers(adapter.base_dataloader._index_sampler).chain().values():
             if hasattr(outer, "even_batches") and not getattr(sampler, "pad", True):
                 outer.even_batches = False
@@ -205,6 +204,8 @@ def _patch_adapter(adapter: Any) -> None:
         if _is_ours(self):
             # Accelerate gives the sampler this number at each `iter`, and does not save it.
             self.dl_state_dict["iteration"] = getattr(self, "iteration", 0)
+            if not self.base_dataloader.num_workers:
+                self.dl_state_dict["read_ahead"] = _read_ahead(self)
 
     @wraps(load)
     def load_with_epoch(self: Any, state_dict: dict[str, Any]) -> None:
@@ -219,6 +220,18 @@ def _patch_adapter(adapter: Any) -> None:
 
     adapter.__init__, adapter._update_state_dict = make_ringfeed, update_with_epoch
     adapter.load_state_dict = load_with_epoch
+
+
+def _read_ahead(adapter: Any) -> dict[str, Any]:
+    """Describes what Accelerate reads next, between taking the loader's state and saving the generators."""
+    from .._inspect import rng
+
+    is_for_all = _dispatches(adapter) and not adapter.split_batches
+    return {"random": rng.capture(), "batches": adapter.state.num_processes if is_for_all else 1}
+
+
+def _dispatches(adapter: Any) -> bool:
+    return issubclass(type(adapter), sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
 
 
 def _is_split(adapter: Any) -> bool:

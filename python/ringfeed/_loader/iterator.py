@@ -272,6 +272,8 @@ class BatchIterator(backend.Iterator):
         self._run(seeds, progress, is_resumed=True)
         assert self._epoch
         self._epoch.delivered = state["delivered"]
+        if is_own and isinstance(self._queue, LocalMapQueue) and "read_ahead" in state:
+            self._queue.draw_again(**state["read_ahead"])
         if not is_own and config.is_iterable:
             self._pass_over(state["delivered"])
 

@@ -7,6 +7,7 @@ from .._backend import backend
 from .._common.failure import name_of, name_of_batch
 from .._common.warning import warn
 from .._datasets.ahead import cached_sources, fetch_ahead, thrash_warning
+from .._inspect import rng
 from .batch_queue import END, OMITTED, QueueContext, Raise
 from .config import Seeds
 from .fetch import NO_SKIPS, BatchReport, Fetcher, SkipPlan
@@ -72,6 +73,16 @@ class LocalMapQueue(MapQueue):
         super().__init__(context, order)
         self._fetcher, self._direct = Fetcher(context.config, None), context.config.direct_reader()
         self._is_first = True
+        self._earlier: rng.States = {}
+        self._redrawn = 0
+        """The batches that are still to draw from `_earlier`."""
+
+    def draw_again(self, random: rng.States, batches: int) -> None:
+        """Has the first `batches` draw from `random`, and not from the trainer's generators.
+
+        A framework had read them ahead from there, before it saved the generators that it now restores.
+        """
+        self._earlier, self._redrawn = random, batches
 
     @cached_property
     def _seeder(self) -> BatchSeeder:
@@ -80,6 +91,13 @@ class LocalMapQueue(MapQueue):
         return seeder
 
     def peek(self) -> Any:
+        if not self._redrawn:
+            return self._read()
+        with rng.borrowed(self._earlier):
+            batch, self._earlier = self._read(), rng.capture()
+        return batch
+
+    def _read(self) -> Any:
         while not self._order.cursor.waiting:
             if not self._order.pull():
                 return END
@@ -123,3 +141,5 @@ class LocalMapQueue(MapQueue):
 
     def commit(self) -> None:
         del self._order.cursor.waiting[self._number]
+        if self._redrawn:
+            self._redrawn -= 1

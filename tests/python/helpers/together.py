@@ -259,14 +259,8 @@ def check_together(seed, engines):
             return
         tails, _ = play(dataset, key, after, states, None, disturb)
 
-    # This is the exception that follows the table.
-    is_read_ahead = before.framework == "accelerate" and not before.workers
-    is_exact = promise == "Exact" and not (
-        is_read_ahead and PROMISES[before.order, "Other ranks"] == "Refused"
-    )
-
     def shown(samples):
-        return samples if is_exact else [name for name, _ in samples]
+        return samples if promise == "Exact" else [name for name, _ in samples]
 
     if (before.ranks, before.size) == (after.ranks, after.size):
         assert [shown(head + tail) for head, tail in zip(heads, tails, strict=True)] == list(map(shown, calm))

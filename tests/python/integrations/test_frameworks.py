@@ -9,6 +9,7 @@ import torch
 
 import ringfeed
 from helpers.loaders import assert_same
+from helpers.loaders import Made, draws, rows, seed_all
 from helpers.paths import ROOT
 from helpers.processes import run, script
 from helpers.rank_records import SAMPLES, global_batches, read, samples, shuffled_stream
@@ -171,6 +172,8 @@ def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
         assert_whole_epochs(name, 3)
         assert_resumes(f"{name}-middle", name, BATCHES + 2)
         assert_resumes(f"{name}-last", name, 2 * BATCHES)
+    assert_resumes("workerless-middle", "workerless", BATCHES + 2)
+    assert_resumes("workerless-last", "workerless", 2 * BATCHES)
     assert_whole_epochs("iterable", 1)
     assert_covered(15)
     assert_resumes("trainer-stream-middle", "trainer-stream", 2)
@@ -179,6 +182,26 @@ def test_accelerate_and_the_trainer_use_ringfeed_and_resume():
             indices = [index for steps in read(name) for step in steps[epoch] for index in step["index"]]
             assert sorted(indices) == list(range(SAMPLES))
         assert read(f"{name}-middle") == [steps[BATCHES + 2 :] for steps in read(name)]
+
+
+def test_a_loader_without_workers_resumes_with_the_draws_that_accelerate_had_read_ahead():
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def steps(kind, *, resumes):
+        seed_all(resumes)
+        config = DataLoaderConfiguration(use_stateful_dataloader=kind is ringfeed.DataLoader)
+        accelerator = Accelerator(cpu=True, dataloader_config=config)
+        loader = accelerator.prepare(kind(Made(12, draws), 2))
+        if resumes:
+            accelerator.load_state("saved")
+        for step, batch in enumerate(loader):
+            yield rows([batch]), torch.rand(1).item()
+            if step == 2 and not resumes:
+                accelerator.save_state("saved")
+
+    expected = list(steps(torch.utils.data.DataLoader, resumes=False))
+    assert list(steps(ringfeed.DataLoader, resumes=False)) == expected
+    assert list(steps(ringfeed.DataLoader, resumes=True)) == expected[3:]
 
 
 def test_a_checkpoint_loads_although_the_ranks_have_written_over_each_other(monkeypatch):

@@ -38,10 +38,13 @@ def loop(kind, moment=None):
     name, done = (f"{kind}-{moment}", MOMENTS[moment]) if moment else (kind, 0)
     set_seed(0)
     config = DataLoaderConfiguration(
-        use_stateful_dataloader=kind == "stateful", use_seedable_sampler=kind == "skipping"
+        use_stateful_dataloader=kind != "skipping",
+        use_seedable_sampler=kind == "skipping",
+        dispatch_batches=kind == "workerless",
     )
     accelerator, line = Accelerator(cpu=True, dataloader_config=config), Line(name)
-    loader = ringfeed.DataLoader(Points(), 4, shuffle=True, num_workers=2, on_error="skip", max_skipped=7)
+    workers = 0 if kind == "workerless" else 2
+    loader = ringfeed.DataLoader(Points(), 4, True, num_workers=workers, on_error="skip", max_skipped=7)
     model, optimizer, loader = accelerator.prepare(line, torch.optim.SGD(line.parameters(), 0.1, 0.9), loader)
     if done:
         accelerator.load_state(f"{kind}-{done}")
@@ -140,7 +143,7 @@ assert (
     type(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader([0])).base_dataloader)
     is torch.utils.data.DataLoader
 )
-for kind in ("stateful", "skipping"):
+for kind in ("stateful", "workerless", "skipping"):
     for moment in (None, *MOMENTS):
         loop(kind, moment)
 for batch in Accelerator(cpu=True).prepare(ringfeed.DataLoader(Stream(), 4, num_workers=2)):
