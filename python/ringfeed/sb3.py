@@ -12,6 +12,7 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from ._env import client
+from ._env.base_client import BaseEnvironments
 from ._env.hosted_client import HostedEnvironments
 from ._env.spaces import Codec
 
@@ -58,15 +59,15 @@ class VecEnv(vec_env.VecEnv):
         timeout: float | None = None,
     ) -> None:
         workers = client.worker_count(num_workers, len(env_fns), 1)
-        self._envs = client.Environments.start(
+        envs = client.Environments.start(
             env_fns, workers, "SameStep", method=start_method, restart=restart, timeout=timeout
         )
         try:
-            observation_space, action_space, *_ = self._envs.call(client.describe)[0]
-            self._envs.observe(Codec(observation_space, is_shared=True, converts=False))
-            self._adopt(observation_space, action_space)
+            observation_space, action_space, *_ = envs.call(client.describe)[0]
+            envs.observe(Codec(observation_space, is_shared=True, converts=False))
+            self._adopt(envs, observation_space, action_space)
         except BaseException:
-            self._envs.close()
+            envs.close()
             raise
 
     @classmethod
@@ -97,16 +98,15 @@ class VecEnv(vec_env.VecEnv):
             env_fns, workers, mode, joins_infos=False, method=start_method, restart=restart, timeout=timeout
         )
         envs = cls.__new__(cls)
-        envs._envs = hosted  # type: ignore[assignment]
         try:
-            envs._adopt(*hosted.description[:2])
+            envs._adopt(hosted, *hosted.description[:2])
         except BaseException:
             hosted.close()
             raise
         return envs
 
-    def _adopt(self, observation_space: Any, action_space: Any) -> None:
-        self.num_workers = self._envs.workers
+    def _adopt(self, envs: BaseEnvironments, observation_space: Any, action_space: Any) -> None:
+        self._envs, self.num_workers = envs, envs.workers
         self.waiting = self.closed = self._was_reset = False
         super().__init__(self._envs.count, observation_space, action_space)
 

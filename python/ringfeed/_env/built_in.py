@@ -28,6 +28,8 @@ class _FirstReady(FirstReady):
 class BuiltIn(VectorEnv):
     """The environments that are written in Rust. They have only the attribute `state`, and no options."""
 
+    _envs: Environments
+
     def __init__(
         self,
         id: str,

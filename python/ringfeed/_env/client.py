@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from multiprocessing import util
 from time import monotonic
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -19,27 +19,13 @@ from .._common.failure import Failure
 from .._common.pickling import NestedPickle
 from .._common.warning import warn
 from .._native import EnvClient, WorkerGroup
+from .base_client import BaseEnvironments, StepResult
 from .env_fns import separate
 from .global_generators import Origin
 from .spaces import Codec
 from .worker import CALL, Action, EnvConfig, EnvReport, Message, PythonEnvs, Settings, remember
 
-Flags = npt.NDArray[np.bool_]
-
 _POOLS = itertools.count()
-
-
-class StepResult(NamedTuple):
-    """What a step or a reset gave for all environments."""
-
-    observations: Any
-    rewards: npt.NDArray[np.float64]
-    terminated: Flags
-    truncated: Flags
-    faults: Flags | None
-    reports: list[EnvReport]
-    infos: dict[str, Any] | None = None
-    """Gymnasium's infos, where they have taken the place of the reports."""
 
 
 def worker_count(workers: int | None, envs: int, least: int) -> int:
@@ -63,11 +49,11 @@ def _close(envs: EnvClient, relay: Any) -> None:
         relay.join(0)
 
 
-class Environments:
-    """All workers' environments. Each `start_` method begins a job, and a waiting method ends it."""
+class Environments(BaseEnvironments):
+    """Single environments, several to each worker."""
 
     def __init__(self, envs: EnvClient, count: int, workers: int, relay: Any = None) -> None:
-        self.native, self.count, self.workers = envs, count, workers
+        self.native, self.count, self.members, self.workers = envs, count, count, workers
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
         self.close = util.Finalize(self, _close, (envs, relay), exitpriority=10)
         self._codec: Codec | None = None
@@ -121,13 +107,11 @@ class Environments:
         self._set_up()
 
     def settle(self) -> None:
-        """Finishes a job that an interrupt has left, and drops its result."""
         self._queued_reset = None
         if not self.native.is_idle():
             self.notes()
 
     def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
-        """Starts a reset, and drops any job that is under way. Built-in environments get no `options`."""
         reset = self._reset_order(mask, seeds, options)
         if self.native.is_idle():
             self._queued_reset = None
@@ -141,7 +125,6 @@ class Environments:
         return mask, list(seeds), b"" if options is None else _pack(options=options, codec=self._codec)
 
     def start_step(self, actions: npt.NDArray[Any] | list[Any]) -> None:
-        """Starts a step. An array of numbers has a row for each environment, and travels as it is."""
         if isinstance(actions, list):
             return self.native.step(self._pickled_rows(actions), PICKLED_STEP)
         return self.native.step(actions, self._layout_of(actions))
@@ -168,15 +151,7 @@ class Environments:
         pickled = {env: pickles[id(own)] for env, own in arguments.items()}
         self.native.call(mask, CALL + pickle.dumps(NestedPickle((action, pickled, is_setting))))
 
-    def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
-        """Returns `action(env, *arguments)` for each of `envs`, or for all."""
-        chosen = [range(self.count)[env] for env in (range(self.count) if envs is None else envs)]
-        self.start_call(action, dict.fromkeys(chosen, arguments))
-        results = self.results()
-        return [results[env] for env in chosen]
-
     def set(self, action: Action, name: Any, values: dict[int, Any]) -> None:
-        """Does `action(env, name, value)` now, and again whenever an environment is rebuilt."""
         # One value for all is sent once.
         pairs = {id(value): (name, value) for value in values.values()}
         self.start_call(action, {env: pairs[id(value)] for env, value in values.items()}, is_setting=True)
@@ -228,7 +203,6 @@ class Environments:
         return sorted(reports, key=lambda report: report.env) if len(notes) > 1 else reports
 
     def plain_step(self) -> tuple[Any, Any, Any, Any, dict[str, Any]] | None:
-        """A quicker `outcome` in Gymnasium's form, for a short step that has no infos. Otherwise None."""
         codec = self._codec
         if self._reward_shape or not (codec and codec.size):
             return None
@@ -278,7 +252,6 @@ class Environments:
         )
 
     def final(self, env: int) -> Any:
-        """The last observation of an episode that the last step has ended and reset."""
         assert self._codec
         if env in self._finals:
             return self._finals[env]
@@ -286,10 +259,6 @@ class Environments:
         return self._codec.single(rows)
 
     def shut_down(self, timeout: float | None = None) -> None:
-        """Closes the environments. Workers that are still busy after `timeout` seconds are killed.
-
-        Without one, closing may take as long as it needs, but a job that is under way is not waited for.
-        """
         self._queued_reset = None
         try:
             if self.close.still_active():

@@ -10,7 +10,8 @@ from gymnasium.vector import AutoresetMode
 
 from . import misuse
 from .agents import MASK, AgentRows
-from .client import StepResult, worker_count
+from .base_client import StepResult
+from .client import worker_count
 from .hosted_client import HostedEnvironments
 from .vector_env import VectorEnv
 
@@ -21,11 +22,10 @@ class Concatenated(VectorEnv):
     def __init__(
         self, env_fns: Sequence[Callable[[], Any]], workers: int, mode: AutoresetMode | None, **options: Any
     ) -> None:
-        self._hosted = hosted = HostedEnvironments(env_fns, workers, mode, joins_infos=True, **options)
+        hosted = HostedEnvironments(env_fns, workers, mode, joins_infos=True, **options)
         self.env_fns, self.num_workers = list(env_fns), hosted.workers
         self.autoreset_mode, self.observation_mode, self.shared_memory = hosted.mode, "same", True
-        self._adopt(hosted, [hosted.description[:4]])  # type: ignore[arg-type]
-        self._members = hosted.members
+        self._adopt(hosted, [hosted.description[:4]])
 
 
 class MultiAgent(Concatenated):
@@ -50,12 +50,12 @@ class MultiAgent(Concatenated):
         rows = range(len(self.possible_agents))
         return [
             None if own is None else own + row
-            for own in misuse.checked_seeds(seed, self._members)
+            for own in misuse.checked_seeds(seed, self._envs.members)
             for row in rows
         ]
 
     def _start_reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> None:
-        by_env = self._mask.reshape(self._members, -1)
+        by_env = self._mask.reshape(self._envs.members, -1)
         if (by_env.any(1) != by_env.all(1)).any():
             raise ValueError("a reset_mask must choose all of an environment's agents, or none")
         super()._start_reset(seeds, options)

@@ -11,7 +11,8 @@ import numpy.typing as npt
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 
 from .._common.pickling import NestedPickle
-from .client import PICKLED_STEP, Environments, Flags, StepResult
+from .base_client import Flags, StepResult
+from .client import PICKLED_STEP, Environments
 from .worker import EnvReport
 
 Numbers = npt.NDArray[np.int32]

@@ -11,19 +11,17 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from .._common.proxy import Proxy
 from . import vector_libraries
+from .base_client import Flags
 from .client import get_or_call
 from .infos import single_info
 from .packed_columns import packed
 from .spaces import Codec, MisfitError, batch_of
 from .worker import Action
-
-Flags = npt.NDArray[np.bool_]
 
 
 class Description(NamedTuple):

@@ -11,7 +11,8 @@ import numpy.typing as npt
 from gymnasium.vector import AutoresetMode
 
 from . import misuse
-from .client import Environments, StepResult
+from .base_client import BaseEnvironments, StepResult
+from .client import Environments
 from .hosted import Description, Hosted, ResetOrder
 from .infos import single_info
 from .packed_columns import joined
@@ -61,8 +62,8 @@ def _ranges(counts: Iterable[int]) -> list[range]:
     return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
-class HostedEnvironments:
-    """Has the methods of `Environments`. A *vector* is one of the hosted vector environments."""
+class HostedEnvironments(BaseEnvironments):
+    """The environments of hosted vector environments, each of which is called a *vector* here."""
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class HostedEnvironments:
             hosted, workers, AutoresetMode.NEXT_STEP.value, **options
         )
         self.native, self.workers, self._joins_infos = vectors.native, vectors.workers, joins_infos
-        self.close, self.shut_down, self.settle = vectors.close, vectors.shut_down, vectors.settle
+        self.close = vectors.close
         self._finals: dict[int, Any] = {}
         self._reward_shape: tuple[int, ...] = ()
         try:
@@ -113,6 +114,12 @@ class HostedEnvironments:
             later = [vector for vector, own in enumerate(descriptions) if vector and own.fixed_seeds]
             vectors.call(Hosted.shift_seeds, envs=later)
 
+    def settle(self) -> None:
+        self._vectors.settle()
+
+    def shut_down(self, timeout: float | None = None) -> None:
+        self._vectors.shut_down(timeout)
+
     def start_reset(self, mask: list[bool], seeds: Sequence[int | None], options: list[Any] | None) -> None:
         orders, own_seeds = [], []
         for share in self.shares:
@@ -132,7 +139,8 @@ class HostedEnvironments:
         return self._vectors.start_step([actions[share.start : share.stop] for share in self.shares])
 
     def outcome(self, timeout: float | None = None) -> StepResult:
-        observations, _, _, _, lost, reports, _ = self._vectors.outcome(timeout)
+        by_vector = self._vectors.outcome(timeout)
+        observations, lost, reports = by_vector.observations, by_vector.faults, by_vector.reports
         each = [report.value.get("packed") for report in reports]
         if self._joins_infos and len(each) == len(self.shares) and all(each) and (own := joined(each)):
             self._reward_shape = own["rewards"].shape[1:]
@@ -203,12 +211,6 @@ class HostedEnvironments:
             for vector, own in by_vector
             for member, result in own.items()
         }
-
-    def call(self, action: Action, *arguments: Any, envs: Iterable[int] | None = None) -> list[Any]:
-        chosen = [range(self.members)[env] for env in (range(self.members) if envs is None else envs)]
-        self.start_call(action, dict.fromkeys(chosen, arguments))
-        results = self.results()
-        return [results[env] for env in chosen]
 
     def set(self, action: Action, name: str, values: dict[int, Any]) -> None:
         settings: dict[Any, dict[int, Any]] = {}
