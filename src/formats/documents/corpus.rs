@@ -90,7 +90,7 @@ impl IndexWriter {
     }
 
     pub fn finish(self, draft: &mut Draft) -> Result<()> {
-        write_footer(draft, &self.0)
+        write_footer(draft, 0, &self.0)
     }
 }
 

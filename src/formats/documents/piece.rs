@@ -147,7 +147,8 @@ impl PieceWriter {
     pub fn publish(mut self, path: &Path) -> Result<Piece> {
         self.draft.write(bytemuck::cast_slice(&self.ends))?;
         self.draft.write(bytemuck::cast_slice(&self.places))?;
-        write_footer(&mut self.draft, &self.piece)?;
+        let id_bytes = self.piece.totals.tokens * if self.piece.is_wide { 4 } else { 2 };
+        write_footer(&mut self.draft, id_bytes, &self.piece)?;
         self.draft.publish(path)?;
         Ok(self.piece)
     }

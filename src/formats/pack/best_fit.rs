@@ -86,7 +86,7 @@ fn write(packed: &Packed, folder: &Path, draft: &mut Draft, poll: &mut Poll<'_>)
     flush(&mut window)?;
     let copied = row_ends.rewind().and_then(|()| io::copy(row_ends.get_mut(), &mut draft.file));
     draft.checked(copied)?;
-    write_footer(draft, &spans)
+    write_footer(draft, 0, &spans)
 }
 
 /// Puts `parts` into rows of `length`. Returns a row's name and a part's number for each part, sorted. A row is

@@ -44,7 +44,9 @@ pub(super) fn list(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
     }
     file.stamp.settle();
     let listing = read(file, cache)?;
-    entry.write_all(&footer_bytes(0, &listing)).cannot("write an index")?;
+    footer_bytes(entry.file(), 0..0, &listing)
+        .and_then(|footer| entry.write_all(&footer))
+        .cannot("write an index")?;
     entry.finish().map_err(|failure| file.error(failure))?;
     Ok(listing)
 }

@@ -114,7 +114,8 @@ impl Shards {
         }
         let digests = Digests::of(&shards, named)?;
         let stored = Stored { piece_hashes: shards.files.piece_hashes(), digests, contents: shards.contents };
-        entry.write_all(&footer_bytes(entry.written(), &stored)).cannot("write an index")?;
+        let footer = footer_bytes(entry.file(), 0..entry.written(), &stored);
+        footer.and_then(|footer| entry.write_all(&footer)).cannot("write an index")?;
         entry.finish().map_err(ReadError::into_error)
     }
 
