@@ -3,16 +3,10 @@
 RINGFEED_CHAOS_FAULTS, the faults in each mode, and RINGFEED_CHAOS_SEED turn this into the long test.
 """
 
-import collections
-import contextlib
 import io
 import json
-import os
-import random
 import signal
-import subprocess
 import sys
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,52 +15,11 @@ import numpy as np
 import psutil
 import pytest
 
+from helpers.chaos import with_random_faults
 from helpers.command import COMMAND, history, metrics, model_bytes, ringfeed, train
 from helpers.network import address
 from helpers.paths import SCRIPTS
-from helpers.processes import is_alive, live_processes
 from helpers.waiting import eventually
-
-FAULTS = int(os.environ.get("RINGFEED_CHAOS_FAULTS", 20))
-SEED = int(os.environ.get("RINGFEED_CHAOS_SEED", 0))
-
-
-@contextlib.contextmanager
-def with_random_faults(command, progress, status=0):
-    """Runs `command`, harms it, and then lets the caller end it. Its work changes the file `progress`."""
-    with Path("stderr").open("w") as errors:
-        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=errors)
-    chance, tally, victims = random.Random(SEED), collections.Counter(), set()
-
-    def has_worked(since):
-        assert process.poll() is None, Path("stderr").read_text()[-3000:]
-        return Path(progress).exists() and Path(progress).stat().st_mtime > since
-
-    try:
-        while tally.total() < FAULTS:
-            if tally.total() % 10 == 0:
-                eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
-            time.sleep(chance.choice([0, 0.002, 0.01, 0.04]) * chance.random())
-            with contextlib.suppress(psutil.NoSuchProcess):
-                victim = chance.choice(eventually(lambda: live_processes(process.pid)))
-                # A killed supervisor ends the run, which other tests cover. One in fifty stays suspended.
-                fault = chance.choices(["kill", "pause", "suspend"], [35, 14, 1])[0]
-                fault = "suspend" if victim.name() == "rf:supervisor" and fault == "kill" else fault
-                victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-                tally[fault] += 1
-                victims.add(victim.pid)
-                if fault == "pause":
-                    time.sleep(0.03 * chance.random())
-                    victim.resume()
-        eventually(lambda since=time.time(): has_worked(since))  # noqa: B008
-        victims |= {found.pid for found in live_processes(process.pid)}
-        yield process
-        assert process.wait(timeout=120) == status, Path("stderr").read_text()[-3000:]
-        eventually(lambda: not any(map(is_alive, victims)), limit=10)
-        print(dict(tally))
-    finally:
-        process.kill()
-        process.wait()
 
 
 @pytest.mark.parametrize("strategy", ["single", "sync", "async", "importance"])
@@ -107,10 +60,11 @@ def test_rl(algorithm):
     assert returns and all(0 < mean <= 500 for mean in returns)
 
 
+LOADERS = ["loader", "stalling_loader", "stream", "compiled", "remote", "packed_text", "mixed_tables"]
 ENVIRONMENTS = ["environments", "first_ready_environments", "hosted_environments"]
 
 
-@pytest.mark.parametrize("part", ["loader", "stalling_loader", *ENVIRONMENTS, "pool", "bridge"])
+@pytest.mark.parametrize("part", [*LOADERS, *ENVIRONMENTS, "pool", "bridge"])
 def test_package(part):
     addresses = [address(), address()] if part == "bridge" else []
     with with_random_faults([sys.executable, SCRIPTS / "under_chaos.py", part, *addresses], "progress"):

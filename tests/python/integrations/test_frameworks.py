@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import ringfeed
-from helpers.loaders import assert_same
-from helpers.loaders import Made, draws, rows, seed_all
+from helpers.loaders import Made, assert_same, draws, rows, seed_all
 from helpers.paths import ROOT
 from helpers.processes import run, script
 from helpers.rank_records import SAMPLES, global_batches, read, samples, shuffled_stream

@@ -1,6 +1,8 @@
 """Uses one part of the package until the file `enough` appears, and checks every result."""
 
 import contextlib
+import itertools
+import json
 import multiprocessing
 import sys
 import time
@@ -17,7 +19,7 @@ def going():
     return not Path("enough").exists()
 
 
-def loader():
+def loader(engine="local"):
     class Rows:
         def __len__(self):
             return 3000
@@ -25,7 +27,8 @@ def loader():
         def __getitem__(self, index):
             return index, np.full(500, index), np.random.rand()
 
-    batches = ringfeed.DataLoader(Rows(), 30, shuffle=True, num_workers=3, timeout=1, persistent_workers=True)
+    options = {"num_workers": 3, "timeout": 1, "persistent_workers": True, "engine": engine}
+    batches = ringfeed.DataLoader(Rows(), 30, shuffle=True, **options)
     while going():
         seen = []
         for indices, rows, _ in batches:
@@ -63,6 +66,96 @@ def stalling_loader():
         for ours, expected in zip(stalling, calm, strict=True):
             assert all(map(torch.equal, ours, expected))
             going()
+
+
+def stream():
+    """A worker's successor goes on from the data set's own state."""
+    import torch
+
+    class Counting(torch.utils.data.IterableDataset):
+        position = 0
+
+        def __iter__(self):
+            while self.position < 200:
+                self.position += 1
+                yield np.full(500, 1000 * ringfeed.get_worker_info().id + self.position)
+            self.position = 0
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    batches = ringfeed.DataLoader(Counting(), 10, num_workers=3, timeout=1, persistent_workers=True)
+    starts = [1000 * worker + position for position in range(1, 200, 10) for worker in range(3)]
+    while going():
+        for start, rows in zip(starts, batches, strict=True):
+            assert (np.arange(start, start + 10) == rows.numpy().T).all()
+            going()
+
+
+def as_without_workers(make, kind=ringfeed.DistributedSampler, **options):
+    """Every byte is that of a loader with no workers, also after a resume. `make` gives the data set."""
+    from helpers.loaders import assert_same
+
+    def loader_of(**options):
+        dataset = make()
+        return ringfeed.DataLoader(dataset, 4, sampler=kind(dataset), **options)
+
+    calm, expected = loader_of(), []
+    for epoch in range(3):
+        calm.sampler.set_epoch(epoch)
+        expected.append(list(calm))
+    harmed = loader_of(**{"num_workers": 3, "timeout": 1, "persistent_workers": True} | options)
+    for epoch in itertools.takewhile(lambda _: going(), itertools.count()):
+        harmed.sampler.set_epoch(epoch % 3)
+        batches = []
+        if epoch % 10 == 9:
+            batches += itertools.islice(harmed, 5)
+            harmed.load_state_dict(harmed.state_dict())
+        assert_same([*batches, *harmed], expected[epoch % 3])
+
+
+def compiled():
+    """Its workers start again for each epoch."""
+    from helpers import together
+
+    dataset = together.compiled(None)
+    as_without_workers(lambda: dataset, persistent_workers=False)
+
+
+def remote():
+    """Its cache is too small, so its workers fetch, unpack and evict all the time."""
+    from helpers.stores import Store, write_shards
+
+    write_shards(shards=12, samples=4, size=100_000)
+    write_shards("data/packed", shards=4, samples=4, size=50_000, suffix=".tar.gz")
+    with Store() as store:
+        urls = [f"{store.url}/part-{{00..11}}.tar", f"{store.url}/packed/part-{{00..03}}.tar.gz"]
+        storage = ringfeed.Storage("cache", cache_bytes=3 << 20)
+        as_without_workers(lambda: ringfeed.TarShards(urls, storage=storage), ringfeed.ShardSampler)
+
+
+def packed_text():
+    words = {str(number): number for number in range(100)}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "0"}
+    splitter = {"type": "WhitespaceSplit"}
+    Path("tokenizer.json").write_text(
+        json.dumps({"added_tokens": [], "pre_tokenizer": splitter, "model": model})
+    )
+    Path("text.txt").write_text("".join(f"{line % 99 + 1} " * (line % 70 + 1) + "\n" for line in range(500)))
+    as_without_workers(lambda: ringfeed.Pack(ringfeed.Text("text.txt", "tokenizer.json"), 64, end_token=0))
+
+
+def mixed_tables():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for name, start in (("a", 0), ("b", 1000)):
+        rows = [{"row": row, "values": [row] * 50} for row in range(start, start + 200)]
+        pq.write_table(pa.Table.from_pylist(rows), f"{name}.parquet", row_group_size=30)
+    as_without_workers(lambda: ringfeed.Mix([ringfeed.Parquet(f"{name}.parquet") for name in "ab"], [3, 1]))
 
 
 def clock():
@@ -126,8 +219,8 @@ def first_ready_environments():
         envs.send(rows, rows)
 
 
-def pool():
-    with ringfeed.Pool(3, deadline=1, retries=50, backups=True) as workers:
+def pool(engine="local"):
+    with ringfeed.Pool(3, deadline=1, retries=50, backups=True, engine=engine) as workers:
         while going():
             arrays = [np.arange(size) for size in [1, 10, 10_000, 100_000] * 5]
             for chunksize in (1, 3):
@@ -152,6 +245,13 @@ def bridge(*addresses):
     party("leader", *addresses)
     follower.join()
     assert follower.exitcode == 0
+
+
+def on_ray(part, address):
+    import ray
+
+    ray.init(address=address, log_to_driver=False)
+    globals()[part]("ray")
 
 
 warnings.simplefilter("ignore")
