@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from helpers.command import last_logged
+from helpers.manual import blocks
 from helpers.paths import ROOT
 from helpers.processes import run
 from helpers.waiting import eventually
@@ -81,6 +82,11 @@ def build_wheel():
     return wheel
 
 
+def build_manylinux_wheel():
+    run([ROOT / "bin/wheel"])
+    return max((ROOT / "target/wheels").glob("ringfeed-*-abi3-manylinux_2_28_*.whl"), key=os.path.getmtime)
+
+
 def pack_sources():
     run([MATURIN, "sdist", "--out", Path.cwd()], cwd=ROOT)
     (archive,) = Path().glob("ringfeed-*.tar.gz")
@@ -109,14 +115,22 @@ def commit_sources():
 
 @pytest.mark.parametrize(
     "source",
-    [build_wheel, *(pytest.param(source, marks=builds_anew) for source in (pack_sources, commit_sources))],
+    [
+        build_wheel,
+        *(pytest.param(own, marks=builds_anew) for own in (build_manylinux_wheel, pack_sources, commit_sources)),
+    ],
 )
 @pytest.mark.long
 def test_the_package_and_its_command_work_with_numpy_alone(source):
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run([sys.executable, "-m", "venv", "--without-pip", "venv"])
     run([sys.executable, "-m", "pip", "--python", "venv", "install", "--no-compile", source()], env=BUILD)
+    # Nothing that is installed may need a compiler or any other program.
+    clean["PATH"] = ""
     run(["venv/bin/python", "-c", NUMPY_ALONE], env=clean)
+    example = next(block.text for block in blocks(ROOT / "README.md") if block.language == "python")
+    source = f"dataset = [([index], index) for index in range(300)]\n{example}\nprint(state['delivered'], len(labels))"
+    assert run(["venv/bin/python", "-c", source], env=clean).stdout == "2 44\n"
 
     command = ["venv/bin/ringfeed", "train", "--out", "run", "--json", "--epochs"]
     with subprocess.Popen([*command, "100000"], env=clean, stdout=subprocess.PIPE) as training:
