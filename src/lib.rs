@@ -166,8 +166,9 @@ pub mod internals {
     }
 }
 
-#[cfg(all(test, feature = "cli"))]
-mod fuzz;
+#[cfg(all(any(test, fuzzing), feature = "cli", feature = "text"))]
+#[doc(hidden)]
+pub mod fuzz;
 
 #[cfg(test)]
 fn seeded_cases() -> proptest::test_runner::Config {

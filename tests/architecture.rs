@@ -59,7 +59,9 @@ impl Scan {
     fn add(&mut self, mut rest: &[&str], depth: usize) {
         while !rest.is_empty() {
             rest = match rest {
-                ["#", "[", "cfg", "(", "test", ")", ..] | ["#", "[", "cfg", "(", "all", "(", "test", ..] => {
+                ["#", "[", "cfg", "(", "test", ")", ..]
+                | ["#", "[", "cfg", "(", "all", "(", "test", ..]
+                | ["#", "[", "cfg", "(", "all", "(", "any", "(", "test", ",", "fuzzing", ")", ..] => {
                     let (item, after) = rest.split_at(item_len(rest));
                     if let [.., "mod", name, ";"] = item {
                         self.test_modules.push(name.to_string());

@@ -12,7 +12,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-#[cfg(test)]
+#[cfg(all(any(test, fuzzing), feature = "text"))]
 pub(crate) use json::rows as json_rows;
 pub use predictor::{Predictor, network};
 
