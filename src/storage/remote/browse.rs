@@ -1,11 +1,10 @@
 //! Looks at URLs one by one, as the command does to tell what they hold.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use super::retry::{Retry, missing};
+use super::retry::missing;
 use super::{Depth, Object, Scheme, Url, is_url, without_secrets};
 use crate::error::{Error, ReadError, Result};
 use crate::storage::pattern::has_wildcard;
@@ -88,14 +87,11 @@ impl Finder {
         if url.to_string_lossy().contains(['{', '*']) || parts.key.is_empty() || parts.key.ends_with('/') {
             return Ok(None);
         }
-        let remote = self.remote(&parts)?;
-        let version = remote.look_up(parts.key, Retry::for_opening(&remote.settings, &url.to_string_lossy()));
-        let version = version.map_err(|failure| failure.about(url.display()))?;
-        Ok(version.map(|version| Object::new(Arc::clone(&remote), parts.key.to_owned(), version)))
+        self.remote(&parts)?.find_file(parts.key).map_err(|failure| failure.about(url.display()))
     }
 
     fn listed(&self, url: &Path, depth: Depth) -> Result<Vec<(PathBuf, PathKind)>> {
-        let text: Cow<'_, str> = self.with_secrets(url);
+        let text = self.with_secrets(url);
         if text.contains('{') || has_wildcard(&text) {
             return Ok(Vec::new());
         }

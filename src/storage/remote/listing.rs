@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::retry::{Retry, missing};
+use super::retry::missing;
 use super::{Depth, Listed, Object, Remote, Url, without_secrets};
 use crate::error::{Error, ReadError, Result};
 use crate::storage::location::REQUESTS;
@@ -72,12 +72,6 @@ impl Search {
         self.remote.path(&self.key)
     }
 
-    fn file(&self, key: &str) -> Result<Option<Object>, ReadError> {
-        let subject = self.path().display().to_string();
-        let version = self.remote.look_up(key, Retry::for_opening(&self.remote.settings, &subject))?;
-        Ok(version.map(|version| Object::new(Arc::clone(&self.remote), key.to_owned(), version)))
-    }
-
     fn run(&self) -> Result<Vec<Object>, ReadError> {
         if !self.remote.can_list() {
             let path = self.remote.scheme.shown_key(&self.key);
@@ -86,10 +80,10 @@ impl Search {
                     "a web server cannot list files; name them, or use braces such as {000..127}".into()
                 );
             }
-            return Ok(vec![self.file(&self.key)?.ok_or_else(missing)?]);
+            return Ok(vec![self.remote.find_file(&self.key)?.ok_or_else(missing)?]);
         }
         let may_be_file = !self.key.is_empty() && !self.key.ends_with('/') && !self.key.contains(['*', '?']);
-        let file = match may_be_file.then(|| self.file(&self.key)) {
+        let file = match may_be_file.then(|| self.remote.find_file(&self.key)) {
             // A policy that allows a folder need not allow a file of its name.
             Some(Err(refusal)) if refusal.errno() == Some(libc::EACCES) => {
                 return self
@@ -112,7 +106,7 @@ impl Search {
             None if has_any && !has_wildcard(&self.key) => Err(self.suffixes.empty_folder().into()),
             // Megatron names its files by what comes before `.bin` and `.idx`.
             None if may_be_file && self.suffixes == FileSuffixes::TOKENS => {
-                Ok(vec![self.file(&format!("{}.bin", self.key))?.ok_or_else(missing)?])
+                Ok(vec![self.remote.find_file(&format!("{}.bin", self.key))?.ok_or_else(missing)?])
             }
             None => Err(missing()),
         }

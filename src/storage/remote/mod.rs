@@ -151,6 +151,13 @@ impl Remote {
         })
     }
 
+    /// The file at `key`, if there is one. It does not wait long for a server that cannot be reached.
+    fn find_file(self: &Arc<Self>, key: &str) -> Result<Option<Object>, ReadError> {
+        let shown = self.path(key).display().to_string();
+        let version = self.look_up(key, Retry::for_opening(&self.settings, &shown))?;
+        Ok(version.map(|version| Object::new(Arc::clone(self), key.to_owned(), version)))
+    }
+
     /// What `folder` holds, in the order in which a local folder is read.
     fn list(&self, folder: &str, depth: Depth) -> Result<Vec<Listed>, ReadError> {
         let (mut found, mut page) = (Vec::new(), None);

@@ -78,11 +78,8 @@ impl RemoteFolder {
         let listed = remote.list(&folder, Depth::All).map_err(about)?;
         let mut files = Vec::from_iter(listed.into_iter().filter_map(|file| Some((file.key, file.version?))));
         if files.is_empty() && !key.is_empty() {
-            let version = remote.look_up(key, Retry::for_opening(&remote.settings, &shown.to_string_lossy()));
-            files.push((
-                key.to_owned(),
-                version.and_then(|version| version.ok_or_else(missing)).map_err(about)?,
-            ));
+            let file = remote.find_file(key).and_then(|file| file.ok_or_else(missing)).map_err(about)?;
+            files.push((file.key, file.version));
             folder.truncate(key.rfind('/').map_or(0, |slash| slash + 1));
         }
         let (paths, versions) =
@@ -135,9 +132,7 @@ impl RemoteFiles {
     /// Whether there is a file at `url`. It does not wait long for a server that cannot be reached.
     pub fn exists(&self, url: &Path) -> Result<bool> {
         let (remote, key) = self.parts(url);
-        let subject = remote.path(&key).display().to_string();
-        let version = remote.look_up(&key, Retry::for_opening(&remote.settings, &subject));
-        Ok(version.map_err(|failure| failure.about(subject))?.is_some())
+        Ok(remote.find_file(&key).map_err(|failure| failure.about(remote.path(&key).display()))?.is_some())
     }
 
     pub fn file(&self, url: &Path) -> Result<Location, ReadError> {
