@@ -87,7 +87,7 @@ impl Finder {
         if url.to_string_lossy().contains(['{', '*']) || parts.key.is_empty() || parts.key.ends_with('/') {
             return Ok(None);
         }
-        self.remote(&parts)?.find_file(parts.key).map_err(|failure| failure.about(url.display()))
+        self.remote(&parts)?.find_file(&parts.key).map_err(|failure| failure.about(url.display()))
     }
 
     fn listed(&self, url: &Path, depth: Depth) -> Result<Vec<(PathBuf, PathKind)>> {
@@ -96,7 +96,7 @@ impl Finder {
             return Ok(Vec::new());
         }
         let parts = Url::parse(&text)?;
-        let (remote, folder) = (self.remote(&parts)?, super::folder_key(parts.key));
+        let (remote, folder) = (self.remote(&parts)?, super::folder_key(&parts.key));
         let listed =
             if remote.can_list() { remote.list(&folder, depth) } else { Ok::<_, ReadError>(Vec::new()) };
         let listed = listed.map_err(|failure| failure.about(url.display()))?.into_iter();

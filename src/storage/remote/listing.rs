@@ -41,7 +41,7 @@ pub(in crate::storage) fn find(
     for (pattern, text) in patterns.iter().enumerate() {
         for text in expand_braces(&finder.with_secrets(text), &without_secrets(text))? {
             let url = Url::parse(&text)?;
-            searches.push(Search { pattern, remote: finder.remote(&url)?, key: url.tidy_key(), suffixes });
+            searches.push(Search { pattern, remote: finder.remote(&url)?, key: url.key, suffixes });
         }
     }
     let mut found = Vec::from_iter(patterns.iter().map(|_| Vec::new()));

@@ -126,7 +126,7 @@ impl RemoteFiles {
     fn parts(&self, url: &Path) -> (&Arc<Remote>, String) {
         let text = url.to_string_lossy();
         let url = Url::parse(&text).expect("the URL was added");
-        (&self.0[url.root], url.key.to_owned())
+        (&self.0[url.root], url.key)
     }
 
     /// Whether there is a file at `url`. It does not wait long for a server that cannot be reached.

@@ -81,8 +81,8 @@ pub(in crate::storage) struct Url<'a> {
     pub scheme: Scheme,
     /// Up to the end of the bucket, the host or the repository. It may hold a password.
     pub root: &'a str,
-    /// What follows the slash after that.
-    pub key: &'a str,
+    /// What follows the slash after that. As on a disk, several slashes are one, except on a web server.
+    pub key: String,
 }
 
 impl<'a> Url<'a> {
@@ -110,14 +110,12 @@ impl<'a> Url<'a> {
         if root_len == 0 {
             return Err(refuse("it names no bucket or host"));
         }
-        Ok(Self { scheme, root, key: key.strip_prefix('/').unwrap_or(key) })
-    }
-
-    /// The key as a path on a disk would be meant, where two slashes are one.
-    pub fn tidy_key(&self) -> String {
-        let mut bytes = self.key.as_bytes().to_vec();
-        bytes.dedup_by(|later, earlier| self.scheme != Scheme::Http && [*later, *earlier] == *b"//");
-        String::from_utf8(bytes).expect("only slashes were removed")
+        let key = if scheme == Scheme::Http {
+            key.strip_prefix('/').unwrap_or(key).to_owned()
+        } else {
+            key.split_inclusive('/').filter(|&part| part != "/").collect()
+        };
+        Ok(Self { scheme, root, key })
     }
 
     /// The root without its scheme.
@@ -189,7 +187,19 @@ mod tests {
         ] {
             let text = format!("{root}/{key}");
             let url = Url::parse(&text).unwrap();
-            assert_eq!((url.root, url.key), (root, key));
+            assert_eq!((url.root, &*url.key), (root, key));
+        }
+    }
+
+    #[test]
+    fn several_slashes_are_one_except_on_a_web_server() {
+        for (url, key) in [
+            ("s3://bucket//é.jpg", "é.jpg"),
+            ("gs://bucket/a///b//", "a/b/"),
+            ("az://container//", ""),
+            ("https://host//a//b", "/a//b"),
+        ] {
+            assert_eq!(Url::parse(url).unwrap().key, key);
         }
     }
 

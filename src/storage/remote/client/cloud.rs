@@ -281,3 +281,16 @@ impl HttpService for Transport {
         Err(refuse(failure, region.filter(is_name)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_that_fails_on_a_key_names_it() {
+        for (key, shown) in [("cats/a\tb.jpg", r"cats/a\tb.jpg"), ("cats//b.jpg", "cats//b.jpg")] {
+            let message = Refusal::behind(&ObjectPath::parse(key).unwrap_err().into()).to_string();
+            assert!(message.contains("cannot be listed") && message.contains(shown), "{message}");
+        }
+    }
+}
