@@ -51,16 +51,6 @@ impl Batching {
         positions.map(|position| if position < self.len { position } else { position % self.len })
     }
 
-    /// Replaces `indices` with those of a rank's batch.
-    pub fn fill(&self, rank: u64, epoch: u64, number: u64, indices: &mut Vec<u64>) {
-        indices.clear();
-        indices.extend(self.positions(rank, number));
-        if self.shuffle {
-            let order = Permutation::new(self.len, random_stream(Purpose::Shuffle, self.seed, epoch, 0));
-            order.apply(indices);
-        }
-    }
-
     /// The value of [`Sample::seed`](crate::Sample::seed) at `position`.
     pub fn sample_seed(&self, epoch: u64, position: u64) -> u64 {
         random_stream(Purpose::Sample, self.seed, epoch, position).next_u64()
@@ -79,12 +69,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::loader::shuffle::Shuffle;
 
     fn shuffled(len: u64, seed: u64, epoch: u64) -> Vec<u64> {
-        let batching =
-            Batching { len, batch_size: len, shuffle: true, drop_last: false, seed, world_size: 1 };
-        let mut indices = Vec::new();
-        batching.fill(0, epoch, 0, &mut indices);
+        let mut indices = Vec::from_iter(0..len);
+        Shuffle::Plain(len).apply(seed, epoch, &mut indices);
         indices
     }
 
@@ -96,9 +85,10 @@ mod tests {
             len in 1..3000u64, batch_size in 1..70u64, world_size in 1..6u64, drop_last: bool, seed: u64,
         ) {
             let batching = Batching { len, batch_size, shuffle: true, drop_last, seed, world_size };
-            let (mut seen, mut indices) = (vec![0; len as usize], Vec::new());
+            let mut seen = vec![0; len as usize];
             for (rank, number) in (0..world_size).flat_map(|rank| (0..batching.batches()).map(move |n| (rank, n))) {
-                batching.fill(rank, 3, number, &mut indices);
+                let mut indices = Vec::from_iter(batching.positions(rank, number));
+                Shuffle::Plain(len).apply(seed, 3, &mut indices);
                 prop_assert!(!indices.is_empty() && (!drop_last || indices.len() as u64 == batch_size));
                 for &index in &indices {
                     seen[index as usize] += 1;

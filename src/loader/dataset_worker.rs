@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::Dataset;
 use super::batching::Batching;
 use super::job::{BatchReport, Refill, Request, WorkerOptions, name_of, sample_error};
-use super::mixture::Mixture;
 use super::policy::substitute_places;
 use super::setup::{BatchWorker, DataSummary};
 use super::shard_shuffle::ShardShuffle;
+use super::shuffle::Shuffle;
 use crate::dispatch::{Output, Work};
 use crate::error::{Error, ReadError, Result, attempt_read};
-use crate::formats::{BlockOrder, Blocks, Mixing};
+use crate::formats::Mixing;
 use crate::process::{Heartbeat, Stage};
 use crate::shm::{decode, encode};
 use crate::tensor::{Placement, Sample};
@@ -31,14 +31,8 @@ pub(super) struct DatasetWorker<D> {
     /// The samples of the batch that `fill` builds.
     pub indices: Vec<u64>,
     refill: Refill,
-    /// The data set's own way to shuffle, which takes the place of `batching`'s.
-    blocks: Option<Blocks>,
-    /// The order of those blocks that was used last.
-    order: Option<(Mixing, BlockOrder)>,
-    /// A mix's way to shuffle, which also takes the place of `batching`'s.
-    mixture: Option<Arc<Mixture>>,
-    /// The shuffle by shards, which takes the place of all others.
-    shards: Option<ShardShuffle>,
+    /// How the samples are shuffled, if they are.
+    shuffle: Option<Shuffle>,
 }
 
 /// A batch that is being built.
@@ -69,6 +63,10 @@ impl<D: Dataset> DatasetWorker<D> {
         let WorkerOptions { lead, batching, rank, budget, capacity, shards } = options;
         // The loader has refused a data set that has no sharding.
         let shards = shards.and_then(|count| Some(ShardShuffle::new(dataset.sharding(count).ok()??, count)));
+        let shuffle = match shards {
+            Some(shards) => Some(Shuffle::Shards(Arc::new(shards))),
+            None => batching.shuffle.then(|| Shuffle::of(&dataset)),
+        };
         Self {
             batching,
             rank,
@@ -77,35 +75,18 @@ impl<D: Dataset> DatasetWorker<D> {
             placement: Placement::new(dataset.layout(), capacity),
             indices: Vec::new(),
             refill: if batching.shuffle { Refill::FromDataset } else { Refill::Never },
-            blocks: if batching.shuffle { dataset.blocks() } else { None },
-            order: None,
-            mixture: if batching.shuffle { dataset.mixture() } else { None },
-            shards,
+            shuffle,
             dataset,
         }
     }
 
     /// Sets `indices` to those of batch `number`.
     pub fn choose(&mut self, epoch: u64, number: u64, mixing: Mixing) {
-        if let Some(shards) = &self.shards {
-            self.indices.clear();
-            self.indices.extend(self.batching.positions(self.rank, number));
-            return shards.apply(self.batching.seed, epoch, &mut self.indices);
-        }
-        if let Some(mixture) = &self.mixture {
-            self.indices.clear();
-            self.indices.extend(self.batching.positions(self.rank, number));
-            return mixture.shuffle(self.batching.seed, epoch, &mut self.indices);
-        }
-        let is_used = |blocks: &&Blocks| mixing == Mixing::Spread || blocks.has_local_order();
-        let Some(blocks) = self.blocks.as_ref().filter(is_used) else {
-            return self.batching.fill(self.rank, epoch, number, &mut self.indices);
-        };
-        self.order.take_if(|(used, order)| (order.epoch, *used) != (epoch, mixing));
-        let (_, order) =
-            self.order.get_or_insert_with(|| (mixing, blocks.order(self.batching.seed, epoch, mixing)));
         self.indices.clear();
-        self.indices.extend(self.batching.positions(self.rank, number).map(|position| order.get(position)));
+        self.indices.extend(self.batching.positions(self.rank, number));
+        if let Some(shuffle) = &self.shuffle {
+            shuffle.apply_with(mixing, self.batching.seed, epoch, &mut self.indices);
+        }
     }
 
     /// Reads `indices` into `bytes`, as the rank's samples from `first_row` on.

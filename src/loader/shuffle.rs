@@ -1,4 +1,6 @@
 //! The ways in which a data set may want to be shuffled. Each computes the index at any position of any epoch.
+//!
+//! Stored loader states and checkpoints rely on them: their results must never change.
 
 use std::sync::{Arc, Mutex};
 
@@ -50,15 +52,21 @@ impl Shuffle {
 
     /// Replaces each of an epoch's positions with the index there.
     pub fn apply(&self, seed: u64, epoch: u64, positions: &mut [u64]) {
+        self.apply_with(Mixing::Spread, seed, epoch, positions);
+    }
+
+    /// Does what [`Shuffle::apply`] does, for an epoch whose blocks have this `mixing`.
+    pub(super) fn apply_with(&self, mixing: Mixing, seed: u64, epoch: u64, positions: &mut [u64]) {
         match self {
-            Self::Plain(len) => {
-                Permutation::new(*len, random_stream(Purpose::Shuffle, seed, epoch, 0)).apply(positions);
-            }
-            Self::Blocks(shuffle) => {
-                let order = shuffle.order(seed, epoch);
+            Self::Blocks(shuffle) if mixing == Mixing::Spread || shuffle.blocks.has_local_order() => {
+                let order = shuffle.order(seed, epoch, mixing);
                 for position in positions {
                     *position = order.get(*position);
                 }
+            }
+            Self::Plain(_) | Self::Blocks(_) => {
+                let stream = random_stream(Purpose::Shuffle, seed, epoch, 0);
+                Permutation::new(self.positions(), stream).apply(positions);
             }
             Self::Mixture(mixture) => mixture.shuffle(seed, epoch, positions),
             Self::Shards(shuffle) => shuffle.apply(seed, epoch, positions),
@@ -70,22 +78,22 @@ impl Shuffle {
 pub struct BlockShuffle {
     len: u64,
     blocks: Blocks,
-    /// A seed, and an order that was made with it.
-    recent: Mutex<Option<(u64, Arc<BlockOrder>)>>,
+    /// A seed and a mixing, and an order that was made with them.
+    recent: Mutex<Option<(u64, Mixing, Arc<BlockOrder>)>>,
 }
 
 impl BlockShuffle {
-    fn order(&self, seed: u64, epoch: u64) -> Arc<BlockOrder> {
+    fn order(&self, seed: u64, epoch: u64, mixing: Mixing) -> Arc<BlockOrder> {
         // Nothing waits for the lock, since a fork may have left it with a thread that does not exist.
         if let Ok(recent) = self.recent.try_lock()
-            && let Some((own_seed, order)) = &*recent
-            && (*own_seed, order.epoch) == (seed, epoch)
+            && let Some((own_seed, own_mixing, order)) = &*recent
+            && (*own_seed, order.epoch, *own_mixing) == (seed, epoch, mixing)
         {
             return Arc::clone(order);
         }
-        let order = Arc::new(self.blocks.order(seed, epoch, Mixing::Spread));
+        let order = Arc::new(self.blocks.order(seed, epoch, mixing));
         if let Ok(mut recent) = self.recent.try_lock() {
-            *recent = Some((seed, Arc::clone(&order)));
+            *recent = Some((seed, mixing, Arc::clone(&order)));
         }
         order
     }
