@@ -7,6 +7,7 @@ mod warning;
 use std::error::Error as StdError;
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -188,6 +189,11 @@ impl<T, E: Display + 'static> Attempt<T> for Result<T, E> {
             error
         })
     }
+}
+
+/// Locks a mutex whose data no panic can leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs user code and turns a panic into its message.

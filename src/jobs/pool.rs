@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::marker::PhantomData;
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{JobResult, PoolBuilder, PoolStatus, SharedScheduler};
-use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic};
+use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic, lock};
 use crate::process::warn;
 use crate::shm::{ForkGuard, decode, encode};
 
@@ -98,7 +98,7 @@ impl<A, R> Pool<A, R> {
     {
         let (mut input, (sender, receiver)) = (Vec::new(), sync_channel(1));
         let encoded = encode(argument, &mut input);
-        let mut state = self.shared.lock();
+        let mut state = lock(&self.shared.state);
         let number = state.submitted;
         state.submitted += 1;
         let refusal = if let Err(cause) = encoded {
@@ -142,7 +142,7 @@ impl<A, R> Pool<A, R> {
             std::mem::forget(thread);
             return None;
         }
-        self.shared.lock().phase = phase;
+        lock(&self.shared.state).phase = phase;
         self.shared.scheduler.wake();
         Some(thread)
     }
@@ -176,7 +176,7 @@ impl<R: DeserializeOwned> Job<R> {
 
     /// Drops the job unless a worker has started it. Returns whether it did.
     pub fn cancel(&self) -> bool {
-        let mut state = self.shared.lock();
+        let mut state = lock(&self.shared.state);
         let is_dropped = state.queue.remove(&self.number).is_some()
             || self.shared.scheduler.with(|scheduler| scheduler.cancel(self.number)).unwrap_or(false);
         is_dropped && state.open.remove(&self.number).is_some()
@@ -201,12 +201,8 @@ impl<R: DeserializeOwned> Job<R> {
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn status(&self) -> PoolStatus {
-        let state = self.lock();
+        let state = lock(&self.state);
         self.scheduler.status(state.submitted, state.submitted - state.open.len() as u64)
     }
 
@@ -217,7 +213,7 @@ impl Shared {
             for warning in &warnings {
                 warn(warning);
             }
-            let mut state = self.lock();
+            let mut state = lock(&self.state);
             state.advance(&self.scheduler, ended);
             let is_busy = !state.open.is_empty();
             let goes_on = state.phase == Phase::Open || state.phase == Phase::Finishing && is_busy;
@@ -233,7 +229,7 @@ impl Shared {
             goes_on
         };
         let outcome = self.scheduler.tend(turn, |sleep| sleep());
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.queue.clear();
         for (_, sender) in state.open.drain() {
             if let Err(error) = &outcome {

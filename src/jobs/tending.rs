@@ -1,13 +1,13 @@
 //! The loop of the thread that looks after a job pool.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::scheduler::{CHECK, TICK};
 use super::{JobResult, PoolStatus, RetryPolicy, Scheduler};
 use crate::dispatch::WorkerGroup;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, lock};
 use crate::process::{Board, OWNER, ProcessHandle};
 
 /// A [`Scheduler`] that any thread can use, while one thread [tends](Self::tend) it.
@@ -28,13 +28,9 @@ impl SharedScheduler {
         Self { scheduler: Mutex::new(Ok(Scheduler::new(group, policy))), has_news: false.into(), board }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Result<Scheduler, PoolStatus>> {
-        self.scheduler.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Runs `action` on the scheduler. Fails once that is closed.
     pub fn with<T>(&self, action: impl FnOnce(&mut Scheduler) -> T) -> Result<T> {
-        match &mut *self.lock() {
+        match &mut *lock(&self.scheduler) {
             Ok(scheduler) => Ok(action(scheduler)),
             Err(_) => Err(Error::new(ErrorKind::Process, "the pool has been closed")),
         }
@@ -47,7 +43,7 @@ impl SharedScheduler {
 
     /// The pool's status. The caller has the queue, and so knows how many jobs were `submitted` and are `done`.
     pub fn status(&self, submitted: u64, done: u64) -> PoolStatus {
-        let status = self.lock().as_ref().map_or_else(Clone::clone, Scheduler::status);
+        let status = lock(&self.scheduler).as_ref().map_or_else(Clone::clone, Scheduler::status);
         PoolStatus { submitted, done, ..status }
     }
 
@@ -86,7 +82,7 @@ impl SharedScheduler {
     /// Closes the scheduler, and returns a function that ends its workers and waits for them. A process that is
     /// on a job is killed, and a thread finishes its job.
     pub fn close(&self) -> impl FnOnce() + Send + use<> {
-        let mut guard = self.lock();
+        let mut guard = lock(&self.scheduler);
         let last = guard.as_ref().map_or_else(Clone::clone, Scheduler::status);
         let closed = std::mem::replace(&mut *guard, Err(PoolStatus { in_flight: 0, ..last }));
         move || {

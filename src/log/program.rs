@@ -4,11 +4,11 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::{Record, SharedLog, lock_folder};
-use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::error::{Attempt, Error, ErrorKind, Result, lock};
 use crate::process::{Board, BoardKind, OWNER, ProcessHandle, Role, RoleKind, Stage, Supervisor};
 use crate::shm::{Descriptor, ForkGuard, Producer};
 
@@ -34,15 +34,11 @@ impl ProgramLogger {
         Ok(Self { board: open.board.unnamed(), fork_guard: ForkGuard::here(), open: Mutex::new(Some(open)) })
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<OpenLog>> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn with<T>(&self, action: impl FnOnce(&mut OpenLog) -> Result<T>) -> Result<T> {
         if !self.fork_guard.is_here() {
             return Err(Error::new(ErrorKind::Process, "this logger belongs to the process that made it"));
         }
-        action(self.lock().as_mut().ok_or_else(|| Error::invalid("the logger is finished"))?)
+        action(lock(&self.open).as_mut().ok_or_else(|| Error::invalid("the logger is finished"))?)
     }
 
     /// Returns whether there was room for `record`, and any warning. Without room, it has waited briefly.
@@ -75,7 +71,7 @@ impl ProgramLogger {
         if !self.fork_guard.is_here() {
             return Ok(());
         }
-        let mut guard = self.lock();
+        let mut guard = lock(&self.open);
         if let Some(open) = guard.as_mut() {
             open.finish()?;
         }

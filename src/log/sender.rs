@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tracing::Dispatch;
@@ -12,7 +12,7 @@ use tracing_subscriber::fmt::format::FmtSpan;
 
 use super::metrics::Metrics;
 use super::{Record, SharedLog};
-use crate::error::Result;
+use crate::error::{Result, lock};
 use crate::process::{Board, OWNER, ProcessHandle, ProcessIndex, Stage};
 use crate::shm::{ForkGuard, Producer, Segment};
 
@@ -32,7 +32,7 @@ struct SenderRing {
 
 impl SenderRing {
     fn try_send(&self, record: &Record) -> Result<bool> {
-        let mut ring = self.producer.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ring = lock(&self.producer);
         let sent = ring.try_push(record)?;
         // Otherwise the logger comes by after its sleep, which spares the sender the wake-up.
         if ring.is_filling() {

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::net::TcpListener;
@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use super::budget::Budget;
 use super::connection::Counted;
 use super::{Client, Connection};
+use crate::error::lock;
 
 /// How long a connection may be idle, unless the user has said.
 pub(crate) const IDLE_LIMIT: Duration = Duration::from_secs(30);
@@ -19,10 +20,6 @@ pub(crate) const IDLE_LIMIT: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_millis(500);
 /// The time between attempts to make room.
 const PAUSE: Duration = Duration::from_millis(20);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 struct Clients {
     list: Mutex<Vec<Client>>,

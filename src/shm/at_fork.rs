@@ -8,7 +8,9 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+
+use crate::error::lock;
 
 /// Something that a forked child must let go of.
 pub(super) trait AtFork: Send + Sync {
@@ -27,10 +29,6 @@ static DEPTH: AtomicU64 = AtomicU64::new(0);
 thread_local! {
     /// Keeps the registry locked across a fork, so that the child's copy is consistent.
     static FORKING: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before_fork() {

@@ -16,11 +16,11 @@ use std::sync::{Arc, Mutex};
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use super::at_fork::{AtFork, ForkGuard, lock, register};
+use super::at_fork::{AtFork, ForkGuard, register};
 use super::mappings::Counted;
 use super::page_lock::{PageLock, PageLocker};
 use super::slot_file::{PAGE, Pages, SlotAddress, SlotFile, SlotFiles};
-use crate::error::Result;
+use crate::error::{Result, lock};
 
 const IDLE: u8 = 0;
 const LEASED: u8 = 1;

@@ -8,8 +8,7 @@ use std::sync::Mutex;
 use super::CacheNeed;
 use super::cache::{Cache, Key};
 use super::per_process::PerProcess;
-use super::wait::lock;
-use crate::error::catch_panic;
+use crate::error::{catch_panic, lock};
 
 /// The most tasks that one process runs at a time.
 const THREADS: usize = 16;

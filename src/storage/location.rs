@@ -11,9 +11,8 @@ use super::cache::Cache;
 use super::remote::{Object, Remote, Url};
 use super::source::{Access, ByteSource};
 use super::stamp::{FileStamp, Stamp};
-use super::wait::lock;
 use super::{Storage, look_up};
-use crate::error::{Error, ReadError, Result};
+use crate::error::{Error, ReadError, Result, lock};
 
 /// The number of small requests that are made at a time.
 pub const REQUESTS: usize = 64;

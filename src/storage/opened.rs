@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
+
+use crate::error::lock;
 
 /// Read first, so that a process which records nothing never holds a lock that a fork could copy.
 static IS_RECORDING: AtomicBool = AtomicBool::new(false);
@@ -14,7 +16,7 @@ static OPENED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 /// Opens a file that a sample is read from.
 pub fn open_for_sample(path: &Path) -> io::Result<File> {
     if IS_RECORDING.load(Relaxed) {
-        OPENED.lock().unwrap_or_else(PoisonError::into_inner).push(path.to_owned());
+        lock(&OPENED).push(path.to_owned());
     }
     File::open(path)
 }
@@ -23,5 +25,5 @@ pub fn open_for_sample(path: &Path) -> io::Result<File> {
 #[cfg(feature = "internals")]
 pub fn record_opened_files(is_on: bool) -> Vec<PathBuf> {
     IS_RECORDING.store(is_on, Relaxed);
-    std::mem::take(&mut OPENED.lock().unwrap_or_else(PoisonError::into_inner))
+    std::mem::take(&mut lock(&OPENED))
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::error::{Attempt, Error, ReadError, Result, catch_panic};
+use crate::error::{Attempt, Error, ReadError, Result, catch_panic, lock};
 
 /// The longest time between two looks at whether a wait should end.
 pub(super) const TICK: Duration = Duration::from_millis(50);
@@ -53,11 +53,6 @@ pub(super) fn sleep(time: Duration) -> Result<(), ReadError> {
         keep_waiting()?;
     }
     keep_waiting()
-}
-
-/// Locks a mutex whose data no panic can leave half changed.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Results<T> {

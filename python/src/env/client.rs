@@ -1,6 +1,6 @@
 //! The trainer's side of a pool of environments. No method runs a signal handler.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use numpy::{PyArray1, PyReadonlyArray1, PyUntypedArrayMethods};
@@ -12,7 +12,7 @@ use ringfeed::{End, Error, Game};
 
 use crate::batch::array::{Array, overwrite, with_bytes};
 use crate::loader::group::{WorkerGroup, close_group};
-use crate::raised;
+use crate::{lock, raised};
 
 #[pyclass(frozen, module = "ringfeed._native")]
 pub struct EnvClient {
@@ -217,7 +217,7 @@ impl EnvClient {
     fn close(&self, py: Python<'_>) {
         if self.fork_guard.is_here() {
             py.detach(|| {
-                let client = self.client.lock().unwrap_or_else(PoisonError::into_inner).take();
+                let client = lock(&self.client).take();
                 if let Some(client) = client {
                     close_group(client.group);
                 }

@@ -6,9 +6,8 @@ use std::sync::LazyLock;
 
 use super::retry::missing;
 use super::{Depth, Object, Scheme, Url, is_url, without_secrets};
-use crate::error::{Error, ReadError, Result};
+use crate::error::{Error, ReadError, Result, lock};
 use crate::storage::pattern::has_wildcard;
-use crate::storage::wait::lock;
 use crate::storage::{Finder, Location};
 
 /// What is at a path.

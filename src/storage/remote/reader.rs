@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 use super::Object;
 use super::download::Download;
 use super::retry::Attempts;
-use crate::error::ReadError;
+use crate::error::{ReadError, lock};
 use crate::storage::Access;
 use crate::storage::cache::{Claim, EntryWriter, Key};
-use crate::storage::wait::{keep_waiting, lock};
+use crate::storage::wait::keep_waiting;
 
 /// A file up to this size is fetched whole even for its header.
 const SMALL_FILE: u64 = 64 << 10;

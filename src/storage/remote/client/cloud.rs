@@ -21,13 +21,13 @@ use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, RetryConf
 
 use super::network::{Network, header, status_failure, transport_failure};
 use super::{aws, invalid, other_clouds};
-use crate::error::ReadError;
+use crate::error::{ReadError, lock};
 use crate::storage::Storage;
 use crate::storage::per_process::PerProcess;
 use crate::storage::remote::retry::Failure;
 use crate::storage::remote::url::Scheme;
 use crate::storage::remote::{Answer, Client, Depth, Listed, Url, Version};
-use crate::storage::wait::{lock, sleep};
+use crate::storage::wait::sleep;
 
 const REMEDY: &str = "check the credentials and what they allow, or for public data ask for anonymous access";
 /// How long the machine's own role may take to give credentials. Outside the cloud, nothing answers.

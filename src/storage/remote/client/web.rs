@@ -13,11 +13,11 @@ use reqwest::Url as WebUrl;
 
 use super::invalid;
 use super::network::{Network, header, status_failure};
+use crate::error::lock;
 use crate::storage::Storage;
 use crate::storage::per_process::PerProcess;
 use crate::storage::remote::retry::Failure;
 use crate::storage::remote::{Answer, Client, Depth, Listed, Url, Version};
-use crate::storage::wait::lock;
 
 const MOST_REDIRECTS: usize = 10;
 /// How long, and for how many files, the target of a redirect is asked directly. The Hub limits how often it may be
