@@ -124,7 +124,7 @@ pub mod internals {
     pub use crate::dispatch::{DeathReport, GroupSpec, Outcome, Output, Work, WorkerGroup, WorkerHandle};
     pub use crate::env::{Autoreset, EnvClient, EnvOptions, EnvSet, EnvWorker, Phase};
     pub use crate::error::ReadError;
-    pub use crate::formats::{Blocks, Mixing, ShardTable};
+    pub use crate::formats::{Blocks, Mixing};
     pub use crate::jobs::{Attempted, JobResult, SharedScheduler, Task};
     pub use crate::loader::mixture::Mixture;
     pub use crate::loader::policy;
@@ -140,10 +140,11 @@ pub mod internals {
     pub use crate::storage::CacheNeed;
     #[cfg(feature = "images")]
     pub use crate::{
-        formats::Nested,
+        formats::{Nested, silence_decoder_panics},
         loader::source::{Field, ReadOptions, Reader, Value},
         storage::{
-            OUTAGE, impatiently, interruptible, open_for_sample, record_opened_files, without_secrets,
+            OUTAGE, impatiently, interruptible, is_junk, open_for_sample, record_opened_files,
+            without_secrets,
         },
     };
 

@@ -92,7 +92,7 @@ mod _native {
     /// The extension has its own copy of Rust's runtime, so its panic hook affects no other library.
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-        ringfeed::internals::Reader::silence_decoder_panics();
+        ringfeed::internals::silence_decoder_panics();
         Ok(())
     }
 

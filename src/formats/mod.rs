@@ -57,6 +57,7 @@ pub use self::text::{DocumentKind, Encoded, Encoder, TextFiles, TextOptions, Tok
 pub use self::{
     documents::{Corpus, SequenceWriter},
     pack::{PackInput, PackOptions, Packed, Packing},
+    panic_guard::silence_decoder_panics,
 };
 #[cfg(feature = "images")]
 pub(crate) use self::{
@@ -65,7 +66,7 @@ pub(crate) use self::{
     npy::{NPY_MAGIC, NpyHeader},
     number::NumberType,
     open::{Found, OpenStore, StoreFormat},
-    panic_guard::{guard_decoder, silence_decoder_panics},
+    panic_guard::guard_decoder,
     pnm::{Pnm, PnmKind, PnmTokens},
     progress::{ProgressCallback, ProgressTimer},
     safetensors::tensor_names,

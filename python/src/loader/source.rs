@@ -335,5 +335,5 @@ pub fn thrash_warning(sources: Vec<Bound<'_, Source>>, open_share: Option<f64>) 
 
 #[pyfunction]
 pub fn is_junk(name: OsString) -> bool {
-    Reader::is_junk(&name)
+    ringfeed::internals::is_junk(&name)
 }

@@ -1,7 +1,6 @@
 //! A store's cells as tensors.
 
 use std::cell::RefCell;
-use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::cache::ImageCache;
@@ -10,10 +9,10 @@ use super::masks::Mask;
 use super::roles::ColumnRole;
 use super::value::Value;
 use crate::error::{Error, ReadError, Result};
-use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, Store, guard_decoder, silence_decoder_panics};
+use crate::formats::{Blocks, ColumnKind, Nested, OpenStore, Store, guard_decoder};
 use crate::loader::shard_shuffle::Sharding;
 use crate::process::Stage;
-use crate::storage::{Ahead, Cell, is_junk};
+use crate::storage::{Ahead, Cell};
 use crate::tensor::DType;
 use crate::transforms::{Encoded, ImagePlan, Raster, Size};
 
@@ -112,16 +111,6 @@ impl Reader {
     /// The error for a `failure` to read `row`.
     pub fn error(&self, row: usize, failure: ReadError) -> Error {
         failure.about(self.describe(row))
-    }
-
-    /// Whether the listing of a data set passes over a file or folder of this name.
-    pub fn is_junk(name: &OsStr) -> bool {
-        is_junk(name)
-    }
-
-    /// Installs a panic hook that does not print the panics of decoders, which become errors anyway.
-    pub fn silence_decoder_panics() {
-        silence_decoder_panics();
     }
 
     /// How to shuffle the fields, if reading them in any order would be slow.
