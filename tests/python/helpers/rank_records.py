@@ -60,8 +60,8 @@ def write_indices(name, epochs):
 
 
 def worker_of(role):
-    """A number, because Accelerate and the Trainer pass on only tensors."""
-    return int(role.removeprefix("rf:prefetch-"))
+    """A number, because Accelerate and the Trainer pass on only tensors. It is -1 in the trainer."""
+    return int(role.removeprefix("rf:prefetch-")) if role.startswith("rf:prefetch-") else -1
 
 
 def write(name, batch):
