@@ -7,11 +7,12 @@ from .._backend import backend
 from .._inspect.samplers import Samplers
 from .distributed import DistributedSampler, ElasticSampler
 from .mix import Mix
+from .order import has_native_length
 from .shuffler import Shuffler
 
 
 def _is_whole_mix(dataset: Any) -> bool:
-    return isinstance(dataset, Mix) and len(dataset) == len(dataset._native)
+    return isinstance(dataset, Mix) and has_native_length(dataset)
 
 
 def with_mixing_sampler(loader: Any, seed: int | None) -> Any:

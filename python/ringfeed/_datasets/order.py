@@ -18,6 +18,11 @@ def order_of(dataset: Any) -> Order:
     return own if own is not None and len(own) == length else Order(length)
 
 
+def has_native_length(dataset: Any) -> bool:
+    """Whether a `Source` or a `Mix` has as many samples as Rust knows. A subclass may have more or fewer."""
+    return len(dataset) == len(dataset._native)
+
+
 def word(name: str, number: Any) -> int:
     """A seed or an epoch as the 64 bits that Rust takes."""
     try:

@@ -13,6 +13,7 @@ from .._common.proxy import unwrapped
 from .._common.public import public
 from .._inspect.contents import Contents
 from .formats import TokenFile
+from .order import has_native_length
 from .source import Source
 from .storage import Storage, checked
 from .text import Text
@@ -25,8 +26,9 @@ Ids = npt.NDArray[np.int64]
 
 
 def _is_plain(data: Any, kind: type) -> bool:
-    """Whether `data` is a `kind` whose samples are the stored tokens."""
-    return isinstance(data, kind) and getattr(type(data), "__getitem__", None) is Source.__getitem__
+    """Whether `data` is a `kind` whose samples are all the stored tokens."""
+    reads_plainly = getattr(type(data), "__getitem__", None) is Source.__getitem__
+    return isinstance(data, kind) and reads_plainly and has_native_length(data)
 
 
 def _own_end_token(data: Any, texts: list[Text]) -> int | None:

@@ -14,7 +14,7 @@ from .._inspect.ranks import rank_and_world
 from .._native import Order, Shards
 from .distributed import DistributedSampler, IndicesAt
 from .mix import Mix
-from .order import indices_at
+from .order import has_native_length, indices_at
 from .source import Source
 
 T_co = TypeVar("T_co", covariant=True)
@@ -28,8 +28,7 @@ def _shards_of(dataset: Any, count: int) -> Shards | None:
         return whole and _of_subset(whole, subset[1], len(subset[0]))
     if parts := backend.parts_of(dataset):
         return Shards.joined([_shards_of(part, count) for part in parts])
-    # A subclass may have another length.
-    if not isinstance(dataset, Source | Mix) or len(dataset) != len(dataset._native):
+    if not isinstance(dataset, Source | Mix) or not has_native_length(dataset):
         return None
     if isinstance(dataset, Mix):
         return Shards.mixed(dataset._native, [_shards_of(source, count) for source in dataset.datasets])

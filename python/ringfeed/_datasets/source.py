@@ -18,6 +18,7 @@ from .._common.warning import warn
 from .._inspect import rng
 from .fields import Field, Row
 from .mix import Mix, is_plain_mix, located_in_parts
+from .order import has_native_length
 from .paired import Paired, ValueRef, image_places
 from .shuffler import Shuffler
 from .storage import Storage, checked
@@ -146,6 +147,11 @@ class Source(backend.Dataset[Any]):
             seed: With a seed, or with several ranks, the order depends on the sampler's `set_epoch`, which is
                 to be called before each epoch. Otherwise it is drawn as for `shuffle=True`.
         """
+        if not has_native_length(self):
+            raise ValueError(
+                f"this {type(self).__name__} has another length than its files; shuffle it with shuffle=True "
+                "or ringfeed.DistributedSampler"
+            )
         return Shuffler(self, seed, splits=True)
 
     def _own_order(self) -> _native.Order:
@@ -266,12 +272,9 @@ def own_sampler(dataset: Any, generator: Any) -> Shuffler | None:
 
     That would decode a block for each sample, spoil a mix, or list a great many indices.
     """
-    if not isinstance(dataset, Source | Mix):
+    if not isinstance(dataset, Source | Mix) or not has_native_length(dataset):
         return None
-    has_blocks = isinstance(dataset, Source) and dataset._native.has_blocks(False)
-    is_mix_or_long = isinstance(dataset, Mix) or len(dataset) > _MOST_LISTED
-    # A subclass may have another length.
-    if has_blocks or (is_mix_or_long and len(dataset) == len(dataset._native)):
+    if isinstance(dataset, Mix) or dataset._native.has_blocks(False) or len(dataset) > _MOST_LISTED:
         return Shuffler(dataset, None, generator, splits=False)
     return None
 

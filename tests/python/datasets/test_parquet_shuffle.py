@@ -65,6 +65,17 @@ def test_an_epoch_reads_the_file_only_a_few_times(how):
     assert bytes_read() - before < 10 * Path("a.parquet").stat().st_size
 
 
+def test_a_subclass_that_holds_rows_back_is_never_given_them():
+    class Training(ringfeed.Parquet):
+        def __len__(self):
+            return ROWS // 2
+
+    dataset = Training(sorted_table(4000), columns=["text", "row"])
+    assert sorted(ringfeed.DataLoader(dataset, shuffle=True).sampler) == list(range(ROWS // 2))
+    with pytest.raises(ValueError, match="has another length"):
+        dataset.sampler()
+
+
 def test_ringfeeds_distributed_sampler_and_a_mix_keep_to_the_windows():
     dataset = ringfeed.Parquet(sorted_table(4000, compression="none"), columns=["text", "row"])
     assert list(ringfeed.DistributedSampler(dataset, seed=7)) == list(dataset.sampler(7))

@@ -196,6 +196,15 @@ def test_labels_and_masks_of_a_users_samples_are_kept():
     assert row["labels"].tolist() == [-100, -100, 7, 1, -100, 9, 1, -100, -100, 1, -100]
 
 
+def test_documents_that_a_subclass_holds_back_are_not_packed():
+    class Training(ringfeed.Text):
+        def __len__(self):
+            return 1
+
+    text = Training(write_lines("letters.jsonl", ["a b", "c d"]), letters())
+    assert [row["input_ids"].tolist() for row in ringfeed.Pack(text, 3)] == [[1, 2, 0]]
+
+
 def test_the_end_token_is_the_tokenizers_and_comes_once():
     path = write_lines("web.jsonl", TEXTS[:3])
     pretrained(eos_token="<|im_end|>").save_pretrained("saved")
