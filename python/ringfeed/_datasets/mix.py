@@ -1,7 +1,7 @@
 """`Mix`, and following a batch's indices into the parts of a data set."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from .. import _native
@@ -46,6 +46,8 @@ class Mix(backend.Dataset[Any]):
     ) -> None:
         if not isinstance(datasets, list | tuple) and hasattr(datasets, "__getitem__"):
             raise TypeError(f"datasets should be a list of data sets, but got a {type(datasets).__name__}")
+        if isinstance(weights, Mapping):
+            raise TypeError("weights should be a list with a number for each data set, but got a dict")
         self.datasets = list(datasets)
         for number, dataset in enumerate(self.datasets):
             has_rows = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")

@@ -184,6 +184,7 @@ def test_a_copy_has_the_same_samples():
         (([],), ValueError, "no data sets"),
         (([[], []],), ValueError, "no source has both"),
         (([[1], [2]], [1]), ValueError, "1 weights for 2 data sets"),
+        (([[1], [2]], {0: 0.5, 1: 0.5}), TypeError, "weights should be a list"),
         (([[1], [2]], [1, -1]), ValueError, "source 1 has the weight -1"),
         (([[1], [2]], [float("nan"), 1]), ValueError, "source 0 has the weight NaN"),
         (([[1], []], [1, 1]), ValueError, "source 1 has no samples"),
