@@ -251,6 +251,16 @@ def test_a_shuffle_by_shards_fetches_each_byte_about_once_and_has_the_local_orde
         iter(ringfeed.DataLoader(shards, 4, sampler=ringfeed.ShardSampler(shards, shards=12)))
 
 
+def test_a_shuffle_by_shards_is_not_recommended_for_data_that_has_none(store):
+    Path("data").mkdir(exist_ok=True)
+    np.arange(50_000, dtype=np.uint16).tofile("data/tokens.bin")
+    storage = ringfeed.Storage(cache_bytes=50_000)
+    tokens = ringfeed.TokenFile(f"{store.url}/tokens.bin", 8, dtype=np.uint16, storage=storage)
+    with pytest.warns(RuntimeWarning, match="a full shuffle") as warned:
+        iter(ringfeed.DataLoader(ringfeed.Pack(tokens, 8, end_token=None), 2, shuffle=True))
+    assert not any("ShardSampler" in str(warning.message) for warning in warned)
+
+
 def test_a_suspended_run_holds_up_no_other(store):
     total, faults = sum(b"".join(write_shards())), iter(["silence"])
     store.fault = lambda request: next(faults, None) if request.method == "GET" else None
