@@ -21,6 +21,7 @@ from .._loader.options import OnError, OnMismatch, Options
 
 if TYPE_CHECKING:
     from .._datasets.batching import Batching
+    from .._inspect.samplers import Samplers
     from .._loader.config import Seeds
 
 
@@ -105,18 +106,22 @@ def _is_ours(adapter: Any) -> bool:
     return "_ringfeed_serial" in getattr(adapter, "__dict__", ())
 
 
-def _shufflers(adapter: Any) -> list[Any]:
-    from .._datasets.shuffler import shufflers
+def _samplers(adapter: Any) -> "Samplers":
     from .._inspect.samplers import Samplers
 
-    return shufflers(Samplers(adapter.base_dataloader._index_sampler))
+    return Samplers(adapter.base_dataloader._index_sampler)
+
+
+def _shufflers(adapter: Any) -> list[Any]:
+    from .._datasets.shuffler import shufflers
+
+    return shufflers(_samplers(adapter))
 
 
 def _elastic_samplers(adapter: Any) -> list[Any]:
     from .._datasets.batching import elastic_samplers
-    from .._inspect.samplers import Samplers
 
-    return elastic_samplers(Samplers(adapter.base_dataloader._index_sampler))
+    return elastic_samplers(_samplers(adapter))
 
 
 def _has_our_part(adapter: Any) -> bool:
@@ -141,14 +146,12 @@ def _skipping(skipper: Any, whole: "Batching") -> "Batching":
 
 def _leave_splitting(adapter: Any) -> None:
     """Accelerate splits the batches itself, so ringfeed's samplers have to give it their whole order."""
-    from .._inspect.samplers import Samplers
-
     for sampler in _shufflers(adapter):
         # Accelerate gives the sampler a generator if it will share one.
         sampler.leave_splitting(must_agree=sampler.generator is None and _is_split(adapter))
     for sampler in _elastic_samplers(adapter):
         sampler._leave_splitting(is_split=_dispatches(adapter) or _is_split(adapter))
-        for outer in Samplers(adapter.base_dataloader._index_sampler).chain().values():
+        for outer in _samplers(adapter).chain().values():
             if hasattr(outer, "even_batches") and not getattr(sampler, "pad", True):
                 outer.even_batches = False
 
@@ -235,9 +238,7 @@ def _dispatches(adapter: Any) -> bool:
 
 
 def _is_split(adapter: Any) -> bool:
-    from .._inspect.samplers import Samplers
-
-    chain = Samplers(adapter.base_dataloader._index_sampler).chain().values()
+    chain = _samplers(adapter).chain().values()
     return any(getattr(sampler, "num_processes", 1) > 1 for sampler in chain)
 
 
@@ -254,10 +255,8 @@ def _patch_shard(shard: Any) -> None:
     def set_every_epoch(self: Any, epoch: int) -> None:
         set_epoch(self, epoch)
         if _has_our_part(self):
-            from .._inspect.samplers import Samplers
-
             # Accelerate's own search ends before the sampler of a loader that skips batches.
-            Samplers(self.base_dataloader._index_sampler).set_epoch(epoch)
+            _samplers(self).set_epoch(epoch)
 
     shard.__iter__, shard.set_epoch = iterate_in_one_order, set_every_epoch
 
@@ -267,9 +266,8 @@ def _agree_on_order(shard: Any) -> None:
     from accelerate.data_loader import SeedableRandomSampler
 
     from .._backend.with_torch import from_rank_zero
-    from .._inspect.samplers import Samplers
 
-    for sampler in Samplers(shard.base_dataloader._index_sampler).chain().values():
+    for sampler in _samplers(shard).chain().values():
         if isinstance(sampler, SeedableRandomSampler):
             sampler.initial_seed = from_rank_zero(sampler.initial_seed)
     for sampler in _shufflers(shard):
