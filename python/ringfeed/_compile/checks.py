@@ -28,13 +28,12 @@ _failed_classes = set[type]()
 @contextmanager
 def unnoticed() -> Iterator[None]:
     """Runs the libraries' own code, with no warnings and no lasting effect on the generators."""
-    rewind, reading, current.reading = rng.rewinder({}), current.reading, None
+    reading, current.reading = current.reading, None
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with rng.unobserved(), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         current.reading = reading
-        rewind()
 
 
 def agree(ours: Any, theirs: Any, *, is_exact: bool) -> bool:

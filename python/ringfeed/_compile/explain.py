@@ -77,9 +77,9 @@ def _why_not_whole(dataset: Any) -> str | None:
 def _observe(dataset: Any, samples: int, *, is_whole: bool) -> Observer:
     """Reads evenly spaced samples. A first reading does the imports and the checks, and does not count."""
     last = len(dataset) - 1 if hasattr(unwrapped(dataset), "__len__") else samples - 1
-    rows, rewind = np.linspace(0, last, min(samples, last + 1), dtype=int).tolist(), rng.rewinder({})
+    rows = np.linspace(0, last, min(samples, last + 1), dtype=int).tolist()
     observer, programs, errors = Observer(uses_rust=is_whole), dict[int, Any](), []
-    try:
+    with rng.unobserved():
         for place, row in enumerate(rows[:1] + rows):
             if place == 1:
                 observer = Observer(uses_rust=is_whole)
@@ -88,8 +88,6 @@ def _observe(dataset: Any, samples: int, *, is_whole: bool) -> Observer:
                 observer.timed(_OWN_CODE, read)
             except Exception as error:
                 errors.append(error)
-    finally:
-        rewind()
     if len(errors) > len(rows):
         raise errors[0]
     return observer

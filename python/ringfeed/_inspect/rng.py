@@ -78,11 +78,11 @@ def rewinder(kept: Mapping[str, Any]) -> Callable[[], None]:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Puts the global generators back afterwards."""
-    states = capture()
+    rewind = rewinder({})
     try:
         yield
     finally:
-        restore(states)
+        rewind()
 
 
 @contextmanager
