@@ -89,7 +89,7 @@ class ElasticRun(SamplerRun):
         return draws_at(course.seed, course.steps.positions(number - self._first))
 
     def state(self) -> State:
-        number, course = self._first_owed(), self._course
+        number, course = self.first_owed(), self._course
         place = course.start if course else self._batching.start(self._saved)
         if course and number > self._first:
             place = place._replace(consumed=course.steps.start_of(number - self._first))

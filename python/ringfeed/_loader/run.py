@@ -31,7 +31,8 @@ class SamplerRun(ABC):
         """Whether the sampler gives each rank its share."""
         return (self._samplers.ranks() or 1) > 1
 
-    def _first_owed(self) -> int:
+    def first_owed(self) -> int:
+        """The number of the first batch that the trainer has yet to get."""
         return next(iter(self.cursor.waiting), self.cursor.pulled)
 
     def draws(self, number: int) -> Draws | None:

@@ -152,7 +152,7 @@ class ReplayedRun(SamplerRun):
         is_due = interval and cursor.pulled % interval == 0 and before >= self._snapshot_due
         if not cursor.pulled or cursor.has_ended or not (is_due or cursor.pulled == 1):
             return None
-        while len(self._recent) > 1 and self._recent[1].batches <= self._first_owed():
+        while len(self._recent) > 1 and self._recent[1].batches <= self.first_owed():
             del self._recent[0]
         start = _Start(cursor.pulled, cursor.digest(), self._samplers.snapshot())
         seconds = perf_counter() - before
@@ -166,9 +166,9 @@ class ReplayedRun(SamplerRun):
             self.pull()
         cursor = self.cursor
         chain = cursor.digest()
-        start = next((start for start in self._recent[::-1] if start.batches <= self._first_owed()), None)
+        start = next((start for start in self._recent[::-1] if start.batches <= self.first_owed()), None)
         latest = self._first.snapshot and self._samplers.snapshot()
-        if latest and cursor.pulled == self._first_owed() == 1:
+        if latest and cursor.pulled == self.first_owed() == 1:
             start = _Start(1, chain, latest)
         return {
             "epoch": self.epoch,

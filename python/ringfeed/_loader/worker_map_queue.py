@@ -41,7 +41,7 @@ class WorkerMapQueue(MapQueue):
         self._oldest_last: list[int] = []
         """Without order, the keys that were in `_ready` when this list was last empty."""
         self._plans: dict[int, SkipPlan] = {}
-        self._sent = next(iter(order.cursor.waiting), order.cursor.pulled)
+        self._sent = order.first_owed()
         """Every waiting batch below this number has been submitted."""
         self._guessed = 0
         """The batches below this number were submitted as a guess."""
@@ -163,7 +163,7 @@ class WorkerMapQueue(MapQueue):
         self._must_resubmit = True
         self._workers.forget_jobs()
         self._opener.forget()
-        first = next(iter(self._order.cursor.waiting), self._order.cursor.pulled)
+        first = self._order.first_owed()
         if self._placement.is_spoilt:
             self._workers.renew(self._base + first)
             self._placement.is_spoilt = False
