@@ -119,8 +119,6 @@ class Loader(Generic[T_co]):
         self.collate_fn = options["collate_fn"] or (default_convert if batches is None else default_collate)
         if isinstance(method := options["multiprocessing_context"], str):
             self.multiprocessing_context = multiprocessing.get_context(method)
-        if options["num_workers"] and options["prefetch_factor"] is None:
-            self.prefetch_factor = 2
 
     @property
     def _index_sampler(self) -> Any:
