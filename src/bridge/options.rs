@@ -93,7 +93,7 @@ impl BridgeBuilder {
             on_block: Box::new(|_| Ok(true)),
             on_prefetch: Box::new(|_, _| Ok(())),
             is_interrupted: Box::new(|| false),
-            warn: Box::new(crate::process::warn),
+            warn: Box::new(crate::error::warn),
             forks: false,
         }
     }

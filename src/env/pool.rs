@@ -8,8 +8,7 @@ use bytemuck::cast_slice;
 
 use super::protocol::{end_of, row};
 use super::{End, EnvClient, EnvSpec, Quota, Rollout, SharedPolicy, check_actions, mix};
-use crate::error::{Error, Result};
-use crate::process::warn;
+use crate::error::{Error, Result, warn};
 
 /// The results of some environments, with one entry, or one row, for each.
 #[derive(Clone, Debug, Default, PartialEq)]

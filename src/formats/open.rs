@@ -13,8 +13,7 @@ use super::safetensors::Safetensors;
 use super::shards::Shards;
 use super::store::Store;
 use super::tokens::{Tokens, Windows};
-use crate::error::{Error, Result};
-use crate::process::warn;
+use crate::error::{Error, Result, warn};
 use crate::storage::{FileSuffixes, Finder, Location, hash_names, without_secrets};
 
 /// A way to store a data set in files.

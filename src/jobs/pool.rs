@@ -12,8 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{JobResult, PoolBuilder, PoolStatus, SharedScheduler};
-use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic, lock};
-use crate::process::warn;
+use crate::error::{Attempt, Error, ErrorKind, Result, catch_panic, lock, warn};
 use crate::shm::{ForkGuard, decode, encode};
 
 pub(super) type Reporter = (Duration, Box<dyn FnMut(&PoolStatus) + Send>);

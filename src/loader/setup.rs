@@ -149,7 +149,11 @@ impl LoaderBuilder {
             Some(share) => {
                 cache_need.and_then(|need| need.warning_of_shards(share / batching.world_size as f64))
             }
-            None => cache_need.filter(|_| batching.shuffle).and_then(|need| need.warning("`shuffle_shards`")),
+            None => cache_need.filter(|_| batching.shuffle).and_then(|need| {
+                need.warning(
+                    "`shuffle_shards` if it has shards, or else a sampler that keeps neighbours together",
+                )
+            }),
         };
         if let Some(warning) = warning {
             warn(&warning);

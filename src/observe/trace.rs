@@ -16,8 +16,8 @@ use serde_json::json;
 use super::Watcher;
 use super::verdict::TimeUse;
 use super::watcher::serves_whole_run;
-use crate::error::{Attempt, Result};
-use crate::process::{Board, BoardKind, OWNER, ProcessIndex, Stage, clock, warn};
+use crate::error::{Attempt, Result, warn};
+use crate::process::{Board, BoardKind, OWNER, ProcessIndex, Stage, clock};
 use crate::shm::Segment;
 
 /// The most slices in a trace: about 150 MB, which Perfetto still opens in a browser.

@@ -33,7 +33,6 @@ mod tree;
 
 use std::time::Duration;
 
-pub use crate::error::warn;
 pub use affinity::Affinity;
 pub use board::handle::{Heartbeat, ProcessHandle, beat};
 pub use board::monitor::{Attachment, BoardKind, Gauge};

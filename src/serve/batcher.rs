@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::oneshot;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, warn};
 use crate::jobs::{JobResult, Scheduler, SharedScheduler};
-use crate::process::{BoardKind, warn};
+use crate::process::BoardKind;
 use crate::tables::{Encoding, Rows};
 
 /// A job has fewer rows if their inputs would be more than this.

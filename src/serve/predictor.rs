@@ -6,9 +6,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::model::{Mlp, Model, softmax};
-use crate::process::warn;
 use crate::run::settings::command_of;
 use crate::run::{CONFIG_FILE, Checkpoint, MODEL_FILE, TensorFile};
 use crate::tables::{Encoding, Target};

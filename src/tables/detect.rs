@@ -9,9 +9,8 @@ use std::sync::Arc;
 use super::folders::{INSPECTED_ENTRIES, entries, folders, some_files};
 use super::naming;
 use super::{Hints, Purpose};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::formats::{Found, ImageFormat, OpenStore, ProgressTimer, StoreFormat, Windows, tensor_names};
-use crate::process::warn;
 use crate::storage::{
     Access, Compression, Cursor, FileSuffixes, Finder, Location, PathKind, Split, divide, is_url,
     unless_missing,

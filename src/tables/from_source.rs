@@ -13,10 +13,9 @@ use super::features::{Features, for_each_token, read_numbers, token_names};
 use super::input::bytes_of;
 use super::table::{Table, TextLabels, Values};
 use super::typed::{Typed, has_only_nulls, has_written_numbers};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::formats::{Column, ColumnKind, NumberType, StoreFormat};
 use crate::loader::source::{Field, Reader};
-use crate::process::warn;
 use crate::shm::check_memory;
 
 /// More windows of tokens than these take a noticeable time to read.

@@ -11,9 +11,8 @@ use super::input::{Input, TableFormat};
 use super::naming::{self, Pair, is_table_file};
 use super::table::{Table, Values};
 use super::{ClassCase, Media, Part, delimited, idx, npy, parts};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::formats::StoreFormat;
-use crate::process::warn;
 use crate::storage::{Finder, PathKind, Split};
 
 const DIGITS: &[u8] = include_bytes!("digits/digits.csv.gz");

@@ -121,8 +121,8 @@ class Reservations:
                 placement_group([self._needs.resources], name=f"{self._prefix}{next(_serials)}")
             )
 
-    def refresh(self) -> dict[str, Node]:
-        """Asks Ray where the reservations are now. Returns the live nodes."""
+    def refresh(self) -> None:
+        """Asks Ray where the reservations are now."""
         table, nodes = placement_group_table(), live_nodes(self._needs)
         borrowed = {worker: old for worker, old in self.of_worker.items() if old.is_borrowed}
         found = {worker: old for worker, old in borrowed.items() if old.node.id in nodes}
@@ -135,7 +135,6 @@ class Reservations:
         if not (found or self._placed) and time.monotonic() > self._settled:
             found = self._borrowed(table, nodes)
         self.of_worker = found
-        return nodes
 
     def _reservation(self, worker: int, node: Node) -> Reservation | None:
         """It is None until the numbers of its GPUs are known, which only a task that has them can tell."""

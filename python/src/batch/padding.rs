@@ -134,6 +134,17 @@ fn sequences<'py>(name: &str, values: &[Bound<'py, PyAny>]) -> PyResult<Option<V
     Ok(Some(rows))
 }
 
+/// Fails if each sample's ids are a batch of one, whose mask would have one place for all its tokens.
+fn check_not_batches(ids: &[Array<'_>]) -> PyResult<()> {
+    if ids.iter().all(|row| matches!(row.shape(), [1, _])) {
+        return Err(PyValueError::new_err(format!(
+            "cannot pad `{IDS}` of shape {:?}, as a tokenizer gives with return_tensors; take its row 0",
+            ids[0].shape()
+        )));
+    }
+    Ok(())
+}
+
 fn lengths_of(rows: &[Array<'_>]) -> Vec<usize> {
     rows.iter().map(|row| row.shape()[0]).collect()
 }
@@ -191,7 +202,9 @@ impl Padding {
             }
             found.push((sequences(&name, &values)?, name, values));
         }
-        let ids = found.iter().find(|(_, name, _)| name == IDS).and_then(|(rows, ..)| rows.clone());
+        let column =
+            |wanted| found.iter().find(|(_, name, _)| name == wanted).and_then(|(rows, ..)| rows.clone());
+        let (ids, masks) = (column(IDS), column(MASK));
         let id_lengths = ids.as_deref().map(lengths_of).unwrap_or_default();
         let mut writer = BatchWriter { nodes: vec![Node::Dict(Vec::new())], ..BatchWriter::default() };
         let mut collator =
@@ -205,7 +218,10 @@ impl Padding {
             names.push(name);
         }
         let objects = collator.objects;
-        if ids.is_some() && !columns.contains(MASK)? {
+        if let Some(ids) = &ids
+            && !columns.contains(MASK)?
+        {
+            check_not_batches(ids)?;
             let shape = vec![id_lengths.len(), self.width(&id_lengths, &id_lengths)];
             let rows = id_lengths.iter().copied().map(Row::Ones).collect();
             let mask = Padded { rows, fill: vec![0; size_of::<i64>()], is_left: self.is_left };
@@ -215,11 +231,30 @@ impl Padding {
         if self.makes_labels && !columns.contains(LABELS)? {
             let ids = ids
                 .ok_or_else(|| PyValueError::new_err("the samples have no `input_ids` to make labels of"))?;
-            self.add(&mut writer, LABELS, &ids, &id_lengths)?;
+            let labels = match masks {
+                Some(masks) => ids
+                    .iter()
+                    .zip(&masks)
+                    .map(|(ids, mask)| self.labels(ids, mask))
+                    .collect::<PyResult<_>>()?,
+                None => ids,
+            };
+            self.add(&mut writer, LABELS, &labels, &id_lengths)?;
             names.push(LABELS.into());
         }
         writer.nodes[0] = Node::Dict(names);
         Ok((writer, objects))
+    }
+
+    /// A sample's ids as its labels, without the padding that its own `mask` shows.
+    fn labels<'py>(&self, ids: &Array<'py>, mask: &Array<'py>) -> PyResult<Array<'py>> {
+        let py = ids.py();
+        if mask.shape() != ids.shape() || mask.call_method0(intern!(py, "all"))?.is_truthy()? {
+            return Ok(ids.clone());
+        }
+        let ignored = self.values.bind(py).as_any().get_item(LABELS)?;
+        let wide = ids.call_method1("astype", (dtype::<i64>(py),))?;
+        Ok(py.import("numpy")?.call_method1("where", (mask, wide, ignored))?.cast_into()?)
     }
 
     /// The length of a column's padded rows. A column of one size that is not the ids', such as an image, keeps it.

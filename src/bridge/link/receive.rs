@@ -19,9 +19,9 @@ use crate::bridge::proto::frame::Kind;
 use crate::bridge::proto::{Frame, Hello, Message, Receipt, Role};
 use crate::bridge::shared::{MAX_CHECKPOINTS, MAX_MESSAGES, Peer};
 use crate::bridge::wire::{Cursor, MAX_NAME, MAX_PART, split, stage};
-use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::error::{Attempt, Error, ErrorKind, Result, warn};
 use crate::net::{Client, Connection, IDLE_LIMIT, Listener};
-use crate::process::{OWNER, warn};
+use crate::process::OWNER;
 use crate::shm::ChannelWriter;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);

@@ -11,9 +11,8 @@ use std::ops::Range;
 
 use super::block::Decoded;
 use super::sizes::{BLOCK_BYTES, CACHE_BYTES};
-use crate::error::ReadError;
+use crate::error::{ReadError, warn};
 use crate::formats::blocks::Striping;
-use crate::process::warn;
 
 /// The number of rows in succession that are taken for a pattern.
 const STREAK: u8 = 8;

@@ -28,7 +28,7 @@ mod values;
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use parquet::file::metadata::ColumnChunkMetaData;
 use xxhash_rust::xxh3::Xxh3;
@@ -47,7 +47,7 @@ use self::sizes::{CACHE_BYTES, LOCAL_WINDOW_BYTES, LocalShare, WINDOW_BYTES, dec
 use super::blocks::{Blocks, Striping};
 use super::nested::Nested;
 use super::store::{Column, ColumnKind, Store};
-use crate::error::{ReadError, Result};
+use crate::error::{ReadError, Result, lock};
 use crate::storage::{Ahead, Cell, Files, Location};
 
 /// A row group that has rows.
@@ -92,7 +92,7 @@ fn unreadable(failure: ReadError) -> ReadError {
 
 impl Parquet {
     fn caches(&self) -> MutexGuard<'_, ProcessCaches> {
-        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.caches)
     }
 
     /// The row after each run of rows that are decoded together when the table is read in order.

@@ -149,6 +149,10 @@ impl Pages {
         while self.found.len() <= number && self.passed < len && self.levels < chunk.about.num_values() {
             let PagePrefix { header, bytes, .. } = chunk.read_prefix(start + self.passed..start + len, 0)?;
             let (levels, passed) = (header.num_levels.unwrap_or(0), bytes.end - start);
+            // The library widens a negative count.
+            if i32::try_from(levels).is_err() {
+                return Err(ParquetError::General("a page's header is damaged".into()));
+            }
             if header.is_dict {
                 self.dictionary = Some(bytes);
             } else if levels > 0 {

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::error::{Attempt, BoxError};
+use crate::error::{Attempt, BoxError, warn};
 use crate::pipeline::{Item, Routine, Turn, Value};
-use crate::process::warn;
 use crate::shm::{decode, encode};
 use crate::tables::as_text;
 

@@ -13,8 +13,8 @@ use super::control::ControlSocket;
 use super::registry::Registry;
 use super::wiring::{ComponentReply, Deployment, Wiring};
 use super::{ComponentReport, QueueReport, Report};
-use crate::error::{Error, ErrorKind, Result};
-use crate::process::{Gauge, ProcessHandle, ProcessIndex, Remedy, Signals, Supervisor, warn};
+use crate::error::{Error, ErrorKind, Result, warn};
+use crate::process::{Gauge, ProcessHandle, ProcessIndex, Remedy, Signals, Supervisor};
 use crate::shm::{Channel, Snapshot};
 
 const TICK: Duration = Duration::from_millis(50);

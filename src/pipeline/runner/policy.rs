@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{FLUSH, Runner};
-use crate::error::{BoxError, Error, ReadError, Result, attempt_read};
+use crate::error::{BoxError, Error, ReadError, Result, attempt_read, warn};
 use crate::pipeline::config::ErrorPolicy;
 use crate::pipeline::{Item, Routine, Turn};
-use crate::process::{Death, RestartDecision, clock, warn};
+use crate::process::{Death, RestartDecision, clock};
 use crate::shm::encode;
 
 /// With this many errors in a row, nothing more is skipped.

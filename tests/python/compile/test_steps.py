@@ -346,7 +346,7 @@ def test_masks_and_boxes_follow_the_image(starts_with_tensor, is_spread):
     boxes = tv_tensors.BoundingBoxes([[5, 5, 60, 40], [20, 10, 50, 45]], format="XYXY", canvas_size=(50, 70))
     target = {
         "boxes": boxes,
-        "mask": tv_tensors.Mask(torch.arange(3500).reshape(50, 70) % 21),
+        "mask": tv_tensors.Mask(torch.arange(7000).reshape(2, 50, 70) % 21),
         "id": torch.tensor([3]),
     }
     for seed in range(6):

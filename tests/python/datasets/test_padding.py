@@ -93,6 +93,14 @@ def test_only_the_tokens_are_rounded_up_and_a_token_that_equals_the_padding_keep
     assert PadCollator()([[], []])["input_ids"].shape == (2, 0)
 
 
+def test_padding_that_a_sample_brings_gets_no_labels():
+    samples = [
+        {"input_ids": [1, 2, 9], "attention_mask": [1, 1, 0]},
+        {"input_ids": [9], "attention_mask": [1]},
+    ]
+    assert PadCollator(9, labels=True)(samples)["labels"].tolist() == [[1, 2, -100], [9, -100, -100]]
+
+
 @pytest.mark.parametrize(
     ("samples", "kind", "message"),
     [
@@ -102,6 +110,7 @@ def test_only_the_tokens_are_rounded_up_and_a_token_that_equals_the_padding_keep
         ([[1], [2**70]], TypeError, "sample 1 of the batch has a list"),
         ([[1], [0.5]], ValueError, "sample 1 of the batch has float32"),
         ([np.ones((2, 3)), np.ones((2, 4))], ValueError, "only the first axis may differ"),
+        ([torch.ones(1, 3, dtype=torch.int64)] * 2, ValueError, "take its row 0"),
         ([{"input_ids": [1]}, {"ids": [1]}], ValueError, r"sample 1 has \['ids'\]"),
         ([{"ids": [1]}], ValueError, "no `input_ids` to make labels of"),
         ([{"labels": np.ones((1, 2), np.uint8)}], ValueError, "cannot pad `labels` with -100"),

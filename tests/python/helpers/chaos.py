@@ -79,7 +79,7 @@ def with_random_faults(command, progress, status=0, root=None):
         # Only a long run has enough figures to tell a leak from growth at the start.
         if len(held) >= 20:
             assert_flat(held, (4, 16, 8 << 20))
-        print(dict(tally), held[:1], held[-1:])
+        print(dict(tally), held[:: max(1, len(held) // 10)])
     finally:
         process.kill()
         process.wait()

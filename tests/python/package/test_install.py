@@ -117,7 +117,10 @@ def commit_sources():
     "source",
     [
         build_wheel,
-        *(pytest.param(own, marks=builds_anew) for own in (build_manylinux_wheel, pack_sources, commit_sources)),
+        *(
+            pytest.param(own, marks=builds_anew)
+            for own in (build_manylinux_wheel, pack_sources, commit_sources)
+        ),
     ],
 )
 @pytest.mark.long
