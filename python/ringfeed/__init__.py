@@ -9,6 +9,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+# It has to see the start method before the program or a library sets it.
+from ._common import start_method as _start_method  # noqa: F401
 from ._native import VERSION
 from ._old_pickles import OldModules
 

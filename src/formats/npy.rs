@@ -1,6 +1,6 @@
 //! The header of a `.npy` array, and how its elements are brought into the usual order.
 
-use std::io::Read;
+use std::io::{self, Read};
 
 use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
 use npyz::{Endianness, Order, TypeStr};
@@ -11,6 +11,8 @@ use crate::storage::Cell;
 use crate::tensor::{DType, byte_size};
 
 pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+/// The bytes that every header starts with: the magic, the version, and the low half of the text's length.
+const PREAMBLE: usize = 10;
 
 /// What the header of a `.npy` file says.
 pub struct NpyHeader {
@@ -27,14 +29,21 @@ pub struct NpyHeader {
 impl NpyHeader {
     /// Reads the header, and leaves `reader` at the first element. A failure says how the header is damaged.
     pub fn read(mut reader: impl Read) -> Result<Self, String> {
-        let mut start = [0; 12];
-        reader.read_exact(&mut start).map_err(|cause| cause.to_string())?;
-        // The library would allocate whatever length a later version's header declares.
-        if start[6] != 1 && start[10..] != [0, 0] {
-            return Err("it is too long".into());
+        let bytes = header_bytes(&mut reader).map_err(|cause| cause.to_string())?;
+        // The library's time doubles with each nested bracket, and only a structured array has more than three.
+        if bytes[PREAMBLE..].iter().filter(|byte| b"([{".contains(byte)).count() > 3 {
+            if memchr::memmem::find(&bytes, b"'descr': [").is_none() {
+                return Err("it has too many brackets".into());
+            }
+            return Ok(Self {
+                dtype: None,
+                shape: Vec::new(),
+                is_big_endian: false,
+                is_fortran: false,
+                len: bytes.len(),
+            });
         }
-        let mut counted = start.chain(reader).take(u64::MAX);
-        let header = npyz::NpyHeader::from_reader(&mut counted)
+        let header = npyz::NpyHeader::from_reader(&bytes[..])
             .map_err(|cause| cause.to_string().lines().next().unwrap_or_default().to_owned())?;
         let dtype = if let npyz::DType::Plain(dtype) = header.dtype() { Some(dtype) } else { None };
         Ok(Self {
@@ -42,7 +51,7 @@ impl NpyHeader {
             dtype,
             shape: header.shape().iter().map(|&extent| extent as usize).collect(),
             is_fortran: header.order() == Order::Fortran,
-            len: (u64::MAX - counted.limit()) as usize,
+            len: bytes.len(),
         })
     }
 
@@ -51,6 +60,23 @@ impl NpyHeader {
         // The first character is the byte order.
         NumberType::named(&self.dtype.as_ref()?.to_string()[1..])
     }
+}
+
+/// Reads all of a header.
+fn header_bytes(reader: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; PREAMBLE];
+    reader.read_exact(&mut bytes)?;
+    if !bytes.starts_with(NPY_MAGIC) {
+        return Err(io::Error::other("it does not start as one"));
+    }
+    // In later versions the length has two more bytes.
+    let more = if bytes[6] == 1 { 0 } else { 2 };
+    bytes.resize(PREAMBLE + more + usize::from(u16::from_le_bytes([bytes[8], bytes[9]])), 0);
+    reader.read_exact(&mut bytes[PREAMBLE..])?;
+    if bytes[PREAMBLE..][..more].iter().any(|&byte| byte != 0) {
+        return Err(io::Error::other("it is too long"));
+    }
+    Ok(bytes)
 }
 
 /// A `.npy` file whose elements a tensor can hold.

@@ -24,7 +24,9 @@ from typing import Any, Protocol
 from .._native import DUMP_STACK_SIGNAL, WorkerGroup, WorkerHandle, relay, wait_for_closed_groups
 from . import lifeline
 from .locks import report_locks
+from .memory_file import memory_file
 from .open_files import SharedFiles
+from .start_method import start_method
 
 # Terminals and Slurm send these to every process, and they are the trainer's to handle.
 _TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -44,8 +46,8 @@ def start(group: WorkerGroup, kind: type[WorkerProgram], config: Any, method: st
     A relay is the one new interpreter that `spawn` or `forkserver` starts. The workers are forked from it.
     """
     _wait_at_exit(os.getpid())
-    method = method or multiprocessing.get_start_method(allow_none=True)
-    if method not in (None, "fork"):
+    method = method or start_method()
+    if method != "fork":
         return _start_relay(group, kind, config, method)
     # Otherwise each worker would print the buffered text again.
     for stream in (sys.stdout, sys.stderr):
@@ -72,7 +74,7 @@ def _stack_files(workers: int) -> list[int]:
     try:
         # The last one only shows that the fork will find a descriptor too.
         while len(files) <= workers:
-            files.append(os.memfd_create("ringfeed-stack"))
+            files.append(memory_file("ringfeed-stack"))
     except OSError as error:
         for file in files:
             os.close(file)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from multiprocessing import context, reduction
 from typing import Any, TypeVar, overload
 
+from .._common.memory_file import memory_file
 from .._common.public import public
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class SharedList(Sequence[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        descriptor = os.memfd_create("ringfeed-list")
+        descriptor = memory_file("ringfeed-list")
         weakref.finalize(self, os.close, descriptor)
         bounds, end = array("Q", [0]), 0
         with open(descriptor, "wb", closefd=False) as file:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from .._common.memory_file import memory_file
+
 _LARGE_BYTES = 1 << 16
 _MOST_BYTES = 1 << 30
 """Arrays beyond this in all are taken for a data set, of which even one more copy might not fit."""
@@ -28,7 +30,7 @@ class ArrayCopies:
 
     @cached_property
     def _file(self) -> int:
-        file = os.memfd_create("ringfeed-arrays")
+        file = memory_file("ringfeed-arrays")
         weakref.finalize(self, os.close, file)
         return file
 

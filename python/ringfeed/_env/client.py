@@ -17,6 +17,7 @@ from .._common.bootstrap import start
 from .._common.cores import cores
 from .._common.failure import Failure
 from .._common.pickling import NestedPickle
+from .._common.start_method import start_method
 from .._common.warning import warn
 from .._native import EnvClient, WorkerGroup
 from .base_client import BaseEnvironments, StepResult
@@ -86,7 +87,7 @@ class Environments(BaseEnvironments):
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
         count, origin = len(makers), Origin.of_this_process(next(_POOLS))
-        method = method or multiprocessing.get_start_method(allow_none=True) or "fork"
+        method = method or start_method()
         # Any other method pickles each function by itself.
         if method == "fork" and workers < count:
             separated = separate(makers)

@@ -16,6 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 from .._common.cores import cores
 from .._common.engine import EngineArgument, remote_engine
 from .._common.public import public
+from .._common.start_method import start_method
 from .._native import MAX_WORKERS
 from .chunk import ForEach, results_of
 from .manager import Manager, PoolOptions, shut_down
@@ -85,7 +86,7 @@ class Pool(Executor):
         if not all(hook is None or callable(hook) for hook in (initializer, on_status)):
             raise TypeError("initializer and on_status must be callable")
         context = multiprocessing.get_context(mp_context) if isinstance(mp_context, str) else mp_context
-        method = (context or multiprocessing).get_start_method(allow_none=True) or "fork"
+        method = (context.get_start_method(allow_none=True) or "fork") if context else start_method()
         start = initializer and partial(initializer, *initargs)
         self._options = PoolOptions(
             workers,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import ray
 
 from .._common import failure
+from .._common.memory_file import memory_file
 from .._native import WorkerHandle
 from .host import Mailbox
 from .messages import Figures, Place, Printed, Site, Staff
@@ -101,7 +102,7 @@ class Service(ABC):
         """Says `Ready`, and works until the mailbox is closed."""
 
     def _new_file(self, name: str) -> int:
-        file = os.memfd_create(name)
+        file = memory_file(name)
         self._exits.callback(os.close, file)
         return file
 

@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import random
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -230,6 +231,29 @@ def test_a_data_set_can_hold_multiprocessings_objects():
         dataset = Made(200, lambda index: queue.put(index) or cache.setdefault(index, index))
         assert list(ringfeed.DataLoader(dataset, None, num_workers=2)) == list(range(200))
         assert sorted(queue.get(timeout=30) for _ in range(200)) == list(range(200)) and len(cache) == 201
+
+
+def test_workers_are_forked_until_the_program_itself_chooses_another_way():
+    source = """
+        import multiprocessing
+        from multiprocessing import context
+
+        # This is Python 3.14's default, in any version.
+        context._default_context._default_context = multiprocessing.get_context("forkserver")
+        import ringfeed
+
+        def names():
+            return list(ringfeed.DataLoader([0], num_workers=1, collate_fn=lambda _: "forked"))
+
+        multiprocessing.Lock()
+        print(multiprocessing.get_start_method(), names())
+        multiprocessing.set_start_method("forkserver", force=True)
+        try:
+            names()
+        except Exception as error:
+            print("pickle" in str(error))
+    """
+    assert run([sys.executable, "-c", textwrap.dedent(source)]).stdout == "forkserver ['forked']\nTrue\n"
 
 
 def test_spawned_workers_inherit_nothing_and_are_replaced():

@@ -17,6 +17,7 @@ import ringfeed
 from helpers.faults import first_time
 from helpers.loaders import Made
 from helpers.processes import run
+from ringfeed._common.memory_file import memory_file
 
 RECORDS = b"".join(number.to_bytes(8, "little") for number in range(40))
 
@@ -44,7 +45,7 @@ def filled(file):
         lambda: filled(opened("w+b")),
         lambda: filled(tempfile.TemporaryFile(buffering=0)),  # noqa: SIM115
         lambda: filled(tempfile.NamedTemporaryFile(buffering=0)),  # noqa: SIM115
-        lambda: filled(open(os.memfd_create("records"), "r+b", buffering=0)),  # noqa: SIM115
+        lambda: filled(open(memory_file("records"), "r+b", buffering=0)),  # noqa: SIM115
     ],
     ids=["rb", "r+b", "a+b", "deleted", "w+b", "temporary", "named temporary", "memfd"],
 )

@@ -132,8 +132,8 @@ def test_the_package_and_its_command_work_with_numpy_alone(source):
     clean["PATH"] = ""
     run(["venv/bin/python", "-c", NUMPY_ALONE], env=clean)
     example = next(block.text for block in blocks(ROOT / "README.md") if block.language == "python")
-    source = f"dataset = [([index], index) for index in range(300)]\n{example}\nprint(state['delivered'], len(labels))"
-    assert run(["venv/bin/python", "-c", source], env=clean).stdout == "2 44\n"
+    lines = ["dataset = [([n], n) for n in range(300)]", example, "print(state['delivered'], len(labels))"]
+    assert run(["venv/bin/python", "-c", "\n".join(lines)], env=clean).stdout == "2 44\n"
 
     command = ["venv/bin/ringfeed", "train", "--out", "run", "--json", "--epochs"]
     with subprocess.Popen([*command, "100000"], env=clean, stdout=subprocess.PIPE) as training:

@@ -1,6 +1,7 @@
 """The layout of the Python package."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -40,6 +41,12 @@ def test_each_room_imports_only_those_before_it():
     for file in PACKAGE.rglob("*.py"):
         room = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         assert set(rooms_imported_by(file)) <= set(ROOMS[: ROOMS.index(room) + 1]), file
+
+
+def test_the_package_uses_nothing_that_condas_python_lacks():
+    """Conda builds it against a C library that is older than these."""
+    names = re.compile(r"\b(os|signal)\.(memfd_create|pidfd_\w+|copy_file_range|MFD_\w+|RWF_\w+)|F_\w*SEAL")
+    assert not [file for file in PACKAGE.rglob("*.py") if names.search(file.read_text())]
 
 
 def test_the_package_imports_numpy_and_torch_only_for_the_names_that_need_them():

@@ -25,10 +25,10 @@ def ask_server(address, arguments):
 
 
 def wait_for_script(pid, client):
-    pidfd = os.pidfd_open(pid)
-    if client in select.select([client, pidfd], [], [])[0]:
-        os.kill(pid, signal.SIGKILL)
-    os.close(pidfd)
+    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if select.select([client], [], [], 0.02)[0]:
+            os.kill(pid, signal.SIGKILL)
+            break
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with contextlib.suppress(BrokenPipeError):
         client.send(str(status).encode())

@@ -1,5 +1,6 @@
 """Uses one part of the package until the file `enough` appears, and checks every result."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -132,6 +133,8 @@ def remote():
     write_shards(shards=12, samples=4, size=100_000)
     write_shards("data/packed", shards=4, samples=4, size=50_000, suffix=".tar.gz")
     with Store() as store:
+        # Its records would look like the loader's leak.
+        store.requests = store.bodies = collections.deque(maxlen=1)
         urls = [f"{store.url}/part-{{00..11}}.tar", f"{store.url}/packed/part-{{00..03}}.tar.gz"]
         storage = ringfeed.Storage("cache", cache_bytes=3 << 20)
         as_without_workers(lambda: ringfeed.TarShards(urls, storage=storage), ringfeed.ShardSampler)
