@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,6 +16,8 @@ from helpers.waiting import eventually
 # Under `nohup` or in a script's background these are ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+# PyTorch's and Gymnasium's workers get functions that cannot be pickled, as Python 3.14's default needs.
+multiprocessing.set_start_method("fork")
 
 
 @pytest.hookimpl(wrapper=True)

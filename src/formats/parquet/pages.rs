@@ -34,6 +34,12 @@ impl Chunk<'_> {
 
     /// Checks a stored page against its checksum, if it has one, and decompresses it as `compression` says.
     pub fn parse(&self, stored: &Bytes, compression: Compression) -> Result<Page> {
+        // The library takes as much memory as the header declares.
+        if declared_len(stored)
+            .is_none_or(|len| len > best_ratio(compression).saturating_mul(stored.len() as u64))
+        {
+            return Err(damaged_header());
+        }
         let mut reader = self.reader(Arc::new(stored.clone()), 0..stored.len() as u64, compression)?;
         reader.get_next_page()?.ok_or_else(too_few_rows)
     }
@@ -80,6 +86,30 @@ impl Chunk<'_> {
         count_rows(&self.page(bytes)?, Compression::UNCOMPRESSED, max_level)
             .ok_or_else(|| ParquetError::General("a page's repetition levels are damaged".into()))
     }
+}
+
+/// The length that a stored page has when it is decompressed. It is the second field of its header, in Thrift's
+/// compact form, where a number is twice its value.
+fn declared_len(stored: &[u8]) -> Option<u64> {
+    const NEXT_I32: u8 = 0x15;
+    let &[NEXT_I32, _kind, NEXT_I32, ref rest @ ..] = stored else { return None };
+    prost::encoding::decode_varint(&mut &*rest).ok().map(|number| number / 2)
+}
+
+/// The most bytes that one stored byte can stand for.
+fn best_ratio(compression: Compression) -> u64 {
+    match compression {
+        Compression::SNAPPY => 22,
+        Compression::LZ4 | Compression::LZ4_RAW => 255,
+        Compression::GZIP(_) => 1032,
+        Compression::ZSTD(_) => 1 << 15,
+        // Brotli has no useful limit, and a page that is not to be decompressed takes no memory.
+        _ => u64::MAX,
+    }
+}
+
+fn damaged_header() -> ParquetError {
+    ParquetError::General("a page's header is damaged".into())
 }
 
 pub(super) fn too_few_rows() -> ParquetError {
@@ -151,7 +181,7 @@ impl Pages {
             let (levels, passed) = (header.num_levels.unwrap_or(0), bytes.end - start);
             // The library widens a negative count.
             if i32::try_from(levels).is_err() {
-                return Err(ParquetError::General("a page's header is damaged".into()));
+                return Err(damaged_header());
             }
             if header.is_dict {
                 self.dictionary = Some(bytes);

@@ -104,3 +104,12 @@ def test_a_file_that_is_rewritten_never_gives_its_new_rows(kind):
     rewrite("new")
     with pytest.raises(OSError, match="has changed"):
         dataset[39]
+
+
+@pytest.mark.parametrize("compression", ["snappy", "lz4", "gzip", "zstd", "brotli"])
+def test_a_page_that_is_compressed_as_far_as_its_codec_goes_is_no_damage(compression):
+    blank = bytes(8 << 20)
+    pq.write_table(
+        pa.table({"blob": [blank]}), "blank.parquet", compression=compression, use_dictionary=False
+    )
+    assert ringfeed.Parquet("blank.parquet")[0]["blob"] == blank

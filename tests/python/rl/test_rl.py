@@ -20,7 +20,7 @@ def test_advantages_and_v_trace_equal_torchrls():
     from torchrl.objectives.value import functional
 
     # Importing it sets the start method for the whole process.
-    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.set_start_method("fork", force=True)
     torch.manual_seed(0)
     rewards, values, next_values, now, then = torch.randn(5, 40, 6, 1)
     terminated, truncated = torch.rand(2, 40, 6, 1) < 0.1
