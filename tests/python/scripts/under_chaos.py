@@ -243,7 +243,7 @@ def bridge(*addresses):
                 assert np.array_equal(link.receive("x"), expected)
                 link.commit()
 
-    follower = multiprocessing.Process(target=party, args=("follower", *addresses[::-1]))
+    follower = multiprocessing.get_context("fork").Process(target=party, args=("follower", *addresses[::-1]))
     follower.start()
     party("leader", *addresses)
     follower.join()
