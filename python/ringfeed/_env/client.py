@@ -56,7 +56,7 @@ class Environments(BaseEnvironments):
     def __init__(self, envs: EnvClient, count: int, workers: int, relay: Any = None) -> None:
         self.native, self.count, self.members, self.workers = envs, count, count, workers
         # Unlike atexit's, this runs before multiprocessing waits for its children at exit.
-        self.close = util.Finalize(self, _close, (envs, relay), exitpriority=10)
+        self.close = self._finalizer = util.Finalize(self, _close, (envs, relay), exitpriority=10)
         self._codec: Codec | None = None
         self._settings: Settings = {}
         self._layouts: dict[Any, bytes] = {}
@@ -262,7 +262,7 @@ class Environments(BaseEnvironments):
     def shut_down(self, timeout: float | None = None) -> None:
         self._queued_reset = None
         try:
-            if self.close.still_active():
+            if self._finalizer.still_active():
                 self._close_envs(timeout)
         except multiprocessing.TimeoutError:
             self.native.terminate()
