@@ -24,7 +24,7 @@ mod wait;
 pub use ahead::Ahead;
 pub use cache::{
     Cache, Claim, Draft, DraftWait, Entry, EntryKind, EntryWriter, Held, Key, MappedNumbers, Poll,
-    cache_folder, footer_bytes, make_room_beside, map_numbers, open_or_write, write_footer,
+    cache_folder, make_room_beside, map_numbers, open_or_write, write_footer,
 };
 #[cfg(feature = "cli")]
 pub use cache::{Usage, clear_cache};

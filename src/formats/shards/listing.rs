@@ -1,16 +1,12 @@
 //! The members of one shard. The cache keeps them, so that no shard is read through twice, whichever others it is
 //! opened with.
 
-use std::io::Write;
-
 use serde::{Deserialize, Serialize};
 
 use super::VERSION;
 use super::archive::{self, TarEntry};
-use crate::error::{Attempt, Error, Result};
-use crate::storage::{
-    Access, ByteSource, Cache, Claim, Compression, Entry, EntryKind, IndexedFile, footer_bytes,
-};
+use crate::error::{Error, Result};
+use crate::storage::{Access, ByteSource, Cache, Claim, Compression, Entry, EntryKind, IndexedFile};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Listing {
@@ -44,9 +40,7 @@ pub(super) fn list(file: &IndexedFile, cache: &Cache) -> Result<Listing> {
     }
     file.stamp.settle();
     let listing = read(file, cache)?;
-    footer_bytes(entry.file(), 0..0, &listing)
-        .and_then(|footer| entry.write_all(&footer))
-        .cannot("write an index")?;
+    entry.write_footer(&listing)?;
     entry.finish().map_err(|failure| file.error(failure))?;
     Ok(listing)
 }

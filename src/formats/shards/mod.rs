@@ -12,7 +12,6 @@ mod members;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
@@ -28,7 +27,7 @@ use super::store::{Column, ColumnKind, Store};
 use crate::error::{Attempt, Error, ReadError, Result};
 use crate::storage::{
     Access, Ahead, Cache, Cell, Claim, Entry, EntryKind, EntryWriter, Files, Finder, IndexedFile, Key,
-    Location, MappedNumbers, footer_bytes, map_in_order, map_numbers,
+    Location, MappedNumbers, map_in_order, map_numbers,
 };
 
 /// It changes whenever the same shards could give another listing or index.
@@ -114,8 +113,7 @@ impl Shards {
         }
         let digests = Digests::of(&shards, named)?;
         let stored = Stored { piece_hashes: shards.files.piece_hashes(), digests, contents: shards.contents };
-        let footer = footer_bytes(entry.file(), 0..entry.written(), &stored);
-        footer.and_then(|footer| entry.write_all(&footer)).cannot("write an index")?;
+        entry.write_footer(&stored)?;
         entry.finish().map_err(ReadError::into_error)
     }
 

@@ -35,7 +35,7 @@ fn checksum(file: &File, tables: Range<u64>, footer: &[u8]) -> io::Result<u64> {
 }
 
 /// What follows the body in `file`, which ends with `tables`.
-pub fn footer_bytes(file: &File, tables: Range<u64>, footer: &impl Serialize) -> io::Result<Vec<u8>> {
+pub(super) fn footer_bytes(file: &File, tables: Range<u64>, footer: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut bytes = postcard::to_stdvec(footer).expect("it is plain data");
     let tail: Tail = [tables.start, tables.end, bytes.len() as u64, checksum(file, tables, &bytes)?];
     bytes.extend(bytemuck::bytes_of(&tail));

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::bounded::{Cache, Claim, EntryKind, Key};
 pub use self::draft::{Draft, DraftWait, Poll, open_or_write};
-pub use self::entry::{Entry, MappedNumbers, footer_bytes, map_numbers, write_footer};
+pub use self::entry::{Entry, MappedNumbers, map_numbers, write_footer};
 pub use self::held::{Held, make_room_beside};
 #[cfg(feature = "cli")]
 pub use self::usage::{Usage, clear_cache};

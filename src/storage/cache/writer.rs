@@ -4,11 +4,13 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
+use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::REMEDY;
 use super::bounded::{Cache, EntryKind, Key};
 use super::draft::Draft;
+use super::entry::footer_bytes;
 use super::holder::is_holder_stuck;
 use super::ledger::{Ledger, Stored, room_for};
 use super::seal::{SEAL_BYTES, seal};
@@ -103,6 +105,12 @@ impl<'a> EntryWriter<'a> {
     fn failure(&self, cause: io::Error) -> Result<()> {
         let folder = self.cache.folder.as_ref().map_err(Error::clone)?;
         Err(cause).cannot(format_args!("write to {} (make room, or {REMEDY})", folder.display()))
+    }
+
+    /// Ends an index with `footer`, whose checksum also covers all that has been written.
+    pub fn write_footer(&mut self, footer: &impl Serialize) -> Result<()> {
+        let bytes = footer_bytes(self.file(), 0..self.len, footer);
+        bytes.and_then(|bytes| self.write_all(&bytes)).cannot("write an index")
     }
 
     /// Publishes the entry, and returns it open.
