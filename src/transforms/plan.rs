@@ -41,6 +41,8 @@ pub struct ImagePlan {
     pub holder: Holder,
     /// Whether the library's tensor would have its channels last in memory. Torch's draws of noise depend on that.
     pub is_interleaved: bool,
+    /// Whether that tensor would be a view of a wider one, with gaps between its rows.
+    pub(super) has_gaps: bool,
     /// How the result is written as a tensor.
     pub output: Output,
     /// Whether a mask of another size is scaled to the image's, also if chance has left out the steps that need it.
@@ -56,6 +58,7 @@ impl ImagePlan {
             size: input,
             holder,
             is_interleaved: false,
+            has_gaps: false,
             output: Output::bytes(channels),
             scales_masks: false,
         }

@@ -175,6 +175,9 @@ pub enum Step {
     /// A step of another library, which holds its images in several ways.
     Foreign {
         library: Library,
+        /// Whether the library keeps the channels last in memory when it blends the bytes of a crop to a new size.
+        /// That depends on torch's release.
+        interleaves_resized_crops: bool,
         step: Box<Step>,
     },
     /// A step whose kernel here is right only for a Pillow image.

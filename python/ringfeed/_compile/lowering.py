@@ -4,6 +4,7 @@ import json
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -311,13 +312,27 @@ def lower(step: Any, watch: Watch) -> Lowered:
             description, inner = _guarded(step, _DESCRIBERS[name](step)), []
             is_exact = name in _EXACT or name in _EXACT_FOR_VALUES
             spares = name in _EXACT_FOR_VALUES or name in _CLOSE_FOR_VALUES
-        library = "TorchvisionV2" if is_joint else "TorchvisionV1"
-        text = json.dumps({"Foreign": {"library": library, "step": description}}, default=_plain)
+        foreign = {
+            "library": "TorchvisionV2" if is_joint else "TorchvisionV1",
+            "interleaves_resized_crops": is_joint and _interleaves_resized_crops(),
+            "step": description,
+        }
+        text = json.dumps({"Foreign": foreign}, default=_plain)
         return Lowered(
             _native.Step(text), text, is_exact, is_joint and all(one.is_joint for one in inner), spares
         )
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise Unrecognised(f"Rust does not take its arguments ({error})") from None
+
+
+@cache
+def _interleaves_resized_crops() -> bool:
+    """Whether torchvision keeps the channels last in memory when it resizes a crop of bytes."""
+    import torch
+    from torchvision.transforms.v2.functional import resize_image
+
+    image = torch.zeros(8, 8, 3, dtype=torch.uint8, device="cpu").permute(2, 0, 1)
+    return bool(resize_image(image[:, :5, :5], [4, 4]).stride(0) == 1)
 
 
 def _guarded(step: Any, description: Description) -> Description:

@@ -39,12 +39,14 @@ impl Drawing<'_> {
                     (true, false) => Unit::Multiplied,
                 };
                 self.plan.output.rescale(Scaling { unit, normal: None });
+                self.plan.has_gaps = false;
             }
             Conversion::Normalize { mean, std } => {
                 let Some(Scaling { unit, normal: None }) = scaling else {
                     return Err("it gets bytes, or values that are normalised already".into());
                 };
                 self.plan.output.rescale(Scaling { unit, normal: Some([mean, std]) });
+                self.plan.has_gaps = false;
             }
         }
         Ok(())

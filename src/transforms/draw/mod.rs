@@ -28,11 +28,13 @@ pub(super) struct Drawing<'a> {
     fidelity: Fidelity,
     /// Whose step is being drawn.
     library: Library,
+    /// What [`Step::Foreign`] says of that library.
+    interleaves_resized_crops: bool,
 }
 
 impl<'a> Drawing<'a> {
     pub fn new(plan: &'a mut ImagePlan, generator: &'a mut dyn Generator, fidelity: Fidelity) -> Self {
-        Self { plan, generator, fidelity, library: Library::Ringfeed }
+        Self { plan, generator, fidelity, library: Library::Ringfeed, interleaves_resized_crops: false }
     }
 
     pub fn steps(&mut self, steps: &[Step]) -> Drawn {
@@ -126,7 +128,8 @@ impl<'a> Drawing<'a> {
             {
                 Err("it is of torchvision's first version, and gets a tensor of the second".into())
             }
-            Step::Foreign { library, ref step } => {
+            Step::Foreign { library, interleaves_resized_crops, ref step } => {
+                self.interleaves_resized_crops = interleaves_resized_crops;
                 let outer = std::mem::replace(&mut self.library, library);
                 self.step(step)?;
                 self.library = outer;
@@ -151,6 +154,7 @@ impl<'a> Drawing<'a> {
             return Err("its pixels may differ by rounding".into());
         }
         self.plan.is_interleaved = self.is_interleaved_after(&op);
+        self.plan.has_gaps = self.has_gaps_after(&op);
         self.plan.add(op)
     }
 
@@ -190,14 +194,21 @@ impl<'a> Drawing<'a> {
         match *op {
             Op::Hue(_, backend) => is_first && backend == Backend::Tensor,
             Op::Crop { corner, size, .. } => plan.is_interleaved && plan.size.holds(corner, size),
-            Op::Resize { .. } => {
-                let has_gaps =
-                    plan.output.scaling.is_some() && matches!(plan.ops.last(), Some(Op::Crop { .. }));
-                plan.is_interleaved && !is_first && !has_gaps
+            Op::Resize { filter, .. } => {
+                let blends_bytes = plan.output.scaling.is_none() && filter != Filter::Nearest;
+                let keeps_order = !plan.has_gaps || (blends_bytes && self.interleaves_resized_crops);
+                plan.is_interleaved && !is_first && keeps_order
             }
             Op::Transpose | Op::Warp(..) | Op::Grey(_) | Op::Equalize | Op::Blur { .. } => false,
             _ => plan.is_interleaved,
         }
+    }
+
+    /// Whether `op` would give a view of a wider tensor. Only a crop makes no copy.
+    fn has_gaps_after(&self, op: &Op) -> bool {
+        let Op::Crop { corner, size, .. } = *op else { return false };
+        let is_view = self.backend() == Backend::Tensor && self.plan.size.holds(corner, size);
+        is_view && (self.plan.has_gaps || size.width < self.plan.size.width)
     }
 
     fn add_by_chance(&mut self, probability: f64, op: Op) -> Drawn {

@@ -1,5 +1,6 @@
 """Each of torchvision's and timm's transforms against itself, over seeded random arguments and sizes."""
 
+import itertools
 import random
 import warnings
 
@@ -154,6 +155,17 @@ def test_a_step_of_torchvision_gives_its_own_result(name, library, on_pillow):
         # Torch turns a tensor by a right angle with no copy.
         if seed < 4 and (on_pillow or "Rotation" not in name):
             assert set(steps_in_python(step, image)) <= {"RandomChoice", "RandomOrder"} & {name}, (seed, step)
+
+
+@pytest.mark.parametrize("mode", ["NEAREST_EXACT", "BILINEAR", "BICUBIC"])
+def test_a_resized_crop_of_a_tensor_has_its_channels_where_torch_puts_them(mode):
+    image = v2.functional.pil_to_tensor(photograph(0, 48, 48))
+    earlier = [v2.CenterCrop(40), v2.CenterCrop((30, 48)), v2.CenterCrop((20, 40))]
+    # Rust resizes floats only bilinearly.
+    earlier += [v2.RandomHorizontalFlip(1), *[v2.ToDtype(torch.float32, scale=True)] * (mode == "BILINEAR")]
+    for steps in itertools.permutations(earlier, 2):
+        recipe = v2.Compose([*steps, v2.Resize((16, 16), Mode[mode])])
+        assert_unbiased(*both_ways(recipe, image), steps, levels=2)
 
 
 @pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])

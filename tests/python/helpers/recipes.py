@@ -72,10 +72,6 @@ def leaves(value, path=""):
         yield path, value
 
 
-# The compiled steps give a tensor the strides that this release gives it.
-HAS_SAME_STRIDES = torch.__version__ >= "2.16"
-
-
 def differences(ours, theirs):
     """Checks that two structures are alike, and returns the difference of each pair of images or arrays."""
     found = []
@@ -85,7 +81,7 @@ def differences(ours, theirs):
             assert (type(mine), mine.mode) == (Image.Image, other.mode) or type(mine) is type(other), path
         else:
             assert type(mine) is type(other), path
-        if isinstance(other, torch.Tensor) and other.ndim == 3 and len(other) == 3 and HAS_SAME_STRIDES:
+        if isinstance(other, torch.Tensor) and other.ndim == 3 and len(other) == 3:
             assert torch.empty_like(mine).stride() == torch.empty_like(other).stride(), path
         if isinstance(other, Image.Image | torch.Tensor | np.ndarray):
             mine, other = np.asarray(mine), np.asarray(other)
