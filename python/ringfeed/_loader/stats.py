@@ -1,6 +1,6 @@
 """Where a loader's time and memory go."""
 
-from collections import deque
+from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -133,8 +133,9 @@ class StatsRecorder:
         self.slow_enough = 0.0
         """A sample that took longer belongs with the slowest."""
         self._slowest: dict[str, float] = {}
-        self._waits: deque[float] = deque(maxlen=_WAITS_KEPT)
-        self._batches = self._restarts = 0
+        self._waits = array("d", bytes(8 * _WAITS_KEPT))
+        """The latest waits, in a ring. As objects they would lie all over the heap, and keep it from shrinking."""
+        self._batches = self._wait_count = self._restarts = 0
         self._waited = self._worked = self._first = 0.0
         self._returned: float | None = None
         self._last_memory: tuple[WorkerMemory, ...] = ()
@@ -148,7 +149,8 @@ class StatsRecorder:
         if self._returned is None:
             self._first = returned - asked
         else:
-            self._waits.append(returned - asked)
+            self._waits[self._wait_count % _WAITS_KEPT] = returned - asked
+            self._wait_count += 1
             self._waited += returned - asked
             self._worked += asked - self._returned
         self._returned = returned
@@ -172,7 +174,7 @@ class StatsRecorder:
         return sum(worker.private or 0 for worker in first)
 
     def stats(self, skipped: Iterable[str]) -> LoaderStats:
-        group, waits = self.group, self._waits.copy()
+        group, waits = self.group, self._waits[: self._wait_count]
         fraction = self._waited / (self._waited + self._worked) if self._waited else 0.0
         p50, p90, p99 = np.percentile(waits or [0.0], [50, 90, 99], method="inverted_cdf").tolist()
         return LoaderStats(
