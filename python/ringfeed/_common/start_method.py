@@ -12,7 +12,9 @@ _settings: Any = context._default_context
 _unchosen = _settings._default_context = copy.copy(_settings._default_context)
 
 
-def start_method() -> str:
-    if _settings._actual_context is _unchosen:
+def start_method(given: Any = None) -> str:
+    """The method of the `given` context, or else the program's."""
+    chosen = given or _settings
+    if getattr(chosen, "_actual_context", None) is _unchosen:
         return "fork"
-    return _settings.get_start_method(allow_none=True) or "fork"
+    return chosen.get_start_method(allow_none=True) or "fork"

@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from typing import Any
 
 PLAIN, WATCHED, GUESSED = range(3)
 """The kinds of job. A watched one also asks whether the batch has changed the worker. A guessed one is
@@ -22,6 +23,12 @@ UNWATCHED, DEPENDS = 0, 1
 
 SLOW = 0.001
 """A batch that takes fewer seconds is not worth watching, moving or guessing."""
+
+
+def indices_of(job: bytes, *, is_batched: bool) -> list[Any]:
+    """The samples that a pickled job asks for."""
+    _, _, index, *_ = pickle.loads(job)
+    return list(index) if is_batched else [index]
 
 
 def mark_of(fingerprint: int, *, is_proven: bool) -> int:

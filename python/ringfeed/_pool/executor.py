@@ -86,7 +86,7 @@ class Pool(Executor):
         if not all(hook is None or callable(hook) for hook in (initializer, on_status)):
             raise TypeError("initializer and on_status must be callable")
         context = multiprocessing.get_context(mp_context) if isinstance(mp_context, str) else mp_context
-        method = (context.get_start_method(allow_none=True) or "fork") if context else start_method()
+        method = start_method(context)
         start = initializer and partial(initializer, *initargs)
         self._options = PoolOptions(
             workers,

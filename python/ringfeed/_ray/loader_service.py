@@ -1,7 +1,6 @@
 """A loader's workers on one node."""
 
 import os
-import pickle
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ from .._common.pickling import loads
 from .._datasets.ahead import cached_sources, fetch_ahead
 from .._inspect.watch import leave_out_surroundings
 from .._loader.config import Launch, LoaderConfig, Seeds
+from .._loader.note import indices_of
 from .._loader.seeding import Roots
 from .._loader.stats import memory_of
 from .._loader.worker import LoaderWorker
@@ -117,8 +117,7 @@ class LoaderService(Service):
         if kind is Submit:
             self._waiting.append(message)
             if self._is_cached:
-                index = pickle.loads(message.data)[2]
-                indices = list(index) if self._loaded.is_batched else [index]
+                indices = indices_of(message.data, is_batched=self._loaded.is_batched)
                 fetch_ahead(self._loaded.dataset, indices, len(self._waiting) + self._running)
         elif kind is Seeded:
             self._roots.publish(message.roots)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._common.failure import name_of
 from .._loader.config import LoaderConfig
-from .._loader.note import NOTE
+from .._loader.note import NOTE, indices_of
 from .._native import BatchReader
 from .._pool.executor import Pool
 
@@ -22,8 +22,7 @@ def missing_on_node(config: LoaderConfig, job: bytes, outcome: Any) -> Exception
         return None
     _, skipped, _, _ = pickle.loads(note[NOTE.size :])
     lacking = {failure.place: failure for failure in skipped if failure.lacks_file}
-    index = pickle.loads(job)[2]
-    for own in index if config.is_batched else [index]:
+    for own in indices_of(job, is_batched=config.is_batched):
         if (failure := lacking.get(name_of(own))) and _is_readable_here(config.dataset, own):
             remark = "This machine can read the sample, so it is not skipped. Every node needs the files."
             return failure.exception(remark)  # type: ignore[no-any-return]
