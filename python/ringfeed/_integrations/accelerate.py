@@ -207,7 +207,7 @@ def _patch_adapter(adapter: Any) -> None:
         if _is_ours(self):
             # Accelerate gives the sampler this number at each `iter`, and does not save it.
             self.dl_state_dict["iteration"] = getattr(self, "iteration", 0)
-            if not self.base_dataloader.num_workers:
+            if _reads_by_index_here(self.base_dataloader):
                 self.dl_state_dict["read_ahead"] = _read_ahead(self)
 
     @wraps(load)
@@ -223,6 +223,12 @@ def _patch_adapter(adapter: Any) -> None:
 
     adapter.__init__, adapter._update_state_dict = make_ringfeed, update_with_epoch
     adapter.load_state_dict = load_with_epoch
+
+
+def _reads_by_index_here(loader: Any) -> bool:
+    from .._backend import backend
+
+    return not (loader.num_workers or backend.is_iterable(loader.dataset))
 
 
 def _read_ahead(adapter: Any) -> dict[str, Any]:
