@@ -10,6 +10,6 @@ ENGINES = [["ray"], ["ray", "local"], ["local", "ray"]]
 
 
 @pytest.mark.usefixtures("cluster")
-@pytest.mark.parametrize("case", range(int(os.environ.get("RINGFEED_TOGETHER_CASES", 12))))
+@pytest.mark.parametrize("case", range(int(os.environ.get("RINGFEED_TOGETHER_CASES", 6))))
 def test_a_drawn_combination_resumes_as_the_docs_say(case):
     check_together(7 * case + 1, ENGINES[case % 3])

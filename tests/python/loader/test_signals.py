@@ -161,9 +161,11 @@ def test_at_exit_a_busy_worker_finishes_its_sample():
 
 
 SLOW_IMPORT = """
-import subprocess, sys, time, ringfeed
+import multiprocessing, subprocess, sys, time, ringfeed
 
 if __name__ == "__main__":
+    # Otherwise a newer Python imports this module in its own fork server, before there is any relay.
+    multiprocessing.set_forkserver_preload([])
     # The relay reads its plan only after its imports, so a large one keeps the trainer waiting.
     ringfeed.Pool(1, sys.argv[1], len, [bytes(int(sys.argv[2]))]).submit(int).result()
 else:
