@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 
 use super::written_to_stdout;
 use crate::error::Result;
-use crate::storage::{Cache, Usage, clear_cache};
+use crate::storage::{Cache, Usage, check_is_cache, clear_cache};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,7 +23,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     if let Some(folder) = &arguments.folder {
-        folder.metadata().map_err(|cause| crate::error::Error::reading(folder, cause))?;
+        check_is_cache(folder)?;
     }
     let cache = Cache::open(arguments.folder.as_deref(), None)?;
     if arguments.clear {

@@ -27,7 +27,7 @@ pub use cache::{
     cache_folder, make_room_beside, map_numbers, open_or_write, write_footer,
 };
 #[cfg(feature = "cli")]
-pub use cache::{Usage, clear_cache};
+pub use cache::{Usage, check_is_cache, clear_cache};
 pub use cell::Cell;
 pub use digest::{hash_names, hash_some_files};
 pub use files::Files;

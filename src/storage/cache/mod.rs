@@ -23,11 +23,17 @@ pub use self::draft::{Draft, DraftWait, Poll, open_or_write};
 pub use self::entry::{Entry, MappedNumbers, map_numbers, write_footer};
 pub use self::held::{Held, make_room_beside};
 #[cfg(feature = "cli")]
-pub use self::usage::{Usage, clear_cache};
+pub use self::usage::{Usage, check_is_cache, clear_cache};
 pub use self::writer::{EntryWriter, IfFull};
 use crate::error::{Attempt, Error, Result};
 
 const REMEDY: &str = "set RINGFEED_CACHE to another folder";
+
+/// The folder of this user's part of the cache at `root`.
+fn own_part(root: &Path) -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    Ok(std::path::absolute(root).cannot("find the cache")?.join(format!("user-{user}")))
+}
 
 /// Makes the folder `name` in this user's part of the cache at `root`, or else of the default cache.
 pub fn cache_folder(root: Option<&Path>, name: &str) -> Result<PathBuf> {
@@ -37,8 +43,7 @@ pub fn cache_folder(root: Option<&Path>, name: &str) -> Result<PathBuf> {
     let root = root.map(Path::to_owned).or_else(|| variable("RINGFEED_CACHE"));
     let root = root.or_else(|| Some(default()?.join("ringfeed")));
     let root = root.ok_or_else(|| Error::invalid(format_args!("there is no home folder; {REMEDY}")))?;
-    let user = rustix::process::geteuid().as_raw();
-    let own = std::path::absolute(&root).cannot("find the cache")?.join(format!("user-{user}"));
+    let own = own_part(&root)?;
     let folder = own.join(name);
     let made = std::fs::create_dir_all(&root)
         .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&folder))

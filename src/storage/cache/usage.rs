@@ -1,6 +1,6 @@
 //! What the cache holds, for `ringfeed cache`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::bounded::{Cache, EntryKind};
 use super::held::TokenFolder;
@@ -37,6 +37,15 @@ impl Usage {
             tokens: TokenFolder::all(folder).iter().map(|tokens| tokens.room).sum(),
         })
     }
+}
+
+/// Fails unless this user has a cache at `root`. Opening one would make it, and the folder may hold data.
+pub fn check_is_cache(root: &Path) -> Result<()> {
+    root.metadata().map_err(|cause| Error::reading(root, cause))?;
+    if !super::own_part(root)?.exists() {
+        return Err(Error::in_file(root, "it holds no cache of yours; give the cache's own folder, or none"));
+    }
+    Ok(())
 }
 
 /// Removes all that no running program needs to stay.
