@@ -71,17 +71,27 @@ pub(super) struct Ledger<'a> {
 impl<'a> Ledger<'a> {
     pub fn lock(folder: &'a Path) -> io::Result<Self> {
         let (path, mut wait) = (folder.join(NAME), DraftWait::new());
-        let file =
-            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?;
         loop {
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(&path)?;
             match file.try_lock() {
                 Ok(()) => return Ok(Self { file, folder }),
                 Err(TryLockError::WouldBlock) => keep_waiting()?,
                 Err(TryLockError::Error(cause)) => return Err(cause),
             }
             wait.pause_for(path.clone());
-            if wait.is_in_vain() {
-                return Err(io::Error::new(io::ErrorKind::ResourceBusy, "a suspended process has locked it"));
+            // A new ledger is empty, so the files are counted again. It misses only the one growth that the
+            // suspended holder may still make.
+            if wait.is_in_vain()
+                && let Err(cause) = std::fs::remove_file(&path)
+                && cause.kind() != io::ErrorKind::NotFound
+            {
+                return Err(cause);
             }
         }
     }

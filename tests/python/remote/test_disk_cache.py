@@ -230,6 +230,8 @@ def test_the_command_shows_the_cache_and_clears_what_no_program_needs(store):
     del text
     assert usage("--clear")["tokens"] == 0
     assert "typo" in command("cache", "typo", status=2).stderr
+    os.makedirs("pets/cat")
+    assert "holds no cache" in command("cache", "pets", status=2).stderr and os.listdir("pets") == ["cat"]
 
 
 @pytest.mark.filterwarnings("error:ringfeed")
@@ -274,6 +276,25 @@ def test_a_suspended_run_holds_up_no_other(store):
             store.closing.set()
             os.kill(suspended.pid, signal.SIGCONT)
         assert int(suspended.stdout.read()) == total
+
+
+@pytest.mark.filterwarnings("error:ringfeed")
+def test_the_cache_works_on_while_a_suspended_process_holds_its_ledger():
+    contents = write_shards(shards=6, suffix=".tgz")
+    shards = ringfeed.TarShards("data", storage=ringfeed.Storage(cache_bytes=500_000))
+    (ledger,) = Path(".cache").glob("*/*/ledger")
+    with forked(f"""
+        import fcntl, os, signal
+        fcntl.flock(os.open("{ledger}", os.O_RDWR), fcntl.LOCK_EX)
+        print("locked", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """) as suspended:
+        try:
+            suspended.stdout.readline()
+            assert_batches(ringfeed.DataLoader(shards, 4, num_workers=2), contents)
+        finally:
+            suspended.kill()
+    assert cached_bytes() <= 500_000
 
 
 def test_after_a_power_cut_only_the_blocks_that_lost_bytes_are_fetched_again(store):
