@@ -175,8 +175,8 @@ pub enum Step {
     /// A step of another library, which holds its images in several ways.
     Foreign {
         library: Library,
-        /// Whether the library keeps the channels last in memory when it blends the bytes of a crop to a new size.
-        /// That depends on torch's release.
+        /// Whether the library keeps the channels last in memory when it resizes a crop of bytes. That
+        /// depends on torch's release.
         interleaves_resized_crops: bool,
         step: Box<Step>,
     },

@@ -194,9 +194,9 @@ impl<'a> Drawing<'a> {
         match *op {
             Op::Hue(_, backend) => is_first && backend == Backend::Tensor,
             Op::Crop { corner, size, .. } => plan.is_interleaved && plan.size.holds(corner, size),
-            Op::Resize { filter, .. } => {
-                let blends_bytes = plan.output.scaling.is_none() && filter != Filter::Nearest;
-                let keeps_order = !plan.has_gaps || (blends_bytes && self.interleaves_resized_crops);
+            Op::Resize { .. } => {
+                let is_bytes = plan.output.scaling.is_none();
+                let keeps_order = !plan.has_gaps || (is_bytes && self.interleaves_resized_crops);
                 plan.is_interleaved && !is_first && keeps_order
             }
             Op::Transpose | Op::Warp(..) | Op::Grey(_) | Op::Equalize | Op::Blur { .. } => false,

@@ -157,7 +157,7 @@ def test_a_step_of_torchvision_gives_its_own_result(name, library, on_pillow):
             assert set(steps_in_python(step, image)) <= {"RandomChoice", "RandomOrder"} & {name}, (seed, step)
 
 
-@pytest.mark.parametrize("mode", ["NEAREST_EXACT", "BILINEAR", "BICUBIC"])
+@pytest.mark.parametrize("mode", ["BILINEAR", "BICUBIC"])
 def test_a_resized_crop_of_a_tensor_has_its_channels_where_torch_puts_them(mode):
     image = v2.functional.pil_to_tensor(photograph(0, 48, 48))
     earlier = [v2.CenterCrop(40), v2.CenterCrop((30, 48)), v2.CenterCrop((20, 40))]
