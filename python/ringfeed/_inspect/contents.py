@@ -178,7 +178,7 @@ class Contents:
         """The types of all parts but the plain ones."""
         return list(self._by_type)
 
-    def instances(self, kind: type) -> list[Any]:
+    def instances(self, kind: type | tuple[type, ...]) -> list[Any]:
         return [value for own, values in self._by_type.items() if issubclass(own, kind) for value in values]
 
     def has_hugging_face_stream(self) -> bool:

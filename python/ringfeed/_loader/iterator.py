@@ -258,6 +258,13 @@ class BatchIterator(backend.Iterator):
             check_world_size(state, world_size(samplers) or 1)
             if not is_own:
                 resuming.check_other_rank(state, config, samplers)
+        if not is_over:
+            resuming.check_epoch(
+                pending.epoch, self._datasets.epoch() if config.is_iterable else asked_for, config
+            )
+            # Another rank may have a subset of its own, unless the sampler splits the data.
+            if is_own or is_elastic(state):
+                resuming.check_subsets(state, config)
         progress = resuming.progress_of(state, config, samplers, is_own=is_own, is_over=is_over)
         resuming.restore_generators(state, config, is_own=is_own)
         if is_over or progress is None:

@@ -10,7 +10,8 @@ VERSION = 2
 def upgraded(state: Any) -> State:
     version = state.get("version") if isinstance(state, dict) else None
     if not isinstance(version, int) or "sampler_epoch" not in state:
-        raise ValueError("this is not what ringfeed.DataLoader.state_dict() returns")
+        given = f"a dict with the keys {list(state)[:8]}" if isinstance(state, dict) else type(state).__name__
+        raise ValueError(f"expected what ringfeed.DataLoader.state_dict() returns, but got {given}")
     if version > VERSION:
         raise ValueError(f"the loader's state has version {version}, which needs a newer ringfeed")
     state = _from_version_1(state) if version == 1 else state

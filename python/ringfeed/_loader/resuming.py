@@ -7,6 +7,7 @@ from .._datasets.batching import batching_of
 from .._inspect import rng
 from .._inspect.digest import digest
 from .._inspect.samplers import Samplers
+from .._inspect.subsets import subsets_digest
 from .config import LoaderConfig
 from .elastic import ElasticRun, is_elastic
 from .positions import ResumePoint, State, StreamPositions
@@ -33,6 +34,29 @@ def check_other_rank(state: State, config: LoaderConfig, samplers: Samplers) -> 
             f"the loader's state is that of rank {state['rank']}, and does not say where this rank was, so "
             "going on would repeat or lose samples. Save each rank's state_dict(), and load it on the same "
             'rank. To go on inexactly, pass on_mismatch="skip"'
+        )
+
+
+def check_epoch(loaded: int | None, now: int | None, config: LoaderConfig) -> None:
+    """Refuses a loop that has gone back to an earlier epoch since the state was loaded."""
+    if loaded is not None and now is not None and now < loaded and config.options.on_mismatch == "raise":
+        raise ValueError(
+            f"the loader's state is from the middle of epoch {loaded}, but set_epoch({now}) was called after "
+            f"it was loaded, so epochs would be repeated. Start the loop at epoch {loaded}, or start afresh "
+            'by not loading the state. To go on all the same, pass on_mismatch="skip"'
+        )
+
+
+def check_subsets(state: State, config: LoaderConfig) -> None:
+    """Refuses other samples than the state's. A loop may still choose them after the state is loaded."""
+    saved = state.get("subsets")
+    if saved is None or config.options.on_mismatch != "raise":
+        return
+    if subsets_digest(config.contents()) != saved:
+        raise ValueError(
+            "cannot resume in the middle of an epoch: a subset has other indices than when the state was "
+            "saved, so going on would repeat or lose samples. Give random_split, train_test_split or shuffle "
+            'a seed, or save the indices. To go on inexactly, pass on_mismatch="skip"'
         )
 
 

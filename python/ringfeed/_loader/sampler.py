@@ -22,9 +22,10 @@ from .shortcut import shortcut
 
 _MISMATCH = (
     "the sampler was run again to find its place, and it gave other indices than before (a digest mismatch), "
-    "so going on would repeat or lose samples. Use a seeded shuffle: make its order depend only on its epoch "
-    "or on a generator among its attributes, or give it state_dict and load_state_dict. To go on inexactly, "
-    'pass on_mismatch="skip"'
+    "so going on would repeat or lose samples. Load the state into a loader with the `shuffle` and the "
+    "sampler that it was saved with. Use a seeded shuffle: make its order depend only on its epoch or on a "
+    "generator among its attributes, or give it state_dict and load_state_dict. To go on inexactly, pass "
+    'on_mismatch="skip"'
 )
 # A sampler whose state takes longer than this to copy is asked less often, so that it costs 2% of the time.
 _SLOW_SNAPSHOT = 0.001

@@ -12,6 +12,7 @@ from .._inspect import rng
 from .._inspect.contents import Contents
 from .._inspect.ranks import own_rank, world_size
 from .._inspect.samplers import Samplers
+from .._inspect.subsets import subsets_digest
 from .._native import Charge, charge
 from .config import Seeds
 from .elastic import is_elastic
@@ -49,6 +50,8 @@ class Pending:
     state: State
     random: rng.States
     """The trainer's random state as the state was loaded."""
+    epoch: int | None = None
+    """The epoch that loading left the sampler in, or else the iterable."""
 
 
 class LoaderParts(NamedTuple):
@@ -70,6 +73,8 @@ class StateTracker:
         self.next_epoch = 0
         self.contents: Contents | None = None
         """What was in the data set when it was last searched, if that was in this epoch."""
+        self._subsets: tuple[Contents | None, int | None] = None, None
+        """`subsets_digest` of some contents. A state may be taken at every batch."""
         self.newest_iterator: Callable[[], Any] = type(None)
         """A weak reference."""
         self.skipped: dict[str, bool] = {}
@@ -107,6 +112,7 @@ class StateTracker:
             "world_size": epoch and epoch.world_size,
             "initial_seed": backend.initial_seed(),
             "seeds": epoch and epoch.seeds._asdict(),
+            "subsets": self._subsets_of(parts.contents) if running and not is_iterable else None,
             "skipped": dict(self.skipped),
             "finished": not running,
             "delivered": epoch.delivered if epoch else 0,
@@ -120,6 +126,11 @@ class StateTracker:
             # An iterable's generators are in its points.
             "generators": {} if is_iterable else rng.capture(parts.contents.generators),
         }
+
+    def _subsets_of(self, contents: Contents) -> int | None:
+        if self._subsets[0] is not contents:
+            self._subsets = contents, subsets_digest(contents)
+        return self._subsets[1]
 
     def load(self, state: State, parts: LoaderParts) -> None:
         state = _own_part(upgraded(state))
@@ -135,7 +146,8 @@ class StateTracker:
             # After a finished epoch, the program may have set the next one already.
             (holder.advance_to if is_over else holder.set_epoch)(state[name])
         self.skipped = dict(state["skipped"])
-        self.pending = Pending(state, rng.capture())
+        holder = parts.datasets if parts.shape["iterable"] else parts.samplers
+        self.pending = Pending(state, rng.capture(), holder.epoch())
 
 
 def is_spent(state: State) -> bool:

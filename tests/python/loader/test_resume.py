@@ -266,8 +266,8 @@ def test_a_state_that_does_not_fit_is_refused():
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(state)
     for other, message in [
-        ({}, "not what"),
-        ({"loader": state}, "not what"),
+        ({}, "expected what"),
+        ({"loader": state}, "expected what"),
         (state | {"version": 3}, "newer"),
     ]:
         with pytest.raises(ValueError, match=message):
