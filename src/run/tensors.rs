@@ -94,5 +94,5 @@ impl TensorFile {
 }
 
 pub(super) fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::in_file(path, format_args!("the file is damaged ({cause})"))
+    Error::in_file(path, format_args!("the file is damaged, or is no model or checkpoint ({cause})"))
 }

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import reprlib
 from collections.abc import Iterator
 from functools import partial, update_wrapper
 from itertools import count
@@ -81,6 +82,14 @@ class CompiledDataset(Proxy):
         return f"ringfeed.compile({self._wrapped!r})"
 
 
+def check_is_dataset(given: Any, function: str) -> None:
+    if isinstance(given, backend.Loader):
+        raise TypeError(f"{function} takes a data set, and not the loader that reads it")
+    is_readable = hasattr(given, "__getitem__") or hasattr(given, "__iter__")
+    if not is_readable or isinstance(given, str | type):
+        raise TypeError(f"{function} takes a data set, but got {reprlib.repr(given)}")
+
+
 @public
 def compile(dataset: T) -> T:
     """Makes Rust decode and transform the images of a data set that was written for Pillow and torchvision.
@@ -101,6 +110,7 @@ def compile(dataset: T) -> T:
         >>> photos[0][0].shape
         torch.Size([3, 24, 24])
     """
+    check_is_dataset(dataset, "compile")
     if (
         type(dataset) is CompiledDataset
         or backend.is_iterable(dataset)

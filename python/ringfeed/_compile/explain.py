@@ -12,6 +12,7 @@ from .._common.proxy import unwrapped
 from .._common.public import public
 from .._datasets.source import is_source, runs_no_user_code
 from .._inspect import rng
+from .dataset import check_is_dataset
 from .hooks import read_compiled
 from .observer import Observer
 
@@ -113,6 +114,7 @@ def explain(dataset: Any, samples: int = 32) -> Explanation:
         >>> [(step.name, step.runs_in) for step in ringfeed.explain(photos).steps][1:]
         [('Resize', 'Rust'), ('<lambda>', 'Python'), ('ToTensor', 'Rust')]
     """
+    check_is_dataset(dataset, "explain")
     if samples < 1:
         raise ValueError(f"samples should be at least 1, but got {samples}")
     if backend.is_iterable(dataset):

@@ -55,6 +55,8 @@ class Mix(backend.Dataset[Any]):
                 raise TypeError(
                     f"source {number} is a {type(dataset).__name__}, and a Mix needs map-style data sets"
                 )
+        if length is not None and not hasattr(length, "__index__"):
+            raise TypeError(f"length should be an integer, but got {length!r}")
         if length is not None and not 0 <= operator.index(length) < 1 << 63:
             raise ValueError(f"length should be at least 1 and below 10^12, but got {length}")
         self._options = (None if weights is None else list(map(float, weights)), length, word("seed", seed))

@@ -86,6 +86,12 @@ class Environments(BaseEnvironments):
         """Starts the workers. If only a fork can copy what the functions share, each gets its own worker."""
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None, but got {timeout}")
+        for maker in makers:
+            if not callable(maker):
+                raise TypeError(
+                    "env_fns needs a function for each environment, such as `lambda: gymnasium.make(id)`, "
+                    f"but one of them is of type {type(maker).__name__}"
+                )
         count, origin = len(makers), Origin.of_this_process(next(_POOLS))
         method = method or start_method()
         # Any other method pickles each function by itself.

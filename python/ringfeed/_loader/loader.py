@@ -10,6 +10,7 @@ from .._common.engine import EngineArgument, RemoteEngine, remote_engine
 from .._common.proxy import unwrapped
 from .._common.public import public
 from .._datasets.batching import batching_of
+from .._datasets.length_grouped import LengthGroupedSampler
 from .._datasets.mix import Mix
 from .._datasets.mix_samplers import check_reaches_all
 from .._datasets.source import Source, own_sampler
@@ -133,6 +134,8 @@ class DataLoader(backend.Loader[T_co]):
             raise ValueError(f'num_workers should be a number or "auto", but got {num_workers!r}')
         if isinstance(pin_memory, str) and pin_memory != "slots":
             raise ValueError(f'pin_memory should be True, False or "slots", but got {pin_memory!r}')
+        if isinstance(sampler, LengthGroupedSampler) and batch_size is not None:
+            raise ValueError("a LengthGroupedSampler gives whole batches, so pass it as batch_sampler")
         if remote := remote_engine(engine):
             _check_remote(dataset, num_workers)
             self._ringfeed_engine, self.engine = remote, engine

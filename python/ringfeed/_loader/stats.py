@@ -23,6 +23,7 @@ _STARVED = 0.1
 _COMPILE = "give the loader ringfeed.compile(dataset), which decodes and transforms these images in Rust"
 _SLOWEST_KEPT = 10
 _WAITS_KEPT = 10_000
+_WORKERS_PRINTED = 8
 
 
 @public
@@ -113,9 +114,12 @@ class LoaderStats:
             lines.append(
                 f"node {name}: {batches} batches, {len(workers)} workers with {size:.0f} MB of their own"
             )
-        for worker, (pid, rss, private) in enumerate(() if self.nodes else self.workers):
+        local = () if self.nodes else self.workers
+        for worker, (pid, rss, private) in enumerate(local[:_WORKERS_PRINTED]):
             own = "" if private is None else f", {private / 1e6:.0f} MB of it private"
             lines.append(f"worker {worker} (process {pid}): {rss / 1e6:.0f} MB{own}")
+        if len(local) > _WORKERS_PRINTED:
+            lines.append(f"and {len(local) - _WORKERS_PRINTED} more workers")
         if self.window:
             lines.append(f"{self.working} workers take jobs, up to {self.window} batches ahead")
         lines.append(f"{self.restarts} workers replaced, {len(self.skipped)} samples skipped")
@@ -134,7 +138,7 @@ class StatsRecorder:
         """A sample that took longer belongs with the slowest."""
         self._slowest: dict[str, float] = {}
         self._waits = array("d", bytes(8 * _WAITS_KEPT))
-        """The latest waits, in a ring. As objects they would lie all over the heap, and keep it from shrinking."""
+        """The latest waits, in a ring. As objects they would lie all over the heap, and pin its pages."""
         self._batches = self._wait_count = self._restarts = 0
         self._waited = self._worked = self._first = 0.0
         self._returned: float | None = None
