@@ -128,7 +128,8 @@ impl Field {
     pub(crate) fn expect(&self, found: &[usize]) -> Result<(), String> {
         let (name, expected) = (&self.name, self.shape.as_ref()?);
         let remedy = match self.kind {
-            _ if found == expected => return Ok(()),
+            // `==` would call `memcmp`, whose AVX-512 version is very slow on a number's empty, unallocated shape.
+            _ if found.iter().eq(expected) => return Ok(()),
             ColumnKind::Image => "resize or crop the images to one size",
             _ => "a batch needs one shape",
         };
