@@ -26,7 +26,7 @@ SMALL_CACHE = 4 << 20
 
 
 def assert_like_local(make, remote, storage, workers=1):
-    """A state moves from the local files to the remote ones, which have the same one."""
+    """A state moves from the local files to the remote ones, and back."""
 
     def loader(dataset, workers):
         generator = torch.Generator().manual_seed(0)
@@ -35,14 +35,18 @@ def assert_like_local(make, remote, storage, workers=1):
     here, there = make("data"), make(remote, storage=storage)
     assert here._native.content_digest() == there._native.content_digest()
     assert_same(list(loader(there, 0)), list(loader(here, 0)))
-    first, second, third = loader(here, workers), loader(there, workers), loader(there, workers)
+    first, second = loader(here, workers), loader(there, workers)
     torch.manual_seed(0)
     next(batches := iter(first))
     torch.manual_seed(0)
     next(iter(second))
-    assert_same(second.state_dict(), state := first.state_dict())
-    third.load_state_dict(state)
-    assert_same(list(third), list(batches))
+    state_here, state_there, rest = first.state_dict(), second.state_dict(), list(batches)
+    # The progress says how far the sampler was read ahead, which depends on the workers' speed.
+    assert_same(state_there | {"progress": None}, state_here | {"progress": None})
+    for dataset, state in ((there, state_here), (here, state_there)):
+        resumed = loader(dataset, workers)
+        resumed.load_state_dict(state)
+        assert_same(list(resumed), rest)
     return there
 
 
