@@ -23,6 +23,12 @@ from helpers.texts import documents, ids_of, samples, trained, write_lines
 LISTING = ["s3", "gs", "az", "hf"]
 # Its blocks are so small that each file has several.
 SMALL_CACHE = 4 << 20
+READ_AHEAD = ["pulled", "has_ended", "waiting", "checks"]
+
+
+def without_read_ahead(state):
+    """How far the sampler was read ahead depends on the workers' speed."""
+    return state | {"progress": state["progress"] | dict.fromkeys(READ_AHEAD)}
 
 
 def assert_like_local(make, remote, storage, workers=1):
@@ -41,8 +47,7 @@ def assert_like_local(make, remote, storage, workers=1):
     torch.manual_seed(0)
     next(iter(second))
     state_here, state_there, rest = first.state_dict(), second.state_dict(), list(batches)
-    # The progress says how far the sampler was read ahead, which depends on the workers' speed.
-    assert_same(state_there | {"progress": None}, state_here | {"progress": None})
+    assert_same(without_read_ahead(state_there), without_read_ahead(state_here))
     for dataset, state in ((there, state_here), (here, state_there)):
         resumed = loader(dataset, workers)
         resumed.load_state_dict(state)
